@@ -1,0 +1,60 @@
+"""A question, and its answer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from .scope import Scope
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    ALLOWED = "allowed"
+    DENIED = "denied"
+    EXPIRED = "expired"
+    REPLACED = "replaced"
+    """What it showed no longer held, so another question took its place."""
+    USED = "used"
+    """A command was allowed once, and has now run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One thing that needs a yes."""
+
+    action: str
+    target: str
+    rule: str
+    """Where the rule is, and why it asks."""
+    grantable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    allow: bool
+    always: bool = False
+    why: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    id: str
+    kind: str
+    """`changes` or `conflict` for a held stage; `call` for what has not run yet."""
+    call: str
+    workspace: str
+    chain: tuple[str, ...]
+    command: str
+    items: tuple[Item, ...]
+    offers: tuple[Scope, ...]
+    """What "always" would grant."""
+    created: float
+    expires: float
+    state: State = State.WAITING
+    why: str = ""
+    """The reason for a refusal, or the id of the question that replaced this one."""
+    identity: str = field(default="", repr=False)
+    """The chain with its sources and digests: whom a grant would be for."""
+    context: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What the asker needs in order to act on the answer."""

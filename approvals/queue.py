@@ -1,0 +1,178 @@
+"""The durable queue of questions, and the grants that answers leave behind.
+
+Guarantees: a question leaves the waiting state once, so the first answer wins; an expired one
+can no longer be answered; and an answer that is good once is used once.
+"""
+
+import json
+import os
+import re
+import secrets
+import sqlite3
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from .question import Item, Question, State
+from .scope import Scope, Shape
+
+DEFAULT_EXPIRY = 7 * 24 * 3600
+SCHEMA = (
+    # Version 1.
+    """
+    CREATE TABLE questions (
+        id TEXT PRIMARY KEY,
+        state TEXT NOT NULL,
+        why TEXT NOT NULL,           -- a JSON string
+        created REAL NOT NULL,
+        expires REAL NOT NULL,
+        fingerprint TEXT,            -- equal for questions about the very same call
+        body TEXT NOT NULL           -- JSON
+    );
+    CREATE INDEX by_state ON questions (state, expires);
+    CREATE INDEX by_fingerprint ON questions (fingerprint);
+    CREATE TABLE grants (
+        id TEXT PRIMARY KEY,
+        identity TEXT NOT NULL,
+        workspace BLOB NOT NULL,
+        scope TEXT NOT NULL,         -- JSON: action, shape, value
+        chain TEXT NOT NULL,         -- JSON
+        created REAL NOT NULL,
+        UNIQUE (identity, workspace, scope)
+    );
+    """,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    id: str
+    chain: tuple[str, ...]
+    workspace: str
+    scope: Scope
+    created: float
+
+
+def new_id() -> str:
+    return secrets.token_hex(5)
+
+
+class Queue:
+    def __init__(self, database: Callable[[], sqlite3.Connection]) -> None:
+        """`database` gives this thread's connection, in autocommit, with `SCHEMA`."""
+        self._database = database
+
+    def put(self, question: Question, fingerprint: str | None = None) -> None:
+        q = question
+        body = {
+            "kind": q.kind,
+            "call": q.call,
+            "workspace": q.workspace,
+            "chain": q.chain,
+            "command": q.command,
+            "items": [(i.action, i.target, i.rule, i.grantable) for i in q.items],
+            "offers": [astuple(scope) for scope in q.offers],
+            "identity": q.identity,
+            "context": q.context,
+        }
+        row = (q.id, q.state, '""', q.created, q.expires, fingerprint, json.dumps(body))
+        self._database().execute("INSERT INTO questions VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def find(self, start: str) -> list[Question]:
+        """The questions whose id begins so."""
+        if not re.fullmatch(r"[0-9a-fA-F]+", start):
+            return []
+        return self._select("id GLOB ?", f"{start.lower()}*")
+
+    def is_waiting(self, question_id: str) -> bool:
+        query = "SELECT 1 FROM questions WHERE id = ? AND state = 'waiting' AND expires > ?"
+        return bool(self._database().execute(query, (question_id, time.time())).fetchall())
+
+    def waiting(self) -> list[Question]:
+        return self._select("state = 'waiting' AND expires > ?", time.time())
+
+    def overdue(self) -> list[Question]:
+        return self._select("state = 'waiting' AND expires <= ?", time.time())
+
+    def twin(self, fingerprint: str, state: State) -> Question | None:
+        """A question about the very same call."""
+        clause = "fingerprint = ? AND state = ? AND expires > ?"
+        return next(iter(self._select(clause, fingerprint, state, time.time())), None)
+
+    def move(self, question_id: str, old: State, new: State, why: str = "") -> bool:
+        """Returns False if someone else has moved it first."""
+        query = "UPDATE questions SET state = ?, why = ? WHERE id = ? AND state = ?"
+        return (
+            self._database().execute(query, (new, json.dumps(why), question_id, old)).rowcount == 1
+        )
+
+    def forget_closed(self) -> None:
+        """Forget the questions that are closed, and past their time."""
+        query = "DELETE FROM questions WHERE state != 'waiting' AND expires <= ?"
+        self._database().execute(query, (time.time(),))
+
+    def _select(self, clause: str, *values: object) -> list[Question]:
+        query = f"SELECT id, state, why, created, expires, body FROM questions WHERE {clause}"
+        return [
+            _question(*row) for row in self._database().execute(f"{query} ORDER BY rowid", values)
+        ]
+
+    def grant(self, question: Question) -> None:
+        """Remember what the question offered."""
+        who = (question.identity, os.fsencode(question.workspace))
+        self._database().executemany(
+            "INSERT OR IGNORE INTO grants VALUES (?, ?, ?, ?, ?, ?)",
+            [
+                (
+                    new_id(),
+                    *who,
+                    json.dumps(astuple(scope)),
+                    json.dumps(question.chain),
+                    time.time(),
+                )
+                for scope in question.offers
+            ],
+        )
+
+    def ungranted(self, identity: str, workspace: str, items: Iterable[Item]) -> list[Item]:
+        query = "SELECT scope FROM grants WHERE identity = ? AND workspace = ?"
+        rows = self._database().execute(query, (identity, os.fsencode(workspace)))
+        scopes = [_scope(json.loads(text)) for (text,) in rows]
+        return [
+            item
+            for item in items
+            if not item.grantable or not any(s.covers(item.action, item.target) for s in scopes)
+        ]
+
+    def grants(self) -> list[Grant]:
+        query = "SELECT id, chain, workspace, scope, created FROM grants ORDER BY rowid"
+        return [
+            Grant(
+                key,
+                tuple(json.loads(chain)),
+                os.fsdecode(place),
+                _scope(json.loads(scope)),
+                created,
+            )
+            for key, chain, place, scope, created in self._database().execute(query)
+        ]
+
+    def forget(self, grant_id: str) -> None:
+        self._database().execute("DELETE FROM grants WHERE id = ?", (grant_id,))
+
+
+def _scope(plain: list[str]) -> Scope:
+    return Scope(plain[0], Shape(plain[1]), plain[2])
+
+
+def _question(
+    key: str, state: str, why: str, created: float, expires: float, text: str
+) -> Question:
+    body: dict[str, Any] = json.loads(text)
+    body["chain"] = tuple(body["chain"])
+    body["items"] = tuple(Item(*item) for item in body["items"])
+    body["offers"] = tuple(map(_scope, body["offers"]))
+    return Question(
+        key, created=created, expires=expires, state=State(state), why=json.loads(why), **body
+    )

@@ -1,0 +1,201 @@
+"""The built-in lists and the defaults: tables, each row with its reason.
+
+Globs here match at any depth, and in any letter case because some file systems ignore it.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .hosts import HostTarget
+from .paths import PathTarget, translate
+from .subject import Subject
+from .verdict import Action, Verdict
+
+BULK_DELETE = 100
+SPAWN_DEPTH = 2
+TOOLS = frozenset(
+    {"shell", "read", "write", "edit", "search", "use_skill", "spawn_agent", "wait_agent"}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    why: str
+    globs: str
+    unless: str = ""
+
+
+_PACKAGED = "site-packages/** dist-packages/** node_modules/**"
+
+UNREADABLE = (
+    Row(
+        "Environment files hold secrets.",
+        ".env .env.* .env/*",
+        # A virtual environment is often called .env.
+        unless=".env.example .env.sample .env.template .env/pyvenv.cfg .env/.gitignore .env/.lock "
+        ".env/CACHEDIR.TAG .env/lib64",
+    ),
+    Row(
+        "Private keys stay outside.",
+        ".ssh/** .gnupg/** id_rsa id_dsa id_ecdsa id_ecdsa_sk id_ed25519 id_ed25519_sk *.ppk "
+        ".password-store/** .local/share/keyrings/**",
+    ),
+    Row(
+        "Private keys stay outside.",
+        "*.pem *.key *.p12 *.pfx *.jks *.keystore",
+        # Certificates are public, and so is whatever a published package ships.
+        unless="cacert.pem ca.pem cert.pem chain.pem fullchain.pem public.pem *.pub.pem "
+        f"ca-bundle.pem {_PACKAGED}",
+    ),
+    Row(
+        "Cloud credentials stay outside.",
+        ".aws/** .azure/** .config/gcloud/** .kube/config .docker/config.json .config/gh/hosts.yml "
+        ".oci/** .s3cfg .boto .vault-token .terraformrc credentials.tfrc.json .pgpass "
+        "application_default_credentials.json .claude/.credentials.json .codex/auth.json",
+    ),
+    Row(
+        "Package-manager and git credentials stay outside.",
+        ".npmrc .pypirc .netrc .git-credentials .config/git/credentials .cargo/credentials "
+        ".cargo/credentials.toml .gem/credentials .m2/settings.xml .config/pypoetry/auth.toml "
+        ".composer/auth.json",
+        unless=_PACKAGED,
+    ),
+    Row("fumehood's own state stays outside.", ".config/fumehood/** .local/share/fumehood/**"),
+)
+
+ALWAYS_ASKED = (
+    Row("Git would take this folder for a repository, and obey its settings.", "HEAD", ".git/**"),
+    Row(
+        "Git runs or obeys this.",
+        ".githooks/** .husky/** .pre-commit-config.yaml lefthook.yml .lefthook.yml .gitconfig "
+        ".config/git/**",
+    ),
+    Row("Python runs this when it starts.", "*.pth sitecustomize.py usercustomize.py"),
+    Row("fumehood obeys this.", ".fumehood/**"),
+    Row(
+        "Your shell or desktop runs this.",
+        ".envrc mise.toml .mise.toml .profile .bashrc .bash_profile .bash_login .bash_logout "
+        ".bash_aliases .zshrc .zshenv .zprofile .zlogin .config/fish/** .config/autostart/** "
+        ".config/systemd/** .local/bin/**",
+    ),
+    Row(
+        "Your editor runs or obeys this.",
+        ".vscode/** *.code-workspace .idea/** .zed/** .devcontainer/** .devcontainer.json "
+        ".vimrc .exrc .nvim.lua .dir-locals.el",
+    ),
+    Row(
+        "Your CI runs this.",
+        ".github/workflows/** .github/actions/** .gitlab-ci.yml .gitlab/ci/** .circleci/** .ci/** "
+        ".buildkite/** .forgejo/workflows/** .gitea/workflows/** .woodpecker/** .woodpecker.yml "
+        ".travis.yml .drone.yml Jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml",
+    ),
+    Row(
+        "Agents obey this.",
+        ".agents/** .claude/** .claude.json .claude-plugin/** .codex/** .codex-plugin/** "
+        ".cursor/** .cursorrules .gemini/** .hermes/** .openclaw/** .windsurf/** .mcp.json "
+        "AGENTS.md CLAUDE.md CLAUDE.local.md GEMINI.md .github/copilot-instructions.md",
+    ),
+)
+
+BYTECODE = (Row("Bytecode can differ from its source.", "__pycache__/** *.pyc *.pyo"),)
+TOOL_CACHES = (
+    Row(
+        "Tools make these again.",
+        ".pytest_cache/** .mypy_cache/** .ruff_cache/** .hypothesis/** .eslintcache "
+        "node_modules/.cache/**",
+    ),
+)
+
+# What git stores, but never runs or obeys.
+_GIT_DATA = (
+    r"(?:objects(?:/[0-9a-f]{2}(?:/[^/]+)?|/pack(?:/[^/]+)?|/info(?:/packs|/commit-graph.*)?)?"
+    r"|(?:refs|logs|rr-cache|reftable|lfs/objects)(?:/.+)?|info/refs|index|index\.lock"
+    r"|sharedindex\.[0-9a-f]+|packed-refs|shallow|(?:[a-z_]+_)?head|auto_merge"
+    r"|merge_(?:msg|mode|rr)|squash_msg|(?:commit|tag)_editmsg)"
+)
+# A submodule may be called `a/refs`, so below `modules` no part may have a name that git obeys.
+_GIT_OBEYED = r"(?:config|config\.worktree|commondir|gitdir|hooks|info|rebase-\w+|sequencer)"
+_PLAIN = (
+    rf"(?:worktrees/[^/]+/)?{_GIT_DATA}"
+    rf"|modules/(?!(?:.*/)?{_GIT_OBEYED}(?:/|$)).+/{_GIT_DATA}"
+)
+
+
+class _Table:
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = [(row.why, row.globs, row.unless) for row in rows]
+        self.expression = _anywhere(" ".join(globs for _, globs, _ in self._rows))
+
+    def why(self, path: str) -> str | None:
+        if not _found(self.expression, path):
+            return None
+        for why, globs, unless in self._rows:
+            if _found(_anywhere(globs), path) and not (unless and _found(_anywhere(unless), path)):
+                return why
+        return None
+
+
+def _anywhere(globs: str) -> str:
+    return "(?is:/(?:" + "|".join(map(translate, globs.split())) + r")\Z)"
+
+
+def _found(expression: str, path: str) -> bool:
+    return re.search(expression, f"/{path}/") is not None
+
+
+_UNREADABLE, _ALWAYS_ASKED = _Table(UNREADABLE), _Table(ALWAYS_ASKED)
+_BYTECODE, _TOOL_CACHES = _Table(BYTECODE), _Table(TOOL_CACHES)
+MAYBE_UNREADABLE = _UNREADABLE.expression
+"""Searched for in `/path/`, it finds every unreadable path, and a few more."""
+
+
+def unreadable(target: PathTarget) -> str | None:
+    path = target.absolute if target.relative is None else target.relative
+    if target.is_folder:  # Only rows that cover a whole folder are about the folder.
+        path += "/\0/\0"
+    return _UNREADABLE.why(path)
+
+
+def always_asked(path: str) -> str | None:
+    _, found, inside = f"/{path.lower()}/".partition("/.git/")
+    if found and (not re.fullmatch(_PLAIN, inside[:-1], re.DOTALL) or "/.git/" in f"/{inside}"):
+        return "Git runs or obeys this."
+    return None if found else _ALWAYS_ASKED.why(path)
+
+
+def is_bytecode(path: str) -> bool:
+    return _BYTECODE.why(path) is not None
+
+
+def is_tool_cache(path: str) -> bool:
+    return _TOOL_CACHES.why(path) is not None
+
+
+def default(subject: Subject, action: Action, target: object, depth: int) -> tuple[Verdict, str]:
+    """Line 6 of the verdict algorithm."""
+    agent = subject.is_agent
+    match action:
+        case Action.READ if isinstance(target, PathTarget):
+            if target.relative is not None or target.toolchain:
+                return Verdict.ALLOW, "The workspace and the toolchain can be read."
+            return Verdict.DENY, "Only the workspace and the toolchain are visible."
+        case Action.WRITE | Action.DELETE if agent:
+            return Verdict.ALLOW, "The agent may change the workspace."
+        case Action.WRITE | Action.DELETE:
+            return Verdict.ASK, "Changes by a skill or plugin are asked about."
+        case Action.RUN:
+            return Verdict.ALLOW, "Any command may run inside the sandbox."
+        case Action.NET if isinstance(target, HostTarget) and target.private:
+            return Verdict.DENY, "A private address must be named in a rule."
+        case Action.TOOL if target in TOOLS:
+            return Verdict.ALLOW, "Built-in tools are allowed."
+        case Action.SPAWN if agent:
+            verdict = Verdict.ALLOW if depth < SPAWN_DEPTH else Verdict.DENY
+            return verdict, f"Subagents go to depth {SPAWN_DEPTH}."
+        case Action.MEMORY if agent:
+            return Verdict.ALLOW, "The agent may use its memory."
+        case Action.MEMORY:
+            own = str(target).partition(":")[2] == subject.name
+            return Verdict.ALLOW if own else Verdict.DENY, "A subject has its own scope alone."
+    return Verdict.ASK, "No rule speaks of this."

@@ -1,0 +1,184 @@
+"""One subject's rules for one action, compiled to a Casbin enforcer.
+
+Guarantees: the order of rules and files never changes a verdict, and nothing here does I/O
+beyond reading `model.conf`, which lists the steps.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import builtin
+from .commands import Command
+from .paths import PathTarget
+from .patterns import PatternSet, Target
+from .rule import Layer, Pattern, Rule
+from .subject import Subject
+from .verdict import Action, Basis, Decision, Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """A rule that applies to the subject."""
+
+    rule: Rule
+    layer: Layer
+    counts: bool
+    """Whether what it allows is honoured."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    target: Target
+    text: str
+    guard: str | None = None
+    """Why the host runs or obeys this path, where the caller knows more than its name tells."""
+
+
+_Reason = tuple[str, str]  # The origin, and why.
+_Test = Callable[[Request], _Reason | None]
+
+
+class Engine:
+    def __init__(
+        self,
+        subject: Subject,
+        action: Action,
+        depth: int,
+        bindings: Sequence[Binding],
+        lock: str | None,
+        home: str,
+        *,
+        rules_only: bool,
+    ) -> None:
+        """With `rules_only`, the subject's own denies and asks bind, and nothing else does."""
+        self._subject, self._action, self._depth, self._lock = subject, action, depth, lock
+
+        def gather(effect: str, among: Sequence[Binding]) -> PatternSet:
+            found = (p for b in among for p in getattr(b.rule, effect).get(action, ()))
+            return PatternSet(action, effect, found, home)
+
+        counting = [b for b in bindings if b.counts]
+        team = [b for b in bindings if b.layer is Layer.TEAM]
+        self.denied, self.asked = gather("deny", bindings), gather("ask", bindings)
+        self.only = [(b.rule, gather("only", [b])) for b in bindings if action in b.rule.only]
+        self.allowed = [gather("allow", counting), gather("only", counting)]
+        self._unlocked = [gather(effect, team) for effect in ("allow", "only", "ask") if lock]
+        self._too_deep = [
+            b.rule
+            for b in bindings
+            if action is Action.SPAWN and b.rule.max_depth is not None and depth >= b.rule.max_depth
+        ]
+        self.has_rules = bool(self.denied or self.asked or self.only or lock)
+
+        rows: list[tuple[int, Basis, Verdict, _Test]] = [
+            (10, Basis.DENY, Verdict.DENY, self._deny),
+            (11, Basis.ONLY, Verdict.DENY, self._outside_only),
+            (30, Basis.ASK, Verdict.ASK, self._ask),
+        ]
+        if not rules_only:
+            rows += [
+                (20, Basis.LOCK, Verdict.DENY, self._locked),
+                (40, Basis.BUILT_IN, Verdict.DENY, self._unreadable),
+                (41, Basis.BUILT_IN, Verdict.ASK, self._always_asked),
+                (50, Basis.ALLOW, Verdict.ALLOW, self._allow),
+            ]
+        self._rules_only = rules_only
+        self._tests = {f"{basis} {verdict}": test for _, basis, verdict, test in rows}
+        self._rows = [row[:3] for row in rows] + [(60, Basis.DEFAULT, v) for v in Verdict]
+        self._enforcer: Any = None
+        self._outcomes: dict[tuple[str, ...], tuple[str, Basis, Verdict]] = {}
+
+    def decide(self, request: Request) -> Decision | None:
+        """None if the subject has nothing to say, which only happens with `rules_only`."""
+        facts = {name: reason for name, test in self._tests.items() if (reason := test(request))}
+        if not self._rules_only:
+            verdict, why = builtin.default(self._subject, self._action, request.target, self._depth)
+            facts[f"{Basis.DEFAULT} {verdict}"] = ("default", why)
+        if not facts:
+            return None
+        # Casbin's answer depends only on which tests hold, so it is asked once for each mix.
+        holding = tuple(facts)
+        if holding not in self._outcomes:
+            self._outcomes[holding] = self._enforce(holding)
+        name, basis, verdict = self._outcomes[holding]
+        origin, why = facts[name]
+        grantable = verdict is Verdict.ASK and all(o != "built-in" for o, _ in facts.values())
+        subject, action = self._subject.name, self._action
+        return Decision(verdict, subject, action, request.text, basis, origin, why, grantable)
+
+    def _enforce(self, holding: tuple[str, ...]) -> tuple[str, Basis, Verdict]:
+        import casbin
+
+        subject, action = self._subject.name, str(self._action)
+        if self._enforcer is None:
+            model = casbin.Model()
+            model.load_model_from_text(Path(__file__).with_name("model.conf").read_text())
+            enforcer = casbin.Enforcer(model)
+            enforcer.add_function("holds", lambda test, facts: test in facts)
+            for priority, basis, verdict in sorted(self._rows):
+                test = f"{basis} {verdict}"
+                enforcer.add_policy(str(priority), subject, action, test, basis, verdict.name)
+            self._enforcer = enforcer
+        _, (*_, name, basis, verdict_name) = self._enforcer.enforce_ex(subject, action, holding)
+        return name, Basis(basis), Verdict[verdict_name]
+
+    def _deny(self, request: Request) -> _Reason | None:
+        for rule in self._too_deep:
+            return rule.origin, rule.why or f"max_depth is {rule.max_depth}."
+        return _reason(self.denied.find(request.target))
+
+    def _outside_only(self, request: Request) -> _Reason | None:
+        if not _exempt(request.target):
+            for rule, listed in self.only:
+                if not listed.find(request.target):
+                    return rule.origin, rule.why or "It is not in this rule's `only` list."
+        return None
+
+    def _locked(self, request: Request) -> _Reason | None:
+        if not self._lock or _exempt(request.target):
+            return None
+        if any(patterns.find(request.target) for patterns in self._unlocked):
+            return None
+        return self._lock, f"The team's policy locks {self._action}."
+
+    def _ask(self, request: Request) -> _Reason | None:
+        target = request.target
+        if isinstance(target, Command) and not target.known and (self.denied or self.asked):
+            return "built-in", "What this runs cannot be told from its text."
+        return _reason(self.asked.find(target))
+
+    def _unreadable(self, request: Request) -> _Reason | None:
+        target = request.target
+        if isinstance(target, PathTarget):
+            return self._unless_named(target, builtin.unreadable(target))
+        return None
+
+    def _always_asked(self, request: Request) -> _Reason | None:
+        target = request.target
+        if isinstance(target, PathTarget) and target.relative and self._action is not Action.READ:
+            return self._unless_named(
+                target, request.guard or builtin.always_asked(target.relative)
+            )
+        return None
+
+    def _unless_named(self, target: PathTarget, why: str | None) -> _Reason | None:
+        if why is None or any(patterns.names(target) for patterns in self.allowed):
+            return None
+        return "built-in", why
+
+    def _allow(self, request: Request) -> _Reason | None:
+        allow, only = self.allowed
+        return _reason(allow.find(request.target) or only.find(request.target))
+
+
+def _reason(pattern: Pattern | None) -> _Reason | None:
+    return (pattern.origin, pattern.why) if pattern else None
+
+
+def _exempt(target: Target) -> bool:
+    """`only` and `lock` leave out what is no more than the means to run the rest."""
+    if isinstance(target, PathTarget):
+        return target.toolchain
+    return isinstance(target, Command) and target.carrier

@@ -1,0 +1,86 @@
+"""`[METHOD ]host[:port][/path]`, as a pattern and as a target."""
+
+import ipaddress
+import posixpath
+import re
+import socket
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from .errors import PolicyError
+from .paths import translate
+from .wildcards import compiled, name_matches
+
+_SHAPE = re.compile(
+    r"(?:(?P<method>[A-Za-z]+|\*)\s+)?(?:(?P<scheme>https?)://)?"
+    r"(?P<host>\[[0-9A-Fa-f:.]+\]|[\w*.-]+)(?::(?P<port>[0-9]{1,5}|\*))?(?P<path>/\S*)?"
+)
+_SCHEME_PORTS = {"http": "80", "https": "443"}
+
+
+def _split(text: str) -> tuple[str | None, str, str | None, str | None]:
+    found = _SHAPE.fullmatch(text)
+    port = found and (found["port"] or _SCHEME_PORTS.get(found["scheme"]))
+    if not found or (port and port != "*" and not 0 < int(port) < 65536):
+        raise PolicyError(f"{text!r} is not of the form [METHOD ]host[:port][/path]")
+    host = found["host"].lower().strip("[]").rstrip(".")
+    if address := _address(host):
+        host = str(address)
+    else:
+        try:
+            host = host.encode("idna").decode()
+        except UnicodeError:
+            raise PolicyError(f"{text!r} has no valid host name") from None
+    method = found["method"] and found["method"].upper()
+    return method, host, port and port.lstrip("0"), found["path"]
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        if ":" in host:
+            address = ipaddress.IPv6Address(host)
+            return address.ipv4_mapped or address
+        return ipaddress.IPv4Address(socket.inet_aton(host))  # Also reads 0x7f.1 and 2130706433.
+    except (OSError, ValueError):
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class HostTarget:
+    method: str
+    host: str
+    port: str
+    path: str
+    private: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "HostTarget":
+        method, host, port, path = _split(text)
+        address = _address(host)
+        private = not address.is_global if address else f".{host}".endswith(".localhost")
+        path = posixpath.normpath("/" + unquote((path or "/").partition("?")[0]).lstrip("/"))
+        return cls(method or "GET", host, port or "443", path, private)
+
+
+class HostPattern:
+    def __init__(self, text: str, *, denies: bool) -> None:
+        self._method, self.host, self._port, self._path = _split(text)
+        self._denies = denies
+
+    def matches(self, target: HostTarget) -> bool:
+        if "*" in self.host and target.private and not self._denies:
+            return False
+        if self._port is None:
+            port_fits = self._denies or target.port in _SCHEME_PORTS.values()
+        else:
+            port_fits = self._port in ("*", target.port)
+        return (
+            port_fits
+            and self._method in (None, "*", target.method)
+            and name_matches(self.host, target.host)
+            and (self._path is None or self._covers(self._path, target.path))
+        )
+
+    @staticmethod
+    def _covers(glob: str, path: str) -> bool:
+        return bool(compiled(translate(glob.rstrip("/"))).fullmatch(path.rstrip("/") + "/"))

@@ -1,0 +1,126 @@
+"""Path globs, and the paths that they are matched against.
+
+`*` and `?` stay in one folder, `**` crosses folders, and all match dot files. A pattern whose
+last part has no wildcard also covers everything below that path.
+"""
+
+import posixpath
+import re
+from dataclasses import dataclass
+
+from .errors import PolicyError
+from .wildcards import compiled, join_stars
+
+_WILD = re.compile(r"[*?\[]")
+_TOKEN = re.compile(r"\[!?[^\]/]+\]|.", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class PathTarget:
+    absolute: str
+    relative: str | None
+    """None outside the workspace."""
+    is_folder: bool = False
+    toolchain: bool = False
+
+    @classmethod
+    def parse(cls, text: str, workspace: str, home: str) -> "PathTarget":
+        absolute = _tidy(posixpath.join(workspace, _expand_home(text, home)))
+        inside = absolute == workspace or absolute.startswith(workspace + "/")
+        return cls(absolute, absolute[len(workspace) + 1 :] if inside else None, text[-1:] == "/")
+
+
+def _tidy(path: str) -> str:
+    return re.sub("^/+", "/", posixpath.normpath(path))
+
+
+def _expand_home(text: str, home: str) -> str:
+    return home + text[1:] if text == "~" or text.startswith("~/") else text
+
+
+def check_glob(text: str) -> None:
+    """Refuse what would silently match something other than what its author meant."""
+    if ".." in text.split("/"):
+        raise PolicyError(f"{text!r} has '..'; write an absolute path or one that starts with ~/")
+    if "\\" in text:
+        raise PolicyError(f"{text!r} has a backslash; separate folders with /")
+    if re.search(r"\{.*,.*\}", text):
+        raise PolicyError(f"{text!r} has braces, which are not expanded; list each pattern")
+    if text.startswith(("$", "!")) or re.match(r"~[\w-]+/", text):
+        raise PolicyError(
+            f"{text!r} starts with {text[0]}, which is not expanded; "
+            "a path is relative to the workspace, absolute, or starts with ~/"
+        )
+    try:
+        re.compile(translate(text)) if "[" in text else None
+    except re.error as error:
+        raise PolicyError(f"{text!r} has a bad [range]: {error.msg}") from None
+
+
+def translate(glob: str) -> str:
+    """A regular expression for `glob`, to be matched against a path with `/` appended."""
+    runs = [""]
+    for part in glob.split("/"):
+        if part == "**":
+            runs.append("")
+        elif "**" in part:
+            runs[-1] += ".*?".join(_part(piece) for piece in re.split(r"\*\*+", part)) + "/"
+        else:
+            runs[-1] += _part(part) + "/"
+    return join_stars(runs, "(?:[^/]*/)")
+
+
+def _part(part: str) -> str:
+    pieces = ["".join(map(_token, _TOKEN.findall(piece))) for piece in part.split("*")]
+    return join_stars(pieces, "[^/]")
+
+
+def _token(token: str) -> str:
+    if token == "?":
+        return "[^/]"
+    if len(token) == 1:
+        return re.escape(token)
+    # Web frameworks name folders `[id]`, so brackets match themselves as well.
+    members = re.sub(r"([\\^\[&~|])", r"\\\1", token[1:-1].removeprefix("!"))
+    return f"(?:{re.escape(token)}|(?!/)[{'^' * (token[1] == '!')}{members}])"
+
+
+class PathGlob:
+    def __init__(self, text: str, home: str, *, restricts: bool) -> None:
+        glob = _tidy(_expand_home(text, home))
+        self.is_absolute = glob.startswith("/")
+        self._names_a_path = glob != "." and not re.search(r"[*?]", glob.rpartition("/")[2])
+        self._exact = glob
+        self.glob = "**" if glob == "." else glob.rstrip("/") + "/**" * self._names_a_path
+        # `**/secret` in a deny is meant for every folder that the call can see.
+        self._anywhere = restricts and self.glob.startswith("**")
+        parts = self.glob.split("/")
+        fixed = next((i for i, part in enumerate(parts) if _WILD.search(part)), len(parts))
+        self.prefix = "/".join(parts[:fixed])
+        """The leading folders that hold no wildcard."""
+        self.expression = translate(self.glob)
+
+    def _pick(self, target: PathTarget) -> str | None:
+        if self.is_absolute:
+            return target.absolute
+        if target.relative is None and self._anywhere and not target.toolchain:
+            return target.absolute
+        return target.relative
+
+    def matches(self, target: PathTarget) -> bool:
+        path = self._pick(target)
+        return path is not None and bool(compiled(self.expression).fullmatch(path + "/"))
+
+    def names(self, target: PathTarget) -> bool:
+        """Whether it spells out the target's own name: `.env` does, `**` does not."""
+        path = self._pick(target)
+        if path is None or not self._names_a_path:
+            return False
+        return bool(compiled(translate(self._exact)).fullmatch(path + "/"))
+
+    def may_match_below(self, folder: PathTarget) -> bool:
+        path = self._pick(folder)
+        if path is None:
+            return False
+        ours, theirs = self.prefix + "/", path + "/"
+        return not self.prefix or ours.startswith(theirs) or theirs.startswith(ours)

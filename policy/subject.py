@@ -1,0 +1,53 @@
+"""Who is acting: subjects, and the chain that a call carries."""
+
+import re
+from dataclasses import dataclass
+
+from .errors import PolicyError
+
+_SUBJECT = re.compile(r"agent|(skill|plugin|mcp):[^\s*,]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    name: str
+    """`agent`, `skill:NAME`, `plugin:NAME` or `mcp:NAME`, in lower case."""
+    source: str = ""
+    digest: str = ""
+    installed: bool = False
+    chosen: bool = False
+    """The person picked it (`--skill`), not the model."""
+
+    def __post_init__(self) -> None:
+        if not _SUBJECT.fullmatch(self.name):
+            raise PolicyError(
+                f"{self.name!r} is not a subject; write agent, skill:NAME, plugin:NAME or mcp:NAME"
+            )
+
+    @property
+    def is_agent(self) -> bool:
+        return self.name == "agent"
+
+
+AGENT = Subject("agent")
+
+
+@dataclass(frozen=True, slots=True)
+class Chain:
+    """`agent`, followed by `others`: the plugin, skill or server at work."""
+
+    others: tuple[Subject, ...] = ()
+    depth: int = 0
+
+    @property
+    def subjects(self) -> tuple[Subject, ...]:
+        return (AGENT, *self.others)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(subject.name for subject in self.subjects)
+
+    @property
+    def identity(self) -> str:
+        """Changes with any subject's name, source or content."""
+        return "\0".join(f"{s.name}\0{s.source}\0{s.digest}" for s in self.subjects)

@@ -1,0 +1,60 @@
+"""Actions, verdicts, and the decision that gives a verdict its reason."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+
+class Action(StrEnum):
+    READ = "read"
+    WRITE = "write"
+    DELETE = "delete"
+    RUN = "run"
+    NET = "net"
+    SECRET = "secret"
+    TOOL = "tool"
+    SPAWN = "spawn"
+    MEMORY = "memory"
+
+
+PATH_ACTIONS = frozenset({Action.READ, Action.WRITE, Action.DELETE})
+
+
+class Verdict(IntEnum):
+    """Ordered by strictness, so that `max` picks the one that holds."""
+
+    ALLOW = 0
+    ASK = 1
+    DENY = 2
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Basis(StrEnum):
+    """Which line of the verdict algorithm decided, in the algorithm's order."""
+
+    DENY = "deny"
+    ONLY = "only"
+    LOCK = "lock"
+    ASK = "ask"
+    BUILT_IN = "built-in"
+    ALLOW = "allow"
+    DEFAULT = "default"
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    verdict: Verdict
+    subject: str
+    action: Action
+    target: str
+    basis: Basis
+    origin: str
+    """`file:line` of the deciding rule, or `built-in` or `default`."""
+    why: str = ""
+    grantable: bool = True
+    """False where an answer may only ever be good once."""
+
+    @property
+    def rule(self) -> str:
+        return f'{self.origin}  "{self.why}"' if self.why else self.origin

@@ -1,0 +1,26 @@
+"""Apply changes atomically; checkpoints; undo."""
+
+from .change import Change, Entry, Kind, Workspace, ancestors_of, is_folder
+from .errors import ConflictError, NoCheckpointError, RollbackError
+from .git_objects import is_git_object
+from .history import DEFAULT_CAP, History, Reversal, Stage
+from .ledger import SCHEMA, Checkpoint
+
+__all__ = [
+    "DEFAULT_CAP",
+    "SCHEMA",
+    "Change",
+    "Checkpoint",
+    "ConflictError",
+    "Entry",
+    "History",
+    "Kind",
+    "NoCheckpointError",
+    "Reversal",
+    "RollbackError",
+    "Stage",
+    "Workspace",
+    "ancestors_of",
+    "is_folder",
+    "is_git_object",
+]

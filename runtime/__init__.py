@@ -1,0 +1,1 @@
+"""The gate, and all that calls it. Programs import what they need from `fumehood` itself."""

@@ -1,0 +1,165 @@
+"""The model's tools. Each is a call through the gate: none opens a file in this process."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..admission import checked
+from ..errors import FumehoodError
+from ..output import KEPT_BYTES
+from ..result import Outcome, Result
+from .messages import Tool
+
+SHELL_SECONDS = 600
+_READ_LINES = 2000
+
+
+class Caller(Protocol):
+    """The gate, as a tool sees it."""
+
+    def __call__(
+        self,
+        command: str | Sequence[str],
+        *,
+        tool: str,
+        label: str | None = None,
+        stdin: bytes = b"",
+        seconds: float | None = None,
+    ) -> Result: ...
+
+
+def _script(text: str, *arguments: object) -> tuple[str, ...]:
+    """What the model wrote is passed as arguments, and is never part of the script."""
+    return ("sh", "-c", text, "fumehood", *map(str, arguments))
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(extra="ignore")
+
+    def problem(self) -> str | None:
+        """Why these could not be the arguments of a command. File content is not one."""
+        words = [
+            v for k, v in self if isinstance(v, str) and k in ("command", "path", "pattern", "glob")
+        ]
+        try:
+            checked([words[0] if isinstance(self, Shell) else "sh", *words])
+        except FumehoodError as error:
+            return str(error)
+        return None
+
+    @abstractmethod
+    def run(self, call: Caller) -> Result: ...
+
+
+class Shell(Arguments):
+    """Run a bash command line in the workspace. Each call starts afresh: the working directory,
+    variables and background processes do not carry over, but files in /tmp do."""
+
+    command: str
+    timeout: float = Field(SHELL_SECONDS, gt=0, le=86400, description="In seconds.")
+
+    def run(self, call: Caller) -> Result:
+        return call(self.command, tool="shell", seconds=self.timeout)
+
+
+class Read(Arguments):
+    """Read a text file, or list a folder."""
+
+    path: str = Field(min_length=1)
+    offset: int = Field(1, ge=1, le=10**9, description="The first line.")
+    limit: int = Field(_READ_LINES, ge=1, le=10**9, description="How many lines.")
+
+    def run(self, call: Caller) -> Result:
+        script = """
+            [ -e "$1" ] || [ ! -e "${SKILL_DIR:-/nowhere}/$1" ] || cd "$SKILL_DIR"
+            [ -d "$1" ] && exec ls -Ap -- "$1"
+            exec sed -n "$2,$3p; $(($3 + 1)){s/.*/[more from line $(($3 + 1))]/p;q}" -- "$1"
+        """
+        argv = _script(script, self.path, self.offset, self.offset + self.limit - 1)
+        return call(argv, tool="read", label=f"read {self.path}", seconds=SHELL_SECONDS)
+
+
+class Write(Arguments):
+    """Create or overwrite a file, and any folders above it."""
+
+    path: str = Field(min_length=1)
+    content: str
+
+    def run(self, call: Caller) -> Result:
+        argv = _script('mkdir -p -- "$(dirname -- "$1")" && cat > "$1"', self.path)
+        return call(argv, tool="write", label=f"write {self.path}", stdin=self.content.encode())
+
+
+class Edit(Arguments):
+    """Replace `old`, which must occur exactly once unless `all` is set, by `new` in a file."""
+
+    path: str = Field(min_length=1)
+    old: str = Field(min_length=1)
+    new: str
+    all: bool = False
+
+    def run(self, call: Caller) -> Result:
+        label = f"edit {self.path}"
+        read = call(
+            _script('cat < "$1"', self.path), tool="edit", label=label, seconds=SHELL_SECONDS
+        )
+        if read.outcome is not Outcome.APPLIED or read.status or read.denials:
+            return replace(read, stdout=b"")
+        content, old, new = read.stdout, self.old.encode(), self.new.encode()
+        if b"\r\n" in content and old.replace(b"\n", b"\r\n") in content and b"\r" not in old + new:
+            old, new = (text.replace(b"\n", b"\r\n") for text in (old, new))
+        found = content.count(old)
+        if len(content) > KEPT_BYTES or not found or (found > 1 and not self.all):
+            why = (
+                "the file is too large; use the shell"
+                if len(content) > KEPT_BYTES
+                else f"`old` occurs {found} times"
+            )
+            return replace(
+                read, status=1, stdout=b"", stderr=f"Nothing was edited: {why}.".encode()
+            )
+        script = """
+            [ "$(sha256sum < "$1")" = "$2  -" ] ||
+                { echo "The file just changed; read it again." >&2; exit 1; }
+            cat > "$1"
+        """
+        argv = _script(script, self.path, hashlib.sha256(content).hexdigest())
+        return call(argv, tool="edit", label=label, stdin=content.replace(old, new))
+
+
+class Search(Arguments):
+    """Find the lines that match an extended regular expression."""
+
+    pattern: str
+    path: str = "."
+    glob: str = Field("*", description="Only files with such a name, as in *.py.")
+
+    def run(self, call: Caller) -> Result:
+        script = """
+            grep -rnIE --include="$3" --exclude-dir=.git --exclude-dir=node_modules \\
+                --exclude-dir=.venv --exclude=.env -e "$1" -- "$2"
+            status=$?; [ $status = 1 ] || exit $status; echo "No line matches."
+        """
+        argv = _script(script, self.pattern, self.path or ".", self.glob or "*")
+        label = f"search {self.pattern} in {self.path}"
+        return call(argv, tool="search", label=label, seconds=SHELL_SECONDS)
+
+
+TOOLS: dict[str, type[Arguments]] = {
+    t.__name__.lower(): t for t in (Shell, Read, Write, Edit, Search)
+}
+
+
+def definitions() -> list[Tool]:
+    tools = []
+    for name, arguments in TOOLS.items():
+        schema = arguments.model_json_schema()
+        description = " ".join(schema.pop("description").split())
+        for part in (schema, *schema["properties"].values()):
+            del part["title"]
+        tools.append(Tool(name, description, schema))
+    return tools

@@ -1,0 +1,84 @@
+"""The audit log: JSON Lines, each of which holds the hash of the one before.
+
+An entry's `hash` is the SHA-256 of its line up to the `,"hash"` that ends it.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .errors import FumehoodError
+from .result import Outcome
+
+VERSION = 1
+_START = "0" * 64
+_TAIL = len(b',"hash":""}\n') + 64
+
+
+class AuditLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, event: str, **facts: object) -> None:
+        with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            end = _whole_lines(file)
+            previous = (
+                os.pread(file.fileno(), 64, end - 67).decode("latin-1") if end > 67 else _START
+            )
+            time = datetime.now(UTC).isoformat(timespec="milliseconds")
+            entry = {"version": VERSION, "id": os.urandom(8).hex(), "time": time, "event": event}
+            body = json.dumps(entry | facts | {"previous": previous}, separators=(",", ":"))[:-1]
+            digest = hashlib.sha256(body.encode()).hexdigest()
+            line = f'{body},"hash":"{digest}"}}\n'.encode()
+            while line:
+                written = os.pwrite(file.fileno(), line, end)
+                line, end = line[written:], end + written
+
+    def entries(self) -> Iterator[dict[str, Any]]:
+        return (entry for _, _, entry in self._read())
+
+    def verify(self) -> tuple[int, str]:
+        """The number of entries and the last hash, or an error that names the first bad line."""
+        number, previous = 0, _START
+        for number, line, entry in self._read():
+            if hashlib.sha256(line[:-_TAIL]).hexdigest() != entry.get("hash"):
+                raise self._broken(number, "this entry was altered")
+            if entry.get("previous") != previous:
+                raise self._broken(number, "an entry before this one was removed, added or moved")
+            previous = entry["hash"]
+        return number, previous
+
+    def _read(self) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):
+                    return  # Still being written, or cut short by a crash.
+                try:
+                    entry = json.loads(line)
+                except (ValueError, RecursionError):
+                    entry = None
+                if not isinstance(entry, dict):
+                    raise self._broken(number, "this is not an entry")
+                yield number, line, entry
+
+    def _broken(self, number: int, cause: str) -> FumehoodError:
+        return FumehoodError(f"{self.path}:{number}: {cause}", Outcome.INVALID)
+
+
+def _whole_lines(file: BinaryIO) -> int:
+    """Cut off what a crash or a full disk left of a last line. Returns the length."""
+    size = end = file.seek(0, os.SEEK_END)
+    while end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+        start = max(end - 65536, 0)
+        end = start + os.pread(file.fileno(), end - start, start).rfind(b"\n") + 1
+    if end != size:
+        file.truncate(end)
+    return end

@@ -1,0 +1,96 @@
+"""Explaining, after a call, what it was kept from.
+
+That a hidden file was opened is known for sure. All else is simply absent from the sandbox, so
+it is read from the command's complaints. This only informs: it never changes a verdict.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+
+from fumehood.policy import Basis, Sight, Verdict
+from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, within
+
+from .call import Call
+from .output import clipped
+from .result import Denial
+
+_MOST = 50
+_SCANNED_BYTES = 32_000
+_MISSING = re.compile(r"No such file|ENOENT|[Nn]ot found|[Cc]an(not|'t) (open|access|cd)|not exist")
+_READ_ONLY = re.compile(r"Read-only file system|EROFS")
+_OFFLINE = re.compile(
+    r"failure in name resolution|Network is unreachable|Could not resolve host|EAI_AGAIN"
+    r"|Name or service not known|ENOTFOUND|ENETUNREACH|dns error"
+)
+_HOST = re.compile(r"(?:https?://|resolve host: |host='|EAI_AGAIN |ENOTFOUND )([\w.-]+)")
+_QUOTED = re.compile(r"['\"`\u2018]([^'\"`\u2019\n]+)['\"`\u2019]")
+_WORD = re.compile(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
+
+
+def touched_hidden(report: Report, call: Call, sight: Sight) -> Iterator[Denial]:
+    for path in report.hidden_changes:
+        absolute = f"{call.workspace}/{path}"
+        decision = sight.decide(absolute, is_folder=os.path.isdir(absolute))
+        rule = decision.rule if decision.verdict is Verdict.DENY else 'sandbox  "It is hidden."'
+        fix = "a call can neither change what it may not read, nor move or remove its folder"
+        yield Denial(call.chain.names[-1], "delete", path, rule, fix)
+
+
+def blocked(report: Report, call: Call, output: bytes, sight: Sight, home: str) -> list[Denial]:
+    subject, command, root = call.chain.names[-1], call.command, call.workspace
+    text = clipped(output, _SCANNED_BYTES).decode(errors="replace")
+    shown = [root, *SYSTEM_FOLDERS, *(p for m in report.visible for p in (m.path, m.name))]
+    reads, writes = dict.fromkeys(report.opened_hidden), dict[str, None]()
+    lines = [line for line in text.splitlines() if _MISSING.search(line)]
+    for line in lines + [command[:_SCANNED_BYTES]] * bool(report.exit.status):
+        for path in _paths(line, root, home):
+            in_hidden = any(path.startswith(hidden + "/") for hidden in report.hidden)
+            absent = not any(within(path, top) or within(top, path) for top in shown)
+            made_up = re.match(r"/(dev|proc|tmp$|etc/(passwd|group|hosts)$)", path)
+            if (in_hidden or absent) and not made_up and os.path.lexists(path):
+                reads[path] = None
+    for line in filter(_READ_ONLY.search, text.splitlines()):
+        for path in _paths(line, root, home):
+            if path in report.hidden or (not within(path, root) and "/" in line):
+                writes[path] = None
+
+    denials = [_read(path, sight, subject, root, home) for path in list(reads)[:_MOST]]
+    for path in [path for path in writes if not re.match("/(usr/)?s?bin/", path)][:_MOST]:
+        why = "It is hidden." if path in report.hidden else "Only the workspace can be changed."
+        denials.append(Denial(subject, "write", _short(path, root, home), f'sandbox  "{why}"'))
+    if _OFFLINE.search(text):
+        hosts = dict.fromkeys(_HOST.findall(f"{command[:_SCANNED_BYTES]} {text}")[:3])
+        rule = 'sandbox  "A sandbox has no network."'
+        fix = "fetch what it needs into the workspace beforehand"
+        denials += [Denial(subject, "net", host, rule, fix) for host in hosts or ["the network"]]
+    return denials
+
+
+def _paths(line: str, root: str, home: str) -> Iterator[str]:
+    for word in (*_QUOTED.findall(line), *_WORD.findall(line))[:200]:
+        if "\0" not in word and len(word) < 1000:
+            named = re.sub(rf"^({HOME}|~|\$HOME)(?=/)", lambda _: home, word)
+            yield os.path.normpath(os.path.join(root, named))
+
+
+def _short(path: str, root: str, home: str) -> str:
+    if path.startswith(root + "/"):
+        return path[len(root) + 1 :]
+    return "~" + path[len(home) :] if path.startswith(home + "/") else path
+
+
+def _read(path: str, sight: Sight, subject: str, root: str, home: str) -> Denial:
+    decision, target = sight.decide(path), _short(path, root, home)
+    if decision.verdict is not Verdict.DENY:
+        why = (
+            "It is hidden: a hidden link leads to it, it cannot be listed, or it is fumehood's own."
+        )
+        return Denial(subject, "read", target, f'sandbox  "{why}"')
+    if decision.basis in (Basis.DEFAULT, Basis.BUILT_IN):
+        rule = f"{{who: {subject}, allow: {{read: [{json.dumps(target, ensure_ascii=False)}]}}}}"
+        fix = f"if it should, give it a --policy with the rule {rule}"
+    else:
+        fix = "change that rule"
+    return Denial(decision.subject, "read", target, decision.rule, fix)

@@ -1,0 +1,100 @@
+"""A call as the gate knows it: who made it, and under what policy."""
+
+import base64
+import hashlib
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
+from fumehood.policy import Chain, Sight, Subject
+from fumehood.rollback import Change
+
+from .guards import Guards
+from .judge import Judgement, judge
+from .policies import Policies
+from .result import Denial
+from .state import State, number_setting
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A question carries all of this, so that its changes can be judged again tomorrow."""
+
+    id: str
+    command: str
+    workspace: str
+    chain: Chain
+    policies: Policies
+    toolchain: Sequence[str] = ()
+    remarks: Sequence[str] = ()
+    """What whoever answers should know besides, such as that the call tried to read `.env`."""
+
+    @property
+    def identity(self) -> str:
+        return hashlib.sha256(ascii(self.chain.identity).encode()).hexdigest()
+
+    def question(
+        self, kind: str, items: Iterable[Item], offers: Iterable[Scope], **context: object
+    ) -> Question:
+        now, days = time.time(), number_setting("FUMEHOOD_EXPIRY_DAYS", DEFAULT_EXPIRY / 86400)
+        given = {
+            p: base64.b64encode(data or b"").decode() for p, data in self.policies.given.items()
+        }
+        context |= {
+            "subjects": [astuple(subject) for subject in self.chain.others],
+            "depth": self.chain.depth,
+            "given": given,
+            "toolchain": self.toolchain,
+            "remarks": self.remarks,
+        }
+        return Question(
+            id=new_id(),
+            kind=kind,
+            call=self.id,
+            workspace=self.workspace,
+            chain=self.chain.names,
+            command=self.command,
+            items=tuple(items),
+            offers=tuple(offers),
+            created=now,
+            expires=now + days * 86400,
+            identity=self.identity,
+            context=context,
+        )
+
+    @classmethod
+    def behind(cls, question: Question, state: State) -> "Call":
+        context: Any = question.context
+        chain = Chain(tuple(Subject(*fields) for fields in context["subjects"]), context["depth"])
+        given = {path: base64.b64decode(text) for path, text in context["given"].items()}
+        policies = Policies(question.workspace, state.user_policy, given)
+        more = (context["toolchain"], context["remarks"])
+        return cls(question.call, question.command, question.workspace, chain, policies, *more)
+
+    def judge(
+        self, state: State, changes: Sequence[Change], links: Iterable[str] = ()
+    ) -> Judgement:
+        policy = self.policies.current()
+        guards = Guards(
+            self.workspace,
+            changes,
+            git=state.git,
+            policy_files=(path for path, _ in self.policies.layers),
+            links=links,
+            toolchain=self.toolchain,
+        )
+        judgement = judge(policy, self.chain, Sight(policy, self.chain), changes, guards)
+        judgement.denials += self.broken_pin()
+        if judgement.asks:
+            judgement.asks = state.queue.ungranted(self.identity, self.workspace, judgement.asks)
+        return judgement
+
+    def broken_pin(self) -> list[Denial]:
+        if not (broken := self.policies.current().broken_pin(self.chain)):
+            return []
+        subject, pin = broken
+        rule = f'{pin.origin}  "The name is pinned to another source or digest."'
+        fix = f"if you trust this one, pin it: source {subject.source}, digest {subject.digest}"
+        return [Denial(subject.name, "run", self.command, rule, fix)]

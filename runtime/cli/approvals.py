@@ -1,0 +1,136 @@
+"""`approvals` and `grants`."""
+
+import sys
+import time
+from typing import Any
+
+import click
+
+from fumehood.approvals import Question, shortened
+
+from ..errors import FumehoodError
+from ..result import listed
+from .common import json_option, print_json, print_table, records, say, when, workspace_option
+from .terminal import prompt
+
+_POLL_SECONDS = 0.2
+
+
+def _plain(question: Question) -> dict[str, Any]:
+    fields = ("id", "kind", "state", "call", "workspace", "chain", "command", "created", "expires")
+    return {name: getattr(question, name) for name in fields} | {
+        "items": [{"action": i.action, "target": i.target, "rule": i.rule} for i in question.items],
+        "always": [str(scope) for scope in question.offers],
+    }
+
+
+def _row(question: Question) -> tuple[str, ...]:
+    about = listed(f"{item.action} {item.target}" for item in question.items)
+    return question.id, when(question.created), question.chain[-1], question.workspace, about
+
+
+@click.group()
+@workspace_option
+def approvals() -> None:
+    """See and answer the questions that are waiting."""
+
+
+@approvals.command("list")
+@workspace_option
+@json_option
+def list_(as_json: bool) -> None:
+    """List the waiting questions, of every workspace."""
+    questions = records().questions()
+    if as_json:
+        print_json([_plain(question) for question in questions])
+    else:
+        header = ("ID", "ASKED", "WHO", "WORKSPACE", "ABOUT")
+        print_table(header, map(_row, questions), "no question is waiting.")
+
+
+@approvals.command()
+@workspace_option
+@click.argument("question_id", metavar="ID")
+def show(question_id: str) -> None:
+    """Show a question with its whole diff."""
+    from fumehood.approvals.sheet import Sheet
+
+    store, sheet = records(), Sheet(sys.stdout)
+    question = store.question(question_id)
+    sheet.write(sheet.heading(question))
+    sheet.write(sheet.rows(store.question_diff(question.id)))
+    sheet.write(sheet.summary(question))
+
+
+@approvals.command()
+@workspace_option
+@click.argument("question_id", metavar="ID")
+@click.option("--always", is_flag=True, help="Also grant the pattern that the question shows.")
+def allow(question_id: str, always: bool) -> int:
+    """Say yes. Held changes are checked again, and applied."""
+    result = records().allow(question_id, always=always)
+    say(result.summary() or "fumehood: allowed; the workspace already has these changes.")
+    return result.exit_code
+
+
+@approvals.command()
+@workspace_option
+@click.argument("question_id", metavar="ID")
+@click.option("--why", metavar="TEXT", default="", help="The model and the audit log are told.")
+def deny(question_id: str, why: str) -> None:
+    """Say no. Held changes are thrown away."""
+    say(records().deny(question_id, why=why).summary())
+
+
+@approvals.command()
+@workspace_option
+def watch() -> None:
+    """Stay open, and ask each question as it comes. With no terminal, print them."""
+    store, ask, seen = records(), prompt(), set[str]()
+    say("fumehood: waiting for questions; Ctrl-C ends.")
+    while True:
+        question = next((q for q in store.questions() if q.id not in seen), None)
+        if question is None:
+            time.sleep(_POLL_SECONDS)
+            continue
+        seen.add(question.id)
+        if ask is None:
+            click.echo("  ".join(shortened(cell, 200) for cell in _row(question)))
+            continue
+        try:
+            result = store.ask(question.id, ask)
+        except FumehoodError as error:
+            result = error.result
+        seen.add(result.question or question.id)
+        say(result.summary())
+
+
+@click.group()
+@workspace_option
+def grants() -> None:
+    """See and forget what was answered with "always"."""
+
+
+@grants.command("list")
+@workspace_option
+@json_option
+def list_grants(as_json: bool) -> None:
+    """List the grants, of every workspace."""
+    found = records().grants()
+    if as_json:
+        fields = ("id", "chain", "workspace", "created")
+        print_json(
+            [{name: getattr(g, name) for name in fields} | {"pattern": str(g.scope)} for g in found]
+        )
+    else:
+        rows = ((g.id, g.chain[-1], str(g.scope), g.workspace) for g in found)
+        print_table(("ID", "WHO", "MAY", "WORKSPACE"), rows, "there are no grants.")
+
+
+@grants.command()
+@workspace_option
+@click.argument("grant_id", metavar="ID")
+def forget(grant_id: str) -> None:
+    """Forget a grant, so that it is asked about again."""
+    grant = records().forget(grant_id)
+    say(f"fumehood: forgot that {shortened(f'{grant.chain[-1]} may {grant.scope}', 400)}")

@@ -1,0 +1,85 @@
+"""`log`, `diff`, `undo`, `redo` and `gc`."""
+
+from dataclasses import asdict
+
+import click
+
+from ..records import KEEP_DAYS, Reversal
+from ..remarks import size
+from ..result import count, described, listed
+from .common import (
+    json_option,
+    print_diff,
+    print_json,
+    print_table,
+    records,
+    say,
+    when,
+    workspace_option,
+)
+
+_checkpoint_argument = click.argument("checkpoint_id", metavar="[ID]", required=False)
+
+
+@click.command()
+@workspace_option
+@json_option
+def log(as_json: bool) -> None:
+    """List this workspace's checkpoints, newest first."""
+    checkpoints = records().log()
+    if as_json:
+        print_json([asdict(checkpoint) for checkpoint in checkpoints])
+        return
+    rows = (
+        (
+            c.id,
+            when(c.time),
+            "undone" if c.undone else "applied",
+            c.chain[-1],
+            str(c.files),
+            c.command,
+        )
+        for c in checkpoints
+    )
+    print_table(("ID", "TIME", "STATE", "WHO", "FILES", "COMMAND"), rows, "no checkpoints yet.")
+
+
+@click.command()
+@workspace_option
+@_checkpoint_argument
+def diff(checkpoint_id: str | None) -> None:
+    """Show what a checkpoint changed; by default the newest."""
+    print_diff(records().diff(checkpoint_id))
+
+
+@click.command()
+@workspace_option
+@_checkpoint_argument
+def undo(checkpoint_id: str | None) -> None:
+    """Take a checkpoint back, keeping your own edits; by default the last."""
+    _tell("undid", records().undo(checkpoint_id))
+
+
+@click.command()
+@workspace_option
+@_checkpoint_argument
+def redo(checkpoint_id: str | None) -> None:
+    """Apply an undone checkpoint again; by default the last."""
+    _tell("redid", records().redo(checkpoint_id))
+
+
+def _tell(verb: str, done: Reversal) -> None:
+    say(f"fumehood: {verb} {done.checkpoint.id}: {described(done.changes)}.")
+    if done.merged:
+        say(f"fumehood: your later edits were kept in {listed(done.merged)}.")
+    if done.unrestored:
+        say(f"fumehood: not restored, as it could not be kept: {listed(done.unrestored)}.")
+
+
+@click.command()
+@workspace_option
+@click.option("--keep-days", type=click.FloatRange(min=0), default=KEEP_DAYS, show_default=True)
+def gc(keep_days: float) -> None:
+    """Free disk space: forget old checkpoints and private homes, and all mirrors."""
+    forgotten, freed = records().gc(keep_days=keep_days)
+    say(f"fumehood: forgot {count(forgotten, 'checkpoint')}; the store is {size(freed)} smaller.")

@@ -1,0 +1,67 @@
+"""A command's output on its way to a terminal.
+
+Guarantees: what passes can colour text and redraw its own line, and on the alternate screen it
+can draw anywhere. It cannot make the terminal reply, conceal or rewrite what is already there,
+set a title, the clipboard or a link, or leave any mode on after `close`.
+"""
+
+import codecs
+import re
+
+_MAX_SEQUENCE = 4096
+_TOKEN = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # A control sequence,
+    r"|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # a string,
+    r"|(?P<open>\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z)"  # the start of one,
+    r"|\x1b[ -/]*[0-~]"  # a short escape,
+    r"|[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]"  # or a control but backspace, tab and line ends.
+)
+_ON_THE_LINE = re.compile(r"\x1b\[(?:[0-9]{0,4}[CDGK]|\?25[hl])")
+_COLOUR = re.compile(r"\x1b\[([0-9;:]{0,100})m")
+_FULL_SCREEN = re.compile(
+    r"\x1b(?:\[[0-9;]{0,12}[@ABEFHLMPSTXZ`dfr]|\[[012]?J|\[\?[17][hl]|[DEM=>])"
+)
+_ALTERNATE = re.compile(r"\x1b\[\?(?:1049|1047|47)([hl])")
+_ENTER = "\x1b[?1049h"
+_LEAVE = "\x1b[r\x1b[?1l\x1b>\x1b[?7h\x1b[?1049l"
+
+
+class Screen:
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = ""
+        self._alternate = self._styled = self._mid_line = False
+
+    def feed(self, data: bytes) -> bytes:
+        text, self._unfinished = self._unfinished + self._decoder.decode(data), ""
+        passed = _TOKEN.sub(self._filter, text)
+        if last := _TOKEN.sub("", passed[-200:]):
+            self._mid_line = not last.endswith("\n")
+        return passed.encode()
+
+    def close(self) -> bytes:
+        """What puts the terminal back in order, at the start of a line."""
+        ending = (
+            _LEAVE * self._alternate + "\x1b[0m\x1b[?25h" * self._styled + "\r\n" * self._mid_line
+        )
+        self._alternate = self._styled = self._mid_line = False
+        return ending.encode()
+
+    def _filter(self, found: re.Match[str]) -> str:
+        token = found[0]
+        if found["open"]:
+            self._unfinished = token if len(token) < _MAX_SEQUENCE else ""
+            return ""
+        if switch := _ALTERNATE.fullmatch(token):
+            was, self._alternate = self._alternate, switch[1] == "h"
+            return "" if was == self._alternate else _ENTER if self._alternate else _LEAVE
+        colour = _COLOUR.fullmatch(token)
+        if (colour and not _conceals(colour[1])) or _ON_THE_LINE.fullmatch(token):
+            self._styled = True
+            return token
+        return token if self._alternate and _FULL_SCREEN.fullmatch(token) else ""
+
+
+def _conceals(parameters: str) -> bool:
+    without_colours = re.sub(r"(?<![0-9])[345]8;(5;\d*|2;\d*;\d*;\d*)", "", parameters)
+    return any(part.partition(":")[0].lstrip("0") == "8" for part in without_colours.split(";"))

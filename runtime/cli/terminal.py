@@ -1,0 +1,95 @@
+"""The person's terminal: lending it to a command by relay, and asking at it."""
+
+import contextlib
+import os
+import select
+import signal
+import termios
+import tty
+from collections.abc import Callable, Iterator
+
+from fumehood.approvals import Answer, Question
+from fumehood.sandbox import Signals, Streams
+
+from ..desk import Ask
+from ..diffs import Line
+from .screen import Screen
+
+_FORWARDED = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH),
+)
+
+
+def _is_ours(fd: int) -> bool:
+    """Whether this is a terminal that we may read: a background job may not."""
+    try:
+        return os.isatty(fd) and os.tcgetpgrp(fd) == os.getpgrp()
+    except OSError:  # It is not our controlling terminal, so job control does not come into it.
+        return True
+
+
+def prompt() -> Ask | None:
+    """The prompt, if there is a person to see it."""
+    if not os.isatty(2):
+        return None
+    try:
+        fd = os.open("/dev/tty", os.O_RDWR)
+    except OSError:
+        fd = 0
+    if not _is_ours(fd):
+        return None
+
+    def ask(
+        question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
+    ) -> Answer | None:
+        from fumehood.approvals.prompt import Prompt
+
+        return Prompt(fd).ask(question, lines, is_waiting)
+
+    return ask
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+@contextlib.contextmanager
+def own_streams() -> Iterator[Streams]:
+    """Our standard streams and our signals, for a command to feel like the bare one."""
+    screen, signals = Screen(), Signals()
+    terminals = [fd for fd in (1, 2) if os.isatty(fd)]
+    pty = _is_ours(0) and 1 in terminals
+
+    def sink(fd: int) -> Callable[[bytes], None]:
+        return lambda data: write_all(fd, screen.feed(data) if fd in terminals else data)
+
+    @contextlib.contextmanager
+    def during() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for number in _FORWARDED:
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    earlier = signal.signal(number, lambda number, _: signals.send(number))
+                    stack.callback(signal.signal, number, earlier)
+            if pty:
+                stack.callback(
+                    _quietly, termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0)
+                )
+                tty.setraw(0, termios.TCSANOW)
+            if terminals:
+                stack.callback(lambda: _quietly(write_all, terminals[0], screen.close()))
+            yield
+
+    stdin = b"" if os.isatty(0) and not _is_ours(0) else 0
+    with contextlib.closing(signals):
+        yield Streams(sink(1), sink(2), stdin, pty, 2 in terminals, signals, during)
+
+
+def _quietly(action: Callable[..., object], *arguments: object) -> None:
+    with contextlib.suppress(OSError, termios.error):  # The terminal may have been hung up.
+        action(*arguments)

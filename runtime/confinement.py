@@ -1,0 +1,147 @@
+"""From a chain's verdicts to the spec of its sandbox."""
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from fumehood import sandbox
+from fumehood.policy import Chain, Limits, Policy, Sight, Verdict
+from fumehood.sandbox import Mount, Scratch, Spec, within
+
+from .errors import FumehoodError
+from .git_settings import git_settings
+from .policies import user_home
+from .skills import Skill
+from .state import State
+
+DEFAULT_SECONDS = 3600
+DEFAULT_DISK = 4 << 30
+_MAX_GRANTED = 1000
+_PASSED = re.compile(
+    r"LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|COLORTERM|NO_COLOR|FORCE_COLOR|COLUMNS|LINES"
+    r"|GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)"
+)
+
+
+class Confinement:
+    """One for each conversation and chain: its calls share a /tmp."""
+
+    def __init__(self, state: State, root: str, chain: Chain) -> None:
+        self._state, self._root, self._user_home = state, root, user_home()
+        self._environ = dict(os.environ)
+        self._toolchain = sandbox.find_toolchain(self._environ, self._user_home, root)
+        # By source and not by digest, so that editing a skill keeps its caches.
+        owner = ascii((root, [(subject.name, subject.source) for subject in chain.subjects]))
+        self._home = state.folder / "homes" / hashlib.sha256(owner.encode()).hexdigest()[:24]
+        (self._home / "home").mkdir(parents=True, exist_ok=True)
+        self._in_use = sandbox.open_folder(str(self._home))
+        fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.
+        self._tmp = Scratch(state.folder / "scratch")
+        (self._tmp.path / "tmp").mkdir()
+
+    def close(self) -> None:
+        os.close(self._in_use)
+        self._tmp.close()
+
+    def spec(
+        self,
+        argv: Sequence[str],
+        policy: Policy,
+        chain: Chain,
+        sight: Sight,
+        skill: Skill | None,
+        seconds: float | None,
+    ) -> Spec:
+        granted = list(self._granted(sight))
+        mounts = [*self._toolchain.mounts, *granted]
+        passed = policy.variables(chain)
+        environment = {
+            k: v for k, v in self._environ.items() if k in passed or _PASSED.fullmatch(k)
+        }
+        environment |= {**self._toolchain.environment, "PAGER": "cat"}
+        if skill:
+            folder = str(skill.folder)
+            mounts.append(Mount(folder, folder, toolchain=True))
+            environment |= {"SKILL_DIR": folder, "PYTHONPATH": folder}
+        self._furnish_home(granted)
+        limits = policy.limits(chain).narrowed(Limits(seconds=seconds))
+        return Spec(
+            argv=tuple(argv),
+            workspace=sandbox.find_workspace(self._root),
+            mounts=tuple(mounts),
+            sight=sight,
+            searched=tuple(sight.denied_prefixes),
+            environment=environment,
+            home=self._home / "home",
+            tmp=self._tmp.path / "tmp",
+            user_home=self._user_home,
+            limits=sandbox.Limits(
+                limits.seconds or DEFAULT_SECONDS,
+                limits.disk or DEFAULT_DISK,
+                limits.memory,
+                limits.processes,
+                limits.output,
+            ),
+            git_identity=self._git_identity,
+        )
+
+    @cached_property
+    def _git_identity(self) -> dict[str, str]:
+        settings = git_settings(self._state.git, self._root) or ()
+        return {s.key[5:]: s.value for s in settings if s.key in ("user.name", "user.email")}
+
+    def _granted(self, sight: Sight) -> Iterator[Mount]:
+        """What the policy shows beyond the workspace."""
+        for pattern in sight.granted:
+            whole = pattern.glob.removesuffix("/**")
+            named = glob.iglob(whole, recursive=True, include_hidden=True)
+            found = list(islice(named, _MAX_GRANTED + 1)) if whole else ["/"]
+            if len(found) > _MAX_GRANTED:
+                message = f"the read rule {pattern.glob} matches more than {_MAX_GRANTED} paths"
+                raise FumehoodError(message, fix="allow their folder instead, as in ~/data/**")
+            for name in found:
+                real, is_folder = os.path.realpath(name), os.path.isdir(name)
+                if is_folder and whole == pattern.glob:
+                    continue  # `~/data/*` is about the files there, and not about what lies below.
+                if within(real, self._root) or within(real, str(self._state.folder)):
+                    continue
+                # A wildcard must not follow a link to something that no rule covers.
+                spelt_out = name == pattern.prefix
+                names = [name] if spelt_out else [name, real]
+                if not any(sight.hides(n, is_folder=is_folder, is_link=False) for n in names) and (
+                    is_folder or all(sight.decide(n).verdict is Verdict.ALLOW for n in names)
+                ):
+                    yield Mount(real, name)
+
+    def _furnish_home(self, granted: list[Mount]) -> None:
+        """Make `~/data` lead to the real one, where the policy shows that."""
+        os.close(sandbox.open_folder(f"{self._home}/home"))
+        os.utime(self._home)  # For gc.
+        for mount in granted:
+            if mount.name.startswith(self._user_home + "/"):
+                _link_below(
+                    self._home / "home", Path(mount.name).relative_to(self._user_home), mount.path
+                )
+
+
+def _link_below(home: Path, place: Path, target: str) -> None:
+    """The private home is the skill's to rearrange, so no link in it is followed."""
+    fd = sandbox.open_folder(str(home))
+    try:
+        for name in place.parts[:-1]:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, dir_fd=fd)
+            fd, above = sandbox.open_folder(name, fd), fd
+            os.close(above)
+        os.symlink(target, place.name, dir_fd=fd)
+    except (FileExistsError, NotADirectoryError):
+        pass  # It is there already, or the skill keeps something of its own by that name.
+    finally:
+        os.close(fd)

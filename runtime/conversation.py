@@ -1,0 +1,130 @@
+"""For programs: calls and tasks in one workspace, under one chain."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Self
+
+from fumehood.sandbox import Streams
+
+from .desk import Ask
+from .errors import FumehoodError, explained
+from .gate import Gate, Request
+from .policies import Policies, given_files
+from .result import Outcome, Result
+from .skills import Skill, load_skill
+from .state import PathLike, State, workspace_at
+
+if TYPE_CHECKING:
+    from .agent import Observer, TaskResult
+
+
+def _discard(_: bytes) -> None:
+    """The result has the output anyway."""
+
+
+class Conversation:
+    """Its calls share a private /tmp, which `close` removes. Threads may share one."""
+
+    def __init__(
+        self,
+        workspace: PathLike = ".",
+        *,
+        skill: PathLike | None = None,
+        policy: PathLike | Sequence[PathLike] = (),
+        home: PathLike | None = None,
+        ask: Ask | None = None,
+        wait: float = 0,
+        backend: str = "bwrap",
+    ) -> None:
+        """Questions go to the queue, and to `ask`. Without `ask`, a call waits `wait` seconds."""
+        if backend != "bwrap":
+            message = (
+                f"this fumehood has no {backend} backend, and never drops to another by itself"
+            )
+            raise FumehoodError(message, Outcome.FAILED, "use the bwrap backend")
+        with explained(), ExitStack() as stack:
+            self._root = workspace_at(workspace)
+            state = State(home, self._root)
+            stack.callback(state.close)
+            loaded = None if skill is None else load_skill(skill, self._root, home=home)
+            policies = Policies(self._root, state.user_policy, given_files(policy))
+            self._gate = Gate(state, self._root, loaded, policies, ask, wait)
+            stack.callback(self._gate.close)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with explained():
+            self._stack.close()
+
+    @property
+    def skill(self) -> Skill | None:
+        return self._gate.skill
+
+    def call(
+        self,
+        command: str | Sequence[str],
+        *,
+        stdin: bytes = b"",
+        timeout: float | None = None,
+        on_stdout: Callable[[bytes], object] = _discard,
+        on_stderr: Callable[[bytes], object] = _discard,
+    ) -> Result:
+        """Pass a shell line, or an argument vector, through the gate.
+
+        Whatever happens is told in the result, Ctrl-C too: nothing is raised.
+        """
+        return self._call(Request(command, Streams(on_stdout, on_stderr, stdin), timeout))
+
+    def _call(self, request: Request) -> Result:
+        if request.seconds is not None and not 0 < request.seconds < math.inf:
+            return FumehoodError("a time limit must be a number of seconds above 0").result
+        return self._gate.call(request)
+
+    def run(
+        self,
+        task: str,
+        *,
+        model: str | None = None,
+        base_url: str | None = None,
+        timeout: float | None = None,
+        max_turns: int = 100,
+        observer: "Observer | None" = None,
+    ) -> "TaskResult":
+        """Let a model do a task. `model` is PROVIDER:NAME, and `timeout` binds each call."""
+        from .agent import Observer, connect, run_loop
+
+        if not task.strip():
+            raise FumehoodError("the task is empty")
+        watcher = observer or Observer()
+
+        def caller(
+            command: str | Sequence[str],
+            *,
+            tool: str,
+            label: str | None = None,
+            stdin: bytes = b"",
+            seconds: float | None = None,
+        ) -> Result:
+            watcher.call(tool, label or str(command))
+            limit = min((s for s in (seconds, timeout) if s is not None), default=None)
+            return self._call(
+                Request(command, Streams(_discard, _discard, stdin), limit, tool, label)
+            )
+
+        with closing(connect(model, base_url)) as provider:
+            return run_loop(
+                task,
+                provider,
+                caller,
+                watcher,
+                workspace=self._root,
+                skill=self.skill,
+                max_turns=max_turns,
+            )

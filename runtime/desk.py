@@ -1,0 +1,161 @@
+"""Where questions are answered: at the prompt, from another terminal, or by a grant."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from fumehood.approvals import Answer, Question, shortened
+from fumehood.approvals import State as Status
+from fumehood.rollback import Change
+from fumehood.sandbox import user_name
+
+from .diffs import Line, stage_lines
+from .errors import FumehoodError
+from .held import answer_hints, applied, held, land_allowed
+from .result import Outcome, Result
+from .state import State
+
+_POLL_SECONDS = 0.05
+
+Ask = Callable[[Question, Iterator[Line], Callable[[], bool]], Answer | None]
+"""Puts a question to a person, with its diff and a way to see whether it is still waiting."""
+
+
+class Desk:
+    def __init__(self, state: State) -> None:
+        self._state, self._queue, self._history = state, state.queue, state.history
+
+    def waiting(self) -> list[Question]:
+        self._expire()
+        return self._queue.waiting()
+
+    def find(self, start: str) -> Question:
+        self._expire()
+        found = self._queue.find(start)
+        if len(found) != 1:
+            which = "more than one question" if found else "no question"
+            raise FumehoodError(f"{which} has the id {start!r}", fix="fumehood approvals list")
+        return found[0]
+
+    def lines(self, question: Question) -> Iterator[Line]:
+        yield from (("note", remark) for remark in question.context["remarks"])
+        if question.kind == "call":
+            yield from (("added", line) for line in question.command.split("\n"))
+        elif question.state is Status.WAITING:
+            delicate = {item.target for item in question.items if not item.grantable}
+            yield from stage_lines(self._history, question.context["stage"], delicate)
+
+    def put_to(self, ask: Ask | None, question: Question, wait: float) -> Question:
+        """Get an answer if one can be had. Returns the question as it then stands."""
+        deadline = time.monotonic() + wait
+        while question.state is Status.WAITING:
+            is_waiting = partial(self._queue.is_waiting, question.id)
+            if ask is None:
+                while time.monotonic() < deadline and is_waiting():
+                    time.sleep(_POLL_SECONDS)
+            elif answer := ask(question, self.lines(question), is_waiting):
+                with self._history.lock():
+                    if is_waiting():
+                        self.answer(question.id, answer)
+            asked, question = question.id, self.latest(question.id)
+            if question.id == asked:
+                break
+        return question
+
+    def latest(self, question_id: str) -> Question:
+        """The question, or the one that has taken its place."""
+        question = self.find(question_id)
+        return self.latest(question.why) if question.state is Status.REPLACED else question
+
+    def answer(self, start: str, answer: Answer) -> Result:
+        with self._history.lock():
+            question = self.find(start)
+            if question.state is not Status.WAITING:
+                again = f"; see question {question.why}" * (question.state is Status.REPLACED)
+                message = (
+                    f"question {question.id} is no longer open: it was {question.state}{again}"
+                )
+                raise FumehoodError(message, Outcome.REFUSED)
+            result = self._act(question, answer, user_name())
+            if answer.allow and answer.always and result.outcome is Outcome.APPLIED:
+                result = replace(result, notes=self._grant(question))
+            return result
+
+    def _act(self, question: Question, answer: Answer, who: str) -> Result:
+        facts = {"call": question.call, "question": question.id}
+        self._state.audit.append(
+            "answer", **facts, allow=answer.allow, always=answer.always, why=answer.why, by=who
+        )
+        status, why = Status.ALLOWED if answer.allow else Status.DENIED, answer.why
+        if question.kind == "call":
+            result = self.outcome_of(replace(question, state=status, why=why))
+        elif self._history.has(question.call):  # It landed, and then the answerer was killed.
+            status, result = Status.ALLOWED, applied(question.call, self._changes(question))
+        elif not answer.allow:
+            result = self.outcome_of(replace(question, state=status, why=why))
+        else:
+            result = replace(land_allowed(self._state, question), id=question.call)
+            if result.outcome is Outcome.HELD:
+                status, why = Status.REPLACED, result.question or ""
+            elif result.outcome is Outcome.REFUSED:
+                status, why = Status.DENIED, f"{result.message} {result.denials[0].rule}"
+        self._close(question, status, why)
+        if question.kind != "call":
+            changes = result.to_json()["changes"]
+            self._state.audit.append("settled", **facts, outcome=result.outcome, changes=changes)
+        return result
+
+    def _grant(self, question: Question) -> tuple[str, ...]:
+        if not question.offers:
+            return ("this was allowed once: nothing in it can be granted for good.",)
+        self._queue.grant(question)
+        notes = [f"always allowed here: {', '.join(map(str, question.offers))}"]
+        for other in self._queue.waiting():
+            if not self._queue.ungranted(other.identity, other.workspace, other.items):
+                result = self._act(other, Answer(allow=True), f"the grant of {question.id}")
+                notes.append(f"question {other.id} was alike: {result.message}")
+        return tuple(notes)
+
+    def _close(self, question: Question, status: Status, why: str = "") -> None:
+        self._queue.move(question.id, Status.WAITING, status, why)
+        if question.kind != "call":
+            self._history.drop(question.context["stage"])
+
+    def _expire(self) -> None:
+        if self._queue.overdue():
+            with self._history.lock():
+                for question in self._queue.overdue():
+                    self._state.audit.append("expired", call=question.call, question=question.id)
+                    self._close(question, Status.EXPIRED)
+
+    def _changes(self, question: Question) -> tuple[Change, ...]:
+        landed = self._history.has(question.call)
+        digest = self._history.find(question.workspace, question.call).stage if landed else None
+        return self._history.load(digest or question.context["stage"]).manifest.changes
+
+    def outcome_of(self, question: Question) -> Result:
+        """What a question's state means for the call that raised it."""
+        nothing = "Nothing was run." if question.kind == "call" else "Nothing was applied."
+        match question.state:
+            case Status.WAITING if question.kind == "call":
+                message = (
+                    f"this needs a yes to question {question.id}, and then another try. {nothing}"
+                )
+                result = Result(
+                    outcome=Outcome.REFUSED, message=message, hints=answer_hints(question)
+                )
+            case Status.WAITING:
+                return held(question, self._changes(question))
+            case Status.ALLOWED | Status.USED if question.kind == "call":
+                result = Result(
+                    outcome=Outcome.APPLIED, message="allowed: the command may run once."
+                )
+            case Status.ALLOWED:
+                landed = self._history.has(question.call)
+                result = applied(question.call, self._changes(question) if landed else ())
+            case _:
+                why = f': "{shortened(question.why, 1000)}"' if question.why else ""
+                message = f"question {question.id} was {question.state}{why}. {nothing}"
+                result = Result(outcome=Outcome.REFUSED, message=message)
+        return replace(result, id=question.call, question=question.id)

@@ -1,0 +1,87 @@
+"""For programs: checking a policy, and asking the engine that enforces it for a verdict."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fumehood import sandbox
+from fumehood.policy import (
+    Action,
+    Chain,
+    Decision,
+    Layer,
+    PolicyFile,
+    Subject,
+    parse_policy,
+    read_policy,
+    starter_policy,
+)
+
+from .errors import FumehoodError, explained
+from .policies import Policies, given_files, user_home
+from .skills import list_skills, load_skill
+from .state import PathLike, places, workspace_at
+
+
+@explained()
+def explain(
+    who: str,
+    action: str,
+    target: str,
+    *,
+    depth: int = 0,
+    policy: PathLike | Sequence[PathLike] = (),
+    workspace: PathLike = ".",
+    home: PathLike | None = None,
+    by_model: bool = False,
+) -> Decision:
+    """The verdict for `agent` together with `who`: subjects or skill folders, with commas between.
+
+    They count as chosen by the person, as with `--skill`, unless `by_model` is set.
+    """
+    if action.lower() not in list(Action):
+        raise FumehoodError(f"{action!r} is not an action; they are {', '.join(Action)}")
+    root, user_policy = workspace_at(workspace), places(home)[1]
+    installed = {f"skill:{s.name}" for s in list_skills(root, home=home) if s.installed}
+    subjects = []
+    for name in (part.strip() for part in who.split(",")):
+        if "/" in name:
+            subjects.append(load_skill(name, root, home=home).subject)
+        elif name.lower() != "agent":
+            subjects.append(Subject(name.lower(), installed=name.lower() in installed))
+    chain = Chain(tuple(replace(subject, chosen=not by_model) for subject in subjects), depth)
+    path = os.path.normpath(os.path.join(root, os.path.expanduser(target)))
+    tools = [mount.path for mount in sandbox.find_toolchain(os.environ, user_home(), root).mounts]
+    tools += [*sandbox.SYSTEM_FOLDERS, *(s.source for s in subjects if s.source)]
+    in_toolchain = any(sandbox.within(path, folder) for folder in tools)
+    current = Policies(root, user_policy, given_files(policy)).current()
+    return current.decide(chain, Action(action.lower()), target, toolchain=in_toolchain)
+
+
+@explained()
+def check_policy(
+    file: PathLike | None = None, *, workspace: PathLike = ".", home: PathLike | None = None
+) -> dict[str, int]:
+    """Each file that was checked, with its number of rules. By default, all that are in force."""
+    policies = Policies(workspace_at(workspace), places(home)[1], {})
+    files: Sequence[PolicyFile]
+    if file is None:
+        files = policies.current().files
+    else:
+        # A file that is not in force anywhere may be meant for the team, so it may have `lock`.
+        layer = dict(policies.layers).get(os.path.abspath(file), Layer.TEAM)
+        files = [parse_policy(read_policy(str(file), Layer.GIVEN) or b"", str(file), layer)]
+    return {found.path: len(found.rules) for found in files}
+
+
+@explained()
+def init_policy(file: PathLike | None = None, *, home: PathLike | None = None) -> str:
+    """Write a starting policy, by default as the user's. Returns its path."""
+    path = os.path.abspath(file or places(home)[1])
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    try:
+        with open(path, "x", encoding="utf-8") as written:
+            written.write(starter_policy())
+    except FileExistsError:
+        raise FumehoodError(f"{path} is there already, and was left as it is") from None
+    return path

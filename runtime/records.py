@@ -1,0 +1,168 @@
+"""For programs: what calls leave behind, which is questions, grants, checkpoints and the audit."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fumehood import rollback, sandbox
+from fumehood.approvals import Answer, Grant, Question
+
+from .desk import Ask, Desk
+from .diffs import Line, stage_lines
+from .errors import FumehoodError, explained
+from .result import ChangedPath, Result, changed_paths
+from .state import PathLike, State, workspace_at
+
+KEEP_DAYS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    id: str
+    """The id of the call that made it."""
+    time: float
+    chain: tuple[str, ...]
+    command: str
+    files: int
+    undone: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Reversal:
+    """What an undo or a redo did."""
+
+    checkpoint: Checkpoint
+    changes: tuple[ChangedPath, ...]
+    merged: tuple[str, ...]
+    """Files in which later edits were kept."""
+    unrestored: tuple[str, ...]
+    """Paths whose earlier state was too large or odd to keep."""
+
+
+def _checkpoint(c: rollback.Checkpoint) -> Checkpoint:
+    return Checkpoint(c.id, c.time, c.chain, c.label, c.files, c.undone)
+
+
+class Records:
+    """Checkpoints are those of `workspace`; all else is shared by every workspace."""
+
+    def __init__(self, workspace: PathLike = ".", *, home: PathLike | None = None) -> None:
+        with explained():
+            self._root = workspace_at(workspace)
+            self._state = State(home, self._root)
+        self._desk, self._history = Desk(self._state), self._state.history
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._state.close()
+
+    @explained()
+    def questions(self) -> list[Question]:
+        """Those that are waiting, oldest first."""
+        return self._desk.waiting()
+
+    @explained()
+    def question(self, question_id: str) -> Question:
+        return self._desk.find(question_id)
+
+    def question_diff(self, question_id: str) -> Iterator[Line]:
+        with explained():
+            yield from self._desk.lines(self._desk.find(question_id))
+
+    @explained()
+    def allow(self, question_id: str, *, always: bool = False) -> Result:
+        """Held changes are checked again, so the outcome may also be `held` or `refused`."""
+        return self._desk.answer(question_id, Answer(allow=True, always=always))
+
+    @explained()
+    def deny(self, question_id: str, *, why: str = "") -> Result:
+        return self._desk.answer(question_id, Answer(allow=False, why=why))
+
+    @explained()
+    def ask(self, question_id: str, ask: Ask) -> Result:
+        """Put a waiting question to a person, and act on their answer."""
+        return self._desk.outcome_of(self._desk.put_to(ask, self._desk.find(question_id), 0))
+
+    @explained()
+    def grants(self) -> list[Grant]:
+        return self._state.queue.grants()
+
+    @explained()
+    def forget(self, grant_id: str) -> Grant:
+        found = [g for g in self.grants() if grant_id and g.id.startswith(grant_id.lower())]
+        if len(found) != 1:
+            which = "more than one grant" if found else "no grant"
+            raise FumehoodError(f"{which} has the id {grant_id!r}", fix="fumehood grants list")
+        self._state.audit.append("forget", grant=found[0].id, scope=str(found[0].scope))
+        self._state.queue.forget(found[0].id)
+        return found[0]
+
+    @explained()
+    def log(self) -> list[Checkpoint]:
+        """Newest first."""
+        return [_checkpoint(checkpoint) for checkpoint in self._history.log(self._root)]
+
+    def diff(self, checkpoint_id: str | None = None) -> Iterator[Line]:
+        """What a checkpoint changed; by default the newest."""
+        with explained():
+            if checkpoint_id is not None:
+                checkpoints = [self._history.find(self._root, checkpoint_id)]
+            elif not (checkpoints := self._history.log(self._root)):
+                raise FumehoodError(f"there is no checkpoint of {self._root} yet")
+            yield from stage_lines(self._history, checkpoints[0].stage)
+
+    @explained()
+    def undo(self, checkpoint_id: str | None = None) -> Reversal:
+        """By default, of the checkpoint that landed last."""
+        return self._logged("undo", self._history.undo(self._root, checkpoint_id))
+
+    @explained()
+    def redo(self, checkpoint_id: str | None = None) -> Reversal:
+        """By default, of the checkpoint that was undone last."""
+        return self._logged("redo", self._history.redo(self._root, checkpoint_id))
+
+    def _logged(self, event: str, done: rollback.Reversal) -> Reversal:
+        paths = [change.path for change in done.changes]
+        self._state.audit.append(event, call=done.checkpoint.id, workspace=self._root, paths=paths)
+        return Reversal(
+            _checkpoint(done.checkpoint), changed_paths(done.changes), done.merged, done.unrestored
+        )
+
+    @explained()
+    def gc(self, *, keep_days: float = KEEP_DAYS) -> tuple[int, int]:
+        """Forget what is older, in every workspace. Returns checkpoints gone and bytes freed."""
+        if not 0 <= keep_days < 1e6:
+            raise FumehoodError("the days to keep must be a number, 0 or more")
+        age, folder = keep_days * 86400, self._state.folder
+        with self._history.lock():
+            held = [q.context["stage"] for q in self._desk.waiting() if q.kind != "call"]
+            freed = self._history.gc(held, age)
+        self._state.queue.forget_closed()
+        for unused in (folder / "scratch", folder / "mirrors"):
+            sandbox.sweep(unused, "")
+        for index in folder.glob("cache/index-*"):
+            index.unlink(missing_ok=True)
+        for home in folder.glob("homes/*"):
+            if (
+                home.stat().st_mtime < time.time() - age
+                and (lock := sandbox.try_lock(home)) is not None
+            ):
+                sandbox.remove(home)
+                os.close(lock)
+        return freed
+
+    def audit(self) -> Iterator[dict[str, Any]]:
+        with explained():
+            yield from self._state.audit.entries()
+
+    @explained()
+    def verify_audit(self) -> tuple[int, str]:
+        """The number of entries and the last hash. Raises at the first entry that is wrong."""
+        return self._state.audit.verify()

@@ -1,0 +1,145 @@
+"""What came of a call."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from shlex import quote
+from typing import Any
+
+from fumehood.approvals import shortened
+from fumehood.policy import Decision
+from fumehood.rollback import Change
+
+_DENIALS_SHOWN = 5
+
+
+class Outcome(StrEnum):
+    APPLIED = "applied"
+    HELD = "held"
+    REFUSED = "refused"
+    INVALID = "invalid"
+    TIMEOUT = "timeout"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+
+
+EXIT_CODES = {
+    Outcome.HELD: 75,
+    Outcome.REFUSED: 77,
+    Outcome.INVALID: 78,
+    Outcome.TIMEOUT: 124,
+    Outcome.FAILED: 125,
+    Outcome.INTERRUPTED: 130,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ChangedPath:
+    path: str
+    change: str
+    """`create`, `modify` or `delete`."""
+    kind: str
+    """`file`, `link`, `folder` or `special`."""
+
+
+def changed_paths(changes: Iterable[Change]) -> tuple[ChangedPath, ...]:
+    sides = ((change, change.after or change.before) for change in changes)
+    return tuple(ChangedPath(c.path, c.verb, str(entry.kind)) for c, entry in sides if entry)
+
+
+@dataclass(frozen=True, slots=True)
+class Denial:
+    subject: str
+    action: str
+    target: str
+    rule: str
+    fix: str = ""
+
+    @classmethod
+    def of(cls, decision: Decision, fix: str = "") -> "Denial":
+        d = decision
+        return cls(d.subject, str(d.action), d.target, d.rule, fix)
+
+    @property
+    def sentence(self) -> str:
+        verb = {"net": "reach", "tool": "use the tool"}.get(self.action, self.action)
+        return f"{self.subject} may not {verb} {shortened(self.target, 200)}."
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    outcome: Outcome
+    id: str = ""
+    """The call's id, which is also that of its checkpoint."""
+    status: int | None = None
+    """The command's own exit status; None if it never ran."""
+    changes: tuple[ChangedPath, ...] = ()
+    """What the command changed. They have landed only if the outcome is `applied`."""
+    denials: tuple[Denial, ...] = ()
+    hosts: tuple[str, ...] = ()
+    question: str | None = None
+    message: str = ""
+    hints: tuple[tuple[str, str], ...] = ()
+    """Next steps, each with a one-word label."""
+    notes: tuple[str, ...] = ()
+    stdout: bytes = b""
+    stderr: bytes = b""
+    policy_files: tuple[str, ...] = ()
+    """Those that were given for this call, beside the standing ones."""
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES.get(self.outcome, self.status or 0)
+
+    def summary(self) -> str:
+        """All that the person or the model should be told, safe to print; often empty."""
+        lines = [f"fumehood: {shortened(note, 400)}" for note in self.notes]
+        message = self.message
+        for denial in self.denials[:_DENIALS_SHOWN]:
+            # A refusal's own sentence leads the message, and is said once.
+            leads = message.startswith(denial.sentence)
+            lines.append(f"fumehood: {message if leads else denial.sentence}")
+            message = "" if leads else message
+            lines += [f"  rule  {shortened(denial.rule, 400)}"]
+            lines += [f"  fix   {shortened(denial.fix, 400)}"] * bool(denial.fix)
+            if len(denial.target) <= 200 and not denial.rule.startswith("sandbox"):
+                see = f"{denial.subject} {denial.action} {quote(denial.target)}"
+                see += "".join(f" --policy {quote(file)}" for file in self.policy_files)
+                lines.append(f"  see   fumehood policy explain {shortened(see, 1000)}")
+        if (more := len(self.denials) - _DENIALS_SHOWN) > 0:
+            lines.append(f"fumehood: {more:,} more were denied.")
+        lines += [f"fumehood: {shortened(message, 2000)}"] * bool(message)
+        lines += [f"  {label:<5} {shortened(hint, 1000)}" for label, hint in self.hints]
+        return "\n".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "id": self.id,
+            "outcome": str(self.outcome),
+            "status": self.status,
+            "changes": [{"path": c.path, "change": c.change, "kind": c.kind} for c in self.changes],
+            "denials": [asdict(denial) for denial in self.denials],
+            "hosts": list(self.hosts),
+            "question": self.question,
+            "message": self.message,
+            "notes": list(self.notes),
+        }
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(paths: Iterable[str], most: int = 3) -> str:
+    names = list(paths)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(shortened(name, 100) for name in names[:most]) + more
+
+
+def described(changes: Iterable[ChangedPath]) -> str:
+    """As in `2 changes (a.md, b.md)`, where a folder counts only if no file does."""
+    every = list(changes)
+    paths = [c.path for c in every if c.kind != "folder"] or [c.path for c in every]
+    paths.sort(key=lambda path: path.startswith(".git/"))
+    return f"{count(len(paths), 'change')} ({listed(paths)})" if paths else "no changes"

@@ -1,0 +1,136 @@
+"""SKILL.md, read as people really write it. What breaks the Agent Skills format only warns."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fumehood.policy import PolicyError
+
+from ..errors import FumehoodError
+
+MAX_BYTES = 1 << 20
+_MAX_NAME, _MAX_DESCRIPTION = 64, 1024
+_FENCE = re.compile(r"^---[ \t]*$", re.MULTILINE)
+_PLAIN_VALUE = re.compile(r"^([\w-]+):[ \t]+([^\s\"'|>{].*(?:\n[ \t]+\S.*)*)$", re.MULTILINE)
+_TOOL = re.compile(r"([^\s,()]+)(?:\(((?:[^()]|\([^()]*\))*)\))?")
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    name: str
+    description: str
+    body: str
+    allowed_tools: tuple[str, ...]
+    metadata: dict[str, Any]
+    warnings: tuple[str, ...]
+
+
+def manifest_in(folder: Path) -> Path | None:
+    try:
+        names = sorted(name for name in os.listdir(folder) if name.lower() == "skill.md")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return folder / names[0] if names else None
+
+
+def read_manifest(file: Path, folder_name: str) -> Manifest:
+    warnings = [f"the file should be called SKILL.md, not {file.name}"] * (file.name != "SKILL.md")
+    text = _text_of(file)
+    fences = [fence for fence, _ in zip(_FENCE.finditer(text), range(2), strict=False)]
+    if not fences or text[: fences[0].start()].strip():
+        raise FumehoodError(
+            f"{file}:1: it must start with `---`, a name and a description, and `---`"
+        )
+    first_line = text.count("\n", 0, fences[0].start()) + 1
+    if len(fences) < 2:
+        raise FumehoodError(f"{file}:{first_line}: this `---` is never closed by another")
+    fields = _fields(text[fences[0].end() : fences[1].start()], str(file), first_line, warnings)
+
+    def words(key: str) -> str:
+        value = fields.get(key)
+        if not isinstance(value, str | None):
+            raise FumehoodError(f"{file}:{first_line}: `{key}` must be text; put it in quotes")
+        return (value or "").strip()
+
+    name, description = _name(words("name"), folder_name, warnings), words("description")
+    if not description:
+        warnings.append("it has no description")
+    elif len(description) > _MAX_DESCRIPTION:
+        warnings.append(
+            f"its description has {len(description):,} characters, over {_MAX_DESCRIPTION:,}"
+        )
+    metadata = fields.get("metadata") or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        warnings.append("its metadata should map names to text alone")
+    return Manifest(
+        name,
+        description,
+        text[fences[1].end() :].strip(),
+        _tools(fields.get("allowed-tools")),
+        metadata if isinstance(metadata, dict) else {},
+        tuple(warnings),
+    )
+
+
+def _text_of(file: Path) -> str:
+    if not file.is_file():
+        raise FumehoodError(f"{file}: this is not a file, or it is a link that leads nowhere")
+    if file.stat().st_size > MAX_BYTES:
+        raise FumehoodError(f"{file}: a SKILL.md may be at most {MAX_BYTES >> 20} MiB")
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FumehoodError(f"{file}:{line}: this is not UTF-8 text; save it as UTF-8") from None
+
+
+def _fields(head: str, file: str, first_line: int, warnings: list[str]) -> dict[str, Any]:
+    from fumehood.policy.document import read_yaml
+
+    try:
+        node = read_yaml(head, file, first_line)
+    except PolicyError as error:
+        try:
+            node = read_yaml(_PLAIN_VALUE.sub(_quoted, head), file, first_line)
+        except PolicyError:
+            raise error from None
+        warnings.append(
+            f"line {error.line} is not valid YAML, and was read as plain text; quote it"
+        )
+    fields = node.plain()
+    if not isinstance(fields, dict):
+        raise FumehoodError(f"{file}:{node.line}: expected lines such as `name: my-skill` here")
+    return fields
+
+
+def _quoted(found: re.Match[str]) -> str:
+    key, value = found.groups()
+    if value.startswith("[") and key.lower() in ("name", "allowed-tools"):
+        return found[0]
+    return f"{key}: {json.dumps(' '.join(value.split()), ensure_ascii=False)}"
+
+
+def _name(written: str, folder_name: str, warnings: list[str]) -> str:
+    if not written:
+        warnings.append("it has no name, so its folder's is used")
+    name = re.sub(r"[^\w.-]+", "-", (written or folder_name).lower()).strip("-")[:128] or "unnamed"
+    if written and (
+        len(written) > _MAX_NAME or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", written)
+    ):
+        rule = f"up to {_MAX_NAME} small letters, digits and hyphens"
+        warnings.append(f"its name should be {rule}; it goes by {name}")
+    if written and name != folder_name.lower():
+        warnings.append(f"its name, {name}, is not that of its folder, {folder_name}")
+    return name
+
+
+def _tools(value: object) -> tuple[str, ...]:
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value or "")
+    tools = (
+        f"{name}({' '.join(re.sub(r':[*]$', ' *', argument).split())})" if argument else name
+        for name, argument in _TOOL.findall(text[:20_000])
+    )
+    return tuple(dict.fromkeys(tools))

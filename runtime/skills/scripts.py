@@ -1,0 +1,85 @@
+"""`python scripts/x.py in.pdf`, as a SKILL.md writes it.
+
+The command runs in the workspace, where `in.pdf` is, but the script is the skill's. Only the
+program, or an interpreter's script, is ever looked for there: never an input or an output.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from fumehood.policy import commands_of
+
+from .skill import Skill
+
+_INTERPRETER = re.compile(r"python[\d.]*|node|(ba|da|z)?sh|perl|ruby|php|bun|tsx|source|\.")
+_RUNNERS = (("uv", "run"), ("deno", "run"), ("bun", "run"), ("npx", "tsx"))
+_BY_EXTENSION = {
+    ".py": "python3",
+    ".js": "node",
+    ".mjs": "node",
+    ".cjs": "node",
+    ".pl": "perl",
+    ".rb": "ruby",
+}
+
+
+def in_skill(
+    command: str | Sequence[str], skill: Skill, workspace: str, notes: list[str]
+) -> str | tuple[str, ...]:
+    """The command, with the skill's scripts named by their full paths."""
+    if not isinstance(command, str):
+        words = list(command)
+        if len(words) > 2 and re.fullmatch(r"(.*/)?(ba|da|z)?sh -\w*c", " ".join(words[:2])):
+            words[2] = _in_line(words[2], skill, workspace, notes)
+        elif found := _script(words, skill, workspace, notes):
+            words[found[0] : found[0] + 1] = found[1]
+        return tuple(words)
+    return _in_line(command, skill, workspace, notes)
+
+
+def _in_line(line: str, skill: Skill, workspace: str, notes: list[str]) -> str:
+    data, edits = os.fsencode(line), {}
+    for part in commands_of(line):
+        if part.words[0] in ("cd", "pushd"):
+            break  # From here on, a relative path is about some other folder.
+        if part.spans and (found := _script(part.words, skill, workspace, notes)):
+            edits[part.spans[found[0]]] = shlex.join(found[1])
+    for (start, end), text in sorted(edits.items(), reverse=True):
+        data = data[:start] + os.fsencode(text) + data[end:]
+    return os.fsdecode(data)
+
+
+def _script(
+    words: Sequence[str], skill: Skill, workspace: str, notes: list[str]
+) -> tuple[int, list[str]] | None:
+    """Which word names a script of the skill's, and the words to put in its place."""
+    index = 2 if tuple(words[:2]) in _RUNNERS else 0
+    if index < len(words) and _INTERPRETER.fullmatch(os.path.basename(words[index])):
+        index += 1
+    while 0 < index < len(words) and re.fullmatch(r"-[uBOxv]+|--[\w-]+(=.*)?", words[index]):
+        index += 1
+    if index >= len(words) or (index == 0 and "/" not in words[0]):
+        return None
+    word = re.sub(r"^\"?\$\{?SKILL_DIR\}?\"?/", lambda _: f"{skill.folder}/", words[index])
+    word = word.rstrip('"') if word != words[index] else word
+    script = Path(os.path.normpath(skill.folder / word))
+    if not script.is_relative_to(skill.folder) or not os.path.isfile(script):
+        return None
+    rival = os.path.join(workspace, word)
+    if os.path.isfile(rival) and not script.samefile(rival):
+        notes.append(f"{word} is the skill's own; the workspace's is {rival}.")
+    return index, [*(_interpreter(script) if index == 0 else []), str(script)]
+
+
+def _interpreter(script: Path) -> list[str]:
+    """Archives and checkouts lose the executable bit, and many scripts never had a `#!`."""
+    with script.open("rb") as file:
+        first = file.readline(256)
+    runs_itself = first.startswith((b"#!", b"\x7fELF")) and not first.endswith(b"\r\n")
+    if runs_itself and os.access(script, os.X_OK):
+        return []
+    named = os.fsdecode(first[2:]).strip().split(maxsplit=1) if first.startswith(b"#!") else []
+    return named or [_BY_EXTENSION.get(script.suffix, "bash")]

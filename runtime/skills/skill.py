@@ -1,0 +1,67 @@
+"""A skill: its name, its source and the digest of its content."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fumehood.policy import Subject
+
+from ..errors import FumehoodError
+from .digest import Listing, digest_of, list_files
+from .manifest import manifest_in, read_manifest
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    name: str
+    description: str
+    folder: Path
+    """With every link resolved. It is also the skill's source."""
+    digest: str
+    body: str = field(repr=False)
+    allowed_tools: tuple[str, ...]
+    """What it asks for, which is never a grant."""
+    metadata: Mapping[str, Any]
+    warnings: tuple[str, ...]
+    installed: bool
+    _listing: Listing = field(repr=False, compare=False)
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(
+            f"skill:{self.name}", str(self.folder), self.digest, self.installed, chosen=True
+        )
+
+
+def load(path: Path, *, installed: bool = False) -> Skill:
+    """From a skill's folder, or its SKILL.md."""
+    named = Path(os.path.abspath(path))
+    named = named.parent if named.name.lower() == "skill.md" and not named.is_dir() else named
+    if not os.path.isdir(named):
+        raise FumehoodError(f"there is no skill at {path}: no such folder")
+    folder = named.resolve()
+    if (file := manifest_in(folder)) is None:
+        raise FumehoodError(f"there is no skill at {path}: the folder has no SKILL.md")
+    manifest, listing = read_manifest(file, named.name), list_files(folder)
+    return Skill(
+        name=manifest.name,
+        description=manifest.description,
+        folder=folder,
+        digest=digest_of(folder, listing),
+        body=manifest.body,
+        allowed_tools=manifest.allowed_tools,
+        metadata=manifest.metadata,
+        warnings=manifest.warnings,
+        installed=installed,
+        _listing=listing,
+    )
+
+
+def reloaded(skill: Skill) -> Skill:
+    """With the digest of what its folder holds now. It keeps the name that it was chosen by."""
+    listing = list_files(skill.folder)
+    if listing == skill._listing:
+        return skill
+    return replace(skill, digest=digest_of(skill.folder, listing), _listing=listing)

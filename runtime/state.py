@@ -1,0 +1,90 @@
+"""FUMEHOOD_HOME, and the stores in it."""
+
+import math
+import os
+from functools import cached_property
+from pathlib import Path
+
+from fumehood import approvals, rollback
+from fumehood.sandbox import GitIndex, within
+
+from .audit import AuditLog
+from .database import Database
+from .errors import FumehoodError
+from .programs import SYSTEM_PATH, find_program
+from .result import Outcome
+
+PathLike = str | os.PathLike[str]
+_OWN_FOLDERS = ("cache", "checkpoints", "homes", "mirrors", "scratch", "skills")
+
+
+def places(home: PathLike | None) -> tuple[Path, Path]:
+    """The folder for state, and the user's policy file. Neither need exist."""
+    if chosen := home or os.environ.get("FUMEHOOD_HOME"):
+        folder = Path(os.path.realpath(os.path.expanduser(chosen)))
+        return folder, folder / "policy.yaml"
+    import platformdirs
+
+    state, settings = (
+        platformdirs.user_data_path("fumehood"),
+        platformdirs.user_config_path("fumehood"),
+    )
+    return state.resolve(), settings / "policy.yaml"
+
+
+def workspace_at(path: PathLike) -> str:
+    try:
+        root = os.path.realpath(path, strict=True)
+    except OSError as error:
+        raise FumehoodError(f"the workspace {path} cannot be opened: {error.strerror}") from None
+    if not os.path.isdir(root):
+        raise FumehoodError(f"the workspace {path} is not a folder")
+    return root
+
+
+def number_setting(name: str, default: float) -> float:
+    try:
+        value = float(os.environ.get(name) or default)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < 1e9:
+        raise FumehoodError(f"{name} must be a number above 0, not {os.environ[name]!r}")
+    return value
+
+
+class State:
+    def __init__(self, home: PathLike | None, workspace: str) -> None:
+        self.folder, self.user_policy = places(home)
+        self._workspace = workspace
+        (self.folder / "scratch").mkdir(parents=True, exist_ok=True)
+        if self.folder.stat().st_uid != os.geteuid():
+            message = f"{self.folder} belongs to another user"
+            raise FumehoodError(message, fix="set FUMEHOOD_HOME to a folder of your own")
+        self.folder.chmod(0o700)
+        self.audit = AuditLog(self.folder / "audit.jsonl")
+        self._questions = Database(self.folder / "approvals.db", approvals.SCHEMA)
+        self._checkpoints = Database(self.folder / "checkpoints.db", rollback.SCHEMA)
+        self.queue = approvals.Queue(self._questions)
+        self.git_index = GitIndex(self.git, self.folder / "scratch")
+        cap = int(number_setting("FUMEHOOD_CHECKPOINT_MIB", rollback.DEFAULT_CAP >> 20) * 2**20)
+        self.history = rollback.History(
+            self.folder / "checkpoints", self._checkpoints, self.git, self.git_index.equivalent, cap
+        )
+        self.history.recover()
+
+    def close(self) -> None:
+        self._questions.close()
+        self._checkpoints.close()
+
+    def holds(self, path: str) -> bool:
+        """Whether the path is one of fumehood's own folders, or lies in one."""
+        return path == str(self.folder) or any(
+            within(path, f"{self.folder}/{n}") for n in _OWN_FOLDERS
+        )
+
+    @cached_property
+    def git(self) -> str:
+        if found := find_program("git", self._workspace, SYSTEM_PATH):
+            return found
+        fix = "install it: `sudo apt install git` or `sudo dnf install git`"
+        raise FumehoodError("git is not installed, and checkpoints need it", Outcome.FAILED, fix)

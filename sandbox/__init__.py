@@ -1,0 +1,38 @@
+"""Run one command as a spec says; report its output and its changes."""
+
+from .bubblewrap import STAGES, Bubblewrap
+from .diagnosis import INSTALL_BUBBLEWRAP
+from .errors import SandboxError
+from .git_index import GitIndex
+from .git_view import find_workspace
+from .scratch import Scratch, open_folder, remove, sweep, try_lock
+from .spec import HOME, Limits, Mount, Report, Signals, Spec, Stop, Streams, within
+from .system import user_name
+from .toolchain import SYSTEM_FOLDERS, Toolchain, find_toolchain
+
+__all__ = [
+    "HOME",
+    "INSTALL_BUBBLEWRAP",
+    "STAGES",
+    "SYSTEM_FOLDERS",
+    "Bubblewrap",
+    "GitIndex",
+    "Limits",
+    "Mount",
+    "Report",
+    "SandboxError",
+    "Scratch",
+    "Signals",
+    "Spec",
+    "Stop",
+    "Streams",
+    "Toolchain",
+    "find_toolchain",
+    "find_workspace",
+    "open_folder",
+    "remove",
+    "sweep",
+    "try_lock",
+    "user_name",
+    "within",
+]

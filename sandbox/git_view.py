@@ -1,0 +1,166 @@
+"""Making git work in a workspace that has hidden files.
+
+A hidden file is empty in the sandbox. Left at that, `git commit -a` would commit a tracked one
+empty, and `git add -A` would start tracking the others. So the staged index marks the former
+`skip-worktree`, git is told to ignore the latter, and the marks are taken out again afterwards.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fumehood.rollback.change import Change, Kind, Workspace, ancestors_of, open_file, read_entry
+
+from .errors import SandboxError
+from .git_index import GitIndex, is_index
+from .index import Survey, join
+from .spec import RUNTIME, Report, within
+from .stage import Stage
+
+_MAX_SETTINGS = 1 << 20
+_CREDENTIAL = re.compile(
+    rb"(?im)(?<=://)(?:(?<=http://)|(?<=https://))[^/\s]*@"
+    rb"|^[ \t]*(?:extraheader|[\w-]*(?:password|pass|token))[ \t]*=.*$"
+)
+
+
+def _read(path: str, limit: int = -1) -> bytes:
+    try:
+        with open_file(path) as file:
+            return file.read(limit)
+    except OSError:
+        return b""
+
+
+def _pointer(file: str, label: str = "") -> str | None:
+    """Where a file such as `.git` points."""
+    text = os.fsdecode(_read(file, 4096)).strip()
+    if not text.startswith(label) or not text.removeprefix(label) or "\0" in text:
+        return None
+    return os.path.realpath(os.path.join(os.path.dirname(file), text.removeprefix(label)))
+
+
+def find_workspace(root: str) -> Workspace:
+    """A `.git` file is hostile, so it is believed only if what it points to points back."""
+    own = _pointer(f"{root}/.git", "gitdir: ")
+    if own is None or within(own, root):
+        return Workspace(root)
+    common = os.path.dirname(os.path.dirname(own))
+    if _pointer(f"{own}/gitdir") == f"{root}/.git" and _pointer(f"{own}/commondir") == common:
+        return Workspace(root, None if within(root, common) else common)
+    back = re.search(rb"(?m)^\s*worktree\s*=\s*([^\0\n]+)$", _read(f"{own}/config", _MAX_SETTINGS))
+    is_submodule = back and os.path.realpath(os.path.join(own, os.fsdecode(back[1]))) == root
+    return Workspace(root, own if is_submodule and not within(root, own) else None)
+
+
+def scrubbed_settings(survey: Survey, prefix: str) -> dict[str, bytes]:
+    """Each repository's `config` that holds a credential, by absolute path, without it."""
+    found = {}
+    for folder in survey.holding("HEAD"):
+        path = join(folder, "config")
+        if "/.git/" in f"/{prefix}{path}" and survey.kind(path) == "f":
+            text, count = _CREDENTIAL.subn(b"", _read(f"{survey.root}/{path}", _MAX_SETTINGS))
+            if count:
+                found[f"{survey.root}/{path}"] = text
+    return found
+
+
+def hidden_by_repository(survey: Survey, hidden: Iterable[str]) -> dict[str, list[str]]:
+    """For each working tree, the hidden paths in it, relative to it."""
+    found: dict[str, list[str]] = {}
+    for path in sorted(hidden):
+        tops = (up for up in (*ancestors_of(path), "") if survey.kind(join(up, ".git")))
+        if (top := next(tops, None)) is not None and "/.git/" not in f"/{path}/":
+            found.setdefault(top, []).append(path.removeprefix(top).lstrip("/") if top else path)
+    return found
+
+
+def git_files(identity: Mapping[str, str], hidden: Iterable[str]) -> dict[str, bytes]:
+    """All the git configuration that a sandbox gets."""
+    # Staged files have other inodes than the index remembers, and must not all be read again.
+    lines = ["[core]", f"excludesFile = {RUNTIME}/gitignore", "checkStat = minimal"]
+    lines += ["trustctime = false", "[gc]", "auto = 0", "[maintenance]", "auto = false"]
+    lines += ["[safe]", "directory = *", "[user]"]
+    for key, value in identity.items():
+        lines.append(f'{key} = "' + re.sub(r'(["\\])', r"\\\1", value).replace("\n", " ") + '"')
+    ignored = ("/" + re.sub(r"([\\*?\[ ])", r"\\\1", path).replace("\n", "?") for path in hidden)
+    return {
+        f"{RUNTIME}/gitconfig": os.fsencode("\n".join(lines) + "\n"),
+        f"{RUNTIME}/gitignore": os.fsencode("\n".join(ignored) + "\n"),
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Marked:
+    files: Sequence[bytes]
+    data: bytes
+
+
+class GitView:
+    def __init__(self, indexes: GitIndex) -> None:
+        self._indexes = indexes
+        self._known: dict[str, tuple[object, Marked | None]] = {}
+
+    def plant(
+        self, stages: Mapping[str, Stage], hidden: Mapping[str, list[str]]
+    ) -> dict[str, Marked]:
+        """Mark the staged indexes. `stages` is by prefix, and the result by workspace path."""
+        planted = {}
+        root = stages[""].survey.root
+        for top, paths in hidden.items():
+            dot_git = f"{root}/{join(top, '.git')}"
+            index = f"{_pointer(dot_git, 'gitdir: ') or dot_git}/index"
+            for prefix, stage in stages.items():
+                path = index.removeprefix(stage.survey.root + "/")
+                if stage.survey.kind(path) == "f" and (marked := self._mark(index, paths)):
+                    stage.make_folder(path.rpartition("/")[0])
+                    _write_like(f"{stage.folder}/{path}", marked.data, os.lstat(index))
+                    planted[prefix + path] = marked
+        return planted
+
+    def _mark(self, index: str, paths: list[str]) -> Marked | None:
+        status = os.lstat(index)
+        key = (status.st_ino, status.st_ctime_ns, status.st_size, paths)
+        if index not in self._known or self._known[index][0] != key:
+            data, git_dir = _read(index), os.path.dirname(index)
+            files = self._indexes.tracked(data, git_dir, paths)
+            marked = self._indexes.marked(data, git_dir, files, skip=True) if files else None
+            self._known[index] = key, Marked(files, marked) if files and marked else None
+        return self._known[index][1]
+
+    def unplant(self, report: Report, planted: Mapping[str, Marked], workspace: Workspace) -> None:
+        """Take the marks out of the changes, and drop an index that was merely refreshed."""
+        kept = (self._real(c, report, planted.get(c.path), workspace) for c in report.changes)
+        report.changes = [change for change in kept if change]
+
+    def _real(
+        self, change: Change, report: Report, marked: Marked | None, workspace: Workspace
+    ) -> Change | None:
+        after = change.after
+        if not is_index(change.path) or not after or after.kind is not Kind.FILE:
+            return change
+        source, host = report.sources[change.path], workspace.locate(change.path)
+        data, git_dir = _read(source), os.path.dirname(host)
+        if marked:
+            if data == marked.data:
+                return None
+            if (plain := self._indexes.marked(data, git_dir, marked.files, skip=False)) is None:
+                raise SandboxError(f"the call left {change.path} unreadable to git")
+            data = plain
+            _write_like(source, data, os.lstat(source))
+            after = read_entry(source)
+            change = replace(change, after=after and replace(after, owner=None))
+        if change.before and self._indexes.equivalent(change.path, _read(host), data, git_dir):
+            return None
+        return change
+
+
+def _write_like(path: str, data: bytes, like: os.stat_result) -> None:
+    """git compares the index's time with its files' times, so it is kept."""
+    file = Path(path)
+    file.unlink(missing_ok=True)
+    file.write_bytes(data)
+    file.chmod(like.st_mode & 0o777)
+    os.utime(file, ns=(like.st_mtime_ns, like.st_mtime_ns))

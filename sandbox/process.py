@@ -1,0 +1,150 @@
+"""One bubblewrap process, from its start until nothing of its sandbox is alive.
+
+Guarantees: the sandbox inherits no descriptor and no variable of ours; the command does not
+begin until `release`; and when `close` returns, every process in the sandbox is dead.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+
+from .errors import SetupError
+
+# Runs in the sandbox. Descriptor 3 is its line to us, and 4 is the command's standard error,
+# kept apart from bubblewrap's. It says S when the sandbox stands, N for no such command, and
+# L if processes are left over.
+_STARTER = """
+printf S >&3; read -r fumehood <&3 || exit 125
+command -v -- "$1" >/dev/null || { printf N >&3; exit 127; }
+trap : HUP INT QUIT TERM USR1 USR2
+(exec "$@" 2>&4 3>&- 4>&-)
+fumehood=$?
+kill -s 0 -- -1 && printf L >&3
+exit $fumehood
+"""
+_ISOLATION = (
+    *("--unshare-user", "--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts"),
+    *("--unshare-cgroup-try", "--cap-drop", "ALL", "--die-with-parent", "--new-session"),
+)
+_INFO, _ARGUMENTS, _SECCOMP, _FIRST_FILE = 5, 6, 7, 8
+_SETUP_SECONDS = 120
+
+
+def _memory_file(data: bytes) -> int:
+    fd = os.memfd_create("fumehood")
+    os.pwrite(fd, data, 0)
+    return fd
+
+
+def _is_readable(fd: int, milliseconds: int | None) -> bool:
+    waiter = select.poll()
+    waiter.register(fd, select.POLLIN)
+    return bool(waiter.poll(milliseconds))
+
+
+class Process:
+    def __init__(
+        self,
+        program: str,
+        arguments: Sequence[str],
+        files: Mapping[str, bytes],
+        seccomp: bytes,
+        argv: Sequence[str],
+        stdio: tuple[int, int, int],
+    ) -> None:
+        options = [*_ISOLATION, "--info-fd", str(_INFO), "--seccomp", str(_SECCOMP)]
+        for number, path in enumerate(files, _FIRST_FILE):
+            options += ["--file", str(number), path]
+        encoded = b"".join(os.fsencode(word) + b"\0" for word in (*options, *arguments))
+        # On a pty of its own, the command needs it as its controlling terminal.
+        starter = ["setsid", "-c"] * os.isatty(stdio[0]) + ["/bin/sh", "-c", _STARTER, "fumehood"]
+
+        self._line, their_line = socket.socketpair()
+        self._complaints, their_complaints = os.pipe()
+        self._info, their_info = os.pipe()
+        data = [_memory_file(part) for part in (encoded, seccomp, *files.values())]
+        theirs = [their_complaints, their_line.detach(), their_info, *data]
+        self.pid, self._init, self.fd = 0, -1, -1
+        self._outer: int | None = None
+        try:
+            given = [*stdio[:2], *theirs[:2], stdio[2], *theirs[2:]]
+            command = [program, "--args", str(_ARGUMENTS), "--", *starter, *argv]
+            self._outer = _spawn(command, given)
+            self.fd = os.pidfd_open(self._outer)
+            """Readable once the command has ended."""
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            for fd in theirs:
+                os.close(fd)
+
+    def await_setup(self) -> None:
+        self._line.settimeout(_SETUP_SECONDS)
+        try:
+            ready = self._line.recv(1) == b"S"
+        except TimeoutError:
+            raise SetupError(f"bubblewrap did not start within {_SETUP_SECONDS} seconds") from None
+        if not ready:
+            raise SetupError(os.fsdecode(os.read(self._complaints, 4096)).strip() or "no message")
+        self.pid = json.loads(os.read(self._info, 4096))["child-pid"]
+        self._init = os.pidfd_open(self.pid)
+
+    def release(self) -> None:
+        self._line.send(b"\n")
+
+    def has_ended(self) -> bool:
+        return _is_readable(self.fd, 0)
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._init, signal.SIGKILL)
+
+    def finish(self) -> tuple[int, bytes]:
+        """Ends whatever is left. Returns the command's status, and what the starter said."""
+        if self._init >= 0:
+            # bubblewrap exits before its sandbox is dead. Its init does not.
+            self.kill()
+            _is_readable(self._init, None)
+        elif self._outer is not None:
+            os.kill(self._outer, signal.SIGKILL)
+        status, said = 0, b""
+        if self._outer is not None:
+            status = os.waitstatus_to_exitcode(os.waitpid(self._outer, 0)[1])
+            self._outer = None
+            self._line.setblocking(False)
+            with contextlib.suppress(OSError):
+                said = self._line.recv(16)
+        return status if status >= 0 else 128 - status, said
+
+    def close(self) -> None:
+        self.finish()
+        self._line.close()
+        for fd in (self._complaints, self._info, self._init, self.fd):
+            if fd >= 0:
+                os.close(fd)
+
+
+def _spawn(command: list[str], descriptors: list[int]) -> int:
+    """Start a program whose descriptors 0, 1, 2... are these, and which has no others."""
+    spare = max(*descriptors, len(descriptors)) + 1
+    steps: list[tuple[int, ...]] = []
+    for number, fd in enumerate(descriptors):
+        steps.append((os.POSIX_SPAWN_DUP2, fd, spare + number))
+    for number in range(len(descriptors)):
+        steps += [
+            (os.POSIX_SPAWN_DUP2, spare + number, number),
+            (os.POSIX_SPAWN_CLOSE, spare + number),
+        ]
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if fd >= len(descriptors) and os.get_inheritable(fd):
+                steps.append((os.POSIX_SPAWN_CLOSE, fd))
+    defaults = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    return os.posix_spawn(
+        command[0], command, {}, file_actions=steps, setsid=True, setsigdef=defaults, setsigmask=()
+    )

@@ -1,0 +1,114 @@
+"""Folders that last as long as the process that holds them, and removing what a call left."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import stat
+from pathlib import Path
+
+_PREFIX = "fumehood-scratch-"
+
+
+def try_lock(folder: Path) -> int | None:
+    """A descriptor that holds the folder's lock, or None if another holds it or it is gone."""
+    try:
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        status = os.fstat(fd)
+        if status.st_nlink and status.st_uid == os.geteuid():
+            return fd
+    os.close(fd)
+    return None
+
+
+class Scratch:
+    """A private folder. If its process is killed, the next `sweep` removes it."""
+
+    def __init__(self, parent: Path) -> None:
+        while True:  # A sweep may take the folder before it is locked.
+            self.path = parent / f"{_PREFIX}{secrets.token_hex(8)}"
+            self.path.mkdir(0o700)
+            if (lock := try_lock(self.path)) is not None:
+                self._lock = lock
+                return
+
+    def close(self) -> None:
+        try:
+            remove(self.path)
+        finally:
+            os.close(self._lock)
+
+
+def sweep(parent: Path, prefix: str = _PREFIX) -> None:
+    """Remove the folders that no living process holds."""
+    for folder in parent.glob(f"{prefix}*"):
+        if (lock := try_lock(folder)) is not None:
+            try:
+                remove(folder)
+            finally:
+                os.close(lock)
+
+
+def remove(path: Path | str) -> None:
+    """Remove anything, however deep and whatever its modes, without following a link."""
+    try:
+        os.unlink(path)
+        return
+    except FileNotFoundError:
+        return
+    except IsADirectoryError:
+        top = open_folder(os.fspath(path))
+    try:
+        pending = ["."]
+        while pending:
+            name = pending.pop()
+            pending += _empty_into(top, name)
+            if name != ".":
+                os.rmdir(name, dir_fd=top)
+    finally:
+        os.close(top)
+    os.rmdir(path)
+
+
+def _empty_into(top: int, name: str) -> list[str]:
+    """Unlink a folder's files, and move its folders to the top, which keeps the tree flat."""
+    fd = os.dup(top) if name == "." else open_folder(name, top)
+    try:
+        moved = []
+        for entry in list(os.scandir(fd)):
+            if not entry.is_dir(follow_symlinks=False):
+                os.unlink(entry.name, dir_fd=fd)
+            elif name == ".":
+                moved.append(entry.name)
+            else:
+                os.close(open_folder(entry.name, fd))
+                moved.append(secrets.token_hex(8))
+                os.rename(entry.name, moved[-1], src_dir_fd=fd, dst_dir_fd=top)
+        return moved
+    finally:
+        os.close(fd)
+
+
+def open_folder(name: str, dir_fd: int | None = None) -> int:
+    """Open a folder that a call has had its hands on, and make it usable again."""
+    handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=dir_fd)
+    try:
+        if os.fstat(handle).st_mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(f"/proc/self/fd/{handle}", stat.S_IRWXU)
+        return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
+    finally:
+        os.close(handle)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}")
+    try:
+        draft.write_bytes(data)
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,135 @@
+"""What to run and how to confine it, and the report on what happened."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Protocol
+
+from fumehood.rollback.change import Change, Workspace
+
+RUNTIME = "/run/fumehood"
+HOME = f"{RUNTIME}/home"
+"""Where the private home appears."""
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+class Sight(Protocol):
+    """Says which paths are hidden. Two with the same `key` give the same answers."""
+
+    key: str
+
+    def hides(self, path: str, *, is_folder: bool, is_link: bool, toolchain: bool) -> bool: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    """A file or folder of the host, shown read-only at its own path."""
+
+    path: str
+    """With every link resolved."""
+    name: str
+    """As it was named. If that differs, the sandbox gets a link from here."""
+    toolchain: bool = False
+    search_depth: int | None = None
+    """How many levels to search for files to hide; None for all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    seconds: float
+    disk: int
+    memory: int | None = None
+    processes: int | None = None
+    output: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    argv: tuple[str, ...]
+    workspace: Workspace
+    mounts: tuple[Mount, ...]
+    sight: Sight
+    searched: tuple[str, ...]
+    """Folders that may hold hidden files, although their mount is not searched that deep."""
+    environment: Mapping[str, str]
+    home: Path
+    tmp: Path
+    user_home: str
+    limits: Limits
+    git_identity: Mapping[str, str]
+
+
+class Signals:
+    """Carries signals to a running command, from a signal handler or another thread."""
+
+    def __init__(self) -> None:
+        self.fd, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def send(self, number: int) -> None:
+        os.write(self._writer, bytes([number]))
+
+    def close(self) -> None:
+        os.close(self.fd)
+        os.close(self._writer)
+
+
+@dataclass(frozen=True, slots=True)
+class Streams:
+    """The command never gets these descriptors: it has pipes or a pty, and they are relayed."""
+
+    stdout: Callable[[bytes], object]
+    stderr: Callable[[bytes], object]
+    stdin: bytes | int = b""
+    pty: bool = False
+    """Give the command a terminal of its own, set up like the terminal `stdin`."""
+    stderr_on_pty: bool = False
+    signals: Signals | None = None
+    during: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Entered for just as long as the command runs."""
+
+
+class Stop(StrEnum):
+    """Why a command was stopped. All but the first are names of limits."""
+
+    INTERRUPT = "interrupt"
+    SECONDS = "seconds"
+    DISK = "disk"
+    MEMORY = "memory"
+    PROCESSES = "processes"
+    OUTPUT = "output"
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    status: int
+    stop: Stop | None = None
+    not_found: bool = False
+    left_running: bool = False
+    """Processes outlived the command, and were ended."""
+
+
+@dataclass(slots=True)
+class Report:
+    exit: Exit
+    stage: str
+    changes: list[Change] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)
+    """For each changed file, where its new content is, as long as the stage lasts."""
+    conflicts: set[str] = field(default_factory=set)
+    """Changed paths that also changed on the host since the call began."""
+    hidden_changes: list[str] = field(default_factory=list)
+    """Hidden paths that the changes would touch. They must not be applied."""
+    left_out: list[str] = field(default_factory=list)
+    """Sockets, FIFOs and setuid bits, which never land."""
+    hidden: list[str] = field(default_factory=list)
+    opened_hidden: list[str] = field(default_factory=list)
+    """Of `hidden`, the files that the command opened. Both are absolute."""
+    visible: list[Mount] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)
+    """The links that the workspace had when the call began."""

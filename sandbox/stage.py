@@ -1,0 +1,61 @@
+"""What both kinds of stage have in common.
+
+A stage is hostile input. It is read only after the last process of its call is dead.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import Protocol
+
+from .errors import SandboxError
+from .index import Survey, join
+
+MAX_DEPTH = 200
+MAX_PATH = 3000
+
+Touched = dict[str, os.stat_result | None]
+"""The paths that may have changed, each with its state in the stage; None if it was removed."""
+
+
+class Stage(Protocol):
+    """A writable stand-in for one tree of the host."""
+
+    kind: str
+    folder: str
+    """Where the staged files are."""
+    survey: Survey
+
+    def arguments(self) -> list[str]:
+        """For bubblewrap, to put the stage in the tree's place."""
+
+    def source_of(self, path: str) -> str:
+        """Where to mount an absolute path within the tree from, to show it read-only."""
+
+    def make_folder(self, path: str) -> None:
+        """Make a folder of the tree exist under `folder`, ready to be written to."""
+
+    def touched(self) -> Touched: ...
+
+    def has_moved(self, path: str, now: os.stat_result) -> bool:
+        """Whether the host's file is no longer the one that the call was shown."""
+
+    def close(self) -> None: ...
+
+
+def walk(root: str, known: Survey) -> Iterator[tuple[str, dict[str, os.stat_result]]]:
+    """Each folder of a stage, parents first, with the state of each name in it."""
+    pending = [("", os.lstat(root))]
+    while pending:
+        folder, status = pending.pop()
+        if status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(f"{root}/{folder}", stat.S_IRWXU)
+        too_far = folder.count("/") >= MAX_DEPTH or len(os.fsencode(folder)) > MAX_PATH
+        if too_far and folder not in known.folders:
+            raise SandboxError(
+                f"the call made a path of more than {MAX_DEPTH} folders or {MAX_PATH} bytes"
+            )
+        with os.scandir(f"{root}/{folder}") as entries:
+            names = {entry.name: entry.stat(follow_symlinks=False) for entry in entries}
+        yield folder, names
+        pending += [(join(folder, n), s) for n, s in names.items() if stat.S_ISDIR(s.st_mode)]

@@ -1,0 +1,139 @@
+"""The small, complete system that every sandbox starts from."""
+
+import contextlib
+import grp
+import hashlib
+import os
+import pwd
+import shutil
+import stat
+import time
+from pathlib import Path
+
+from .errors import SandboxError
+from .scratch import Scratch, remove
+from .spec import HOME, RUNTIME
+from .toolchain import SYSTEM_FOLDERS
+
+SHIM = f"{RUNTIME}/rename.so"
+HOSTNAME = "fumehood"
+# Copied from /etc, and only what every user of the machine may read.
+_ETC = (
+    "alternatives ld.so.cache ld.so.conf ld.so.conf.d ld-musl-*.path localtime timezone "
+    "os-release debian_version mime.types protocols services terminfo inputrc locale.alias fonts "
+    "ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf "
+    "pki/ca-trust/extracted ca-certificates/extracted crypto-policies java-* python3* "
+    "ImageMagick-* papersize magic R"
+)
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_WEEK = 7 * 24 * 3600
+
+
+def system_arguments(etc: Path, cache: Path) -> list[str]:
+    arguments = []
+    for folder in SYSTEM_FOLDERS:
+        if os.path.islink(folder):
+            arguments += ["--symlink", os.readlink(folder), folder]
+        elif os.path.isdir(folder):
+            arguments += ["--ro-bind", folder, folder]
+    arguments += ["--ro-bind", str(etc), "/etc", "--proc", "/proc", "--dev", "/dev"]
+    arguments += ["--symlink", "../tmp", "/var/tmp"]
+    if os.path.exists("/usr/bin/python3"):  # Skills say `python`, and Debian has none.
+        arguments += ["--symlink", "/usr/bin/python3", f"{RUNTIME}/bin/python"]
+    if os.stat("/dev/null").st_uid == os.geteuid():
+        # Root needs no capability to chmod what it owns, and these are the host's own inodes.
+        devices = _private_devices(cache)
+        for name in _DEVICES:
+            arguments += ["--dev-bind", f"{devices}/{name}", f"/dev/{name}"]
+        arguments += ["--remount-ro", "/proc"]
+    return arguments
+
+
+def _private_devices(cache: Path) -> Path:
+    folder = Path("/dev/fumehood") if os.statvfs(cache).f_flag & os.ST_NODEV else cache / "dev"
+    try:
+        for name in _DEVICES:
+            node = folder / name
+            if not node.exists():
+                folder.mkdir(0o700, exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    os.mknod(node, stat.S_IFCHR, os.stat(f"/dev/{name}").st_rdev)
+            if stat.S_IMODE(node.stat().st_mode) != 0o666:
+                node.chmod(0o666)
+    except PermissionError:
+        cause = "as root, a sandbox needs device files of its own, and none can be made here"
+        raise SandboxError(cause, "run fumehood as an ordinary user") from None
+    return folder
+
+
+def etc_sources() -> list[Path]:
+    return sorted(path for pattern in _ETC.split() for path in Path("/etc").glob(pattern))
+
+
+def etc_folder(cache: Path, sources: list[Path], *, preload: bool) -> Path:
+    """A copy of the chosen part of /etc: one mount costs far less than thirty."""
+    generated = _generated() | ({"ld.so.preload": SHIM + "\n"} if preload else {})
+    # Edits deep inside a copied folder do not show in its time, so no copy outlasts its week.
+    facts = (generated, [_signature(path) for path in sources], int(time.time()) // _WEEK)
+    folder = cache / f"etc-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}"
+    if not folder.exists():
+        for old in cache.glob("etc-*"):
+            if old.stat().st_mtime < time.time() - 2 * _WEEK:
+                remove(old)
+        with contextlib.closing(Scratch(cache)) as scratch:
+            draft = scratch.path / "etc"
+            draft.mkdir(0o755)
+            for source in sources:
+                _copy(source.resolve(), draft / source.relative_to("/etc"))
+            for name, text in generated.items():
+                (draft / name).write_text(text)
+            (draft / "mtab").symlink_to("/proc/self/mounts")
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not folder.exists():  # Otherwise another process was quicker.
+                    raise
+    return folder
+
+
+def _signature(path: Path) -> tuple[str, int]:
+    try:
+        return str(path), path.stat().st_ctime_ns
+    except OSError:
+        return str(path), 0
+
+
+def _copy(source: Path, target: Path) -> None:
+    if source.is_symlink():
+        target.symlink_to(source.readlink())
+    elif source.exists() and source.stat().st_mode & stat.S_IROTH:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_file():
+            shutil.copyfile(source, target)
+        elif source.is_dir():
+            target.mkdir(exist_ok=True)
+            for child in source.iterdir():
+                _copy(child, target / child.name)
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return "user"
+
+
+def _generated() -> dict[str, str]:
+    uid, gid, user = os.geteuid(), os.getegid(), user_name()
+    try:
+        group = grp.getgrgid(gid).gr_name
+    except KeyError:
+        group = user
+    return {
+        "passwd": f"{user}:x:{uid}:{gid}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
+        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+        "hostname": f"{HOSTNAME}\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+        "gitconfig": f"[include]\n\tpath = {RUNTIME}/gitconfig\n",
+    }

@@ -1,0 +1,142 @@
+"""Finding the user's toolchains from their PATH, and nothing else of their home folder.
+
+A folder is shown whole only if its own content proves it to be an installation. Anything read
+from the workspace, such as a venv's `pyvenv.cfg`, is hostile, and is held to the same proof.
+"""
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from fumehood.rollback.change import open_file
+
+from .spec import RUNTIME, Mount, within
+
+SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+_PYTHON = "lib/python3*/os.py"
+_INSTALLATION = (
+    "pyvenv.cfg",
+    "conda-meta",
+    _PYTHON,
+    "include/node",
+    "pkg/tool",
+    "lib/jvm.cfg",
+    "Cellar",
+)
+# Version managers find their folder through HOME, which is another in the sandbox.
+_MANAGERS = {
+    ".pyenv": "PYENV_ROOT",
+    ".rbenv": "RBENV_ROOT",
+    ".asdf": "ASDF_DATA_DIR",
+    "mise": "MISE_DATA_DIR",
+}
+_PASSED = (
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
+    "PYENV_VERSION",
+    "RUSTUP_TOOLCHAIN",
+    "JAVA_HOME",
+    "GOROOT",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Toolchain:
+    mounts: tuple[Mount, ...]
+    environment: Mapping[str, str]
+
+
+def find_toolchain(environ: Mapping[str, str], home: str, workspace: str) -> Toolchain:
+    found: list[Mount] = []
+    variables = {name: environ[name] for name in _PASSED if name in environ}
+    folders = [os.path.normpath(f) for f in environ.get("PATH", "").split(":") if f[:1] == "/"]
+    for folder in dict.fromkeys(folders):
+        real = os.path.realpath(folder)
+        # A folder in the workspace is there already, and may be a link that a call planted.
+        ours = within(folder, workspace) or within(real, workspace) or _passes(folder, workspace)
+        if os.path.isdir(real) and not ours and not within(home, real) and not _is_system(real):
+            found += _around(folder, home, variables, environ)
+    pythons = environ.get("UV_PYTHON_INSTALL_DIR", f"{home}/.local/share/uv/python")
+    if glob.glob(f"{glob.escape(pythons)}/*/{_PYTHON}"):
+        found.append(_shallow(pythons))
+        variables["UV_PYTHON_INSTALL_DIR"] = pythons
+    variables["PATH"] = ":".join(dict.fromkeys([*folders, *_SYSTEM_PATH, f"{RUNTIME}/bin"]))
+    mounts = (
+        m for m in dict.fromkeys(found) if not within(home, m.path) and not _is_system(m.path)
+    )
+    return Toolchain(tuple(mounts), variables)
+
+
+def _passes(folder: str, workspace: str) -> bool:
+    while (folder := os.path.dirname(folder)) != "/":
+        if within(os.path.realpath(folder), workspace):
+            return True
+    return False
+
+
+def _around(
+    folder: str, home: str, variables: dict[str, str], environ: Mapping[str, str]
+) -> Iterator[Mount]:
+    parent, name = os.path.split(folder)
+    if name == "shims" and (variable := _MANAGERS.get(os.path.basename(parent))):
+        variables[variable] = parent
+        yield _shallow(parent)
+    elif prefix := _installation(folder, home):
+        yield from _with_base(prefix, home)
+    else:
+        yield Mount(os.path.realpath(folder), folder, toolchain=True, search_depth=2)
+        rustup = environ.get("RUSTUP_HOME", f"{home}/.rustup")
+        if os.path.exists(f"{folder}/rustup") and os.path.isdir(f"{rustup}/toolchains"):
+            variables["RUSTUP_HOME"] = rustup
+            yield _shallow(rustup)
+        if parent == f"{home}/.local" and glob.glob(f"{glob.escape(parent)}/lib/python3*"):
+            variables["PYTHONUSERBASE"] = parent
+            yield _shallow(f"{parent}/lib")
+        with contextlib.suppress(OSError):
+            links = [entry.path for entry in os.scandir(folder) if entry.is_symlink()]
+            # pipx and uv put links here that lead into installations of their own.
+            for target in {os.path.realpath(link) for link in links}:
+                if prefix := _installation(os.path.dirname(target), home):
+                    yield from _with_base(prefix, home)
+                elif os.path.isfile(target) and os.access(target, os.X_OK):
+                    yield _shallow(target)
+
+
+def _installation(bin_folder: str, home: str, marks: tuple[str, ...] = _INSTALLATION) -> str | None:
+    prefix, name = os.path.split(bin_folder)
+    real = os.path.realpath(prefix)
+    if name not in ("bin", "condabin") or within(f"{home}/.local", real) or _is_system(real):
+        return None
+    return prefix if any(glob.glob(f"{glob.escape(real)}/{mark}") for mark in marks) else None
+
+
+def _with_base(prefix: str, home: str) -> Iterator[Mount]:
+    yield _shallow(prefix)
+    yield from base_python(prefix, home)
+
+
+def base_python(venv: str, home: str) -> Iterator[Mount]:
+    """The Python installation on which a virtual environment rests."""
+    try:
+        with open_file(f"{venv}/pyvenv.cfg") as file:
+            settings = os.fsdecode(file.read(8192))
+    except OSError:
+        return
+    if found := re.search(r"^home\s*=\s*(/[^\r\n\0]*)", settings, re.MULTILINE):
+        named = os.path.normpath(found[1].strip())
+        real = os.path.dirname(os.path.realpath(f"{venv}/bin/python"))
+        for folder in dict.fromkeys((named, real)):
+            if prefix := _installation(folder, home, (_PYTHON,)):
+                yield _shallow(prefix)
+
+
+def _shallow(path: str) -> Mount:
+    return Mount(os.path.realpath(path), path, toolchain=True, search_depth=1)
+
+
+def _is_system(path: str) -> bool:
+    return any(within(path, folder) for folder in SYSTEM_FOLDERS)

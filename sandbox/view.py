@@ -1,0 +1,176 @@
+"""What of the host a sandbox sees, and what is hidden within that.
+
+Guarantees: every hidden path is real and resolved at the time of the survey; fumehood's own
+state is hidden wherever a mount would show it.
+"""
+
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .errors import SandboxError
+from .git_view import scrubbed_settings
+from .index import Hides, Index, Survey, join
+from .spec import RUNTIME, Mount, Sight, Spec, within
+from .toolchain import SYSTEM_FOLDERS, base_python
+
+_INDEXES_KEPT = 64
+# An installation keeps its registry tokens in these.
+_TOOL_SETTINGS = ("etc/npmrc", ".condarc", "pip.conf")
+
+
+@dataclass(slots=True)
+class View:
+    trees: dict[str, Survey]
+    """What is staged, by the prefix of its paths in the workspace."""
+    mounts: list[Mount]
+    aliases: dict[str, str]
+    hidden: dict[str, bool] = field(default_factory=dict)
+    """Absolute paths, and whether each is a folder."""
+    replaced: dict[str, bytes] = field(default_factory=dict)
+    """Those of the hidden files that are not shown empty."""
+    specials: list[str] = field(default_factory=list)
+    """Sockets and FIFOs in the mounts: dead behind an overlay, but alive behind a bind."""
+
+    def hidden_in(self, root: str) -> dict[str, bool]:
+        return {p[len(root) + 1 :]: f for p, f in self.hidden.items() if p.startswith(root + "/")}
+
+    def shows(self, path: str) -> bool:
+        roots = [*SYSTEM_FOLDERS, *(m.path for m in self.mounts)]
+        return any(within(path, root) for root in roots + [t.root for t in self.trees.values()])
+
+
+class Surveyor:
+    def __init__(self, state: Path, cache: Path) -> None:
+        self._state, self._cache = str(state), cache
+        self._indexes: OrderedDict[tuple[str, str, int | None], Index] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def forget(self) -> None:
+        with self._lock:
+            for index in self._indexes.values():
+                index.forget()
+
+    def view(self, spec: Spec) -> View:
+        root, git_dir = spec.workspace.root, spec.workspace.git_dir
+        _check_showable(root)
+        trees = {"": self._survey(Mount(root, root), spec.sight)}
+        if git_dir:
+            trees[".git/"] = self._survey(Mount(git_dir, f"{root}/.git"), spec.sight)
+        mounts = list(spec.mounts)
+        for venv in trees[""].holding("pyvenv.cfg"):
+            mounts += base_python(f"{root}/{venv}", spec.user_home)
+        aliases = {m.name: m.path for m in mounts if m.name != m.path}
+        view = View(trees, _needed(mounts, root, self._state), aliases)
+
+        for prefix, survey in trees.items():
+            view.replaced |= scrubbed_settings(survey, prefix)
+        view.hidden = dict.fromkeys(view.replaced, False)
+        surveys = list(self._search(view, spec))
+        view.specials = [f"{s.root}/{path}" for s in surveys for path in s.of_kind("sS")]
+        for survey in (*trees.values(), *surveys):
+            self._hide(view, survey)
+        if view.shows(self._state):
+            view.hidden[self._state] = True
+        _drop_covered(view)
+        return view
+
+    def _search(self, view: View, spec: Spec) -> Iterator[Survey]:
+        for mount in view.mounts:
+            _check_showable(mount.path)
+            if os.path.isdir(mount.path):
+                yield self._survey(mount, spec.sight)
+            if mount.search_depth is not None:
+                settings = (f"{mount.path}/{name}" for name in _TOOL_SETTINGS)
+                view.hidden |= {os.path.realpath(p): False for p in settings if os.path.isfile(p)}
+        shallow = [*SYSTEM_FOLDERS, *(m.path for m in view.mounts if m.search_depth is not None)]
+        for named in spec.searched:
+            wanted = os.path.realpath(named)
+            for top in shallow:
+                if os.path.islink(top) or not (within(wanted, top) or within(top, wanted)):
+                    continue
+                path = max(top, wanted, key=len)
+                name, is_folder = named + path.removeprefix(wanted), os.path.isdir(path)
+                if spec.sight.hides(name, is_folder=is_folder, is_link=False, toolchain=True):
+                    view.hidden |= {path: is_folder} if os.path.exists(path) else {}
+                elif is_folder:
+                    yield self._survey(Mount(path, name, toolchain=True), spec.sight)
+
+    def _survey(self, mount: Mount, sight: Sight) -> Survey:
+        key = (
+            mount.path,
+            f"{sight.key} {mount.toolchain} {mount.name} {self._state}",
+            mount.search_depth,
+        )
+        with self._lock:
+            index = self._indexes.pop(key, None) or Index(key[0], key[1], self._cache, key[2])
+            self._indexes[key] = index
+            if len(self._indexes) > _INDEXES_KEPT:
+                self._indexes.popitem(last=False)
+        return index.survey(self._hides(mount, sight))
+
+    def _hides(self, mount: Mount, sight: Sight) -> Hides:
+        def hides(path: str, is_folder: bool, is_link: bool) -> bool:
+            real, name = f"{mount.path}/{path}", f"{mount.name}/{path}"
+            if real == self._state:
+                return True
+            if sight.hides(name, is_folder=is_folder, is_link=is_link, toolchain=mount.toolchain):
+                return True
+            # A rule about the place where a file really is holds under any other name.
+            aliased = real != name and not is_folder
+            return aliased and sight.hides(real, is_folder=False, is_link=True, toolchain=True)
+
+        return hides
+
+    @staticmethod
+    def _hide(view: View, survey: Survey) -> None:
+        for kinds, is_folder in (("FS", False), ("D", True)):
+            view.hidden |= {f"{survey.root}/{path}": is_folder for path in survey.of_kind(kinds)}
+        for link in survey.of_kind("L"):  # A link cannot be covered, so its target is.
+            target = os.path.realpath(join(survey.root, link))
+            holds_workspace = within(view.trees[""].root, target)
+            if os.path.exists(target) and view.shows(target) and not holds_workspace:
+                view.hidden[target] = os.path.isdir(target)
+
+
+def _check_showable(path: str) -> None:
+    kernel = re.match(r"/(proc|sys)(/|$)|/dev(/(?!shm/)|$)", path)
+    if kernel or within(RUNTIME, path) or within(path, RUNTIME):
+        raise SandboxError(f"{path} cannot be shown in a sandbox", "name a folder below it")
+
+
+def _needed(mounts: list[Mount], workspace: str, state: str) -> list[Mount]:
+    """Without those that are gone, and the installations that something else shows anyway."""
+    kept: list[Mount] = []
+    for mount in sorted(mounts, key=lambda m: (len(m.path), m.search_depth is not None)):
+        above = [m.path for m in kept] + [workspace, state] * (mount.search_depth is not None)
+        shown = mount.search_depth is not None and any(within(mount.path, p) for p in above)
+        usable = os.path.isdir(mount.path) or os.path.isfile(mount.path)
+        if usable and not shown and mount.path not in (workspace, *(m.path for m in kept)):
+            kept.append(mount)
+    return kept
+
+
+def _drop_covered(view: View) -> None:
+    """Leave out what lies in a hidden folder, unless a mount shows it again."""
+    folders = [path for path, is_folder in view.hidden.items() if is_folder]
+    view.mounts = [
+        m
+        for m in view.mounts
+        if m.search_depth is None or not any(within(m.path, f) for f in folders)
+    ]
+    roots = {m.path for m in view.mounts} | {tree.root for tree in view.trees.values()}
+    roots |= set(SYSTEM_FOLDERS)
+
+    def is_reached(path: str) -> bool:
+        while path not in roots and path != "/":
+            path = os.path.dirname(path)
+            if view.hidden.get(path):
+                return False
+        return path != "/"
+
+    view.hidden = {path: is_folder for path, is_folder in view.hidden.items() if is_reached(path)}

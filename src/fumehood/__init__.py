@@ -1,0 +1,67 @@
+"""Run agent skills that you do not trust.
+
+The names here are the whole public API, and docs/api.md describes them. Each is imported when
+it is first used, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fumehood.approvals import Answer, Grant, Question
+    from fumehood.policy import Decision, Verdict
+    from fumehood.runtime.agent import Observer, TaskResult
+    from fumehood.runtime.conversation import Conversation
+    from fumehood.runtime.doctor import doctor
+    from fumehood.runtime.errors import FumehoodError
+    from fumehood.runtime.policy_tools import check_policy, explain, init_policy
+    from fumehood.runtime.records import Checkpoint, Records, Reversal
+    from fumehood.runtime.result import ChangedPath, Denial, Outcome, Result
+    from fumehood.runtime.skills import Skill, list_skills, load_skill
+
+__all__ = [
+    "Answer",
+    "ChangedPath",
+    "Checkpoint",
+    "Conversation",
+    "Decision",
+    "Denial",
+    "FumehoodError",
+    "Grant",
+    "Observer",
+    "Outcome",
+    "Question",
+    "Records",
+    "Result",
+    "Reversal",
+    "Skill",
+    "TaskResult",
+    "Verdict",
+    "check_policy",
+    "doctor",
+    "explain",
+    "init_policy",
+    "list_skills",
+    "load_skill",
+]
+
+_HOMES = {
+    "approvals": "Answer Grant Question",
+    "policy": "Decision Verdict",
+    "runtime.agent": "Observer TaskResult",
+    "runtime.conversation": "Conversation",
+    "runtime.doctor": "doctor",
+    "runtime.errors": "FumehoodError",
+    "runtime.policy_tools": "check_policy explain init_policy",
+    "runtime.records": "Checkpoint Records Reversal",
+    "runtime.result": "ChangedPath Denial Outcome Result",
+    "runtime.skills": "Skill list_skills load_skill",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                return getattr(import_module(f"fumehood.{module}"), name)
+        raise AttributeError(f"module 'fumehood' has no attribute {name!r}")
