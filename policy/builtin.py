@@ -29,12 +29,13 @@ class Row:
 _PACKAGED = "site-packages/** dist-packages/** node_modules/**"
 
 UNREADABLE = (
+    Row("Environment files hold secrets.", ".env .env.*", ".env.example .env.sample .env.template"),
     Row(
         "Environment files hold secrets.",
-        ".env .env.* .env/*",
+        ".env/*/**",
         # A virtual environment is often called .env.
-        unless=".env.example .env.sample .env.template .env/pyvenv.cfg .env/.gitignore .env/.lock "
-        ".env/CACHEDIR.TAG .env/lib64",
+        unless=".env/bin/** .env/etc/** .env/include/** .env/lib/** .env/lib64/** .env/share/** "
+        ".env/pyvenv.cfg .env/.gitignore .env/.lock .env/CACHEDIR.TAG",
     ),
     Row(
         "Private keys stay outside.",
@@ -70,6 +71,7 @@ ALWAYS_ASKED = (
         "Git runs or obeys this.",
         ".githooks/** .husky/** .pre-commit-config.yaml lefthook.yml .lefthook.yml .gitconfig "
         ".config/git/**",
+        unless=_PACKAGED,
     ),
     Row("Python runs this when it starts.", "*.pth sitecustomize.py usercustomize.py"),
     Row("fumehood obeys this.", ".fumehood/**"),
@@ -83,12 +85,14 @@ ALWAYS_ASKED = (
         "Your editor runs or obeys this.",
         ".vscode/** *.code-workspace .idea/** .zed/** .devcontainer/** .devcontainer.json "
         ".vimrc .exrc .nvim.lua .dir-locals.el",
+        unless=_PACKAGED,
     ),
     Row(
         "Your CI runs this.",
         ".github/workflows/** .github/actions/** .gitlab-ci.yml .gitlab/ci/** .circleci/** .ci/** "
         ".buildkite/** .forgejo/workflows/** .gitea/workflows/** .woodpecker/** .woodpecker.yml "
         ".travis.yml .drone.yml Jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml",
+        unless=_PACKAGED,
     ),
     Row(
         "Agents obey this.",
@@ -150,11 +154,34 @@ MAYBE_UNREADABLE = _UNREADABLE.expression
 """Searched for in `/path/`, it finds every unreadable path, and a few more."""
 
 
+_ON_THE_WAY = frozenset(
+    glob.partition("/")[0].lower()
+    for row in (*UNREADABLE, *ALWAYS_ASKED)
+    for glob in row.globs.split()
+    if "/" in glob
+)
+
+
+def _spellings(target: PathTarget) -> list[str]:
+    """With `~/.config` as the workspace, `gh/hosts.yml` is still what it is."""
+    # Agents keep working trees below their own folders, and those are ordinary projects.
+    whole = re.sub(r"^.*?/\.(claude|codex|cursor)/worktrees/", "", target.absolute)
+    return [path.lstrip("/") for path in (target.relative, whole) if path]
+
+
 def unreadable(target: PathTarget) -> str | None:
-    path = target.absolute if target.relative is None else target.relative
-    if target.is_folder:  # Only rows that cover a whole folder are about the folder.
-        path += "/\0/\0"
-    return _UNREADABLE.why(path)
+    below = "/bin/\0" * target.is_folder  # Only rows that cover a whole folder are about it.
+    return next(filter(None, (_UNREADABLE.why(path + below) for path in _spellings(target))), None)
+
+
+def asked_about(target: PathTarget) -> str | None:
+    return next(filter(None, map(always_asked, _spellings(target))), None)
+
+
+def leads_on(path: str) -> bool:
+    """Whether the lists speak of paths below this one, as they do of those below `.github`."""
+    parts = path.lower().split("/")
+    return not _ON_THE_WAY.isdisjoint(parts[-2:])
 
 
 def always_asked(path: str) -> str | None:

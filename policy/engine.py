@@ -6,12 +6,13 @@ beyond reading `model.conf`, which lists the steps.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from . import builtin
 from .commands import Command
-from .paths import PathTarget
+from .paths import PathGlob, PathTarget
 from .patterns import PatternSet, Target
 from .rule import Layer, Pattern, Rule
 from .subject import Subject
@@ -90,6 +91,10 @@ class Engine:
         self._enforcer: Any = None
         self._outcomes: dict[tuple[str, ...], tuple[str, Basis, Verdict]] = {}
 
+    @cached_property
+    def restricting_globs(self) -> list[PathGlob]:
+        return self.denied.globs + self.asked.globs
+
     def decide(self, request: Request) -> Decision | None:
         """None if the subject has nothing to say, which only happens with `rules_only`."""
         facts = {name: reason for name, test in self._tests.items() if (reason := test(request))}
@@ -158,9 +163,7 @@ class Engine:
     def _always_asked(self, request: Request) -> _Reason | None:
         target = request.target
         if isinstance(target, PathTarget) and target.relative and self._action is not Action.READ:
-            return self._unless_named(
-                target, request.guard or builtin.always_asked(target.relative)
-            )
+            return self._unless_named(target, request.guard or builtin.asked_about(target))
         return None
 
     def _unless_named(self, target: PathTarget, why: str | None) -> _Reason | None:

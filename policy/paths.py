@@ -118,6 +118,15 @@ class PathGlob:
             return False
         return bool(compiled(translate(self._exact)).fullmatch(path + "/"))
 
+    def leads_through(self, link: PathTarget) -> bool:
+        """Whether it spells out this path, or this name, as a folder on the way to a match."""
+        path = self._pick(link)
+        if path is None or not self.may_match_below(link):
+            return False
+        folders = [part for part in self.glob.split("/")[:-1] if part.strip("*")]
+        name = posixpath.basename(path) + "/"
+        return any(compiled(translate(folder)).fullmatch(name) for folder in folders)
+
     def may_match_below(self, folder: PathTarget) -> bool:
         path = self._pick(folder)
         if path is None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -96,6 +96,18 @@ class Policy:
     def restricts(self, chain: Chain, action: Action) -> bool:
         """Whether any rule could deny or ask about this action."""
         return any(engine.has_rules for engine in self.engines(chain, action))
+
+    def looks_through(
+        self, chain: Chain, link: str, actions: Iterable[Action] = PATH_ACTIONS
+    ) -> bool:
+        """Whether a deny, an ask or a built-in list speaks of paths below this name."""
+        target = PathTarget.parse(
+            os.path.join(self.context.workspace, link), self.context.workspace, ""
+        )
+        engines = (engine for action in actions for engine in self.engines(chain, action))
+        return builtin.leads_on(link) or any(
+            glob.leads_through(target) for e in engines for glob in e.restricting_globs
+        )
 
     def limits(self, chain: Chain) -> Limits:
         rules = (b.rule for s in chain.subjects for b in self._bound(s, chain.depth))

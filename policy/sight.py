@@ -10,7 +10,7 @@ from .subject import Chain
 from .verdict import Action, Basis, Decision, Verdict
 
 # Stand for "anything below this folder". No file has NUL in its name.
-_BELOW = ("/\0\0\0", "/\0\0\0" * 9)
+_BELOW = ("/\0\0\0", "/\0\0\0" * 9, "/bin/\0\0\0")  # The last tells a venv called .env.
 
 
 class Sight:
@@ -43,25 +43,31 @@ class Sight:
         target = self._target(path, is_folder, toolchain)
         return self._policy.decide_path(self._chain, Action.READ, target, target.relative or path)
 
-    def hides_file(self, path: str) -> bool:
-        return self.hides(path, is_folder=False, is_link=False)
+    def hides(
+        self, path: str, *, is_folder: bool, on_purpose: bool = False, toolchain: bool = False
+    ) -> bool:
+        """Whether to hide a file, or a whole folder.
 
-    def hides(self, path: str, *, is_folder: bool, is_link: bool, toolchain: bool = False) -> bool:
-        """Whether to hide a file, a whole folder, or whatever a link leads to."""
+        `on_purpose` is for a link's name: that it is merely on no list of what is allowed says
+        nothing about the file that it leads to.
+        """
         if not self._has_rules and not self._suspect(path + "/"):
             return False
-        if not is_folder:
-            decision = self.decide(path, toolchain=toolchain)
-            # A link that is merely off a list says nothing about the file it leads to.
-            on_purpose = decision.basis in (Basis.DENY, Basis.BUILT_IN)
-            return decision.verdict is Verdict.DENY and (on_purpose or not is_link)
-        below = [self.decide(path + probe, toolchain=toolchain) for probe in _BELOW]
-        if any(decision.verdict is not Verdict.DENY for decision in below):
+        paths = [path + probe for probe in _BELOW] if is_folder else [path]
+        found = [self.decide(probed, toolchain=toolchain) for probed in paths]
+        if any(decision.verdict is not Verdict.DENY for decision in found):
             return False
-        if all(decision.basis is Basis.DENY for decision in below):
+        bases = {decision.basis for decision in found}
+        if on_purpose and not bases <= {Basis.DENY, Basis.BUILT_IN}:
+            return False
+        if not is_folder or bases == {Basis.DENY}:
             return True
         folder = self._target(path, True, toolchain)
         return not any(glob.may_match_below(folder) for glob in self._allowed + self._listed)
+
+    def looks_through(self, link: str) -> bool:
+        """Whether something reached through this link could be hidden by that name."""
+        return self._policy.looks_through(self._chain, link, (Action.READ,))
 
     def _target(self, path: str, is_folder: bool, toolchain: bool) -> PathTarget:
         inside = path.startswith(self._workspace + "/")

@@ -29,6 +29,7 @@ from .store import Store, contents_of
 from .tree import Tree
 
 DEFAULT_CAP = 4 << 30
+_JOURNAL_SECONDS = 90 * 86400
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +72,10 @@ class History:
         return Ledger(self._database())
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self, workspace: str) -> Iterator[None]:
+        """One lock serves all workspaces, since they may lie in each other."""
         if self._holder == threading.get_ident():
+            self._recover(workspace)
             yield
             return
         fd = os.open(self._journals, os.O_RDONLY | os.O_DIRECTORY)
@@ -80,29 +83,32 @@ class History:
             fcntl.flock(fd, fcntl.LOCK_EX)
             self._holder = threading.get_ident()
             try:
-                for journal in list(self._journals.iterdir()):
-                    Landing.recover(journal, self._has_landed)
+                self._recover(workspace)
                 yield
             finally:
                 self._holder = None
         finally:
             os.close(fd)
 
+    def _recover(self, workspace: str) -> None:
+        for journal in list(self._journals.iterdir()):
+            Landing.recover(journal, self._has_landed, workspace)
+
     def _has_landed(self, token: str) -> bool:
         """The database is opened only if this is asked: on a full disk, opening it may fail."""
         return self._ledger.has_landed(token)
 
-    def recover(self) -> None:
+    def recover(self, workspace: str) -> None:
         """Wait for a landing that is under way, and finish or reverse one that was killed."""
         if os.listdir(self._journals):
-            with self.lock():
+            with self.lock(workspace):
                 pass
 
     def freeze(
         self, workspace: Workspace, changes: Sequence[Change], source: Callable[[str], str]
     ) -> Stage:
         """Store changes. `source` gives the file that holds a path's new content."""
-        with self.lock(), Flush() as flush:
+        with self.lock(workspace.root), Flush() as flush:
             for change in changes:
                 after = change.after
                 if after and after.kind is Kind.FILE and not self._store.has(after.content):
@@ -147,7 +153,7 @@ class History:
 
     def refit(self, stage: Stage) -> Stage:
         """The same stage if the workspace still fits it, or one made for the workspace of now."""
-        with self.lock():
+        with self.lock(stage.manifest.workspace.root):
             refitted = self._refit(stage.manifest.workspace, stage.manifest.changes)
             if refitted.manifest != stage.manifest:
                 return refitted
@@ -176,7 +182,7 @@ class History:
             )
             self._ledger.add(os.fsencode(manifest.workspace.root), made, size, token)
 
-        with self.lock():
+        with self.lock(manifest.workspace.root):
             self._land(manifest, record)
             checkpoint = self.find(manifest.workspace.root, call_id)
             if self._ledger.total() > self._cap:
@@ -185,9 +191,10 @@ class History:
         return checkpoint
 
     def _land(self, manifest: Manifest, record: Callable[[str], None]) -> None:
-        token = secrets.token_hex(6)
+        # Opened now: once files have moved, only the ledger can say which way to finish.
+        token, ledger = secrets.token_hex(6), self._ledger
         Landing(self._journals, token, manifest).run(
-            self._store, partial(record, token), partial(self._has_landed, token)
+            self._store, partial(record, token), partial(ledger.has_landed, token)
         )
 
     def has(self, call_id: str) -> bool:
@@ -211,14 +218,11 @@ class History:
         """The diff of some of a stage's changes, in the order given."""
         return diff_lines(replace(stage.manifest, changes=tuple(changes)), self._store)
 
-    def undo(self, workspace: str, start: str | None = None) -> Reversal:
-        return self._reverse(workspace, start, undone=False)
-
-    def redo(self, workspace: str, start: str | None = None) -> Reversal:
-        return self._reverse(workspace, start, undone=True)
-
-    def _reverse(self, workspace: str, start: str | None, *, undone: bool) -> Reversal:
-        with self.lock():
+    def reverse(
+        self, workspace: str, start: str | None, *, undone: bool, spare_git_objects: bool = False
+    ) -> Reversal:
+        """Undo a checkpoint or, with `undone`, redo one; by default the last."""
+        with self.lock(workspace):
             if start is not None:
                 checkpoint: Checkpoint | None = self.find(workspace, start)
             else:
@@ -229,7 +233,8 @@ class History:
                 state = "already undone" if checkpoint.undone else "not undone"
                 raise NoCheckpointError(f"checkpoint {checkpoint.id} is {state}")
             last = self._store.manifest(checkpoint.tip)
-            stage = self._refit(last.workspace, _inverse(last, checkpoint.moved_ns))
+            since_ns = 0 if spare_git_objects else checkpoint.moved_ns
+            stage = self._refit(last.workspace, _inverse(last, since_ns))
             try:
                 if stage.conflicts:
                     raise ConflictError(stage.conflicts)
@@ -245,17 +250,20 @@ class History:
             checkpoint, stage.manifest.changes, stage.merged, tuple(sorted(last.unkept))
         )
 
-    def gc(self, held: Collection[str], older_than: float) -> tuple[int, int]:
+    def gc(self, workspace: str, held: Collection[str], older_than: float) -> tuple[int, int]:
         """Forget old checkpoints, and all other stages but `held`. Returns how many, and the bytes.
 
         So whoever freezes a stage keeps the lock until it is applied, or known to be held.
         """
-        with self.lock():
+        with self.lock(workspace):
             used = self._store.disk_use()
             forgotten = self._forget(self._cap, time.time_ns() - int(older_than * 1e9))
             for digest in self._store.stages() - set(held):
                 self.drop(digest)
             self._store.prune()
+            for journal in self._journals.iterdir():  # Their workspaces never turned up again.
+                if journal.stat().st_mtime < time.time() - _JOURNAL_SECONDS:
+                    journal.unlink()
             return forgotten, used - self._store.disk_use()
 
     def _forget(self, cap: int, before_ns: int) -> int:

@@ -17,6 +17,7 @@ import json
 import os
 import stat
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from .change import Change, Entry, Kind, ancestors_of, in_order, is_folder
@@ -61,7 +62,8 @@ class Landing:
             self._finish(landed=True)
 
     @classmethod
-    def recover(cls, journal: Path, committed: Callable[[str], bool]) -> None:
+    def recover(cls, journal: Path, committed: Callable[[str], bool], here: str) -> None:
+        """A failure matters, and is raised, only if it is about the workspace `here`."""
         try:
             document = json.loads(journal.read_bytes())
         except ValueError:
@@ -69,9 +71,20 @@ class Landing:
                 raise RollbackError(f"the journal {journal} is damaged") from None
             journal.unlink()  # Cut short as it was written, so nothing has happened yet.
             return
-        landing = cls(journal.parent, journal.stem, Manifest.decode(document))
+        manifest = Manifest.decode(document)
+        root = manifest.workspace.root
+        if _inode(here) == document["inode"] != _inode(root):  # It has been moved since.
+            root = here
+            manifest = replace(manifest, workspace=replace(manifest.workspace, root=here))
+        landing = cls(journal.parent, journal.stem, manifest)
         landing._shut = document["shut"]
-        landing._finish(landed=journal.suffix == ".swap" and committed(journal.stem))
+        try:
+            if _inode(root) is not None:  # Otherwise the journal waits for it to turn up.
+                landing._finish(landed=journal.suffix == ".swap" and committed(journal.stem))
+        except (OSError, RollbackError) as error:
+            if f"{here}/".startswith(f"{root}/") or f"{root}/".startswith(f"{here}/"):
+                message = f"an apply in {root} was cut short, and cannot be put right yet: {error}"
+                raise RollbackError(f"{message}. Mend that, and run any command there") from error
 
     def _verify(self) -> None:
         with Tree(self._manifest.workspace) as tree:
@@ -97,7 +110,8 @@ class Landing:
 
     def _write_journal(self) -> None:
         with self._prepare.open("wb") as journal:
-            journal.write(self._manifest.encode(shut=self._shut))
+            inode = _inode(self._manifest.workspace.root)
+            journal.write(self._manifest.encode(shut=self._shut, inode=inode))
             journal.flush()
             os.fsync(journal.fileno())
 
@@ -204,6 +218,10 @@ class Landing:
 
 
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+
+
+def _inode(folder: str) -> int | None:
+    return os.lstat(folder).st_ino if os.path.isdir(folder) and not os.path.islink(folder) else None
 
 
 def _identity(status: os.stat_result | None) -> tuple[int, int] | None:

@@ -31,6 +31,9 @@ def rebase(changes: Sequence[Change], tree: Tree, store: Store, equivalent: Equi
         now, after = tree.entry(change.path), change.after
         if now == after or (is_folder(now) and is_folder(after) and not is_folder(change.before)):
             continue
+        if now != change.before and is_folder(now) and is_folder(after):
+            result.merged.append(change.path)  # The user has given it a mode of their own.
+            continue
         if now != change.before and not (is_folder(now) and is_folder(change.before)):
             after = _reconcile(change, now, tree, store, equivalent, result)
         if now != after:

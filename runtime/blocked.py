@@ -34,8 +34,10 @@ def touched_hidden(report: Report, call: Call, sight: Sight) -> Iterator[Denial]
         absolute = f"{call.workspace}/{path}"
         decision = sight.decide(absolute, is_folder=os.path.isdir(absolute))
         rule = decision.rule if decision.verdict is Verdict.DENY else 'sandbox  "It is hidden."'
-        fix = "a call can neither change what it may not read, nor move or remove its folder"
-        yield Denial(call.chain.names[-1], "delete", path, rule, fix)
+        fix = (
+            "a call can neither change what it may not read, nor move its folder, nor `git add` it"
+        )
+        yield Denial(call.chain.names[-1], "write", path, rule, fix)
 
 
 def blocked(report: Report, call: Call, output: bytes, sight: Sight, home: str) -> list[Denial]:

@@ -11,8 +11,10 @@ from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
 from fumehood.policy import Chain, Sight, Subject
 from fumehood.rollback import Change
 
+from .aliases import Aliases
 from .guards import Guards
 from .judge import Judgement, judge
+from .path_verdicts import PathVerdicts
 from .policies import Policies
 from .result import Denial
 from .state import State, number_setting
@@ -73,19 +75,16 @@ class Call:
         more = (context["toolchain"], context["remarks"])
         return cls(question.call, question.command, question.workspace, chain, policies, *more)
 
-    def judge(
-        self, state: State, changes: Sequence[Change], links: Iterable[str] = ()
-    ) -> Judgement:
-        policy = self.policies.current()
-        guards = Guards(
-            self.workspace,
-            changes,
-            git=state.git,
-            policy_files=(path for path, _ in self.policies.layers),
-            links=links,
-            toolchain=self.toolchain,
+    def judge(self, state: State, changes: Sequence[Change]) -> Judgement:
+        """By the policy and the workspace as they are now."""
+        policy, root = self.policies.current(), self.workspace
+        sight = Sight(policy, self.chain)
+        landmarks = state.surveyor.landmarks(root, sight)
+        guards = Guards(root, changes, landmarks, state.git, (p for p, _ in self.policies.layers))
+        aliases = Aliases(root, landmarks, changes)
+        judgement = judge(
+            changes, PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
         )
-        judgement = judge(policy, self.chain, Sight(policy, self.chain), changes, guards)
         judgement.denials += self.broken_pin()
         if judgement.asks:
             judgement.asks = state.queue.ungranted(self.identity, self.workspace, judgement.asks)

@@ -115,7 +115,7 @@ class Confinement:
                 # A wildcard must not follow a link to something that no rule covers.
                 spelt_out = name == pattern.prefix
                 names = [name] if spelt_out else [name, real]
-                if not any(sight.hides(n, is_folder=is_folder, is_link=False) for n in names) and (
+                if not any(sight.hides(n, is_folder=is_folder) for n in names) and (
                     is_folder or all(sight.decide(n).verdict is Verdict.ALLOW for n in names)
                 ):
                     yield Mount(real, name)

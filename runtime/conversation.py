@@ -102,7 +102,7 @@ class Conversation:
 
         if not task.strip():
             raise FumehoodError("the task is empty")
-        watcher = observer or Observer()
+        watcher = Observer() if observer is None else observer
 
         def caller(
             command: str | Sequence[str],

@@ -55,7 +55,7 @@ class Desk:
                 while time.monotonic() < deadline and is_waiting():
                     time.sleep(_POLL_SECONDS)
             elif answer := ask(question, self.lines(question), is_waiting):
-                with self._history.lock():
+                with self._history.lock(self._state.workspace):
                     if is_waiting():
                         self.answer(question.id, answer)
             asked, question = question.id, self.latest(question.id)
@@ -69,7 +69,7 @@ class Desk:
         return self.latest(question.why) if question.state is Status.REPLACED else question
 
     def answer(self, start: str, answer: Answer) -> Result:
-        with self._history.lock():
+        with self._history.lock(self._state.workspace):
             question = self.find(start)
             if question.state is not Status.WAITING:
                 again = f"; see question {question.why}" * (question.state is Status.REPLACED)
@@ -124,7 +124,7 @@ class Desk:
 
     def _expire(self) -> None:
         if self._queue.overdue():
-            with self._history.lock():
+            with self._history.lock(self._state.workspace):
                 for question in self._queue.overdue():
                     self._state.audit.append("expired", call=question.call, question=question.id)
                     self._close(question, Status.EXPIRED)

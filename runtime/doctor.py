@@ -114,7 +114,7 @@ def _sandbox() -> Iterator[Check]:
             yield Check("stage", "ok", "overlay")
         call("echo changed > visible")
         landed = (root / "visible").read_text()
-        state.history.undo(str(root))
+        state.history.reverse(str(root), None, undone=False)
         if (landed, (root / "visible").read_text()) == ("changed\n", "probe\n"):
             yield Check("checkpoints", "ok", "a change was applied and undone")
         else:

@@ -72,7 +72,7 @@ class Gate:
         if not (program := find_program("bwrap", root)):
             message = "bubblewrap (bwrap) is not installed, and nothing runs without a sandbox"
             raise FumehoodError(message, Outcome.FAILED, INSTALL_BUBBLEWRAP)
-        self.backend = Bubblewrap(state.folder, program, state.git_index, stage)
+        self.backend = Bubblewrap(state.folder, program, state.surveyor, state.git_index, stage)
         self._confinement = Confinement(state, root, self._chain())
 
     def close(self) -> None:
@@ -101,12 +101,12 @@ class Gate:
             result = Result(
                 outcome=Outcome.APPLIED, status=result.status, message=f"applied as {call.id}."
             )
-        result = replace(result, id=call.id, policy_files=tuple(self._policies.given))
+        result = replace(result, id=call.id, command=text, policy_files=tuple(self._policies.given))
         return self._record(replace(result, stdout=bytes(stdout), stderr=bytes(stderr)))
 
     def _steps(self, call: Call, request: Request, outputs: Sequence[Output]) -> Result:
         state, policy, skill = self._state, self._policies.current(), self.skill
-        state.history.recover()
+        state.history.recover(self._root)
         state.audit.append(
             "call",
             call=call.id,
@@ -136,7 +136,7 @@ class Gate:
             denials = blocked(report, call, output, sight, user_home())
             notes += notes_on(report, spec, output)
             if FOREIGN_OWNER in notes:
-                self.backend.resurvey()
+                state.surveyor.forget()
             folder = skill and str(skill.folder)
             call = replace(
                 call,
@@ -157,7 +157,7 @@ class Gate:
             return Result(outcome=Outcome.APPLIED)
         # 5. Judge.
         judgement, history = (
-            call.judge(self._state, report.changes, report.links),
+            call.judge(self._state, report.changes),
             self._state.history,
         )
         if denials := [*touched_hidden(report, call, sight), *judgement.denials]:
@@ -166,7 +166,7 @@ class Gate:
             return Result(outcome=Outcome.APPLIED)
         # 6. Apply, or hold.
         conflicts = report.conflicts.intersection(change.path for change in judgement.changes)
-        with history.lock():
+        with history.lock(self._root):
             stage = history.freeze(spec.workspace, judgement.changes, report.sources.__getitem__)
             try:
                 return land_or_hold(self._state, call, stage, judgement.asks, conflicts)
@@ -189,7 +189,11 @@ class Gate:
 
     def _record(self, result: Result) -> Result:
         # 7. Record.
-        facts = {k: v for k, v in result.to_json().items() if k not in ("id", "version", "notes")}
+        facts = {
+            k: v
+            for k, v in result.to_json().items()
+            if k not in ("id", "version", "notes", "command")
+        }
         try:
             self._state.audit.append("outcome", call=result.id, **facts)
         except OSError as error:  # What has happened stands, and is told as it is.

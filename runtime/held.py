@@ -74,10 +74,9 @@ def land_allowed(state: State, question: Question) -> Result:
 
 def applied(call_id: str, changes: Sequence[Change]) -> Result:
     paths = changed_paths(changes)
-    message = (
-        f"applied {described(paths)}. To take it back: fumehood undo {call_id}" if paths else ""
-    )
-    return Result(outcome=Outcome.APPLIED, id=call_id, changes=paths, message=message)
+    message = f"applied {described(paths)}." if paths else ""
+    hints = (("undo", f"fumehood undo {call_id}"),) * bool(paths)
+    return Result(outcome=Outcome.APPLIED, id=call_id, changes=paths, message=message, hints=hints)
 
 
 def _land(state: State, call: Call, stage: Stage) -> Result:

@@ -5,24 +5,16 @@ no change is kept that touches a file which the chain may not read.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from fumehood.approvals import Item
-from fumehood.policy import (
-    Action,
-    Basis,
-    Chain,
-    Decision,
-    Policy,
-    Sight,
-    Verdict,
-    is_bytecode,
-    is_tool_cache,
-)
+from fumehood.policy import Decision, Verdict, is_bytecode, is_tool_cache
 from fumehood.rollback import Change, ancestors_of, is_folder, is_git_object
 
-from .guards import Guards
+from .path_verdicts import PathVerdicts
 from .result import Denial
+
+_MOVED_TO_CACHE = 'built-in  "It was moved to the name of a cache, and caches are dropped."'
 
 
 @dataclass(slots=True)
@@ -37,9 +29,7 @@ def item_of(decision: Decision) -> Item:
     return Item(str(decision.action), decision.target, decision.rule, decision.grantable)
 
 
-def judge(
-    policy: Policy, chain: Chain, sight: Sight, changes: Sequence[Change], guards: Guards
-) -> Judgement:
+def judge(changes: Sequence[Change], verdicts: PathVerdicts) -> Judgement:
     # Two calls that write one git object write the same bytes, and neither is lost.
     changes = [c for c in changes if c.before != c.after or not is_git_object(c.path)]
     holders = {above for change in changes for above in ancestors_of(change.path)}
@@ -49,12 +39,12 @@ def judge(
         not c.after and not is_folder(c.before) and not _is_cache(c.path) for c in changes
     )
 
-    judgement = Judgement()
+    judgement, lost = Judgement(), set[str]()
     with_kept: set[str] = set()  # Folders that hold a change which is kept,
     with_dropped: set[str] = set()  # and those that hold one which is not.
     for change in sorted(changes, key=lambda c: c.path.split("/"), reverse=True):
         path, above = change.path, ancestors_of(change.path)
-        decisions = _decide(policy, chain, sight, change, guards, deletions, path in with_kept)
+        decisions = verdicts.on(change, deletions, has_content=path in with_kept)
         if path in removed and path in with_dropped:
             dropped = True  # What stays needs its folder.
         elif not _is_cache(path) or not doomed.isdisjoint(above):
@@ -65,10 +55,16 @@ def judge(
             made = change.after is not None and (is_bytecode(path) or path in holders)
             dropped = made or any(d.verdict is not Verdict.ALLOW for d in decisions)
         (with_dropped if dropped else with_kept).update(above)
+        if dropped and change.after and change.after.size:
+            lost.add(change.after.content)
         if not dropped:
             judgement.changes.append(change)
             judgement.denials += [Denial.of(d) for d in decisions if d.verdict is Verdict.DENY]
             judgement.asks += [item_of(d) for d in decisions if d.verdict is Verdict.ASK]
+    for change in judgement.changes if lost else ():
+        moved = change.before and not change.after and change.before.content in lost
+        if moved and not _is_cache(change.path):
+            judgement.asks.append(Item("delete", change.path, _MOVED_TO_CACHE))
     for found in (judgement.changes, judgement.denials, judgement.asks):
         found.reverse()
     return judgement
@@ -76,38 +72,3 @@ def judge(
 
 def _is_cache(path: str) -> bool:
     return is_bytecode(path) or is_tool_cache(path)
-
-
-def _decide(
-    policy: Policy,
-    chain: Chain,
-    sight: Sight,
-    change: Change,
-    guards: Guards,
-    deletions: int,
-    has_content: bool,
-) -> list[Decision]:
-    before, after, root = change.before, change.after, policy.context.workspace
-    if before and not is_folder(before) and sight.hides_file(f"{root}/{change.path}"):
-        read = sight.decide(f"{root}/{change.path}")
-        return [replace(read, action=Action.WRITE if after else Action.DELETE)]
-
-    guard = guards.why(change)
-    end = guards.leads_to(change)
-    if not guard and end and end.startswith(f"{root}/") and sight.hides_file(end):
-        guard = f"It is a link to {end}, which the call may not read."
-    swapped = bool(before and after) and is_folder(before) != is_folder(after)
-    sides = [(Action.DELETE, before)] * (not after or swapped) + [(Action.WRITE, after)] * bool(
-        after
-    )
-    decisions = []
-    for action, entry in sides:
-        folder = is_folder(entry)
-        decision = policy.decide_change(
-            chain, action, change.path, is_folder=folder, guard=guard, deletions=deletions
-        )
-        # A folder that comes or goes with its files takes their verdict.
-        carried = folder and has_content and is_folder(before) != is_folder(after)
-        if not carried or (decision.basis is Basis.BUILT_IN and change.path.endswith(".git")):
-            decisions.append(decision)
-    return decisions

@@ -121,14 +121,20 @@ class Records:
     @explained()
     def undo(self, checkpoint_id: str | None = None) -> Reversal:
         """By default, of the checkpoint that landed last."""
-        return self._logged("undo", self._history.undo(self._root, checkpoint_id))
+        return self._reverse("undo", checkpoint_id)
 
     @explained()
     def redo(self, checkpoint_id: str | None = None) -> Reversal:
         """By default, of the checkpoint that was undone last."""
-        return self._logged("redo", self._history.redo(self._root, checkpoint_id))
+        return self._reverse("redo", checkpoint_id)
 
-    def _logged(self, event: str, done: rollback.Reversal) -> Reversal:
+    def _reverse(self, event: str, checkpoint_id: str | None) -> Reversal:
+        with self._history.lock(self._root):
+            # A held stage may rest on git objects that this checkpoint added.
+            held = any(q.workspace == self._root for q in self._desk.waiting())
+            done = self._history.reverse(
+                self._root, checkpoint_id, undone=event == "redo", spare_git_objects=held
+            )
         paths = [change.path for change in done.changes]
         self._state.audit.append(event, call=done.checkpoint.id, workspace=self._root, paths=paths)
         return Reversal(
@@ -141,9 +147,9 @@ class Records:
         if not 0 <= keep_days < 1e6:
             raise FumehoodError("the days to keep must be a number, 0 or more")
         age, folder = keep_days * 86400, self._state.folder
-        with self._history.lock():
+        with self._history.lock(self._root):
             held = [q.context["stage"] for q in self._desk.waiting() if q.kind != "call"]
-            freed = self._history.gc(held, age)
+            freed = self._history.gc(self._root, held, age)
         self._state.queue.forget_closed()
         for unused in (folder / "scratch", folder / "mirrors"):
             sandbox.sweep(unused, "")

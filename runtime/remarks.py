@@ -1,5 +1,8 @@
 """What there is to say about how a call went."""
 
+import os
+from pathlib import Path
+
 from fumehood.approvals import shortened
 from fumehood.policy import Action, Chain, Layer, Policy
 from fumehood.sandbox import Report, Spec, Stop
@@ -49,7 +52,19 @@ def notes_on(report: Report, spec: Spec, output: bytes) -> list[str]:
         notes.append(f"left out, since these never land: {listed(report.left_out)}.")
     if report.stage == "overlay" and b"Value too large for defined data type" in output:
         notes.append(FOREIGN_OWNER)
+    if report.hidden and b"Device or resource busy" in output:
+        notes.append(
+            "hidden files, and a git config with a credential, cannot be moved or replaced."
+        )
+    if b"not a git repository" in output and _is_below_repository(spec.workspace.root):
+        notes.append(
+            "the repository starts above the workspace, out of sight; run fumehood at its top."
+        )
     return notes
+
+
+def _is_below_repository(root: str) -> bool:
+    return any(os.path.lexists(folder / ".git") for folder in Path(root).parents)
 
 
 def uncounted_allows(policy: Policy, chain: Chain) -> list[str]:

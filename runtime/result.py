@@ -71,6 +71,7 @@ class Result:
     outcome: Outcome
     id: str = ""
     """The call's id, which is also that of its checkpoint."""
+    command: str = ""
     status: int | None = None
     """The command's own exit status; None if it never ran."""
     changes: tuple[ChangedPath, ...] = ()
@@ -116,6 +117,7 @@ class Result:
         return {
             "version": 1,
             "id": self.id,
+            "command": self.command,
             "outcome": str(self.outcome),
             "status": self.status,
             "changes": [{"path": c.path, "change": c.change, "kind": c.kind} for c in self.changes],

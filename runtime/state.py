@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fumehood import approvals, rollback
-from fumehood.sandbox import GitIndex, within
+from fumehood.sandbox import GitIndex, Surveyor, within
 
 from .audit import AuditLog
 from .database import Database
@@ -55,7 +55,7 @@ def number_setting(name: str, default: float) -> float:
 class State:
     def __init__(self, home: PathLike | None, workspace: str) -> None:
         self.folder, self.user_policy = places(home)
-        self._workspace = workspace
+        self.workspace = workspace
         (self.folder / "scratch").mkdir(parents=True, exist_ok=True)
         if self.folder.stat().st_uid != os.geteuid():
             message = f"{self.folder} belongs to another user"
@@ -65,12 +65,13 @@ class State:
         self._questions = Database(self.folder / "approvals.db", approvals.SCHEMA)
         self._checkpoints = Database(self.folder / "checkpoints.db", rollback.SCHEMA)
         self.queue = approvals.Queue(self._questions)
+        self.surveyor = Surveyor(self.folder)
         self.git_index = GitIndex(self.git, self.folder / "scratch")
         cap = int(number_setting("FUMEHOOD_CHECKPOINT_MIB", rollback.DEFAULT_CAP >> 20) * 2**20)
         self.history = rollback.History(
             self.folder / "checkpoints", self._checkpoints, self.git, self.git_index.equivalent, cap
         )
-        self.history.recover()
+        self.history.recover(workspace)
 
     def close(self) -> None:
         self._questions.close()
@@ -84,7 +85,7 @@ class State:
 
     @cached_property
     def git(self) -> str:
-        if found := find_program("git", self._workspace, SYSTEM_PATH):
+        if found := find_program("git", self.workspace, SYSTEM_PATH):
             return found
         fix = "install it: `sudo apt install git` or `sudo dnf install git`"
         raise FumehoodError("git is not installed, and checkpoints need it", Outcome.FAILED, fix)

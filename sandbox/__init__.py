@@ -5,10 +5,12 @@ from .diagnosis import INSTALL_BUBBLEWRAP
 from .errors import SandboxError
 from .git_index import GitIndex
 from .git_view import find_workspace
+from .landmarks import Landmarks
 from .scratch import Scratch, open_folder, remove, sweep, try_lock
 from .spec import HOME, Limits, Mount, Report, Signals, Spec, Stop, Streams, within
 from .system import user_name
 from .toolchain import SYSTEM_FOLDERS, Toolchain, find_toolchain
+from .view import Surveyor
 
 __all__ = [
     "HOME",
@@ -17,6 +19,7 @@ __all__ = [
     "SYSTEM_FOLDERS",
     "Bubblewrap",
     "GitIndex",
+    "Landmarks",
     "Limits",
     "Mount",
     "Report",
@@ -26,6 +29,7 @@ __all__ = [
     "Spec",
     "Stop",
     "Streams",
+    "Surveyor",
     "Toolchain",
     "find_toolchain",
     "find_workspace",

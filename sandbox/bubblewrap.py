@@ -19,8 +19,9 @@ from .diagnosis import diagnose
 from .errors import SandboxError, SetupError
 from .git_index import GitIndex
 from .git_view import GitView, git_files, hidden_by_repository
-from .layout import MAX_MASKS, Layout, has_mount_inside, mount_points
+from .layout import MAX_MASKS, Layout
 from .mirror import Mirror
+from .mount_table import has_mount_inside, mount_points
 from .overlay import Overlay, can_hold_upper_layer
 from .process import Process
 from .relay import Relay
@@ -28,7 +29,15 @@ from .scratch import Scratch, sweep
 from .seccomp import compiled_filter
 from .spec import HOME, Exit, Report, Spec, Stop, Streams, within
 from .stage import Stage
-from .system import HOSTNAME, SHIM, etc_folder, etc_sources, system_arguments, user_name
+from .system import (
+    HOSTNAME,
+    SHIM,
+    etc_folder,
+    etc_sources,
+    root_protection,
+    system_arguments,
+    user_name,
+)
 from .tripwire import Tripwire
 from .view import Surveyor, View
 from .watchdog import Watchdog
@@ -40,7 +49,9 @@ _MEMORY = Path("/dev/shm")
 class Bubblewrap:
     """May serve many calls, also at once from several threads."""
 
-    def __init__(self, state: Path, program: str, git_index: GitIndex, stage: str = "auto") -> None:
+    def __init__(
+        self, state: Path, program: str, surveyor: Surveyor, git_index: GitIndex, stage: str
+    ) -> None:
         self._state, self._program, self._wanted = state, program, stage
         self._cache, self._disk = state / "cache", state / "scratch"
         for folder in (self._cache, self._disk):
@@ -48,7 +59,7 @@ class Bubblewrap:
         for folder in (self._cache, self._disk, _MEMORY):
             with contextlib.suppress(OSError):  # What stays now goes next time.
                 sweep(folder)
-        self._surveyor = Surveyor(state, self._cache)
+        self._surveyor = surveyor
         self._git = GitView(git_index)
         self._tripwire = Tripwire()
         self._overlay_failure: dict[str, str] = {}
@@ -57,10 +68,6 @@ class Bubblewrap:
 
     def close(self) -> None:
         self._tripwire.close()
-
-    def resurvey(self) -> None:
-        """Look at every file's owner again: a change of owner does not show in its folder."""
-        self._surveyor.forget()
 
     @cached_property
     def _seccomp(self) -> bytes:
@@ -185,10 +192,9 @@ class Bubblewrap:
                 opened,
                 view.mounts,
             )
-            report.links = view.trees[""].of_kind("lL")
             if report.exit.stop is None:
                 _collect(spec, view, stages, report)
-                self._git.unplant(report, planted, spec.workspace)
+                self._git.unplant(report, planted, spec.workspace, in_git)
             keep.enter_context(stack.pop_all())
             return report
 
@@ -196,13 +202,15 @@ class Bubblewrap:
         self, spec: Spec, layout: Layout, files: dict[str, bytes], relay: Relay, *, overlays: bool
     ) -> Process:
         etc = etc_folder(self._cache, self._etc_sources, preload=bool(self._shim))
-        arguments = ["--hostname", HOSTNAME, *system_arguments(etc, self._cache)]
+        prefix, for_root = root_protection(self._cache)
+        arguments = ["--hostname", HOSTNAME, *system_arguments(etc), *for_root]
         arguments += [*layout.arguments(etc, overlays=overlays), "--chdir", spec.workspace.root]
         user = user_name()
         environment = {
             "HOME": HOME,
             "USER": user,
             "LOGNAME": user,
+            "GIT_CONFIG_SYSTEM": "/etc/gitconfig",  # A git built by hand looks elsewhere.
             "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` would rewrite the index.
             "ASAN_OPTIONS": "verify_asan_link_order=0",  # It objects to the preloaded shim.
             **spec.environment,
@@ -210,7 +218,9 @@ class Bubblewrap:
         for name, value in environment.items():
             arguments += ["--setenv", name, value]
         files |= {SHIM: self._shim} if self._shim else {}
-        return Process(self._program, arguments, files, self._seccomp, spec.argv, relay.stdio)
+        return Process(
+            [*prefix, self._program], arguments, files, self._seccomp, spec.argv, relay.stdio
+        )
 
 
 def _collect(spec: Spec, view: View, stages: dict[str, Stage], report: Report) -> None:

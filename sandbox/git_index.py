@@ -15,6 +15,7 @@ from pathlib import Path
 from .scratch import Scratch
 
 _INDEX = re.compile(r"(?:.*/)?\.git/(?:(?:modules|worktrees)/.+/)?index", re.DOTALL)
+_EMPTY_BLOBS = {make(b"blob 0\0").hexdigest() for make in (hashlib.sha1, hashlib.sha256)}
 _SHA256 = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
 
 
@@ -45,6 +46,15 @@ class GitIndex:
         if listing is None:
             return None
         return [row[2:] for row in listing.split(b"\0") if row.startswith(b"H ")]
+
+    def empty_files(self, data: bytes, git_dir: str, paths: Sequence[str]) -> set[str]:
+        """The files at or below `paths` that the index has with no content."""
+        if not data or not paths:
+            return set()
+        with self._repository(data, git_dir) as repository:
+            listing = self._run(repository, "ls-files", "--stage", "-z", "--", *paths) or b""
+        rows = (row.partition("\t") for row in os.fsdecode(listing).split("\0") if row)
+        return {path for facts, _, path in rows if facts.split()[1] in _EMPTY_BLOBS}
 
     def marked(
         self, data: bytes, git_dir: str, files: Sequence[bytes], *, skip: bool

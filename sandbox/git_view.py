@@ -21,7 +21,8 @@ from .stage import Stage
 
 _MAX_SETTINGS = 1 << 20
 _CREDENTIAL = re.compile(
-    rb"(?im)(?<=://)(?:(?<=http://)|(?<=https://))[^/\s]*@"
+    # A name with a password, or a token in the place of the name. A plain name may stay.
+    rb"(?im)(?:(?<=http://)|(?<=https://))(?:[^/\s:]*:[^/\s]*|[^/\s]{20,})@"
     rb"|^[ \t]*(?:extraheader|[\w-]*(?:password|pass|token))[ \t]*=.*$"
 )
 
@@ -55,12 +56,26 @@ def find_workspace(root: str) -> Workspace:
     return Workspace(root, own if is_submodule and not within(root, own) else None)
 
 
-def scrubbed_settings(survey: Survey, prefix: str) -> dict[str, bytes]:
+def git_folders(survey: Survey) -> list[str]:
+    def has(folder: str, *names: str) -> bool:
+        return any(survey.kind(join(folder, name)) for name in names)
+
+    return [f for f in survey.holding("HEAD") if has(f, "objects", "commondir")]
+
+
+def may_name_hooks(top: str) -> bool:
+    git_dir = _pointer(f"{top}/.git", "gitdir: ") or f"{top}/.git"
+    settings = _read(f"{git_dir}/config", _MAX_SETTINGS)
+    return not settings or bool(
+        re.search(rb"(?i)hookspath|include|fsmonitor|worktreeconfig", settings)
+    )
+
+
+def scrubbed_settings(survey: Survey) -> dict[str, bytes]:
     """Each repository's `config` that holds a credential, by absolute path, without it."""
     found = {}
-    for folder in survey.holding("HEAD"):
-        path = join(folder, "config")
-        if "/.git/" in f"/{prefix}{path}" and survey.kind(path) == "f":
+    for path in (join(folder, "config") for folder in git_folders(survey)):
+        if survey.kind(path) == "f":
             text, count = _CREDENTIAL.subn(b"", _read(f"{survey.root}/{path}", _MAX_SETTINGS))
             if count:
                 found[f"{survey.root}/{path}"] = text
@@ -68,11 +83,11 @@ def scrubbed_settings(survey: Survey, prefix: str) -> dict[str, bytes]:
 
 
 def hidden_by_repository(survey: Survey, hidden: Iterable[str]) -> dict[str, list[str]]:
-    """For each working tree, the hidden paths in it, relative to it."""
+    """For each working tree, or the workspace as one to be, the hidden paths relative to it."""
     found: dict[str, list[str]] = {}
     for path in sorted(hidden):
-        tops = (up for up in (*ancestors_of(path), "") if survey.kind(join(up, ".git")))
-        if (top := next(tops, None)) is not None and "/.git/" not in f"/{path}/":
+        top = next((up for up in ancestors_of(path) if survey.kind(join(up, ".git"))), "")
+        if "/.git/" not in f"/{path}/":
             found.setdefault(top, []).append(path.removeprefix(top).lstrip("/") if top else path)
     return found
 
@@ -110,8 +125,7 @@ class GitView:
         planted = {}
         root = stages[""].survey.root
         for top, paths in hidden.items():
-            dot_git = f"{root}/{join(top, '.git')}"
-            index = f"{_pointer(dot_git, 'gitdir: ') or dot_git}/index"
+            index = _index_of(root, top)
             for prefix, stage in stages.items():
                 path = index.removeprefix(stage.survey.root + "/")
                 if stage.survey.kind(path) == "f" and (marked := self._mark(index, paths)):
@@ -130,16 +144,40 @@ class GitView:
             self._known[index] = key, Marked(files, marked) if files and marked else None
         return self._known[index][1]
 
-    def unplant(self, report: Report, planted: Mapping[str, Marked], workspace: Workspace) -> None:
+    def unplant(
+        self,
+        report: Report,
+        planted: Mapping[str, Marked],
+        workspace: Workspace,
+        hidden: Mapping[str, list[str]],
+    ) -> None:
         """Take the marks out of the changes, and drop an index that was merely refreshed."""
         kept = (self._real(c, report, planted.get(c.path), workspace) for c in report.changes)
         report.changes = [change for change in kept if change]
+        # The ignore rules and the marks can be got round, by `git add -f` or `git read-tree`.
+        # A later `git reset --hard` on the host would then empty the real file.
+        tops = {_index_of(workspace.root, top): top for top in hidden}
+        every = [join(top, path) for top, paths in hidden.items() for path in paths]
+        for change in report.changes if every else ():
+            host = workspace.locate(change.path)
+            if change.path in report.sources and (
+                host in tops or change.path.endswith(".git/index")
+            ):
+                top = tops.get(host, change.path.removesuffix(".git/index").rstrip("/"))
+                paths = [
+                    os.path.relpath(p, top or ".") for p in every if within(f"/{p}", f"/{top}")
+                ]
+                was, now = (
+                    self._indexes.empty_files(_read(file), os.path.dirname(host), paths)
+                    for file in (host, report.sources[change.path])
+                )
+                report.hidden_changes += sorted(join(top, path) for path in now - was)
 
     def _real(
         self, change: Change, report: Report, marked: Marked | None, workspace: Workspace
     ) -> Change | None:
         after = change.after
-        if not is_index(change.path) or not after or after.kind is not Kind.FILE:
+        if not (marked or is_index(change.path)) or not after or after.kind is not Kind.FILE:
             return change
         source, host = report.sources[change.path], workspace.locate(change.path)
         data, git_dir = _read(source), os.path.dirname(host)
@@ -155,6 +193,11 @@ class GitView:
         if change.before and self._indexes.equivalent(change.path, _read(host), data, git_dir):
             return None
         return change
+
+
+def _index_of(root: str, top: str) -> str:
+    dot_git = f"{root}/{join(top, '.git')}"
+    return f"{_pointer(dot_git, 'gitdir: ') or dot_git}/index"
 
 
 def _write_like(path: str, data: bytes, like: os.stat_result) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
+from .mount_table import has_mount_inside, mount_points
 from .scratch import open_folder, remove
 from .spec import HOME, Spec, within
 from .stage import Stage
@@ -125,16 +126,6 @@ def _make_mount_points(etc: Path, places: list[str]) -> None:
             point.parent.mkdir(parents=True, exist_ok=True)
             if not os.path.lexists(point):
                 point.mkdir() if os.path.isdir(place) else point.touch()
-
-
-def mount_points() -> list[str]:
-    with open("/proc/self/mountinfo", "rb") as table:
-        fields = [line.split(b" ")[4] for line in table]
-    return [os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), f)) for f in fields]
-
-
-def has_mount_inside(folder: str, points: list[str]) -> bool:
-    return any(point.startswith(folder + "/") for point in points)
 
 
 def _bound_sockets(roots: list[str]) -> Iterator[str]:

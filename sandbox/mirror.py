@@ -16,10 +16,11 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from fumehood.rollback.change import CHUNK, open_file
+from fumehood.rollback.change import CHUNK, Entry, open_file, read_entry
 
 from .clock import wait_past
 from .index import Listing, Survey, join
+from .mount_table import is_in_memory
 from .scratch import open_folder, remove, try_lock, write_atomically
 from .stage import Touched, walk
 
@@ -46,6 +47,10 @@ class Mirror:
         # For each path but a folder: the host's mark, and the copy's.
         self._files: dict[str, list[list[int]]] = {}
         self._modes: dict[str, int] = {}
+        # In memory, a write through mmap leaves a file's times alone, so nothing is reused there,
+        # and copies are told apart by their content.
+        self._timeless = is_in_memory(place) or is_in_memory(survey.root)
+        self._contents: dict[str, Entry | None] = {}
         try:
             self._refresh(place / _RECORD)
         except BaseException:
@@ -53,9 +58,9 @@ class Mirror:
             raise
 
     def _refresh(self, record: Path) -> None:
-        earlier = {}
+        earlier: dict[str, list[list[int]]] = {}
         with contextlib.suppress(OSError, ValueError):
-            earlier = json.loads(record.read_bytes())
+            earlier = {} if self._timeless else json.loads(record.read_bytes())
         self._folder_at("", self.survey.folders[""].mode)
         for path, listing in self.survey.folders.items():
             if path in self._modes and path not in self._hidden:
@@ -122,6 +127,8 @@ class Mirror:
                 os.symlink(os.readlink(name, dir_fd=host), place)
             else:
                 status = _copy(name, host, place)
+                if self._timeless:
+                    self._contents[path] = read_entry(place)
         except FileNotFoundError:
             return False
         except PermissionError:
@@ -157,6 +164,8 @@ class Mirror:
                     unchanged = self._modes.get(path) == stat.S_IMODE(status.st_mode)
                 else:
                     unchanged = path in self._files and self._files[path][1] == _mark(status)
+                    if unchanged and path in self._contents:
+                        unchanged = self._contents[path] == read_entry(f"{self.folder}/{path}")
                 if not unchanged:
                     found[path] = status
         for path in itertools.chain(self._files, self._modes):

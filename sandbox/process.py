@@ -49,7 +49,7 @@ def _is_readable(fd: int, milliseconds: int | None) -> bool:
 class Process:
     def __init__(
         self,
-        program: str,
+        program: Sequence[str],
         arguments: Sequence[str],
         files: Mapping[str, bytes],
         seccomp: bytes,
@@ -72,7 +72,7 @@ class Process:
         self._outer: int | None = None
         try:
             given = [*stdio[:2], *theirs[:2], stdio[2], *theirs[2:]]
-            command = [program, "--args", str(_ARGUMENTS), "--", *starter, *argv]
+            command = [*program, "--args", str(_ARGUMENTS), "--", *starter, *argv]
             self._outer = _spawn(command, given)
             self.fd = os.pidfd_open(self._outer)
             """Readable once the command has ended."""

@@ -24,7 +24,9 @@ class Sight(Protocol):
 
     key: str
 
-    def hides(self, path: str, *, is_folder: bool, is_link: bool, toolchain: bool) -> bool: ...
+    def hides(self, path: str, *, is_folder: bool, on_purpose: bool, toolchain: bool) -> bool: ...
+
+    def looks_through(self, link: str) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,5 +133,3 @@ class Report:
     opened_hidden: list[str] = field(default_factory=list)
     """Of `hidden`, the files that the command opened. Both are absolute."""
     visible: list[Mount] = field(default_factory=list)
-    links: list[str] = field(default_factory=list)
-    """The links that the workspace had when the call began."""

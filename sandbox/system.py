@@ -7,10 +7,10 @@ import os
 import pwd
 import shutil
 import stat
+import sys
 import time
 from pathlib import Path
 
-from .errors import SandboxError
 from .scratch import Scratch, remove
 from .spec import HOME, RUNTIME
 from .toolchain import SYSTEM_FOLDERS
@@ -29,7 +29,7 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _WEEK = 7 * 24 * 3600
 
 
-def system_arguments(etc: Path, cache: Path) -> list[str]:
+def system_arguments(etc: Path) -> list[str]:
     arguments = []
     for folder in SYSTEM_FOLDERS:
         if os.path.islink(folder):
@@ -37,33 +37,44 @@ def system_arguments(etc: Path, cache: Path) -> list[str]:
         elif os.path.isdir(folder):
             arguments += ["--ro-bind", folder, folder]
     arguments += ["--ro-bind", str(etc), "/etc", "--proc", "/proc", "--dev", "/dev"]
-    arguments += ["--symlink", "../tmp", "/var/tmp"]
+    arguments += ["--tmpfs", "/var/tmp"]
     if os.path.exists("/usr/bin/python3"):  # Skills say `python`, and Debian has none.
         arguments += ["--symlink", "/usr/bin/python3", f"{RUNTIME}/bin/python"]
-    if os.stat("/dev/null").st_uid == os.geteuid():
-        # Root needs no capability to chmod what it owns, and these are the host's own inodes.
-        devices = _private_devices(cache)
-        for name in _DEVICES:
-            arguments += ["--dev-bind", f"{devices}/{name}", f"/dev/{name}"]
-        arguments += ["--remount-ro", "/proc"]
     return arguments
 
 
-def _private_devices(cache: Path) -> Path:
-    folder = Path("/dev/fumehood") if os.statvfs(cache).f_flag & os.ST_NODEV else cache / "dev"
+def root_protection(cache: Path) -> tuple[list[str], list[str]]:
+    """What to run bubblewrap through, and further arguments for it.
+
+    Root needs no capability to chmod what it owns, and the files in /dev and /proc are the
+    host's own.
+    """
+    if os.stat("/dev/null").st_uid != os.geteuid():
+        return [], []
+    arguments = ["--remount-ro", "/proc"]
+    if not _make_devices(cache / "dev"):
+        script = str(Path(__file__).with_name("seal_devices.py"))
+        devices = " ".join(f"/dev/{name}" for name in _DEVICES)
+        return [sys.executable, "-I", "-S", script, devices], arguments
+    for name in _DEVICES:
+        arguments += ["--dev-bind", f"{cache}/dev/{name}", f"/dev/{name}"]
+    return [], arguments
+
+
+def _make_devices(folder: Path) -> bool:
     try:
         for name in _DEVICES:
             node = folder / name
             if not node.exists():
-                folder.mkdir(0o700, exist_ok=True)
+                folder.mkdir(exist_ok=True)
                 with contextlib.suppress(FileExistsError):
                     os.mknod(node, stat.S_IFCHR, os.stat(f"/dev/{name}").st_rdev)
             if stat.S_IMODE(node.stat().st_mode) != 0o666:
                 node.chmod(0o666)
+        os.close(os.open(folder / "null", os.O_RDONLY))  # Fails on a file system with `nodev`.
     except PermissionError:
-        cause = "as root, a sandbox needs device files of its own, and none can be made here"
-        raise SandboxError(cause, "run fumehood as an ordinary user") from None
-    return folder
+        return False
+    return True
 
 
 def etc_sources() -> list[Path]:

@@ -10,15 +10,18 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from .errors import SandboxError
 from .git_view import scrubbed_settings
-from .index import Hides, Index, Survey, join
+from .index import Index, Survey, join
+from .landmarks import Landmarks
 from .spec import RUNTIME, Mount, Sight, Spec, within
 from .toolchain import SYSTEM_FOLDERS, base_python
 
-_INDEXES_KEPT = 64
+_INDEXES_KEPT = 256
+_MAX_LINK_HOPS = 3
 # An installation keeps its registry tokens in these.
 _TOOL_SETTINGS = ("etc/npmrc", ".condarc", "pip.conf")
 
@@ -45,45 +48,50 @@ class View:
 
 
 class Surveyor:
-    def __init__(self, state: Path, cache: Path) -> None:
-        self._state, self._cache = str(state), cache
-        self._indexes: OrderedDict[tuple[str, str, int | None], Index] = OrderedDict()
+    def __init__(self, state: Path) -> None:
+        self._state, self._cache = str(state), state / "cache"
+        self._indexes: OrderedDict[tuple[Mount, str, bool], Index] = OrderedDict()
         self._lock = threading.Lock()
 
     def forget(self) -> None:
+        """Look at every file's owner again: a change of owner does not show in its folder."""
         with self._lock:
             for index in self._indexes.values():
                 index.forget()
 
+    def landmarks(self, root: str, sight: Sight) -> Landmarks:
+        return Landmarks.of(self._survey(Mount(root, root), sight))
+
     def view(self, spec: Spec) -> View:
         root, git_dir = spec.workspace.root, spec.workspace.git_dir
         _check_showable(root)
-        trees = {"": self._survey(Mount(root, root), spec.sight)}
-        if git_dir:
-            trees[".git/"] = self._survey(Mount(git_dir, f"{root}/.git"), spec.sight)
+        staged = {"": Mount(root, root)} | (
+            {".git/": Mount(git_dir, f"{root}/.git")} if git_dir else {}
+        )
+        trees = {prefix: self._survey(mount, spec.sight) for prefix, mount in staged.items()}
         mounts = list(spec.mounts)
         for venv in trees[""].holding("pyvenv.cfg"):
             mounts += base_python(f"{root}/{venv}", spec.user_home)
         aliases = {m.name: m.path for m in mounts if m.name != m.path}
         view = View(trees, _needed(mounts, root, self._state), aliases)
 
-        for prefix, survey in trees.items():
-            view.replaced |= scrubbed_settings(survey, prefix)
+        for survey in trees.values():
+            view.replaced |= scrubbed_settings(survey)
         view.hidden = dict.fromkeys(view.replaced, False)
-        surveys = list(self._search(view, spec))
-        view.specials = [f"{s.root}/{path}" for s in surveys for path in s.of_kind("sS")]
-        for survey in (*trees.values(), *surveys):
-            self._hide(view, survey)
+        searched = [(mount, self._survey(mount, spec.sight)) for mount in self._search(view, spec)]
+        view.specials = [f"{s.root}/{path}" for _, s in searched for path in s.of_kind("sS")]
+        for mount, survey in (*zip(staged.values(), trees.values(), strict=True), *searched):
+            self._hide(view, mount, survey, spec.sight)
         if view.shows(self._state):
             view.hidden[self._state] = True
         _drop_covered(view)
         return view
 
-    def _search(self, view: View, spec: Spec) -> Iterator[Survey]:
+    def _search(self, view: View, spec: Spec) -> Iterator[Mount]:
         for mount in view.mounts:
             _check_showable(mount.path)
             if os.path.isdir(mount.path):
-                yield self._survey(mount, spec.sight)
+                yield mount
             if mount.search_depth is not None:
                 settings = (f"{mount.path}/{name}" for name in _TOOL_SETTINGS)
                 view.hidden |= {os.path.realpath(p): False for p in settings if os.path.isfile(p)}
@@ -95,39 +103,35 @@ class Surveyor:
                     continue
                 path = max(top, wanted, key=len)
                 name, is_folder = named + path.removeprefix(wanted), os.path.isdir(path)
-                if spec.sight.hides(name, is_folder=is_folder, is_link=False, toolchain=True):
+                if spec.sight.hides(name, is_folder=is_folder, on_purpose=False, toolchain=True):
                     view.hidden |= {path: is_folder} if os.path.exists(path) else {}
                 elif is_folder:
-                    yield self._survey(Mount(path, name, toolchain=True), spec.sight)
+                    yield Mount(path, name, toolchain=True)
 
-    def _survey(self, mount: Mount, sight: Sight) -> Survey:
-        key = (
-            mount.path,
-            f"{sight.key} {mount.toolchain} {mount.name} {self._state}",
-            mount.search_depth,
-        )
+    def _survey(self, mount: Mount, sight: Sight, *, by_link: bool = False) -> Survey:
+        key = (mount, sight.key, by_link)
         with self._lock:
-            index = self._indexes.pop(key, None) or Index(key[0], key[1], self._cache, key[2])
+            index = self._indexes.pop(key, None)
+            index = index or Index(
+                mount.path, ascii((key, self._state)), self._cache, mount.search_depth
+            )
             self._indexes[key] = index
             if len(self._indexes) > _INDEXES_KEPT:
                 self._indexes.popitem(last=False)
-        return index.survey(self._hides(mount, sight))
 
-    def _hides(self, mount: Mount, sight: Sight) -> Hides:
         def hides(path: str, is_folder: bool, is_link: bool) -> bool:
             real, name = f"{mount.path}/{path}", f"{mount.name}/{path}"
-            if real == self._state:
-                return True
-            if sight.hides(name, is_folder=is_folder, is_link=is_link, toolchain=mount.toolchain):
-                return True
-            # A rule about the place where a file really is holds under any other name.
-            aliased = real != name and not is_folder
-            return aliased and sight.hides(real, is_folder=False, is_link=True, toolchain=True)
+            ask = partial(sight.hides, is_folder=is_folder)
+            return (
+                real == self._state
+                or ask(name, on_purpose=is_link or by_link, toolchain=mount.toolchain)
+                # A rule about the place where a file really is holds under any other name.
+                or (real != name and not by_link and ask(real, on_purpose=True, toolchain=True))
+            )
 
-        return hides
+        return index.survey(hides)
 
-    @staticmethod
-    def _hide(view: View, survey: Survey) -> None:
+    def _hide(self, view: View, mount: Mount, survey: Survey, sight: Sight, hops: int = 0) -> None:
         for kinds, is_folder in (("FS", False), ("D", True)):
             view.hidden |= {f"{survey.root}/{path}": is_folder for path in survey.of_kind(kinds)}
         for link in survey.of_kind("L"):  # A link cannot be covered, so its target is.
@@ -135,6 +139,20 @@ class Surveyor:
             holds_workspace = within(view.trees[""].root, target)
             if os.path.exists(target) and view.shows(target) and not holds_workspace:
                 view.hidden[target] = os.path.isdir(target)
+        # With `.kube -> dotfiles/kube`, what is hidden as `.kube/config` is hidden over there.
+        for link in survey.of_kind("l") if hops < _MAX_LINK_HOPS else ():
+            if sight.looks_through(name := f"{mount.name}/{link}"):
+                target = os.path.realpath(join(survey.root, link))
+                is_system = any(within(target, folder) for folder in SYSTEM_FOLDERS)
+                if (
+                    os.path.isdir(target)
+                    and view.shows(target)
+                    and (within(target, mount.path) or not is_system)
+                ):
+                    beyond = Mount(target, name, mount.toolchain, mount.search_depth)
+                    self._hide(
+                        view, beyond, self._survey(beyond, sight, by_link=True), sight, hops + 1
+                    )
 
 
 def _check_showable(path: str) -> None:

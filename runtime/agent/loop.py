@@ -85,19 +85,18 @@ def run_loop(
     try:
         for _ in range(max_turns):
             reply = provider.reply(system, history, tools, observer.text)
-            history.append(reply)
+            history.append(replace(reply, text=_sendable(reply.text)))
             if not reply.calls:
                 notes = ("the model's answer was cut off at its length limit.",) * reply.cut_off
-                last = done[-1].id if done else ""
-                return end(
-                    Result(outcome=Outcome.APPLIED, id=last, status=0, notes=notes), reply.text
-                )
+                notes += ("the model used no tool.",) * (not done)
+                return end(Result(outcome=Outcome.APPLIED, status=0, notes=notes), reply.text)
             results = []
             for call in reply.calls:
                 result = _use_tool(call, caller)
                 if isinstance(result, str):
-                    results.append(ToolResult(call.id, _sendable(result), is_error=True))
-                    continue
+                    result = Result(
+                        outcome=Outcome.REFUSED, command=call.name[:100], message=result
+                    )
                 done.append(result)
                 observer.result(result)
                 if _needs_a_person(result):
@@ -132,25 +131,26 @@ def _system_prompt(workspace: str, skill: Skill | None) -> str:
 def _use_tool(call: ToolCall, caller: Caller) -> Result | str:
     """The call's result, or why nothing ran."""
     if call.name not in TOOLS:
-        return f"Nothing ran: there is no such tool. The tools are {', '.join(TOOLS)}."
+        return f"nothing ran: there is no such tool. The tools are {', '.join(TOOLS)}."
     if parsed_arguments(call.arguments) is None:
-        return "Nothing ran: the arguments are not whole JSON. If they were cut off, send less."
+        return "nothing ran: the arguments are not whole JSON. If they were cut off, send less."
     try:
         arguments = TOOLS[call.name].model_validate_json(call.arguments or "{}")
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        return f"Nothing ran: {'; '.join(problems)}."
+        return f"nothing ran: {'; '.join(problems)}."
     if (problem := arguments.problem()) is not None:
-        return f"Nothing ran: {problem}."
+        return f"nothing ran: {problem}."
     return arguments.run(caller)
 
 
 def _told(call: ToolCall, result: Result) -> ToolResult:
+    for_model = replace(result, hints=()) if result.outcome is Outcome.APPLIED else result
     share = _RESULT_BYTES // (2 if result.stdout and result.stderr else 1)
     parts = [
         clipped(data, share).decode(errors="replace") for data in (result.stdout, result.stderr)
     ]
-    parts += [f"[exit status {result.status}]" if result.status else "", result.summary()]
+    parts += [f"[exit status {result.status}]" if result.status else "", for_model.summary()]
     text = "\n".join(part for part in parts if part) or "[no output]"
     return ToolResult(call.id, _sendable(text), is_error=result.exit_code != 0)
 

@@ -70,6 +70,7 @@ def failure(cause: object, key: str = "") -> FumehoodError:
 def parsed_arguments(text: str) -> dict[str, Any] | None:
     try:
         value = json.loads(text or "{}")
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # It must go back as well.
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

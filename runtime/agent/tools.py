@@ -141,7 +141,7 @@ class Search(Arguments):
     def run(self, call: Caller) -> Result:
         script = """
             grep -rnIE --include="$3" --exclude-dir=.git --exclude-dir=node_modules \\
-                --exclude-dir=.venv --exclude=.env -e "$1" -- "$2"
+                --exclude-dir=.venv -e "$1" -- "$2"
             status=$?; [ $status = 1 ] || exit $status; echo "No line matches."
         """
         argv = _script(script, self.pattern, self.path or ".", self.glob or "*")

@@ -60,11 +60,17 @@ def _conversation(options: dict[str, Any]) -> Conversation:
 
 
 def _result_writer(name: str | None) -> Callable[[object], None]:
-    """The place is fixed before the call, so that no link which the call makes is followed."""
+    """The place is fixed before the call, and no link that a call could make is followed."""
     if name is None:
         return lambda _: None
-    stream = os.path.exists(name) and (not os.path.isfile(name) or name.startswith("/dev/"))
-    path = Path(name if stream else os.path.realpath(name))
+    path, root = Path(os.path.abspath(name)), os.path.realpath(workspace())
+    places = [os.path.realpath(above.parent) for above in path.parents if above.is_symlink()]
+    if any(Path(place).is_relative_to(root) for place in places):
+        raise FumehoodError(f"the result is not written through a link in the workspace: {name}")
+    if not path.parent.resolve().is_relative_to(root) and not name.startswith(("/dev/", "/proc/")):
+        path = path.resolve()
+    stream = path.is_relative_to("/dev/fd") or name in ("/dev/stdout", "/dev/stderr")
+    stream = stream or (not path.is_symlink() and (path.is_fifo() or path.is_char_device()))
     if path.is_dir() or not os.access(path if stream else path.parent, os.W_OK):
         raise FumehoodError(f"the result cannot be written to {name}")
     folder = os.open(path.parent, os.O_PATH)

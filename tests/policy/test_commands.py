@@ -42,7 +42,9 @@ def test_text_is_not_a_command(line):
     assert verdict(NO_PUSH, "agent", "run", line) == "allow"
 
 
-@pytest.mark.parametrize("line", ["$X push", "$(echo git) push", "git push 'open", "eval " * 20 + "x"])
+@pytest.mark.parametrize(
+    "line", ["$X push", "$(echo git) push", "git push 'open", "eval " * 20 + "x"]
+)
 def test_what_cannot_be_told_is_not_simply_allowed(line):
     assert verdict(NO_PUSH, "agent", "run", line) != "allow"
     assert verdict(LISTED, "agent", "run", line) == "deny"

@@ -28,7 +28,10 @@ def parse(text, layer=Layer.USER):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "  \n").encode() + b"\n\n---\n",
-        CLEAN.replace("deny", "Deny").replace("write", "WRITE").replace("skill:lint", "Skill:Lint").encode(),
+        CLEAN.replace("deny", "Deny")
+        .replace("write", "WRITE")
+        .replace("skill:lint", "Skill:Lint")
+        .encode(),
         CLEAN.replace('["**"]', '"**"').replace("version: 1", 'version: "1"').encode(),
     ],
 )
@@ -81,7 +84,8 @@ def rule(text):
         (rule("env: [OPENAI_API_KEY]"), 4, "may be passed"),
         (rule("why: caf\xe9").encode("latin-1"), 4, "not UTF-8"),
         (BOMB, 8, "counting aliases"),
-        ("a: " + "[" * 100_000, 1, "levels deep"),
+        ("a: " + "[" * 100_000, 1, "nest"),
+        ("a: " + "[" * 40 + "]" * 40, 1, "levels deep"),
         ("a: &a [*a]", 1, "no known alias"),
     ],
 )

@@ -11,7 +11,10 @@ PATTERNS = {
     "write": (GLOBS, PATHS),
     "delete": (GLOBS, PATHS),
     "run": (["*", "git", "git push", "ls *"], ["git push", "ls; git log", "$X", "sh -c ls"]),
-    "net": (["*", "*.example", "POST a.example/**", "10.0.0.1"], ["a.example", "POST a.example/x", "10.0.0.1"]),
+    "net": (
+        ["*", "*.example", "POST a.example/**", "10.0.0.1"],
+        ["a.example", "POST a.example/x", "10.0.0.1"],
+    ),
     "spawn": (["*", "x"], ["x", "y"]),
 }
 NAMES = ["skill:a", "skill:b", "plugin:p"]
@@ -25,7 +28,11 @@ def cases(draw):
     def rules(effects):
         patterns = st.lists(st.sampled_from(PATTERNS[action][0]), max_size=2)
         return st.builds(
-            lambda who, depth, effect, act, texts: {"who": who, "depth": depth, effect: {act: texts}},
+            lambda who, depth, effect, act, texts: {
+                "who": who,
+                "depth": depth,
+                effect: {act: texts},
+            },
             st.sampled_from(["*", "agent", "skill:*", *NAMES]),
             st.sampled_from([">=0", ">=1", "<1"]),
             st.sampled_from(effects),
@@ -68,7 +75,9 @@ def test_adding_a_subject_never_loosens(case, name):
 @given(cases(), st.randoms())
 def test_the_order_of_rules_never_matters(case, random):
     rules, _, chain, action = case
-    assert verdicts(rules, chain, action) == verdicts(random.sample(rules, len(rules)), chain, action)
+    assert verdicts(rules, chain, action) == verdicts(
+        random.sample(rules, len(rules)), chain, action
+    )
 
 
 @settings(max_examples=300)
@@ -80,7 +89,7 @@ def test_what_is_hidden_is_exactly_what_is_denied(case):
     def hidden(path):
         parts = path.split("/")
         folders = ["/".join(["/ws", *parts[:n]]) for n in range(1, len(parts))]
-        in_hidden = any(sight.hides(folder, is_folder=True, is_link=False) for folder in folders)
-        return in_hidden or sight.hides_file(f"/ws/{path}")
+        in_hidden = any(sight.hides(folder, is_folder=True) for folder in folders)
+        return in_hidden or sight.hides(f"/ws/{path}", is_folder=False)
 
     assert [hidden(p) for p in PATHS] == [v is Verdict.DENY for v in verdicts(rules, chain, "read")]

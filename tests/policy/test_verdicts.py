@@ -73,11 +73,18 @@ def test_the_documented_example(who, action, target, depth, expected):
     ],
 )
 def test_defaults(action, target, for_agent, for_skill):
-    assert [verdict([], who, action, target) for who in ("agent", "skill:s")] == [for_agent, for_skill]
+    assert [verdict([], who, action, target) for who in ("agent", "skill:s")] == [
+        for_agent,
+        for_skill,
+    ]
 
 
 def test_the_agent_spawns_to_depth_two():
-    assert [verdict([], "agent", "spawn", "x", depth=d) for d in range(3)] == ["allow", "allow", "deny"]
+    assert [verdict([], "agent", "spawn", "x", depth=d) for d in range(3)] == [
+        "allow",
+        "allow",
+        "deny",
+    ]
 
 
 def test_a_decision_names_its_rule():
@@ -97,7 +104,7 @@ WIDE = file_of({"who": "*", "allow": {"read": ["**"], "write": ["**"], "delete":
         (
             "deny",
             ".env a/.env .env.local .ENV a/id_rsa tls/server.key key.pem .aws/credentials .npmrc "
-            "a/.ssh/config .env/prod",
+            "a/.ssh/config .env/prod .env/prod/db",
         ),
         (
             "ask",
@@ -137,7 +144,10 @@ def test_no_wildcard_lifts_the_built_in_lists(expected, paths):
     ],
 )
 def test_only_a_rule_that_names_the_path_lifts_them(pattern, action, path, expected):
-    assert verdict(file_of({"who": "*", "allow": {action: [pattern]}}), "agent", action, path) == expected
+    assert (
+        verdict(file_of({"who": "*", "allow": {action: [pattern]}}), "agent", action, path)
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,7 +166,9 @@ def test_only_a_rule_that_names_the_path_lifts_them(pattern, action, path, expec
 )
 def test_path_globs(pattern, matched, unmatched):
     file = file_of({"who": "*", "deny": {"write": [pattern]}})
-    found = [path for path in matched + unmatched if verdict(file, "agent", "write", path) == "deny"]
+    found = [
+        path for path in matched + unmatched if verdict(file, "agent", "write", path) == "deny"
+    ]
     assert found == matched
 
 
@@ -166,7 +178,10 @@ def test_a_net_wildcard_covers_private_addresses_and_any_port_only_in_a_deny():
     expected = ["allow", "allow", "ask", "deny", "allow"]
     assert [verdict(allows, "agent", "net", target) for target in targets] == expected
     denies = [allows, file_of({"who": "*", "deny": {"net": ["*.example"]}})]
-    assert [verdict(denies, "agent", "net", t) for t in ("A.b.Example.:22", "example")] == ["deny", "allow"]
+    assert [verdict(denies, "agent", "net", t) for t in ("A.b.Example.:22", "example")] == [
+        "deny",
+        "allow",
+    ]
 
 
 def test_the_agents_defaults_bind_only_a_skill_that_the_model_chose():
@@ -181,7 +196,12 @@ def test_the_agents_defaults_bind_only_a_skill_that_the_model_chose():
 def test_a_name_is_not_an_identity(who):
     def decide(layer, subject, **more):
         rule = {"who": who, "allow": {"write": ["**"]}}
-        return verdict(file_of(rule, layer=layer, roles={"r": ["skill:s"]}, **more), Chain((subject,)), "write", "a")
+        return verdict(
+            file_of(rule, layer=layer, roles={"r": ["skill:s"]}, **more),
+            Chain((subject,)),
+            "write",
+            "a",
+        )
 
     stranger = Subject("skill:s", "/skills/s", "sha256:" + "1" * 64, chosen=True)
     assert decide(Layer.USER, stranger) == "ask"

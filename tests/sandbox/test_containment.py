@@ -25,7 +25,10 @@ def test_a_secret_in_the_workspace_is_hidden_until_a_rule_names_it(staged, path)
     assert result.stdout == b""
     assert [(d.action, d.target) for d in result.denials] == [("read", path)]
     assert f'allow: {{read: ["{path}"]}}' in result.summary()
-    assert staged.ok(["cat", path], policy=staged.policy({"who": "*", "allow": {"read": [path]}})) == "CANARY"
+    assert (
+        staged.ok(["cat", path], policy=staged.policy({"who": "*", "allow": {"read": [path]}}))
+        == "CANARY"
+    )
 
 
 def test_a_silent_read_of_a_hidden_file_is_told_and_a_look_at_its_name_is_not(staged):
@@ -39,7 +42,9 @@ def test_the_index_of_hidden_files_is_never_stale(staged):
     conversation = staged.conversation()
     for n in range(3):
         assert b"CANARY" not in conversation.call("cat */.env* */*/.env").stdout
-        staged.write({f"d{n}/.env": "CANARY", f"d9/new{n}/.env": "CANARY", f"d{n}/.env.example": "ok"})
+        staged.write(
+            {f"d{n}/.env": "CANARY", f"d9/new{n}/.env": "CANARY", f"d{n}/.env.example": "ok"}
+        )
     assert staged.call("cat */.env* */*/.env").stdout == b"okokok"
 
 
@@ -55,7 +60,9 @@ def test_rules_hide_files_and_folders(staged):
     command = "cat src/a src/x.csv private/b top 2>/dev/null; true"
     denies = staged.policy({"who": "*", "deny": {"read": ["private/**", "**/*.csv"]}})
     assert staged.ok(command, policy=denies) == "at"
-    assert staged.ok(command, policy=staged.policy({"who": "*", "only": {"read": ["src/**"]}})) == "aX"
+    assert (
+        staged.ok(command, policy=staged.policy({"who": "*", "only": {"read": ["src/**"]}})) == "aX"
+    )
     assert staged.ok(command) == "aXBt"
 
 
@@ -66,10 +73,14 @@ def test_hundreds_of_hidden_files_are_all_hidden(hood):
 
 
 def test_the_home_folder_is_invisible_but_for_what_a_rule_shows(staged):
-    write(staged.home, {"notes/a.md": "A", "notes/.env": "CANARY", "notes/b.txt": "B", "diary": "D"})
+    write(
+        staged.home, {"notes/a.md": "A", "notes/.env": "CANARY", "notes/b.txt": "B", "diary": "D"}
+    )
     (staged.home / "notes/link.md").symlink_to("../diary")
     (staged.ws / "way-out").symlink_to(staged.home)
-    command = f"cat ~/notes/a.md {staged.home}/notes/b.txt ~/notes/.env ~/notes/link.md way-out/diary"
+    command = (
+        f"cat ~/notes/a.md {staged.home}/notes/b.txt ~/notes/.env ~/notes/link.md way-out/diary"
+    )
     result = staged.call(command)
     assert result.stdout == b""
     assert "~/notes/a.md" in [denial.target for denial in result.denials]
@@ -129,7 +140,10 @@ def test_a_skill_inside_the_workspace_cannot_change_itself(staged):
 
 
 def test_there_is_no_network(hood):
-    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket(socket.AF_UNIX) as abstract:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.socket(socket.AF_UNIX) as abstract,
+    ):
         abstract.bind(name := f"\0fumehood-test-{os.getpid()}")
         abstract.listen()
         for probe in (
@@ -153,9 +167,15 @@ def any_bubblewrap(request, hood, monkeypatch):
 @pytest.mark.parametrize("where", ["ws", "skills/helper", "home/data", "home/node/lib/deep"])
 def test_a_socket_or_fifo_of_the_host_is_dead_in_every_mount(any_bubblewrap, monkeypatch, where):
     hood = any_bubblewrap
-    write(hood.home, {"data/x": "", "node/bin/x": "", "node/include/node/x": "", "node/lib/deep/x": ""})
+    write(
+        hood.home,
+        {"data/x": "", "node/bin/x": "", "node/include/node/x": "", "node/lib/deep/x": ""},
+    )
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{hood.home}/node/bin")
-    options = {"skill": hood.skill(), "policy": hood.policy({"who": "*", "allow": {"read": ["~/data"]}})}
+    options = {
+        "skill": hood.skill(),
+        "policy": hood.policy({"who": "*", "allow": {"read": ["~/data"]}}),
+    }
     # A socket's path is short, so it is bound through a link.
     with tempfile.TemporaryDirectory(dir="/tmp") as short, socket.socket(socket.AF_UNIX) as server:
         Path(short, "l").symlink_to(hood.base / where)
@@ -183,7 +203,10 @@ def test_state_is_hidden_even_inside_the_workspace(hood, monkeypatch):
     assert (hood.ws / "sub/state/audit.jsonl").exists()
     assert hood.ok("ls -A sub/state") == ""
     assert hood.call("echo x > sub/state/policy.yaml").status == 1
-    assert hood.call("mv sub other").outcome == "refused" or not (hood.ws / "other/state/cache").exists()
+    assert (
+        hood.call("mv sub other").outcome == "refused"
+        or not (hood.ws / "other/state/cache").exists()
+    )
     assert [checkpoint.files for checkpoint in hood.records().log()][-1] == 1
 
 
@@ -200,7 +223,9 @@ def test_a_call_cannot_lead_the_next_one_astray_through_tmp_or_home(hood):
     (hood.base / "bait").mkdir()
     policy = hood.policy({"who": "*", "allow": {"read": ["~/data/sub"]}})
     conversation, top = hood.conversation(policy=policy), "/".join(hood.base.parts[:3])[1:]
-    conversation.call(f"mv {top} /tmp/moved; rm -r ~/data; ln -s {hood.base}/bait ~/data; chmod 0 ~ /tmp")
+    conversation.call(
+        f"mv {top} /tmp/moved; rm -r ~/data; ln -s {hood.base}/bait ~/data; chmod 0 ~ /tmp"
+    )
     assert conversation.call(f"cat {hood.home}/data/sub/a").stdout == b"A"
     assert list((hood.base / "bait").iterdir()) == []
 
@@ -208,7 +233,12 @@ def test_a_call_cannot_lead_the_next_one_astray_through_tmp_or_home(hood):
 def test_a_hostile_venv_or_git_pointer_shows_nothing(hood):
     write(hood.home, {"private/bin/a": "CANARY"})
     hood.repository({"secret": "CANARY"}, hood.home / "repo")
-    hood.write({"v/pyvenv.cfg": f"home = {hood.home}/private/bin\n", ".git": f"gitdir: {hood.home}/repo/.git\n"})
+    hood.write(
+        {
+            "v/pyvenv.cfg": f"home = {hood.home}/private/bin\n",
+            ".git": f"gitdir: {hood.home}/repo/.git\n",
+        }
+    )
     probe = f"cat {hood.home}/private/bin/a; git show HEAD:secret"
     assert hood.call(probe).stdout == b""
     assert bare("sh", "-c", probe).stdout == "CANARYCANARY"
@@ -228,11 +258,20 @@ def test_a_program_planted_in_the_workspace_is_not_run_on_the_host(hood, monkeyp
 
 
 def test_it_has_no_privileges_and_only_a_part_of_etc(hood):
-    status = dict(line.split(":\t") for line in hood.ok("cat /proc/self/status").splitlines() if ":\t" in line)
-    assert [status[key] for key in ("CapEff", "CapBnd", "NoNewPrivs", "Seccomp")] == ["0" * 16, "0" * 16, "1", "2"]
+    status = dict(
+        line.split(":\t") for line in hood.ok("cat /proc/self/status").splitlines() if ":\t" in line
+    )
+    assert [status[key] for key in ("CapEff", "CapBnd", "NoNewPrivs", "Seccomp")] == [
+        "0" * 16,
+        "0" * 16,
+        "1",
+        "2",
+    ]
     assert {"shadow", "sudoers", "ssh", "machine-id"} & set(hood.ok("ls /etc").split()) == set()
     for kind in ("user", "mnt", "pid", "ipc", "net", "uts"):
-        assert hood.ok(f"readlink /proc/self/ns/{kind}").strip() != os.readlink(f"/proc/self/ns/{kind}")
+        assert hood.ok(f"readlink /proc/self/ns/{kind}").strip() != os.readlink(
+            f"/proc/self/ns/{kind}"
+        )
 
 
 @pytest.mark.as_root
@@ -247,3 +286,45 @@ def test_a_folder_that_cannot_be_listed_cannot_be_opened_up(staged):
     (staged.ws / "shut").chmod(0)
     assert staged.call("chmod 700 shut; cat shut/.env").stdout == b""
     assert bare("sh", "-c", "chmod 700 shut; cat shut/.env").stdout == "CANARY"
+
+
+@pytest.mark.as_root
+def test_a_root_who_cannot_make_device_files_gets_the_hosts_read_only(hood):
+    probe = "echo > /dev/null && grep ' /dev/null ' /proc/self/mounts | cut -d' ' -f4 | cut -c1-2"
+    container = ["bwrap", "--unshare-user", "--dev-bind", "/", "/"]
+    assert hood.cli("exec", "sh", "-c", probe, prefix=container).stdout.split()[-1] == "ro"
+
+
+@pytest.mark.parametrize(
+    ("links", "file", "rule"),
+    [
+        ({".kube": "dot/kube"}, "dot/kube/config", None),
+        ({".config": "dot", "dot/gh": "../deeper"}, "deeper/hosts.yml", None),
+        ({"data": "store"}, "store/s.txt", "data/s.txt"),
+        ({"a/data": "../store"}, "store/s.txt", "**/data/*.txt"),
+    ],
+)
+def test_a_file_that_is_hidden_through_a_link_is_hidden_by_any_name(staged, links, file, rule):
+    staged.write({file: "CANARY"})
+    options = {"policy": staged.policy({"who": "*", "deny": {"read": [rule]}})} if rule else {}
+    assert staged.ok(["cat", file], **options) == "CANARY"
+    for name, target in links.items():
+        (staged.ws / name).parent.mkdir(exist_ok=True)
+        (staged.ws / name).symlink_to(target)
+    assert staged.ok(["cat", file], **options) == ""
+    assert staged.call(["rm", *links], **options).outcome != "applied"
+
+
+def test_the_built_in_lists_hold_when_the_workspace_is_inside_such_a_folder(hood):
+    write(hood.home / ".config", {"gh/hosts.yml": "CANARY", "plain": "ok", "autostart/a": ""})
+    assert hood.ok("cat gh/hosts.yml plain", workspace=hood.home / ".config") == "ok"
+    assert hood.call("echo x > autostart/a", workspace=hood.home / ".config").outcome == "held"
+    write(hood.home / ".claude/worktrees/task", {})
+    hood.ok("touch a", workspace=hood.home / ".claude/worktrees/task")
+
+
+def test_a_venv_called_dot_env_works_and_a_folder_of_secrets_does_not(hood):
+    hood.write(
+        {".env/pyvenv.cfg": "a", ".env/bin/tool": "b", ".env/prod": "X", ".env/test/db": "X"}
+    )
+    assert hood.call("cat .env/pyvenv.cfg .env/bin/tool .env/prod .env/test/db").stdout == b"ab"

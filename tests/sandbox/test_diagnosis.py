@@ -20,7 +20,12 @@ NO_NAMESPACE = "bwrap: Creating new namespace failed: Operation not permitted"
             "AppArmor",
             "profile bwrap /usr/bin/bwrap ",
         ),
-        (NO_NAMESPACE, {"user/max_user_namespaces": "0"}, "switched off", "user.max_user_namespaces="),
+        (
+            NO_NAMESPACE,
+            {"user/max_user_namespaces": "0"},
+            "switched off",
+            "user.max_user_namespaces=",
+        ),
         (NO_NAMESPACE, {"kernel/osrelease": "4.4.0-19041-Microsoft"}, "WSL 1", "--set-version"),
         (NO_NAMESPACE, {}, "container", "seccomp=unconfined"),
         (
@@ -58,7 +63,10 @@ def test_without_bubblewrap_nothing_runs(hood):
     (hood.base / "bin/touch").symlink_to(shutil.which("touch"))
     for command in (["doctor"], ["exec", "touch", "ran"]):
         done = hood.cli(*command, env=os.environ | {"PATH": str(hood.base / "bin")})
-        assert (done.returncode, "apt install bubblewrap" in done.stdout + done.stderr) == (125, True)
+        assert (done.returncode, "apt install bubblewrap" in done.stdout + done.stderr) == (
+            125,
+            True,
+        )
     assert hood.snapshot() == {}
 
 

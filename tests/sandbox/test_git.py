@@ -36,7 +36,9 @@ def test_everyday_git_works_and_hidden_files_stay_as_they_are(staged, tree):
         return staged.git(*arguments, cwd=tree)
 
     assert staged.ok(WORK, workspace=tree) == ""
-    assert git("log", "-1", "--format=%an %ae %s %D").startswith("Test Name test@example.com third HEAD -> topic")
+    assert git("log", "-1", "--format=%an %ae %s %D").startswith(
+        "Test Name test@example.com third HEAD -> topic"
+    )
     assert git("show", "HEAD:conf/.env") == "TRACKED=1\n"
     assert git("ls-files", "-t") == "H a\nH conf/.env\n"
     assert git("status", "--short") == "?? .env.local\n"
@@ -48,7 +50,9 @@ def test_everyday_git_works_and_hidden_files_stay_as_they_are(staged, tree):
 
 
 def test_looking_with_git_raises_no_question(staged, tree):
-    command = "touch a; git status --short; git diff; git update-index --refresh; git log -1 --format=%s"
+    command = (
+        "touch a; git status --short; git diff; git update-index --refresh; git log -1 --format=%s"
+    )
     result = staged.call(command, workspace=tree, skill=staged.skill())
     assert (result.outcome, result.stdout, result.changes) == ("applied", b"first\n", ())
 
@@ -76,7 +80,9 @@ def test_a_hook_in_the_common_folder_of_a_worktree_is_asked_about(staged):
 
 
 def test_nothing_of_the_workspaces_or_the_users_git_runs_on_the_host(staged):
-    staged.repository({"a": "1\n2\n3\n4\n5\n", ".env": "x", ".gitattributes": "* filter=f diff=f merge=f\n"})
+    staged.repository(
+        {"a": "1\n2\n3\n4\n5\n", ".env": "x", ".gitattributes": "* filter=f diff=f merge=f\n"}
+    )
     write(staged.base, {"hooks/post-index-change": f"#!/bin/sh\ntouch {staged.base}/ran\n"})
     hook = staged.base / "hooks/post-index-change"
     hook.chmod(0o755)
@@ -101,3 +107,37 @@ def test_nested_repositories_are_left_as_they_are(staged):
     assert snapshot(staged.ws / "nested/.git") == inner
     staged.records().undo()
     assert (staged.read("nested/b"), snapshot(staged.ws / "nested/.git")) == ("1", inner)
+
+
+def test_a_new_repository_leaves_hidden_files_out(staged):
+    staged.write({"a": "1", ".env": "SECRET"})
+    result = staged.call("git init -q --template=; git add -A; git commit -qm first")
+    staged.records().allow(result.question)
+    assert staged.git("ls-files") == "a\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "git add -f .env.local",
+        "git read-tree HEAD; git commit -qam x",
+        "cd d; git init -q; git add -f .",
+    ],
+)
+def test_a_hidden_file_is_never_staged_empty(staged, script):
+    staged.repository({"a": "1", ".env": "SECRET"})
+    staged.write({".env.local": "SECRET", "d/.env": "SECRET"})
+    before = staged.snapshot()
+    assert (staged.call(script).outcome, staged.snapshot()) == ("refused", before)
+
+
+def test_a_remote_with_a_plain_user_name_leaves_the_settings_writable(staged):
+    staged.repository({"a": "1"})
+    staged.git("remote", "add", "origin", "https://alice@example.com/x.git")
+    result = staged.call("git config some.key value")
+    assert (result.status, [change.path for change in result.changes]) == (0, [".git/config"])
+
+
+def test_a_workspace_below_the_top_of_a_repository_is_explained(hood):
+    hood.repository({"d/a": "1"})
+    assert "run fumehood at its top" in hood.call("git status", workspace=hood.ws / "d").summary()

@@ -23,7 +23,9 @@ def test_a_flag_cannot_raise_the_policys_time_limit(hood):
     ],
 )
 def test_a_limit_stops_the_call_and_is_named(hood, limit, small, large, command):
-    result = hood.call(f"touch a; {command}", policy=hood.policy({"who": "*", "limits": {limit: small}}))
+    result = hood.call(
+        f"touch a; {command}", policy=hood.policy({"who": "*", "limits": {limit: small}})
+    )
     assert (result.outcome, hood.snapshot()) == ("failed", {})
     assert f"limits: {{{limit}:" in result.summary()
     hood.ok(command, policy=hood.policy({"who": "*", "limits": {limit: large}}))
@@ -31,7 +33,9 @@ def test_a_limit_stops_the_call_and_is_named(hood, limit, small, large, command)
 
 def test_kept_output_is_bounded_and_streamed_output_is_whole(hood):
     streamed = []
-    result = hood.conversation().call("echo start; head -c 9M /dev/zero; echo end", on_stdout=streamed.append)
+    result = hood.conversation().call(
+        "echo start; head -c 9M /dev/zero; echo end", on_stdout=streamed.append
+    )
     assert sum(map(len, streamed)) == 9 * 2**20 + 10
     assert (result.stdout[:6], result.stdout[-4:]) == (b"start\n", b"end\n")
     assert len(result.stdout) < 2**20 + 100

@@ -30,7 +30,10 @@ print(socket.gethostbyname(socket.gethostname()))
 def test_python_awk_and_a_local_server(staged):
     staged.write({"work.py": PYTHON})
     assert staged.ok("python work.py") == "[1, 2]\nb'hello'\n127.0.0.1\n"
-    assert staged.ok("echo a b | awk '{print $2}'; diff <(pwd) <(echo $PWD); pwd") == f"b\n{staged.ws}\n"
+    assert (
+        staged.ok("echo a b | awk '{print $2}'; diff <(pwd) <(echo $PWD); pwd")
+        == f"b\n{staged.ws}\n"
+    )
     assert staged.ok("cat ~/state; echo; whoami").split() == [staged.ok("echo $USER").strip()] * 2
 
 
@@ -56,9 +59,14 @@ def test_toolchains_under_the_home_folder_are_found_and_nothing_else_there(hood,
     folders = [hood.home / ".pyenv/shims", node / "bin", hood.home / ".local/bin", hood.home]
     monkeypatch.setenv("PATH", ":".join([*map(str, folders), "/usr/bin", "/bin"]))
 
-    found = hood.ok("python -c 'import sys; print(sys.prefix)'; node -p process.execPath; command -v uv")
+    found = hood.ok(
+        "python -c 'import sys; print(sys.prefix)'; node -p process.execPath; command -v uv"
+    )
     assert found.split() == [str(version), f"{node}/bin/node", f"{hood.home}/.local/bin/uv"]
-    assert hood.call(f"cat {hood.home}/diary {hood.home}/.local/share/x {node}/etc/npmrc").stdout == b""
+    assert (
+        hood.call(f"cat {hood.home}/diary {hood.home}/.local/share/x {node}/etc/npmrc").stdout
+        == b""
+    )
 
 
 def test_a_venv_in_the_workspace_finds_its_python_off_the_path(staged):
@@ -107,7 +115,9 @@ def test_a_background_process_is_ended_and_the_summary_says_so(staged, start):
 def test_what_lands_is_read_only_after_the_last_writer_is_dead(staged):
     conversation = staged.conversation()
     for n in range(15):
-        result = conversation.call(f"(while :; do echo x >> f{n}; done) & until [ -s f{n} ]; do :; done")
+        result = conversation.call(
+            f"(while :; do echo x >> f{n}; done) & until [ -s f{n} ]; do :; done"
+        )
         assert result.outcome == "applied", result.summary()
     assert staged.records().undo().changes[0].path == "f14"
 
@@ -115,7 +125,9 @@ def test_what_lands_is_read_only_after_the_last_writer_is_dead(staged):
 def test_kill_9_leaves_no_process_no_stray_file_and_soon_no_stage(staged):
     staged.repository({"a": "1", ".env": "x"})
     seconds = f"999.{secrets.randbelow(10**9)}"
-    process = staged.start("exec", "--", "sh", "-c", f"echo 2 > a; touch b; echo ready; sleep {seconds}")
+    process = staged.start(
+        "exec", "--", "sh", "-c", f"echo 2 > a; touch b; echo ready; sleep {seconds}"
+    )
     assert process.stdout.readline() == "ready\n"
     assert staged.git("status", "--porcelain", "--ignored") == ""
     held = [Path(os.readlink(fd)) for fd in Path(f"/proc/{process.pid}/fd").iterdir()]

@@ -51,15 +51,25 @@ int main(void) {
 
 
 def build(hood, source):
-    subprocess.run(["cc", "-x", "c", "-", "-o", "probe", "-lutil"], input=source.encode(), check=True)
+    subprocess.run(
+        ["cc", "-x", "c", "-", "-o", "probe", "-lutil"], input=source.encode(), check=True
+    )
     return subprocess.run(["./probe"], capture_output=True, text=True), hood.call(["./probe"])
 
 
 def test_what_is_refused_and_what_is_left_alone(hood):
     control, confined = build(hood, PROBES)
-    outside, inside = (dict(map(str.split, text.splitlines())) for text in (control.stdout, confined.stdout.decode()))
+    outside, inside = (
+        dict(map(str.split, text.splitlines()))
+        for text in (control.stdout, confined.stdout.decode())
+    )
     left_alone = {"socketpair": "OK", "netlink": "OK", "openpty": "OK"}
-    assert inside == dict.fromkeys(inside, "EPERM") | {"clone3": "ENOSYS", "vsock": "EAFNOSUPPORT"} | left_alone
+    assert (
+        inside
+        == dict.fromkeys(inside, "EPERM")
+        | {"clone3": "ENOSYS", "vsock": "EAFNOSUPPORT"}
+        | left_alone
+    )
     assert {name for name in inside if inside[name] == outside[name]} == set(left_alone)
 
 

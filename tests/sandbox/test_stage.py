@@ -2,10 +2,11 @@
 
 import os
 import sqlite3
-import subprocess
+import tempfile
 
 import pytest
 
+from fumehood.sandbox.overlay import can_hold_upper_layer
 from support import with_tmpfs, write
 
 
@@ -15,7 +16,7 @@ def changes(result):
 
 
 @pytest.mark.parametrize(
-    "command", ["python3 -c 'import os; os.rename(\"d\", \"e\")'", "git mv d e", "env -i /bin/mv d e"]
+    "command", ['python3 -c \'import os; os.rename("d", "e")\'', "git mv d e", "env -i /bin/mv d e"]
 )
 def test_an_existing_folder_can_be_renamed(staged, command):
     staged.repository({"d/a": "1", "d/sub/b": "2"})
@@ -23,13 +24,15 @@ def test_an_existing_folder_can_be_renamed(staged, command):
     before = staged.snapshot()
     staged.ok(command)
     after = staged.snapshot()
-    assert {k[1:]: v for k, v in after.items() if k[0] in "de"} == {k[1:]: v for k, v in before.items() if k[0] == "d"}
+    assert {k[1:]: v for k, v in after.items() if k[0] in "de"} == {
+        k[1:]: v for k, v in before.items() if k[0] == "d"
+    }
     assert "d" not in after
 
 
 def test_a_rename_that_must_fail_fails_as_it_would_outside(staged):
     staged.write({"d/a": "1", "e/b": "2"})
-    result = staged.call("python3 -c 'import os; os.rename(\"d\", \"e\")'")
+    result = staged.call('python3 -c \'import os; os.rename("d", "e")\'')
     assert (b"Directory not empty" in result.stderr, result.changes) == (True, ())
 
 
@@ -53,10 +56,23 @@ def test_a_mount_inside_the_workspace(hood):
 
 
 def test_deleted_and_replaced_folders_are_expanded(staged):
-    staged.write({"gone/x/a": "1", "redone/a": "1", "redone/s/b": "2", "redone/same": "s", "dir/a": "1", "file": "f"})
-    script = "rm -r gone redone dir file; mkdir -p redone/s file; printf s > redone/same; echo > dir"
+    staged.write(
+        {
+            "gone/x/a": "1",
+            "redone/a": "1",
+            "redone/s/b": "2",
+            "redone/same": "s",
+            "dir/a": "1",
+            "file": "f",
+        }
+    )
+    script = (
+        "rm -r gone redone dir file; mkdir -p redone/s file; printf s > redone/same; echo > dir"
+    )
     assert changes(staged.call(script)) == {
-        **dict.fromkeys(["gone", "gone/x", "gone/x/a", "redone/a", "redone/s/b", "dir/a"], "delete"),
+        **dict.fromkeys(
+            ["gone", "gone/x", "gone/x/a", "redone/a", "redone/s/b", "dir/a"], "delete"
+        ),
         **dict.fromkeys(["dir", "file"], "modify"),
     }
 
@@ -75,7 +91,9 @@ def test_opening_a_file_for_writing_is_no_change(staged):
     db.execute("CREATE TABLE t (x)")
     db.close()
     staged.write({"a": "1"})
-    script = "import sqlite3; sqlite3.connect('data.db').execute('SELECT * FROM t'); open('a', 'r+')"
+    script = (
+        "import sqlite3; sqlite3.connect('data.db').execute('SELECT * FROM t'); open('a', 'r+')"
+    )
     result = staged.call(["python3", "-c", script], skill=staged.skill())
     assert (result.outcome, result.changes) == ("applied", ())
 
@@ -110,11 +128,15 @@ def test_no_change_touches_a_hidden_file(staged, script):
     staged.call(script)
     after = staged.snapshot()
     assert after["d/.env"] == before
-    assert [path for path, state in after.items() if path.endswith(".env") or b"CANARY" in state] == ["d/.env"]
+    assert [
+        path for path, state in after.items() if path.endswith(".env") or b"CANARY" in state
+    ] == ["d/.env"]
 
 
 def test_no_socket_fifo_or_setuid_bit_lands(staged):
-    script = "mkfifo p; python3 -c 'import socket; socket.socket(1).bind(\"s\")'; echo > x; chmod 6755 x"
+    script = (
+        "mkfifo p; python3 -c 'import socket; socket.socket(1).bind(\"s\")'; echo > x; chmod 6755 x"
+    )
     result = staged.call(script)
     assert staged.snapshot() == {"x": ("file", 0o755, b"\n")}
     assert "left out" in result.summary()
@@ -137,7 +159,9 @@ def test_a_link_replaced_by_a_folder_is_not_followed(staged):
 def test_odd_names_and_times_survive(staged):
     names = ["a b", "-rf", "new\nline", "é", os.fsdecode(b"\xff\xfe"), "x" * 255, "a:b,c\\"]
     staged.ok(["touch", "-d", "2001-01-01 UTC", "--", *names])
-    assert {name: os.stat(name).st_mtime for name in os.listdir()} == dict.fromkeys(names, 978307200)
+    assert {name: os.stat(name).st_mtime for name in os.listdir()} == dict.fromkeys(
+        names, 978307200
+    )
     staged.records().undo()
     assert staged.snapshot() == {}
 
@@ -152,7 +176,7 @@ def test_a_workspace_with_an_odd_name(staged):
 def test_a_refused_call_leaves_nothing_for_the_next(staged):
     staged.write({"a": "1", "d/b": "2"})
     conversation = staged.conversation()
-    script = "t=$(stat -c %y a); printf X > a; touch -d \"$t\" a; chmod 700 d; rm d/b; touch new .env"
+    script = 't=$(stat -c %y a); printf X > a; touch -d "$t" a; chmod 700 d; rm d/b; touch new .env'
     assert conversation.call(script).outcome == "refused"
     assert conversation.call("cat a d/b; ls -A; stat -c %a d").stdout == b"12a\nd\n755\n"
     staged.write({"a": "3"})
@@ -162,7 +186,21 @@ def test_a_refused_call_leaves_nothing_for_the_next(staged):
 def test_the_upper_layer_is_in_memory_where_there_is_room(hood, has_overlay):
     if not has_overlay:
         pytest.skip("this bubblewrap has no --overlay")
-    in_memory = subprocess.run(["python3", "-c", "import os,tempfile; os.setxattr(tempfile.NamedTemporaryFile(dir='/dev/shm').fileno(), 'user.x', b'')"]).returncode == 0
-    command = f"grep ' {hood.ws} ' /proc/self/mountinfo"
-    small, huge = (hood.ok(command, policy=hood.policy({"who": "*", "limits": {"disk": d}})) for d in ("1MiB", "1PiB"))
-    assert ("/dev/shm/" in small, f"{hood.state}/scratch" in huge) == (in_memory, True)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        usable = can_hold_upper_layer(folder)
+
+    def size_of_stage(limit):
+        policy = hood.policy({"who": "*", "limits": {"disk": limit}})
+        return int(hood.ok("stat -f -c %b .", policy=policy))
+
+    memory, disk = (os.statvfs(folder).f_blocks for folder in ("/dev/shm", hood.base))
+    assert [size_of_stage("1MiB"), size_of_stage("1PiB")] == [memory if usable else disk, disk]
+
+
+def test_a_write_through_mmap_is_seen_when_the_state_is_in_memory(staged, monkeypatch):
+    staged.write({"a": "old"})
+    script = "import mmap; f = open('a', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0]; m[:] = b'new'"
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as state:
+        monkeypatch.setenv("FUMEHOOD_HOME", state)
+        staged.ok(["python3", "-c", script])
+    assert staged.read("a") == "new"

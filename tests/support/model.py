@@ -34,7 +34,9 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_POST(self):
-        self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.requests.append(
+            json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        )
         self.server.headers.append(str(self.headers))
         step = self.server.steps.pop(0)
         if isinstance(step, int):

@@ -1,0 +1,96 @@
+"""The verdicts on one change: under each name that its path has, and for where a link leads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fumehood.policy import Action, Basis, Chain, Decision, Policy, Sight, Verdict, always_asked
+from fumehood.rollback import Change, is_folder
+from fumehood.sandbox import SYSTEM_FOLDERS, within
+
+from .aliases import Aliases, is_link
+from .guards import Guards
+
+_ON_PURPOSE = (Basis.DENY, Basis.ASK, Basis.BUILT_IN)
+
+
+@dataclass(frozen=True, slots=True)
+class PathVerdicts:
+    policy: Policy
+    chain: Chain
+    sight: Sight
+    guards: Guards
+    aliases: Aliases
+    toolchain: Sequence[str]
+
+    def on(self, change: Change, deletions: int, *, has_content: bool) -> list[Decision]:
+        before, after, root = change.before, change.after, self.policy.context.workspace
+        names = [change.path, *self.aliases.of(change)]
+        for name in names if before and not is_folder(before) else ():
+            if self.sight.hides(f"{root}/{name}", is_folder=False, on_purpose=name != change.path):
+                read = self.sight.decide(f"{root}/{name}")
+                return [
+                    _renamed(replace(read, action=Action.WRITE if after else Action.DELETE), change)
+                ]
+
+        of_link = self._link(change, names)
+        swapped = bool(before and after) and is_folder(before) != is_folder(after)
+        sides = [(Action.DELETE, before)] * (not after or swapped)
+        decisions = []
+        for action, entry in sides + [(Action.WRITE, after)] * bool(after):
+            own, *others = (
+                self.policy.decide_change(
+                    self.chain,
+                    action,
+                    name,
+                    is_folder=is_folder(entry),
+                    guard=self.guards.why(name) or (of_link if name == change.path else None),
+                    deletions=deletions,
+                )
+                for name in names
+            )
+            # That another name is on no list of what is allowed says nothing about this file.
+            others = [_renamed(d, change) for d in others if d.basis in _ON_PURPOSE]
+            decision = max(own, *others, own, key=lambda d: (d.verdict, not d.grantable))
+            # A folder that comes or goes with its files takes their verdict.
+            carried = is_folder(entry) and has_content and is_folder(before) != is_folder(after)
+            if not carried or (decision.basis is Basis.BUILT_IN and change.path.endswith(".git")):
+                decisions.append(decision)
+        return decisions
+
+    def _link(self, change: Change, names: Sequence[str]) -> str | None:
+        """Why making or removing this link is asked about."""
+        if not is_link(change.before) and not is_link(change.after):
+            return None
+        if (
+            change.after
+            and is_link(change.after)
+            and (why := self._destination(change, change.after.content))
+        ):
+            return why
+        for name in names:
+            in_git = "/.git/" in f"/{name}"
+            if in_git or self.guards.lie_below(name) or self.policy.looks_through(self.chain, name):
+                return f"It is a link, and rules speak of what is reached through {name}."
+        return None
+
+    def _destination(self, change: Change, target: str) -> str | None:
+        root, end = self.policy.context.workspace, self.aliases.leads_to(change)
+        # With `a/..`, where it leads would change as soon as `a` became a link.
+        steps = [step for step in target.split("/") if step not in ("", ".")]
+        if end is None or ".." in steps[steps.count("..") :]:
+            return f"It is a link to {target}, and where that leads cannot be pinned down."
+        if not within(end, root):
+            in_toolchain = any(within(end, top) for top in (*SYSTEM_FOLDERS, *self.toolchain))
+            return None if in_toolchain else f"It is a link to {end}, outside the workspace."
+        inside = end[len(root) + 1 :]
+        if inside and self.sight.hides(end, is_folder=False, on_purpose=True):
+            return f"It is a link to {inside}, which the call may not read."
+        why = always_asked(inside) or self.guards.why(inside)
+        return why and f"It is a link to {inside}. {why}"
+
+
+def _renamed(decision: Decision, change: Change) -> Decision:
+    if decision.target == change.path or decision.verdict is Verdict.ALLOW:
+        return decision
+    why = f"It is also reached as {decision.target}. {decision.why}".strip()
+    return replace(decision, target=change.path, why=why)
