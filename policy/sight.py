@@ -67,6 +67,8 @@ class Sight:
 
     def looks_through(self, link: str) -> bool:
         """Whether something reached through this link could be hidden by that name."""
+        if not self._has_rules:
+            return builtin.leads_on(link)
         return self._policy.looks_through(self._chain, link, (Action.READ,))
 
     def _target(self, path: str, is_folder: bool, toolchain: bool) -> PathTarget:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fumehood.approvals import Item, Scope, Shape, scope_for_command
 from fumehood.approvals import State as Status
-from fumehood.policy import Action, Verdict, commands_of
+from fumehood.policy import Action, Policy, Verdict, commands_of
 
 from .call import Call
 from .desk import Ask, Desk
@@ -39,13 +39,13 @@ def checked(command: str | Sequence[str]) -> str | tuple[str, ...]:
 def admit(
     state: State,
     call: Call,
+    policy: Policy,
     tool: str | None,
     command: str | Sequence[str] | None,
     ask: Ask | None,
     wait: float,
 ) -> Result | None:
     """None if the call may go on, and otherwise its refusal."""
-    policy = call.policies.current()
     decided = []
     if tool:
         decided.append(
@@ -57,7 +57,7 @@ def admit(
         *((policy.decide_command(call.chain, p), scope_for_command(p.words)) for p in parts),
     ]
     denials = [Denial.of(decision) for decision, _ in verdicts if decision.verdict is Verdict.DENY]
-    if denials := call.broken_pin() + denials:
+    if denials := call.broken_pin(policy) + denials:
         return refused(denials, ran=False)
 
     asks: dict[Item, Scope | None] = {
@@ -82,5 +82,5 @@ def admit(
     if state.queue.move(question.id, Status.ALLOWED, Status.USED):
         return None
     if question.state in (Status.ALLOWED, Status.USED):  # A twin of this call was quicker.
-        return admit(state, call, tool, command, ask, wait)
+        return admit(state, call, policy, tool, command, ask, wait)
     return desk.outcome_of(question)

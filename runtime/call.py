@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
-from fumehood.policy import Chain, Sight, Subject
+from fumehood.policy import Chain, Policy, Sight, Subject
 from fumehood.rollback import Change
 
 from .aliases import Aliases
@@ -85,13 +85,13 @@ class Call:
         judgement = judge(
             changes, PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
         )
-        judgement.denials += self.broken_pin()
+        judgement.denials += self.broken_pin(policy)
         if judgement.asks:
             judgement.asks = state.queue.ungranted(self.identity, self.workspace, judgement.asks)
         return judgement
 
-    def broken_pin(self) -> list[Denial]:
-        if not (broken := self.policies.current().broken_pin(self.chain)):
+    def broken_pin(self, policy: Policy) -> list[Denial]:
+        if not (broken := policy.broken_pin(self.chain)):
             return []
         subject, pin = broken
         rule = f'{pin.origin}  "The name is pinned to another source or digest."'

@@ -120,7 +120,7 @@ class Gate:
         # 1. Decide.
         command, own, notes = checked(request.command), request.label is not None, list[str]()
         if refusal := admit(
-            state, call, request.tool, None if own else command, self._ask, self._wait
+            state, call, policy, request.tool, None if own else command, self._ask, self._wait
         ):
             return refusal
         # 2. Confine.

@@ -101,6 +101,8 @@ def _compile(machine: str) -> bytes:
 
     program = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
     program.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
+    # As a tree: on loading, the kernel runs the filter once for every system call there is.
+    program.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, 2)
     for abi in _OTHER_ABIS.get(machine, ()):
         program.add_arch(getattr(pyseccomp.Arch, abi))
     for refusal in REFUSALS:

@@ -140,7 +140,8 @@ class Surveyor:
             if os.path.exists(target) and view.shows(target) and not holds_workspace:
                 view.hidden[target] = os.path.isdir(target)
         # With `.kube -> dotfiles/kube`, what is hidden as `.kube/config` is hidden over there.
-        for link in survey.of_kind("l") if hops < _MAX_LINK_HOPS else ():
+        is_searched = mount.search_depth is None
+        for link in survey.of_kind("l") if is_searched and hops < _MAX_LINK_HOPS else ():
             if sight.looks_through(name := f"{mount.name}/{link}"):
                 target = os.path.realpath(join(survey.root, link))
                 is_system = any(within(target, folder) for folder in SYSTEM_FOLDERS)
@@ -149,7 +150,7 @@ class Surveyor:
                     and view.shows(target)
                     and (within(target, mount.path) or not is_system)
                 ):
-                    beyond = Mount(target, name, mount.toolchain, mount.search_depth)
+                    beyond = Mount(target, name, mount.toolchain)
                     self._hide(
                         view, beyond, self._survey(beyond, sight, by_link=True), sight, hops + 1
                     )
