@@ -45,6 +45,7 @@ class Node:
 
 
 def read_yaml(data: bytes | str, file: str, first_line: int = 1) -> Node:
+    raw = data if isinstance(data, bytes) else data.encode(errors="replace")
     try:
         return _Reader(yaml.parse(data, Loader=_Loader), file, first_line).document()
     except yaml.MarkedYAMLError as error:
@@ -52,15 +53,19 @@ def read_yaml(data: bytes | str, file: str, first_line: int = 1) -> Node:
         unclosed = error.context and ("flow" in error.context or "quoted" in error.context)
         mark = error.context_mark if unclosed else error.problem_mark
         cause = " ".join(filter(None, ["this is not valid YAML:", error.problem, error.context]))
-        if "alias" in cause:
+        if (space := raw.find("\u00a0".encode())) >= 0:
+            line = raw.count(b"\n", 0, space) + first_line
+            cause += f"; line {line} has a no-break space, which YAML takes for a letter"
+        elif raw.lstrip().startswith(b"```"):
+            cause += "; remove the ``` lines around it"
+        elif "alias" in cause:
             cause += '; put quotes around a value that starts with *, as in "*"'
         elif "cannot start any token" in cause:
             cause += "; indent with spaces, not tabs, and quote a value that starts with @ or %"
         raise PolicyError(cause, file, mark.line + first_line if mark else None) from None
     except yaml.reader.ReaderError as error:
-        raw = data if isinstance(data, bytes) else data.encode(errors="replace")
         line = raw.count(b"\n", 0, error.position) + first_line
-        raise PolicyError(f"this is not UTF-8 text: {error.reason}", file, line) from None
+        raise PolicyError(f"this is not plain UTF-8 text: {error.reason}", file, line) from None
 
 
 class _Reader:
