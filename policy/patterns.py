@@ -32,7 +32,7 @@ def check_pattern(action: Action, effect: str, text: str) -> None:
     if re.match("[\u2018\u2019\u201c\u201d]", text):
         raise PolicyError(f"{text} has curly quotes, which YAML takes for text; use straight ones")
     if re.fullmatch(r"\"[^\"]*\"|'[^']*'", text):
-        raise PolicyError(f"the quotes of {text} were taken for text; is a no-break space before it?")
+        raise PolicyError(f"the quotes of {text} count as text; is a no-break space before it?")
     if action in PATH_ACTIONS:
         check_glob(text)
         if action is not Action.READ and effect != "deny" and text.startswith(("/", "~/")):

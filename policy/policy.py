@@ -126,9 +126,9 @@ class Policy:
         """A subject that bears a pinned name, and has another source or content."""
         for subject in chain.others:
             for file in self.files:
-                pin = file.pins.get(subject.name)
-                if pin and not self._fits(pin, file, subject):
-                    return subject, pin
+                for pin in (file.pins.get(subject.name), file.pins.get(subject.alias)):
+                    if pin and not self._fits(pin, file, subject):
+                        return subject, pin
         return None
 
     def ignored_allows(self, chain: Chain, action: Action) -> list[Binding]:
@@ -173,12 +173,12 @@ class Policy:
             for rule in file.rules:
                 matching = [who for who in rule.who if name_matches(who, subject.name)]
                 if (
-                    matching
+                    (matching or _by_alias(rule.who, subject))
                     and depth in rule.depths
                     and (rule.users is None or self.context.user in rule.users)
                     and (rule.groups is None or not self.context.groups.isdisjoint(rule.groups))
                 ):
-                    counts = identified or any("*" in who for who in matching)
+                    counts = any(identified or "*" in who for who in matching)
                     yield Binding(rule, file.layer, counts and file.layer is not Layer.PROJECT)
 
     def _fits(self, pin: Pin, file: PolicyFile, subject: Subject) -> bool:
@@ -189,6 +189,10 @@ class Policy:
             source = source.replace("~", self.context.home, 1) if source[:2] == "~/" else source
             source = os.path.realpath(os.path.join(os.path.dirname(file.path), source))
         return source in (None, subject.source) and pin.digest in (None, subject.digest)
+
+
+def _by_alias(who: Iterable[str], subject: Subject) -> bool:
+    return bool(subject.alias) and any(name_matches(pattern, subject.alias) for pattern in who)
 
 
 def _rules_only(subject: Subject, chain: Chain) -> bool:

@@ -17,6 +17,8 @@ class Subject:
     installed: bool = False
     chosen: bool = False
     """The person picked it (`--skill`), not the model."""
+    alias: str = ""
+    """The name of its folder, as a subject. Rules for that name restrict it, and allow nothing."""
 
     def __post_init__(self) -> None:
         if not _SUBJECT.fullmatch(self.name):

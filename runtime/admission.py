@@ -1,20 +1,17 @@
 """The gate's first step: may this tool be used, and this command run?"""
 
-import hashlib
 import os
 from collections.abc import Sequence
 
-from fumehood.approvals import Item, Scope, Shape, scope_for_command
-from fumehood.approvals import State as Status
-from fumehood.policy import Action, Policy, Verdict, commands_of
+from fumehood.approvals import Scope, Shape, scope_for_command
+from fumehood.policy import Action, Decision, Policy, Verdict, commands_of
 
+from .asker import Asker
 from .call import Call
-from .desk import Ask, Desk
 from .errors import FumehoodError
 from .held import refused
 from .judge import item_of
 from .result import Denial, Result
-from .state import State
 
 MAX_WORD_BYTES = 128 * 1024 - 1  # The kernel's limit on one argument.
 MAX_WORDS = 4000  # bubblewrap takes 9,000, its own options included.
@@ -37,50 +34,21 @@ def checked(command: str | Sequence[str]) -> str | tuple[str, ...]:
 
 
 def admit(
-    state: State,
-    call: Call,
-    policy: Policy,
-    tool: str | None,
-    command: str | Sequence[str] | None,
-    ask: Ask | None,
-    wait: float,
+    asker: Asker, call: Call, policy: Policy, tool: str | None, command: str | Sequence[str] | None
 ) -> Result | None:
     """None if the call may go on, and otherwise its refusal."""
-    decided = []
+    verdicts: list[tuple[Decision, Scope | None]] = []
     if tool:
-        decided.append(
-            (policy.decide(call.chain, Action.TOOL, tool), Scope("tool", Shape.EXACT, tool))
-        )
-    parts = commands_of(command) if command and policy.restricts(call.chain, Action.RUN) else []
-    verdicts = [
-        *decided,
-        *((policy.decide_command(call.chain, p), scope_for_command(p.words)) for p in parts),
-    ]
+        scope = Scope("tool", Shape.EXACT, tool)
+        verdicts.append((policy.decide(call.chain, Action.TOOL, tool), scope))
+    if command and policy.restricts(call.chain, Action.RUN):
+        for part in commands_of(command):
+            verdicts.append(
+                (policy.decide_command(call.chain, part), scope_for_command(part.words))
+            )
     denials = [Denial.of(decision) for decision, _ in verdicts if decision.verdict is Verdict.DENY]
     if denials := call.broken_pin(policy) + denials:
         return refused(denials, ran=False)
-
-    asks: dict[Item, Scope | None] = {
-        item_of(decision): scope for decision, scope in verdicts if decision.verdict is Verdict.ASK
-    }
-    items = state.queue.ungranted(call.identity, call.workspace, asks) if asks else []
-    if not items:
-        return None
-    # With nobody to ask, the question stays. A later yes lets this very call through once.
-    fingerprint = hashlib.sha256(
-        ascii((call.identity, call.workspace, call.command, items)).encode()
-    ).hexdigest()
-    question = state.queue.twin(fingerprint, Status.ALLOWED) or state.queue.twin(
-        fingerprint, Status.WAITING
-    )
-    if question is None:
-        offers = {scope for item in items if item.grantable and (scope := asks[item])}
-        question = call.question("call", items, sorted(offers))
-        state.queue.put(question, fingerprint)
-    desk = Desk(state)
-    question = desk.put_to(ask, question, wait)
-    if state.queue.move(question.id, Status.ALLOWED, Status.USED):
-        return None
-    if question.state in (Status.ALLOWED, Status.USED):  # A twin of this call was quicker.
-        return admit(state, call, policy, tool, command, ask, wait)
-    return desk.outcome_of(question)
+    asks = {item_of(d): scope for d, scope in verdicts if d.verdict is Verdict.ASK}
+    unanswered = asker.get_leave(call, "call", asks) if asks and not call.prepares else None
+    return unanswered and asker.desk.outcome_of(unanswered)

@@ -12,7 +12,7 @@ from fumehood.rollback import Change, Entry, Kind, ancestors_of
 from fumehood.sandbox import Landmarks, within
 
 _MAX_LINK_HOPS = 40
-_MAX_NAMES = 100
+MAX_NAMES = 100
 _IN_PACKAGES = re.compile(r"(^|/)(node_modules|site-packages)/")
 
 
@@ -38,13 +38,16 @@ class Aliases:
                         self._ways.setdefault(step[len(root) + 1 :], []).append(link)
 
     def of(self, change: Change) -> list[str]:
-        """Nearest first. To make or remove a link is to change every link that leads through it."""
+        """Nearest first; with `MAX_NAMES` or more, some may be missing.
+
+        To make or remove a link is to change every link that leads through it.
+        """
         names = [change.path]
         if is_link(change.before) or is_link(change.after):
             names += self._ways.get(change.path, ())
         known = set(names)
         for name in names if self._ends else ():
-            if len(names) < _MAX_NAMES or name == change.path:
+            if len(names) <= MAX_NAMES or name == change.path:
                 names += [alias for alias in self._one_step(name) if alias not in known]
                 known.update(names)
         return names[1:]

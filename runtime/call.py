@@ -32,6 +32,10 @@ class Call:
     toolchain: Sequence[str] = ()
     remarks: Sequence[str] = ()
     """What whoever answers should know besides, such as that the call tried to read `.env`."""
+    content: bytes = b""
+    """Its standard input, where that is known beforehand, as a file tool's is."""
+    prepares: bool = False
+    """It only reads what a tool needs for the call that is then asked about."""
 
     @property
     def identity(self) -> str:
@@ -50,6 +54,7 @@ class Call:
             "given": given,
             "toolchain": self.toolchain,
             "remarks": self.remarks,
+            "content": self.content.decode(errors="replace") if kind == "call" else "",
         }
         return Question(
             id=new_id(),

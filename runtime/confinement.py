@@ -78,6 +78,10 @@ class Confinement:
             mounts=tuple(mounts),
             sight=sight,
             searched=tuple(sight.denied_prefixes),
+            # A skill's digest leaves its .git out, so nothing may be run from there.
+            withheld=(f"{skill.folder}/.git",)
+            if skill and not within(self._root, str(skill.folder))
+            else (),
             environment=environment,
             home=self._home / "home",
             tmp=self._tmp.path / "tmp",

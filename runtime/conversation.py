@@ -111,11 +111,13 @@ class Conversation:
             label: str | None = None,
             stdin: bytes = b"",
             seconds: float | None = None,
+            prepares: bool = False,
         ) -> Result:
-            watcher.call(tool, label or str(command))
+            if not prepares:
+                watcher.call(tool, label or str(command))
             limit = min((s for s in (seconds, timeout) if s is not None), default=None)
             return self._call(
-                Request(command, Streams(_discard, _discard, stdin), limit, tool, label)
+                Request(command, Streams(_discard, _discard, stdin), limit, tool, label, prepares)
             )
 
         with closing(connect(model, base_url)) as provider:

@@ -42,6 +42,7 @@ class Desk:
         yield from (("note", remark) for remark in question.context["remarks"])
         if question.kind == "call":
             yield from (("added", line) for line in question.command.split("\n"))
+            yield from (("added", f"+{line}") for line in question.context["content"].splitlines())
         elif question.state is Status.WAITING:
             delicate = {item.target for item in question.items if not item.grantable}
             yield from stage_lines(self._history, question.context["stage"], delicate)

@@ -22,10 +22,11 @@ from fumehood.policy import Chain, Policy, Sight
 from fumehood.sandbox import INSTALL_BUBBLEWRAP, STAGES, Bubblewrap, Report, Spec, Streams
 
 from .admission import admit, checked
+from .asker import Asker
 from .blocked import blocked, touched_hidden
 from .call import Call
 from .confinement import Confinement
-from .desk import Ask, Desk
+from .desk import Ask
 from .errors import FumehoodError, explained
 from .held import land_or_hold, refused
 from .output import Output
@@ -46,6 +47,8 @@ class Request:
     tool: str | None = None
     label: str | None = None
     """Set if the command is the runtime's own, on behalf of a file tool: `run` rules skip it."""
+    prepares: bool = False
+    """It is such a tool's first step, whose output only the tool sees."""
 
 
 class Gate:
@@ -66,7 +69,7 @@ class Gate:
         if stage not in STAGES:
             raise FumehoodError(f"FUMEHOOD_STAGE must be one of {', '.join(STAGES)}")
         self._state, self._root, self._policies, self.skill = state, root, policies, skill
-        self._ask, self._wait, self._desk = ask, wait, Desk(state)
+        self._asker = Asker(state, ask, wait)
         self._sights: dict[tuple[Policy, Chain], Sight] = {}
         policies.current()
         if not (program := find_program("bwrap", root)):
@@ -82,7 +85,9 @@ class Gate:
     def call(self, request: Request) -> Result:
         command = request.command
         text = request.label or (command if isinstance(command, str) else shlex.join(command))
-        call = Call(new_id(), text, self._root, Chain(), self._policies)
+        call = Call(new_id(), text, self._root, Chain(), self._policies, prepares=request.prepares)
+        if isinstance(request.streams.stdin, bytes):
+            call = replace(call, content=request.streams.stdin)
         stdout, stderr = Output(request.streams.stdout), Output(request.streams.stderr)
         request = replace(request, streams=replace(request.streams, stdout=stdout, stderr=stderr))
         try:
@@ -119,13 +124,11 @@ class Gate:
         )
         # 1. Decide.
         command, own, notes = checked(request.command), request.label is not None, list[str]()
-        if refusal := admit(
-            state, call, policy, request.tool, None if own else command, self._ask, self._wait
-        ):
+        if refusal := admit(self._asker, call, policy, request.tool, None if own else command):
             return refusal
         # 2. Confine.
         if skill and not own:
-            command = in_skill(command, skill, self._root, notes)
+            command = checked(in_skill(command, skill, self._root, notes))
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         argv = (shell, "-c", command) if isinstance(command, str) else command
         sight = self._sight(policy, call.chain)
@@ -175,9 +178,10 @@ class Gate:
                 raise
 
     def _await(self, held: Result, question_id: str) -> Result:
+        desk = self._asker.desk
         with contextlib.suppress(KeyboardInterrupt):  # The changes are safe, and can wait.
-            self._desk.put_to(self._ask, self._desk.find(question_id), self._wait)
-        result = self._desk.outcome_of(self._desk.latest(question_id))
+            desk.put_to(self._asker.ask, desk.find(question_id), self._asker.wait)
+        result = desk.outcome_of(desk.latest(question_id))
         return (
             replace(result, changes=held.changes) if result.outcome is Outcome.REFUSED else result
         )

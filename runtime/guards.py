@@ -12,6 +12,11 @@ from fumehood.sandbox import Landmarks, within
 from .git_settings import git_settings
 
 _MODULE = re.compile(r"(\w+)(?:/__init__)?(?:\.[\w-]+)?\.(?:py|so)")
+_GIT_RUNS = re.compile(
+    r"core\.(fsmonitor|sshcommand|pager|editor|askpass)|sequence\.editor|pager\..*"
+    r"|filter\..*\.(clean|smudge|process)|diff\.(external|.*\.(command|textconv))"
+    r"|merge\..*\.driver|credential\.(.*\.)?helper|gpg\.(.*\.)?program"
+)
 
 
 class Guards:
@@ -46,7 +51,11 @@ class Guards:
         return found
 
     def lie_below(self, path: str) -> bool:
-        return any(within(top, f"{self._root}/{path}") for top in self._guarded)
+        """Whether a link here would decide what a guarded path is."""
+        absolute = f"{self._root}/{path}"
+        return any(within(top, absolute) for top in (*self._guarded, *self._imported_from)) or any(
+            _shadows(f"{absolute}/__init__.py", folder) for folder in self._imported_from
+        )
 
     def _guard(self, path: str, why: str) -> None:
         self._guarded |= {os.path.normpath(path): why, os.path.realpath(path): why}
@@ -57,8 +66,13 @@ class Guards:
             self._guard(top, "Git's settings here cannot be read, so any file may be a hook.")
         for setting in settings or ():
             value = os.path.expanduser(setting.value)
-            if value and setting.key in ("core.hookspath", "core.fsmonitor"):
-                self._guard(os.path.join(top, value), f"Git runs this ({setting.key}).")
+            if value and setting.key == "core.hookspath":
+                self._guard(os.path.join(top, value), "Git runs its hooks from here.")
+            elif _GIT_RUNS.fullmatch(setting.key):
+                for word in re.findall(r"[^\s'\"!;|&]+", value):
+                    path = os.path.join(top, os.path.expanduser(word))
+                    if os.path.isfile(path) or ("/" in word and not os.path.isdir(path)):
+                        self._guard(path, f"Git runs this ({setting.key}).")
             elif value and re.fullmatch(r"include(if\..*)?\.path", setting.key):
                 included = os.path.join(os.path.dirname(setting.file), value)
                 self._guard(included, "Git reads settings from this file.")
@@ -78,7 +92,9 @@ def _shadows(path: str, folder: str) -> bool:
         return False
     others = [entry for entry in sys.path if os.path.realpath(entry) != folder]
     spec = PathFinder.find_spec(found[1], others)
-    return found[1] == "fumehood" or (spec is not None and spec.origin is not None)
+    # Python also tries the modules of other platforms, such as msvcrt.
+    known = found[1] == "fumehood" or found[1] in sys.stdlib_module_names
+    return known or (spec is not None and spec.origin is not None)
 
 
 def _top_of(root: str) -> str:

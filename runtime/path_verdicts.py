@@ -7,7 +7,7 @@ from fumehood.policy import Action, Basis, Chain, Decision, Policy, Sight, Verdi
 from fumehood.rollback import Change, is_folder
 from fumehood.sandbox import SYSTEM_FOLDERS, within
 
-from .aliases import Aliases, is_link
+from .aliases import MAX_NAMES, Aliases, is_link
 from .guards import Guards
 
 _ON_PURPOSE = (Basis.DENY, Basis.ASK, Basis.BUILT_IN)
@@ -33,6 +33,8 @@ class PathVerdicts:
                 ]
 
         of_link = self._link(change, names)
+        if len(names) > MAX_NAMES:
+            of_link = "So many links lead here that not all of its names can be judged."
         swapped = bool(before and after) and is_folder(before) != is_folder(after)
         sides = [(Action.DELETE, before)] * (not after or swapped)
         decisions = []

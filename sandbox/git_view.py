@@ -67,7 +67,9 @@ def may_name_hooks(top: str) -> bool:
     git_dir = _pointer(f"{top}/.git", "gitdir: ") or f"{top}/.git"
     settings = _read(f"{git_dir}/config", _MAX_SETTINGS)
     return not settings or bool(
-        re.search(rb"(?i)hookspath|include|fsmonitor|worktreeconfig", settings)
+        re.search(
+            rb"(?i)hookspath|include|fsmonitor|worktreeconfig|\[(filter|diff|merge)", settings
+        )
     )
 
 

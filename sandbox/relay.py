@@ -5,9 +5,12 @@ opened again through /proc, for writing too.
 """
 
 import contextlib
+import fcntl
 import os
 import select
 import signal
+import stat
+import sys
 import termios
 import time
 from collections.abc import Callable
@@ -41,11 +44,11 @@ class Relay:
         else:
             their_in, self._input = os.pipe()
             their_out = self._pipe(streams.stdout)
-        on_pty = self._master is not None and streams.stderr_on_pty
-        self.stdio = (
-            their_in,
-            their_out,
-            os.dup(their_in) if on_pty else self._pipe(streams.stderr),
+        their_err = os.dup(their_out) if streams.merged else self._pipe(streams.stderr)
+        self.stdio = (their_in, their_out, their_err)
+        is_file = self._source is not None and stat.S_ISREG(os.fstat(self._source).st_mode)
+        self._file = (
+            (self._source, os.dup(their_in)) if is_file and self._source is not None else None
         )
         self._theirs = list(self.stdio)
         for fd in (self._input, *self._sinks):
@@ -83,6 +86,12 @@ class Relay:
         for fd in list(self._sinks):
             while self._pass_output(process, fd):
                 pass
+        if self._file:  # What it left unread is the next command's, as in `while read ... < list`.
+            unread = int.from_bytes(
+                fcntl.ioctl(self._file[1], termios.FIONREAD, bytes(4)), sys.byteorder
+            )
+            with contextlib.suppress(OSError):
+                os.lseek(self._file[0], -unread - len(self._pending), os.SEEK_CUR)
         if self._interrupts and status != 0:
             self._stop = self._stop or Stop.INTERRUPT
         return Exit(status, self._stop, said == b"N" and status == 127, b"L" in said)
@@ -104,9 +113,12 @@ class Relay:
         return {fd for fd, _ in waiter.poll(None if self._kill_at is None else 50)}
 
     def _take_input(self, process: Process, source: int) -> None:
-        data = b""
-        with contextlib.suppress(OSError):
+        try:
             data = os.read(source, _BLOCK)
+        except BlockingIOError:  # Another reader of the terminal was quicker.
+            return
+        except OSError:
+            data = b""
         if not data:
             self._source = None
         elif self._master is not None:
@@ -173,6 +185,6 @@ class Relay:
     def close(self) -> None:
         self._close_theirs()
         self._close_input()
-        for fd in {*self._sinks, self._master}:
+        for fd in {*self._sinks, self._master, self._file[1] if self._file else None}:
             if fd is not None:
                 os.close(fd)

@@ -59,6 +59,8 @@ class Spec:
     sight: Sight
     searched: tuple[str, ...]
     """Folders that may hold hidden files, although their mount is not searched that deep."""
+    withheld: tuple[str, ...]
+    """Paths to hide, whatever `sight` says."""
     environment: Mapping[str, str]
     home: Path
     tmp: Path
@@ -90,7 +92,8 @@ class Streams:
     stdin: bytes | int = b""
     pty: bool = False
     """Give the command a terminal of its own, set up like the terminal `stdin`."""
-    stderr_on_pty: bool = False
+    merged: bool = False
+    """Standard error goes with standard output, in the order written."""
     signals: Signals | None = None
     during: Callable[[], AbstractContextManager[object]] = nullcontext
     """Entered for just as long as the command runs."""

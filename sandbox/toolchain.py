@@ -9,7 +9,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fumehood.rollback.change import open_file
 
@@ -17,6 +17,21 @@ from .spec import RUNTIME, Mount, within
 
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+_DEEP = 64
+_VENV_PARTS = frozenset(
+    [
+        "bin",
+        "etc",
+        "include",
+        "lib",
+        "lib64",
+        "share",
+        "pyvenv.cfg",
+        ".gitignore",
+        ".lock",
+        "CACHEDIR.TAG",
+    ]
+)
 _PYTHON = "lib/python3*/os.py"
 _INSTALLATION = (
     "pyvenv.cfg",
@@ -88,7 +103,7 @@ def _around(
     elif prefix := _installation(folder, home):
         yield from _with_base(prefix, home)
     else:
-        yield Mount(os.path.realpath(folder), folder, toolchain=True, search_depth=2)
+        yield Mount(os.path.realpath(folder), folder, toolchain=True, search_depth=_DEEP)
         rustup = environ.get("RUSTUP_HOME", f"{home}/.rustup")
         if os.path.exists(f"{folder}/rustup") and os.path.isdir(f"{rustup}/toolchains"):
             variables["RUSTUP_HOME"] = rustup
@@ -115,7 +130,10 @@ def _installation(bin_folder: str, home: str, marks: tuple[str, ...] = _INSTALLA
 
 
 def _with_base(prefix: str, home: str) -> Iterator[Mount]:
-    yield _shallow(prefix)
+    # `python -m venv .` makes a whole project look like an installation.
+    is_venv = os.path.exists(f"{prefix}/pyvenv.cfg")
+    is_mixed = is_venv and not _VENV_PARTS.issuperset(os.listdir(prefix))
+    yield replace(_shallow(prefix), search_depth=_DEEP if is_mixed else 1)
     yield from base_python(prefix, home)
 
 

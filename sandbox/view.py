@@ -82,6 +82,11 @@ class Surveyor:
         view.specials = [f"{s.root}/{path}" for _, s in searched for path in s.of_kind("sS")]
         for mount, survey in (*zip(staged.values(), trees.values(), strict=True), *searched):
             self._hide(view, mount, survey, spec.sight)
+        view.hidden |= {
+            p: os.path.isdir(p)
+            for p in spec.withheld
+            if os.path.realpath(p) == p and os.path.exists(p)
+        }
         if view.shows(self._state):
             view.hidden[self._state] = True
         _drop_covered(view)

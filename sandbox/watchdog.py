@@ -5,6 +5,7 @@ Memory, processes and disk are sampled, so a call can pass them for a moment.
 """
 
 import contextlib
+import glob
 import os
 import threading
 import time
@@ -14,12 +15,17 @@ from .spec import Limits, Stop
 
 _INTERVAL = 0.05
 _OURS = 2  # bubblewrap's init, and the shell that starts the command.
+_Measure = tuple[str, tuple[bytes, ...]]
+_RESIDENT = ("status", (b"RssAnon:", b"RssShmem:"))
+_PROPORTIONAL = ("smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:"))
 
 
 class Watchdog:
     def __init__(
         self, limits: Limits, pid: int, folders: Sequence[str], stop: Callable[[Stop], None]
     ) -> None:
+        """`folders` are the host's that the call writes to."""
+        self._own = [f"/proc/{pid}/root/{name}" for name in ("dev", "var/tmp")]
         self._limits, self._folders, self._stop = limits, folders, stop
         self._proc = f"/proc/{pid}/root/proc"
         if limits.memory or limits.processes:
@@ -50,28 +56,30 @@ class Watchdog:
         pids = [name for name in os.listdir(self._proc) if name.isdigit()]
         if limits.processes and len(pids) - _OURS > limits.processes:
             return Stop.PROCESSES
-        if limits.memory and sum(map(self._memory, pids)) > limits.memory:
+        # Resident size is quick to read, but counts a page once for each fork that shares it.
+        if limits.memory and all(
+            sum(self._memory(pid, measure, _RESIDENT) for pid in pids) > limits.memory
+            for measure in (_RESIDENT, _PROPORTIONAL)
+        ):
             return Stop.MEMORY
         return None
 
-    def _memory(self, pid: str) -> int:
-        try:
-            with open(f"{self._proc}/{pid}/status", "rb") as status:
-                rows = [row for row in status if row.startswith((b"RssAnon:", b"RssShmem:"))]
-        except OSError:
-            return 0
-        return sum(int(row.split()[1]) for row in rows) * 1024
+    def _memory(self, pid: str, *measures: _Measure) -> int:
+        """By the first of these that can be read."""
+        for file, fields in measures:
+            with contextlib.suppress(OSError), open(f"{self._proc}/{pid}/{file}", "rb") as rows:
+                return sum(int(row.split()[1]) for row in rows if row.startswith(fields)) * 1024
+        return 0
 
     def _used(self) -> int:
-        systems = {os.stat(folder).st_dev: os.statvfs(folder) for folder in self._folders}
-        return sum((s.f_blocks - s.f_bfree) * s.f_frsize for s in systems.values())
+        return sum(map(_bytes_used, {os.stat(f).st_dev: f for f in self._folders}.values()))
 
     def _disk(self) -> Stop | None:
         """Walks the call's folders only when their file systems have grown by enough."""
-        used = self._used()
-        if used - self._baseline <= self._limits.disk:
+        used, in_memory = self._used(), sum(map(_bytes_used, self._own))
+        if used - self._baseline + in_memory <= self._limits.disk:
             return None
-        written, pending = 0, list(self._folders)
+        written, pending = self._unlinked(), list(self._folders)
         while pending:
             try:
                 for entry in list(os.scandir(pending.pop())):
@@ -83,4 +91,18 @@ class Watchdog:
             except OSError:  # What cannot be measured may hold all of the growth.
                 return Stop.DISK
         self._baseline = used - written  # The rest of the growth was someone else's.
-        return Stop.DISK if written > self._limits.disk else None
+        return Stop.DISK if written + in_memory > self._limits.disk else None
+
+    def _unlinked(self) -> int:
+        """What is held open under no name."""
+        sizes = {}
+        for link in glob.iglob(f"{self._proc}/[0-9]*/fd/*"):
+            with contextlib.suppress(OSError):
+                if not (status := os.stat(link)).st_nlink:
+                    sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
+        return sum(sizes.values())
+
+
+def _bytes_used(folder: str) -> int:
+    system = os.statvfs(folder)
+    return (system.f_blocks - system.f_bfree) * system.f_frsize

@@ -14,7 +14,7 @@ from ..output import clipped
 from ..result import Outcome, Result
 from ..skills import Skill
 from .messages import Message, ToolCall, ToolResult
-from .provider import Provider, parsed_arguments
+from .provider import Provider, failure, parsed_arguments
 from .tools import TOOLS, Caller, definitions
 
 _RESULT_BYTES = 30_000
@@ -84,7 +84,10 @@ def run_loop(
 
     try:
         for _ in range(max_turns):
-            reply = provider.reply(system, history, tools, observer.text)
+            try:
+                reply = provider.reply(system, history, tools, observer.text)
+            except (AttributeError, KeyError, TypeError) as error:
+                raise failure(f"its reply is not in the protocol's form ({error!r})") from error
             history.append(replace(reply, text=_sendable(reply.text)))
             if not reply.calls:
                 notes = ("the model's answer was cut off at its length limit.",) * reply.cut_off

@@ -1,5 +1,6 @@
 """The Chat Completions protocol, which most local servers speak too."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,29 +26,30 @@ class OpenAIProvider:
         on_text: Callable[[str], object],
     ) -> Reply:
         text: list[str] = []
-        calls: dict[object, tuple[str, str, list[str]]] = {}
+        calls: list[tuple[str, str, list[str]]] = []
+        by_index: dict[object, tuple[str, str, list[str]]] = {}
         finish, length = None, 0
         for choice in self._choices(system, history, tools):
             delta, finish = choice.get("delta") or {}, choice.get("finish_reason") or finish
-            if piece := delta.get("content"):
-                text.append(piece)
-                on_text(piece)
+            text.append(_text(delta.get("content")))
+            on_text(text[-1])
             for part in delta.get("tool_calls") or ():
-                function = part.get("function") or {}
-                new: tuple[str, str, list[str]] = (
-                    part.get("id") or f"call_{len(history)}_{len(calls)}",
-                    function.get("name") or "",
-                    [],
+                function, key, index = (
+                    part.get("function") or {},
+                    _text(part.get("id")),
+                    part.get("index"),
                 )
-                # Some servers send whole calls, and no index.
-                calls.setdefault(part.get("index", part.get("id")), new)[2].append(
-                    function.get("arguments") or ""
-                )
+                # Some servers give every call the same index, or none.
+                if index not in by_index or (key and key != by_index[index][0]):
+                    key = key or f"call_{len(history)}_{len(calls)}"
+                    calls.append((key, _text(function.get("name")), []))
+                    by_index[index] = calls[-1]
+                by_index[index][2].append(_text(function.get("arguments")))
             if (length := length + len(str(delta))) > 10 * MAX_REPLY_CHARACTERS:
                 raise failure("its reply has no end")
         if finish is None:
             raise failure("its reply broke off")
-        made = tuple(ToolCall(key, name, "".join(parts)) for key, name, parts in calls.values())
+        made = tuple(ToolCall(key, name, "".join(parts)) for key, name, parts in calls)
         return Reply("".join(text), made, cut_off=finish == "length")
 
     def _choices(
@@ -71,6 +73,11 @@ class OpenAIProvider:
                     yield from choices[:1]
         except Exception as error:  # The SDK lets its HTTP client's and the parser's errors out.
             raise failure(error, self._key) from error
+
+
+def _text(value: object) -> str:
+    """Some servers send arguments as an object, where the protocol has their JSON text."""
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value)
 
 
 def _encode(message: Message) -> list[dict[str, Any]]:

@@ -29,6 +29,7 @@ class Caller(Protocol):
         label: str | None = None,
         stdin: bytes = b"",
         seconds: float | None = None,
+        prepares: bool = False,
     ) -> Result: ...
 
 
@@ -105,7 +106,11 @@ class Edit(Arguments):
     def run(self, call: Caller) -> Result:
         label = f"edit {self.path}"
         read = call(
-            _script('cat < "$1"', self.path), tool="edit", label=label, seconds=SHELL_SECONDS
+            _script('cat < "$1"', self.path),
+            tool="edit",
+            label=label,
+            seconds=SHELL_SECONDS,
+            prepares=True,
         )
         if read.outcome is not Outcome.APPLIED or read.status or read.denials:
             return replace(read, stdout=b"")

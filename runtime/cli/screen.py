@@ -63,5 +63,13 @@ class Screen:
 
 
 def _conceals(parameters: str) -> bool:
-    without_colours = re.sub(r"(?<![0-9])[345]8;(5;\d*|2;\d*;\d*;\d*)", "", parameters)
-    return any(part.partition(":")[0].lstrip("0") == "8" for part in without_colours.split(";"))
+    parts = iter(parameters.split(";"))
+    for part in parts:
+        code = int(part.partition(":")[0] or 0)
+        if code == 8:
+            return True
+        if code in (38, 48, 58) and ":" not in part:  # A colour, whose numbers follow.
+            count = {5: 1, 2: 3}.get(int(next(parts, "").partition(":")[0] or 0), 0)
+            for _ in range(count):
+                next(parts, "")
+    return False

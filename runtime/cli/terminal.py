@@ -85,9 +85,14 @@ def own_streams() -> Iterator[Streams]:
                 stack.callback(lambda: _quietly(write_all, terminals[0], screen.close()))
             yield
 
-    stdin = b"" if os.isatty(0) and not _is_ours(0) else 0
-    with contextlib.closing(signals):
-        yield Streams(sink(1), sink(2), stdin, pty, 2 in terminals, signals, during)
+    merged = os.path.sameopenfile(1, 2)
+    with contextlib.closing(signals), contextlib.ExitStack() as stack:
+        stdin: bytes | int = b"" if os.isatty(0) and not _is_ours(0) else 0
+        if _is_ours(0):  # In `exec ... | less` there is a second reader, so reads must not block.
+            with contextlib.suppress(OSError):
+                stdin = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
+                stack.callback(os.close, stdin)
+        yield Streams(sink(1), sink(2), stdin, pty, merged, signals, during)
 
 
 def _quietly(action: Callable[..., object], *arguments: object) -> None:

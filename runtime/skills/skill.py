@@ -26,12 +26,15 @@ class Skill:
     metadata: Mapping[str, Any]
     warnings: tuple[str, ...]
     installed: bool
+    _called: str = field(repr=False, compare=False)
     _listing: Listing = field(repr=False, compare=False)
 
     @property
     def subject(self) -> Subject:
+        # Or a skill could slip a deny by giving itself another name than it is found under.
+        alias = f"skill:{self._called}" if self._called != self.name else ""
         return Subject(
-            f"skill:{self.name}", str(self.folder), self.digest, self.installed, chosen=True
+            f"skill:{self.name}", str(self.folder), self.digest, self.installed, True, alias
         )
 
 
@@ -55,6 +58,7 @@ def load(path: Path, *, installed: bool = False) -> Skill:
         metadata=manifest.metadata,
         warnings=manifest.warnings,
         installed=installed,
+        _called=named.name.lower(),
         _listing=listing,
     )
 

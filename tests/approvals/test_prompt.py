@@ -182,7 +182,7 @@ def test_ctrl_c_interrupts_and_applies_nothing(hood, terminal, trap, presses):
     [
         ("\x1b[1;38;5;8mé\r\x1b[K\n", "\x1b[1;38;5;8mé\r\x1b[K\n\x1b[0m\x1b[?25h"),
         (
-            "a\x1b[1;08m\x1b]52;c;eA==\x07\x1bPq\x1b\\\x1b(0\x05\x1b[21t\x1bc\x9b\x1b[1;1Hb",
+            "a\x1b[1;08m\x1b[38;05;38;5;8m\x1b]52;c;eA==\x07\x1bPq\x1b\\\x1b(0\x05\x1b[21t\x1bc\x9b\x1b[1;1Hb",
             "ab\r\n",
         ),
         ("\x1b\x1b[8m[8m\x1b[\x008m\n", "[8m8m\n"),

@@ -193,3 +193,21 @@ def test_the_turns_have_a_limit(run):
         124,
         "the task was not done in 2 turns.",
     )
+
+
+def test_a_later_yes_to_a_file_tool_is_for_that_very_content(hood, run):
+    policy, records = hood.policy({"who": "*", "ask": {"tool": ["edit"]}}), hood.records()
+    hood.write({"a": "old"})
+
+    def edit(new):
+        return run([("edit", {"path": "a", "old": "old", "new": new})], "Done.", policy=policy)[
+            0
+        ].calls[0]
+
+    question = edit("shown").question
+    assert ("added", "+shown") in list(records.question_diff(question))
+    records.allow(question)
+    assert ([edit(new).outcome for new in ("other", "shown")], hood.read("a")) == (
+        ["refused", "applied"],
+        "shown",
+    )

@@ -152,6 +152,7 @@ def test_a_rule_holds_under_every_name(hood):
         (".", ("core.hooksPath", "tools/hooks"), "tools/hooks/pre-commit"),
         (".", ("include.path", "../team.conf"), "team.conf"),
         (".", ("--global", "core.hooksPath", "h"), "h/pre-commit"),
+        (".", ("filter.a.clean", "sh ./tools/clean.sh %f"), "tools/clean.sh"),
         ("app", ("core.hooksPath", "../hooks"), "hooks/pre-commit"),
     ],
 )
@@ -181,7 +182,8 @@ def test_a_policy_file_in_the_workspace_is_asked_about(hood):
 
 def test_no_module_of_the_workspace_is_imported_on_the_host(hood):
     plant = f'echo \'open("{hood.base}/ran", "w")\' >'
-    assert hood.cli("exec", "sh", "-c", f"{plant} click.py").returncode == 75
+    for script in (f"{plant} click.py", f"{plant} msvcrt.py", "mkdir d; ln -s d fumehood"):
+        assert hood.cli("exec", "sh", "-c", script).returncode == 75
     assert hood.cli("exec", "sh", "-c", f"{plant} my_own_module.py").returncode == 0
     hood.write(
         {"click.py": hood.read("my_own_module.py"), "casbin.py": hood.read("my_own_module.py")}
@@ -226,3 +228,12 @@ def test_a_conversation_obeys_a_changed_policy_from_its_next_call(hood):
     hood.write({".fumehood/policy.yaml": "version: ["})
     result = conversation.call("true")
     assert (result.outcome, result.status) == ("invalid", None)
+
+
+def test_a_crowd_of_links_hides_no_name(hood):
+    link(
+        hood,
+        {".github": "gh", "gh/workflows/ci.yml": "../../x.yml"}
+        | {f"l{n}": "x.yml" for n in range(120)},
+    )
+    assert asked(hood, "touch x.yml") == ["x.yml"]

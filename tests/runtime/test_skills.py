@@ -182,3 +182,18 @@ def test_tmp_lasts_for_the_conversation(hood):
     conversation = hood.conversation(skill=hood.skill())
     path = conversation.call("f=$(mktemp); echo kept > $f; echo $f").stdout.decode().strip()
     assert (conversation.call(["cat", path]).stdout, os.path.exists(path)) == (b"kept\n", False)
+
+
+def test_another_name_than_its_folders_slips_no_deny_and_gains_no_allow(hood):
+    skill = hood.skill("lint", {"SKILL.md": "---\nname: other\n---\n", ".git/x.sh": "unpinned"})
+    policy = hood.policy(
+        {"who": "skill:lint", "deny": {"read": ["notes"]}, "allow": {"write": ["a"]}}
+    )
+    hood.write({"notes": "CANARY"})
+    result = hood.call("cat notes $SKILL_DIR/.git/x.sh; touch a", skill=skill, policy=policy)
+    assert (result.stdout, result.outcome) == (b"", "held")
+
+
+def test_a_script_with_a_nul_in_its_first_line_gets_a_sentence(hood):
+    result = hood.call(["./x"], skill=hood.skill(files={"x": "#!/bin/sh\0x\n"}))
+    assert (result.outcome, "NUL" in result.message) == ("invalid", True)

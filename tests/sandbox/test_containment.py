@@ -328,3 +328,18 @@ def test_a_venv_called_dot_env_works_and_a_folder_of_secrets_does_not(hood):
         {".env/pyvenv.cfg": "a", ".env/bin/tool": "b", ".env/prod": "X", ".env/test/db": "X"}
     )
     assert hood.call("cat .env/pyvenv.cfg .env/bin/tool .env/prod .env/test/db").stdout == b"ab"
+
+
+def test_a_project_on_the_path_keeps_its_secrets(hood, monkeypatch):
+    write(
+        hood.home,
+        {
+            "p/pyvenv.cfg": "",
+            "p/bin/x": "a",
+            "p/app/.env": "CANARY",
+            "bin/a/b/.env": "CANARY",
+            "bin/y": "b",
+        },
+    )
+    monkeypatch.setenv("PATH", f"{hood.home}/p/bin:{hood.home}/bin:/usr/bin:/bin")
+    assert hood.ok(f"cd {hood.home}; cat p/bin/x p/app/.env bin/a/b/.env bin/y") == "ab"

@@ -19,6 +19,8 @@ def test_a_flag_cannot_raise_the_policys_time_limit(hood):
         ("memory", "50MiB", "1GiB", "python3 -c 'import time; x = b\"x\" * 2**27; time.sleep(1)'"),
         ("disk", "5MiB", "1GiB", "head -c 20M /dev/zero > big"),
         ("disk", "5MiB", "1GiB", "truncate -s 20M sparse"),
+        ("disk", "5MiB", "1GiB", "head -c 20M /dev/zero > /dev/shm/big; sleep 1"),
+        ("disk", "5MiB", "1GiB", "exec 3> /tmp/x; rm /tmp/x; head -c 20M /dev/zero >&3; sleep 1"),
         ("output", "1MiB", "1GiB", "head -c 5M /dev/zero"),
     ],
 )
@@ -48,3 +50,10 @@ def test_a_bottomless_folder_is_refused_and_cleared_away(staged):
     assert (result.outcome, staged.snapshot()) == ("failed", {})
     assert "more than 200 folders" in result.message
     assert staged.ok("ls") == ""
+
+
+def test_memory_that_forks_share_counts_once(hood):
+    script = "import os, time; x = b'x' * 2**25; os.fork(); os.fork(); os.fork(); time.sleep(0.5)"
+    hood.ok(
+        ["python3", "-c", script], policy=hood.policy({"who": "*", "limits": {"memory": "128MiB"}})
+    )

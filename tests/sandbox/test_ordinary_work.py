@@ -170,3 +170,16 @@ def test_a_command_that_ignores_the_signal_is_killed(hood):
     process.stdout.readline()
     process.terminate()
     assert process.wait() == 130
+
+
+def test_merged_output_keeps_its_order_and_unread_input_stays_in_its_file(hood):
+    hood.write({"list": "1\n2\n"})
+    loop = 'while read n; do "$@" exec sh -c "echo a$n; echo b >&2; echo c" 2>&1; done < list'
+    assert hood.cli(prefix=["sh", "-c", loop, "sh"]).stdout.split() == [
+        "a1",
+        "b",
+        "c",
+        "a2",
+        "b",
+        "c",
+    ]

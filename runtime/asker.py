@@ -1,0 +1,39 @@
+"""Getting a yes for something that cannot be held, because it has not happened yet."""
+
+import hashlib
+from collections.abc import Mapping
+
+from fumehood.approvals import Item, Question, Scope
+from fumehood.approvals import State as Status
+
+from .call import Call
+from .desk import Ask, Desk
+from .state import State
+
+
+class Asker:
+    def __init__(self, state: State, ask: Ask | None, wait: float) -> None:
+        self._queue, self.desk, self.ask, self.wait = state.queue, Desk(state), ask, wait
+
+    def get_leave(
+        self, call: Call, kind: str, asks: Mapping[Item, Scope | None]
+    ) -> Question | None:
+        """None if grants or an answer allow all of it; otherwise the question that got no yes.
+
+        With nobody to ask, the question stays, and a later yes lets this very call through once.
+        """
+        queue = self._queue
+        while items := queue.ungranted(call.identity, call.workspace, asks):
+            facts = (call.identity, call.workspace, call.command, call.content, items)
+            fingerprint = hashlib.sha256(ascii(facts).encode()).hexdigest()
+            twins = (queue.twin(fingerprint, state) for state in (Status.ALLOWED, Status.WAITING))
+            if (question := next(filter(None, twins), None)) is None:
+                offers = {scope for item in items if item.grantable and (scope := asks[item])}
+                question = call.question(kind, items, sorted(offers))
+                queue.put(question, fingerprint)
+            question = self.desk.put_to(self.ask, question, self.wait)
+            if queue.move(question.id, Status.ALLOWED, Status.USED):
+                break
+            if question.state not in (Status.ALLOWED, Status.USED):  # Else a twin used the yes.
+                return question
+        return None
