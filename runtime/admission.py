@@ -51,4 +51,4 @@ def admit(
         return refused(denials, ran=False)
     asks = {item_of(d): scope for d, scope in verdicts if d.verdict is Verdict.ASK}
     unanswered = asker.get_leave(call, "call", asks) if asks and not call.prepares else None
-    return unanswered and asker.desk.outcome_of(unanswered)
+    return asker.desk.outcome_of(unanswered) if unanswered else None

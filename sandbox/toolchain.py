@@ -19,18 +19,8 @@ SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _DEEP = 64
 _VENV_PARTS = frozenset(
-    [
-        "bin",
-        "etc",
-        "include",
-        "lib",
-        "lib64",
-        "share",
-        "pyvenv.cfg",
-        ".gitignore",
-        ".lock",
-        "CACHEDIR.TAG",
-    ]
+    {"bin", "etc", "include", "lib", "lib64", "share", "pyvenv.cfg", ".gitignore", ".lock"}
+    | {"CACHEDIR.TAG"}
 )
 _PYTHON = "lib/python3*/os.py"
 _INSTALLATION = (
