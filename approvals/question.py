@@ -41,7 +41,7 @@ class Answer:
 class Question:
     id: str
     kind: str
-    """`changes` or `conflict` for a held stage; `call` for what has not run yet."""
+    """`changes` or `conflict` for a held stage; `call` or `request` for what has yet to happen."""
     call: str
     workspace: str
     chain: tuple[str, ...]
@@ -58,3 +58,7 @@ class Question:
     """The chain with its sources and digests: whom a grant would be for."""
     context: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What the asker needs in order to act on the answer."""
+
+    @property
+    def holds_stage(self) -> bool:
+        return self.kind in ("changes", "conflict")

@@ -48,6 +48,7 @@ class Sheet:
             "changes": "wants to change the workspace",
             "conflict": "made changes, and the same files have changed since",
             "call": "wants to run this",
+            "request": "wants to use the network",
         }[question.kind]
         yield Text(f"fumehood: {visible(question.chain[-1])} {wants}", "bold")
         facts = [

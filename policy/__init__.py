@@ -5,6 +5,7 @@ from .commands import Command, commands_of
 from .errors import PolicyError
 from .files import parse_policy, read_policy, starter_policy
 from .policy import Context, Policy
+from .reach import Reach
 from .rule import Layer, Limits, PolicyFile
 from .sight import Sight
 from .subject import Chain, Subject
@@ -22,6 +23,7 @@ __all__ = [
     "Policy",
     "PolicyError",
     "PolicyFile",
+    "Reach",
     "Sight",
     "Subject",
     "Verdict",

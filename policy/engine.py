@@ -85,7 +85,7 @@ class Engine:
                 (41, Basis.BUILT_IN, Verdict.ASK, self._always_asked),
                 (50, Basis.ALLOW, Verdict.ALLOW, self._allow),
             ]
-        self._rules_only = rules_only
+        self.rules_only = rules_only
         self._tests = {f"{basis} {verdict}": test for _, basis, verdict, test in rows}
         self._rows = [row[:3] for row in rows] + [(60, Basis.DEFAULT, v) for v in Verdict]
         self._enforcer: Any = None
@@ -95,10 +95,15 @@ class Engine:
     def restricting_globs(self) -> list[PathGlob]:
         return self.denied.globs + self.asked.globs
 
+    @property
+    def pattern_sets(self) -> list[PatternSet]:
+        listed = (patterns for _, patterns in self.only)
+        return [self.denied, self.asked, *self.allowed, *listed, *self._unlocked]
+
     def decide(self, request: Request) -> Decision | None:
         """None if the subject has nothing to say, which only happens with `rules_only`."""
         facts = {name: reason for name, test in self._tests.items() if (reason := test(request))}
-        if not self._rules_only:
+        if not self.rules_only:
             verdict, why = builtin.default(self._subject, self._action, request.target, self._depth)
             facts[f"{Basis.DEFAULT} {verdict}"] = ("default", why)
         if not facts:

@@ -64,23 +64,28 @@ class HostTarget:
 
 class HostPattern:
     def __init__(self, text: str, *, denies: bool) -> None:
-        self._method, self.host, self._port, self._path = _split(text)
+        self._method, self.host, self.port, self._path = _split(text)
         self._denies = denies
+        self.is_detailed = self._method not in (None, "*") or self._path not in (None, "/**")
 
-    def matches(self, target: HostTarget) -> bool:
+    def matches_host(self, target: HostTarget) -> bool:
         if "*" in self.host and target.private and not self._denies:
             return False
-        if self._port is None:
+        if self.port is None:
             port_fits = self._denies or target.port in _SCHEME_PORTS.values()
         else:
-            port_fits = self._port in ("*", target.port)
+            port_fits = self.port in ("*", target.port)
+        is_local_alias = {self.host, target.host} == {"localhost", "127.0.0.1"}
+        return port_fits and (is_local_alias or name_matches(self.host, target.host))
+
+    def matches(self, target: HostTarget) -> bool:
         return (
-            port_fits
+            self.matches_host(target)
             and self._method in (None, "*", target.method)
-            and name_matches(self.host, target.host)
             and (self._path is None or self._covers(self._path, target.path))
         )
 
-    @staticmethod
-    def _covers(glob: str, path: str) -> bool:
+    def _covers(self, glob: str, path: str) -> bool:
+        if self._denies:  # Many servers take /Admin and /admin;x for /admin.
+            glob, path = glob.lower(), re.sub("/+", "/", re.sub(";[^/]*", "", path.lower()))
         return bool(compiled(translate(glob.rstrip("/"))).fullmatch(path.rstrip("/") + "/"))

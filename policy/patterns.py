@@ -66,6 +66,7 @@ def _keys(target: Target) -> Iterator[str]:
         for path in filter(None, (target.relative, target.absolute)):
             yield from (path[: slash.start()] for slash in re.finditer("(?<!^)/|\\Z", path))
     elif isinstance(target, HostTarget):
+        yield from ("localhost", "127.0.0.1") * target.private
         yield from (target.host[dot.end() :] for dot in re.finditer(r"^|\.", target.host))
     elif isinstance(target, Command):
         yield from (target.words[0].partition(" ")[0], target.program.partition(" ")[0])
@@ -88,6 +89,10 @@ class PatternSet:
     @property
     def globs(self) -> list[PathGlob]:
         return [m for row in self._index.values() for m, _ in row if isinstance(m, PathGlob)]
+
+    @property
+    def hosts(self) -> list[HostPattern]:
+        return [m for row in self._index.values() for m, _ in row if isinstance(m, HostPattern)]
 
     def _near(self, target: Target) -> Iterator[tuple[Matcher, Pattern]]:
         if self._index:

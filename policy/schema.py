@@ -20,6 +20,7 @@ from pydantic import (
 
 from .document import Node, read_yaml
 from .errors import PolicyError
+from .host_sets import HOST_SETS
 from .patterns import check_pattern
 from .rule import Layer, Limits, Pattern, Patterns, Pin, PolicyFile, Rule
 from .verdict import Action
@@ -187,16 +188,16 @@ class _Translation:
 
     def _patterns(self, rule: _Rule, effect: str, why: str, *at: str | int) -> Patterns:
         lists: dict[Action, list[str]] = getattr(rule, effect)
-        for action, texts in lists.items():
-            for index, text in enumerate(texts):
+        origin, found = self._origin(*at), dict[Action, tuple[Pattern, ...]]()
+        for action, written in lists.items():
+            texts: list[str] = []
+            for index, text in enumerate(written):
                 try:
-                    check_pattern(action, effect, text)
+                    texts += _checked(action, effect, text)
                 except PolicyError as error:
                     raise self._error(error.cause, *at, effect, action, index) from None
-        origin = self._origin(*at)
-        return {
-            a: tuple(Pattern(text, origin, why) for text in texts) for a, texts in lists.items()
-        }
+            found[action] = tuple(Pattern(text, origin, why) for text in texts)
+        return found
 
     def _depths(self, text: str, *where: str | int) -> range:
         found = re.fullmatch(r"\s*(>=|<=|>|<|==?)?\s*([0-9]{1,6})\s*", text)
@@ -205,6 +206,16 @@ class _Translation:
         n, end = int(found[2]), sys.maxsize
         ranges = {">=": range(n, end), ">": range(n + 1, end), "<=": range(n + 1), "<": range(n)}
         return ranges.get(found[1], range(n, n + 1))
+
+
+def _checked(action: Action, effect: str, text: str) -> Sequence[str]:
+    if action is Action.NET and text.lower().startswith("set:"):
+        name = text[4:].strip().lower()
+        if name not in HOST_SETS:
+            raise PolicyError(_unknown("set of hosts", name, list(HOST_SETS)))
+        return HOST_SETS[name]
+    check_pattern(action, effect, text)
+    return [text]
 
 
 def _unknown(kind: str, name: str, known: Sequence[str]) -> str:

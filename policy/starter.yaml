@@ -1,5 +1,6 @@
 # Your fumehood policy. With no rules at all:
-#   - a call sees the workspace and the toolchain, but no .env, keys, home folder or network
+#   - a call sees the workspace and the toolchain, but no .env, keys or home folder
+#   - each host and each secret is asked about
 #   - the agent's changes are applied, and a skill's changes are asked about
 # Check it with `fumehood policy check`; try it with `fumehood policy explain WHO ACTION TARGET`.
 version: 1

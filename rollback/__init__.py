@@ -1,6 +1,6 @@
 """Apply changes atomically; checkpoints; undo."""
 
-from .change import Change, Entry, Kind, Workspace, ancestors_of, is_folder
+from .change import Change, Entry, Kind, Workspace, ancestors_of, is_folder, open_file
 from .errors import ConflictError, NoCheckpointError, RollbackError
 from .git_objects import is_git_object
 from .history import DEFAULT_CAP, History, Reversal, Stage
@@ -23,4 +23,5 @@ __all__ = [
     "ancestors_of",
     "is_folder",
     "is_git_object",
+    "open_file",
 ]

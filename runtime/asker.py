@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from threading import Event
 
 from fumehood.approvals import Item, Question, Scope
 from fumehood.approvals import State as Status
@@ -16,7 +17,7 @@ class Asker:
         self._queue, self.desk, self.ask, self.wait = state.queue, Desk(state), ask, wait
 
     def get_leave(
-        self, call: Call, kind: str, asks: Mapping[Item, Scope | None]
+        self, call: Call, kind: str, asks: Mapping[Item, Scope | None], ended: Event | None = None
     ) -> Question | None:
         """None if grants or an answer allow all of it; otherwise the question that got no yes.
 
@@ -31,7 +32,7 @@ class Asker:
                 offers = {scope for item in items if item.grantable and (scope := asks[item])}
                 question = call.question(kind, items, sorted(offers))
                 queue.put(question, fingerprint)
-            question = self.desk.put_to(self.ask, question, self.wait)
+            question = self.desk.put_to(self.ask, question, self.wait, ended)
             if queue.move(question.id, Status.ALLOWED, Status.USED):
                 break
             if question.state not in (Status.ALLOWED, Status.USED):  # Else a twin used the yes.

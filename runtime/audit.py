@@ -10,12 +10,13 @@ import os
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from .errors import FumehoodError
 from .result import Outcome
 
 VERSION = 1
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 _START = "0" * 64
 _TAIL = len(b',"hash":""}\n') + 64
 
@@ -25,20 +26,21 @@ class AuditLog:
         self.path = path
 
     def append(self, event: str, **facts: object) -> None:
-        with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            end = _whole_lines(file)
-            previous = (
-                os.pread(file.fileno(), 64, end - 67).decode("latin-1") if end > 67 else _START
-            )
+        fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            end = _whole_lines(fd)
+            previous = os.pread(fd, 64, end - 67).decode("latin-1") if end > 67 else _START
             time = datetime.now(UTC).isoformat(timespec="milliseconds")
             entry = {"version": VERSION, "id": os.urandom(8).hex(), "time": time, "event": event}
-            body = json.dumps(entry | facts | {"previous": previous}, separators=(",", ":"))[:-1]
+            body = _encode(entry | facts | {"previous": previous})[:-1]
             digest = hashlib.sha256(body.encode()).hexdigest()
             line = f'{body},"hash":"{digest}"}}\n'.encode()
             while line:
-                written = os.pwrite(file.fileno(), line, end)
+                written = os.pwrite(fd, line, end)
                 line, end = line[written:], end + written
+        finally:
+            os.close(fd)
 
     def entries(self) -> Iterator[dict[str, Any]]:
         return (entry for _, _, entry in self._read())
@@ -73,12 +75,12 @@ class AuditLog:
         return FumehoodError(f"{self.path}:{number}: {cause}", Outcome.INVALID)
 
 
-def _whole_lines(file: BinaryIO) -> int:
+def _whole_lines(fd: int) -> int:
     """Cut off what a crash or a full disk left of a last line. Returns the length."""
-    size = end = file.seek(0, os.SEEK_END)
-    while end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+    size = end = os.lseek(fd, 0, os.SEEK_END)
+    while end and os.pread(fd, 1, end - 1) != b"\n":
         start = max(end - 65536, 0)
-        end = start + os.pread(file.fileno(), end - start, start).rfind(b"\n") + 1
+        end = start + os.pread(fd, end - start, start).rfind(b"\n") + 1
     if end != size:
-        file.truncate(end)
+        os.ftruncate(fd, end)
     return end

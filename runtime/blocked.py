@@ -8,8 +8,9 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
-from fumehood.policy import Basis, Sight, Verdict
+from fumehood.policy import Basis, Reach, Sight, Verdict
 from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, within
 
 from .call import Call
@@ -20,11 +21,10 @@ _MOST = 50
 _SCANNED_BYTES = 32_000
 _MISSING = re.compile(r"No such file|ENOENT|[Nn]ot found|[Cc]an(not|'t) (open|access|cd)|not exist")
 _READ_ONLY = re.compile(r"Read-only file system|EROFS")
-_OFFLINE = re.compile(
-    r"failure in name resolution|Network is unreachable|Could not resolve host|EAI_AGAIN"
-    r"|Name or service not known|ENOTFOUND|ENETUNREACH|dns error"
+_REFUSED = re.compile(
+    rb"(?i)Connection refused|ECONNREFUSED|(Couldn't|Failed to|Could not) connect"
 )
-_HOST = re.compile(r"(?:https?://|resolve host: |host='|EAI_AGAIN |ENOTFOUND )([\w.-]+)")
+_LOCAL_PORT = re.compile(r"(?:localhost|127\.0\.0\.1)(?::|['\"]?,? (?:port )?)([0-9]{1,5})")
 _QUOTED = re.compile(r"['\"`\u2018]([^'\"`\u2019\n]+)['\"`\u2019]")
 _WORD = re.compile(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
 
@@ -62,12 +62,30 @@ def blocked(report: Report, call: Call, output: bytes, sight: Sight, home: str) 
     for path in [path for path in writes if not re.match("/(usr/)?s?bin/", path)][:_MOST]:
         why = "It is hidden." if path in report.hidden else "Only the workspace can be changed."
         denials.append(Denial(subject, "write", _short(path, root, home), f'sandbox  "{why}"'))
-    if _OFFLINE.search(text):
-        hosts = dict.fromkeys(_HOST.findall(f"{command[:_SCANNED_BYTES]} {text}")[:3])
-        rule = 'sandbox  "A sandbox has no network."'
-        fix = "fetch what it needs into the workspace beforehand"
-        denials += [Denial(subject, "net", host, rule, fix) for host in hosts or ["the network"]]
     return denials
+
+
+def unreached_ports(call: Call, output: bytes, reach: Reach) -> Iterator[Denial]:
+    """Inside, `localhost` is the sandbox's own. The host may have a server on that port."""
+    output = clipped(output, _SCANNED_BYTES)
+    text = f"{call.command[:_SCANNED_BYTES]} {output.decode(errors='replace')}"
+    ports = {int(port) for port in _LOCAL_PORT.findall(text)} if _REFUSED.search(output) else set()
+    for port in sorted(ports & _listening()) if ports else ():
+        decision = reach.decide("127.0.0.1", port)
+        if decision.verdict is Verdict.DENY:
+            rule = f'{{who: {decision.subject}, allow: {{net: ["127.0.0.1:{port}"]}}}}'
+            yield Denial.of(
+                decision, f"to reach the host's server, give it a --policy with the rule {rule}"
+            )
+
+
+def _listening() -> set[int]:
+    rows = (
+        row.split()
+        for table in Path("/proc/net").glob("tcp*")
+        for row in table.read_text().splitlines()
+    )
+    return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}
 
 
 def _paths(line: str, root: str, home: str) -> Iterator[str]:

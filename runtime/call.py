@@ -32,6 +32,8 @@ class Call:
     toolchain: Sequence[str] = ()
     remarks: Sequence[str] = ()
     """What whoever answers should know besides, such as that the call tried to read `.env`."""
+    known: Sequence[str] = ()
+    """The secrets whose values were known to its conversation, and so are kept out of its diff."""
     content: bytes = b""
     """Its standard input, where that is known beforehand, as a file tool's is."""
     prepares: bool = False
@@ -54,6 +56,7 @@ class Call:
             "given": given,
             "toolchain": self.toolchain,
             "remarks": self.remarks,
+            "known": self.known,
             "content": self.content.decode(errors="replace") if kind == "call" else "",
         }
         return Question(
@@ -77,7 +80,7 @@ class Call:
         chain = Chain(tuple(Subject(*fields) for fields in context["subjects"]), context["depth"])
         given = {path: base64.b64decode(text) for path, text in context["given"].items()}
         policies = Policies(question.workspace, state.user_policy, given)
-        more = (context["toolchain"], context["remarks"])
+        more = (context["toolchain"], context["remarks"], context["known"])
         return cls(question.call, question.command, question.workspace, chain, policies, *more)
 
     def judge(self, state: State, changes: Sequence[Change]) -> Judgement:

@@ -6,15 +6,18 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from fumehood import sandbox
 from fumehood.policy import Chain, Limits, Policy, Sight, Verdict
-from fumehood.sandbox import Mount, Scratch, Spec, within
+from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
 
+from .doorkeeper import Doorkeeper
 from .errors import FumehoodError
 from .git_settings import git_settings
 from .policies import user_home
@@ -36,6 +39,9 @@ class Confinement:
     def __init__(self, state: State, root: str, chain: Chain) -> None:
         self._state, self._root, self._user_home = state, root, user_home()
         self._environ = dict(os.environ)
+        self._trust = sandbox.Trust(self._environ)
+        self.tuning: dict[str, Any] = {}
+        """Further fields of `Egress`, such as another resolver."""
         self._toolchain = sandbox.find_toolchain(self._environ, self._user_home, root)
         # By source and not by digest, so that editing a skill keeps its caches.
         owner = ascii((root, [(subject.name, subject.source) for subject in chain.subjects]))
@@ -58,6 +64,7 @@ class Confinement:
         sight: Sight,
         skill: Skill | None,
         seconds: float | None,
+        keeper: Doorkeeper,
     ) -> Spec:
         granted = list(self._granted(sight))
         mounts = [*self._toolchain.mounts, *granted]
@@ -65,12 +72,14 @@ class Confinement:
         environment = {
             k: v for k, v in self._environ.items() if k in passed or _PASSED.fullmatch(k)
         }
+        environment |= keeper.placeholders.variables
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
         if skill:
             folder = str(skill.folder)
             mounts.append(Mount(folder, folder, toolchain=True))
             environment |= {"SKILL_DIR": folder, "PYTHONPATH": folder}
-        self._furnish_home(granted)
+        files = {Path(path): text.encode() for path, text in keeper.placeholders.files.items()}
+        self._furnish_home(granted, files)
         limits = policy.limits(chain).narrowed(Limits(seconds=seconds))
         return Spec(
             argv=tuple(argv),
@@ -94,6 +103,38 @@ class Confinement:
                 limits.output,
             ),
             git_identity=self._git_identity,
+            egress=self._egress(keeper),
+            files={_own_file(path): text for path, text in files.items()},
+        )
+
+    def _egress(self, keeper: Doorkeeper) -> Egress:
+        named, local = keeper.reach.named_ports, ("localhost", "127.0.0.1")
+        bound = (host.rpartition(":") for host in keeper.placeholders.hosts)
+        ports = {port for host, port in named if host not in local}
+        ports |= {
+            int(port) for host, _, port in bound if host and host not in local and port.isdigit()
+        }
+        proxies = {
+            kind: url
+            for kind in ("http", "https", "all", "no")
+            if (
+                url := self._environ.get(
+                    f"{kind}_proxy", self._environ.get(f"{kind.upper()}_PROXY")
+                )
+            )
+        }
+        if login := re.match(
+            r"(?:\w+://)?([^/]*:[^/]*)@", proxies.get("http") or proxies.get("all", "")
+        ):
+            keeper.guard_proxy_password(unquote(login[1]))
+        return Egress(
+            keeper,
+            self._trust,
+            opens_tls=keeper.opens_tls,
+            ports=frozenset(ports),
+            host_ports={port: host for host, port in sorted(named, reverse=True) if host in local},
+            proxies=proxies,
+            **self.tuning,
         )
 
     @cached_property
@@ -124,15 +165,24 @@ class Confinement:
                 ):
                     yield Mount(real, name)
 
-    def _furnish_home(self, granted: list[Mount]) -> None:
-        """Make `~/data` lead to the real one, where the policy shows that."""
+    def _furnish_home(self, granted: list[Mount], files: Iterable[Path]) -> None:
+        """Make `~/data` lead to the real one, where the policy shows that.
+
+        A placeholder's file is a link too, since calls share the home and not their placeholders.
+        """
         os.close(sandbox.open_folder(f"{self._home}/home"))
         os.utime(self._home)  # For gc.
+        for path in files:
+            _link_below(self._home / "home", path, _own_file(path))
         for mount in granted:
             if mount.name.startswith(self._user_home + "/"):
                 _link_below(
                     self._home / "home", Path(mount.name).relative_to(self._user_home), mount.path
                 )
+
+
+def _own_file(path: Path) -> str:
+    return f"{sandbox.RUNTIME}/placeholders/{path}"
 
 
 def _link_below(home: Path, place: Path, target: str) -> None:

@@ -1,10 +1,13 @@
 """For programs: calls and tasks in one workspace, under one chain."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Self
+from urllib.parse import urlsplit
 
+from fumehood.credentials import AskPassword
 from fumehood.sandbox import Streams
 
 from .desk import Ask
@@ -17,6 +20,12 @@ from .state import PathLike, State, workspace_at
 
 if TYPE_CHECKING:
     from .agent import Observer, TaskResult
+
+_PROVIDERS = {
+    "OPENAI_API_KEY": "https://api.openai.com",
+    "ANTHROPIC_API_KEY": "https://api.anthropic.com",
+}
+_SHORTEST_KEY = 12  # Local servers take keys such as "test", which must not be redacted everywhere.
 
 
 def _discard(_: bytes) -> None:
@@ -36,6 +45,7 @@ class Conversation:
         ask: Ask | None = None,
         wait: float = 0,
         backend: str = "bwrap",
+        ask_password: AskPassword | None = None,
     ) -> None:
         """Questions go to the queue, and to `ask`. Without `ask`, a call waits `wait` seconds."""
         if backend != "bwrap":
@@ -45,7 +55,7 @@ class Conversation:
             raise FumehoodError(message, Outcome.FAILED, "use the bwrap backend")
         with explained(), ExitStack() as stack:
             self._root = workspace_at(workspace)
-            state = State(home, self._root)
+            self._state = state = State(home, self._root, ask_password)
             stack.callback(state.close)
             loaded = None if skill is None else load_skill(skill, self._root, home=home)
             policies = Policies(self._root, state.user_policy, given_files(policy))
@@ -120,9 +130,9 @@ class Conversation:
                 Request(command, Streams(_discard, _discard, stdin), limit, tool, label, prepares)
             )
 
-        with closing(connect(model, base_url)) as provider:
+        with closing(connect(model, base_url, self._model_key)) as provider:
             return run_loop(
-                task,
+                self._state.redactor.text(task),
                 provider,
                 caller,
                 watcher,
@@ -130,3 +140,19 @@ class Conversation:
                 skill=self.skill,
                 max_turns=max_turns,
             )
+
+    @explained()
+    def _model_key(self, name: str, base_url: str | None) -> str:
+        """A stored key goes only to a host that it is bound to; or, with none, to its provider."""
+        key = os.environ.get(name, "").strip()
+        secret = next((s for s in self._state.secrets() if s.binding.name == name), None)
+        if not key and secret:
+            url = urlsplit(base_url or _PROVIDERS[name])
+            port = url.port or (443 if url.scheme == "https" else 80)
+            is_safe = url.scheme == "https" or url.hostname in ("localhost", "127.0.0.1")
+            is_bound = is_safe and secret.binding.covers(url.hostname or "", port)
+            if is_bound or not (base_url or secret.binding.hosts):
+                key = self._state.vault.value(secret)
+        if len(key) >= _SHORTEST_KEY:
+            self._state.redactor.learn(name, key)
+        return key

@@ -1,5 +1,6 @@
 """Where questions are answered: at the prompt, from another terminal, or by a grant."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -43,18 +44,21 @@ class Desk:
         if question.kind == "call":
             yield from (("added", line) for line in question.command.split("\n"))
             yield from (("added", f"+{line}") for line in question.context["content"].splitlines())
-        elif question.state is Status.WAITING:
+        elif question.holds_stage and question.state is Status.WAITING:
             delicate = {item.target for item in question.items if not item.grantable}
-            yield from stage_lines(self._history, question.context["stage"], delicate)
+            lines = stage_lines(self._history, question.context["stage"], delicate)
+            yield from self._state.redacted(lines, question.context["known"])
 
-    def put_to(self, ask: Ask | None, question: Question, wait: float) -> Question:
+    def put_to(
+        self, ask: Ask | None, question: Question, wait: float, ended: threading.Event | None = None
+    ) -> Question:
         """Get an answer if one can be had. Returns the question as it then stands."""
-        deadline = time.monotonic() + wait
+        deadline, ended = time.monotonic() + wait, ended or threading.Event()
         while question.state is Status.WAITING:
             is_waiting = partial(self._queue.is_waiting, question.id)
             if ask is None:
-                while time.monotonic() < deadline and is_waiting():
-                    time.sleep(_POLL_SECONDS)
+                while time.monotonic() < deadline and is_waiting() and not ended.is_set():
+                    ended.wait(_POLL_SECONDS)
             elif answer := ask(question, self.lines(question), is_waiting):
                 with self._history.lock(self._state.workspace):
                     if is_waiting():
@@ -89,7 +93,7 @@ class Desk:
             "answer", **facts, allow=answer.allow, always=answer.always, why=answer.why, by=who
         )
         status, why = Status.ALLOWED if answer.allow else Status.DENIED, answer.why
-        if question.kind == "call":
+        if not question.holds_stage:
             result = self.outcome_of(replace(question, state=status, why=why))
         elif self._history.has(question.call):  # It landed, and then the answerer was killed.
             status, result = Status.ALLOWED, applied(question.call, self._changes(question))
@@ -102,7 +106,7 @@ class Desk:
             elif result.outcome is Outcome.REFUSED:
                 status, why = Status.DENIED, f"{result.message} {result.denials[0].rule}"
         self._close(question, status, why)
-        if question.kind != "call":
+        if question.holds_stage:
             changes = result.to_json()["changes"]
             self._state.audit.append("settled", **facts, outcome=result.outcome, changes=changes)
         return result
@@ -120,7 +124,7 @@ class Desk:
 
     def _close(self, question: Question, status: Status, why: str = "") -> None:
         self._queue.move(question.id, Status.WAITING, status, why)
-        if question.kind != "call":
+        if question.holds_stage:
             self._history.drop(question.context["stage"])
 
     def _expire(self) -> None:
@@ -137,9 +141,11 @@ class Desk:
 
     def outcome_of(self, question: Question) -> Result:
         """What a question's state means for the call that raised it."""
-        nothing = "Nothing was run." if question.kind == "call" else "Nothing was applied."
+        nothing = {"call": "Nothing was run.", "request": "Nothing was sent."}.get(
+            question.kind, "Nothing was applied."
+        )
         match question.state:
-            case Status.WAITING if question.kind == "call":
+            case Status.WAITING if not question.holds_stage:
                 message = (
                     f"this needs a yes to question {question.id}, and then another try. {nothing}"
                 )
@@ -148,9 +154,9 @@ class Desk:
                 )
             case Status.WAITING:
                 return held(question, self._changes(question))
-            case Status.ALLOWED | Status.USED if question.kind == "call":
+            case Status.ALLOWED | Status.USED if not question.holds_stage:
                 result = Result(
-                    outcome=Outcome.APPLIED, message="allowed: the command may run once."
+                    outcome=Outcome.APPLIED, message="allowed, once: now or on the next try."
                 )
             case Status.ALLOWED:
                 landed = self._history.has(question.call)

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fumehood.credentials import CredentialError, StoreError
 from fumehood.policy import PolicyError
 from fumehood.rollback import ConflictError, NoCheckpointError, RollbackError
 from fumehood.sandbox import SandboxError
@@ -31,7 +32,9 @@ def explained() -> Iterator[None]:
     """Turns what the rooms and the system raise into a `FumehoodError`."""
     try:
         yield
-    except (PolicyError, NoCheckpointError) as error:
+    except StoreError as error:
+        raise FumehoodError(str(error), Outcome.FAILED, error.fix) from error
+    except (PolicyError, NoCheckpointError, CredentialError) as error:
         raise FumehoodError(str(error)) from error
     except SandboxError as error:
         raise FumehoodError(error.cause, Outcome.FAILED, error.fix) from error

@@ -2,7 +2,7 @@
 
     1. decide    the policy allows, asks about or denies the tool and the command
     2. confine   a fresh sandbox is built from the chain's verdicts
-    3. run
+    3. run       with the network only through the egress proxy
     4. collect   the stage's changes, as plain data
     5. judge     each changed path
     6. apply     all or nothing; or hold it all behind one question
@@ -18,24 +18,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fumehood.approvals import new_id
+from fumehood.credentials import Redactor
 from fumehood.policy import Chain, Policy, Sight
 from fumehood.sandbox import INSTALL_BUBBLEWRAP, STAGES, Bubblewrap, Report, Spec, Streams
 
 from .admission import admit, checked
 from .asker import Asker
-from .blocked import blocked, touched_hidden
+from .blocked import blocked, touched_hidden, unreached_ports
 from .call import Call
 from .confinement import Confinement
 from .desk import Ask
+from .doorkeeper import Doorkeeper
 from .errors import FumehoodError, explained
 from .held import land_or_hold, refused
-from .output import Output
+from .markers import overwritten_secrets
 from .policies import Policies, user_home
 from .programs import find_program
-from .remarks import FOREIGN_OWNER, notes_on, stopped, uncounted_allows
+from .remarks import FOREIGN_OWNER, INTERRUPTED, notes_on, stopped, uncounted_allows
 from .result import Outcome, Result
 from .skills import Skill, in_skill, reloaded
 from .state import State
+from .trace import Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,40 +79,36 @@ class Gate:
             message = "bubblewrap (bwrap) is not installed, and nothing runs without a sandbox"
             raise FumehoodError(message, Outcome.FAILED, INSTALL_BUBBLEWRAP)
         self.backend = Bubblewrap(state.folder, program, state.surveyor, state.git_index, stage)
-        self._confinement = Confinement(state, root, self._chain())
+        self.confinement = Confinement(state, root, self._chain())
 
     def close(self) -> None:
         self.backend.close()
-        self._confinement.close()
+        self.confinement.close()
 
     def call(self, request: Request) -> Result:
-        command = request.command
+        command, redactor, streams = request.command, self._state.redactor, request.streams
         text = request.label or (command if isinstance(command, str) else shlex.join(command))
-        call = Call(new_id(), text, self._root, Chain(), self._policies, prepares=request.prepares)
-        if isinstance(request.streams.stdin, bytes):
-            call = replace(call, content=request.streams.stdin)
-        stdout, stderr = Output(request.streams.stdout), Output(request.streams.stderr)
-        request = replace(request, streams=replace(request.streams, stdout=stdout, stderr=stderr))
+        content = redactor.redact(streams.stdin) if isinstance(streams.stdin, bytes) else b""
+        call = Call(new_id(), redactor.text(text), self._root, Chain(), self._policies)
+        call = replace(call, content=content, prepares=request.prepares)
+        # What only a tool sees, and writes back, must keep the real values.
+        trace = Trace(streams, Redactor() if request.prepares else redactor)
         try:
             with explained():
-                result = self._steps(replace(call, chain=self._chain()), request, (stdout, stderr))
+                result = self._steps(replace(call, chain=self._chain()), request, trace)
         except FumehoodError as error:
-            result = replace(
-                error.result, message=f"{str(error).rstrip('.')}. Nothing was applied."
-            )
+            message = f"{str(error).rstrip('.')}. Nothing was applied."
+            result = replace(error.result, message=message)
         except KeyboardInterrupt:
-            result = Result(
-                outcome=Outcome.INTERRUPTED, message="interrupted. Nothing was applied."
-            )
+            result = INTERRUPTED
         if result.outcome is not Outcome.APPLIED and self._has_landed(call):
             # The error came after the changes stood, and must not be taken for their failure.
-            result = Result(
-                outcome=Outcome.APPLIED, status=result.status, message=f"applied as {call.id}."
-            )
-        result = replace(result, id=call.id, command=text, policy_files=tuple(self._policies.given))
-        return self._record(replace(result, stdout=bytes(stdout), stderr=bytes(stderr)))
+            result = Result(outcome=Outcome.APPLIED, message=f"applied as {call.id}.")
+        given = tuple(self._policies.given)
+        result = replace(result, id=call.id, command=call.command, policy_files=given)
+        return self._record(trace.completed(result))
 
-    def _steps(self, call: Call, request: Request, outputs: Sequence[Output]) -> Result:
+    def _steps(self, call: Call, request: Request, trace: Trace) -> Result:
         state, policy, skill = self._state, self._policies.current(), self.skill
         state.history.recover(self._root)
         state.audit.append(
@@ -123,37 +122,41 @@ class Gate:
             policy=policy.digest,
         )
         # 1. Decide.
-        command, own, notes = checked(request.command), request.label is not None, list[str]()
+        command, own = checked(request.command), request.label is not None
         if refusal := admit(self._asker, call, policy, request.tool, None if own else command):
             return refusal
         # 2. Confine.
         if skill and not own:
-            command = checked(in_skill(command, skill, self._root, notes))
+            command = checked(in_skill(command, skill, self._root, trace.notes))
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         argv = (shell, "-c", command) if isinstance(command, str) else command
         sight = self._sight(policy, call.chain)
-        spec = self._confinement.spec(argv, policy, call.chain, sight, skill, request.seconds)
+        trace.keeper = keeper = Doorkeeper(state, self._asker, call, policy)
+        spec = self.confinement.spec(
+            argv, policy, call.chain, sight, skill, request.seconds, keeper
+        )
         # 3. Run, and 4. collect.
-        with self.backend.run(spec, request.streams) as report:
-            output = b"\n".join(map(bytes, outputs))
-            denials = blocked(report, call, output, sight, user_home())
-            notes += notes_on(report, spec, output)
-            if FOREIGN_OWNER in notes:
+        with self.backend.run(spec, trace.streams) as report:
+            output = trace.ran(report.exit.status)
+            trace.denials += blocked(report, call, output, sight, user_home())
+            trace.denials += (
+                unreached_ports(call, output, keeper.reach) if report.exit.status else ()
+            )
+            trace.notes += notes_on(report, spec, output)
+            if FOREIGN_OWNER in trace.notes:
                 state.surveyor.forget()
             folder = skill and str(skill.folder)
             call = replace(
                 call,
                 toolchain=[m.path for m in report.visible if m.toolchain and m.path != folder],
-                remarks=[f"Blocked: {denial.sentence}" for denial in denials[:5]],
+                remarks=trace.remarks(),
+                known=list(state.redactor.values),
             )
             result = stopped(report, spec) or self._settle(call, spec, report, sight)
         if result.question:
-            notes += uncounted_allows(policy, call.chain)
+            trace.notes += uncounted_allows(policy, call.chain)
             result = self._await(result, result.question)
-        denials = [*result.denials, *denials]
-        return replace(
-            result, status=report.exit.status, denials=tuple(denials), notes=tuple(notes)
-        )
+        return result
 
     def _settle(self, call: Call, spec: Spec, report: Report, sight: Sight) -> Result:
         if not report.changes and not report.hidden_changes:
@@ -163,7 +166,13 @@ class Gate:
             call.judge(self._state, report.changes),
             self._state.history,
         )
-        if denials := [*touched_hidden(report, call, sight), *judgement.denials]:
+        denials = [*touched_hidden(report, call, sight), *judgement.denials]
+        names, redactor = [s.binding.name for s in self._state.secrets()], self._state.redactor
+        if names or redactor.values:
+            denials += overwritten_secrets(
+                report, spec.workspace, redactor, names, call.chain.names[-1]
+            )
+        if denials:
             return refused(denials, judgement.changes, ran=True)
         if not judgement.changes:
             return Result(outcome=Outcome.APPLIED)

@@ -148,7 +148,7 @@ class Records:
             raise FumehoodError("the days to keep must be a number, 0 or more")
         age, folder = keep_days * 86400, self._state.folder
         with self._history.lock(self._root):
-            held = [q.context["stage"] for q in self._desk.waiting() if q.kind != "call"]
+            held = [q.context["stage"] for q in self._desk.waiting() if q.holds_stage]
             freed = self._history.gc(self._root, held, age)
         self._state.queue.forget_closed()
         for unused in (folder / "scratch", folder / "mirrors"):

@@ -9,6 +9,7 @@ from fumehood.sandbox import Report, Spec, Stop
 
 from .result import Outcome, Result, listed
 
+INTERRUPTED = Result(outcome=Outcome.INTERRUPTED, message="interrupted. Nothing was applied.")
 FOREIGN_OWNER = "a file's owner has changed, which an overlay cannot copy; try the call again."
 
 
@@ -17,7 +18,7 @@ def stopped(report: Report, spec: Spec) -> Result | None:
     if stop is None:
         return None
     if stop is Stop.INTERRUPT:
-        return Result(outcome=Outcome.INTERRUPTED, message="interrupted. Nothing was applied.")
+        return INTERRUPTED
     limit = getattr(spec.limits, stop)
     amount = (
         f"{limit:g} {stop}"

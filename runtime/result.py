@@ -1,6 +1,6 @@
 """What came of a call."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from shlex import quote
@@ -9,6 +9,7 @@ from typing import Any
 from fumehood.approvals import shortened
 from fumehood.policy import Decision
 from fumehood.rollback import Change
+from fumehood.sandbox import place_of
 
 _DENIALS_SHOWN = 5
 
@@ -62,8 +63,24 @@ class Denial:
 
     @property
     def sentence(self) -> str:
-        verb = {"net": "reach", "tool": "use the tool"}.get(self.action, self.action)
+        verb = {"net": "reach", "tool": "use the tool", "secret": "use the secret"}.get(
+            self.action, self.action
+        )
         return f"{self.subject} may not {verb} {shortened(self.target, 200)}."
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    host: str
+    port: int
+    count: int
+    """How many connections were made."""
+    secrets: Mapping[str, int]
+    """For each secret that was sent there, in how many requests."""
+
+
+def hosts_of(connections: Iterable[Connection]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(place_of(c.host, c.port, (80, 443)) for c in connections))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,7 +94,7 @@ class Result:
     changes: tuple[ChangedPath, ...] = ()
     """What the command changed. They have landed only if the outcome is `applied`."""
     denials: tuple[Denial, ...] = ()
-    hosts: tuple[str, ...] = ()
+    connections: tuple[Connection, ...] = ()
     question: str | None = None
     message: str = ""
     hints: tuple[tuple[str, str], ...] = ()
@@ -87,6 +104,16 @@ class Result:
     stderr: bytes = b""
     policy_files: tuple[str, ...] = ()
     """Those that were given for this call, beside the standing ones."""
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """Those that it reached, with the port unless that is 80 or 443."""
+        return hosts_of(self.connections)
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The names of those that were sent."""
+        return tuple(dict.fromkeys(name for c in self.connections for name in c.secrets))
 
     @property
     def exit_code(self) -> int:
@@ -111,6 +138,10 @@ class Result:
             lines.append(f"fumehood: {more:,} more were denied.")
         lines += [f"fumehood: {shortened(message, 2000)}"] * bool(message)
         lines += [f"  {label:<5} {shortened(hint, 1000)}" for label, hint in self.hints]
+        if self.connections and self.outcome is not Outcome.APPLIED:
+            lines.append(
+                f"fumehood: it had reached {listed(self.hosts, 20)}, which cannot be undone."
+            )
         return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
@@ -123,6 +154,8 @@ class Result:
             "changes": [{"path": c.path, "change": c.change, "kind": c.kind} for c in self.changes],
             "denials": [asdict(denial) for denial in self.denials],
             "hosts": list(self.hosts),
+            "secrets": list(self.secrets),
+            "connections": [asdict(connection) for connection in self.connections],
             "question": self.question,
             "message": self.message,
             "notes": list(self.notes),

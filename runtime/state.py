@@ -2,14 +2,16 @@
 
 import math
 import os
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from fumehood import approvals, rollback
+from fumehood import approvals, credentials, rollback
 from fumehood.sandbox import GitIndex, Surveyor, within
 
 from .audit import AuditLog
 from .database import Database
+from .diffs import Line
 from .errors import FumehoodError
 from .programs import SYSTEM_PATH, find_program
 from .result import Outcome
@@ -53,7 +55,12 @@ def number_setting(name: str, default: float) -> float:
 
 
 class State:
-    def __init__(self, home: PathLike | None, workspace: str) -> None:
+    def __init__(
+        self,
+        home: PathLike | None,
+        workspace: str,
+        ask_password: credentials.AskPassword | None = None,
+    ) -> None:
         self.folder, self.user_policy = places(home)
         self.workspace = workspace
         (self.folder / "scratch").mkdir(parents=True, exist_ok=True)
@@ -65,6 +72,10 @@ class State:
         self._questions = Database(self.folder / "approvals.db", approvals.SCHEMA)
         self._checkpoints = Database(self.folder / "checkpoints.db", rollback.SCHEMA)
         self.queue = approvals.Queue(self._questions)
+        self._secrets = Database(self.folder / "secrets.db", credentials.SCHEMA)
+        patience = number_setting("FUMEHOOD_KEYRING_SECONDS", credentials.KEYRING_SECONDS)
+        self.vault = credentials.Vault(self.folder, self._secrets, ask_password, patience)
+        self.redactor = credentials.Redactor()
         self.surveyor = Surveyor(self.folder)
         self.git_index = GitIndex(self.git, self.folder / "scratch")
         cap = int(number_setting("FUMEHOOD_CHECKPOINT_MIB", rollback.DEFAULT_CAP >> 20) * 2**20)
@@ -76,6 +87,24 @@ class State:
     def close(self) -> None:
         self._questions.close()
         self._checkpoints.close()
+        self._secrets.close()
+
+    def secrets(self) -> list[credentials.Secret]:
+        return self.vault.secrets() if (self.folder / "secrets.db").exists() else []
+
+    def redacted(self, lines: Iterable[Line], known: Collection[str]) -> Iterator[Line]:
+        """Another process may have known values that this one has yet to fetch."""
+        for secret in self.secrets():
+            name = secret.binding.name
+            if name in known and name not in self.redactor.values:
+                try:
+                    self.redactor.learn(name, self.vault.value(secret))
+                except credentials.StoreError as error:
+                    message = (
+                        f"the diff is not shown, as {name} could not be kept out of it: {error}"
+                    )
+                    raise FumehoodError(message, Outcome.FAILED, error.fix) from None
+        return ((role, self.redactor.text(text)) for role, text in lines)
 
     def holds(self, path: str) -> bool:
         """Whether the path is one of fumehood's own folders, or lies in one."""

@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import os
 import stat
-import time
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,12 +15,13 @@ from pathlib import Path
 from .clock import wait_past
 from .collect import Collector
 from .diagnosis import diagnose
+from .egress.doors import Doors, Joiner, client_settings
 from .errors import SandboxError, SetupError
 from .git_index import GitIndex
 from .git_view import GitView, git_files, hidden_by_repository
 from .layout import MAX_MASKS, Layout
 from .mirror import Mirror
-from .mount_table import has_mount_inside, mount_points
+from .mount_table import has_mount_inside
 from .overlay import Overlay, can_hold_upper_layer
 from .process import Process
 from .relay import Relay
@@ -61,13 +61,14 @@ class Bubblewrap:
                 sweep(folder)
         self._surveyor = surveyor
         self._git = GitView(git_index)
-        self._tripwire = Tripwire()
+        self._tripwire, self._joiner = Tripwire(), Joiner()
         self._overlay_failure: dict[str, str] = {}
         self.mirror_reason = ""
         """Why the last call could not have an overlay."""
 
     def close(self) -> None:
         self._tripwire.close()
+        self._joiner.close()
 
     @cached_property
     def _seccomp(self) -> bytes:
@@ -85,12 +86,11 @@ class Bubblewrap:
     @contextlib.contextmanager
     def run(self, spec: Spec, streams: Streams) -> Iterator[Report]:
         """Run the command. The report's `sources` last until the block ends."""
-        began_ns = time.time_ns()
         view = self._surveyor.view(spec)
         root = spec.workspace.root
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(contextlib.closing(self._scratch(spec))).path
-            attempt = partial(self._attempt, spec, streams, view, scratch, began_ns, stack)
+            attempt = partial(self._attempt, spec, streams, view, scratch, stack)
             report = None
             if root not in self._overlay_failure:
                 self.mirror_reason = self._obstacle(view, scratch)
@@ -120,7 +120,6 @@ class Bubblewrap:
 
     def _obstacle(self, view: View, scratch: Path) -> str:
         """What rules out an overlay before it is even tried."""
-        points = mount_points()
         if self._wanted == "mirror":
             return "it was asked for"
         if not self._shim and self._wanted != "overlay":
@@ -130,7 +129,7 @@ class Bubblewrap:
         for survey in view.trees.values():
             if within(str(scratch), survey.root):
                 return "fumehood's state lies inside the workspace"
-            if has_mount_inside(survey.root, points):
+            if has_mount_inside(survey.root, view.mount_points):
                 return "something is mounted inside the workspace"
             if survey.foreign:
                 return "the workspace has files of another user or group"
@@ -144,7 +143,6 @@ class Bubblewrap:
         streams: Streams,
         view: View,
         scratch: Path,
-        began_ns: int,
         keep: contextlib.ExitStack,
         *,
         mirror: bool,
@@ -160,7 +158,9 @@ class Bubblewrap:
                     place = self._state / "mirrors" / name
                     stages[prefix] = Mirror(survey, place, view.hidden_in(survey.root))
                 else:
-                    stages[prefix] = Overlay(survey, scratch / f"stage-{len(stages)}", began_ns)
+                    stages[prefix] = Overlay(
+                        survey, scratch / f"stage-{len(stages)}", view.began_ns
+                    )
                 stack.callback(stages[prefix].close)
             in_git = hidden_by_repository(view.trees[""], view.hidden_in(spec.workspace.root))
             planted = self._git.plant(stages, in_git)
@@ -168,35 +168,51 @@ class Bubblewrap:
                 spec.git_identity, [path for paths in in_git.values() for path in paths]
             )
             layout = Layout(spec, view, stages, scratch)
-            process_stack = stack.enter_context(contextlib.ExitStack())
-            relay = Relay(streams, spec.limits.output)
-            process_stack.callback(relay.close)
-            process = self._start(spec, layout, files, relay, overlays=overlays)
-            process_stack.callback(process.close)
-            process.await_setup()
-            wait_past(began_ns)
-            masks = {p: mask for p, mask in layout.masks.items() if p not in view.replaced}
-            watches = self._tripwire.watch(masks)
-            folders = [*(stage.folder for stage in stages.values()), str(spec.home), str(spec.tmp)]
-            watchdog = Watchdog(spec.limits, process.pid, folders, partial(relay.stop, process))
-            process_stack.callback(watchdog.close)
-            try:
-                with streams.during():
-                    report = Report(relay.run(process), stages[""].kind)
-            finally:
-                opened = self._tripwire.opened(watches)
-            process_stack.close()
-
-            report.hidden, report.opened_hidden, report.visible = (
-                list(view.hidden),
-                opened,
-                view.mounts,
-            )
+            report = self._supervise(spec, streams, view, stages, layout, files, overlays=overlays)
             if report.exit.stop is None:
                 _collect(spec, view, stages, report)
                 self._git.unplant(report, planted, spec.workspace, in_git)
             keep.enter_context(stack.pop_all())
             return report
+
+    def _supervise(
+        self,
+        spec: Spec,
+        streams: Streams,
+        view: View,
+        stages: dict[str, Stage],
+        layout: Layout,
+        files: dict[str, bytes],
+        *,
+        overlays: bool,
+    ) -> Report:
+        """From the start of the sandbox until it is dead, and its connections are closed."""
+        with contextlib.ExitStack() as stack:
+            relay = stack.enter_context(contextlib.closing(Relay(streams, spec.limits.output)))
+            process = self._start(spec, layout, files, relay, overlays=overlays)
+            stack.callback(process.close)
+            process.await_namespaces()
+            try:
+                doors = Doors(self._joiner, process.pid, spec.egress)
+            except (OSError, SandboxError):
+                process.await_setup()  # If bubblewrap has failed, that is the cause.
+                raise
+            stack.callback(doors.close)
+            process.await_setup()
+            doors.open()
+            wait_past(view.began_ns)
+            folders = [*(stage.folder for stage in stages.values()), str(spec.home), str(spec.tmp)]
+            watchdog = Watchdog(spec.limits, process.pid, folders, partial(relay.stop, process))
+            stack.callback(watchdog.close)
+            doors.watch(relay.watched, lambda work: relay.in_foreground(watchdog.pausing(work)))
+            masks = {p: mask for p, mask in layout.masks.items() if p not in view.replaced}
+            watches = self._tripwire.watch(masks)
+            try:
+                report = Report(relay.run(process), stages[""].kind)
+            finally:
+                opened = self._tripwire.opened(watches)
+        report.hidden, report.opened_hidden, report.visible = list(view.hidden), opened, view.mounts
+        return report
 
     def _start(
         self, spec: Spec, layout: Layout, files: dict[str, bytes], relay: Relay, *, overlays: bool
@@ -205,7 +221,7 @@ class Bubblewrap:
         prefix, for_root = root_protection(self._cache)
         arguments = ["--hostname", HOSTNAME, *system_arguments(etc), *for_root]
         arguments += [*layout.arguments(etc, overlays=overlays), "--chdir", spec.workspace.root]
-        user = user_name()
+        user, (for_clients, certificates) = user_name(), client_settings(spec.egress)
         environment = {
             "HOME": HOME,
             "USER": user,
@@ -214,10 +230,11 @@ class Bubblewrap:
             "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` would rewrite the index.
             "ASAN_OPTIONS": "verify_asan_link_order=0",  # It objects to the preloaded shim.
             **spec.environment,
+            **for_clients,
         }
         for name, value in environment.items():
             arguments += ["--setenv", name, value]
-        files |= {SHIM: self._shim} if self._shim else {}
+        files |= {**certificates, **spec.files} | ({SHIM: self._shim} if self._shim else {})
         return Process(
             [*prefix, self._program], arguments, files, self._seccomp, spec.argv, relay.stdio
         )

@@ -8,12 +8,13 @@ mount point along a path that a call could have turned into a link.
 import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
-from .mount_table import has_mount_inside, mount_points
+from .mount_table import has_mount_inside
 from .scratch import open_folder, remove
 from .spec import HOME, Spec, within
 from .stage import Stage
@@ -60,7 +61,7 @@ class Layout:
             yield pointer, ["--ro-bind", self._stages[""].source_of(pointer), pointer]
         empty = self._scratch / "empty"  # A read-only overlay needs two layers.
         empty.mkdir(exist_ok=True)
-        bound, points = list(SYSTEM_FOLDERS), mount_points()
+        bound, points = list(SYSTEM_FOLDERS), self._view.mount_points
         for path in (mount.path for mount in self._view.mounts):
             layerable = not has_mount_inside(path, points) and not within(str(empty), path)
             if self._is_mirrored(path):
@@ -132,6 +133,8 @@ def _bound_sockets(roots: list[str]) -> Iterator[str]:
     """The listening sockets below `roots`: finding them costs far less than a search would."""
     with open("/proc/net/unix", "rb") as table:
         names = {line.rstrip(b"\n").partition(b" /")[2] for line in table} - {b""}
-    for path in (os.path.realpath("/" + os.fsdecode(name)) for name in names):
+    folders = cache(os.path.realpath)  # Many share one.
+    for folder, name in (os.path.split("/" + os.fsdecode(name)) for name in names):
+        path = os.path.join(folders(folder), name)
         if any(within(path, root) for root in roots) and os.path.exists(path):
             yield path

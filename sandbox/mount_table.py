@@ -10,8 +10,8 @@ def _rows() -> list[list[bytes]]:
 
 
 def mount_points() -> list[str]:
-    octal = re.compile(rb"\\(\d{3})")
-    return [os.fsdecode(octal.sub(lambda m: bytes([int(m[1], 8)]), row[4])) for row in _rows()]
+    joined = b"\0".join(row[4] for row in _rows())
+    return os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), joined)).split("\0")
 
 
 def has_mount_inside(folder: str, points: list[str]) -> bool:

@@ -5,8 +5,8 @@ begin until `release`; and when `close` returns, every process in the sandbox is
 """
 
 import contextlib
-import json
 import os
+import re
 import select
 import signal
 import socket
@@ -31,6 +31,7 @@ _ISOLATION = (
     *("--unshare-cgroup-try", "--cap-drop", "ALL", "--die-with-parent", "--new-session"),
 )
 _INFO, _ARGUMENTS, _SECCOMP, _FIRST_FILE = 5, 6, 7, 8
+_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _SETUP_SECONDS = 120
 
 
@@ -59,7 +60,7 @@ class Process:
         options = [*_ISOLATION, "--info-fd", str(_INFO), "--seccomp", str(_SECCOMP)]
         for number, path in enumerate(files, _FIRST_FILE):
             options += ["--file", str(number), path]
-        encoded = b"".join(os.fsencode(word) + b"\0" for word in (*options, *arguments))
+        encoded = os.fsencode("\0".join((*options, *arguments, "")))
         # On a pty of its own, the command needs it as its controlling terminal.
         starter = ["setsid", "-c"] * os.isatty(stdio[0]) + ["/bin/sh", "-c", _STARTER, "fumehood"]
 
@@ -83,6 +84,12 @@ class Process:
             for fd in theirs:
                 os.close(fd)
 
+    def await_namespaces(self) -> None:
+        """They are there well before the mounts are. Without them, `await_setup` says why."""
+        if _is_readable(self._info, _SETUP_SECONDS * 1000):
+            found = re.search(rb'"child-pid": *(\d+)', os.read(self._info, 4096))
+            self.pid = int(found[1]) if found else 0
+
     def await_setup(self) -> None:
         self._line.settimeout(_SETUP_SECONDS)
         try:
@@ -91,7 +98,6 @@ class Process:
             raise SetupError(f"bubblewrap did not start within {_SETUP_SECONDS} seconds") from None
         if not ready:
             raise SetupError(os.fsdecode(os.read(self._complaints, 4096)).strip() or "no message")
-        self.pid = json.loads(os.read(self._info, 4096))["child-pid"]
         self._init = os.pidfd_open(self.pid)
 
     def release(self) -> None:
@@ -144,7 +150,6 @@ def _spawn(command: list[str], descriptors: list[int]) -> int:
         with contextlib.suppress(OSError):
             if fd >= len(descriptors) and os.get_inheritable(fd):
                 steps.append((os.POSIX_SPAWN_CLOSE, fd))
-    defaults = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
     return os.posix_spawn(
-        command[0], command, {}, file_actions=steps, setsid=True, setsigdef=defaults, setsigmask=()
+        command[0], command, {}, file_actions=steps, setsid=True, setsigdef=_SIGNALS, setsigmask=()
     )

@@ -15,6 +15,7 @@ import termios
 import time
 from collections.abc import Callable
 
+from .errands import Errands
 from .process import Process
 from .spec import Exit, Stop, Streams
 
@@ -36,6 +37,11 @@ class Relay:
         self._stop: Stop | None = None
         self._kill_at: float | None = None
         self._interrupts = 0
+        self._errands = Errands()
+        self._during = contextlib.ExitStack()
+        self.watched: dict[int, Callable[[], None]] = {self._errands.fd: self._interlude}
+        """Further descriptors, each with what to do when it can be read."""
+        self.in_foreground = self._errands.submit
         if streams.pty and self._source is not None:
             self._master, their_in = os.openpty()
             self._resize()
@@ -66,7 +72,18 @@ class Relay:
         self._stop = self._stop or why
         process.kill()
 
+    def _interlude(self) -> None:
+        """Nothing is relayed meanwhile, so the command can neither cover nor hear a question."""
+        self._during.close()
+        self._errands.run_one()
+        self._during.enter_context(self._streams.during())
+
     def run(self, process: Process) -> Exit:
+        with self._during:
+            self._during.enter_context(self._streams.during())
+            return self._run(process)
+
+    def _run(self, process: Process) -> Exit:
         self._close_theirs()
         process.release()
         while process.fd not in (ready := self._wait(process)):
@@ -82,6 +99,9 @@ class Relay:
                 self._give_input(self._input)
             for fd in ready & self._sinks.keys():
                 self._pass_output(process, fd)
+            for fd in ready:
+                if action := self.watched.get(fd):
+                    action()
         status, said = process.finish()
         for fd in list(self._sinks):
             while self._pass_output(process, fd):
@@ -98,7 +118,7 @@ class Relay:
 
     def _wait(self, process: Process) -> set[int]:
         waiter = select.poll()
-        for fd in (process.fd, *self._sinks):
+        for fd in (process.fd, *self._sinks, *self.watched):
             waiter.register(fd, select.POLLIN)
         if self._streams.signals:
             waiter.register(self._streams.signals.fd, select.POLLIN)
@@ -183,6 +203,7 @@ class Relay:
             os.close(self._theirs.pop())
 
     def close(self) -> None:
+        self._errands.close()
         self._close_theirs()
         self._close_input()
         for fd in {*self._sinks, self._master, self._file[1] if self._file else None}:

@@ -10,6 +10,8 @@ from typing import Protocol
 
 from fumehood.rollback.change import Change, Workspace
 
+from .egress.contract import Egress
+
 RUNTIME = "/run/fumehood"
 HOME = f"{RUNTIME}/home"
 """Where the private home appears."""
@@ -67,6 +69,9 @@ class Spec:
     user_home: str
     limits: Limits
     git_identity: Mapping[str, str]
+    egress: Egress
+    files: Mapping[str, bytes]
+    """Made for this call alone, below `RUNTIME`."""
 
 
 class Signals:

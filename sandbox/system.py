@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from .egress.doors import DOOR
 from .scratch import Scratch, remove
 from .spec import HOME, RUNTIME
 from .toolchain import SYSTEM_FOLDERS
@@ -52,7 +53,7 @@ def root_protection(cache: Path) -> tuple[list[str], list[str]]:
     if os.stat("/dev/null").st_uid != os.geteuid():
         return [], []
     arguments = ["--remount-ro", "/proc"]
-    if not _make_devices(cache / "dev"):
+    if not _make_devices(f"{cache}/dev"):
         script = str(Path(__file__).with_name("seal_devices.py"))
         devices = " ".join(f"/dev/{name}" for name in _DEVICES)
         return [sys.executable, "-I", "-S", script, devices], arguments
@@ -61,17 +62,17 @@ def root_protection(cache: Path) -> tuple[list[str], list[str]]:
     return [], arguments
 
 
-def _make_devices(folder: Path) -> bool:
+def _make_devices(folder: str) -> bool:
     try:
         for name in _DEVICES:
-            node = folder / name
-            if not node.exists():
-                folder.mkdir(exist_ok=True)
+            node = f"{folder}/{name}"
+            if not os.path.exists(node):
+                os.makedirs(folder, exist_ok=True)
                 with contextlib.suppress(FileExistsError):
                     os.mknod(node, stat.S_IFCHR, os.stat(f"/dev/{name}").st_rdev)
-            if stat.S_IMODE(node.stat().st_mode) != 0o666:
-                node.chmod(0o666)
-        os.close(os.open(folder / "null", os.O_RDONLY))  # Fails on a file system with `nodev`.
+            if stat.S_IMODE(os.stat(node).st_mode) != 0o666:
+                os.chmod(node, 0o666)
+        os.close(os.open(f"{folder}/null", os.O_RDONLY))  # Fails on a file system with `nodev`.
     except PermissionError:
         return False
     return True
@@ -109,7 +110,7 @@ def etc_folder(cache: Path, sources: list[Path], *, preload: bool) -> Path:
 
 def _signature(path: Path) -> tuple[str, int]:
     try:
-        return str(path), path.stat().st_ctime_ns
+        return str(path), os.stat(path).st_ctime_ns
     except OSError:
         return str(path), 0
 
@@ -145,6 +146,7 @@ def _generated() -> dict[str, str]:
         "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
         "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
         "hostname": f"{HOSTNAME}\n",
-        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "resolv.conf": f"nameserver {DOOR}\n",
         "gitconfig": f"[include]\n\tpath = {RUNTIME}/gitconfig\n",
     }

@@ -7,6 +7,7 @@ state is hidden wherever a mount would show it.
 import os
 import re
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,12 +18,13 @@ from .errors import SandboxError
 from .git_view import scrubbed_settings
 from .index import Index, Survey, join
 from .landmarks import Landmarks
+from .mount_table import mount_points
 from .spec import RUNTIME, Mount, Sight, Spec, within
 from .toolchain import SYSTEM_FOLDERS, base_python
 
 _INDEXES_KEPT = 256
 _MAX_LINK_HOPS = 3
-# An installation keeps its registry tokens in these.
+# An installation may keep registry tokens in these.
 _TOOL_SETTINGS = ("etc/npmrc", ".condarc", "pip.conf")
 
 
@@ -32,6 +34,10 @@ class View:
     """What is staged, by the prefix of its paths in the workspace."""
     mounts: list[Mount]
     aliases: dict[str, str]
+    mount_points: list[str]
+    """The host's."""
+    began_ns: int
+    """A moment before anything was looked at."""
     hidden: dict[str, bool] = field(default_factory=dict)
     """Absolute paths, and whether each is a folder."""
     replaced: dict[str, bytes] = field(default_factory=dict)
@@ -65,6 +71,7 @@ class Surveyor:
     def view(self, spec: Spec) -> View:
         root, git_dir = spec.workspace.root, spec.workspace.git_dir
         _check_showable(root)
+        began_ns = time.time_ns()
         staged = {"": Mount(root, root)} | (
             {".git/": Mount(git_dir, f"{root}/.git")} if git_dir else {}
         )
@@ -73,7 +80,7 @@ class Surveyor:
         for venv in trees[""].holding("pyvenv.cfg"):
             mounts += base_python(f"{root}/{venv}", spec.user_home)
         aliases = {m.name: m.path for m in mounts if m.name != m.path}
-        view = View(trees, _needed(mounts, root, self._state), aliases)
+        view = View(trees, _needed(mounts, root, self._state), aliases, mount_points(), began_ns)
 
         for survey in trees.values():
             view.replaced |= scrubbed_settings(survey)
@@ -97,10 +104,15 @@ class Surveyor:
             _check_showable(mount.path)
             if os.path.isdir(mount.path):
                 yield mount
-            if mount.search_depth is not None:
-                settings = (f"{mount.path}/{name}" for name in _TOOL_SETTINGS)
-                view.hidden |= {os.path.realpath(p): False for p in settings if os.path.isfile(p)}
-        shallow = [*SYSTEM_FOLDERS, *(m.path for m in view.mounts if m.search_depth is not None)]
+        installations = [m.path for m in view.mounts if m.search_depth is not None]
+        shallow = [*SYSTEM_FOLDERS, *installations]
+        for file in (
+            f"{top}/{name}"
+            for top in ("/usr", "/usr/local", *installations)
+            for name in _TOOL_SETTINGS
+        ):
+            if os.access(file, os.R_OK) and _holds_credential(file):
+                view.hidden[os.path.realpath(file)] = False
         for named in spec.searched:
             wanted = os.path.realpath(named)
             for top in shallow:
@@ -159,6 +171,13 @@ class Surveyor:
                     self._hide(
                         view, beyond, self._survey(beyond, sight, by_link=True), sight, hops + 1
                     )
+
+
+def _holds_credential(file: str) -> bool:
+    if not os.path.isfile(file):
+        return False
+    with open(file, "rb") as settings:
+        return bool(re.search(rb"(?i)_auth|password|token|://[^/\s]+@|/t/", settings.read(1 << 16)))
 
 
 def _check_showable(path: str) -> None:

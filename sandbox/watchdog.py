@@ -6,6 +6,7 @@ Memory, processes and disk are sampled, so a call can pass them for a moment.
 
 import contextlib
 import glob
+import math
 import os
 import threading
 import time
@@ -31,6 +32,7 @@ class Watchdog:
         if limits.memory or limits.processes:
             os.listdir(self._proc)  # Fail now, rather than run without the limit.
         self._began_ns, self._baseline = time.time_ns() - 10_000_000, self._used()
+        self._deadline = time.monotonic() + limits.seconds
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -39,10 +41,21 @@ class Watchdog:
         self._done.set()
         self._thread.join()
 
+    def pausing(self, work: Callable[[], object]) -> Callable[[], object]:
+        """The time that a person takes over a question is not the command's."""
+
+        def paused() -> object:
+            left, self._deadline = self._deadline - time.monotonic(), math.inf
+            try:
+                return work()
+            finally:
+                self._deadline = time.monotonic() + left
+
+        return paused
+
     def _watch(self) -> None:
-        deadline = time.monotonic() + self._limits.seconds
-        while not self._done.wait(min(_INTERVAL, deadline - time.monotonic())):
-            passed = Stop.SECONDS if time.monotonic() >= deadline else None
+        while not self._done.wait(min(_INTERVAL, self._deadline - time.monotonic())):
+            passed = Stop.SECONDS if time.monotonic() >= self._deadline else None
             with contextlib.suppress(OSError):  # The sandbox is on its way out.
                 passed = passed or self._processes() or self._disk()
             if passed:

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from fumehood.sandbox import remove
 from support import Hood
+from support.network import Network
 
 settings.register_profile(
     "seeded",
@@ -28,7 +29,9 @@ def hood(tmp_path, monkeypatch):
     """A workspace, a home folder and a state of the test's own."""
     made = Hood(tmp_path)
     for name in list(os.environ):
-        if name.startswith(("FUMEHOOD_", "OPENAI_", "ANTHROPIC_", "GIT_", "XDG_", "VIRTUAL_ENV")):
+        if name.startswith(
+            ("FUMEHOOD_", "OPENAI_", "ANTHROPIC_", "GIT_", "XDG_", "VIRTUAL_ENV", "DBUS_")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(made.home))
     monkeypatch.setenv("FUMEHOOD_HOME", str(made.state))
@@ -53,3 +56,12 @@ def staged(request, hood, monkeypatch, has_overlay):
         pytest.skip("this bubblewrap has no --overlay")
     monkeypatch.setenv("FUMEHOOD_STAGE", request.param)
     return hood
+
+
+@pytest.fixture
+def net(hood, monkeypatch):
+    """Servers on loopback, names that lead to them, and an encrypted store."""
+    monkeypatch.setenv("FUMEHOOD_KEYRING_PASSWORD", "a test's password")
+    with Network(hood) as network:
+        monkeypatch.setenv("SSL_CERT_FILE", str(network.authority))
+        yield network

@@ -27,8 +27,10 @@ class Provider(Protocol):
     def close(self) -> None: ...
 
 
-def connect(model: str | None, base_url: str | None = None) -> Provider:
-    """`model` is PROVIDER:NAME."""
+def connect(
+    model: str | None, base_url: str | None, key_for: Callable[[str, str | None], str]
+) -> Provider:
+    """`model` is PROVIDER:NAME. `key_for` takes the key's name and the base URL."""
     provider, _, name = (model or os.environ.get("FUMEHOOD_MODEL", "")).partition(":")
     provider = provider.strip().lower()
     if provider not in _KEYS or not name.strip():
@@ -37,10 +39,11 @@ def connect(model: str | None, base_url: str | None = None) -> Provider:
     base_url = base_url or os.environ.get(f"{provider.upper()}_BASE_URL") or None
     if base_url and not _is_url(base_url):
         raise FumehoodError(f"the base URL {base_url!r} is not like http://HOST:PORT/v1")
-    key = os.environ.get(_KEYS[provider], "").strip()
+    key = key_for(_KEYS[provider], base_url)
     if not key and not base_url:
         raise FumehoodError(
-            f"{_KEYS[provider]} is not set", fix="set it, or pass --base-url for a local server"
+            f"{_KEYS[provider]} is not set",
+            fix=f"set it, or `fumehood secret set {_KEYS[provider]}`; or give a --base-url",
         )
     if not (key.isascii() and key.isprintable()):
         raise FumehoodError(f"{_KEYS[provider]} holds characters that no key has")

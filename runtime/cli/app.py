@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from ..errors import FumehoodError, explained
-from . import approvals, calls, checkpoints, inspection, policy
+from . import approvals, calls, checkpoints, inspection, policy, secrets
 from .common import say, workspace_option
 
 
@@ -22,7 +22,7 @@ def fumehood() -> None:
 for _command in (
     *(calls.exec_, calls.run, approvals.approvals, approvals.grants),
     *(checkpoints.log, checkpoints.diff, checkpoints.undo, checkpoints.redo, checkpoints.gc),
-    *(policy.policy, inspection.skill, inspection.audit, inspection.doctor),
+    *(policy.policy, secrets.secret, inspection.skill, inspection.audit, inspection.doctor),
 ):
     fumehood.add_command(_command)
 

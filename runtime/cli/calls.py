@@ -16,7 +16,7 @@ from ..conversation import Conversation
 from ..errors import FumehoodError, explained
 from ..gate import Request
 from .common import F, policy_option, say, workspace, workspace_option
-from .terminal import own_streams, prompt
+from .terminal import own_streams, password_prompt, prompt
 
 _SECONDS = click.FloatRange(min=0)
 
@@ -50,6 +50,7 @@ def _conversation(options: dict[str, Any]) -> Conversation:
         skill=options["skill"],
         policy=options["policy"],
         ask=prompt(),
+        ask_password=password_prompt(),
         wait=options["wait"],
         backend=options["backend"] or ("docker" if options["image"] else "bwrap"),
     )

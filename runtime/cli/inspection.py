@@ -84,7 +84,18 @@ def audit(context: click.Context, as_json: bool) -> None:
             click.echo(f"{opening}\n{json.dumps(entry)}", nl=False)
             opening = ","
         else:
-            keys = ("time", "call", "event", "outcome", "command", "question", "by", "why", "scope")
+            keys: tuple[str, ...] = (
+                "time",
+                "call",
+                "event",
+                "outcome",
+                "command",
+                "question",
+                "by",
+                "why",
+                "scope",
+            )
+            keys += ("secret", "method", "host", "port", "path", "target")
             answer = {True: ["allow"], False: ["deny"]}.get(entry.get("allow", ...), [])
             words = [str(entry[key]) for key in keys if entry.get(key)] + answer
             click.echo(shortened("  ".join(words), 300))

@@ -8,11 +8,15 @@ import termios
 import tty
 from collections.abc import Callable, Iterator
 
+import click
+
 from fumehood.approvals import Answer, Question
+from fumehood.credentials import AskPassword
 from fumehood.sandbox import Signals, Streams
 
 from ..desk import Ask
 from ..diffs import Line
+from .common import say
 from .screen import Screen
 
 _FORWARDED = (
@@ -48,6 +52,21 @@ def prompt() -> Ask | None:
         return Prompt(fd).ask(question, lines, is_waiting)
 
     return ask
+
+
+def password_prompt() -> AskPassword | None:
+    def ask(is_new: bool) -> str:
+        if is_new:
+            say(
+                "fumehood: no system keyring can be used. Choose a password for an encrypted store."
+            )
+        text = "Password for fumehood's encrypted store"
+        try:
+            return str(click.prompt(text, hide_input=True, confirmation_prompt=is_new, err=True))
+        except click.Abort:
+            return ""
+
+    return ask if prompt() else None
 
 
 def write_all(fd: int, data: bytes) -> None:

@@ -16,14 +16,17 @@ if TYPE_CHECKING:
     from fumehood.runtime.errors import FumehoodError
     from fumehood.runtime.policy_tools import check_policy, explain, init_policy
     from fumehood.runtime.records import Checkpoint, Records, Reversal
-    from fumehood.runtime.result import ChangedPath, Denial, Outcome, Result
+    from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
+    from fumehood.runtime.secrets import Secrets
     from fumehood.runtime.skills import Skill, list_skills, load_skill
 
 __all__ = [
     "Answer",
     "ChangedPath",
     "Checkpoint",
+    "Connection",
     "Conversation",
+    "Secrets",
     "Decision",
     "Denial",
     "FumehoodError",
@@ -54,7 +57,8 @@ _HOMES = {
     "runtime.errors": "FumehoodError",
     "runtime.policy_tools": "check_policy explain init_policy",
     "runtime.records": "Checkpoint Records Reversal",
-    "runtime.result": "ChangedPath Denial Outcome Result",
+    "runtime.result": "ChangedPath Connection Denial Outcome Result",
+    "runtime.secrets": "Secrets",
     "runtime.skills": "Skill list_skills load_skill",
 }
 

@@ -198,3 +198,17 @@ def test_what_output_may_do_however_it_is_cut_up(given, passed):
         screen = Screen()
         pieces = [screen.feed(data[start : start + size]) for start in range(0, len(data), size)]
         assert b"".join(pieces) + screen.close() == passed.encode()
+
+
+def test_a_question_in_mid_call_pauses_the_relay_and_the_clock(hood, net, terminal):
+    policy = hood.policy({"who": "*", "ask": {"net": [net.plain.place]}})
+    script = f"(sleep 0.7; echo noise) & curl -s {net.plain.url}/x; wait; read word; echo got $word"
+    term = terminal(
+        arguments=("exec", "--timeout", "3", "--policy", str(policy), "sh", "-c", script)
+    )
+    term.wait_for(KEYS)
+    assert term.child.expect_exact(["noise", pexpect.TIMEOUT], timeout=3.5) == 1
+    term.child.send("y")
+    term.wait_for('{"ok": 0}')
+    term.child.sendline("typed")
+    assert (term.end(), "got typed" in term.rows) == (0, True)

@@ -27,6 +27,8 @@ def test_with_no_terminal_changes_are_held_and_can_be_allowed_later(staged):
         "changes": [{"path": "a", "change": "create", "kind": "file"}],
         "denials": [],
         "hosts": [],
+        "secrets": [],
+        "connections": [],
         "question": question["id"],
         "message": "",
         "notes": [],

@@ -92,7 +92,7 @@ def test_a_policy_can_come_through_a_pipe(hood):
 
 
 def test_a_blocked_request_is_explained(hood):
-    # With no name service in a sandbox, nothing is ever sent.
+    # With no rule and no answer, the name is not even looked up.
     result = hood.call(
         ["python3", "-c", "import urllib.request as u; u.urlopen('http://host.invalid/')"]
     )

@@ -52,7 +52,7 @@ def test_toolchains_under_the_home_folder_are_found_and_nothing_else_there(hood,
     shim = f'#!/bin/sh\nexec {version}/bin/python3 "$@"\n'
     write(hood.home, {".pyenv/shims/python": shim, "diary": "CANARY", ".local/share/x": "CANARY"})
     (hood.home / ".pyenv/shims/python").chmod(0o755)
-    write(node, {"include/node/node.h": "", "bin/npx": "", "etc/npmrc": "CANARY"})
+    write(node, {"include/node/node.h": "", "bin/npx": "", "etc/npmrc": "_authToken=CANARY"})
     shutil.copy(shutil.which("node"), node / "bin/node")
     write(hood.home / ".local/bin", {})
     shutil.copy(Path(sys.executable).with_name("uv"), hood.home / ".local/bin/uv")

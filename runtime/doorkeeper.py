@@ -1,0 +1,220 @@
+"""The gate's part in a call's connections: judging them, adding secrets, and keeping the record.
+
+Guarantees: a secret's value is sent only once its use has been allowed, and is known to the
+redactor before that; a host that was ever sent one is searched for it in every later call;
+and each connection and use is in the audit log before it happens.
+"""
+
+import json
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from fumehood.approvals import Item, Scope, Shape, shortened
+from fumehood.credentials import Placeholders, Secret, StoreError, Stream
+from fumehood.policy import Action, Basis, Decision, Policy, PolicyError, Reach, Verdict
+from fumehood.sandbox import Foreground, Leave, Outbound, RefusedError, place_of
+
+from .asker import Asker
+from .call import Call
+from .judge import item_of
+from .result import Connection, Denial
+from .state import State
+
+MAX_QUESTIONS = 20
+_MAX_TOLD = 100  # Denials, and notes: a call that loops on a refusal must not fill the disk.
+_USUAL_PORTS = (80, 443)
+
+
+class Doorkeeper:
+    """For one call. An answer holds for the rest of it."""
+
+    def __init__(self, state: State, asker: Asker, call: Call, policy: Policy) -> None:
+        self._state, self._asker, self._call = state, asker, call
+        self.reach = Reach(policy, call.chain)
+        self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
+        names = (secret.binding.name for secret in self._secrets)
+        self._verdicts = {name: policy.decide(call.chain, Action.SECRET, name) for name in names}
+        self.placeholders = Placeholders(
+            s for s in self._secrets if self._verdicts[s.binding.name].verdict is not Verdict.DENY
+        )
+        self._at_stake = lru_cache(maxsize=256)(self._secrets_at_stake)
+        self._values: dict[str, str | StoreError] = {}
+        self._marked: set[str] = set()
+        self._proxy_has_password = False
+        self._answers: dict[Item, Denial | None] = {}
+        self._questions = 0
+        self._connections: Counter[tuple[str, int]] = Counter()
+        self._uses: dict[tuple[str, int], Counter[str]] = {}
+        self.denials: dict[Denial, None] = {}
+        self.notes: dict[str, None] = {}
+        self.ended = threading.Event()
+
+    @property
+    def connections(self) -> tuple[Connection, ...]:
+        return tuple(
+            Connection(*place, count, dict(self._uses.get(place, {})))
+            for place, count in self._connections.items()
+        )
+
+    @property
+    def opens_tls(self) -> bool:
+        return (
+            bool(self.placeholders) or self.reach.has_detail or any(s.sent for s in self._secrets)
+        )
+
+    def guard_proxy_password(self, login: str) -> None:
+        """The host's own proxy gets it with each plain request, and may quote that in an error."""
+        self._state.redactor.learn("PROXY_LOGIN", login)
+        self._proxy_has_password = True
+
+    def _secrets_at_stake(self, host: str, port: int) -> list[Secret]:
+        """Those that this call may send there, and those that the host may have kept from any."""
+        offered = self.placeholders.bound_to(host, port).values()
+        return [
+            s for s in self._secrets if s in offered or (s.sent and s.binding.covers(host, port))
+        ]
+
+    def inspects(self, host: str, port: int) -> bool:
+        return bool(self._at_stake(host, port)) or self.reach.needs_detail(host, port)
+
+    def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
+        out, at_stake = outbound, self._at_stake(outbound.host, outbound.port)
+        request = (out.host, out.port, out.target, out.headers)
+        carried = self.placeholders.carried(*request) if out.protected and at_stake else {}
+        decisions = [self._decide(out), *(self._verdicts[name] for name in carried)]
+        for decision in decisions:
+            if decision.verdict is Verdict.DENY:
+                raise self._refusal(self._denial(decision))
+        asks = {item_of(d): d for d in decisions if d.verdict is Verdict.ASK}
+        if unanswered := {item: d for item, d in asks.items() if item not in self._answers}:
+            if foreground is None:
+                return None
+            self._ask(unanswered, foreground)
+        for denial in filter(None, (self._answers[item] for item in asks)):
+            raise self._refusal(denial)
+
+        values = {}
+        for secret in at_stake:
+            if (name := secret.binding.name) in carried or secret.sent:
+                if name not in self._values:
+                    if foreground is None:
+                        return None
+                    self._values[name] = self._fetch(secret, foreground)
+                if isinstance(value := self._values[name], StoreError):
+                    raise RefusedError(502, f"{name} cannot be had: {value}; {value.fix}")
+                values[name] = value
+        target, headers = out.target, out.headers
+        if carried:
+            target, headers = self.placeholders.swap(*request, lambda s: values[s.binding.name])
+        watched = at_stake or (self._proxy_has_password and not out.protected)
+        return Leave(target, headers, tuple(carried), self._scrubber if watched else None)
+
+    def _scrubber(self, urgent: bool) -> Stream:
+        return Stream(self._state.redactor, same_length=True, eager=3 * urgent)
+
+    def _decide(self, out: Outbound) -> Decision:
+        """Its target is the whole request only where a rule about requests has decided."""
+        place = place_of(out.host, out.port, _USUAL_PORTS)
+        try:
+            if out.method is None or not self.reach.needs_detail(out.host, out.port):
+                return replace(self.reach.decide(out.host, out.port), target=place)
+            path = out.target.partition(b"?")[0].decode("latin-1")
+            decision = self.reach.decide(out.host, out.port, out.method, path)
+        except PolicyError as error:
+            raise RefusedError(
+                400, f"a request cannot be judged: {shortened(error.cause, 200)}"
+            ) from None
+        by_default = decision.basis is Basis.DEFAULT
+        return replace(decision, target=place if by_default else f"{out.method} {place}{path}")
+
+    def _ask(self, asks: Mapping[Item, Decision], foreground: Foreground) -> None:
+        asker, call = self._asker, self._call
+        items = self._state.queue.ungranted(call.identity, call.workspace, asks)
+        self._answers |= {item: None for item in asks if item not in items}
+        if not items:
+            return
+        self._questions += 1
+        if self._questions > MAX_QUESTIONS:
+            rule = f'sandbox  "A call may raise {MAX_QUESTIONS} questions."'
+            raise self._refusal(
+                Denial(call.chain.names[-1], items[0].action, items[0].target, rule)
+            )
+        scopes = {item: Scope(item.action, Shape.EXACT, item.target) for item in items}
+        get_leave = partial(asker.get_leave, call, "request", scopes, self.ended)
+        question = foreground(get_leave) if asker.ask else get_leave()
+        if question is None:
+            self._answers |= dict.fromkeys(items)
+            return
+        why = f': "{question.why}"' if question.why else ""
+        fix = f"question {question.id} was {question.state}{why}"
+        if question.state == "waiting":
+            fix = f"`fumehood approvals allow {question.id}`, and try again"
+        self._answers |= {item: Denial.of(asks[item], fix) for item in items}
+
+    def _fetch(self, secret: Secret, foreground: Foreground) -> str | StoreError:
+        vault = self._state.vault
+        try:
+            fetch = partial(vault.value, secret)
+            value: str = foreground(fetch) if vault.needs_password(secret) else fetch()
+        except StoreError as error:
+            return error
+        self._state.redactor.learn(secret.binding.name, value)
+        return value
+
+    def _denial(self, decision: Decision) -> Denial:
+        rule = f"{{who: {decision.subject}, allow: {{net: [{json.dumps(decision.target)}]}}}}"
+        by_default = decision.basis is Basis.DEFAULT
+        return Denial.of(
+            decision,
+            f"if it should, give it a --policy with the rule {rule}"
+            if by_default
+            else "change that rule",
+        )
+
+    def _refusal(self, denial: Denial) -> RefusedError:
+        denial = replace(denial, target=self._state.redactor.text(denial.target))
+        if denial not in self.denials and len(self.denials) < _MAX_TOLD:
+            self.denials[denial] = None
+            self._log("blocked", action=denial.action, target=denial.target, rule=denial.rule)
+        return RefusedError(403, f"{denial.sentence}\n  rule  {denial.rule}\n  fix   {denial.fix}")
+
+    def check_address(self, host: str, port: int, address: str) -> None:
+        if objection := self.reach.objection(host, port, address):
+            raise self._refusal(self._denial(objection))
+
+    def connected(self, host: str, port: int, address: str) -> None:
+        self._log("connect", host=host, port=port, address=address)
+        self._connections[host, port] += 1
+
+    def sending(self, outbound: Outbound, leave: Leave) -> None:
+        place = outbound.host, outbound.port
+        for secret in self._at_stake(*place):
+            if (name := secret.binding.name) in leave.secrets and name not in self._marked:
+                self._state.vault.mark_sent(secret)
+                self._marked.add(name)
+        for name in leave.secrets:
+            path = self._state.redactor.text(
+                outbound.target.partition(b"?")[0].decode("latin-1")[:200]
+            )
+            self._log(
+                "secret",
+                secret=name,
+                host=place[0],
+                port=place[1],
+                method=outbound.method,
+                path=path,
+            )
+            self._uses.setdefault(place, Counter())[name] += 1
+
+    def failed(self, why: str) -> None:
+        if len(self.notes) < 5:
+            self.notes[f"network: {self._state.redactor.text(why)}."] = None
+
+    def _log(self, event: str, **facts: object) -> None:
+        try:
+            self._state.audit.append(event, call=self._call.id, **facts)
+        except OSError as error:
+            raise RefusedError(503, f"the audit log cannot be written: {error.strerror}") from None

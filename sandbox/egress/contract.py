@@ -1,0 +1,94 @@
+"""What the proxy asks of whoever knows the policy and the secrets."""
+
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from .trust import Trust
+
+Headers = Sequence[tuple[bytes, bytes]]
+Resolver = Callable[[str, int], list[str]]
+Foreground = Callable[[Callable[[], Any]], Any]
+"""Runs a function on the call's own thread, with its terminal and its clock paused."""
+
+
+def place_of(host: str, port: int, usual: Sequence[int] = ()) -> str:
+    return (f"[{host}]" if ":" in host else host) + ("" if port in usual else f":{port}")
+
+
+@dataclass(frozen=True, slots=True)
+class Outbound:
+    """A request; or, with no method, a whole connection that will not be looked into."""
+
+    host: str
+    port: int
+    method: str | None = None
+    target: bytes = b"/"
+    headers: Headers = ()
+    protected: bool = False
+    """It will travel over verified TLS, or stay on this machine."""
+
+
+class Scrubber(Protocol):
+    """Takes secrets out of a stream, and keeps its length."""
+
+    def feed(self, data: bytes) -> bytes: ...
+    def flush(self) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    target: bytes
+    headers: Headers
+    secrets: tuple[str, ...] = ()
+    scrubber: Callable[[bool], Scrubber] | None = None
+    """Makes one for each part of the response. It is told whether bytes may not be held back."""
+
+
+class RefusedError(Exception):
+    def __init__(self, status: int, why: str) -> None:
+        super().__init__(why)
+        self.status = status
+
+
+class Doorkeeper(Protocol):
+    """Each method may raise `RefusedError`. None may block but `admit` with a `foreground`."""
+
+    def inspects(self, host: str, port: int) -> bool:
+        """Whether each request must be seen, so that TLS has to be opened."""
+
+    def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
+        """None if it would have to wait, and has been given no `foreground`."""
+
+    def check_address(self, host: str, port: int, address: str) -> None: ...
+
+    def connected(self, host: str, port: int, address: str) -> None:
+        """Before the first byte is sent."""
+
+    def sending(self, outbound: Outbound, leave: Leave) -> None: ...
+
+    def failed(self, why: str) -> None:
+        """The proxy turned something down, or could not get through, for a reason of its own."""
+
+
+def system_resolver(host: str, port: int) -> list[str]:
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+@dataclass(frozen=True, slots=True)
+class Egress:
+    doorkeeper: Doorkeeper
+    trust: Trust
+    opens_tls: bool
+    """Whether any host may be inspected, so that the sandbox must trust our authority."""
+    ports: frozenset[int] = frozenset()
+    """Besides 80 and 443, those on which a client that ignores the proxy variables is served."""
+    host_ports: Mapping[int, str] = field(default_factory=dict)
+    """The host's own ports that are reachable inside, with the name that each is judged by."""
+    proxies: Mapping[str, str] = field(default_factory=dict)
+    """The host's `http`, `https` and `no` proxy settings."""
+    resolver: Resolver = system_resolver
+    patience: float = 30
+    """Seconds for a request's head, a pause in its body, a handshake, or a connection."""

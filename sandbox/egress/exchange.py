@@ -1,0 +1,233 @@
+"""One request and its response, between a client and a server that both speak HTTP/1.1.
+
+Guarantees: the server gets a request that h11 wrote, framed one way only; and where a secret is
+in play, the client gets no byte that has not been searched for it, compressed or not.
+"""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import h11
+
+from .contract import Headers, Leave, RefusedError
+from .link import Link, pump
+
+MAX_HEAD = 1 << 16
+_LONG_BODY = 8 << 20
+_PIECE = 1 << 18
+_HOP_BY_HOP = frozenset(
+    {b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"proxy-connection"}
+)
+_FOR_PROXIES = frozenset({b"proxy-authorization", b"proxy-authenticate"})
+# With these, an echo could be had in a form, or in pieces, that no search would find.
+_HIDES_ECHO = frozenset({b"accept-encoding", b"sec-websocket-extensions", b"range", b"if-range"})
+
+
+class Peer:
+    """One side's link, with its HTTP state."""
+
+    def __init__(self, link: Link, role: Any) -> None:
+        self.link, self.http = link, h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+
+    async def next(self, patience: float | None = None) -> Any:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            if patience is None:
+                self.http.receive_data(await self.link.receive())
+            else:
+                async with asyncio.timeout(patience):
+                    self.http.receive_data(await self.link.receive())
+        return event
+
+    async def send(self, *events: h11.Event) -> None:
+        await self.link.send(b"".join(self.http.send(event) or b"" for event in events))
+
+    def next_cycle(self) -> bool:
+        if reusable := self.http.our_state is self.http.their_state is h11.DONE:
+            self.http.start_next_cycle()
+        return reusable
+
+    def leave_http(self) -> Link:
+        self.link.unread(self.http.trailing_data[0])
+        return self.link
+
+
+def header(headers: Headers, name: bytes) -> bytes | None:
+    values = [value for key, value in headers if key.lower() == name]
+    return b", ".join(values) if values else None
+
+
+def _passed_on(
+    headers: Headers, dropped: frozenset[bytes] = frozenset()
+) -> list[tuple[bytes, bytes]]:
+    dropped |= _HOP_BY_HOP | _FOR_PROXIES
+    if header(headers, b"transfer-encoding"):
+        dropped |= {b"content-length"}
+    kept = [(name, value) for name, value in headers if name.lower() not in dropped]
+    # Any other protocol, such as h2c, would carry requests past the rules.
+    if (header(headers, b"upgrade") or b"").lower() == b"websocket":
+        kept += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+    return kept
+
+
+def request_head(method: bytes, target: bytes, leave: Leave, extra: Headers) -> h11.Request:
+    headers = _passed_on(leave.headers, _HIDES_ECHO if leave.scrubber else frozenset())
+    headers += [(b"Accept-Encoding", b"identity")] * bool(leave.scrubber)
+    return h11.Request(method=method, target=target, headers=[*headers, *extra])
+
+
+async def exchange(
+    client: Peer, server: Peer, head: h11.Request, leave: Leave, patience: float
+) -> None:
+    if not header(head.headers, b"transfer-encoding") and header(
+        head.headers, b"content-length"
+    ) in (None, b"0"):
+        await client.next()
+        await server.send(head, h11.EndOfMessage())
+        await _respond(client, server, leave)
+        return
+    # A server may answer before the body is there: with 100 Continue, or with a no.
+    await server.send(head)
+    upload = asyncio.create_task(_upload(client, server, patience))
+    response = asyncio.create_task(_respond(client, server, leave))
+    try:
+        await asyncio.wait((upload, response), return_when=asyncio.FIRST_COMPLETED)
+        if upload.done():
+            upload.result()
+        await response
+    finally:
+        upload.cancel()
+        response.cancel()
+        await asyncio.gather(upload, response, return_exceptions=True)
+
+
+async def _upload(client: Peer, server: Peer, patience: float) -> None:
+    while True:
+        event = await client.next(patience)
+        try:
+            await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
+        except OSError:
+            return  # It has stopped listening, and its answer may say why.
+        if not isinstance(event, h11.Data):
+            return
+
+
+async def _from_server(server: Peer) -> Any:
+    try:
+        return await server.next()
+    except (
+        h11.RemoteProtocolError,
+        OSError,
+    ):  # The error may quote what it sent, so it is not told.
+        raise RefusedError(502, "the server hung up, or its answer is not valid HTTP") from None
+
+
+def _scrubbed(
+    reason: bytes, headers: Headers, leave: Leave
+) -> tuple[bytes, list[tuple[bytes, bytes]]]:
+    if not leave.scrubber:
+        return reason, list(headers)
+    scrubber = leave.scrubber(False)  # Neither a header nor a secret can hold a line break.
+    text = b"\n".join([reason, *(part for pair in headers for part in pair)])
+    reason, *parts = (scrubber.feed(text) + scrubber.flush()).split(b"\n")
+    return reason, list(zip(parts[::2], parts[1::2], strict=True))
+
+
+async def _respond(client: Peer, server: Peer, leave: Leave) -> None:
+    while True:
+        head = await _from_server(server)
+        if not isinstance(head, h11.Response | h11.InformationalResponse):
+            raise RefusedError(502, "the server hung up without an answer")
+        reason, headers = _scrubbed(head.reason, _passed_on(head.headers.raw_items()), leave)
+        status: dict[str, Any] = {"status_code": head.status_code, "reason": reason}
+        if isinstance(head, h11.Response):
+            break
+        await client.send(h11.InformationalResponse(headers=headers, **status))
+        if head.status_code == 101:
+            near, far = client.leave_http(), server.leave_http()
+            frames = leave.scrubber(True).feed if leave.scrubber else bytes
+            await both_ways(pump(near, far), pump(far, near, frames))
+            return
+
+    encoding = (header(headers, b"content-encoding") or b"identity").lower()
+    inflater = None
+    if leave.scrubber and encoding != b"identity":
+        if encoding not in (b"gzip", b"x-gzip", b"deflate"):
+            raise RefusedError(
+                502, "the response is compressed in a way that cannot be searched for secrets"
+            )
+        headers = [
+            (n, v) for n, v in headers if n.lower() not in (b"content-encoding", b"content-length")
+        ]
+        inflater = _Inflater()
+    scrubber = leave.scrubber(False) if leave.scrubber else None
+    ready: list[h11.Event] = [h11.Response(headers=headers, **status)]
+    async for received in _body(server, head):
+        for piece in inflater.pieces(received) if inflater and received else [received]:
+            if data := scrubber.feed(piece) if scrubber and piece else piece:
+                ready.append(h11.Data(data))
+            # What has come together goes on together; and nothing waits for what has yet to come.
+            if ready and (inflater or not received):
+                await client.send(*ready)
+                ready = []
+    rest = scrubber.flush() if scrubber else b""
+    await client.send(*ready, *[h11.Data(rest)] * bool(rest), h11.EndOfMessage())
+
+
+async def _body(server: Peer, head: h11.Response) -> AsyncIterator[bytes]:
+    """Its pieces, with an empty one before each wait for the server."""
+    chunked = header(head.headers, b"transfer-encoding")
+    left = 0 if chunked else int(header(head.headers, b"content-length") or 0)
+    while True:
+        try:
+            event = server.http.next_event()
+        except h11.RemoteProtocolError:
+            raise RefusedError(502, "the server's answer is not valid HTTP") from None
+        if event is h11.NEED_DATA:
+            yield b""
+            if left > _LONG_BODY:
+                break
+            event = await _from_server(server)
+        if not isinstance(event, h11.Data):
+            return
+        left -= len(event.data)
+        yield event.data
+    # h11 copies each byte three times. The price of passing it by is a new connection afterwards.
+    while left:
+        if not (data := (await server.link.receive())[:left]):
+            raise RefusedError(502, "the server hung up in the middle of its answer")
+        left -= len(data)
+        yield data
+        yield b""
+
+
+class _Inflater:
+    def __init__(self) -> None:
+        self._state = zlib.decompressobj(32 + zlib.MAX_WBITS)
+
+    def pieces(self, data: bytes) -> Iterator[bytes]:
+        try:
+            while True:
+                yield (piece := self._state.decompress(data, _PIECE))
+                data = self._state.unconsumed_tail
+                if self._state.eof:  # gzip may go on with another member.
+                    data, self._state = (
+                        self._state.unused_data,
+                        zlib.decompressobj(32 + zlib.MAX_WBITS),
+                    )
+                if not data and len(piece) < _PIECE:
+                    return
+        except zlib.error:
+            raise RefusedError(502, "the response's compression is damaged") from None
+
+
+async def both_ways(*directions: Any) -> None:
+    """Until both have ended, or one has failed."""
+    tasks = [asyncio.ensure_future(direction) for direction in directions]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

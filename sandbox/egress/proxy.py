@@ -1,0 +1,103 @@
+"""The egress proxy of one call: an event loop on a thread of its own, serving the call's doors."""
+
+import asyncio
+import contextlib
+import select
+import socket
+import threading
+from collections.abc import Coroutine
+from functools import partial
+
+from .connection import Connection
+from .contract import Egress, Foreground, RefusedError
+from .dial import Dialler
+from .doors import DOOR, PROXY_PORT
+from .link import Link
+from .naming import dns_answer
+
+MAX_CONNECTIONS = 400
+"""Each takes two descriptors, of the 1,024 that a process usually has. More wait their turn."""
+
+
+class Proxy:
+    def __init__(self, doors: list[socket.socket], egress: Egress, foreground: Foreground) -> None:
+        self._egress, self._dialler = egress, Dialler(egress, foreground)
+        self._loop, self._ended = asyncio.new_event_loop(), asyncio.Event()
+        self._room = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._clients: dict[socket.socket, asyncio.Task[None]] = {}
+        self._thread = threading.Thread(
+            target=self._loop.run_until_complete, args=(self._serve(doors),), daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """When this returns, no connection of the call is open."""
+        self._loop.call_soon_threadsafe(self._ended.set)
+        self._thread.join()
+        self._loop.close()
+
+    def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _serve(self, doors: list[socket.socket]) -> None:
+        for door in doors:
+            door.setblocking(False)
+            self._start(self._names(door) if door.type == socket.SOCK_DGRAM else self._accept(door))
+        await self._ended.wait()
+        while tasks := list(self._tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=0.1)
+
+    async def _names(self, door: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                question, asker = await self._loop.sock_recvfrom(door, 4096)
+                if answer := dns_answer(question):
+                    door.sendto(answer, asker)
+            await asyncio.sleep(0)
+
+    async def _accept(self, door: socket.socket) -> None:
+        address, port = door.getsockname()
+        host = None if address == DOOR else self._egress.host_ports[port]
+        is_proxy_door = (address, port) == (DOOR, PROXY_PORT)
+        while True:
+            while self._room.locked():
+                self._end_abandoned()
+                await asyncio.sleep(0.1)
+            await self._room.acquire()
+            try:
+                connection, _ = await self._loop.sock_accept(door)
+            except OSError:  # Out of descriptors, for now.
+                self._room.release()
+                await asyncio.sleep(0.1)
+                continue
+            task = self._start(self._handle(connection, None if is_proxy_door else port, host))
+            self._clients[connection] = task
+            task.add_done_callback(partial(self._forget, connection))
+            await asyncio.sleep(0)
+
+    def _end_abandoned(self) -> None:
+        """A client that has only stopped sending may still be waiting, so this is a last resort."""
+        for client, task in self._clients.items():
+            hung_up = select.poll()
+            hung_up.register(client, select.POLLRDHUP)
+            if hung_up.poll(0):
+                task.cancel()
+
+    async def _handle(self, client: socket.socket, port: int | None, host: str | None) -> None:
+        with contextlib.suppress(OSError):
+            connection = Connection(Link(client), self._dialler)
+            try:
+                await connection.serve(port, host)
+            except Exception as error:  # Only this connection ends. Its text may hold a secret.
+                why = f"the proxy failed ({type(error).__name__})"
+                await connection.refuse(RefusedError(500, why))
+
+    def _forget(self, client: socket.socket, _: object) -> None:
+        del self._clients[client]
+        client.close()
+        self._room.release()
