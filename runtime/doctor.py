@@ -103,7 +103,9 @@ def _sandbox() -> Iterator[Check]:
                 "sandbox", "failed", f"it does not confine: {found}", "report this as a bug"
             )
             return
-        yield Check("sandbox", "ok", "started: seccomp, no capabilities, no network, .env hidden")
+        yield Check(
+            "sandbox", "ok", "started: seccomp, no capabilities, its own network, .env hidden"
+        )
         if reason := gate.backend.mirror_reason:
             fix = "install bubblewrap 0.11 or newer" if "Unknown option" in reason else ""
             fix = "install gcc, then fumehood again" if "compiler" in reason else fix

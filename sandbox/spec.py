@@ -62,7 +62,7 @@ class Spec:
     searched: tuple[str, ...]
     """Folders that may hold hidden files, although their mount is not searched that deep."""
     withheld: tuple[str, ...]
-    """Paths to hide, whatever `sight` says."""
+    """Folders to hide, whatever `sight` says."""
     environment: Mapping[str, str]
     home: Path
     tmp: Path

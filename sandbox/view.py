@@ -89,11 +89,8 @@ class Surveyor:
         view.specials = [f"{s.root}/{path}" for _, s in searched for path in s.of_kind("sS")]
         for mount, survey in (*zip(staged.values(), trees.values(), strict=True), *searched):
             self._hide(view, mount, survey, spec.sight)
-        view.hidden |= {
-            p: os.path.isdir(p)
-            for p in spec.withheld
-            if os.path.realpath(p) == p and os.path.exists(p)
-        }
+        withheld = (p for p in spec.withheld if os.path.isdir(p) and not os.path.islink(p))
+        view.hidden |= dict.fromkeys(withheld, True)
         if view.shows(self._state):
             view.hidden[self._state] = True
         _drop_covered(view)

@@ -23,7 +23,7 @@ def list_files(folder: Path) -> Listing:
             for entry in entries:
                 status, path = entry.stat(follow_symlinks=False), below + entry.name
                 seen += 1
-                if path == ".git" and not stat.S_ISLNK(status.st_mode):
+                if path == ".git" and stat.S_ISDIR(status.st_mode):
                     continue
                 if stat.S_ISDIR(status.st_mode):
                     pending.append(path + "/")

@@ -57,6 +57,8 @@ class Joiner:
         self._lock = threading.Lock()
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):  # A fork of ours may hold the line too.
+            self._line.shutdown(socket.SHUT_RDWR)
         self._line.close()
         self._process.wait()
 

@@ -141,3 +141,10 @@ def test_a_remote_with_a_plain_user_name_leaves_the_settings_writable(staged):
 def test_a_workspace_below_the_top_of_a_repository_is_explained(hood):
     hood.repository({"d/a": "1"})
     assert "run fumehood at its top" in hood.call("git status", workspace=hood.ws / "d").summary()
+
+
+def test_a_skill_that_is_a_submodule_leaves_git_working(staged):
+    staged.repository({}, skill := staged.skill())
+    staged.repository({"a": "1"})
+    staged.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", str(skill), "s")
+    assert staged.ok("git status --short", skill="./s") == "A  .gitmodules\nA  s\n"

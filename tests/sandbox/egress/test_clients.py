@@ -62,7 +62,7 @@ def test_git(net, hood, files):
     assert net.ok(f"git clone -q {files}/r.git /tmp/r && cat /tmp/r/a") == "cloned"
 
 
-@pytest.mark.parametrize("installer", ["pip install -q", "uv pip install -q"])
+@pytest.mark.parametrize("installer", ["python -m pip install -q", "uv pip install -q"])
 def test_pip_and_uv(net, files, installer):
     write(net.files / "tiny", {})
     with zipfile.ZipFile(net.files / "tiny/tiny-1-py3-none-any.whl", "w") as archive:
