@@ -48,6 +48,9 @@ class Collector:
             return False
         now, moved = self._on_host(path)
         before = now and read_entry(f"{self._survey.root}/{path}")
+        if now and not stat.S_ISDIR(now.st_mode):
+            # Or an edit that lands between the look and the read would pass for what the call saw.
+            moved = moved or not _is_still(f"{self._survey.root}/{path}", now)
         after = staged and self._staged(path, staged, before)
         if before and after and is_folder(before) and is_folder(after):
             listing = self._survey.folders.get(path)
@@ -96,3 +99,14 @@ class Collector:
         if entry.mode & 0o6000:
             self._report.left_out.append(f"the setuid or setgid bit of {self._prefix}{path}")
         return replace(entry, mode=entry.mode & 0o777, owner=None)
+
+
+def _is_still(path: str, was: os.stat_result) -> bool:
+    """By all but its change time, which reading a file of mode 000 moves."""
+    try:
+        now = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return all(
+        getattr(now, name) == getattr(was, name) for name in ("st_ino", "st_mtime_ns", "st_size")
+    )

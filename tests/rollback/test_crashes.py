@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from fumehood import Records
+from fumehood.sandbox import collect
 from support import FUMEHOOD, snapshot, with_tmpfs, write
 
 # Dies by SIGKILL just before its nth step that could change something on disk.
@@ -177,3 +178,17 @@ with Conversation() as conversation, Records() as records:
         [shutil.which("git"), "-C", staged.state / "checkpoints/store.git", "fsck", "--strict"],
         check=True,
     )
+
+
+@pytest.mark.parametrize("theirs", ["call\n", "other\n"])
+def test_an_edit_that_lands_while_the_stage_is_collected_is_a_conflict(staged, monkeypatch, theirs):
+    staged.write({"a": "old\n", "../next": theirs})
+    read_entry = collect.read_entry
+
+    def lands_first(path):
+        if path == str(staged.ws / "a"):
+            os.rename(staged.base / "next", path)
+        return read_entry(path)
+
+    monkeypatch.setattr(collect, "read_entry", lands_first)
+    assert (staged.call("echo call > a").outcome, staged.read("a")) == ("held", theirs)
