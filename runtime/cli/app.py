@@ -3,28 +3,44 @@
 import os
 import signal
 import sys
+from importlib import import_module
 from typing import NoReturn
 
 import click
 
 from ..errors import FumehoodError, explained
-from . import approvals, calls, checkpoints, inspection, policy, secrets
 from .common import say, workspace_option
 
+# Each module, with the names of its commands. Only the one that is run gets imported.
+_COMMANDS = {
+    "approvals": "approvals grants",
+    "audit": "audit",
+    "calls": "exec run",
+    "checkpoints": "log diff undo redo gc",
+    "doctor": "doctor",
+    "policy": "policy",
+    "secrets": "secret",
+    "skills": "skill",
+}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Commands(click.Group):
+    def list_commands(self, _: click.Context) -> list[str]:
+        return sorted(" ".join(_COMMANDS.values()).split())
+
+    def get_command(self, _: click.Context, name: str) -> click.Command | None:
+        for module, names in _COMMANDS.items():
+            if name in names.split():
+                found = vars(import_module(f"{__package__}.{module}")).values()
+                return next(c for c in found if isinstance(c, click.Command) and c.name == name)
+        return None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fumehood")
 @workspace_option
 def fumehood() -> None:
     """Run agent skills that you do not trust: in a sandbox, with a diff to approve, and undo."""
-
-
-for _command in (
-    *(calls.exec_, calls.run, approvals.approvals, approvals.grants),
-    *(checkpoints.log, checkpoints.diff, checkpoints.undo, checkpoints.redo, checkpoints.gc),
-    *(policy.policy, secrets.secret, inspection.skill, inspection.audit, inspection.doctor),
-):
-    fumehood.add_command(_command)
 
 
 def main() -> NoReturn:
