@@ -18,7 +18,7 @@ class Skill:
     name: str
     description: str
     folder: Path
-    """With every link resolved. It is also the skill's source."""
+    """With every link resolved."""
     digest: str
     body: str = field(repr=False)
     allowed_tools: tuple[str, ...]
@@ -28,14 +28,30 @@ class Skill:
     installed: bool
     _called: str = field(repr=False, compare=False)
     _listing: Listing = field(repr=False, compare=False)
+    source: str = ""
+    """Where it was installed from; or else its folder."""
+    requires: tuple["Skill", ...] = ()
+    """The installed skills that it works through, directly or not."""
+    environment: Path | None = None
+    """The folder of its packages, if they have been built."""
+    policy_files: tuple[Path, ...] = ()
+    """The draft policy that the person accepted for this very content, if they did."""
+    lacks: tuple[str, ...] = ()
+    """Sentences about the programs and packages that it seems to need, and would not find."""
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def subjects(self) -> tuple[Subject, ...]:
+        """Its part of a chain. The code of the skills that it requires acts too."""
+        return tuple(skill.subject for skill in (*self.requires, self))
 
     @property
     def subject(self) -> Subject:
         # Or a skill could slip a deny by giving itself another name than it is found under.
         alias = f"skill:{self._called}" if self._called != self.name else ""
-        return Subject(
-            f"skill:{self.name}", str(self.folder), self.digest, self.installed, True, alias
-        )
+        return Subject(f"skill:{self.name}", self.source, self.digest, self.installed, True, alias)
 
 
 def load(path: Path, *, installed: bool = False) -> Skill:
@@ -60,6 +76,7 @@ def load(path: Path, *, installed: bool = False) -> Skill:
         installed=installed,
         _called=named.name.lower(),
         _listing=listing,
+        source=str(folder),
     )
 
 

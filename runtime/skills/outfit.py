@@ -1,0 +1,30 @@
+"""What a skill brings into its sandbox, all of it read-only."""
+
+import os
+from collections.abc import Mapping
+
+from fumehood.sandbox import Mount
+from fumehood.sandbox.toolchain import base_python
+
+from .skill import Skill
+
+
+def outfit(skill: Skill, path: str, user_home: str) -> tuple[list[Mount], Mapping[str, str]]:
+    """Its mounts and its variables. `path` is the PATH that the sandbox would have without it."""
+    folder = str(skill.folder)
+    mounts = [Mount(folder, folder, toolchain=True)]
+    variables = {"SKILL_DIR": folder, "PYTHONPATH": folder}
+    for other in skill.requires:  # Each is where a collection has it: `$SKILL_DIR/../NAME`.
+        beside = str(skill.folder.with_name(other.name))
+        mounts.append(Mount(str(other.folder), beside, toolchain=True))
+    if skill.environment:
+        modules, venv = (f"{skill.environment}/{part}" for part in ("node_modules", "python"))
+        if os.path.isdir(modules):
+            # An ES module ignores NODE_PATH, but its search for packages ends at the root.
+            mounts.append(Mount(modules, "/node_modules", toolchain=True))
+            path = f"{modules}/.bin:{path}"
+        if os.path.isdir(venv):
+            mounts += [Mount(venv, venv, toolchain=True), *base_python(venv, user_home)]
+            path, variables["VIRTUAL_ENV"] = f"{venv}/bin:{path}", venv
+        variables["PATH"] = path
+    return mounts, variables
