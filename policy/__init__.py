@@ -2,16 +2,20 @@
 
 from .builtin import always_asked, is_bytecode, is_tool_cache
 from .commands import Command, commands_of
+from .compiled import from_compiled, to_compiled
+from .context import Context
 from .errors import PolicyError
-from .files import parse_policy, read_policy, starter_policy
-from .policy import Context, Policy
+from .files import MAX_BYTES, Source, check_root_only, parse_policy, read_policy, starter_policy
+from .policy import Policy
 from .reach import Reach
-from .rule import Layer, Limits, PolicyFile
+from .rule import Layer, Limits, Notify, PolicyFile
+from .sandbox_choice import SandboxChoice
 from .sight import Sight
 from .subject import Chain, Subject
-from .verdict import Action, Basis, Decision, Verdict
+from .verdict import Action, Basis, Decision, Terms, Verdict
 
 __all__ = [
+    "MAX_BYTES",
     "Action",
     "Basis",
     "Chain",
@@ -20,18 +24,25 @@ __all__ = [
     "Decision",
     "Layer",
     "Limits",
+    "Notify",
     "Policy",
     "PolicyError",
     "PolicyFile",
     "Reach",
+    "SandboxChoice",
     "Sight",
+    "Source",
     "Subject",
+    "Terms",
     "Verdict",
     "always_asked",
+    "check_root_only",
     "commands_of",
+    "from_compiled",
     "is_bytecode",
     "is_tool_cache",
     "parse_policy",
     "read_policy",
     "starter_policy",
+    "to_compiled",
 ]

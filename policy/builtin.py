@@ -62,7 +62,13 @@ UNREADABLE = (
         ".composer/auth.json",
         unless=_PACKAGED,
     ),
-    Row("fumehood's own state stays outside.", ".config/fumehood/** .local/share/fumehood/**"),
+    Row(
+        "fumehood's own state stays outside.",
+        ".config/fumehood/** .local/share/fumehood/**",
+        # A skill is shown its own folders there, and nothing else of the state is ever mounted.
+        unless=".local/share/fumehood/skills/** .local/share/fumehood/store/** "
+        ".local/share/fumehood/environments/**",
+    ),
 )
 
 ALWAYS_ASKED = (

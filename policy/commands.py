@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .errors import PolicyError
-from .wildcards import compiled, wildcard
+from .wildcards import name_matches
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -44,6 +44,11 @@ class Command:
     @property
     def program(self) -> str:
         return posixpath.basename(self.words[0])
+
+    @property
+    def spelling(self) -> str:
+        """Holds the literals of every pattern that matches."""
+        return f"{self} "
 
 
 def commands_of(command: str | Sequence[str]) -> list[Command]:
@@ -155,16 +160,17 @@ class CommandPattern:
         while len(words) > 1 and words[-1] == "*":
             words.pop()
         self.program = words[0]
-        self._expression = wildcard(" ".join(words) + " *")
+        self._text = " ".join(words) + " *"
+        self.literals = self._text.split("*")
         self._restricts = restricts
 
     def matches(self, command: Command) -> bool:
         if command.carrier and self.program == "*":
             return False
         if not command.known and not self._restricts:
-            return self._expression == wildcard("* *")
+            return self._text == "* *"
         spellings = [command.words]
         # `./git` is not git where that would allow it.
         if self._restricts or posixpath.dirname(command.words[0]) in _SYSTEM_FOLDERS:
             spellings.append((command.program, *command.words[1:]))
-        return any(compiled(self._expression).fullmatch(" ".join(w) + " ") for w in spellings)
+        return any(name_matches(self._text, " ".join(w) + " ") for w in spellings)

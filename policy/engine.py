@@ -4,6 +4,7 @@ Guarantees: the order of rules and files never changes a verdict, and nothing he
 beyond reading `model.conf`, which lists the steps.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,11 +13,12 @@ from typing import Any
 
 from . import builtin
 from .commands import Command
+from .context import Context
 from .paths import PathGlob, PathTarget
 from .patterns import PatternSet, Target
 from .rule import Layer, Pattern, Rule
 from .subject import Subject
-from .verdict import Action, Basis, Decision, Verdict
+from .verdict import Action, Basis, Decision, Terms, Verdict
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,10 @@ class Binding:
     layer: Layer
     counts: bool
     """Whether what it allows is honoured."""
+    trusted: bool = True
+    """False in a project's file that the person has not trusted."""
+    by_alias: bool = False
+    """It is meant for the name of the subject's folder, and not for the subject's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +55,7 @@ class Engine:
         depth: int,
         bindings: Sequence[Binding],
         lock: str | None,
-        home: str,
+        context: Context,
         *,
         rules_only: bool,
     ) -> None:
@@ -57,15 +63,23 @@ class Engine:
         self._subject, self._action, self._depth, self._lock = subject, action, depth, lock
 
         def gather(effect: str, among: Sequence[Binding]) -> PatternSet:
-            found = (p for b in among for p in getattr(b.rule, effect).get(action, ()))
-            return PatternSet(action, effect, found, home)
+            found = ((p, b.layer) for b in among for p in getattr(b.rule, effect).get(action, ()))
+            return PatternSet(action, effect, found, context)
 
         counting = [b for b in bindings if b.counts]
-        team = [b for b in bindings if b.layer is Layer.TEAM]
+        team = [b for b in bindings if b.layer is Layer.TEAM and not b.by_alias]
         self.denied, self.asked = gather("deny", bindings), gather("ask", bindings)
         self.only = [(b.rule, gather("only", [b])) for b in bindings if action in b.rule.only]
         self.allowed = [gather("allow", counting), gather("only", counting)]
         self._unlocked = [gather(effect, team) for effect in ("allow", "only", "ask") if lock]
+        self._trusted_asks = self.asked
+        if not all(b.trusted for b in bindings):
+            self._trusted_asks = gather("ask", [b for b in bindings if b.trusted])
+        by_terms = defaultdict(list)
+        for binding in bindings:
+            if action in binding.rule.ask and binding.rule.terms != Terms():
+                by_terms[binding.rule.terms].append(binding)
+        self._terms = [(terms, gather("ask", among)) for terms, among in by_terms.items()]
         self._too_deep = [
             b.rule
             for b in bindings
@@ -89,7 +103,11 @@ class Engine:
         self._tests = {f"{basis} {verdict}": test for _, basis, verdict, test in rows}
         self._rows = [row[:3] for row in rows] + [(60, Basis.DEFAULT, v) for v in Verdict]
         self._enforcer: Any = None
-        self._outcomes: dict[tuple[str, ...], tuple[str, Basis, Verdict]] = {}
+        # Where one test holds alone there is nothing to weigh, and Casbin is slow to import.
+        self._outcomes: dict[tuple[str, ...], tuple[str, Basis, Verdict]] = {
+            (f"{basis} {verdict}",): (f"{basis} {verdict}", basis, verdict)
+            for _, basis, verdict in self._rows
+        }
 
     @cached_property
     def restricting_globs(self) -> list[PathGlob]:
@@ -108,15 +126,29 @@ class Engine:
             facts[f"{Basis.DEFAULT} {verdict}"] = ("default", why)
         if not facts:
             return None
-        # Casbin's answer depends only on which tests hold, so it is asked once for each mix.
-        holding = tuple(facts)
+        name, basis, verdict = self._outcome(tuple(facts))
+        if basis is Basis.ASK and len(facts) > 1 and self._trusted_asks is not self.asked:
+            # An untrusted project's `ask` must not turn a deny into a question.
+            without = self._outcome(tuple(fact for fact in facts if fact != name))
+            if without[2] is Verdict.DENY and not self._trusted_asks.find(request.target):
+                name, basis, verdict = without
+        origin, why = facts[name]
+        terms = Terms()
+        for demanded, patterns in self._terms if verdict is Verdict.ASK else ():
+            terms = terms.narrowed(demanded) if patterns.find(request.target) else terms
+        grantable = (
+            verdict is Verdict.ASK
+            and terms.always > 0
+            and all(o != "built-in" for o, _ in facts.values())
+        )
+        subject, action, text = self._subject.name, self._action, request.text
+        return Decision(verdict, subject, action, text, basis, origin, why, grantable, terms)
+
+    def _outcome(self, holding: tuple[str, ...]) -> tuple[str, Basis, Verdict]:
+        """Casbin's answer depends only on which tests hold, so it is asked once for each mix."""
         if holding not in self._outcomes:
             self._outcomes[holding] = self._enforce(holding)
-        name, basis, verdict = self._outcomes[holding]
-        origin, why = facts[name]
-        grantable = verdict is Verdict.ASK and all(o != "built-in" for o, _ in facts.values())
-        subject, action = self._subject.name, self._action
-        return Decision(verdict, subject, action, request.text, basis, origin, why, grantable)
+        return self._outcomes[holding]
 
     def _enforce(self, holding: tuple[str, ...]) -> tuple[str, Basis, Verdict]:
         import casbin

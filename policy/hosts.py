@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from .errors import PolicyError
-from .paths import translate
-from .wildcards import compiled, name_matches
+from .paths import glob_matches, literals_of
+from .wildcards import name_matches
 
 _SHAPE = re.compile(
     r"(?:(?P<method>[A-Za-z]+|\*)\s+)?(?:(?P<scheme>https?)://)?"
     r"(?P<host>\[[0-9A-Fa-f:.]+\]|[\w*.-]+)(?::(?P<port>[0-9]{1,5}|\*))?(?P<path>/\S*)?"
 )
 _SCHEME_PORTS = {"http": "80", "https": "443"}
+LOCAL = {"localhost", "127.0.0.1"}
 
 
 def _split(text: str) -> tuple[str | None, str, str | None, str | None]:
@@ -61,12 +62,31 @@ class HostTarget:
         path = posixpath.normpath("/" + unquote((path or "/").partition("?")[0]).lstrip("/"))
         return cls(method or "GET", host, port or "443", path, private)
 
+    @property
+    def lax_path(self) -> str:
+        """Many servers take /Admin and /admin;x for /admin."""
+        return re.sub("/+", "/", re.sub(";[^/]*", "", self.path.lower()))
+
+    @property
+    def spelling(self) -> str:
+        """Holds the literals of every pattern that matches."""
+        hosts = "<localhost><127.0.0.1>" if self.host in LOCAL else f"<{self.host}>"
+        paths = dict.fromkeys((self.path, self.lax_path))
+        return f"{hosts}:{self.port}:{'/'.join(paths)}/"
+
 
 class HostPattern:
     def __init__(self, text: str, *, denies: bool) -> None:
         self._method, self.host, self.port, self._path = _split(text)
         self._denies = denies
         self.is_detailed = self._method not in (None, "*") or self._path not in (None, "/**")
+        if denies and self._path:
+            self._path = self._path.lower()
+        self.host_literals = f"<{self.host}>".split("*")
+        self.host_literals += [f":{self.port}:"] * (self.port not in (None, "*"))
+        self.literals = self.host_literals + (
+            literals_of(self._path) if self.is_detailed and self._path else []
+        )
 
     def matches_host(self, target: HostTarget) -> bool:
         if "*" in self.host and target.private and not self._denies:
@@ -75,17 +95,16 @@ class HostPattern:
             port_fits = self._denies or target.port in _SCHEME_PORTS.values()
         else:
             port_fits = self.port in ("*", target.port)
-        is_local_alias = {self.host, target.host} == {"localhost", "127.0.0.1"}
+        is_local_alias = {self.host, target.host} == LOCAL
         return port_fits and (is_local_alias or name_matches(self.host, target.host))
 
     def matches(self, target: HostTarget) -> bool:
         return (
             self.matches_host(target)
             and self._method in (None, "*", target.method)
-            and (self._path is None or self._covers(self._path, target.path))
+            and (self._path is None or self._covers(self._path, target))
         )
 
-    def _covers(self, glob: str, path: str) -> bool:
-        if self._denies:  # Many servers take /Admin and /admin;x for /admin.
-            glob, path = glob.lower(), re.sub("/+", "/", re.sub(";[^/]*", "", path.lower()))
-        return bool(compiled(translate(glob.rstrip("/"))).fullmatch(path.rstrip("/") + "/"))
+    def _covers(self, glob: str, target: HostTarget) -> bool:
+        path = target.lax_path if self._denies else target.path
+        return glob_matches(glob.rstrip("/"), path.rstrip("/"))

@@ -9,10 +9,12 @@ import re
 from dataclasses import dataclass
 
 from .errors import PolicyError
-from .wildcards import compiled, join_stars
+from .wildcards import compiled, join_stars, name_matches
 
 _WILD = re.compile(r"[*?\[]")
 _TOKEN = re.compile(r"\[!?[^\]/]+\]|.", re.DOTALL)
+_WILDCARD = re.compile(r"\[!?[^\]/]+\]|[*?]")
+_INTRICATE = re.compile(r"[?\[]|[^/]\*\*|\*\*[^/]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,11 @@ class PathTarget:
         absolute = _tidy(posixpath.join(workspace, _expand_home(text, home)))
         inside = absolute == workspace or absolute.startswith(workspace + "/")
         return cls(absolute, absolute[len(workspace) + 1 :] if inside else None, text[-1:] == "/")
+
+    @property
+    def spelling(self) -> str:
+        """Holds the literals of every glob that matches."""
+        return f"/{self.absolute}/"
 
 
 def _tidy(path: str) -> str:
@@ -70,6 +77,34 @@ def translate(glob: str) -> str:
     return join_stars(runs, "(?:[^/]*/)")
 
 
+def glob_matches(glob: str, path: str) -> bool:
+    """The same as matching `translate(glob)`, which the usual globs are spared."""
+    if _INTRICATE.search(glob):
+        return bool(compiled(translate(glob)).fullmatch(path + "/"))
+    return _parts_match(glob.split("/"), path.split("/"))
+
+
+def _parts_match(wanted: list[str], parts: list[str]) -> bool:
+    at = step = 0
+    resume: tuple[int, int] | None = None  # After the last `**`, and how far it has reached.
+    while at < len(parts):
+        if step < len(wanted) and wanted[step] == "**":
+            step += 1
+            resume = step, at
+        elif step < len(wanted) and name_matches(wanted[step], parts[at]):
+            step, at = step + 1, at + 1
+        elif resume:
+            step, at = resume = resume[0], resume[1] + 1
+        else:
+            return False
+    return all(part == "**" for part in wanted[step:])
+
+
+def literals_of(glob: str) -> list[str]:
+    """The pieces that `/path/` must hold, if `glob` matches the path."""
+    return _WILDCARD.split(f"/{glob.strip('/')}/") if glob.strip("/") else []
+
+
 def _part(part: str) -> str:
     pieces = ["".join(map(_token, _TOKEN.findall(piece))) for piece in part.split("*")]
     return join_stars(pieces, "[^/]")
@@ -86,7 +121,8 @@ def _token(token: str) -> str:
 
 
 class PathGlob:
-    def __init__(self, text: str, home: str, *, restricts: bool) -> None:
+    def __init__(self, text: str, home: str, *, restricts: bool, from_root: bool = False) -> None:
+        """With `from_root`, a leading `**` also crosses the folders above the workspace."""
         glob = _tidy(_expand_home(text, home))
         self.is_absolute = glob.startswith("/")
         self._names_a_path = glob != "." and not re.search(r"[*?]", glob.rpartition("/")[2])
@@ -94,11 +130,12 @@ class PathGlob:
         self.glob = "**" if glob == "." else glob.rstrip("/") + "/**" * self._names_a_path
         # `**/secret` in a deny is meant for every folder that the call can see.
         self._anywhere = restricts and self.glob.startswith("**")
+        self._from_root = from_root and self._anywhere
         parts = self.glob.split("/")
         fixed = next((i for i, part in enumerate(parts) if _WILD.search(part)), len(parts))
         self.prefix = "/".join(parts[:fixed])
         """The leading folders that hold no wildcard."""
-        self.expression = translate(self.glob)
+        self.literals = literals_of(self.glob)
 
     def _pick(self, target: PathTarget) -> str | None:
         if self.is_absolute:
@@ -109,14 +146,17 @@ class PathGlob:
 
     def matches(self, target: PathTarget) -> bool:
         path = self._pick(target)
-        return path is not None and bool(compiled(self.expression).fullmatch(path + "/"))
+        return path is not None and (
+            glob_matches(self.glob, path)
+            or (self._from_root and glob_matches(self.glob, target.absolute))
+        )
 
     def names(self, target: PathTarget) -> bool:
         """Whether it spells out the target's own name: `.env` does, `**` does not."""
         path = self._pick(target)
         if path is None or not self._names_a_path:
             return False
-        return bool(compiled(translate(self._exact)).fullmatch(path + "/"))
+        return glob_matches(self._exact, path)
 
     def leads_through(self, link: PathTarget) -> bool:
         """Whether it spells out this path, or this name, as a folder on the way to a match."""
@@ -124,8 +164,7 @@ class PathGlob:
         if path is None or not self.may_match_below(link):
             return False
         folders = [part for part in self.glob.split("/")[:-1] if part.strip("*")]
-        name = posixpath.basename(path) + "/"
-        return any(compiled(translate(folder)).fullmatch(name) for folder in folders)
+        return any(glob_matches(folder, posixpath.basename(path)) for folder in folders)
 
     def may_match_below(self, folder: PathTarget) -> bool:
         path = self._pick(folder)

@@ -1,15 +1,17 @@
 """Patterns of every action behind one interface, and sets of them with an index."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any, Protocol
 
 from .commands import Command, CommandPattern
+from .context import Context
 from .errors import PolicyError
 from .hosts import HostPattern, HostTarget
+from .index import Index
 from .paths import PathGlob, PathTarget, check_glob
-from .rule import Pattern
+from .rule import Layer, Pattern
 from .verdict import PATH_ACTIONS, Action
 from .wildcards import name_matches
 
@@ -17,12 +19,15 @@ Target = PathTarget | HostTarget | Command | str
 
 
 class Matcher(Protocol):
+    literals: list[str]
+
     def matches(self, target: Any, /) -> bool: ...
 
 
 class _Name:
     def __init__(self, text: str) -> None:
         self._text = text.lower()
+        self.literals = f"<{self._text}>".split("*")
 
     def matches(self, target: str) -> bool:
         return name_matches(self._text, target)
@@ -40,67 +45,68 @@ def check_pattern(action: Action, effect: str, text: str) -> None:
     elif action is Action.MEMORY and not re.fullmatch(r"\*|(read|write|\*):.+", text, re.I):
         raise PolicyError(f"{text!r} is not of the form read:SCOPE or write:SCOPE")
     else:
-        _compile(action, effect, text, "/")
+        matcher_for(action, effect, text, "/")
 
 
-def _compile(action: Action, effect: str, text: str, home: str) -> tuple[str, Matcher]:
-    """A matcher, and the key that every target it matches has among its `_keys`."""
+def matcher_for(action: Action, effect: str, text: str, home: str) -> Matcher:
     restricts = effect in ("deny", "ask")
     if action in PATH_ACTIONS:
-        glob = PathGlob(text, home, restricts=restricts)
-        return glob.prefix, glob
+        return PathGlob(text, home, restricts=restricts)
     if action is Action.NET:
-        host = HostPattern(text, denies=effect == "deny")
-        return host.host.rpartition("*")[2].partition(".")[
-            2
-        ] if "*" in host.host else host.host, host
-    if action is Action.RUN:
-        command = CommandPattern(text, restricts=restricts)
-        return "" if re.search(r"[* ]", command.program) else command.program, command
-    return "" if "*" in text else text.lower(), _Name(text)
+        return HostPattern(text, denies=effect == "deny")
+    return CommandPattern(text, restricts=restricts) if action is Action.RUN else _Name(text)
 
 
-def _keys(target: Target) -> Iterator[str]:
-    yield ""
-    if isinstance(target, PathTarget):
-        for path in filter(None, (target.relative, target.absolute)):
-            yield from (path[: slash.start()] for slash in re.finditer("(?<!^)/|\\Z", path))
-    elif isinstance(target, HostTarget):
-        yield from ("localhost", "127.0.0.1") * target.private
-        yield from (target.host[dot.end() :] for dot in re.finditer(r"^|\.", target.host))
-    elif isinstance(target, Command):
-        yield from (target.words[0].partition(" ")[0], target.program.partition(" ")[0])
+def _matchers(
+    action: Action, effect: str, text: str, layer: Layer, context: Context
+) -> Iterator[Matcher]:
+    if layer is Layer.TEAM and effect == "deny" and action in PATH_ACTIONS:
+        # It must hold whatever $HOME says, and with the denied folder itself as the workspace.
+        homes = {context.home_for(layer), context.home} if text[0] == "~" else {context.home}
+        yield from (PathGlob(text, home, restricts=True, from_root=True) for home in sorted(homes))
     else:
-        yield target
+        yield matcher_for(action, effect, text, context.home_for(layer))
 
 
 class PatternSet:
     """Finds the patterns that match a target without trying the others."""
 
-    def __init__(self, action: Action, effect: str, patterns: Iterable[Pattern], home: str) -> None:
-        self._index: dict[str, list[tuple[Matcher, Pattern]]] = defaultdict(list)
-        for pattern in patterns:
-            key, matcher = _compile(action, effect, pattern.text, home)
-            self._index[key].append((matcher, pattern))
+    def __init__(
+        self,
+        action: Action,
+        effect: str,
+        patterns: Iterable[tuple[Pattern, Layer]],
+        context: Context,
+    ) -> None:
+        distinct: dict[tuple[str, Layer], Pattern] = {}
+        for pattern, layer in patterns:
+            distinct.setdefault((pattern.text, layer), pattern)
+        self._rows = [
+            (matcher, pattern)
+            for (text, layer), pattern in distinct.items()
+            for matcher in _matchers(action, effect, text, layer, context)
+        ]
+        self._index = Index([(row[0].literals, row) for row in self._rows])
 
     def __bool__(self) -> bool:
-        return bool(self._index)
+        return bool(self._rows)
 
-    @property
+    @cached_property
     def globs(self) -> list[PathGlob]:
-        return [m for row in self._index.values() for m, _ in row if isinstance(m, PathGlob)]
+        return [matcher for matcher, _ in self._rows if isinstance(matcher, PathGlob)]
 
-    @property
-    def hosts(self) -> list[HostPattern]:
-        return [m for row in self._index.values() for m, _ in row if isinstance(m, HostPattern)]
+    @cached_property
+    def hosts(self) -> list[tuple[HostPattern, Pattern]]:
+        return [(m, pattern) for m, pattern in self._rows if isinstance(m, HostPattern)]
 
     def _near(self, target: Target) -> Iterator[tuple[Matcher, Pattern]]:
-        if self._index:
-            for key in _keys(target):
-                yield from self._index.get(key, ())
+        return self._index.near(f"<{target}>" if isinstance(target, str) else target.spelling)
 
     def find(self, target: Target) -> Pattern | None:
-        return next((p for matcher, p in self._near(target) if matcher.matches(target)), None)
+        for matcher, pattern in self._near(target) if self._rows else ():
+            if matcher.matches(target):
+                return pattern
+        return None
 
     def names(self, target: PathTarget) -> bool:
         return any(isinstance(m, PathGlob) and m.names(target) for m, _ in self._near(target))

@@ -2,39 +2,39 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 from . import builtin
 from .commands import Command, commands_of
+from .context import Context
 from .engine import Binding, Engine, Request
 from .errors import PolicyError
 from .hosts import HostTarget
+from .memo import Memo
 from .paths import PathTarget
-from .rule import Layer, Limits, Pin, PolicyFile
+from .rule import ENV, Layer, Limits, Pin, PolicyFile
+from .sandbox_choice import SandboxChoice, choose_sandbox
 from .subject import Chain, Subject
 from .verdict import PATH_ACTIONS, Action, Basis, Decision, Verdict
 from .wildcards import name_matches
 
-
-@dataclass(frozen=True, slots=True)
-class Context:
-    """What rules need to know of the machine."""
-
-    workspace: str
-    home: str
-    user: str = ""
-    groups: frozenset[str] = frozenset()
+_URL = re.compile(r".*://|[\w.-]+@[\w.-]+:")  # The second is git's short form for SSH.
 
 
 class Policy:
     def __init__(self, files: Sequence[PolicyFile], context: Context) -> None:
         self.files, self.context = tuple(files), context
-        digests = sorted(f"{file.layer}:{file.digest}" for file in files)
+        digests = sorted(
+            f"{file.layer}:{file.digest}" + ascii(file.vouched) * (file.vouched is not None)
+            for file in files
+        )
         self.digest = hashlib.sha256(" ".join(digests).encode()).hexdigest()
-        self._bindings: dict[tuple[Subject, int], list[Binding]] = {}
-        self._engines: dict[tuple[Chain, Action], list[Engine]] = {}
+        self.locks = {k: v for f in files if f.layer is Layer.TEAM for k, v in f.locks.items()}
+        self.memo = Memo()
+        """For all that every call needs, and that takes as long as there are rules."""
 
     def decide(
         self, chain: Chain, action: Action, target: str, *, toolchain: bool = False
@@ -110,17 +110,24 @@ class Policy:
         )
 
     def limits(self, chain: Chain) -> Limits:
-        rules = (b.rule for s in chain.subjects for b in self._bound(s, chain.depth))
-        return reduce(Limits.narrowed, {rule.limits for rule in rules}, Limits())
+        every = (binding.rule.limits for binding in self._bindings(chain))
+        return self.memo(("limits", chain), lambda: reduce(Limits.narrowed, set(every), Limits()))
+
+    def sandbox(self, chain: Chain, image: str | None = None) -> SandboxChoice:
+        """`image` is the one that the person asks for."""
+        key = ("sandbox", chain, image)
+        return self.memo(key, lambda: choose_sandbox(list(self._bindings(chain)), image))
 
     def variables(self, chain: Chain) -> frozenset[str]:
         """The environment variables that every subject with a say is given."""
-        given = [
-            frozenset(n for b in self._bound(s, chain.depth) if b.counts for n in b.rule.env)
-            for s in chain.subjects
-            if not _rules_only(s, chain)
-        ]
-        return frozenset.intersection(*given)
+
+        def given(subject: Subject) -> frozenset[str]:
+            counting = (b for b in self._bound(subject, chain.depth) if b.counts)
+            heeded = (b for b in counting if b.layer is Layer.TEAM or ENV not in self.locks)
+            return frozenset(name for binding in heeded for name in binding.rule.env)
+
+        every = (given(subject) for subject in chain.subjects if not _rules_only(subject, chain))
+        return self.memo(("variables", chain), lambda: frozenset.intersection(*every))
 
     def broken_pin(self, chain: Chain) -> tuple[Subject, Pin] | None:
         """A subject that bears a pinned name, and has another source or content."""
@@ -133,40 +140,38 @@ class Policy:
 
     def ignored_allows(self, chain: Chain, action: Action) -> list[Binding]:
         """The rules whose `allow` or `only` for this action does not count."""
-        bound = (b for subject in chain.subjects for b in self._bound(subject, chain.depth))
-        return [b for b in bound if not b.counts and action in {*b.rule.allow, *b.rule.only}]
+        ignored = (b for b in self._bindings(chain) if not b.counts)
+        found = (b for b in ignored if action in b.rule.allow or action in b.rule.only)
+        return self.memo(("ignored", chain, action), lambda: list(found))
 
     def engines(self, chain: Chain, action: Action) -> list[Engine]:
-        if (chain, action) not in self._engines:
-            lock = next((file.locks[action] for file in self.files if action in file.locks), None)
-            self._engines[chain, action] = [
-                Engine(
-                    subject,
-                    action,
-                    chain.depth,
-                    self._bound(subject, chain.depth),
-                    lock,
-                    self.context.home,
-                    rules_only=_rules_only(subject, chain),
-                )
-                for subject in chain.subjects
-            ]
-        return self._engines[chain, action]
+        def engine(subject: Subject) -> Engine:
+            bound, lock = self._bound(subject, chain.depth), self.locks.get(action)
+            rules_only = _rules_only(subject, chain)
+            return Engine(
+                subject, action, chain.depth, bound, lock, self.context, rules_only=rules_only
+            )
+
+        return self.memo(("engines", chain, action), lambda: list(map(engine, chain.subjects)))
 
     def _ask_all(self, chain: Chain, action: Action, request: Request) -> Iterator[Decision]:
         return filter(None, (engine.decide(request) for engine in self.engines(chain, action)))
 
+    def _bindings(self, chain: Chain) -> Iterator[Binding]:
+        for subject in chain.subjects:
+            yield from self._bound(subject, chain.depth)
+
     def _bound(self, subject: Subject, depth: int) -> list[Binding]:
-        if (subject, depth) not in self._bindings:
-            self._bindings[subject, depth] = list(self._bind(subject, depth))
-        return self._bindings[subject, depth]
+        return self.memo(("bound", subject, depth), lambda: list(self._bind(subject, depth)))
 
     def _bind(self, subject: Subject, depth: int) -> Iterator[Binding]:
         for file in self.files:
-            pin = file.pins.get(subject.name)
+            pin, vouched = file.pins.get(subject.name), self._vouched(file, subject)
+            heeded = file.trusted and vouched is not False
             identified = (
                 not subject.name.startswith("skill:")
                 or subject.installed
+                or vouched
                 or (pin is not None and self._fits(pin, file, subject))
                 or (file.layer is Layer.GIVEN and subject.chosen)
             )
@@ -178,17 +183,32 @@ class Policy:
                     and (rule.users is None or self.context.user in rule.users)
                     and (rule.groups is None or not self.context.groups.isdisjoint(rule.groups))
                 ):
-                    counts = any(identified or "*" in who for who in matching)
-                    yield Binding(rule, file.layer, counts and file.layer is not Layer.PROJECT)
+                    counts = heeded and any(identified or "*" in who for who in matching)
+                    yield Binding(rule, file.layer, counts, file.trusted, not matching)
+
+    def _vouched(self, file: PolicyFile, subject: Subject) -> bool | None:
+        """Whether a trusted project's skill is still what was trusted. None for any other."""
+        if file.vouched is None or subject.installed:
+            return None
+        known = [(s.name, s.digest) for s in file.vouched if s.source == subject.source]
+        if known or f"{subject.source}/".startswith(f"{self.context.workspace}/"):
+            return (subject.name, subject.digest) in known
+        return None
 
     def _fits(self, pin: Pin, file: PolicyFile, subject: Subject) -> bool:
         if not subject.source:  # A bare name, as in `policy explain`, stands for the pinned skill.
             return True
-        source = pin.source
-        if source and "://" not in source:
-            source = source.replace("~", self.context.home, 1) if source[:2] == "~/" else source
-            source = os.path.realpath(os.path.join(os.path.dirname(file.path), source))
+        source = self.source_of(pin, file)
         return source in (None, subject.source) and pin.digest in (None, subject.digest)
+
+    def source_of(self, pin: Pin, file: PolicyFile) -> str | None:
+        """A URL as it is, and a path with every link resolved."""
+        source = pin.source
+        if not source or _URL.match(source):
+            return source
+        if source[:2] == "~/":
+            source = self.context.home_for(file.layer) + source[1:]
+        return os.path.realpath(os.path.join(os.path.dirname(file.path), source))
 
 
 def _by_alias(who: Iterable[str], subject: Subject) -> bool:
@@ -204,4 +224,4 @@ def _strictest(decisions: Sequence[Decision]) -> Decision:
     return max(
         reversed(decisions),
         key=lambda d: (d.verdict, not d.grantable, d.basis is not Basis.DEFAULT),
-    )
+    ).on_terms_of(decisions)

@@ -1,43 +1,66 @@
 """Where a chain may connect: the `net` rules, in the form that a proxy needs."""
 
 import ipaddress
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from .hosts import HostPattern, HostTarget
+from .hosts import LOCAL, HostPattern, HostTarget
+from .index import Index
+from .patterns import PatternSet
 from .policy import Policy
+from .rule import Pattern
 from .subject import Chain
 from .verdict import Action, Basis, Decision, Verdict
+
+
+class _ByHost:
+    """Patterns, found by host and port alone."""
+
+    def __init__(self, sets: Iterable[PatternSet], *, only_detailed: bool) -> None:
+        self.rows = [
+            row for s in sets for row in s.hosts if row[0].is_detailed or not only_detailed
+        ]
+        self._index = Index([(row[0].host_literals, row) for row in self.rows])
+
+    def of(self, target: HostTarget) -> Iterator[tuple[HostPattern, Pattern]]:
+        return (row for row in self._index.near(target.spelling) if row[0].matches_host(target))
+
+
+class _Hosts:
+    """A chain's `net` patterns, sorted once by what they are needed for."""
+
+    def __init__(self, policy: Policy, chain: Chain) -> None:
+        engines = policy.engines(chain, Action.NET)
+        self.allowed = [
+            _ByHost(e.allowed, only_detailed=False) for e in engines if not e.rules_only
+        ]
+        """For each subject whose allows have a say."""
+        self.detailed = _ByHost((s for e in engines for s in e.pattern_sets), only_detailed=True)
+        restricting = (s for e in engines for s in (e.denied, e.asked))
+        self.restricting = _ByHost(restricting, only_detailed=True)
+        opening = [p for e in engines for s in (*e.allowed, e.asked) for p, _ in s.hosts]
+        named = {(p.host, int(p.port)) for p in opening if p.port and p.port != "*"}
+        self.named = named | {(p.host, n) for p in opening if not p.port for n in (80, 443)}
+        self.ports = frozenset(port for host, port in self.named if host not in LOCAL)
+        self.host_ports = {port: h for h, port in sorted(self.named, reverse=True) if h in LOCAL}
 
 
 class Reach:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         self._policy, self._chain = policy, chain
-        engines = policy.engines(chain, Action.NET)
-        # For each subject whose allows have a say.
-        self._allowed = [
-            [p for s in e.allowed for p in s.hosts] for e in engines if not e.rules_only
-        ]
-        opening = [p for e in engines for s in (*e.allowed, e.asked) for p in s.hosts]
-        self._detailed = [
-            p for e in engines for s in e.pattern_sets for p in s.hosts if p.is_detailed
-        ]
-        self.named_ports = {(p.host, int(p.port)) for p in opening if p.port and p.port != "*"}
+        self._hosts = hosts = policy.memo(("reach", chain), lambda: _Hosts(policy, chain))
+        self.named_ports = hosts.named
         """Each host and port that a rule spells out, and might let through."""
-        self.named_ports |= {(p.host, n) for p in opening if not p.port for n in (80, 443)}
+        self.ports, self.host_ports = hosts.ports, hosts.host_ports
+        """Of those, the ports of other machines; and this machine's, each with its name."""
+        self.has_detail = bool(hosts.detailed.rows)
         self.decide = lru_cache(maxsize=256)(self._decide)
         self.needs_detail = lru_cache(maxsize=256)(self._needs_detail)
 
-    @property
-    def has_detail(self) -> bool:
-        return bool(self._detailed)
-
     def _needs_detail(self, host: str, port: int) -> bool:
         """Whether the verdict for this host may depend on a request's method or path."""
-        if not self._detailed:
-            return False
-        target = HostTarget.parse(_place(host, port))
-        return any(pattern.matches_host(target) for pattern in self._detailed)
+        return self.has_detail and any(self._hosts.detailed.of(_target(host, port)))
 
     def _decide(self, host: str, port: int, method: str | None = None, path: str = "") -> Decision:
         place = _place(host, port)
@@ -56,13 +79,22 @@ class Reach:
         decision = self.decide(str(ip), port)
         if decision.basis is Basis.DENY:
             return decision
-        target, is_here = HostTarget.parse(_place(host, port)), ip.is_loopback or ip.is_unspecified
+        target, is_here = _target(host, port), ip.is_loopback or ip.is_unspecified
+        for pattern, written in self._hosts.restricting.of(_target(str(ip), port)):
+            if not pattern.matches_host(target):
+                why = f"{host} leads to {ip}, and this rule for it cannot be held to under a name."
+                return replace(
+                    decision, verdict=Verdict.DENY, basis=Basis.DENY, origin=written.origin, why=why
+                )
 
         def spells_it_out(pattern: HostPattern) -> bool:
-            fits = pattern.host == host and pattern.matches_host(target)
-            return fits and not ip.is_link_local and (pattern.port == str(port) or not is_here)
+            fits = pattern.host == host and not ip.is_link_local
+            return fits and (pattern.port == str(port) or not is_here)
 
-        named = all(any(map(spells_it_out, patterns)) for patterns in self._allowed)
+        named = all(
+            any(spells_it_out(pattern) for pattern, _ in allowed.of(target))
+            for allowed in self._hosts.allowed
+        )
         # Rules about the address's requests could not be held to under another name.
         whole = decision.verdict is Verdict.ALLOW and not self.needs_detail(str(ip), port)
         if named or whole or ip.is_global:
@@ -71,6 +103,10 @@ class Reach:
         return replace(
             decision, verdict=Verdict.DENY, basis=Basis.DEFAULT, origin="default", why=why
         )
+
+
+def _target(host: str, port: int) -> HostTarget:
+    return HostTarget.parse(_place(host, port))
 
 
 def _place(host: str, port: int) -> str:

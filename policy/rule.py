@@ -1,10 +1,14 @@
 """A policy file as frozen values, after validation."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum
 
-from .verdict import Action
+from .subject import Subject
+from .verdict import Action, Terms
+
+ENV = "env"
+"""What `lock` takes besides actions."""
 
 
 class Layer(StrEnum):
@@ -24,8 +28,23 @@ class Limits:
     output: int | None = None
 
     def narrowed(self, other: "Limits") -> "Limits":
-        pairs = zip(astuple(self), astuple(other), strict=True)
+        pairs = ((getattr(self, name), getattr(other, name)) for name in self.__slots__)
         return Limits(*(min((v for v in pair if v is not None), default=None) for pair in pairs))
+
+
+@dataclass(frozen=True, slots=True)
+class Sandbox:
+    docker: bool = False
+    image: str | None = None
+    runtime: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Notify:
+    """Where a waiting question is announced."""
+
+    command: tuple[str, ...] = ()
+    webhook: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +73,8 @@ class Rule:
     env: tuple[str, ...]
     limits: Limits
     max_depth: int | None
+    sandbox: Sandbox
+    terms: Terms
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,5 +92,12 @@ class PolicyFile:
     rules: tuple[Rule, ...] = ()
     pins: Mapping[str, Pin] = field(default_factory=dict)
     """By subject name, such as `skill:triage`."""
-    locks: Mapping[Action, str] = field(default_factory=dict)
-    """Each locked action, with the place that locks it."""
+    locks: Mapping[str, str] = field(default_factory=dict)
+    """Each locked action, or `ENV`, with the place that locks it."""
+    notify: Notify | None = None
+    vouched: tuple[Subject, ...] | None = None
+    """For a project's file that the person trusts: the project's skills, as they were then."""
+
+    @property
+    def trusted(self) -> bool:
+        return self.layer is not Layer.PROJECT or self.vouched is not None

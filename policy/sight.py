@@ -13,30 +13,34 @@ from .verdict import Action, Basis, Decision, Verdict
 _BELOW = ("/\0\0\0", "/\0\0\0" * 9, "/bin/\0\0\0")  # The last tells a venv called .env.
 
 
+class _Globs:
+    """A chain's `read` patterns, sorted once by what they are needed for."""
+
+    def __init__(self, policy: Policy, chain: Chain) -> None:
+        engines, context = policy.engines(chain, Action.READ), policy.context
+        allowed = [g for e in engines for patterns in e.allowed for g in patterns.globs]
+        self.opening = allowed + [g for e in engines for _, found in e.only for g in found.globs]
+        self.granted = [glob for glob in allowed if glob.is_absolute]
+        denied = (glob for engine in engines for glob in engine.denied.globs if glob.is_absolute)
+        self.denied_prefixes = tuple(dict.fromkeys(glob.prefix or "/" for glob in denied))
+        self.has_rules = policy.restricts(chain, Action.READ)
+        facts = (policy.digest, context.home, context.account_home, context.user)
+        who = (chain, sorted(context.groups)) if self.has_rules or allowed else ()
+        self.key = hashlib.sha256(ascii((facts, builtin.UNREADABLE, who)).encode()).hexdigest()
+
+
 class Sight:
     def __init__(self, policy: Policy, chain: Chain) -> None:
-        self._policy, self._chain = policy, chain
-        engines = policy.engines(chain, Action.READ)
-        self._workspace = policy.context.workspace
-        self._has_rules = policy.restricts(chain, Action.READ)
-        self._allowed = [g for e in engines for patterns in e.allowed for g in patterns.globs]
-        self._listed = [g for e in engines for _, patterns in e.only for g in patterns.globs]
-        self._denied = [glob for engine in engines for glob in engine.denied.globs]
+        self._policy, self._chain, self._workspace = policy, chain, policy.context.workspace
+        globs = policy.memo(("sight", chain), lambda: _Globs(policy, chain))
+        self._has_rules, self._opening = globs.has_rules, globs.opening
         self._suspect = re.compile(builtin.MAYBE_UNREADABLE).search
-        facts = (policy.digest, policy.context.home, policy.context.user, builtin.UNREADABLE)
-        who = (chain, sorted(policy.context.groups)) if self._has_rules or self._allowed else ()
-        self.key = hashlib.sha256(repr((facts, who)).encode()).hexdigest()
+        self.key = globs.key
         """Equal keys mean equal answers."""
-
-    @property
-    def granted(self) -> list[PathGlob]:
+        self.granted: list[PathGlob] = globs.granted
         """The patterns that may make something outside the workspace visible."""
-        return [glob for glob in self._allowed if glob.is_absolute]
-
-    @property
-    def denied_prefixes(self) -> list[str]:
+        self.denied_prefixes = globs.denied_prefixes
         """The folders below which a rule may hide a part of the toolchain."""
-        return [glob.prefix or "/" for glob in self._denied if glob.is_absolute]
 
     def decide(self, path: str, *, is_folder: bool = False, toolchain: bool = False) -> Decision:
         """The verdict on reading an absolute path."""
@@ -63,7 +67,7 @@ class Sight:
         if not is_folder or bases == {Basis.DENY}:
             return True
         folder = self._target(path, True, toolchain)
-        return not any(glob.may_match_below(folder) for glob in self._allowed + self._listed)
+        return not any(glob.may_match_below(folder) for glob in self._opening)
 
     def looks_through(self, link: str) -> bool:
         """Whether something reached through this link could be hidden by that name."""

@@ -1,6 +1,8 @@
 """Actions, verdicts, and the decision that gives a verdict its reason."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 
 
@@ -43,6 +45,19 @@ class Basis(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Terms:
+    """What `ask` rules demand of a question, in seconds."""
+
+    always: float = math.inf
+    """How long a grant is honoured; 0 if there may be none."""
+    expires: float = math.inf
+    """How long the question stays open."""
+
+    def narrowed(self, other: "Terms") -> "Terms":
+        return Terms(min(self.always, other.always), min(self.expires, other.expires))
+
+
+@dataclass(frozen=True, slots=True)
 class Decision:
     verdict: Verdict
     subject: str
@@ -54,6 +69,14 @@ class Decision:
     why: str = ""
     grantable: bool = True
     """False where an answer may only ever be good once."""
+    terms: Terms = Terms()
+
+    def on_terms_of(self, others: "Iterable[Decision]") -> "Decision":
+        """One question stands for all that ask, so it is put on the strictest terms of any."""
+        terms = self.terms
+        for other in others if self.verdict is Verdict.ASK else ():
+            terms = terms.narrowed(other.terms)
+        return self if terms == self.terms else replace(self, terms=terms)
 
     @property
     def rule(self) -> str:

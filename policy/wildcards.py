@@ -1,4 +1,4 @@
-"""`*` as a regular expression that never backtracks more than once per star."""
+"""Matching `*`, without ever going back more than once per star."""
 
 import re
 from collections.abc import Sequence
@@ -17,17 +17,21 @@ def join_stars(pieces: Sequence[str], filler: str) -> str:
     return f"{pieces[0]}{inner}{filler}*{pieces[-1]}"
 
 
-def wildcard(pattern: str) -> str:
-    """A regular expression for `pattern`, in which `*` is any text."""
-    return join_stars([re.escape(piece) for piece in pattern.split("*")], ".")
-
-
-@lru_cache(maxsize=32_768)
+@lru_cache(maxsize=4096)
 def compiled(expression: str) -> re.Pattern[str]:
     return re.compile(expression, re.DOTALL)
 
 
 def name_matches(pattern: str, name: str) -> bool:
+    """`*` is any text. No expression is compiled: that costs more than many verdicts."""
     if "*" not in pattern:
         return pattern == name
-    return compiled(wildcard(pattern)).fullmatch(name) is not None
+    first, *inner, last = pattern.split("*")
+    at, end = len(first), len(name) - len(last)
+    if at > end or not name.startswith(first) or not name.endswith(last):
+        return False
+    for piece in inner:
+        if (at := name.find(piece, at, end)) < 0:
+            return False
+        at += len(piece)
+    return True

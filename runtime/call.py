@@ -4,7 +4,7 @@ import base64
 import hashlib
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
@@ -18,6 +18,7 @@ from .path_verdicts import PathVerdicts
 from .policies import Policies
 from .result import Denial
 from .state import State, number_setting
+from .verdicts import Verdicts
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,16 @@ class Call:
     """Its standard input, where that is known beforehand, as a file tool's is."""
     prepares: bool = False
     """It only reads what a tool needs for the call that is then asked about."""
+    verdicts: Verdicts = field(default_factory=Verdicts, compare=False)
+    """Those that it has met so far."""
+
+    def facts(self) -> dict[str, object]:
+        """What the audit log is told with its outcome."""
+        return {
+            "chain": self.chain.names,
+            "verdicts": self.verdicts.plain(),
+            "policies": self.policies.digests,
+        }
 
     @property
     def identity(self) -> str:
@@ -79,7 +90,7 @@ class Call:
         context: Any = question.context
         chain = Chain(tuple(Subject(*fields) for fields in context["subjects"]), context["depth"])
         given = {path: base64.b64decode(text) for path, text in context["given"].items()}
-        policies = Policies(question.workspace, state.user_policy, given)
+        policies = Policies(question.workspace, state.user_policy, given, state.folder)
         more = (context["toolchain"], context["remarks"], context["known"])
         return cls(question.call, question.command, question.workspace, chain, policies, *more)
 

@@ -53,6 +53,7 @@ class PathVerdicts:
             # That another name is on no list of what is allowed says nothing about this file.
             others = [_renamed(d, change) for d in others if d.basis in _ON_PURPOSE]
             decision = max(own, *others, own, key=lambda d: (d.verdict, not d.grantable))
+            decision = decision.on_terms_of([own, *others])
             # A folder that comes or goes with its files takes their verdict.
             carried = is_folder(entry) and has_content and is_folder(before) != is_folder(after)
             if not carried or (decision.basis is Basis.BUILT_IN and change.path.endswith(".git")):

@@ -41,7 +41,7 @@ def explain(
     """
     if action.lower() not in list(Action):
         raise FumehoodError(f"{action!r} is not an action; they are {', '.join(Action)}")
-    root, user_policy = workspace_at(workspace), places(home)[1]
+    root, (folder, user_policy) = workspace_at(workspace), places(home)
     installed = {f"skill:{s.name}" for s in list_skills(root, home=home) if s.installed}
     subjects = []
     for name in (part.strip() for part in who.split(",")):
@@ -54,7 +54,7 @@ def explain(
     tools = [mount.path for mount in sandbox.find_toolchain(os.environ, user_home(), root).mounts]
     tools += [*sandbox.SYSTEM_FOLDERS, *(s.source for s in subjects if s.source)]
     in_toolchain = any(sandbox.within(path, folder) for folder in tools)
-    current = Policies(root, user_policy, given_files(policy)).current()
+    current = Policies(root, user_policy, given_files(policy), folder).current()
     return current.decide(chain, Action(action.lower()), target, toolchain=in_toolchain)
 
 

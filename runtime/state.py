@@ -17,7 +17,7 @@ from .programs import SYSTEM_PATH, find_program
 from .result import Outcome
 
 PathLike = str | os.PathLike[str]
-_OWN_FOLDERS = ("cache", "checkpoints", "homes", "mirrors", "scratch", "skills")
+_OWN_FOLDERS = "cache checkpoints environments homes mirrors scratch skills store trust"
 
 
 def places(home: PathLike | None) -> tuple[Path, Path]:
@@ -109,7 +109,7 @@ class State:
     def holds(self, path: str) -> bool:
         """Whether the path is one of fumehood's own folders, or lies in one."""
         return path == str(self.folder) or any(
-            within(path, f"{self.folder}/{n}") for n in _OWN_FOLDERS
+            within(path, f"{self.folder}/{n}") for n in _OWN_FOLDERS.split()
         )
 
     @cached_property

@@ -1,0 +1,19 @@
+"""What rules need to know of the machine."""
+
+from dataclasses import dataclass
+
+from .rule import Layer
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    workspace: str
+    home: str
+    user: str = ""
+    groups: frozenset[str] = frozenset()
+    account_home: str = ""
+    """The home folder in the system's list of users, which no variable can move."""
+
+    def home_for(self, layer: Layer) -> str:
+        """What `~` is in a file of this layer."""
+        return self.account_home if layer is Layer.TEAM and self.account_home else self.home
