@@ -19,7 +19,7 @@ from fumehood.policy import (
 
 from .errors import FumehoodError, explained
 from .policies import Policies, given_files, user_home
-from .skills import list_skills, load_skill
+from .skills import Skill, list_skills, load_skill
 from .state import PathLike, places, workspace_at
 
 
@@ -42,20 +42,35 @@ def explain(
     if action.lower() not in list(Action):
         raise FumehoodError(f"{action!r} is not an action; they are {', '.join(Action)}")
     root, (folder, user_policy) = workspace_at(workspace), places(home)
-    installed = {f"skill:{s.name}" for s in list_skills(root, home=home) if s.installed}
-    subjects = []
+    subjects: list[Subject] = []
+    skills: list[Skill] = []
     for name in (part.strip() for part in who.split(",")):
-        if "/" in name:
-            subjects.append(load_skill(name, root, home=home).subject)
+        if skill := _skill_behind(name, root, home):
+            subjects += skill.subjects
+            skills += [*skill.requires, skill]
         elif name.lower() != "agent":
-            subjects.append(Subject(name.lower(), installed=name.lower() in installed))
+            subjects.append(Subject(name.lower()))
     chain = Chain(tuple(replace(subject, chosen=not by_model) for subject in subjects), depth)
     path = os.path.normpath(os.path.join(root, os.path.expanduser(target)))
     tools = [mount.path for mount in sandbox.find_toolchain(os.environ, user_home(), root).mounts]
-    tools += [*sandbox.SYSTEM_FOLDERS, *(s.source for s in subjects if s.source)]
+    tools += [*sandbox.SYSTEM_FOLDERS, *(str(skill.folder) for skill in skills)]
     in_toolchain = any(sandbox.within(path, folder) for folder in tools)
-    current = Policies(root, user_policy, given_files(policy), folder).current()
+    given = given_files(policy) | given_files([f for skill in skills for f in skill.policy_files])
+    current = Policies(root, user_policy, given, folder).current()
     return current.decide(chain, Action(action.lower()), target, toolchain=in_toolchain)
+
+
+def _skill_behind(who: str, root: str, home: PathLike | None) -> Skill | None:
+    """A folder's; or the one that is installed or the project's, whose content has a say."""
+    if "/" in who:
+        return load_skill(who, root, home=home)
+    for found in list_skills(root, home=home) if who.lower().startswith("skill:") else ():
+        if f"skill:{found.name}" == who.lower():
+            has_a_say = found.installed or found.path.is_relative_to(root)
+            return (
+                load_skill(found.name, root, home=home) if has_a_say and not found.error else None
+            )
+    return None
 
 
 @explained()
