@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -21,7 +22,7 @@ from .doorkeeper import Doorkeeper
 from .errors import FumehoodError
 from .git_settings import git_settings
 from .policies import user_home
-from .skills import Skill
+from .skills import Skill, outfit
 from .state import State
 
 DEFAULT_SECONDS = 3600
@@ -51,6 +52,17 @@ class Confinement:
         fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.
         self._tmp = Scratch(state.folder / "scratch")
         (self._tmp.path / "tmp").mkdir()
+        self._is_apart = False
+
+    def set_apart(self, workspace: str, shown: Sequence[Mount]) -> Path:
+        """For building packages. Returns the /tmp, from which the result is taken.
+
+        Nothing of the person's `workspace` counts as a toolchain, and the files and variables
+        that the policy gives the chain are kept back.
+        """
+        found = sandbox.find_toolchain(self._environ, self._user_home, workspace)
+        self._toolchain, self._is_apart = replace(found, mounts=(*found.mounts, *shown)), True
+        return self._tmp.path / "tmp"
 
     def close(self) -> None:
         os.close(self._in_use)
@@ -66,18 +78,18 @@ class Confinement:
         seconds: float | None,
         keeper: Doorkeeper,
     ) -> Spec:
-        granted = list(self._granted(sight))
+        granted = [] if self._is_apart else list(self._granted(sight))
         mounts = [*self._toolchain.mounts, *granted]
-        passed = policy.variables(chain)
+        passed = () if self._is_apart else policy.variables(chain)
         environment = {
             k: v for k, v in self._environ.items() if k in passed or _PASSED.fullmatch(k)
         }
         environment |= keeper.placeholders.variables
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
         if skill:
-            folder = str(skill.folder)
-            mounts.append(Mount(folder, folder, toolchain=True))
-            environment |= {"SKILL_DIR": folder, "PYTHONPATH": folder}
+            its_mounts, its_variables = outfit(skill, environment["PATH"], self._user_home)
+            mounts += its_mounts
+            environment |= its_variables
         files = {Path(path): text.encode() for path, text in keeper.placeholders.files.items()}
         self._furnish_home(granted, files)
         limits = policy.limits(chain).narrowed(Limits(seconds=seconds))

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from fumehood.approvals import Item, Scope, Shape, shortened
-from fumehood.credentials import Placeholders, Secret, StoreError, Stream
+from fumehood.credentials import Binding, Placeholders, Secret, StoreError, Stream
 from fumehood.policy import Action, Basis, Decision, Policy, PolicyError, Reach, Verdict
 from fumehood.sandbox import Foreground, Leave, Outbound, RefusedError, place_of
 
@@ -31,10 +31,13 @@ _USUAL_PORTS = (80, 443)
 class Doorkeeper:
     """For one call. An answer holds for the rest of it."""
 
-    def __init__(self, state: State, asker: Asker, call: Call, policy: Policy) -> None:
+    def __init__(
+        self, state: State, asker: Asker, call: Call, policy: Policy, lent: Mapping[Binding, str]
+    ) -> None:
         self._state, self._asker, self._call = state, asker, call
         self.reach = Reach(policy, call.chain)
         self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
+        self._secrets += [Secret(binding, "", "lent", "", sent=True) for binding in lent]
         names = (secret.binding.name for secret in self._secrets)
         self._verdicts = {name: policy.decide(call.chain, Action.SECRET, name) for name in names}
         self.placeholders = Placeholders(
@@ -42,6 +45,9 @@ class Doorkeeper:
         )
         self._at_stake = lru_cache(maxsize=256)(self._secrets_at_stake)
         self._values: dict[str, str | StoreError] = {}
+        for binding, value in lent.items():
+            self._values[binding.name] = value
+            state.redactor.learn(binding.name, value)
         self._marked: set[str] = set()
         self._proxy_has_password = False
         self._answers: dict[Item, Denial | None] = {}

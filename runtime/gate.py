@@ -14,11 +14,11 @@ Guarantees: only the outcome `applied` changes a file, and no error ends in it.
 import contextlib
 import os
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from fumehood.approvals import new_id
-from fumehood.credentials import Redactor
+from fumehood.credentials import Binding, Redactor
 from fumehood.policy import Chain, Policy, Sight
 from fumehood.sandbox import INSTALL_BUBBLEWRAP, STAGES, Bubblewrap, Report, Spec, Streams
 
@@ -52,6 +52,8 @@ class Request:
     """Set if the command is the runtime's own, on behalf of a file tool: `run` rules skip it."""
     prepares: bool = False
     """It is such a tool's first step, whose output only the tool sees."""
+    lent: Mapping[Binding, str] = field(default_factory=dict, repr=False)
+    """Secrets for this call alone, with their values. They are treated like stored ones."""
 
 
 class Gate:
@@ -128,10 +130,12 @@ class Gate:
         # 2. Confine.
         if skill and not own:
             command = checked(in_skill(command, skill, self._root, trace.notes))
+        elif skill:  # A package must not stand in for the programs of the runtime's own command.
+            skill = replace(skill, environment=None)
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         argv = (shell, "-c", command) if isinstance(command, str) else command
         sight = self._sight(policy, call.chain)
-        trace.keeper = keeper = Doorkeeper(state, self._asker, call, policy)
+        trace.keeper = keeper = Doorkeeper(state, self._asker, call, policy, request.lent)
         spec = self.confinement.spec(
             argv, policy, call.chain, sight, skill, request.seconds, keeper
         )
@@ -145,10 +149,14 @@ class Gate:
             trace.notes += notes_on(report, spec, output)
             if FOREIGN_OWNER in trace.notes:
                 state.surveyor.forget()
-            folder = skill and str(skill.folder)
+            own_files = (str(skill.folder), f"{state.folder}/") if skill else ()
             call = replace(
                 call,
-                toolchain=[m.path for m in report.visible if m.toolchain and m.path != folder],
+                toolchain=[
+                    m.path
+                    for m in report.visible
+                    if m.toolchain and not m.path.startswith(own_files)
+                ],
                 remarks=trace.remarks(),
                 known=list(state.redactor.values),
             )
@@ -216,7 +224,7 @@ class Gate:
 
     def _chain(self) -> Chain:
         self.skill = self.skill and reloaded(self.skill)
-        return Chain((self.skill.subject,) if self.skill else ())
+        return Chain(self.skill.subjects if self.skill else ())
 
     def _sight(self, policy: Policy, chain: Chain) -> Sight:
         if (sight := self._sights.get((policy, chain))) is None:

@@ -55,7 +55,7 @@ def _conversation(options: dict[str, Any]) -> Conversation:
         backend=options["backend"] or ("docker" if options["image"] else "bwrap"),
     )
     if skill := conversation.skill:
-        for warning in skill.warnings:
+        for warning in (*skill.warnings, *skill.lacks):
             say(f"fumehood: warning: skill {shortened(f'{skill.name}: {warning}', 400)}")
     return conversation
 
