@@ -28,6 +28,11 @@ class Item:
     rule: str
     """Where the rule is, and why it asks."""
     grantable: bool = False
+    # A question's fingerprint is made from its items' repr, and stored ones must stay valid.
+    grant_seconds: float | None = field(default=None, repr=False)
+    """How long a grant is honoured for it, if not for good."""
+    open_seconds: float | None = field(default=None, repr=False)
+    """How long its rule lets the question stay open."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +40,8 @@ class Answer:
     allow: bool
     always: bool = False
     why: str = ""
+    on_behalf_of: str = ""
+    """The person whose answer a program passes on. It is recorded, and cannot be checked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +65,8 @@ class Question:
     """The chain with its sources and digests: whom a grant would be for."""
     context: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What the asker needs in order to act on the answer."""
+    answered_by: str = ""
+    answered: float | None = None
 
     @property
     def holds_stage(self) -> bool:

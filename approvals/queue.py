@@ -42,6 +42,11 @@ SCHEMA = (
         UNIQUE (identity, workspace, scope)
     );
     """,
+    # Version 2.
+    """
+    ALTER TABLE questions ADD COLUMN answered_by TEXT NOT NULL DEFAULT '""';  -- a JSON string
+    ALTER TABLE questions ADD COLUMN answered REAL;
+    """,
 )
 
 
@@ -71,13 +76,17 @@ class Queue:
             "workspace": q.workspace,
             "chain": q.chain,
             "command": q.command,
-            "items": [(i.action, i.target, i.rule, i.grantable) for i in q.items],
+            "items": [
+                (i.action, i.target, i.rule, i.grantable, i.grant_seconds, i.open_seconds)
+                for i in q.items
+            ],
             "offers": [astuple(scope) for scope in q.offers],
             "identity": q.identity,
             "context": q.context,
         }
         row = (q.id, q.state, '""', q.created, q.expires, fingerprint, json.dumps(body))
-        self._database().execute("INSERT INTO questions VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        columns = "id, state, why, created, expires, fingerprint, body"
+        self._database().execute(f"INSERT INTO questions ({columns}) VALUES (?,?,?,?,?,?,?)", row)
 
     def find(self, start: str) -> list[Question]:
         """The questions whose id begins so."""
@@ -100,12 +109,13 @@ class Queue:
         clause = "fingerprint = ? AND state = ? AND expires > ?"
         return next(iter(self._select(clause, fingerprint, state, time.time())), None)
 
-    def move(self, question_id: str, old: State, new: State, why: str = "") -> bool:
-        """Returns False if someone else has moved it first."""
-        query = "UPDATE questions SET state = ?, why = ? WHERE id = ? AND state = ?"
-        return (
-            self._database().execute(query, (new, json.dumps(why), question_id, old)).rowcount == 1
-        )
+    def move(self, question_id: str, old: State, new: State, why: str = "", by: str = "") -> bool:
+        """`by` is who answered, if that is what moves it. False if someone has moved it first."""
+        values: dict[str, object] = {"state": new, "why": json.dumps(why)}
+        if by:
+            values |= {"answered_by": json.dumps(by), "answered": time.time()}
+        query = f"UPDATE questions SET {' = ?, '.join(values)} = ? WHERE id = ? AND state = ?"
+        return self._database().execute(query, (*values.values(), question_id, old)).rowcount == 1
 
     def forget_closed(self) -> None:
         """Forget the questions that are closed, and past their time."""
@@ -113,7 +123,8 @@ class Queue:
         self._database().execute(query, (time.time(),))
 
     def _select(self, clause: str, *values: object) -> list[Question]:
-        query = f"SELECT id, state, why, created, expires, body FROM questions WHERE {clause}"
+        columns = "id, state, why, created, expires, answered_by, answered, body"
+        query = f"SELECT {columns} FROM questions WHERE {clause}"
         return [
             _question(*row) for row in self._database().execute(f"{query} ORDER BY rowid", values)
         ]
@@ -122,7 +133,8 @@ class Queue:
         """Remember what the question offered."""
         who = (question.identity, os.fsencode(question.workspace))
         self._database().executemany(
-            "INSERT OR IGNORE INTO grants VALUES (?, ?, ?, ?, ?, ?)",
+            "INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (identity, workspace, scope) DO UPDATE SET created = excluded.created",
             [
                 (
                     new_id(),
@@ -136,14 +148,16 @@ class Queue:
         )
 
     def ungranted(self, identity: str, workspace: str, items: Iterable[Item]) -> list[Item]:
-        query = "SELECT scope FROM grants WHERE identity = ? AND workspace = ?"
+        query = "SELECT scope, created FROM grants WHERE identity = ? AND workspace = ?"
         rows = self._database().execute(query, (identity, os.fsencode(workspace)))
-        scopes = [_scope(json.loads(text)) for (text,) in rows]
-        return [
-            item
-            for item in items
-            if not item.grantable or not any(s.covers(item.action, item.target) for s in scopes)
-        ]
+        ages = [(_scope(json.loads(text)), time.time() - created) for text, created in rows]
+
+        def is_granted(item: Item) -> bool:
+            lasts = item.grant_seconds
+            honoured = (scope for scope, age in ages if lasts is None or 0 <= age < lasts)
+            return item.grantable and any(s.covers(item.action, item.target) for s in honoured)
+
+        return [item for item in items if not is_granted(item)]
 
     def grants(self) -> list[Grant]:
         query = "SELECT id, chain, workspace, scope, created FROM grants ORDER BY rowid"
@@ -167,12 +181,20 @@ def _scope(plain: list[str]) -> Scope:
 
 
 def _question(
-    key: str, state: str, why: str, created: float, expires: float, text: str
+    key: str,
+    state: str,
+    why: str,
+    created: float,
+    expires: float,
+    by: str,
+    answered: float | None,
+    text: str,
 ) -> Question:
     body: dict[str, Any] = json.loads(text)
     body["chain"] = tuple(body["chain"])
     body["items"] = tuple(Item(*item) for item in body["items"])
     body["offers"] = tuple(map(_scope, body["offers"]))
+    body |= {"answered_by": json.loads(by), "answered": answered}
     return Question(
         key, created=created, expires=expires, state=State(state), why=json.loads(why), **body
     )

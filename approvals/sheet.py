@@ -75,13 +75,27 @@ class Sheet:
         if in_git:
             lines.append(("file", f"  {len(in_git):,} files of git's own data in .git"))
         if question.offers:
-            lines.append(("", f"always: {', '.join(_middle(str(s)) for s in question.offers)}"))
-        yield Text(f"Question {question.id}, open until {_day(question.expires)}:", "bold")
+            lasts = min((i.grant_seconds for i in items if i.grant_seconds), default=None)
+            always = f"always, for {_span(lasts)}" if lasts else "always"
+            lines.append(("", f"{always}: {', '.join(_middle(str(s)) for s in question.offers)}"))
+        if question.answered is None:
+            state = f"open until {_day(question.expires)}"
+        else:
+            state = (
+                f"answered by {shortened(question.answered_by, 200)} at {_day(question.answered)}"
+            )
+        yield Text(f"Question {question.id}, {state}:", "bold")
         yield from self.rows(lines)
 
 
 def _middle(text: str) -> str:
     return text if len(text) <= 160 else f"{text[:80]}…{text[-79:]}"
+
+
+def _span(seconds: float) -> str:
+    units = {"d": 86400, "h": 3600, "m": 60}
+    whole = (f"{seconds / size:g}{unit}" for unit, size in units.items() if seconds % size == 0)
+    return next(whole, f"{seconds:g}s")
 
 
 def _day(moment: float) -> str:

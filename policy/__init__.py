@@ -1,11 +1,23 @@
-"""Rule files in, verdicts with their reason out."""
+"""Rule files in, verdicts with their reason out.
+
+`review` is imported by name when it is needed, because pydantic is slow to load.
+"""
 
 from .builtin import always_asked, is_bytecode, is_tool_cache
 from .commands import Command, commands_of
 from .compiled import from_compiled, to_compiled
 from .context import Context
 from .errors import PolicyError
-from .files import MAX_BYTES, Source, check_root_only, parse_policy, read_policy, starter_policy
+from .files import (
+    MAX_BYTES,
+    STARTERS,
+    Source,
+    check_root_only,
+    json_schema,
+    parse_policy,
+    read_policy,
+    starter_policy,
+)
 from .policy import Policy
 from .reach import Reach
 from .rule import Layer, Limits, Notify, PolicyFile
@@ -16,6 +28,7 @@ from .verdict import Action, Basis, Decision, Terms, Verdict
 
 __all__ = [
     "MAX_BYTES",
+    "STARTERS",
     "Action",
     "Basis",
     "Chain",
@@ -41,6 +54,7 @@ __all__ = [
     "from_compiled",
     "is_bytecode",
     "is_tool_cache",
+    "json_schema",
     "parse_policy",
     "read_policy",
     "starter_policy",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_NESTING = 8
-_SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh"})
+SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh"})
 _SYSTEM_FOLDERS = frozenset({"", "/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin"})
 # Programs that run their arguments, each with those of its options that take a value.
 _WRAPPERS = {
@@ -125,7 +125,7 @@ def _script(command: Command) -> str | None:
     words = command.words
     if words[0] == "eval":
         return " ".join(words[1:])
-    if command.program in _SHELLS:
+    if command.program in SHELLS:
         for index, word in enumerate(words[1:-1], 1):
             if re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word):
                 return next((w for w in words[index + 1 :] if not w.startswith("-")), "")
@@ -160,17 +160,17 @@ class CommandPattern:
         while len(words) > 1 and words[-1] == "*":
             words.pop()
         self.program = words[0]
-        self._text = " ".join(words) + " *"
-        self.literals = self._text.split("*")
+        self.text = " ".join(words) + " *"
+        self.literals = self.text.split("*")
         self._restricts = restricts
 
     def matches(self, command: Command) -> bool:
         if command.carrier and self.program == "*":
             return False
         if not command.known and not self._restricts:
-            return self._text == "* *"
+            return self.text == "* *"
         spellings = [command.words]
         # `./git` is not git where that would allow it.
         if self._restricts or posixpath.dirname(command.words[0]) in _SYSTEM_FOLDERS:
             spellings.append((command.program, *command.words[1:]))
-        return any(name_matches(self._text, " ".join(w) + " ") for w in spellings)
+        return any(name_matches(self.text, " ".join(w) + " ") for w in spellings)

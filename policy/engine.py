@@ -7,9 +7,8 @@ beyond reading `model.conf`, which lists the steps.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 from . import builtin
 from .commands import Command
@@ -44,6 +43,7 @@ class Request:
 
 
 _Reason = tuple[str, str]  # The origin, and why.
+_Row = tuple[int, Basis, Verdict]  # The first is its priority.
 _Test = Callable[[Request], _Reason | None]
 
 
@@ -101,13 +101,7 @@ class Engine:
             ]
         self.rules_only = rules_only
         self._tests = {f"{basis} {verdict}": test for _, basis, verdict, test in rows}
-        self._rows = [row[:3] for row in rows] + [(60, Basis.DEFAULT, v) for v in Verdict]
-        self._enforcer: Any = None
-        # Where one test holds alone there is nothing to weigh, and Casbin is slow to import.
-        self._outcomes: dict[tuple[str, ...], tuple[str, Basis, Verdict]] = {
-            (f"{basis} {verdict}",): (f"{basis} {verdict}", basis, verdict)
-            for _, basis, verdict in self._rows
-        }
+        self._rows = (*(row[:3] for row in rows), *((60, Basis.DEFAULT, v) for v in Verdict))
 
     @cached_property
     def restricting_globs(self) -> list[PathGlob]:
@@ -145,26 +139,11 @@ class Engine:
         return Decision(verdict, subject, action, text, basis, origin, why, grantable, terms)
 
     def _outcome(self, holding: tuple[str, ...]) -> tuple[str, Basis, Verdict]:
-        """Casbin's answer depends only on which tests hold, so it is asked once for each mix."""
-        if holding not in self._outcomes:
-            self._outcomes[holding] = self._enforce(holding)
-        return self._outcomes[holding]
-
-    def _enforce(self, holding: tuple[str, ...]) -> tuple[str, Basis, Verdict]:
-        import casbin
-
-        subject, action = self._subject.name, str(self._action)
-        if self._enforcer is None:
-            model = casbin.Model()
-            model.load_model_from_text(Path(__file__).with_name("model.conf").read_text())
-            enforcer = casbin.Enforcer(model)
-            enforcer.add_function("holds", lambda test, facts: test in facts)
-            for priority, basis, verdict in sorted(self._rows):
-                test = f"{basis} {verdict}"
-                enforcer.add_policy(str(priority), subject, action, test, basis, verdict.name)
-            self._enforcer = enforcer
-        _, (*_, name, basis, verdict_name) = self._enforcer.enforce_ex(subject, action, holding)
-        return name, Basis(basis), Verdict[verdict_name]
+        if len(holding) > 1:
+            return _enforce(self._subject.name, str(self._action), self._rows, holding)
+        # Where one test holds alone there is nothing to weigh, and Casbin is slow to import.
+        basis, _, verdict = holding[0].partition(" ")
+        return holding[0], Basis(basis), Verdict[verdict.upper()]
 
     def _deny(self, request: Request) -> _Reason | None:
         for rule in self._too_deep:
@@ -211,6 +190,24 @@ class Engine:
     def _allow(self, request: Request) -> _Reason | None:
         allow, only = self.allowed
         return _reason(allow.find(request.target) or only.find(request.target))
+
+
+@lru_cache(maxsize=1024)
+def _enforce(
+    subject: str, action: str, rows: tuple[_Row, ...], holding: tuple[str, ...]
+) -> tuple[str, Basis, Verdict]:
+    """Casbin's answer depends only on which tests hold, so it is asked once for each mix."""
+    import casbin
+
+    model = casbin.Model()
+    model.load_model_from_text(Path(__file__).with_name("model.conf").read_text())
+    enforcer = casbin.Enforcer(model)
+    enforcer.add_function("holds", lambda test, facts: test in facts)
+    for priority, basis, verdict in sorted(rows):
+        test = f"{basis} {verdict}"
+        enforcer.add_policy(str(priority), subject, action, test, basis, verdict.name)
+    _, (*_, name, basis_name, verdict_name) = enforcer.enforce_ex(subject, action, holding)
+    return name, Basis(basis_name), Verdict[verdict_name]
 
 
 def _reason(pattern: Pattern | None) -> _Reason | None:

@@ -13,6 +13,7 @@ from .errors import PolicyError
 from .rule import Layer, PolicyFile
 
 MAX_BYTES = 4 * 1024 * 1024
+STARTERS = ("starter", "standard", "strict", "ci")
 _MAX_LINKS = 40
 _SETTLED_NS = 3 * 10**9  # The coarsest file times in use step by two seconds.
 
@@ -109,6 +110,17 @@ def parse_policy(data: bytes, path: str, layer: Layer) -> PolicyFile:
     return parse(data, path, layer)
 
 
-def starter_policy() -> str:
-    with open(os.path.join(os.path.dirname(__file__), "starter.yaml"), encoding="utf-8") as file:
+def starter_policy(name: str = "starter", *, team: bool = False) -> str:
+    if name not in STARTERS:
+        raise PolicyError(f"{name!r} is no starting point; they are {', '.join(STARTERS)}")
+    text = _shipped(f"starters/{name}.yaml")
+    return text if team else text.replace("\nlock:", "\n# In the team's file only:\n# lock:")
+
+
+def json_schema() -> str:
+    return _shipped("policy.schema.json")
+
+
+def _shipped(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
         return file.read()

@@ -77,15 +77,15 @@ class HostTarget:
 
 class HostPattern:
     def __init__(self, text: str, *, denies: bool) -> None:
-        self._method, self.host, self.port, self._path = _split(text)
+        self.method, self.host, self.port, self.path = _split(text)
         self._denies = denies
-        self.is_detailed = self._method not in (None, "*") or self._path not in (None, "/**")
-        if denies and self._path:
-            self._path = self._path.lower()
+        self.is_detailed = self.method not in (None, "*") or self.path not in (None, "/**")
+        if denies and self.path:
+            self.path = self.path.lower()
         self.host_literals = f"<{self.host}>".split("*")
         self.host_literals += [f":{self.port}:"] * (self.port not in (None, "*"))
         self.literals = self.host_literals + (
-            literals_of(self._path) if self.is_detailed and self._path else []
+            literals_of(self.path) if self.is_detailed and self.path else []
         )
 
     def matches_host(self, target: HostTarget) -> bool:
@@ -101,8 +101,8 @@ class HostPattern:
     def matches(self, target: HostTarget) -> bool:
         return (
             self.matches_host(target)
-            and self._method in (None, "*", target.method)
-            and (self._path is None or self._covers(self._path, target))
+            and self.method in (None, "*", target.method)
+            and (self.path is None or self._covers(self.path, target))
         )
 
     def _covers(self, glob: str, target: HostTarget) -> bool:

@@ -125,9 +125,9 @@ class PathGlob:
         """With `from_root`, a leading `**` also crosses the folders above the workspace."""
         glob = _tidy(_expand_home(text, home))
         self.is_absolute = glob.startswith("/")
-        self._names_a_path = glob != "." and not re.search(r"[*?]", glob.rpartition("/")[2])
+        self.names_a_path = glob != "." and not re.search(r"[*?]", glob.rpartition("/")[2])
         self._exact = glob
-        self.glob = "**" if glob == "." else glob.rstrip("/") + "/**" * self._names_a_path
+        self.glob = "**" if glob == "." else glob.rstrip("/") + "/**" * self.names_a_path
         # `**/secret` in a deny is meant for every folder that the call can see.
         self._anywhere = restricts and self.glob.startswith("**")
         self._from_root = from_root and self._anywhere
@@ -154,7 +154,7 @@ class PathGlob:
     def names(self, target: PathTarget) -> bool:
         """Whether it spells out the target's own name: `.env` does, `**` does not."""
         path = self._pick(target)
-        if path is None or not self._names_a_path:
+        if path is None or not self.names_a_path:
             return False
         return glob_matches(self._exact, path)
 

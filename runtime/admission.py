@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fumehood.approvals import Scope, Shape, scope_for_command
 from fumehood.policy import Action, Decision, Policy, Verdict, commands_of
@@ -46,6 +47,8 @@ def admit(
             verdicts.append(
                 (policy.decide_command(call.chain, part), scope_for_command(part.words))
             )
+    redact = asker.state.redactor.text
+    call.verdicts.add(replace(d, target=redact(d.target)) for d, _ in verdicts)
     denials = [Denial.of(decision) for decision, _ in verdicts if decision.verdict is Verdict.DENY]
     if denials := call.broken_pin(policy) + denials:
         return refused(denials, ran=False)

@@ -14,7 +14,7 @@ from .state import State
 
 class Asker:
     def __init__(self, state: State, ask: Ask | None, wait: float) -> None:
-        self._queue, self.desk, self.ask, self.wait = state.queue, Desk(state), ask, wait
+        self.state, self.desk, self.ask, self.wait = state, Desk(state), ask, wait
 
     def get_leave(
         self, call: Call, kind: str, asks: Mapping[Item, Scope | None], ended: Event | None = None
@@ -23,15 +23,15 @@ class Asker:
 
         With nobody to ask, the question stays, and a later yes lets this very call through once.
         """
-        queue = self._queue
-        while items := queue.ungranted(call.identity, call.workspace, asks):
+        queue = self.state.queue
+        while items := call.ungranted(self.state, asks):
             facts = (call.identity, call.workspace, call.command, call.content, items)
             fingerprint = hashlib.sha256(ascii(facts).encode()).hexdigest()
             twins = (queue.twin(fingerprint, state) for state in (Status.ALLOWED, Status.WAITING))
             if (question := next(filter(None, twins), None)) is None:
                 offers = {scope for item in items if item.grantable and (scope := asks[item])}
                 question = call.question(kind, items, sorted(offers))
-                queue.put(question, fingerprint)
+                call.put(self.state, question, fingerprint)
             question = self.desk.put_to(self.ask, question, self.wait, ended)
             if queue.move(question.id, Status.ALLOWED, Status.USED):
                 break

@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +18,7 @@ from .result import Outcome
 
 VERSION = 1
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+_CRLF = ": its line end was turned into CRLF"
 _START = "0" * 64
 _TAIL = len(b',"hash":""}\n') + 64
 
@@ -45,16 +47,34 @@ class AuditLog:
     def entries(self) -> Iterator[dict[str, Any]]:
         return (entry for _, _, entry in self._read())
 
-    def verify(self) -> tuple[int, str]:
-        """The number of entries and the last hash, or an error that names the first bad line."""
-        number, previous = 0, _START
+    def verify(self, head: str | None = None) -> tuple[int, str]:
+        """The number of entries and the last hash, or an error that names the first bad line.
+
+        `head` was the last hash once, and so must still be there.
+        """
+        head = _START if head is None else head.strip().lower()
+        if not re.fullmatch("[0-9a-f]{64}", head):
+            raise FumehoodError("a head is the hash of 64 digits that `audit verify` printed")
+        number, last, has_head = 0, _START, head == _START
+        for entry in self.verified():
+            number, last = number + 1, entry["hash"]
+            has_head = has_head or last == head
+        if not has_head:
+            cause = "its tail was cut, it was written anew, or the head is another log's"
+            raise FumehoodError(f"{self.path}: no entry has the hash {head}: {cause}")
+        return number, last
+
+    def verified(self) -> Iterator[dict[str, Any]]:
+        previous = _START
         for number, line, entry in self._read():
             if hashlib.sha256(line[:-_TAIL]).hexdigest() != entry.get("hash"):
-                raise self._broken(number, "this entry was altered")
+                raise self._broken(
+                    number, "this entry was altered" + _CRLF * line.endswith(b"\r\n")
+                )
             if entry.get("previous") != previous:
                 raise self._broken(number, "an entry before this one was removed, added or moved")
             previous = entry["hash"]
-        return number, previous
+            yield entry
 
     def _read(self) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
         if not self.path.exists():

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from fumehood.policy import Chain, Policy, Sight, Subject
 from fumehood.rollback import Change
 
 from .aliases import Aliases
+from .announcer import files_run_by
 from .guards import Guards
 from .judge import Judgement, judge
 from .path_verdicts import PathVerdicts
@@ -19,6 +20,10 @@ from .policies import Policies
 from .result import Denial
 from .state import State, number_setting
 from .verdicts import Verdicts
+
+
+def longest_wait() -> float:
+    return number_setting("FUMEHOOD_EXPIRY_DAYS", DEFAULT_EXPIRY / 86400) * 86400
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +50,11 @@ class Call:
     def facts(self) -> dict[str, object]:
         """What the audit log is told with its outcome."""
         return {
+            "workspace": self.workspace,
             "chain": self.chain.names,
+            "command": self.command[:200],
             "verdicts": self.verdicts.plain(),
-            "policies": self.policies.digests,
+            "policies": {file.path: file.digest for file in self.policies.last_files},
         }
 
     @property
@@ -57,7 +64,8 @@ class Call:
     def question(
         self, kind: str, items: Iterable[Item], offers: Iterable[Scope], **context: object
     ) -> Question:
-        now, days = time.time(), number_setting("FUMEHOOD_EXPIRY_DAYS", DEFAULT_EXPIRY / 86400)
+        now, items = time.time(), tuple(items)
+        seconds = min([longest_wait(), *(i.open_seconds for i in items if i.open_seconds)])
         given = {
             p: base64.b64encode(data or b"").decode() for p, data in self.policies.given.items()
         }
@@ -77,13 +85,28 @@ class Call:
             workspace=self.workspace,
             chain=self.chain.names,
             command=self.command,
-            items=tuple(items),
+            items=items,
             offers=tuple(offers),
             created=now,
-            expires=now + days * 86400,
+            expires=now + seconds,
             identity=self.identity,
             context=context,
         )
+
+    def put(self, state: State, question: Question, fingerprint: str | None = None) -> None:
+        """Into the queue, and to wherever the policy announces questions."""
+        state.queue.put(question, fingerprint)
+        for notify in dict.fromkeys(
+            file.notify for file in self.policies.last_files if file.notify
+        ):
+            state.announcer.announce(notify, question)
+
+    def ungranted(self, state: State, items: Collection[Item]) -> list[Item]:
+        left = state.queue.ungranted(self.identity, self.workspace, items)
+        for item in sorted(set(items).difference(left), key=lambda item: item.target):
+            target = state.redactor.text(item.target)
+            self.verdicts.add_granted(self.chain.names[-1], item.action, target)
+        return left
 
     @classmethod
     def behind(cls, question: Question, state: State) -> "Call":
@@ -99,14 +122,18 @@ class Call:
         policy, root = self.policies.current(), self.workspace
         sight = Sight(policy, self.chain)
         landmarks = state.surveyor.landmarks(root, sight)
-        guards = Guards(root, changes, landmarks, state.git, (p for p, _ in self.policies.layers))
-        aliases = Aliases(root, landmarks, changes)
-        judgement = judge(
-            changes, PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
+        obeyed = dict.fromkeys(
+            (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
         )
+        for notify in (file.notify for file in policy.files if file.notify):
+            obeyed |= dict.fromkeys(files_run_by(notify), "fumehood runs this for `notify`.")
+        guards = Guards(root, changes, landmarks, state.git, obeyed)
+        aliases = Aliases(root, landmarks, changes)
+        verdicts = PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
+        judgement = judge(changes, verdicts, self.verdicts)
         judgement.denials += self.broken_pin(policy)
         if judgement.asks:
-            judgement.asks = state.queue.ungranted(self.identity, self.workspace, judgement.asks)
+            judgement.asks = self.ungranted(state, judgement.asks)
         return judgement
 
     def broken_pin(self, policy: Policy) -> list[Denial]:

@@ -9,8 +9,9 @@ from functools import partial
 from fumehood.approvals import Answer, Question, shortened
 from fumehood.approvals import State as Status
 from fumehood.rollback import Change
-from fumehood.sandbox import user_name
 
+from .answerer import Answerer
+from .call import Call
 from .diffs import Line, stage_lines
 from .errors import FumehoodError
 from .held import answer_hints, applied, held, land_allowed
@@ -21,6 +22,10 @@ _POLL_SECONDS = 0.05
 
 Ask = Callable[[Question, Iterator[Line], Callable[[], bool]], Answer | None]
 """Puts a question to a person, with its diff and a way to see whether it is still waiting."""
+
+
+def _about(question: Question) -> dict[str, object]:
+    return {"call": question.call, "question": question.id, "chain": question.chain}
 
 
 class Desk:
@@ -82,15 +87,22 @@ class Desk:
                     f"question {question.id} is no longer open: it was {question.state}{again}"
                 )
                 raise FumehoodError(message, Outcome.REFUSED)
-            result = self._act(question, answer, user_name())
+            result = self._act(question, answer)
             if answer.allow and answer.always and result.outcome is Outcome.APPLIED:
                 result = replace(result, notes=self._grant(question))
             return result
 
-    def _act(self, question: Question, answer: Answer, who: str) -> Result:
-        facts = {"call": question.call, "question": question.id}
+    def _act(self, question: Question, answer: Answer, grant_of: str = "") -> Result:
+        """`grant_of` is the question whose "always" answers this one too."""
+        who, facts = Answerer.here(answer.on_behalf_of, grant_of), _about(question)
         self._state.audit.append(
-            "answer", **facts, allow=answer.allow, always=answer.always, why=answer.why, by=who
+            "answer",
+            **facts,
+            allow=answer.allow,
+            always=answer.always,
+            why=answer.why,
+            **who.facts(),
+            items=[(i.action, self._state.redactor.text(i.target)) for i in question.items],
         )
         status, why = Status.ALLOWED if answer.allow else Status.DENIED, answer.why
         if not question.holds_stage:
@@ -100,12 +112,14 @@ class Desk:
         elif not answer.allow:
             result = self.outcome_of(replace(question, state=status, why=why))
         else:
-            result = replace(land_allowed(self._state, question), id=question.call)
+            call = Call.behind(question, self._state)
+            result = replace(land_allowed(self._state, call, question), id=question.call)
+            facts |= call.facts()
             if result.outcome is Outcome.HELD:
                 status, why = Status.REPLACED, result.question or ""
             elif result.outcome is Outcome.REFUSED:
                 status, why = Status.DENIED, f"{result.message} {result.denials[0].rule}"
-        self._close(question, status, why)
+        self._close(question, status, why, str(who))
         if question.holds_stage:
             changes = result.to_json()["changes"]
             self._state.audit.append("settled", **facts, outcome=result.outcome, changes=changes)
@@ -117,13 +131,23 @@ class Desk:
         self._queue.grant(question)
         notes = [f"always allowed here: {', '.join(map(str, question.offers))}"]
         for other in self._queue.waiting():
-            if not self._queue.ungranted(other.identity, other.workspace, other.items):
-                result = self._act(other, Answer(allow=True), f"the grant of {question.id}")
+            if self._is_granted(other):
+                result = self._act(other, Answer(allow=True), question.id)
                 notes.append(f"question {other.id} was alike: {result.message}")
         return tuple(notes)
 
-    def _close(self, question: Question, status: Status, why: str = "") -> None:
-        self._queue.move(question.id, Status.WAITING, status, why)
+    def _is_granted(self, question: Question) -> bool:
+        if self._queue.ungranted(question.identity, question.workspace, question.items):
+            return False
+        if not question.holds_stage:
+            return True  # The call is judged again when it is tried again.
+        # The policy may have come to forbid grants since the question was put.
+        return (
+            not Call.behind(question, self._state).judge(self._state, self._changes(question)).asks
+        )
+
+    def _close(self, question: Question, status: Status, why: str = "", by: str = "") -> None:
+        self._queue.move(question.id, Status.WAITING, status, why, by)
         if question.holds_stage:
             self._history.drop(question.context["stage"])
 
@@ -131,7 +155,7 @@ class Desk:
         if self._queue.overdue():
             with self._history.lock(self._state.workspace):
                 for question in self._queue.overdue():
-                    self._state.audit.append("expired", call=question.call, question=question.id)
+                    self._state.audit.append("expired", **_about(question))
                     self._close(question, Status.EXPIRED)
 
     def _changes(self, question: Question) -> tuple[Change, ...]:

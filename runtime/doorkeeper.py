@@ -8,7 +8,7 @@ and each connection and use is in the audit log before it happens.
 import json
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -91,6 +91,7 @@ class Doorkeeper:
         request = (out.host, out.port, out.target, out.headers)
         carried = self.placeholders.carried(*request) if out.protected and at_stake else {}
         decisions = [self._decide(out), *(self._verdicts[name] for name in carried)]
+        self._note(out, decisions)
         for decision in decisions:
             if decision.verdict is Verdict.DENY:
                 raise self._refusal(self._denial(decision))
@@ -118,6 +119,14 @@ class Doorkeeper:
         watched = at_stake or (self._proxy_has_password and not out.protected)
         return Leave(target, headers, tuple(carried), self._scrubber if watched else None)
 
+    def _note(self, out: Outbound, decisions: Sequence[Decision]) -> None:
+        """For the audit log, where the usual ports are spelt out too."""
+        net, *secrets = decisions
+        short, whole = (place_of(out.host, out.port, usual) for usual in (_USUAL_PORTS, ()))
+        method, space, rest = net.target.partition(" ") if net.target != short else ("", "", short)
+        target = method + space + whole + self._state.redactor.text(rest.removeprefix(short))
+        self._call.verdicts.add([replace(net, target=target), *secrets])
+
     def _scrubber(self, urgent: bool) -> Stream:
         return Stream(self._state.redactor, same_length=True, eager=3 * urgent)
 
@@ -138,7 +147,7 @@ class Doorkeeper:
 
     def _ask(self, asks: Mapping[Item, Decision], foreground: Foreground) -> None:
         asker, call = self._asker, self._call
-        items = self._state.queue.ungranted(call.identity, call.workspace, asks)
+        items = call.ungranted(self._state, asks)
         self._answers |= {item: None for item in asks if item not in items}
         if not items:
             return
@@ -189,6 +198,7 @@ class Doorkeeper:
 
     def check_address(self, host: str, port: int, address: str) -> None:
         if objection := self.reach.objection(host, port, address):
+            self._call.verdicts.add([objection])
             raise self._refusal(self._denial(objection))
 
     def connected(self, host: str, port: int, address: str) -> None:

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 
 from fumehood.rollback import Change, ancestors_of
@@ -26,12 +26,13 @@ class Guards:
         changes: Sequence[Change],
         landmarks: Landmarks,
         git: str,
-        policy_files: Iterable[str],
+        obeyed: Mapping[str, str],
     ) -> None:
+        """`obeyed` has the files that fumehood itself reads or runs, each with the reason."""
         self._root = root
         self._guarded: dict[str, str] = {}
-        for path in policy_files:
-            self._guard(path, "This is a policy file of fumehood's.")
+        for path, why in obeyed.items():
+            self._guard(path, why)
         package = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
         own = (f"{sys.prefix}/bin", f"{sys.prefix}/lib", f"{sys.prefix}/pyvenv.cfg", package)
         for path in own:

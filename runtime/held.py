@@ -55,9 +55,9 @@ def land_or_hold(
     return _hold(state, call, stage, asks, conflicts)
 
 
-def land_allowed(state: State, question: Question) -> Result:
+def land_allowed(state: State, call: Call, question: Question) -> Result:
     """For a stage whose question was answered with a yes. The caller holds the lock."""
-    call, shown = Call.behind(question, state), state.history.load(question.context["stage"])
+    shown = state.history.load(question.context["stage"])
     stage = state.history.refit(shown)
     changes = stage.manifest.changes
     judgement = call.judge(state, changes)
@@ -96,7 +96,7 @@ def _hold(
     question = call.question(
         "conflict" if clashes else "changes", [*items, *asks], offers, stage=stage.digest
     )
-    state.queue.put(question)
+    call.put(state, question)
     return held(question, stage.manifest.changes)
 
 

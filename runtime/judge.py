@@ -4,6 +4,7 @@ Guarantees: every change that is kept has a verdict, its own or that of the file
 no change is kept that touches a file which the chain may not read.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from fumehood.rollback import Change, ancestors_of, is_folder, is_git_object
 
 from .path_verdicts import PathVerdicts
 from .result import Denial
+from .verdicts import Verdicts
 
 _MOVED_TO_CACHE = 'built-in  "It was moved to the name of a cache, and caches are dropped."'
 
@@ -26,10 +28,12 @@ class Judgement:
 
 
 def item_of(decision: Decision) -> Item:
-    return Item(str(decision.action), decision.target, decision.rule, decision.grantable)
+    d = decision
+    terms = (None if s == math.inf else s for s in (d.terms.always, d.terms.expires))
+    return Item(str(d.action), d.target, d.rule, d.grantable, *terms)
 
 
-def judge(changes: Sequence[Change], verdicts: PathVerdicts) -> Judgement:
+def judge(changes: Sequence[Change], verdicts: PathVerdicts, met: Verdicts) -> Judgement:
     # Two calls that write one git object write the same bytes, and neither is lost.
     changes = [c for c in changes if c.before != c.after or not is_git_object(c.path)]
     holders = {above for change in changes for above in ancestors_of(change.path)}
@@ -59,6 +63,7 @@ def judge(changes: Sequence[Change], verdicts: PathVerdicts) -> Judgement:
             lost.add(change.after.content)
         if not dropped:
             judgement.changes.append(change)
+            met.add(decisions)
             judgement.denials += [Denial.of(d) for d in decisions if d.verdict is Verdict.DENY]
             judgement.asks += [item_of(d) for d in decisions if d.verdict is Verdict.ASK]
     for change in judgement.changes if lost else ():

@@ -69,9 +69,9 @@ class Policies:
             return self._last[1]
 
     @property
-    def digests(self) -> dict[str, str]:
-        """Each file that was last in force, with the SHA-256 of its content."""
-        return {file.path: file.digest for file in self._last[1].files} if self._last else {}
+    def last_files(self) -> tuple[PolicyFile, ...]:
+        """Those that gave the latest verdicts."""
+        return self._last[1].files if self._last else ()
 
     def _read(self, source: Source) -> bytes | None:
         if source.layer is not Layer.GIVEN:

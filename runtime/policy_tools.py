@@ -18,7 +18,7 @@ from fumehood.policy import (
 )
 
 from .errors import FumehoodError, explained
-from .policies import Policies, given_files, user_home
+from .policies import PROJECT_POLICY, TEAM_POLICY, Policies, given_files, user_home
 from .skills import Skill, list_skills, load_skill
 from .state import PathLike, places, workspace_at
 
@@ -78,25 +78,48 @@ def check_policy(
     file: PathLike | None = None, *, workspace: PathLike = ".", home: PathLike | None = None
 ) -> dict[str, int]:
     """Each file that was checked, with its number of rules. By default, all that are in force."""
-    policies = Policies(workspace_at(workspace), places(home)[1], {})
-    files: Sequence[PolicyFile]
+    return {found.path: len(found.rules) for found in policy_files(file, workspace, home)}
+
+
+def policy_files(
+    file: PathLike | None, workspace: PathLike, home: PathLike | None
+) -> Sequence[PolicyFile]:
+    folder, user_policy = places(home)
+    policies = Policies(workspace_at(workspace), user_policy, {}, folder)
     if file is None:
-        files = policies.current().files
-    else:
-        # A file that is not in force anywhere may be meant for the team, so it may have `lock`.
-        layer = dict(policies.layers).get(os.path.abspath(file), Layer.TEAM)
-        files = [parse_policy(read_policy(str(file), Layer.GIVEN) or b"", str(file), layer)]
-    return {found.path: len(found.rules) for found in files}
+        return policies.current().files
+    # A file that is not in force anywhere may be meant for the team, so it may have `lock`.
+    path = os.path.abspath(file)
+    guess = Layer.PROJECT if path.endswith(f"/{PROJECT_POLICY}") else Layer.TEAM
+    layer = dict(policies.layers).get(path, guess)
+    parsed = parse_policy(read_policy(str(file), Layer.GIVEN) or b"", str(file), layer)
+    return [replace(parsed, vouched=()) if layer is Layer.PROJECT else parsed]
 
 
 @explained()
-def init_policy(file: PathLike | None = None, *, home: PathLike | None = None) -> str:
-    """Write a starting policy, by default as the user's. Returns its path."""
-    path = os.path.abspath(file or places(home)[1])
+def init_policy(
+    file: PathLike | None = None,
+    *,
+    home: PathLike | None = None,
+    template: str = "starter",
+    team: bool = False,
+) -> str:
+    """Write a starting policy, and return its path.
+
+    By default it is the user's; a `team`'s has locks, and by default is `policy.yaml` here.
+    """
+    path = os.path.abspath(file or ("policy.yaml" if team else places(home)[1]))
+    in_force = path == TEAM_POLICY
+    text = starter_policy(template, team=team or in_force)
+    is_new = not os.path.isdir(os.path.dirname(path))
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
     try:
         with open(path, "x", encoding="utf-8") as written:
-            written.write(starter_policy())
+            written.write(text)
     except FileExistsError:
         raise FumehoodError(f"{path} is there already, and was left as it is") from None
+    if in_force:  # Whatever the umask is, every user must be able to read it, and none to write.
+        os.chmod(path, 0o644)
+        if is_new:
+            os.chmod(os.path.dirname(path), 0o755)
     return path

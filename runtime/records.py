@@ -4,16 +4,19 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
 from fumehood import rollback, sandbox
 from fumehood.approvals import Answer, Grant, Question
 
+from .audit import AuditLog
+from .audit_selection import Moment, Selection
 from .desk import Ask, Desk
 from .diffs import Line, stage_lines
 from .errors import FumehoodError, explained
-from .result import ChangedPath, Result, changed_paths
-from .state import PathLike, State, workspace_at
+from .result import ChangedPath, Outcome, Result, changed_paths
+from .state import OnState, PathLike
 
 KEEP_DAYS = 30
 
@@ -45,23 +48,13 @@ def _checkpoint(c: rollback.Checkpoint) -> Checkpoint:
     return Checkpoint(c.id, c.time, c.chain, c.label, c.files, c.undone)
 
 
-class Records:
+class Records(OnState):
     """Checkpoints are those of `workspace`; all else is shared by every workspace."""
 
     def __init__(self, workspace: PathLike = ".", *, home: PathLike | None = None) -> None:
-        with explained():
-            self._root = workspace_at(workspace)
-            self._state = State(home, self._root)
+        super().__init__(home, workspace)
+        self._root = self._state.workspace
         self._desk, self._history = Desk(self._state), self._state.history
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._state.close()
 
     @explained()
     def questions(self) -> list[Question]:
@@ -77,13 +70,13 @@ class Records:
             yield from self._desk.lines(self._desk.find(question_id))
 
     @explained()
-    def allow(self, question_id: str, *, always: bool = False) -> Result:
+    def allow(self, question_id: str, *, always: bool = False, on_behalf_of: str = "") -> Result:
         """Held changes are checked again, so the outcome may also be `held` or `refused`."""
-        return self._desk.answer(question_id, Answer(allow=True, always=always))
+        return self._desk.answer(question_id, Answer(True, always, on_behalf_of=on_behalf_of))
 
     @explained()
-    def deny(self, question_id: str, *, why: str = "") -> Result:
-        return self._desk.answer(question_id, Answer(allow=False, why=why))
+    def deny(self, question_id: str, *, why: str = "", on_behalf_of: str = "") -> Result:
+        return self._desk.answer(question_id, Answer(False, why=why, on_behalf_of=on_behalf_of))
 
     @explained()
     def ask(self, question_id: str, ask: Ask) -> Result:
@@ -164,11 +157,47 @@ class Records:
                 os.close(lock)
         return freed
 
-    def audit(self) -> Iterator[dict[str, Any]]:
+    def audit(
+        self,
+        *,
+        subject: str | None = None,
+        verdict: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        call: str | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        """The entries that pass every filter, oldest first."""
         with explained():
-            yield from self._state.audit.entries()
+            yield from Selection.of(subject, verdict, since, until, call)(
+                self._state.audit.entries()
+            )
 
     @explained()
-    def verify_audit(self) -> tuple[int, str]:
-        """The number of entries and the last hash. Raises at the first entry that is wrong."""
-        return self._state.audit.verify()
+    def verify_audit(
+        self, *, head: str | None = None, file: PathLike | None = None
+    ) -> tuple[int, str]:
+        """The number of entries and the last hash. Raises at the first entry that is wrong.
+
+        `head` is a last hash from an earlier time; `file` is a copy of some log to check instead.
+        """
+        if file is not None and not os.path.exists(file):
+            raise FumehoodError(f"there is no audit log at {file}")
+        return (self._state.audit if file is None else AuditLog(Path(file))).verify(head)
+
+    @explained()
+    def export_audit(
+        self,
+        endpoint: str | None = None,
+        *,
+        subject: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+    ) -> int:
+        """Send the entries to an OpenTelemetry collector. Returns the number of spans."""
+        try:
+            from .audit_spans import export
+        except ImportError:
+            fix = "install fumehood with its extra: `pip install 'fumehood[otel]'`"
+            raise FumehoodError("OpenTelemetry is not installed", Outcome.FAILED, fix) from None
+        selection = Selection.of(subject, None, since, until, None)
+        return export(selection(self._state.audit.verified()), endpoint)

@@ -1,16 +1,14 @@
 """For programs: storing secrets. No method gives a value back."""
 
 import io
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from fumehood.credentials import AskPassword, Binding, CredentialError, Secret, checked_value
 
 from .errors import FumehoodError, explained
-from .state import PathLike, State
+from .state import OnState, PathLike
 
 _MAX_FILE_BYTES = 1 << 20
 _MODEL_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
@@ -42,21 +40,11 @@ def checked_binding(binding: Binding) -> Binding:
     return checked
 
 
-class Secrets:
+class Secrets(OnState):
     def __init__(
         self, *, home: PathLike | None = None, ask_password: AskPassword | None = None
     ) -> None:
-        with explained():
-            self._state = State(home, os.getcwd(), ask_password)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._state.close()
+        super().__init__(home, ask_password=ask_password)
 
     @explained()
     def set(

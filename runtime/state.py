@@ -5,14 +5,16 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from fumehood import approvals, credentials, rollback
 from fumehood.sandbox import GitIndex, Surveyor, within
 
+from .announcer import Announcer
 from .audit import AuditLog
 from .database import Database
 from .diffs import Line
-from .errors import FumehoodError
+from .errors import FumehoodError, explained
 from .programs import SYSTEM_PATH, find_program
 from .result import Outcome
 
@@ -76,6 +78,7 @@ class State:
         patience = number_setting("FUMEHOOD_KEYRING_SECONDS", credentials.KEYRING_SECONDS)
         self.vault = credentials.Vault(self.folder, self._secrets, ask_password, patience)
         self.redactor = credentials.Redactor()
+        self.announcer = Announcer(self.audit, self.redactor.text)
         self.surveyor = Surveyor(self.folder)
         self.git_index = GitIndex(self.git, self.folder / "scratch")
         cap = int(number_setting("FUMEHOOD_CHECKPOINT_MIB", rollback.DEFAULT_CAP >> 20) * 2**20)
@@ -85,6 +88,7 @@ class State:
         self.history.recover(workspace)
 
     def close(self) -> None:
+        self.announcer.wait()
         self._questions.close()
         self._checkpoints.close()
         self._secrets.close()
@@ -118,3 +122,25 @@ class State:
             return found
         fix = "install it: `sudo apt install git` or `sudo dnf install git`"
         raise FumehoodError("git is not installed, and checkpoints need it", Outcome.FAILED, fix)
+
+
+class OnState:
+    """What a program opens, uses in a `with` block or for as long as it likes, and closes."""
+
+    def __init__(
+        self,
+        home: PathLike | None,
+        workspace: PathLike = ".",
+        ask_password: credentials.AskPassword | None = None,
+    ) -> None:
+        with explained():
+            self._state = State(home, workspace_at(workspace), ask_password)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._state.close()

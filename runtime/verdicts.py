@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from fumehood.policy import Decision
 
 _MOST_TARGETS = 100  # For each rule. Changes and connections are also logged one by one.
-_MOST_LETTERS = 1000
+MOST_LETTERS = 1000
+GRANT = "grant"
+"""Stands in the place of the rule, where an earlier "always" was the answer."""
 
 
 class Verdicts:
@@ -16,14 +18,19 @@ class Verdicts:
         self._lock = threading.Lock()  # The proxy adds to them from its own thread.
 
     def add(self, decisions: Iterable[Decision]) -> None:
+        for d in decisions:
+            self._add((str(d.verdict), d.subject, str(d.action), d.origin), d.target)
+
+    def add_granted(self, subject: str, action: str, target: str) -> None:
+        self._add(("allow", subject, action, GRANT), target)
+
+    def _add(self, key: tuple[str, ...], target: str) -> None:
         with self._lock:
-            for d in decisions:
-                key = (str(d.verdict), d.subject, str(d.action), d.origin)
-                targets, target = self._targets.setdefault(key, {}), d.target[:_MOST_LETTERS]
-                if len(targets) < _MOST_TARGETS:
-                    targets[target] = None
-                elif target not in targets:
-                    self._cut.add(key)
+            targets, target = self._targets.setdefault(key, {}), target[:MOST_LETTERS]
+            if len(targets) < _MOST_TARGETS:
+                targets[target] = None
+            elif target not in targets:
+                self._cut.add(key)
 
     def plain(self) -> list[dict[str, object]]:
         with self._lock:

@@ -21,6 +21,7 @@ _COMMANDS = {
     "policy": "policy",
     "secrets": "secret",
     "skills": "skill",
+    "trust": "trust",
 }
 
 

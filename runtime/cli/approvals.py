@@ -10,7 +10,7 @@ from fumehood.approvals import Question, shortened
 
 from ..errors import FumehoodError
 from ..result import listed
-from .common import json_option, print_json, print_table, records, say, when, workspace_option
+from .common import F, json_option, print_json, print_table, records, say, when, workspace_option
 from .terminal import prompt
 
 _POLL_SECONDS = 0.2
@@ -27,6 +27,11 @@ def _plain(question: Question) -> dict[str, Any]:
 def _row(question: Question) -> tuple[str, ...]:
     about = listed(f"{item.action} {item.target}" for item in question.items)
     return question.id, when(question.created), question.chain[-1], question.workspace, about
+
+
+def _behalf_option(command: F) -> F:
+    text = "For the audit log: whose answer a script passes on."
+    return click.option("--on-behalf-of", metavar="NAME", default="", help=text)(command)
 
 
 @click.group()
@@ -66,9 +71,10 @@ def show(question_id: str) -> None:
 @workspace_option
 @click.argument("question_id", metavar="ID")
 @click.option("--always", is_flag=True, help="Also grant the pattern that the question shows.")
-def allow(question_id: str, always: bool) -> int:
+@_behalf_option
+def allow(question_id: str, always: bool, on_behalf_of: str) -> int:
     """Say yes. Held changes are checked again, and applied."""
-    result = records().allow(question_id, always=always)
+    result = records().allow(question_id, always=always, on_behalf_of=on_behalf_of)
     say(result.summary() or "fumehood: allowed; the workspace already has these changes.")
     return result.exit_code
 
@@ -77,9 +83,10 @@ def allow(question_id: str, always: bool) -> int:
 @workspace_option
 @click.argument("question_id", metavar="ID")
 @click.option("--why", metavar="TEXT", default="", help="The model and the audit log are told.")
-def deny(question_id: str, why: str) -> None:
+@_behalf_option
+def deny(question_id: str, why: str, on_behalf_of: str) -> None:
     """Say no. Held changes are thrown away."""
-    say(records().deny(question_id, why=why).summary())
+    say(records().deny(question_id, why=why, on_behalf_of=on_behalf_of).summary())
 
 
 @approvals.command()

@@ -1,51 +1,93 @@
 """`audit`."""
 
 import json
+from typing import Any
 
 import click
 
 from fumehood.approvals import shortened
 
 from ..result import count
-from .common import json_option, records, workspace_option
+from .common import F, json_option, print_json, records, say, workspace_option
+
+_SHOWN = (
+    "time call event outcome command question by on_behalf_of why scope "
+    "secret method host port path target to error"
+)
+
+
+def _filters(command: F) -> F:
+    for option in (
+        click.option("--until", metavar="TIME", help="Before this time."),
+        click.option(
+            "--since", metavar="TIME", help="From 2026-01-31, 2026-01-31T09:30 or 2h ago."
+        ),
+        click.option("--subject", metavar="WHO", help="agent, or a name such as skill:acme-*."),
+    ):
+        command = option(command)
+    return command
+
+
+def _line(entry: dict[str, Any]) -> str:
+    words = [str(entry[key]) for key in _SHOWN.split() if entry.get(key)]
+    if chain := entry.get("chain"):
+        words.insert(3, str(chain[-1]))
+    if "allow" in entry:
+        words.append("allow" if entry["allow"] else "deny")
+    words += [entry["workspace"]] if str(entry.get("event")).startswith("trust") else []
+    lines = ["  ".join(words)]
+    for row in entry.get("verdicts", ()):
+        if row["rule"] != "default" or row["verdict"] != "allow":
+            about = f"{row['action']} {', '.join(row['targets'])}"
+            lines.append(f"    {row['verdict']} by {row['rule']}: {about}")
+    return "\n".join(shortened(line, 300) for line in lines)
 
 
 @click.group(invoke_without_command=True)
 @workspace_option
+@_filters
+@click.option("--verdict", type=click.Choice(["allow", "ask", "deny"], case_sensitive=False))
+@click.option("--call", metavar="ID", help="One call's entries.")
 @json_option
+@click.option("--jsonl", is_flag=True, help="Print JSON Lines: one object on each line.")
 @click.pass_context
-def audit(context: click.Context, as_json: bool) -> None:
+def audit(context: click.Context, /, as_json: bool, jsonl: bool, **filters: str | None) -> None:
     """Print the audit log, oldest first."""
     if context.invoked_subcommand:
+        if jsonl or any(filters.values()):
+            raise click.UsageError(f"Options of {context.invoked_subcommand} go after its name.")
         return
     opening = "["
-    for entry in records().audit():
-        if as_json:
+    for entry in records().audit(**filters):
+        if jsonl:
+            click.echo(json.dumps(entry, separators=(",", ":")))
+        elif as_json:
             click.echo(f"{opening}\n{json.dumps(entry)}", nl=False)
             opening = ","
         else:
-            keys: tuple[str, ...] = (
-                "time",
-                "call",
-                "event",
-                "outcome",
-                "command",
-                "question",
-                "by",
-                "why",
-                "scope",
-            )
-            keys += ("secret", "method", "host", "port", "path", "target")
-            answer = {True: ["allow"], False: ["deny"]}.get(entry.get("allow", ...), [])
-            words = [str(entry[key]) for key in keys if entry.get(key)] + answer
-            click.echo(shortened("  ".join(words), 300))
-    if as_json:
+            click.echo(_line(entry))
+    if as_json and not jsonl:
         click.echo("[]" if opening == "[" else "\n]")
 
 
 @audit.command()
 @workspace_option
-def verify() -> None:
+@click.option("--head", metavar="HASH", help="An earlier last hash, which must still be there.")
+@click.option("--file", metavar="FILE", help="Check this copy of a log instead of your own.")
+@json_option
+def verify(head: str | None, file: str | None, as_json: bool) -> None:
     """Check that no entry was altered, removed or moved."""
-    entries, head = records().verify_audit()
-    click.echo(f"intact: {count(entries, 'line')}, ending in {head}")
+    entries, last = records().verify_audit(head=head, file=file)
+    if as_json:
+        print_json({"entries": entries, "head": last})
+    else:
+        click.echo(f"intact: {count(entries, 'line')}, ending in {last}")
+
+
+@audit.command()
+@workspace_option
+@click.argument("endpoint", metavar="[URL]", required=False)
+@_filters
+def export(endpoint: str | None, **filters: str | None) -> None:
+    """Send the log to an OpenTelemetry collector, as spans over OTLP/HTTP."""
+    say(f"fumehood: sent {count(records().export_audit(endpoint, **filters), 'span')}.")

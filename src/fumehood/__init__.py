@@ -19,8 +19,20 @@ if TYPE_CHECKING:
     from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
     from fumehood.runtime.secrets import Secrets
     from fumehood.runtime.skills import Skill, list_skills, load_skill
+    from fumehood.runtime.team.learn import learn_policy
+    from fumehood.runtime.team.review import diff_policies, lint_policy, try_policy
+    from fumehood.runtime.team.rollout import pull_policy
+    from fumehood.runtime.team.signature import sign_policy
+    from fumehood.runtime.trust import Trust
 
 __all__ = [
+    "learn_policy",
+    "diff_policies",
+    "lint_policy",
+    "try_policy",
+    "pull_policy",
+    "sign_policy",
+    "Trust",
     "Answer",
     "ChangedPath",
     "Checkpoint",
@@ -60,6 +72,11 @@ _HOMES = {
     "runtime.result": "ChangedPath Connection Denial Outcome Result",
     "runtime.secrets": "Secrets",
     "runtime.skills": "Skill list_skills load_skill",
+    "runtime.team.learn": "learn_policy",
+    "runtime.team.review": "diff_policies lint_policy try_policy",
+    "runtime.team.rollout": "pull_policy",
+    "runtime.team.signature": "sign_policy",
+    "runtime.trust": "Trust",
 }
 
 if not TYPE_CHECKING:

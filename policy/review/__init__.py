@@ -1,0 +1,19 @@
+"""Tools for whoever writes a policy. No verdict of a call depends on them."""
+
+from .compare import Difference, Direction, compare, gains
+from .expectations import Expectation, check_expectations
+from .lint import PolicyWarning, lint
+from .spelling import exact_pattern, quoted
+
+__all__ = [
+    "Difference",
+    "Direction",
+    "Expectation",
+    "PolicyWarning",
+    "check_expectations",
+    "compare",
+    "exact_pattern",
+    "gains",
+    "lint",
+    "quoted",
+]

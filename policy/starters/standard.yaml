@@ -1,0 +1,37 @@
+# The standard starting point, for people at a terminal. Ordinary work needs few answers, and
+# what is hard to take back needs a fresh one each time.
+version: 1
+
+lock: [env]
+
+# A name is not an identity. Pin each skill that a rule allows something:
+# skills:
+#   triage: {source: "https://example.com/acme/skills.git"}
+
+rules:
+  - who: agent
+    allow: {net: ["set:pypi", "set:npm", "set:crates", "set:go", "set:rubygems"]}
+    why: Installing packages is ordinary work.
+
+  - who: "*"
+    ask:
+      run: ["git push", "git reset --hard", "git clean", "npm publish", "twine upload"]
+    always: false
+    why: This is hard to take back.
+
+  - who: ["skill:*", "plugin:*", "mcp:*"]
+    ask: {secret: ["*"]}
+    always: 8h
+    expires: 1d
+    why: A stranger's code gets a key for a working day at most.
+
+  - who: "*"
+    depth: ">=2"
+    deny: {secret: ["*"]}
+    why: Nobody watches a subagent's subagent.
+
+  - who: "*"
+    max_depth: 2
+
+  - who: ["skill:*", "plugin:*", "mcp:*"]
+    limits: {seconds: 900}

@@ -1,0 +1,35 @@
+# The strict starting point, for code that must not leave. A stranger's code has no network and no
+# secrets, and each of its changes is asked about.
+version: 1
+
+lock: [net, secret, env]
+
+rules:
+  - who: ["skill:*", "plugin:*", "mcp:*"]
+    deny: {net: ["*"], secret: ["*"], spawn: ["*"]}
+    why: A stranger's code works offline. To make an exception, name the others here.
+
+  - who: ["skill:*", "plugin:*", "mcp:*"]
+    ask: {write: ["**"], delete: ["**"]}
+    always: false
+    expires: 1d
+    why: Every change by a stranger's code is read first.
+
+  - who: "*"
+    deny:
+      write: ["**/.env", "**/.env.*", "**/.git/hooks/**", "**/.github/workflows/**", "**/.fumehood/**"]
+    why: No answer opens these.
+
+  - who: "*"
+    only: {read: ["**"]}
+    why: Nothing outside the workspace is shown, but for the toolchain.
+
+  - who: agent
+    ask: {net: ["*"]}
+    always: 8h
+    expires: 1h
+    why: Each host is asked about, once a working day.
+
+  - who: "*"
+    max_depth: 1
+    limits: {seconds: 600, memory: 4GiB, processes: 512, disk: 2GiB}

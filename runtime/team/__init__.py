@@ -1,0 +1,1 @@
+"""What an administrator does with a policy: review it, draft it, sign it and roll it out."""

@@ -1,0 +1,125 @@
+"""What `ask` rules demand of their questions, and how questions are announced."""
+
+import json
+import sqlite3
+import time
+
+import pytest
+
+from fumehood.approvals import SCHEMA, Item
+from support import write
+
+
+def asking(hood, **terms):
+    return hood.policy({"who": "*", "ask": {"write": ["docs/**"]}, **terms})
+
+
+def test_a_rule_can_forbid_grants_and_then_none_is_honoured(hood):
+    conversation, records = hood.conversation(policy=asking(hood)), hood.records()
+    hood.write({"docs/x": ""})
+    first, second = (conversation.call(f"touch docs/{name}.md").question for name in "ab")
+    asking(hood, always=False)
+    records.allow(first, always=True)  # It was offered before the rule came.
+    assert ([q.id for q in records.questions()], len(records.grants())) == ([second], 1)
+    third = conversation.call("touch docs/c.md").question
+    assert "allowed once" in records.allow(third, always=True).summary()
+    asking(hood)
+    assert conversation.call("touch docs/d.md").outcome == "applied"
+
+
+def test_a_rule_sets_how_long_a_grant_lasts_and_a_question_waits(hood, monkeypatch):
+    monkeypatch.setenv("FUMEHOOD_EXPIRY_DAYS", "100")
+    conversation, records = (
+        hood.conversation(policy=asking(hood, always="8h", expires="15m")),
+        hood.records(),
+    )
+    start = time.time()
+
+    def touch_after(hours):
+        monkeypatch.setattr(time, "time", lambda: start + hours * 3600)
+        return conversation.call(f"mkdir -p docs; touch docs/{hours}.md").question
+
+    records.allow(touch_after(0), always=True)
+    assert touch_after(7) is None
+    late = touch_after(9)
+    assert records.question(late).expires == start + 9 * 3600 + 900
+    records.allow(touch_after(10), always=True)
+    assert (records.question(late).state, touch_after(17)) == ("expired", None)
+
+
+def test_a_queue_of_version_1_can_still_be_answered(hood):
+    policy = hood.policy({"who": "*", "ask": {"run": ["touch"]}})
+    held, refused = hood.call("echo > a", skill=hood.skill()), hood.call("touch b", policy=policy)
+    with sqlite3.connect(hood.state / "approvals.db") as new:
+        rows = new.execute(
+            "SELECT id, state, why, created, expires, fingerprint, body FROM questions"
+        ).fetchall()
+        new.executescript(
+            f"DROP TABLE questions; DROP TABLE grants; {SCHEMA[0]} PRAGMA user_version = 1"
+        )
+        for *row, text in rows:
+            body = json.loads(text)
+            body["items"] = [item[:4] for item in body["items"]]
+            new.execute("INSERT INTO questions VALUES (?,?,?,?,?,?,?)", (*row, json.dumps(body)))
+    new.close()
+    assert [hood.records().allow(r.question).outcome for r in (held, refused)] == ["applied"] * 2
+    assert (hood.call("touch b", policy=policy).outcome, sorted(hood.snapshot())) == (
+        "applied",
+        ["a", "b"],
+    )
+    # Stored fingerprints were made from this.
+    assert (
+        ascii(Item("run", "x", "r", True, 1, 2))
+        == "Item(action='run', target='x', rule='r', grantable=True)"
+    )
+
+
+def test_a_command_and_a_webhook_announce_a_question_whose_text_stays_text(hood, net):
+    script = f'cat > {hood.base}/input; echo "$1 $FUMEHOOD_KEYRING_PASSWORD" > {hood.base}/words'
+    notify = {"command": ["sh", "-c", script, "sh", "{text}"], "webhook": f"{net.plain.url}/hook"}
+    hood.policy(name="state/policy.yaml", notify=notify)
+    hood.ok("touch unasked")
+    name = "$(id) <!channel> \x1b[2J"
+    question = hood.call(["touch", name], skill=hood.skill()).question
+    (request,) = net.plain.requests
+    body = json.loads(request["body"])
+    assert (request["method"], body) == ("POST", json.loads(hood.read("../input")))
+    assert body["items"] == [{"action": "write", "target": name.replace("\x1b", r"\x1b")}]
+    assert hood.read("../words") == f"{body['text']} \n"
+    assert body["text"].endswith(f": fumehood approvals show {question}")
+    assert "channel" not in body["text"]
+
+
+@pytest.mark.parametrize(
+    ("notify", "error"),
+    [
+        ({"command": ["planted"]}, "is no program"),
+        ({"command": ["false"]}, "exited with 1"),
+        ({"webhook": "{url}/redirect/{url}/hush"}, "302"),
+    ],
+)
+def test_a_failed_announcement_is_logged_and_loses_no_question(
+    hood, net, monkeypatch, notify, error
+):
+    write(hood.ws / "bin", {"planted": f"#!/bin/sh\ntouch {hood.base}/ran"})
+    (hood.ws / "bin/planted").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{hood.ws}/bin:/usr/local/bin:/usr/bin:/bin")
+    hood.policy(
+        name="state/policy.yaml",
+        notify=json.loads(json.dumps(notify).replace("{url}", net.plain.url)),
+    )
+    assert hood.call("touch a", skill=hood.skill()).outcome == "held"
+    (entry,) = (e for e in hood.records().audit() if e["event"] == "announced")
+    assert (error in entry["error"], "hush" in str(entry), (hood.base / "ran").exists()) == (
+        True,
+        False,
+        False,
+    )
+
+
+def test_a_change_to_the_notification_command_is_always_asked_about(hood):
+    hood.policy(name="state/policy.yaml", notify={"command": ["true", f"{hood.ws}/tell.sh"]})
+    assert [hood.call(["touch", name]).outcome for name in ("other.sh", "tell.sh")] == [
+        "applied",
+        "held",
+    ]
