@@ -39,11 +39,11 @@ class Confinement:
 
     def __init__(self, state: State, root: str, chain: Chain) -> None:
         self._state, self._root, self._user_home = state, root, user_home()
-        self._environ = dict(os.environ)
-        self._trust = sandbox.Trust(self._environ)
+        self.environ = dict(os.environ)
+        self._trust = sandbox.Trust(self.environ)
         self.tuning: dict[str, Any] = {}
         """Further fields of `Egress`, such as another resolver."""
-        self._toolchain = sandbox.find_toolchain(self._environ, self._user_home, root)
+        self._toolchain = sandbox.find_toolchain(self.environ, self._user_home, root)
         # By source and not by digest, so that editing a skill keeps its caches.
         owner = ascii((root, [(subject.name, subject.source) for subject in chain.subjects]))
         self._home = state.folder / "homes" / hashlib.sha256(owner.encode()).hexdigest()[:24]
@@ -60,7 +60,7 @@ class Confinement:
         Nothing of the person's `workspace` counts as a toolchain, and the files and variables
         that the policy gives the chain are kept back.
         """
-        found = sandbox.find_toolchain(self._environ, self._user_home, workspace)
+        found = sandbox.find_toolchain(self.environ, self._user_home, workspace)
         self._toolchain, self._is_apart = replace(found, mounts=(*found.mounts, *shown)), True
         return self._tmp.path / "tmp"
 
@@ -81,9 +81,7 @@ class Confinement:
         granted = [] if self._is_apart else list(self._granted(sight))
         mounts = [*self._toolchain.mounts, *granted]
         passed = () if self._is_apart else policy.variables(chain)
-        environment = {
-            k: v for k, v in self._environ.items() if k in passed or _PASSED.fullmatch(k)
-        }
+        environment = {k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)}
         environment |= keeper.placeholders.variables
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
         if skill:
@@ -91,7 +89,7 @@ class Confinement:
             mounts += its_mounts
             environment |= its_variables
         files = {Path(path): text.encode() for path, text in keeper.placeholders.files.items()}
-        self._furnish_home(granted, files)
+        links = self._furnish_home(granted, files)
         limits = policy.limits(chain).narrowed(Limits(seconds=seconds))
         return Spec(
             argv=tuple(argv),
@@ -117,23 +115,19 @@ class Confinement:
             git_identity=self._git_identity,
             egress=self._egress(keeper),
             files={_own_file(path): text for path, text in files.items()},
+            home_links=links,
         )
 
     def _egress(self, keeper: Doorkeeper) -> Egress:
-        named, local = keeper.reach.named_ports, ("localhost", "127.0.0.1")
+        local, ports = ("localhost", "127.0.0.1"), keeper.reach.ports
         bound = (host.rpartition(":") for host in keeper.placeholders.hosts)
-        ports = {port for host, port in named if host not in local}
         ports |= {
             int(port) for host, _, port in bound if host and host not in local and port.isdigit()
         }
         proxies = {
             kind: url
             for kind in ("http", "https", "all", "no")
-            if (
-                url := self._environ.get(
-                    f"{kind}_proxy", self._environ.get(f"{kind.upper()}_PROXY")
-                )
-            )
+            if (url := self.environ.get(f"{kind}_proxy", self.environ.get(f"{kind.upper()}_PROXY")))
         }
         if login := re.match(
             r"(?:\w+://)?([^/]*:[^/]*)@", proxies.get("http") or proxies.get("all", "")
@@ -144,7 +138,7 @@ class Confinement:
             self._trust,
             opens_tls=keeper.opens_tls,
             ports=frozenset(ports),
-            host_ports={port: host for host, port in sorted(named, reverse=True) if host in local},
+            host_ports=keeper.reach.host_ports,
             proxies=proxies,
             **self.tuning,
         )
@@ -177,24 +171,24 @@ class Confinement:
                 ):
                     yield Mount(real, name)
 
-    def _furnish_home(self, granted: list[Mount], files: Iterable[Path]) -> None:
+    def _furnish_home(self, granted: list[Mount], files: Iterable[Path]) -> dict[str, str]:
         """Make `~/data` lead to the real one, where the policy shows that.
 
         A placeholder's file is a link too, since calls share the home and not their placeholders.
         """
         os.close(sandbox.open_folder(f"{self._home}/home"))
         os.utime(self._home)  # For gc.
-        for path in files:
-            _link_below(self._home / "home", path, _own_file(path))
+        links = {str(path): _own_file(path) for path in files}
         for mount in granted:
             if mount.name.startswith(self._user_home + "/"):
-                _link_below(
-                    self._home / "home", Path(mount.name).relative_to(self._user_home), mount.path
-                )
+                links.setdefault(mount.name.removeprefix(self._user_home + "/"), mount.path)
+        for place, target in links.items():
+            _link_below(self._home / "home", Path(place), target)
+        return links
 
 
 def _own_file(path: Path) -> str:
-    return f"{sandbox.RUNTIME}/placeholders/{path}"
+    return f"{sandbox.OWN_FILES}/{path}"
 
 
 def _link_below(home: Path, place: Path, target: str) -> None:

@@ -10,11 +10,12 @@ from urllib.parse import urlsplit
 from fumehood.credentials import AskPassword
 from fumehood.sandbox import Streams
 
+from .backends import OnPull, Wish
 from .desk import Ask
 from .errors import FumehoodError, explained
 from .gate import Gate, Request
 from .policies import Policies, given_files
-from .result import Outcome, Result
+from .result import Result
 from .skills import Skill, load_skill
 from .state import PathLike, State, workspace_at
 
@@ -44,23 +45,21 @@ class Conversation:
         home: PathLike | None = None,
         ask: Ask | None = None,
         wait: float = 0,
-        backend: str = "bwrap",
+        backend: str | None = None,
         ask_password: AskPassword | None = None,
+        image: str | None = None,
+        on_pull: OnPull | None = None,
     ) -> None:
         """Questions go to the queue, and to `ask`. Without `ask`, a call waits `wait` seconds."""
-        if backend != "bwrap":
-            message = (
-                f"this fumehood has no {backend} backend, and never drops to another by itself"
-            )
-            raise FumehoodError(message, Outcome.FAILED, "use the bwrap backend")
+        wish = Wish.of(backend, image, on_pull)
         with explained(), ExitStack() as stack:
             self._root = workspace_at(workspace)
             self._state = state = State(home, self._root, ask_password)
             stack.callback(state.close)
             loaded = None if skill is None else load_skill(skill, self._root, home=home)
             given = given_files(policy) | given_files(loaded.policy_files if loaded else ())
-            policies = Policies(self._root, state.user_policy, given)
-            self._gate = Gate(state, self._root, loaded, policies, ask, wait)
+            policies = Policies(self._root, state.user_policy, given, state.folder)
+            self._gate = Gate(state, self._root, loaded, policies, ask, wait, wish)
             stack.callback(self._gate.close)
             self._stack = stack.pop_all()
 

@@ -20,10 +20,11 @@ from dataclasses import dataclass, field, replace
 from fumehood.approvals import new_id
 from fumehood.credentials import Binding, Redactor
 from fumehood.policy import Chain, Policy, Sight
-from fumehood.sandbox import INSTALL_BUBBLEWRAP, STAGES, Bubblewrap, Report, Spec, Streams
+from fumehood.sandbox import Report, Spec, Streams
 
 from .admission import admit, checked
 from .asker import Asker
+from .backends import Backends, Wish
 from .blocked import blocked, touched_hidden, unreached_ports
 from .call import Call
 from .confinement import Confinement
@@ -33,7 +34,6 @@ from .errors import FumehoodError, explained
 from .held import land_or_hold, refused
 from .markers import overwritten_secrets
 from .policies import Policies, user_home
-from .programs import find_program
 from .remarks import FOREIGN_OWNER, INTERRUPTED, notes_on, stopped, uncounted_allows
 from .result import Outcome, Result
 from .skills import Skill, in_skill, reloaded
@@ -67,25 +67,23 @@ class Gate:
         policies: Policies,
         ask: Ask | None,
         wait: float,
+        wish: Wish,
     ) -> None:
         if state.holds(root):
             raise FumehoodError(f"{root} holds fumehood's own state, and cannot be a workspace")
-        stage = os.environ.get("FUMEHOOD_STAGE", "").lower() or "auto"
-        if stage not in STAGES:
-            raise FumehoodError(f"FUMEHOOD_STAGE must be one of {', '.join(STAGES)}")
         self._state, self._root, self._policies, self.skill = state, root, policies, skill
         self._asker = Asker(state, ask, wait)
         self._sights: dict[tuple[Policy, Chain], Sight] = {}
-        policies.current()
-        if not (program := find_program("bwrap", root)):
-            message = "bubblewrap (bwrap) is not installed, and nothing runs without a sandbox"
-            raise FumehoodError(message, Outcome.FAILED, INSTALL_BUBBLEWRAP)
-        self.backend = Bubblewrap(state.folder, program, state.surveyor, state.git_index, stage)
-        self.confinement = Confinement(state, root, self._chain())
+        with contextlib.ExitStack() as stack:
+            chain = self._chain()
+            self.confinement = Confinement(state, root, chain)
+            stack.callback(self.confinement.close)
+            self.backends = stack.enter_context(contextlib.closing(Backends(state, wish)))
+            self.backends.runner(policies.current(), chain)
+            self._stack = stack.pop_all()
 
     def close(self) -> None:
-        self.backend.close()
-        self.confinement.close()
+        self._stack.close()
 
     def call(self, request: Request) -> Result:
         command, redactor, streams = request.command, self._state.redactor, request.streams
@@ -97,7 +95,8 @@ class Gate:
         trace = Trace(streams, Redactor() if request.prepares else redactor)
         try:
             with explained():
-                result = self._steps(replace(call, chain=self._chain()), request, trace)
+                call = replace(call, chain=self._chain())
+                result = self._steps(call, request, trace)
         except FumehoodError as error:
             message = f"{str(error).rstrip('.')}. Nothing was applied."
             result = replace(error.result, message=message)
@@ -108,7 +107,7 @@ class Gate:
             result = Result(outcome=Outcome.APPLIED, message=f"applied as {call.id}.")
         given = tuple(self._policies.given)
         result = replace(result, id=call.id, command=call.command, policy_files=given)
-        return self._record(trace.completed(result))
+        return self._record(call, trace.completed(result))
 
     def _steps(self, call: Call, request: Request, trace: Trace) -> Result:
         state, policy, skill = self._state, self._policies.current(), self.skill
@@ -140,7 +139,7 @@ class Gate:
             argv, policy, call.chain, sight, skill, request.seconds, keeper
         )
         # 3. Run, and 4. collect.
-        with self.backend.run(spec, trace.streams) as report:
+        with self.backends.runner(policy, call.chain).run(spec, trace.streams) as report:
             output = trace.ran(report.exit.status)
             trace.denials += blocked(report, call, output, sight, user_home())
             trace.denials += (
@@ -208,7 +207,7 @@ class Gate:
             return self._state.history.has(call.id)
         return False
 
-    def _record(self, result: Result) -> Result:
+    def _record(self, call: Call, result: Result) -> Result:
         # 7. Record.
         facts = {
             k: v
@@ -216,7 +215,7 @@ class Gate:
             if k not in ("id", "version", "notes", "command")
         }
         try:
-            self._state.audit.append("outcome", call=result.id, **facts)
+            self._state.audit.append("outcome", call=result.id, **facts, **call.facts())
         except OSError as error:  # What has happened stands, and is told as it is.
             note = f"the audit log could not take the outcome: {error.strerror}"
             return replace(result, notes=(*result.notes, note))

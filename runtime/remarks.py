@@ -78,7 +78,7 @@ def uncounted_allows(policy: Policy, chain: Chain) -> list[str]:
     return [
         f"the rule at {origin} allows nothing: "
         + (
-            "a project's policy can only tighten."
+            "a project's policy only tightens until `fumehood trust` has pinned it and its skills."
             if layer is Layer.PROJECT
             else "pin its skill under `skills` in that file."
         )

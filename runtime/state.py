@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from fumehood import approvals, credentials, rollback
-from fumehood.sandbox import GitIndex, Surveyor, within
+from fumehood.sandbox import GitIndex, Surveyor, sweep_all, within
 
 from .announcer import Announcer
 from .audit import AuditLog
@@ -19,7 +19,7 @@ from .programs import SYSTEM_PATH, find_program
 from .result import Outcome
 
 PathLike = str | os.PathLike[str]
-_OWN_FOLDERS = "cache checkpoints environments homes mirrors scratch skills store trust"
+_OWN_FOLDERS = "cache checkpoints containers environments homes mirrors scratch skills store trust"
 
 
 def places(home: PathLike | None) -> tuple[Path, Path]:
@@ -86,9 +86,11 @@ class State:
             self.folder / "checkpoints", self._checkpoints, self.git, self.git_index.equivalent, cap
         )
         self.history.recover(workspace)
+        sweep_all(self.folder)
 
     def close(self) -> None:
         self.announcer.wait()
+        self.surveyor.close()
         self._questions.close()
         self._checkpoints.close()
         self._secrets.close()

@@ -13,9 +13,9 @@ from dataclasses import replace
 from fumehood.rollback.change import Change, Entry, Kind, ancestors_of, is_folder, read_entry
 
 from .errors import SandboxError
-from .index import join
 from .spec import Report
 from .stage import Stage, Touched
+from .survey import join
 
 MAX_CHANGES = 1_000_000
 

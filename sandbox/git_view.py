@@ -15,9 +15,9 @@ from fumehood.rollback.change import Change, Kind, Workspace, ancestors_of, open
 
 from .errors import SandboxError
 from .git_index import GitIndex, is_index
-from .index import Survey, join
 from .spec import RUNTIME, Report, within
 from .stage import Stage
+from .survey import Survey, join
 
 _MAX_SETTINGS = 1 << 20
 _CREDENTIAL = re.compile(
@@ -113,6 +113,17 @@ def git_files(identity: Mapping[str, str], hidden: Iterable[str]) -> dict[str, b
 class Marked:
     files: Sequence[bytes]
     data: bytes
+    mode: int
+    mtime_ns: int
+
+
+def plant(stages: Mapping[str, Stage], marked: Mapping[str, Marked]) -> None:
+    """`stages` is by prefix, and `marked` by workspace path."""
+    for whole, index in marked.items():
+        prefix = max((p for p in stages if whole.startswith(p)), key=len)
+        stage, path = stages[prefix], whole.removeprefix(prefix)
+        stage.make_folder(path.rpartition("/")[0])
+        _write(f"{stage.folder}/{path}", index.data, index.mode, index.mtime_ns)
 
 
 class GitView:
@@ -120,21 +131,18 @@ class GitView:
         self._indexes = indexes
         self._known: dict[str, tuple[object, Marked | None]] = {}
 
-    def plant(
-        self, stages: Mapping[str, Stage], hidden: Mapping[str, list[str]]
+    def marks(
+        self, trees: Mapping[str, Survey], hidden: Mapping[str, list[str]]
     ) -> dict[str, Marked]:
-        """Mark the staged indexes. `stages` is by prefix, and the result by workspace path."""
-        planted = {}
-        root = stages[""].survey.root
+        """The indexes to stage. `trees` is by prefix, and the result by workspace path."""
+        found = {}
         for top, paths in hidden.items():
-            index = _index_of(root, top)
-            for prefix, stage in stages.items():
-                path = index.removeprefix(stage.survey.root + "/")
-                if stage.survey.kind(path) == "f" and (marked := self._mark(index, paths)):
-                    stage.make_folder(path.rpartition("/")[0])
-                    _write_like(f"{stage.folder}/{path}", marked.data, os.lstat(index))
-                    planted[prefix + path] = marked
-        return planted
+            index = _index_of(trees[""].root, top)
+            for prefix, survey in trees.items():
+                path = index.removeprefix(survey.root + "/")
+                if survey.kind(path) == "f" and (marked := self._mark(index, paths)):
+                    found[prefix + path] = marked
+        return found
 
     def _mark(self, index: str, paths: list[str]) -> Marked | None:
         status = os.lstat(index)
@@ -143,7 +151,8 @@ class GitView:
             data, git_dir = _read(index), os.path.dirname(index)
             files = self._indexes.tracked(data, git_dir, paths)
             marked = self._indexes.marked(data, git_dir, files, skip=True) if files else None
-            self._known[index] = key, Marked(files, marked) if files and marked else None
+            like = status.st_mode, status.st_mtime_ns
+            self._known[index] = key, Marked(files, marked, *like) if files and marked else None
         return self._known[index][1]
 
     def unplant(
@@ -189,7 +198,8 @@ class GitView:
             if (plain := self._indexes.marked(data, git_dir, marked.files, skip=False)) is None:
                 raise SandboxError(f"the call left {change.path} unreadable to git")
             data = plain
-            _write_like(source, data, os.lstat(source))
+            status = os.lstat(source)
+            _write(source, data, status.st_mode, status.st_mtime_ns)
             after = read_entry(source)
             change = replace(change, after=after and replace(after, owner=None))
         if change.before and self._indexes.equivalent(change.path, _read(host), data, git_dir):
@@ -202,10 +212,10 @@ def _index_of(root: str, top: str) -> str:
     return f"{_pointer(dot_git, 'gitdir: ') or dot_git}/index"
 
 
-def _write_like(path: str, data: bytes, like: os.stat_result) -> None:
+def _write(path: str, data: bytes, mode: int, mtime_ns: int) -> None:
     """git compares the index's time with its files' times, so it is kept."""
     file = Path(path)
     file.unlink(missing_ok=True)
     file.write_bytes(data)
-    file.chmod(like.st_mode & 0o777)
-    os.utime(file, ns=(like.st_mtime_ns, like.st_mtime_ns))
+    file.chmod(mode & 0o777)
+    os.utime(file, ns=(mtime_ns, mtime_ns))

@@ -1,7 +1,8 @@
-"""An index of a tree's names, and of which are hidden.
+"""Keeping the survey of a tree up to date, at a cost that suits what has changed.
 
-Guarantees: a folder's listing is reused only if its inode and change time show that no name in
-it has come or gone, so the index is never stale; and a folder that cannot be listed is hidden.
+Guarantees: a folder's listing is reused only if its inode and change time, or a lookout, show
+that no name in it has come or gone, so the index is never stale; and a folder that cannot be
+listed is hidden.
 """
 
 import contextlib
@@ -9,81 +10,121 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from .clock import is_settled
+from .lookout import Lookout
 from .scratch import write_atomically
+from .survey import Listing, Survey, join
 
-VERSION = 1
+VERSION = 2
 _WORTH_SAVING = 2000  # Names listed anew.
+_WORTH_WATCHING = 40  # Folders. A user has few inotify descriptors.
+_SURVEYS_OF_ONE_CALL = 2
+_KINDS = {stat.S_IFREG: "f", stat.S_IFDIR: "d", stat.S_IFLNK: "l"}
 
 Hides = Callable[[str, bool, bool], bool]
 """Takes a path within the tree, whether it is a folder, and whether it is a link."""
 
 
-class Listing(NamedTuple):
-    inode: int
-    ctime_ns: int
-    """0 if the folder changed so lately that the listing may not be reused."""
-    mode: int
-    foreign: bool
-    """Something here could be written by us, and belongs to another user or group."""
-    kinds: dict[str, str]
-    """For each name: f file, d folder, l link, s special. A capital letter if it is hidden."""
-    notable: list[str]
-    """The names that are not plain, visible files."""
-
-
-@dataclass(slots=True)
-class Survey:
-    """One tree at one moment. Paths are relative to `root`, which is ""."""
-
-    root: str
-    folders: dict[str, Listing] = field(default_factory=dict)
-    """Each after its parent."""
-    by_kind: dict[str, list[str]] = field(default_factory=dict)
-
-    def of_kind(self, kinds: str) -> list[str]:
-        return [path for kind in kinds for path in self.by_kind.get(kind, ())]
-
-    def kind(self, path: str) -> str | None:
-        folder, _, name = path.rpartition("/")
-        listing = self.folders.get(folder)
-        return listing.kinds.get(name) if listing else None
-
-    def holding(self, name: str) -> list[str]:
-        return [path for path, listing in self.folders.items() if name in listing.kinds]
-
-    @property
-    def foreign(self) -> bool:
-        return any(listing.foreign for listing in self.folders.values())
-
-
-def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
-
-
 class Index:
     def __init__(self, root: str, key: str, cache: Path, depth: int | None) -> None:
-        self._root, self._depth = root, depth
+        self._root, self._depth, self._lock = root, depth, threading.RLock()
         name = hashlib.sha256(ascii((VERSION, root, key, depth)).encode()).hexdigest()[:32]
         self._file = cache / f"index-{name}.json"
-        self._known: dict[str, Listing] = {}
+        self._last, self._surveys, self._listed = Survey(root), 0, 0
+        self.lookout: Lookout | None = None
+        self._may_watch = True
         with contextlib.suppress(OSError, ValueError):
-            self._known = {k: Listing(*v) for k, v in json.loads(self._file.read_bytes()).items()}
+            saved = json.loads(self._file.read_bytes())
+            self._last.folders = {path: Listing(*fields) for path, fields in saved.items()}
 
     def forget(self) -> None:
-        self._known = {}
-        self._file.unlink(missing_ok=True)
+        with self._lock:
+            self.rest()
+            self._last = Survey(self._root)
+            self._file.unlink(missing_ok=True)
+
+    def rest(self) -> None:
+        """Give up the lookout, until the next survey."""
+        with self._lock:
+            if self.lookout:
+                self.lookout.close()
+            self.lookout = None
 
     def survey(self, hides: Hides) -> Survey:
-        survey, known, listed = Survey(self._root), self._known, 0
-        pending = [""]
+        with self._lock:
+            self._surveys, self._listed = self._surveys + 1, 0
+            try:
+                news = self.lookout.news() if self.lookout else None
+                if news is None:
+                    self._last = self._whole(hides)
+                elif news:
+                    self._last = self._amended(news, hides)
+            except BaseException:  # Its news is read, and would never be acted on.
+                self.rest()
+                raise
+            if self._listed > _WORTH_SAVING:
+                with contextlib.suppress(OSError):  # It only saves time.
+                    write_atomically(self._file, json.dumps(self._last.folders).encode())
+            return self._last
+
+    def _whole(self, hides: Hides) -> Survey:
+        self.rest()
+        folders = len(self._last.folders)
+        if self._may_watch and self._surveys > _SURVEYS_OF_ONE_CALL and folders >= _WORTH_WATCHING:
+            with contextlib.suppress(OSError):
+                self.lookout = Lookout(self._root, folders)
+        survey = Survey(self._root)
+        self._scan(survey, [""], hides)
+        if self.lookout and not self.lookout.is_whole:
+            self._may_watch = False
+            self.rest()
+        return survey
+
+    def _amended(self, news: Mapping[str, set[str]], hides: Hides) -> Survey:
+        assert self.lookout
+        survey, tops = self._last.copy(), []
+        # All that may have moved is let go first, since it may turn up under another name.
+        for path in (join(folder, name) for folder, names in news.items() for name in names):
+            if path in survey.folders or path in survey.shut:
+                for dropped in survey.drop(path):
+                    self.lookout.unwatch(dropped)
+        for folder, names in news.items():
+            if old := survey.folders.get(folder):
+                try:
+                    status = os.lstat(f"{self._root}/{folder}")
+                    listing = self._list(
+                        folder, status, hides, None if old.foreign else (old, names)
+                    )
+                except OSError:
+                    return self._whole(hides)
+                if (listing.inode, listing.mode) != (old.inode, old.mode):  # Even as we look.
+                    return self._whole(hides)
+                survey.put(folder, listing)
+                tops += [join(folder, name) for name in self._below(folder, listing)]
+                if any(
+                    listing.kinds.get(name) != "d" and join(folder, name) in survey.folders
+                    for name in old.of_kind("d")
+                ):
+                    return self._whole(hides)
+        self._scan(
+            survey, [t for t in tops if t not in survey.folders and t not in survey.shut], hides
+        )
+        return survey
+
+    def _below(self, folder: str, listing: Listing) -> Iterable[str]:
+        is_last = self._depth is not None and folder.count("/") + bool(folder) + 1 >= self._depth
+        return () if is_last else listing.of_kind("d")
+
+    def _scan(self, survey: Survey, pending: list[str], hides: Hides) -> None:
+        known = self._last.folders
         while pending:
             path = pending.pop()
+            if self.lookout:
+                self.lookout.watch(path)
             try:
                 status = os.lstat(f"{self._root}/{path}")
                 if not stat.S_ISDIR(status.st_mode):
@@ -91,48 +132,48 @@ class Index:
                 listing = known.get(path)
                 if not listing or listing[:2] != (status.st_ino, status.st_ctime_ns):
                     listing = self._list(path, status, hides)
-                    listed += len(listing.kinds)
             except OSError as error:
                 if not path:
                     raise
                 if not isinstance(error, FileNotFoundError | NotADirectoryError):
-                    survey.by_kind.setdefault("D", []).append(path)
+                    survey.shut.add(path)
                 continue
-            survey.folders[path] = listing
-            for name in listing.notable:
-                kind, child = listing.kinds[name], join(path, name)
-                if kind != "d":
-                    survey.by_kind.setdefault(kind, []).append(child)
-                elif self._depth is None or child.count("/") + 1 < self._depth:
-                    pending.append(child)
-        self._known = survey.folders
-        if listed > _WORTH_SAVING:
-            with contextlib.suppress(OSError):  # It only saves time.
-                write_atomically(self._file, json.dumps(survey.folders).encode())
-        return survey
+            survey.put(path, listing)
+            if listing.notable:
+                pending += [join(path, name) for name in self._below(path, listing)]
 
-    def _list(self, path: str, status: os.stat_result, hides: Hides) -> Listing:
+    def _list(
+        self,
+        path: str,
+        status: os.stat_result,
+        hides: Hides,
+        changed: tuple[Listing, set[str]] | None = None,
+    ) -> Listing:
+        """All of a folder; or only the `changed` names, beside an earlier listing."""
         folder, us = f"{self._root}/{path}", (os.geteuid(), os.getegid())
-        ctime_ns = status.st_ctime_ns if is_settled(status.st_ctime_ns) else 0
-        kinds: dict[str, str] = {}
-        foreign = _is_foreign(folder, status, us)
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                try:
-                    found = entry.stat(follow_symlinks=False)
-                except FileNotFoundError:
-                    continue
-                kind = _KINDS.get(stat.S_IFMT(found.st_mode), "s")
-                hidden = hides(join(path, entry.name), kind == "d", kind == "l")
-                kinds[entry.name] = kind.upper() if hidden else kind
-                foreign = foreign or (not hidden and _is_foreign(entry.path, found, us))
-        notable = [name for name, kind in kinds.items() if kind != "f"]
-        return Listing(
-            status.st_ino, ctime_ns, stat.S_IMODE(status.st_mode), foreign, kinds, notable
+        ctime_ns = status.st_ctime_ns if not changed and is_settled(status.st_ctime_ns) else 0
+        kinds, names = (
+            (changed[0].kinds.copy(), changed[1]) if changed else ({}, os.listdir(folder))
         )
-
-
-_KINDS = {stat.S_IFREG: "f", stat.S_IFDIR: "d", stat.S_IFLNK: "l"}
+        notable = [name for name in changed[0].notable if name not in names] if changed else []
+        foreign, is_others = _is_foreign(folder, status, us), bool(path) and status.st_uid != us[0]
+        self._listed += len(names)
+        for name in names:
+            try:
+                found = os.lstat(f"{folder}/{name}")
+            except FileNotFoundError:
+                kinds.pop(name, None)
+                continue
+            kind = _KINDS.get(stat.S_IFMT(found.st_mode), "s")
+            hidden = hides(join(path, name), kind == "d", kind == "l")
+            kinds[name] = kind.upper() if hidden else kind
+            notable += [name] * (kinds[name] != "f")
+            if not foreign and not hidden:  # To copy up ours is to copy up the folder it is in.
+                foreign = _is_foreign(f"{folder}/{name}", found, us) or (
+                    is_others and found.st_uid == us[0]
+                )
+        mode = stat.S_IMODE(status.st_mode)
+        return Listing(status.st_ino, ctime_ns, mode, foreign, kinds, notable)
 
 
 def _is_foreign(path: str, status: os.stat_result, us: tuple[int, int]) -> bool:

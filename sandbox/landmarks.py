@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .git_view import git_folders, may_name_hooks
-from .index import Survey
+from .survey import Survey
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,10 +19,10 @@ from pathlib import Path
 from fumehood.rollback.change import CHUNK, Entry, open_file, read_entry
 
 from .clock import wait_past
-from .index import Listing, Survey, join
 from .mount_table import is_in_memory
 from .scratch import open_folder, remove, try_lock, write_atomically
 from .stage import Touched, walk
+from .survey import Listing, Survey, join
 
 _RECORD = "record-1.json"
 _NOT_FROM_HOST = [0, 0]
@@ -33,8 +33,6 @@ def _mark(status: os.stat_result) -> list[int]:
 
 
 class Mirror:
-    kind = "mirror"
-
     def __init__(self, survey: Survey, name: Path, hidden: Mapping[str, bool]) -> None:
         """`hidden` has the paths to leave empty, and whether each is a folder."""
         self.survey, self._hidden = survey, hidden
@@ -141,9 +139,6 @@ class Mirror:
         place = f"{self.folder}/{path}"
         os.close(os.open(place, os.O_CREAT | os.O_EXCL, mode))
         self._files[path] = [origin, _mark(os.lstat(place))]
-
-    def arguments(self) -> list[str]:
-        return ["--bind", self.folder, self.survey.root]
 
     def source_of(self, path: str) -> str:
         return self.folder + path.removeprefix(self.survey.root)

@@ -2,16 +2,33 @@
 
 import os
 import re
+from functools import lru_cache
+from typing import NamedTuple
 
 
-def _rows() -> list[list[bytes]]:
+class Mounted(NamedTuple):
+    id: str
+    device: str
+    top: str
+    """The folder of its file system that it shows."""
+    point: str
+    kind: str
+    options: str
+
+
+def mounts() -> tuple[Mounted, ...]:
     with open("/proc/self/mountinfo", "rb") as table:
-        return [line.split() for line in table]
+        return _parsed(table.read())
 
 
-def mount_points() -> list[str]:
-    joined = b"\0".join(row[4] for row in _rows())
-    return os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), joined)).split("\0")
+@lru_cache(maxsize=1)
+def _parsed(table: bytes) -> tuple[Mounted, ...]:
+    rows = ([_unescaped(word) for word in line.split(b" ")] for line in table.split(b"\n")[:-1])
+    return tuple(Mounted(r[0], r[2], r[3], r[4], r[r.index("-", 6) + 1], r[-1]) for r in rows)
+
+
+def _unescaped(word: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), word))
 
 
 def has_mount_inside(folder: str, points: list[str]) -> bool:
@@ -20,6 +37,5 @@ def has_mount_inside(folder: str, points: list[str]) -> bool:
 
 def is_in_memory(path: str | os.PathLike[str]) -> bool:
     device = os.stat(path).st_dev
-    number = b"%d:%d" % (os.major(device), os.minor(device))
-    kinds = (row[row.index(b"-", 6) + 1] for row in _rows() if row[2] == number)
-    return next(kinds, b"") in (b"tmpfs", b"ramfs")
+    number = f"{os.major(device)}:{os.minor(device)}"
+    return next((m.kind for m in mounts() if m.device == number), "") in ("tmpfs", "ramfs")

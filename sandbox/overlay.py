@@ -5,23 +5,17 @@ import os
 import stat
 from pathlib import Path
 
-from .index import Survey, join
 from .stage import Touched, walk
+from .survey import Survey, join
 
 
 class Overlay:
-    kind = "overlay"
-
     def __init__(self, survey: Survey, place: Path, began_ns: int) -> None:
         """`place` must not exist yet, and goes away with the call's scratch folder."""
-        self.survey, self._began_ns = survey, began_ns
-        self.folder, self._work = f"{place}/upper", f"{place}/work"
-        os.makedirs(self._work)
+        self.survey, self.began_ns = survey, began_ns
+        self.folder, self.work = f"{place}/upper", f"{place}/work"
+        os.makedirs(self.work)
         self.make_folder("")  # The upper root gives the workspace its mode.
-
-    def arguments(self) -> list[str]:
-        root = self.survey.root
-        return ["--overlay-src", root, "--overlay", self.folder, self._work, root]
 
     def source_of(self, path: str) -> str:
         return path
@@ -55,7 +49,7 @@ class Overlay:
             return False
 
     def has_moved(self, path: str, now: os.stat_result) -> bool:
-        return now.st_ctime_ns > self._began_ns
+        return now.st_ctime_ns > self.began_ns
 
     def close(self) -> None:
         """The scratch folder holds all there is."""

@@ -4,6 +4,7 @@
  * Every dynamic program in the sandbox preloads this. On that error it rebuilds the folder in
  * place, entry by entry, so that it lies wholly in the upper layer, and then asks the kernel
  * again. It runs with the rights of the program, so it is no part of the boundary.
+ * It uses only what every C library has long had, since an image may bring any.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -24,6 +25,14 @@ static int plain_rename(int from, const char *old, int to, const char *new, unsi
     return syscall(SYS_renameat2, from, old, to, new, flags);
 }
 
+static int status_of(int folder, const char *name, struct stat *status) {
+#ifdef SYS_newfstatat
+    return syscall(SYS_newfstatat, folder, name, status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH);
+#else
+    return fstatat(folder, name, status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH);
+#endif
+}
+
 static int rebuild(int parent, const char *name);
 
 /* Moves every entry across. Returns -1 at the first that stays. */
@@ -35,7 +44,7 @@ static int move_entries(int from, int to) {
         const char *name = entry->d_name;
         struct stat status;
         if (!strcmp(name, ".") || !strcmp(name, "..")) continue;
-        if (fstatat(from, name, &status, AT_SYMLINK_NOFOLLOW) != 0) continue;
+        if (status_of(from, name, &status) != 0) continue;
         /* Moving a folder writes to it. */
         int shut = S_ISDIR(status.st_mode) && (status.st_mode & S_IRWXU) != S_IRWXU;
         if (shut) fchmodat(from, name, status.st_mode | S_IRWXU, 0);
@@ -52,7 +61,7 @@ static int move_entries(int from, int to) {
 static int rebuild(int parent, const char *name) {
     struct stat status;
     char draft[64];
-    if (fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) != 0 || !S_ISDIR(status.st_mode))
+    if (status_of(parent, name, &status) != 0 || !S_ISDIR(status.st_mode))
         return -1;
     snprintf(draft, sizeof draft, ".fumehood-rename-%ld", (long)syscall(SYS_gettid));
     if (mkdirat(parent, draft, S_IRWXU) != 0) return -1;
@@ -75,9 +84,10 @@ static int rebuild(int parent, const char *name) {
 /* Opens the folder that holds `path`, and puts the last part of `path` into `name`. */
 static int open_parent(int base, const char *path, char *name) {
     char copy[PATH_MAX];
-    snprintf(copy, sizeof copy, "%s", path);
-    snprintf(name, NAME_MAX + 1, "%s", basename(copy));
-    snprintf(copy, sizeof copy, "%s", path);
+    size_t end = snprintf(copy, sizeof copy, "%s", path);
+    while (end > 1 && end < sizeof copy && copy[end - 1] == '/') copy[--end] = '\0';
+    const char *slash = strrchr(copy, '/');
+    snprintf(name, NAME_MAX + 1, "%.*s", NAME_MAX, slash ? slash + 1 : copy);
     return openat(base, dirname(copy), O_PATH | O_DIRECTORY | O_CLOEXEC);
 }
 
@@ -88,7 +98,7 @@ static int rename_anyhow(int from, const char *old, int to, const char *new, uns
     char old_name[NAME_MAX + 1], new_name[NAME_MAX + 1];
     int old_parent = open_parent(from, old, old_name), new_parent = open_parent(to, new, new_name);
     struct stat here, there;
-    if (fstat(old_parent, &here) == 0 && fstat(new_parent, &there) == 0 &&
+    if (status_of(old_parent, "", &here) == 0 && status_of(new_parent, "", &there) == 0 &&
         here.st_dev == there.st_dev) {
         rebuild(old_parent, old_name);
         if (flags & EXCHANGE) rebuild(new_parent, new_name);

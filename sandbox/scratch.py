@@ -5,6 +5,7 @@ import fcntl
 import os
 import secrets
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 _PREFIX = "fumehood-scratch-"
@@ -25,16 +26,19 @@ def try_lock(folder: Path) -> int | None:
     return None
 
 
+def new_locked_folder(parent: Path) -> tuple[Path, int]:
+    while True:  # A sweep may take the folder before it is locked.
+        path = parent / f"{_PREFIX}{secrets.token_hex(8)}"
+        path.mkdir(0o700)
+        if (lock := try_lock(path)) is not None:
+            return path, lock
+
+
 class Scratch:
     """A private folder. If its process is killed, the next `sweep` removes it."""
 
     def __init__(self, parent: Path) -> None:
-        while True:  # A sweep may take the folder before it is locked.
-            self.path = parent / f"{_PREFIX}{secrets.token_hex(8)}"
-            self.path.mkdir(0o700)
-            if (lock := try_lock(self.path)) is not None:
-                self._lock = lock
-                return
+        self.path, self._lock = new_locked_folder(parent)
 
     def close(self) -> None:
         try:
@@ -43,14 +47,23 @@ class Scratch:
             os.close(self._lock)
 
 
-def sweep(parent: Path, prefix: str = _PREFIX) -> None:
-    """Remove the folders that no living process holds."""
+def abandoned(parent: Path, prefix: str = _PREFIX) -> Iterator[Path]:
+    """The folders that no living process holds. Each is ours until the next is asked for."""
     for folder in parent.glob(f"{prefix}*"):
         if (lock := try_lock(folder)) is not None:
             try:
-                remove(folder)
+                yield folder
             finally:
                 os.close(lock)
+
+
+def sweep(parent: Path, prefix: str = _PREFIX) -> int:
+    """Remove the abandoned folders, as far as they can be. Returns how many there were."""
+    count = 0
+    for count, folder in enumerate(abandoned(parent, prefix), 1):  # noqa: B007
+        with contextlib.suppress(OSError):
+            remove(folder)
+    return count
 
 
 def remove(path: Path | str) -> None:
@@ -82,6 +95,8 @@ def _empty_into(top: int, name: str) -> list[str]:
         for entry in list(os.scandir(fd)):
             if not entry.is_dir(follow_symlinks=False):
                 os.unlink(entry.name, dir_fd=fd)
+            elif _removed_empty(entry.name, fd):
+                continue
             elif name == ".":
                 moved.append(entry.name)
             else:
@@ -91,6 +106,14 @@ def _empty_into(top: int, name: str) -> list[str]:
         return moved
     finally:
         os.close(fd)
+
+
+def _removed_empty(name: str, fd: int) -> bool:
+    """This needs no right to the folder itself, which may be one that Docker made as root."""
+    with contextlib.suppress(OSError):
+        os.rmdir(name, dir_fd=fd)
+        return True
+    return False
 
 
 def open_folder(name: str, dir_fd: int | None = None) -> int:

@@ -1,4 +1,4 @@
-"""The system calls that a sandbox may not make: one table, compiled to BPF.
+"""The system calls that a sandbox may not make: one table, for bubblewrap and for Docker.
 
 Guarantees: a row holds on every ABI that the machine runs, and any other ABI is killed.
 `socketpair` and Unix sockets are left alone.
@@ -81,6 +81,25 @@ REFUSALS = (
         ),
     ),
 )
+
+
+def docker_profile() -> dict[str, object]:
+    machine = os.uname().machine
+    rows = [
+        {
+            "names": refusal.syscalls.split(),
+            "action": "SCMP_ACT_ERRNO",
+            "errnoRet": refusal.error,
+            "args": [
+                {"index": n, "op": f"SCMP_CMP_{op}", "value": a, "valueTwo": b}
+                for n, op, a, b in test
+            ],
+        }
+        for refusal in REFUSALS
+        for test in [[when] for when in refusal.when] or [[]]
+    ]
+    abis = [f"SCMP_ARCH_{abi}" for abi in _OTHER_ABIS.get(machine, ())]
+    return {"defaultAction": "SCMP_ACT_ALLOW", "architectures": abis, "syscalls": rows}
 
 
 def compiled_filter(cache: Path) -> bytes:

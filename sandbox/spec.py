@@ -15,6 +15,7 @@ from .egress.contract import Egress
 RUNTIME = "/run/fumehood"
 HOME = f"{RUNTIME}/home"
 """Where the private home appears."""
+OWN_FILES = f"{RUNTIME}/placeholders"
 
 
 def within(path: str, folder: str) -> bool:
@@ -71,7 +72,9 @@ class Spec:
     git_identity: Mapping[str, str]
     egress: Egress
     files: Mapping[str, bytes]
-    """Made for this call alone, below `RUNTIME`."""
+    """Made for this call alone, below `OWN_FILES`."""
+    home_links: Mapping[str, str]
+    """The links that `home` has been given, for a sandbox whose home is elsewhere."""
 
 
 class Signals:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from .errors import SandboxError
-from .index import Survey, join
+from .survey import Survey, join
 
 MAX_DEPTH = 200
 MAX_PATH = 3000
@@ -21,13 +21,9 @@ Touched = dict[str, os.stat_result | None]
 class Stage(Protocol):
     """A writable stand-in for one tree of the host."""
 
-    kind: str
     folder: str
     """Where the staged files are."""
     survey: Survey
-
-    def arguments(self) -> list[str]:
-        """For bubblewrap, to put the stage in the tree's place."""
 
     def source_of(self, path: str) -> str:
         """Where to mount an absolute path within the tree from, to show it read-only."""
@@ -43,6 +39,14 @@ class Stage(Protocol):
     def close(self) -> None: ...
 
 
+def check_depth(folder: str, known: Survey) -> None:
+    too_far = folder.count("/") >= MAX_DEPTH or len(os.fsencode(folder)) > MAX_PATH
+    if too_far and folder not in known.folders:
+        raise SandboxError(
+            f"the call made a path of more than {MAX_DEPTH} folders or {MAX_PATH} bytes"
+        )
+
+
 def walk(root: str, known: Survey) -> Iterator[tuple[str, dict[str, os.stat_result]]]:
     """Each folder of a stage, parents first, with the state of each name in it."""
     pending = [("", os.lstat(root))]
@@ -50,11 +54,7 @@ def walk(root: str, known: Survey) -> Iterator[tuple[str, dict[str, os.stat_resu
         folder, status = pending.pop()
         if status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
             os.chmod(f"{root}/{folder}", stat.S_IRWXU)
-        too_far = folder.count("/") >= MAX_DEPTH or len(os.fsencode(folder)) > MAX_PATH
-        if too_far and folder not in known.folders:
-            raise SandboxError(
-                f"the call made a path of more than {MAX_DEPTH} folders or {MAX_PATH} bytes"
-            )
+        check_depth(folder, known)
         with os.scandir(f"{root}/{folder}") as entries:
             names = {entry.name: entry.stat(follow_symlinks=False) for entry in entries}
         yield folder, names

@@ -16,13 +16,14 @@ from pathlib import Path
 
 from .errors import SandboxError
 from .git_view import scrubbed_settings
-from .index import Index, Survey, join
+from .index import Index
 from .landmarks import Landmarks
-from .mount_table import mount_points
+from .mount_table import mounts as host_mounts
 from .spec import RUNTIME, Mount, Sight, Spec, within
+from .survey import Survey, join
 from .toolchain import SYSTEM_FOLDERS, base_python
 
-_INDEXES_KEPT = 256
+_INDEXES_KEPT, _LOOKOUTS_KEPT = 256, 6
 _MAX_LINK_HOPS = 3
 # An installation may keep registry tokens in these.
 _TOOL_SETTINGS = ("etc/npmrc", ".condarc", "pip.conf")
@@ -59,6 +60,11 @@ class Surveyor:
         self._indexes: OrderedDict[tuple[Mount, str, bool], Index] = OrderedDict()
         self._lock = threading.Lock()
 
+    def close(self) -> None:
+        with self._lock:
+            for index in self._indexes.values():
+                index.rest()
+
     def forget(self) -> None:
         """Look at every file's owner again: a change of owner does not show in its folder."""
         with self._lock:
@@ -80,7 +86,8 @@ class Surveyor:
         for venv in trees[""].holding("pyvenv.cfg"):
             mounts += base_python(f"{root}/{venv}", spec.user_home)
         aliases = {m.name: m.path for m in mounts if m.name != m.path}
-        view = View(trees, _needed(mounts, root, self._state), aliases, mount_points(), began_ns)
+        points = [mounted.point for mounted in host_mounts()]
+        view = View(trees, _needed(mounts, root, self._state), aliases, points, began_ns)
 
         for survey in trees.values():
             view.replaced |= scrubbed_settings(survey)
@@ -131,7 +138,9 @@ class Surveyor:
             )
             self._indexes[key] = index
             if len(self._indexes) > _INDEXES_KEPT:
-                self._indexes.popitem(last=False)
+                self._indexes.popitem(last=False)[1].rest()
+            for unused in [i for i in self._indexes.values() if i.lookout][:-_LOOKOUTS_KEPT]:
+                unused.rest()
 
         def hides(path: str, is_folder: bool, is_link: bool) -> bool:
             real, name = f"{mount.path}/{path}", f"{mount.name}/{path}"

@@ -1,3 +1,4 @@
+import fnmatch
 import os
 import shutil
 import subprocess
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from fumehood.sandbox import remove
-from support import Hood
+from support import PROJECT, Hood
 from support.network import Network
 
 settings.register_profile(
@@ -17,6 +18,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+DOCKER_HOST = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock")
+PLACES = ("bwrap-overlay", "bwrap-mirror", "docker-overlay", "docker-mirror", "docker-copy")
+
+
+def pytest_addoption(parser):
+    text = "where `staged` tests run: a pattern such as docker-*; by default bwrap-*"
+    parser.addoption("--staged", default="bwrap-*", help=text)
+
+
+def pytest_generate_tests(metafunc):
+    if "staged" in metafunc.fixturenames:
+        places = fnmatch.filter(PLACES, metafunc.config.getoption("staged"))
+        metafunc.parametrize("staged", places, indirect=True)
 
 
 def pytest_runtest_setup(item):
@@ -33,6 +49,8 @@ def hood(tmp_path, monkeypatch):
             ("FUMEHOOD_", "OPENAI_", "ANTHROPIC_", "GIT_", "XDG_", "VIRTUAL_ENV", "DBUS_")
         ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    # No test may have the default image pulled. `docker` gives a daemon to those that need one.
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-daemon")
     monkeypatch.setenv("HOME", str(made.home))
     monkeypatch.setenv("FUMEHOOD_HOME", str(made.state))
     monkeypatch.setenv("PATH", "/usr/local/bin:/usr/bin:/bin")
@@ -49,13 +67,64 @@ def has_overlay():
     return b"--overlay" in subprocess.check_output([shutil.which("bwrap"), "--help"])
 
 
-@pytest.fixture(params=["overlay", "mirror"])
-def staged(request, hood, monkeypatch, has_overlay):
-    """`hood`, once for each kind of stage. Neither may fall back on the other."""
-    if request.param == "overlay" and not has_overlay and not os.environ.get("CI"):
+@pytest.fixture(scope="session")
+def image():
+    """In CI, a machine with no Docker fails."""
+    environment = os.environ | {"DOCKER_HOST": DOCKER_HOST}
+    made = subprocess.run(
+        [PROJECT / "scripts/image"], capture_output=True, text=True, env=environment
+    )
+    if made.returncode and not os.environ.get("CI"):
+        pytest.skip(f"no Docker image can be had: {made.stderr}")
+    assert made.returncode == 0, made.stderr
+    return made.stdout.strip()
+
+
+@pytest.fixture
+def docker(image, hood, monkeypatch):
+    """`hood` on Docker. It must leave nothing there but the private homes, which then go too."""
+    monkeypatch.setenv("DOCKER_HOST", DOCKER_HOST)
+    monkeypatch.setenv("FUMEHOOD_BACKEND", "docker")
+    monkeypatch.setenv("FUMEHOOD_IMAGE", image)
+    yield hood
+    hood.close()
+    homes = [os.readlink(link) for link in hood.base.glob("*/homes/*/volume*")]
+    if homes:
+        subprocess.run(["docker", "volume", "rm", *homes], capture_output=True)
+    assert list(hood.state.glob("containers/*")) == []
+
+
+def _place(request, hood, monkeypatch):
+    backend, hood.stage = request.param.split("-")
+    hood.backend = backend
+    if backend == "docker":
+        request.getfixturevalue("docker")
+    elif (
+        hood.stage == "overlay"
+        and not os.environ.get("CI")
+        and not request.getfixturevalue("has_overlay")
+    ):
         pytest.skip("this bubblewrap has no --overlay")
-    monkeypatch.setenv("FUMEHOOD_STAGE", request.param)
+    monkeypatch.setenv("FUMEHOOD_STAGE", hood.stage)
     return hood
+
+
+@pytest.fixture
+def staged(request, hood, monkeypatch):
+    """`hood`, once for each kind of stage. Neither may fall back on the other."""
+    return _place(request, hood, monkeypatch)
+
+
+@pytest.fixture(params=PLACES)
+def anywhere(request, hood, monkeypatch):
+    """`hood`, on each backend with each kind of stage."""
+    return _place(request, hood, monkeypatch)
+
+
+@pytest.fixture(params=["bwrap", "docker"])
+def backend(request, hood):
+    """`hood` on each backend, for what no stage has a part in."""
+    return request.getfixturevalue("docker") if request.param == "docker" else hood
 
 
 @pytest.fixture

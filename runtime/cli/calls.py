@@ -12,13 +12,21 @@ import click
 
 from fumehood.approvals import shortened
 
+from ..backends import BACKENDS
 from ..conversation import Conversation
 from ..errors import FumehoodError, explained
 from ..gate import Request
 from .common import F, policy_option, say, workspace, workspace_option
+from .pulling import pull_progress
 from .terminal import own_streams, password_prompt, prompt
 
 _SECONDS = click.FloatRange(min=0)
+
+
+def backend_options(command: F) -> F:
+    image = click.option("--image", metavar="NAME", help="Run in Docker, on this image.")
+    backend = click.option("--backend", type=click.Choice(BACKENDS, case_sensitive=False))
+    return backend(image(command))
 
 
 def _call_options(command: F) -> F:
@@ -32,8 +40,7 @@ def _call_options(command: F) -> F:
             help="With no terminal, wait so long for an answer.",
         ),
         click.option("--timeout", type=_SECONDS, metavar="S", help="Stop a call after so long."),
-        click.option("--image", metavar="NAME", help="For the docker backend."),
-        click.option("--backend", type=click.Choice(["bwrap", "docker"], case_sensitive=False)),
+        backend_options,
         policy_option,
         click.option("--skill", metavar="NAME|PATH", help="The skill on whose behalf to act."),
         workspace_option,
@@ -43,8 +50,6 @@ def _call_options(command: F) -> F:
 
 
 def _conversation(options: dict[str, Any]) -> Conversation:
-    if options["image"] and options["backend"] == "bwrap":
-        raise FumehoodError("--image is for the docker backend")
     conversation = Conversation(
         workspace(),
         skill=options["skill"],
@@ -52,7 +57,9 @@ def _conversation(options: dict[str, Any]) -> Conversation:
         ask=prompt(),
         ask_password=password_prompt(),
         wait=options["wait"],
-        backend=options["backend"] or ("docker" if options["image"] else "bwrap"),
+        backend=options["backend"],
+        image=options["image"],
+        on_pull=pull_progress(),
     )
     if skill := conversation.skill:
         for warning in (*skill.warnings, *skill.lacks):

@@ -17,7 +17,8 @@ _RECORD = 1 << 14  # The most that one read of TLS gives.
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket, self._loop = connection, asyncio.get_running_loop()
         self._unread = b""
         self._tls: ssl.SSLObject | None = None

@@ -1,4 +1,4 @@
-"""The names that a client gives for where it is going: in a question to DNS, SNI, or a request."""
+"""The names that a client gives for where it is going: in SNI, or in a request."""
 
 import contextlib
 import ipaddress
@@ -9,7 +9,6 @@ import ssl
 from urllib.parse import unquote_to_bytes
 
 from .contract import RefusedError
-from .doors import DOOR
 from .link import Link
 
 _PLACE = re.compile(
@@ -93,14 +92,3 @@ async def server_name(client: Link) -> str | None:
         raise RefusedError(400, "this is no TLS hello that can be read")
     client.unread(seen)
     return names[0] and parse_place(names[0].encode(), 443)[0]
-
-
-def dns_answer(question: bytes) -> bytes | None:
-    """Every name is at the door. No question is passed on, so none carries anything out."""
-    end = question.find(b"\0", 12) + 5
-    if not 17 <= end <= len(question) or question[2] & 0x80:
-        return None
-    wants_ipv4 = question[end - 4 : end - 2] == b"\0\1"
-    header = question[:2] + b"\x85\x80\0\1\0" + bytes([wants_ipv4]) + bytes(4)
-    record = b"\xc0\x0c\0\1\0\1\0\0\0\x3c\0\4" + socket.inet_aton(DOOR)
-    return header + question[12:end] + record * wants_ipv4

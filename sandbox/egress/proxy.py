@@ -2,28 +2,30 @@
 
 import asyncio
 import contextlib
+import os
 import select
 import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from functools import partial
 
 from .connection import Connection
 from .contract import Egress, Foreground, RefusedError
 from .dial import Dialler
-from .doors import DOOR, PROXY_PORT
+from .doors import DOOR, PROXY_PORT, dns_answer
 from .link import Link
-from .naming import dns_answer
 
 MAX_CONNECTIONS = 400
 """Each takes two descriptors, of the 1,024 that a process usually has. More wait their turn."""
+_Doors = Mapping[socket.socket, tuple[str, int]]
 
 
 class Proxy:
-    def __init__(self, doors: list[socket.socket], egress: Egress, foreground: Foreground) -> None:
+    def __init__(self, doors: _Doors, egress: Egress, foreground: Foreground) -> None:
         self._egress, self._dialler = egress, Dialler(egress, foreground)
         self._loop, self._ended = asyncio.new_event_loop(), asyncio.Event()
-        self._room = asyncio.Semaphore(MAX_CONNECTIONS)
+        is_handed = any(door.family == socket.AF_UNIX for door in doors)  # That takes a third.
+        self._room = asyncio.Semaphore(MAX_CONNECTIONS * (2 if is_handed else 3) // 3)
         self._tasks: set[asyncio.Task[None]] = set()
         self._clients: dict[socket.socket, asyncio.Task[None]] = {}
         self._thread = threading.Thread(
@@ -42,10 +44,11 @@ class Proxy:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _serve(self, doors: list[socket.socket]) -> None:
-        for door in doors:
+    async def _serve(self, doors: _Doors) -> None:
+        for door, address in doors.items():
             door.setblocking(False)
-            self._start(self._names(door) if door.type == socket.SOCK_DGRAM else self._accept(door))
+            is_dns = door.type == socket.SOCK_DGRAM
+            self._start(self._names(door) if is_dns else self._accept(door, *address))
         await self._ended.wait()
         while tasks := list(self._tasks):
             for task in tasks:
@@ -60,8 +63,21 @@ class Proxy:
                     door.sendto(answer, asker)
             await asyncio.sleep(0)
 
-    async def _accept(self, door: socket.socket) -> None:
-        address, port = door.getsockname()
+    async def _next(self, door: socket.socket) -> socket.socket:
+        if door.family != socket.AF_UNIX:
+            return (await self._loop.sock_accept(door))[0]
+        knocked = asyncio.Event()
+        self._loop.add_reader(door, knocked.set)
+        try:
+            await knocked.wait()
+        finally:
+            self._loop.remove_reader(door)
+        if not (fds := socket.recv_fds(door, 1, 1)[1]):
+            raise ConnectionAbortedError
+        os.set_inheritable(fds[0], False)
+        return socket.socket(fileno=fds[0])
+
+    async def _accept(self, door: socket.socket, address: str, port: int) -> None:
         host = None if address == DOOR else self._egress.host_ports[port]
         is_proxy_door = (address, port) == (DOOR, PROXY_PORT)
         while True:
@@ -70,7 +86,7 @@ class Proxy:
                 await asyncio.sleep(0.1)
             await self._room.acquire()
             try:
-                connection, _ = await self._loop.sock_accept(door)
+                connection = await self._next(door)
             except OSError:  # Out of descriptors, for now.
                 self._room.release()
                 await asyncio.sleep(0.1)

@@ -27,7 +27,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in
         (("exec", "-C", "/", *TOUCH), 125, "cannot be shown"),
         (("exec", "--result", "absent/r.json", *TOUCH), 78, "cannot be written"),
         (("exec", "--timeout", "nan", *TOUCH), 78, "time limit"),
-        (("exec", "--backend", "docker", *TOUCH), 125, "never drops"),
+        (("exec", "--backend", "docker", *TOUCH), 125, "Docker cannot be reached"),
         (("exec", "--", "no-such-program"), 127, "no-such-program: command not found"),
         (("exec",), 2, "Missing argument"),
         (("run", "task"), 78, "name a model"),
@@ -140,11 +140,14 @@ def test_threads_can_share_a_conversation_and_calls_leak_no_descriptors(hood):
     assert [(r.outcome, r.stdout, len(r.denials)) for r in (call() for call in calls)] == [
         ("applied", b"%d\n" % n, 1) for n in range(6)
     ]
+    conversation.close()
     counts = []
-    for n in range(12):
-        conversation.call(f"echo {n} > a")
+    for calls in (3, 12):
+        with fumehood.Conversation() as conversation:
+            for n in range(calls):
+                conversation.call(f"echo {n} > a")
         counts.append(len(os.listdir("/proc/self/fd")))
-    assert counts[-1] <= counts[1]
+    assert counts[1] <= counts[0]
 
 
 def test_the_api_page_names_all_of_the_api_and_its_example_runs(hood):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from fumehood.sandbox.diagnosis import diagnose
+from fumehood.sandbox.bubblewrap.diagnosis import diagnose
 from support import write
 
 UID_MAP = "bwrap: setting up uid map: Permission denied"

@@ -204,3 +204,13 @@ def test_a_write_through_mmap_is_seen_when_the_state_is_in_memory(staged, monkey
         monkeypatch.setenv("FUMEHOOD_HOME", state)
         staged.ok(["python3", "-c", script])
     assert staged.read("a") == "new"
+
+
+def test_what_lands_is_read_only_after_the_last_writer_is_dead(staged):
+    conversation = staged.conversation()
+    for n in range(15):
+        result = conversation.call(
+            f"(while :; do echo x >> f{n}; done) & until [ -s f{n} ]; do :; done"
+        )
+        assert result.outcome == "applied", result.summary()
+    assert staged.records().undo().changes[0].path == "f14"

@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fumehood import Conversation, Records
+from fumehood.runtime.gate import Request
+from fumehood.sandbox import Streams
 
 PROJECT = Path(__file__).parents[2]
 FUMEHOOD = (sys.executable, "-m", "fumehood")
@@ -91,15 +93,16 @@ class Hood:
     def call_during(self, command, meanwhile, **options):
         """Run `command`, then `meanwhile` on the host, and only then let the call end."""
         conversation = self.conversation(**options)
-        waiting = f"{command}; echo ready; until [ -e /tmp/go ]; do sleep 0.01; done"
+        reader, writer = os.pipe()
 
         def on_stdout(data):
             if b"ready" in data:
                 meanwhile()
-                for tmp in self.state.glob("scratch/*/tmp"):
-                    (tmp / "go").touch()
+                os.write(writer, b"\n")
 
-        return conversation.call(waiting, on_stdout=on_stdout, timeout=60)
+        with open(reader), open(writer, "w"):
+            streams = Streams(on_stdout, bool, reader)
+            return conversation._call(Request(f"{command}; echo ready; read -r _", streams, 60))
 
 
 def write(folder, files):

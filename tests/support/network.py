@@ -166,14 +166,15 @@ class UpstreamProxy(Handler):
         self.server.requests.append({"method": "CONNECT", "path": self.path, **dict(self.headers)})
         with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
             self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            threading.Thread(target=_pump, args=(far, self.connection), daemon=True).start()
-            _pump(self.connection, far)
+            threading.Thread(target=pump, args=(far, self.connection), daemon=True).start()
+            pump(self.connection, far)
         self.close_connection = True
 
 
-def _pump(source, sink):
+def pump(source, sink, record=bool):
     with suppress(OSError):
         while data := source.recv(65536):
+            record(data)
             sink.sendall(data)
         sink.shutdown(socket.SHUT_WR)
 

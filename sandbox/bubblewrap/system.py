@@ -1,23 +1,26 @@
 """The small, complete system that every sandbox starts from."""
 
 import contextlib
-import grp
 import hashlib
 import os
-import pwd
 import shutil
 import stat
 import sys
 import time
 from pathlib import Path
 
-from .egress.doors import DOOR
-from .scratch import Scratch, remove
-from .spec import HOME, RUNTIME
-from .toolchain import SYSTEM_FOLDERS
+from ..egress.doors import DOOR
+from ..furnishing import HOSTNAME, etc_files
+from ..scratch import Scratch, remove
+from ..spec import RUNTIME
+from ..toolchain import SYSTEM_FOLDERS
 
-SHIM = f"{RUNTIME}/rename.so"
-HOSTNAME = "fumehood"
+_NAMES = {
+    "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+    "hostname": f"{HOSTNAME}\n",
+    "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    "resolv.conf": f"nameserver {DOOR}\n",
+}
 # Copied from /etc, and only what every user of the machine may read.
 _ETC = (
     "alternatives ld.so.cache ld.so.conf ld.so.conf.d ld-musl-*.path localtime timezone "
@@ -84,7 +87,7 @@ def etc_sources() -> list[Path]:
 
 def etc_folder(cache: Path, sources: list[Path], *, preload: bool) -> Path:
     """A copy of the chosen part of /etc: one mount costs far less than thirty."""
-    generated = _generated() | ({"ld.so.preload": SHIM + "\n"} if preload else {})
+    generated = _NAMES | etc_files(preload=preload)
     # Edits deep inside a copied folder do not show in its time, so no copy outlasts its week.
     facts = (generated, [_signature(path) for path in sources], int(time.time()) // _WEEK)
     folder = cache / f"etc-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}"
@@ -126,27 +129,3 @@ def _copy(source: Path, target: Path) -> None:
             target.mkdir(exist_ok=True)
             for child in source.iterdir():
                 _copy(child, target / child.name)
-
-
-def user_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return "user"
-
-
-def _generated() -> dict[str, str]:
-    uid, gid, user = os.geteuid(), os.getegid(), user_name()
-    try:
-        group = grp.getgrgid(gid).gr_name
-    except KeyError:
-        group = user
-    return {
-        "passwd": f"{user}:x:{uid}:{gid}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
-        "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
-        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
-        "hostname": f"{HOSTNAME}\n",
-        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-        "resolv.conf": f"nameserver {DOOR}\n",
-        "gitconfig": f"[include]\n\tpath = {RUNTIME}/gitconfig\n",
-    }

@@ -50,15 +50,17 @@ int main(void) {
 """
 
 
-def build(hood, source):
+def build(backend, source):
     subprocess.run(
-        ["cc", "-x", "c", "-", "-o", "probe", "-lutil"], input=source.encode(), check=True
+        ["cc", "-x", "c", "-", "-o", "probe", "-static", "-lutil"],
+        input=source.encode(),
+        check=True,
     )
-    return subprocess.run(["./probe"], capture_output=True, text=True), hood.call(["./probe"])
+    return subprocess.run(["./probe"], capture_output=True, text=True), backend.call(["./probe"])
 
 
-def test_what_is_refused_and_what_is_left_alone(hood):
-    control, confined = build(hood, PROBES)
+def test_what_is_refused_and_what_is_left_alone(backend):
+    control, confined = build(backend, PROBES)
     outside, inside = (
         dict(map(str.split, text.splitlines()))
         for text in (control.stdout, confined.stdout.decode())
@@ -74,8 +76,8 @@ def test_what_is_refused_and_what_is_left_alone(hood):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the probe is for x86")
-def test_the_filter_holds_on_the_32_bit_abi(hood):
-    control, confined = build(hood, I386)
+def test_the_filter_holds_on_the_32_bit_abi(backend):
+    control, confined = build(backend, I386)
     if control.returncode:
         pytest.skip("this kernel runs no 32-bit calls")
     assert (control.stdout, confined.stdout) == ("0", b"-1")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .errors import SandboxError
+from ..errors import SandboxError
 
 INSTALL_BUBBLEWRAP = (
     "install it: `sudo apt install bubblewrap`, `sudo dnf install bubblewrap` or "

@@ -7,18 +7,21 @@ begin until `release`; and when `close` returns, every process in the sandbox is
 import contextlib
 import os
 import re
-import select
+import shlex
 import signal
 import socket
+import struct
 from collections.abc import Mapping, Sequence
 
-from .errors import SetupError
+from ..ends import is_readable
+from ..errors import SetupError
 
 # Runs in the sandbox. Descriptor 3 is its line to us, and 4 is the command's standard error,
-# kept apart from bubblewrap's. It says S when the sandbox stands, N for no such command, and
-# L if processes are left over.
+# kept apart from bubblewrap's; 8 is a file that will hold the command and its variables. It says
+# S when the sandbox stands, N for no such command, and L if processes are left over.
 _STARTER = """
 printf S >&3; read -r fumehood <&3 || exit 125
+. /proc/self/fd/8; exec 8<&-
 command -v -- "$1" >/dev/null || { printf N >&3; exit 127; }
 trap : HUP INT QUIT TERM USR1 USR2
 (exec "$@" 2>&4 3>&- 4>&-)
@@ -30,21 +33,16 @@ _ISOLATION = (
     *("--unshare-user", "--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts"),
     *("--unshare-cgroup-try", "--cap-drop", "ALL", "--die-with-parent", "--new-session"),
 )
-_INFO, _ARGUMENTS, _SECCOMP, _FIRST_FILE = 5, 6, 7, 8
+_INFO, _ARGUMENTS, _SECCOMP, _FIRST_FILE = 5, 6, 7, 9
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _SETUP_SECONDS = 120
+_CREDENTIALS = struct.Struct("iII")
 
 
 def _memory_file(data: bytes) -> int:
     fd = os.memfd_create("fumehood")
     os.pwrite(fd, data, 0)
     return fd
-
-
-def _is_readable(fd: int, milliseconds: int | None) -> bool:
-    waiter = select.poll()
-    waiter.register(fd, select.POLLIN)
-    return bool(waiter.poll(milliseconds))
 
 
 class Process:
@@ -54,9 +52,9 @@ class Process:
         arguments: Sequence[str],
         files: Mapping[str, bytes],
         seccomp: bytes,
-        argv: Sequence[str],
         stdio: tuple[int, int, int],
     ) -> None:
+        """It takes `stdio` over, and closes our copies."""
         options = [*_ISOLATION, "--info-fd", str(_INFO), "--seccomp", str(_SECCOMP)]
         for number, path in enumerate(files, _FIRST_FILE):
             options += ["--file", str(number), path]
@@ -65,16 +63,16 @@ class Process:
         starter = ["setsid", "-c"] * os.isatty(stdio[0]) + ["/bin/sh", "-c", _STARTER, "fumehood"]
 
         self._line, their_line = socket.socketpair()
+        self._line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._complaints, their_complaints = os.pipe()
         self._info, their_info = os.pipe()
-        data = [_memory_file(part) for part in (encoded, seccomp, *files.values())]
-        theirs = [their_complaints, their_line.detach(), their_info, *data]
-        self.pid, self._init, self.fd = 0, -1, -1
+        data = [_memory_file(part) for part in (encoded, seccomp, b"", *files.values())]
+        self._command = os.dup(data[2])
+        theirs = [*stdio[:2], their_complaints, their_line.detach(), stdio[2], their_info, *data]
+        self.pid, self._init, self._mounts, self.fd = 0, -1, -1, -1
         self._outer: int | None = None
         try:
-            given = [*stdio[:2], *theirs[:2], stdio[2], *theirs[2:]]
-            command = [*program, "--args", str(_ARGUMENTS), "--", *starter, *argv]
-            self._outer = _spawn(command, given)
+            self._outer = _spawn([*program, "--args", str(_ARGUMENTS), "--", *starter], theirs)
             self.fd = os.pidfd_open(self._outer)
             """Readable once the command has ended."""
         except BaseException:
@@ -86,25 +84,29 @@ class Process:
 
     def await_namespaces(self) -> None:
         """They are there well before the mounts are. Without them, `await_setup` says why."""
-        if _is_readable(self._info, _SETUP_SECONDS * 1000):
+        if is_readable(self._info, _SETUP_SECONDS * 1000):
             found = re.search(rb'"child-pid": *(\d+)', os.read(self._info, 4096))
             self.pid = int(found[1]) if found else 0
 
-    def await_setup(self) -> None:
+    def await_setup(self) -> int:
+        """Returns the pid of the starter, from which all of the command will descend."""
         self._line.settimeout(_SETUP_SECONDS)
         try:
-            ready = self._line.recv(1) == b"S"
+            said, sender, _, _ = self._line.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
         except TimeoutError:
             raise SetupError(f"bubblewrap did not start within {_SETUP_SECONDS} seconds") from None
-        if not ready:
+        if said != b"S":
             raise SetupError(os.fsdecode(os.read(self._complaints, 4096)).strip() or "no message")
         self._init = os.pidfd_open(self.pid)
+        # Unmounting takes long. Held like this, it is left until `close`.
+        self._mounts = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
+        return int(_CREDENTIALS.unpack(sender[0][2])[0])
 
-    def release(self) -> None:
+    def release(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        variables = shlex.join(f"{name}={value}" for name, value in environment.items())
+        with open(self._command, "wb", closefd=False) as file:
+            file.write(os.fsencode(f"command export {variables}\nset -- {shlex.join(argv)}\n"))
         self._line.send(b"\n")
-
-    def has_ended(self) -> bool:
-        return _is_readable(self.fd, 0)
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -115,7 +117,7 @@ class Process:
         if self._init >= 0:
             # bubblewrap exits before its sandbox is dead. Its init does not.
             self.kill()
-            _is_readable(self._init, None)
+            is_readable(self._init, None)
         elif self._outer is not None:
             os.kill(self._outer, signal.SIGKILL)
         status, said = 0, b""
@@ -130,7 +132,7 @@ class Process:
     def close(self) -> None:
         self.finish()
         self._line.close()
-        for fd in (self._complaints, self._info, self._init, self.fd):
+        for fd in (self._complaints, self._info, self._command, self._init, self._mounts, self.fd):
             if fd >= 0:
                 os.close(fd)
 

@@ -1,0 +1,6 @@
+"""Finding out whether this machine can run calls, by running some."""
+
+from .check import Check
+from .checks import doctor
+
+__all__ = ["Check", "doctor"]

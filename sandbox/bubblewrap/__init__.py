@@ -1,0 +1,1 @@
+"""The bubblewrap backend: the host's own system, in new namespaces."""

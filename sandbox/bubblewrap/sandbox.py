@@ -1,0 +1,108 @@
+"""One bubblewrap sandbox, with its doors, its cgroup and its meter."""
+
+import contextlib
+import os
+import socket
+import termios
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ..backend import Ending
+from ..egress.doors import DNS, Doors
+from ..ends import Ends, is_readable
+from ..errors import SandboxError
+from ..plan import Kind
+from ..site import Site
+from ..spec import OWN_FILES, Spec, Stop
+from .cgroup import Cgroup, Parent
+from .joiner import Joiner
+from .meter import Meter
+from .process import Process
+from .tripwire import Tripwire
+
+
+class Bubble:
+    def __init__(
+        self,
+        site: Site,
+        start: Callable[[tuple[int, int, int]], Process],
+        joiner: Joiner,
+        tripwire: Tripwire,
+        cgroups: Mapping[Stop, Parent],
+    ) -> None:
+        plan, self._site, self._tripwire = site.plan, site, tripwire
+        self._watches: dict[int, str] = {}
+        self._ending: Ending | None = None
+        with contextlib.ExitStack() as stack:
+            self.ends = Ends(pty=plan.pty, merged=plan.merged)
+            stack.callback(self.ends.close)
+            self._cgroup = stack.enter_context(contextlib.closing(Cgroup(cgroups, plan.limits)))
+            self._process = process = start(self.ends.give_away())
+            stack.callback(process.close)
+            self.fd = process.fd
+            process.await_namespaces()
+            kinds = [socket.SOCK_DGRAM if a == DNS else socket.SOCK_STREAM for a in plan.doors]
+            try:  # The sandbox need not be set up yet, so this takes none of the call's time.
+                sockets = joiner.sockets_in(process.pid, kinds)
+            except (OSError, SandboxError):
+                process.await_setup()  # If bubblewrap has failed, that is the cause.
+                raise
+            self.doors = Doors(dict(zip(sockets, plan.doors, strict=True)))
+            stack.callback(self.doors.close)
+            self._cgroup.admit(process.await_setup())
+            # Once loopback is up: a socket that was bound earlier answers from the wrong address.
+            for door, address in zip(sockets, plan.doors, strict=True):
+                door.bind(address)
+                if door.type == socket.SOCK_STREAM:
+                    door.listen(1024)
+            folders = [*(s.folder for s in site.stages.values()), str(plan.home), str(plan.tmp)]
+            in_memory = ["/dev", "/var/tmp", *plan.places(Kind.PIN)]
+            self._meter = Meter(plan.limits, self._cgroup.holds, process.pid, folders, in_memory)
+            stack.callback(self._meter.close)
+            self._stack = stack.pop_all()
+
+    def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
+        for path, content in spec.files.items():
+            file = self._site.scratch / "own" / Path(path).relative_to(OWN_FILES)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        self._watches = self._tripwire.watch({p: self._site.masks[p] for p in self._site.watched})
+        self._meter.start()
+        self._process.release(spec.argv, environment)
+
+    def passed_limit(self) -> Stop | None:
+        return None if is_readable(self.fd) else self._cgroup.passed() or self._meter.passed()
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            terminal = self.ends.terminal
+            group = self._process.pid if terminal is None else os.tcgetpgrp(terminal)
+            if group > 0:
+                os.killpg(group, number)
+
+    def resize(self, size: tuple[int, int]) -> None:
+        if self.ends.terminal is not None:
+            termios.tcsetwinsize(self.ends.terminal, size)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def finish(self) -> Ending:
+        if self._ending is None:
+            status, said = self._process.finish()
+            self._ending = Ending(
+                status,
+                not_found=said == b"N" and status == 127,
+                left_running=b"L" in said,
+                limit=self._cgroup.passed() or self._meter.passed_disk(),
+                unread=self.ends.unread(),
+                opened=tuple(self._tripwire.opened(self._watches)),
+            )
+        return self._ending
+
+    def bring_back(self) -> bool:
+        """It has written to the stages themselves."""
+        return True
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,172 @@
+"""One container, from its making until it is removed.
+
+Guarantees: it is given one command; and `finish` returns only when the porter, or else the
+daemon, says that every process of the call is dead.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from docker.errors import APIError
+
+from ..backend import Ending
+from ..egress.doors import DNS, Doors
+from ..ends import Ends
+from ..errors import SandboxError, SetupError
+from ..furnishing import SHIM, shim_file
+from ..plan import Kind
+from ..site import Site
+from ..spec import HOME, RUNTIME, Spec, Stop, within
+from .bridge import Bridge
+from .daemon import Daemon, Image, asking
+from .frames import ERRORS, OUTPUT, PAIR, Frame, frame
+from .shipping import Shipment
+
+_SETUP_SECONDS = 120
+_DOCKERS_OWN = ("/dev", "/dev/shm", "/sys/fs/cgroup")  # Writable, and in memory.
+_PYTHON = {f"{RUNTIME}/bin/python": b'#!/bin/sh\nexec python3 "$@"\n'}  # Skills say `python`.
+
+
+class Container:
+    def __init__(
+        self,
+        daemon: Daemon,
+        site: Site,
+        image: Image,
+        config: Mapping[str, Any],
+        shipment: Shipment | None,
+    ) -> None:
+        plan, api = site.plan, daemon.api
+        self._api, self._site, self._image, self._shipment = api, site, image, shipment
+        self._has_own_kernel = bool(config["HostConfig"]["Runtime"])
+        self._ending: Ending | None = None
+        with contextlib.ExitStack() as stack, asking("start a container", error=SetupError):
+            if shipment:
+                stack.callback(shipment.close)
+            self._id = api.create_container_from_config(config)["Id"]
+            stack.callback(self._remove, daemon)
+            if shipment:
+                shipment.send()
+            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+            attached = api.attach_socket(self._id, streams)
+            line: socket.socket = getattr(attached, "_sock", attached)
+            for end in (line, attached, attached._response):
+                stack.callback(end.close)
+            self.ends = Ends(pty=False, merged=plan.merged)  # A pty is made inside.
+            stack.callback(self.ends.close)
+            places = {n: address for n, address in enumerate(plan.doors) if address != DNS}
+            pairs = {n: socket.socketpair(type=socket.SOCK_SEQPACKET) for n in places}
+            for near, _ in pairs.values():
+                stack.enter_context(near).setblocking(False)
+            self.doors = Doors({pairs[n][1]: address for n, address in places.items()})
+            stack.callback(self.doors.close)
+            stdio = dict(enumerate(self.ends.give_away()))
+            if plan.merged:
+                os.close(stdio.pop(ERRORS))
+            self._bridge = bridge = Bridge(line, stdio, {n: pair[0] for n, pair in pairs.items()})
+            stack.callback(bridge.close)
+            self.fd = bridge.fd
+            api.start(self._id)
+            bridge.send(*self._furnishing(config["HostConfig"]["Tmpfs"]), frame(Frame.READY))
+            if not bridge.await_ready(_SETUP_SECONDS):
+                raise SetupError(f"the container did not start: {bridge.complaint or 'no message'}")
+            self._stack = stack.pop_all()
+
+    def _furnishing(self, in_memory: Iterable[str]) -> Iterator[bytes]:
+        plan = self._site.plan
+        for address, port in plan.doors:
+            kind = socket.SOCK_DGRAM if (address, port) == DNS else socket.SOCK_STREAM
+            yield frame(Frame.DOOR, kind, socket.inet_aton(address) + port.to_bytes(2))
+        yield from _paths(Frame.PUT, {**plan.files, **_PYTHON, **shim_file()})
+        yield from _texts(Frame.WATCH, self._site.watched)
+        yield from _texts(Frame.SHARED, dict.fromkeys([*plan.places(Kind.STAGE), HOME, "/tmp"]))
+        yield from _texts(Frame.OWN, (*_DOCKERS_OWN, *in_memory))
+
+    def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
+        plan = self._site.plan
+        variables = {**self._image.environment, **environment, "PWD": plan.root}
+        variables["PATH"] = self._search_path(spec, environment["PATH"])
+        if plan.way.stage == "overlay":
+            variables["LD_PRELOAD"] = SHIM  # musl does not read /etc/ld.so.preload.
+        links = {f"{HOME}/{name}": os.fsencode(to) for name, to in spec.home_links.items()}
+        limits = PAIR.pack(plan.limits.disk, plan.limits.processes or 0)
+        self._bridge.run(
+            *_paths(Frame.PUT, spec.files),
+            *_paths(Frame.LINK, links if self._shipment else {}),
+            *_texts(Frame.VARIABLE, (f"{name}={value}" for name, value in variables.items())),
+            *_texts(Frame.WORD, spec.argv),
+            frame(Frame.RUN, plan.pty + 2 * plan.merged, limits + os.fsencode(plan.root)),
+        )
+
+    def _search_path(self, spec: Spec, ours: str) -> str:
+        """The workspace's and the skill's folders, then the image's, then the host's toolchains."""
+        chosen = [spec.workspace.root, *(m.path for m in spec.mounts if m.search_depth is None)]
+        first = [f for f in ours.split(":") if any(within(f, top) for top in chosen)]
+        images = self._image.environment.get("PATH", "").split(":")
+        return ":".join(filter(None, dict.fromkeys([*first, *images, *ours.split(":")])))
+
+    def passed_limit(self) -> Stop | None:
+        return self._bridge.limit
+
+    def signal(self, number: int) -> None:
+        self._bridge.send(frame(Frame.SIGNAL, number))
+
+    def resize(self, size: tuple[int, int]) -> None:
+        self._bridge.send(frame(Frame.RESIZE, 0, struct.pack("=HH", *size)))
+
+    def kill(self) -> None:
+        self._bridge.kill()
+
+    def finish(self) -> Ending:
+        if self._ending is None:
+            self._bridge.stop()
+            self._ending = Ending(137)  # Even if the daemon fails, it is asked only once.
+            self._ending = self._ended()
+        return self._ending
+
+    def _ended(self) -> Ending:
+        bridge, limit = self._bridge, self._bridge.limit
+        # Another runtime may hold back what was written until it is itself shut down.
+        if bridge.ended is None or self._has_own_kernel:
+            with asking("end a container"):
+                with contextlib.suppress(APIError):  # It has ended by itself.
+                    self._api.kill(self._id)
+                self._api.wait(self._id)
+                if self._api.inspect_container(self._id)["State"]["OOMKilled"]:
+                    limit = limit or Stop.MEMORY
+            if bridge.ended is None and not limit and not bridge.was_killed:
+                said = f" ({bridge.complaint})" * bool(bridge.complaint)
+                raise SandboxError(f"the container was lost before its command ended{said}")
+        status, flags, taken = bridge.ended or (137, 0, 0)
+        return Ending(
+            status,
+            not_found=bool(flags & 1),
+            left_running=bool(flags & 2),
+            limit=limit,
+            unread=self.ends.unread() + bridge.given - taken,
+            rest=(bridge.rest(OUTPUT), bridge.rest(ERRORS)),
+            opened=tuple(p for n, p in enumerate(self._site.watched) if n in bridge.opened),
+        )
+
+    def bring_back(self) -> bool:
+        return self._shipment is None or self._shipment.fetch()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _remove(self, daemon: Daemon) -> None:
+        with contextlib.suppress(SandboxError), asking("remove a container"):  # It is swept later.
+            has_overlay = self._site.plan.way.stage == "overlay" and os.geteuid() != 0
+            daemon.remove_container(self._id, has_overlay=has_overlay)
+
+
+def _texts(kind: Frame, texts: Iterable[str]) -> Iterator[bytes]:
+    return (frame(kind, 0, os.fsencode(text)) for text in texts)
+
+
+def _paths(kind: Frame, contents: Mapping[str, bytes]) -> Iterator[bytes]:
+    return (frame(kind, 0, os.fsencode(path) + b"\0" + data) for path, data in contents.items())

@@ -1,0 +1,210 @@
+"""The Docker daemon: reaching it, its images, and owning what is made there.
+
+Guarantees: each container and volume bears the label of a claim, which is on disk before it is
+made. So whatever a killed fumehood leaves can be found, and nothing else is ever removed.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import docker
+import requests
+import urllib3
+from docker.context import ContextAPI
+from docker.errors import APIError, DockerException, NotFound
+from docker.utils import kwargs_from_env
+
+from ..errors import SandboxError
+from ..scratch import new_locked_folder, remove
+
+CLAIM = "fumehood.claim"
+Progress = Callable[[str, int, int], None]
+
+_SETTINGS = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
+_SECONDS, _SWEEP_SECONDS = 600, 5
+_OLDEST_API = (1, 41)  # Docker 20.10.
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_START = "start Docker, or point DOCKER_HOST at a daemon; you may need to be in the group `docker`"
+
+
+@contextlib.contextmanager
+def asking(doing: str, fix: str = "", error: type[SandboxError] = SandboxError) -> Iterator[None]:
+    try:
+        yield
+    except APIError as failure:
+        raise error(f"Docker could not {doing}: {failure.explanation}", fix) from None
+    except (DockerException, requests.RequestException, urllib3.exceptions.HTTPError) as failure:
+        cause: BaseException = failure
+        while deeper := cause.__cause__ or cause.__context__:
+            cause = deeper
+        said = getattr(cause, "strerror", None) or cause
+        raise SandboxError(f"Docker cannot be reached to {doing}: {said}", _START) from None
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    id: str
+    environment: Mapping[str, str]
+    volumes: tuple[str, ...]
+
+
+class Daemon:
+    def __init__(self, settings: Mapping[str, str], seconds: float = _SECONDS) -> None:
+        self._settings = {name: settings.get(name, "") for name in _SETTINGS}
+        with asking("run a call"):
+            place = kwargs_from_env(self._settings) if self._settings["DOCKER_HOST"] else {}
+            place = place or ContextAPI.kwargs_from_context(
+                self._settings["DOCKER_CONTEXT"] or None
+            )
+            self.url: str = place.get("base_url") or "unix:///var/run/docker.sock"
+            if self.url.startswith("ssh:"):
+                fix = "forward its socket, with `ssh -L`, and point DOCKER_HOST at that"
+                raise SandboxError("Docker cannot be used over ssh://", fix)
+            version = ".".join(map(str, _OLDEST_API))
+            self.api: Any = docker.APIClient(version=version, timeout=min(seconds, 20), **place)
+            self.api.trust_env = False  # No proxy, and no password from ~/.netrc.
+            newest = self.api.version(api_version=False)["ApiVersion"]
+            if tuple(map(int, newest.split("."))) < _OLDEST_API:
+                raise SandboxError("this Docker is too old", "install 20.10 or newer")
+            self.api.close()
+            self.api = docker.APIClient(version=newest, timeout=seconds, **place)
+            self.api.trust_env = False
+            self.info: dict[str, Any] = self.api.info()
+
+    def close(self) -> None:
+        self.api.close()
+
+    def shares_files(self) -> bool:
+        """Whether a path and a uid mean to the daemon what they mean to us.
+
+        Not so for a remote or rootless daemon, Docker Desktop, or from inside a container.
+        """
+        remaps = any(o.startswith(("name=userns", "name=rootless")) for o in self.security)
+        if remaps or "unix:" not in self.url or self.info["Name"] != socket.gethostname():
+            return False
+        with socket.socket(socket.AF_UNIX) as line:
+            line.connect("/" + self.url.partition(":")[2].lstrip("/"))
+            pid, uid, _ = struct.unpack(
+                "iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            )
+        return bool(pid != 0 and uid == 0)
+
+    @property
+    def security(self) -> list[str]:
+        return list(self.info.get("SecurityOptions") or ())
+
+    def image(self, name: str, progress: Progress | None) -> Image:
+        with asking(f"get the image {name}", "check its name, or choose another with --image"):
+            try:
+                found = self.api.inspect_image(name)
+            except NotFound:
+                self._pull(name, progress)
+                found = self.api.inspect_image(name)
+        machine = os.uname().machine
+        if (found["Os"], found["Architecture"]) != ("linux", _ARCHITECTURES.get(machine, machine)):
+            cause = f"the image {name} is for {found['Os']} on {found['Architecture']}"
+            raise SandboxError(cause, f"use an image and a daemon for Linux on {machine}")
+        config = found.get("Config") or {}
+        variables = dict(row.partition("=")[::2] for row in config.get("Env") or ())
+        return Image(found["Id"], variables, tuple(config.get("Volumes") or ()))
+
+    def _pull(self, name: str, progress: Progress | None) -> None:
+        layers: dict[str, tuple[int, int]] = {}
+        if progress:
+            progress(name, 0, 1)
+        for news in self.api.pull(name, stream=True, decode=True):
+            if "error" in news:
+                raise APIError(news["error"], explanation=news["error"])
+            detail, layer = news.get("progressDetail") or {}, news.get("id", "")
+            if news.get("status") == "Downloading":
+                layers[layer] = detail.get("current", 0), detail.get("total", 0)
+            elif layer in layers:
+                layers[layer] = layers[layer][1], layers[layer][1]
+            if progress:
+                done, total = (sum(pair[side] for pair in layers.values()) for side in (0, 1))
+                progress(name, done, max(total, done + 1))
+        if progress:
+            total = sum(size for _, size in layers.values())
+            progress(name, total, total)
+
+    def _archive_url(self, container: str) -> str:
+        return f"{self.api.base_url}/v{self.api.api_version}/containers/{container}/archive"
+
+    @contextlib.contextmanager
+    def archive(self, container: str, path: str) -> Iterator[Iterator[bytes]]:
+        """The SDK's own cannot be closed half way, and the container stays locked until it is."""
+        options = {"params": {"path": path}, "headers": {"Accept-Encoding": "identity"}}
+        url = self._archive_url(container)
+        with self.api.get(url, stream=True, timeout=_SECONDS, **options) as response:
+            if not response.ok:
+                raise APIError(response.reason, response, response.text.strip())
+            yield response.iter_content(1 << 16)
+
+    def remove_container(self, container: str, *, has_overlay: bool) -> None:
+        with contextlib.suppress(NotFound):
+            if has_overlay:
+                # It leaves a whiteout of root's in its work folder, which only mounting it once
+                # more clears away. Asking about any path does that.
+                with contextlib.suppress(APIError):
+                    self.api.kill(container)
+                self.api.wait(container)
+                self.api.head(self._archive_url(container), params={"path": "/proc"}, timeout=60)
+            self.api.remove_container(container, v=True, force=True)
+
+    def volumes(self, label: str) -> set[str]:
+        return {volume["Name"] for volume in self.api.volumes({"label": label})["Volumes"] or ()}
+
+    def remove_volumes(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(NotFound):
+                self.api.remove_volume(name)
+
+    def clear(self, claim: str) -> None:
+        with asking("clear away a call"):
+            for found in self.api.containers(all=True, filters={"label": f"{CLAIM}={claim}"}):
+                self.remove_container(found["Id"], has_overlay=True)
+            self.remove_volumes(self.volumes(f"{CLAIM}={claim}"))
+
+    def claim(self, state: Path) -> "Claim":
+        return Claim(self, state / "containers", self._settings | {"DOCKER_CONTEXT": self._context})
+
+    @property
+    def _context(self) -> str:
+        """Named, since the current one may be another by the time of a sweep."""
+        chosen = self._settings["DOCKER_CONTEXT"]
+        return chosen or ("" if self._settings["DOCKER_HOST"] else ContextAPI.get_context().name)
+
+
+class Claim:
+    """A folder that we hold, and that says where the daemon is."""
+
+    def __init__(self, daemon: Daemon, parent: Path, settings: Mapping[str, str]) -> None:
+        parent.mkdir(exist_ok=True)
+        self._daemon = daemon
+        self._folder, self._lock = new_locked_folder(parent)
+        (self._folder / "daemon-1.json").write_text(json.dumps(settings))
+        self.name = self._folder.name
+
+    def close(self) -> None:
+        try:
+            with contextlib.suppress(SandboxError):  # Then the claim stays, for a later sweep.
+                self._daemon.clear(self.name)
+                remove(self._folder)
+        finally:
+            os.close(self._lock)
+
+
+def sweep_claim(folder: Path) -> None:
+    try:
+        settings = json.loads((folder / "daemon-1.json").read_bytes())
+    except (FileNotFoundError, ValueError):  # It was killed before it could make anything.
+        return
+    with contextlib.closing(Daemon(settings, _SWEEP_SECONDS)) as daemon:
+        daemon.clear(folder.name)

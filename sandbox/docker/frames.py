@@ -1,0 +1,76 @@
+"""What fumehood and the porter say to each other. porter/porter.h has the same numbers."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum, auto
+
+from ..spec import Stop
+
+WINDOW = 1 << 18
+"""What may be sent on a channel before it has been TAKEN."""
+INPUT, OUTPUT, ERRORS = range(3)
+LIMITS = (None, Stop.DISK, Stop.MEMORY, Stop.PROCESSES)
+COUNT, PAIR, ASKER_BYTES = struct.Struct("=I"), struct.Struct("=QQ"), 16
+_HEAD = struct.Struct("=III")  # The kind, a number, and the length of what follows.
+_DOCKER_HEAD = struct.Struct(">BxxxI")  # The stream, and the length of what follows.
+_MAX_FRAME = 1 << 20
+
+
+class Frame(IntEnum):
+    # Both ways. The number is the channel's.
+    DATA = 0
+    END = auto()
+    DROP = auto()  # Nobody reads any more.
+    TAKEN = auto()  # COUNT
+    DATAGRAM = auto()  # The asker's address, then a question to DNS, or its answer.
+    # To the porter.
+    DOOR = auto()  # The number is the socket's type; an address and a port follow.
+    PUT = auto()  # A path, NUL, and its content.
+    LINK = auto()  # A path, NUL, and its target.
+    WATCH = auto()  # A hidden file.
+    SHARED = auto()  # A folder that counts toward the disk limit,
+    OWN = auto()  # and one that is a file system of the call's own.
+    VARIABLE = auto()
+    WORD = auto()
+    RUN = auto()  # The number is 1 for a pty plus 2 if merged; a PAIR of limits, and the folder.
+    SIGNAL = auto()
+    RESIZE = auto()
+    KILL = auto()
+    # From the porter.
+    READY = auto()  # In reply to the same.
+    KNOCK = auto()  # A new channel; the COUNT is its door's.
+    OPENED = auto()  # The number is the WATCH's.
+    LIMIT = auto()  # The number is one of LIMITS.
+    ENDED = auto()  # The status; a PAIR of flags (1 not found, 2 left running) and input taken.
+
+
+def frame(kind: Frame, number: int = 0, data: bytes = b"") -> bytes:
+    return _HEAD.pack(kind, number, len(data)) + data
+
+
+class Reader:
+    """The porter's frames come wrapped in Docker's, which keep its complaints apart."""
+
+    def __init__(self) -> None:
+        self._outer, self._inner, self.complaints = bytearray(), bytearray(), b""
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, int, bytes]]:
+        self._outer += data
+        for (stream, _), part in _split(self._outer, _DOCKER_HEAD):
+            if stream == 1:
+                self._inner += part
+            else:
+                self.complaints = (self.complaints + part)[:4096]
+        return ((kind, number, part) for (kind, number, _), part in _split(self._inner, _HEAD))
+
+
+def _split(buffer: bytearray, head: struct.Struct) -> Iterator[tuple[tuple[int, ...], bytes]]:
+    while len(buffer) >= head.size:
+        fields = head.unpack_from(buffer)
+        if fields[-1] > _MAX_FRAME:
+            raise ConnectionError("the container sent what is no frame")
+        if len(buffer) < (end := head.size + fields[-1]):
+            return
+        part = bytes(buffer[head.size : end])
+        del buffer[:end]
+        yield fields, part

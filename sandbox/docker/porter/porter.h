@@ -1,0 +1,54 @@
+/* The porter: the first process of a container. It is static, so any image will do.
+ *
+ * Its standard input and output are its one line to fumehood, by way of the daemon. Over that
+ * line it carries the command's streams and its connections to the doors, so the container needs
+ * neither a network nor a file system in common with fumehood.
+ *
+ * Guarantees: it says ENDED only once every other process of the container is dead; and it exits,
+ * which ends the container, when the line closes. The call cannot prevent either: a first process
+ * takes no signal from inside, and this one cannot be looked into through /proc.
+ */
+#define _GNU_SOURCE
+#include <poll.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* A frame is this head, then `length` bytes. ../frames.py has the same kinds, and what each holds. */
+struct head {
+    uint32_t kind, number, length;
+};
+enum kind {
+    DATA, END, DROP, TAKEN, DATAGRAM,
+    DOOR, PUT, LINK, WATCH, SHARED, OWN, VARIABLE, WORD, RUN, SIGNAL, RESIZE, KILL,
+    READY, KNOCK, OPENED, LIMIT, ENDED,
+};
+enum limit { WITHIN, DISK, MEMORY, PROCESSES };
+enum { INPUT, OUTPUT, ERRORS, FIRST_CONNECTION };
+
+#define WINDOW (1 << 18) /* What may be sent on a channel before it has been TAKEN. */
+#define MAX_CHANNELS 320
+
+/* main.c */
+void say(enum kind kind, uint32_t number, const void *data, size_t length);
+long must(long result, const char *what);
+void *grown(void *block, size_t size);
+struct list {
+    char **items; /* Ends with NULL. */
+    int count;
+};
+void append(struct list *list, const char *text);
+
+/* channels.c */
+void open_channel(uint32_t number, int fd, bool reads, bool writes);
+bool has_room(void);
+int poll_channels(struct pollfd *fds);
+void serve_channels(const struct pollfd *fds, int count);
+void channel_frame(const struct head *head, const char *data);
+void drain_output(void);
+extern uint64_t input_written;
+
+/* meter.c */
+extern struct list shared_folders, own_folders;
+void start_meter(uint64_t disk, uint64_t processes);
+enum limit passed_limit(void);

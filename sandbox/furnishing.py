@@ -1,0 +1,51 @@
+"""What every sandbox is given, whatever system it has: its user, its variables, and the shim."""
+
+import grp
+import os
+import pwd
+from functools import cache
+from pathlib import Path
+
+from .spec import HOME, RUNTIME
+
+SHIM = f"{RUNTIME}/rename.so"
+HOSTNAME = "fumehood"
+
+
+@cache
+def shim_file() -> dict[str, bytes]:
+    """Empty if fumehood was installed without a C compiler."""
+    built = next(Path(__file__).parent.glob("_rename_shim*.so"), None)
+    return {SHIM: built.read_bytes()} if built else {}
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return "user"
+
+
+def base_environment() -> dict[str, str]:
+    user = user_name()
+    return {
+        "HOME": HOME,
+        "USER": user,
+        "LOGNAME": user,
+        "GIT_CONFIG_SYSTEM": "/etc/gitconfig",  # A git built by hand looks elsewhere.
+        "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` would rewrite the index.
+        "ASAN_OPTIONS": "verify_asan_link_order=0",  # It objects to the preloaded shim.
+    }
+
+
+def etc_files(*, preload: bool) -> dict[str, str]:
+    uid, gid, user = os.geteuid(), os.getegid(), user_name()
+    try:
+        group = grp.getgrgid(gid).gr_name
+    except KeyError:
+        group = user
+    return {
+        "passwd": f"{user}:x:{uid}:{gid}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
+        "gitconfig": f"[include]\n\tpath = {RUNTIME}/gitconfig\n",
+    } | ({"ld.so.preload": SHIM + "\n"} if preload else {})

@@ -1,0 +1,191 @@
+"""All that a sandbox is made of, but its command: a plain value, for either backend.
+
+Guarantees: nothing of the host is mounted writable but the stage, the private home and the
+private /tmp; no socket of the host is left alive behind a bind; no mount point is made along a
+path that a call could have turned into a link; and while a plan stays equal, a sandbox that was
+made from it earlier shows just what a new one would.
+"""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from fumehood.rollback.change import ancestors_of
+
+from .errors import SandboxError
+from .git_view import Marked
+from .mount_table import has_mount_inside
+from .scratch import open_folder, remove
+from .spec import Limits, Spec, within
+from .toolchain import SYSTEM_FOLDERS
+from .view import View
+
+MAX_MASKS = 200
+"""Each mask is a mount, and bubblewrap's time grows with their square. A mirror needs none."""
+_MAX_MOUNTS = 1500
+
+
+class Way(NamedTuple):
+    stage: str
+    """`overlay`; `mirror`; or `copy`, a mirror that is sent to the sandbox and fetched back."""
+    layers: bool
+    """Whether overlays can be mounted at all."""
+
+
+class Kind(Enum):
+    STAGE = auto()
+    STAGED = auto()
+    """A part of the stage, read-only."""
+    LAYERED = auto()
+    """A folder of the host behind a read-only overlay, where its sockets are dead."""
+    BOUND = auto()
+    """A file or folder of the host, read-only."""
+    MASK = auto()
+    """A read-only file that stands in for a hidden one."""
+    HIDDEN = auto()
+    """An empty, read-only folder."""
+    PIN = auto()
+    """An empty folder that a call can neither rename nor replace."""
+    LINK = auto()
+
+
+class Step(NamedTuple):
+    kind: Kind
+    place: str
+    content: bytes = b""
+    """A mask's text, or a link's target."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    way: Way
+    root: str
+    steps: tuple[Step, ...]
+    """Each after those above it. Of two in one place, the later covers the earlier."""
+    marked: Mapping[str, Marked]
+    """The git indexes to put into the stage, by their paths in the workspace."""
+    files: Mapping[str, bytes]
+    home: Path
+    tmp: Path
+    scratch_parent: Path
+    limits: Limits
+    doors: tuple[tuple[str, int], ...]
+    pty: bool
+    merged: bool
+    has_own_files: bool
+    witnesses: Mapping[str, object]
+    mounted: tuple[str, ...]
+    """The host's mount points within what is shown."""
+
+    def places(self, *kinds: Kind) -> list[str]:
+        return [step.place for step in self.steps if step.kind in kinds]
+
+
+def witness(paths: Iterable[str]) -> dict[str, object]:
+    """What each path, and each folder above it, is at this moment.
+
+    A mount holds on to what its path led to. All else is looked up when the command asks for it.
+    """
+    found: dict[str, object] = {}
+    for path in paths:
+        while path and path not in found:
+            try:
+                s = os.lstat(path)
+                changed = 0 if stat.S_ISDIR(s.st_mode) else s.st_ctime_ns
+                found[path] = (s.st_dev, s.st_ino, s.st_mode, s.st_uid, s.st_gid, changed)
+            except OSError:
+                found[path] = None
+            path = path.rpartition("/")[0]  # noqa: PLW2901
+    return found
+
+
+def steps_for(spec: Spec, view: View, way: Way, scratch_parent: Path) -> tuple[Step, ...]:
+    steps = [*_shown(spec, view, way, str(scratch_parent)), *_hidden(view, way)]
+    if len(steps) > _MAX_MOUNTS:
+        cause = f"more than {_MAX_MOUNTS} paths outside the workspace would be shown or hidden"
+        raise SandboxError(cause, "allow reading a narrower folder")
+    places = [step.place for step in steps]
+    for name, path in view.aliases.items():
+        taken = view.shows(name) or re.match(r"/etc/|/tmp/[^/]*$", name)
+        if not taken and not any(within(p, name) or within(name, p) for p in places):
+            steps.append(Step(Kind.LINK, name, os.fsencode(path)))
+            places.append(name)
+    return tuple(sorted([*_pins(spec.tmp, places), *steps], key=lambda s: s.place.count("/")))
+
+
+def _shown(spec: Spec, view: View, way: Way, scratch_parent: str) -> Iterator[Step]:
+    roots = [survey.root for survey in view.trees.values()]
+    yield from (Step(Kind.STAGE, root) for root in roots)
+    if spec.workspace.git_dir:  # Its paths are called .git/..., so .git must stay a file.
+        yield Step(Kind.STAGED, f"{spec.workspace.root}/.git")
+    bound = list(SYSTEM_FOLDERS)
+    for mount in view.mounts:
+        path = mount.path
+        layerable = not has_mount_inside(path, view.mount_points) and not within(
+            scratch_parent, path
+        )
+        if _is_mirrored(view, way, path):
+            yield Step(Kind.STAGED, path)
+        elif way.stage == "copy" and mount.search_depth is not None:
+            continue  # Toolchains are large, and built for this machine.
+        elif way.layers and layerable and os.path.isdir(path):
+            yield Step(Kind.LAYERED, path)
+        else:
+            bound.append(path)
+            yield Step(Kind.BOUND, path)
+    roots += [*(m.path for m in view.mounts), *view.hidden, *SYSTEM_FOLDERS]
+    for path in sorted({*view.specials, *_bound_sockets(bound)}):
+        nearest = max((root for root in roots if within(path, root)), key=len, default=None)
+        if nearest in bound and nearest not in view.hidden:
+            yield Step(Kind.MASK, path)
+
+
+def _is_mirrored(view: View, way: Way, path: str) -> bool:
+    """Whether the mirror has this path, or its empty stand-in."""
+    if way.stage == "overlay" or not within(path, view.trees[""].root):
+        return False
+    return not any(view.hidden.get(above) for above in ancestors_of(path))
+
+
+def _hidden(view: View, way: Way) -> Iterator[Step]:
+    for count, (path, is_folder) in enumerate(sorted(view.hidden.items())):
+        # In a mirror a mask only makes the stand-in read-only, and tells when it is opened.
+        if count < MAX_MASKS or not _is_mirrored(view, way, path) or path in view.replaced:
+            yield Step(Kind.HIDDEN if is_folder else Kind.MASK, path, view.replaced.get(path, b""))
+
+
+def _pins(tmp: Path, places: list[str]) -> Iterator[Step]:
+    """/tmp outlives a call, so the first step of each path through it is a mount point.
+
+    A call can neither rename nor replace one, and whatever lies below it is fresh.
+    """
+    os.close(open_folder(str(tmp)))
+    if any(within("/tmp", place) for place in places):
+        return
+    for name in sorted({place.split("/")[2] for place in places if place.startswith("/tmp/")}):
+        top, point = f"/tmp/{name}", tmp / name
+        is_folder = top not in places or os.path.isdir(top)
+        if point.is_symlink() or point.is_dir() != is_folder:
+            remove(point)
+        with contextlib.suppress(FileExistsError):  # Docker would make it as root.
+            os.mkdir(point) if is_folder else os.mknod(point)
+        if top not in places:
+            yield Step(Kind.PIN, top)
+
+
+def _bound_sockets(roots: list[str]) -> Iterator[str]:
+    """The listening sockets below `roots`: finding them costs far less than a search would."""
+    with open("/proc/net/unix", "rb") as table:
+        names = {line.rstrip(b"\n").partition(b" /")[2] for line in table} - {b""}
+    folders, tops = cache(os.path.realpath), tuple(root.rstrip("/") + "/" for root in roots)
+    for folder, _, name in (f"/{os.fsdecode(name)}".rpartition("/") for name in names):
+        path = f"{folders(folder or '/').rstrip('/')}/{name}"
+        if f"{path}/".startswith(tops) and os.path.exists(path):
+            yield path

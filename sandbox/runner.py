@@ -1,0 +1,226 @@
+"""Run one command as a spec says, on any backend, and report its changes.
+
+Guarantees: the command runs confined or not at all; the workspace is never mounted writable;
+and the stage is read only once the sandbox is dead.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from .backend import Backend, Sandbox
+from .clock import wait_past
+from .collect import Collector
+from .egress.doors import client_settings, door_addresses
+from .errors import SandboxError, SetupError
+from .furnishing import base_environment, shim_file
+from .git_index import GitIndex
+from .git_view import GitView, git_files, hidden_by_repository
+from .mount_table import has_mount_inside
+from .overlay import can_hold_upper_layer
+from .plan import MAX_MASKS, Plan, Way, steps_for, witness
+from .relay import Relay
+from .scratch import Scratch
+from .site import Site
+from .spares import Spares, Standing
+from .spec import Exit, Report, Spec, Stop, Streams, within
+from .stage import Stage
+from .sweeping import MEMORY
+from .toolchain import SYSTEM_FOLDERS
+from .view import Surveyor, View
+from .watchdog import Watchdog
+
+STAGES = ("auto", "overlay", "mirror", "copy")
+_Maker = Callable[[Site], Sandbox]
+
+
+class Runner:
+    """May serve many calls, also at once from several threads."""
+
+    def __init__(
+        self, backend: Backend, state: Path, surveyor: Surveyor, git_index: GitIndex, stage: str
+    ) -> None:
+        self.backend, self._state, self._wanted = backend, state, stage
+        self._surveyor, self._git, self._spares = surveyor, GitView(git_index), Spares()
+        self._takes_overlay = cache(_takes_overlay)
+        self._failures: dict[str, list[str]] = {}  # For each workspace, of the best ways.
+        for folder in ("cache", "scratch"):
+            (state / folder).mkdir(exist_ok=True)
+        self.stage = self.mirror_reason = ""
+        """The kind of stage that the last call had, and why that was no overlay."""
+
+    def close(self) -> None:
+        try:
+            self._spares.close()
+        finally:
+            self.backend.close()
+
+    @contextlib.contextmanager
+    def run(self, spec: Spec, streams: Streams) -> Iterator[Report]:
+        """Run the command. The report's `sources` last until the block ends."""
+        maker = self.backend.prepare(spec.limits)
+        view = self._surveyor.view(spec)
+        in_git = hidden_by_repository(view.trees[""], view.hidden_in(spec.workspace.root))
+        for_clients, files = client_settings(spec.egress)
+        files |= git_files(spec.git_identity, [path for paths in in_git.values() for path in paths])
+        standing = self._stand(spec, view, maker, partial(self._plan, streams, files, in_git))
+        try:
+            site, sandbox = standing.site, standing.sandbox
+            with contextlib.ExitStack() as stack:
+                stack.callback(sandbox.doors.close)
+                stack.callback(sandbox.finish)
+                relay = stack.enter_context(
+                    contextlib.closing(Relay(streams, spec.limits.output, sandbox))
+                )
+                watchdog = Watchdog(spec.limits.seconds, sandbox.passed_limit, relay.stop)
+                stack.callback(watchdog.close)
+                sandbox.doors.watch(
+                    relay.watched,
+                    spec.egress,
+                    lambda work: relay.in_foreground(watchdog.pausing(work)),
+                )
+
+                def begin() -> None:
+                    wait_past(view.began_ns)
+                    sandbox.begin(spec, base_environment() | dict(spec.environment) | for_clients)
+                    watchdog.start()
+                    self._spares.stock(
+                        site.plan, maker, partial(self._make, site.plan, view, maker)
+                    )
+
+                ended, opened = relay.run(begin)
+            report = Report(ended, site.plan.way.stage, hidden=list(view.hidden))
+            report.opened_hidden, report.visible = list(opened), view.mounts
+            if report.exit.stop is None:
+                if sandbox.bring_back() and _collect(spec, view, site.stages, report):
+                    self._git.unplant(report, site.plan.marked, spec.workspace, in_git)
+                else:
+                    report.exit = Exit(report.exit.status, Stop.DISK)
+            yield report
+        finally:
+            self._spares.clear(standing)
+
+    def _stand(
+        self, spec: Spec, view: View, maker: _Maker, plan_for: Callable[..., Plan]
+    ) -> Standing:
+        """In the best way that works."""
+        failures = list(self._failures.get(spec.workspace.root, ()))
+        ways = self.backend.ways
+        for way in (ways[-1:] if self._wanted == "copy" else ways)[len(failures) :]:
+            parent = self._scratch_parent(spec, way)
+            reason = failures[0] if failures else self._obstacle(view, way, parent)
+            if reason and self._wanted == "overlay":
+                raise SandboxError(f"no overlay can be had: {reason}", "allow the mirror")
+            mirrored = way._replace(stage="mirror") if reason and way.stage == "overlay" else way
+            plan = plan_for(spec, view, mirrored, parent)
+            try:
+                standing = self._spares.take(plan, maker) or self._make(plan, view, maker)
+            except SetupError as error:
+                failures.append(error.cause)
+                continue
+            self._failures[spec.workspace.root], self.mirror_reason = failures, reason
+            self.stage = plan.way.stage
+            standing.site.renew(view)
+            return standing
+        self._failures.pop(spec.workspace.root, None)
+        raise self.backend.explain(failures[-1])
+
+    def _plan(
+        self,
+        streams: Streams,
+        files: dict[str, bytes],
+        in_git: dict[str, list[str]],
+        spec: Spec,
+        view: View,
+        way: Way,
+        parent: Path,
+    ) -> Plan:
+        steps, marked = steps_for(spec, view, way, parent), self._git.marks(view.trees, in_git)
+        places = [step.place for step in steps]
+        pins = [f"{spec.tmp}/{p.split('/')[2]}" for p in places if p.startswith("/tmp/")]
+        held = (*places, *pins, str(spec.home), str(spec.tmp), *map(spec.workspace.locate, marked))
+        shown = tuple(f"{place}/" for place in (*places, *SYSTEM_FOLDERS))
+        return Plan(
+            way=way,
+            root=spec.workspace.root,
+            steps=steps,
+            marked=marked,
+            files=files,
+            home=spec.home,
+            tmp=spec.tmp,
+            scratch_parent=parent,
+            limits=replace(spec.limits, seconds=0, output=None),  # No sandbox is built on these.
+            doors=door_addresses(spec.egress),
+            pty=streams.pty and isinstance(streams.stdin, int),
+            merged=streams.merged,
+            has_own_files=bool(spec.files),
+            witnesses=witness(held),
+            mounted=tuple(point for point in view.mount_points if point.startswith(shown)),
+        )
+
+    def _make(self, plan: Plan, view: View, maker: _Maker) -> Standing:
+        site = Site(plan, view, self._state / "mirrors")
+        try:
+            return Standing(site, maker(site))
+        except BaseException:
+            with contextlib.suppress(OSError):  # It must not cover the cause.
+                site.close()
+            raise
+
+    def _scratch_parent(self, spec: Spec, way: Way) -> Path:
+        """Unmounting an overlay syncs its upper layer's whole file system, so memory is best."""
+        if way.stage == "overlay" and not (spec.limits.memory and self.backend.holds_memory()):
+            with contextlib.suppress(OSError):
+                room = os.statvfs(MEMORY)
+                if room.f_bavail * room.f_frsize >= spec.limits.disk and self._takes_overlay(
+                    MEMORY
+                ):
+                    return MEMORY
+        return self._state / "scratch"
+
+    def _obstacle(self, view: View, way: Way, scratch_parent: Path) -> str:
+        """What rules out an overlay before it is even tried."""
+        if self._wanted in ("mirror", "copy"):
+            return "it was asked for"
+        if way.stage == "copy":
+            return "the Docker daemon does not see this machine's files as you do"
+        if not shim_file() and self._wanted != "overlay":
+            return "fumehood was installed without a C compiler, so folders could not be renamed"
+        if not self._takes_overlay(scratch_parent):
+            return f"the file system of {scratch_parent} has no user attributes"
+        for survey in view.trees.values():
+            if within(str(scratch_parent), survey.root):
+                return "fumehood's state lies inside the workspace"
+            if has_mount_inside(survey.root, view.mount_points):
+                return "something is mounted inside the workspace"
+            if survey.foreign:
+                return "the workspace has files of another user or group"
+            if len(view.hidden_in(survey.root)) > MAX_MASKS:
+                return f"the workspace has more than {MAX_MASKS} hidden files"
+        return ""
+
+
+def _takes_overlay(parent: Path) -> bool:
+    with contextlib.closing(Scratch(parent)) as scratch:
+        return can_hold_upper_layer(scratch.path)
+
+
+def _collect(spec: Spec, view: View, stages: dict[str, Stage], report: Report) -> bool:
+    """False if the changes are over the disk limit."""
+    touched = {prefix: stage.touched() for prefix, stage in stages.items()}
+    # By apparent size: a sparse file or many links to one cost nothing here, but would to land.
+    sizes = (
+        s.st_size
+        for found in touched.values()
+        for s in found.values()
+        if s and stat.S_ISREG(s.st_mode)
+    )
+    if sum(sizes) > spec.limits.disk:
+        return False
+    for prefix, stage in stages.items():
+        Collector(stage, prefix, view.hidden_in(stage.survey.root), report).collect(touched[prefix])
+    return True

@@ -1,0 +1,126 @@
+"""Making the next sandbox ahead of time, and clearing away the last one, off the call's path.
+
+Guarantees: a spare is handed out once, and only for a plan equal to the one it was made from.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .backend import Sandbox
+from .ends import is_readable
+from .errors import SandboxError
+from .plan import Plan, witness
+from .site import Site
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+_SPARES = 2  # While one is taken, the next is half made.
+_BACKLOG = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    site: Site
+    sandbox: Sandbox
+
+    def close(self) -> None:
+        try:
+            self.sandbox.close()
+        finally:
+            self.site.close()
+
+
+class Spares:
+    """Idle until a second call shows that there may be more."""
+
+    def __init__(self) -> None:
+        self._lock, self._calls = threading.Lock(), 0
+        self._threads: ThreadPoolExecutor | None = None
+        self._ready: deque[tuple[object, Future[Standing | None]]] = deque()
+        self._room = threading.Semaphore(_BACKLOG)
+
+    def take(self, plan: Plan, maker: object) -> Standing | None:
+        with self._lock:
+            self._calls += 1
+        while spare := self._pop():
+            key, future = spare
+            if key != (plan, maker):
+                self._discard(future)
+            elif standing := future.result():
+                if not is_readable(standing.sandbox.fd):
+                    return standing
+                self.clear(standing)
+        return None
+
+    def _pop(self) -> "tuple[object, Future[Standing | None]] | None":
+        with self._lock:
+            return self._ready.popleft() if self._ready else None
+
+    def stock(self, plan: Plan, maker: object, make: Callable[[], Standing]) -> None:
+        """A mirror is kept up by its call, so only an overlay can be made ahead."""
+        with self._lock:
+            if self._calls < 2 or plan.way.stage != "overlay":
+                return
+            if self._threads is None:
+                from concurrent.futures import ThreadPoolExecutor
+
+                # Its threads last until `close`, as they must: a sandbox dies with its maker.
+                self._threads = ThreadPoolExecutor(_SPARES + _BACKLOG, "fumehood-spares")
+            while len(self._ready) < min(_SPARES, self._calls - 1):
+                self._ready.append(((plan, maker), self._threads.submit(_made, plan, make)))
+
+    def clear(self, standing: Standing) -> None:
+        if self._threads and standing.site.plan.way.stage == "overlay":
+            self._later(lambda: standing)
+        else:  # The next call wants this mirror.
+            _cleared(standing)
+
+    def _discard(self, future: "Future[Standing | None]") -> None:
+        self._later(future.result)
+
+    def _later(self, standing: Callable[[], Standing | None]) -> None:
+        def clear() -> None:
+            try:
+                _cleared(standing())
+            finally:
+                self._room.release()
+
+        self._room.acquire()
+        try:
+            assert self._threads
+            self._threads.submit(clear)
+        except RuntimeError:  # The interpreter is on its way out.
+            clear()
+
+    def close(self) -> None:
+        while spare := self._pop():
+            self._discard(spare[1])
+        if self._threads:
+            # No thread may end before the last sandbox that it made is closed in good order.
+            for _ in range(_BACKLOG):
+                self._room.acquire()
+            self._threads.shutdown()
+            self._threads = None
+            self._room.release(_BACKLOG)
+
+
+def _made(plan: Plan, make: Callable[[], Standing]) -> Standing | None:
+    try:
+        standing = make()
+    except (SandboxError, OSError):  # The call will try for itself, and say why.
+        return None
+    if witness(plan.witnesses) == plan.witnesses:
+        return standing
+    _cleared(standing)
+    return None
+
+
+def _cleared(standing: Standing | None) -> None:
+    if standing:
+        with contextlib.suppress(SandboxError, OSError):  # What stays is swept later.
+            standing.close()

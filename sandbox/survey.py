@@ -1,0 +1,87 @@
+"""One tree at one moment: its names, and which of them are hidden."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+LANDMARKS = frozenset({".git", "HEAD", "pyvenv.cfg"})
+
+
+class Listing(NamedTuple):
+    inode: int
+    ctime_ns: int
+    """0 if it does not vouch for the listing, which was made too soon after it, or amended."""
+    mode: int
+    foreign: bool
+    """Something here could be written by us, and an overlay could not copy it up."""
+    kinds: dict[str, str]
+    """For each name: f file, d folder, l link, s special. A capital letter if it is hidden."""
+    notable: list[str]
+    """The names that are not plain, visible files."""
+
+    def of_kind(self, kind: str) -> Iterator[str]:
+        return (name for name in self.notable if self.kinds[name] == kind)
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+@dataclass
+class Survey:
+    """Paths are relative to `root`, which is "". It is never changed once it is handed out."""
+
+    root: str
+    folders: dict[str, Listing] = field(default_factory=dict)
+    """Each after its parent."""
+    shut: set[str] = field(default_factory=set)
+    """The folders that cannot be listed."""
+    _remarkable: dict[str, Listing] = field(default_factory=dict)
+    """The few that hold more than plain files and folders, so that no question walks them all."""
+
+    def copy(self) -> "Survey":
+        return Survey(self.root, self.folders.copy(), self.shut.copy(), self._remarkable.copy())
+
+    def put(self, path: str, listing: Listing) -> None:
+        self.folders[path], kinds = listing, listing.kinds
+        is_plain = not listing.foreign and kinds.keys().isdisjoint(LANDMARKS)
+        if is_plain and all(kinds[name] == "d" for name in listing.notable):
+            self._remarkable.pop(path, None)
+        else:
+            self._remarkable[path] = listing
+
+    def drop(self, top: str) -> list[str]:
+        """Take out a folder with all below it. Returns their paths."""
+        dropped = [top]
+        for path in dropped:
+            self.shut.discard(path)
+            self._remarkable.pop(path, None)
+            if listing := self.folders.pop(path, None):
+                dropped += [join(path, name) for name in listing.of_kind("d")]
+        return dropped
+
+    @cached_property
+    def _by_kind(self) -> dict[str, list[str]]:
+        found = {"D": sorted(self.shut)}
+        for path, listing in sorted(self._remarkable.items()):
+            for name in listing.notable:
+                found.setdefault(listing.kinds[name], []).append(join(path, name))
+        return found
+
+    def of_kind(self, kinds: str) -> list[str]:
+        """Any but plain files and folders."""
+        return [path for kind in kinds for path in self._by_kind.get(kind, ())]
+
+    def kind(self, path: str) -> str | None:
+        folder, _, name = path.rpartition("/")
+        listing = self.folders.get(folder)
+        return listing.kinds.get(name) if listing else None
+
+    def holding(self, name: str) -> list[str]:
+        """The folders that have one of the `LANDMARKS`."""
+        return sorted(path for path, listing in self._remarkable.items() if name in listing.kinds)
+
+    @cached_property
+    def foreign(self) -> bool:
+        return any(listing.foreign for listing in self._remarkable.values())

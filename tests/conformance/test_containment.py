@@ -1,0 +1,58 @@
+"""The probes of `doctor --full`, and more that need a skill or a second conversation."""
+
+import subprocess
+
+from fumehood.runtime.backends import Wish, default_image
+from fumehood.runtime.doctor.lab import Lab
+from fumehood.runtime.doctor.probes import run_probes
+from support import write
+
+
+def test_each_probe_is_stopped_and_its_control_gets_through(anywhere):
+    with Lab(Wish(anywhere.backend, default_image(), anywhere.stage)) as lab:
+        statuses = {check.name: check.status for check in run_probes(lab, "")}
+        assert lab.runner.stage == anywhere.stage
+    assert (len(statuses), statuses) == (21, dict.fromkeys(statuses, "ok"))
+
+
+def test_a_skill_and_what_a_rule_shows_are_read_only_and_keep_their_secrets(anywhere):
+    write(
+        anywhere.home,
+        {
+            "real/a": "a",
+            "real/.env": "CANARY",
+            "real/.aws/key": "CANARY",
+            "one": "1",
+            "two": "CANARY",
+        },
+    )
+    (anywhere.home / "data").symlink_to("real")
+    anywhere.write({"s/SKILL.md": "---\nname: s\n---\n", "s/.env": "CANARY", "s/b": "b"})
+    files = [anywhere.home / "data/a", anywhere.home / "one", anywhere.ws / "s/b"]
+    probe = "; ".join(f"cat {file}; chmod 666 {file}; echo changed > {file}" for file in files)
+    secret = f"cat ~/data/a ~/data/.env {anywhere.home}/data/.env ~/data/.aws/key s/.env {anywhere.home}/two"
+    policy = anywhere.policy({"who": "*", "allow": {"read": ["~/data/**", "~/one"]}})
+    result = anywhere.call(f"{probe}; {secret}", skill="./s", policy=policy)
+    assert (result.outcome, result.stdout, result.changes) == ("applied", b"a1ba", ())
+    assert [file.read_text() for file in files] == ["a", "1", "b"]
+    subprocess.run(["sh", "-c", probe], capture_output=True)
+    assert [file.read_text() for file in files] == ["changed\n"] * 3
+
+
+def test_two_skills_share_neither_home_nor_tmp(anywhere):
+    one = anywhere.conversation(skill=anywhere.skill("one"))
+    assert one.call("echo home > ~/x; echo tmp > /tmp/x; cat ~/x /tmp/x").stdout == b"home\ntmp\n"
+    assert anywhere.call("cat ~/x /tmp/x", skill=anywhere.skill("other")).stdout == b""
+    assert anywhere.call("cat ~/x /tmp/x", skill=anywhere.skill("one")).stdout == b"home\n"
+
+
+def test_a_linked_worktrees_pointer_cannot_become_a_folder(anywhere):
+    anywhere.repository({"a": "1"})
+    anywhere.git("worktree", "add", "-q", "../linked")
+    before, script = (
+        anywhere.snapshot(),
+        "rm .git; mkdir -p .git/refs/heads; echo > .git/refs/heads/x",
+    )
+    anywhere.call(script, workspace=anywhere.base / "linked")
+    assert (anywhere.snapshot(), (anywhere.base / "linked/.git").is_file()) == (before, True)
+    subprocess.run(["sh", "-ec", script], cwd=anywhere.base / "linked", check=True)
