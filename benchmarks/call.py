@@ -1,47 +1,15 @@
-"""A call through the Python API, beside bare bubblewrap in the same run.
+"""A call of `true`, beside bare bubblewrap, `docker run --rm` and `codex sandbox`."""
 
-    .venv/bin/python benchmarks/call.py
-
-Everything is on: a skill, a policy with rules for reads, writes and commands, a git repository
-with a hidden file, seccomp, the stage, limits, the audit log, and the toolchains on PATH. The
-contestants take turns, so that a busy machine slows them alike.
-"""
-
-import argparse
-import itertools
 import os
-import statistics
-import subprocess
-import tempfile
-import time
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-from fumehood import Conversation
-
-TARGET = 3
-SKILL = Path(__file__).parents[1] / "examples/skills/tidy"
-POLICY = """
-version: 1
-rules:
-  - who: skill:tidy
-    allow: {write: ["src/**"]}
-    deny: {read: ["private/**"], run: ["git push"]}
-    limits: {seconds: 60, memory: 1GiB, processes: 256}
-"""
+from bench import SKILL, Bench, Row, call, in_turns, run
 
 
-def make_workspace(folder: Path, files: int) -> None:
-    for number in range(files):
-        path = folder / f"src/d{number // 20}/f{number}.txt"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{number}\n")
-    for step in ("init -q", "add -A"):
-        subprocess.run(["git", *step.split()], cwd=folder, check=True)
-    (folder / ".env").write_text("KEY=value\n")
-
-
-def bare_bubblewrap(workspace: Path) -> list[str]:
+def _bare_bubblewrap(workspace: Path) -> Callable[[], None]:
     """The least that runs a program in its own namespaces."""
     command = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session"]
     for folder in ("/usr", "/bin", "/lib", "/lib64"):
@@ -49,56 +17,62 @@ def bare_bubblewrap(workspace: Path) -> list[str]:
             command += ["--symlink", os.readlink(folder), folder]
         elif os.path.exists(folder):
             command += ["--ro-bind", folder, folder]
-    place = str(workspace)
-    return [*command, "--proc", "/proc", "--dev", "/dev", "--bind", place, place, "true"]
+    command += ["--proc", "/proc", "--dev", "/dev", "--bind", workspace, workspace, "true"]
+    return partial(run, *command)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=200)
-    parser.add_argument("--files", type=int, default=100)
-    options = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        workspace, policy = Path(folder, "workspace"), Path(folder, "policy.yaml")
-        make_workspace(workspace, options.files)
-        policy.write_text(POLICY)
-        numbers = itertools.count()
-
-        def through_gate(stage: str, *command: str):
-            os.environ["FUMEHOOD_STAGE"] = stage
-            conversation = Conversation(workspace, skill=SKILL, policy=policy, home=f"{folder}/s")
-            stack.enter_context(conversation)
-
-            def call() -> None:
-                result = conversation.call([word.format(next(numbers)) for word in command])
-                if result.exit_code or bool(result.changes) != (len(command) > 1):
-                    raise SystemExit(f"the call went wrong: {result.summary()}")
-
-            return call
-
-        bare = bare_bubblewrap(workspace)
-        contestants = {
-            "bare bubblewrap, true": lambda: subprocess.run(bare, check=True),
-            "fumehood, true": through_gate("auto", "true"),
-            "fumehood, true, mirror": through_gate("mirror", "true"),
-            "fumehood, one edit": through_gate("auto", "sh", "-c", "echo {} > src/d0/f0.txt"),
-        }
-        times = {name: [] for name in contestants}
-        for _ in range(options.rounds + 5):
-            for name, contestant in contestants.items():
-                began = time.perf_counter()
-                contestant()
-                times[name].append((time.perf_counter() - began) * 1000)
-
-    medians = {name: statistics.median(found[5:]) for name, found in times.items()}
-    base = medians["bare bubblewrap, true"]
-    print(f"{options.files} files, {options.rounds} rounds, uid {os.geteuid()}")
-    for name, median in medians.items():
-        print(f"{name:<26}{median:7.1f} ms {median / base:6.2f}x")
-    verdict = "met" if medians["fumehood, true"] <= TARGET * base else "MISSED"
-    print(f"the target for `fumehood, true` is {TARGET}x: {verdict}")
+def _codex(bench: Bench, program: str, workspace: Path) -> Callable[[], None]:
+    (home := bench.folder / "codex").mkdir(exist_ok=True)
+    command = (program, "sandbox", "-c", 'sandbox_mode="workspace-write"', "--", "true")
+    return partial(run, *command, cwd=workspace, env=os.environ | {"CODEX_HOME": str(home)})
 
 
-if __name__ == "__main__":
-    main()
+def on_bubblewrap(bench: Bench, codex: str | None, **_: object) -> Iterator[Row]:
+    workspace = bench.workspace(100)
+    ours = partial(call, bench.conversation(workspace), ["true"])
+    pair = {"bare": _bare_bubblewrap(workspace), "ours": ours}
+    others = {"mirror": partial(call, bench.conversation(workspace, "mirror"), ["true"])}
+    others |= {"codex": _codex(bench, codex, workspace)} if codex else {}
+    ms = in_turns(pair | others, rounds=100, pause=0.06)
+    yield Row("API call / bare bubblewrap", ms["ours"], ms["bare"], 2)
+    steady = in_turns(pair, rounds=9, pause=0.1, streak=40)
+    yield Row("  the same, back to back", steady["ours"], steady["bare"])
+    yield Row("  the same, on the mirror stage", ms["mirror"], ms["bare"])
+    if codex:
+        yield Row("  codex sandbox / bare bubblewrap", ms["codex"], ms["bare"])
+
+
+def on_docker(bench: Bench, image: str, **_: object) -> Iterator[Row]:
+    workspace = bench.workspace(100)
+    ours = partial(call, bench.conversation(workspace, image=image), ["true"])
+    pair = {"bare": partial(run, "docker", "run", "--rm", image, "true"), "ours": ours}
+    copy = partial(call, bench.conversation(workspace, "copy", image=image), ["true"])
+    ms = in_turns(pair | {"copy": copy}, rounds=15, pause=1)
+    yield Row("API call on Docker / docker run --rm", ms["ours"], ms["bare"], 0.35)
+    steady = in_turns(pair, rounds=3, pause=1.5, streak=16)
+    yield Row("  the same, back to back", steady["ours"], steady["bare"])
+    yield Row("  the same, on the copy stage", ms["copy"], ms["bare"])
+
+
+def from_cold(bench: Bench, image: str, codex: str | None, **_: object) -> Iterator[Row]:
+    workspace, program = bench.workspace(100), Path(sys.executable).with_name("fumehood")
+    command = (program, "exec", "--skill", SKILL, "--policy", bench.policy)
+    contestants = {
+        "bare": partial(run, "docker", "run", "--rm", image, "true"),
+        "ours": partial(run, *command, "--", "true", cwd=workspace),
+        "docker": partial(run, *command, "--image", image, "--", "true", cwd=workspace),
+    } | ({"codex": _codex(bench, codex, workspace)} if codex else {})
+    ms = in_turns(contestants, rounds=20, pause=0.05)
+    yield Row("cold `fumehood exec` / docker run --rm", ms["ours"], ms["bare"], 0.75)
+    yield Row("  the same, on Docker", ms["docker"], ms["bare"])
+    if codex:
+        yield Row("  codex sandbox / docker run --rm", ms["codex"], ms["bare"])
+    yield Row("its peak memory / 60 MB", _peak_mb(bench, contestants["ours"]), 60, 1, "MB")
+    if codex:
+        yield Row("  codex sandbox's / 60 MB", _peak_mb(bench, contestants["codex"]), 60, unit="MB")
+
+
+def _peak_mb(bench: Bench, contestant: partial[None]) -> float:
+    """Of its largest process. It is started by GNU time, as a child of ours begins at our size."""
+    run("time", "-f", "%M", "-o", bench.folder / "peak", *contestant.args, **contestant.keywords)
+    return int((bench.folder / "peak").read_text()) * 1024 / 1e6
