@@ -1,20 +1,24 @@
 """`skill`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import click
 
 from fumehood.approvals import shortened, visible
 
-from ..skills import list_skills, load_skill
-from .common import json_option, print_json, print_table, say, workspace, workspace_option
+from ..skills import list_skills, load_skill, search_skills
+from ..skills.catalog import Found
+from . import skill_installs
+from .common import json_option, print_json, print_table, say, when, workspace, workspace_option
+from .skill_sheets import scan_lines
 
 
-@click.group()
+@click.group(commands=skill_installs.COMMANDS)
 @workspace_option
 def skill() -> None:
-    """See the skills that can be used by name."""
+    """Install, scan and find skills."""
 
 
 @skill.command("list")
@@ -22,15 +26,31 @@ def skill() -> None:
 @json_option
 def list_(as_json: bool) -> None:
     """List them, with any that cannot be loaded."""
-    found = list_skills(workspace())
+    _print(list_skills(workspace()), as_json)
+
+
+@skill.command()
+@workspace_option
+@json_option
+@click.argument("words", nargs=-1, required=True)
+def search(words: tuple[str, ...], as_json: bool) -> None:
+    """Find them by words of their names and descriptions."""
+    _print(search_skills(" ".join(words), workspace()), as_json)
+
+
+def _print(found: Sequence[Found], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([asdict(entry) for entry in found], indent=2, default=str))
         return
     rows = (
-        (f.name, str(f.path), "(cannot be loaded)" if f.error else " ".join(f.description.split()))
+        (
+            f.name,
+            f.source or str(f.path),
+            "(cannot be loaded)" if f.error else " ".join(f.description.split()),
+        )
         for f in found
     )
-    print_table(("NAME", "FOLDER", "DESCRIPTION"), rows, "no skills were found.")
+    print_table(("NAME", "SOURCE", "DESCRIPTION"), rows, "no skills were found.")
     for entry in found:
         if entry.error:
             say(f"fumehood: error: {shortened(entry.error, 600)}")
@@ -51,17 +71,53 @@ def list_(as_json: bool) -> None:
 def show(name: str, as_json: bool) -> None:
     """Show one skill, with the source and digest to pin it by."""
     found = load_skill(name, workspace())
-    facts = {
+    facts: dict[str, str | Sequence[str]] = {
         "name": found.name,
         "description": found.description,
-        "source": str(found.folder),
+        "source": found.source,
         "digest": found.digest,
+        "folder": str(found.folder),
         "allowed_tools": found.allowed_tools,
+        "requires": [other.name for other in found.requires],
+        "environment": str(found.environment or ""),
+        "policy_files": [str(file) for file in found.policy_files],
         "warnings": found.warnings,
+        "lacks": found.lacks,
     }
+    versions = skill_installs.registry().versions(found.name) if found._stored else []
+    for key in ("path", "ref", "commit"):
+        facts[key] = getattr(versions[0].origin, key) if versions else ""
     if as_json:
-        print_json(facts | {"metadata": found.metadata})
+        print_json(facts | {"metadata": found.metadata, "versions": list(map(asdict, versions))})
         return
+    facts["also kept"] = [
+        f"{v.digest[:19]}  {when(v.time)}  {v.origin.commit[:12]}" for v in versions[1:]
+    ]
     for key, value in facts.items():
         for text in [value] if isinstance(value, str) else value:
-            click.echo(f"{key:<14}{visible(text)}")
+            if text or key == "description":
+                click.echo(f"{key:<14}{visible(text)}")
+
+
+@skill.command()
+@workspace_option
+@json_option
+@click.option("--all", "everything", is_flag=True, help="Every finding, with mere mentions.")
+@click.option("--draft", is_flag=True, help="Print only the draft policy, for --policy.")
+@click.argument("name", metavar="NAME|PATH")
+def scan(name: str, as_json: bool, everything: bool, draft: bool) -> None:
+    """Say what a skill, or each in a folder, seems to need, and what looks wrong."""
+    from ..skills.scanning import scan_skills
+
+    scans = scan_skills(name, workspace())
+    if as_json:
+        print_json([asdict(one) for one in scans])
+    elif draft and len(scans) > 1:
+        raise click.UsageError(f"a draft is for one skill, and there are {len(scans)}")
+    elif draft:
+        click.echo(scans[0].draft or "version: 1\n", nl=False)
+    else:
+        for one in scans:
+            click.echo("\n".join(scan_lines(one, everything=everything)))
+        if len(scans) == 1 and scans[0].draft:
+            click.echo(f"\n{scans[0].draft}", nl=False)

@@ -1,10 +1,11 @@
 """SKILL.md, read as people really write it. What breaks the Agent Skills format only warns."""
 
+import io
 import json
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from fumehood.policy import PolicyError
@@ -37,8 +38,15 @@ def manifest_in(folder: Path) -> Path | None:
 
 
 def read_manifest(file: Path, folder_name: str) -> Manifest:
+    if not file.is_file():
+        raise FumehoodError(f"{file}: this is not a file, or it is a link that leads nowhere")
+    with file.open("rb") as opened:
+        return parse_manifest(opened.read(MAX_BYTES + 1), file, folder_name)
+
+
+def parse_manifest(data: bytes, file: PurePath, folder_name: str) -> Manifest:
     warnings = [f"the file should be called SKILL.md, not {file.name}"] * (file.name != "SKILL.md")
-    text = _text_of(file)
+    text = _text_of(data, file)
     fences = [fence for fence, _ in zip(_FENCE.finditer(text), range(2), strict=False)]
     if not fences or text[: fences[0].start()].strip():
         raise FumehoodError(
@@ -75,13 +83,11 @@ def read_manifest(file: Path, folder_name: str) -> Manifest:
     )
 
 
-def _text_of(file: Path) -> str:
-    if not file.is_file():
-        raise FumehoodError(f"{file}: this is not a file, or it is a link that leads nowhere")
-    if file.stat().st_size > MAX_BYTES:
+def _text_of(data: bytes, file: PurePath) -> str:
+    if len(data) > MAX_BYTES:
         raise FumehoodError(f"{file}: a SKILL.md may be at most {MAX_BYTES >> 20} MiB")
     try:
-        return file.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise FumehoodError(f"{file}:{line}: this is not UTF-8 text; save it as UTF-8") from None

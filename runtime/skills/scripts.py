@@ -16,6 +16,8 @@ from .skill import Skill
 
 _INTERPRETER = re.compile(r"python[\d.]*|node|(ba|da|z)?sh|perl|ruby|php|bun|tsx|source|\.")
 _RUNNERS = (("uv", "run"), ("deno", "run"), ("bun", "run"), ("npx", "tsx"))
+# uv would fetch the script's packages again, and its environment has them already.
+_THROUGH_UV = ("uv run", "uv run --script", "uv run --quiet", "uv run python", "uv run python3")
 _BY_EXTENSION = {
     ".py": "python3",
     ".js": "node",
@@ -35,7 +37,7 @@ def in_skill(
         if len(words) > 2 and re.fullmatch(r"(.*/)?(ba|da|z)?sh -\w*c", " ".join(words[:2])):
             words[2] = _in_line(words[2], skill, workspace, notes)
         elif found := _script(words, skill, workspace, notes):
-            words[found[0] : found[0] + 1] = found[1]
+            words[found[0].start : found[0].stop] = found[1]
         return tuple(words)
     return _in_line(command, skill, workspace, notes)
 
@@ -46,7 +48,7 @@ def _in_line(line: str, skill: Skill, workspace: str, notes: list[str]) -> str:
         if part.words[0] in ("cd", "pushd"):
             break  # From here on, a relative path is about some other folder.
         if part.spans and (found := _script(part.words, skill, workspace, notes)):
-            edits[part.spans[found[0]]] = shlex.join(found[1])
+            edits[part.spans[found[0][0]][0], part.spans[found[0][-1]][1]] = shlex.join(found[1])
     for (start, end), text in sorted(edits.items(), reverse=True):
         data = data[:start] + os.fsencode(text) + data[end:]
     return os.fsdecode(data)
@@ -54,9 +56,10 @@ def _in_line(line: str, skill: Skill, workspace: str, notes: list[str]) -> str:
 
 def _script(
     words: Sequence[str], skill: Skill, workspace: str, notes: list[str]
-) -> tuple[int, list[str]] | None:
-    """Which word names a script of the skill's, and the words to put in its place."""
+) -> tuple[range, list[str]] | None:
+    """Which words name a script of the skill's, and the words to put in their place."""
     index = 2 if tuple(words[:2]) in _RUNNERS else 0
+    has_python = bool(skill.environment and (skill.environment / "python").is_dir())
     if index < len(words) and _INTERPRETER.fullmatch(os.path.basename(words[index])):
         index += 1
     while 0 < index < len(words) and re.fullmatch(r"-[uBOxv]+|--[\w-]+(=.*)?", words[index]):
@@ -71,13 +74,18 @@ def _script(
     rival = os.path.join(workspace, word)
     if os.path.isfile(rival) and not script.samefile(rival):
         notes.append(f"{word} is the skill's own; the workspace's is {rival}.")
-    return index, [*(_interpreter(script) if index == 0 else []), str(script)]
+    if has_python and " ".join(words[:index]) in _THROUGH_UV:
+        return range(index + 1), ["python3", str(script)]
+    interpreter = _interpreter(script, has_python=has_python) if index == 0 else []
+    return range(index, index + 1), [*interpreter, str(script)]
 
 
-def _interpreter(script: Path) -> list[str]:
+def _interpreter(script: Path, *, has_python: bool) -> list[str]:
     """Archives and checkouts lose the executable bit, and many scripts never had a `#!`."""
     with script.open("rb") as file:
         first = file.readline(256)
+    if has_python and re.match(rb"#!.*\b(uv +run|python[\d.]*\s*$)", first):
+        return ["python3"]
     runs_itself = first.startswith((b"#!", b"\x7fELF")) and not first.endswith(b"\r\n")
     if runs_itself and os.access(script, os.X_OK):
         return []

@@ -38,6 +38,7 @@ class Skill:
     """The draft policy that the person accepted for this very content, if they did."""
     lacks: tuple[str, ...] = ()
     """Sentences about the programs and packages that it seems to need, and would not find."""
+    _stored: bool = field(default=False, repr=False, compare=False)
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -82,7 +83,21 @@ def load(path: Path, *, installed: bool = False) -> Skill:
 
 def reloaded(skill: Skill) -> Skill:
     """With the digest of what its folder holds now. It keeps the name that it was chosen by."""
+    if skill.requires:
+        skill = replace(skill, requires=tuple(map(reloaded, skill.requires)))
+    if skill._stored and not skill.folder.is_dir():
+        raise FumehoodError(f"this version of {skill.name} is no longer installed")
     listing = list_files(skill.folder)
     if listing == skill._listing:
         return skill
-    return replace(skill, digest=digest_of(skill.folder, listing), _listing=listing)
+    digest = digest_of(skill.folder, listing)
+    if skill._stored and digest != skill.digest:
+        raise altered(skill.name)
+    return replace(skill, digest=digest, _listing=listing)
+
+
+def altered(name: str) -> FumehoodError:
+    message = f"the files of {name} are no longer those that were installed"
+    return FumehoodError(
+        message, fix=f"see the difference, and mend it: fumehood skill update {name}"
+    )

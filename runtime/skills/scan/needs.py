@@ -1,0 +1,72 @@
+"""The hosts, secrets and paths that a text names."""
+
+import re
+from collections.abc import Iterator
+
+from fumehood.policy.builtin import unreadable
+from fumehood.policy.paths import PathTarget
+
+from .finding import Hit
+
+_NAME = r"(?:[a-z0-9-]{1,63}+\.){1,8}[a-z0-9-]{1,63}+"
+_URL = re.compile(
+    rf"(?ai)\b(?:https?|wss?)://(?:[^\s/@\"'`]{{1,200}}+@)?({_NAME}|localhost)(?![.]?[${{<\w])"
+    r"(?::(\d{1,5})\b)?"
+)
+_NAMED_HOST = re.compile(
+    rf"(?ai)(?:\bhost(?:name)?[\"']?\s{{0,2}}[:=]\s{{0,2}}|HTTPS?Connection\()[\"']({_NAME})[\"']()"
+)
+# These stand in examples, or name an XML namespace, and are never called.
+_NOT_CALLED = re.compile(
+    r"(?:.*\.)?(?:example(?:\.\w+)?|test|invalid|w3\.org|openxmlformats\.org|purl\.org"
+    r"|json-schema\.org|ns\.adobe\.com|schemas\.microsoft\.com|oasis-open\.org|openoffice\.org)"
+    r"|(?:.*\.)?your[\w-]*\..*|localhost|127\.0\.0\.1|0\.0\.0\.0"
+)
+_FOR_A_READER = ('href="', 'src="', '"$schema": "')  # A browser or an editor follows these.
+_WORD = re.compile(r"\b[A-Z][A-Z0-9_]{3,80}+\b")
+_SECRET = re.compile(
+    r"(?!YOUR|MY_)(?:\w+_)?(?:TOKEN|SECRET|PASSWORD|APIKEY|(?:API|ACCESS|SECRET|PRIVATE|APP)_KEY)"
+    r"|\w+_(?:PAT|KEY|KEY_ID|PASS|CREDENTIALS)"
+)
+_FROM_ENVIRONMENT = re.compile(r"(?i)(?:\$\{?|export |env(?:iron|::var)?(?:\.get)?[.(\[][\"']?)\Z")
+_SURELY_SECRET = ("_API_KEY", "_ACCESS_TOKEN", "_AUTH_TOKEN", "_BOT_TOKEN", "_CLIENT_SECRET")
+_REST = r"[\w.@+/-]{1,200}+"
+_PATH = re.compile(
+    rf"(?<![\w/.:~-])(?:(?:~|\$HOME\"?|\$\{{HOME\}}\"?)(/{_REST})"
+    rf"|(/(?:etc|var|opt|home|root|Users|mnt|srv|Library|Applications)/{_REST}))"
+)
+_JOINED = re.compile(
+    r"(?:Path\.home\(\)|homedir\(\)|expanduser\([\"']~[\"']\))"
+    r"((?:\s{0,2}[/,+]\s{0,2}[\"'][\w./-]{1,80}[\"']){1,6})"
+)
+_SYSTEM_SECRETS = ("/etc/shadow", "/etc/sudoers", "/var/run/docker.sock")
+
+
+def named_needs(text: str) -> Iterator[Hit]:
+    for found in (*_URL.finditer(text), *_NAMED_HOST.finditer(text)):
+        host, port = found[1].lower(), int(found[2] or 443)
+        if not _NOT_CALLED.fullmatch(host):
+            place = host if port in (80, 443) else f"{host}:{port}"
+            in_passing = text.endswith(_FOR_A_READER, 0, found.start())
+            yield Hit("host", place, found.start(), in_passing=in_passing)
+    for found in _WORD.finditer(text):
+        if _SECRET.fullmatch(name := found[0]) and (
+            name.endswith(_SURELY_SECRET)
+            or _FROM_ENVIRONMENT.search(text, max(found.start() - 16, 0), found.start())
+        ):
+            yield Hit("secret", name, found.start())
+    for found in _PATH.finditer(text):
+        if not text.endswith(("from '", 'from "'), 0, found.start()):  # A TypeScript alias.
+            yield _path(found[2] or f"~{found[1]}", found.start())
+    for found in _JOINED.finditer(text):
+        parts = re.findall(r"[\"']/?([^\"']*)[\"']", found[1])
+        yield _path("/".join(["~", *parts]), found.start())
+
+
+def _path(path: str, offset: int) -> Hit:
+    path = path.rstrip("./") or path
+    is_secret = path in _SYSTEM_SECRETS or any(
+        unreadable(PathTarget(path.replace("~", "/home/user", 1), None, is_folder))
+        for is_folder in (False, True)
+    )
+    return Hit("path", path, offset, serious=is_secret)

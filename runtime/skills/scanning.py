@@ -1,0 +1,36 @@
+"""For programs: scanning skills where they lie."""
+
+import os
+from pathlib import Path
+
+from ..errors import FumehoodError, explained
+from ..state import PathLike
+from .catalog import load_skill, skills_below
+from .planning import scanned
+from .scan import Scan, scan_folder
+
+
+@explained()
+def scan_skills(
+    wanted: PathLike, workspace: PathLike = ".", *, home: PathLike | None = None
+) -> list[Scan]:
+    """One skill, by name or path; or all below a folder, also those that cannot be loaded."""
+    try:
+        return [scanned(load_skill(wanted, workspace, home=home))]
+    except FumehoodError:
+        top = Path(os.path.abspath(os.path.expanduser(wanted)))
+        entries = list(skills_below(top, False, set())) if os.fspath(wanted) else []
+        if not entries:
+            raise
+    scans = []
+    for entry in entries:
+        try:
+            scans.append(scanned(load_skill(entry.path, workspace, home=home)))
+        except FumehoodError as error:
+            try:
+                with explained():
+                    findings = scan_folder(entry.path.resolve())
+            except FumehoodError:
+                findings = ()
+            scans.append(Scan(entry.name, findings, error=entry.error or str(error)))
+    return scans
