@@ -3,7 +3,7 @@
 `review` is imported by name when it is needed, because pydantic is slow to load.
 """
 
-from .builtin import always_asked, is_bytecode, is_tool_cache
+from .builtin import BULK_DELETE, always_asked, is_bytecode, is_tool_cache
 from .commands import Command, commands_of
 from .compiled import from_compiled, to_compiled
 from .context import Context
@@ -30,6 +30,7 @@ __all__ = [
     "MAX_BYTES",
     "STARTERS",
     "Action",
+    "BULK_DELETE",
     "Basis",
     "Chain",
     "Command",

@@ -1,6 +1,6 @@
 """One subject's rules for one action, compiled to a Casbin enforcer.
 
-Guarantees: the order of rules and files never changes a verdict, and nothing here does I/O
+Guarantees: the order of rules and files never changes a verdict, and giving one takes no I/O
 beyond reading `model.conf`, which lists the steps.
 """
 

@@ -1,4 +1,4 @@
-"""Reading policy files from disk: the only I/O of this package.
+"""Reading policy files from disk.
 
 Guarantees: a file of the team's is read only if nobody but root could have written, replaced or
 removed it; and a `Source` never gives content that its file no longer has.

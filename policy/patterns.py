@@ -1,5 +1,6 @@
 """Patterns of every action behind one interface, and sets of them with an index."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -61,9 +62,16 @@ def _matchers(
     action: Action, effect: str, text: str, layer: Layer, context: Context
 ) -> Iterator[Matcher]:
     if layer is Layer.TEAM and effect == "deny" and action in PATH_ACTIONS:
-        # It must hold whatever $HOME says, and with the denied folder itself as the workspace.
+        # It must hold whatever $HOME says, with the denied folder itself as the workspace, and
+        # for the real path where the one that was written leads through a link.
         homes = {context.home_for(layer), context.home} if text[0] == "~" else {context.home}
-        yield from (PathGlob(text, home, restricts=True, from_root=True) for home in sorted(homes))
+        for home in sorted(homes):
+            yield (glob := PathGlob(text, home, restricts=True, from_root=True))
+            real = (
+                os.path.realpath(glob.prefix) if glob.is_absolute and glob.prefix else glob.prefix
+            )
+            if real != glob.prefix:
+                yield PathGlob(real + glob.glob.removeprefix(glob.prefix), home, restricts=True)
     else:
         yield matcher_for(action, effect, text, context.home_for(layer))
 

@@ -24,7 +24,13 @@ class _Globs:
         denied = (glob for engine in engines for glob in engine.denied.globs if glob.is_absolute)
         self.denied_prefixes = tuple(dict.fromkeys(glob.prefix or "/" for glob in denied))
         self.has_rules = policy.restricts(chain, Action.READ)
-        facts = (policy.digest, context.home, context.account_home, context.user)
+        facts = (
+            policy.digest,
+            context.home,
+            context.account_home,
+            context.user,
+            self.denied_prefixes,
+        )
         who = (chain, sorted(context.groups)) if self.has_rules or allowed else ()
         self.key = hashlib.sha256(ascii((facts, builtin.UNREADABLE, who)).encode()).hexdigest()
 

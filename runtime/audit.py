@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,16 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 _CRLF = ": its line end was turned into CRLF"
 _START = "0" * 64
 _TAIL = len(b',"hash":""}\n') + 64
+
+
+@contextmanager
+def well_formed() -> Iterator[None]:
+    """Around code that relies on the fields of entries, which an edit may have taken away."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        message = "the audit log has an entry that fumehood did not write"
+        raise FumehoodError(message, fix="fumehood audit verify") from error
 
 
 class AuditLog:

@@ -49,18 +49,11 @@ class Selection:
     def __call__(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         chains: dict[str, list[str]] = {}  # Only a call's first entry is sure to have its chain.
         for entry in entries:
-            try:
-                if self.subject and entry["event"] == "call":
-                    chains[entry["call"]] = entry["chain"]
-                    if len(chains) > _REMEMBERED:
-                        del chains[next(iter(chains))]
-                passes = self._passes(
-                    entry, entry.get("chain") or chains.get(entry.get("call", ""))
-                )
-            except (LookupError, TypeError, ValueError, AttributeError):
-                message = "the audit log has an entry that fumehood did not write"
-                raise FumehoodError(message, fix="fumehood audit verify") from None
-            if passes:
+            if self.subject and entry["event"] == "call":
+                chains[entry["call"]] = entry["chain"]
+                if len(chains) > _REMEMBERED:
+                    del chains[next(iter(chains))]
+            if self._passes(entry, entry.get("chain") or chains.get(entry.get("call", ""))):
                 yield entry
 
     def _passes(self, entry: Entry, chain: list[str] | None) -> bool:

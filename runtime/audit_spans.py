@@ -6,6 +6,7 @@ Ids come from the log, so a span that is sent twice is the same span.
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import islice
@@ -37,7 +38,7 @@ def export(entries: Iterable[Entry], endpoint: str | None) -> int:
     if not endpoint and not any(map(os.environ.get, _VARIABLES)):
         raise FumehoodError("no collector is named", fix=f"give its URL, or set {_VARIABLES[1]}")
     if endpoint:
-        if not endpoint.startswith(("http://", "https://")):
+        if not re.match(r"https?://(\w|\[[0-9a-fA-F:]+\])", endpoint):
             raise FumehoodError(f"{endpoint!r} is not an http:// or https:// URL")
         if not urlsplit(endpoint).path.strip("/"):
             endpoint = endpoint.rstrip("/") + "/v1/traces"

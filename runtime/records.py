@@ -10,7 +10,7 @@ from typing import Any
 from fumehood import rollback, sandbox
 from fumehood.approvals import Answer, Grant, Question
 
-from .audit import AuditLog
+from .audit import AuditLog, well_formed
 from .audit_selection import Moment, Selection
 from .desk import Ask, Desk
 from .diffs import Line, stage_lines
@@ -167,7 +167,7 @@ class Records(OnState):
         call: str | None = None,
     ) -> Iterator[dict[str, Any]]:
         """The entries that pass every filter, oldest first."""
-        with explained():
+        with explained(), well_formed():
             yield from Selection.of(subject, verdict, since, until, call)(
                 self._state.audit.entries()
             )
@@ -200,4 +200,5 @@ class Records(OnState):
             fix = "install fumehood with its extra: `pip install 'fumehood[otel]'`"
             raise FumehoodError("OpenTelemetry is not installed", Outcome.FAILED, fix) from None
         selection = Selection.of(subject, None, since, until, None)
-        return export(selection(self._state.audit.verified()), endpoint)
+        with well_formed():
+            return export(selection(self._state.audit.verified()), endpoint)

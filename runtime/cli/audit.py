@@ -7,6 +7,7 @@ import click
 
 from fumehood.approvals import shortened
 
+from ..audit import well_formed
 from ..result import count
 from .common import F, json_option, print_json, records, say, workspace_option
 
@@ -28,6 +29,7 @@ def _filters(command: F) -> F:
     return command
 
 
+@well_formed()
 def _line(entry: dict[str, Any]) -> str:
     words = [str(entry[key]) for key in _SHOWN.split() if entry.get(key)]
     if chain := entry.get("chain"):

@@ -35,14 +35,14 @@ def init(file: str | None, template: str, team: bool) -> None:
 @click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
 def check(files: tuple[str, ...], strict: bool) -> int:
     """Check policy files, each on its own; by default all that are in force, together."""
-    from ..team.review import lint_policy
+    from ..team.review import warnings_on
 
     warned = False
     for file in files or (None,):
-        found = policy_tools.check_policy(file, workspace=workspace())
-        for path, rules in found.items():
-            click.echo(f"{visible(path)}: valid, {count(rules, 'rule')}")
-        for warning in lint_policy(file, workspace=workspace()):
+        found = policy_tools.policy_files(file, workspace(), None)  # Once: it may be a pipe.
+        for each in found:
+            click.echo(f"{visible(each.path)}: valid, {count(len(each.rules), 'rule')}")
+        for warning in warnings_on(found):
             say(visible(f"{warning.origin}: warning: {warning.sentence}"))
             warned = True
         if not found:

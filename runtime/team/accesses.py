@@ -14,7 +14,7 @@ from ..verdicts import MOST_LETTERS
 Access = tuple[str, str]
 """An action, and its target."""
 
-_PATHS = (Action.WRITE, Action.DELETE)
+CHANGES = (Action.WRITE, Action.DELETE)
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class Accesses:
             met = {(row["action"], t) for t in row["targets"] if len(t) < MOST_LETTERS}
             if row["verdict"] == "deny":
                 self.denied |= met
-            elif stands or row["action"] not in _PATHS:
+            elif stands or row["action"] not in CHANGES:
                 found |= met
                 self.delicate |= met if row["rule"] == "built-in" else set()
         if "verdicts" not in outcome or any(r["more"] and r["action"] == "net" for r in rows):

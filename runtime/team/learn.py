@@ -9,16 +9,16 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fumehood.policy import Action, Chain, Layer, Policy, Verdict, always_asked, parse_policy
+from fumehood.policy import BULK_DELETE, Action, Basis, Chain, Decision, Layer, Policy, PolicyError, Verdict, parse_policy
 from fumehood.policy.review import exact_pattern, quoted
 
-from ..audit import AuditLog
+from ..audit import AuditLog, well_formed
 from ..errors import FumehoodError, explained
 from ..policies import Policies
 from ..result import count
 from ..skills import load_skill
 from ..state import PathLike, places, workspace_at
-from .accesses import Access, Accesses, accesses_in
+from .accesses import CHANGES, Access, Accesses, accesses_in
 
 _MOST_TOLD = 50
 
@@ -31,10 +31,8 @@ def learn_policy(
 ) -> str:
     """From this workspace's calls by `agent`, a skill's name or its folder; or by every skill."""
     root, (folder, user_policy) = workspace_at(workspace), places(home)
-    try:
+    with well_formed():
         every = accesses_in(AuditLog(folder / "audit.jsonl").verified(), root)
-    except (LookupError, TypeError, ValueError):
-        raise FumehoodError("the audit log has an entry that fumehood did not write") from None
     runs = _chosen(every, who, root, home)
     standing = Policies(root, user_policy, {}, folder).current()
     pins = {subject.name: subject.digest for chain in runs for subject in chain.others}
@@ -45,13 +43,12 @@ def learn_policy(
     # An allow does not lift an ask, a deny or a lock. Say so, where that is what would happen.
     draft = parse_policy(_text(pins, _allows(drafted)).encode(), "draft", Layer.GIVEN)
     adopted = Policy([*standing.files, draft], standing.context)
-    for chain, patterns in drafted.items():
-        for action, target in list(patterns):
-            decision = adopted.decide(chain, Action(action), _as_target(action, target))
-            if decision.verdict is not Verdict.ALLOW:
+    for chain, accesses in runs.items():
+        for access in accesses.wanted - left_out.keys():
+            if (decision := _decide(adopted, chain, access)) and decision.verdict:
                 verb = "denies it" if decision.verdict is Verdict.DENY else "asks about it"
-                left_out[action, target] = f"{quoted(decision.origin)} {verb} all the same"
-                del patterns[action, target]
+                left_out[access] = f"{quoted(decision.origin)} {verb} all the same"
+                drafted[chain].pop(access, None)
 
     heading = (
         f"# A draft from {count(calls, 'call')}. It has what they wanted, which may be more than\n"
@@ -91,26 +88,17 @@ def _patterns(
 ) -> Iterator[tuple[Access, str]]:
     defaults = Policy([], standing.context)
     left_out |= dict.fromkeys(accesses.denied - accesses.wanted, "it was denied")
+    is_bulk = sum(action == Action.DELETE for action, _ in accesses.wanted) > BULK_DELETE
     for access in sorted(accesses.wanted):
         action, target = Action(access[0]), access[1]
-        is_path = action in (Action.WRITE, Action.DELETE)
-        decision = defaults.decide(chain, action, _as_target(action, target))
-        # Above a hundred, the agent's own deletions are asked about too.
-        if (
-            decision.verdict is Verdict.ALLOW
-            and action is not Action.DELETE
-            and access not in accesses.delicate
-        ):
-            continue
+        decision = _decide(defaults, chain, access)
         if accesses.is_declined(access):
             left_out[access] = "the answer was no"
-        elif (
-            access in accesses.delicate
-            or decision.origin == "built-in"
-            or (is_path and always_asked(target))
-        ):
+        elif access in accesses.delicate or (decision and decision.basis is Basis.BUILT_IN):
             left_out[access] = "this needs a fresh yes each time"
-        elif is_path and target.startswith(".git/"):
+        elif decision and not decision.verdict and not (is_bulk and action is Action.DELETE):
+            continue
+        elif action in CHANGES and target.startswith(".git/"):
             yield access, ".git/**"  # Git never writes the same few files twice.
         elif pattern := exact_pattern(action, target, is_folder=target in accesses.folders):
             yield access, pattern
@@ -118,8 +106,13 @@ def _patterns(
             left_out[access] = "no pattern matches this alone"
 
 
-def _as_target(action: str, target: str) -> str:
-    return f"./{target}" if action in (Action.WRITE, Action.DELETE) else target
+def _decide(policy: Policy, chain: Chain, access: Access) -> Decision | None:
+    """None for a target that redaction has left unreadable."""
+    action, target = Action(access[0]), access[1]
+    try:
+        return policy.decide(chain, action, f"./{target}" if action in CHANGES else target)
+    except PolicyError:
+        return None
 
 
 def _allows(drafted: dict[Chain, dict[Access, str]]) -> _Allows:

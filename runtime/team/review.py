@@ -1,8 +1,9 @@
 """For programs: testing a policy, finding its idle rules, and comparing two."""
 
 import os
+from collections.abc import Sequence
 
-from fumehood.policy import Layer, Limits, parse_policy, read_policy
+from fumehood.policy import Layer, Limits, PolicyFile, parse_policy, read_policy
 from fumehood.policy.review import (
     Difference,
     Expectation,
@@ -37,7 +38,11 @@ def lint_policy(
     file: PathLike | None = None, *, workspace: PathLike = ".", home: PathLike | None = None
 ) -> list[PolicyWarning]:
     """For one file on its own; by default, for all that are in force, together."""
-    return lint(policy_files(file, workspace, home), longest_wait())
+    return warnings_on(policy_files(file, workspace, home))
+
+
+def warnings_on(files: Sequence[PolicyFile]) -> list[PolicyWarning]:
+    return lint(files, longest_wait())
 
 
 @explained()

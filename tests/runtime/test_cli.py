@@ -86,7 +86,7 @@ def test_init_check_and_explain_agree_with_what_is_enforced(hood):
 
 
 def test_a_policy_can_come_through_a_pipe(hood):
-    script = '"$@" exec --policy <(echo "{version: 1, rules: [{who: agent, ask: {write: [a]}}]}") touch a'
+    script = '"$@" policy check <(echo "version: 1") && "$@" exec --policy <(echo "{version: 1, rules: [{who: agent, ask: {write: [a]}}]}") touch a'
     assert hood.cli(prefix=["bash", "-c", script, "bash"]).returncode == 75
     assert hood.records().allow(hood.records().questions()[0].id).outcome == "applied"
 
