@@ -27,10 +27,10 @@ from .subject import Chain, Subject
 from .verdict import Action, Basis, Decision, Terms, Verdict
 
 __all__ = [
+    "BULK_DELETE",
     "MAX_BYTES",
     "STARTERS",
     "Action",
-    "BULK_DELETE",
     "Basis",
     "Chain",
     "Command",

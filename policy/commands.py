@@ -3,6 +3,7 @@
 import posixpath
 import re
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_NESTING = 8
+MAX_SECONDS = 1
+"""Of CPU, for one line with all that it nests. The parser is quadratic on some hostile text."""
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh"})
 _SYSTEM_FOLDERS = frozenset({"", "/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin"})
 # Programs that run their arguments, each with those of its options that take a value.
@@ -32,7 +35,7 @@ class Command:
     words: tuple[str, ...]
     """Without quotes. A word that only the shell can work out keeps its source text."""
     known: bool = True
-    """False if the program's name is computed, or the line does not parse."""
+    """False if the program's name is computed, or the line does not parse, or not in time."""
     carrier: bool = False
     """A shell whose script is at hand, and is judged in its place."""
     spans: tuple[tuple[int, int], ...] = ()
@@ -53,28 +56,44 @@ class Command:
 
 def commands_of(command: str | Sequence[str]) -> list[Command]:
     """Every simple command in a shell line, or in an argument vector."""
+    deadline = time.thread_time() + MAX_SECONDS
     if isinstance(command, str):
-        return list(_parse(command, 0))
-    return list(_unwrap(Command(tuple(command)), 0))
+        return list(_parse(command, 0, deadline))
+    return list(_unwrap(Command(tuple(command)), 0, deadline))
 
 
-def _parse(line: str, nesting: int) -> Iterator[Command]:
+def _tree(data: bytes, deadline: float) -> "Node | None":
     import tree_sitter
     import tree_sitter_bash
 
     parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
-    root = parser.parse(line.encode(errors="surrogateescape")).root_node
-    if root.has_error:
+    try:  # It can be halted only where it reads through a function.
+        return parser.parse(
+            lambda offset, _: data[offset : offset + 1024],
+            progress_callback=lambda *_: time.thread_time() > deadline,
+        ).root_node
+    except ValueError:
+        return None
+
+
+def _parse(line: str, nesting: int, deadline: float) -> Iterator[Command]:
+    root = _tree(line.encode(errors="surrogateescape"), deadline)
+    if root is None or root.has_error:
         yield Command((line,), known=False)
-    pending = [root]
+    pending = [root] if root else []
     while pending:
+        if time.thread_time() > deadline:
+            yield Command((line,), known=False)
+            return
         node = pending.pop()
         pending.extend(reversed(node.named_children))
         if node.type == "command" and (name := node.child_by_field_name("name")):
             parts = [name, *node.children_by_field_name("argument"), *_after_redirects(node)]
             words = tuple(_text(part) if (w := _literal(part)) is None else w for part in parts)
             spans = () if nesting else tuple((p.start_byte, p.end_byte) for p in parts)
-            yield from _unwrap(Command(words, _literal(name) is not None, False, spans), nesting)
+            yield from _unwrap(
+                Command(words, _literal(name) is not None, False, spans), nesting, deadline
+            )
         elif node.type in ("declaration_command", "unset_command"):
             yield Command(tuple(_text(child) for child in node.children))
 
@@ -106,19 +125,21 @@ def _literal(node: "Node") -> str | None:
         return None
 
 
-def _unwrap(command: Command, nesting: int) -> Iterator[Command]:
+def _unwrap(command: Command, nesting: int, deadline: float) -> Iterator[Command]:
     """The command, and those that it merely passes on."""
     if nesting > MAX_NESTING:
         yield Command(command.words, known=False)
     elif (script := _script(command)) is not None:
         trusted = posixpath.dirname(command.words[0]) in _SYSTEM_FOLDERS
         yield Command(command.words, command.known, trusted, command.spans)
-        yield from _parse(script, nesting + 1)
+        yield from _parse(script, nesting + 1, deadline)
     else:
         yield command
         if start := _wrapped_from(command):
             words, spans = command.words[start:], command.spans[start:]
-            yield from _unwrap(Command(words, "$" not in words[0], False, spans), nesting + 1)
+            yield from _unwrap(
+                Command(words, "$" not in words[0], False, spans), nesting + 1, deadline
+            )
 
 
 def _script(command: Command) -> str | None:

@@ -9,7 +9,18 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fumehood.policy import BULK_DELETE, Action, Basis, Chain, Decision, Layer, Policy, PolicyError, Verdict, parse_policy
+from fumehood.policy import (
+    BULK_DELETE,
+    Action,
+    Basis,
+    Chain,
+    Decision,
+    Layer,
+    Policy,
+    PolicyError,
+    Verdict,
+    parse_policy,
+)
 from fumehood.policy.review import exact_pattern, quoted
 
 from ..audit import AuditLog, well_formed

@@ -1,5 +1,6 @@
 import pytest
 
+from fumehood.policy import commands
 from support.rules import file_of, verdict
 
 NO_PUSH = file_of({"who": "*", "deny": {"run": ["git push"]}})
@@ -70,3 +71,17 @@ def test_each_part_is_judged(line, expected):
 
 def test_deep_nesting_does_not_exhaust_the_stack():
     assert verdict(NO_PUSH, "agent", "run", "( " * 3000 + "git push" + " )" * 3000) == "deny"
+
+
+@pytest.mark.parametrize("unit", ["a|", "<<E\n", "a=(", "a&&"])
+def test_a_line_that_is_too_slow_to_parse_is_asked_about(monkeypatch, unit):
+    monkeypatch.setattr(commands, "MAX_SECONDS", 0.05)
+    assert verdict(NO_PUSH, "agent", "run", f"{unit * 30_000}a") == "ask"
+
+
+def test_a_long_word_is_read_whole():
+    word = "aé😀" * 2000
+    assert [c.words for c in commands.commands_of(f"echo '{word}' b; ls")] == [
+        ("echo", word, "b"),
+        ("ls",),
+    ]

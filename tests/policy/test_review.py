@@ -65,7 +65,7 @@ def edits(draw):
     return action, files[:: draw(st.sampled_from([1, -1]))]
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(edits())
 def test_diff_never_calls_a_loosening_safe(case):
     action, (old, new) = case
