@@ -20,11 +20,11 @@ from ...conversation import Conversation
 from ...desk import Ask
 from ...errors import FumehoodError
 from ...gate import Request
-from ...programs import find_program
-from ...result import Outcome, Result, listed
+from ...result import Outcome, Result
 from ..search_path import path_outside
 from ..skill import Skill
 from .declared import name_of
+from .environments import IN_IMAGE
 from .indexes import Indexes, configured
 
 MAX_ENTRIES = 500_000
@@ -49,15 +49,11 @@ def build(
         for package in reversed(packages)
         if package.startswith("npm:")
     }
-    programs = {name: find_program(name, workspace) for name in ["python3", *["npm"] * bool(node)]}
-    if missing := [name for name, found in programs.items() if not found]:
-        message = f"the packages of {skill.name} are built with {listed(missing)}"
-        raise FumehoodError(message, Outcome.FAILED, f"install {listed(missing)}")
     indexes = configured(pip=bool(python), npm=bool(node))
-    job = {"python": python, "node": node, "node_lock": node_lock, "path": path_outside(workspace)}
+    job = {"python": python, "node": node, "node_lock": node_lock}
     job |= {"pip": indexes.pip, "npm": indexes.npm}
     request = Request(
-        (str(programs["python3"]), "-I", "-c", Path(__file__).with_name("builder.py").read_text()),
+        ("python3", "-I", "-c", Path(__file__).with_name("builder.py").read_text()),
         Streams(len, len, json.dumps(job).encode()),
         label=f"install packages: {' '.join(package.split(' --hash')[0] for package in packages)}",
         lent=indexes.lent,
@@ -69,7 +65,9 @@ def build(
         rules.write_text(json.dumps(_policy(indexes)))
         with Conversation(empty, skill=skill, policy=rules, home=state, ask=ask) as conversation:
             shown = [Mount(os.path.realpath(f), f, toolchain=True) for f in indexes.folders]
-            left = conversation._gate.confinement.set_apart(workspace, shown)
+            confinement = conversation._gate.confinement
+            confinement.environ["PATH"] = path_outside(workspace)
+            left = confinement.set_apart(workspace, shown)
             result = conversation._call(request)
             if result.outcome is not Outcome.APPLIED or result.status:
                 raise _failure(skill.name, result)
@@ -77,6 +75,8 @@ def build(
             target.mkdir()
             for part in ["python"] * bool(python) + ["node_modules"] * bool(node):
                 _take(left / part, target / part)
+    if python and not os.path.exists(target / "python/bin/python"):
+        (target / IN_IMAGE).touch()
 
 
 def _policy(indexes: Indexes) -> dict[str, object]:

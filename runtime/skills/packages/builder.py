@@ -23,6 +23,8 @@ def filled(text: str) -> str:
 
 
 def run(*command: str) -> None:
+    if not shutil.which(command[0]):
+        sys.exit(f"error: {command[0]} is not installed")
     if status := subprocess.run(command, stdin=subprocess.DEVNULL, stderr=sys.stdout).returncode:
         sys.exit(status)
 
@@ -70,7 +72,7 @@ def main() -> None:
     for name in ("PYTHONPATH", "VIRTUAL_ENV"):
         os.environ.pop(name, None)
     os.chdir(tempfile.mkdtemp(dir="/tmp"))
-    os.environ.update(PATH=job["path"], HOME=os.getcwd())
+    os.environ["HOME"] = os.getcwd()
     if job["python"]:
         build_python(job)
     if job["node"]:

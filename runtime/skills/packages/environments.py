@@ -9,6 +9,9 @@ from pathlib import Path
 
 from ..ledger import KEPT, Ledger
 
+IN_IMAGE = "in-image"
+"""A file in an environment whose Python is a container's, and cannot be looked for here."""
+
 
 @dataclass(frozen=True, slots=True)
 class Environment:
@@ -22,10 +25,9 @@ class Environment:
 
     def works(self, state: Path) -> bool:
         """It no longer does once the Python on which it rests is gone."""
-        venv = self.place(state) / "python"
-        return self.place(state).is_dir() and (
-            not venv.exists() or os.path.exists(venv / "bin/python")
-        )
+        place = self.place(state)
+        rests_on_ours = (place / "python").exists() and not (place / IN_IMAGE).exists()
+        return os.path.exists(place / "python/bin/python" if rests_on_ours else place)
 
 
 def joined(digests: Iterable[str]) -> str:
