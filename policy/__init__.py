@@ -20,7 +20,7 @@ from .files import (
 )
 from .policy import Policy
 from .reach import Reach
-from .rule import Layer, Limits, Notify, PolicyFile
+from .rule import DEFAULT_LIMITS, Layer, Limits, Notify, PolicyFile
 from .sandbox_choice import SandboxChoice
 from .sight import Sight
 from .subject import Chain, Subject
@@ -28,6 +28,7 @@ from .verdict import Action, Basis, Decision, Terms, Verdict
 
 __all__ = [
     "BULK_DELETE",
+    "DEFAULT_LIMITS",
     "MAX_BYTES",
     "STARTERS",
     "Action",

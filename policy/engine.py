@@ -67,11 +67,15 @@ class Engine:
             return PatternSet(action, effect, found, context)
 
         counting = [b for b in bindings if b.counts]
-        team = [b for b in bindings if b.layer is Layer.TEAM and not b.by_alias]
+        team_bound = [b for b in bindings if b.layer is Layer.TEAM]
+        team = [b for b in team_bound if not b.by_alias]
         self.denied, self.asked = gather("deny", bindings), gather("ask", bindings)
         self.only = [(b.rule, gather("only", [b])) for b in bindings if action in b.rule.only]
         self.allowed = [gather("allow", counting), gather("only", counting)]
         self._unlocked = [gather(effect, team) for effect in ("allow", "only", "ask") if lock]
+        self.team_bounds = [[gather("only", [b])] for b in team_bound if action in b.rule.only]
+        """Each of the team's `only` lists, and what its lock leaves: nothing outside gets by."""
+        self.team_bounds += [self._unlocked] * bool(lock and not rules_only)
         self._trusted_asks = self.asked
         if not all(b.trusted for b in bindings):
             self._trusted_asks = gather("ask", [b for b in bindings if b.trusted])

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import reduce
 
 from . import builtin
@@ -15,7 +15,7 @@ from .errors import PolicyError
 from .hosts import HostTarget
 from .memo import Memo
 from .paths import PathTarget
-from .rule import ENV, Layer, Limits, Pin, PolicyFile
+from .rule import DEFAULT_LIMITS, ENV, Layer, Limits, Pin, PolicyFile
 from .sandbox_choice import SandboxChoice, choose_sandbox
 from .subject import Chain, Subject
 from .verdict import PATH_ACTIONS, Action, Basis, Decision, Verdict
@@ -110,8 +110,7 @@ class Policy:
         )
 
     def limits(self, chain: Chain) -> Limits:
-        every = (binding.rule.limits for binding in self._bindings(chain))
-        return self.memo(("limits", chain), lambda: reduce(Limits.narrowed, set(every), Limits()))
+        return self.memo(("limits", chain), lambda: _smallest(list(self._bindings(chain))))
 
     def sandbox(self, chain: Chain, image: str | None = None) -> SandboxChoice:
         """`image` is the one that the person asks for."""
@@ -209,6 +208,16 @@ class Policy:
         if source[:2] == "~/":
             source = self.context.home_for(file.layer) + source[1:]
         return os.path.realpath(os.path.join(os.path.dirname(file.path), source))
+
+
+def _smallest(bindings: Sequence[Binding]) -> Limits:
+    """A rule's limit takes the default's place, but an untrusted project's cannot raise it."""
+    every, trusted = (
+        reduce(Limits.narrowed, {b.rule.limits for b in among}, Limits())
+        for among in (bindings, (b for b in bindings if b.trusted))
+    )
+    untrusted = [name for name, n in asdict(every).items() if n and not getattr(trusted, name)]
+    return every.narrowed(Limits(**{name: getattr(DEFAULT_LIMITS, name) for name in untrusted}))
 
 
 def _by_alias(who: Iterable[str], subject: Subject) -> bool:

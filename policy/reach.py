@@ -32,10 +32,10 @@ class _Hosts:
 
     def __init__(self, policy: Policy, chain: Chain) -> None:
         engines = policy.engines(chain, Action.NET)
-        self.allowed = [
-            _ByHost(e.allowed, only_detailed=False) for e in engines if not e.rules_only
-        ]
-        """For each subject whose allows have a say."""
+        allowed = [e.allowed for e in engines if not e.rules_only]
+        allowed += [bound for engine in engines for bound in engine.team_bounds]
+        self.allowed = [_ByHost(sets, only_detailed=False) for sets in allowed]
+        """For each subject whose allows have a say, and each bound that the team has set."""
         self.detailed = _ByHost((s for e in engines for s in e.pattern_sets), only_detailed=True)
         restricting = (s for e in engines for s in (e.denied, e.asked))
         self.restricting = _ByHost(restricting, only_detailed=True)

@@ -32,6 +32,10 @@ class Limits:
         return Limits(*(min((v for v in pair if v is not None), default=None) for pair in pairs))
 
 
+DEFAULT_LIMITS = Limits(seconds=3600, disk=4 << 30)
+"""For a call that no rule gives such a limit."""
+
+
 @dataclass(frozen=True, slots=True)
 class Sandbox:
     docker: bool = False

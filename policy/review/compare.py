@@ -14,7 +14,7 @@ from enum import StrEnum
 from ..builtin import SPAWN_DEPTH
 from ..hosts import HostPattern
 from ..paths import PathGlob
-from ..rule import ENV, Limits, PolicyFile
+from ..rule import DEFAULT_LIMITS, ENV, PolicyFile
 from ..verdict import Action, Terms
 from .claims import Claim, Claims, claims_of
 from .cover import is_private
@@ -39,9 +39,9 @@ class Difference:
     example: str = ""
 
 
-def compare(old: PolicyFile, new: PolicyFile, defaults: Limits) -> list[Difference]:
-    """By subject, the loosest first. `defaults` are the limits where no rule has any."""
-    found = dict.fromkeys(_Comparison(old, new, defaults).differences())
+def compare(old: PolicyFile, new: PolicyFile) -> list[Difference]:
+    """By subject, the loosest first."""
+    found = dict.fromkeys(_Comparison(old, new).differences())
     return sorted(found, key=lambda d: (d.who, list(Direction).index(d.direction)))
 
 
@@ -50,13 +50,15 @@ def gains(file: PolicyFile) -> list[Difference]:
     return [
         Difference(str(c.party), Direction.LOOSER, _said(c), c.origin)
         for c in dict.fromkeys(claims_of(file))
-        if c.kind in (*_OPENING, "sandbox") or (c.kind == "ask" and _may_lift_a_deny(c))
+        if c.kind in (*_OPENING, "sandbox")
+        or _is_above_default(c)
+        or (c.kind == "ask" and _may_lift_a_deny(c))
     ]
 
 
 class _Comparison:
-    def __init__(self, old: PolicyFile, new: PolicyFile, defaults: Limits) -> None:
-        self._old_file, self._new_file, self._defaults = old, new, defaults
+    def __init__(self, old: PolicyFile, new: PolicyFile) -> None:
+        self._old_file, self._new_file = old, new
         self._old, self._new = Claims(claims_of(old)), Claims(claims_of(new))
         self._witnesses = Witnesses(old, new)
 
@@ -104,7 +106,7 @@ class _Comparison:
             yield _of(claim, Direction.LOOSER, sentence)
         elif claim.kind == "sandbox":
             yield _of(claim, Direction.UNKNOWN, sentence)
-        elif claim.kind == "limit" and self._is_above_default(claim):
+        elif _is_above_default(claim) and not self._had_a_limit(claim):
             yield _of(claim, Direction.LOOSER, f"{sentence}, which is above the default")
         else:
             yield _of(claim, Direction.TIGHTER, sentence)
@@ -117,7 +119,10 @@ class _Comparison:
     def _may_open(self, ask: Claim) -> bool:
         """An ask is heard before the built-in lists and the defaults, and it opens a lock."""
         plain, before = ask.restricting(), self._old.near(ask)
-        if any(c.kind == "ask" and c.implies(plain) for c in before):
+        # Under a lock, spelling out a host lets it lead to a private network, as in an allow.
+        naming = ask.action is Action.NET and ask.topic in self._old_file.locks
+        wanted = ask.restricting("allow") if naming else plain
+        if any(c.kind == "ask" and c.restricting(wanted.kind).implies(wanted) for c in before):
             return False
         if any(c.kind == "deny" and c.implies(plain) for c in self._new.near(ask)):
             return False
@@ -127,12 +132,10 @@ class _Comparison:
         was_open = ask.action is not Action.RUN and self._old.implying(ask.restricting("allow"))
         return ask.topic in self._old_file.locks and not was_open
 
-    def _is_above_default(self, claim: Claim) -> bool:
-        default = getattr(self._defaults, claim.topic, None) or math.inf
-        had_one = any(
-            c.party.includes(claim.party) for c in self._old.near(claim) if c.kind == "limit"
+    def _had_a_limit(self, claim: Claim) -> bool:
+        return any(
+            c.kind == "limit" and c.party.includes(claim.party) for c in self._old.near(claim)
         )
-        return claim.amount > default and not had_one
 
     def _pins(self) -> Iterator[Difference]:
         before, after = self._old_file.pins, self._new_file.pins
@@ -168,6 +171,10 @@ class _Comparison:
 
 def _of(claim: Claim, direction: Direction, sentence: str) -> Difference:
     return Difference(str(claim.party), direction, sentence, claim.origin)
+
+
+def _is_above_default(claim: Claim) -> bool:
+    return claim.amount > (getattr(DEFAULT_LIMITS, claim.topic, None) or math.inf)
 
 
 def _is_default(allow: Claim) -> bool:

@@ -66,7 +66,7 @@ def _parts(wide: list[str], narrow: list[str]) -> bool:
 def _host(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
     ours = HostPattern(wide, denies=effect == "deny")
     theirs = HostPattern(narrow, denies=narrow_effect == "deny")
-    spelt_out = "*" not in theirs.host and (effect == "allow" or is_private(theirs))
+    spelt_out = "*" not in theirs.host and (effect != "ask" or is_private(theirs))
     if spelt_out and effect != "deny":
         same_place = (ours.host, ours.port) == (theirs.host, theirs.port)
     else:

@@ -1,4 +1,5 @@
-# The starting point for CI, where nobody answers questions: what is not listed is denied at once.
+# The starting point for CI, where nobody answers questions: hosts, secrets and a skill's
+# changes are either listed here, or denied at once.
 version: 1
 
 lock: [env]

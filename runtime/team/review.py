@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from fumehood.policy import Layer, Limits, PolicyFile, parse_policy, read_policy
+from fumehood.policy import Layer, PolicyFile, parse_policy, read_policy
 from fumehood.policy.review import (
     Difference,
     Expectation,
@@ -15,7 +15,6 @@ from fumehood.policy.review import (
 from fumehood.sandbox import SYSTEM_FOLDERS
 
 from ..call import longest_wait
-from ..confinement import DEFAULT_DISK, DEFAULT_SECONDS
 from ..errors import FumehoodError, explained
 from ..policy_tools import policy_files
 from ..state import PathLike
@@ -52,4 +51,4 @@ def diff_policies(old: PathLike, new: PathLike) -> list[Difference]:
         parse_policy(read_policy(path, Layer.GIVEN) or b"version: 1", path, Layer.TEAM)
         for path in (os.fspath(old), os.fspath(new))
     )
-    return compare(before, after, Limits(seconds=DEFAULT_SECONDS, disk=DEFAULT_DISK))
+    return compare(before, after)

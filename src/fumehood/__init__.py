@@ -18,14 +18,24 @@ if TYPE_CHECKING:
     from fumehood.runtime.records import Checkpoint, Records, Reversal
     from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
     from fumehood.runtime.secrets import Secrets
-    from fumehood.runtime.skills import Skill, list_skills, load_skill
+    from fumehood.runtime.skills import Skill, list_skills, load_skill, search_skills
     from fumehood.runtime.team.learn import learn_policy
     from fumehood.runtime.team.review import diff_policies, lint_policy, try_policy
     from fumehood.runtime.team.rollout import pull_policy
     from fumehood.runtime.team.signature import sign_policy
     from fumehood.runtime.trust import Trust
+    from fumehood.runtime.skills.registry import Registry
+    from fumehood.runtime.skills.plan import Plan
+    from fumehood.runtime.skills.scan import Finding, Scan
+    from fumehood.runtime.skills.scanning import scan_skills
 
 __all__ = [
+    "Registry",
+    "Plan",
+    "Finding",
+    "Scan",
+    "scan_skills",
+    "search_skills",
     "learn_policy",
     "diff_policies",
     "lint_policy",
@@ -71,7 +81,11 @@ _HOMES = {
     "runtime.records": "Checkpoint Records Reversal",
     "runtime.result": "ChangedPath Connection Denial Outcome Result",
     "runtime.secrets": "Secrets",
-    "runtime.skills": "Skill list_skills load_skill",
+    "runtime.skills": "Skill list_skills load_skill search_skills",
+    "runtime.skills.registry": "Registry",
+    "runtime.skills.plan": "Plan",
+    "runtime.skills.scan": "Finding Scan",
+    "runtime.skills.scanning": "scan_skills",
     "runtime.team.learn": "learn_policy",
     "runtime.team.review": "diff_policies lint_policy try_policy",
     "runtime.team.rollout": "pull_policy",

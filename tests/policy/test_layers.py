@@ -275,6 +275,35 @@ def test_no_name_leads_round_a_rule_for_an_addresss_requests(rule, is_refused):
     assert (objection and objection.origin) == ("/given.yaml:1" if is_refused else None)
 
 
+@pytest.mark.parametrize(("effect", "lock"), [("only", []), ("allow", ["net"])])
+def test_within_the_teams_bounds_only_the_team_lets_a_name_lead_to_a_private_address(effect, lock):
+    own = file_of({"who": "*", "allow": {"net": ["db.test"]}})
+    teams = [team_of({"who": "*", effect: {"net": [host]}}, lock=lock) for host in ("*", "db.test")]
+    reaches = [
+        Reach(Policy([*team, own], CONTEXT), chain_of("skill:s"))
+        for team in ([], teams[:1], teams[1:])
+    ]
+    assert [bool(reach.objection("db.test", 443, "10.0.0.9")) for reach in reaches] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_an_untrusted_project_cannot_raise_a_default_limit():
+    project = file_of(
+        {"who": "*", "limits": {"seconds": 5000, "disk": 9, "memory": 7}}, layer=Layer.PROJECT
+    )
+    cases = [
+        [project],
+        [replace(project, vouched=())],
+        [project, file_of({"who": "*", "limits": {"seconds": 7200}})],
+    ]
+    assert [Policy(files, CONTEXT).limits(Chain()) for files in cases] == [
+        Limits(s, 7, None, 9) for s in (3600, 5000, 5000)
+    ]
+
+
 def test_what_is_worked_out_for_a_chain_is_kept_for_a_few_chains_only():
     policy = Policy([file_of({"who": "*", "limits": {"seconds": 1}})], CONTEXT)
     for number in range(2000):

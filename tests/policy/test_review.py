@@ -46,7 +46,7 @@ def team_of(*rules, **more):
 
 
 def differences(old, new):
-    return [(d.who, d.direction, d.sentence) for d in compare(old, new, Limits(seconds=3600))]
+    return [(d.who, d.direction, d.sentence) for d in compare(old, new)]
 
 
 @st.composite
@@ -69,7 +69,7 @@ def edits(draw):
 @given(edits())
 def test_diff_never_calls_a_loosening_safe(case):
     action, (old, new) = case
-    suspects = [d.who.split()[0] for d in compare(old, new, Limits()) if d.direction != "tighter"]
+    suspects = [d.who.split()[0] for d in compare(old, new) if d.direction != "tighter"]
     patterns = [p for p in SAMPLES[action][0] if action == "read" or p[0] not in "/~"]
     for beside in ([], [file_of({"who": "*", "allow": {action: patterns}})]):
         before, after = (Policy([file, *beside], CONTEXT) for file in (old, new))
@@ -106,6 +106,11 @@ def rule(**parts):
             rule(allow={"net": ["*.example"]}),
             rule(allow={"net": ["a.example"]}),
             ["unknown", "tighter"],
+        ),
+        (
+            rule(only={"net": ["*"]}, allow={"net": ["a.example"]}),
+            rule(only={"net": ["*", "a.example"]}),
+            ["unknown"],
         ),
         (rule(only={"secret": ["A", "B"]}), rule(only={"secret": ["A"]}), ["tighter"] * 2),
         (rule(only={"secret": ["A"]}), rule(only={"secret": ["A*"]}), ["looser"] * 2),
