@@ -14,8 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fumehood import load_skill
-from fumehood.runtime.skills.registry import Registry
+from fumehood import Registry, load_skill
 
 TARGET = 1.5
 

@@ -2,7 +2,7 @@
 
 import json
 
-from fumehood.runtime.skills.registry import Registry
+from fumehood import Registry
 
 
 def manifest(name, body="Do it.", description="For a test.", **metadata):

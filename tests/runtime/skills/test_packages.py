@@ -3,10 +3,9 @@ import os
 
 import pytest
 
-from fumehood import FumehoodError, load_skill
+from fumehood import FumehoodError, Registry, load_skill
 from fumehood.runtime.skills.packages.declared import declared_in
 from fumehood.runtime.skills.packages.indexes import configured
-from fumehood.runtime.skills.registry import Registry
 from support import snapshot, write
 from support.index import PASSWORD, Index
 from support.skills import install, update

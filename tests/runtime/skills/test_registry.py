@@ -8,9 +8,7 @@ from itertools import count
 import pexpect
 import pytest
 
-from fumehood import FumehoodError, explain, list_skills, load_skill
-from fumehood.runtime.skills import search_skills
-from fumehood.runtime.skills.registry import Registry
+from fumehood import FumehoodError, Registry, explain, list_skills, load_skill, search_skills
 from support import FUMEHOOD, write
 from support.skills import install, manifest, update
 

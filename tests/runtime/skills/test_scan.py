@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fumehood import load_skill
+from fumehood import load_skill, scan_skills
 from fumehood.policy import Layer, parse_policy
 from fumehood.runtime.skills.scan import scanner
 from fumehood.runtime.skills.scan.shell import command_words
-from fumehood.runtime.skills.scanning import scan_skills
 from support import write
 from support.skills import manifest
 

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fumehood import FumehoodError, list_skills, load_skill
+from fumehood import FumehoodError, Registry, list_skills, load_skill
 from fumehood.runtime.skills.origin import Origin
-from fumehood.runtime.skills.registry import Registry
 from fumehood.runtime.skills.sources import origin_of
 from fumehood.runtime.skills.sources import tree as trees
 from fumehood.sandbox import remove
