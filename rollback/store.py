@@ -49,7 +49,10 @@ class Store:
         return self._folder / "objects" / oid[:2] / oid[2:]
 
     def has(self, oid: str) -> bool:
-        return self._path(oid).exists()
+        try:  # A power cut can leave one empty.
+            return self._path(oid).stat().st_size > 0
+        except FileNotFoundError:
+            return False
 
     def put(self, source: BinaryIO, size: int, flush: Flush, kind: bytes = b"blob") -> str:
         from gitdb import IStream

@@ -11,6 +11,7 @@ import json
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from .scratch import write_atomically
 from .survey import Listing, Survey, join
 
 VERSION = 2
-_WORTH_SAVING = 2000  # Names listed anew.
+_WORTH_SAVING = 0.002  # Seconds of listing, beyond what the saved index takes to read or write.
 _WORTH_WATCHING = 40  # Folders. A user has few inotify descriptors.
 _SURVEYS_OF_ONE_CALL = 2
 _KINDS = {stat.S_IFREG: "f", stat.S_IFDIR: "d", stat.S_IFLNK: "l"}
@@ -34,12 +35,13 @@ class Index:
         self._root, self._depth, self._lock = root, depth, threading.RLock()
         name = hashlib.sha256(ascii((VERSION, root, key, depth)).encode()).hexdigest()[:32]
         self._file = cache / f"index-{name}.json"
-        self._last, self._surveys, self._listed = Survey(root), 0, 0
+        self._last, self._surveys, began = Survey(root), 0, time.monotonic()
         self.lookout: Lookout | None = None
         self._may_watch = True
         with contextlib.suppress(OSError, ValueError):
             saved = json.loads(self._file.read_bytes())
             self._last.folders = {path: Listing(*fields) for path, fields in saved.items()}
+        self._file_seconds, self._unsaved_seconds = time.monotonic() - began, 0.0
 
     def forget(self) -> None:
         with self._lock:
@@ -56,7 +58,7 @@ class Index:
 
     def survey(self, hides: Hides) -> Survey:
         with self._lock:
-            self._surveys, self._listed = self._surveys + 1, 0
+            self._surveys += 1
             try:
                 news = self.lookout.news() if self.lookout else None
                 if news is None:
@@ -66,10 +68,16 @@ class Index:
             except BaseException:  # Its news is read, and would never be acted on.
                 self.rest()
                 raise
-            if self._listed > _WORTH_SAVING:
-                with contextlib.suppress(OSError):  # It only saves time.
-                    write_atomically(self._file, json.dumps(self._last.folders).encode())
+            if self._unsaved_seconds > _WORTH_SAVING + self._file_seconds * self._surveys:
+                self._save()
             return self._last
+
+    def _save(self) -> None:
+        """For the next process. One that lives long saves ever more rarely."""
+        began = time.monotonic()
+        with contextlib.suppress(OSError):  # It only saves time.
+            write_atomically(self._file, json.dumps(self._last.folders).encode())
+        self._file_seconds, self._unsaved_seconds = time.monotonic() - began, 0
 
     def _whole(self, hides: Hides) -> Survey:
         self.rest()
@@ -157,7 +165,7 @@ class Index:
         )
         notable = [name for name in changed[0].notable if name not in names] if changed else []
         foreign, is_others = _is_foreign(folder, status, us), bool(path) and status.st_uid != us[0]
-        self._listed += len(names)
+        began = time.monotonic()
         for name in names:
             try:
                 found = os.lstat(f"{folder}/{name}")
@@ -173,6 +181,7 @@ class Index:
                     is_others and found.st_uid == us[0]
                 )
         mode = stat.S_IMODE(status.st_mode)
+        self._unsaved_seconds += (time.monotonic() - began) * bool(ctime_ns)
         return Listing(status.st_ino, ctime_ns, mode, foreign, kinds, notable)
 
 

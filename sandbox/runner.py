@@ -88,9 +88,6 @@ class Runner:
                     wait_past(view.began_ns)
                     sandbox.begin(spec, base_environment() | dict(spec.environment) | for_clients)
                     watchdog.start()
-                    self._spares.stock(
-                        site.plan, maker, partial(self._make, site.plan, view, maker)
-                    )
 
                 ended, opened = relay.run(begin)
             report = Report(ended, site.plan.way.stage, hidden=list(view.hidden))
@@ -101,6 +98,7 @@ class Runner:
                 else:
                     report.exit = Exit(report.exit.status, Stop.DISK)
             yield report
+            self._spares.stock(site.plan, maker, partial(self._make, site.plan, view, maker))
         finally:
             self._spares.clear(standing)
 

@@ -5,6 +5,7 @@ Guarantees: a spare is handed out once, and only for a plan equal to the one it 
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _SPARES = 2  # While one is taken, the next is half made.
 _BACKLOG = 4
+_HEAD_START = 0.002  # Seconds in which the call that has just ended has the interpreter to itself.
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,7 @@ class Spares:
     def _later(self, standing: Callable[[], Standing | None]) -> None:
         def clear() -> None:
             try:
+                time.sleep(_HEAD_START)
                 _cleared(standing())
             finally:
                 self._room.release()
@@ -110,6 +113,7 @@ class Spares:
 
 
 def _made(plan: Plan, make: Callable[[], Standing]) -> Standing | None:
+    time.sleep(_HEAD_START)
     try:
         standing = make()
     except (SandboxError, OSError):  # The call will try for itself, and say why.

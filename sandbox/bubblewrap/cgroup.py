@@ -14,9 +14,9 @@ from pathlib import Path
 from ..mount_table import mounts
 from ..scratch import abandoned, new_locked_folder
 from ..spec import Limits, Stop
+from .process import OURS
 
 _CONTROLLERS = {Stop.MEMORY: "memory", Stop.PROCESSES: "pids"}
-_STARTER = 1  # The shell that starts the command is in the cgroup too.
 # For each limit and version: the file that sets it, and the file that counts the times it was hit.
 _FILES = {
     (Stop.MEMORY, 1): ("memory.limit_in_bytes", "memory.oom_control"),
@@ -69,7 +69,7 @@ class Cgroup:
         self._events: dict[Stop, Path] = {}
         amounts = {
             Stop.MEMORY: limits.memory,
-            Stop.PROCESSES: limits.processes and limits.processes + _STARTER,
+            Stop.PROCESSES: limits.processes and limits.processes + OURS,
         }
         for limit, parent in parents.items():
             if amount := amounts[limit]:

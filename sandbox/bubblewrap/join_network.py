@@ -27,7 +27,7 @@ def _main() -> None:
     while True:
         request, rights, _, _ = line.recvmsg(65536, _socket.CMSG_LEN(4))
         if not request:
-            return
+            os._exit(0)  # fumehood waits for this.
         (network,) = struct.unpack("i", rights[0][2])
         if (child := os.fork()) == 0:
             try:

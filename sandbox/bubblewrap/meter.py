@@ -8,8 +8,8 @@ import time
 from collections.abc import Collection, Sequence
 
 from ..spec import Limits, Stop
+from .process import OURS
 
-_OURS = 2  # bubblewrap's init, and the shell that starts the command.
 _Measure = tuple[str, tuple[bytes, ...]]
 _RESIDENT = ("status", (b"RssAnon:", b"RssShmem:"))
 _PROPORTIONAL = ("smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:"))
@@ -59,7 +59,7 @@ class Meter:
             pids = [name for name in os.listdir(self._proc) if name.isdigit()]
         except OSError:  # What cannot be measured may be over.
             return Stop.PROCESSES if self._processes else Stop.MEMORY
-        if self._processes and len(pids) - _OURS > self._processes:
+        if self._processes and len(pids) - OURS > self._processes:
             return Stop.PROCESSES
         # Resident size is quick to read, but counts a page once for each fork that shares it.
         if self._memory and all(

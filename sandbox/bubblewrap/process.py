@@ -29,6 +29,8 @@ fumehood=$?
 kill -s 0 -- -1 && printf L >&3
 exit $fumehood
 """
+OURS = 2
+"""Processes in each sandbox that are not the command's: bubblewrap's init, and the starter."""
 _ISOLATION = (
     *("--unshare-user", "--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts"),
     *("--unshare-cgroup-try", "--cap-drop", "ALL", "--die-with-parent", "--new-session"),

@@ -49,6 +49,8 @@ class Bubble:
                 raise
             self.doors = Doors(dict(zip(sockets, plan.doors, strict=True)))
             stack.callback(self.doors.close)
+            # The first move waits for the kernel, which it can do while bubblewrap is at work.
+            self._cgroup.admit(process.pid)
             self._cgroup.admit(process.await_setup())
             # Once loopback is up: a socket that was bound earlier answers from the wrong address.
             for door, address in zip(sockets, plan.doors, strict=True):

@@ -1,5 +1,6 @@
 """The start of the `fumehood` command, and of `python -m fumehood`."""
 
+import gc
 import os
 import sys
 
@@ -15,9 +16,14 @@ def main() -> None:
     suspect.discard(os.path.dirname(os.path.dirname(__file__)))
     sys.path[:] = [p for p in sys.path if p not in suspect or not f"{p}/".startswith(f"{here}/")]
 
+    # Importing makes many objects and no garbage, and at exit none need be looked for.
+    gc.set_threshold(50_000)
     from fumehood.runtime import cli
 
-    cli.main()
+    try:
+        cli.main()
+    finally:
+        gc.freeze()
 
 
 if __name__ == "__main__":
