@@ -49,10 +49,14 @@ class Store:
         return self._folder / "objects" / oid[:2] / oid[2:]
 
     def has(self, oid: str) -> bool:
-        try:  # A power cut can leave one empty.
-            return self._path(oid).stat().st_size > 0
+        path = self._path(oid)
+        try:
+            if path.stat().st_size:
+                return True
+            path.unlink()  # A power cut left it empty, and gitdb would not write it again.
         except FileNotFoundError:
-            return False
+            pass
+        return False
 
     def put(self, source: BinaryIO, size: int, flush: Flush, kind: bytes = b"blob") -> str:
         from gitdb import IStream

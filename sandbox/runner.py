@@ -92,7 +92,7 @@ class Runner:
                 ended, opened = relay.run(begin)
             report = Report(ended, site.plan.way.stage, hidden=list(view.hidden))
             report.opened_hidden, report.visible = list(opened), view.mounts
-            if report.exit.stop is None:
+            if report.exit.stop is None and not spec.service:
                 if sandbox.bring_back() and _collect(spec, view, site.stages, report):
                     self._git.unplant(report, site.plan.marked, spec.workspace, in_git)
                 else:
@@ -113,7 +113,8 @@ class Runner:
             reason = failures[0] if failures else self._obstacle(view, way, parent)
             if reason and self._wanted == "overlay":
                 raise SandboxError(f"no overlay can be had: {reason}", "allow the mirror")
-            mirrored = way._replace(stage="mirror") if reason and way.stage == "overlay" else way
+            has_none = way.stage == "overlay" and (reason or spec.service)
+            mirrored = way._replace(stage="mirror") if has_none else way
             plan = plan_for(spec, view, mirrored, parent)
             try:
                 standing = self._spares.take(plan, maker) or self._make(plan, view, maker)

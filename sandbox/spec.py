@@ -75,6 +75,9 @@ class Spec:
     """Made for this call alone, below `OWN_FILES`."""
     home_links: Mapping[str, str]
     """The links that `home` has been given, for a sandbox whose home is elsewhere."""
+    service: bool = False
+    """It lives long, and its changes are thrown away. It gets a mirror, since an overlay would
+    show it the secrets that the user makes meanwhile."""
 
 
 class Signals:
