@@ -198,7 +198,7 @@ class Doorkeeper:
 
     def check_address(self, host: str, port: int, address: str) -> None:
         if objection := self.reach.objection(host, port, address):
-            self._call.verdicts.add([objection])
+            self._call.verdicts.add([objection, replace(objection, target=place_of(host, port))])
             raise self._refusal(self._denial(objection))
 
     def connected(self, host: str, port: int, address: str) -> None:

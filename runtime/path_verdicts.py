@@ -32,7 +32,8 @@ class PathVerdicts:
                     _renamed(replace(read, action=Action.WRITE if after else Action.DELETE), change)
                 ]
 
-        of_link = self._link(change, names)
+        astray = self._destination(change, after.content) if after and is_link(after) else None
+        of_link = astray or self._link(change, names)
         if len(names) > MAX_NAMES:
             of_link = "So many links lead here that not all of its names can be judged."
         swapped = bool(before and after) and is_folder(before) != is_folder(after)
@@ -54,6 +55,15 @@ class PathVerdicts:
             others = [_renamed(d, change) for d in others if d.basis in _ON_PURPOSE]
             decision = max(own, *others, own, key=lambda d: (d.verdict, not d.grantable))
             decision = decision.on_terms_of([own, *others])
+            if astray and action is Action.WRITE and decision.verdict is Verdict.ALLOW:
+                # A rule that names the path has said nothing of where a link there may lead.
+                decision = replace(
+                    decision,
+                    verdict=Verdict.ASK,
+                    basis=Basis.BUILT_IN,
+                    origin="built-in",
+                    why=astray,
+                )
             # A folder that comes or goes with its files takes their verdict.
             carried = is_folder(entry) and has_content and is_folder(before) != is_folder(after)
             if not carried or (decision.basis is Basis.BUILT_IN and change.path.endswith(".git")):
@@ -61,15 +71,9 @@ class PathVerdicts:
         return decisions
 
     def _link(self, change: Change, names: Sequence[str]) -> str | None:
-        """Why making or removing this link is asked about."""
+        """Why making or removing this link is asked about, wherever it leads."""
         if not is_link(change.before) and not is_link(change.after):
             return None
-        if (
-            change.after
-            and is_link(change.after)
-            and (why := self._destination(change, change.after.content))
-        ):
-            return why
         for name in names:
             in_git = "/.git/" in f"/{name}"
             if in_git or self.guards.lie_below(name) or self.policy.looks_through(self.chain, name):

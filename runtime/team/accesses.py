@@ -59,6 +59,11 @@ class Accesses:
                 self.denied.add(("read", denial["target"]))
             elif "verdicts" not in outcome and "approvals allow" in denial["fix"]:
                 found.add((denial["action"], denial["target"]))
+        # A name that led to a private address was denied after it had been let through.
+        shut = {
+            t for r in rows if (r["verdict"], r["action"]) == ("deny", "net") for t in r["targets"]
+        }
+        found = {a for a in found if a[0] != "net" or _place(a[1]) not in shut}
         self.calls += 1
         self.wanted |= found
         return found
@@ -71,6 +76,10 @@ class Accesses:
             for c in changes
             if c["path"] not in holders or c["change"] == "modify"  # Else its files speak for it.
         }
+
+
+def _place(request: str) -> str:
+    return request.partition("/")[0].rpartition(" ")[2]
 
 
 def _as_asked(access: Access) -> Access:

@@ -32,6 +32,10 @@ from ..state import PathLike, places, workspace_at
 from .accesses import CHANGES, Access, Accesses, accesses_in
 
 _MOST_TOLD = 50
+_HEADING = """\
+# A draft from {}. It has what was wanted, which may be more than should be had, so read it
+# before you adopt it. Once a skill is edited, its pin refuses it.
+"""
 
 _Allows = dict[str, dict[str, set[str]]]  # Patterns, by subject and action.
 
@@ -61,12 +65,7 @@ def learn_policy(
                 left_out[access] = f"{quoted(decision.origin)} {verb} all the same"
                 drafted[chain].pop(access, None)
 
-    heading = (
-        f"# A draft from {count(calls, 'call')}. It has what they wanted, which may be more than\n"
-    )
-    heading += (
-        "# they should have: read it before you adopt it. A pin ends with an edit of its skill.\n"
-    )
+    heading = _HEADING.format(count(calls, "call"))
     return heading + _text(pins, _allows(drafted)) + "".join(_remarks(left_out))
 
 

@@ -156,6 +156,7 @@ def test_with_its_draft_a_skill_needs_no_question_and_gains_nothing_else(hood, n
     assert (result.exit_code, result.question, result.secrets) == (0, None, ("TOKEN",))
     never = "write out/b, write empty/a, write old, delete notes.md, write .git/config, net api.test:1, secret X"
     assert [r for r in never.split(", ") if not explain(str(skill), *r.split()).verdict] == []
+    assert hood.call("ln -sf /opt/elsewhere notes.md", skill=skill).outcome == "held"
     assert hood.call("touch notes.md", skill=hood.skill(files={"new": ""})).outcome == "refused"
 
 
@@ -182,6 +183,13 @@ def test_a_draft_leaves_out_what_was_refused_and_what_another_content_did(hood):
     ]
     with pytest.raises(FumehoodError, match="no call by skill:helper"):
         learn_policy("helper", workspace=hood.home)
+
+
+def test_a_name_that_led_to_a_private_address_is_not_drafted(hood, net):
+    wide = hood.policy({"who": "*", "allow": {"net": ["*:*"]}})
+    net.call(f"curl -s {net.tls.url}/", skill=hood.skill(), policy=wide)
+    assert "rules: []" in learn_policy()
+    assert f'#   net "{net.tls.place}": it was denied' in learn_policy()
 
 
 def test_entries_without_verdicts_are_still_filtered_and_learnt_from(hood):
