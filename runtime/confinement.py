@@ -6,6 +6,7 @@ import glob
 import hashlib
 import os
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,12 +22,14 @@ from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
 from .doorkeeper import Doorkeeper
 from .errors import FumehoodError
 from .git_settings import git_settings
+from .party import Party
 from .policies import user_home
-from .skills import Skill, outfit
+from .request import Request
 from .state import State
 
 DEFAULT_SECONDS = 3600
 DEFAULT_DISK = 4 << 30
+_SERVICE_SECONDS = 20 * 86400
 _MAX_GRANTED = 1000
 _PASSED = re.compile(
     r"LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|COLORTERM|NO_COLOR|FORCE_COLOR|COLUMNS|LINES"
@@ -74,8 +77,8 @@ class Confinement:
         policy: Policy,
         chain: Chain,
         sight: Sight,
-        skill: Skill | None,
-        seconds: float | None,
+        party: Party,
+        request: Request,
         keeper: Doorkeeper,
     ) -> Spec:
         granted = [] if self._is_apart else list(self._granted(sight))
@@ -84,13 +87,14 @@ class Confinement:
         environment = {k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)}
         environment |= keeper.placeholders.variables
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
-        if skill:
-            its_mounts, its_variables = outfit(skill, environment["PATH"], self._user_home)
-            mounts += its_mounts
-            environment |= its_variables
+        its_mounts, its_variables = party.outfit(environment["PATH"], self._user_home)
+        mounts += its_mounts
+        environment |= its_variables
         files = {Path(path): text.encode() for path, text in keeper.placeholders.files.items()}
         links = self._furnish_home(granted, files)
-        limits = policy.limits(chain).narrowed(Limits(seconds=seconds))
+        limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
+        if request.service:  # These two bind each use of it instead.
+            limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
         return Spec(
             argv=tuple(argv),
             workspace=sandbox.find_workspace(self._root),
@@ -98,9 +102,7 @@ class Confinement:
             sight=sight,
             searched=tuple(sight.denied_prefixes),
             # A skill's digest leaves its .git out, so nothing may be run from there.
-            withheld=(f"{skill.folder}/.git",)
-            if skill and not within(self._root, str(skill.folder))
-            else (),
+            withheld=tuple(f"{f}/.git" for f in party.own_folders if not within(self._root, f)),
             environment=environment,
             home=self._home / "home",
             tmp=self._tmp.path / "tmp",
@@ -116,6 +118,7 @@ class Confinement:
             egress=self._egress(keeper),
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
+            service=request.service,
         )
 
     def _egress(self, keeper: Doorkeeper) -> Egress:
@@ -185,6 +188,29 @@ class Confinement:
         for place, target in links.items():
             _link_below(self._home / "home", Path(place), target)
         return links
+
+
+class Confinements:
+    """Those of one conversation."""
+
+    def __init__(self, state: State, root: str) -> None:
+        self._state, self._root, self._lock = state, root, threading.Lock()
+        self._open: dict[tuple[tuple[str, str], ...], Confinement] = {}
+
+    def of(self, chain: Chain) -> Confinement:
+        key = tuple((subject.name, subject.source) for subject in chain.others)
+        with self._lock:
+            if key not in self._open:
+                made = Confinement(self._state, self._root, chain)
+                if first := next(iter(self._open.values()), None):
+                    made.environ, made.tuning = first.environ, first.tuning
+                self._open[key] = made
+            return self._open[key]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for confinement in self._open.values():
+                stack.callback(confinement.close)
 
 
 def _own_file(path: Path) -> str:

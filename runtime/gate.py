@@ -12,14 +12,15 @@ Guarantees: only the outcome `applied` changes a file, and no error ends in it.
 """
 
 import contextlib
+import copy
 import os
-import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
 from fumehood.approvals import new_id
-from fumehood.credentials import Binding, Redactor
-from fumehood.policy import Chain, Policy, Sight
+from fumehood.credentials import Redactor
+from fumehood.policy import Chain, Sight, Subject
+from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.sandbox import Report, Spec, Streams
 
 from .admission import admit, checked
@@ -27,33 +28,22 @@ from .asker import Asker
 from .backends import Backends, Wish
 from .blocked import blocked, touched_hidden, unreached_ports
 from .call import Call
-from .confinement import Confinement
+from .confinement import Confinements
 from .desk import Ask
 from .doorkeeper import Doorkeeper
 from .errors import FumehoodError, explained
 from .held import land_or_hold, refused
 from .markers import overwritten_secrets
+from .party import Party
 from .policies import Policies, user_home
 from .remarks import FOREIGN_OWNER, INTERRUPTED, notes_on, stopped, uncounted_allows
+from .request import Errand, Request
 from .result import Outcome, Result
-from .skills import Skill, in_skill, reloaded
+from .skills import Skill, in_skill
 from .state import State
 from .trace import Trace
 
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    command: str | Sequence[str]
-    """A line for the shell, or an argument vector."""
-    streams: Streams
-    seconds: float | None = None
-    tool: str | None = None
-    label: str | None = None
-    """Set if the command is the runtime's own, on behalf of a file tool: `run` rules skip it."""
-    prepares: bool = False
-    """It is such a tool's first step, whose output only the tool sees."""
-    lent: Mapping[Binding, str] = field(default_factory=dict, repr=False)
-    """Secrets for this call alone, with their values. They are treated like stored ones."""
+__all__ = ["Gate", "Request"]
 
 
 class Gate:
@@ -71,13 +61,15 @@ class Gate:
     ) -> None:
         if state.holds(root):
             raise FumehoodError(f"{root} holds fumehood's own state, and cannot be a workspace")
-        self._state, self._root, self._policies, self.skill = state, root, policies, skill
-        self._asker = Asker(state, ask, wait)
-        self._sights: dict[tuple[Policy, Chain], Sight] = {}
+        self.state, self.root, self.policies = state, root, policies
+        self.asker = Asker(state, ask, wait)
+        self._party = Party(skill)
+        self._parent: Gate | None = None
+        self._influence: dict[Subject, None] = {}
         with contextlib.ExitStack() as stack:
-            chain = self._chain()
-            self.confinement = Confinement(state, root, chain)
-            stack.callback(self.confinement.close)
+            chain = self.chain()
+            self._confinements = stack.enter_context(contextlib.closing(Confinements(state, root)))
+            self.confinement = self._confinements.of(chain)
             self.backends = stack.enter_context(contextlib.closing(Backends(state, wish)))
             self.backends.runner(policies.current(), chain)
             self._stack = stack.pop_all()
@@ -85,17 +77,70 @@ class Gate:
     def close(self) -> None:
         self._stack.close()
 
+    def child(self, party: Party) -> "Gate":
+        """A gate for this chain followed by `party`. It lasts as long as this one.
+
+        It has this one's influence, and none of its folders or variables. Gates of one chain
+        share a home and a /tmp.
+        """
+        child = copy.copy(self)
+        child._party, child._parent, child._influence = party, self, {}
+        child.confinement = self._confinements.of(child.chain())
+        child._stack = contextlib.ExitStack()
+        return child
+
+    @property
+    def skill(self) -> Skill | None:
+        return self._party.skill
+
+    def chain(self) -> Chain:
+        """With the digests of what its skills' folders hold now."""
+        self._party = party = self._party.reloaded()
+        if self._parent is None:
+            return Chain(party.subjects)
+        above, own = self._parent.chain().others, party.subjects
+        if not all(subject.chosen for subject in above):  # Then no person picked what follows.
+            own = tuple(replace(subject, chosen=False) for subject in own)
+        return Chain(tuple(dict.fromkeys((*above, *own))))
+
+    @property
+    def influences(self) -> tuple[Subject, ...]:
+        """Whose text has entered the conversation. They bind what cannot be undone."""
+        above = self._parent.influences if self._parent else ()
+        return tuple(dict.fromkeys((*above, *self._influence)))
+
+    def influence(self, subjects: Iterable[Subject]) -> None:
+        # A chosen subject would lift the defaults of `agent`.
+        self._influence.update({replace(s, chosen=False): None for s in subjects if not s.is_agent})
+
+    def swayed(self, chain: Chain) -> Chain:
+        """The chain that `net`, `secret` and tools that are not built in are judged for."""
+        if not (influence := self.influences):
+            return chain
+        acting = {replace(subject, chosen=False) for subject in chain.others}
+        return replace(chain, others=(*(s for s in influence if s not in acting), *chain.others))
+
+    def use(self, tool: str, label: str, errand: Errand, content: bytes = b"") -> Result:
+        """A tool that runs no command. A question about it shows `content`."""
+        return self.call(
+            Request((), Streams(bool, bool, content), None, tool, label, errand=errand)
+        )
+
+    def admit(self, tool: str, label: str, *, content: bytes = b"") -> Result | None:
+        """None if such a tool may be used, and otherwise its refusal."""
+        result = self.use(tool, label, lambda _: Result(outcome=Outcome.APPLIED), content)
+        return None if result.outcome is Outcome.APPLIED else result
+
     def call(self, request: Request) -> Result:
-        command, redactor, streams = request.command, self._state.redactor, request.streams
-        text = request.label or (command if isinstance(command, str) else shlex.join(command))
+        redactor, streams = self.state.redactor, request.streams
         content = redactor.redact(streams.stdin) if isinstance(streams.stdin, bytes) else b""
-        call = Call(new_id(), redactor.text(text), self._root, Chain(), self._policies)
+        call = Call(new_id(), redactor.text(request.text), self.root, Chain(), self.policies)
         call = replace(call, content=content, prepares=request.prepares)
         # What only a tool sees, and writes back, must keep the real values.
-        trace = Trace(streams, Redactor() if request.prepares else redactor)
+        trace = Trace(streams, Redactor() if request.prepares or request.service else redactor)
         try:
             with explained():
-                call = replace(call, chain=self._chain())
+                call = replace(call, chain=self.chain())
                 result = self._steps(call, request, trace)
         except FumehoodError as error:
             message = f"{str(error).rstrip('.')}. Nothing was applied."
@@ -105,13 +150,14 @@ class Gate:
         if result.outcome is not Outcome.APPLIED and self._has_landed(call):
             # The error came after the changes stood, and must not be taken for their failure.
             result = Result(outcome=Outcome.APPLIED, message=f"applied as {call.id}.")
-        given = tuple(self._policies.given)
+        given = tuple(self.policies.given)
         result = replace(result, id=call.id, command=call.command, policy_files=given)
         return self._record(call, trace.completed(result))
 
     def _steps(self, call: Call, request: Request, trace: Trace) -> Result:
-        state, policy, skill = self._state, self._policies.current(), self.skill
-        state.history.recover(self._root)
+        state, policy, party = self.state, self.policies.current(), self._party
+        swayed = replace(call, chain=self.swayed(call.chain)) if self.influences else call
+        state.history.recover(self.root)
         state.audit.append(
             "call",
             call=call.id,
@@ -121,23 +167,25 @@ class Gate:
             tool=request.tool,
             command=call.command,
             policy=policy.digest,
+            **({"influence": [s.name for s in self.influences]} if self.influences else {}),
         )
         # 1. Decide.
+        if request.errand:
+            asking = call if request.tool in BUILT_IN_TOOLS else swayed
+            refusal = admit(self.asker, asking, policy, request.tool, None)
+            return refusal or trace.do(request.errand)
         command, own = checked(request.command), request.label is not None
-        if refusal := admit(self._asker, call, policy, request.tool, None if own else command):
+        if refusal := admit(self.asker, call, policy, request.tool, None if own else command):
             return refusal
         # 2. Confine.
-        if skill and not own:
-            command = checked(in_skill(command, skill, self._root, trace.notes))
-        elif skill:  # A package must not stand in for the programs of the runtime's own command.
-            skill = replace(skill, environment=None)
+        if party.skill and not own:
+            command = checked(in_skill(command, party.skill, self.root, trace.notes))
+        party = party.bare() if own else party
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         argv = (shell, "-c", command) if isinstance(command, str) else command
-        sight = self._sight(policy, call.chain)
-        trace.keeper = keeper = Doorkeeper(state, self._asker, call, policy, request.lent)
-        spec = self.confinement.spec(
-            argv, policy, call.chain, sight, skill, request.seconds, keeper
-        )
+        sight = policy.memo((Sight, call.chain), lambda: Sight(policy, call.chain))
+        trace.keeper = keeper = Doorkeeper(state, self.asker, swayed, policy, request.lent)
+        spec = self.confinement.spec(argv, policy, call.chain, sight, party, request, keeper)
         # 3. Run, and 4. collect.
         with self.backends.runner(policy, call.chain).run(spec, trace.streams) as report:
             output = trace.ran(report.exit.status)
@@ -148,7 +196,7 @@ class Gate:
             trace.notes += notes_on(report, spec, output)
             if FOREIGN_OWNER in trace.notes:
                 state.surveyor.forget()
-            own_files = (str(skill.folder), f"{state.folder}/") if skill else ()
+            own_files = (*party.own_folders, f"{state.folder}/") if party.own_folders else ()
             call = replace(
                 call,
                 toolchain=[
@@ -170,11 +218,11 @@ class Gate:
             return Result(outcome=Outcome.APPLIED)
         # 5. Judge.
         judgement, history = (
-            call.judge(self._state, report.changes),
-            self._state.history,
+            call.judge(self.state, report.changes),
+            self.state.history,
         )
         denials = [*touched_hidden(report, call, sight), *judgement.denials]
-        names, redactor = [s.binding.name for s in self._state.secrets()], self._state.redactor
+        names, redactor = [s.binding.name for s in self.state.secrets()], self.state.redactor
         if names or redactor.values:
             denials += overwritten_secrets(
                 report, spec.workspace, redactor, names, call.chain.names[-1]
@@ -185,18 +233,18 @@ class Gate:
             return Result(outcome=Outcome.APPLIED)
         # 6. Apply, or hold.
         conflicts = report.conflicts.intersection(change.path for change in judgement.changes)
-        with history.lock(self._root):
+        with history.lock(self.root):
             stage = history.freeze(spec.workspace, judgement.changes, report.sources.__getitem__)
             try:
-                return land_or_hold(self._state, call, stage, judgement.asks, conflicts)
+                return land_or_hold(self.state, call, stage, judgement.asks, conflicts)
             except OSError:
                 history.drop(stage.digest)
                 raise
 
     def _await(self, held: Result, question_id: str) -> Result:
-        desk = self._asker.desk
+        desk = self.asker.desk
         with contextlib.suppress(KeyboardInterrupt):  # The changes are safe, and can wait.
-            desk.put_to(self._asker.ask, desk.find(question_id), self._asker.wait)
+            desk.put_to(self.asker.ask, desk.find(question_id), self.asker.wait)
         result = desk.outcome_of(desk.latest(question_id))
         return (
             replace(result, changes=held.changes) if result.outcome is Outcome.REFUSED else result
@@ -204,7 +252,7 @@ class Gate:
 
     def _has_landed(self, call: Call) -> bool:
         with contextlib.suppress(FumehoodError), explained():
-            return self._state.history.has(call.id)
+            return self.state.history.has(call.id)
         return False
 
     def _record(self, call: Call, result: Result) -> Result:
@@ -215,18 +263,8 @@ class Gate:
             if k not in ("id", "version", "notes", "command")
         }
         try:
-            self._state.audit.append("outcome", call=result.id, **facts, **call.facts())
+            self.state.audit.append("outcome", call=result.id, **facts, **call.facts())
         except OSError as error:  # What has happened stands, and is told as it is.
             note = f"the audit log could not take the outcome: {error.strerror}"
             return replace(result, notes=(*result.notes, note))
         return result
-
-    def _chain(self) -> Chain:
-        self.skill = self.skill and reloaded(self.skill)
-        return Chain(self.skill.subjects if self.skill else ())
-
-    def _sight(self, policy: Policy, chain: Chain) -> Sight:
-        if (sight := self._sights.get((policy, chain))) is None:
-            sight = Sight(policy, chain)
-            self._sights = {(policy, chain): sight}
-        return sight

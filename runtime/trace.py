@@ -9,6 +9,7 @@ from fumehood.sandbox import Streams
 
 from .doorkeeper import Doorkeeper
 from .output import Output
+from .request import Errand
 from .result import Denial, Result, hosts_of, listed
 
 _EAGER = 3  # A typed letter must echo at once, even if a secret starts with it.
@@ -32,7 +33,7 @@ class Trace:
 
         return sink
 
-    def ran(self, status: int) -> bytes:
+    def ran(self, status: int | None) -> bytes:
         """The command has ended. Returns what was kept of both its streams."""
         self._status = status
         for stream, output in zip(self._filters, self._outputs, strict=True):
@@ -42,6 +43,11 @@ class Trace:
         if self.keeper:
             self.keeper.ended.set()
         return b"\n".join(map(bytes, self._outputs))
+
+    def do(self, errand: Errand) -> Result:
+        result = errand(self.streams.stdout)
+        self.ran(result.status)
+        return result
 
     def _all_denials(self) -> Iterator[Denial]:
         yield from list(self.keeper.denials) if self.keeper else ()

@@ -1,0 +1,41 @@
+"""Who acts beside `agent`, and what they bring into the sandbox."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fumehood.policy import Subject
+from fumehood.sandbox import Mount
+
+from .skills import Skill, outfit, reloaded
+
+
+@dataclass(frozen=True, slots=True)
+class Party:
+    skill: Skill | None = None
+    others: tuple[Subject, ...] = ()
+    """A plugin or a server. They come before the skill in the chain."""
+    folders: tuple[Path, ...] = ()
+    """Shown read-only at their own paths, as a skill's is. Every link is resolved."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def subjects(self) -> tuple[Subject, ...]:
+        return (*self.others, *(self.skill.subjects if self.skill else ()))
+
+    @property
+    def own_folders(self) -> tuple[str, ...]:
+        return tuple(map(str, (*self.folders, *([self.skill.folder] if self.skill else ()))))
+
+    def reloaded(self) -> "Party":
+        return replace(self, skill=reloaded(self.skill)) if self.skill else self
+
+    def bare(self) -> "Party":
+        """A package must not stand in for the programs of the runtime's own command."""
+        return replace(self, skill=replace(self.skill, environment=None)) if self.skill else self
+
+    def outfit(self, path: str, user_home: str) -> tuple[list[Mount], dict[str, str]]:
+        """Its mounts and its variables. `path` is the PATH that the sandbox would have without."""
+        mounts, variables = outfit(self.skill, path, user_home) if self.skill else ([], {})
+        mounts += [Mount(str(folder), str(folder), toolchain=True) for folder in self.folders]
+        return mounts, {**variables, **self.variables}
