@@ -19,6 +19,9 @@ def stopped(report: Report, spec: Spec) -> Result | None:
         return None
     if stop is Stop.INTERRUPT:
         return INTERRUPTED
+    if stop is Stop.UNMEASURED:
+        message = "stopped, since what it used could not be measured. Nothing was applied."
+        return Result(outcome=Outcome.FAILED, message=message)
     limit = getattr(spec.limits, stop)
     amount = (
         f"{limit:g} {stop}"

@@ -4,9 +4,11 @@ The command never has a descriptor of the caller's, which could be opened again 
 for writing too.
 """
 
+import array
 import fcntl
 import os
 import select
+import socket
 import sys
 import termios
 
@@ -15,6 +17,16 @@ def is_readable(fd: int, milliseconds: int | None = 0) -> bool:
     waiter = select.poll()
     waiter.register(fd, select.POLLIN)
     return bool(waiter.poll(milliseconds))
+
+
+def receive_sockets(line: socket.socket, most: int) -> tuple[bytes, list[socket.socket]]:
+    """Unlike `socket.recv_fds`, it leaves no moment in which a new sandbox would inherit them."""
+    fds = array.array("i")
+    data, rights, _, _ = line.recvmsg(
+        4096, socket.CMSG_LEN(most * fds.itemsize), socket.MSG_CMSG_CLOEXEC
+    )
+    fds.frombytes(b"".join(part for _, _, part in rights))
+    return data, [socket.socket(fileno=fd) for fd in fds]
 
 
 class Ends:

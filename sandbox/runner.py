@@ -7,6 +7,7 @@ and the stage is read only once the sandbox is dead.
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -35,6 +36,7 @@ from .view import Surveyor, View
 from .watchdog import Watchdog
 
 STAGES = ("auto", "overlay", "mirror", "copy")
+_RETRY_SECONDS = 60
 _Maker = Callable[[Site], Sandbox]
 
 
@@ -47,7 +49,7 @@ class Runner:
         self.backend, self._state, self._wanted = backend, state, stage
         self._surveyor, self._git, self._spares = surveyor, GitView(git_index), Spares()
         self._takes_overlay = cache(_takes_overlay)
-        self._failures: dict[str, list[str]] = {}  # For each workspace, of the best ways.
+        self._failures: dict[str, tuple[float, list[str]]] = {}  # Of the best ways, until when.
         for folder in ("cache", "scratch"):
             (state / folder).mkdir(exist_ok=True)
         self.stage = self.mirror_reason = ""
@@ -106,8 +108,15 @@ class Runner:
         self, spec: Spec, view: View, maker: _Maker, plan_for: Callable[..., Plan]
     ) -> Standing:
         """In the best way that works."""
-        failures = list(self._failures.get(spec.workspace.root, ()))
+        until, known = self._failures.get(spec.workspace.root, (0, []))
+        # What failed may have been passing, so a better way is tried again now and then.
+        is_due = time.monotonic() > until and self.stage != "copy"
+        until, failures = (
+            (time.monotonic() + _RETRY_SECONDS, []) if is_due else (until, list(known))
+        )
         ways = self.backend.ways
+        if self.stage not in ("", "copy"):  # A copy has another home and /tmp than calls have had.
+            ways = tuple(way for way in ways if way.stage != "copy")
         for way in (ways[-1:] if self._wanted == "copy" else ways)[len(failures) :]:
             parent = self._scratch_parent(spec, way)
             reason = failures[0] if failures else self._obstacle(view, way, parent)
@@ -121,7 +130,7 @@ class Runner:
             except SetupError as error:
                 failures.append(error.cause)
                 continue
-            self._failures[spec.workspace.root], self.mirror_reason = failures, reason
+            self._failures[spec.workspace.root], self.mirror_reason = (until, failures), reason
             self.stage = plan.way.stage
             standing.site.renew(view)
             return standing

@@ -52,6 +52,11 @@ REFUSALS = (
         "ptrace process_vm_readv process_vm_writev process_madvise pidfd_getfd kcmp",
     ),
     Refusal(
+        "The first process ends the call when fumehood dies, and must not be starved.",
+        "prlimit64",
+        when=((0, "MASKED_EQ", _LOW_32, 1),),
+    ),
+    Refusal(
         "Large parts of the kernel that ordinary work does not need.",
         "bpf perf_event_open userfaultfd fanotify_init",
     ),

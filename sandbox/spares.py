@@ -4,11 +4,12 @@ Guarantees: a spare is handed out once, and only for a plan equal to the one it 
 """
 
 import contextlib
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from .backend import Sandbox
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _SPARES = 2  # While one is taken, the next is half made.
 _BACKLOG = 4
+_MAX_HELD = 80  # Folders, each of which takes a descriptor.
 _HEAD_START = 0.002  # Seconds in which the call that has just ended has the interpreter to itself.
 
 
@@ -29,12 +31,11 @@ _HEAD_START = 0.002  # Seconds in which the call that has just ended has the int
 class Standing:
     site: Site
     sandbox: Sandbox
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def close(self) -> None:
-        try:
+        with self.held, contextlib.closing(self.site):
             self.sandbox.close()
-        finally:
-            self.site.close()
 
 
 class Spares:
@@ -53,7 +54,13 @@ class Spares:
             key, future = spare
             if key != (plan, maker):
                 self._discard(future)
-            elif standing := future.result():
+                continue
+            try:
+                standing = future.result()
+            except KeyboardInterrupt:
+                self._discard(future)
+                raise
+            if standing:
                 if not is_readable(standing.sandbox.fd):
                     return standing
                 self.clear(standing)
@@ -114,8 +121,15 @@ class Spares:
 
 def _made(plan: Plan, make: Callable[[], Standing]) -> Standing | None:
     time.sleep(_HEAD_START)
+    folders = [path for path in plan.witnesses if os.path.isdir(path)]
+    if len(folders) > _MAX_HELD:
+        return None
     try:
-        standing = make()
+        with contextlib.ExitStack() as held:
+            for folder in folders:  # While one is held, no new folder gets its inode's number.
+                held.callback(os.close, os.open(folder, os.O_PATH))
+            standing = make()
+            standing.held.push(held.pop_all())
     except (SandboxError, OSError):  # The call will try for itself, and say why.
         return None
     if witness(plan.witnesses) == plan.witnesses:

@@ -111,9 +111,10 @@ class Streams:
 
 
 class Stop(StrEnum):
-    """Why a command was stopped. All but the first are names of limits."""
+    """Why a command was stopped. All but the first two are names of limits."""
 
     INTERRUPT = "interrupt"
+    UNMEASURED = "unmeasured"
     SECONDS = "seconds"
     DISK = "disk"
     MEMORY = "memory"

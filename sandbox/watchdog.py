@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from .spec import Stop
 
-INTERVAL = 0.05
+_INTERVAL = 0.05
+_FAILURES = 10  # Samples in a row.
 
 
 class Watchdog:
@@ -43,7 +44,14 @@ class Watchdog:
         return paused
 
     def _watch(self) -> None:
-        while not self._done.wait(min(INTERVAL, self._deadline - time.monotonic())):
-            if passed := Stop.SECONDS if time.monotonic() >= self._deadline else self._passed():
+        failures = 0
+        while not self._done.wait(min(_INTERVAL, self._deadline - time.monotonic())):
+            try:
+                passed = Stop.SECONDS if time.monotonic() >= self._deadline else self._passed()
+                failures = 0
+            except Exception:
+                failures += 1
+                passed = Stop.UNMEASURED if failures >= _FAILURES else None
+            if passed:
                 self._stop(passed)
                 return

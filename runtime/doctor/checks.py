@@ -65,10 +65,10 @@ def doctor(
         # An image is pulled only for someone who has chosen Docker.
         its_wish = replace(wish, backend=name, on_pull=on_pull if name == used else _refuse_pull)
         runtime = choice.runtime if name == "docker" else None
-        found = list(_backend(root, its_wish, runtime))
+        found = list(_backend(state, its_wish, runtime))
         checks += found if name == used else [_as_other(name, found)]
         if full and all(check.status != "failed" for check in found):
-            checks += _full(its_wish, runtime)
+            checks += _full(state, its_wish, runtime)
     return checks
 
 
@@ -86,13 +86,13 @@ def _as_other(backend: str, found: list[Check]) -> Check:
     return Check(name, "ok", f"ready, though not in use: {details[name]}; {details['limits']}")
 
 
-def _backend(root: str, wish: Wish, runtime: str | None) -> Iterator[Check]:
+def _backend(state: State, wish: Wish, runtime: str | None) -> Iterator[Check]:
     name = _TITLES[wish.backend]
-    if wish.backend == "bwrap" and not find_program("bwrap", root):
+    if wish.backend == "bwrap" and not find_program("bwrap", state.workspace):
         yield Check(name, "failed", "bwrap is not on PATH", INSTALL_BUBBLEWRAP)
         return
     try:
-        with explained(), Lab(wish, runtime) as lab:
+        with explained(), Lab(state.folder, wish, runtime) as lab:
             yield Check(name, "ok", lab.runner.backend.describe())
             name = "sandbox"
             yield from _sandbox(lab, runtime)
@@ -139,11 +139,11 @@ def _sandbox(lab: Lab, runtime: str | None) -> Iterator[Check]:
         yield Check("checkpoints", "failed", "a change did not land or undo", BUG)
 
 
-def _full(wish: Wish, runtime: str | None) -> Iterator[Check]:
+def _full(state: State, wish: Wish, runtime: str | None) -> Iterator[Check]:
     for stage in _STAGES[wish.backend]:
         place = f"{wish.backend} {stage}"
         try:
-            with explained(), Lab(replace(wish, stage=stage), runtime) as lab:
+            with explained(), Lab(state.folder, replace(wish, stage=stage), runtime) as lab:
                 lab.call("true")
                 if lab.runner.stage == stage:  # Or it would be tried twice.
                     yield from run_probes(lab, place)

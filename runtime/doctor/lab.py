@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fumehood.credentials import Binding
 from fumehood.policy import Chain, Layer
-from fumehood.sandbox import Streams, remove
+from fumehood.sandbox import Scratch, Streams, sweep
 
 from ..backends import Wish
 from ..errors import FumehoodError
@@ -29,16 +29,19 @@ class _OwnPolicy(Policies):
 
 
 class Lab(ExitStack):
-    def __init__(self, wish: Wish, runtime: str | None = None) -> None:
+    def __init__(self, owner: Path, wish: Wish, runtime: str | None = None) -> None:
+        """`owner` is the user's state, whose sweeps then find our containers too."""
         super().__init__()
         with ExitStack() as stack:
-            self.base = Path(tempfile.mkdtemp(prefix="fumehood-doctor-")).resolve()
-            stack.callback(remove, self.base)
+            sweep(parent := Path(tempfile.gettempdir()).resolve())
+            self.base = stack.enter_context(closing(Scratch(parent))).path
             self.root, self._policy = self.base / "workspace", self.base / "policy.yaml"
             self._sandbox = {"sandbox": {"runtime": runtime}} if runtime else {}
             self.root.mkdir()
             self._obey({})
             self.state = stack.enter_context(closing(State(self.base / "state", str(self.root))))
+            (owner / "containers").mkdir(parents=True, exist_ok=True)
+            (self.state.folder / "containers").symlink_to(owner / "containers")
             policies = _OwnPolicy(str(self.root), self._policy)
             self.gate = Gate(self.state, str(self.root), None, policies, None, 0, wish)
             stack.callback(self.gate.close)

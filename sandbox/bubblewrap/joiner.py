@@ -1,7 +1,6 @@
 """Getting sockets that lie inside a sandbox's network."""
 
 import contextlib
-import os
 import socket
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..egress.doors import MAX_DOORS
+from ..ends import receive_sockets
 from ..errors import SandboxError
 
 _ANSWER_SECONDS = 30
@@ -43,7 +43,7 @@ class Joiner:
         with self._lock, open(f"/proc/{pid}/ns/net", "rb") as network:
             try:
                 socket.send_fds(self._line, [bytes(kinds)], [network.fileno()])
-                answer, fds, _, _ = socket.recv_fds(self._line, 4096, MAX_DOORS)
+                answer, sockets = receive_sockets(self._line, MAX_DOORS)
             except BaseException:
                 # A late answer would be taken for the next call's, with this sandbox's doors.
                 self._line.shutdown(socket.SHUT_RDWR)
@@ -51,6 +51,4 @@ class Joiner:
         if answer != b"ok":
             cause = answer.decode() or "its helper has ended"
             raise SandboxError(f"the sandbox's network cannot be set up: {cause}")
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        return [socket.socket(fileno=fd) for fd in fds]
+        return sockets

@@ -1,11 +1,11 @@
 """Sampling what a sandbox uses, where no cgroup holds it. It can pass a limit for a moment."""
 
 import contextlib
-import glob
 import os
+import stat
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ..spec import Limits, Stop
 from .process import OURS
@@ -29,7 +29,7 @@ class Meter:
         self._memory = None if Stop.MEMORY in held else limits.memory
         self._processes = None if Stop.PROCESSES in held else limits.processes
         self._lock, self._began_ns, self._growth = threading.Lock(), 0, 0
-        self._used: list[int] = []
+        self._first = self._last = 0  # What their file systems held at the start, and just now.
         # Opened now: to fail here, rather than run without a limit, and to outlast the sandbox.
         with contextlib.ExitStack() as stack:
 
@@ -47,7 +47,7 @@ class Meter:
 
     def start(self) -> None:
         self._began_ns = time.time_ns() - 10_000_000
-        self._used = [_bytes_used(folder) for folder in self._systems]
+        self._first = self._last = sum(map(_bytes_used, self._systems))
 
     def passed(self) -> Stop | None:
         return self._passed_by_processes() or self.passed_disk()
@@ -55,10 +55,7 @@ class Meter:
     def _passed_by_processes(self) -> Stop | None:
         if not self._memory and not self._processes:
             return None
-        try:
-            pids = [name for name in os.listdir(self._proc) if name.isdigit()]
-        except OSError:  # What cannot be measured may be over.
-            return Stop.PROCESSES if self._processes else Stop.MEMORY
+        pids = [name for name in os.listdir(self._proc) if name.isdigit()]
         if self._processes and len(pids) - OURS > self._processes:
             return Stop.PROCESSES
         # Resident size is quick to read, but counts a page once for each fork that shares it.
@@ -79,36 +76,52 @@ class Meter:
     def passed_disk(self) -> Stop | None:
         """Walks the call's folders only when their file systems have grown by enough."""
         with self._lock:
-            try:
-                was, self._used = self._used, [_bytes_used(folder) for folder in self._systems]
-                # Only gains count, or what others free would make room for the call.
-                self._growth += sum(max(b - a, 0) for a, b in zip(was, self._used, strict=False))
-                room = self._disk - sum(map(_bytes_used, self._own))
-                if self._growth > room:
-                    self._growth = self._written()  # The rest was someone else's.
-            except OSError:  # What cannot be measured may hold all of the growth.
-                return Stop.DISK
+            was, self._last = self._last, sum(map(_bytes_used, self._systems))
+            # Only gains count, or what others free would make room for the call.
+            self._growth += max(self._last - was, 0)
+            room = self._disk - sum(map(_bytes_used, self._own))
+            if self._growth > room:
+                sizes = [*self._unlinked(), *self._written()]
+                written = sum(filter(None, sizes))
+                # The rest was someone else's, unless it may lie in what could not be measured.
+                if None not in sizes:
+                    self._first = self._last - written
+                self._growth = max(written, self._last - self._first)
             return Stop.DISK if self._growth > room else None
 
-    def _written(self) -> int:
-        written, pending = self._unlinked(), list(self._folders)
+    def _written(self) -> Iterator[int | None]:
+        """For each folder; None if it cannot be read."""
+        pending = list(self._folders)
         while pending:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                for entry in list(os.scandir(pending.pop())):
-                    with contextlib.suppress(FileNotFoundError):
-                        status = entry.stat(follow_symlinks=False)
-                        written += status.st_blocks * 512 * (status.st_ctime_ns >= self._began_ns)
-                        pending += [entry.path] * entry.is_dir(follow_symlinks=False)
-        return written
+            if (found := _statuses(pending.pop(), follow=False)) is None:
+                yield None
+                continue
+            yield sum(s.st_blocks * 512 for s in found.values() if s.st_ctime_ns >= self._began_ns)
+            pending += [path for path, s in found.items() if stat.S_ISDIR(s.st_mode)]
 
-    def _unlinked(self) -> int:
+    def _unlinked(self) -> Iterator[int | None]:
         """What is held open under no name."""
-        sizes = {}
-        for link in glob.iglob(f"{self._proc}/[0-9]*/fd/*"):
-            with contextlib.suppress(OSError):
-                if not (status := os.stat(link)).st_nlink:
-                    sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
-        return sum(sizes.values())
+        seen = set()
+        for pid in filter(str.isdigit, os.listdir(self._proc)):
+            if (found := _statuses(f"{self._proc}/{pid}/fd", follow=True)) is None:
+                yield None
+            for status in (found or {}).values():
+                if not status.st_nlink and (file := (status.st_dev, status.st_ino)) not in seen:
+                    seen.add(file)
+                    yield status.st_blocks * 512
+
+
+def _statuses(folder: str, *, follow: bool) -> dict[str, os.stat_result] | None:
+    found = {}
+    gone = contextlib.suppress(FileNotFoundError, NotADirectoryError, ProcessLookupError)
+    try:
+        with gone:
+            for name in os.listdir(folder):
+                with gone:
+                    found[f"{folder}/{name}"] = os.stat(f"{folder}/{name}", follow_symlinks=follow)
+    except OSError:
+        return None
+    return found
 
 
 def _bytes_used(folder: str | int) -> int:

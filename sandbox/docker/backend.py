@@ -16,6 +16,7 @@ from ..spec import Limits, Stop
 from .config import PORTER, container_config, host_mounts
 from .container import Container
 from .daemon import CLAIM, Daemon, Image, Progress
+from .image_links import refuse_links
 from .shipping import Shipment, forget_homes
 
 _SHARED = (Way("overlay", layers=True), Way("mirror", layers=False))
@@ -89,6 +90,9 @@ class Docker:
                 self._has_shipped = True
             shipment = Shipment(self.daemon, site, image, files, labels, self._state)
         mounts = shipment.mounts if shipment else host_mounts(site, files, labels)
+        # Our other files in /etc can at worst be covered, or cover something.
+        places = [place for place in mounts if place == PORTER or place not in files]
+        refuse_links(self.daemon, image, places, labels, self._state / "cache")
         config = container_config(
             plan, image, mounts, labels, self._runtime, holds_processes=self._holds_processes()
         )

@@ -33,7 +33,8 @@ def placed_steps(plan: Plan) -> dict[str, Step]:
     """What a container has at each place.
 
     The host's system is not there, so nothing of it is hidden. A read-only root takes no links,
-    so what one leads to is mounted a second time.
+    so what one leads to is mounted a second time. What is mounted below a bind gets one of its
+    own, or the files that it covers, which were never searched, would show.
     """
     shown = plan.places(*_SHOWN)
     steps = {
@@ -41,6 +42,15 @@ def placed_steps(plan: Plan) -> dict[str, Step]:
         for step in plan.steps
         if step.kind is Kind.PIN or any(within(step.place, place) for place in shown)
     }
+    for point in sorted(plan.mounted):
+        above = max((place for place in steps if within(point, place)), key=len, default=point)
+        is_bound = above != point and steps[above].kind is Kind.BOUND
+        if (
+            is_bound
+            and plan.way.stage != "copy"
+            and (os.path.isdir(point) or os.path.isfile(point))
+        ):
+            steps[point] = Step(Kind.BOUND, point)
     for link in (step for step in plan.steps if step.kind is Kind.LINK):
         target = os.fsdecode(link.content)
         below = {place: step for place, step in steps.items() if within(place, target)}
@@ -97,6 +107,14 @@ def host_mounts(site: Site, files: Mapping[str, str], labels: Mapping[str, str])
         "/tmp": bind(str(plan.tmp), writable=True),
     }
     for place, step in placed_steps(plan).items():
+        is_stand_in = step.kind in (Kind.MASK, Kind.HIDDEN) and not step.content
+        if (
+            is_stand_in
+            and plan.way.stage == "mirror"
+            and within(place, plan.root)
+            and not is_text(place)
+        ):
+            continue  # The mirror has it empty.
         if step.kind is Kind.STAGE and isinstance(stage := site.stage_at(place), Overlay):
             mounts[place] = overlay(place, stage)
         elif step.kind is Kind.LAYERED:
@@ -125,7 +143,7 @@ def container_config(
     in_memory |= {"/var/tmp": writable, RUNTIME: writable}
     in_memory = {place: options for place, options in in_memory.items() if place not in mounts}
     for place, step in placed_steps(plan).items():
-        if step.kind is Kind.HIDDEN and is_text(place):  # Any other is empty in a copy anyway.
+        if step.kind is Kind.HIDDEN and is_text(place):  # Any other is empty in a mirror anyway.
             in_memory[place] = "ro,mode=755"
         elif step.kind is Kind.PIN and place not in mounts:
             in_memory[place] = writable

@@ -76,7 +76,7 @@ class Container:
                 raise SetupError(f"the container did not start: {bridge.complaint or 'no message'}")
             self._stack = stack.pop_all()
 
-    def _furnishing(self, in_memory: Iterable[str]) -> Iterator[bytes]:
+    def _furnishing(self, in_memory: Mapping[str, str]) -> Iterator[bytes]:
         plan = self._site.plan
         for address, port in plan.doors:
             kind = socket.SOCK_DGRAM if (address, port) == DNS else socket.SOCK_STREAM
@@ -84,7 +84,8 @@ class Container:
         yield from _paths(Frame.PUT, {**plan.files, **_PYTHON, **shim_file()})
         yield from _texts(Frame.WATCH, self._site.watched)
         yield from _texts(Frame.SHARED, dict.fromkeys([*plan.places(Kind.STAGE), HOME, "/tmp"]))
-        yield from _texts(Frame.OWN, (*_DOCKERS_OWN, *in_memory))
+        writable = (place for place, options in in_memory.items() if "size=" in options)
+        yield from _texts(Frame.OWN, (*_DOCKERS_OWN, *writable))
 
     def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
         plan = self._site.plan

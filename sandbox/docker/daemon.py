@@ -11,6 +11,7 @@ import socket
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import requests
 import urllib3
 from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
-from docker.utils import kwargs_from_env
+from docker.utils import decode_json_header, kwargs_from_env
 
 from ..errors import SandboxError
 from ..scratch import new_locked_folder, remove
@@ -147,6 +148,18 @@ class Daemon:
                 raise APIError(response.reason, response, response.text.strip())
             yield response.iter_content(1 << 16)
 
+    def _head(self, container: str, path: str) -> Any:
+        return self.api.head(self._archive_url(container), params={"path": path}, timeout=60)
+
+    def kind_of(self, container: str, path: str) -> str:
+        """`folder`, `link`, or `other`, which may be nothing at all."""
+        if (response := self._head(container, path)).status_code == HTTPStatus.NOT_FOUND:
+            return "other"
+        if not response.ok:
+            raise APIError(response.reason, response, f"{path}: {response.reason}")
+        status = decode_json_header(response.headers["X-Docker-Container-Path-Stat"])
+        return "link" if status["linkTarget"] else "folder" if status["mode"] >> 31 else "other"
+
     def remove_container(self, container: str, *, has_overlay: bool) -> None:
         with contextlib.suppress(NotFound):
             if has_overlay:
@@ -155,7 +168,7 @@ class Daemon:
                 with contextlib.suppress(APIError):
                     self.api.kill(container)
                 self.api.wait(container)
-                self.api.head(self._archive_url(container), params={"path": "/proc"}, timeout=60)
+                self._head(container, "/proc")
             self.api.remove_container(container, v=True, force=True)
 
     def volumes(self, label: str) -> set[str]:

@@ -29,7 +29,7 @@ class Unpacker:
         self._draft = f"{scratch}/draft"
         self._names: dict[str, set[str]] = {}  # Of each folder that has come so far.
         self._modes: dict[str, int] = {}
-        self._made = 0
+        self._made, self._unchanged = 0, dict(fixed)
 
     def unpack(self, chunks: Iterator[bytes]) -> int:
         """Returns the room that is left, which is below 0 if it gave up."""
@@ -74,7 +74,8 @@ class Unpacker:
             with archive.extractfile(member) or io.BytesIO() as content:
                 self._file(path, member, content, member.size)
         elif member.islnk():
-            with open_file(f"{self._stage.folder}/{self._path(member.linkname)}") as content:
+            first = self._path(member.linkname)
+            with open_file(self._unchanged.get(first, f"{self._stage.folder}/{first}")) as content:
                 self._file(path, member, content, os.fstat(content.fileno()).st_size)
         elif member.isdir():
             check_depth(path, self._stage.survey)
@@ -93,6 +94,7 @@ class Unpacker:
             raise SandboxError(f"the call changed more than {MAX_CHANGES:,} paths")
         if path == ".git" and path in self._fixed:
             raise _replaced_pointer()
+        self._unchanged.pop(path, None)
         remove(place := f"{self._stage.folder}/{path}")
         return place
 

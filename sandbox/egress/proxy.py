@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import os
 import select
 import socket
 import threading
 from collections.abc import Coroutine, Mapping
 from functools import partial
 
+from ..ends import receive_sockets
 from .connection import Connection
 from .contract import Egress, Foreground, RefusedError
 from .dial import Dialler
@@ -72,10 +72,9 @@ class Proxy:
             await knocked.wait()
         finally:
             self._loop.remove_reader(door)
-        if not (fds := socket.recv_fds(door, 1, 1)[1]):
+        if not (handed := receive_sockets(door, 1)[1]):
             raise ConnectionAbortedError
-        os.set_inheritable(fds[0], False)
-        return socket.socket(fileno=fds[0])
+        return handed[0]
 
     async def _accept(self, door: socket.socket, address: str, port: int) -> None:
         host = None if address == DOOR else self._egress.host_ports[port]

@@ -1,15 +1,19 @@
 """The probes of `doctor --full`, and more that need a skill or a second conversation."""
 
+import socket
 import subprocess
+
+import pytest
 
 from fumehood.runtime.backends import Wish, default_image
 from fumehood.runtime.doctor.lab import Lab
 from fumehood.runtime.doctor.probes import run_probes
+from fumehood.sandbox.ends import receive_sockets
 from support import write
 
 
 def test_each_probe_is_stopped_and_its_control_gets_through(anywhere):
-    with Lab(Wish(anywhere.backend, default_image(), anywhere.stage)) as lab:
+    with Lab(anywhere.state, Wish(anywhere.backend, default_image(), anywhere.stage)) as lab:
         statuses = {check.name: check.status for check in run_probes(lab, "")}
         assert lab.runner.stage == anywhere.stage
     assert (len(statuses), statuses) == (21, dict.fromkeys(statuses, "ok"))
@@ -56,3 +60,29 @@ def test_a_linked_worktrees_pointer_cannot_become_a_folder(anywhere):
     anywhere.call(script, workspace=anywhere.base / "linked")
     assert (anywhere.snapshot(), (anywhere.base / "linked/.git").is_file()) == (before, True)
     subprocess.run(["sh", "-ec", script], cwd=anywhere.base / "linked", check=True)
+
+
+@pytest.mark.as_root
+def test_a_mount_inside_a_shown_folder_is_shown_read_only_and_covers_what_it_covers(backend):
+    write(backend.home, {"m/sub/.env": "CANARY"})
+    sub, policy = (
+        backend.home / "m/sub",
+        backend.policy({"who": "*", "allow": {"read": ["~/m/**"]}}),
+    )
+    subprocess.run(["mount", "-t", "tmpfs", "none", sub], check=True)
+    try:
+        write(sub, {"data": "ok"})
+        assert (
+            backend.call(f"cd {sub}; echo x > data; cat .env data", policy=policy).stdout == b"ok"
+        )
+    finally:
+        subprocess.run(["umount", "--lazy", sub], check=True)
+
+
+def test_a_socket_that_is_received_is_never_inheritable():
+    near, far = socket.socketpair()
+    with near, far:
+        socket.send_fds(near, [b"x"], [near.fileno()])
+        data, (received,) = receive_sockets(far, 1)
+        with received:
+            assert (data, received.get_inheritable()) == (b"x", False)

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 from fumehood import doctor
+from fumehood.sandbox.bubblewrap.meter import Meter
 from support import with_tmpfs
 
 
@@ -41,6 +44,23 @@ def test_a_limit_stops_the_call_and_is_named(backend):
     large = {"processes": 1000} | dict.fromkeys(("memory", "disk", "output"), "1GiB")
     together = " && ".join(f"({command})" for *_, command in CASES)
     backend.ok(together, policy=backend.policy({"who": "*", "limits": large}))
+
+
+def test_what_cannot_be_measured_counts_toward_disk(backend):
+    backend.ok("mkdir -p ~/d/sub; chmod 300 ~/d")
+    stops(backend, "disk", "5MiB", "head -c 200M /dev/zero > ~/d/sub/big")
+    unseen = "import ctypes, tempfile, time; ctypes.CDLL(None).prctl(4, 0); f = tempfile.TemporaryFile(); f.write(bytes(200 << 20)); time.sleep(5)"
+    stops(backend, "disk", "5MiB", f"python3 -c '{unseen}'")
+
+
+def test_a_call_that_cannot_be_measured_is_stopped(hood, monkeypatch):
+    monkeypatch.setattr(Meter, "passed", lambda _: os.listdir("/absent"))
+    result = hood.call("touch a; sleep 30")
+    assert (result.outcome, "could not be measured" in result.message, hood.snapshot()) == (
+        "failed",
+        True,
+        {},
+    )
 
 
 def test_the_stage_counts_toward_disk_and_not_toward_memory(anywhere):

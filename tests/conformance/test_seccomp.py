@@ -31,6 +31,7 @@ int main(void) {
     TRY("open_tree", syscall(SYS_open_tree, -1, 0, 0));
     TRY("ptrace", syscall(SYS_ptrace, 2, getpid(), 0, 0));
     TRY("process_vm_readv", process_vm_readv(getpid(), &self, 1, &self, 1, 0));
+    TRY("prlimit-of-init", syscall(SYS_prlimit64, 1 | 1UL << 32, 9999, 0, 0));
     TRY("keyctl", syscall(SYS_keyctl, 9999, 0, 0, 0, 0));
     TRY("tiocsti", ioctl(-1, TIOCSTI, &byte));
     TRY("tiocsti-high-bits", syscall(SYS_ioctl, -1, TIOCSTI | 1UL << 32, &byte));
@@ -40,6 +41,7 @@ int main(void) {
     TRY("openpty", openpty(pair, pair + 1, 0, 0, 0));
 }
 """
+OWN_INIT = ("bwrap", "--dev-bind", "/", "/", "--unshare-pid")
 I386 = r"""
 #include <stdio.h>
 int main(void) {
@@ -56,7 +58,9 @@ def build(backend, source):
         input=source.encode(),
         check=True,
     )
-    return subprocess.run(["./probe"], capture_output=True, text=True), backend.call(["./probe"])
+    return subprocess.run([*OWN_INIT, "./probe"], capture_output=True, text=True), backend.call(
+        ["./probe"]
+    )
 
 
 def test_what_is_refused_and_what_is_left_alone(backend):
@@ -72,7 +76,7 @@ def test_what_is_refused_and_what_is_left_alone(backend):
         | {"clone3": "ENOSYS", "vsock": "EAFNOSUPPORT"}
         | left_alone
     )
-    assert {name for name in inside if inside[name] == outside[name]} == set(left_alone)
+    assert {name for name in outside if inside[name] == outside[name]} == set(left_alone)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the probe is for x86")

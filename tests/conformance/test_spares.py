@@ -119,3 +119,18 @@ def test_spares_end_with_their_conversation(hood):
     hood.close()
     assert not set(map(str, ours)) & set(processes_with("bwrap"))
     assert list(hood.state.glob("scratch/*")) == []
+
+
+def test_a_hidden_folder_that_is_made_anew_is_covered_anew(hood):
+    write(hood.base, {"priv/old": "", "plain": "ok"})
+    # It holds the stage, so it is shown by a bind, where removing a folder takes its cover off.
+    rule = {
+        "who": "*",
+        "allow": {"read": [f"{hood.base}/**"]},
+        "deny": {"read": [f"{hood.base}/priv"]},
+    }
+    warm = Warm(hood, policy=hood.policy(rule | {"limits": {"disk": "1PiB"}}))
+    for _ in range(5):
+        shutil.rmtree(hood.base / "priv")
+        write(hood.base, {"priv/key": "CANARY"})
+        assert warm.call("cat ../priv/key ../plain") == "ok"

@@ -27,13 +27,17 @@ def docker_says(*arguments, **options):
     return subprocess.check_output(["docker", *map(str, arguments)], **options).decode().strip()
 
 
-def bare_layer(folder):
+def bare_layer(folder, links=()):
     """A system of one static program: no shell, no C library, not even /etc."""
     subprocess.run(
         ["cc", "-static", "-x", "c", "-", "-o", folder / "hello"], input=HELLO.encode(), check=True
     )
     with tarfile.open(fileobj=(layer := io.BytesIO()), mode="w") as archive:
         archive.add(folder / "hello", "bin/hello")
+        for name, target in dict(links).items():
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, target
+            archive.addfile(link)
     return layer.getvalue()
 
 

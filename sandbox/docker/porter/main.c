@@ -249,7 +249,7 @@ int main(void) {
         for (int n = 0; n < door_count; n++)
             fds[FIRST_DOOR + n] = (struct pollfd){has_room() ? doors[n] : -1, POLLIN};
         int known_doors = door_count, count = poll_channels(fds + FIRST_DOOR + door_count);
-        if (poll(fds, FIRST_DOOR + door_count + count, command ? SAMPLE_MS : -1) < 0) continue;
+        must(TEMP_FAILURE_RETRY(poll(fds, FIRST_DOOR + door_count + count, command ? SAMPLE_MS : -1)), "poll");
         serve_channels(fds + FIRST_DOOR + known_doors, count);
         for (int n = 0; n < known_doors; n++)
             if (fds[FIRST_DOOR + n].revents) answer_door(n);

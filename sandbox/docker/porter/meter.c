@@ -3,33 +3,58 @@
  */
 #include "porter.h"
 
+#include <errno.h>
 #include <ftw.h>
 #include <glob.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <time.h>
 
-#define MAX_FOLDERS 8
 #define MAX_UNLINKED 4096
 
 struct list shared_folders; /* Others write to their file systems too. */
 struct list own_folders;
-static uint64_t disk_limit, process_limit, growth, written, last_used[MAX_FOLDERS];
+static int64_t disk_limit, growth, written, first_used, last_used;
+static uint64_t process_limit;
+static bool is_complete;
 static struct timespec began;
+static struct rlimit descriptors;
 
-static uint64_t bytes_used(const char *folder) {
-    struct statvfs system;
-    return statvfs(folder, &system) ? 0 : (system.f_blocks - system.f_bfree) * system.f_frsize;
+/* On the file systems of these folders. Two of one size, and as full, are taken for one. */
+static int64_t bytes_used(const struct list *folders) {
+    struct statvfs systems[folders->count + 1];
+    int64_t total = 0;
+    for (int n = 0, other; n < folders->count; n++) {
+        struct statvfs *system = &systems[n];
+        if (statvfs(folders->items[n], system)) *system = (struct statvfs){0};
+        for (other = folders == &own_folders ? n : 0; other < n; other++)
+            if (systems[other].f_blocks == system->f_blocks && systems[other].f_files == system->f_files) break;
+        if (other == n) total += (system->f_blocks - system->f_bfree) * system->f_frsize;
+    }
+    return total;
 }
 
 void start_meter(uint64_t disk, uint64_t processes) {
     disk_limit = disk;
     process_limit = processes;
     clock_gettime(CLOCK_REALTIME_COARSE, &began);
-    for (int n = 0; n < shared_folders.count && n < MAX_FOLDERS; n++)
-        last_used[n] = bytes_used(shared_folders.items[n]);
+    getrlimit(RLIMIT_NOFILE, &descriptors);
+    first_used = last_used = bytes_used(&shared_folders);
+}
+
+static int note_unread(const char *path, int error) {
+    (void)path;
+    is_complete &= error == ENOENT || error == ESRCH;
+    return 0;
+}
+
+static bool find(const char *pattern, glob_t *found) {
+    int result = glob(pattern, GLOB_BRACE | GLOB_NOSORT, note_unread, found);
+    must(result == GLOB_NOSPACE ? -1 : 0, "measuring");
+    return !result;
 }
 
 static bool was_hit(const char *pattern, const char *event) {
@@ -37,7 +62,7 @@ static bool was_hit(const char *pattern, const char *event) {
     char name[64];
     unsigned long long count;
     bool hit = false;
-    if (glob(pattern, GLOB_BRACE, NULL, &files)) return false;
+    if (!find(pattern, &files)) return false;
     FILE *file = fopen(files.gl_pathv[0], "re");
     while (file && fscanf(file, "%63s %llu", name, &count) == 2) hit |= count && !strcmp(name, event);
     if (file) fclose(file);
@@ -47,7 +72,7 @@ static bool was_hit(const char *pattern, const char *event) {
 
 static size_t count_processes(void) {
     glob_t found;
-    if (glob("/proc/[0-9]*", GLOB_NOSORT, NULL, &found)) return 0;
+    if (!find("/proc/[0-9]*", &found)) return 0;
     size_t count = found.gl_pathc - 1;
     globfree(&found);
     return count;
@@ -60,32 +85,36 @@ static bool has(const struct list *list, const char *path) {
 }
 
 static int count_file(const char *path, const struct stat *status, int type, struct FTW *where) {
-    if (type == FTW_NS) return FTW_CONTINUE;
     if (where->level && (has(&shared_folders, path) || has(&own_folders, path)))
         return FTW_SKIP_SUBTREE;
-    struct timespec changed = status->st_ctim;
-    if (changed.tv_sec != began.tv_sec ? changed.tv_sec < began.tv_sec : changed.tv_nsec < began.tv_nsec)
-        return FTW_CONTINUE;
-    written += status->st_blocks * 512;
-    bool is_shut = type == FTW_DNR || (type == FTW_D && !(status->st_mode & S_IXUSR));
-    return is_shut ? FTW_STOP : FTW_CONTINUE;
+    if (type == FTW_NS || type == FTW_DNR) {
+        is_complete = false;
+    } else {
+        struct timespec changed = status->st_ctim;
+        if (changed.tv_sec != began.tv_sec ? changed.tv_sec > began.tv_sec : changed.tv_nsec >= began.tv_nsec)
+            written += status->st_blocks * 512;
+    }
+    return FTW_CONTINUE;
 }
 
 /* What is held open under no name. */
-static uint64_t unlinked(void) {
+static int64_t unlinked(void) {
     static ino_t seen[MAX_UNLINKED];
     glob_t links;
-    uint64_t total = 0;
+    int64_t total = 0;
     int known = 0;
-    if (glob("/proc/[0-9]*/fd/*", GLOB_NOSORT, NULL, &links)) return 0;
+    if (!find("/proc/[0-9]*/fd/*", &links)) return 0;
     for (size_t n = 0; n < links.gl_pathc; n++) {
         struct stat status;
-        if (stat(links.gl_pathv[n], &status) || status.st_nlink) continue;
-        int place = 0;
-        while (place < known && seen[place] != status.st_ino) place++;
-        if (place < known) continue;
-        if (known < MAX_UNLINKED) seen[known++] = status.st_ino;
-        total += status.st_blocks * 512;
+        if (stat(links.gl_pathv[n], &status)) {
+            note_unread(NULL, errno);
+        } else if (!status.st_nlink) {
+            int place = 0;
+            while (place < known && seen[place] != status.st_ino) place++;
+            if (place < known) continue;
+            if (known < MAX_UNLINKED) seen[known++] = status.st_ino;
+            total += status.st_blocks * 512;
+        }
     }
     globfree(&links);
     return total;
@@ -93,23 +122,24 @@ static uint64_t unlinked(void) {
 
 /* Walks the call's folders only when their file systems have grown by enough. */
 static bool passed_disk(void) {
-    uint64_t own = 0;
-    for (int n = 0; n < own_folders.count; n++) own += bytes_used(own_folders.items[n]);
-    for (int n = 0; n < shared_folders.count && n < MAX_FOLDERS; n++) {
-        uint64_t used = bytes_used(shared_folders.items[n]);
-        growth += used > last_used[n] ? used - last_used[n] : 0;
-        last_used[n] = used;
-    }
-    if (own + growth <= disk_limit) return false;
+    int64_t room = disk_limit - bytes_used(&own_folders), used = bytes_used(&shared_folders);
+    growth += used > last_used ? used - last_used : 0;
+    last_used = used;
+    if (growth <= room) return false;
+    is_complete = true;
     written = unlinked();
     for (int n = 0; n < shared_folders.count; n++)
-        if (nftw(shared_folders.items[n], count_file, 32, FTW_PHYS | FTW_ACTIONRETVAL) == FTW_STOP)
-            return true; /* What cannot be measured may hold all of the growth. */
-    growth = written;    /* The rest was someone else's. */
-    return own + growth > disk_limit;
+        if (nftw(shared_folders.items[n], count_file, 32, FTW_PHYS | FTW_ACTIONRETVAL)) is_complete = false;
+    /* The rest was someone else's, unless it may lie in what could not be measured. */
+    if (is_complete) first_used = used - written;
+    growth = used - first_used > written ? used - first_used : written;
+    return growth > room;
 }
 
 enum limit passed_limit(void) {
+    struct rlimit now; /* With no seccomp filter, as under gVisor, the call could blind us so. */
+    errno = EPERM;
+    must(getrlimit(RLIMIT_NOFILE, &now) || now.rlim_cur < descriptors.rlim_cur ? -1 : 0, "measuring");
     if (was_hit("/sys/fs/cgroup/{memory.events,memory/memory.oom_control}", "oom_kill")) return MEMORY;
     if (process_limit && (was_hit("/sys/fs/cgroup/{,pids/}pids.events", "max") ||
                           count_processes() > process_limit))

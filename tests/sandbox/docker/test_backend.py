@@ -172,3 +172,23 @@ def test_doctor_prints_the_table_and_pulls_nothing_unasked(docker, monkeypatch):
     rows = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert (done.returncode, "read a hidden file stopped stopped" in rows) == (0, True), done.stdout
     assert "the image 127.0.0.1:1/absent has not been pulled" in done.stdout
+
+
+def test_an_image_whose_links_would_lead_a_mount_astray_is_refused(docker):
+    layer = bare_layer(docker.base, links={"run/fumehood": "/etc"})
+    image = docker_says("import", "-", input=layer)
+    try:
+        result = docker.call(["/bin/hello", "a"], image=image)
+    finally:
+        docker_says("rmi", image)
+    assert (result.exit_code, "the image has a link at /run/fumehood" in result.message) == (
+        125,
+        True,
+    )
+
+
+def test_a_link_to_a_file_that_was_sent_in_anothers_place_has_that_content(docker, monkeypatch):
+    monkeypatch.setenv("FUMEHOOD_STAGE", "copy")
+    docker.repository({"a": "1"})
+    docker.git("config", "http.extraheader", "CANARY")
+    assert docker.ok("ln .git/config z; cat z") == docker.read("z") != ""

@@ -1,0 +1,42 @@
+"""Refusing an image whose links would lead a mount astray.
+
+Each mount's place is looked up through the image. With links of its own on the way, an image
+could have a mask land beside its file, or put another program in the porter's place.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..errors import SandboxError
+from ..scratch import write_atomically
+from .config import inert_config
+from .daemon import Daemon, Image, asking
+
+
+def refuse_links(
+    daemon: Daemon, image: Image, places: Iterable[str], labels: Mapping[str, str], cache: Path
+) -> None:
+    """An image's id is a digest of its content, so what is learnt of it holds for good."""
+    file, probe = cache / f"image-1-{image.id.rpartition(':')[2]}.json", ""
+    known: dict[str, str] = {}
+    with contextlib.suppress(OSError, ValueError):
+        known = json.loads(file.read_bytes())
+    with contextlib.ExitStack() as stack, asking("look into the image"):
+        for place in (tops := set(places)):
+            way = [str(path) for path in (*reversed(Path(place).parents), Path(place))][1:]
+            for path in way if tops.isdisjoint(way[:-1]) else ():  # Below one, the way is ours.
+                if path not in known:
+                    if not probe:
+                        config = inert_config(image, labels, {"NetworkMode": "none"})
+                        probe = daemon.api.create_container_from_config(config)["Id"]
+                        stack.callback(daemon.remove_container, probe, has_overlay=False)
+                    known[path] = daemon.kind_of(probe, path)
+                if known[path] == "link":
+                    cause = f"the image has a link at {path}, on the way to {place}"
+                    raise SandboxError(cause, "use an image that has a plain folder there")
+                if known[path] != "folder":
+                    break
+    if probe:
+        write_atomically(file, json.dumps(known).encode())
