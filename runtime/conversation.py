@@ -21,6 +21,7 @@ from .state import PathLike, State, workspace_at
 
 if TYPE_CHECKING:
     from .agent import Observer, TaskResult
+    from .agent.routing import Routing
 
 _PROVIDERS = {
     "OPENAI_API_KEY": "https://api.openai.com",
@@ -31,6 +32,14 @@ _SHORTEST_KEY = 12  # Local servers take keys such as "test", which must not be 
 
 def _discard(_: bytes) -> None:
     """The result has the output anyway."""
+
+
+def _is_limit(seconds: float | None) -> bool:
+    return seconds is None or 0 < seconds < math.inf
+
+
+def _bad_limit() -> FumehoodError:
+    return FumehoodError("a time limit must be a number of seconds above 0")
 
 
 class Conversation:
@@ -93,8 +102,8 @@ class Conversation:
         return self._call(Request(command, Streams(on_stdout, on_stderr, stdin), timeout))
 
     def _call(self, request: Request) -> Result:
-        if request.seconds is not None and not 0 < request.seconds < math.inf:
-            return FumehoodError("a time limit must be a number of seconds above 0").result
+        if not _is_limit(request.seconds):
+            return _bad_limit().result
         return self._gate.call(request)
 
     def run(
@@ -108,38 +117,33 @@ class Conversation:
         observer: "Observer | None" = None,
     ) -> "TaskResult":
         """Let a model do a task. `model` is PROVIDER:NAME, and `timeout` binds each call."""
-        from .agent import Observer, connect, run_loop
+        from .agent import Observer, Progress, connect, ended
+        from .agent.task import Task
 
         if not task.strip():
             raise FumehoodError("the task is empty")
-        watcher = Observer() if observer is None else observer
-
-        def caller(
-            command: str | Sequence[str],
-            *,
-            tool: str,
-            label: str | None = None,
-            stdin: bytes = b"",
-            seconds: float | None = None,
-            prepares: bool = False,
-        ) -> Result:
-            if not prepares:
-                watcher.call(tool, label or str(command))
-            limit = min((s for s in (seconds, timeout) if s is not None), default=None)
-            return self._call(
-                Request(command, Streams(_discard, _discard, stdin), limit, tool, label, prepares)
-            )
-
+        if not _is_limit(timeout):
+            return ended(_bad_limit().result, ())
+        progress = Progress(Observer() if observer is None else observer, max_turns)
         with closing(connect(model, base_url, self._model_key)) as provider:
-            return run_loop(
-                self._state.redactor.text(task),
-                provider,
-                caller,
-                watcher,
-                workspace=self._root,
-                skill=self.skill,
-                max_turns=max_turns,
+            return Task(self._gate, provider, progress, timeout).run(
+                self._state.redactor.text(task)
             )
+
+    def check_routing(
+        self, file: PathLike, *, model: str | None = None, base_url: str | None = None
+    ) -> "list[Routing]":
+        """Ask a model which skill it would use for each prompt of a file. Nothing is run."""
+        from .agent import connect
+        from .agent.routing import check_routing
+
+        with explained(), closing(connect(model, base_url, self._model_key)) as provider:
+            return check_routing(os.fspath(file), self._gate, provider)
+
+    @property
+    def influences(self) -> tuple[str, ...]:
+        """The subjects whose words its model has heard. They bind what cannot be undone."""
+        return tuple(dict.fromkeys(subject.name for subject in self._gate.influences))
 
     @explained()
     def _model_key(self, name: str, base_url: str | None) -> str:

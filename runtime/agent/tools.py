@@ -13,6 +13,7 @@ from ..errors import FumehoodError
 from ..output import KEPT_BYTES
 from ..result import Outcome, Result
 from .messages import Tool
+from .offer import Offer, defined, nothing_ran, offer_of
 
 SHELL_SECONDS = 600
 _READ_LINES = 2000
@@ -160,11 +161,12 @@ TOOLS: dict[str, type[Arguments]] = {
 
 
 def definitions() -> list[Tool]:
-    tools = []
-    for name, arguments in TOOLS.items():
-        schema = arguments.model_json_schema()
-        description = " ".join(schema.pop("description").split())
-        for part in (schema, *schema["properties"].values()):
-            del part["title"]
-        tools.append(Tool(name, description, schema))
-    return tools
+    return [defined(name, arguments) for name, arguments in TOOLS.items()]
+
+
+def built_in(caller: Caller) -> list[Offer]:
+    def run(arguments: Arguments) -> Result:
+        problem = arguments.problem()
+        return arguments.run(caller) if problem is None else nothing_ran(problem)
+
+    return [offer_of(name, arguments, run) for name, arguments in TOOLS.items()]

@@ -29,8 +29,13 @@ class Narrator(Observer):
         self._tool = tool
         say(click.style(f"{'$' if tool == 'shell' else '>'} {shortened(command, 300)}", bold=True))
 
+    def note(self, sentence: str) -> None:
+        self.end_line()
+        say(f"fumehood: {sentence}")
+
     def result(self, result: Result) -> None:
         output = result.stdout * (self._tool == "shell") + result.stderr
+        self._tool = ""
         lines = output.decode(errors="replace").splitlines()
         if len(lines) > _OUTPUT_LINES:
             lines = [

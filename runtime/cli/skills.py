@@ -9,13 +9,13 @@ import click
 from fumehood.approvals import shortened, visible
 
 from ..skills import list_skills, load_skill, search_skills
-from ..skills.catalog import Found
-from . import skill_installs
+from ..skills.loose import Found
+from . import skill_installs, skill_use
 from .common import json_option, print_json, print_table, say, when, workspace, workspace_option
 from .skill_sheets import scan_lines
 
 
-@click.group(commands=skill_installs.COMMANDS)
+@click.group(commands=[*skill_installs.COMMANDS, *skill_use.COMMANDS])
 @workspace_option
 def skill() -> None:
     """Install, scan and find skills."""

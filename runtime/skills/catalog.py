@@ -2,39 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import FumehoodError, explained
-from ..policies import user_home
 from ..state import PathLike, places, workspace_at
-from .manifest import manifest_in, read_manifest
+from .loose import Found, loose_headings, loose_skills, roots
+from .manifest import manifest_in
 from .skill import Skill, load
 
 if TYPE_CHECKING:
     from .ledger import Ledger, Version
-
-_AGENT_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".hermes/skills")
-_MAX_DEPTH = 4
-_MAX_FOLDERS = 20_000
-
-
-@dataclass(frozen=True, slots=True)
-class Found:
-    name: str
-    description: str
-    path: Path
-    installed: bool
-    warnings: tuple[str, ...] = ()
-    error: str | None = None
-    shadowed_by: Path | None = None
-    source: str | None = None
-    """These three are known of a skill that `install` put there; the commit, if it has one."""
-    commit: str | None = None
-    digest: str | None = None
 
 
 @explained()
@@ -68,43 +49,8 @@ def search_skills(
 
 def _entry(version: "Version", state: Path) -> Found:
     v, origin = version, version.origin
-    entry = Found(v.name, v.description, v.folder(state), installed=True)
+    entry = Found(v.name, v.description, v.folder(state), installed=True, implicit=v.implicit)
     return replace(entry, source=origin.source, commit=origin.commit or None, digest=v.digest)
-
-
-def _roots(workspace: str, state: Path) -> list[Path]:
-    roots = [Path(user_home(), name) for name in (*_AGENT_FOLDERS, ".openclaw/skills")]
-    return [state / "skills", *roots, *(Path(workspace, name) for name in _AGENT_FOLDERS)]
-
-
-def loose_skills(workspace: str, state: Path) -> list[Found]:
-    """Those that are used where they lie: put in the state by hand, or in an agent's folder."""
-    roots, seen = _roots(workspace, state), set[str]()
-    return [entry for root in roots for entry in skills_below(root, root == roots[0], seen)]
-
-
-def skills_below(root: Path, installed: bool, seen: set[str]) -> Iterator[Found]:
-    pending = [(root, 0)]
-    for _ in range(_MAX_FOLDERS):
-        if not pending:
-            return
-        folder, depth = pending.pop()
-        if not os.path.isdir(folder) or (real := os.path.realpath(folder)) in seen:
-            continue
-        seen.add(real)
-        try:
-            with explained():
-                if file := manifest_in(folder):
-                    manifest = read_manifest(file, folder.name)
-                    yield Found(
-                        manifest.name, manifest.description, folder, installed, manifest.warnings
-                    )
-                elif depth < _MAX_DEPTH:
-                    names = sorted(set(os.listdir(folder)) - {".git", "node_modules"}, reverse=True)
-                    pending += [(folder / name, depth + 1) for name in names]
-        except FumehoodError as error:
-            yield Found(folder.name.lower(), "", folder, installed, error=str(error))
-    yield Found(root.name, "", root, installed, error=f"{root}: more than {_MAX_FOLDERS:,} entries")
 
 
 @explained()
@@ -124,22 +70,39 @@ def load_skill(
         return made_ready(_resolved(wanted, workspace, ledger, state), ledger, state)
 
 
+@explained()
+def skill_named(name: str, workspace: str, state: Path) -> Skill | None:
+    """For a name from a task, a bundle or the model, which is never taken for a path."""
+    from .ledger import Ledger
+    from .readiness import made_ready
+
+    with closing(Ledger(state)) as ledger:
+        skill = _by_name(name.lower(), workspace, ledger, state)
+        return skill and made_ready(skill, ledger, state)
+
+
+def _by_name(name: str, root: str, ledger: "Ledger", state: Path) -> Skill | None:
+    from .store import installed_skill
+
+    if version := ledger.current(name):  # No folder is searched, however many there are.
+        others = (top / name for top in roots(root, state))
+        return _with_clashes(installed_skill(version, ledger, state), filter(_has_manifest, others))
+    every = list(loose_headings(root, state))
+    named = [pair for pair in every if pair[0].name == name]
+    named = named or [pair for pair in every if os.path.basename(pair[0].path).lower() == name]
+    if not named:
+        return None
+    skill = load(Path(named[0][0].path), installed=named[0][1])
+    return _with_clashes(skill, [Path(heading.path) for heading, _ in named[1:]])
+
+
 def _resolved(wanted: PathLike, workspace: PathLike, ledger: "Ledger", state: Path) -> Skill:
     from .store import installed_skill
 
     text = os.fspath(wanted)
     if isinstance(wanted, str) and "/" not in text and text not in (".", ".."):
-        root, name = workspace_at(workspace), text.lower()
-        if version := ledger.current(name):  # No folder is searched, however many there are.
-            skill = installed_skill(version, ledger, state)
-            others = [top / name for top in _roots(root, state)]
-            return _with_clashes(skill, [path for path in others if _has_manifest(path)], text)
-        every = loose_skills(root, state)
-        named = [entry for entry in every if entry.name == name]
-        named = named or [entry for entry in every if entry.path.name.lower() == name]
-        if named:
-            skill = load(named[0].path, installed=named[0].installed)
-            return _with_clashes(skill, [entry.path for entry in named[1:]], text)
+        if skill := _by_name(text.lower(), workspace_at(workspace), ledger, state):
+            return _with_clashes(skill, filter(_has_manifest, [Path(text)]))
         if not os.path.exists(text):
             raise FumehoodError(f"there is no skill called {text!r}", fix="fumehood skill list")
     path = Path(os.path.abspath(os.path.expanduser(text)))
@@ -152,7 +115,6 @@ def _has_manifest(folder: Path) -> bool:
     return os.access(folder, os.R_OK) and manifest_in(folder) is not None
 
 
-def _with_clashes(skill: Skill, others: list[Path], text: str) -> Skill:
-    others += [Path(text)] * _has_manifest(Path(text))
+def _with_clashes(skill: Skill, others: Iterable[Path]) -> Skill:
     clashes = (f"another skill has this name, and is not used: {path}" for path in others)
     return replace(skill, warnings=(*skill.warnings, *clashes))

@@ -112,6 +112,7 @@ class Gathering(ExitStack):
         origin = replace(origin, commit=tree.commit)
         self._trees.setdefault(replace(origin, path=""), tree)
         version = Version(name, skill.description, skill.digest, origin, requires, time.time())
+        version = replace(version, implicit=skill.implicit)
         self.found[name] = Gathered(version, replace(skill, source=origin.source))
         return self.found[name]
 

@@ -50,6 +50,7 @@ class Version:
     requires: tuple[str, ...] = ()
     time: float = 0
     kind: str = "skill"
+    implicit: bool = True
 
     def folder(self, state: Path) -> Path:
         return state / "store" / self.digest.removeprefix("sha256:") / self.name
@@ -88,9 +89,8 @@ class Ledger:
         for kind, name, digest, text in self.rows(query, *values):
             facts = json.loads(text)
             origin, requires = Origin(**facts["origin"]), tuple(facts["requires"])
-            found.append(
-                Version(name, facts["description"], digest, origin, requires, facts["time"], kind)
-            )
+            more = (facts["time"], kind, facts.get("implicit", True))
+            found.append(Version(name, facts["description"], digest, origin, requires, *more))
         return found
 
     def current(self, name: str, kind: str = "skill") -> Version | None:
@@ -99,6 +99,14 @@ class Ledger:
 
     def installed(self, kind: str = "skill") -> list[Version]:
         return self._versions("kind = ? AND current ORDER BY name", kind)
+
+    def headings(self) -> dict[str, str | None]:
+        """Each installed skill's description; or None, if the model may not choose it."""
+        query = """
+            SELECT name, json_extract(facts, '$.description'), json_extract(facts, '$.implicit')
+            FROM versions WHERE kind = 'skill' AND current
+        """
+        return {name: None if implicit == 0 else text for name, text, implicit in self.rows(query)}
 
     def history(self, name: str, kind: str = "skill") -> list[Version]:
         """The last to be installed comes first."""
@@ -135,7 +143,8 @@ class Ledger:
 
 def _facts(version: Version) -> str:
     every = asdict(version)
-    return json.dumps({key: every[key] for key in ("description", "origin", "requires", "time")})
+    keys = ("description", "origin", "requires", "time", "implicit")
+    return json.dumps({key: every[key] for key in keys})
 
 
 def _key(version: Version) -> tuple[str, str]:

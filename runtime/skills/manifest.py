@@ -27,6 +27,10 @@ class Manifest:
     allowed_tools: tuple[str, ...]
     metadata: dict[str, Any]
     warnings: tuple[str, ...]
+    implicit: bool = True
+    """The model may choose it."""
+    positional: bool = False
+    """It takes arguments, so that `$1` in its text is one, and not a price or a shell's."""
 
 
 def manifest_in(folder: Path) -> Path | None:
@@ -80,6 +84,8 @@ def parse_manifest(data: bytes, file: PurePath, folder_name: str) -> Manifest:
         _tools(fields.get("allowed-tools")),
         metadata if isinstance(metadata, dict) else {},
         tuple(warnings),
+        str(fields.get("disable-model-invocation")).lower() not in ("true", "yes", "on", "1"),
+        "argument-hint" in fields,
     )
 
 

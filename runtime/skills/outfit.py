@@ -8,12 +8,14 @@ from fumehood.sandbox.toolchain import base_python
 
 from .skill import Skill
 
+FOLDER_VARIABLES = ("SKILL_DIR", "CLAUDE_SKILL_DIR", "HERMES_SKILL_DIR")
+
 
 def outfit(skill: Skill, path: str, user_home: str) -> tuple[list[Mount], Mapping[str, str]]:
     """Its mounts and its variables. `path` is the PATH that the sandbox would have without it."""
     folder = str(skill.folder)
     mounts = [Mount(folder, folder, toolchain=True)]
-    variables = {"SKILL_DIR": folder, "PYTHONPATH": folder}
+    variables = dict.fromkeys((*FOLDER_VARIABLES, "PYTHONPATH"), folder)
     for other in skill.requires:  # Each is where a collection has it: `$SKILL_DIR/../NAME`.
         beside = str(skill.folder.with_name(other.name))
         mounts.append(Mount(str(other.folder), beside, toolchain=True))
@@ -27,4 +29,17 @@ def outfit(skill: Skill, path: str, user_home: str) -> tuple[list[Mount], Mappin
             mounts += [Mount(venv, venv, toolchain=True), *base_python(venv, user_home)]
             path, variables["VIRTUAL_ENV"] = f"{venv}/bin:{path}", venv
         variables["PATH"] = path
+    for other in skill._company:  # A sandbox has one Python, so their packages come after.
+        theirs = [m for m in outfit(other, path, user_home)[0] if m.name != "/node_modules"]
+        mounts += [mount for mount in theirs if mount not in mounts]
+        libraries = {"PYTHONPATH": [other.folder], "NODE_PATH": []}
+        if other.environment:
+            libraries["PYTHONPATH"] += other.environment.glob("python/lib/*/site-packages")
+            libraries["NODE_PATH"] += other.environment.glob("node_modules")
+            mounts += [Mount(str(m), str(m), toolchain=True) for m in libraries["NODE_PATH"]]
+        for name, folders in libraries.items():
+            if folders:
+                variables[name] = ":".join(
+                    [*filter(None, [variables.get(name)]), *map(str, folders)]
+                )
     return mounts, variables

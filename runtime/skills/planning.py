@@ -8,10 +8,10 @@ from functools import partial
 from ..diffs import Line
 from ..errors import FumehoodError
 from ..state import State
-from .catalog import loose_skills
 from .comparison import changes_between, diff_lines
 from .gathering import Gathered, Gathering
 from .ledger import Ledger, Version, required_by
+from .loose import loose_skills
 from .packages.workshop import Workshop
 from .plan import Plan, Step
 from .readiness import missing_programs, programs_in

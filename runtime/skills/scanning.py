@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ..errors import FumehoodError, explained
 from ..state import PathLike
-from .catalog import load_skill, skills_below
+from .catalog import load_skill
+from .loose import skills_below
 from .planning import scanned
 from .scan import Scan, scan_folder
 
@@ -19,7 +20,7 @@ def scan_skills(
         return [scanned(load_skill(wanted, workspace, home=home))]
     except FumehoodError:
         top = Path(os.path.abspath(os.path.expanduser(wanted)))
-        entries = list(skills_below(top, False, set())) if os.fspath(wanted) else []
+        entries = skills_below(top) if os.fspath(wanted) else []
         if not entries:
             raise
     scans = []

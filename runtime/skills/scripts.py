@@ -58,6 +58,13 @@ def _script(
     words: Sequence[str], skill: Skill, workspace: str, notes: list[str]
 ) -> tuple[range, list[str]] | None:
     """Which words name a script of the skill's, and the words to put in their place."""
+    found = (_script_of(words, one, workspace, notes) for one in (skill, *skill._company))
+    return next(filter(None, found), None)
+
+
+def _script_of(
+    words: Sequence[str], skill: Skill, workspace: str, notes: list[str]
+) -> tuple[range, list[str]] | None:
     index = 2 if tuple(words[:2]) in _RUNNERS else 0
     has_python = bool(skill.environment and (skill.environment / "python").is_dir())
     if index < len(words) and _INTERPRETER.fullmatch(os.path.basename(words[index])):

@@ -38,7 +38,14 @@ class Skill:
     """The draft policy that the person accepted for this very content, if they did."""
     lacks: tuple[str, ...] = ()
     """Sentences about the programs and packages that it seems to need, and would not find."""
+    implicit: bool = True
+    """The model may choose it. Its author can rule that out."""
     _stored: bool = field(default=False, repr=False, compare=False)
+    _positional: bool = field(default=False, repr=False, compare=False)
+    _chosen: bool = field(default=True, repr=False)
+    """By the person, and not by the model."""
+    _company: tuple["Skill", ...] = field(default=(), repr=False)
+    """The other members of its bundle."""
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -46,13 +53,15 @@ class Skill:
     @property
     def subjects(self) -> tuple[Subject, ...]:
         """Its part of a chain. The code of the skills that it requires acts too."""
-        return tuple(skill.subject for skill in (*self.requires, self))
+        own = (replace(skill.subject, chosen=self._chosen) for skill in (*self.requires, self))
+        return tuple(dict.fromkeys((*own, *(s for other in self._company for s in other.subjects))))
 
     @property
     def subject(self) -> Subject:
         # Or a skill could slip a deny by giving itself another name than it is found under.
         alias = f"skill:{self._called}" if self._called != self.name else ""
-        return Subject(f"skill:{self.name}", self.source, self.digest, self.installed, True, alias)
+        name = f"skill:{self.name}"
+        return Subject(name, self.source, self.digest, self.installed, self._chosen, alias)
 
 
 def load(path: Path, *, installed: bool = False) -> Skill:
@@ -78,6 +87,8 @@ def load(path: Path, *, installed: bool = False) -> Skill:
         _called=named.name.lower(),
         _listing=listing,
         source=str(folder),
+        implicit=manifest.implicit,
+        _positional=manifest.positional,
     )
 
 
@@ -85,6 +96,8 @@ def reloaded(skill: Skill) -> Skill:
     """With the digest of what its folder holds now. It keeps the name that it was chosen by."""
     if skill.requires:
         skill = replace(skill, requires=tuple(map(reloaded, skill.requires)))
+    if skill._company:
+        skill = replace(skill, _company=tuple(map(reloaded, skill._company)))
     if skill._stored and not skill.folder.is_dir():
         raise FumehoodError(f"this version of {skill.name} is no longer installed")
     listing = list_files(skill.folder)

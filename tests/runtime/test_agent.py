@@ -5,7 +5,7 @@ import pytest
 
 from fumehood import Answer, Observer
 from support import PROJECT, snapshot
-from support.model import ScriptedModel
+from support.model import ScriptedModel, shell
 
 
 @pytest.fixture(params=["openai", "anthropic"])
@@ -24,10 +24,6 @@ def run(hood, provider):
             ), model
 
     return run
-
-
-def shell(command, **more):
-    return [("shell", {"command": command, **more})]
 
 
 def test_the_main_job_from_the_command_line(hood, provider):

@@ -4,9 +4,14 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from fumehood import Observer
+
 
 class ScriptedModel(ThreadingHTTPServer):
-    """Each step is text, a list of (tool, arguments), an HTTP status, or None to break off."""
+    """Each step is text, a list of (tool, arguments), an HTTP status, or None to break off.
+
+    A function is called when its turn comes, and gives one of those.
+    """
 
     def __init__(self, steps):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -17,6 +22,13 @@ class ScriptedModel(ThreadingHTTPServer):
     def __exit__(self, *error):
         self.shutdown()
         super().__exit__(*error)
+
+    def system(self, number):
+        request = self.requests[number]
+        return request.get("system") or request["messages"][0]["content"]
+
+    def tools(self, number):
+        return [tool.get("function", tool)["name"] for tool in self.requests[number]["tools"]]
 
     def tool_results(self):
         """All that the model was told of its calls, in its last request."""
@@ -29,6 +41,35 @@ class ScriptedModel(ThreadingHTTPServer):
         return results
 
 
+class Heard(Observer):
+    def __init__(self):
+        self.said, self.notes = "", []
+
+    def text(self, piece):
+        self.said += piece
+
+    def note(self, sentence):
+        self.notes.append(sentence)
+
+
+def run_task(conversation, *steps, task="do it", provider="openai", **options):
+    """The model, with the task's result as `done`, and what its observer got as `heard`."""
+    with ScriptedModel(steps) as model:
+        model.heard = Heard()
+        model.done = conversation.run(
+            task, model=f"{provider}:m", base_url=model.url, observer=model.heard, **options
+        )
+    return model
+
+
+def shell(command, **more):
+    return [("shell", {"command": command, **more})]
+
+
+def use(name, task="do your part"):
+    return [("use_skill", {"name": name, "task": task})]
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -39,6 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         )
         self.server.headers.append(str(self.headers))
         step = self.server.steps.pop(0)
+        step = step() if callable(step) else step
         if isinstance(step, int):
             self.send_response(step)
             self.send_header("Retry-After", "0.05")

@@ -1,0 +1,50 @@
+"""A tool, as the loop is offered it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fumehood.policy import Subject
+
+from ..result import Outcome, Result
+from .messages import Tool
+
+A = TypeVar("A", bound=BaseModel)
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    name: str
+    description: str
+    schema: Mapping[str, Any]
+    use: Callable[[dict[str, Any]], Result]
+    """Takes the arguments as the model wrote them. The result's `stdout` is for the model."""
+    subjects: tuple[Subject, ...] = ()
+    """Whose text that is. Once the tool has been used, they influence the conversation."""
+
+
+def nothing_ran(why: str) -> Result:
+    return Result(outcome=Outcome.REFUSED, message=f"nothing ran: {why}.")
+
+
+def defined(name: str, arguments: type[BaseModel]) -> Tool:
+    schema = arguments.model_json_schema()
+    description = " ".join(schema.pop("description").split())
+    for part in (schema, *schema["properties"].values()):
+        del part["title"]
+    return Tool(name, description, schema)
+
+
+def offer_of(name: str, arguments: type[A], run: Callable[[A], Result]) -> Offer:
+    def use(written: dict[str, Any]) -> Result:
+        try:
+            checked = arguments.model_validate(written)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            return nothing_ran("; ".join(problems))
+        return run(checked)
+
+    tool = defined(name, arguments)
+    return Offer(name, tool.description, tool.schema, use)

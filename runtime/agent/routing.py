@@ -1,0 +1,97 @@
+"""The routing check: which skill does a model pick for a prompt? No tool and no skill is run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from ..errors import FumehoodError
+from ..gate import Gate
+from ..result import Outcome, Result
+from ..skills.menu import Menu
+from ..skills.written import Texts, read_form
+from .loop import Observer, Progress, run_loop
+from .offer import Offer, nothing_ran
+from .prompt import system_prompt
+from .provider import Provider
+from .skill_tools import UseSkill, may_use_skills, skill_tools
+from .tools import definitions
+
+MAX_PROMPTS = 1000
+_TURNS = 4
+
+
+class _Prompts(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    should: Texts = ()
+    should_not: Texts = ()
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    version: Literal["1"]
+    skills: dict[str, _Prompts]
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    name: str
+    """The skill that the prompt is about."""
+    prompt: str
+    should: bool
+    picked: str | None
+    passed: bool
+
+
+class _Deaf:
+    def text(self, piece: str) -> None:
+        """Only its choice matters."""
+
+    def remarks(self) -> str:
+        return ""
+
+    def objection(self, answer: str) -> str:
+        return ""
+
+
+def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
+    document, written = read_form(file, _File)
+    menu = Menu.of(gate.root, gate.state.folder) if may_use_skills(gate) else Menu({})
+    cases = []
+    for name, prompts in written.skills.items():
+        if name.lower() not in menu:  # Or every `should_not` of a misspelt name would pass.
+            message = f"{file}:{document.line_of(('skills', name))}: the model is offered no skill"
+            raise FumehoodError(f"{message} called {name!r}", fix="fumehood skill list")
+        cases += [(name.lower(), prompt, True) for prompt in prompts.should]
+        cases += [(name.lower(), prompt, False) for prompt in prompts.should_not]
+    if not 0 < len(cases) <= MAX_PROMPTS:
+        raise FumehoodError(f"{file}: it must have from 1 to {MAX_PROMPTS:,} prompts")
+    prompts_once = dict.fromkeys(prompt for _, prompt, _ in cases)
+    picks = {p: _pick(gate.state.redactor.text(p), menu, gate.root, provider) for p in prompts_once}
+    return [
+        Routing(name, prompt, should, picks[prompt], (picks[prompt] == name) == should)
+        for name, prompt, should in cases
+    ]
+
+
+def _pick(prompt: str, menu: Menu, workspace: str, provider: Provider) -> str | None:
+    picked: list[str] = []
+
+    def use(asked: UseSkill) -> Result:
+        if (name := asked.name.strip().lstrip("/").lower()) not in menu:
+            return nothing_ran(menu.instead_of(name))
+        picked.append(name)
+        return Result(outcome=Outcome.HELD)  # Which ends the loop.
+
+    def idle(_: object) -> Result:
+        return nothing_ran("this tool is not available just now")
+
+    offers = [Offer(t.name, t.description, t.schema, idle) for t in definitions()]
+    offers += skill_tools(menu, use)
+    system, progress = system_prompt(workspace, menu.listing(prompt)), Progress(Observer(), _TURNS)
+    ending = run_loop(system, prompt, provider, offers, progress, _Deaf()).ending
+    if ending.outcome in (Outcome.FAILED, Outcome.INVALID, Outcome.INTERRUPTED):
+        raise FumehoodError(ending.message, ending.outcome)
+    return picked[0] if picked else None

@@ -1,0 +1,42 @@
+"""The tools by which the model finds a skill and hands it a task."""
+
+from collections.abc import Callable
+
+from pydantic import BaseModel, Field
+
+from fumehood.policy import Action, Verdict
+
+from ..gate import Gate
+from ..result import Outcome, Result
+from ..skills.menu import Menu
+from .offer import Offer, offer_of
+
+
+class UseSkill(BaseModel):
+    """Hand a task to a skill, and get its answer. It works in the same folder, and knows nothing
+    of this conversation, so say all that it needs."""
+
+    name: str = Field(min_length=1, max_length=300)
+    task: str = Field(min_length=1, max_length=100_000)
+
+
+class SearchSkills(BaseModel):
+    """Find skills by words of their names and descriptions."""
+
+    query: str = Field(min_length=1, max_length=2000)
+
+
+def may_use_skills(gate: Gate) -> bool:
+    decision = gate.policies.current().decide(gate.chain(), Action.TOOL, "use_skill")
+    return decision.verdict is not Verdict.DENY
+
+
+def skill_tools(menu: Menu, use: Callable[[UseSkill], Result]) -> list[Offer]:
+    """A search shows only what the prompt would, given room, and so has nothing to be judged."""
+
+    def search(arguments: SearchSkills) -> Result:
+        found = menu.search(arguments.query) or "No skill matches."
+        return Result(outcome=Outcome.APPLIED, status=0, stdout=found.encode(errors="replace"))
+
+    tools = [offer_of("use_skill", UseSkill, use)] if menu else []
+    return tools + ([] if menu.fits else [offer_of("search_skills", SearchSkills, search)])

@@ -1,0 +1,171 @@
+"""One task: which skills are at work in it, under which chains, and with which tools.
+
+Guarantees: a skill's text enters only a loop whose chain has that skill; only the first word of
+the person's task can choose for the person; and whatever a child loop answers, its chain
+influences the conversation from then on.
+"""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from fumehood.approvals import new_id, shortened
+
+from ..calling import caller_for, gate_for
+from ..errors import FumehoodError, explained
+from ..gate import Gate
+from ..result import Outcome, Result
+from ..skills import Skill
+from ..skills.catalog import skill_named
+from ..skills.choice import choice_in
+from ..skills.menu import Menu
+from ..skills.template import rendered
+from ..skills.usage import Tally
+from .loop import Progress, TaskResult, ended, run_loop
+from .offer import nothing_ran
+from .prompt import instructions_of, system_prompt
+from .provider import Provider
+from .skill_tools import UseSkill, may_use_skills, skill_tools
+from .tools import built_in
+
+MAX_NESTING = 3
+_INLINE_SECONDS = 60
+
+
+class _StoppedError(Exception):
+    """A call that was made to prepare a loop needs a person."""
+
+
+class _Words:
+    def __init__(self, progress: Progress, *, is_top: bool) -> None:
+        self._observer, self._is_top = progress.observer, is_top
+
+    def text(self, piece: str) -> None:
+        if self._is_top:
+            self._observer.text(piece)
+
+    def remarks(self) -> str:
+        return ""
+
+    def objection(self, answer: str) -> str:
+        return ""
+
+
+class Task:
+    def __init__(
+        self, gate: Gate, provider: Provider, progress: Progress, timeout: float | None
+    ) -> None:
+        self._gate, self._provider, self._progress = gate, provider, progress
+        self._timeout, self._id = timeout, new_id()
+        self._tally = Tally(gate.state.folder, self._id, self._note)
+        self._menu = Menu({})
+
+    def _note(self, sentence: str) -> None:
+        self._progress.observer.note(shortened(sentence, 600))
+
+    def run(self, text: str) -> TaskResult:
+        try:
+            with explained(), closing(self._tally):
+                return self._run(text)
+        except KeyboardInterrupt:
+            ending = Result(outcome=Outcome.INTERRUPTED, message="interrupted.")
+            return ended(ending, self._progress.done)
+
+    def _run(self, text: str) -> TaskResult:
+        top = gate = self._gate
+        choice = choice_in(text, top.root, top.state.folder, self._note)
+        self._menu = Menu.of(top.root, top.state.folder)
+        for skill in choice.skills:
+            self._warn(skill)
+        given = [top.skill] if top.skill else []
+        skills = list(
+            {(skill.name, skill.folder): skill for skill in (*choice.skills, *given)}.values()
+        )
+        if choice.skills:
+            gate = gate_for(top, skills)
+        return self._loop(gate, skills, text, choice.arguments, choice.instruction)
+
+    def _warn(self, skill: Skill) -> None:
+        for warning in (*skill.warnings, *skill.lacks):
+            self._note(f"warning: skill {skill.name}: {warning}")
+
+    def _loop(
+        self,
+        gate: Gate,
+        skills: Sequence[Skill],
+        task: str,
+        arguments: str,
+        instruction: str = "",
+        above: tuple[str, ...] = (),
+        nesting: int = 0,
+    ) -> TaskResult:
+        progress, first = self._progress, len(self._progress.done)
+        at_work = (*above, *(skill.name for skill in skills))
+        for skill in skills:
+            self._tally.used(skill.name, explicit=skill._chosen)
+        try:
+            texts = [self._text_of(skill, gate, arguments, skills) for skill in skills]
+        except _StoppedError:
+            last = progress.done[-1]
+            message = f"the task stops here: its last call was {last.outcome}."
+            done = ended(replace(last, message=message, hints=(), notes=()), progress.done[first:])
+        else:
+            is_open = self._menu and nesting < MAX_NESTING and may_use_skills(gate)
+            menu = self._menu.without(at_work) if is_open else Menu({})
+            offers = built_in(caller_for(gate, progress.observer, self._timeout))
+            offers += skill_tools(
+                menu, lambda asked: self._use(asked, gate, menu, at_work, nesting)
+            )
+            system = system_prompt(gate.root, menu.listing(task), *texts, instruction)
+            words = _Words(progress, is_top=not nesting)
+            done = run_loop(system, task, self._provider, offers, progress, words)
+            done = ended(done.ending, progress.done[first:], done.answer)
+        for skill in skills:
+            self._tally.ended(skill.name, done.ending.outcome, done.calls)
+        return done
+
+    def _text_of(self, skill: Skill, gate: Gate, arguments: str, skills: Sequence[Skill]) -> str:
+        def run(command: str | Sequence[str]) -> Result:
+            own = gate if len(skills) == 1 else gate_for(self._gate, [skill])
+            call = caller_for(own, self._progress.observer, self._timeout)
+            self._progress.done.append(
+                result := call(command, tool="shell", seconds=_INLINE_SECONDS)
+            )
+            self._progress.observer.result(result)
+            if result.outcome in (Outcome.HELD, Outcome.INTERRUPTED):
+                raise _StoppedError
+            return result
+
+        body = rendered(skill, arguments, self._id, gate.root, run)
+        return instructions_of(skill, body, leads=skill is skills[0])
+
+    def _use(
+        self, asked: UseSkill, gate: Gate, menu: Menu, at_work: tuple[str, ...], nesting: int
+    ) -> Result:
+        name, task = asked.name.strip().lstrip("/").lower(), asked.task
+        if name not in menu:
+            return nothing_ran(menu.instead_of(name, is_at_work=name in at_work))
+        label = f"use_skill {name}"
+        self._progress.observer.call("use_skill", f"{label}: {task}")
+        if refusal := gate.admit("use_skill", label, content=task.encode()):
+            return refusal
+        try:
+            skill = skill_named(name, gate.root, gate.state.folder)
+            if skill is None or skill.name != name or not skill.implicit:
+                raise FumehoodError("it has changed since the task began")
+            child = gate_for(gate, [skill := replace(skill, _chosen=False)])
+        except FumehoodError as error:  # Its words may be the skill's, so they are not the model's.
+            self._note(f"the skill {name} cannot be used: {error}")
+            self._tally.used(name, explicit=False)
+            self._tally.ended(name, error.outcome, ())
+            return nothing_ran(f"{name} cannot be loaded, and the user has been told why")
+        self._warn(skill)
+        try:
+            done = self._loop(child, [skill], task, task, "", at_work, nesting + 1)
+        finally:
+            self._gate.influence((*(child.skill or skill).subjects, *child.influences))
+        if (ending := done.ending).outcome is Outcome.APPLIED:
+            answer = done.answer.encode(errors="replace")
+            return Result(outcome=Outcome.APPLIED, command=label, status=0, stdout=answer)
+        message, question = f"in the skill {name}, {ending.message}", ending.question
+        return Result(outcome=ending.outcome, command=label, message=message, question=question)

@@ -1,0 +1,49 @@
+"""Between a task and the gate: a gate for some skills, and a gate as the tools see it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fumehood.sandbox import Streams
+
+from .agent import Observer
+from .agent.tools import Caller
+from .gate import Gate, Request
+from .party import Party
+from .policies import Policies, given_files
+from .result import Result
+from .skills import Skill
+
+
+def gate_for(parent: Gate, skills: Sequence[Skill]) -> Gate:
+    """For the parent's chain and all of these, with the drafts that were accepted for them."""
+    lead = replace(skills[0], _company=tuple(skills[1:]))
+    gate = parent.child(Party(lead, variables={"CLAUDE_PROJECT_DIR": parent.root}))
+    gate.policies = with_drafts(parent, skills)
+    return gate
+
+
+def with_drafts(gate: Gate, skills: Sequence[Skill]) -> Policies:
+    drafts = given_files([file for skill in skills for file in skill.policy_files])
+    if drafts.keys() <= gate.policies.given.keys():
+        return gate.policies
+    state = gate.state
+    return Policies(gate.root, state.user_policy, {**drafts, **gate.policies.given}, state.folder)
+
+
+def caller_for(gate: Gate, observer: Observer, timeout: float | None) -> Caller:
+    def caller(
+        command: str | Sequence[str],
+        *,
+        tool: str,
+        label: str | None = None,
+        stdin: bytes = b"",
+        seconds: float | None = None,
+        prepares: bool = False,
+    ) -> Result:
+        request = Request(command, Streams(len, len, stdin), None, tool, label, prepares)
+        if not prepares:
+            observer.call(tool, request.text)
+        limit = min((s for s in (seconds, timeout) if s is not None), default=None)
+        return gate.call(replace(request, seconds=limit))
+
+    return caller

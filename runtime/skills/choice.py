@@ -1,0 +1,46 @@
+"""`/name` at the start of a task: the person's choice of a skill or a bundle."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import FumehoodError
+from .bundles import bundle_named
+from .catalog import skill_named
+from .menu import Menu
+from .skill import Skill
+
+_SLASH = re.compile(r"\s*/([^\W_][\w.:-]{0,256})(?:\s+|\Z)")
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    arguments: str
+    """The rest of the task."""
+    skills: tuple[Skill, ...] = ()
+    instruction: str = ""
+
+
+def choice_in(task: str, workspace: str, state: Path, note: Callable[[str], None]) -> Choice:
+    """A task that starts with a path chooses nothing, whatever a skill calls itself."""
+    found = _SLASH.match(task)
+    if not found or os.path.lexists(f"/{found[1]}"):
+        return Choice(task)
+    name, rest = found[1].lower(), task[found.end() :].strip()
+    if bundle := bundle_named(name, state):
+        if bundle.error:
+            raise FumehoodError(bundle.error)
+        members = {member: skill_named(member, workspace, state) for member in bundle.skills}
+        for member in (member for member, skill in members.items() if skill is None):
+            note(f"the bundle {name} goes without {member}: there is no such skill.")
+        if not (skills := tuple(filter(None, members.values()))):
+            raise FumehoodError(
+                f"no skill of the bundle {name} is there", fix="fumehood skill list"
+            )
+        return Choice(rest, skills, bundle.instruction)
+    if skill := skill_named(name, workspace, state):
+        return Choice(rest, (skill,))
+    note(f"/{name} is taken as plain text: {Menu.of(workspace, state).instead_of(name)}.")
+    return Choice(task)

@@ -1,0 +1,144 @@
+"""Skills that are used where they lie: put in the state by hand, or in an agent's folder.
+
+What a SKILL.md says is kept in `cache`, and counts for as long as the file and its folder have
+not changed. So a warm search reads no file, and is never stale.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import stat
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fumehood.sandbox.scratch import write_atomically
+
+from ..errors import FumehoodError, explained
+from ..policies import user_home
+from .manifest import manifest_in, read_manifest
+
+_AGENT_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".hermes/skills")
+_MAX_DEPTH = 4
+_MAX_FOLDERS = 20_000
+_VERSION = 1
+_TICK_NS = 20_000_000  # A file can change twice within one step of its clock.
+
+Seen = set[tuple[int, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    name: str
+    description: str
+    path: Path
+    installed: bool
+    warnings: tuple[str, ...] = ()
+    error: str | None = None
+    shadowed_by: Path | None = None
+    source: str | None = None
+    """These three are known of a skill that `install` put there; the commit, if it has one."""
+    commit: str | None = None
+    digest: str | None = None
+    implicit: bool = True
+    """The model may choose it."""
+
+
+class Heading(NamedTuple):
+    """Lighter than a `Found`, since there may be thousands."""
+
+    path: str
+    name: str
+    description: str = ""
+    warnings: tuple[str, ...] = ()
+    implicit: bool = False
+    error: str | None = None
+
+    def found(self, installed: bool) -> Found:
+        facts = (self.name, self.description, Path(self.path), installed, tuple(self.warnings))
+        return Found(*facts, self.error, implicit=self.implicit)
+
+
+def roots(workspace: str, state: Path) -> list[Path]:
+    mine = [Path(user_home(), name) for name in (*_AGENT_FOLDERS, ".openclaw/skills")]
+    return [state / "skills", *mine, *(Path(workspace, name) for name in _AGENT_FOLDERS)]
+
+
+def loose_skills(workspace: str, state: Path) -> list[Found]:
+    return [heading.found(installed) for heading, installed in loose_headings(workspace, state)]
+
+
+def loose_headings(workspace: str, state: Path) -> Iterator[tuple[Heading, bool]]:
+    """Each with whether it counts as installed."""
+    seen: Seen = set()
+    for number, root in enumerate(roots(workspace, state)):
+        if not os.path.isdir(root):
+            continue
+        file = state / "cache" / f"skills-{hashlib.sha256(bytes(root)).hexdigest()[:24]}.json"
+        kept, fresh = _recalled(file), dict[str, Any]()
+        headings = list(_below(str(root), seen, kept, fresh))
+        if fresh != kept and (state / "scratch").is_dir():  # No state is made where there is none.
+            with contextlib.suppress(OSError):
+                write_atomically(file, json.dumps({"version": _VERSION, "skills": fresh}).encode())
+        yield from ((heading, number == 0) for heading in headings)
+
+
+def skills_below(root: Path) -> list[Found]:
+    return [heading.found(False) for heading in _below(str(root), set(), {}, {})]
+
+
+def _recalled(file: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        kept = json.loads(file.read_bytes())
+        if kept["version"] == _VERSION:
+            return dict(kept["skills"])
+    return {}
+
+
+def _below(root: str, seen: Seen, kept: dict[str, Any], fresh: dict[str, Any]) -> Iterator[Heading]:
+    pending = [(root, 0)]
+    for _ in range(_MAX_FOLDERS):
+        if not pending:
+            return
+        folder, depth = pending.pop()
+        try:
+            status = os.stat(folder)
+        except OSError:
+            continue
+        if not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in seen:
+            continue
+        seen.add((status.st_dev, status.st_ino))
+        if (row := kept.get(folder)) and row[1] == _marks(status, f"{folder}/{row[0]}"):
+            fresh[folder] = row
+            yield Heading(folder, *row[2:])
+            continue
+        try:
+            with explained():
+                if file := manifest_in(Path(folder)):
+                    yield _read(file, status, fresh)
+                elif depth < _MAX_DEPTH:
+                    names = sorted(set(os.listdir(folder)) - {".git", "node_modules"}, reverse=True)
+                    pending += [(os.path.join(folder, name), depth + 1) for name in names]
+        except FumehoodError as error:
+            yield Heading(folder, os.path.basename(folder).lower(), error=str(error))
+    yield Heading(root, os.path.basename(root), error=f"{root}: more than {_MAX_FOLDERS:,} entries")
+
+
+def _read(file: Path, status: os.stat_result, fresh: dict[str, Any]) -> Heading:
+    marks, now = _marks(status, str(file)), time.time_ns()
+    m = read_manifest(file, file.parent.name)
+    if marks and max(marks[:2]) < now - _TICK_NS:
+        row = [file.name, marks, m.name, m.description, list(m.warnings), m.implicit]
+        fresh[str(file.parent)] = row
+    return Heading(str(file.parent), m.name, m.description, m.warnings, m.implicit)
+
+
+def _marks(folder: os.stat_result, file: str) -> list[int]:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return []
+    return [folder.st_ctime_ns, status.st_ctime_ns, status.st_ino, status.st_size]

@@ -1,0 +1,115 @@
+"""The skills as the model is shown them: names and descriptions, within a budget."""
+
+import heapq
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing
+from difflib import get_close_matches
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+from fumehood.approvals import shortened
+
+from ..state import number_setting
+from .ledger import Ledger
+from .loose import loose_headings
+
+BUDGET = 16_000
+"""In bytes, of the listing and of each search's result."""
+_LONGEST, _SHORT = 1024, 250
+_FOUND = 10
+_MAX_WORDS = 32
+_MORE = "{:,} more are not listed. Find them with `search_skills`."
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_WORD = re.compile(f"(?=([{_UNSPACED}]{{2}}))|([^\\W_{_UNSPACED}]{{2,}})")
+_ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|es|s|e)$")
+_COMMON = re.compile(
+    r"a[nst]|and|are|be|by|can|do|for|from|how|i[nst]|m[ey]|o[fnr]|th(e|at|is)|to|with"
+)
+
+
+class Menu:
+    def __init__(self, descriptions: Mapping[str, str]) -> None:
+        self._descriptions = descriptions
+        self._budget = int(number_setting("FUMEHOOD_SKILL_BUDGET", BUDGET))
+
+    @classmethod
+    def of(cls, workspace: str, state: Path) -> "Menu":
+        """Those that the model may choose. A name means what it means everywhere else."""
+        with closing(Ledger(state)) as ledger:
+            every = ledger.headings()
+        for heading, _ in loose_headings(workspace, state):
+            every.setdefault(heading.name, heading.description if heading.implicit else None)
+        return cls({name: text for name, text in every.items() if text is not None})
+
+    def __len__(self) -> int:
+        return len(self._descriptions)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._descriptions
+
+    def without(self, names: Collection[str]) -> "Menu":
+        return Menu({n: text for n, text in self._descriptions.items() if n not in names})
+
+    @cached_property
+    def _whole(self) -> list[str] | None:
+        names = sorted(self._descriptions)
+        tries = (self._lines(names, length, self._budget) for length in (_LONGEST, _SHORT))
+        return next((lines for lines in tries if len(lines) == len(names)), None)
+
+    @property
+    def fits(self) -> bool:
+        return self._whole is not None
+
+    def listing(self, task: str = "") -> str:
+        """All of them, whatever the task; or, if they do not fit, the likeliest for it first."""
+        if self._whole is not None:
+            return "\n".join(self._whole)
+        likeliest = self._ranked(task, self._budget // 20)
+        names = dict.fromkeys(chain(likeliest, sorted(self._descriptions)))
+        lines = self._lines(names, _SHORT, self._budget - len(_MORE.format(len(self))))
+        return "\n".join([*lines, _MORE.format(len(self) - len(lines))])
+
+    def search(self, query: str) -> str:
+        return "\n".join(
+            self._lines(self._ranked(query, _FOUND), _LONGEST, max(self._budget, BUDGET))
+        )
+
+    def instead_of(self, name: str, *, is_at_work: bool = False) -> str:
+        """For a model that asked for a name which is not here."""
+        if is_at_work:
+            return f"{name} is at work already; follow its instructions"
+        parts = [other for other in self._descriptions if other.endswith(f":{name}")]
+        near = ", ".join(parts[:3] or get_close_matches(name[:128], self._descriptions))
+        return f"there is no such skill to use{f'; there is {near}' * bool(near)}"
+
+    def _lines(self, names: Iterable[str], length: int, room: int) -> list[str]:
+        lines = []
+        for name in names:
+            # On one line, so that a description cannot pass for another's, or for the prompt.
+            text = " ".join(self._descriptions[name][: 4 * length].split())
+            line = f"- {name}: {shortened(text, length)}"
+            if (room := room - len(line.encode()) - 1) < 0:
+                break
+            lines.append(line)
+        return lines
+
+    @cached_property
+    def _texts(self) -> list[tuple[str, str]]:
+        return [(n, f"{n} {text[:_LONGEST].casefold()}") for n, text in self._descriptions.items()]
+
+    def _ranked(self, query: str, most: int) -> list[str]:
+        """A rare word counts for more than a common one, and one in the name for more again."""
+        written = (pair or word for pair, word in _WORD.findall(query[:4000].casefold()))
+        words = dict.fromkeys(
+            _ENDING.sub("", word) for word in written if not _COMMON.fullmatch(word)
+        )
+        scores = dict.fromkeys({query.strip().lower()} & self._descriptions.keys(), math.inf)
+        for word in list(words)[:_MAX_WORDS]:
+            names = [name for name, text in self._texts if word in text]
+            weight = math.log(1 + len(self) / (len(names) or 1)) * min(len(word), 4)
+            for name in names:
+                scores[name] = scores.get(name, 0) + weight * (3 if word in name else 1)
+        return heapq.nsmallest(most, scores, key=lambda name: (-scores[name], name))

@@ -1,0 +1,80 @@
+"""A skill's text, with its variables filled in and its inline shell run.
+
+Guarantees: the text is read once, so nothing that is put into it is expanded or run in turn; and
+an argument reaches a command as a value, never as a part of its text.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+
+from ..result import Result
+from .outfit import FOLDER_VARIABLES
+from .skill import Skill
+
+MAX_COMMANDS = 32
+MAX_OUTPUT = 4000
+MAX_CHARACTERS = 2 << 20
+_PIECE = re.compile(
+    r"(?<![^\s(])!`(?P<line>[^`\n]{1,20000})`"
+    r"|^```![ \t]*\n(?P<block>(?:(?!```)[^\n]*\n){1,500})```"
+    r"|\$ARGUMENTS\[(?P<index>\d{1,3})\]|\$(?P<digit>\d)(?![\w,]\d|\w|\.\d)"
+    r"|\$\{(?P<braced>[A-Z_]+)\}|\$(?P<bare>ARGUMENTS)\b|\{(?P<openclaw>baseDir)\}",
+    re.MULTILINE,
+)
+_SESSION = ("CLAUDE_SESSION_ID", "HERMES_SESSION_ID")
+
+Run = Callable[[str | Sequence[str]], Result]
+
+
+def rendered(skill: Skill, arguments: str, task_id: str, workspace: str, run: Run) -> str:
+    """`run` passes a command through the gate, under the skill's chain."""
+    words, commands, added = _words(arguments), 0, 0
+    values = dict.fromkeys((*FOLDER_VARIABLES, "baseDir"), str(skill.folder))
+    values |= dict.fromkeys(_SESSION, task_id)
+    values |= {"ARGUMENTS": arguments, "CLAUDE_PROJECT_DIR": workspace}
+
+    def value(found: re.Match[str]) -> str:
+        nonlocal commands
+        if command := found["line"] or found["block"]:
+            if (commands := commands + 1) > MAX_COMMANDS:
+                return f"[not run: a skill may have {MAX_COMMANDS} inline commands]"
+            return _output(run(_command(command, values, words, skill._positional)))
+        if number := found["index"] or (found["digit"] if skill._positional else None):
+            return words[int(number)] if int(number) < len(words) else found[0]
+        return values.get(found["braced"] or found["bare"] or found["openclaw"], found[0])
+
+    def bounded(found: re.Match[str]) -> str:
+        nonlocal added
+        text = value(found) if added < MAX_CHARACTERS else found[0]
+        added += len(text)
+        return text
+
+    return _PIECE.sub(bounded, skill.body)
+
+
+def _words(arguments: str) -> list[str]:
+    try:
+        return shlex.split(arguments[:20_000])[:1000]
+    except ValueError:  # As with an apostrophe.
+        return arguments[:20_000].split()[:1000]
+
+
+def _command(
+    text: str, values: dict[str, str], words: list[str], positional: bool
+) -> str | tuple[str, ...]:
+    text, indexed = re.subn(r"\$ARGUMENTS\[(\d{1,3})\]", r"${\1}", text)
+    text = text.replace("{baseDir}", "${SKILL_DIR}")
+    used = (name for name in ("ARGUMENTS", "CLAUDE_PROJECT_DIR", *_SESSION) if name in text)
+    text = "".join(f"{name}={shlex.quote(values[name])}; " for name in used) + text
+    if indexed or (positional and re.search(r"\$\{?\d", text)):
+        return ("bash", "-c", text, *(words or [""]))
+    return text
+
+
+def _output(result: Result) -> str:
+    text = (result.stdout + result.stderr * bool(result.status)).decode(errors="replace").strip()
+    text = text if len(text) <= MAX_OUTPUT else f"{text[:MAX_OUTPUT]}[cut short]"
+    if result.exit_code:
+        text += f"[the command failed: {result.message or f'exit status {result.status}'}]"
+    return text

@@ -1,0 +1,49 @@
+"""Reading a small YAML file that a person wrote, into a checked form."""
+
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, StringConstraints, ValidationError
+
+from fumehood.policy.document import Node, read_yaml
+
+from ..errors import FumehoodError, explained
+
+MAX_BYTES = 1 << 20
+M = TypeVar("M", bound=BaseModel)
+
+
+def _as_list(value: object) -> object:
+    return () if value is None else [value] if isinstance(value, str) else value
+
+
+Texts = Annotated[
+    tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...],
+    BeforeValidator(_as_list),
+]
+"""A list of texts, or just one."""
+
+
+def read_form(file: str, form: type[M]) -> tuple[Node, M]:
+    try:
+        with open(file, "rb") as opened:
+            data = opened.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise FumehoodError(f"{file} cannot be read: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise FumehoodError(f"{file}: it may be at most {MAX_BYTES >> 20} MiB")
+    with explained():
+        document = read_yaml(data, file)
+    try:
+        return document, form.model_validate(document.plain())
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling says more.
+        first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+        why = {
+            "extra_forbidden": "there is no such key",
+            "model_type": "expected lines such as `key: value`",
+            "tuple_type": "expected a list",
+            "string_type": "expected text; if it has a colon, put it in quotes",
+        }.get(first["type"], first["msg"])
+        where = ".".join(map(str, first["loc"]))
+        line = document.line_of(first["loc"])
+        raise FumehoodError(f"{file}:{line}: {where}{': ' * bool(where)}{why}") from None
