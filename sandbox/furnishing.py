@@ -6,6 +6,7 @@ import pwd
 from functools import cache
 from pathlib import Path
 
+from .egress.doors import DOOR
 from .spec import HOME, RUNTIME
 
 SHIM = f"{RUNTIME}/rename.so"
@@ -47,5 +48,9 @@ def etc_files(*, preload: bool) -> dict[str, str]:
     return {
         "passwd": f"{user}:x:{uid}:{gid}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
         "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
+        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+        "hostname": f"{HOSTNAME}\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "resolv.conf": f"nameserver {DOOR}\n",
         "gitconfig": f"[include]\n\tpath = {RUNTIME}/gitconfig\n",
     } | ({"ld.so.preload": SHIM + "\n"} if preload else {})

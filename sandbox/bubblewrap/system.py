@@ -9,18 +9,11 @@ import sys
 import time
 from pathlib import Path
 
-from ..egress.doors import DOOR
-from ..furnishing import HOSTNAME, etc_files
+from ..furnishing import etc_files
 from ..scratch import Scratch, remove
 from ..spec import RUNTIME
 from ..toolchain import SYSTEM_FOLDERS
 
-_NAMES = {
-    "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
-    "hostname": f"{HOSTNAME}\n",
-    "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-    "resolv.conf": f"nameserver {DOOR}\n",
-}
 # Copied from /etc, and only what every user of the machine may read.
 _ETC = (
     "alternatives ld.so.cache ld.so.conf ld.so.conf.d ld-musl-*.path localtime timezone "
@@ -87,7 +80,7 @@ def etc_sources() -> list[Path]:
 
 def etc_folder(cache: Path, sources: list[Path], *, preload: bool) -> Path:
     """A copy of the chosen part of /etc: one mount costs far less than thirty."""
-    generated = _NAMES | etc_files(preload=preload)
+    generated = etc_files(preload=preload)
     # Edits deep inside a copied folder do not show in its time, so no copy outlasts its week.
     facts = (generated, [_signature(path) for path in sources], int(time.time()) // _WEEK)
     folder = cache / f"etc-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}"

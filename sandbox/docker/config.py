@@ -10,7 +10,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..egress.doors import DOOR
 from ..errors import SetupError
 from ..furnishing import HOSTNAME
 from ..overlay import Overlay
@@ -151,9 +150,6 @@ def container_config(
     tasks = max(limits.processes + 1, _LEAST_TASKS) if limits.processes and holds_processes else 0
     host = {
         "NetworkMode": "none",
-        "Dns": [DOOR],
-        "DnsSearch": ["."],
-        "ExtraHosts": [f"{HOSTNAME}:127.0.0.1"],
         "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},  # For the doors.
         "ReadonlyRootfs": True,
         "CapDrop": ["ALL"],
@@ -174,6 +170,7 @@ def container_config(
     return inert_config(image, labels, host) | {
         "User": f"{uid}:{gid}",
         "Hostname": HOSTNAME,
+        "NetworkDisabled": True,  # It still has loopback, and starts far sooner.
         # The porter sees its input end when our connection does, however that comes about.
         **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True),
     }
