@@ -11,10 +11,10 @@ from .survey import Survey, join
 
 class Overlay:
     def __init__(self, survey: Survey, place: Path, began_ns: int) -> None:
-        """`place` must not exist yet, and goes away with the call's scratch folder."""
+        """`place` begins the names of its folders, which go away with the scratch folder."""
         self.survey, self.began_ns = survey, began_ns
-        self.folder, self.work = f"{place}/upper", f"{place}/work"
-        os.makedirs(self.work)
+        self.folder, self.work = f"{place}-upper", f"{place}-work"
+        os.mkdir(self.work)
         self.make_folder("")  # The upper root gives the workspace its mode.
 
     def source_of(self, path: str) -> str:

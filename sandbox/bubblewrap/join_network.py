@@ -15,31 +15,44 @@ _NS_GET_USERNS = 0xB701
 _RIGHTS = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS)
 
 
-def _sockets(libc: ctypes.CDLL, network: int, kinds: bytes) -> list[_socket.socket]:
-    for namespace in (fcntl.ioctl(network, _NS_GET_USERNS), network):
+def _enter(libc: ctypes.CDLL, *namespaces: int) -> None:
+    for namespace in namespaces:
         if libc.setns(namespace, 0) != 0:
             raise OSError(f"setns: {os.strerror(ctypes.get_errno())}")
-    return [_socket.socket(type=kind) for kind in kinds]
+
+
+def _answer(line: _socket.socket, libc: ctypes.CDLL, kinds: bytes, *namespaces: int) -> None:
+    try:
+        _enter(libc, *namespaces)
+        doors = [_socket.socket(type=kind) for kind in kinds]
+        numbers = struct.pack(f"{len(doors)}i", *(door.fileno() for door in doors))
+        line.sendmsg([b"ok"], [(*_RIGHTS, numbers)])
+        for door in doors:
+            door.close()
+    except OSError as error:
+        line.send(str(error).encode())
 
 
 def _main() -> None:
     line, libc = _socket.socket(fileno=0), ctypes.CDLL(None, use_errno=True)
+    own = os.open("/proc/self/ns/net", os.O_RDONLY)
+    can_return = libc.setns(own, 0) == 0  # Root can come and go with no fork.
     while True:
         request, rights, _, _ = line.recvmsg(65536, _socket.CMSG_LEN(4))
         if not request:
             os._exit(0)  # fumehood waits for this.
         (network,) = struct.unpack("i", rights[0][2])
-        if (child := os.fork()) == 0:
+        if can_return:
+            _answer(line, libc, request, network)
+            _enter(libc, own)
+        elif child := os.fork():
+            os.waitpid(child, 0)
+        else:
             try:
-                doors = _sockets(libc, network, request)
-                numbers = struct.pack(f"{len(doors)}i", *(door.fileno() for door in doors))
-                line.sendmsg([b"ok"], [(*_RIGHTS, numbers)])
-            except OSError as error:
-                line.send(str(error).encode())
+                _answer(line, libc, request, fcntl.ioctl(network, _NS_GET_USERNS), network)
             finally:
                 os._exit(0)
         os.close(network)
-        os.waitpid(child, 0)
 
 
 if __name__ == "__main__":
