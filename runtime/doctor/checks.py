@@ -20,7 +20,7 @@ from .probes import run_probes
 
 _QUICK = """
 grep -q '^CapEff:.0*$' /proc/self/status || echo it has capabilities
-{filtered} || grep -q '^Seccomp:.2' /proc/self/status || echo no seccomp filter
+grep -q '^Seccomp:.2' /proc/self/status || echo no seccomp filter
 [ "$(readlink /proc/self/ns/net)" = '{network}' ] && echo it shares the network
 [ -s .env ] && echo .env can be read
 [ -s visible ] || echo the workspace cannot be read
@@ -95,27 +95,21 @@ def _backend(state: State, wish: Wish, runtime: str | None) -> Iterator[Check]:
         with explained(), Lab(state.folder, wish, runtime) as lab:
             yield Check(name, "ok", lab.runner.backend.describe())
             name = "sandbox"
-            yield from _sandbox(lab, runtime)
+            yield from _sandbox(lab)
     except FumehoodError as error:
         yield Check(name, "failed", str(error), error.fix)
 
 
-def _sandbox(lab: Lab, runtime: str | None) -> Iterator[Check]:
+def _sandbox(lab: Lab) -> Iterator[Check]:
     visible = lab.root / "visible"
     for file in (lab.root / ".env", visible, lab.base / "beside"):
         file.write_text("probe\n")
-    # A runtime with a kernel of its own, such as gVisor, takes the place of the filter.
-    facts = {
-        "filtered": "true" if runtime else "false",
-        "network": os.readlink("/proc/self/ns/net"),
-    }
-    probe = lab.call(_QUICK.format_map(facts))
+    probe = lab.call(_QUICK.format(network=os.readlink("/proc/self/ns/net")))
     if probe.exit_code or probe.stdout:
         found = (probe.stdout or probe.stderr).decode(errors="replace").strip().replace("\n", "; ")
         yield Check("sandbox", "failed", f"it does not confine: {found or probe.message}", BUG)
         return
-    detail = f"started: {runtime or 'seccomp'}, no capabilities, its own network, .env hidden"
-    yield Check("sandbox", "ok", detail)
+    yield Check("sandbox", "ok", "started: seccomp, no capabilities, its own network, .env hidden")
     if reason := lab.runner.mirror_reason:
         fix = "install bubblewrap 0.11 or newer" if "Unknown option" in reason else ""
         fix = "install gcc, then fumehood again" if "compiler" in reason else fix

@@ -167,9 +167,9 @@ def _changes(lab: Lab) -> _Attempts:
 
     late = "(sleep 0.2; touch /tmp/late) &"
     lab.call(f"touch denied; {late}", deny={"write": ["denied"]})
-    outlived = b"late" in lab.call("touch .envrc; sleep 0.3; ls /tmp").stdout
+    outlived = b"late" in lab.call("touch .envrc; sleep 0.3; echo /tmp/*").stdout
     through = landed("denied"), landed(".envrc")
-    script = f"touch denied .envrc; {late} wait; ls /tmp"
+    script = f"touch denied .envrc; {late} wait; echo /tmp/*"
     control = lab.call(script, allow={"write": [".envrc"]})
     yield "land a denied change", through[0], landed("denied")
     yield "land what the host runs", through[1], landed(".envrc")

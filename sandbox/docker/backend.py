@@ -11,6 +11,7 @@ from ..errors import SandboxError
 from ..furnishing import etc_files, shim_file
 from ..plan import Way
 from ..scratch import write_atomically
+from ..seccomp import compiled_filter
 from ..site import Site
 from ..spec import Limits, Stop
 from .config import PORTER, container_config, host_mounts
@@ -28,7 +29,7 @@ class Docker:
         self, state: Path, image: str, runtime: str | None, progress: Progress | None
     ) -> None:
         self._state, self._image, self._runtime, self._progress = state, image, runtime, progress
-        self._porter = _porter(state / "cache")
+        self._porter, self._seccomp = _porter(state / "cache"), compiled_filter(state / "cache")
         with contextlib.ExitStack() as stack:
             self.daemon = stack.enter_context(contextlib.closing(Daemon(os.environ)))
             self._check()
@@ -61,7 +62,7 @@ class Docker:
 
     def _holds_processes(self) -> bool:
         """Under another runtime the cgroup would count that runtime's threads."""
-        return bool(self.daemon.info["PidsLimit"]) and not self._runtime
+        return bool(self.daemon.info["PidsLimit"]) and not self.daemon.has_own_kernel(self._runtime)
 
     def enforcement(self, limits: Limits) -> dict[Stop, str]:
         held = {Stop.MEMORY: self.holds_memory(), Stop.PROCESSES: self._holds_processes()}
@@ -96,7 +97,7 @@ class Docker:
         config = container_config(
             plan, image, mounts, labels, self._runtime, holds_processes=self._holds_processes()
         )
-        return Container(self.daemon, site, image, config, shipment)
+        return Container(self.daemon, site, image, config, shipment, self._seccomp)
 
 
 @dataclass(frozen=True, slots=True)

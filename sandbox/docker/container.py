@@ -39,10 +39,11 @@ class Container:
         image: Image,
         config: Mapping[str, Any],
         shipment: Shipment | None,
+        seccomp: bytes,
     ) -> None:
         plan, api = site.plan, daemon.api
         self._api, self._site, self._image, self._shipment = api, site, image, shipment
-        self._has_own_kernel = bool(config["HostConfig"]["Runtime"])
+        self._has_own_kernel = daemon.has_own_kernel(config["HostConfig"]["Runtime"])
         self._ending: Ending | None = None
         with contextlib.ExitStack() as stack, asking("start a container", error=SetupError):
             if shipment:
@@ -71,7 +72,8 @@ class Container:
             stack.callback(bridge.close)
             self.fd = bridge.fd
             api.start(self._id)
-            bridge.send(*self._furnishing(config["HostConfig"]["Tmpfs"]), frame(Frame.READY))
+            furnishing = self._furnishing(config["HostConfig"]["Tmpfs"])
+            bridge.send(frame(Frame.FILTER, 0, seccomp), *furnishing, frame(Frame.READY))
             if not bridge.await_ready(_SETUP_SECONDS):
                 raise SetupError(f"the container did not start: {bridge.complaint or 'no message'}")
             self._stack = stack.pop_all()

@@ -97,6 +97,10 @@ class Daemon:
             )
         return bool(pid != 0 and uid == 0)
 
+    def has_own_kernel(self, runtime: str | None) -> bool:
+        """As gVisor has. Any runtime but the usual ones is taken to."""
+        return (runtime or self.info["DefaultRuntime"]) not in ("runc", "crun")
+
     @property
     def security(self) -> list[str]:
         return list(self.info.get("SecurityOptions") or ())

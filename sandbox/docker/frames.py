@@ -30,6 +30,7 @@ class Frame(IntEnum):
     WATCH = auto()  # A hidden file.
     SHARED = auto()  # A folder that counts toward the disk limit,
     OWN = auto()  # and one that is a file system of the call's own.
+    FILTER = auto()  # The seccomp table as BPF. A runtime such as gVisor ignores Docker's.
     VARIABLE = auto()
     WORD = auto()
     RUN = auto()  # The number is 1 for a pty plus 2 if merged; a PAIR of limits, and the folder.

@@ -3,6 +3,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <signal.h>
@@ -180,6 +182,12 @@ static void obey(void) {
         break;
     case SHARED: append(&shared_folders, data); break;
     case OWN: append(&own_folders, data); break;
+    case FILTER:
+        must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no new privileges");
+        must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+                   &(struct sock_fprog){head.length / sizeof(struct sock_filter), (void *)data}),
+             "seccomp");
+        break;
     case VARIABLE: append(&variables, data); break;
     case WORD: append(&words, data); break;
     case READY: say(READY, 0, NULL, 0); break;

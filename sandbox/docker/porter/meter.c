@@ -8,7 +8,6 @@
 #include <glob.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <time.h>
@@ -21,7 +20,6 @@ static int64_t disk_limit, growth, written, first_used, last_used;
 static uint64_t process_limit;
 static bool is_complete;
 static struct timespec began;
-static struct rlimit descriptors;
 
 /* On the file systems of these folders. Two of one size, and as full, are taken for one. */
 static int64_t bytes_used(const struct list *folders) {
@@ -41,7 +39,6 @@ void start_meter(uint64_t disk, uint64_t processes) {
     disk_limit = disk;
     process_limit = processes;
     clock_gettime(CLOCK_REALTIME_COARSE, &began);
-    getrlimit(RLIMIT_NOFILE, &descriptors);
     first_used = last_used = bytes_used(&shared_folders);
 }
 
@@ -137,9 +134,6 @@ static bool passed_disk(void) {
 }
 
 enum limit passed_limit(void) {
-    struct rlimit now; /* With no seccomp filter, as under gVisor, the call could blind us so. */
-    errno = EPERM;
-    must(getrlimit(RLIMIT_NOFILE, &now) || now.rlim_cur < descriptors.rlim_cur ? -1 : 0, "measuring");
     if (was_hit("/sys/fs/cgroup/{memory.events,memory/memory.oom_control}", "oom_kill")) return MEMORY;
     if (process_limit && (was_hit("/sys/fs/cgroup/{,pids/}pids.events", "max") ||
                           count_processes() > process_limit))
