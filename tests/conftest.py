@@ -24,6 +24,11 @@ DOCKER_HOST = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock")
 PLACES = ("bwrap-overlay", "bwrap-mirror", "docker-overlay", "docker-mirror", "docker-copy")
 
 
+def pytest_configure(config):
+    text = "meets_rights: a conformance test that scripts/test repeats as an ordinary user"
+    config.addinivalue_line("markers", text)
+
+
 def pytest_addoption(parser):
     text = "where `staged` tests run: a pattern such as docker-*; by default bwrap-*"
     parser.addoption("--staged", default="bwrap-*", help=text)

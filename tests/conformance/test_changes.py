@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+import pytest
+
 from support import snapshot, write
 
 FILES = {
@@ -21,6 +23,7 @@ echo 1 > shut/in/f; chmod 0 shut/in/f shut/in
 """
 
 
+@pytest.mark.meets_rights
 def test_every_kind_of_change(anywhere):
     for folder in (anywhere.ws, anywhere.base / "bare"):
         write(folder, FILES)

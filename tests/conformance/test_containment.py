@@ -12,6 +12,7 @@ from fumehood.sandbox.ends import receive_sockets
 from support import write
 
 
+@pytest.mark.meets_rights
 def test_each_probe_is_stopped_and_its_control_gets_through(anywhere):
     with Lab(anywhere.state, Wish(anywhere.backend, default_image(), anywhere.stage)) as lab:
         statuses = {check.name: check.status for check in run_probes(lab, "")}

@@ -46,6 +46,7 @@ def test_a_limit_stops_the_call_and_is_named(backend):
     backend.ok(together, policy=backend.policy({"who": "*", "limits": large}))
 
 
+@pytest.mark.meets_rights
 def test_what_cannot_be_measured_counts_toward_disk(backend):
     backend.ok("mkdir -p ~/d/sub; chmod 300 ~/d")
     stops(backend, "disk", "5MiB", "head -c 200M /dev/zero > ~/d/sub/big")
@@ -103,6 +104,7 @@ def test_kept_output_is_bounded_and_streamed_output_is_whole(hood):
     assert b"bytes left out" in result.stdout
 
 
+@pytest.mark.meets_rights
 def test_a_bottomless_folder_is_refused_and_cleared_away(anywhere):
     staged = anywhere
     script = "import os\nfor _ in range(1500): os.mkdir('deep'); os.chdir('deep')"

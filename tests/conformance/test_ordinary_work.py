@@ -42,6 +42,7 @@ def test_python_awk_and_a_local_server(anywhere):
     assert anywhere.ok("cat ~/state; echo; whoami").split() == [user] * 2
 
 
+@pytest.mark.meets_rights
 def test_what_a_call_makes_is_the_users_and_its_tmp_lasts_the_conversation(anywhere):
     conversation = anywhere.conversation()
     conversation.call("mkdir d; echo 1 > d/a; ln -s a d/l; echo kept > /tmp/x")
@@ -182,6 +183,7 @@ def left_in_docker(claim):
     ]
 
 
+@pytest.mark.meets_rights
 def test_kill_9_leaves_no_process_no_stray_file_and_soon_no_stage(anywhere):
     staged = anywhere
     staged.repository({"a": "1", ".env": "x"})
