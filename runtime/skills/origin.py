@@ -25,3 +25,8 @@ class Origin:
         details = (self.path * (self.via != "folder"), self.ref, self.commit[:12])
         told = ", ".join(dict.fromkeys(filter(None, details)))
         return f"{self.source} ({told})" if told else self.source
+
+
+def subject_name(name: str) -> str:
+    """An installed plugin's name has its kind already, and a skill's has none."""
+    return name if name.startswith("plugin:") else f"skill:{name}"

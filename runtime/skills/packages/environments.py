@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..ledger import KEPT, Ledger
+from ..origin import subject_name
 
 IN_IMAGE = "in-image"
 """A file in an environment whose Python is a container's, and cannot be looked for here."""
@@ -38,7 +39,7 @@ def joined(digests: Iterable[str]) -> str:
 def environments_of(ledger: Ledger, name: str, source: str) -> list[Environment]:
     """The newest first."""
     query = "SELECT declared, added, folder FROM environments WHERE subject = ? AND source = ?"
-    rows = ledger.rows(f"{query} ORDER BY number DESC", f"skill:{name}", json.dumps(source))
+    rows = ledger.rows(f"{query} ORDER BY number DESC", subject_name(name), json.dumps(source))
     return [
         Environment(declared, tuple(json.loads(added)), folder) for declared, added, folder in rows
     ]
@@ -46,7 +47,7 @@ def environments_of(ledger: Ledger, name: str, source: str) -> list[Environment]
 
 def record(ledger: Ledger, name: str, source: str, environment: Environment) -> None:
     e = environment
-    row = (f"skill:{name}", json.dumps(source), e.declared, json.dumps(e.added), e.folder)
+    row = (subject_name(name), json.dumps(source), e.declared, json.dumps(e.added), e.folder)
     ledger.rows("INSERT OR REPLACE INTO environments VALUES (NULL, ?, ?, ?, ?, ?)", *row)
     for old in environments_of(ledger, name, source)[KEPT:]:
         ledger.rows("DELETE FROM environments WHERE folder = ?", old.folder)
@@ -62,4 +63,4 @@ def forget_ownerless(ledger: Ledger) -> None:
 
 def forget(ledger: Ledger, name: str, source: str) -> None:
     query = "DELETE FROM environments WHERE subject = ? AND source = ?"
-    ledger.rows(query, f"skill:{name}", json.dumps(source))
+    ledger.rows(query, subject_name(name), json.dumps(source))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from fumehood.approvals import shortened
 
+from ..origin import subject_name
 from .finding import Finding
 
 _ALLOWED = {
@@ -40,7 +41,7 @@ def draft_policy(names: Sequence[str], findings: Sequence[Finding]) -> str:
             "# Drafted from the skill's own text. Its changes to files are still asked about.",
             "version: 1",
             "rules:",
-            f"  - who: {json.dumps([f'skill:{name}' for name in names], ensure_ascii=False)}",
+            f"  - who: {json.dumps(list(map(subject_name, names)), ensure_ascii=False)}",
             "    allow:",
             *allowed,
             *["      # read:"] * bool(paths),
