@@ -142,6 +142,12 @@ class Engine:
         subject, action, text = self._subject.name, self._action, request.text
         return Decision(verdict, subject, action, text, basis, origin, why, grantable, terms)
 
+    def forbids(self, request: Request) -> Basis | None:
+        """Whether a deny or the built-in list speaks of this very target, whatever else does."""
+        if self._deny(request):
+            return Basis.DENY
+        return Basis.BUILT_IN if not self.rules_only and self._unreadable(request) else None
+
     def _outcome(self, holding: tuple[str, ...]) -> tuple[str, Basis, Verdict]:
         if len(holding) > 1:
             return _enforce(self._subject.name, str(self._action), self._rows, holding)

@@ -89,6 +89,14 @@ def check_root_only(path: str) -> None:
             pending += target.split("/")[::-1]
 
 
+def is_root_only(path: str) -> bool:
+    try:
+        check_root_only(path)
+    except (PolicyError, OSError):
+        return False
+    return True
+
+
 def _require_root(step: str, status: os.stat_result, path: str, *, may_be_sticky: bool) -> None:
     mode = status.st_mode
     sticky = may_be_sticky and stat.S_ISDIR(mode) and mode & stat.S_ISVTX

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from .commands import Command, CommandPattern
 from .context import Context
 from .errors import PolicyError
+from .files import is_root_only
 from .hosts import HostPattern, HostTarget
 from .index import Index
 from .paths import PathGlob, PathTarget, check_glob
@@ -72,8 +73,13 @@ def _matchers(
             )
             if real != glob.prefix:
                 yield PathGlob(real + glob.glob.removeprefix(glob.prefix), home, restricts=True)
-    else:
-        yield matcher_for(action, effect, text, context.home_for(layer))
+        return
+    yield (matcher := matcher_for(action, effect, text, context.home_for(layer)))
+    if layer is Layer.TEAM and isinstance(matcher, PathGlob) and matcher.is_absolute:
+        # The team's bounds are about real paths, so they follow the links that root alone made.
+        real = os.path.realpath(matcher.prefix or "/")
+        if real != (matcher.prefix or "/") and is_root_only(matcher.prefix):
+            yield PathGlob(real + matcher.glob.removeprefix(matcher.prefix), "", restricts=False)
 
 
 class PatternSet:
@@ -115,6 +121,9 @@ class PatternSet:
             if matcher.matches(target):
                 return pattern
         return None
+
+    def matching(self, target: PathTarget) -> Iterator[PathGlob]:
+        return (m for m, _ in self._near(target) if isinstance(m, PathGlob) and m.matches(target))
 
     def names(self, target: PathTarget) -> bool:
         return any(isinstance(m, PathGlob) and m.names(target) for m, _ in self._near(target))

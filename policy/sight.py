@@ -1,9 +1,15 @@
-"""What a chain may see: the `read` verdict, in the form that building a sandbox needs."""
+"""What a chain may see: the `read` verdict, in the form that building a sandbox needs.
+
+Guarantees: a path is shown only if every subject with a say may read it; and no link shows what a
+deny hides, or what lies outside the team's bounds.
+"""
 
 import hashlib
+import os
 import re
 
 from . import builtin
+from .engine import Engine, Request
 from .paths import PathGlob, PathTarget
 from .policy import Policy
 from .subject import Chain
@@ -11,6 +17,7 @@ from .verdict import Action, Basis, Decision, Verdict
 
 # Stand for "anything below this folder". No file has NUL in its name.
 _BELOW = ("/\0\0\0", "/\0\0\0" * 9, "/bin/\0\0\0")  # The last tells a venv called .env.
+_VERSION = 2  # Answers are stored under `key`, so it goes up whenever they may change.
 
 
 class _Globs:
@@ -19,12 +26,20 @@ class _Globs:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         engines, context = policy.engines(chain, Action.READ), policy.context
         allowed = [g for e in engines for patterns in e.allowed for g in patterns.globs]
-        self.opening = allowed + [g for e in engines for _, found in e.only for g in found.globs]
+        self.engines = [(engine, _opening(engine)) for engine in engines]
         self.granted = [glob for glob in allowed if glob.is_absolute]
+        whole = (
+            {f"{g.prefix}/" for g in opening if g.is_absolute and g.glob == f"{g.prefix}/**"}
+            for engine, opening in self.engines
+            if not engine.rules_only
+        )
+        self.open_folders = (f"{context.workspace}/", *set.intersection(*whole))
+        """Where, with no rule that restricts, only the built-in list can hide anything."""
         denied = (glob for engine in engines for glob in engine.denied.globs if glob.is_absolute)
         self.denied_prefixes = tuple(dict.fromkeys(glob.prefix or "/" for glob in denied))
         self.has_rules = policy.restricts(chain, Action.READ)
         facts = (
+            _VERSION,
             policy.digest,
             context.home,
             context.account_home,
@@ -35,11 +50,17 @@ class _Globs:
         self.key = hashlib.sha256(ascii((facts, builtin.UNREADABLE, who)).encode()).hexdigest()
 
 
+def _opening(engine: Engine) -> list[PathGlob]:
+    listed = (patterns for _, patterns in engine.only)
+    return [glob for patterns in (*engine.allowed, *listed) for glob in patterns.globs]
+
+
 class Sight:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         self._policy, self._chain, self._workspace = policy, chain, policy.context.workspace
         globs = policy.memo(("sight", chain), lambda: _Globs(policy, chain))
-        self._has_rules, self._opening = globs.has_rules, globs.opening
+        self._has_rules, self._engines = globs.has_rules, globs.engines
+        self._open_folders = globs.open_folders
         self._suspect = re.compile(builtin.MAYBE_UNREADABLE).search
         self.key = globs.key
         """Equal keys mean equal answers."""
@@ -61,19 +82,66 @@ class Sight:
         `on_purpose` is for a link's name: that it is merely on no list of what is allowed says
         nothing about the file that it leads to.
         """
-        if not self._has_rules and not self._suspect(path + "/"):
+        is_open = toolchain or on_purpose or path.startswith(self._open_folders)
+        if is_open and not self._has_rules and not self._suspect(path + "/"):
             return False
-        paths = [path + probe for probe in _BELOW] if is_folder else [path]
-        found = [self.decide(probed, toolchain=toolchain) for probed in paths]
-        if any(decision.verdict is not Verdict.DENY for decision in found):
+        requests = [Request(t, path) for t in self._probes(path, is_folder, toolchain)]
+        for engine, opening in self._engines:
+            bases = set()
+            for request in requests:
+                bases.add(engine.forbids(request) if on_purpose else _denial(engine, request))
+                if None in bases:
+                    break
+            else:
+                if not is_folder or bases == {Basis.DENY}:
+                    return True
+                folder = self._target(path, True, toolchain)
+                if not any(glob.may_match_below(folder) for glob in opening):
+                    return True
+        return False
+
+    def shows(self, name: str, real: str, *, is_folder: bool) -> bool:
+        """Whether to mount what a `granted` pattern has found as `name`.
+
+        A folder is mounted only if every subject is allowed it whole. Where one is allowed a part,
+        that one's pattern finds the part.
+        """
+        if self.hides(name, is_folder=is_folder):
             return False
-        bases = {decision.basis for decision in found}
-        if on_purpose and not bases <= {Basis.DENY, Basis.BUILT_IN}:
-            return False
-        if not is_folder or bases == {Basis.DENY}:
+        named, found = self._probes(name, is_folder), self._probes(real, is_folder)
+        for engine, _ in self._engines:
+            if not engine.rules_only and not all(
+                self._allows(engine, *pair) for pair in zip(named, found, strict=True)
+            ):
+                return False
+        if real == name:
             return True
-        folder = self._target(path, True, toolchain)
-        return not any(glob.may_match_below(folder) for glob in self._opening)
+        for engine, _ in self._engines:
+            if all(map(engine.denied.find, found)) or not all(
+                any(patterns.find(target) for patterns in bound)
+                for bound in engine.team_bounds
+                for target in found
+            ):
+                return False
+        # Whoever spells out `~/.netrc` means it, also where that is a link into their dotfiles.
+        is_meant = builtin.unreadable(self._target(name, is_folder, False)) is not None
+        return is_meant or not self.hides(real, is_folder=is_folder, on_purpose=True)
+
+    def _allows(self, engine: Engine, named: PathTarget, real: PathTarget) -> bool:
+        """A link is followed in the folders that a pattern spells out, and under no wildcard."""
+        if any(patterns.find(real) for patterns in engine.allowed):
+            return True
+        for glob in (g for patterns in engine.allowed for g in patterns.matching(named)):
+            top = os.path.realpath(glob.prefix or "/") if glob.is_absolute else None
+            if top and f"{real.absolute}/".startswith(f"{top}/"):
+                spelt = glob.prefix + real.absolute.removeprefix(top)
+                if glob.matches(self._target(spelt, False, False)):
+                    return True
+        return False
+
+    def _probes(self, path: str, is_folder: bool, toolchain: bool = False) -> list[PathTarget]:
+        below = _BELOW if is_folder else ("",)
+        return [self._target(path + probe, False, toolchain) for probe in below]
 
     def looks_through(self, link: str) -> bool:
         """Whether something reached through this link could be hidden by that name."""
@@ -85,3 +153,8 @@ class Sight:
         inside = path.startswith(self._workspace + "/")
         relative = path[len(self._workspace) + 1 :] if inside else None
         return PathTarget(path, relative, is_folder, toolchain and not inside)
+
+
+def _denial(engine: Engine, request: Request) -> Basis | None:
+    decision = engine.decide(request)
+    return decision.basis if decision and decision.verdict is Verdict.DENY else None

@@ -13,12 +13,12 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 from fumehood.approvals import Question, shortened
 from fumehood.policy import Notify
-from fumehood.sandbox import user_name
+from fumehood.sandbox import user_name, within
 
 from .audit import AuditLog
 from .programs import SYSTEM_PATH
@@ -26,6 +26,7 @@ from .programs import SYSTEM_PATH
 VERSION = 1
 SECONDS = 5
 _MOST_ITEMS = 20
+_PATH = re.compile(r"[^\s'\"=:,;|&<>()`@]+")
 _PASSED = re.compile(
     r"HOME|USER|LANG|LC_\w+|TZ|(WAYLAND_)?DISPLAY|DBUS_SESSION_BUS_ADDRESS|XDG_RUNTIME_DIR"
     r"|SSL_CERT_(FILE|DIR)|(?i:(https?|no)_proxy)"
@@ -34,6 +35,22 @@ _PASSED = re.compile(
 
 def files_run_by(notify: Notify) -> list[str]:
     return [path for word in notify.command if (path := os.path.expanduser(word))[0] == "/"]
+
+
+def guarded_for(notify: Notify, workspace: str) -> Iterator[str]:
+    """What the command names, and the folders of the workspace from which that may load more."""
+    program = shutil.which(notify.command[0], path=":".join(SYSTEM_PATH)) if notify.command else ""
+    yield from (path for word in notify.command if (path := os.path.expanduser(word))[0] == "/")
+    # Also in `--config=/a/b` and in a line for `sh -c`. It runs in `/`.
+    pieces = (piece for word in notify.command for piece in (word, *_PATH.findall(word)))
+    for piece in (program or "", *(piece for piece in pieces if "/" in piece)):
+        named = os.path.join("/", os.path.expanduser(re.sub(r"^\$\{?HOME\}?", "~", piece)))
+        above, name = os.path.split(named)
+        for path in (os.path.join(os.path.realpath(above), name), os.path.realpath(named)):
+            folder = path if os.path.isdir(path) else os.path.dirname(path)
+            if os.path.exists(f"{folder}/../pyvenv.cfg"):
+                folder = os.path.dirname(folder)
+            yield from (named, folder) if within(folder, workspace) else ()
 
 
 class Announcer:

@@ -4,7 +4,8 @@ Guarantees: a held stage lands at most once, only as it was shown, and only if t
 workspace still permit that when the answer comes. Answers are acted on under the history's lock.
 """
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from fumehood.approvals import Item, Question, scopes_for_paths
@@ -64,12 +65,23 @@ def land_allowed(state: State, call: Call, question: Question) -> Result:
     answered = {(item.action, item.target) for item in question.items}
     news = [item for item in judgement.asks if (item.action, item.target) not in answered]
     unshown = stage.conflicts or stage.merged or stage.manifest.unkept - shown.manifest.unkept
+    for item in overdue(question, judgement.asks):
+        fix = "its question is older than this rule's `expires`; run it again"
+        judgement.denials.append(
+            Denial(call.chain.names[-1], item.action, item.target, item.rule, fix)
+        )
     if judgement.denials:
         state.history.drop(stage.digest)
         return refused(judgement.denials, changes, ran=True)
     if news or unshown:
         return _hold(state, call, stage, judgement.asks, ())
     return _land(state, call, stage)
+
+
+def overdue(question: Question, asks: Iterable[Item]) -> list[Item]:
+    """Those whose rules, as they are now, would have closed the question already."""
+    age = time.time() - question.created
+    return [item for item in asks if item.open_seconds and age >= item.open_seconds]
 
 
 def applied(call_id: str, changes: Sequence[Change]) -> Result:
