@@ -127,9 +127,14 @@ def schema() -> None:
 @click.option(
     "--key", metavar="FILE", required=True, help="An SSH key; or its .pub, with ssh-agent."
 )
-@click.option("--name", metavar="NAME", help="Tells this policy from others that the key signs.")
+@click.option(
+    "--name",
+    metavar="NAME",
+    required=True,
+    help="Tells this policy from others that the key signs.",
+)
 @click.option("--valid-days", type=float, metavar="N", help="After so long, no machine pulls it.")
-def sign(file: str, key: str, name: str | None, valid_days: float | None) -> None:
+def sign(file: str, key: str, name: str, valid_days: float | None) -> None:
     """Sign a team's policy. Publish FILE.sig beside it."""
     from ..team.signature import sign_policy
 

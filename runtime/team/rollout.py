@@ -1,7 +1,8 @@
 """Installing a signed policy as the team's.
 
 Guarantees: the team's file is replaced, whole, only by a valid policy that an allowed signer has
-signed, that has the name which this machine follows, and that is no older than any it has had.
+signed, that has the name which this machine follows, and that is no older than any it has had
+under that name.
 """
 
 import contextlib
@@ -22,9 +23,10 @@ from ..errors import FumehoodError, explained
 from ..policy_cache import beside
 from ..result import Outcome
 from .fetch import Origin
-from .signature import Statement, refusal, verified
+from .signature import Statement, refusal, serial_at, verified
 
 VERSION = 1
+_CLOCK_SKEW = 3600
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +54,7 @@ def pull_policy(
         raise FumehoodError(message, Outcome.FAILED, "run `fumehood policy pull` with sudo")
     signers, record = _signers(place.with_name("allowed_signers")), place.with_name("pulled.json")
     with _alone(place.with_name("pull.lock")):
-        known, last = _last_pull(record)
+        known, last, newest = _last_pull(record)
         origin = _origin(known, source, ref, file)
         policy, signature = origin.fetch()
         if policy is None:
@@ -60,12 +62,15 @@ def pull_policy(
         if signature is None:
             raise refusal("it is unsigned", "publish what `fumehood policy sign` writes beside it")
         statement, signer = verified(policy, signature, signers)
-        _require_current(statement, last, name)
+        _require_current(statement, name or (last or statement).name, newest.get(statement.name))
+        others = [asdict(other) for other in newest.values() if other.name != statement.name]
         parsed = parse_policy(policy, str(place), Layer.TEAM)
         changed = not place.is_file() or place.read_bytes() != policy
         # The serial first: after a crash, this policy can be pulled again, and no older one.
         body = {"version": VERSION, "origin": asdict(origin), "statement": asdict(statement)}
-        replace_file(record, json.dumps(body | {"signer": signer}, indent=1).encode())
+        replace_file(
+            record, json.dumps(body | {"signer": signer, "others": others}, indent=1).encode()
+        )
         replace_file(beside(str(place)), to_compiled(parsed), 0o644)
         replace_file(place, policy, 0o644)
     return Pulled(str(place), statement.name, statement.serial, statement.digest, signer, changed)
@@ -92,15 +97,17 @@ def _alone(path: Path) -> Iterator[None]:
         os.close(fd)
 
 
-def _last_pull(record: Path) -> tuple[Origin | None, Statement | None]:
+def _last_pull(record: Path) -> tuple[Origin | None, Statement | None, dict[str, Statement]]:
+    """With the newest statement under each name that this machine has followed."""
     check_root_only(str(record))
     if not record.exists():
-        return None, None
+        return None, None, {}
     try:
         body = json.loads(record.read_bytes())
         if body["version"] != VERSION:
             raise FumehoodError(f"{record} is from a newer fumehood", fix="upgrade fumehood")
-        return Origin(**body["origin"]), Statement(**body["statement"])
+        every = [Statement(**fields) for fields in (*body.get("others", ()), body["statement"])]
+        return Origin(**body["origin"]), every[-1], {s.name: s for s in every}
     except (ValueError, TypeError, LookupError):
         fix = "remove it, and pull from a source that you know to be current"
         raise FumehoodError(f"{record} is damaged", fix=fix) from None
@@ -119,14 +126,15 @@ def _origin(
     return Origin(known.source, ref or known.ref, file or known.file)
 
 
-def _require_current(new: Statement, last: Statement | None, name: str | None) -> None:
-    wanted = name or (last.name if last else new.name)
+def _require_current(new: Statement, wanted: str, last: Statement | None) -> None:
     if new.name != wanted:
         fix = "to follow another policy, pull it with --name"
         raise refusal(f"it is called {new.name!r}, and this machine follows {wanted!r}", fix)
     if new.expires is not None and new.expires < time.time():
         raise refusal("its signature has expired", "sign it again")
-    if last and last.name == new.name:
+    if new.serial > serial_at(time.time() + _CLOCK_SKEW):  # It would outrank every later policy.
+        raise refusal("its serial is in the future", "check this machine's clock and the signer's")
+    if last:
         is_same = (new.serial, new.digest) == (last.serial, last.digest)
         if new.serial <= last.serial and not is_same:
             cause = f"its serial is {new.serial}, so it is older than this machine's {last.serial}"

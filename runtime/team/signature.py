@@ -3,6 +3,9 @@
 A signature file is one line of JSON, the *statement*, followed by `ssh-keygen -Y`'s signature of
 that line. The statement has the policy's name, serial and digest, so that none of an old policy,
 another team's, or a signature made for another purpose can pass for the current one.
+
+Guarantees: nothing that is signed is taken from an earlier signature file. Whoever can push could
+have put that there, and even a true one may be another policy's.
 """
 
 import hashlib
@@ -59,27 +62,31 @@ def refusal(cause: str, fix: str = "") -> FumehoodError:
     )
 
 
+def serial_at(moment: float) -> int:
+    return int(moment * 1000)
+
+
 def digest_of(policy: bytes) -> str:
     return f"sha256:{hashlib.sha256(policy).hexdigest()}"
 
 
 @explained()
 def sign_policy(
-    file: PathLike, key: PathLike, *, name: str | None = None, valid_days: float | None = None
+    file: PathLike, key: PathLike, *, name: str, valid_days: float | None = None
 ) -> Statement:
     """Write FILE.sig. `key` is a private key, or the public half of one that ssh-agent holds."""
-    path, place, now = os.fspath(file), Path(f"{os.fspath(file)}{SUFFIX}"), int(time.time())
+    path, place, now = os.fspath(file), Path(f"{os.fspath(file)}{SUFFIX}"), time.time()
+    if not name.strip():
+        raise FumehoodError("a policy is signed under a name, and this one is empty")
     if valid_days is not None and not 0 < valid_days < 1e5:
         raise FumehoodError("the days that a signature is valid must be a number above 0")
     policy = read_policy(path, Layer.GIVEN) or b""
     parse_policy(policy, path, Layer.TEAM)
-    last = _last_statement(place)
     statement = Statement(
-        name=name or (last.name if last else Path(path).stem),
-        # The clock orders two checkouts' signatures; the last serial guards against the clock.
-        serial=max(now, last.serial + 1 if last else 0),
+        name=name,
+        serial=serial_at(now),
         digest=digest_of(policy),
-        expires=None if valid_days is None else now + int(valid_days * 86400),
+        expires=None if valid_days is None else int(now + valid_days * 86400),
     )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "statement").write_bytes(statement.line())
@@ -90,13 +97,6 @@ def sign_policy(
             raise FumehoodError(f"ssh-keygen could not sign: {_complaint(done)}")
         replace_file(place, statement.line() + Path(folder, "statement.sig").read_bytes(), 0o644)
     return statement
-
-
-def _last_statement(place: Path) -> Statement | None:
-    try:
-        return Statement.parse(_clean(place.read_bytes()).partition(b"\n")[0])
-    except (FileNotFoundError, FumehoodError):
-        return None
 
 
 def verified(policy: bytes, signature: bytes, signers: bytes) -> tuple[Statement, str]:

@@ -25,7 +25,7 @@ class Team:
 
     def publish(self, denied, **options):
         self.hood.policy({"who": "*", "deny": {"write": [denied]}}, name="ws/policy.yaml")
-        return sign_policy(self.file, options.pop("key", self.key), **options)
+        return sign_policy(self.file, options.pop("key", self.key), **{"name": "policy"} | options)
 
     def denied(self):
         return [path for path in "abc" if explain("agent", "write", path).verdict]
@@ -113,6 +113,7 @@ def broken(team):
         (by_a_stranger, "no allowed signer"),
         (lambda t: resign(t, serial=1), "older"),
         (lambda t: resign(t, serial=t.first.serial), "older"),
+        (lambda t: resign(t, serial=t.first.serial + 2 * 3_600_000), "in the future"),
         (lambda t: t.publish("c", name="staging"), "this machine follows 'policy'"),
         (lambda t: resign(t, expires=int(time.time()) - 1), "expired"),
         (lambda t: resign(t, version=2), "newer fumehood"),
@@ -130,6 +131,23 @@ def test_a_bad_policy_is_refused_and_the_last_good_one_stays(team, tamper, cause
     with pytest.raises(FumehoodError, match=re.escape(cause)):
         pull_policy()
     assert team.denied() == ["a"]
+
+
+def test_a_planted_signature_file_has_no_say_in_the_next(team):
+    team.publish("a", name="other")
+    resign(team, serial=10**15)
+    lax, kept = team.publish("a"), {f: f.read_bytes() for f in (team.file, team.signature)}
+    team.signature.unlink()
+    assert (lax.name, lax.serial < team.publish("b").serial) == ("policy", True)
+    pull_policy(team.file)
+    team.publish("c", name="other")
+    assert (pull_policy(name="other").changed, team.denied()) == (True, ["c"])
+    for file, data in kept.items():
+        file.write_bytes(data)
+    with pytest.raises(FumehoodError, match="older"):  # Also after a time under another name.
+        pull_policy(name="policy")
+    team.publish("a")
+    assert (pull_policy(name="policy").changed, team.denied()) == (True, ["a"])
 
 
 def test_signers_and_signature_may_have_been_saved_on_windows(team):
