@@ -25,6 +25,7 @@ from .tree import MAX_ENTRIES, MAX_PATH_BYTES, PIECE, Budget, File, Tree
 
 DOWNLOAD_SECONDS = 600
 _MAX_DIRECTORY = 32 << 20
+_MAX_GLOBAL_HEADERS = 32
 _MAX_TAR = MAX_BYTES + MAX_ENTRIES * 2048  # With each member's headers.
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _DAMAGE = (
@@ -118,7 +119,11 @@ def _read_tar(tree: Tree, file: Any, spool: IO[bytes]) -> None:
             yield os.pread(spool.fileno(), min(PIECE, size - offset), start + offset)
 
     with tarfile.open(fileobj=file, mode="r:") as archive:
-        for member in archive:
+        while member := archive.next():
+            # tarfile keeps every member, each with its headers and a copy of the global ones.
+            vars(archive)["members"].clear()
+            if len(archive.pax_headers) > _MAX_GLOBAL_HEADERS:
+                raise tree.refusal("its list of files", "is too large")
             if member.size < 0:
                 raise ValueError("a size is negative")
             if member.isdir() or member.issym():
@@ -148,7 +153,8 @@ def _download(url: str, place: Path) -> str:
         def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
             new = arguments[-1]
             if not is_private_channel(new) or (new[:6] != "https:" and url[:6] == "https:"):
-                raise FumehoodError(f"{url} leads on to {new[:200]}, which is not https")
+                shown = new.partition("?")[0][:200]
+                raise FumehoodError(f"{url} leads on to {shown}, which is not https")
             return super().redirect_request(*arguments)
 
     budget, deadline = Budget(url), time.monotonic() + DOWNLOAD_SECONDS

@@ -15,7 +15,7 @@ def folder_tree(top: str, state: str) -> Tree:
     """Sockets and the like are no part of a skill, and neither is fumehood's state."""
     if not os.path.isdir(top):
         raise FumehoodError(f"there is no folder at {top}")
-    tree, pending = Tree(top, os.path.basename(top)), [""]
+    tree, pending = Tree(top, os.path.basename(top), mixed=True), [""]
     while pending:
         below = pending.pop()
         with os.scandir(os.path.join(top, below)) as entries:

@@ -1,7 +1,7 @@
 """A source as a person, a skill or a lock file names it.
 
 Guarantees: what passes `checked` cannot be taken for an option, names no transport that runs a
-program, travels encrypted or not at all, and holds no password.
+program, travels encrypted or not at all, and holds no login and no unknown parameter.
 """
 
 import os
@@ -18,6 +18,10 @@ _URL = re.compile(rf"(?a)(?:https?://|ssh://(?:\w[\w.-]*@)?){_HOST}(?::\d{{1,5}}
 _SCP = re.compile(rf"(?a)\w[\w.-]*@{_HOST}:[\w/~.][^\s:]*")
 _REF = re.compile(r"(?!.*\.\.)\w[\w./+@-]{0,254}")
 _PAGE = re.compile(r"(https://[^/]+/[^/]+/.+?)(?:/-)?/(?:tree|blob)/([^/]+)/?(.*?)(?:/SKILL\.md)?")
+# What hosts take to choose a version or a form. Any other parameter may be a token.
+_PLAIN_PARAMETER = re.compile(
+    r"(?:at|dl|download|format|inline|path|raw|ref|ref_type|sha|version)(?:=[^;?]*)?"
+)
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -73,6 +77,9 @@ def _check_url(url: str, via: str) -> None:
     if re.match(r"(?i)https?://[^/]*@|\w+://[^/@]*:[^/@]*@", url):  # So it is not repeated.
         message = "a source's URL may not hold a login, since it is recorded and shown"
         raise FumehoodError(message, fix="give the login to a git credential helper")
+    if not all(map(_PLAIN_PARAMETER.fullmatch, filter(None, url.partition("?")[2].split("&")))):
+        message = "a source's URL may not hold such a query, since it is recorded and shown"
+        raise FumehoodError(message, fix="download it and install the file, or install by git")
     kinds = {"git": ("https:", "http:", "ssh:", "file:"), "archive": ("https:", "http:")}
     is_url = _URL.fullmatch(url) and url.startswith(kinds.get(via, ()))
     if not url.isprintable() or not (is_url or (via == "git" and _SCP.fullmatch(url))):

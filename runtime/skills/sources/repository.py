@@ -1,8 +1,10 @@
 """A git repository as a source.
 
-Guarantees: one commit is fetched into a bare repository of our own, and read as objects. With no
-checkout there is no filter, attribute or submodule, and hooks are off. The person's own git
-settings hold, as their logins and proxies are there.
+Guarantees: one commit is fetched into a bare repository of our own, and read as objects. It is in
+the history of a branch or a tag, and of the named one if there is one: a host also serves the
+commits of strangers' forks and pull requests under a repository's URL. With no checkout there is
+no filter, attribute or submodule, and hooks are off. The person's own git settings hold, as their
+logins and proxies are there.
 """
 
 import contextlib
@@ -101,27 +103,68 @@ class _Git:
     def failure(self) -> FumehoodError:
         return FumehoodError(f"{self._url} could not be fetched: {self.said()}", Outcome.FAILED)
 
-    def fetch(self, wanted: str) -> str:
-        """Returns the commit's id."""
-        fetch = ["fetch", "--quiet", "--no-tags", "--no-recurse-submodules"]
-        fetch += [_LOCAL_SERVER] * self._url.startswith("file:")
-        name = "FETCH_HEAD"
-        if not self.run(*fetch, "--depth=1", "--", self._url, wanted):
-            # Not every server gives out a commit by its id, or a part of its history.
-            is_id = re.fullmatch(r"[0-9a-fA-F]{7,40}", wanted)
-            if not is_id and "shallow" not in self.said():
+    def commit_of(self, ref: str, commit: str) -> str:
+        """The id of the commit that `ref` names; or `commit`, if that is in its history."""
+        is_id = re.fullmatch(r"[0-9a-fA-F]{7,40}", ref)
+        name = None if is_id and len(ref) == 40 else self._fetch_tip(ref)
+        if name is None:
+            if not is_id:
                 raise self.failure()
-            name, refs = (wanted, _EVERYTHING) if is_id else (name, [wanted])
-            if not self.run(*fetch, "--", self._url, *refs):
-                raise self.failure()
+            found = self._published(ref)
+            if commit not in ("", found):
+                raise self._unpublished(commit, ref)
+            return found
+        tip = self._resolved("FETCH_HEAD")
+        if commit in ("", tip):
+            return tip
+        if not ref:  # The repository's own branch may have been another one then.
+            return self._published(commit)
+        self._fetch_history(name)
+        if not self.run("merge-base", "--is-ancestor", commit, "FETCH_HEAD"):
+            raise self._unpublished(commit, ref)
+        return self._resolved(commit)
+
+    def _fetch(self, *refs: str, depth: tuple[str, ...] = ()) -> bool:
+        options = ["--quiet", "--no-tags", "--no-recurse-submodules", *depth]
+        options += [_LOCAL_SERVER] * self._url.startswith("file:")
+        return self.run("fetch", *options, "--", self._url, *refs)
+
+    def _fetch_tip(self, ref: str) -> str | None:
+        """Returns its whole name. Git would also take `pull/1/head` for one."""
+        is_whole = ref in ("", "HEAD") or ref.startswith(("refs/heads/", "refs/tags/"))
+        for name in [ref or "HEAD"] if is_whole else [f"refs/tags/{ref}", f"refs/heads/{ref}"]:
+            # Not every server gives out a part of its history.
+            if self._fetch(name, depth=("--depth=1",)) or (
+                "shallow" in self.said() and self._fetch(name)
+            ):
+                return name
+        return None
+
+    def _fetch_history(self, *refs: str) -> None:
+        if not self._fetch(*refs, depth=("--unshallow",) * (self._folder / "shallow").exists()):
+            raise self.failure()
+
+    def _published(self, commit: str) -> str:
+        self._fetch_history(*_EVERYTHING)
+        # Having the object shows nothing, since a server may send more than it was asked for.
+        holders = ("for-each-ref", "--count=1", "--format=held", "refs/heads", "refs/tags")
+        if not self.run(*holders, f"--contains={commit}") or self.said() != "held":
+            raise self._unpublished(commit, "any branch or tag")
+        return self._resolved(commit)
+
+    def _unpublished(self, commit: str, where: str) -> FumehoodError:
+        message = f"{self._url} has no commit {commit} in the history of {where}"
+        return FumehoodError(message, Outcome.REFUSED, "name a branch or a tag that has it")
+
+    def _resolved(self, name: str) -> str:
         if not self.run("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}"):
-            raise FumehoodError(f"{self._url} has no commit {wanted}")
+            raise FumehoodError(f"what {self._url} gave is no commit")
         return self.said()[-40:]
 
 
 def git_tree(origin: Origin, scratch: Path, workspace: str, stack: ExitStack) -> Tree:
     git, url = _Git(origin.location, scratch, workspace), origin.location
-    commit = git.fetch(origin.commit or origin.ref or "HEAD")
+    commit = git.commit_of(origin.ref, origin.commit)
     if origin.commit not in ("", commit):
         raise FumehoodError(f"{url} gave {commit} for the commit {origin.commit}")
     name = unquote(re.split("[/:]", url.removesuffix(".git").rstrip("/"))[-1])

@@ -44,9 +44,12 @@ class Budget:
 
 
 class Tree:
-    def __init__(self, label: str, name: str, commit: str = "") -> None:
-        """`name` stands in for the name of its top folder."""
-        self.label, self.name, self.commit = label, name, commit
+    def __init__(self, label: str, name: str, commit: str = "", *, mixed: bool = False) -> None:
+        """`name` stands in for the name of its top folder.
+
+        A `mixed` source may hold the person's own files beside its author's, as a folder does.
+        """
+        self.label, self.name, self.commit, self._mixed = label, name, commit, mixed
         self.notes: dict[str, str] = {}
         """Why a path was left out."""
         self.files: dict[str, File] = {}
@@ -54,8 +57,8 @@ class Tree:
         self.folders: dict[str, set[str]] = {"": set()}
         self._held, self._copied = Budget(label), Budget(label)
 
-    def refusal(self, path: str, why: str) -> FumehoodError:
-        return FumehoodError(f"{self.label} is refused: {path[:200]} {why}")
+    def refusal(self, path: str, why: str, fix: str = "") -> FumehoodError:
+        return FumehoodError(f"{self.label} is refused: {path[:200]} {why}", fix=fix)
 
     def add(self, path: str, entry: File | str | None) -> None:
         """A file, a link's target, or None for a folder."""
@@ -130,7 +133,10 @@ class Tree:
                     level += filter(self.folders.__contains__, below)
 
     def copy(self, top: str, target: Path) -> None:
-        """A link to another part of the source becomes a copy of what it leads to."""
+        """A link to another part of the source becomes a copy of what it leads to.
+
+        Not in a mixed source: under the link's name, no rule would know that file any more.
+        """
         pending = [(top, target, True)]
         while pending:
             path, place, is_own = pending.pop()
@@ -144,6 +150,10 @@ class Tree:
                 real = self.resolve(path)
                 if real is None or (real not in self.files and real not in self.folders):
                     raise self.stray(path)
+                if self._mixed:
+                    why = f"is a link by way of what is outside its skill: {self.links[path][:200]}"
+                    fix = "put a copy in its place, or install a commit with --ref HEAD"
+                    raise self.refusal(path, why, fix)
                 path, is_own = real, False
             if path in self.files:
                 self._write(self.files[path], place)

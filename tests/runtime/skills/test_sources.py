@@ -1,9 +1,11 @@
 import gzip
 import io
+import json
 import os
 import stat
 import subprocess
 import tarfile
+import tracemalloc
 import zipfile
 
 import pytest
@@ -188,6 +190,78 @@ def test_a_folder_with_a_link_that_leaves_it_is_refused(hood):
     skill = hood.skill("s")
     (skill / "key").symlink_to(hood.home / ".gitconfig")
     refused(hood, skill, "key is a link that leaves it")
+
+
+@pytest.mark.parametrize("target", ["../.env", "../s/.env", ".."])
+def test_a_folder_gives_a_skill_no_copy_of_the_persons_files(hood, target):
+    hood.write({"s/SKILL.md": manifest("s"), ".env": "key", "s/.env": "key"})
+    (hood.ws / "s/own").symlink_to(".env")
+    (hood.ws / "s/notes").symlink_to(target)
+    refused(hood, hood.ws, "notes is a link by way of what is outside its skill")
+    (hood.ws / "s/notes").unlink()
+    assert (install(hood.ws), os.readlink(load_skill("s").folder / "own")) == (["s"], ".env")
+
+
+def test_a_tar_with_many_headers_takes_little_memory(hood):
+    def packed(shared, own):
+        data = io.BytesIO()
+        with tarfile.open(fileobj=data, mode="w:gz", pax_headers=shared) as opened:
+            for number in range(200):
+                member = tarfile.TarInfo(f"other/{number}")
+                member.pax_headers = own
+                opened.addfile(member)
+        return archive(hood, data.getvalue())
+
+    refused(hood, packed({f"k{n}": "v" for n in range(100)}, {}), "list of files is too large")
+    source = packed({"comment": "as git writes it"}, {"comment": "x" * 50_000})
+    tracemalloc.start()
+    try:
+        refused(hood, source, "has no skill")
+        assert tracemalloc.get_traced_memory()[1] < 5 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_only_commits_of_branches_and_tags_are_taken(hood):
+    repo, commits, digests = hood.base / "repo", {}, {}
+    hood.repository({"SKILL.md": manifest("s")}, repo)
+    for name, steps in {
+        "old": [],
+        "main": [],
+        "side": ["checkout -q -b side"],
+        "pull": ["checkout -q --detach"],
+    }.items():
+        write(repo, {"SKILL.md": manifest("s", name)})
+        for step in (*steps, f"commit -qam {name}"):
+            hood.git(*step.split(), cwd=repo)
+        commits[name] = hood.git("rev-parse", "HEAD", cwd=repo).strip()
+        digests[name] = load_skill(repo).digest
+    for step in ("update-ref refs/pull/1/head HEAD", "checkout -q main"):
+        hood.git(*step.split(), cwd=repo)
+    for ref in ("refs/pull/1/head", "pull/1/head", commits["pull"], commits["pull"][:9]):
+        refused(hood, f"file://{repo}#{ref}", "could not be fetched|any branch or tag")
+
+    def locked(name, ref):
+        entry = {"via": "git", "location": f"file://{repo}", "ref": ref}
+        entry |= {"commit": commits[name], "digest": digests[name]}
+        hood.write({"lock": json.dumps({"version": 1, "skills": {"s": entry}})})
+        with Registry() as registry:
+            return registry.plan_locked("lock").steps[0].version.origin.commit
+
+    for name, ref in (("pull", "main"), ("pull", ""), ("side", "main"), ("side", commits["old"])):
+        with pytest.raises(FumehoodError, match="in the history of"):
+            locked(name, ref)
+    for name, ref in (("main", "main"), ("old", "main"), ("side", ""), ("old", commits["old"])):
+        assert locked(name, ref) == commits[name]
+
+
+def test_a_token_in_a_query_is_neither_taken_nor_repeated():
+    url = "https://example.com/s.zip?ref_type=heads"
+    assert origin_of(url).location == url
+    for text in (f"{url}&private_token=hush", f"{url};t=hush", "ftp://example.com/s?hush"):
+        with pytest.raises(FumehoodError, match="such a query") as caught:
+            origin_of(text)
+        assert "hush" not in str(caught.value)
 
 
 @pytest.mark.parametrize("name", ["..", ".", ".git", "x" * 70])
