@@ -9,6 +9,7 @@ from fumehood.approvals import State as Status
 
 from .call import Call
 from .desk import Ask, Desk
+from .held import overdue
 from .state import State
 
 
@@ -32,6 +33,11 @@ class Asker:
                 offers = {scope for item in items if item.grantable and (scope := asks[item])}
                 question = call.question(kind, items, sorted(offers))
                 call.put(self.state, question, fingerprint)
+            elif overdue(question, items):
+                if queue.move(question.id, question.state, Status.EXPIRED):
+                    about = {"call": question.call, "chain": question.chain}
+                    self.state.audit.append("expired", question=question.id, **about)
+                continue
             question = self.desk.put_to(self.ask, question, self.wait, ended)
             if queue.move(question.id, Status.ALLOWED, Status.USED):
                 break

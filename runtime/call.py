@@ -12,7 +12,7 @@ from fumehood.policy import Chain, Policy, Sight, Subject
 from fumehood.rollback import Change
 
 from .aliases import Aliases
-from .announcer import files_run_by
+from .announcer import guarded_for
 from .guards import Guards
 from .judge import Judgement, judge
 from .path_verdicts import PathVerdicts
@@ -126,7 +126,7 @@ class Call:
             (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
         )
         for notify in (file.notify for file in policy.files if file.notify):
-            obeyed |= dict.fromkeys(files_run_by(notify), "fumehood runs this for `notify`.")
+            obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
         guards = Guards(root, changes, landmarks, state.git, obeyed)
         aliases = Aliases(root, landmarks, changes)
         verdicts = PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)

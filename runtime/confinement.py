@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from fumehood import sandbox
-from fumehood.policy import Chain, Limits, Policy, Sight, Verdict
+from fumehood.policy import Chain, Limits, Policy, Sight
 from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
 
 from .doorkeeper import Doorkeeper
@@ -166,12 +166,7 @@ class Confinement:
                     continue  # `~/data/*` is about the files there, and not about what lies below.
                 if within(real, self._root) or within(real, str(self._state.folder)):
                     continue
-                # A wildcard must not follow a link to something that no rule covers.
-                spelt_out = name == pattern.prefix
-                names = [name] if spelt_out else [name, real]
-                if not any(sight.hides(n, is_folder=is_folder) for n in names) and (
-                    is_folder or all(sight.decide(n).verdict is Verdict.ALLOW for n in names)
-                ):
+                if sight.shows(name, real, is_folder=is_folder):
                     yield Mount(real, name)
 
     def _furnish_home(self, granted: list[Mount], files: Iterable[Path]) -> dict[str, str]:

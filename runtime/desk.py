@@ -106,6 +106,8 @@ class Desk:
         )
         status, why = Status.ALLOWED if answer.allow else Status.DENIED, answer.why
         if not question.holds_stage:
+            # The grant lets the call through. A yes of its own would outlive that grant.
+            status = Status.USED if grant_of else status
             result = self.outcome_of(replace(question, state=status, why=why))
         elif self._history.has(question.call):  # It landed, and then the answerer was killed.
             status, result = Status.ALLOWED, applied(question.call, self._changes(question))

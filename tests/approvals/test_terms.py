@@ -117,9 +117,32 @@ def test_a_failed_announcement_is_logged_and_loses_no_question(
     )
 
 
-def test_a_change_to_the_notification_command_is_always_asked_about(hood):
-    hood.policy(name="state/policy.yaml", notify={"command": ["true", f"{hood.ws}/tell.sh"]})
-    assert [hood.call(["touch", name]).outcome for name in ("other.sh", "tell.sh")] == [
-        "applied",
-        "held",
-    ]
+@pytest.mark.parametrize("word", ["{}/tools/tell.py", "--with={}/tools/tell.py", "cat '{}/tools'"])
+def test_a_change_to_what_the_notification_command_may_load_is_always_asked_about(hood, word):
+    hood.write({"tools/tell.py": ""})
+    command = ["true", word.format(hood.ws), f"{hood.base}/log"]
+    hood.policy(name="state/policy.yaml", notify={"command": command})
+    names = ("other.py", "tools/tell.py", "tools/json.py")
+    outcomes = [hood.call(f"echo > {name}").outcome for name in names]
+    assert outcomes == ["applied", "held", "held"]
+
+
+def test_a_question_that_a_grant_answered_lapses_with_the_grant(hood, monkeypatch):
+    policy = hood.policy({"who": "*", "ask": {"run": ["touch"]}, "always": "8h"})
+    conversation, start = hood.conversation(policy=policy), time.time()
+    first, _, _ = (conversation.call(f"touch a; : {n}").question for n in range(3))
+    hood.records().allow(first, always=True)
+    assert conversation.call("touch a; : 1").outcome == "applied"
+    monkeypatch.setattr(time, "time", lambda: start + 9 * 3600)
+    assert conversation.call("touch a; : 2").outcome == "refused"
+
+
+@pytest.mark.parametrize(("expires", "outcome"), [("2h", "applied"), ("15m", "refused")])
+def test_an_expiry_that_comes_later_binds_open_questions(hood, monkeypatch, expires, outcome):
+    rule = {"who": "*", "ask": {"run": ["touch"], "write": ["held"]}}
+    conversation, records = hood.conversation(policy=hood.policy(rule)), hood.records()
+    held, start = conversation.call("echo > held").question, time.time()
+    records.allow(conversation.call("touch a").question)
+    hood.policy(rule | {"expires": expires})
+    monkeypatch.setattr(time, "time", lambda: start + 3600)
+    assert [records.allow(held).outcome, conversation.call("touch a").outcome] == [outcome] * 2
