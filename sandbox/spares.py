@@ -7,9 +7,10 @@ import contextlib
 import os
 import threading
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .backend import Sandbox
@@ -21,8 +22,10 @@ from .site import Site
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
+    _Spare = tuple[tuple[Plan, object], Future["Standing | None"]]
+
 _SPARES = 2  # While one is taken, the next is half made.
-_BACKLOG = 4
+_MAX_SPARES, _BACKLOG = 6, 4
 _MAX_HELD = 80  # Folders, each of which takes a descriptor.
 _HEAD_START = 0.002  # Seconds in which the call that has just ended has the interpreter to itself.
 
@@ -39,18 +42,18 @@ class Standing:
 
 
 class Spares:
-    """Idle until a second call shows that there may be more."""
+    """Each chain, known by its /tmp, has its own, once a second call shows that more may come."""
 
     def __init__(self) -> None:
-        self._lock, self._calls = threading.Lock(), 0
+        self._lock, self._calls = threading.Lock(), Counter[Path]()
         self._threads: ThreadPoolExecutor | None = None
-        self._ready: deque[tuple[object, Future[Standing | None]]] = deque()
+        self._ready: list[_Spare] = []
         self._room = threading.Semaphore(_BACKLOG)
 
     def take(self, plan: Plan, maker: object) -> Standing | None:
         with self._lock:
-            self._calls += 1
-        while spare := self._pop():
+            self._calls[plan.tmp] += 1
+        while spare := self._pop(lambda spare: spare[0][0].tmp == plan.tmp):
             key, future = spare
             if key != (plan, maker):
                 self._discard(future)
@@ -66,22 +69,26 @@ class Spares:
                 self.clear(standing)
         return None
 
-    def _pop(self) -> "tuple[object, Future[Standing | None]] | None":
+    def _pop(self, is_wanted: "Callable[[_Spare], bool]") -> "_Spare | None":
         with self._lock:
-            return self._ready.popleft() if self._ready else None
+            found = next((n for n, spare in enumerate(self._ready) if is_wanted(spare)), None)
+            return None if found is None else self._ready.pop(found)
 
     def stock(self, plan: Plan, maker: object, make: Callable[[], Standing]) -> None:
         """A mirror is kept up by its call, so only an overlay can be made ahead."""
         with self._lock:
-            if self._calls < 2 or plan.way.stage != "overlay":
+            wanted = min(_SPARES, self._calls[plan.tmp] - 1)
+            if wanted < 1 or plan.way.stage != "overlay":
                 return
             if self._threads is None:
                 from concurrent.futures import ThreadPoolExecutor
 
                 # Its threads last until `close`, as they must: a sandbox dies with its maker.
                 self._threads = ThreadPoolExecutor(_SPARES + _BACKLOG, "fumehood-spares")
-            while len(self._ready) < min(_SPARES, self._calls - 1):
+            for _ in range(wanted - sum(key[0].tmp == plan.tmp for key, _ in self._ready)):
                 self._ready.append(((plan, maker), self._threads.submit(_made, plan, make)))
+        while oldest := self._pop(lambda _: len(self._ready) > _MAX_SPARES):
+            self._discard(oldest[1])
 
     def clear(self, standing: Standing) -> None:
         if self._threads and standing.site.plan.way.stage == "overlay":
@@ -108,7 +115,7 @@ class Spares:
             clear()
 
     def close(self) -> None:
-        while spare := self._pop():
+        while spare := self._pop(bool):
             self._discard(spare[1])
         if self._threads:
             # No thread may end before the last sandbox that it made is closed in good order.

@@ -1,6 +1,7 @@
 """Clearing away what a killed fumehood has left: containers, volumes, cgroups and stages."""
 
 import contextlib
+import time
 from pathlib import Path
 
 from .bubblewrap.cgroup import sweep_cgroups
@@ -8,16 +9,21 @@ from .errors import SandboxError
 from .scratch import abandoned, remove, sweep
 
 MEMORY = Path("/dev/shm")
+_RETRY_SECONDS = 600
 
 
 def sweep_all(state: Path) -> None:
     """Whatever cannot go now goes next time."""
     for claim in abandoned(state / "containers"):
-        from .docker.daemon import sweep_claim  # The SDK is slow to import.
-
         with contextlib.suppress(SandboxError, OSError):
-            sweep_claim(claim)
-            remove(claim)
+            # A daemon that is away must not hold up every command.
+            tried = claim / "tried"
+            if not tried.exists() or tried.stat().st_mtime < time.time() - _RETRY_SECONDS:
+                from .docker.daemon import sweep_claim  # The SDK is slow to import.
+
+                tried.touch()
+                sweep_claim(claim)
+                remove(claim)
     # A conversation's /tmp is among these, so if none is left, no fumehood has died.
     if sum(map(sweep, (state / "scratch", state / "cache", MEMORY))):
         sweep_cgroups()

@@ -149,7 +149,11 @@ class Surveyor:
                 real == self._state
                 or ask(name, on_purpose=is_link or by_link, toolchain=mount.toolchain)
                 # A rule about the place where a file really is holds under any other name.
-                or (real != name and not by_link and ask(real, on_purpose=True, toolchain=True))
+                or (
+                    real != name
+                    and not by_link
+                    and ask(real, on_purpose=True, toolchain=mount.toolchain)
+                )
             )
 
         return index.survey(hides)

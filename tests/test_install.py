@@ -22,7 +22,9 @@ def run(*command, **options):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("way", ["wheel", "git URL", "git URL, with no C compiler"])
-def test_the_demo(hood, has_overlay, way):
+def test_the_demo(docker, has_overlay, way, monkeypatch):
+    hood = docker
+    monkeypatch.delenv("FUMEHOOD_BACKEND")
     source, venv = hood.base / "source", hood.base / "venv"
     unwanted = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "dist", "__pycache__")
     shutil.copytree(PROJECT, source, symlinks=True, ignore=unwanted)
@@ -47,6 +49,9 @@ def test_the_demo(hood, has_overlay, way):
     steps = ["got 0 bytes", "may not read .env", "+# Quarterly report", "applied 1 change", "undid"]
     assert sorted(steps, key=said.index) == steps
     assert "this-must-not-leak" not in said
-    assert ("ok      stage" in run(program, "doctor", env=os.environ)) == (
-        has_overlay and not compiler
+    report = run(program, "doctor", env=os.environ)
+    assert ("ok      stage" in report) == (has_overlay and not compiler)
+    assert ("ok      docker" in report, "not built at install" in report) == (
+        not compiler,
+        bool(compiler),
     )

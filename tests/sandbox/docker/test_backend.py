@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import subprocess
 
 import pexpect
@@ -192,3 +193,18 @@ def test_a_link_to_a_file_that_was_sent_in_anothers_place_has_that_content(docke
     docker.repository({"a": "1"})
     docker.git("config", "http.extraheader", "CANARY")
     assert docker.ok("ln .git/config z; cat z") == docker.read("z") != ""
+
+
+def test_a_sweep_waits_for_a_daemon_that_is_away_and_spares_the_living(docker):
+    living = docker.conversation()
+    (ours,) = docker.state.glob("containers/*")
+    dead = shutil.copytree(ours, ours.with_name("fumehood-scratch-dead"))
+    settings = (dead / "daemon-1.json").read_text()
+    (dead / "daemon-1.json").write_text(json.dumps({"DOCKER_HOST": f"unix://{docker.base}/away"}))
+    docker.records()
+    (dead / "daemon-1.json").write_text(settings)
+    docker.records()
+    assert dead.exists()
+    os.utime(dead / "tried", (0, 0))
+    docker.records()
+    assert (list(docker.state.glob("containers/*")), living.call("true").exit_code) == ([ours], 0)
