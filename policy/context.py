@@ -13,6 +13,8 @@ class Context:
     groups: frozenset[str] = frozenset()
     account_home: str = ""
     """The home folder in the system's list of users, which no variable can move."""
+    project: str = ""
+    """The folder that the project's file is of, where that is not the workspace."""
 
     def home_for(self, layer: Layer) -> str:
         """What `~` is in a file of this layer."""

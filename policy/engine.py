@@ -29,7 +29,7 @@ class Binding:
     counts: bool
     """Whether what it allows is honoured."""
     trusted: bool = True
-    """False in a project's file that the person has not trusted."""
+    """False in a project's file that the person has not trusted, for this subject as it is."""
     by_alias: bool = False
     """It is meant for the name of the subject's folder, and not for the subject's own."""
 

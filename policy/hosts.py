@@ -1,4 +1,7 @@
-"""`[METHOD ]host[:port][/path]`, as a pattern and as a target."""
+"""`[METHOD ]host[:port][/path]`, as a pattern and as a target.
+
+A pattern may have `public:` before its host. That name may then lead to public addresses only.
+"""
 
 import ipaddress
 import posixpath
@@ -16,7 +19,13 @@ _SHAPE = re.compile(
     r"(?P<host>\[[0-9A-Fa-f:.]+\]|[\w*.-]+)(?::(?P<port>[0-9]{1,5}|\*))?(?P<path>/\S*)?"
 )
 _SCHEME_PORTS = {"http": "80", "https": "443"}
-LOCAL = {"localhost", "127.0.0.1"}
+_PUBLIC = re.compile(r"(?i)^(\S+\s+)?public:(?!(?:\d+|\*)(?:/|$))")  # `public:80` is a host.
+LOCAL = ("localhost", "127.0.0.1")
+
+
+def names_of(host: str) -> tuple[str, ...]:
+    """This machine has two, and a pattern that matches either matches both."""
+    return LOCAL if host in LOCAL else (host,)
 
 
 def _split(text: str) -> tuple[str | None, str, str | None, str | None]:
@@ -46,6 +55,11 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
+def _is_private(host: str) -> bool:
+    address = _address(host)
+    return not address.is_global if address else f".{host}".endswith(".localhost")
+
+
 @dataclass(frozen=True, slots=True)
 class HostTarget:
     method: str
@@ -57,10 +71,8 @@ class HostTarget:
     @classmethod
     def parse(cls, text: str) -> "HostTarget":
         method, host, port, path = _split(text)
-        address = _address(host)
-        private = not address.is_global if address else f".{host}".endswith(".localhost")
         path = posixpath.normpath("/" + unquote((path or "/").partition("?")[0]).lstrip("/"))
-        return cls(method or "GET", host, port or "443", path, private)
+        return cls(method or "GET", host, port or "443", path, _is_private(host))
 
     @property
     def lax_path(self) -> str:
@@ -70,14 +82,18 @@ class HostTarget:
     @property
     def spelling(self) -> str:
         """Holds the literals of every pattern that matches."""
-        hosts = "<localhost><127.0.0.1>" if self.host in LOCAL else f"<{self.host}>"
+        hosts = "".join(f"<{name}>" for name in names_of(self.host))
         paths = dict.fromkeys((self.path, self.lax_path))
         return f"{hosts}:{self.port}:{'/'.join(paths)}/"
 
 
 class HostPattern:
     def __init__(self, text: str, *, denies: bool) -> None:
-        self.method, self.host, self.port, self.path = _split(text)
+        plain = _PUBLIC.sub(r"\1", text)
+        self.method, self.host, self.port, self.path = _split(plain)
+        self.is_public = plain != text
+        if self.is_public and (denies or _is_private(self.host)):
+            raise PolicyError(f"{text!r}: `public:` is not for a deny, or for a private address")
         self._denies = denies
         self.is_detailed = self.method not in (None, "*") or self.path not in (None, "/**")
         if denies and self.path:
@@ -95,8 +111,7 @@ class HostPattern:
             port_fits = self._denies or target.port in _SCHEME_PORTS.values()
         else:
             port_fits = self.port in ("*", target.port)
-        is_local_alias = {self.host, target.host} == LOCAL
-        return port_fits and (is_local_alias or name_matches(self.host, target.host))
+        return port_fits and any(name_matches(self.host, name) for name in names_of(target.host))
 
     def matches(self, target: HostTarget) -> bool:
         return (

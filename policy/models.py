@@ -21,6 +21,7 @@ from pydantic import (
 
 from .document import Node
 from .errors import PolicyError
+from .hosts import LOCAL
 from .verdict import Action
 
 VERSION = "1"
@@ -47,7 +48,7 @@ def _lifetime(value: object) -> float:
 
 def _webhook(text: str) -> str:
     url = urlsplit(text)
-    is_local = url.scheme == "http" and url.hostname in ("localhost", "127.0.0.1", "::1")
+    is_local = url.scheme == "http" and url.hostname in (*LOCAL, "::1")
     if not (is_local or url.scheme == "https") or not url.hostname or url.port == 0:
         raise ValueError("write an https:// URL; plain http:// is for this machine alone")
     if "@" in url.netloc or not re.fullmatch(r"[!-~]+", text):

@@ -17,7 +17,7 @@ from .memo import Memo
 from .paths import PathTarget
 from .rule import DEFAULT_LIMITS, ENV, Layer, Limits, Pin, PolicyFile
 from .sandbox_choice import SandboxChoice, choose_sandbox
-from .subject import Chain, Subject
+from .subject import AGENT, Chain, Subject
 from .verdict import PATH_ACTIONS, Action, Basis, Decision, Verdict
 from .wildcards import name_matches
 
@@ -110,7 +110,15 @@ class Policy:
         )
 
     def limits(self, chain: Chain) -> Limits:
-        return self.memo(("limits", chain), lambda: _smallest(list(self._bindings(chain))))
+        """A default is raised only if it is for every subject with a say, or for `agent`."""
+
+        def smallest() -> Limits:
+            shared = self._bound(AGENT, chain.depth)
+            saying = (subject for subject in chain.subjects if not _rules_only(subject, chain))
+            own = ([*shared, *self._bound(subject, chain.depth)] for subject in saying)
+            return _smallest(list(self._bindings(chain)), own)
+
+        return self.memo(("limits", chain), smallest)
 
     def sandbox(self, chain: Chain, image: str | None = None) -> SandboxChoice:
         """`image` is the one that the person asks for."""
@@ -183,14 +191,15 @@ class Policy:
                     and (rule.groups is None or not self.context.groups.isdisjoint(rule.groups))
                 ):
                     counts = heeded and any(identified or "*" in who for who in matching)
-                    yield Binding(rule, file.layer, counts, file.trusted, not matching)
+                    yield Binding(rule, file.layer, counts, heeded, not matching)
 
     def _vouched(self, file: PolicyFile, subject: Subject) -> bool | None:
         """Whether a trusted project's skill is still what was trusted. None for any other."""
         if file.vouched is None or subject.installed:
             return None
         known = [(s.name, s.digest) for s in file.vouched if s.source == subject.source]
-        if known or f"{subject.source}/".startswith(f"{self.context.workspace}/"):
+        project = self.context.project or self.context.workspace
+        if known or f"{subject.source}/".startswith(f"{project}/"):
             return (subject.name, subject.digest) in known
         return None
 
@@ -210,14 +219,14 @@ class Policy:
         return os.path.realpath(os.path.join(os.path.dirname(file.path), source))
 
 
-def _smallest(bindings: Sequence[Binding]) -> Limits:
-    """A rule's limit takes the default's place, but an untrusted project's cannot raise it."""
-    every, trusted = (
-        reduce(Limits.narrowed, {b.rule.limits for b in among}, Limits())
-        for among in (bindings, (b for b in bindings if b.trusted))
-    )
-    untrusted = [name for name, n in asdict(every).items() if n and not getattr(trusted, name)]
-    return every.narrowed(Limits(**{name: getattr(DEFAULT_LIMITS, name) for name in untrusted}))
+def _smallest(bindings: Sequence[Binding], by_subject: Iterable[Sequence[Binding]]) -> Limits:
+    """A subject's default gives way only to a limit in a trusted rule that binds it."""
+    found = reduce(Limits.narrowed, {b.rule.limits for b in bindings}, Limits())
+    for own in by_subject:
+        given = reduce(Limits.narrowed, {b.rule.limits for b in own if b.trusted}, Limits())
+        lacking = [name for name, n in asdict(found).items() if n and not getattr(given, name)]
+        found = found.narrowed(Limits(**{name: getattr(DEFAULT_LIMITS, name) for name in lacking}))
+    return found
 
 
 def _by_alias(who: Iterable[str], subject: Subject) -> bool:

@@ -70,9 +70,9 @@ class Reach:
     def objection(self, host: str, port: int, address: str) -> Decision | None:
         """Why a name that was admitted may not lead to this address, if it may not.
 
-        Whoever owns a name chooses its address. So a wildcard or a person's yes covers public
-        addresses only; a rule that spells out the name also covers a private network; and one
-        that spells out the port as well covers this machine. Link-local must be named itself.
+        Whoever owns a name chooses its address. So a wildcard, `public:` or a person's yes covers
+        public addresses only; a rule that spells out the name also covers a private network; and
+        one that spells out the port as well covers this machine. Link-local must be named itself.
         """
         parsed = ipaddress.ip_address(address.partition("%")[0])
         ip = getattr(parsed, "ipv4_mapped", None) or parsed
@@ -88,7 +88,7 @@ class Reach:
                 )
 
         def spells_it_out(pattern: HostPattern) -> bool:
-            fits = pattern.host == host and not ip.is_link_local
+            fits = pattern.host == host and not pattern.is_public and not ip.is_link_local
             return fits and (pattern.port == str(port) or not is_here)
 
         named = all(

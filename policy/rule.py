@@ -80,6 +80,12 @@ class Rule:
     sandbox: Sandbox
     terms: Terms
 
+    @property
+    def restricts(self) -> bool:
+        """Whether anything could gain by its not applying."""
+        bounded = (self.limits, self.max_depth, self.sandbox) != (Limits(), None, Sandbox())
+        return bounded or bool(self.ask or self.deny or self.only)
+
 
 @dataclass(frozen=True, slots=True)
 class Pin:

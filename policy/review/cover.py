@@ -66,6 +66,8 @@ def _parts(wide: list[str], narrow: list[str]) -> bool:
 def _host(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
     ours = HostPattern(wide, denies=effect == "deny")
     theirs = HostPattern(narrow, denies=narrow_effect == "deny")
+    if ours.is_public and not theirs.is_public:
+        return False
     spelt_out = "*" not in theirs.host and (effect != "ask" or is_private(theirs))
     if spelt_out and effect != "deny":
         same_place = (ours.host, ours.port) == (theirs.host, theirs.port)

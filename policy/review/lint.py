@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..hosts import HostPattern, HostTarget
+from ..hosts import HostPattern, HostTarget, names_of
 from ..rule import ENV, Layer, PolicyFile
 from ..verdict import Action
 from ..wildcards import name_matches
@@ -95,7 +95,7 @@ def _may_meet(claim: Claim, text: str) -> bool:
     ours, theirs = claim.text, text
     if claim.action is Action.NET:
         ours, theirs = (HostPattern(t, denies=False).host for t in (ours, theirs))
-        return _may_both_match(*(h.replace("127.0.0.1", "localhost") for h in (ours, theirs)))
+        return any(_may_both_match(a, b) for a in names_of(ours) for b in names_of(theirs))
     if claim.action in _NAMED:
         return _may_both_match(ours.lower(), theirs.lower())
     if claim.action is Action.RUN:

@@ -9,16 +9,22 @@ from ..verdict import PATH_ACTIONS, Action
 _MAX_LENGTH = 4096
 
 
-def exact_pattern(action: Action, target: str, *, is_folder: bool = False) -> str | None:
-    """A pattern for this target. None if any would match others too."""
+def exact_pattern(action: Action, target: str, *, private: bool = False) -> str | None:
+    """A pattern for this target. None if any would match others too.
+
+    `private` is for a host's name that may lead to a private address.
+    """
     if action not in PATH_ACTIONS:
-        pattern = (
-            target if re.fullmatch(r"([A-Z]+ )?[\w.:/@%+=~-]+|\[[\w:.]+\]:\d+", target) else ""
-        )
-    elif not is_folder:
-        pattern = _escaped(target)
+        if not re.fullmatch(r"([A-Z]+ )?[\w.:/@%+=~-]+|\[[\w:.]+\]:\d+", target):
+            return None
+        method, space, place = target.rpartition(" ")
+        is_public = action is Action.NET and not private and _is_a_name(place)
+        pattern = method + space + "public:" * is_public + place
+    elif target.endswith("]"):  # No range can hold it.
+        return None
     else:  # A `?` in the last part keeps a pattern from covering what is below.
-        pattern = f"{_escaped(target[:-1])}[{target[-1]}?]" if target[-1] not in "!-]" else ""
+        last = target[-1]
+        pattern = _escaped(target[:-1]) + (f"[?{last}]" if last in "!-" else f"[{last}?]")
     if not 0 < len(pattern) <= _MAX_LENGTH or re.search(r"[*\ud800-\udfff]", pattern):
         return None
     try:
@@ -26,6 +32,12 @@ def exact_pattern(action: Action, target: str, *, is_folder: bool = False) -> st
     except PolicyError:
         return None
     return pattern
+
+
+def _is_a_name(place: str) -> bool:
+    """An address, and `localhost`, lead nowhere else."""
+    host = place.partition("/")[0].partition(":")[0]
+    return not re.fullmatch(r"\[.*|[\d.]*|(.*\.)?localhost", host)
 
 
 def _escaped(path: str) -> str:

@@ -64,7 +64,7 @@ def _cases(party: Party) -> Iterator[tuple[Context, Chain]]:
 def _examples(action: Action, pattern: str) -> list[str]:
     if action is Action.NET:
         pattern = re.sub(r"^\*\s+", "PUT ", pattern).replace(":*", ":8443")
-        plain = re.sub(r"\*+", "example", pattern)
+        plain = re.sub(r"\*+", "example", re.sub(r"\bpublic:(?!\d+(/|$))", "", pattern))
         return [plain, f"PUT {plain}", f"PUT {plain}/other", f"{plain}:8443"]
     if action is Action.MEMORY:
         pattern = re.sub(r"^\*(:|$)", lambda found: "write:" + "*" * (not found[1]), pattern)

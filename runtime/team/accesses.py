@@ -1,5 +1,7 @@
 """What calls did or wanted to do, read back from the audit log."""
 
+import contextlib
+import ipaddress
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -23,11 +25,20 @@ class Accesses:
 
     calls: int = 0
     wanted: set[Access] = field(default_factory=set)
-    folders: set[str] = field(default_factory=set)
     delicate: set[Access] = field(default_factory=set)
     """Those that the built-in lists ask about."""
     denied: set[Access] = field(default_factory=set)
     _declined: set[Access] = field(default_factory=set)
+    _private: set[str] = field(default_factory=set)
+
+    def connected(self, host: str, port: int, address: str) -> None:
+        with contextlib.suppress(ValueError):  # The host's own proxy tells no address.
+            if not ipaddress.ip_address(address).is_global:
+                self._private.add(place_of(host, port))
+
+    def was_private(self, request: str) -> bool:
+        """Whether a rule let its host lead to a private address."""
+        return _place(request) in self._private
 
     def is_declined(self, access: Access) -> bool:
         """Whether the person's last answer about it was a no."""
@@ -70,7 +81,6 @@ class Accesses:
 
     def _changes(self, changes: list[dict[str, str]]) -> set[Access]:
         holders = {above for change in changes for above in ancestors_of(change["path"])}
-        self.folders |= {change["path"] for change in changes if change["kind"] == "folder"}
         return {
             ("delete" if c["change"] == "delete" else "write", c["path"])
             for c in changes
@@ -98,6 +108,8 @@ def accesses_in(entries: Iterable[Entry], workspace: str) -> dict[Chain, Accesse
             chain = Chain(tuple(Subject(name, digest=d, chosen=True) for name, d in named))
             found[chain] = found.pop(chain, Accesses())
             calls[call] = found[chain], set()
+        elif event == "connect" and call in calls:
+            calls[call][0].connected(entry["host"], entry["port"], entry["address"])
         elif event == "outcome" and call in calls:
             accesses, wanted = calls[call]
             wanted |= accesses.ended(entry)

@@ -110,7 +110,7 @@ def _patterns(
             continue
         elif action in CHANGES and target.startswith(".git/"):
             yield access, ".git/**"  # Git never writes the same few files twice.
-        elif pattern := exact_pattern(action, target, is_folder=target in accesses.folders):
+        elif pattern := exact_pattern(action, target, private=accesses.was_private(target)):
             yield access, pattern
         else:
             left_out[access] = "no pattern matches this alone"

@@ -304,6 +304,31 @@ def test_an_untrusted_project_cannot_raise_a_default_limit():
     ]
 
 
+@pytest.mark.parametrize(
+    ("who", "names", "seconds"),
+    [
+        ("skill:big", ["skill:big"], 86400),
+        ("skill:big", ["skill:big", "skill:s"], 3600),
+        ("skill:*", ["skill:big", "skill:s"], 86400),
+        ("agent", ["skill:big", "skill:s"], 86400),
+    ],
+)
+def test_a_raised_limit_is_not_inherited_from_another_skill(who, names, seconds):
+    policy = Policy([file_of({"who": who, "limits": {"seconds": 86400}})], CONTEXT)
+    assert policy.limits(chain_of(*names)) == Limits(seconds)
+
+
+def test_an_edited_skill_keeps_nothing_of_a_projects_trust():
+    rule = {"who": "skill:s", "ask": {"write": ["**"]}, "limits": {"seconds": 5000}}
+    trusted = Subject("skill:s", "/ws/s", "one", chosen=True)
+    project = file_of(rule | {"sandbox": {"image": "own"}}, layer=Layer.PROJECT)
+    policy = Policy([replace(project, vouched=(trusted,))], CONTEXT)
+    assert [
+        (policy.decide(c, Action.WRITE, ".env").verdict, policy.limits(c), policy.sandbox(c).image)
+        for c in (Chain((trusted,)), Chain((replace(trusted, digest="two"),)))
+    ] == [(Verdict.ASK, Limits(5000), "own"), (Verdict.DENY, Limits(3600), None)]
+
+
 def test_what_is_worked_out_for_a_chain_is_kept_for_a_few_chains_only():
     policy = Policy([file_of({"who": "*", "limits": {"seconds": 1}})], CONTEXT)
     for number in range(2000):

@@ -318,14 +318,30 @@ def test_a_compiled_file_is_the_parsed_one_and_fits_nothing_else():
 
 
 @pytest.mark.parametrize(
-    "path", ["a b ", "app/[id]/x", "what?", "~/x", "$x", "!x", '"x"', "a\nb: c", "é😀\u202e", "# x"]
+    "path",
+    [
+        "a b ",
+        "app/[id]/x",
+        "what?",
+        "~/x",
+        "$x",
+        "!x",
+        '"x"',
+        "a\nb: c",
+        "é😀\u202e",
+        "# x",
+        "a!",
+        "a-",
+        "a^",
+        "a[",
+        "a",
+    ],
 )
-@pytest.mark.parametrize("is_folder", [False, True])
-def test_a_drafted_pattern_matches_its_own_path_alone(path, is_folder):
-    pattern = quoted(exact_pattern(Action.WRITE, path, is_folder=is_folder))
+def test_a_drafted_pattern_matches_its_own_path_alone(path):
+    pattern = quoted(exact_pattern(Action.WRITE, path))
     text = f"version: 1\nrules: [{{who: '*', allow: {{write: [{pattern}]}}}}]"
     policy, chain = Policy([parse_policy(text.encode(), "p", Layer.USER)], CONTEXT), CHAINS[1]
-    others = ["app/i/x", "whatx", "x", path[:-1], *[f"{path}/below"] * is_folder]
+    others = ["app/i/x", "whatx", "x", path[:-1] or "b", f"{path}/below"]
     assert [
         p for p in (path, *others) if not policy.decide_change(chain, Action.WRITE, p).verdict
     ] == [path]

@@ -154,7 +154,7 @@ def test_with_its_draft_a_skill_needs_no_question_and_gains_nothing_else(hood, n
     (hood.base / "draft.yaml").rename(hood.state / "policy.yaml")
     result = net.call(command, skill=skill, policy=hood.policy())
     assert (result.exit_code, result.question, result.secrets) == (0, None, ("TOKEN",))
-    never = "write out/b, write empty/a, write old, delete notes.md, write .git/config, net api.test:1, secret X"
+    never = "write out/b, write empty/a, write old, write notes.md/a, delete notes.md, write .git/config, net api.test:1, secret X"
     assert [r for r in never.split(", ") if not explain(str(skill), *r.split()).verdict] == []
     assert hood.call("ln -sf /opt/elsewhere notes.md", skill=skill).outcome == "held"
     assert hood.call("touch notes.md", skill=hood.skill(files={"new": ""})).outcome == "refused"
@@ -173,7 +173,7 @@ def test_a_draft_leaves_out_what_was_refused_and_what_another_content_did(hood):
         "touch good asked .envrc '*'; curl -s http://a.invalid/ 'http://*.invalid/'", skill=skill
     )
     draft = learn_policy(skill)
-    assert re.findall(r"(?m)^ {8}- (.*)", draft) == ['"good"', '"a.invalid:80"']
+    assert re.findall(r"(?m)^ {8}- (.*)", draft) == ['"goo[d?]"', '"public:a.invalid:80"']
     assert draft.partition("# Left out:\n")[2].replace(str(hood.state), "").splitlines() == [
         '#   write "*": no pattern matches this alone',
         '#   write ".envrc": this needs a fresh yes each time',
@@ -201,6 +201,6 @@ def test_entries_without_verdicts_are_still_filtered_and_learnt_from(hood):
     for entry in entries:  # As version 0.1.0 wrote them.
         newer = ["hash", "verdicts", "policies", "items", *["chain"] * (entry["event"] != "call")]
         log.append(**{key: value for key, value in entry.items() if key not in newer})
-    assert re.findall(r"(?m)^ {8}- (.*)", learn_policy()) == ['"yes"', '"a.invalid"']
+    assert re.findall(r"(?m)^ {8}- (.*)", learn_policy()) == ['"ye[s?]"', '"public:a.invalid"']
     found = hood.records().audit(subject="skill:helper", verdict="deny")
     assert [entry["event"] for entry in found] == ["answer", "blocked", "outcome"]

@@ -36,8 +36,8 @@ SAMPLES = {
         ["git push", "git log", "./git push", "ls; git log", "$X", "sh -c ls", "hg push"],
     ),
     "net": (
-        ["*", "*.example", "a.example", "a.example:22", "*:*", "POST a.example/**", "a.example/x/**", "10.0.0.1"],
-        ["a.example", "b.example:80", "a.example:22", "POST a.example/y", "a.example/x/1", "a.example/X/1", "10.0.0.1"],
+        ["*", "*.example", "a.example", "a.example:22", "*:*", "POST a.example/**", "a.example/x/**", "10.0.0.1", "localhost", "*localhost"],
+        ["a.example", "b.example:80", "a.example:22", "POST a.example/y", "a.example/x/1", "a.example/X/1", "10.0.0.1", "127.0.0.1"],
     ),
     "secret": (["*", "A*", "AB", "C"], ["AB", "AC", "C"]),
     "spawn": (["*", "x"], ["x", "y"]),

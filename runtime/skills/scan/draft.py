@@ -52,4 +52,5 @@ def draft_policy(names: Sequence[str], findings: Sequence[Finding]) -> str:
 
 
 def _row(finding: Finding) -> str:
-    return f"- {json.dumps(finding.value)}  # {shortened(finding.file, 80)}:{finding.line}"
+    pattern = "public:" * (finding.kind == "host") + finding.value
+    return f"- {json.dumps(pattern)}  # {shortened(finding.file, 80)}:{finding.line}"

@@ -177,7 +177,7 @@ def test_the_draft_allows_only_public_hosts_and_named_secrets(hood):
     (rule,) = parse_policy(scan(hood, files).draft.encode(), "draft", Layer.GIVEN).rules
     assert (rule.who, {a: [p.text for p in found] for a, found in rule.allow.items()}) == (
         ("skill:s",),
-        {"net": ["api.acme.dev"], "secret": ["ACME_TOKEN"]},
+        {"net": ["public:api.acme.dev"], "secret": ["ACME_TOKEN"]},
     )
 
 
