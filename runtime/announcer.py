@@ -33,10 +33,6 @@ _PASSED = re.compile(
 )
 
 
-def files_run_by(notify: Notify) -> list[str]:
-    return [path for word in notify.command if (path := os.path.expanduser(word))[0] == "/"]
-
-
 def guarded_for(notify: Notify, workspace: str) -> Iterator[str]:
     """What the command names, and the folders of the workspace from which that may load more."""
     program = shutil.which(notify.command[0], path=":".join(SYSTEM_PATH)) if notify.command else ""

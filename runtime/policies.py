@@ -1,7 +1,8 @@
 """The policy files that bind a workspace, read again whenever they change.
 
 Guarantees: no argument or variable has a say in which file is the team's, in who the user is, or
-in what `~` means to the team.
+in what `~` means to the team. If it cannot be told whether a restriction of the team's is for this
+user, there is no policy.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fumehood.policy import Context, Layer, Policy, PolicyFile, Source
+from fumehood.policy import Context, Layer, Policy, PolicyError, PolicyFile, Source
 from fumehood.sandbox import user_name
 
 from .policy_cache import parsed
@@ -21,6 +22,8 @@ from .trust_record import TrustRecord, record_path
 
 TEAM_POLICY = "/etc/fumehood/policy.yaml"
 PROJECT_POLICY = ".fumehood/policy.yaml"
+ACCEPTED = "accepted"
+"""The folder of the state that has the draft policies of skills."""
 
 
 def user_home() -> str:
@@ -34,24 +37,33 @@ class Policies:
         user_policy: Path,
         given: Mapping[str, bytes | None],
         state: Path | None = None,
+        *,
+        project: str | None = None,
     ) -> None:
         """`given` has the `--policy` files, with the content of any that cannot be read again.
 
-        `state` is the folder that keeps parsed files, and the trust in projects.
+        `state` is the folder that keeps parsed files, and the trust in projects. `project` is the
+        folder whose file binds, where the work is done in another one.
         """
         self.given, self._workspace, self._state = dict(given), workspace, state
+        self._project = project = project or workspace
         self.layers = [
             (TEAM_POLICY, Layer.TEAM),
             (str(user_policy), Layer.USER),
-            (f"{workspace}/{PROJECT_POLICY}", Layer.PROJECT),
+            (f"{project}/{PROJECT_POLICY}", Layer.PROJECT),
         ]
         if self.layers[1][0] == self.layers[2][0]:  # FUMEHOOD_HOME=.fumehood
             del self.layers[2]
         self.layers += [(path, Layer.GIVEN) for path in given]
         self._sources = [Source(*place) for place in self.layers]
-        self._trust = state and Source(str(record_path(state, workspace)), Layer.USER)
+        self._trust = state and Source(str(record_path(state, project)), Layer.USER)
         self._last: tuple[list[bytes | None], Policy] | None = None
         self._lock = threading.Lock()
+
+    def of_project(self, project: str) -> "Policies":
+        """The same, with another folder's file as the project's."""
+        user_policy = Path(self.layers[1][0])
+        return Policies(self._workspace, user_policy, self.given, self._state, project=project)
 
     def current(self) -> Policy:
         with self._lock:
@@ -65,7 +77,8 @@ class Policies:
             if self._last is None or self._last[0] != contents:
                 files = [parsed(data, s.path, s.layer, self._state) for s, data in found.items()]
                 files = [self._with_trust(file, trust) for file in files]
-                self._last = contents, Policy(files, _context(self._workspace, files))
+                context = replace(_context(self._workspace, files), project=self._project)
+                self._last = contents, Policy(files, context)
             return self._last[1]
 
     @property
@@ -76,8 +89,11 @@ class Policies:
     def _read(self, source: Source) -> bytes | None:
         if source.layer is not Layer.GIVEN:
             return source.read()
-        # A pipe gives its content once, and a file may be gone when its question is answered.
         path = source.path
+        is_draft = self._state and os.path.dirname(path) == f"{self._state}/{ACCEPTED}"
+        if is_draft and not os.path.isfile(path):  # Deleting it takes the acceptance back.
+            return None
+        # A pipe gives its content once, and a file may be gone when its question is answered.
         if self.given[path] is None or (os.path.isfile(path) and not path.startswith("/dev/fd/")):
             self.given[path] = source.read()
         return self.given[path]
@@ -86,23 +102,48 @@ class Policies:
         if file.layer is not Layer.PROJECT or not self._trust or trust is None:
             return file
         record = TrustRecord.parse(trust, self._trust.path)
-        holds = (record.workspace, record.policy) == (self._workspace, file.digest)
+        holds = (record.workspace, record.policy) == (self._project, file.digest)
         return replace(file, vouched=record.skills) if holds else file
 
 
 def _context(workspace: str, files: Sequence[PolicyFile]) -> Context:
-    gids, account_home = {os.getegid(), *os.getgroups()}, "/nonexistent"
+    gids, account = {os.getegid(), *os.getgroups()}, None
     wants_groups = any(rule.groups for file in files for rule in file.rules)
     with contextlib.suppress(KeyError):
         account = pwd.getpwuid(os.geteuid())
-        account_home = os.path.realpath(account.pw_dir)
         if wants_groups:  # A process can shed a group, as with `sg`. The account cannot.
             gids.update(os.getgrouplist(account.pw_name, account.pw_gid))
-    groups = set()
-    for gid in gids if wants_groups else ():
-        with contextlib.suppress(KeyError):
-            groups.add(grp.getgrgid(gid).gr_name)
-    return Context(workspace, user_home(), user_name(), frozenset(groups), account_home)
+    names = {gid: _group_name(gid) for gid in gids if wants_groups}
+    groups = set(filter(None, names.values()))
+    team = (rule for file in files if file.layer is Layer.TEAM for rule in file.rules)
+    for rule in team:
+        if not (rule.users or rule.groups) or not rule.restricts:
+            continue
+        if account is None:
+            raise _unknown(f"the user {os.geteuid()}", rule.origin)
+        nameless = [gid for gid, name in names.items() if name is None]
+        for group in rule.groups or () if nameless else ():
+            try:
+                groups |= {group} if grp.getgrnam(group).gr_gid in gids else set()
+            except KeyError:
+                raise _unknown(f"the groups {nameless[0]} and {group}", rule.origin) from None
+    account_home = os.path.realpath(account.pw_dir) if account else "/nonexistent"
+    user = account.pw_name if account else user_name()
+    return Context(workspace, user_home(), user, frozenset(groups), account_home)
+
+
+def _group_name(gid: int) -> str | None:
+    with contextlib.suppress(KeyError):
+        return grp.getgrgid(gid).gr_name
+    return None
+
+
+def _unknown(what: str, origin: str) -> PolicyError:
+    return PolicyError(
+        f"{what} cannot be looked up, so it is not known whether this rule binds you; "
+        "see that `id` shows names",
+        origin,
+    )
 
 
 def given_files(

@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from fumehood import FumehoodError, Trust, explain, load_skill
 from fumehood.policy import Layer, PolicyError, Source, files, parse_policy, to_compiled
-from fumehood.runtime import policy_cache
+from fumehood.runtime import policies, policy_cache
 from support import PROJECT, write
 from support.team import team_folder
 
@@ -114,6 +115,23 @@ def test_a_users_cache_never_stands_in_for_the_teams_file(hood, monkeypatch):
         assert str(explain("agent", "write", "locked").verdict) == "allow"  # Root may do that.
         os.chown(place, 1000, 1000)
         assert str(explain("agent", "write", "locked").verdict) == "deny"
+
+
+@as_root
+@pytest.mark.parametrize("condition", ["users", "groups"])
+def test_a_user_who_cannot_be_looked_up_escapes_no_rule_of_the_teams(hood, monkeypatch, condition):
+    def verdict(effect, name):
+        rule = {"who": "*", condition: [name], effect: {"write": ["locked"]}}
+        team_folder(hood, monkeypatch, rule)
+        return str(explain("agent", "write", "locked").verdict)
+
+    assert [verdict("deny", name) for name in ("root", "absent")] == ["deny", "allow"]
+    real = policies.os
+    ids = {"geteuid": lambda: 54321} if condition == "users" else {"getgroups": lambda: [54321]}
+    monkeypatch.setattr(policies, "os", SimpleNamespace(**vars(real) | ids))
+    assert verdict("allow", "absent") == "allow"
+    with pytest.raises(FumehoodError, match=r"54321.* cannot be looked up"):
+        verdict("deny", "absent")
 
 
 def test_an_unchanged_policy_is_not_parsed_again(hood):

@@ -1,4 +1,5 @@
-"""Building one skill's environment: a call like any other, under that skill's chain.
+"""Building one skill's environment: a call like any other, under that skill's chain and
+the policy of the person's workspace.
 
 Guarantees: the sandbox has an empty workspace and a new home, so no two builds share a file; it
 can only read from the person's indexes, and never holds their logins; and what it leaves is
@@ -21,6 +22,7 @@ from ...desk import Ask
 from ...errors import FumehoodError
 from ...gate import Request
 from ...result import Outcome, Result
+from ...state import places
 from ..search_path import path_outside
 from ..skill import Skill
 from .declared import name_of
@@ -58,14 +60,18 @@ def build(
         label=f"install packages: {' '.join(package.split(' --hash')[0] for package in packages)}",
         lent=indexes.lent,
     )
+    # The usual state, if it were named, would be searched for the user's policy too.
+    home = None if places(None)[0] == state else state
     sweep(temporary := Path(tempfile.gettempdir()))
     with closing(Scratch(temporary)) as scratch:
         empty, rules = scratch.path / "empty", scratch.path / "build.yaml"
         empty.mkdir()
         rules.write_text(json.dumps(_policy(indexes)))
-        with Conversation(empty, skill=skill, policy=rules, home=state, ask=ask) as conversation:
+        with Conversation(empty, skill=skill, policy=rules, home=home, ask=ask) as conversation:
             shown = [Mount(os.path.realpath(f), f, toolchain=True) for f in indexes.folders]
-            confinement = conversation._gate.confinement
+            gate = conversation._gate
+            gate.policies = gate.policies.of_project(workspace)
+            confinement = gate.confinement
             confinement.environ["PATH"] = path_outside(workspace)
             left = confinement.set_apart(workspace, shown)
             result = conversation._call(request)

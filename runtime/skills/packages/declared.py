@@ -20,6 +20,7 @@ from ..digest import list_files
 from ..roles import is_material
 
 MAX_BYTES = 4 << 20
+MAX_TOTAL_BYTES = 8 << 20
 MAX_PACKAGES = 2000
 _MAX_NOTES = 20
 _NAME = r"[A-Za-z0-9][\w.-]*+"
@@ -54,18 +55,34 @@ def name_of(package: str) -> str:
     return re.sub(r"[_.-]+", "-", name) if name.startswith("pip:") else name
 
 
+class _Reading:
+    """A skill's files: each once, however many links and includes lead to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._seen, self._left = folder, set[Path](), MAX_TOTAL_BYTES
+
+    def new_text(self, path: str) -> str | None:
+        if (real := _real(self.folder, path)) in self._seen:
+            return None
+        self._seen.add(real)
+        self._left -= real.stat().st_size
+        if self._left < 0:
+            raise FumehoodError(f"a skill may declare them in {MAX_TOTAL_BYTES >> 20} MiB in all")
+        return _text(real)
+
+
 def declared_in(folder: Path) -> Declared:
     paths = [path for path, *_ in list_files(folder) if not is_material(path)]
     packages: dict[str, None] = {}
-    notes, manifests = [], []
+    notes, manifests, reading = list[str](), [], _Reading(folder)
     for path in sorted(paths, key=lambda path: path.count("/")):
         name = posixpath.basename(path).lower()
         manifests += [path] * (name == "package.json")
         try:
-            for place, package in _in_file(folder, path, name):
+            for place, package in _in_file(reading, path, name):
                 if is_package(package):
                     packages[package] = None
-                else:
+                elif len(notes) < _MAX_NOTES:
                     notes.append(f"{place}: {package[4:104]} is left out: it is no package by name")
                 if len(packages) > MAX_PACKAGES:
                     raise FumehoodError(f"a skill may declare {MAX_PACKAGES:,} packages")
@@ -77,18 +94,19 @@ def declared_in(folder: Path) -> Declared:
     if len(manifests) == 1:
         beside = posixpath.join(posixpath.dirname(manifests[0]), "package-lock.json")
         try:
-            lock, locked = (beside, _text(folder, beside)) if beside in paths else ("", "")
+            lock, locked = (beside, _text(_real(folder, beside))) if beside in paths else ("", "")
         except (FumehoodError, ValueError) as error:
             notes.append(f"{beside} cannot be read: {error}")
     digest = hashlib.sha256(ascii((sorted(packages), locked)).encode()).hexdigest()
     return Declared(tuple(packages), lock, digest * bool(packages), tuple(notes[:_MAX_NOTES]))
 
 
-def _in_file(folder: Path, path: str, name: str) -> Iterator[tuple[str, str]]:
+def _in_file(reading: _Reading, path: str, name: str) -> Iterator[tuple[str, str]]:
+    folder = reading.folder
     if name == "requirements.txt":
-        yield from _requirements(folder, path, set())
+        yield from _requirements(reading, path)
     elif name == "package.json":
-        manifest = json.loads(_text(folder, path))
+        manifest = {} if (text := reading.new_text(path)) is None else json.loads(text)
         for key in ("dependencies", "optionalDependencies"):
             wanted = manifest.get(key) or {} if isinstance(manifest, dict) else None
             if not isinstance(wanted, dict):
@@ -105,10 +123,9 @@ def _in_file(folder: Path, path: str, name: str) -> Iterator[tuple[str, str]]:
             yield from ((f"{path}:{line}", f"pip:{package}".strip()) for package in wanted)
 
 
-def _requirements(folder: Path, path: str, seen: set[str]) -> Iterator[tuple[str, str]]:
-    seen.add(path)
+def _requirements(reading: _Reading, path: str) -> Iterator[tuple[str, str]]:
     begun: list[str] = []
-    for number, line in enumerate([*_text(folder, path).splitlines(), ""], 1):
+    for number, line in enumerate([*(reading.new_text(path) or "").splitlines(), ""], 1):
         line = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip()  # noqa: PLW2901
         begun.append(line.removesuffix("\\"))
         if line.endswith("\\"):
@@ -116,18 +133,22 @@ def _requirements(folder: Path, path: str, seen: set[str]) -> Iterator[tuple[str
         text, place, begun = " ".join(" ".join(begun).split()), number + 1 - len(begun), []
         if include := _INCLUDE.fullmatch(text):
             other = posixpath.normpath(posixpath.join(posixpath.dirname(path), include[1]))
-            yield from () if other in seen else _requirements(folder, other, seen)
+            yield from _requirements(reading, other)
         elif text:
             yield f"{path}:{place}", f"pip:{text}"
 
 
-def _text(folder: Path, path: str) -> str:
+def _real(folder: Path, path: str) -> Path:
     """A file outside the skill would have its lines sent to the index, as names of packages."""
     real = Path(os.path.realpath(folder / path))
     if not real.is_relative_to(folder) or not os.path.isfile(real):
         raise FumehoodError(f"{path} is no file of the skill's")
     if real.stat().st_size > MAX_BYTES:
         raise FumehoodError(f"{path} is over {MAX_BYTES >> 20} MiB")
+    return real
+
+
+def _text(real: Path) -> str:
     data = real.read_bytes()  # `pip freeze >` in PowerShell writes UTF-16, and pip reads it.
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if is_wide else "utf-8-sig")

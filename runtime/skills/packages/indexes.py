@@ -1,7 +1,8 @@
 """The package indexes that the person has configured: never a skill, and never a workspace.
 
-Guarantees: a password or a token appears only in `lent`. Everywhere else there is `{NAME}`,
-which the builder replaces with the placeholder of that name.
+Guarantees: a login appears only in `lent`. Everywhere else there is `{NAME}`, which the builder
+replaces with the placeholder of that name. No placeholder can stand in a path or a query, so a URL
+that seems to have a token there is refused.
 """
 
 import base64
@@ -23,6 +24,9 @@ from ...policies import user_home
 from ..sources.naming import is_private_channel
 
 _PYPI, _NPM = "https://pypi.org/simple", "https://registry.npmjs.org/"
+# A long run with a digit or several capitals among its letters. No word, and no UUID, has that.
+_TOKEN = re.compile(r"(?=[A-Za-z]*\d|(?:[a-z]*[A-Z]){4})[A-Za-z\d]{16,}")
+_NO_PASSWORDS = ("", "x-oauth-basic", "x-oauth-token", "x-token-auth", "api_token", "x")
 _YES = ("1", "true", "yes", "on")
 
 
@@ -40,6 +44,14 @@ class Indexes:
 
     def reach(self, url: SplitResult, below: str) -> None:
         """A server may have more than packages, and the same login may open that too."""
+        named = " ".join(_named_places())
+        if url.query or any(token not in named for token in _TOKEN.findall(unquote(url.path))):
+            message = (
+                f"the URL of the package index at {url.hostname} seems to hold a token, "
+                "which a build could read"
+            )
+            fix = "give it as a login; if its path has none, name that in FUMEHOOD_INDEX_HOSTS"
+            raise FumehoodError(message, fix=fix)
         self.places.append(f"{_place(url)}{below.rstrip('/')}/**")
         if url.hostname == HOST_SETS["pypi"][0]:
             self.places += [f"{host}:443" for host in HOST_SETS["pypi"][1:]]
@@ -52,8 +64,12 @@ class Indexes:
         return f"{{{name}}}"
 
 
+def _named_places() -> list[str]:
+    return os.environ.get("FUMEHOOD_INDEX_HOSTS", "").replace(",", " ").split()
+
+
 def configured(*, pip: bool, npm: bool) -> Indexes:
-    found = Indexes(places=os.environ.get("FUMEHOOD_INDEX_HOSTS", "").replace(",", " ").split())
+    found = Indexes(places=_named_places())
     if pip:
         _add_pip(found)
     if npm:
@@ -68,7 +84,7 @@ def _parsed(text: str) -> SplitResult:
             return url
     except ValueError:
         pass
-    shown = re.sub(r"(?<=//).*@", "", text)
+    shown = re.sub(r"(?<=[^:/])[/?].*", "", re.sub(r"(^|(?<=//))[^/]*@|(?<=//).*@", "", text))
     raise FumehoodError(f"the package index {shown!r}, in your settings, is no http(s) URL")
 
 
@@ -110,8 +126,12 @@ def _pip_url(found: Indexes, text: str) -> str:
         user, password = _netrc_login(url.hostname or "")
     if not user and not password:
         return text
-    # Without a password, the user's name is the token.
-    login = f"{quote(user, safe='')}:" * bool(password) + found.lend(url, password or user)
+    # Some hosts take the token as the name. A mere name is not lent, since what is lent is also
+    # taken out of every response.
+    is_mere_name = password not in _NO_PASSWORDS and (len(user) < 16 or "@" in user)
+    login = quote(user, safe="") if is_mere_name else found.lend(url, user)
+    if password:
+        login += f":{password if password in _NO_PASSWORDS else found.lend(url, password)}"
     return url._replace(netloc=f"{login}@{_bare(url).netloc}").geturl()
 
 

@@ -156,15 +156,67 @@ def test_a_result_that_is_a_link_is_not_taken(hood, index):
     )
 
 
-def test_the_policy_binds_a_build(hood, index):
+@pytest.mark.parametrize("folder", ["state", "home/.config/fumehood"])
+def test_the_policy_binds_a_build(hood, index, monkeypatch, folder):
     index.publish("one")
-    hood.policy({"who": "skill:s", "deny": {"net": ["*"]}}, name="state/policy.yaml")
+    if folder != "state":
+        monkeypatch.delenv("FUMEHOOD_HOME")
+        (hood.home / ".config").mkdir()
+    hood.policy({"who": "skill:s", "deny": {"net": ["*"]}}, name=f"{folder}/policy.yaml")
     with (
         Registry() as registry,
         pytest.raises(FumehoodError, match="skill:s may not reach") as caught,
     ):
         registry.build(hood.skill("s"), add=["one"])
     assert (caught.value.outcome, index.server.connections) == ("refused", 0)
+
+
+def test_the_projects_policy_binds_a_build(hood, index):
+    skill, name = hood.skill("s"), "ws/.fumehood/policy.yaml"
+    hood.policy(name=name, skills={"s": {"digest": f"sha256:{'0' * 64}"}})
+    with Registry() as registry:
+        with pytest.raises(FumehoodError, match="pinned to another"):
+            registry.build(skill, add=["one"])
+        pin = {"s": {"digest": load_skill(skill).digest}}
+        hood.policy({"who": "*", "limits": {"seconds": 0.01}}, name=name, skills=pin)
+        with pytest.raises(FumehoodError) as caught:
+            registry.build(skill, add=["one"])
+    assert caught.value.outcome == "timeout"
+
+
+def test_deleting_an_accepted_draft_revokes_it_at_once(hood):
+    install(hood.skill("s"))
+    with Registry() as registry:
+        draft = registry.accept("s", "{version: 1, rules: [{who: '*', allow: {write: [a]}}]}")
+    conversation = hood.conversation(skill="s")
+    assert conversation.call("touch a").outcome == "applied"
+    held = conversation.call("echo > a; touch b").question
+    os.unlink(draft)
+    outcomes = [conversation.call("echo > a").outcome, hood.records().allow(held).outcome]
+    assert outcomes == ["held", "held"]
+
+
+def test_a_file_that_many_include_is_read_once(hood):
+    files = {f"d{n}/requirements.txt": "-r ../shared.txt" for n in range(5)}
+    skill = hood.skill("s", files | {"shared.txt": "one\n./local"})
+    (skill / "requirements.txt").symlink_to("shared.txt")
+    found = declared_in(skill)
+    assert (found.packages, len(found.notes)) == (("pip:one",), 1)
+
+
+def test_no_token_of_an_index_enters_a_build(hood, index, monkeypatch):
+    token = "Canary0123456789abcdef"
+    for login in (f"{token}:x-oauth-basic", f"{token}:x", f"{token}:other", f"me:{token}"):
+        monkeypatch.setenv("PIP_INDEX_URL", f"https://{login}@a.test/simple")
+        found = configured(pip=True, npm=False)
+        assert (token in repr(found), token in found.lent.values()) == (False, True)
+    for rest in (f"{token}/simple", f"simple?token={token}"):
+        monkeypatch.setenv("PIP_INDEX_URL", f"https://a.test/{rest}")
+        with pytest.raises(FumehoodError, match=r"^the URL of the package index at a\.test seems"):
+            configured(pip=True, npm=False)
+    monkeypatch.setenv("PIP_INDEX_URL", url := f"https://a.test/{token}/simple")
+    monkeypatch.setenv("FUMEHOOD_INDEX_HOSTS", f"a.test/{token}/**")
+    assert configured(pip=True, npm=False).pip["PIP_INDEX_URL"] == url
 
 
 def test_imports_are_installed_only_once_confirmed(hood, index, monkeypatch):
