@@ -77,3 +77,10 @@ def test_a_link_is_followed_where_it_is_spelt_out_and_never_to_a_key(hood, data)
     assert seen(hood, [reading(f"{pub}/x/*")], data / "open/f") == "O"
     rules = [reading(pub / "notes", pub / ".netrc")]
     assert seen(hood, rules, data / "id_rsa", data / ".netrc") == "N"
+
+
+def test_a_deny_holds_for_the_real_names_below_a_linked_folder(hood, data):
+    (link := hood.base / "pub/x").symlink_to(data)
+    rules, paths = [reading(link)], (data / "secret/f", data / "open/f")
+    assert seen(hood, rules, *paths) == "SO"
+    assert seen(hood, [*rules, reading("**/data/secret/**", effect="deny")], *paths) == "O"
