@@ -167,21 +167,16 @@ def container_config(
         "PidsLimit": tasks or None,
         "Runtime": runtime or "",
     }
-    return inert_config(image, labels, host) | {
-        "User": f"{uid}:{gid}",
-        "Hostname": HOSTNAME,
-        "NetworkDisabled": True,  # It still has loopback, and starts far sooner.
-        # The porter sees its input end when our connection does, however that comes about.
-        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True),
-    }
-
-
-def inert_config(image: Image, labels: Mapping[str, str], host: object) -> dict[str, Any]:
     return {
         "Image": image.id,
         "Entrypoint": [PORTER],
         "Healthcheck": {"Test": ["NONE"]},
         "WorkingDir": "/",
+        "User": f"{uid}:{gid}",
+        "Hostname": HOSTNAME,
         "Labels": labels,
+        "NetworkDisabled": True,  # It still has loopback, and starts far sooner.
+        # The porter sees its input end when our connection does, however that comes about.
+        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True),
         "HostConfig": host,
     }

@@ -11,8 +11,6 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from docker.errors import APIError
-
 from ..backend import Ending
 from ..egress.doors import DNS, Doors
 from ..ends import Ends
@@ -42,14 +40,14 @@ class Container:
         seccomp: bytes,
     ) -> None:
         plan, api = site.plan, daemon.api
-        self._api, self._site, self._image, self._shipment = api, site, image, shipment
+        self._daemon, self._site, self._image, self._shipment = daemon, site, image, shipment
         self._has_own_kernel = daemon.has_own_kernel(config["HostConfig"]["Runtime"])
         self._ending: Ending | None = None
         with contextlib.ExitStack() as stack, asking("start a container", error=SetupError):
             if shipment:
                 stack.callback(shipment.close)
             self._id = api.create_container_from_config(config)["Id"]
-            stack.callback(self._remove, daemon)
+            stack.callback(self._remove)
             if shipment:
                 shipment.send()
             streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
@@ -136,10 +134,8 @@ class Container:
         # Another runtime may hold back what was written until it is itself shut down.
         if bridge.ended is None or self._has_own_kernel:
             with asking("end a container"):
-                with contextlib.suppress(APIError):  # It has ended by itself.
-                    self._api.kill(self._id)
-                self._api.wait(self._id)
-                if self._api.inspect_container(self._id)["State"]["OOMKilled"]:
+                self._daemon.end(self._id)
+                if self._daemon.api.inspect_container(self._id)["State"]["OOMKilled"]:
                     limit = limit or Stop.MEMORY
             if bridge.ended is None and not limit and not bridge.was_killed:
                 said = f" ({bridge.complaint})" * bool(bridge.complaint)
@@ -161,10 +157,9 @@ class Container:
     def close(self) -> None:
         self._stack.close()
 
-    def _remove(self, daemon: Daemon) -> None:
+    def _remove(self) -> None:
         with contextlib.suppress(SandboxError), asking("remove a container"):  # It is swept later.
-            has_overlay = self._site.plan.way.stage == "overlay" and os.geteuid() != 0
-            daemon.remove_container(self._id, has_overlay=has_overlay)
+            self._daemon.remove_container(self._id)
 
 
 def _texts(kind: Frame, texts: Iterable[str]) -> Iterator[bytes]:

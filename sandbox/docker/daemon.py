@@ -7,9 +7,10 @@ made. So whatever a killed fumehood leaves can be found, and nothing else is eve
 import contextlib
 import json
 import os
+import re
 import socket
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -164,15 +165,54 @@ class Daemon:
         status = decode_json_header(response.headers["X-Docker-Container-Path-Stat"])
         return "link" if status["linkTarget"] else "folder" if status["mode"] >> 31 else "other"
 
-    def remove_container(self, container: str, *, has_overlay: bool) -> None:
+    def remove_container(self, container: str) -> None:
         with contextlib.suppress(NotFound):
-            if has_overlay:
-                # It leaves a whiteout of root's in its work folder, which only mounting it once
-                # more clears away. Asking about any path does that.
-                with contextlib.suppress(APIError):
-                    self.api.kill(container)
-                self.api.wait(container)
-                self._head(container, "/proc")
+            if os.geteuid() != 0:
+                self._empty_work_folders(self.api.inspect_container(container))
+            self.api.remove_container(container, v=True, force=True)
+
+    def _empty_work_folders(self, container: Mapping[str, Any]) -> None:
+        """An overlay can leave a whiteout of root's there, which only a new mount clears away."""
+        names = {mount["Destination"]: mount.get("Name") for mount in container["Mounts"]}
+        works = {
+            names[mount["Target"]]: f"{found[1]}/work"
+            for mount in container["HostConfig"].get("Mounts") or ()
+            if (driver := mount.get("VolumeOptions", {}).get("DriverConfig"))
+            and (found := re.search(",workdir=([^,]+)", driver["Options"]["o"]))
+        }
+        if works:
+            self.end(container["Id"])
+        for name, work in works.items():
+            try:
+                os.rmdir(work)
+            except FileNotFoundError:
+                continue
+            except OSError:
+                # Docker mounts a container's volumes to look at any path. In the call's own
+                # container it would also make mount points, as root, in the private /tmp.
+                mount = {"Type": "volume", "Source": name, "Target": "/fumehood-stage"}
+                mount_only = [mount | {"VolumeOptions": {"NoCopy": True}}]
+                with self.unstarted(
+                    container["Image"], container["Config"]["Labels"], mount_only
+                ) as made:
+                    self._head(made, "/proc")
+
+    def end(self, container: str) -> None:
+        with contextlib.suppress(APIError):  # It has ended by itself.
+            self.api.kill(container)
+        self.api.wait(container)
+
+    @contextlib.contextmanager
+    def unstarted(
+        self, image: str, labels: Mapping[str, str], mounts: Sequence[Mapping[str, Any]] = ()
+    ) -> Iterator[str]:
+        """A container that never runs, through which to reach an image's or a volume's files."""
+        config = {"Image": image, "Entrypoint": ["/none"], "WorkingDir": "/", "Labels": labels}
+        host = {"NetworkMode": "none", "Mounts": mounts}
+        container = self.api.create_container_from_config(config | {"HostConfig": host})["Id"]
+        try:
+            yield container
+        finally:
             self.api.remove_container(container, v=True, force=True)
 
     def volumes(self, label: str) -> set[str]:
@@ -186,7 +226,7 @@ class Daemon:
     def clear(self, claim: str) -> None:
         with asking("clear away a call"):
             for found in self.api.containers(all=True, filters={"label": f"{CLAIM}={claim}"}):
-                self.remove_container(found["Id"], has_overlay=True)
+                self.remove_container(found["Id"])
             self.remove_volumes(self.volumes(f"{CLAIM}={claim}"))
 
     def claim(self, state: Path) -> "Claim":

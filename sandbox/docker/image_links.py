@@ -11,7 +11,6 @@ from pathlib import Path
 
 from ..errors import SandboxError
 from ..scratch import write_atomically
-from .config import inert_config
 from .daemon import Daemon, Image, asking
 
 
@@ -23,15 +22,12 @@ def refuse_links(
     known: dict[str, str] = {}
     with contextlib.suppress(OSError, ValueError):
         known = json.loads(file.read_bytes())
-    with contextlib.ExitStack() as stack, asking("look into the image"):
+    with asking("look into the image"), contextlib.ExitStack() as stack:
         for place in (tops := set(places)):
             way = [str(path) for path in (*reversed(Path(place).parents), Path(place))][1:]
             for path in way if tops.isdisjoint(way[:-1]) else ():  # Below one, the way is ours.
                 if path not in known:
-                    if not probe:
-                        config = inert_config(image, labels, {"NetworkMode": "none"})
-                        probe = daemon.api.create_container_from_config(config)["Id"]
-                        stack.callback(daemon.remove_container, probe, has_overlay=False)
+                    probe = probe or stack.enter_context(daemon.unstarted(image.id, labels))
                     known[path] = daemon.kind_of(probe, path)
                 if known[path] == "link":
                     cause = f"the image has a link at {path}, on the way to {place}"

@@ -20,7 +20,7 @@ from ..errors import SandboxError
 from ..plan import Kind
 from ..site import Site
 from ..spec import HOME
-from .config import Mounts, inert_config, is_text, placed_steps, volume
+from .config import Mounts, is_text, placed_steps, volume
 from .daemon import CLAIM, Daemon, Image, asking
 from .unpacking import Unpacker
 
@@ -61,7 +61,7 @@ class Shipment:
     ) -> None:
         """`files` are the host's to show, by their places."""
         self._daemon, self._site, self._image, self._labels = daemon, site, image, labels
-        self._carrier, plan = "", site.plan
+        self._carrier, self._stack, plan = "", contextlib.ExitStack(), site.plan
         self._folders: dict[str, str] = {}  # The host's folder for each volume's place,
         self._files = dict(files)  # and its file for each single place.
         self._empty: set[str] = set()
@@ -106,8 +106,8 @@ class Shipment:
     def send(self) -> None:
         api = self._daemon.api
         docks = [m | {"Target": self._dock(p), "ReadOnly": False} for p, m in self.mounts.items()]
-        config = inert_config(self._image, self._labels, {"NetworkMode": "none", "Mounts": docks})
-        self._carrier = api.create_container_from_config(config)["Id"]
+        carrier = self._daemon.unstarted(self._image.id, self._labels, docks)
+        self._carrier = self._stack.enter_context(carrier)
         with open(self._site.scratch / "shipment.tar", "w+b") as file:
             with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as archive:
                 self._pack(archive)
@@ -165,8 +165,7 @@ class Shipment:
 
     def close(self) -> None:
         with contextlib.suppress(SandboxError), asking("remove a volume"):  # They are swept later.
-            if self._carrier:
-                self._daemon.remove_container(self._carrier, has_overlay=False)
+            self._stack.close()
             self._daemon.remove_volumes(self.mounts[place]["Source"] for place in self._fresh)
 
 
