@@ -46,7 +46,8 @@ def root_protection(cache: Path) -> tuple[list[str], list[str]]:
     Root needs no capability to chmod what it owns, and the files in /dev and /proc are the
     host's own.
     """
-    if os.stat("/dev/null").st_uid != os.geteuid():
+    shared = (*(f"/dev/{name}" for name in _DEVICES), "/proc")
+    if all(os.stat(path).st_uid != os.geteuid() for path in shared):
         return [], []
     arguments = ["--remount-ro", "/proc"]
     if not _make_devices(f"{cache}/dev"):

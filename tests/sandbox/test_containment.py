@@ -2,6 +2,7 @@
 
 import os
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -279,6 +280,16 @@ def test_root_does_not_own_the_hosts_device_files_or_proc(hood):
     host = os.stat("/dev/null")
     assert hood.ok("stat -c '%d %i' /dev/null").split() != [str(host.st_dev), str(host.st_ino)]
     assert hood.ok("grep ' /proc ' /proc/self/mounts").split()[3].startswith("ro,")
+
+
+@pytest.mark.as_root
+def test_nor_does_it_when_one_of_them_has_been_given_away(hood):
+    os.mknod(null := hood.base / "null", stat.S_IFCHR, os.makedev(1, 3))
+    null.chmod(0o666)
+    os.chown(null, 65534, 65534)
+    script = f'mount --bind {null} /dev/null && "$@" exec grep " /proc " /proc/self/mounts'
+    done = hood.cli(prefix=["unshare", "--mount", "sh", "-c", script, "sh"])
+    assert done.stdout.split()[3].startswith("ro,")
 
 
 def test_a_folder_that_cannot_be_listed_cannot_be_opened_up(staged):
