@@ -14,6 +14,10 @@ from fumehood.approvals import new_id, shortened
 from ..calling import caller_for, gate_for
 from ..errors import FumehoodError, explained
 from ..gate import Gate
+from ..plugins.hooks import Hooks
+from ..plugins.listing import active_plugins
+from ..plugins.posts import Posts
+from ..plugins.wire import is_among
 from ..result import Outcome, Result
 from ..skills import Skill
 from ..skills.catalog import skill_named
@@ -21,7 +25,7 @@ from ..skills.choice import choice_in
 from ..skills.menu import Menu
 from ..skills.template import rendered
 from ..skills.usage import Tally
-from .loop import Progress, TaskResult, ended, run_loop
+from .loop import Observer, Progress, TaskResult, ended, run_loop
 from .offer import nothing_ran
 from .prompt import instructions_of, system_prompt
 from .provider import Provider
@@ -36,29 +40,40 @@ class _StoppedError(Exception):
     """A call that was made to prepare a loop needs a person."""
 
 
-class _Words:
-    def __init__(self, progress: Progress, *, is_top: bool) -> None:
-        self._observer, self._is_top = progress.observer, is_top
+class _Listener:
+    def __init__(self, observer: Observer | None, hooks: Hooks, gate: Gate) -> None:
+        """A loop within another has no `observer`: its words are for its caller."""
+        self._observer, self._hooks, self._gate = observer, hooks, gate
 
     def text(self, piece: str) -> None:
-        if self._is_top:
+        if self._observer:
             self._observer.text(piece)
+        if piece:
+            self._hooks.notify("StreamDelta", self._gate, delta=piece)
 
     def remarks(self) -> str:
-        return ""
+        return self._hooks.remarks()
 
     def objection(self, answer: str) -> str:
-        return ""
+        return self._hooks.objection(answer, self._gate) if self._observer else ""
 
 
 class Task:
     def __init__(
-        self, gate: Gate, provider: Provider, progress: Progress, timeout: float | None
+        self,
+        gate: Gate,
+        posts: Posts,
+        provider: Provider,
+        progress: Progress,
+        timeout: float | None,
     ) -> None:
         self._gate, self._provider, self._progress = gate, provider, progress
         self._timeout, self._id = timeout, new_id()
         self._tally = Tally(gate.state.folder, self._id, self._note)
-        self._menu = Menu({})
+        with explained():
+            self._menu = Menu.of(gate.root, gate.state.folder)
+            self._plugins = active_plugins(gate.state.folder)
+        self._hooks = Hooks(self._plugins, posts, gate, self._id, self._note)
 
     def _note(self, sentence: str) -> None:
         self._progress.observer.note(shortened(sentence, 600))
@@ -74,8 +89,7 @@ class Task:
     def _run(self, text: str) -> TaskResult:
         top = gate = self._gate
         choice = choice_in(text, top.root, top.state.folder, self._note)
-        self._menu = Menu.of(top.root, top.state.folder)
-        for skill in choice.skills:
+        for skill in (*choice.skills, *(active.plugin for active in self._plugins)):
             self._warn(skill)
         given = [top.skill] if top.skill else []
         skills = list(
@@ -83,11 +97,16 @@ class Task:
         )
         if choice.skills:
             gate = gate_for(top, skills)
-        return self._loop(gate, skills, text, choice.arguments, choice.instruction)
+        if refusal := self._hooks.begin(text, gate):
+            done = ended(refusal, ())
+        else:
+            done = self._loop(gate, skills, text, choice.arguments, choice.instruction)
+        self._hooks.end(gate)
+        return ended(done.ending, (*done.calls, *self._hooks.results), done.answer)
 
     def _warn(self, skill: Skill) -> None:
         for warning in (*skill.warnings, *skill.lacks):
-            self._note(f"warning: skill {skill.name}: {warning}")
+            self._note(f"warning: {skill.name}: {warning}")
 
     def _loop(
         self,
@@ -117,8 +136,12 @@ class Task:
                 menu, lambda asked: self._use(asked, gate, menu, at_work, nesting)
             )
             system = system_prompt(gate.root, menu.listing(task), *texts, instruction)
-            words = _Words(progress, is_top=not nesting)
-            done = run_loop(system, task, self._provider, offers, progress, words)
+            wanted = skills[0]._tools if len(skills) == 1 else ()
+            offers = [o for o in offers if not wanted or is_among(o.name, wanted)]
+            offers = [self._hooks.around(offer, gate) for offer in offers]
+            listener = _Listener(None if nesting else progress.observer, self._hooks, gate)
+            opening = "\n\n".join(filter(None, (task, self._hooks.remarks())))
+            done = run_loop(system, opening, self._provider, offers, progress, listener)
             done = ended(done.ending, progress.done[first:], done.answer)
         for skill in skills:
             self._tally.ended(skill.name, done.ending.outcome, done.calls)
@@ -160,10 +183,13 @@ class Task:
             self._tally.ended(name, error.outcome, ())
             return nothing_ran(f"{name} cannot be loaded, and the user has been told why")
         self._warn(skill)
+        agent = {"agent_id": new_id(), "agent_type": name}
+        self._hooks.notify("SubagentStart", child, name, **agent)
         try:
             done = self._loop(child, [skill], task, task, "", at_work, nesting + 1)
         finally:
             self._gate.influence((*(child.skill or skill).subjects, *child.influences))
+        self._hooks.notify("SubagentStop", child, name, **agent, last_assistant_message=done.answer)
         if (ending := done.ending).outcome is Outcome.APPLIED:
             answer = done.answer.encode(errors="replace")
             return Result(outcome=Outcome.APPLIED, command=label, status=0, stdout=answer)

@@ -15,9 +15,11 @@ from .common import say, workspace_option
 _COMMANDS = {
     "approvals": "approvals grants",
     "audit": "audit",
+    "bundles": "bundle",
     "calls": "exec run",
     "checkpoints": "log diff undo redo gc",
     "doctor": "doctor",
+    "plugins": "plugin",
     "policy": "policy",
     "secrets": "secret",
     "skills": "skill",

@@ -28,7 +28,13 @@ _no_deps = click.option("--no-deps", is_flag=True, help="Do not build packages."
 def registry() -> "Registry":
     from ..skills.registry import Registry
 
-    return click.get_current_context().with_resource(Registry(workspace(), ask=prompt()))
+    opened = Registry(workspace(), ask=prompt(), kind=_kind())
+    return click.get_current_context().with_resource(opened)
+
+
+def _kind() -> str:
+    """`plugin` has these commands too."""
+    return str(click.get_current_context().meta.get("kind", "skill"))
 
 
 def _has_terminal() -> bool:
@@ -84,7 +90,9 @@ def _carry_out(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> N
     say(f"fumehood: installed {listed((step.name for step in steps), 30)}." * bool(steps))
     for name, error in failures.items():
         say(f"fumehood: warning: {shortened(str(error), 1500)}")
-        say(visible(f"  fix   {error.fix or 'mend that'}; then run: fumehood skill deps {name}"))
+        say(
+            visible(f"  fix   {error.fix or 'mend that'}; then run: fumehood {_kind()} deps {name}")
+        )
     drafts = {s.name: s.scan.draft for s in steps if s.scan.draft and s.action != "repair"}
     if len(drafts) == 1 and not yes:
         ((name, draft),) = drafts.items()
@@ -99,7 +107,7 @@ def _carry_out(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> N
         ),
         ("accept", "hosts or secrets", list(drafts)),
     ):
-        see = f"fumehood skill {command} {names[0] if len(names) == 1 else 'NAME'}"
+        see = f"fumehood {_kind()} {command} {names[0] if len(names) == 1 else 'NAME'}"
         say(f"fumehood: {listed(names, 30)} may need {what}; see `{see}`." * bool(names))
 
 
@@ -149,7 +157,7 @@ def install(
 @_yes
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def update(names: tuple[str, ...], ref: str, no_deps: bool, yes: bool) -> None:
-    """Show how a skill's source has changed, in content and in needs, and install that."""
+    """Show how its source has changed, in content and in needs, and install that."""
     skills = registry()
     plan = skills.plan_update(*names, ref=ref, follow=_follow(yes))
     _carry_out(skills, plan, yes=yes, build=not no_deps)
@@ -169,7 +177,7 @@ def rollback(name: str, to: str) -> None:
 @workspace_option
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def remove(names: tuple[str, ...]) -> None:
-    """Remove skills, with their kept versions and their packages."""
+    """Remove them, with their kept versions and their packages."""
     registry().remove(*names)
     say(f"fumehood: removed {listed(names, 30)}.")
 
@@ -179,11 +187,11 @@ def remove(names: tuple[str, ...]) -> None:
 @_yes
 @click.argument("name")
 def accept(name: str, yes: bool) -> None:
-    """Put a skill's draft policy in force, for the version that is installed."""
+    """Put its draft policy in force, for the version that is installed."""
     from ..skills.scanning import scan_skills
 
     skills = registry()
-    (scan,) = scan_skills(skills.versions(name)[0].name, workspace())
+    (scan,) = scan_skills(skills.versions(name)[0].called, workspace())
     if scan.draft:
         _print(scan.draft.splitlines())
         _insist("Allow this?", yes)
@@ -208,7 +216,7 @@ def lock(names: tuple[str, ...], file: str | None) -> None:
 @_yes
 @click.argument("name", metavar="NAME|PATH")
 def deps(name: str, add: tuple[str, ...], afresh: bool, yes: bool) -> None:
-    """Build a skill's own packages, in a sandbox that reaches only your package index."""
+    """Build its own packages, in a sandbox that reaches only your package index."""
     skills = registry()
     packages = skills.packages(name)
     guesses = () if add or afresh else packages.suggested
@@ -224,4 +232,22 @@ def deps(name: str, add: tuple[str, ...], afresh: bool, yes: bool) -> None:
         say(f"fumehood: {'they are built already' if packages.built else 'nothing to build'}.")
 
 
+@click.command("install")
+@workspace_option
+@_ref
+@click.option("--path", default="", metavar="FOLDER", help="The subfolder of the source.")
+@click.option("--only", multiple=True, metavar="NAME", help="This plugin of a marketplace.")
+@_no_deps
+@_yes
+@click.argument("source")
+def install_plugins(
+    source: str, ref: str, path: str, only: tuple[str, ...], no_deps: bool, yes: bool
+) -> None:
+    """Install the plugins of a folder, an archive or a git URL. None of their code is run."""
+    plugins = registry()
+    plan = plugins.plan_install(source, ref=ref, path=path, only=only)
+    _carry_out(plugins, plan, yes=yes, build=not no_deps)
+
+
+PLUGIN_COMMANDS = (install_plugins, update, rollback, remove, accept, deps)
 COMMANDS = (install, update, rollback, remove, accept, lock, deps)

@@ -84,7 +84,11 @@ def show(name: str, as_json: bool) -> None:
         "warnings": found.warnings,
         "lacks": found.lacks,
     }
-    versions = skill_installs.registry().versions(found.name) if found._stored else []
+    versions = (
+        skill_installs.registry().versions(found.name)
+        if found._stored and ":" not in found.name
+        else []
+    )
     for key in ("path", "ref", "commit"):
         facts[key] = getattr(versions[0].origin, key) if versions else ""
     if as_json:

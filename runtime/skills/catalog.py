@@ -26,6 +26,7 @@ def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> l
     state = places(home)[0]
     with closing(Ledger(state)) as ledger:
         found = [_entry(version, state) for version in ledger.installed()]
+        found += plugin_parts(ledger, state)
     found += loose_skills(workspace_at(workspace), state)
     first = {entry.name: entry for entry in reversed(found)}
     return [e if first[e.name] is e else replace(e, shadowed_by=first[e.name].path) for e in found]
@@ -47,6 +48,14 @@ def search_skills(
     return sorted(found, key=lambda e: (-sum(word in e.name for word in words), e.name))
 
 
+def plugin_parts(ledger: "Ledger", state: Path) -> list[Found]:
+    if not (plugins := ledger.installed("plugin")):
+        return []
+    from ..plugins.listing import parts_of
+
+    return list(parts_of(plugins, state))
+
+
 def _entry(version: "Version", state: Path) -> Found:
     v, origin = version, version.origin
     entry = Found(v.name, v.description, v.folder(state), installed=True, implicit=v.implicit)
@@ -58,8 +67,7 @@ def load_skill(
     wanted: PathLike, workspace: PathLike = ".", *, home: PathLike | None = None
 ) -> Skill:
     """A path, if it has a slash or no skill has that name; otherwise the skill of that name."""
-    from .ledger import Ledger  # A call with no skill does not pay for these.
-    from .readiness import made_ready
+    from .ledger import Ledger  # A call with no skill does not pay for this.
 
     if isinstance(wanted, Skill):
         return wanted
@@ -67,23 +75,35 @@ def load_skill(
         raise FumehoodError("the skill's name is empty")
     state = places(home)[0]
     with closing(Ledger(state)) as ledger:
-        return made_ready(_resolved(wanted, workspace, ledger, state), ledger, state)
+        return _ready(_resolved(wanted, workspace, ledger, state), ledger, state)
 
 
 @explained()
 def skill_named(name: str, workspace: str, state: Path) -> Skill | None:
     """For a name from a task, a bundle or the model, which is never taken for a path."""
     from .ledger import Ledger
-    from .readiness import made_ready
 
     with closing(Ledger(state)) as ledger:
         skill = _by_name(name.lower(), workspace, ledger, state)
-        return skill and made_ready(skill, ledger, state)
+        return skill and _ready(skill, ledger, state)
+
+
+def _ready(skill: Skill, ledger: "Ledger", state: Path) -> Skill:
+    from .readiness import made_ready
+
+    return skill if skill._plugin else made_ready(skill, ledger, state)
 
 
 def _by_name(name: str, root: str, ledger: "Ledger", state: Path) -> Skill | None:
     from .store import installed_skill
 
+    if ":" in name:  # No folder can pass for a part of a plugin.
+        from ..plugins.loading import plugin_skill
+
+        if (skill := plugin_skill(name, ledger, state)) or ledger.current(
+            name.split(":")[0], "plugin"
+        ):
+            return skill
     if version := ledger.current(name):  # No folder is searched, however many there are.
         others = (top / name for top in roots(root, state))
         return _with_clashes(installed_skill(version, ledger, state), filter(_has_manifest, others))

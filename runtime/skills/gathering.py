@@ -7,7 +7,7 @@ source; and no source is fetched but those that the person named, or said yes to
 import posixpath
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -19,7 +19,7 @@ from .ledger import MAX_REQUIRED, Ledger, Version
 from .manifest import MAX_BYTES, parse_manifest
 from .origin import Origin
 from .requirement import NAME, requirements_of
-from .skill import Skill, load
+from .skill import PLUGIN, Skill, load
 from .sources import TooLargeError, Tree, opened, origin_of
 
 Follow = Callable[[str, str, str], bool]
@@ -61,9 +61,11 @@ class Gathering(ExitStack):
             if (top := tree.resolve(origin.path)) is None or top not in tree.folders:
                 return {}, [f"it has no folder {origin.path}"]
             # Collections keep copies for particular agents in dot folders.
-            for manifest in sorted(tree.manifests(top), key=lambda path: "/." in f"/{path}"):
+            for manifest, folder in sorted(
+                self._manifests(tree, top), key=lambda m: "/." in f"/{m[1]}"
+            ):
                 try:
-                    name, folder = _name_in(tree, manifest), posixpath.dirname(manifest)
+                    name = self._name_in(tree, manifest)
                     if offered.setdefault(name, folder) != folder:
                         raise FumehoodError(f"{manifest}: {offered[name]} is called {name} too")
                 except TooLargeError:
@@ -72,6 +74,16 @@ class Gathering(ExitStack):
                     problems.append(str(error))
             self._offers[origin] = offered, problems
         return self._offers[origin]
+
+    def _manifests(self, tree: Tree, top: str) -> Iterator[tuple[str, str]]:
+        """Each with the folder that it describes."""
+        return ((manifest, posixpath.dirname(manifest)) for manifest in tree.manifests(top))
+
+    def _name_in(self, tree: Tree, manifest: str) -> str:
+        return _name_in(tree, manifest)
+
+    def _load(self, folder: Path) -> Skill:
+        return load(folder, installed=True)
 
     def take_all(self, origin: Origin, only: Sequence[str]) -> None:
         tree = self._tree(origin)
@@ -84,7 +96,9 @@ class Gathering(ExitStack):
         if absent := [name for name in wanted if name not in offered] or ["at all"] * (not wanted):
             why = f": {problems[0]}" if problems else ""
             fix = f"it has {listed(offered, 30)}" if offered else ""
-            raise FumehoodError(f"{origin} has no skill {listed(absent)}{why}", fix=fix)
+            raise FumehoodError(
+                f"{origin} has no {self._ledger.kind} {listed(absent)}{why}", fix=fix
+            )
         for name in dict.fromkeys(wanted):
             self._take(replace(origin, path=offered[name]), name)
         self.notes += [f"left out: {problem}" for problem in problems if not only][:50]
@@ -95,16 +109,17 @@ class Gathering(ExitStack):
             if (path := self._offered(place)[0].get(name)) is not None:
                 return self._take(replace(origin, path=path), name)
         why = "".join(f": {problem}" for problem in self._offered(origin)[1][:1])
-        raise FumehoodError(f"{origin} has no skill {name}{why}")
+        raise FumehoodError(f"{origin} has no {self._ledger.kind} {name}{why}")
 
     def _take(self, origin: Origin, name: str) -> Gathered:
         if (installed := self._ledger.current(name)) and installed.origin.source != origin.source:
             message = f"{name} is installed from {installed.origin.source}, not {origin.source}"
-            raise FumehoodError(message, fix=f"to replace it: fumehood skill remove {name}")
+            fix = f"to replace it: fumehood {installed.kind} remove {name}"
+            raise FumehoodError(message, fix=fix)
         tree, folder = self._tree(origin), self._new_folder() / name
         tree.copy(origin.path, folder)
-        skill = load(folder, installed=True)
-        if skill.name != name:
+        skill = self._load(folder)
+        if skill.name.removeprefix(PLUGIN) != name:
             raise FumehoodError(f"{origin} changed while it was being read", Outcome.FAILED)
         inside = (p for p in tree.notes if p.startswith(f"{origin.path}/".lstrip("/")))
         self.notes += [f"{name}: {path} {tree.notes[path]}" for path in islice(inside, 20)]
@@ -112,7 +127,7 @@ class Gathering(ExitStack):
         origin = replace(origin, commit=tree.commit)
         self._trees.setdefault(replace(origin, path=""), tree)
         version = Version(name, skill.description, skill.digest, origin, requires, time.time())
-        version = replace(version, implicit=skill.implicit)
+        version = replace(version, kind=self._ledger.kind, implicit=skill.implicit)
         self.found[name] = Gathered(version, replace(skill, source=origin.source))
         return self.found[name]
 

@@ -17,7 +17,7 @@ SCHEMA = (
     """
     CREATE TABLE versions (
         number INTEGER PRIMARY KEY AUTOINCREMENT,
-        kind TEXT NOT NULL,        -- of subject: skill
+        kind TEXT NOT NULL,        -- of subject: skill or plugin
         name TEXT NOT NULL,
         digest TEXT NOT NULL,
         current INTEGER NOT NULL,
@@ -61,12 +61,19 @@ class Version:
         return state / "accepted" / f"{self.label}.{others}.yaml"
 
     @property
+    def called(self) -> str:
+        """The name of its `Skill`."""
+        return self.name if self.kind == "skill" else f"{self.kind}:{self.name}"
+
+    @property
     def label(self) -> str:
         return f"{self.kind}-{self.name}-{self.digest[7:39]}"
 
 
 class Ledger:
-    def __init__(self, state: Path) -> None:
+    def __init__(self, state: Path, kind: str = "skill") -> None:
+        """`kind` is what is meant where no other is named."""
+        self.kind = kind
         self._file = state / "registry.db"
         self._database = Database(self._file, SCHEMA)
 
@@ -93,12 +100,13 @@ class Ledger:
             found.append(Version(name, facts["description"], digest, origin, requires, *more))
         return found
 
-    def current(self, name: str, kind: str = "skill") -> Version | None:
+    def current(self, name: str, kind: str = "") -> Version | None:
+        kind = kind or self.kind
         found = name.isprintable() and self._versions("kind=? AND name=? AND current", kind, name)
         return found[0] if found else None
 
-    def installed(self, kind: str = "skill") -> list[Version]:
-        return self._versions("kind = ? AND current ORDER BY name", kind)
+    def installed(self, kind: str = "") -> list[Version]:
+        return self._versions("kind = ? AND current ORDER BY name", kind or self.kind)
 
     def headings(self) -> dict[str, str | None]:
         """Each installed skill's description; or None, if the model may not choose it."""
@@ -108,9 +116,9 @@ class Ledger:
         """
         return {name: None if implicit == 0 else text for name, text, implicit in self.rows(query)}
 
-    def history(self, name: str, kind: str = "skill") -> list[Version]:
+    def history(self, name: str, kind: str = "") -> list[Version]:
         """The last to be installed comes first."""
-        return self._versions("kind = ? AND name = ? ORDER BY number DESC", kind, name)
+        return self._versions("kind = ? AND name = ? ORDER BY number DESC", kind or self.kind, name)
 
     def every(self) -> list[Version]:
         return self._versions("1")

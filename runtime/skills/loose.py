@@ -45,6 +45,7 @@ class Found:
     digest: str | None = None
     implicit: bool = True
     """The model may choose it."""
+    plugin: str | None = None
 
 
 class Heading(NamedTuple):

@@ -31,6 +31,8 @@ class Manifest:
     """The model may choose it."""
     positional: bool = False
     """It takes arguments, so that `$1` in its text is one, and not a price or a shell's."""
+    tools: tuple[str, ...] = ()
+    """Those to which an agent keeps itself."""
 
 
 def manifest_in(folder: Path) -> Path | None:
@@ -48,9 +50,14 @@ def read_manifest(file: Path, folder_name: str) -> Manifest:
         return parse_manifest(opened.read(MAX_BYTES + 1), file, folder_name)
 
 
-def parse_manifest(data: bytes, file: PurePath, folder_name: str) -> Manifest:
+def parse_manifest(
+    data: bytes, file: PurePath, folder_name: str, *, bare: bool = False
+) -> Manifest:
+    """`bare` lets it do without the fields at its head, as a plugin's command may."""
     warnings = [f"the file should be called SKILL.md, not {file.name}"] * (file.name != "SKILL.md")
     text = _text_of(data, file)
+    if bare and not _FENCE.match(text.lstrip()):
+        text = f"---\nname:\n---\n{text}"
     fences = [fence for fence, _ in zip(_FENCE.finditer(text), range(2), strict=False)]
     if not fences or text[: fences[0].start()].strip():
         raise FumehoodError(
@@ -86,6 +93,7 @@ def parse_manifest(data: bytes, file: PurePath, folder_name: str) -> Manifest:
         tuple(warnings),
         str(fields.get("disable-model-invocation")).lower() not in ("true", "yes", "on", "1"),
         "argument-hint" in fields,
+        _tools(fields.get("tools")),
     )
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from fumehood.approvals import shortened
 
 from ..state import number_setting
+from .catalog import plugin_parts
 from .ledger import Ledger
 from .loose import loose_headings
 
@@ -40,6 +41,7 @@ class Menu:
         """Those that the model may choose. A name means what it means everywhere else."""
         with closing(Ledger(state)) as ledger:
             every = ledger.headings()
+            every |= {p.name: p.description for p in plugin_parts(ledger, state) if p.implicit}
         for heading, _ in loose_headings(workspace, state):
             every.setdefault(heading.name, heading.description if heading.implicit else None)
         return cls({name: text for name, text in every.items() if text is not None})

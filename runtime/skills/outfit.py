@@ -3,19 +3,26 @@
 import os
 from collections.abc import Mapping
 
-from fumehood.sandbox import Mount
+from fumehood.sandbox import HOME, Mount
 from fumehood.sandbox.toolchain import base_python
 
-from .skill import Skill
+from .skill import PLUGIN, Skill
 
 FOLDER_VARIABLES = ("SKILL_DIR", "CLAUDE_SKILL_DIR", "HERMES_SKILL_DIR")
 
 
+def plugin_variables(skill: Skill) -> dict[str, str]:
+    if not (plugin := skill._plugin or skill).name.startswith(PLUGIN):
+        return {}
+    places = {"PLUGIN_ROOT": str(plugin.folder), "PLUGIN_DATA": HOME}
+    return places | {f"CLAUDE_{name}": place for name, place in places.items()}
+
+
 def outfit(skill: Skill, path: str, user_home: str) -> tuple[list[Mount], Mapping[str, str]]:
     """Its mounts and its variables. `path` is the PATH that the sandbox would have without it."""
-    folder = str(skill.folder)
-    mounts = [Mount(folder, folder, toolchain=True)]
-    variables = dict.fromkeys((*FOLDER_VARIABLES, "PYTHONPATH"), folder)
+    folder, whole = str(skill.folder), str((skill._plugin or skill).folder)
+    mounts = [Mount(whole, whole, toolchain=True)]
+    variables = dict.fromkeys((*FOLDER_VARIABLES, "PYTHONPATH"), folder) | plugin_variables(skill)
     for other in skill.requires:  # Each is where a collection has it: `$SKILL_DIR/../NAME`.
         beside = str(skill.folder.with_name(other.name))
         mounts.append(Mount(str(other.folder), beside, toolchain=True))

@@ -33,7 +33,8 @@ def scanned(skill: Skill) -> Scan:
 
 
 def plan_of(gathering: Gathering, ledger: Ledger, workshop: Workshop, state: State) -> Plan:
-    found, loose = gathering.found, loose_skills(state.workspace, state.folder)
+    found = gathering.found
+    loose = loose_skills(state.workspace, state.folder) if ledger.kind == "skill" else []
 
     def skill_of(version: Version) -> Skill:
         staged = found.get(version.name)

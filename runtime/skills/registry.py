@@ -22,6 +22,7 @@ from fumehood.sandbox.scratch import write_atomically
 
 from ..desk import Ask
 from ..errors import FumehoodError, explained
+from ..plugins.gathering import PluginGathering
 from ..result import Outcome, listed
 from ..state import PathLike, State, workspace_at
 from . import lock, store
@@ -33,6 +34,7 @@ from .packages.workshop import Built, Packages, Workshop, checked_packages
 from .plan import Plan
 from .planning import plan_of, scanned
 from .scan import scan_folder
+from .skill import Skill
 from .sources import checked, origin_of
 
 
@@ -40,14 +42,21 @@ class Registry:
     """A plan lasts until `close`."""
 
     def __init__(
-        self, workspace: PathLike = ".", *, home: PathLike | None = None, ask: Ask | None = None
+        self,
+        workspace: PathLike = ".",
+        *,
+        home: PathLike | None = None,
+        ask: Ask | None = None,
+        kind: str = "skill",
     ) -> None:
-        """`ask` gets the questions that the policy raises about a build."""
+        """`ask` gets the questions that the policy raises about a build. `kind` may be `plugin`."""
+        if kind not in ("skill", "plugin"):
+            raise FumehoodError(f"a registry is of the kind skill or plugin, not {kind!r}")
         with explained(), ExitStack() as stack:
             self._root = workspace_at(workspace)
             self._state = stack.enter_context(closing(State(home, self._root)))
             self._folder = folder = self._state.folder
-            self._ledger = stack.enter_context(closing(Ledger(folder)))
+            self._ledger = stack.enter_context(closing(Ledger(folder, kind)))
             sweep(folder / "scratch")
             self._scratch = stack.enter_context(closing(Scratch(folder / "scratch"))).path
             self._workshop = Workshop(self._ledger, folder, self._root, ask)
@@ -101,7 +110,8 @@ class Registry:
             return plan_of(gathering, self._ledger, self._workshop, self._state)
 
     def _gathering(self, follow: Follow | None) -> Gathering:
-        return Gathering(self._ledger, self._scratch, self._folder, self._root, follow)
+        kind = PluginGathering if self._ledger.kind == "plugin" else Gathering
+        return kind(self._ledger, self._scratch, self._folder, self._root, follow)
 
     @explained()
     def apply(
@@ -159,7 +169,9 @@ class Registry:
             found = [v for v in kept if v.digest.startswith(start)] if to else earlier
             if len(found) != 1:
                 which = f"one version that starts with {to}" if to else "earlier version"
-                raise FumehoodError(f"{name} has no {which}", fix=f"fumehood skill show {name}")
+                raise FumehoodError(
+                    f"{name} has no {which}", fix=f"fumehood {current.kind} show {name}"
+                )
             if not store.is_intact(found[0], self._folder):
                 raise FumehoodError(f"the files of that version of {name} have been altered")
             self._ledger.turn_to(found[0])
@@ -173,14 +185,14 @@ class Registry:
         with self._changing():
             for version in [self._current(name) for name in names]:
                 self._ledger.forget(version)
-                environments.forget(self._ledger, version.name, version.origin.source)
-            gone = {name.lower() for name in names}
+                environments.forget(self._ledger, version.called, version.origin.source)
+            gone, kind = {name.lower() for name in names}, self._ledger.kind
             if users := [v.name for v in self._ledger.installed() if gone.intersection(v.requires)]:
                 message = f"{listed(sorted(gone))} cannot go without {listed(users, 10)}"
                 raise FumehoodError(
                     f"{message}, by which it is required", fix="remove them together"
                 )
-            self._state.audit.append("skill remove", skills=sorted(gone))
+            self._state.audit.append(f"{kind} remove", **{f"{kind}s": sorted(gone)})
 
     @explained()
     def accept(self, name: str, draft: str | None = None) -> str:
@@ -213,6 +225,8 @@ class Registry:
         return lock.write_lock(self._lock_file(file), {*chosen, *required}, self._root)
 
     def _lock_file(self, file: PathLike | None) -> Path:
+        if self._ledger.kind != "skill":
+            raise FumehoodError("a lock file is for skills alone")
         path = Path(os.path.abspath(file or f"{self._root}/{lock.DEFAULT}"))
         for step in (path, *path.parents):
             if step.is_symlink() and within(os.path.realpath(step.parent), self._root):
@@ -224,18 +238,25 @@ class Registry:
     @explained()
     def packages(self, skill: PathLike) -> Packages:
         """Of any skill, by name or path."""
-        loaded = load_skill(skill, self._root, home=self._folder)
+        loaded = self._loaded(skill)
         return self._workshop.packages(loaded, scan_folder(loaded.folder, brief=True))
 
     @explained()
     def build(self, skill: PathLike, *, add: Sequence[str] = (), afresh: bool = False) -> bool:
         """Build its environment, unless it has one that fits. Returns whether it did."""
-        loaded = load_skill(skill, self._root, home=self._folder)
+        loaded = self._loaded(skill)
         added = checked_packages([add] if isinstance(add, str) else add)
         if built := self._workshop.build(loaded, added, self._scratch, afresh=afresh):
             with self._changing([built]):
                 return True
         return False
+
+    def _loaded(self, skill: PathLike) -> Skill:
+        """A plugin's parts share its packages."""
+        if self._ledger.kind == "plugin":
+            skill = self._current(os.fspath(skill)).called
+        loaded = load_skill(skill, self._root, home=self._folder)
+        return loaded._plugin or loaded
 
     @contextmanager
     def _changing(self, built: Collection[Built] = ()) -> Iterator[None]:
@@ -253,8 +274,9 @@ class Registry:
     def _current(self, name: str) -> Version:
         if version := self._ledger.current(name.lower()):
             return version
-        message = f"no skill called {name!r} was installed by `fumehood skill install`"
-        raise FumehoodError(message, fix="fumehood skill list")
+        kind = self._ledger.kind
+        message = f"no {kind} called {name!r} was installed by `fumehood {kind} install`"
+        raise FumehoodError(message, fix=f"fumehood {kind} list")
 
     def _check_required(self) -> None:
         installed = {version.name: version for version in self._ledger.installed()}
@@ -262,5 +284,5 @@ class Registry:
             required_by(version, installed.get)
 
     def _log(self, action: str, version: Version) -> None:
-        facts = {"skill": version.name, "digest": version.digest, **asdict(version.origin)}
-        self._state.audit.append(f"skill {action}", **facts)
+        facts = {version.kind: version.name, "digest": version.digest, **asdict(version.origin)}
+        self._state.audit.append(f"{version.kind} {action}", **facts)

@@ -12,9 +12,11 @@ from pathlib import Path
 
 from fumehood.policy import commands_of
 
+from .outfit import FOLDER_VARIABLES, plugin_variables
 from .skill import Skill
 
 _INTERPRETER = re.compile(r"python[\d.]*|node|(ba|da|z)?sh|perl|ruby|php|bun|tsx|source|\.")
+_VARIABLE = re.compile(r"^\"?\$\{?(\w+)\}?\"?/")
 _RUNNERS = (("uv", "run"), ("deno", "run"), ("bun", "run"), ("npx", "tsx"))
 # uv would fetch the script's packages again, and its environment has them already.
 _THROUGH_UV = ("uv run", "uv run --script", "uv run --quiet", "uv run python", "uv run python3")
@@ -73,7 +75,8 @@ def _script_of(
         index += 1
     if index >= len(words) or (index == 0 and "/" not in words[0]):
         return None
-    word = re.sub(r"^\"?\$\{?SKILL_DIR\}?\"?/", lambda _: f"{skill.folder}/", words[index])
+    places = dict.fromkeys(FOLDER_VARIABLES, str(skill.folder)) | plugin_variables(skill)
+    word = _VARIABLE.sub(lambda m: f"{places[m[1]]}/" if m[1] in places else m[0], words[index])
     word = word.rstrip('"') if word != words[index] else word
     script = Path(os.path.normpath(skill.folder / word))
     if not script.is_relative_to(skill.folder) or not os.path.isfile(script):

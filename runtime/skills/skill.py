@@ -12,6 +12,9 @@ from ..errors import FumehoodError
 from .digest import Listing, digest_of, list_files
 from .manifest import manifest_in, read_manifest
 
+PLUGIN = "plugin:"
+"""A whole plugin is a `Skill` too, whose name starts so."""
+
 
 @dataclass(frozen=True, slots=True)
 class Skill:
@@ -46,6 +49,9 @@ class Skill:
     """By the person, and not by the model."""
     _company: tuple["Skill", ...] = field(default=(), repr=False)
     """The other members of its bundle."""
+    _plugin: "Skill | None" = field(default=None, repr=False)
+    """The one that it is a part of."""
+    _tools: tuple[str, ...] = field(default=(), repr=False)
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -58,6 +64,10 @@ class Skill:
 
     @property
     def subject(self) -> Subject:
+        if self._plugin:  # What is denied to `skill:*` is denied to a plugin's skills as well.
+            return replace(self._plugin.subject, chosen=self._chosen, alias=f"skill:{self.name}")
+        if self.name.startswith(PLUGIN):
+            return Subject(self.name, self.source, self.digest, True, self._chosen)
         # Or a skill could slip a deny by giving itself another name than it is found under.
         alias = f"skill:{self._called}" if self._called != self.name else ""
         name = f"skill:{self.name}"
@@ -98,6 +108,8 @@ def reloaded(skill: Skill) -> Skill:
         skill = replace(skill, requires=tuple(map(reloaded, skill.requires)))
     if skill._company:
         skill = replace(skill, _company=tuple(map(reloaded, skill._company)))
+    if skill._plugin:
+        return replace(skill, _plugin=reloaded(skill._plugin))
     if skill._stored and not skill.folder.is_dir():
         raise FumehoodError(f"this version of {skill.name} is no longer installed")
     listing = list_files(skill.folder)
@@ -111,6 +123,9 @@ def reloaded(skill: Skill) -> Skill:
 
 def altered(name: str) -> FumehoodError:
     message = f"the files of {name} are no longer those that were installed"
-    return FumehoodError(
-        message, fix=f"see the difference, and mend it: fumehood skill update {name}"
+    command = (
+        f"plugin update {name[len(PLUGIN) :]}"
+        if name.startswith(PLUGIN)
+        else f"skill update {name}"
     )
+    return FumehoodError(message, fix=f"see the difference, and mend it: fumehood {command}")

@@ -39,11 +39,16 @@ def installed_skill(version: Version, ledger: Ledger, state: Path) -> Skill:
 def stored_skill(version: Version, state: Path) -> Skill:
     try:
         with explained():
-            skill = load(version.folder(state), installed=True)
+            if version.kind == "plugin":
+                from ..plugins.loading import load_plugin
+
+                skill = load_plugin(version.folder(state))
+            else:
+                skill = load(version.folder(state), installed=True)
     except FumehoodError:
-        raise altered(version.name) from None
+        raise altered(version.called) from None
     if skill.digest != version.digest:
-        raise altered(version.name)
+        raise altered(version.called)
     return replace(skill, source=version.origin.source, _stored=True)
 
 

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from ..result import Result
-from .outfit import FOLDER_VARIABLES
+from .outfit import FOLDER_VARIABLES, plugin_variables
 from .skill import Skill
 
 MAX_COMMANDS = 32
@@ -31,7 +31,7 @@ def rendered(skill: Skill, arguments: str, task_id: str, workspace: str, run: Ru
     """`run` passes a command through the gate, under the skill's chain."""
     words, commands, added = _words(arguments), 0, 0
     values = dict.fromkeys((*FOLDER_VARIABLES, "baseDir"), str(skill.folder))
-    values |= dict.fromkeys(_SESSION, task_id)
+    values |= dict.fromkeys(_SESSION, task_id) | plugin_variables(skill)
     values |= {"ARGUMENTS": arguments, "CLAUDE_PROJECT_DIR": workspace}
 
     def value(found: re.Match[str]) -> str:
@@ -65,7 +65,7 @@ def _command(
 ) -> str | tuple[str, ...]:
     text, indexed = re.subn(r"\$ARGUMENTS\[(\d{1,3})\]", r"${\1}", text)
     text = text.replace("{baseDir}", "${SKILL_DIR}")
-    used = (name for name in ("ARGUMENTS", "CLAUDE_PROJECT_DIR", *_SESSION) if name in text)
+    used = (name for name in ("ARGUMENTS", *_SESSION, "CLAUDE_PROJECT_DIR") if name in text)
     text = "".join(f"{name}={shlex.quote(values[name])}; " for name in used) + text
     if indexed or (positional and re.search(r"\$\{?\d", text)):
         return ("bash", "-c", text, *(words or [""]))

@@ -28,8 +28,16 @@ if TYPE_CHECKING:
     from fumehood.runtime.skills.plan import Plan
     from fumehood.runtime.skills.scan import Finding, Scan
     from fumehood.runtime.skills.scanning import scan_skills
+    from fumehood.runtime.plugins.listing import list_plugins
+    from fumehood.runtime.skills.bundles import create_bundle, list_bundles, remove_bundle
+    from fumehood.runtime.skills.usage import skill_stats
 
 __all__ = [
+    "list_plugins",
+    "create_bundle",
+    "list_bundles",
+    "remove_bundle",
+    "skill_stats",
     "Registry",
     "Plan",
     "Finding",
@@ -82,6 +90,9 @@ _HOMES = {
     "runtime.result": "ChangedPath Connection Denial Outcome Result",
     "runtime.secrets": "Secrets",
     "runtime.skills": "Skill list_skills load_skill search_skills",
+    "runtime.plugins.listing": "list_plugins",
+    "runtime.skills.bundles": "create_bundle list_bundles remove_bundle",
+    "runtime.skills.usage": "skill_stats",
     "runtime.skills.registry": "Registry",
     "runtime.skills.plan": "Plan",
     "runtime.skills.scan": "Finding Scan",

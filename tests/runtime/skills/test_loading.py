@@ -6,10 +6,16 @@ import time
 
 import pytest
 
-from fumehood import Answer, FumehoodError, list_skills
-from fumehood.runtime.skills.bundles import create_bundle, list_bundles, remove_bundle
+from fumehood import (
+    Answer,
+    FumehoodError,
+    create_bundle,
+    list_bundles,
+    list_skills,
+    remove_bundle,
+    skill_stats,
+)
 from fumehood.runtime.skills.menu import Menu
-from fumehood.runtime.skills.usage import skill_stats
 from support import write
 from support.model import ScriptedModel, run_task, shell, use
 from support.skills import install, manifest
