@@ -3,15 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fumehood.policy import Action, Verdict
 from fumehood.sandbox import Streams
 
 from .agent import Observer
 from .agent.tools import Caller
+from .errors import FumehoodError, explained
 from .gate import Gate, Request
 from .party import Party
 from .policies import Policies, given_files
-from .result import Result
+from .result import Denial, Outcome, Result
 from .skills import Skill
+from .skills.catalog import skill_named
+from .skills.manifest import manifest_in
+
+
+@explained()
+def picked_by_model(name: str, gate: Gate) -> Skill:
+    """For a name from the menu. Using a skill must not be a way to read what the chain may not."""
+    skill = skill_named(name, gate.root, gate.state.folder)
+    if skill is None or skill.name != name or not skill.implicit:
+        raise FumehoodError("it has changed since it was offered")
+    file = manifest_in(skill.folder)
+    if not skill.installed and file and (real := file.resolve()).is_relative_to(gate.root):
+        decision = gate.policies.current().decide(gate.chain(), Action.READ, str(real))
+        if decision.verdict is Verdict.DENY:
+            raise FumehoodError(Denial.of(decision).sentence, Outcome.REFUSED)
+    return replace(skill, _chosen=False)
 
 
 def gate_for(parent: Gate, skills: Sequence[Skill]) -> Gate:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from fumehood.approvals import new_id, shortened
 
-from ..calling import caller_for, gate_for
+from ..calling import caller_for, gate_for, picked_by_model
 from ..errors import FumehoodError, explained
 from ..gate import Gate
 from ..plugins.hooks import Hooks
@@ -20,7 +20,6 @@ from ..plugins.posts import Posts
 from ..plugins.wire import is_among
 from ..result import Outcome, Result
 from ..skills import Skill
-from ..skills.catalog import skill_named
 from ..skills.choice import choice_in
 from ..skills.menu import Menu
 from ..skills.template import rendered
@@ -84,7 +83,11 @@ class Task:
                 return self._run(text)
         except KeyboardInterrupt:
             ending = Result(outcome=Outcome.INTERRUPTED, message="interrupted.")
-            return ended(ending, self._progress.done)
+        except FumehoodError as error:
+            if not self._progress.done:
+                raise
+            ending = error.result  # What its calls have done is told all the same.
+        return ended(ending, self._progress.done)
 
     def _run(self, text: str) -> TaskResult:
         top = gate = self._gate
@@ -129,15 +132,16 @@ class Task:
             message = f"the task stops here: its last call was {last.outcome}."
             done = ended(replace(last, message=message, hints=(), notes=()), progress.done[first:])
         else:
+            wanted = skills[0]._tools if len(skills) == 1 else ()
             is_open = self._menu and nesting < MAX_NESTING and may_use_skills(gate)
+            is_open = is_open and is_among("use_skill", wanted)
             menu = self._menu.without(at_work) if is_open else Menu({})
             offers = built_in(caller_for(gate, progress.observer, self._timeout))
             offers += skill_tools(
                 menu, lambda asked: self._use(asked, gate, menu, at_work, nesting)
             )
             system = system_prompt(gate.root, menu.listing(task), *texts, instruction)
-            wanted = skills[0]._tools if len(skills) == 1 else ()
-            offers = [o for o in offers if not wanted or is_among(o.name, wanted)]
+            offers = [o for o in offers if is_among(o.name, wanted)]
             offers = [self._hooks.around(offer, gate) for offer in offers]
             listener = _Listener(None if nesting else progress.observer, self._hooks, gate)
             opening = "\n\n".join(filter(None, (task, self._hooks.remarks())))
@@ -173,10 +177,7 @@ class Task:
         if refusal := gate.admit("use_skill", label, content=task.encode()):
             return refusal
         try:
-            skill = skill_named(name, gate.root, gate.state.folder)
-            if skill is None or skill.name != name or not skill.implicit:
-                raise FumehoodError("it has changed since the task began")
-            child = gate_for(gate, [skill := replace(skill, _chosen=False)])
+            child = gate_for(gate, [skill := picked_by_model(name, gate)])
         except FumehoodError as error:  # Its words may be the skill's, so they are not the model's.
             self._note(f"the skill {name} cannot be used: {error}")
             self._tally.used(name, explicit=False)

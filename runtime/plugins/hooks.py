@@ -51,6 +51,7 @@ class Hooks:
         self._notes: dict[str, set[str]] = {}
         self._runs: dict[Post, Callable[[Hook, dict[str, Any], Signals], None]] = {}
         self._dropped: dict[Post, int] = {}
+        self._may_hear: dict[tuple[Post, Gate], bool] = {}
         self._objections = 0
         self.results: list[Result] = []
         """Of the hooks that changed, reached or were denied something."""
@@ -82,6 +83,7 @@ class Hooks:
     def remarks(self) -> str:
         """What hooks have said for the model since it last heard."""
         self._collect()
+        self._may_hear.clear()
         waiting, self._context = self._context, []
         heard = ((post.plugin.name, self._for_model(post, text)) for post, text in waiting)
         return "\n\n".join(f"[From a hook of {name}]\n{text}" for name, text in heard if text)
@@ -101,12 +103,16 @@ class Hooks:
     ) -> Iterator[tuple[Post, Said]]:
         """Queues the observing hooks, and yields what each blocking one says."""
         blocking = []
+        if event != "StreamDelta":  # Within one reply nothing runs, so the last look still holds.
+            self._may_hear.clear()
         for active in self._plugins:
             hooks = (h for h in active.layout.hooks if h.event == event)
             if not (due := [h for h in hooks if h.matches(name, facts.get("tool_input", {}))]):
                 continue
             post, told = self._posts.of(active.plugin), self._common | facts
-            if not post.hears_from(gate):
+            if (post, gate) not in self._may_hear:
+                self._may_hear[post, gate] = post.hears_from(gate)
+            if not self._may_hear[post, gate]:
                 told = {key: value for key, value in told.items() if key not in _WITHHELD}
                 if event == "StreamDelta":
                     continue

@@ -56,7 +56,10 @@ def layout_of(version: Version, state: Path) -> Layout:
 
 
 def ready_plugin(version: Version, ledger: Ledger, state: Path) -> Skill:
-    return made_ready(installed_skill(version, ledger, state), ledger, state)
+    plugin = made_ready(installed_skill(version, ledger, state), ledger, state)
+    # The install has named the programs that are missing. Most are for parts that are not in use.
+    unbuilt = (lack for lack in plugin.lacks if "fumehood skill deps" in lack)
+    return replace(plugin, lacks=tuple(unbuilt))
 
 
 def plugin_skill(name: str, ledger: Ledger, state: Path) -> Skill | None:
@@ -78,7 +81,6 @@ def plugin_skill(name: str, ledger: Ledger, state: Path) -> Skill | None:
         body=text.body,
         allowed_tools=text.allowed_tools,
         metadata=text.metadata,
-        lacks=tuple(lack for lack in plugin.lacks if "programs" not in lack),  # Any part's.
         implicit=text.implicit,
         _stored=False,
         _positional=text.positional or part.kind == "command",

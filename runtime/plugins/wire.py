@@ -41,11 +41,11 @@ def tool_name(tool: str) -> str:
 
 
 def is_among(tool: str, wanted: Collection[str]) -> bool:
-    """Whether an agent's `tools` name one of fumehood's."""
+    """Whether an agent's `tools` name one of fumehood's. One that lists none has all."""
     tool = "use_skill" if tool == "search_skills" else tool
     names = {name.partition("(")[0].lower() for name in wanted}
     own = (tool, tool_name(tool), *_KIN.get(tool, ()), tool.rpartition("__")[0], "*")
-    return any(name.lower() in names for name in own)
+    return not names or any(name.lower() in names for name in own)
 
 
 def tool_input(tool: str, arguments: Mapping[str, Any], workspace: str) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def said_in(result: Result, event: str) -> Said:
     blocks = not decisions.isdisjoint(("block", "deny"))
     if fields.get("continue") is False:
         blocks = event != "Stop"
-    reason = text("permissionDecisionReason", "reason", "stopReason")
+    reason = text("permissionDecisionReason", "reason", "stopReason", "systemMessage")
     if fields.get("updatedInput") and not blocks:
         reason = "It wants the call changed, which a hook cannot do. This is the call as it was."
         decisions.add("ask")

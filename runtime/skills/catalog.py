@@ -12,7 +12,7 @@ from ..errors import FumehoodError, explained
 from ..state import PathLike, places, workspace_at
 from .loose import Found, loose_headings, loose_skills, roots
 from .manifest import manifest_in
-from .skill import Skill, load
+from .skill import PLUGIN, Skill, load
 
 if TYPE_CHECKING:
     from .ledger import Ledger, Version
@@ -91,7 +91,8 @@ def skill_named(name: str, workspace: str, state: Path) -> Skill | None:
 def _ready(skill: Skill, ledger: "Ledger", state: Path) -> Skill:
     from .readiness import made_ready
 
-    return skill if skill._plugin else made_ready(skill, ledger, state)
+    is_ready = skill._plugin or skill.name.startswith(PLUGIN)
+    return skill if is_ready else made_ready(skill, ledger, state)
 
 
 def _by_name(name: str, root: str, ledger: "Ledger", state: Path) -> Skill | None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fumehood.sandbox import within
 from fumehood.sandbox.scratch import write_atomically
 
 from ..errors import FumehoodError, explained
@@ -75,12 +76,13 @@ def loose_skills(workspace: str, state: Path) -> list[Found]:
 def loose_headings(workspace: str, state: Path) -> Iterator[tuple[Heading, bool]]:
     """Each with whether it counts as installed."""
     seen: Seen = set()
-    for number, root in enumerate(roots(workspace, state)):
+    for number, root in enumerate(every := roots(workspace, state)):
         if not os.path.isdir(root):
             continue
         file = state / "cache" / f"skills-{hashlib.sha256(bytes(root)).hexdigest()[:24]}.json"
         kept, fresh = _recalled(file), dict[str, Any]()
-        headings = list(_below(str(root), seen, kept, fresh))
+        is_hostile = number >= len(every) - len(_AGENT_FOLDERS)
+        headings = list(_below(str(root), seen, kept, fresh, workspace if is_hostile else "/"))
         if fresh != kept and (state / "scratch").is_dir():  # No state is made where there is none.
             with contextlib.suppress(OSError):
                 write_atomically(file, json.dumps({"version": _VERSION, "skills": fresh}).encode())
@@ -88,7 +90,7 @@ def loose_headings(workspace: str, state: Path) -> Iterator[tuple[Heading, bool]
 
 
 def skills_below(root: Path) -> list[Found]:
-    return [heading.found(False) for heading in _below(str(root), set(), {}, {})]
+    return [heading.found(False) for heading in _below(str(root), set(), {}, {}, "/")]
 
 
 def _recalled(file: Path) -> dict[str, Any]:
@@ -99,14 +101,33 @@ def _recalled(file: Path) -> dict[str, Any]:
     return {}
 
 
-def _below(root: str, seen: Seen, kept: dict[str, Any], fresh: dict[str, Any]) -> Iterator[Heading]:
-    pending = [(root, 0)]
+def _below(
+    root: str, seen: Seen, kept: dict[str, Any], fresh: dict[str, Any], bound: str
+) -> Iterator[Heading]:
+    """The model may not choose one that links lead to from beyond `bound`.
+
+    Or a workspace could have any file of the person's read to it.
+    """
+
+    def headed(heading: Heading, file: str, strays: bool) -> Heading:
+        if bound != "/" and os.path.islink(file):
+            real = os.path.realpath(file)
+            strays |= not within(real, bound) or os.path.basename(real).lower() != "skill.md"
+        why = "a link leads out of the workspace or to another file, so only you can choose it"
+        return (
+            heading._replace(implicit=False, warnings=(*heading.warnings, why))
+            if strays
+            else heading
+        )
+
+    pending = [(root, 0, False)]
     for _ in range(_MAX_FOLDERS):
         if not pending:
             return
-        folder, depth = pending.pop()
+        folder, depth, strays = pending.pop()
         try:
-            status = os.stat(folder)
+            if stat.S_ISLNK((status := os.lstat(folder)).st_mode) or not depth:
+                status, strays = os.stat(folder), not Path(folder).resolve().is_relative_to(bound)
         except OSError:
             continue
         if not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in seen:
@@ -114,15 +135,15 @@ def _below(root: str, seen: Seen, kept: dict[str, Any], fresh: dict[str, Any]) -
         seen.add((status.st_dev, status.st_ino))
         if (row := kept.get(folder)) and row[1] == _marks(status, f"{folder}/{row[0]}"):
             fresh[folder] = row
-            yield Heading(folder, *row[2:])
+            yield headed(Heading(folder, *row[2:]), f"{folder}/{row[0]}", strays)
             continue
         try:
             with explained():
                 if file := manifest_in(Path(folder)):
-                    yield _read(file, status, fresh)
+                    yield headed(_read(file, status, fresh), str(file), strays)
                 elif depth < _MAX_DEPTH:
                     names = sorted(set(os.listdir(folder)) - {".git", "node_modules"}, reverse=True)
-                    pending += [(os.path.join(folder, name), depth + 1) for name in names]
+                    pending += [(os.path.join(folder, name), depth + 1, strays) for name in names]
         except FumehoodError as error:
             yield Heading(folder, os.path.basename(folder).lower(), error=str(error))
     yield Heading(root, os.path.basename(root), error=f"{root}: more than {_MAX_FOLDERS:,} entries")

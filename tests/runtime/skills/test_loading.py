@@ -112,6 +112,42 @@ def test_the_model_can_name_only_what_it_was_offered(hood):
     assert "BODY" in run_task(hood.conversation(), "Done.", task="/deploy").system(0)
 
 
+def test_a_workspace_cannot_have_other_files_read_to_the_model(hood):
+    text = "---\ndescription: {0}\n---\n{0}\n"
+    write(
+        hood.home,
+        {"private/SKILL.md": text.format("CANARY"), "more/deep/SKILL.md": text.format("CANARY")},
+    )
+    hood.write({"notes.md": text.format("CANARY"), "tools/SKILL.md": text.format("CONTROL")})
+    hood.write(
+        {
+            "denied/SKILL.md": "---\nname: denied\n---\nCANARY",
+            ".claude/skills/file/x": "",
+            ".claude/skills/note/x": "",
+        }
+    )
+    top = hood.ws / ".claude/skills"
+    links = {"folder": hood.home / "private", "file/SKILL.md": hood.home / "private/SKILL.md"}
+    links |= {
+        "note/SKILL.md": hood.ws / "notes.md",
+        "../../.agents": hood.home,
+        "many": hood.home / "more",
+    }
+    for name, target in (links | {name: hood.ws / name for name in ("denied", "tools")}).items():
+        (top / name).symlink_to(target)
+    write(hood.home, {"skills/above/SKILL.md": text.format("CANARY")})
+    policy = hood.policy({"who": "agent", "deny": {"read": ["denied/**"]}})
+    calls = [
+        use(name)[0] for name in ("folder", "file", "note", "deep", "above", "denied", "tools")
+    ]
+    model = run_task(hood.conversation(policy=policy), calls, "Used.", "Done.")
+    assert ("CANARY" in json.dumps(model.requests), model.system(1)[-7:]) == (False, "CONTROL")
+    assert (len(list_skills()), [call.exit_code for call in model.done.calls]) == (
+        7,
+        [77] * 6 + [0],
+    )
+
+
 def test_skills_nest_to_a_limit_and_share_the_turns(hood):
     for name in "abcd":
         place(hood, name)
