@@ -136,6 +136,7 @@ def backend(request, hood):
 def net(hood, monkeypatch):
     """Servers on loopback, names that lead to them, and an encrypted store."""
     monkeypatch.setenv("FUMEHOOD_KEYRING_PASSWORD", "a test's password")
+    monkeypatch.setattr("fumehood.credentials.encrypted._COST", 1 << 8)  # The file records it.
     with Network(hood) as network:
         monkeypatch.setenv("SSL_CERT_FILE", str(network.authority))
         yield network
