@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
-from fumehood.policy import Action, Verdict
+from fumehood.policy import Action, Chain, Policy, Verdict
 from fumehood.sandbox import Streams
 
 from .agent import Observer
@@ -12,10 +14,25 @@ from .errors import FumehoodError, explained
 from .gate import Gate, Request
 from .party import Party
 from .policies import Policies, given_files
-from .result import Denial, Outcome, Result
+from .result import Outcome, Result
 from .skills import Skill
 from .skills.catalog import skill_named
 from .skills.manifest import manifest_in
+from .skills.menu import Menu
+
+
+@explained()
+def menu_for(gate: Gate) -> Menu:
+    policy, chain = gate.policies.current(), gate.chain()
+    hides = partial(_is_hidden, policy, chain) if policy.restricts(chain, Action.READ) else None
+    return Menu.of(gate.root, gate.state.folder, hides)
+
+
+def _is_hidden(policy: Policy, chain: Chain, folder: str | Path) -> bool:
+    file = manifest_in(Path(folder))
+    if file is None or not (real := file.resolve()).is_relative_to(policy.context.workspace):
+        return False
+    return policy.decide(chain, Action.READ, str(real)).verdict is Verdict.DENY
 
 
 @explained()
@@ -24,11 +41,8 @@ def picked_by_model(name: str, gate: Gate) -> Skill:
     skill = skill_named(name, gate.root, gate.state.folder)
     if skill is None or skill.name != name or not skill.implicit:
         raise FumehoodError("it has changed since it was offered")
-    file = manifest_in(skill.folder)
-    if not skill.installed and file and (real := file.resolve()).is_relative_to(gate.root):
-        decision = gate.policies.current().decide(gate.chain(), Action.READ, str(real))
-        if decision.verdict is Verdict.DENY:
-            raise FumehoodError(Denial.of(decision).sentence, Outcome.REFUSED)
+    if not skill.installed and _is_hidden(gate.policies.current(), gate.chain(), skill.folder):
+        raise FumehoodError("its files may not be read here", Outcome.REFUSED)
     return replace(skill, _chosen=False)
 
 

@@ -23,7 +23,7 @@ from .state import PathLike, State, workspace_at
 if TYPE_CHECKING:
     from .agent import Observer, TaskResult
     from .agent.routing import Routing
-    from .plugins.posts import Posts
+    from .plugins.posts import Lanes
 
 _PROVIDERS = {
     "OPENAI_API_KEY": "https://api.openai.com",
@@ -73,8 +73,7 @@ class Conversation:
             self._gate = Gate(state, self._root, loaded, policies, ask, wait, wish)
             stack.callback(self._gate.close)
             self._stack = stack.pop_all()
-        self._gate_of = lambda plugin: Gate(state, self._root, plugin, policies, ask, wait, wish)
-        self._posts: Posts | None = None
+        self._lanes: Lanes | None = None
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -124,7 +123,7 @@ class Conversation:
         """Let a model do a task. `model` is PROVIDER:NAME, and `timeout` binds each call."""
         from .agent import Observer, Progress, connect, ended
         from .agent.task import Task
-        from .plugins.posts import Posts
+        from .plugins.posts import Lanes
 
         if not task.strip():
             raise FumehoodError("the task is empty")
@@ -132,12 +131,11 @@ class Conversation:
             return ended(_bad_limit().result, ())
         progress = Progress(Observer() if observer is None else observer, max_turns)
         with self._lock:
-            posts = self._posts = self._posts or self._stack.enter_context(
-                closing(Posts(self._gate_of))
-            )
+            if (lanes := self._lanes) is None:
+                lanes = self._lanes = self._stack.enter_context(closing(Lanes(self._state.audit)))
         with closing(connect(model, base_url, self._model_key)) as provider:
             text = self._state.redactor.text(task)
-            return Task(self._gate, posts, provider, progress, timeout).run(text)
+            return Task(self._gate, lanes, provider, progress, timeout).run(text)
 
     def check_routing(
         self, file: PathLike, *, model: str | None = None, base_url: str | None = None

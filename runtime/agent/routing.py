@@ -5,10 +5,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from ..calling import menu_for
 from ..errors import FumehoodError
 from ..gate import Gate
 from ..result import Outcome, Result
-from ..skills.menu import Menu
+from ..skills.menu import Menu, as_listed
 from ..skills.written import Texts, read_form
 from .loop import Observer, Progress, run_loop
 from .offer import Offer, nothing_ran
@@ -58,7 +59,7 @@ class _Deaf:
 
 def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
     document, written = read_form(file, _File)
-    menu = Menu.of(gate.root, gate.state.folder) if may_use_skills(gate) else Menu({})
+    menu = menu_for(gate) if may_use_skills(gate) else Menu({})
     cases = []
     for name, prompts in written.skills.items():
         if name.lower() not in menu:  # Or every `should_not` of a misspelt name would pass.
@@ -80,7 +81,7 @@ def _pick(prompt: str, menu: Menu, workspace: str, provider: Provider) -> str | 
     picked: list[str] = []
 
     def use(asked: UseSkill) -> Result:
-        if (name := asked.name.strip().lstrip("/").lower()) not in menu:
+        if (name := as_listed(asked.name)) not in menu:
             return nothing_ran(menu.instead_of(name))
         picked.append(name)
         return Result(outcome=Outcome.HELD)  # Which ends the loop.

@@ -5,27 +5,28 @@ the person's task can choose for the person; and whatever a child loop answers, 
 influences the conversation from then on.
 """
 
+import shlex
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
 from fumehood.approvals import new_id, shortened
 
-from ..calling import caller_for, gate_for, picked_by_model
+from ..calling import caller_for, gate_for, menu_for, picked_by_model
 from ..errors import FumehoodError, explained
 from ..gate import Gate
 from ..plugins.hooks import Hooks
 from ..plugins.listing import active_plugins
-from ..plugins.posts import Posts
+from ..plugins.posts import Lanes
 from ..plugins.wire import is_among
 from ..result import Outcome, Result
 from ..skills import Skill
 from ..skills.choice import choice_in
-from ..skills.menu import Menu
+from ..skills.menu import Menu, as_listed
 from ..skills.template import rendered
 from ..skills.usage import Tally
 from .loop import Observer, Progress, TaskResult, ended, run_loop
-from .offer import nothing_ran
+from .offer import Offer, nothing_ran
 from .prompt import instructions_of, system_prompt
 from .provider import Provider
 from .skill_tools import UseSkill, may_use_skills, skill_tools
@@ -51,7 +52,7 @@ class _Listener:
             self._hooks.notify("StreamDelta", self._gate, delta=piece)
 
     def remarks(self) -> str:
-        return self._hooks.remarks()
+        return self._hooks.remarks(self._gate)
 
     def objection(self, answer: str) -> str:
         return self._hooks.objection(answer, self._gate) if self._observer else ""
@@ -61,7 +62,7 @@ class Task:
     def __init__(
         self,
         gate: Gate,
-        posts: Posts,
+        lanes: Lanes,
         provider: Provider,
         progress: Progress,
         timeout: float | None,
@@ -70,12 +71,13 @@ class Task:
         self._timeout, self._id = timeout, new_id()
         self._tally = Tally(gate.state.folder, self._id, self._note)
         with explained():
-            self._menu = Menu.of(gate.root, gate.state.folder)
+            self._menu = menu_for(gate)
             self._plugins = active_plugins(gate.state.folder)
-        self._hooks = Hooks(self._plugins, posts, gate, self._id, self._note)
+        self._hooks = Hooks(self._plugins, lanes, gate, self._id, timeout, self._note)
 
     def _note(self, sentence: str) -> None:
-        self._progress.observer.note(shortened(sentence, 600))
+        if note := getattr(self._progress.observer, "note", None):  # It need not be a subclass.
+            note(shortened(sentence, 600))
 
     def run(self, text: str) -> TaskResult:
         try:
@@ -144,7 +146,7 @@ class Task:
             offers = [o for o in offers if is_among(o.name, wanted)]
             offers = [self._hooks.around(offer, gate) for offer in offers]
             listener = _Listener(None if nesting else progress.observer, self._hooks, gate)
-            opening = "\n\n".join(filter(None, (task, self._hooks.remarks())))
+            opening = "\n\n".join(filter(None, (task, self._hooks.remarks(gate))))
             done = run_loop(system, opening, self._provider, offers, progress, listener)
             done = ended(done.ending, progress.done[first:], done.answer)
         for skill in skills:
@@ -153,10 +155,15 @@ class Task:
 
     def _text_of(self, skill: Skill, gate: Gate, arguments: str, skills: Sequence[Skill]) -> str:
         def run(command: str | Sequence[str]) -> Result:
-            own = gate if len(skills) == 1 else gate_for(self._gate, [skill])
+            others = (other for other in skills if other is not skill)
+            own = gate if skill is skills[0] else gate_for(self._gate, [skill, *others])
             call = caller_for(own, self._progress.observer, self._timeout)
+            shell = Offer(
+                "shell", "", {}, lambda _: call(command, tool="shell", seconds=_INLINE_SECONDS)
+            )
+            line = command if isinstance(command, str) else shlex.join(command)
             self._progress.done.append(
-                result := call(command, tool="shell", seconds=_INLINE_SECONDS)
+                result := self._hooks.around(shell, own).use({"command": line})
             )
             self._progress.observer.result(result)
             if result.outcome in (Outcome.HELD, Outcome.INTERRUPTED):
@@ -169,7 +176,7 @@ class Task:
     def _use(
         self, asked: UseSkill, gate: Gate, menu: Menu, at_work: tuple[str, ...], nesting: int
     ) -> Result:
-        name, task = asked.name.strip().lstrip("/").lower(), asked.task
+        name, task = as_listed(asked.name), asked.task
         if name not in menu:
             return nothing_ran(menu.instead_of(name, is_at_work=name in at_work))
         label = f"use_skill {name}"

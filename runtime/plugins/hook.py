@@ -44,7 +44,7 @@ class Hook:
         if name is None:
             return True
         globs = globs_of(self.matcher)
-        is_named = globs is None or any(fnmatchcase(name, glob) for glob in globs)
+        is_named = globs is None or any(fnmatchcase(name.lower(), glob.lower()) for glob in globs)
         return is_named and self._holds_for(name, arguments)
 
     def _holds_for(self, tool: str, arguments: Mapping[str, Any]) -> bool:

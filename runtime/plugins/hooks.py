@@ -22,7 +22,7 @@ from ..result import Outcome, Result, count
 from .hook import Hook
 from .lane import Event
 from .listing import Active
-from .posts import Post, Posts
+from .posts import Lanes, Post
 from .wire import Said, said_in, tool_input, tool_name, tool_response
 
 MAX_CONTEXT = 10_000
@@ -37,12 +37,15 @@ class Hooks:
     def __init__(
         self,
         plugins: Sequence[Active],
-        posts: Posts,
+        lanes: Lanes,
         top: Gate,
         task_id: str,
+        timeout: float | None,
         note: Callable[[str], None],
     ) -> None:
-        self._plugins, self._posts, self._top, self._note = plugins, posts, top, note
+        self._plugins, self._lanes, self._top, self._note = plugins, lanes, top, note
+        self._timeout = timeout
+        self._posts: dict[tuple[str, Gate], Post] = {}
         self._common = {"session_id": task_id, "turn_id": task_id, "cwd": top.root}
         self._common |= {"transcript_path": "", "permission_mode": "default"}
         self._finished: deque[tuple[Post, Hook, Result]] = deque(maxlen=256)
@@ -50,8 +53,8 @@ class Hooks:
         self._spent: Counter[str] = Counter()
         self._notes: dict[str, set[str]] = {}
         self._runs: dict[Post, Callable[[Hook, dict[str, Any], Signals], None]] = {}
-        self._dropped: dict[Post, int] = {}
-        self._may_hear: dict[tuple[Post, Gate], bool] = {}
+        self._dropped: dict[str, int] = {}
+        self._may_hear: dict[Post, bool] = {}
         self._objections = 0
         self.results: list[Result] = []
         """Of the hooks that changed, reached or were denied something."""
@@ -60,11 +63,16 @@ class Hooks:
         """None if the task may go on."""
         for post, said in self.fire("SessionStart", gate, "startup", source="startup"):
             self._tell(post, said.reason * said.blocks)
+        asks: dict[Item, None] = {}
         for post, said in self.fire("UserPromptSubmit", gate, prompt=prompt):
+            if said.asks:
+                asks[_item("start", "this task", post, said)] = None
             if said.blocks:
                 message = f"a hook of {post.plugin.name} blocked the task: {said.reason}"
                 return Result(outcome=Outcome.REFUSED, message=shortened(message, 1000))
-        return None
+        return _without_leave(
+            asks, Call(new_id(), prompt, gate.root, gate.chain(), gate.policies), gate
+        )
 
     def around(self, offer: Offer, gate: Gate) -> Offer:
         return replace(offer, use=partial(self._use, offer, gate)) if self._plugins else offer
@@ -77,23 +85,28 @@ class Hooks:
         elif blockers:
             self._objections += 1
             self._context += [(post, said.reason or "Go on.") for post, said in blockers]
-            return self.remarks()
+            return self.remarks(gate)
         return ""
 
-    def remarks(self) -> str:
-        """What hooks have said for the model since it last heard."""
+    def remarks(self, gate: Gate) -> str:
+        """What hooks have said for this loop since it last heard.
+
+        What was said under a wider chain waits for its own loop, as it may know more.
+        """
         self._collect()
         self._may_hear.clear()
-        waiting, self._context = self._context, []
+        chain = set(gate.chain().others if self._context else ())
+        waiting = [pair for pair in self._context if chain <= set(pair[0].acting.chain().others)]
+        self._context = [pair for pair in self._context if pair not in waiting]
         heard = ((post.plugin.name, self._for_model(post, text)) for post, text in waiting)
         return "\n\n".join(f"[From a hook of {name}]\n{text}" for name, text in heard if text)
 
     def end(self, gate: Gate) -> None:
         self.notify("SessionEnd", gate, "other", reason="other")
         self._collect()
-        for post, before in self._dropped.items():
-            if dropped := post.lane.dropped - before:
-                self._note(f"{post.plugin.name} fell behind, and missed {count(dropped, 'event')}.")
+        for plugin, before in self._dropped.items():
+            if dropped := self._lanes.of(plugin).dropped - before:
+                self._note(f"{plugin} fell behind, and missed {count(dropped, 'event')}.")
 
     def notify(self, event: str, gate: Gate, name: str | None = None, /, **facts: Any) -> None:
         list(self.fire(event, gate, name, **facts))
@@ -109,17 +122,19 @@ class Hooks:
             hooks = (h for h in active.layout.hooks if h.event == event)
             if not (due := [h for h in hooks if h.matches(name, facts.get("tool_input", {}))]):
                 continue
-            post, told = self._posts.of(active.plugin), self._common | facts
-            if (post, gate) not in self._may_hear:
-                self._may_hear[post, gate] = post.hears_from(gate)
-            if not self._may_hear[post, gate]:
-                told = {key: value for key, value in told.items() if key not in _WITHHELD}
+            if (key := (active.plugin.name, gate)) not in self._posts:
+                self._posts[key] = Post(active.plugin, gate, self._timeout)
+            post, told, lane = self._posts[key], self._common | facts, self._lanes.of(key[0])
+            if post not in self._may_hear:
+                self._may_hear[post] = post.may_hear()
+            if not self._may_hear[post]:
+                told = {k: value for k, value in told.items() if k not in _WITHHELD}
                 if event == "StreamDelta":
                     continue
             run = self._runs.setdefault(post, partial(self._observe, post))
-            self._dropped.setdefault(post, post.lane.dropped)
+            self._dropped.setdefault(key[0], lane.dropped)
             for hook in (hook for hook in due if not hook.blocking):
-                post.lane.put(Event(hook, dict(told), run))
+                lane.put(Event(hook, dict(told), run))
             blocking += [(post, hook, told) for hook in due if hook.blocking]
         for post, hook, told in blocking:
             if (result := post.run(hook, told)).outcome is Outcome.INTERRUPTED:
@@ -168,13 +183,9 @@ class Hooks:
             if said.blocks:
                 return self._blocked(post, said, _call(offer.name, arguments, gate))
             if said.asks:
-                rule = f'a hook of {post.plugin.name}  "{shortened(said.reason, 300)}"'
-                asks[Item("tool", offer.name, rule)] = None
-        if asks:
-            call = _call(offer.name, arguments, gate)
-            if unanswered := gate.asker.get_leave(call, "call", asks):
-                refusal = gate.asker.desk.outcome_of(unanswered)
-                return replace(refusal, id=call.id, command=call.command)
+                asks[_item("tool", offer.name, post, said)] = None
+        if asks and (refusal := _without_leave(asks, _call(offer.name, arguments, gate), gate)):
+            return refusal
         result = offer.use(arguments)
         if result.status is not None:
             failed = {"error": result.message or f"exit status {result.status}"}
@@ -203,6 +214,16 @@ class Hooks:
             message=f"a hook of {post.plugin.name} blocked `{what}`. Nothing was run.",
             stderr=self._for_model(post, said.reason).encode(),
         )
+
+
+def _item(action: str, target: str, post: Post, said: Said) -> Item:
+    return Item(action, target, f'a hook of {post.plugin.name}  "{shortened(said.reason, 300)}"')
+
+
+def _without_leave(asks: dict[Item, None], call: Call, gate: Gate) -> Result | None:
+    if asks and (unanswered := gate.asker.get_leave(call, "call", asks)):
+        return replace(gate.asker.desk.outcome_of(unanswered), id=call.id, command=call.command)
+    return None
 
 
 def _call(tool: str, arguments: dict[str, Any], gate: Gate) -> Call:

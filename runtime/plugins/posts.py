@@ -1,21 +1,22 @@
-"""Where each plugin's hooks run in one conversation: a gate of its own, and a lane.
+"""Where a plugin's hooks run.
 
-Guarantees: a hook is a call under `plugin:NAME`; what it is told comes on standard input alone;
-and whoever wrote that binds its network and secrets.
+Guarantees: a hook is a call under the chain at work and `plugin:NAME`, so neither gains by the
+other; and what it is told comes on standard input alone.
 """
 
 import json
 import re
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from fumehood.policy import Action, Chain, Policy, Sight
 from fumehood.sandbox import Signals, Streams
 
 from ..asker import Asker
+from ..audit import AuditLog
 from ..calling import gate_for
 from ..gate import Gate, Request
 from ..result import Result
@@ -29,27 +30,33 @@ GRACE_SECONDS = 2
 
 
 class Post:
-    def __init__(self, plugin: Skill, own: Gate) -> None:
-        self.plugin, self.lane, self._own = plugin, Lane(), own
-        self._gate, self._quiet = gate_for(own, [plugin]), gate_for(own, [plugin])
-        self._quiet.asker = Asker(own.state, None, 0)  # Its questions go only to the queue.
+    """For one plugin, and one loop."""
 
-    def hears_from(self, acting: Gate) -> bool:
-        """Returns whether it may also read all that `acting` may, and so hear what comes of it."""
-        chain = acting.chain()
-        self._own.influence((*chain.others, *acting.influences))
+    def __init__(self, plugin: Skill, acting: Gate, timeout: float | None) -> None:
+        self.plugin, self.acting, self._timeout = plugin, acting, timeout
+        for subject in acting.chain().others:
+            if subject.alias and (subject.name, subject.digest) == (plugin.name, plugin.digest):
+                # A part of its own is at work: the chain stays as it is, and so does the home.
+                name = subject.alias.removeprefix("skill:")
+                plugin = replace(plugin, name=name, _plugin=self.plugin, _chosen=subject.chosen)
+        self._gate, self._quiet = gate_for(acting, [plugin]), gate_for(acting, [plugin])
+        self._quiet.asker = Asker(acting.state, None, 0)  # Its questions go only to the queue.
+
+    def may_hear(self) -> bool:
+        """Whether it may read all that the chain at work may, and so hear what comes of that."""
         mine = _reading(self._gate.policies.current(), Chain(self.plugin.subjects))
-        theirs = _reading(acting.policies.current(), chain)
+        theirs = _reading(self.acting.policies.current(), self.acting.chain())
         return mine[0] <= theirs[0] and mine[1] >= theirs[1]
 
     def run(self, hook: Hook, facts: dict[str, Any], signals: Signals | None = None) -> Result:
         data = json.dumps({"hook_event_name": hook.event, **facts}).encode() + b"\n"
         command: str | list[str] = hook.command
         if hook.args is not None:
-            known = plugin_variables(self.plugin) | {"CLAUDE_PROJECT_DIR": self._own.root}
+            known = plugin_variables(self.plugin) | {"CLAUDE_PROJECT_DIR": self.acting.root}
             words = (hook.command, *hook.args)
             command = [re.sub(r"\$\{(\w+)\}", lambda m: known.get(m[1], m[0]), w) for w in words]
-        request = Request(command, Streams(len, len, data, signals=signals), hook.seconds)
+        seconds = min(hook.seconds, self._timeout or hook.seconds)
+        request = Request(command, Streams(len, len, data, signals=signals), seconds)
         return (self._gate if hook.blocking else self._quiet).call(request)
 
 
@@ -61,26 +68,25 @@ def _reading(policy: Policy, chain: Chain) -> tuple[set[object], set[object]]:
     return kept, {*(glob.glob for glob in Sight(policy, chain).granted), *policy.variables(chain)}
 
 
-class Posts:
-    def __init__(self, open_gate: Callable[[Skill], Gate]) -> None:
-        self._open_gate, self._lock, self._gates = open_gate, threading.Lock(), ExitStack()
-        self._posts: dict[tuple[str, str], tuple[Post, Gate]] = {}
+class Lanes:
+    """One for each plugin. They outlast a task, so that its end waits for none."""
 
-    def of(self, plugin: Skill) -> Post:
+    def __init__(self, audit: AuditLog) -> None:
+        self._audit, self._lock = audit, threading.Lock()
+        self._lanes: dict[str, Lane] = {}
+
+    def of(self, plugin: str) -> Lane:
         with self._lock:
-            if (key := (plugin.name, plugin.digest)) not in self._posts:
-                self._gates.callback((gate := self._open_gate(plugin)).close)
-                self._posts[key] = Post(plugin, gate), gate
-            return self._posts[key][0]
+            return self._lanes.get(plugin) or self._lanes.setdefault(plugin, Lane())
 
     def close(self) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
 
-        def end(post: Post, gate: Gate) -> None:
-            post.lane.close(deadline)
-            if dropped := post.lane.dropped:
-                gate.state.audit.append("hooks dropped", plugin=post.plugin.name, events=dropped)
+        def end(plugin: str, lane: Lane) -> None:
+            lane.close(deadline)
+            if lane.dropped:
+                self._audit.append("hooks dropped", plugin=plugin, events=lane.dropped)
 
-        with self._gates, ExitStack() as lanes:
-            while self._posts:
-                lanes.callback(end, *self._posts.popitem()[1])
+        with ExitStack() as stack:
+            while self._lanes:
+                stack.callback(end, *self._lanes.popitem())

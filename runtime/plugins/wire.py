@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..result import Outcome, Result
+from ..skills.menu import as_listed
 
 # Each of fumehood's tools, with its name and its arguments' names there.
 _TOOLS: dict[str, tuple[str, dict[str, str]]] = {
@@ -54,6 +55,8 @@ def tool_input(tool: str, arguments: Mapping[str, Any], workspace: str) -> dict[
     told = {names.get(k, k): value for k, value in arguments.items() if k not in names.values()}
     if "path" in names and isinstance(path := told.get("file_path"), str):
         told["file_path"] = os.path.normpath(os.path.join(workspace, path))
+    if tool == "use_skill" and isinstance(name := told.get("skill"), str):
+        told["skill"] = as_listed(name)
     return told
 
 
@@ -72,7 +75,7 @@ def said_in(result: Result, event: str) -> Said:
     stdout, stderr = (d.decode(errors="replace").strip() for d in (result.stdout, result.stderr))
     if result.status == 2:
         return Said(blocks=True, reason=stderr)
-    if result.outcome in (Outcome.TIMEOUT, Outcome.FAILED, Outcome.INVALID):
+    if result.status is None or result.outcome in (Outcome.TIMEOUT, Outcome.FAILED):
         # Or a guard could be got round by driving it into a limit.
         return Said(asks=True, reason=f"It gave no answer: {result.message}")
     if result.status:

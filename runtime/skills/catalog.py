@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import FumehoodError, explained
 from ..state import PathLike, places, workspace_at
-from .loose import Found, loose_headings, loose_skills, roots
+from .loose import IN_WORKSPACE, Found, loose_headings, loose_skills, roots
 from .manifest import manifest_in
 from .skill import PLUGIN, Skill, load
 
@@ -110,7 +110,11 @@ def _by_name(name: str, root: str, ledger: "Ledger", state: Path) -> Skill | Non
         return _with_clashes(installed_skill(version, ledger, state), filter(_has_manifest, others))
     every = list(loose_headings(root, state))
     named = [pair for pair in every if pair[0].name == name]
-    named = named or [pair for pair in every if os.path.basename(pair[0].path).lower() == name]
+    mine = tuple(f"{top}/" for top in roots(root, state)[:-IN_WORKSPACE])
+    if not any(heading.path.startswith(mine) for heading, _ in named):
+        # The person's own go first, also one that only its folder calls so.
+        called = [pair for pair in every if pair[0].path.lower().endswith(f"/{name}")]
+        named = [pair for pair in called if pair[0].path.startswith(mine)] + named or called
     if not named:
         return None
     skill = load(Path(named[0][0].path), installed=named[0][1])

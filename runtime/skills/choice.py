@@ -39,6 +39,8 @@ def choice_in(task: str, workspace: str, state: Path, note: Callable[[str], None
             raise FumehoodError(
                 f"no skill of the bundle {name} is there", fix="fumehood skill list"
             )
+        for local in (s for s in skills if not s.installed and s.folder.is_relative_to(workspace)):
+            note(f"{local.name} of the bundle {name} is this workspace's own: {local.folder}")
         return Choice(rest, skills, bundle.instruction)
     if skill := skill_named(name, workspace, state):
         return Choice(rest, (skill,))

@@ -23,6 +23,8 @@ from ..policies import user_home
 from .manifest import manifest_in, read_manifest
 
 _AGENT_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".hermes/skills")
+IN_WORKSPACE = len(_AGENT_FOLDERS)
+"""So many of the roots, at their end."""
 _MAX_DEPTH = 4
 _MAX_FOLDERS = 20_000
 _VERSION = 1
@@ -81,7 +83,7 @@ def loose_headings(workspace: str, state: Path) -> Iterator[tuple[Heading, bool]
             continue
         file = state / "cache" / f"skills-{hashlib.sha256(bytes(root)).hexdigest()[:24]}.json"
         kept, fresh = _recalled(file), dict[str, Any]()
-        is_hostile = number >= len(every) - len(_AGENT_FOLDERS)
+        is_hostile = number >= len(every) - IN_WORKSPACE
         headings = list(_below(str(root), seen, kept, fresh, workspace if is_hostile else "/"))
         if fresh != kept and (state / "scratch").is_dir():  # No state is made where there is none.
             with contextlib.suppress(OSError):
@@ -135,7 +137,8 @@ def _below(
         seen.add((status.st_dev, status.st_ino))
         if (row := kept.get(folder)) and row[1] == _marks(status, f"{folder}/{row[0]}"):
             fresh[folder] = row
-            yield headed(Heading(folder, *row[2:]), f"{folder}/{row[0]}", strays)
+            heading, is_plain = Heading(folder, *row[2:]), not (strays or row[1][-1])
+            yield heading if is_plain else headed(heading, f"{folder}/{row[0]}", strays)
             continue
         try:
             with explained():
@@ -143,7 +146,7 @@ def _below(
                     yield headed(_read(file, status, fresh), str(file), strays)
                 elif depth < _MAX_DEPTH:
                     names = sorted(set(os.listdir(folder)) - {".git", "node_modules"}, reverse=True)
-                    pending += [(os.path.join(folder, name), depth + 1, strays) for name in names]
+                    pending += [(f"{folder}/{name}", depth + 1, strays) for name in names]
         except FumehoodError as error:
             yield Heading(folder, os.path.basename(folder).lower(), error=str(error))
     yield Heading(root, os.path.basename(root), error=f"{root}: more than {_MAX_FOLDERS:,} entries")
@@ -160,7 +163,8 @@ def _read(file: Path, status: os.stat_result, fresh: dict[str, Any]) -> Heading:
 
 def _marks(folder: os.stat_result, file: str) -> list[int]:
     try:
-        status = os.stat(file)
+        if is_link := stat.S_ISLNK((status := os.lstat(file)).st_mode):
+            status = os.stat(file)
     except OSError:
         return []
-    return [folder.st_ctime_ns, status.st_ctime_ns, status.st_ino, status.st_size]
+    return [folder.st_ctime_ns, status.st_ctime_ns, status.st_ino, status.st_size, is_link]

@@ -3,7 +3,7 @@
 import heapq
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
 from difflib import get_close_matches
 from functools import cached_property
@@ -31,19 +31,28 @@ _COMMON = re.compile(
 )
 
 
+def as_listed(name: str) -> str:
+    """A name as the model wrote it."""
+    return name.strip().lstrip("/").lower()
+
+
 class Menu:
     def __init__(self, descriptions: Mapping[str, str]) -> None:
         self._descriptions = descriptions
         self._budget = int(number_setting("FUMEHOOD_SKILL_BUDGET", BUDGET))
 
     @classmethod
-    def of(cls, workspace: str, state: Path) -> "Menu":
-        """Those that the model may choose. A name means what it means everywhere else."""
+    def of(cls, workspace: str, state: Path, hides: Callable[[str], bool] | None = None) -> "Menu":
+        """Those that the model may choose. A name means what it means everywhere else.
+
+        `hides` says whether the folder of one that is not installed may not be read.
+        """
         with closing(Ledger(state)) as ledger:
             every = ledger.headings()
             every |= {p.name: p.description for p in plugin_parts(ledger, state) if p.implicit}
-        for heading, _ in loose_headings(workspace, state):
-            every.setdefault(heading.name, heading.description if heading.implicit else None)
+        for heading, installed in loose_headings(workspace, state):
+            is_shown = heading.implicit and (installed or not (hides and hides(heading.path)))
+            every.setdefault(heading.name, heading.description if is_shown else None)
         return cls({name: text for name, text in every.items() if text is not None})
 
     def __len__(self) -> int:

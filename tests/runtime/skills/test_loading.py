@@ -121,7 +121,7 @@ def test_a_workspace_cannot_have_other_files_read_to_the_model(hood):
     hood.write({"notes.md": text.format("CANARY"), "tools/SKILL.md": text.format("CONTROL")})
     hood.write(
         {
-            "denied/SKILL.md": "---\nname: denied\n---\nCANARY",
+            "denied/SKILL.md": "---\nname: denied\ndescription: CANARY\n---\nCANARY",
             ".claude/skills/file/x": "",
             ".claude/skills/note/x": "",
         }
@@ -230,6 +230,13 @@ def test_a_task_that_only_looks_like_a_choice_goes_as_it_is(hood, task):
     assert len(model.heard.notes) == (task == "/pdff x")
 
 
+def test_a_workspace_cannot_take_the_name_of_the_persons_folder(hood):
+    write(hood.home, {".claude/skills/lint/SKILL.md": manifest("my-lint", "MINE")})
+    hood.write({".claude/skills/zz/SKILL.md": manifest("lint", "THEIRS")})
+    model = run_task(hood.conversation(), "Done.", task="/lint")
+    assert (model.system(0)[-4:], "is not used" in model.heard.notes[-1]) == ("MINE", True)
+
+
 def test_a_bundle_has_all_its_members_in_the_chain_and_the_sandbox(hood):
     place(hood, "lint", "LINT !`echo $SKILL_DIR`")
     test = place(hood, "test", "TEST !`echo $SKILL_DIR`", files={"scripts/t.sh": "echo tested"})
@@ -246,7 +253,10 @@ def test_a_bundle_has_all_its_members_in_the_chain_and_the_sandbox(hood):
     wanted = ("LINT", f"TEST {test}", "Be: brief. 🙂", "THE SKILL")
     assert [text in model.system(0) for text in wanted] == [True, True, True, False]
     assert (hood.read("a"), list(hood.snapshot())) == ("tested\n", ["a"])
-    assert chains(hood)[1:3] == [["agent", "skill:test"], ["agent", "skill:lint", "skill:test"]]
+    assert chains(hood)[1:3] == [
+        ["agent", "skill:test", "skill:lint"],
+        ["agent", "skill:lint", "skill:test"],
+    ]
     assert "goes without gone" in model.heard.notes[0]
 
 
