@@ -97,7 +97,7 @@ class Confinement:
             limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
         return Spec(
             argv=tuple(argv),
-            workspace=sandbox.find_workspace(self._root),
+            workspace=sandbox.find_workspace((request.service and party.workspace) or self._root),
             mounts=tuple(mounts),
             sight=sight,
             searched=tuple(sight.denied_prefixes),
@@ -118,7 +118,7 @@ class Confinement:
             egress=self._egress(keeper),
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
-            service=request.service,
+            service=request.service is not None,
         )
 
     def _egress(self, keeper: Doorkeeper) -> Egress:

@@ -37,7 +37,7 @@ from .markers import overwritten_secrets
 from .party import Party
 from .policies import Policies, user_home
 from .remarks import FOREIGN_OWNER, INTERRUPTED, notes_on, stopped, uncounted_allows
-from .request import Errand, Request
+from .request import Asks, Errand, Request
 from .result import Outcome, Result
 from .skills import Skill, in_skill
 from .state import State
@@ -89,6 +89,12 @@ class Gate:
         child._stack = contextlib.ExitStack()
         return child
 
+    def asking(self, ask: Ask | None) -> "Gate":
+        """This gate, with its questions put in another way."""
+        twin = copy.copy(self)
+        twin.asker = Asker(self.state, ask, self.asker.wait)
+        return twin
+
     @property
     def skill(self) -> Skill | None:
         return self._party.skill
@@ -128,7 +134,14 @@ class Gate:
 
     def admit(self, tool: str, label: str, *, content: bytes = b"") -> Result | None:
         """None if such a tool may be used, and otherwise its refusal."""
-        result = self.use(tool, label, lambda _: Result(outcome=Outcome.APPLIED), content)
+        return self._go_ahead(Request((), Streams(bool, bool, content), tool=tool, label=label))
+
+    def confirm(self, label: str, content: bytes, asks: Asks) -> Result | None:
+        """None if a person has said yes to `asks`, and otherwise the refusal."""
+        return self._go_ahead(Request((), Streams(bool, bool, content), label=label, asks=asks))
+
+    def _go_ahead(self, request: Request) -> Result | None:
+        result = self.call(replace(request, errand=lambda _: Result(outcome=Outcome.APPLIED)))
         return None if result.outcome is Outcome.APPLIED else result
 
     def call(self, request: Request) -> Result:
@@ -173,7 +186,7 @@ class Gate:
         if request.errand:
             asking = call if request.tool in BUILT_IN_TOOLS else swayed
             refusal = admit(self.asker, asking, policy, request.tool, None)
-            return refusal or trace.do(request.errand)
+            return refusal or self._get_leave(call, request) or trace.do(request.errand)
         command, own = checked(request.command), request.label is not None
         if refusal := admit(self.asker, call, policy, request.tool, None if own else command):
             return refusal
@@ -186,6 +199,8 @@ class Gate:
         sight = policy.memo((Sight, call.chain), lambda: Sight(policy, call.chain))
         trace.keeper = keeper = Doorkeeper(state, self.asker, swayed, policy, request.lent)
         spec = self.confinement.spec(argv, policy, call.chain, sight, party, request, keeper)
+        if request.service:
+            request.service(call, keeper)
         # 3. Run, and 4. collect.
         with self.backends.runner(policy, call.chain).run(spec, trace.streams) as report:
             output = trace.ran(report.exit.status)
@@ -212,6 +227,12 @@ class Gate:
             trace.notes += uncounted_allows(policy, call.chain)
             result = self._await(result, result.question)
         return result
+
+    def _get_leave(self, call: Call, request: Request) -> Result | None:
+        """These questions are about the party itself, whoever has called on it."""
+        own = replace(call, chain=Chain(self._party.subjects))
+        unanswered = self.asker.get_leave(own, "call", request.asks)
+        return self.asker.desk.outcome_of(unanswered) if unanswered else None
 
     def _settle(self, call: Call, spec: Spec, report: Report, sight: Sight) -> Result:
         if not report.changes and not report.hidden_changes:

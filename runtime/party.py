@@ -14,14 +14,17 @@ from .skills import Skill, outfit, reloaded
 class Party:
     skill: Skill | None = None
     others: tuple[Subject, ...] = ()
-    """A plugin or a server. They come before the skill in the chain."""
+    """A plugin or a server. They come after the skill in the chain."""
     folders: tuple[Path, ...] = ()
     """Shown read-only at their own paths, as a skill's is. Every link is resolved."""
     variables: Mapping[str, str] = field(default_factory=dict)
+    mounts: tuple[Mount, ...] = ()
+    workspace: str | None = None
+    """For a service that has no use for the real one: the folder that it sees instead."""
 
     @property
     def subjects(self) -> tuple[Subject, ...]:
-        return (*self.others, *(self.skill.subjects if self.skill else ()))
+        return (*(self.skill.subjects if self.skill else ()), *self.others)
 
     @property
     def own_folders(self) -> tuple[str, ...]:
@@ -38,4 +41,4 @@ class Party:
         """Its mounts and its variables. `path` is the PATH that the sandbox would have without."""
         mounts, variables = outfit(self.skill, path, user_home) if self.skill else ([], {})
         mounts += [Mount(str(folder), str(folder), toolchain=True) for folder in self.folders]
-        return mounts, {**variables, **self.variables}
+        return [*mounts, *self.mounts], {**variables, **self.variables}

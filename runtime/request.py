@@ -4,11 +4,16 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fumehood.approvals import Item, Scope
 from fumehood.credentials import Binding
 from fumehood.sandbox import Streams
 
+from .call import Call
+from .doorkeeper import Doorkeeper
 from .result import Result
 
+Asks = Mapping[Item, Scope | None]
+"""What needs a yes, each with what "always" would grant."""
 Errand = Callable[[Callable[[bytes], object]], Result]
 """What the runtime does itself for a tool, in place of a command. It is given its output."""
 
@@ -26,9 +31,12 @@ class Request:
     """It is such a tool's first step, whose output only the tool sees."""
     lent: Mapping[Binding, str] = field(default_factory=dict, repr=False)
     """Secrets for this call alone, with their values. They are treated like stored ones."""
-    service: bool = False
-    """It runs until it is ended, its changes are thrown away, and its output is not redacted."""
+    service: Callable[[Call, Doorkeeper], None] | None = None
+    """Set if it runs until it is ended, and then told when it begins. Its changes are thrown
+    away, and its output is not redacted."""
     errand: Errand | None = None
+    asks: Asks = field(default_factory=dict)
+    """What the errand needs a yes for, whatever the policy says."""
 
     @property
     def text(self) -> str:

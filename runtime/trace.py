@@ -69,5 +69,5 @@ class Trace:
             stderr=bytes(self._outputs[1]),
             denials=(*result.denials, *self._all_denials()),
             notes=(*self.notes, *(list(keeper.notes) if keeper else ()), *result.notes),
-            connections=keeper.connections if keeper else (),
+            connections=keeper.connections if keeper else result.connections,
         )

@@ -15,6 +15,7 @@ from fumehood.approvals import new_id, shortened
 from ..calling import caller_for, gate_for, menu_for, picked_by_model
 from ..errors import FumehoodError, explained
 from ..gate import Gate
+from ..mcp.offers import Offers
 from ..plugins.hooks import Hooks
 from ..plugins.listing import active_plugins
 from ..plugins.posts import Lanes
@@ -46,7 +47,7 @@ class _Listener:
         self._observer, self._hooks, self._gate = observer, hooks, gate
 
     def text(self, piece: str) -> None:
-        if self._observer:
+        if self._observer is not None:
             self._observer.text(piece)
         if piece:
             self._hooks.notify("StreamDelta", self._gate, delta=piece)
@@ -55,7 +56,7 @@ class _Listener:
         return self._hooks.remarks(self._gate)
 
     def objection(self, answer: str) -> str:
-        return self._hooks.objection(answer, self._gate) if self._observer else ""
+        return "" if self._observer is None else self._hooks.objection(answer, self._gate)
 
 
 class Task:
@@ -69,6 +70,7 @@ class Task:
     ) -> None:
         self._gate, self._provider, self._progress = gate, provider, progress
         self._timeout, self._id = timeout, new_id()
+        self._servers = Offers(progress.observer, timeout)
         self._tally = Tally(gate.state.folder, self._id, self._note)
         with explained():
             self._menu = menu_for(gate)
@@ -143,11 +145,12 @@ class Task:
                 menu, lambda asked: self._use(asked, gate, menu, at_work, nesting)
             )
             system = system_prompt(gate.root, menu.listing(task), *texts, instruction)
-            offers = [o for o in offers if is_among(o.name, wanted)]
-            offers = [self._hooks.around(offer, gate) for offer in offers]
             listener = _Listener(None if nesting else progress.observer, self._hooks, gate)
-            opening = "\n\n".join(filter(None, (task, self._hooks.remarks(gate))))
-            done = run_loop(system, opening, self._provider, offers, progress, listener)
+            with self._servers.to(gate) as more:
+                offers = [o for o in offers + more if is_among(o.name, wanted)]
+                offers = [self._hooks.around(offer, gate) for offer in offers]
+                opening = "\n\n".join(filter(None, (task, self._hooks.remarks(gate))))
+                done = run_loop(system, opening, self._provider, offers, progress, listener)
             done = ended(done.ending, progress.done[first:], done.answer)
         for skill in skills:
             self._tally.ended(skill.name, done.ending.outcome, done.calls)

@@ -19,6 +19,7 @@ _COMMANDS = {
     "calls": "exec run",
     "checkpoints": "log diff undo redo gc",
     "doctor": "doctor",
+    "mcp": "mcp",
     "plugins": "plugin",
     "policy": "policy",
     "secrets": "secret",

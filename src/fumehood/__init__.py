@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from fumehood.runtime.conversation import Conversation
     from fumehood.runtime.doctor import doctor
     from fumehood.runtime.errors import FumehoodError
+    from fumehood.runtime.mcp.client import McpClient
+    from fumehood.runtime.mcp.serving import serve_mcp
+    from fumehood.runtime.mcp.settings import McpServer, add_server, list_servers, remove_server
+    from fumehood.runtime.mcp.tool import McpTool
     from fumehood.runtime.policy_tools import check_policy, explain, init_policy
     from fumehood.runtime.records import Checkpoint, Records, Reversal
     from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
@@ -61,6 +65,13 @@ __all__ = [
     "Denial",
     "FumehoodError",
     "Grant",
+    "McpClient",
+    "serve_mcp",
+    "McpServer",
+    "add_server",
+    "list_servers",
+    "remove_server",
+    "McpTool",
     "Observer",
     "Outcome",
     "Question",
@@ -85,6 +96,10 @@ _HOMES = {
     "runtime.conversation": "Conversation",
     "runtime.doctor": "doctor",
     "runtime.errors": "FumehoodError",
+    "runtime.mcp.client": "McpClient",
+    "runtime.mcp.serving": "serve_mcp",
+    "runtime.mcp.settings": "McpServer add_server list_servers remove_server",
+    "runtime.mcp.tool": "McpTool",
     "runtime.policy_tools": "check_policy explain init_policy",
     "runtime.records": "Checkpoint Records Reversal",
     "runtime.result": "ChangedPath Connection Denial Outcome Result",

@@ -1,0 +1,142 @@
+"""The SDK's client for one running server, for callers that are not asynchronous."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, wait
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import anyio
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, MCPError, types
+from mcp.shared.exceptions import ConnectionClosedError
+
+from .entry import Entry
+from .service import Service
+from .tool import MAX_TOOLS, LinkError, McpTool
+from .wires import wire_to
+
+T = TypeVar("T")
+START_SECONDS = 120  # `npx` and `uvx` fetch the server first.
+_FAREWELL_SECONDS = 1
+
+
+class Link:
+    def __init__(self, server: str, entry: Entry, service: Service) -> None:
+        # With no handler, the SDK's complaints would put a server's text on the terminal.
+        for logger in map(logging.getLogger, ("mcp", "client")):
+            logger.handlers = logger.handlers or [logging.NullHandler()]
+        self._server, self._service, self._status = server, service, 0
+        self.has_news = True
+        """Its tools have yet to be listed, or it has said that they changed."""
+        self._client: Client | None = None
+        self._stack = contextlib.ExitStack()
+        self._portal = self._stack.enter_context(start_blocking_portal())
+        self._ready, self._over = (self._portal.call(anyio.Event) for _ in range(2))
+        self._held = self._portal.start_task_soon(self._hold, entry)
+
+    async def _hold(self, entry: Entry) -> None:
+        try:
+            async with Client(
+                wire_to(entry, self._service.socket, self._heard, self._seen),
+                client_info=types.Implementation(name="fumehood", version=version("fumehood")),
+                mode="legacy" if entry.type == "sse" else "auto",
+                validate_tool_results=False,  # That would run the server's schema in this process.
+                cache=None,
+            ) as self._client:
+                self._ready.set()
+                await self._over.wait()
+        finally:
+            self._ready.set()
+
+    def _heard(self, method: str) -> None:
+        self.has_news |= method == "notifications/tools/list_changed"
+
+    def _seen(self, status: int) -> None:
+        self._status = status
+
+    def close(self) -> None:
+        with self._stack:
+            self._portal.call(self._over.set)
+            wait([self._held], _FAREWELL_SECONDS if self._client else 0)
+            self._portal.call(self._portal.stop, True)
+
+    def tools(self, seconds: float = START_SECONDS) -> list[McpTool]:
+        async def pages(client: Client) -> list[types.Tool]:
+            found, cursor = list[types.Tool](), None
+            for _ in range(MAX_TOOLS if client.server_capabilities.tools is not None else 0):
+                page = await client.list_tools(cursor=cursor)
+                found, cursor = found + page.tools, page.next_cursor
+                if len(found) > MAX_TOOLS:
+                    break
+                if not cursor:
+                    return found
+            if found or cursor:
+                raise LinkError(f"it has more than {MAX_TOOLS} tools")
+            return found
+
+        self.has_news = False
+        listed = self._do(pages, seconds)
+        return [McpTool(self._server, t.name, t.description or "", t.input_schema) for t in listed]
+
+    def call(self, tool: str, arguments: Mapping[str, Any], seconds: float) -> tuple[str, bool]:
+        """Its answer as text, and whether that is an error."""
+
+        async def call(client: Client) -> tuple[str, bool]:
+            try:
+                result = await client.call_tool(tool, dict(arguments))
+            except MCPError as error:
+                if isinstance(error, ConnectionClosedError) or self._status >= 400:
+                    raise
+                return error.message, True
+            return "\n".join(_texts(result)), result.is_error
+
+        return self._do(call, seconds)
+
+    def _do(self, work: Callable[[Client], Awaitable[T]], seconds: float) -> T:
+        async def when_ready() -> T:
+            await self._ready.wait()
+            if self._client is None:
+                raise LinkError("it did not answer")
+            return await work(self._client)
+
+        future: Future[T] = self._portal.start_task_soon(when_ready)
+        try:
+            return self._service.wait_for(future, seconds)
+        except TimeoutError:
+            raise LinkError(f"it gave no answer in {seconds:g} seconds", timed_out=True) from None
+        except (Exception, CancelledError) as error:  # Whatever a server can make the SDK raise.
+            if not future.done():
+                raise
+            raise LinkError(self._cause(error)) from None
+        finally:
+            future.cancel()
+
+    def _cause(self, error: BaseException) -> str:
+        if self._status >= 400:
+            return f"it answered with HTTP status {self._status}"
+        if isinstance(error, ConnectionClosedError) or self._client is None:
+            error = (wait([self._held], 0.2).done and self._held.exception()) or error
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, ConnectionClosedError):
+            return str(error.__cause__ or "it has ended")
+        is_malformed = isinstance(error, ValueError)
+        return "its answer is not in the protocol's form" if is_malformed else str(error)
+
+
+def _texts(result: types.CallToolResult) -> Iterator[str]:
+    for block in result.content:
+        match block:
+            case types.TextContent(text=text):
+                yield text
+            case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
+                yield text
+            case types.ResourceLink(uri=uri):
+                yield f"[a link to {uri}]"
+            case _:
+                yield f"[{block.type} content, which is not passed on]"
+    if result.structured_content is not None and not result.content:
+        yield json.dumps(result.structured_content, ensure_ascii=False)
