@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING
 
 from ..errors import FumehoodError, explained
 from ..state import PathLike, places, workspace_at
-from .loose import IN_WORKSPACE, Found, loose_headings, loose_skills, roots
 from .manifest import manifest_in
 from .skill import PLUGIN, Skill, load
 
 if TYPE_CHECKING:
     from .ledger import Ledger, Version
+    from .loose import Found
 
 
 @explained()
-def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> list[Found]:
+def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> list["Found"]:
     """Every skill, the first of a name first. A workspace cannot take over the user's names."""
     from .ledger import Ledger
+    from .loose import loose_skills
 
     state = places(home)[0]
     with closing(Ledger(state)) as ledger:
@@ -35,7 +36,7 @@ def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> l
 @explained()
 def search_skills(
     query: str, workspace: PathLike = ".", *, home: PathLike | None = None
-) -> list[Found]:
+) -> list["Found"]:
     """Those whose name or description has every word. A word in the name counts for more."""
     if not (words := re.findall(r"[^\W_]+", query.casefold())):
         raise FumehoodError("there is no word to search for")
@@ -48,7 +49,7 @@ def search_skills(
     return sorted(found, key=lambda e: (-sum(word in e.name for word in words), e.name))
 
 
-def plugin_parts(ledger: "Ledger", state: Path) -> list[Found]:
+def plugin_parts(ledger: "Ledger", state: Path) -> list["Found"]:
     if not (plugins := ledger.installed("plugin")):
         return []
     from ..plugins.listing import parts_of
@@ -56,7 +57,9 @@ def plugin_parts(ledger: "Ledger", state: Path) -> list[Found]:
     return list(parts_of(plugins, state))
 
 
-def _entry(version: "Version", state: Path) -> Found:
+def _entry(version: "Version", state: Path) -> "Found":
+    from .loose import Found
+
     v, origin = version, version.origin
     entry = Found(v.name, v.description, v.folder(state), installed=True, implicit=v.implicit)
     return replace(entry, source=origin.source, commit=origin.commit or None, digest=v.digest)
@@ -96,6 +99,7 @@ def _ready(skill: Skill, ledger: "Ledger", state: Path) -> Skill:
 
 
 def _by_name(name: str, root: str, ledger: "Ledger", state: Path) -> Skill | None:
+    from .loose import IN_WORKSPACE, loose_headings, roots
     from .store import installed_skill
 
     if ":" in name:  # No folder can pass for a part of a plugin.
