@@ -4,8 +4,9 @@ Globs here match at any depth, and in any letter case because some file systems 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from .hosts import HostTarget
 from .paths import PathTarget, translate
@@ -135,10 +136,14 @@ _PLAIN = (
 class _Table:
     def __init__(self, rows: Iterable[Row]) -> None:
         self._rows = [(row.why, row.globs, row.unless) for row in rows]
-        self.expression = _anywhere(" ".join(globs for _, globs, _ in self._rows))
+
+    @cached_property
+    def search(self) -> Callable[[str], object]:
+        """Finds each path of the table in `/path/`, and a few more. Many calls never need it."""
+        return re.compile(_anywhere(" ".join(globs for _, globs, _ in self._rows))).search
 
     def why(self, path: str) -> str | None:
-        if not _found(self.expression, path):
+        if not self.search(f"/{path}/"):
             return None
         for why, globs, unless in self._rows:
             if _found(_anywhere(globs), path) and not (unless and _found(_anywhere(unless), path)):
@@ -156,8 +161,6 @@ def _found(expression: str, path: str) -> bool:
 
 _UNREADABLE, _ALWAYS_ASKED = _Table(UNREADABLE), _Table(ALWAYS_ASKED)
 _BYTECODE, _TOOL_CACHES = _Table(BYTECODE), _Table(TOOL_CACHES)
-MAYBE_UNREADABLE = _UNREADABLE.expression
-"""Searched for in `/path/`, it finds every unreadable path, and a few more."""
 
 
 _ON_THE_WAY = frozenset(
@@ -173,6 +176,10 @@ def _spellings(target: PathTarget) -> list[str]:
     # Agents keep working trees below their own folders, and those are ordinary projects.
     whole = re.sub(r"^.*?/\.(claude|codex|cursor)/worktrees/", "", target.absolute)
     return [path.lstrip("/") for path in (target.relative, whole) if path]
+
+
+def may_be_unreadable(absolute: str) -> bool:
+    return bool(_UNREADABLE.search(absolute + "/"))
 
 
 def unreadable(target: PathTarget) -> str | None:

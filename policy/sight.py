@@ -6,7 +6,6 @@ deny hides, or what lies outside the team's bounds.
 
 import hashlib
 import os
-import re
 
 from . import builtin
 from .engine import Engine, Request
@@ -61,7 +60,6 @@ class Sight:
         globs = policy.memo(("sight", chain), lambda: _Globs(policy, chain))
         self._has_rules, self._engines = globs.has_rules, globs.engines
         self._open_folders = globs.open_folders
-        self._suspect = re.compile(builtin.MAYBE_UNREADABLE).search
         self.key = globs.key
         """Equal keys mean equal answers."""
         self.granted: list[PathGlob] = globs.granted
@@ -83,7 +81,7 @@ class Sight:
         nothing about the file that it leads to.
         """
         is_open = toolchain or on_purpose or path.startswith(self._open_folders)
-        if is_open and not self._has_rules and not self._suspect(path + "/"):
+        if is_open and not self._has_rules and not builtin.may_be_unreadable(path):
             return False
         requests = [Request(t, path) for t in self._probes(path, is_folder, toolchain)]
         for engine, opening in self._engines:

@@ -23,6 +23,10 @@ def is_index(path: str) -> bool:
     return _INDEX.fullmatch(path) is not None
 
 
+def _is_split(git_dir: str) -> bool:
+    return any(Path(git_dir).glob("sharedindex.*"))
+
+
 class GitIndex:
     """Each method gives None, or False, for an index that git cannot read."""
 
@@ -41,6 +45,10 @@ class GitIndex:
 
     def tracked(self, data: bytes, git_dir: str, paths: Sequence[str]) -> list[bytes] | None:
         """The files at or below `paths` that git compares with the working tree."""
+        # Versions 2 and 3 spell out each path, unless a part of the index is in another file.
+        is_plain = data[:8] in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3") and not _is_split(git_dir)
+        if is_plain and len(paths) < 20 and not any(os.fsencode(path) in data for path in paths):
+            return []
         with self._repository(data, git_dir) as repository:
             listing = self._run(repository, "ls-files", "-t", "-z", "--", *paths)
         if listing is None:

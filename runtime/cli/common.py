@@ -4,14 +4,16 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from fumehood.approvals import shortened
 
 from ..diffs import Line
-from ..records import Records
+
+if TYPE_CHECKING:
+    from ..records import Records
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,7 +45,9 @@ def workspace() -> str:
     return str(click.get_current_context().meta.get("workspace", "."))
 
 
-def records() -> Records:
+def records() -> "Records":
+    from ..records import Records
+
     return click.get_current_context().with_resource(Records(workspace()))
 
 
