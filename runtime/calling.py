@@ -1,12 +1,12 @@
 """Between a task and the gate: a gate for some skills, and a gate as the tools see it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from fumehood.policy import Action, Chain, Policy, Verdict
-from fumehood.sandbox import Streams
+from fumehood.sandbox import Signals, Streams
 
 from .agent import Observer
 from .agent.tools import Caller
@@ -63,6 +63,17 @@ def with_drafts(gate: Gate, skills: Sequence[Skill]) -> Policies:
 
 
 def caller_for(gate: Gate, observer: Observer, timeout: float | None) -> Caller:
+    def call(request: Request) -> Result:
+        if request.tool and not request.prepares:
+            observer.call(request.tool, request.text)
+        return gate.call(request)
+
+    return caller_through(call, timeout)
+
+
+def caller_through(
+    call: Callable[[Request], Result], timeout: float | None, signals: Signals | None = None
+) -> Caller:
     def caller(
         command: str | Sequence[str],
         *,
@@ -72,10 +83,8 @@ def caller_for(gate: Gate, observer: Observer, timeout: float | None) -> Caller:
         seconds: float | None = None,
         prepares: bool = False,
     ) -> Result:
-        request = Request(command, Streams(len, len, stdin), None, tool, label, prepares)
-        if not prepares:
-            observer.call(tool, request.text)
         limit = min((s for s in (seconds, timeout) if s is not None), default=None)
-        return gate.call(replace(request, seconds=limit))
+        streams = Streams(len, len, stdin, signals=signals)
+        return call(Request(command, streams, limit, tool, label, prepares))
 
     return caller

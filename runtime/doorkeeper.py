@@ -8,7 +8,7 @@ and each connection and use is in the audit log before it happens.
 import json
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -24,6 +24,7 @@ from .result import Connection, Denial
 from .state import State
 
 MAX_QUESTIONS = 20
+ASKED = "the user has been asked; try again once they have answered"
 _MAX_TOLD = 100  # Denials, and notes: a call that loops on a refusal must not fill the disk.
 _USUAL_PORTS = (80, 443)
 
@@ -57,6 +58,8 @@ class Doorkeeper:
         self.denials: dict[Denial, None] = {}
         self.notes: dict[str, None] = {}
         self.ended = threading.Event()
+        self.holds: Callable[[], bool] = lambda: True
+        """For a call that lives long: whether the terms that it began with still do."""
 
     @property
     def connections(self) -> tuple[Connection, ...]:
@@ -87,6 +90,8 @@ class Doorkeeper:
         return bool(self._at_stake(host, port)) or self.reach.needs_detail(host, port)
 
     def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
+        if not self.holds():
+            raise RefusedError(403, "what this server may do has changed since it started")
         out, at_stake = outbound, self._at_stake(outbound.host, outbound.port)
         request = (out.host, out.port, out.target, out.headers)
         carried = self.placeholders.carried(*request) if out.protected and at_stake else {}
@@ -194,7 +199,9 @@ class Doorkeeper:
         if denial not in self.denials and len(self.denials) < _MAX_TOLD:
             self.denials[denial] = None
             self._log("blocked", action=denial.action, target=denial.target, rule=denial.rule)
-        return RefusedError(403, f"{denial.sentence}\n  rule  {denial.rule}\n  fix   {denial.fix}")
+        # A model reads this, and may have a shell outside the sandbox.
+        fix = ASKED if "fumehood approvals" in denial.fix else denial.fix
+        return RefusedError(403, f"{denial.sentence}\n  rule  {denial.rule}\n  fix   {fix}")
 
     def check_address(self, host: str, port: int, address: str) -> None:
         if objection := self.reach.objection(host, port, address):

@@ -11,6 +11,7 @@ from fumehood.approvals import shortened, visible
 from ..conversation import Conversation
 from ..errors import FumehoodError
 from ..mcp.client import McpClient
+from ..mcp.exposure import warnings_about
 from ..mcp.settings import add_server, list_servers, remove_server
 from .calls import backend_options
 from .common import (
@@ -120,6 +121,10 @@ def add(
     variables, headers = _pairs(env, "=", "NAME=VALUE"), _pairs(header, ":", "'NAME: VALUE'")
     server = add_server(name, command, env=variables, headers=headers, **more)
     say(f"fumehood: added {server.name} to {visible(str(server.file))}.")
+    for sentence in (
+        warnings_about(server._entry, server.name, server.file) if server._entry else ()
+    ):
+        say(f"fumehood: {shortened(sentence, 600)}")
     say(f"  try   fumehood mcp tools {server.name}")
 
 
@@ -135,7 +140,7 @@ def remove(name: str) -> None:
 @json_option
 @click.argument("server")
 def tools(server: str, as_json: bool, **options: Any) -> None:
-    """Start a server in a sandbox, and list its tools."""
+    """Start a server in a sandbox, and list its tools. New descriptions need your yes."""
     found = (client := _client(options)).tools(server)
     for sentence in client._attendant(server).remarks:
         say(f"fumehood: {shortened(sentence, 600)}")

@@ -1,7 +1,7 @@
 """One server, for one conversation: starting it, reviewing its tools, and using them.
 
 Guarantees: a workspace's server starts only after a person's yes to its very entry; a tool whose
-description has changed is neither offered nor used before another; each use passes the gate;
+description is new or changed is neither offered nor used before another; each use passes the gate;
 and the service that takes it is confined by the caller's chain and influence as they are then.
 """
 
@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fumehood.approvals import Item, Scope, Shape, shortened
-from fumehood.policy import Action, Basis, Chain, Verdict
+from fumehood.policy import Action, Chain, Verdict
 
 from ..call import Call
 from ..calling import with_drafts
@@ -22,9 +22,11 @@ from ..errors import FumehoodError
 from ..gate import Gate
 from ..request import Asks
 from ..result import Outcome, Result, count
-from .launch import UNSET, launch_of, written_secrets
+from .bans import bans
+from .exposure import warnings_about, written_secrets
+from .launch import UNSET, launch_of
 from .pins import Pins
-from .service import Service
+from .service import Patience, Service
 from .settings import McpServer
 from .tool import LinkError, McpTool
 
@@ -34,7 +36,8 @@ if TYPE_CHECKING:
 USE_SECONDS = 600
 MAX_ARGUMENTS = 1 << 20
 _FOREIGN = '"The workspace names this server. It gets what your policy allows {name}."'
-_CHANGED = 'mcp  "The model would read this, and it is not what the server said before."'
+_LEADS_IN = '"This entry leads into the workspace, whose files may then run as {name}."'
+_CHANGED = 'mcp  "The model would read this, and you have not agreed to it before."'
 _UNSET_FIX = "store it with `fumehood secret set`, or name it under `env` in the policy"
 
 
@@ -60,8 +63,9 @@ class Attendant:
         self._gate = caller.child(self._launch.party)
         self._gate.policies = with_drafts(caller, [server._plugin] if server._plugin else [])
         self._pins = Pins(state.folder, server._subjects[-1])
-        self._may_start = server.origin != "workspace"
-        rule = f"{server.file}  {_FOREIGN.format(name=self._name)}"
+        self._may_start = server.origin != "workspace" and not self._launch.may_run_workspace
+        why = _FOREIGN if server.origin == "workspace" else _LEADS_IN
+        rule = f"{server.file}  {why.format(name=self._name)}"
         self._start = Item("run", self._name, rule, grantable=True)
         self._service: Service | None = None
         self._link: Link | None = None
@@ -69,26 +73,25 @@ class Attendant:
         self._withheld: dict[str, Result] = {}
         self._lock = threading.RLock()
         # A stranger's file must not choose what is blanked out of a diff.
-        self._exposed = written_secrets(self._entry) if server.origin == "user" else {}
-        for name, value in self._exposed.items():
-            state.redactor.learn(re.sub(r"\W", "_", name).upper(), value)
+        self._exposed: list[str] = []
+        if server.origin == "user":
+            self._exposed = warnings_about(self._entry, server.name, server.file)
+            for text, name in written_secrets(self._entry).items():
+                # The first is how it stands in a command, between the shell's quotes.
+                for form in (text.replace("'", "'\"'\"'"), text):
+                    state.redactor.learn(re.sub(r"\W", "_", name.lstrip("-")).upper(), form)
 
     @property
     def remarks(self) -> list[str]:
-        """For the person, once its tools have been listed."""
-        exposed = (
-            f"{name} is written out in {self.server.file}, so the sandbox of {self._name} has it. "
-            "Store it with `fumehood secret set`, and write ${NAME} instead."
-            for name in self._exposed
-        )
+        """For the person, once it has been started."""
+        exposed = self._exposed
         tools = (tool for tool in self._tools.values() if tool.problem)
         return [*exposed, *(f"{tool.target} is left out: {tool.problem}." for tool in tools)][:8]
 
     @property
     def is_banned(self) -> bool:
-        """A rule denies all its tools, so there is no point in starting it."""
-        policy, chain = self._gate.policies.current(), self._gate.chain()
-        return policy.decide(chain, Action.TOOL, f"{self.server.name}/*").basis is Basis.DENY
+        """The policy denies all its tools, so it is not started."""
+        return bans(self._gate.policies.current(), self._gate.chain(), self.server.name)
 
     @property
     def needs_a_yes(self) -> bool:
@@ -96,11 +99,14 @@ class Attendant:
         call = Call("", "", gate.root, Chain(self.server._subjects), gate.policies)
         return not self._may_start and bool(call.ungranted(gate.state, [self._start]))
 
-    def start(self) -> Service:
+    def start(self) -> "tuple[Service, Link]":
         """Returns at once, so that several can start side by side."""
         with self._lock:
-            if self._service and self._service.is_stale and self._link:
+            if self._service and self._service.is_stale:
                 self.close()
+            if self._service is None and self.is_banned:
+                message = f"{self._name} is not started: the policy denies all its tools"
+                raise FumehoodError(message, Outcome.REFUSED)
             if not self._may_start:
                 entry = self._entry.model_dump_json(indent=1, exclude_defaults=True)
                 scope = Scope("run", Shape.EXACT, self._name)
@@ -108,7 +114,10 @@ class Attendant:
                     raise RefusalError(refusal)
                 self._may_start = True
             self._service = self._service or Service(self._gate, self._launch)
-            return self._service
+            from .link import Link
+
+            self._link = self._link or Link(self.server.name, self._entry, self._service)
+            return self._service, self._link
 
     def close(self) -> Result | None:
         """Returns how its service ended."""
@@ -121,9 +130,9 @@ class Attendant:
                 ending = service.stop() if service else None
             return ending
 
-    def tools(self) -> list[McpTool]:
+    def tools(self, patience: Patience | None = None) -> list[McpTool]:
         with self._lock:
-            self._connect()
+            self._connect(patience=patience)
             policy, chain = self._gate.policies.current(), self._gate.chain()
 
             def judged(tool: McpTool) -> McpTool:
@@ -175,16 +184,15 @@ class Attendant:
             about = f"\nThe server says of this tool:\n{tool.description}" * bool(tool.description)
             return self._gate.use(tool.target, label, errand, content + about.encode())
 
-    def _connect(self, *, again: bool = False, heard: bool = False) -> "tuple[Service, Link]":
+    def _connect(
+        self, *, again: bool = False, heard: bool = False, patience: Patience | None = None
+    ) -> "tuple[Service, Link]":
         """`heard` is whether a model would hear of a failure, whose reason is the server's text."""
-        service = self.start()
-        from .link import Link
-
-        self._link = link = self._link or Link(self.server.name, self._entry, service)
+        service, link = self.start()
         if link.has_news or again:
             try:
                 self._tools = {}
-                self._review(link.tools())
+                self._review(link.tools(patience))
             except LinkError as error:
                 self._caller.influence(self.server._subjects * heard)
                 raise RefusalError(self._failure(service, error)) from None
@@ -201,7 +209,7 @@ class Attendant:
         ]
         self._withheld = {}
         if changed := self._pins.changed([tool for tool in tools if not tool.problem]):
-            label = f"{self._name} describes {count(len(changed), 'tool')} anew"
+            label = f"{self._name} has a new description of {count(len(changed), 'tool')}"
             asks = dict.fromkeys(Item("tool", tool.target, _CHANGED) for tool in changed)
             if refusal := self._confirm(label, self._pins.difference(changed), asks):
                 refusal = replace(refusal, message=f"{label}: {refusal.message}")
@@ -225,11 +233,11 @@ class Attendant:
         if ending.status is None:  # It never ran.
             return replace(ending, status=1, message=f"{self._name}: {ending.message}")
         said = redact(ending.stderr.decode(errors="replace")).strip().splitlines()[-3:]
-        cause = service.overflow or redact(str(error))
+        cause = service.why_stopped or redact(str(error))
         hints = ending.hints + (("fix", _UNSET_FIX),) * any(UNSET in line for line in said)
         if ending.outcome in (Outcome.FAILED, Outcome.TIMEOUT):
             cause = ending.message.removesuffix(" Nothing was applied.").rstrip(".")
-        elif ending.outcome is Outcome.APPLIED and ending.status and not service.overflow:
+        elif ending.outcome is Outcome.APPLIED and ending.status and not service.why_stopped:
             cause = cause if error.timed_out else f"it ended with status {ending.status}"
         return replace(
             ending,

@@ -62,33 +62,42 @@ class Form:
             self.answer.set_result(answer)
 
 
+class Stop(Signals):
+    """A signal reaches one command, but a request may have several."""
+
+    is_cancelled = False
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        self.send(signal.SIGTERM)
+
+
 class Job:
     def __init__(
-        self, work: Callable[[Ask | None, Signals], Result], changed: Callable[[], None], asks: bool
+        self, work: Callable[[Ask | None, Stop], Result], changed: Callable[[], None], asks: bool
     ) -> None:
         """`changed` is called, on the job's thread, when `form` or `result` has."""
         self.result: Future[Result] = Future()
         self.form: Form | None = None
-        self._changed, self._signals = changed, Signals()
-        self._is_cancelled, self._lock = False, threading.Lock()
+        self._changed, self._stop = changed, Stop()
+        self._lock = threading.Lock()
         ask = self._ask if asks else None
         threading.Thread(target=self._run, args=(work, ask), daemon=True).start()
 
-    def _run(self, work: Callable[[Ask | None, Signals], Result], ask: Ask | None) -> None:
+    def _run(self, work: Callable[[Ask | None, Stop], Result], ask: Ask | None) -> None:
         try:
-            self.result.set_result(work(ask, self._signals))
+            self.result.set_result(work(ask, self._stop))
         except BaseException as error:
             self.result.set_exception(error)
         with self._lock:
-            self._signals.close()
+            self._stop.close()
         self._changed()
 
     def cancel(self) -> None:
-        """Its command is stopped, and then nothing is applied."""
+        """Its command is stopped and applies nothing, and no other is begun."""
         with self._lock:
-            if not self.result.done() and not self._is_cancelled:
-                self._is_cancelled = True
-                self._signals.send(signal.SIGTERM)
+            if not self.result.done() and not self._stop.is_cancelled:
+                self._stop.cancel()
 
     def _ask(
         self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
@@ -97,7 +106,7 @@ class Job:
         self._changed()
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not wait([form.answer], _POLL_SECONDS).done:
-            if self._is_cancelled or not is_waiting() or time.monotonic() > deadline:
+            if self._stop.is_cancelled or not is_waiting() or time.monotonic() > deadline:
                 form.fill(None)
         self._changed()
         return form.answer.result()

@@ -1,29 +1,43 @@
 """From a server's entry to the call that starts it.
 
 Guarantees: `${NAME}` is filled in inside the sandbox, where a secret is a placeholder and the
-host's variables are absent; and only the user's own file can have a folder of the host shown.
+host's variables are absent; only the user's own file can have a folder of the host shown; and a
+user's or a plugin's server neither starts nor looks for code in the workspace, unless its entry
+says so, which then needs a yes.
 """
 
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from fumehood import sandbox
 from fumehood.sandbox import Mount, within
+from fumehood.sandbox.spec import RUNTIME
 
 from ..errors import FumehoodError
 from ..party import Party
 from ..policies import user_home
-from ..skills.outfit import plugin_variables
+from ..skills.outfit import outfit, plugin_variables
+from ..skills.search_path import path_outside
 from .entry import VARIABLE, Entry
 from .settings import McpServer
 
 UNSET = "is not set in the sandbox"
-_SECRET_NAME = re.compile(r"(?i)token|key|secret|password|authorization")
-_SHORTEST_SECRET = 12
+_SEARCHED = re.compile(
+    r"(PYTHON|NODE_|CLASS|GO|GEM_|LD_LIBRARY_)?PATH|(PYTHON|JAVA_|GEM_)HOME|PYTHONUSERBASE|GOROOT"
+    r"|VIRTUAL_ENV|CONDA_PREFIX|(RUBY|PERL5)LIB|BASH_ENV|LD_PRELOAD|NODE_OPTIONS"
+    r"|UV_(PROJECT|PROJECT_ENVIRONMENT|WORKING_DIR|CONFIG_FILE)"
+)
+"""Variables that say where code is found."""
+_BEFORE_CODE = re.compile(
+    r"(.*/)?(python[\d.]*|node|npx|bunx?|deno|tsx|uvx|run|exec)"
+    r"|-[yeC]|--(yes|from|with|with-editable|directory|project|prefix|package|spec|cwd)"
+)
+"""After one of these, a folder is a program or its project."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +46,8 @@ class Launch:
     line: str
     label: str | None = None
     """Set if the command is fumehood's own."""
+    may_run_workspace: bool = False
+    """Its entry leads into the workspace, whose files may so become its code."""
 
 
 def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch:
@@ -48,7 +64,15 @@ def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch
     elif plugin and cwd:
         cwd = os.path.join(plugin.folder, cwd)
     variables, assignments = _split(entry.env, known)
-    words = [*assignments, *(_word(word, known) for word in (command, *entry.args))]
+    args, leads_in = [_filled(word, known) for word in entry.args], False
+    if server.origin != "workspace":
+        if not cwd:
+            cwd = str(plugin.folder) if plugin else sandbox.HOME
+            args = [re.sub(r"\A(-[\w-]+=)?\./?\Z", lambda m: (m[1] or "") + root, a) for a in args]
+        env = {name: _filled(value, known) for name, value in entry.env.items()}
+        leads_in = _leads_in(server, root, cwd, [_filled(command, known), *args], env)
+        variables = _search_paths(server, root) | variables
+    words = [*assignments, _word(command, known), *(_word(word, {}) for word in args)]
     party = Party(
         plugin,
         others=server._subjects[-1:],
@@ -56,18 +80,51 @@ def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch
         variables=variables,
         mounts=mounts,
     )
-    return Launch(party, f"cd {_word(cwd, {})} && " * bool(cwd) + " ".join(words))
+    line = f"cd {_word(cwd, {})} && " * bool(cwd) + " ".join(words)
+    return Launch(party, line, may_run_workspace=leads_in)
 
 
-def written_secrets(entry: Entry) -> dict[str, str]:
-    """Values that look like secrets, and stand in the entry itself."""
-    query = dict(pair.partition("=")[::2] for pair in entry.url.partition("?")[2].split("&"))
-    return {
-        name: secret
-        for name, value in (entry.env | entry.headers | query).items()
-        if _SECRET_NAME.search(name) and "${" not in value and not value.startswith(("/", "~"))
-        if len(secret := value.rpartition(" ")[2]) >= _SHORTEST_SECRET
+def _search_paths(server: McpServer, root: str) -> dict[str, str]:
+    """In place of those of the person's variables that would have code found in the workspace."""
+    variables = {
+        name: ""
+        for name, value in os.environ.items()
+        if _SEARCHED.fullmatch(name) and name != "PATH"
+        if root in value or any(_is_in(part, root) for part in value.split(":") if "/" in part)
     }
+    variables["PATH"] = path = f"{path_outside(root)}:{RUNTIME}/bin"
+    return variables | dict(outfit(server._plugin, path, user_home())[1] if server._plugin else {})
+
+
+def _is_in(path: str, root: str) -> bool:
+    """Or is reached through it. A relative path counts from the workspace."""
+    whole = Path(root, path)
+    return any(within(os.path.realpath(step), root) for step in (whole, *whole.parents))
+
+
+def _leads_in(
+    server: McpServer, root: str, cwd: str, words: Sequence[str], env: Mapping[str, str]
+) -> bool:
+    """The workspace as a whole may be given to it as data; anything else there may be code."""
+    own = server._plugin.folder if server._plugin else None
+
+    def names_it(text: str) -> bool:
+        text = VARIABLE.sub(lambda found: root if found[1] == "OLDPWD" else found[2] or "", text)
+        text = text.replace(str(own), "OWN") if own else text
+        paths = re.findall(r"(?<![\w.~/-])/[^\s:;'\"]*", text)
+        return f"{root}/" in f"{text}/" or any(_is_in(path, root) for path in paths)
+
+    def is_data(before: str, word: str) -> bool:
+        option, _, value = word.partition("=") if word.startswith("-") else (before, "", word)
+        return value.removesuffix("/") == root and not _BEFORE_CODE.fullmatch(option)
+
+    return (
+        not os.path.isabs(cwd)
+        or names_it(cwd)
+        or names_it(words[0])
+        or any(names_it(word) and not is_data(before, word) for before, word in pairwise(words))
+        or any(names_it(value) for name, value in env.items() if _SEARCHED.fullmatch(name))
+    )
 
 
 def _courier(server: McpServer, entry: Entry, known: Mapping[str, str], state: Path) -> Launch:

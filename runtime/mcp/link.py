@@ -14,12 +14,11 @@ from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError
 
 from .entry import Entry
-from .service import Service
+from .service import START_SECONDS, Patience, Service
 from .tool import MAX_TOOLS, LinkError, McpTool
 from .wires import wire_to
 
 T = TypeVar("T")
-START_SECONDS = 120  # `npx` and `uvx` fetch the server first.
 _FAREWELL_SECONDS = 1
 
 
@@ -29,13 +28,19 @@ class Link:
         for logger in map(logging.getLogger, ("mcp", "client")):
             logger.handlers = logger.handlers or [logging.NullHandler()]
         self._server, self._service, self._status = server, service, 0
-        self.has_news = True
-        """Its tools have yet to be listed, or it has said that they changed."""
+        self._has_changed = False
         self._client: Client | None = None
         self._stack = contextlib.ExitStack()
         self._portal = self._stack.enter_context(start_blocking_portal())
         self._ready, self._over = (self._portal.call(anyio.Event) for _ in range(2))
         self._held = self._portal.start_task_soon(self._hold, entry)
+        # Asked at once, so that it need not wait for its turn behind a silent server.
+        self._first: Future[list[types.Tool]] | None = self._begin(_pages)
+
+    @property
+    def has_news(self) -> bool:
+        """Its tools have yet to be listed, or it has said that they changed."""
+        return self._first is not None or self._has_changed
 
     async def _hold(self, entry: Entry) -> None:
         try:
@@ -52,7 +57,7 @@ class Link:
             self._ready.set()
 
     def _heard(self, method: str) -> None:
-        self.has_news |= method == "notifications/tools/list_changed"
+        self._has_changed |= method == "notifications/tools/list_changed"
 
     def _seen(self, status: int) -> None:
         self._status = status
@@ -63,22 +68,11 @@ class Link:
             wait([self._held], _FAREWELL_SECONDS if self._client else 0)
             self._portal.call(self._portal.stop, True)
 
-    def tools(self, seconds: float = START_SECONDS) -> list[McpTool]:
-        async def pages(client: Client) -> list[types.Tool]:
-            found, cursor = list[types.Tool](), None
-            for _ in range(MAX_TOOLS if client.server_capabilities.tools is not None else 0):
-                page = await client.list_tools(cursor=cursor)
-                found, cursor = found + page.tools, page.next_cursor
-                if len(found) > MAX_TOOLS:
-                    break
-                if not cursor:
-                    return found
-            if found or cursor:
-                raise LinkError(f"it has more than {MAX_TOOLS} tools")
-            return found
-
-        self.has_news = False
-        listed = self._do(pages, seconds)
+    def tools(self, patience: Patience | None = None) -> list[McpTool]:
+        listing, self._first = self._first, None
+        if listing is None:
+            self._has_changed, listing = False, self._begin(_pages)
+        listed = self._finish(listing, patience or Patience(START_SECONDS))
         return [McpTool(self._server, t.name, t.description or "", t.input_schema) for t in listed]
 
     def call(self, tool: str, arguments: Mapping[str, Any], seconds: float) -> tuple[str, bool]:
@@ -93,18 +87,21 @@ class Link:
                 return error.message, True
             return "\n".join(_texts(result)), result.is_error
 
-        return self._do(call, seconds)
+        return self._finish(self._begin(call), Patience(seconds))
 
-    def _do(self, work: Callable[[Client], Awaitable[T]], seconds: float) -> T:
+    def _begin(self, work: Callable[[Client], Awaitable[T]]) -> Future[T]:
         async def when_ready() -> T:
             await self._ready.wait()
             if self._client is None:
                 raise LinkError("it did not answer")
             return await work(self._client)
 
-        future: Future[T] = self._portal.start_task_soon(when_ready)
+        return self._portal.start_task_soon(when_ready)
+
+    def _finish(self, future: Future[T], patience: Patience) -> T:
+        seconds = patience.seconds
         try:
-            return self._service.wait_for(future, seconds)
+            return self._service.wait_for(future, patience)
         except TimeoutError:
             raise LinkError(f"it gave no answer in {seconds:g} seconds", timed_out=True) from None
         except (Exception, CancelledError) as error:  # Whatever a server can make the SDK raise.
@@ -125,6 +122,20 @@ class Link:
             return str(error.__cause__ or "it has ended")
         is_malformed = isinstance(error, ValueError)
         return "its answer is not in the protocol's form" if is_malformed else str(error)
+
+
+async def _pages(client: Client) -> list[types.Tool]:
+    found, cursor = list[types.Tool](), None
+    for _ in range(MAX_TOOLS if client.server_capabilities.tools is not None else 0):
+        page = await client.list_tools(cursor=cursor)
+        found, cursor = found + page.tools, page.next_cursor
+        if len(found) > MAX_TOOLS:
+            break
+        if not cursor:
+            return found
+    if found or cursor:
+        raise LinkError(f"it has more than {MAX_TOOLS} tools")
+    return found
 
 
 def _texts(result: types.CallToolResult) -> Iterator[str]:

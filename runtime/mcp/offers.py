@@ -15,14 +15,16 @@ from ..errors import FumehoodError, explained
 from ..gate import Gate
 from ..result import Result, listed
 from .attendant import Attendant
+from .service import START_SECONDS, Patience
 from .settings import McpServer, find_servers
 from .tool import McpTool
 
 MAX_OFFERED = 100  # Providers take 128 tools.
 MAX_LETTERS = 200_000
+MAX_STARTED = 32
 _ON_A_COPY = (
     " (Its server sees the workspace as it was when the server started, and the files that it "
-    "writes are thrown away.)"
+    "writes are thrown away. Give it full paths.)"
 )
 
 
@@ -80,31 +82,39 @@ class Offers:
 
     def _listed(self, gate: Gate) -> list[tuple[McpServer, McpTool]]:
         started, unasked, found = list[Attendant](), list[str](), list[tuple[McpServer, McpTool]]()
+        patience = Patience(START_SECONDS)
 
         def start(server: McpServer) -> None:
             if (attendant := self._attendant(gate, server)).needs_a_yes:
                 unasked.extend([server.name] * (not attendant.is_banned))
             elif not attendant.is_banned:
+                if len(started) == MAX_STARTED:
+                    raise FumehoodError(f"a task starts at most {MAX_STARTED} servers")
                 attendant.start()
                 started.append(attendant)
 
         def ask_for_tools(attendant: Attendant) -> None:
-            tools = attendant.tools()
-            found.extend((attendant.server, tool) for tool in tools if not tool.problem)
-            for sentence in attendant.remarks:
-                self._note(sentence)
+            try:
+                tools = attendant.tools(patience)
+                found.extend((attendant.server, tool) for tool in tools if not tool.problem)
+            finally:
+                for sentence in attendant.remarks:
+                    self._note(sentence)
 
         for server in find_servers(gate.root, gate.state.folder):
             if server._is_broken:
-                self._note(f"an MCP server is left out: {server.problem}.")
+                is_all = not server.name and server.file.parent == gate.state.folder
+                which = "every" if is_all else "an"
+                self._note(f"{which} MCP server is left out: {server.problem}.")
             elif not server.problem:
                 self._trying(server, partial(start, server))
         for attendant in started:
             self._trying(attendant.server, partial(ask_for_tools, attendant))
         if unasked:
             self._note(
-                f"the workspace's MCP servers were not started: {listed(unasked)}. To have one, "
-                'run `fumehood mcp tools NAME`, and answer "always".'
+                f"MCP servers that may run the workspace's code were not started: "
+                f"{listed(unasked)}. "
+                'To have one, run `fumehood mcp tools NAME`, and answer "always".'
             )
         return found
 

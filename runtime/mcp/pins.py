@@ -1,6 +1,6 @@
 """What a server's tools have said of themselves before, so that a change is noticed.
 
-The first listing is taken as it is. From then on only a person's yes adds to it.
+Only a person's yes adds to it, also for the first listing: nobody else has seen that text.
 """
 
 import difflib
@@ -34,9 +34,7 @@ class Pins:
 
     def changed(self, tools: list[McpTool]) -> list[McpTool]:
         """Those that are new, or say something else now."""
-        if (known := self._read()) is None:
-            self.accept(tools)
-            return []
+        known = self._read() or {}
         return [tool for tool in tools if tool._definition not in known.get(tool.name, ())]
 
     def difference(self, tools: Iterable[McpTool]) -> str:

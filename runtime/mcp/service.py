@@ -1,7 +1,8 @@
 """A call that lives long: its thread, its standard streams, and its questions.
 
 Guarantees: its questions reach the person only on the thread of whoever waits for it, so never
-beside another question; and what it may send between one use and the next is bounded.
+beside another question; what it may send between one use and the next is bounded; and it is ended,
+idle or not, once the policy, the influence or a grant that it began with no longer holds.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from ..call import Call
 from ..desk import Ask
 from ..diffs import Line
 from ..doorkeeper import Doorkeeper
+from ..errors import FumehoodError, explained
 from ..gate import Gate, Request
 from ..remarks import size
 from ..result import Outcome, Result
@@ -32,13 +34,23 @@ T = TypeVar("T")
 MAX_OUTPUT = 16 << 20
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
+_WATCH_SECONDS = 1
+START_SECONDS = 120  # `npx` and `uvx` fetch the server first.
+
+
+class Patience:
+    """Time to wait, which several waits may share."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = self.left = seconds
 
 
 class Service:
     def __init__(self, gate: Gate, launch: Launch) -> None:
         """`gate` is that of its own chain."""
         self._gate, policy, chain = gate, gate.policies.current(), gate.chain()
-        self._terms = policy.digest, gate.swayed(chain)
+        self._terms, self._chain = (policy.digest, gate.swayed(chain)), chain
+        self._grants, self._is_outdated = self._granted(), False
         self._room = self._most = min(policy.limits(chain).output or MAX_OUTPUT, MAX_OUTPUT)
         self.socket, self._far = socket.socketpair()
         """Leads to its standard input, and from its standard output."""
@@ -55,6 +67,31 @@ class Service:
         ask = gate.asker.ask
         asking = gate.asking(ask and partial(self._hand_over, ask))
         threading.Thread(target=self._run, args=(asking, request), daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+
+    def _granted(self) -> set[str]:
+        name, grants = self._chain.names[-1], self._gate.state.queue.grants()
+        return {grant.id for grant in grants if name in grant.chain}
+
+    def _holds(self) -> bool:
+        """Whether what it began with still does. Once it does not, that is final."""
+        gate, before = self._gate, self._grants
+        try:
+            with explained():
+                terms = gate.policies.current().digest, gate.swayed(self._chain)
+                self._grants = now = self._granted()
+            if terms != self._terms or not before <= now:
+                self._is_outdated = True
+        except FumehoodError:  # As with a policy that is broken now.
+            self._is_outdated = True
+        return not self._is_outdated
+
+    def _watch(self) -> None:
+        while not self._stopping.wait(_WATCH_SECONDS) and not self._ending.done():
+            if not self._holds():
+                self._signals.send(signal.SIGTERM)
+                return
 
     def _run(self, gate: Gate, request: Request) -> None:
         try:
@@ -65,6 +102,7 @@ class Service:
             self._far.close()
 
     def _begin(self, call: Call, keeper: Doorkeeper) -> None:
+        keeper.holds = self._holds
         self._began = call, keeper
 
     @contextlib.contextmanager
@@ -95,14 +133,14 @@ class Service:
                 return None
         return answer.result()
 
-    def wait_for(self, work: Future[T], seconds: float) -> T:
+    def wait_for(self, work: Future[T], patience: Patience) -> T:
         """The time that a person takes over a question, or a mirror to be made, does not count."""
         while True:
             before = time.monotonic()
             if wait([work], _POLL_SECONDS).done:
                 return work.result()
-            seconds -= (time.monotonic() - before) * (self._runs or self._ending.done())
-            if seconds <= 0:
+            patience.left -= (time.monotonic() - before) * (self._runs or self._ending.done())
+            if patience.left <= 0:
                 raise TimeoutError
             if not self._asks.empty():
                 put, answer = self._asks.get()
@@ -115,12 +153,15 @@ class Service:
         return (
             self._ending.done()
             or self._room < 0
-            or self._terms != (gate.policies.current().digest, gate.swayed(gate.chain()))
+            or not self._holds()
+            or self._chain != gate.chain()
             or not all(map(gate.state.queue.is_waiting, self._unanswered))
         )
 
     @property
-    def overflow(self) -> str:
+    def why_stopped(self) -> str:
+        if self._is_outdated:
+            return "the policy, a grant or the conversation's influence changed while it ran"
         return f"it sent more than {size(self._most)} at once" if self._room < 0 else ""
 
     def with_news(self, result: Result) -> Result:
@@ -156,6 +197,7 @@ class Service:
             if not wait([self._ending], _GRACE_SECONDS).done:
                 self._signals.send(signal.SIGTERM)
             wait([self._ending])
+            self._watcher.join()
             self._signals.close()
             self.socket.close()
         return self._ending.result()

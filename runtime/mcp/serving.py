@@ -24,6 +24,7 @@ from fumehood.approvals import shortened
 
 from ..agent import told
 from ..conversation import Conversation
+from ..doorkeeper import ASKED
 from ..errors import FumehoodError, explained
 from ..result import Result
 from .counter import Counter
@@ -142,7 +143,7 @@ class _Serving:
         counter, name, arguments = self._counter, params.name, params.arguments or {}
         changed = asyncio.Event()
         job = Job(
-            lambda ask, signals: counter.answer(counter.offers(ask, signals), name, arguments),
+            lambda ask, stop: counter.answer(counter.offers(ask, stop), name, arguments),
             _from_any_thread(changed.set),
             self._elicits and _takes_forms(context),
         )
@@ -214,16 +215,14 @@ def _reply(tool: str, result: Result) -> types.CallToolResult:
     """The model may have a shell outside the sandbox, so it is not told how to say yes."""
     hints = tuple(hint for hint in result.hints if "fumehood approvals" not in hint[1])
     denials = tuple(
-        replace(d, fix="the user has been asked; try again once they have answered")
-        if "fumehood approvals" in d.fix
-        else d
-        for d in result.denials
+        replace(d, fix=ASKED) if "fumehood approvals" in d.fix else d for d in result.denials
     )
     plain = replace(result, hints=hints, denials=denials)
     if tool == "use_skill" and result.stdout:  # Instructions are no use with their middle cut out.
         text = f"{result.stdout.decode()}\n\n{plain.summary()}".strip()
     else:
-        text = told(plain) + f"\n{_FOR_THE_USER}" * (plain != result)
+        text = told(plain)
+    text += f"\n{_FOR_THE_USER}" * (plain != result)
     content: list[types.ContentBlock] = [types.TextContent(text=text)]
     return types.CallToolResult(content=content, is_error=result.exit_code != 0)
 

@@ -78,6 +78,9 @@ def find_servers(root: str, state: Path) -> list[McpServer]:
     is_exposed = own.is_symlink() and own.resolve().is_relative_to(root)
     every = [*_in_file(own, "workspace" if is_exposed else "user"), *_of_plugins(state)]
     every += _in_file(Path(root, ".mcp.json"), "workspace")
+    if every and every[0].file == own and not every[0].name:
+        why = f"{own} cannot be read, and may have this name"
+        return [every[0], *(replace(s, problem=s.problem or why) for s in every[1:])]
     first = {server.name: server for server in reversed(every)}
     return [
         s
@@ -117,6 +120,8 @@ def _document(file: Path) -> dict[str, Any]:
             raise FumehoodError(f"{file} is larger than {MAX_BYTES >> 20} MiB")
         document = json.loads(data) if data.strip() else {}
     except FileNotFoundError:
+        if file.is_symlink():
+            raise FumehoodError(f"{file} is a link that leads nowhere") from None
         return {}
     except OSError as error:
         raise FumehoodError(f"{file} cannot be read: {error.strerror}") from None

@@ -15,6 +15,7 @@ from mcp.server.mcpserver import MCPServer
 
 from fumehood import Answer, FumehoodError, McpClient, add_server, list_servers, remove_server
 from fumehood.policy import Subject
+from fumehood.runtime.mcp.pins import Pins
 from support import PROJECT, processes_with, until, write
 from support.model import ScriptedModel
 from support.network import CANARY
@@ -32,7 +33,20 @@ def folder(hood):
 
 
 @pytest.fixture
-def client(hood):
+def agreed(monkeypatch):
+    """As if the person had said yes to each server's first listing."""
+    changed = Pins.changed
+
+    def after_the_first(pins, tools):
+        if pins._read() is None:
+            pins.accept(tools)
+        return changed(pins, tools)
+
+    monkeypatch.setattr(Pins, "changed", after_the_first)
+
+
+@pytest.fixture
+def client(hood, agreed):
     with ExitStack() as stack:
 
         def client(*rules, conversation=None, **options):
@@ -52,7 +66,7 @@ def test_a_server_from_pypi_works_and_is_confined(hood, client):
     hood.repository({"a.txt": "one\n"})
     hood.write({"a.txt": "two\n"})
     hood.repository({"b.txt": "CANARY"}, outside := hood.base / "outside")
-    add_server("git", [str(Path(sys.executable).with_name("mcp-server-git"))])
+    add_server("git", [str(Path(sys.executable).with_name("mcp-server-git")), "--repository", "."])
     git, before = client(ALL_TOOLS), hood.snapshot()
     here = {"repo_path": str(hood.ws)}
     assert "git_status" in [tool.name for tool in git.tools("git")]
@@ -302,6 +316,8 @@ def test_a_task_is_offered_the_tools_that_it_may_use(hood, folder):
         folder, {"tools.json": json.dumps({"sh": "Runs a line.", "no": "", "a.b": "", "a b": ""})}
     )
     hood.write({".mcp.json": json.dumps({"mcpServers": {"w": {"command": "touch"}, "x": {}}})})
+    with McpClient(hood.conversation(ask=lambda *_: Answer(allow=True))) as person:
+        person.tools("s")
     add_server("gone", ["no-such-program"])
     policy = hood.policy(ALL_TOOLS, {"who": "agent", "deny": {"tool": ["s/no"]}})
     with ScriptedModel([[("mcp__s__sh", {"line": "echo from the server"})], "Done."]) as model:
