@@ -1,10 +1,12 @@
+import contextlib
 import os
+from pathlib import Path
 
 import pytest
 
 from fumehood import doctor
 from fumehood.sandbox.bubblewrap.meter import Meter
-from support import with_tmpfs
+from support import until, with_tmpfs
 
 
 def test_the_time_limit_applies_nothing(anywhere):
@@ -81,6 +83,34 @@ def test_a_cgroup_lets_no_process_past_the_limit(backend):
     result = backend.call(["python3", "-c", script], policy=policy)
     assert (result.outcome, len(result.stdout.split())) == ("failed", 63)
     assert "processes: cgroup v" in next(c.detail for c in doctor() if c.name == "limits")
+
+
+@pytest.mark.as_root
+def test_a_cgroup_goes_with_its_call_or_with_the_command_after_a_kill(hood):
+    policy = hood.policy({"who": "*", "limits": {"memory": "1GiB", "processes": 64}})
+
+    def cgroups_of(process):
+        assert process.stdout.readline() == "ready\n"
+        held = (Path(os.readlink(fd)) for fd in Path(f"/proc/{process.pid}/fd").iterdir())
+        return [path for path in held if path.is_relative_to("/sys/fs/cgroup")]
+
+    for is_killed in (False, True):
+        process = hood.start("exec", "--policy", policy, "sh", "-c", "echo ready; cat")
+        cgroups = cgroups_of(process)
+        assert cgroups
+        if is_killed:
+            process.kill()
+        process.communicate()
+        if is_killed:
+            until(lambda found=cgroups: not any(map(has_processes, found)))
+            hood.cli("log")
+        assert [path for path in cgroups if path.exists()] == []
+
+
+def has_processes(cgroup):
+    with contextlib.suppress(OSError):  # Another test's command may have swept it.
+        return bool((cgroup / "cgroup.procs").read_text())
+    return False
 
 
 @pytest.mark.as_root
