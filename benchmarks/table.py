@@ -18,7 +18,8 @@ def by_rules(_: Bench, **__: object) -> Iterator[Row]:
     yield Row("a verdict at 10,000 rules / 10", many * 1e6, few * 1e6, 3, "µs")
 
 
-PARTS = (on_bubblewrap, on_docker, from_cold, by_workspace, by_changes, by_rules, by_age)
+# `by_age` comes before the parts that make this process large.
+PARTS = (on_bubblewrap, on_docker, from_cold, by_age, by_rules, by_workspace, by_changes)
 
 
 def main() -> None:
