@@ -50,6 +50,11 @@ class Bench(ExitStack):
         self.folder, self.policy, self._edits = folder, folder / "policy.yaml", 0
         self.policy.write_text(POLICY)
         os.environ["FUMEHOOD_HOME"] = str(folder / "state")
+        self.callback(self._remove_volumes)
+
+    def _remove_volumes(self) -> None:
+        for link in self.folder.glob("state/homes/*/volume*"):
+            run("docker", "volume", "rm", link.readlink())
 
     def workspace(self, files: int, name: str = "") -> Path:
         root = self.folder / (name or f"files-{files}")

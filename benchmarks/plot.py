@@ -26,7 +26,7 @@ def main(source: str, picture: str) -> None:
     )
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.margins(x=0.08)
+    axes.margins(x=0.12)
     axes.grid(color="#eeeeee")
     axes.set_xlabel("ratio within one run; lower is better; the bar is the target")
     figure.savefig(picture, dpi=100, metadata={"Software": None})
