@@ -22,12 +22,17 @@ from .site import Site
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
-    _Spare = tuple[tuple[Plan, object], Future["Standing | None"]]
+    _Spare = tuple[tuple[Plan, object, int], Future["Standing | None"]]
 
 _SPARES = 2  # While one is taken, the next is half made.
 _MAX_SPARES, _BACKLOG = 6, 4
 _MAX_HELD = 80  # Folders, each of which takes a descriptor.
 _HEAD_START = 0.002  # Seconds in which the call that has just ended has the interpreter to itself.
+
+
+# A fork of this process would hold a spare's input open, so no spare is used across one.
+_forks: list[None] = []
+os.register_at_fork(before=lambda: _forks.append(None))
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +50,22 @@ class Spares:
     """Each chain, known by its /tmp, has its own, once a second call shows that more may come."""
 
     def __init__(self) -> None:
+        self._begin()
+
+    def _begin(self) -> None:
+        self._pid = os.getpid()
         self._lock, self._calls = threading.Lock(), Counter[Path]()
         self._threads: ThreadPoolExecutor | None = None
         self._ready: list[_Spare] = []
         self._room = threading.Semaphore(_BACKLOG)
 
     def take(self, plan: Plan, maker: object) -> Standing | None:
+        self._disown()
         with self._lock:
             self._calls[plan.tmp] += 1
         while spare := self._pop(lambda spare: spare[0][0].tmp == plan.tmp):
             key, future = spare
-            if key != (plan, maker):
+            if key != (plan, maker, len(_forks)):
                 self._discard(future)
                 continue
             try:
@@ -68,6 +78,11 @@ class Spares:
                     return standing
                 self.clear(standing)
         return None
+
+    def _disown(self) -> None:
+        """A fork has none of the threads, and the spares are its parent's."""
+        if self._pid != os.getpid():
+            self._begin()
 
     def _pop(self, is_wanted: "Callable[[_Spare], bool]") -> "_Spare | None":
         with self._lock:
@@ -86,7 +101,8 @@ class Spares:
                 # Its threads last until `close`, as they must: a sandbox dies with its maker.
                 self._threads = ThreadPoolExecutor(_SPARES + _BACKLOG, "fumehood-spares")
             for _ in range(wanted - sum(key[0].tmp == plan.tmp for key, _ in self._ready)):
-                self._ready.append(((plan, maker), self._threads.submit(_made, plan, make)))
+                key = plan, maker, len(_forks)
+                self._ready.append((key, self._threads.submit(_made, plan, make)))
         while oldest := self._pop(lambda _: len(self._ready) > _MAX_SPARES):
             self._discard(oldest[1])
 
@@ -115,6 +131,7 @@ class Spares:
             clear()
 
     def close(self) -> None:
+        self._disown()
         while spare := self._pop(bool):
             self._discard(spare[1])
         if self._threads:

@@ -107,6 +107,22 @@ def test_a_spare_has_this_calls_placeholders_and_limits(hood, net):
     assert "limit of 8 processes" in warm.result.message
 
 
+def test_a_fork_neither_takes_a_spare_nor_holds_its_input_open(hood):
+    warm, (reader, writer) = Warm(hood), os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.write(writer, warm.conversation.call("echo child").stdout)
+            time.sleep(60)
+        finally:
+            os._exit(0)
+    try:
+        assert os.read(reader, 100) == b"child\n"
+        assert warm.conversation.call("cat", stdin=b"fed", timeout=20).outcome == "applied"
+    finally:
+        os.kill(child, 9)
+        os.waitpid(child, 0)
+
+
 def test_spares_end_with_their_conversation(hood):
     warm = Warm(hood)
     ours = [
