@@ -77,6 +77,9 @@ def test_nothing_loosens_what_the_team_denies_or_asks(case, home_variable):
             assert decision.verdict is not Verdict.ALLOW
 
 
+PRIVATE = ("10.0.0.1", "127.0.0.1")
+
+
 def matches(action, effect, pattern, target):
     """Each kind of pattern, from its description alone."""
     if action == "net":
@@ -86,8 +89,11 @@ def matches(action, effect, pattern, target):
         ports = [port] if port else ["*"] if effect == "deny" else ["80", "443"]
         return (
             method in (None, got[0] or "GET")
-            and fnmatchcase(got[1], host)
-            and (effect == "deny" or "*" not in host or got[1] != "10.0.0.1")
+            and any(
+                fnmatchcase(name, host)
+                for name in {got[1], got[1].replace("127.0.0.1", "localhost")}
+            )
+            and (effect == "deny" or "*" not in host or got[1] not in PRIVATE)
             and any(fnmatchcase(got[2] or "443", p) for p in ports)
             and f"{got[3].lower() if effect == 'deny' else got[3]}/".startswith(path.rstrip("*"))
         )
@@ -128,7 +134,7 @@ def naive(case, subject, action, target):
         if allowed:
             return "allow"
         if action == "net" or action == "secret":
-            return "deny" if target == "10.0.0.1" else "ask"
+            return "deny" if target in PRIVATE else "ask"
         if subject.is_agent:
             return "deny" if action == "spawn" and chain.depth >= 2 else "allow"
         if action == "memory":

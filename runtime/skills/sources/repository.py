@@ -10,6 +10,8 @@ logins and proxies are there.
 import contextlib
 import os
 import re
+import select
+import signal
 import subprocess
 import time
 from collections.abc import Iterator
@@ -74,7 +76,8 @@ class _Git:
             try:
                 yield process
             finally:
-                process.kill()
+                if process.poll() is None:
+                    _kill_tree(process.pid)
 
     def run(self, *words: str) -> bool:
         deadline = time.monotonic() + FETCH_SECONDS
@@ -209,3 +212,18 @@ def _records(stream: IO[bytes], tree: Tree) -> Iterator[bytes]:
         yield from records
         if len(rest) > PIECE:
             raise tree.refusal("a path", "is too long a name")
+
+
+def _kill_tree(pid: int) -> None:
+    """git's helpers would go on writing. They share our process group, to ask at the terminal."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, handle := os.pidfd_open(pid))
+        try:
+            signal.pidfd_send_signal(handle, signal.SIGSTOP)
+            for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                for child in children.read_text().split():
+                    _kill_tree(int(child))
+        finally:
+            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            (waiter := select.poll()).register(handle, select.POLLIN)
+            waiter.poll()
