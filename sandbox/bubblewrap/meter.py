@@ -1,6 +1,7 @@
 """Sampling what a sandbox uses, where no cgroup holds it. It can pass a limit for a moment."""
 
 import contextlib
+import math
 import os
 import stat
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from ..spec import Limits, Stop
 from .process import OURS
 
+_GLANCE = 100  # Names in each of the call's folders.
 _Measure = tuple[str, tuple[bytes, ...]]
 _RESIDENT = ("status", (b"RssAnon:", b"RssShmem:"))
 _PROPORTIONAL = ("smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:"))
@@ -74,14 +76,18 @@ class Meter:
         return 0
 
     def passed_disk(self) -> Stop | None:
-        """Walks the call's folders only when their file systems have grown by enough."""
+        """Walks all of the call's folders only when their file systems have grown by enough."""
         with self._lock:
             was, self._last = self._last, sum(map(_bytes_used, self._systems))
             # Only gains count, or what others free would make room for the call.
             self._growth += max(self._last - was, 0)
             room = self._disk - sum(map(_bytes_used, self._own))
+            if self._last != was:  # What others free in the same moment hides a gain.
+                glances = (self._written([folder], _GLANCE) for folder in self._folders)
+                sizes = [*self._unlinked(), *(size for glance in glances for size in glance)]
+                self._growth = max(self._growth, sum(filter(None, sizes)))
             if self._growth > room:
-                sizes = [*self._unlinked(), *self._written()]
+                sizes = [*self._unlinked(), *self._written(list(self._folders), math.inf)]
                 written = sum(filter(None, sizes))
                 # The rest was someone else's, unless it may lie in what could not be measured.
                 if None not in sizes:
@@ -89,13 +95,13 @@ class Meter:
                 self._growth = max(written, self._last - self._first)
             return Stop.DISK if self._growth > room else None
 
-    def _written(self) -> Iterator[int | None]:
-        """For each folder; None if it cannot be read."""
-        pending = list(self._folders)
-        while pending:
-            if (found := _statuses(pending.pop(), follow=False)) is None:
+    def _written(self, pending: list[str], most: float) -> Iterator[int | None]:
+        """For each folder, until about `most` names are counted; None if one cannot be read."""
+        while pending and most > 0:
+            if (found := _statuses(pending.pop(), most, follow=False)) is None:
                 yield None
                 continue
+            most -= len(found)
             yield sum(s.st_blocks * 512 for s in found.values() if s.st_ctime_ns >= self._began_ns)
             pending += [path for path, s in found.items() if stat.S_ISDIR(s.st_mode)]
 
@@ -103,7 +109,7 @@ class Meter:
         """What is held open under no name."""
         seen = set()
         for pid in filter(str.isdigit, os.listdir(self._proc)):
-            if (found := _statuses(f"{self._proc}/{pid}/fd", follow=True)) is None:
+            if (found := _statuses(f"{self._proc}/{pid}/fd", math.inf, follow=True)) is None:
                 yield None
             for status in (found or {}).values():
                 if not status.st_nlink and (file := (status.st_dev, status.st_ino)) not in seen:
@@ -111,12 +117,14 @@ class Meter:
                     yield status.st_blocks * 512
 
 
-def _statuses(folder: str, *, follow: bool) -> dict[str, os.stat_result] | None:
+def _statuses(folder: str, most: float, *, follow: bool) -> dict[str, os.stat_result] | None:
     found = {}
     gone = contextlib.suppress(FileNotFoundError, NotADirectoryError, ProcessLookupError)
     try:
         with gone:
             for name in os.listdir(folder):
+                if len(found) >= most:
+                    break
                 with gone:
                     found[f"{folder}/{name}"] = os.stat(f"{folder}/{name}", follow_symlinks=follow)
     except OSError:

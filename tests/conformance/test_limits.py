@@ -48,6 +48,14 @@ def test_a_limit_stops_the_call_and_is_named(backend):
     backend.ok(together, policy=backend.policy({"who": "*", "limits": large}))
 
 
+def test_space_that_others_free_meanwhile_makes_no_room(backend):
+    (others := backend.base / "others").write_bytes(bytes(60 << 20))
+    policy = backend.policy({"who": "*", "limits": {"disk": "5MiB"}})
+    script = "echo; fallocate -l 20M ~/big"
+    result = backend.conversation(policy=policy).call(script, on_stdout=lambda _: others.unlink())
+    assert "limit of 5 MiB of disk" in result.message
+
+
 @pytest.mark.meets_rights
 def test_what_cannot_be_measured_counts_toward_disk(backend):
     backend.ok("mkdir -p ~/d/sub; chmod 300 ~/d")

@@ -13,10 +13,11 @@
 #include <time.h>
 
 #define MAX_UNLINKED 4096
+#define GLANCE 100 /* Names in each of the call's folders. */
 
 struct list shared_folders; /* Others write to their file systems too. */
 struct list own_folders;
-static int64_t disk_limit, growth, written, first_used, last_used;
+static int64_t disk_limit, growth, written, first_used, last_used, names_left;
 static uint64_t process_limit;
 static bool is_complete;
 static struct timespec began;
@@ -91,7 +92,7 @@ static int count_file(const char *path, const struct stat *status, int type, str
         if (changed.tv_sec != began.tv_sec ? changed.tv_sec > began.tv_sec : changed.tv_nsec >= began.tv_nsec)
             written += status->st_blocks * 512;
     }
-    return FTW_CONTINUE;
+    return --names_left ? FTW_CONTINUE : FTW_STOP;
 }
 
 /* What is held open under no name. */
@@ -117,16 +118,26 @@ static int64_t unlinked(void) {
     return total;
 }
 
-/* Walks the call's folders only when their file systems have grown by enough. */
+static void measure(int64_t most_names) {
+    is_complete = true;
+    written = unlinked();
+    for (int n = 0; n < shared_folders.count; n++) {
+        names_left = most_names;
+        if (nftw(shared_folders.items[n], count_file, 32, FTW_PHYS | FTW_ACTIONRETVAL)) is_complete = false;
+    }
+}
+
+/* Walks all of the call's folders only when their file systems have grown by enough. */
 static bool passed_disk(void) {
     int64_t room = disk_limit - bytes_used(&own_folders), used = bytes_used(&shared_folders);
     growth += used > last_used ? used - last_used : 0;
+    if (used != last_used) { /* What others free in the same moment hides a gain. */
+        measure(GLANCE);
+        growth = written > growth ? written : growth;
+    }
     last_used = used;
     if (growth <= room) return false;
-    is_complete = true;
-    written = unlinked();
-    for (int n = 0; n < shared_folders.count; n++)
-        if (nftw(shared_folders.items[n], count_file, 32, FTW_PHYS | FTW_ACTIONRETVAL)) is_complete = false;
+    measure(INT64_MAX);
     /* The rest was someone else's, unless it may lie in what could not be measured. */
     if (is_complete) first_used = used - written;
     growth = used - first_used > written ? used - first_used : written;
