@@ -118,7 +118,7 @@ class Meter:
 
 
 def _statuses(folder: str, most: float, *, follow: bool) -> dict[str, os.stat_result] | None:
-    found = {}
+    found: dict[str, os.stat_result] = {}
     gone = contextlib.suppress(FileNotFoundError, NotADirectoryError, ProcessLookupError)
     try:
         with gone:
