@@ -16,7 +16,11 @@ from .verdict import Action, Verdict
 BULK_DELETE = 100
 SPAWN_DEPTH = 2
 TOOLS = frozenset(
-    {"shell", "read", "write", "edit", "search", "use_skill", "spawn_agent", "wait_agent"}
+    {"shell", "read", "write", "edit", "search", "use_skill"}
+    | {"spawn_agent", "wait_agent", "steer_agent"}
+    | {"service"}
+    | {"remember", "recall"}
+    | {"propose_schedule"}
 )
 
 

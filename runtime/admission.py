@@ -12,6 +12,7 @@ from .call import Call
 from .errors import FumehoodError
 from .held import refused
 from .judge import item_of
+from .request import Need
 from .result import Denial, Result
 
 MAX_WORD_BYTES = 128 * 1024 - 1  # The kernel's limit on one argument.
@@ -47,6 +48,18 @@ def admit(
             verdicts.append(
                 (policy.decide_command(call.chain, part), scope_for_command(part.words))
             )
+    return _weighed(asker, call, policy, verdicts)
+
+
+def admit_need(asker: Asker, call: Call, policy: Policy, need: Need) -> Result | None:
+    decision = policy.decide(call.chain, need.action, need.target)
+    scope = Scope(str(need.action), Shape.EXACT, need.target)
+    return _weighed(asker, call, policy, [(decision, scope)])
+
+
+def _weighed(
+    asker: Asker, call: Call, policy: Policy, verdicts: Sequence[tuple[Decision, Scope | None]]
+) -> Result | None:
     redact = asker.state.redactor.text
     call.verdicts.add(replace(d, target=redact(d.target)) for d, _ in verdicts)
     denials = [Denial.of(decision) for decision, _ in verdicts if decision.verdict is Verdict.DENY]

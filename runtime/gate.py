@@ -14,7 +14,7 @@ Guarantees: only the outcome `applied` changes a file, and no error ends in it.
 import contextlib
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fumehood.approvals import new_id
@@ -23,7 +23,7 @@ from fumehood.policy import Chain, Sight, Subject
 from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.sandbox import Report, Spec, Streams
 
-from .admission import admit, checked
+from .admission import admit, admit_need, checked
 from .asker import Asker
 from .backends import Backends, Wish
 from .blocked import blocked, touched_hidden, unreached_ports
@@ -37,7 +37,7 @@ from .markers import overwritten_secrets
 from .party import Party
 from .policies import Policies, user_home
 from .remarks import FOREIGN_OWNER, INTERRUPTED, notes_on, stopped, uncounted_allows
-from .request import Asks, Errand, Request
+from .request import Asks, Errand, Need, Request
 from .result import Outcome, Result
 from .skills import Skill, in_skill
 from .state import State
@@ -126,11 +126,17 @@ class Gate:
         acting = {replace(subject, chosen=False) for subject in chain.others}
         return replace(chain, others=(*(s for s in influence if s not in acting), *chain.others))
 
-    def use(self, tool: str, label: str, errand: Errand, content: bytes = b"") -> Result:
+    def use(
+        self,
+        tool: str,
+        label: str,
+        errand: Errand,
+        content: bytes = b"",
+        needs: Sequence[Need] = (),
+    ) -> Result:
         """A tool that runs no command. A question about it shows `content`."""
-        return self.call(
-            Request((), Streams(bool, bool, content), None, tool, label, errand=errand)
-        )
+        streams = Streams(bool, bool, content)
+        return self.call(Request((), streams, None, tool, label, errand=errand, needs=needs))
 
     def admit(self, tool: str, label: str, *, content: bytes = b"") -> Result | None:
         """None if such a tool may be used, and otherwise its refusal."""
@@ -147,7 +153,8 @@ class Gate:
     def call(self, request: Request) -> Result:
         redactor, streams = self.state.redactor, request.streams
         content = redactor.redact(streams.stdin) if isinstance(streams.stdin, bytes) else b""
-        call = Call(new_id(), redactor.text(request.text), self.root, Chain(), self.policies)
+        text = redactor.text(request.text)
+        call = Call(request.id or new_id(), text, self.root, Chain(), self.policies)
         call = replace(call, content=content, prepares=request.prepares)
         # What only a tool sees, and writes back, must keep the real values.
         trace = Trace(streams, Redactor() if request.prepares or request.service else redactor)
@@ -186,6 +193,9 @@ class Gate:
         if request.errand:
             asking = call if request.tool in BUILT_IN_TOOLS else swayed
             refusal = admit(self.asker, asking, policy, request.tool, None)
+            for need in request.needs:
+                asking = swayed if need.lasting else call
+                refusal = refusal or admit_need(self.asker, asking, policy, need)
             return refusal or self._get_leave(call, request) or trace.do(request.errand)
         command, own = checked(request.command), request.label is not None
         if refusal := admit(self.asker, call, policy, request.tool, None if own else command):

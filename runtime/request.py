@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from fumehood.approvals import Item, Scope
 from fumehood.credentials import Binding
+from fumehood.policy import Action
 from fumehood.sandbox import Streams
 
 from .call import Call
@@ -16,6 +17,16 @@ Asks = Mapping[Item, Scope | None]
 """What needs a yes, each with what "always" would grant."""
 Errand = Callable[[Callable[[bytes], object]], Result]
 """What the runtime does itself for a tool, in place of a command. It is given its output."""
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """What an errand does besides using its tool, such as to spawn or to write a memory."""
+
+    action: Action
+    target: str
+    lasting: bool = False
+    """It cannot be undone, so those who influence the conversation have a say too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +48,9 @@ class Request:
     errand: Errand | None = None
     asks: Asks = field(default_factory=dict)
     """What the errand needs a yes for, whatever the policy says."""
+    needs: Sequence[Need] = ()
+    id: str | None = None
+    """The call's id, for a caller who must find out after a crash whether it has landed."""
 
     @property
     def text(self) -> str:

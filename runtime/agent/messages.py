@@ -1,7 +1,7 @@
 """A conversation, in no provider's format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 
@@ -21,6 +21,24 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Usage:
+    """What replies have cost. Where a server reports no tokens, they are estimated."""
+
+    input_tokens: int = 0
+    """All that the model was sent, whether it came from its cache or not."""
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    turns: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     text: str
     calls: tuple[ToolCall, ...] = ()
@@ -28,6 +46,9 @@ class Reply:
     """The model ran out of tokens."""
     reasoning: tuple[Mapping[str, Any], ...] = ()
     """Blocks that the provider wants to see again, unchanged."""
+    usage: Usage = Usage()
+    model: str = ""
+    """Who wrote it, as PROVIDER:NAME."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,10 @@ MAX_REPLY_CHARACTERS = 8_000_000
 _KEYS = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
 
 
+class ContextFullError(FumehoodError):
+    """The model has refused the conversation as too long."""
+
+
 class Provider(Protocol):
     def reply(
         self,

@@ -7,7 +7,7 @@ influences the conversation from then on.
 
 import shlex
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from fumehood.approvals import new_id, shortened
@@ -26,6 +26,8 @@ from ..skills.choice import choice_in
 from ..skills.menu import Menu, as_listed
 from ..skills.template import rendered
 from ..skills.usage import Tally
+from .kit import Seat
+from .kits import kits_for
 from .loop import Observer, Progress, TaskResult, ended, run_loop
 from .offer import Offer, nothing_ran
 from .prompt import instructions_of, system_prompt
@@ -83,7 +85,8 @@ class Task:
 
     def run(self, text: str) -> TaskResult:
         try:
-            with explained(), closing(self._tally):
+            with explained(), closing(self._tally), ExitStack() as stack:
+                self._kits = [stack.enter_context(closing(kit)) for kit in kits_for(self._gate)]
                 return self._run(text)
         except KeyboardInterrupt:
             ending = Result(outcome=Outcome.INTERRUPTED, message="interrupted.")
@@ -144,7 +147,10 @@ class Task:
             offers += skill_tools(
                 menu, lambda asked: self._use(asked, gate, menu, at_work, nesting)
             )
-            system = system_prompt(gate.root, menu.listing(task), *texts, instruction)
+            seat = Seat(gate, self._id, progress.observer, self._timeout, self._note)
+            offers += [offer for kit in self._kits for offer in kit.offers(seat)]
+            briefings = [kit.briefing(seat) for kit in self._kits]
+            system = system_prompt(gate.root, menu.listing(task), *briefings, *texts, instruction)
             listener = _Listener(None if nesting else progress.observer, self._hooks, gate)
             with self._servers.to(gate) as more:
                 offers = [o for o in offers + more if is_among(o.name, wanted)]

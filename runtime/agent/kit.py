@@ -1,0 +1,34 @@
+"""How a family of tools joins a conversation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..gate import Gate
+from .loop import Observer
+from .offer import Offer
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """The place of one loop: the conversation's own, a skill's, or a subagent's."""
+
+    gate: Gate
+    """Before a tool hands the model somebody's text, it tells this gate of their influence."""
+    conversation: str
+    observer: Observer
+    timeout: float | None
+    """For each call."""
+    note: Callable[[str], None]
+
+
+class Kit(Protocol):
+    """It lasts as long as the conversation is open. Loops in several threads share it."""
+
+    def offers(self, seat: Seat) -> list[Offer]:
+        """The same names and words each time, since they are part of the prompt's prefix."""
+
+    def briefing(self, seat: Seat) -> str:
+        """For the system prompt. It is asked for when a loop first begins, and then stored."""
+
+    def close(self) -> None: ...

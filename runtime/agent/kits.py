@@ -1,0 +1,8 @@
+"""The families of tools that every conversation has, beside the shell and the file tools."""
+
+from ..gate import Gate
+from .kit import Kit
+
+
+def kits_for(top: Gate) -> list[Kit]:
+    return []

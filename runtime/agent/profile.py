@@ -1,0 +1,31 @@
+"""A named set of a conversation's settings."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    model: str
+    """PROVIDER:NAME."""
+    base_url: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    name: str = ""
+    models: tuple[Endpoint, ...] = ()
+    """In the order in which they are tried."""
+    context: int = 128_000
+    """The tokens that the smallest of them has room for."""
+    max_turns: int = 100
+    """This and the next two are for one task, with all its skills and subagents."""
+    max_tokens: int | None = None
+    max_seconds: float | None = None
+    timeout: float | None = None
+    """For each call."""
+    tools: tuple[str, ...] | None = None
+    max_agents: int = 8
+    """How many subagents work at once."""
+    agent_silence: float = 300
+    """The seconds for which a subagent may wait for a word from its model."""
+    learn: bool = False
