@@ -48,7 +48,8 @@ class Answer:
 class Question:
     id: str
     kind: str
-    """`changes` or `conflict` for a held stage; `call` or `request` for what has yet to happen."""
+    """`changes` or `conflict` for a held stage; `call` or `request` for what has yet to happen.
+    Any other is a proposal's."""
     call: str
     workspace: str
     chain: tuple[str, ...]
@@ -60,7 +61,8 @@ class Question:
     expires: float
     state: State = State.WAITING
     why: str = ""
-    """The reason for a refusal, or the id of the question that replaced this one."""
+    """The reason for a refusal, the id of the question that replaced this one, or what a yes to a
+    proposal did."""
     identity: str = field(default="", repr=False)
     """The chain with its sources and digests: whom a grant would be for."""
     context: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -71,3 +73,8 @@ class Question:
     @property
     def holds_stage(self) -> bool:
         return self.kind in ("changes", "conflict")
+
+    @property
+    def proposes(self) -> bool:
+        """It carries its own wording and lines, in `context["proposal"]`."""
+        return "proposal" in self.context

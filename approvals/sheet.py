@@ -49,7 +49,7 @@ class Sheet:
             "conflict": "made changes, and the same files have changed since",
             "call": "wants to run this",
             "request": "wants to use the network",
-        }[question.kind]
+        }.get(question.kind) or visible(question.context["proposal"]["wish"])
         yield Text(f"fumehood: {visible(question.chain[-1])} {wants}", "bold")
         facts = [
             f"question {question.id}, chain {' > '.join(question.chain)}",

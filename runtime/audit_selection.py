@@ -49,7 +49,7 @@ class Selection:
     def __call__(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         chains: dict[str, list[str]] = {}  # Only a call's first entry is sure to have its chain.
         for entry in entries:
-            if self.subject and entry["event"] == "call":
+            if self.subject and entry["event"] in ("call", "proposal"):
                 chains[entry["call"]] = entry["chain"]
                 if len(chains) > _REMEMBERED:
                     del chains[next(iter(chains))]

@@ -15,6 +15,7 @@ from .call import Call
 from .diffs import Line, stage_lines
 from .errors import FumehoodError
 from .held import answer_hints, applied, held, land_allowed
+from .proposal import enacted
 from .result import Outcome, Result
 from .state import State
 
@@ -46,7 +47,9 @@ class Desk:
 
     def lines(self, question: Question) -> Iterator[Line]:
         yield from (("note", remark) for remark in question.context["remarks"])
-        if question.kind == "call":
+        if question.proposes:
+            yield from ((role, text) for role, text in question.context["proposal"]["lines"])
+        elif question.kind == "call":
             yield from (("added", line) for line in question.command.split("\n"))
             yield from (("added", f"+{line}") for line in question.context["content"].splitlines())
         elif question.holds_stage and question.state is Status.WAITING:
@@ -105,7 +108,11 @@ class Desk:
             items=[(i.action, self._state.redactor.text(i.target)) for i in question.items],
         )
         status, why = Status.ALLOWED if answer.allow else Status.DENIED, answer.why
-        if not question.holds_stage:
+        if question.proposes:
+            if answer.allow:
+                status, why = enacted(self._state, question)
+            result = self.outcome_of(replace(question, state=status, why=why))
+        elif not question.holds_stage:
             # The grant lets the call through. A yes of its own would outlive that grant.
             status = Status.USED if grant_of else status
             result = self.outcome_of(replace(question, state=status, why=why))
@@ -122,7 +129,7 @@ class Desk:
             elif result.outcome is Outcome.REFUSED:
                 status, why = Status.DENIED, f"{result.message} {result.denials[0].rule}"
         self._close(question, status, why, str(who))
-        if question.holds_stage:
+        if question.holds_stage or question.proposes:
             changes = result.to_json()["changes"]
             self._state.audit.append("settled", **facts, outcome=result.outcome, changes=changes)
         return result
@@ -139,6 +146,8 @@ class Desk:
         return tuple(notes)
 
     def _is_granted(self, question: Question) -> bool:
+        if question.proposes:
+            return False
         if self._queue.ungranted(question.identity, question.workspace, question.items):
             return False
         if not question.holds_stage:
@@ -171,6 +180,11 @@ class Desk:
             question.kind, "Nothing was applied."
         )
         match question.state:
+            case Status.WAITING if question.proposes:
+                message = f"this waits for a yes to question {question.id}."
+                result = Result(outcome=Outcome.HELD, message=message, hints=answer_hints(question))
+            case Status.ALLOWED if question.proposes:
+                result = Result(outcome=Outcome.APPLIED, message=question.why or "allowed.")
             case Status.WAITING if not question.holds_stage:
                 message = (
                     f"this needs a yes to question {question.id}, and then another try. {nothing}"
