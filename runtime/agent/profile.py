@@ -8,6 +8,8 @@ class Endpoint:
     model: str
     """PROVIDER:NAME."""
     base_url: str | None = None
+    key: str | None = None
+    """The variable or secret that holds its key. None: the provider's usual one. "": no key."""
 
 
 @dataclass(frozen=True, slots=True)

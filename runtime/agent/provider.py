@@ -3,16 +3,18 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from ..errors import FumehoodError
 from ..result import Outcome
 from .messages import Message, Reply, Tool
+from .profile import Endpoint
 
-RETRIES = 4
-MAX_REPLY_CHARACTERS = 8_000_000
-_KEYS = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY"}
+KeyFor = Callable[[str, str | None], str]
+"""Takes a key's name and the base URL that it would go to."""
+_HOMES = {"openai": "https://api.openai.com", "anthropic": "https://api.anthropic.com"}
 
 
 class ContextFullError(FumehoodError):
@@ -26,38 +28,79 @@ class Provider(Protocol):
         history: Sequence[Message],
         tools: Sequence[Tool],
         on_text: Callable[[str], object],
-    ) -> Reply: ...
+    ) -> Reply:
+        """Threads may ask at once.
+
+        `on_text` is called for each chunk, and often while a retry is waited for, maybe with "".
+        Whatever it raises ends the reply, and comes out unchanged.
+        """
 
     def close(self) -> None: ...
 
 
-def connect(
-    model: str | None, base_url: str | None, key_for: Callable[[str, str | None], str]
+@dataclass(frozen=True, slots=True)
+class Address:
+    """An endpoint that has been checked, with its key."""
+
+    protocol: str
+    name: str
+    base_url: str | None
+    key: str = field(repr=False)
+
+    @property
+    def model(self) -> str:
+        return f"{self.protocol}:{self.name}"
+
+
+def connect(model: str | None, base_url: str | None, key_for: KeyFor) -> Provider:
+    """`model` is PROVIDER:NAME."""
+    return connect_all([Endpoint(model or "", base_url)], key_for, lambda _: None)
+
+
+def connect_all(
+    endpoints: Sequence[Endpoint], key_for: KeyFor, note: Callable[[str], None]
 ) -> Provider:
-    """`model` is PROVIDER:NAME. `key_for` takes the key's name and the base URL."""
-    provider, _, name = (model or os.environ.get("FUMEHOOD_MODEL", "")).partition(":")
-    provider = provider.strip().lower()
-    if provider not in _KEYS or not name.strip():
+    """The first that answers does. `note` gets a printable sentence on each retry and fallback.
+
+    Names and keys are checked now. An SDK is imported when its first reply is asked for.
+    """
+    from .fallback import Fallback
+
+    return Fallback([_address(each, key_for) for each in endpoints or [Endpoint("")]], note)
+
+
+def split_model(model: str) -> tuple[str, str]:
+    protocol, _, name = (part.strip() for part in model.partition(":"))
+    if protocol.lower() not in _HOMES or not name:
         message = "name a model as openai:NAME or anthropic:NAME"
-        raise FumehoodError(message, fix="pass --model, or set FUMEHOOD_MODEL")
-    base_url = base_url or os.environ.get(f"{provider.upper()}_BASE_URL") or None
-    if base_url and not _is_url(base_url):
+        raise FumehoodError(message, fix="pass --model or --profile, or set FUMEHOOD_MODEL")
+    return protocol.lower(), name
+
+
+def checked_url(base_url: str) -> str:
+    if not _is_url(base_url):
         raise FumehoodError(f"the base URL {base_url!r} is not like http://HOST:PORT/v1")
-    key = key_for(_KEYS[provider], base_url)
-    if not key and not base_url:
-        raise FumehoodError(
-            f"{_KEYS[provider]} is not set",
-            fix=f"set it, or `fumehood secret set {_KEYS[provider]}`; or give a --base-url",
-        )
+    return base_url
+
+
+def _address(endpoint: Endpoint, key_for: KeyFor) -> Address:
+    protocol, name = split_model(endpoint.model or os.environ.get("FUMEHOOD_MODEL", ""))
+    given = endpoint.base_url or os.environ.get(f"{protocol.upper()}_BASE_URL")
+    base_url = checked_url(given) if given else None
+    usual = f"{protocol.upper()}_API_KEY"
+    key_name = usual if endpoint.key is None else endpoint.key
+    toward = base_url if key_name == usual else base_url or _HOMES[protocol]
+    key = key_for(key_name, toward) if key_name else ""
+    if not key and (endpoint.key or not base_url):
+        store = f"fumehood secret set {key_name}"
+        if endpoint.key:
+            fix = f"set it, or `{store} --host {urlsplit(toward or _HOMES[protocol]).netloc}`"
+        else:
+            fix = f"set it, or `{store}`; or give a --base-url"
+        raise FumehoodError(f"{key_name} is not set", fix=fix)
     if not (key.isascii() and key.isprintable()):
-        raise FumehoodError(f"{_KEYS[provider]} holds characters that no key has")
-    if provider == "openai":
-        from .openai_provider import OpenAIProvider
-
-        return OpenAIProvider(name.strip(), key or "none", base_url)
-    from .anthropic_provider import AnthropicProvider
-
-    return AnthropicProvider(name.strip(), key or "none", base_url)
+        raise FumehoodError(f"{key_name} holds characters that no key has")
+    return Address(protocol, name, base_url, key or "none")
 
 
 def _is_url(text: str) -> bool:
@@ -68,10 +111,8 @@ def _is_url(text: str) -> bool:
         return False
 
 
-def failure(cause: object, key: str = "") -> FumehoodError:
-    """Some servers repeat the key in their complaint."""
-    text = str(cause).replace(key, "[key]") if len(key) > 4 else str(cause)
-    return FumehoodError(f"the model did not answer: {text}", Outcome.FAILED)
+def failure(cause: object) -> FumehoodError:
+    return FumehoodError(f"the model did not answer: {cause}", Outcome.FAILED)
 
 
 def parsed_arguments(text: str) -> dict[str, Any] | None:

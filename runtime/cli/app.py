@@ -22,6 +22,7 @@ _COMMANDS = {
     "mcp": "mcp",
     "plugins": "plugin",
     "policy": "policy",
+    "profiles": "profile",
     "secrets": "secret",
     "skills": "skill",
     "trust": "trust",

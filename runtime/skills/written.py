@@ -41,9 +41,10 @@ def read_form(file: str, form: type[M]) -> tuple[Node, M]:
         why = {
             "extra_forbidden": "there is no such key",
             "model_type": "expected lines such as `key: value`",
+            "dict_type": "expected lines such as `key: value`",
             "tuple_type": "expected a list",
             "string_type": "expected text; if it has a colon, put it in quotes",
-        }.get(first["type"], first["msg"])
+        }.get(first["type"], first["msg"].removeprefix("Value error, "))
         where = ".".join(map(str, first["loc"]))
         line = document.line_of(first["loc"])
         raise FumehoodError(f"{file}:{line}: {where}{': ' * bool(where)}{why}") from None

@@ -175,10 +175,10 @@ def test_a_429_is_waited_out(run):
     assert (done.answer, len(model.requests)) == ("Now.", 2)
 
 
-@pytest.mark.parametrize(("step", "cause"), [(401, "401"), (None, "broke off")])
-def test_a_model_that_fails_ends_the_task_with_a_sentence(run, provider, monkeypatch, step, cause):
+@pytest.mark.parametrize(("steps", "cause"), [([401], "401"), ([503] * 4 + [None], "broke off")])
+def test_a_model_that_fails_ends_the_task_with_a_sentence(run, provider, monkeypatch, steps, cause):
     monkeypatch.setenv(f"{provider.upper()}_API_KEY", "sk-KEYCANARY")
-    done, _ = run(step)
+    done, _ = run(*steps)
     assert (done.ending.exit_code, cause in done.ending.message) == (125, True)
     assert "KEYCANARY" not in done.ending.message
 

@@ -2,7 +2,10 @@
 
 import json
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 
 from fumehood import Observer
 
@@ -10,8 +13,13 @@ from fumehood import Observer
 class ScriptedModel(ThreadingHTTPServer):
     """Each step is text, a list of (tool, arguments), an HTTP status, or None to break off.
 
+    A pair is a status with the error's message; an iterator gives text piece by piece.
     A function is called when its turn comes, and gives one of those.
     """
+
+    request_queue_size = 128
+    usage = None
+    """Tokens to report, as (input, of those cached, output). With None it reports none."""
 
     def __init__(self, steps):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -25,10 +33,14 @@ class ScriptedModel(ThreadingHTTPServer):
 
     def system(self, number):
         request = self.requests[number]
-        return request.get("system") or request["messages"][0]["content"]
+        if "system" in request:
+            return request["system"][0]["text"]
+        return request["messages"][0]["content"]
 
     def tools(self, number):
-        return [tool.get("function", tool)["name"] for tool in self.requests[number]["tools"]]
+        return [
+            tool.get("function", tool)["name"] for tool in self.requests[number].get("tools", ())
+        ]
 
     def tool_results(self):
         """All that the model was told of its calls, in its last request."""
@@ -37,7 +49,7 @@ class ScriptedModel(ThreadingHTTPServer):
             if message["role"] == "tool":
                 results.append(message["content"])
             elif message["role"] == "user" and isinstance(message["content"], list):
-                results += [block["content"] for block in message["content"]]
+                results += [b["content"] for b in message["content"] if b["type"] == "tool_result"]
         return results
 
 
@@ -81,32 +93,37 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.headers.append(str(self.headers))
         step = self.server.steps.pop(0)
         step = step() if callable(step) else step
-        if isinstance(step, int):
-            self.send_response(step)
+        if isinstance(step, int | tuple):
+            status, message = (step, f"no: {self.headers}") if isinstance(step, int) else step
+            self.send_response(status)
             self.send_header("Retry-After", "0.05")
             self.end_headers()
-            self.wfile.write(json.dumps({"error": {"message": f"no: {self.headers}"}}).encode())
+            self.wfile.write(json.dumps({"error": {"message": message}}).encode())
             return
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
         encode = {"/v1/messages": _anthropic, "/v1/chat/completions": _openai}[self.path]
-        text = step if isinstance(step, str) else "Working." * (step is None)
+        text = step if isinstance(step, str | Iterator) else "Working." * (step is None)
         calls = [
             (f"id{len(self.server.requests)}_{n}", name, a if isinstance(a, str) else json.dumps(a))
             for n, (name, a) in enumerate(step if isinstance(step, list) else ())
         ]
-        events = list(encode(text, calls))
-        for event in events[:3] if step is None else events:
-            self.wfile.write(event.encode())
+        with suppress(ConnectionError):  # The client may stop listening.
+            for event in islice(
+                encode(text, calls, self.server.usage), 3 if step is None else None
+            ):
+                self.wfile.write(event.encode())
 
 
 def _pieces(text):
+    if isinstance(text, Iterator):
+        return text
     step = max(len(text) // 4, 3)
     return [text[start : start + step] for start in range(0, len(text), step)]
 
 
-def _openai(text, calls):
+def _openai(text, calls, usage=None):
     def chunk(delta, finish=None):
         choice = {"index": 0, "delta": delta, "finish_reason": finish}
         return f"data: {json.dumps({'id': 'c', 'object': 'chat.completion.chunk', 'choices': [choice]})}\n\n"
@@ -119,14 +136,23 @@ def _openai(text, calls):
         for piece in _pieces(arguments):
             yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
     yield chunk({}, "tool_calls" if calls else "stop")
+    if usage:
+        counts = {"prompt_tokens": usage[0], "completion_tokens": usage[2]}
+        counts["prompt_tokens_details"] = {"cached_tokens": usage[1]}
+        yield f"data: {json.dumps({'choices': [], 'usage': counts})}\n\n"
     yield "data: [DONE]\n\n"
 
 
-def _anthropic(text, calls):
+def _anthropic(text, calls, usage=None):
     def event(kind, **fields):
         return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
 
-    yield event("message_start", message={"id": "m", "role": "assistant", "content": []})
+    sent, cached, written = usage or (0, 0, 0)
+    stored = (sent - cached) // 2
+    counts = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": stored}
+    counts |= {"input_tokens": sent - cached - stored, "output_tokens": min(written, 1)}
+    message = {"id": "m", "role": "assistant", "content": [], "usage": counts}
+    yield event("message_start", message=message)
     blocks = [({"type": "text", "text": ""}, "text_delta", "text", text)] * bool(text)
     for key, name, arguments in calls:
         block = {"type": "tool_use", "id": key, "name": name, "input": {}}
@@ -136,5 +162,6 @@ def _anthropic(text, calls):
         for piece in _pieces(content):
             yield event("content_block_delta", index=index, delta={"type": kind, field: piece})
         yield event("content_block_stop", index=index)
-    yield event("message_delta", delta={"stop_reason": "tool_use" if calls else "end_turn"})
+    stop = {"stop_reason": "tool_use" if calls else "end_turn"}
+    yield event("message_delta", delta=stop, usage={"input_tokens": None, "output_tokens": written})
     yield event("message_stop")

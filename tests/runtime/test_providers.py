@@ -1,0 +1,196 @@
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import pairwise, repeat
+
+import pytest
+
+from fumehood import FumehoodError
+from fumehood.runtime.agent.messages import Reply, Tool, ToolCall, ToolResult, Usage
+from fumehood.runtime.agent.profile import Endpoint, Profile
+from fumehood.runtime.agent.profiles import profile_named
+from fumehood.runtime.agent.provider import ContextFullError, connect_all
+from support.model import ScriptedModel, shell
+
+TOOLS = [Tool("shell", "Run it.", {"type": "object"})]
+both = pytest.mark.parametrize("protocol", ["openai", "anthropic"])
+
+
+class Line:
+    """Scripted models in the order in which they are tried."""
+
+    def __init__(self, stack, scripts):
+        self.models = [stack.enter_context(ScriptedModel(steps)) for steps in scripts.values()]
+        endpoints = [Endpoint(f"{p}:m", m.url) for p, m in zip(scripts, self.models, strict=True)]
+        self.model, self.notes = self.models[0], []
+        provider = connect_all(endpoints, lambda *_: "sk-KEYCANARY", self.notes.append)
+        self.provider = stack.enter_context(closing(provider))
+
+    def reply(self, *history, on_text=len):
+        return self.provider.reply("Be brief.", history or ["hello"], TOOLS, on_text)
+
+
+@pytest.fixture
+def line():
+    with ExitStack() as stack:
+        yield lambda **scripts: Line(stack, scripts)
+
+
+@both
+def test_usage_is_reported_or_else_estimated(line, protocol):
+    line = line(**{protocol: ["x" * 400, "Hi."]})
+    guess = line.reply("y" * 4000).usage
+    assert (1000 < guess.input_tokens < 1100, 100 <= guess.output_tokens < 105) == (True, True)
+    line.model.usage = (900, 700, 20)
+    assert line.reply() == Reply("Hi.", usage=Usage(900, 20, 700, 1), model=f"{protocol}:m")
+
+
+@both
+def test_any_history_makes_a_valid_request_that_begins_as_the_last_did(line, protocol):
+    line = line(**{protocol: [shell("ls"), "Done."]})
+    odd = "functions.shell:0/" + "x" * 60
+    own, foreign = (
+        {"type": "thinking", "thinking": t, "signature": "s"} for t in ("OWN", "THEIRS")
+    )
+    history = [
+        *("one", "two \udc80", Reply(" "), "three"),
+        Reply("", (ToolCall(odd, "no such", '{"cut'),), reasoning=(foreign,), model="anthropic:x"),
+        *((ToolResult(odd, ""),), "four"),
+        Reply("So.", (ToolCall("id1_0", "shell", "{}"),), reasoning=(own,), model="anthropic:m"),
+        (ToolResult("id1_0", "ok"),),
+    ]
+    reply = line.reply(*history)
+    line.reply(*history, reply, (ToolResult(reply.calls[0].id, "a b"),))
+    first, second = line.model.requests
+    assert json.dumps(second).startswith(json.dumps(first).removesuffix("]}"))
+    text = json.dumps(second)
+    assert all(a["role"] != b["role"] for a, b in pairwise(second["messages"]))
+    assert {"role": "user", "content": "one\n\ntwo ?\n\nthree"} in second["messages"]
+    assert ("four" in text, "THEIRS" in text, "no such" in text) == (True, False, False)
+    ids = re.findall(r'"id": "([\w-]{1,40})"', text)  # The server has used id1_0 a second time.
+    assert (len(set(ids)), re.findall(r'"tool_\w+_id": "(.*?)"', text)) == (3, ids)
+    marked = ["cache_control" in part for part in (second, second.get("system", [{}])[0])]
+    assert [*marked, "OWN" in text] == [protocol == "anthropic"] * 3
+
+
+@both
+def test_a_field_that_a_server_does_not_know_is_left_out(line, protocol):
+    field = {"openai": "stream_options", "anthropic": "cache_control"}[protocol]
+    line = line(**{protocol: [(400, f"{field}: Extra inputs are not permitted"), "A", "B"]})
+    assert (line.reply().text, line.reply().text, line.notes) == ("A", "B", [])
+    assert [field in request for request in line.model.requests] == [True, False, False]
+
+
+@both
+def test_a_full_context_is_neither_tried_again_nor_taken_elsewhere(line, protocol):
+    refusals = [
+        (400, "This model's maximum context length is 8192 tokens. However, you requested 9000"),
+        (400, "Your input exceeds the context window of this model."),
+        (400, "prompt is too long: 210000 tokens > 200000 maximum"),
+        (400, "request (9000 tokens) exceeds the available context size (4096 tokens)"),
+        (500, "Context size has been exceeded."),
+        (400, "The decoder prompt (length 9000) is longer than the maximum model length of 4096."),
+        (413, "Too big."),
+    ]
+    line = line(**{protocol: refusals} | {"anthropic" if protocol == "openai" else "openai": []})
+    for _ in refusals:
+        with pytest.raises(ContextFullError):
+            line.reply()
+    assert ([len(model.requests) for model in line.models], line.notes) == ([7, 0], [])
+
+
+def test_retries_and_then_the_next_model_which_stays_for_a_while(line):
+    line = line(openai=[None, 429, 500, 503, 502, 401], anthropic=[529, "A", "B", (404, "gone")])
+    assert [line.reply().model, line.reply().text] == ["anthropic:m", "B"]
+    assert [len(model.requests) for model in line.models] == [5, 3]
+    assert line.notes[0].startswith("openai:m: its reply broke off. Trying again in 0.")
+    assert line.notes[1].endswith("Trying again in 0.1 s (2 of 4).")
+    assert re.fullmatch("no answer from openai:m: status 502.*asking anthropic:m.", line.notes[4])
+    with pytest.raises(FumehoodError, match="anthropic:m: status 404: gone; openai:m: status 401"):
+        line.reply()
+    assert ("KEYCANARY" in line.model.headers[0], "KEYCANARY" in str(line.notes)) == (True, False)
+
+
+@both
+def test_what_the_listener_raises_ends_a_stream_or_a_wait(line, protocol):
+    hung_up, error = threading.Event(), KeyError("enough")
+
+    def endless():
+        try:
+            yield from repeat("more ")
+        finally:
+            hung_up.set()
+
+    def stop(_):
+        raise error
+
+    line = line(**{protocol: [endless, 429]})
+    for on_text in (lambda piece: piece and stop(piece), stop):
+        with pytest.raises(KeyError) as raised:
+            line.reply(on_text=on_text)
+        assert (raised.value is error, hung_up.wait(30)) == (True, True)
+    assert len(line.model.requests) == 2
+
+
+@both
+def test_32_threads_are_answered_at_once(line, protocol):
+    together = threading.Barrier(32, timeout=60)
+    line = line(**{protocol: [lambda: f"n{together.wait()}"] * 32})
+    with ThreadPoolExecutor(32) as pool:
+        assert len({reply.text for reply in pool.map(line.reply, map(str, range(32)))}) == 32
+
+
+def test_a_bad_name_anywhere_in_the_line_is_an_error_at_once():
+    with pytest.raises(FumehoodError, match="name a model as"):
+        connect_all([Endpoint("openai:m"), Endpoint("gpt")], lambda *_: "key", print)
+
+
+PROFILES = """\
+version: 1
+profiles:
+  default:
+    models: openai:small
+  Work:
+    models:
+      - Anthropic:big
+      - {model: "openai:a", base_url: "http://127.0.0.1:1/v1"}
+      - {model: "openai:b", base_url: "http://127.0.0.1:2/v1", key: B_KEY}
+    max_tokens: 2,000,000
+    tools: shell, read
+    learn: yes
+"""
+
+
+def test_profiles_are_found_by_name_as_people_save_them(tmp_path, monkeypatch):
+    assert profile_named(None, tmp_path) == Profile()
+    (tmp_path / "profiles.yaml").write_text(PROFILES, encoding="utf-8-sig", newline="\r\n")
+    assert profile_named(None, tmp_path) == Profile("default", (Endpoint("openai:small"),))
+    monkeypatch.setenv("FUMEHOOD_PROFILE", "WORK")
+    models = (
+        Endpoint("anthropic:big"),
+        Endpoint("openai:a", "http://127.0.0.1:1/v1", ""),
+        Endpoint("openai:b", "http://127.0.0.1:2/v1", "B_KEY"),
+    )
+    expected = Profile("work", models, max_tokens=2_000_000, tools=("shell", "read"), learn=True)
+    assert profile_named(None, tmp_path) == expected
+    with pytest.raises(FumehoodError, match=r"no profile called 'play'.*it has default"):
+        profile_named("play", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "told"),
+    [
+        ("version: 1", "version: 2", ":1: version"),
+        ("Anthropic:big", "big", ":7: .*name a model as"),
+        ("http://127.0.0.1:1", "127.0.0.1:1", ":8: .*base URL"),
+        ("B_KEY", "sk-abc", ":9: .*the name of a variable or secret, such as MY_KEY, and no key$"),
+        ("2,000,000", "-1", ":10: .*greater than 0"),
+        ("learn", "lern", ":12: .*no such key"),
+    ],
+)
+def test_a_fault_in_a_profile_is_told_with_its_line(tmp_path, old, new, told):
+    (tmp_path / "profiles.yaml").write_text(PROFILES.replace(old, new))
+    with pytest.raises(FumehoodError, match=r"profiles\.yaml" + told):
+        profile_named("work", tmp_path)
