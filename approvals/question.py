@@ -33,6 +33,8 @@ class Item:
     """How long a grant is honoured for it, if not for good."""
     open_seconds: float | None = field(default=None, repr=False)
     """How long its rule lets the question stay open."""
+    other_approver: bool = field(default=False, repr=False)
+    """Its rule takes no yes from whoever made the call."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,10 @@ class Question:
     """What the asker needs in order to act on the answer."""
     answered_by: str = ""
     answered: float | None = None
+
+    @property
+    def needs_other_approver(self) -> bool:
+        return any(item.other_approver for item in self.items)
 
     @property
     def holds_stage(self) -> bool:

@@ -78,6 +78,7 @@ class Queue:
             "command": q.command,
             "items": [
                 (i.action, i.target, i.rule, i.grantable, i.grant_seconds, i.open_seconds)
+                + (True,) * i.other_approver
                 for i in q.items
             ],
             "offers": [astuple(scope) for scope in q.offers],

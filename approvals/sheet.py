@@ -78,6 +78,8 @@ class Sheet:
             lasts = min((i.grant_seconds for i in items if i.grant_seconds), default=None)
             always = f"always, for {_span(lasts)}" if lasts else "always"
             lines.append(("", f"{always}: {', '.join(_middle(str(s)) for s in question.offers)}"))
+        if question.needs_other_approver:
+            lines.append(("note", "Only someone other than the requester can allow this."))
         if question.answered is None:
             state = f"open until {_day(question.expires)}"
         else:

@@ -77,7 +77,7 @@ def _rule(
     max_depth: int | None,
     limits: list[Any],
     sandbox: list[Any],
-    terms: list[float],
+    terms: list[Any],
 ) -> Rule:
     def patterns(lists: dict[str, list[str]]) -> Patterns:
         return {Action(a): tuple(Pattern(t, origin, why) for t in ts) for a, ts in lists.items()}

@@ -96,6 +96,7 @@ class RuleModel(Model):
     sandbox: _Sandbox | None = None
     always: Annotated[float, BeforeValidator(_lifetime)] = math.inf
     expires: Annotated[float, BeforeValidator(_seconds)] = math.inf
+    approver: Annotated[Literal["any", "other"], BeforeValidator(lambda v: str(v).lower())] = "any"
 
 
 class _Pin(Model):

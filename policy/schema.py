@@ -107,9 +107,13 @@ class _Translation:
         for name in rule.env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or _KEPT_OUTSIDE.fullmatch(name):
                 raise self._error(f"{name!r} is not a variable that may be passed in", *at, "env")
-        terms, sandbox = Terms(rule.always, rule.expires), rule.sandbox
+        other, sandbox = rule.approver == "other", rule.sandbox
+        if other and rule.always and "always" in rule.model_fields_set:
+            raise self._error("with `approver: other` each call needs its own yes", *at, "always")
+        terms = Terms(0 if other else rule.always, rule.expires, other)
         if terms != Terms() and not rule.ask:
-            raise self._error("`always` and `expires` are for a rule that has `ask`", *at)
+            cause = "`approver`, `always` and `expires` are for a rule that has `ask`"
+            raise self._error(cause, *at)
         allow, ask, deny, only = (self._patterns(rule, effect, why, *at) for effect in EFFECTS)
         return Rule(
             origin=self._origin(*at),

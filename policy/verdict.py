@@ -46,15 +46,18 @@ class Basis(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """What `ask` rules demand of a question, in seconds."""
+    """What `ask` rules demand of a question. Times are in seconds."""
 
     always: float = math.inf
     """How long a grant is honoured; 0 if there may be none."""
     expires: float = math.inf
     """How long the question stays open."""
+    other_approver: bool = False
+    """Whoever made the call may not be the one who allows it."""
 
     def narrowed(self, other: "Terms") -> "Terms":
-        return Terms(min(self.always, other.always), min(self.expires, other.expires))
+        times = min(self.always, other.always), min(self.expires, other.expires)
+        return Terms(*times, self.other_approver or other.other_approver)
 
 
 @dataclass(frozen=True, slots=True)

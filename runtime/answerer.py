@@ -1,11 +1,35 @@
-"""Who gave an answer."""
+"""Who gave an answer, and whether that is someone other than who asked."""
 
 import contextlib
 import pwd
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from fumehood.approvals import Answer, Question
 from fumehood.sandbox import user_name
+
+from .diffs import Line
+
+
+@dataclass(frozen=True, slots=True)
+class Vouched(Answer):
+    """An answer that was given elsewhere, to a server that knows who gave it."""
+
+    by: str = ""
+    by_other: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Relay:
+    """Asks nobody at this machine, and passes on what was answered elsewhere."""
+
+    answer_to: Callable[[Question], Vouched | None]
+
+    def __call__(
+        self, question: Question, _: Iterator[Line], __: Callable[[], bool]
+    ) -> Vouched | None:
+        return self.answer_to(question)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,11 +41,18 @@ class Answerer:
     grant_of: str
 
     @classmethod
-    def here(cls, on_behalf_of: str, grant_of: str) -> "Answerer":
-        login = ""
-        with contextlib.suppress(OSError, ValueError, KeyError, OverflowError):
-            login = pwd.getpwuid(int(Path("/proc/self/loginuid").read_text())).pw_name
-        return cls(user_name(), login, on_behalf_of, grant_of)
+    def here(cls, on_behalf_of: str = "", grant_of: str = "") -> "Answerer":
+        return cls(user_name(), _login(), on_behalf_of, grant_of)
+
+    @classmethod
+    def of(cls, answer: Answer, grant_of: str) -> "Answerer":
+        if isinstance(answer, Vouched):
+            return cls(answer.by, "", answer.on_behalf_of, grant_of)
+        return cls.here(answer.on_behalf_of, grant_of)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.user, self.login) if name]
 
     @property
     def _by(self) -> str:
@@ -33,3 +64,18 @@ class Answerer:
     def __str__(self) -> str:
         login = f" (logged in as {self.login})" * (self.login not in ("", self.user))
         return self._by + login + f" for {self.on_behalf_of}" * bool(self.on_behalf_of)
+
+
+def may_allow(question: Question, answer: Answer | None = None) -> bool:
+    """Only one account can open a queue, so at this machine people differ by their login alone."""
+    if not question.needs_other_approver:
+        return True
+    if isinstance(answer, Vouched):
+        return answer.by_other
+    return _login() not in ("", user_name(), *question.context["requester"])
+
+
+def _login() -> str:
+    with contextlib.suppress(OSError, ValueError, KeyError, OverflowError):
+        return pwd.getpwuid(int(Path("/proc/self/loginuid").read_text())).pw_name
+    return ""

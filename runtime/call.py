@@ -13,6 +13,7 @@ from fumehood.rollback import Change
 
 from .aliases import Aliases
 from .announcer import guarded_for
+from .answerer import Answerer
 from .guards import Guards
 from .judge import Judgement, judge
 from .path_verdicts import PathVerdicts
@@ -40,6 +41,8 @@ class Call:
     """What whoever answers should know besides, such as that the call tried to read `.env`."""
     known: Sequence[str] = ()
     """The secrets whose values were known to its conversation, and so are kept out of its diff."""
+    requester: Sequence[str] = ()
+    """The names of who made it, where that is not who runs this process."""
     content: bytes = b""
     """Its standard input, where that is known beforehand, as a file tool's is."""
     prepares: bool = False
@@ -72,6 +75,7 @@ class Call:
         context |= {
             "subjects": [astuple(subject) for subject in self.chain.others],
             "depth": self.chain.depth,
+            "requester": self.requester or Answerer.here().names,
             "given": given,
             "toolchain": self.toolchain,
             "remarks": self.remarks,
@@ -114,7 +118,8 @@ class Call:
         chain = Chain(tuple(Subject(*fields) for fields in context["subjects"]), context["depth"])
         given = {path: base64.b64decode(text) for path, text in context["given"].items()}
         policies = Policies(question.workspace, state.user_policy, given, state.folder)
-        more = (context["toolchain"], context["remarks"], context["known"])
+        more: Any = (context["toolchain"], context["remarks"], context["known"])
+        more += (context.get("requester", ()),)
         return cls(question.call, question.command, question.workspace, chain, policies, *more)
 
     def judge(self, state: State, changes: Sequence[Change]) -> Judgement:

@@ -10,7 +10,7 @@ from fumehood.approvals import Answer, Question, shortened
 from fumehood.approvals import State as Status
 from fumehood.rollback import Change
 
-from .answerer import Answerer
+from .answerer import Answerer, Relay, may_allow
 from .call import Call
 from .diffs import Line, stage_lines
 from .errors import FumehoodError
@@ -64,7 +64,7 @@ class Desk:
         deadline, ended = time.monotonic() + wait, ended or threading.Event()
         while question.state is Status.WAITING:
             is_waiting = partial(self._queue.is_waiting, question.id)
-            if ask is None:
+            if ask is None or not (isinstance(ask, Relay) or may_allow(question)):
                 while time.monotonic() < deadline and is_waiting() and not ended.is_set():
                     ended.wait(_POLL_SECONDS)
             elif answer := ask(question, self.lines(question), is_waiting):
@@ -90,6 +90,15 @@ class Desk:
                     f"question {question.id} is no longer open: it was {question.state}{again}"
                 )
                 raise FumehoodError(message, Outcome.REFUSED)
+            if answer.allow and not may_allow(question, answer):
+                message = (
+                    f"question {question.id} needs a yes from someone other than the requester"
+                )
+                account = Answerer.here().user
+                fix = (
+                    f"another person logs in and runs `sudo -u {account} fumehood approvals allow`"
+                )
+                raise FumehoodError(message, Outcome.REFUSED, fix)
             result = self._act(question, answer)
             if answer.allow and answer.always and result.outcome is Outcome.APPLIED:
                 result = replace(result, notes=self._grant(question))
@@ -97,7 +106,7 @@ class Desk:
 
     def _act(self, question: Question, answer: Answer, grant_of: str = "") -> Result:
         """`grant_of` is the question whose "always" answers this one too."""
-        who, facts = Answerer.here(answer.on_behalf_of, grant_of), _about(question)
+        who, facts = Answerer.of(answer, grant_of), _about(question)
         self._state.audit.append(
             "answer",
             **facts,

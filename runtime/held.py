@@ -63,7 +63,12 @@ def land_allowed(state: State, call: Call, question: Question) -> Result:
     changes = stage.manifest.changes
     judgement = call.judge(state, changes)
     answered = {(item.action, item.target) for item in question.items}
-    news = [item for item in judgement.asks if (item.action, item.target) not in answered]
+    news = [
+        item
+        for item in judgement.asks
+        if (item.action, item.target) not in answered
+        or item.other_approver > question.needs_other_approver
+    ]
     unshown = stage.conflicts or stage.merged or stage.manifest.unkept - shown.manifest.unkept
     for item in overdue(question, judgement.asks):
         fix = "its question is older than this rule's `expires`; run it again"
@@ -124,4 +129,6 @@ def held(question: Question, changes: Sequence[Change]) -> Result:
 
 def answer_hints(question: Question) -> tuple[tuple[str, str], ...]:
     verbs = (("see", "show"), ("yes", "allow"), ("no", "deny"))
-    return tuple((label, f"fumehood approvals {verb} {question.id}") for label, verb in verbs)
+    hints = tuple((label, f"fumehood approvals {verb} {question.id}") for label, verb in verbs)
+    other = (("who", "the policy takes a yes only from someone other than the requester"),)
+    return hints + other * question.needs_other_approver

@@ -29,8 +29,9 @@ class Judgement:
 
 def item_of(decision: Decision) -> Item:
     d = decision
-    terms = (None if s == math.inf else s for s in (d.terms.always, d.terms.expires))
-    return Item(str(d.action), d.target, d.rule, d.grantable, *terms)
+    always, expires = (None if s == math.inf else s for s in (d.terms.always, d.terms.expires))
+    grantable = d.grantable and not d.terms.other_approver
+    return Item(str(d.action), d.target, d.rule, grantable, always, expires, d.terms.other_approver)
 
 
 def judge(changes: Sequence[Change], verdicts: PathVerdicts, met: Verdicts) -> Judgement:

@@ -230,4 +230,5 @@ def _terms(terms: Terms) -> str:
     said = ["with no grant" if terms.always == 0 else f"with grants of {terms.always:,.15g} s"]
     said = said * (terms.always < math.inf)
     said += [f"for {terms.expires:,.15g} s"] * (terms.expires < math.inf)
+    said += ["of another approver"] * terms.other_approver
     return f" ({', '.join(said)})" * bool(said)

@@ -6,7 +6,9 @@ import time
 
 import pytest
 
+from fumehood import Answer, FumehoodError
 from fumehood.approvals import SCHEMA, Item
+from fumehood.runtime import answerer
 from support import write
 
 
@@ -45,6 +47,42 @@ def test_a_rule_sets_how_long_a_grant_lasts_and_a_question_waits(hood, monkeypat
     assert records.question(late).expires == start + 9 * 3600 + 900
     records.allow(touch_after(10), always=True)
     assert (records.question(late).state, touch_after(17)) == ("expired", None)
+
+
+def test_a_rule_can_demand_another_approver(hood, monkeypatch):
+    def log_in(name):
+        monkeypatch.setattr(answerer, "_login", lambda: name)
+
+    log_in("alice")
+    hood.write({"docs/x": ""})
+    conversation, records = hood.conversation(policy=asking(hood)), hood.records()
+    early = conversation.call("touch docs/early").question
+    records.allow(conversation.call("touch docs/granted").question, always=False)
+    policy = asking(hood, approver="Other")
+    again = records.allow(early)  # Her yes was to a question that anyone could answer.
+    assert (again.outcome, "someone other" in again.summary()) == ("held", True)
+    assert hood.call("touch docs/a", policy=policy, ask=lambda *_: Answer(True)).outcome == "held"
+    for name in ("alice", "", answerer.user_name()):
+        log_in(name)
+        with pytest.raises(FumehoodError, match="someone other than the requester"):
+            records.allow(again.question, on_behalf_of="bob")
+    assert records.deny(records.questions()[-1].id).outcome == "refused"
+    log_in("bob")
+    assert "allowed once" in records.allow(again.question, always=True).summary()
+    assert "logged in as bob" in records.question(again.question).answered_by
+    assert sorted(path.name for path in hood.ws.glob("docs/*")) == ["early", "granted", "x"]
+
+
+def test_a_yes_to_run_is_not_good_once_the_rule_wants_another_approver(hood):
+    rule = {"who": "*", "ask": {"run": ["touch"]}, "always": False}
+    conversation = hood.conversation(policy=hood.policy(rule))
+    hood.records().allow(conversation.call("touch a").question)
+    hood.policy(rule | {"approver": "other"})
+    assert conversation.call("touch a").outcome == "refused"
+    hood.policy(rule | {"approver": "other", "always": "8h"})
+    assert "each call needs its own yes" in conversation.call("touch a").message
+    hood.policy(rule)
+    assert conversation.call("touch a").outcome == "applied"
 
 
 def test_a_queue_of_version_1_can_still_be_answered(hood):

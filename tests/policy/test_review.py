@@ -267,7 +267,7 @@ FULL = {
         {
             "who": "role:r", "why": "w", "depth": "<2", "users": ["u"], "groups": [], "env": "E",
             "allow": {action: ["*"] for action in Action}, "ask": {"net": "a.example"},
-            "deny": {"run": ["x"]}, "only": {"tool": []}, "always": "8h", "expires": "1d",
+            "deny": {"run": ["x"]}, "only": {"tool": []}, "always": False, "expires": "1d", "approver": "other",
             "limits": {"seconds": 1.5, "memory": "1GiB", "processes": 2, "disk": 9, "output": "1 MB"},
             "max_depth": 0, "sandbox": {"backend": "docker", "image": "a/b:1", "runtime": "runsc"},
         }
@@ -294,7 +294,7 @@ def test_the_json_schema_and_the_parser_know_the_same_keys_and_refuse_alike():
     for wrong in [
         {"who": "lint"}, {"whom": "x"}, {"ask": {"read": ["a"]}}, {"deny": {"fly": ["a"]}}, {"always": False},
         {"ask": {"net": "*"}, "expires": 5}, {"sandbox": {"backend": "bwrap"}}, {"sandbox": {"image": "-x"}},
-        {"limits": {"seconds": 0}}, {"depth": "deep"},
+        {"limits": {"seconds": 0}}, {"depth": "deep"}, {"approver": "other"}, {"ask": {"net": "*"}, "approver": "bob"},
     ]:  # fmt: skip
         assert not validator.is_valid({"version": 1, "rules": [rule(**wrong)]}), wrong
         with pytest.raises(PolicyError):
