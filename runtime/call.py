@@ -47,6 +47,8 @@ class Call:
     """Its standard input, where that is known beforehand, as a file tool's is."""
     prepares: bool = False
     """It only reads what a tool needs for the call that is then asked about."""
+    folder: str = ""
+    """The part of the workspace that a subagent was given."""
     verdicts: Verdicts = field(default_factory=Verdicts, compare=False)
     """Those that it has met so far."""
 

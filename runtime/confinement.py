@@ -53,9 +53,16 @@ class Confinement:
         (self._home / "home").mkdir(parents=True, exist_ok=True)
         self._in_use = sandbox.open_folder(str(self._home))
         fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.
-        self._tmp = Scratch(state.folder / "scratch")
-        (self._tmp.path / "tmp").mkdir()
-        self._is_apart = False
+        self._scratch = Scratch(state.folder / "scratch")
+        self._tmp = self._scratch.path / "tmp"
+        self._tmp.mkdir()
+        self._is_apart = self._is_begun = False
+
+    def keep_tmp_in(self, folder: Path) -> None:
+        """So that it outlives this process. Once a call has had another, it is too late."""
+        if not self._is_begun:
+            self._tmp, self._is_begun = folder / self._home.name, True
+            self._tmp.mkdir(parents=True, exist_ok=True)
 
     def set_apart(self, workspace: str, shown: Sequence[Mount]) -> Path:
         """For building packages. Returns the /tmp, from which the result is taken.
@@ -65,11 +72,11 @@ class Confinement:
         """
         found = sandbox.find_toolchain(self.environ, self._user_home, workspace)
         self._toolchain, self._is_apart = replace(found, mounts=(*found.mounts, *shown)), True
-        return self._tmp.path / "tmp"
+        return self._tmp
 
     def close(self) -> None:
         os.close(self._in_use)
-        self._tmp.close()
+        self._scratch.close()
 
     def spec(
         self,
@@ -81,6 +88,7 @@ class Confinement:
         request: Request,
         keeper: Doorkeeper,
     ) -> Spec:
+        self._is_begun = True
         granted = [] if self._is_apart else list(self._granted(sight))
         mounts = [*self._toolchain.mounts, *granted]
         passed = () if self._is_apart else policy.variables(chain)
@@ -105,7 +113,7 @@ class Confinement:
             withheld=tuple(f"{f}/.git" for f in party.own_folders if not within(self._root, f)),
             environment=environment,
             home=self._home / "home",
-            tmp=self._tmp.path / "tmp",
+            tmp=self._tmp,
             user_home=self._user_home,
             limits=sandbox.Limits(
                 limits.seconds or DEFAULT_SECONDS,
@@ -191,6 +199,13 @@ class Confinements:
     def __init__(self, state: State, root: str) -> None:
         self._state, self._root, self._lock = state, root, threading.Lock()
         self._open: dict[tuple[tuple[str, str], ...], Confinement] = {}
+        self._kept: Path | None = None
+
+    def keep_tmp_in(self, folder: Path) -> None:
+        with self._lock:
+            self._kept = folder
+            for confinement in self._open.values():
+                confinement.keep_tmp_in(folder)
 
     def of(self, chain: Chain) -> Confinement:
         key = tuple((subject.name, subject.source) for subject in chain.others)
@@ -199,6 +214,8 @@ class Confinements:
                 made = Confinement(self._state, self._root, chain)
                 if first := next(iter(self._open.values()), None):
                     made.environ, made.tuning = first.environ, first.tuning
+                if self._kept:
+                    made.keep_tmp_in(self._kept)
                 self._open[key] = made
             return self._open[key]
 

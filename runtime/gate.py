@@ -14,31 +14,34 @@ Guarantees: only the outcome `applied` changes a file, and no error ends in it.
 import contextlib
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from fumehood.approvals import new_id
 from fumehood.credentials import Redactor
 from fumehood.policy import Chain, Sight, Subject
 from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
-from fumehood.sandbox import Report, Spec, Streams
+from fumehood.rollback import Stage
+from fumehood.sandbox import Streams
 
 from .admission import admit, admit_need, checked
 from .asker import Asker
 from .backends import Backends, Wish
-from .blocked import blocked, touched_hidden, unreached_ports
+from .blocked import blocked, unreached_ports
 from .call import Call
 from .confinement import Confinements
 from .desk import Ask
 from .doorkeeper import Doorkeeper
 from .errors import FumehoodError, explained
-from .held import land_or_hold, refused
-from .markers import overwritten_secrets
+from .escort import Escort
+from .influence import Influence
 from .party import Party
 from .policies import Policies, user_home
 from .remarks import FOREIGN_OWNER, INTERRUPTED, notes_on, stopped, uncounted_allows
 from .request import Asks, Errand, Need, Request
 from .result import Outcome, Result
+from .settling import answered, settle
 from .skills import Skill, in_skill
 from .state import State
 from .trace import Trace
@@ -65,11 +68,16 @@ class Gate:
         self.asker = Asker(state, ask, wait)
         self._party = Party(skill)
         self._parent: Gate | None = None
-        self._influence: dict[Subject, None] = {}
+        self.sway, self.depth = Influence(), 0
+        self.folder = ""
+        """If set, the only part of the workspace that calls may change."""
+        self.remarks: tuple[str, ...] = ()
+        """For whoever is asked about any of its calls."""
+        self.escorts: tuple[Escort, ...] = ()
         with contextlib.ExitStack() as stack:
             chain = self.chain()
-            self._confinements = stack.enter_context(contextlib.closing(Confinements(state, root)))
-            self.confinement = self._confinements.of(chain)
+            self.confinements = stack.enter_context(contextlib.closing(Confinements(state, root)))
+            self.confinement = self.confinements.of(chain)
             self.backends = stack.enter_context(contextlib.closing(Backends(state, wish)))
             self.backends.runner(policies.current(), chain)
             self._stack = stack.pop_all()
@@ -80,12 +88,12 @@ class Gate:
     def child(self, party: Party) -> "Gate":
         """A gate for this chain followed by `party`. It lasts as long as this one.
 
-        It has this one's influence, and none of its folders or variables. Gates of one chain
+        It shares this one's influence, and none of its folders or variables. Gates of one chain
         share a home and a /tmp.
         """
         child = copy.copy(self)
-        child._party, child._parent, child._influence = party, self, {}
-        child.confinement = self._confinements.of(child.chain())
+        child._party, child._parent = party, self
+        child.confinement = self.confinements.of(child.chain())
         child._stack = contextlib.ExitStack()
         return child
 
@@ -103,28 +111,23 @@ class Gate:
         """With the digests of what its skills' folders hold now."""
         self._party = party = self._party.reloaded()
         if self._parent is None:
-            return Chain(party.subjects)
+            return Chain(party.subjects, self.depth)
         above, own = self._parent.chain().others, party.subjects
         if not all(subject.chosen for subject in above):  # Then no person picked what follows.
             own = tuple(replace(subject, chosen=False) for subject in own)
-        return Chain(tuple(dict.fromkeys((*above, *own))))
+        return Chain(tuple(dict.fromkeys((*above, *own))), self.depth)
 
     @property
     def influences(self) -> tuple[Subject, ...]:
         """Whose text has entered the conversation. They bind what cannot be undone."""
-        above = self._parent.influences if self._parent else ()
-        return tuple(dict.fromkeys((*above, *self._influence)))
+        return self.sway.subjects
 
     def influence(self, subjects: Iterable[Subject]) -> None:
-        # A chosen subject would lift the defaults of `agent`.
-        self._influence.update({replace(s, chosen=False): None for s in subjects if not s.is_agent})
+        self.sway.add(subjects)
 
     def swayed(self, chain: Chain) -> Chain:
         """The chain that `net`, `secret` and tools that are not built in are judged for."""
-        if not (influence := self.influences):
-            return chain
-        acting = {replace(subject, chosen=False) for subject in chain.others}
-        return replace(chain, others=(*(s for s in influence if s not in acting), *chain.others))
+        return self.sway.over(chain)
 
     def use(
         self,
@@ -151,11 +154,18 @@ class Gate:
         return None if result.outcome is Outcome.APPLIED else result
 
     def call(self, request: Request) -> Result:
+        proceed: Callable[[Request], Result] = self._call
+        for escort in self.escorts:
+            proceed = partial(escort, proceed=proceed)
+        return proceed(request)
+
+    def _call(self, request: Request) -> Result:
         redactor, streams = self.state.redactor, request.streams
         content = redactor.redact(streams.stdin) if isinstance(streams.stdin, bytes) else b""
         text = redactor.text(request.text)
         call = Call(request.id or new_id(), text, self.root, Chain(), self.policies)
         call = replace(call, content=content, prepares=request.prepares)
+        call = replace(call, folder=self.folder, remarks=self.remarks)
         # What only a tool sees, and writes back, must keep the real values.
         trace = Trace(streams, Redactor() if request.prepares or request.service else redactor)
         try:
@@ -187,6 +197,7 @@ class Gate:
             tool=request.tool,
             command=call.command,
             policy=policy.digest,
+            **({"depth": self.depth} if self.depth else {}),
             **({"influence": [s.name for s in self.influences]} if self.influences else {}),
         )
         # 1. Decide.
@@ -229,57 +240,25 @@ class Gate:
                     for m in report.visible
                     if m.toolchain and not m.path.startswith(own_files)
                 ],
-                remarks=trace.remarks(),
+                remarks=[*call.remarks, *trace.remarks()],
                 known=list(state.redactor.values),
             )
-            result = stopped(report, spec) or self._settle(call, spec, report, sight)
+            # 5. Judge, and 6. apply or hold.
+            clashes = partial(self._clashes, request)
+            result = stopped(report, spec) or settle(state, call, spec, report, sight, clashes)
         if result.question:
             trace.notes += uncounted_allows(policy, call.chain)
-            result = self._await(result, result.question)
+            result = answered(self.asker, result, result.question)
         return result
 
     def _get_leave(self, call: Call, request: Request) -> Result | None:
         """These questions are about the party itself, whoever has called on it."""
-        own = replace(call, chain=Chain(self._party.subjects))
+        own = replace(call, chain=Chain(self._party.subjects, self.depth))
         unanswered = self.asker.get_leave(own, "call", request.asks)
         return self.asker.desk.outcome_of(unanswered) if unanswered else None
 
-    def _settle(self, call: Call, spec: Spec, report: Report, sight: Sight) -> Result:
-        if not report.changes and not report.hidden_changes:
-            return Result(outcome=Outcome.APPLIED)
-        # 5. Judge.
-        judgement, history = (
-            call.judge(self.state, report.changes),
-            self.state.history,
-        )
-        denials = [*touched_hidden(report, call, sight), *judgement.denials]
-        names, redactor = [s.binding.name for s in self.state.secrets()], self.state.redactor
-        if names or redactor.values:
-            denials += overwritten_secrets(
-                report, spec.workspace, redactor, names, call.chain.names[-1]
-            )
-        if denials:
-            return refused(denials, judgement.changes, ran=True)
-        if not judgement.changes:
-            return Result(outcome=Outcome.APPLIED)
-        # 6. Apply, or hold.
-        conflicts = report.conflicts.intersection(change.path for change in judgement.changes)
-        with history.lock(self.root):
-            stage = history.freeze(spec.workspace, judgement.changes, report.sources.__getitem__)
-            try:
-                return land_or_hold(self.state, call, stage, judgement.asks, conflicts)
-            except OSError:
-                history.drop(stage.digest)
-                raise
-
-    def _await(self, held: Result, question_id: str) -> Result:
-        desk = self.asker.desk
-        with contextlib.suppress(KeyboardInterrupt):  # The changes are safe, and can wait.
-            desk.put_to(self.asker.ask, desk.find(question_id), self.asker.wait)
-        result = desk.outcome_of(desk.latest(question_id))
-        return (
-            replace(result, changes=held.changes) if result.outcome is Outcome.REFUSED else result
-        )
+    def _clashes(self, request: Request, stage: Stage) -> set[str]:
+        return {path for escort in self.escorts for path in escort.clashes(request, stage)}
 
     def _has_landed(self, call: Call) -> bool:
         with contextlib.suppress(FumehoodError), explained():

@@ -19,7 +19,10 @@ from .programs import SYSTEM_PATH, find_program
 from .result import Outcome
 
 PathLike = str | os.PathLike[str]
-_OWN_FOLDERS = "cache checkpoints containers environments homes mirrors scratch skills store trust"
+_OWN_FOLDERS = (
+    "cache checkpoints containers conversations environments homes mirrors scratch skills store "
+    "trust"
+)
 
 
 def places(home: PathLike | None) -> tuple[Path, Path]:

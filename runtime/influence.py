@@ -1,0 +1,56 @@
+"""Whose text has entered a conversation.
+
+Guarantees: one conversation has one influence, with all its skills and subagents, since they
+share files and talk to each other; and whoever stores it has done so before `add` returns.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from fumehood.policy import Chain, Subject
+
+Keeper = Callable[[tuple[Subject, ...]], object]
+
+
+class Influence:
+    def __init__(self) -> None:
+        self.subjects: tuple[Subject, ...] = ()
+        self._lock, self._keepers = threading.Lock(), list[Keeper]()
+
+    def add(self, subjects: Iterable[Subject]) -> None:
+        # A chosen subject would lift the defaults of `agent`.
+        more = [replace(subject, chosen=False) for subject in subjects if not subject.is_agent]
+        with self._lock:
+            self._become(tuple(dict.fromkeys((*self.subjects, *more))))
+
+    def clear(self, names: Iterable[str]) -> None:
+        """Only the person may."""
+        with self._lock:
+            cleared = set(names)
+            self._become(tuple(s for s in self.subjects if s.name not in cleared))
+
+    def _become(self, subjects: tuple[Subject, ...]) -> None:
+        if subjects != self.subjects:
+            for keep in self._keepers:
+                keep(subjects)
+            self.subjects = subjects
+
+    @contextmanager
+    def kept_by(self, keep: Keeper) -> Iterator[None]:
+        with self._lock:
+            keep(self.subjects)
+            self._keepers.append(keep)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._keepers.remove(keep)
+
+    def over(self, chain: Chain) -> Chain:
+        """The chain that what cannot be undone is judged for."""
+        if not (influence := self.subjects):
+            return chain
+        acting = {replace(subject, chosen=False) for subject in chain.others}
+        return replace(chain, others=(*(s for s in influence if s not in acting), *chain.others))
