@@ -5,6 +5,7 @@ from .errors import ConflictError, NoCheckpointError, RollbackError
 from .git_objects import is_git_object
 from .history import DEFAULT_CAP, History, Reversal, Stage
 from .ledger import SCHEMA, Checkpoint
+from .tree import Tree
 
 __all__ = [
     "DEFAULT_CAP",
@@ -19,6 +20,7 @@ __all__ = [
     "Reversal",
     "RollbackError",
     "Stage",
+    "Tree",
     "Workspace",
     "ancestors_of",
     "is_folder",

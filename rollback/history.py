@@ -146,6 +146,10 @@ class History:
     def load(self, digest: str) -> Stage:
         return Stage(digest, self._store.manifest(digest))
 
+    def content(self, blob: str) -> Iterator[bytes]:
+        """Of a file that a stage keeps."""
+        return self._store.chunks(blob)
+
     def drop(self, digest: str) -> None:
         """Let go of a stage, unless a checkpoint rests on it."""
         if not self._ledger.needs(digest):

@@ -49,7 +49,7 @@ class Confinement:
         self._toolchain = sandbox.find_toolchain(self.environ, self._user_home, root)
         # By source and not by digest, so that editing a skill keeps its caches.
         owner = ascii((root, [(subject.name, subject.source) for subject in chain.subjects]))
-        self._home = state.folder / "homes" / hashlib.sha256(owner.encode()).hexdigest()[:24]
+        self._home = state.private_home(hashlib.sha256(owner.encode()).hexdigest()[:24])
         (self._home / "home").mkdir(parents=True, exist_ok=True)
         self._in_use = sandbox.open_folder(str(self._home))
         fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.

@@ -24,6 +24,8 @@ TEAM_POLICY = "/etc/fumehood/policy.yaml"
 PROJECT_POLICY = ".fumehood/policy.yaml"
 ACCEPTED = "accepted"
 """The folder of the state that has the draft policies of skills."""
+FLEET = "fleet"
+"""The folder of the state that has jobs. A file given from there is never trusted."""
 
 
 def user_home() -> str:
@@ -54,7 +56,10 @@ class Policies:
         ]
         if self.layers[1][0] == self.layers[2][0]:  # FUMEHOOD_HOME=.fumehood
             del self.layers[2]
-        self.layers += [(path, Layer.GIVEN) for path in given]
+        self.layers += [
+            (path, Layer.PROJECT if path.startswith(f"{state}/{FLEET}/") else Layer.GIVEN)
+            for path in given
+        ]
         self._sources = [Source(*place) for place in self.layers]
         self._trust = state and Source(str(record_path(state, project)), Layer.USER)
         self._last: tuple[list[bytes | None], Policy] | None = None

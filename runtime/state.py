@@ -115,6 +115,9 @@ class State:
                     raise FumehoodError(message, Outcome.FAILED, error.fix) from None
         return ((role, self.redactor.text(text)) for role, text in lines)
 
+    def private_home(self, key: str) -> Path:
+        return self.folder / "homes" / key
+
     def holds(self, path: str) -> bool:
         """Whether the path is one of fumehood's own folders, or lies in one."""
         return path == str(self.folder) or any(

@@ -45,12 +45,13 @@ _EVERYTHING = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
 
 
 class _Git:
-    def __init__(self, url: str, scratch: Path, workspace: str) -> None:
+    def __init__(self, url: str, scratch: Path, workspace: str, redirects: bool = True) -> None:
         if not (program := find_program("git", workspace, SYSTEM_PATH)):
             raise FumehoodError("git is not installed", Outcome.FAILED, "install git")
         self._url, self._folder, self._log = url, scratch / "git", scratch / "log"
         self._command = [program, f"--git-dir={self._folder}"]
         self._command += [word for setting in _SETTINGS for word in ("-c", setting)]
+        self._command += ["-c", "http.followRedirects=false"] * (not redirects)
         self._environment = {k: v for k, v in os.environ.items() if _PASSED.fullmatch(k)}
         self._environment |= {
             "GIT_ALLOW_PROTOCOL": "https:ssh:file" + ":http" * url.startswith("http:"),
@@ -165,8 +166,14 @@ class _Git:
         return self.said()[-40:]
 
 
-def git_tree(origin: Origin, scratch: Path, workspace: str, stack: ExitStack) -> Tree:
-    git, url = _Git(origin.location, scratch, workspace), origin.location
+def published_commit(origin: Origin, scratch: Path, workspace: str) -> str:
+    return _Git(origin.location, scratch, workspace).commit_of(origin.ref, origin.commit)
+
+
+def git_tree(
+    origin: Origin, scratch: Path, workspace: str, stack: ExitStack, *, redirects: bool = True
+) -> Tree:
+    git, url = _Git(origin.location, scratch, workspace, redirects), origin.location
     commit = git.commit_of(origin.ref, origin.commit)
     if origin.commit not in ("", commit):
         raise FumehoodError(f"{url} gave {commit} for the commit {origin.commit}")

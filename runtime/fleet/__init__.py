@@ -1,0 +1,1 @@
+"""Workers on several machines that share one PostgreSQL, and the jobs that they run."""

@@ -1,0 +1,51 @@
+"""Where a fleet's database is.
+
+Guarantees: no error raised here, and no text made from an address, holds its password.
+"""
+
+import os
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from ..errors import FumehoodError
+
+VARIABLE = "FUMEHOOD_DATABASE_URL"
+_FORM = "write it as postgresql://ROLE@HOST:PORT/NAME, with odd characters as %40 and the like"
+_HIDDEN = ("password", "sslpassword")
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    shown: str
+    url: str = field(repr=False)
+    passwords: tuple[str, ...] = field(repr=False)
+
+    @classmethod
+    def find(cls, url: str | None) -> "Address | None":
+        """By default from the environment."""
+        text = (os.environ.get(VARIABLE, "") if url is None else url).strip()
+        return cls.of(text) if text or url is not None else None
+
+    @classmethod
+    def of(cls, url: str) -> "Address":
+        # A `/`, `?` or `#` in a password ends the host early, and the rest would be shown.
+        try:
+            parts = urlsplit(url)
+            is_whole = parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment
+        except ValueError:
+            is_whole = False
+        is_whole = is_whole and url.isprintable() and parts.netloc.count("@") < 2
+        if not is_whole or parts.scheme not in ("postgresql", "postgres") or parts.fragment:
+            raise FumehoodError("the database's URL cannot be read", fix=_FORM)
+        if not parts.path.strip("/"):
+            raise FumehoodError("the database's URL names no database", fix=_FORM)
+        options = parse_qsl(parts.query)
+        passwords = [unquote(parts.password or ""), *(v for k, v in options if k in _HIDDEN)]
+        place = parts.netloc.rpartition("@")[2]
+        role = f"{parts.username}@" if parts.username else ""
+        query = "?" * bool(options) + urlencode(options, quote_via=quote)
+        return cls(
+            f"postgresql://{role}{place}{parts.path}",
+            f"postgresql://{parts.netloc}{parts.path}{query}",
+            tuple(filter(None, passwords)),
+        )

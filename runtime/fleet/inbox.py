@@ -1,0 +1,104 @@
+"""The fleet's questions, for whoever answers them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fumehood.approvals import Answer, Question
+from fumehood.approvals import State as Status
+
+from ..desk import Ask
+from ..diffs import Line
+from ..errors import FumehoodError
+from ..result import Outcome, Result
+from .link import Link, Row
+from .ticket import Ticket, lines_of
+
+_SELECT = """
+    SELECT * FROM (
+        SELECT q.id, q.job, requester, source, commit, body, allow, why, answered_by, on_behalf_of,
+            extract(epoch FROM q.created)::float AS asked, extract(epoch FROM expires)::float,
+            extract(epoch FROM answered)::float,
+            allow IS NULL AND expires > now() AND cancelled_by IS NULL
+                AND status IN ('PENDING', 'ENQUEUED') AS is_open
+        FROM fumehood.questions q JOIN fumehood.jobs j ON j.id = q.job
+        JOIN dbos.workflow_status ON workflow_uuid = q.job
+    ) questions WHERE {condition} ORDER BY asked
+"""
+
+
+class Inbox:
+    _link: Link
+
+    def questions(self) -> list[Question]:
+        """Those that are waiting, on any worker, oldest first."""
+        return list(map(_question, self._link.rows(_SELECT.format(condition="is_open"))))
+
+    def question(self, question_id: str) -> Question:
+        start = question_id.lower() if question_id.isalnum() else "none"
+        rows = self._link.rows(_SELECT.format(condition="starts_with(id, %(id)s)"), id=start)
+        if len(rows) != 1:
+            which = "more than one question" if rows else "no question"
+            raise FumehoodError(
+                f"{which} has the id {question_id!r}", fix="fumehood approvals list"
+            )
+        return _question(rows[0])
+
+    def question_diff(self, question_id: str) -> Iterator[Line]:
+        query = "SELECT lines FROM fumehood.questions WHERE id = %(id)s"
+        yield from lines_of(self._link.rows(query, id=self.question(question_id).id)[0][0])
+
+    def allow(self, question_id: str, *, on_behalf_of: str = "") -> Result:
+        """A worker then goes on with the job, and judges held changes again."""
+        return self._answer(question_id, Answer(True, on_behalf_of=on_behalf_of))
+
+    def deny(self, question_id: str, *, why: str = "", on_behalf_of: str = "") -> Result:
+        return self._answer(question_id, Answer(False, why=why, on_behalf_of=on_behalf_of))
+
+    def ask(self, question_id: str, ask: Ask) -> Result:
+        """Put a waiting question to a person, and pass their answer on."""
+        question = self.question(question_id)
+
+        def is_waiting() -> bool:
+            return self.question(question.id).state is Status.WAITING
+
+        if answer := ask(question, self.question_diff(question.id), is_waiting):
+            return self._answer(question.id, answer)
+        return Result(outcome=Outcome.HELD, id=question.call, question=question.id)
+
+    def _answer(self, question_id: str, answer: Answer) -> Result:
+        question = self.question(question_id)
+        if question.state is not Status.WAITING:
+            message = f"question {question.id} is no longer open: it was {question.state}"
+            raise FumehoodError(message, Outcome.REFUSED)
+        job = question.context["job"]
+        self._link.rows(
+            "SELECT fumehood.answer(%(job)s, %(id)s, %(allow)s, %(why)s, %(name)s)",
+            job=job,
+            id=question.id,
+            allow=answer.allow,
+            why=answer.why[:2000],
+            name=answer.on_behalf_of[:200],
+        )
+        return Result(
+            outcome=Outcome.APPLIED if answer.allow else Outcome.REFUSED,
+            id=question.call,
+            question=question.id,
+            message=f"question {question.id} was {'allowed' if answer.allow else 'denied'}.",
+            hints=(("see", f"fumehood jobs watch {job}"),),
+        )
+
+
+def _question(row: Row) -> Question:
+    key, job, requester, source, commit, body, allow, why, by, name, *rest = row
+    created, expires, answered, is_open = rest
+    place = f"job {job} of {requester}, on {source} at {commit[:12]}"
+    question = Ticket.read(body).question(key, place, created, expires)
+    unanswered = Status.WAITING if is_open else Status.EXPIRED
+    return replace(
+        question,
+        state=unanswered if allow is None else Status.ALLOWED if allow else Status.DENIED,
+        why=why,
+        context={**question.context, "job": job},
+        answered_by=f"role {by}" + f" for {name}" * bool(name) if by else "",
+        answered=answered,
+    )

@@ -1,0 +1,62 @@
+"""A worker's state, as one job sees it."""
+
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fumehood import approvals, rollback
+from fumehood.approvals import Question
+from fumehood.policy import Notify
+from fumehood.sandbox import remove
+
+from ..announcer import Announcer
+from ..state import State
+
+
+class _Deferred(Announcer):
+    """A question is raised again wherever its job goes on, and must be announced once."""
+
+    def __init__(self, real: Announcer) -> None:
+        self._real, self._ways = real, dict[str, list[Notify]]()
+
+    def announce(self, notify: Notify, question: Question) -> None:
+        self._ways.setdefault(question.id, []).append(notify)
+
+    def release(self, question: Question) -> None:
+        for notify in self._ways.pop(question.id, ()):
+            self._real.announce(notify, question)
+
+
+class JobState(State):
+    """The policy, secrets, skills and audit log are the worker's.
+
+    Questions, checkpoints and private homes are the job's own, and go with it: the fleet's database
+    has what must last. So no grant of the worker's holds for a job, and jobs share no cache.
+    """
+
+    def __init__(self, shared: State, folder: Path, workspace: str) -> None:
+        vars(self).update(vars(shared))
+        self.workspace, self._homes = workspace, set[Path]()
+        self._connections: list[sqlite3.Connection] = []
+        self.announcer = self.deferred = _Deferred(shared.announcer)
+        self.queue = approvals.Queue(self._in_memory(approvals.SCHEMA))
+        ledger, equivalent = self._in_memory(rollback.SCHEMA), shared.git_index.equivalent
+        self.history = rollback.History(folder / "checkpoints", ledger, shared.git, equivalent)
+
+    def _in_memory(self, schema: Sequence[str]) -> Callable[[], sqlite3.Connection]:
+        connection = sqlite3.connect(
+            ":memory:", isolation_level=None, check_same_thread=False, cached_statements=0
+        )
+        self._connections.append(connection)
+        connection.executescript("".join(schema))
+        return lambda: connection
+
+    def private_home(self, key: str) -> Path:
+        self._homes.add(home := super().private_home(key))
+        return home
+
+    def close(self) -> None:
+        for connection in self._connections:
+            connection.close()
+        for home in self._homes:
+            remove(home)

@@ -1,0 +1,82 @@
+"""One connection to a fleet's database, which comes back after the server does.
+
+Each statement is a transaction of its own, so a process that is paused holds no lock.
+"""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import psycopg
+from psycopg import errors
+
+from ..errors import FumehoodError
+from ..result import Outcome
+from .address import Address
+
+Row = tuple[Any, ...]
+# Without these, a server that has vanished is waited for during hours.
+TIMEOUTS: Mapping[str, Any] = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 30_000,
+}
+_RETRY_SECONDS = 0.5
+
+
+class UnreachableError(FumehoodError):
+    """Trying again may help."""
+
+
+class Link:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._connection: psycopg.Connection[Row] | None = None
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection:
+                self._connection.close()
+
+    def rows(self, statement: str, **values: object) -> list[Row]:
+        with self._lock:
+            try:
+                if self._connection is None or self._connection.closed:
+                    self._connection = psycopg.connect(
+                        self.address.url, autocommit=True, client_encoding="utf8", **TIMEOUTS
+                    )
+                cursor = self._connection.execute(statement, values or None)
+                return cursor.fetchall() if cursor.description else []
+            except psycopg.Error as error:
+                raise self._explained(error) from None
+            except UnicodeEncodeError:
+                raise FumehoodError("only valid text can be sent to the fleet") from None
+
+    def insist(self, until: threading.Event, statement: str, **values: object) -> list[Row]:
+        """For a statement that can be repeated: it may have committed with its reply lost."""
+        while True:
+            try:
+                return self.rows(statement, **values)
+            except UnreachableError:
+                if until.wait(_RETRY_SECONDS):
+                    raise
+
+    def _explained(self, error: psycopg.Error) -> FumehoodError:
+        cause = " ".join((error.diag.message_primary or str(error)).split())
+        where = self.address.shown
+        match error:
+            case errors.RaiseException():
+                return FumehoodError(cause, Outcome.REFUSED, error.diag.message_hint or "")
+            case errors.InsufficientPrivilege():
+                fix = "as the workers' role, which owns the database: fumehood jobs admit ROLE"
+                return FumehoodError(f"{where} refuses this role: {cause}", Outcome.REFUSED, fix)
+            case errors.UndefinedTable() | errors.InvalidSchemaName():
+                fix = "start `fumehood worker` on it once"
+                return FumehoodError(f"{where} holds no fleet yet", Outcome.FAILED, fix)
+            case errors.ProgramLimitExceeded() | errors.DataError() | errors.IntegrityError():
+                return FumehoodError(f"{where} does not take this: {cause}")
+            case psycopg.OperationalError():
+                return UnreachableError(f"{where} cannot be reached: {cause}", Outcome.FAILED)
+        return FumehoodError(f"{where} has failed: {cause}", Outcome.FAILED)

@@ -1,0 +1,154 @@
+"""The fleet's tables, beside those of DBOS.
+
+Guarantees: the role that owns them, which is the workers', is the only one that can write to
+them. A member can read, and call the three functions that act for it. These record
+`session_user`, the role that the server authenticated, and take no name from the client.
+"""
+
+from ..errors import FumehoodError
+from ..result import Outcome
+from .link import Link
+
+_DEFINER = "LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp"
+_MIGRATIONS = (
+    # Version 1.
+    f"""
+    CREATE SCHEMA fumehood;
+    CREATE TABLE fumehood.version AS SELECT 0 AS number;
+    CREATE TABLE fumehood.workers (
+        id text PRIMARY KEY,
+        host text NOT NULL,
+        queue text NOT NULL,
+        slots int NOT NULL,
+        lease interval NOT NULL,
+        started timestamptz NOT NULL DEFAULT now(),
+        seen timestamptz NOT NULL DEFAULT now()
+    );
+    CREATE TABLE fumehood.jobs (
+        id text PRIMARY KEY CHECK (id ~ '^[0-9a-f]{{10,32}}$'),
+        requester text NOT NULL,
+        created timestamptz NOT NULL DEFAULT now(),
+        name text NOT NULL CHECK (length(name) <= 200),
+        queue text NOT NULL CHECK (queue ~ '^[a-z0-9][a-z0-9_-]{{0,39}}$'),
+        source text NOT NULL CHECK (length(source) <= 2000),
+        commit text NOT NULL CHECK (commit ~ '^[0-9a-f]{{40}}$'),
+        policy bytea CHECK (length(policy) <= 1 << 20),
+        worker text,
+        parked boolean NOT NULL DEFAULT false,  -- it waits for an answer, and holds no slot
+        due timestamptz,                        -- when a worker must look at it again
+        cancelled_by text,
+        patch bytea
+    );
+    CREATE INDEX ON fumehood.jobs (created);
+    CREATE INDEX ON fumehood.jobs (due) WHERE due IS NOT NULL;
+    CREATE TABLE fumehood.landings (
+        job text REFERENCES fumehood.jobs ON DELETE CASCADE,
+        number int,
+        call text NOT NULL,
+        parcel bytea,                           -- none, if that call was undone
+        PRIMARY KEY (job, number)
+    );
+    CREATE TABLE fumehood.questions (
+        job text REFERENCES fumehood.jobs ON DELETE CASCADE,
+        id text CHECK (id ~ '^[0-9a-f]{{10,32}}$'),
+        key text NOT NULL,                      -- equal on every worker for the same question
+        body text NOT NULL,                     -- JSON
+        lines text NOT NULL,                    -- JSON: the diff
+        parcel bytea,                           -- the changes that it holds
+        follows int NOT NULL,                   -- how many landings came before them
+        other boolean NOT NULL,
+        created timestamptz NOT NULL DEFAULT now(),
+        expires timestamptz NOT NULL,
+        allow boolean,
+        why text NOT NULL DEFAULT '' CHECK (length(why) <= 2000),
+        on_behalf_of text NOT NULL DEFAULT '' CHECK (length(on_behalf_of) <= 200),
+        answered_by text,
+        answered timestamptz,
+        PRIMARY KEY (job, id)
+    );
+    CREATE INDEX ON fumehood.questions (id text_pattern_ops);
+    CREATE INDEX ON fumehood.questions (expires) WHERE allow IS NULL;
+
+    CREATE FUNCTION fumehood.submit(
+        _id text, _name text, _queue text, _source text, _commit text, _policy bytea,
+        _order jsonb, _priority int
+    ) RETURNS void {_DEFINER} AS $$ BEGIN
+        IF length(_order::text) > 4 << 20 THEN
+            RAISE 'a job''s workflow and inputs may hold 4 MiB';
+        END IF;
+        INSERT INTO fumehood.jobs (id, requester, name, queue, source, commit, policy)
+        VALUES (_id, session_user, _name, _queue, _source, _commit, _policy);
+        PERFORM dbos.enqueue_workflow(
+            'run', 'jobs.' || _queue, ARRAY[(_order || jsonb_build_object('id', _id))::json],
+            workflow_id => _id, app_version => '1', priority => _priority,
+            authenticated_user => session_user::text, application_name => 'fumehood');
+    END $$;
+
+    CREATE FUNCTION fumehood.cancel(_id text) RETURNS void {_DEFINER} AS $$ BEGIN
+        UPDATE fumehood.jobs SET cancelled_by = session_user, due = now()
+        WHERE id = _id
+        AND (requester = session_user OR pg_has_role(session_user, current_user, 'USAGE'));
+        IF NOT FOUND THEN
+            RAISE 'only its requester, or the workers'' role, may cancel job %', _id;
+        END IF;
+    END $$;
+
+    CREATE FUNCTION fumehood.answer(_job text, _id text, _allow boolean, _why text, _for text)
+    RETURNS void {_DEFINER} AS $$
+    DECLARE
+        asked_by text;
+        for_another boolean;
+    BEGIN
+        UPDATE fumehood.jobs SET due = now() WHERE id = _job RETURNING requester INTO asked_by;
+        UPDATE fumehood.questions
+        SET allow = _allow, why = _why, on_behalf_of = _for, answered_by = session_user,
+            answered = now()
+        WHERE job = _job AND id = _id AND allow IS NULL AND expires > now() AND _allow IS NOT NULL
+        RETURNING other INTO for_another;
+        IF NOT FOUND THEN
+            RAISE 'question % is no longer open', _id;
+        ELSIF _allow AND for_another AND asked_by = session_user THEN
+            RAISE 'question % needs a yes from someone other than the requester, %', _id, asked_by
+            USING HINT = 'another person answers, logged in to the database as themselves';
+        END IF;
+    END $$;
+
+    CREATE FUNCTION fumehood.admit(_role text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+        IF NOT has_table_privilege('fumehood.jobs', 'INSERT') THEN
+            RAISE 'only the workers'' role may admit another';
+        ELSIF NOT EXISTS (SELECT FROM pg_catalog.pg_roles WHERE rolname = _role) THEN
+            RAISE 'the database has no role %', _role USING HINT = 'make it with `createuser -P`';
+        END IF;
+        EXECUTE format('GRANT USAGE ON SCHEMA fumehood, dbos TO %I', _role);
+        EXECUTE format('GRANT SELECT ON ALL TABLES IN SCHEMA fumehood, dbos TO %I', _role);
+        EXECUTE format('GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA fumehood TO %I', _role);
+        EXECUTE format(
+            'ALTER DEFAULT PRIVILEGES IN SCHEMA dbos GRANT SELECT ON TABLES TO %I', _role);
+    END $$;
+    REVOKE ALL ON ALL FUNCTIONS IN SCHEMA fumehood FROM PUBLIC;
+    """,
+)
+_STEP = """
+DO $step$ DECLARE now_at int := 0; BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('fumehood'));
+    IF EXISTS (SELECT FROM pg_tables WHERE schemaname = 'fumehood' AND tablename = 'version') THEN
+        SELECT number INTO now_at FROM fumehood.version;
+    END IF;
+    IF now_at = {number} THEN
+        EXECUTE $script$ {script} UPDATE fumehood.version SET number = number + 1 $script$;
+    END IF;
+END $step$
+"""
+
+
+def migrate(link: Link) -> None:
+    """Several workers may do this at once."""
+    for number, script in enumerate(_MIGRATIONS):
+        link.rows(_STEP.format(number=number, script=script))
+    check_version(link)
+
+
+def check_version(link: Link) -> None:
+    if link.rows("SELECT number FROM fumehood.version")[0][0] > len(_MIGRATIONS):
+        message = f"{link.address.shown} was written by a newer fumehood"
+        raise FumehoodError(message, Outcome.FAILED, "upgrade fumehood")

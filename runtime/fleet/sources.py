@@ -1,0 +1,134 @@
+"""The sources that a worker accepts, and its checkouts of them.
+
+Guarantees: nothing is fetched but from where the worker's own setting says, and no redirect is
+followed. A checkout is written from git's objects, with no hook, filter or submodule, and is the
+same on every worker.
+"""
+
+import os
+import re
+import shutil
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from fumehood.sandbox.scratch import Scratch
+
+from ..errors import FumehoodError
+from ..result import Outcome
+from ..skills.origin import Origin
+from ..skills.sources.naming import checked
+from ..skills.sources.repository import git_tree, published_commit
+from .git import plain_git
+
+_KEPT = 8
+# Whatever git, ssh or a server could decode or resolve into another place is left out.
+_PLAIN = re.compile(r"(?a)(?!.*[/:]\.\.?(/|$))[\w.+~@:/\[\]-]+")
+_SETTINGS = "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
+
+
+def source_url(text: str) -> str:
+    """As a person gives it: a URL, or a folder."""
+    local = os.path.expanduser(text := text.strip())
+    if "://" not in text and os.path.isdir(local):
+        text = f"file://{os.path.realpath(local)}" + "/" * text.endswith("/")
+    try:
+        checked(Origin("git", text))
+    except FumehoodError as error:
+        message = str(error).replace("that skills are fetched from", "of jobs")
+        fix = "give a folder, or a URL with https://, ssh://, file:// or USER@HOST:"
+        raise FumehoodError(message, fix=fix if message != str(error) else error.fix) from None
+    if not _PLAIN.fullmatch(text):
+        raise FumehoodError(f"a job's source may have no `..`, `%`, `*` or space: {text!r}")
+    return text
+
+
+def pinned(url: str, revision: str, parent: Path, workspace: str) -> str:
+    if re.fullmatch(r"[0-9a-fA-F]{40}", revision):
+        return revision.lower()
+    with closing(Scratch(parent)) as scratch:
+        return published_commit(checked(Origin("git", url, ref=revision)), scratch.path, workspace)
+
+
+class _Kept:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.scratch: Scratch | None = None
+        self.users = 0
+
+
+class Sources:
+    def __init__(self, accepted: Sequence[str], parent: Path, git: str) -> None:
+        """Each of `accepted` is a repository, or, if it ends in `/`, all that lies below."""
+        self._accepted = [source_url(text) for text in accepted]
+        self._parent, self._git = parent, git
+        self._kept: OrderedDict[tuple[str, str], _Kept] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        self._trim(0)
+
+    def check_out(self, url: str, commit: str, workspace: Path, base: Path) -> None:
+        """`base` becomes a second git folder, which no call can see."""
+        if not self._accepts(url):
+            fix = "start the worker with that --source, or submit to another --queue"
+            raise FumehoodError(f"this worker takes no jobs from {url}", Outcome.REFUSED, fix)
+        with self._lock:
+            kept = self._kept.setdefault((url, commit), _Kept())
+            self._kept.move_to_end((url, commit))
+            kept.users += 1
+        try:
+            with kept.lock:
+                kept.scratch = scratch = kept.scratch or self._fetch(url, commit)
+            shutil.copytree(scratch.path / "tree", workspace, symlinks=True)
+            shutil.copytree(scratch.path / "tree/.git", base, copy_function=os.link)
+        finally:
+            with self._lock:
+                kept.users -= 1
+            self._trim(_KEPT)
+
+    def _accepts(self, url: str) -> bool:
+        def bare(text: str) -> str:
+            return text.rstrip("/").removesuffix(".git")
+
+        if not _PLAIN.fullmatch(url):
+            return False
+        if url.startswith("file://"):  # A link must not lead out of what is accepted.
+            url = f"file://{os.path.realpath(url.removeprefix('file://'))}"
+        return any(
+            bare(url) == bare(own) or (own.endswith("/") and url.startswith(own))
+            for own in self._accepted
+        )
+
+    def _trim(self, most: int) -> None:
+        with self._lock:
+            idle = [key for key, kept in self._kept.items() if not kept.users]
+            gone = [self._kept.pop(key) for key in idle[: max(len(self._kept) - most, 0)]]
+        for kept in gone:
+            if kept.scratch:
+                kept.scratch.close()
+
+    def _fetch(self, url: str, commit: str) -> Scratch:
+        with ExitStack() as undo:
+            scratch = undo.enter_context(closing(Scratch(self._parent)))
+            top, origin = scratch.path / "tree", checked(Origin("git", url, commit=commit))
+            with ExitStack() as stack:
+                tree = git_tree(origin, scratch.path, str(top), stack, redirects=False)
+                for path in sorted(tree.folders):
+                    (top / path).mkdir()
+                    (top / path).chmod(0o755)
+                for path, file in tree.files.items():
+                    with open(top / path, "xb") as written:
+                        os.fchmod(written.fileno(), 0o755 if file.executable else 0o644)
+                        written.writelines(tree.read(file))
+                for path, target in tree.links.items():
+                    (top / path).symlink_to(target)
+            folder = (scratch.path / "git").rename(top / ".git")
+            (folder / "FETCH_HEAD").unlink(missing_ok=True)
+            (folder / "HEAD").write_text(f"{commit}\n")
+            (folder / "config").write_text(_SETTINGS)
+            plain_git(self._git, folder, "read-tree", commit)
+            undo.pop_all()
+        return scratch

@@ -1,0 +1,36 @@
+"""One worker's hold on one job, from the moment that DBOS gives it the run.
+
+Guarantees: a write is made only while DBOS's row of the run still bears this hold's token, and
+that row is locked until the write stands. Adoption and cancelling change the token first. So a
+worker that was paused, and wakes, can change nothing that another has taken over.
+"""
+
+import threading
+
+from .link import Link, Row
+
+_OWNED = """
+    SELECT FROM dbos.workflow_status
+    WHERE workflow_uuid = %(job)s AND owner_xid = %(token)s AND status = 'PENDING' FOR SHARE
+"""
+HELD = "EXISTS (SELECT FROM owned)"
+"""The condition that each written statement must have."""
+
+
+class LostError(Exception):
+    """The job is no longer this worker's."""
+
+
+class Tenure:
+    def __init__(self, link: Link, job: str, token: str, stopping: threading.Event) -> None:
+        self.job, self._link, self._token, self._stopping = job, link, token, stopping
+
+    def read(self, statement: str, **values: object) -> list[Row]:
+        return self._link.insist(self._stopping, statement, job=self.job, **values)
+
+    def write(self, *statements: str, **values: object) -> None:
+        """All or none. Each must do no harm if it is repeated."""
+        parts = "".join(f", part{n} AS ({statement})" for n, statement in enumerate(statements))
+        whole = f"WITH owned AS ({_OWNED}){parts} SELECT 1 FROM owned"
+        if not self.read(whole, token=self._token, **values):
+            raise LostError(self.job)

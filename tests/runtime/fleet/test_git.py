@@ -1,0 +1,168 @@
+"""A job's checkout, its changes on their way, and its patch, with no database."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import zipfile
+from contextlib import closing
+
+import pytest
+
+from fumehood import FumehoodError
+from fumehood.rollback import Workspace
+from fumehood.runtime.fleet import patch
+from fumehood.runtime.fleet.address import Address
+from fumehood.runtime.fleet.parcel import packed, unpacked
+from fumehood.runtime.fleet.sources import Sources, source_url
+from support import snapshot
+
+GIT = shutil.which("git")
+FILES = {
+    ".gitignore": "*.log\nbuild/\n", "kept.log": "1\n", "gone": "x\n", "run.sh": "ls\n", "file": "f\n",
+    "folder/a": "a\n", "crlf.txt": "a\r\nb\r\n", ".gitattributes": "* filter=mark diff=mark text\n",
+}  # fmt: skip
+CHANGES = r"""
+    printf '\0\1\377' > blob; rm gone file; chmod +x run.sh; ln -s run.sh link; rm -r folder; echo f > folder
+    mkdir file build empty; echo in > file/in; echo 2 >> kept.log; touch new.log build/out; printf 'c\r\n' >> crlf.txt
+    echo odd > "$(printf ':(top)a "b"\n\351\\')"; git init -q --template= nested; echo n > nested/n
+"""
+
+
+def checkout(hood, name, source=None):
+    source, place = source or hood.base / "repos/app", hood.base / name
+    place.mkdir()
+    commit = hood.git("rev-parse", "HEAD", cwd=hood.base / "repos/app").strip()
+    with closing(Sources([f"{hood.base}/repos/"], place, GIT)) as sources:
+        sources.check_out(f"file://{source}", commit, place / "ws", place / "base")
+    return place / "ws", place / "base", commit
+
+
+def test_changes_of_every_kind_travel_and_come_back_with_nothing_run(hood):
+    repository, ran = hood.base / "repos/app", hood.base / "ran"
+    hood.repository(FILES, repository)
+    traps = f'[core]\nfsmonitor = "touch {ran}"\n[filter "mark"]\nclean = "touch {ran}; cat"\nsmudge = "touch {ran}; cat"\n'
+    with open(hood.home / ".gitconfig", "a") as settings:
+        settings.write(traps)
+    (root, base, commit), (second, _, _) = checkout(hood, "one"), checkout(hood, "two")
+    conversation = hood.conversation(root)
+    assert conversation.call("git status --short; git log --format=%s").stdout == b"first\n"
+    held = conversation.call(
+        f"{CHANGES} cat | tee -a .git/config nested/.git/config", stdin=traps.encode()
+    )
+    hood.records(root).allow(held.question)
+    history = conversation._state.history
+    digest = history.log(str(root))[0].stage
+
+    history.apply(
+        unpacked(history, Workspace(str(second)), packed(history, digest), hood.base), "ab", "", ()
+    )
+    assert snapshot(second) == snapshot(root)
+
+    made = patch.patch_of(GIT, base, commit, str(root), history.load(digest).manifest.changes)
+    result = patch.commit_of(GIT, repository / ".git", commit, made, "A job", "alice", 1)
+    assert not ran.exists()
+    listed = subprocess.check_output([GIT, "ls-tree", "-rz", result], cwd=repository).split(b"\0")[
+        :-1
+    ]
+    found = {
+        os.fsdecode(row[53:]): (
+            row[:6],
+            subprocess.check_output([GIT, "cat-file", "blob", row[12:52]], cwd=repository),
+        )
+        for row in listed
+    }
+    plain = {
+        ".gitattributes": FILES[".gitattributes"],
+        ".gitignore": FILES[".gitignore"],
+        "kept.log": "1\n2\n",
+        "folder": "f\n",
+    }
+    plain |= {
+        "file/in": "in\n",
+        "crlf.txt": "a\nb\nc\r\n",
+        "nested/n": "n\n",
+        ':(top)a "b"\n\udce9\\': "odd\n",
+    }
+    assert found == {name: (b"100644", text.encode()) for name, text in plain.items()} | {
+        "blob": (b"100644", b"\0\1\xff"),
+        "run.sh": (b"100755", b"ls\n"),
+        "link": (b"120000", b"run.sh"),
+    }
+    hood.git("status", cwd=root)
+    assert ran.exists()
+
+
+def test_a_patch_has_a_limit(hood, monkeypatch):
+    hood.repository({"a": "a"}, hood.base / "repos/app")
+    root, base, commit = checkout(hood, "one")
+    (conversation := hood.conversation(root)).call("head -c 2000 /dev/urandom > large")
+    history = conversation._state.history
+    changes = history.load(history.log(str(root))[0].stage).manifest.changes
+    for limit in (1000, 2100):  # The file is over the first, and only its patch over the second.
+        monkeypatch.setattr(patch, "MAX_BYTES", limit)
+        with pytest.raises(FumehoodError, match="patch, and the files in it, may hold"):
+            patch.patch_of(GIT, base, commit, str(root), changes)
+
+
+def test_a_worker_fetches_only_from_where_it_was_told(hood):
+    hood.repository({"a": "a"}, hood.base / "repos/app")
+    for name in ("private", "repos-private"):
+        shutil.copytree(hood.base / "repos/app", hood.base / name)
+    (hood.base / "repos/link").symlink_to("../private")
+    assert snapshot(checkout(hood, "fine")[0])["a"] == ("file", 0o644, b"a")
+    for number, name in enumerate(
+        ("private", "repos-private", "repos/../private", "repos/%2e%2e/private", "repos/link")
+    ):
+        with pytest.raises(FumehoodError, match="this worker takes no jobs from"):
+            checkout(hood, f"job{number}", f"{hood.base}/{name}")
+    for text in (
+        "ext::sh -c id",
+        "--upload-pack=id",
+        "https://a.example/*",
+        "https://a:b@a.example/x",
+        "git://a.example/x",
+        "",
+    ):
+        with pytest.raises(FumehoodError):
+            source_url(text)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [["../out", ["folder", 0o755, ""]]],
+        [["{base}/out", ["folder", 0o755, ""]]],
+        [["a", ["file", 0o4755, "ab"]]],
+        [["a", ["file", 0o644, "cd"]]],
+        7,
+    ],
+)
+def test_a_parcel_that_is_not_as_it_must_be_is_refused(hood, changes):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(
+            "changes.json",
+            json.dumps({"version": 1, "changes": changes}).replace("{base}", str(hood.base)),
+        )
+        archive.writestr("ab", "x")
+    with pytest.raises(FumehoodError, match="damaged"):
+        unpacked(hood.records()._history, Workspace(str(hood.ws)), buffer.getvalue(), hood.base)
+
+
+def test_an_address_keeps_its_password_to_itself():
+    for url in (
+        "postgres://w:hunter%402@db:5/fleet?sslmode=require",
+        "postgresql://w@db:5/fleet?password=hunter%402",
+    ):
+        address = Address.of(url)
+        assert (address.shown, address.passwords, "hunter" in repr(address)) == (
+            "postgresql://w@db:5/fleet",
+            ("hunter@2",),
+            False,
+        )
+    for password in ("hunter/2", "2/hunter", "2#hunter", "2?hunter", "a@hunter", "[hunter"):
+        with pytest.raises(FumehoodError, match="cannot be read") as caught:
+            Address.of(f"postgresql://w:{password}@db/fleet")
+        assert "hunter" not in caught.value.result.summary()
