@@ -45,6 +45,7 @@ from .settling import answered, settle
 from .skills import Skill, in_skill
 from .state import State
 from .trace import Trace
+from .witness import Witness
 
 __all__ = ["Gate", "Request"]
 
@@ -66,6 +67,7 @@ class Gate:
             raise FumehoodError(f"{root} holds fumehood's own state, and cannot be a workspace")
         self.state, self.root, self.policies = state, root, policies
         self.asker = Asker(state, ask, wait)
+        self.witness: Witness | None = None
         self._party = Party(skill)
         self._parent: Gate | None = None
         self.sway, self.depth = Influence(), 0
@@ -219,6 +221,7 @@ class Gate:
         argv = (shell, "-c", command) if isinstance(command, str) else command
         sight = policy.memo((Sight, call.chain), lambda: Sight(policy, call.chain))
         trace.keeper = keeper = Doorkeeper(state, self.asker, swayed, policy, request.lent)
+        keeper.witness = self.witness
         spec = self.confinement.spec(argv, policy, call.chain, sight, party, request, keeper)
         if request.service:
             request.service(call, keeper)
