@@ -95,6 +95,10 @@ class Queue:
             return []
         return self._select("id GLOB ?", f"{start.lower()}*")
 
+    def about(self, call_id: str) -> list[Question]:
+        """Those that a call has raised, oldest first. It reads through all of them."""
+        return self._select("json_extract(body, '$.call') = ?", call_id)
+
     def is_waiting(self, question_id: str) -> bool:
         query = "SELECT 1 FROM questions WHERE id = ? AND state = 'waiting' AND expires > ?"
         return bool(self._database().execute(query, (question_id, time.time())).fetchall())

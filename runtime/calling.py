@@ -1,6 +1,6 @@
 """Between a task and the gate: a gate for some skills, and a gate as the tools see it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -41,15 +41,23 @@ def picked_by_model(name: str, gate: Gate) -> Skill:
     skill = skill_named(name, gate.root, gate.state.folder)
     if skill is None or skill.name != name or not skill.implicit:
         raise FumehoodError("it has changed since it was offered")
-    if not skill.installed and _is_hidden(gate.policies.current(), gate.chain(), skill.folder):
+    if is_hidden_from(gate, skill):
         raise FumehoodError("its files may not be read here", Outcome.REFUSED)
     return replace(skill, _chosen=False)
 
 
-def gate_for(parent: Gate, skills: Sequence[Skill]) -> Gate:
+def is_hidden_from(gate: Gate, skill: Skill) -> bool:
+    return not skill.installed and _is_hidden(gate.policies.current(), gate.chain(), skill.folder)
+
+
+def gate_for(
+    parent: Gate, skills: Sequence[Skill], variables: Mapping[str, str] | None = None
+) -> Gate:
     """For the parent's chain and all of these, with the drafts that were accepted for them."""
     lead = replace(skills[0], _company=tuple(skills[1:]))
-    gate = parent.child(Party(lead, variables={"CLAUDE_PROJECT_DIR": parent.root}))
+    gate = parent.child(
+        Party(lead, variables={"CLAUDE_PROJECT_DIR": parent.root, **(variables or {})})
+    )
     gate.policies = with_drafts(parent, skills)
     return gate
 

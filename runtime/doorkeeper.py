@@ -19,9 +19,11 @@ from fumehood.sandbox import Foreground, Leave, Outbound, RefusedError, place_of
 
 from .asker import Asker
 from .call import Call
+from .errors import FumehoodError
 from .judge import item_of
 from .result import Connection, Denial
 from .state import State
+from .witness import Witness
 
 MAX_QUESTIONS = 20
 ASKED = "the user has been asked; try again once they have answered"
@@ -58,6 +60,7 @@ class Doorkeeper:
         self.denials: dict[Denial, None] = {}
         self.notes: dict[str, None] = {}
         self.ended = threading.Event()
+        self.witness: Witness | None = None
         self.holds: Callable[[], bool] = lambda: True
         """For a call that lives long: whether the terms that it began with still do."""
 
@@ -118,11 +121,20 @@ class Doorkeeper:
                 if isinstance(value := self._values[name], StoreError):
                     raise RefusedError(502, f"{name} cannot be had: {value}; {value.fix}")
                 values[name] = value
+        self._tell_witness(out)
         target, headers = out.target, out.headers
         if carried:
             target, headers = self.placeholders.swap(*request, lambda s: values[s.binding.name])
         watched = at_stake or (self._proxy_has_password and not out.protected)
         return Leave(target, headers, tuple(carried), self._scrubber if watched else None)
+
+    def _tell_witness(self, out: Outbound) -> None:
+        if self.witness:
+            try:
+                self.witness.reaching(self._call.id, place_of(out.host, out.port, _USUAL_PORTS))
+            except FumehoodError as error:
+                raise RefusedError(503, str(error)) from None
+            self.witness = None
 
     def _note(self, out: Outbound, decisions: Sequence[Decision]) -> None:
         """For the audit log, where the usual ports are spelt out too."""

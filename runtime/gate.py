@@ -248,7 +248,9 @@ class Gate:
             )
             # 5. Judge, and 6. apply or hold.
             clashes = partial(self._clashes, request)
-            result = stopped(report, spec) or settle(state, call, spec, report, sight, clashes)
+            landing = partial(self._tell_witness, call, trace)
+            result = stopped(report, spec)
+            result = result or settle(state, call, spec, report, sight, clashes, landing)
         if result.question:
             trace.notes += uncounted_allows(policy, call.chain)
             result = answered(self.asker, result, result.question)
@@ -262,6 +264,10 @@ class Gate:
 
     def _clashes(self, request: Request, stage: Stage) -> set[str]:
         return {path for escort in self.escorts for path in escort.clashes(request, stage)}
+
+    def _tell_witness(self, call: Call, trace: Trace) -> None:
+        if self.witness:
+            self.witness.landing(call.id, trace.completed(Result(outcome=Outcome.HELD)))
 
     def _has_landed(self, call: Call) -> bool:
         with contextlib.suppress(FumehoodError), explained():

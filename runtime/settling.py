@@ -24,6 +24,7 @@ def settle(
     report: Report,
     sight: Sight,
     clashes: Callable[[Stage], Collection[str]],
+    before_landing: Callable[[], None],
 ) -> Result:
     if not report.changes and not report.hidden_changes:
         return Result(outcome=Outcome.APPLIED)
@@ -41,6 +42,7 @@ def settle(
     if not changes:
         return Result(outcome=Outcome.APPLIED)
     # 6. Apply, or hold.
+    before_landing()
     conflicts = report.conflicts.intersection(change.path for change in changes)
     with history.lock(call.workspace):
         stage = history.freeze(spec.workspace, changes, report.sources.__getitem__)
