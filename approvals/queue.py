@@ -127,6 +127,13 @@ class Queue:
         query = "DELETE FROM questions WHERE state != 'waiting' AND expires <= ?"
         self._database().execute(query, (time.time(),))
 
+    def erase(self, kind: str, name: str) -> int:
+        """The questions of a kind that have this id, or mention it. Returns how many went."""
+        clause = "json_extract(body, '$.kind') = ?1 AND (id = ?2 OR instr(body, json_quote(?2)))"
+        return (
+            self._database().execute(f"DELETE FROM questions WHERE {clause}", (kind, name)).rowcount
+        )
+
     def _select(self, clause: str, *values: object) -> list[Question]:
         columns = "id, state, why, created, expires, answered_by, answered, body"
         query = f"SELECT {columns} FROM questions WHERE {clause}"

@@ -28,6 +28,13 @@ class Database:
     def close(self) -> None:
         self._local = threading.local()
 
+    def rewrite(self) -> None:
+        """Leave nothing of what was deleted in the file, or in its journal."""
+        self().execute("VACUUM")
+        if self().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            message = f"it is deleted, but stays in {self._path}-wal while a program reads that"
+            raise FumehoodError(message, Outcome.FAILED, "close that program")
+
     def _open(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path, timeout=60, isolation_level=None, check_same_thread=False)
         # Switching to WAL does not wait for other processes by itself.

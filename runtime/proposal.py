@@ -30,7 +30,10 @@ raises a `FumehoodError` whose outcome is `refused`, the question closes as deni
 it stays open.
 """
 
-_ENACTED_IN: Mapping[str, str] = {}
+_ENACTED_IN: Mapping[str, str] = {
+    "memory": ".memory.proposing",
+    "skill": ".learning.new_skill",
+}
 """For each kind, the module whose `enact` acts on a yes. For any other kind, whoever asked does."""
 
 

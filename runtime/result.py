@@ -66,6 +66,9 @@ class Denial:
         verb = {"net": "reach", "tool": "use the tool", "secret": "use the secret"}.get(
             self.action, self.action
         )
+        if self.action == "memory":
+            verb, _, scope = self.target.partition(":")
+            return f"{self.subject} may not {verb} the memory of {shortened(scope, 200)}."
         return f"{self.subject} may not {verb} {shortened(self.target, 200)}."
 
 

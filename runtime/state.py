@@ -20,8 +20,8 @@ from .result import Outcome
 
 PathLike = str | os.PathLike[str]
 _OWN_FOLDERS = (
-    "cache checkpoints containers conversations environments homes mirrors scratch skills store "
-    "trust"
+    "cache checkpoints containers conversations environments homes learned mirrors scratch skills "
+    "store trust"
 )
 
 
@@ -74,9 +74,9 @@ class State:
             raise FumehoodError(message, fix="set FUMEHOOD_HOME to a folder of your own")
         self.folder.chmod(0o700)
         self.audit = AuditLog(self.folder / "audit.jsonl")
-        self._questions = Database(self.folder / "approvals.db", approvals.SCHEMA)
+        self.questions = Database(self.folder / "approvals.db", approvals.SCHEMA)
         self._checkpoints = Database(self.folder / "checkpoints.db", rollback.SCHEMA)
-        self.queue = approvals.Queue(self._questions)
+        self.queue = approvals.Queue(self.questions)
         self._secrets = Database(self.folder / "secrets.db", credentials.SCHEMA)
         patience = number_setting("FUMEHOOD_KEYRING_SECONDS", credentials.KEYRING_SECONDS)
         self.vault = credentials.Vault(self.folder, self._secrets, ask_password, patience)
@@ -94,7 +94,7 @@ class State:
     def close(self) -> None:
         self.announcer.wait()
         self.surveyor.close()
-        self._questions.close()
+        self.questions.close()
         self._checkpoints.close()
         self._secrets.close()
 

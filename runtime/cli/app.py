@@ -20,6 +20,7 @@ _COMMANDS = {
     "checkpoints": "log diff undo redo gc",
     "doctor": "doctor",
     "mcp": "mcp",
+    "memory": "memory",
     "plugins": "plugin",
     "policy": "policy",
     "profiles": "profile",

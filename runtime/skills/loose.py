@@ -66,8 +66,14 @@ class Heading(NamedTuple):
         return Found(*facts, self.error, implicit=self.implicit)
 
 
+def learned_in(workspace: str, state: Path) -> Path:
+    """Where a review's skills go. They are this workspace's, and do not count as installed."""
+    return state / "learned" / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
+
+
 def roots(workspace: str, state: Path) -> list[Path]:
     mine = [Path(user_home(), name) for name in (*_AGENT_FOLDERS, ".openclaw/skills")]
+    mine.append(learned_in(workspace, state))
     return [state / "skills", *mine, *(Path(workspace, name) for name in _AGENT_FOLDERS)]
 
 

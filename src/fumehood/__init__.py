@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from fumehood.runtime.mcp.serving import serve_mcp
     from fumehood.runtime.mcp.settings import McpServer, add_server, list_servers, remove_server
     from fumehood.runtime.mcp.tool import McpTool
+    from fumehood.runtime.memory.entry import MemoryEntry
+    from fumehood.runtime.memory.memory import Memory
     from fumehood.runtime.policy_tools import check_policy, explain, init_policy
     from fumehood.runtime.records import Checkpoint, Records, Reversal
     from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
@@ -72,6 +74,8 @@ __all__ = [
     "list_servers",
     "remove_server",
     "McpTool",
+    "Memory",
+    "MemoryEntry",
     "Observer",
     "Outcome",
     "Question",
@@ -100,6 +104,8 @@ _HOMES = {
     "runtime.mcp.serving": "serve_mcp",
     "runtime.mcp.settings": "McpServer add_server list_servers remove_server",
     "runtime.mcp.tool": "McpTool",
+    "runtime.memory.entry": "MemoryEntry",
+    "runtime.memory.memory": "Memory",
     "runtime.policy_tools": "check_policy explain init_policy",
     "runtime.records": "Checkpoint Records Reversal",
     "runtime.result": "ChangedPath Connection Denial Outcome Result",

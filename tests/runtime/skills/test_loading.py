@@ -34,7 +34,7 @@ def chains(hood):
 
 def test_with_no_skill_nothing_of_skills_is_offered(hood):
     model = run_task(hood.conversation(), "Done.")
-    assert (model.tools(0)[-1], "use_skill" in model.system(0)) == ("search", False)
+    assert ("use_skill" in model.tools(0), "use_skill" in model.system(0)) == (False, False)
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])

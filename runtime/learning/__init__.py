@@ -1,0 +1,1 @@
+"""Learning: a review after a task, which may propose a memory or a skill."""

@@ -1,0 +1,110 @@
+"""A memory that waits for a yes.
+
+Guarantees: a yes stores the text that was shown, over the version that was shown and no other,
+if the policy still permits it. The entry keeps its author's influence.
+"""
+
+from contextlib import closing
+from dataclasses import asdict, replace
+
+from fumehood.approvals import Question
+from fumehood.policy import Action, Chain, Decision, Policy, Verdict
+from fumehood.policy.verdict import Basis
+
+from ..call import Call
+from ..diffs import Line
+from ..errors import FumehoodError
+from ..gate import Gate
+from ..judge import item_of
+from ..proposal import Proposal, content_of, propose
+from ..result import Denial, Outcome, Result
+from ..state import State
+from .entry import GLOBAL, Author, Draft, MemoryEntry
+from .revision import Revision, revision_of
+from .store import Store
+
+KIND = "memory"
+MAX_WAITING = 20
+
+
+def author_at(gate: Gate) -> Author:
+    # Whoever recalls it has not chosen them.
+    chain = tuple(replace(subject, chosen=False) for subject in gate.chain().others)
+    return Author(chain, tuple(s for s in gate.influences if s not in chain))
+
+
+def check_room_to_ask(gate: Gate, kind: str) -> None:
+    who = (kind, gate.root, gate.swayed(gate.chain()).names)
+    if (
+        sum((q.kind, q.workspace, q.chain) == who for q in gate.state.queue.waiting())
+        >= MAX_WAITING
+    ):
+        message = f"{MAX_WAITING} such proposals are waiting already"
+        raise FumehoodError(message, Outcome.REFUSED, "fumehood approvals list")
+
+
+def propose_memory(gate: Gate, revision: Revision, why: str, *, reviewed: bool = False) -> Result:
+    """For what a review found, the person's yes is enough unless a rule forbids it."""
+    new, old = revision.new, revision.old
+    decision = _judged(gate.policies.current(), gate.swayed(gate.chain()), new.scope, reviewed)
+    check_room_to_ask(gate, KIND)
+    lines: list[Line] = []
+    if new.influences:
+        names = ", ".join(new.influences)
+        lines += [("note", f"Each conversation that is told this is then influenced by {names}.")]
+    if old:
+        lines += [("file", f"--- memory {old.id}, {_terms(old)}")]
+    lines += [("file", f"+++ {_terms(new)}")]
+    lines += _lines("removed", "-", old) if old else []
+    lines += _lines("added", "+", new)
+    content = {
+        "draft": asdict(revision.draft),
+        "author": new._author.plain(),
+        "over": old and [old.id, old.version],
+        "reviewed": reviewed,
+    }
+    item = replace(item_of(decision), rule=f'built-in  "{why}"')
+    label = "the review after a task" if reviewed else "remember"
+    return propose(gate, Proposal(KIND, "wants to remember this", label, [item], lines, content))
+
+
+def enact(state: State, question: Question) -> str:
+    content, call = content_of(question), Call.behind(question, state)
+    draft = Draft(**content["draft"])
+    with closing(Store(state.folder, question.workspace)) as store, store.writing():
+        if (entry := store.stored_by(question.id)) is None:
+            _judged(call.policies.current(), call.chain, draft.scope, content["reviewed"])
+            there = store.keyed(draft.scope, draft.key)
+            there = (
+                next(reversed(store.versions(draft.replaces)), None) if draft.replaces else there
+            )
+            if (there and [there.id, there.version]) != content["over"]:
+                raise FumehoodError("the memory has changed since this was shown", Outcome.REFUSED)
+            try:
+                revision = revision_of(store, draft, Author.of(content["author"]))
+            except FumehoodError as error:  # It stays open, for when room has been made.
+                raise FumehoodError(str(error), fix=error.fix) from None
+            entry = revision.store_in(store, question.id)
+    return stored(entry)
+
+
+def stored(entry: MemoryEntry) -> str:
+    earlier = f", superseding version {entry.version - 1}" * (entry.version > 1)
+    return f"remembered as {entry.id} in the {entry.tier} of {entry.scope}{earlier}."
+
+
+def _judged(policy: Policy, chain: Chain, scope: str, reviewed: bool) -> Decision:
+    decision = policy.decide(chain, Action.MEMORY, f"write:{scope}")
+    if decision.verdict is Verdict.DENY and not (reviewed and decision.basis is Basis.DEFAULT):
+        raise FumehoodError(f"{Denial.of(decision).sentence} {decision.rule}", Outcome.REFUSED)
+    return decision
+
+
+def _terms(entry: MemoryEntry) -> str:
+    scope = "every workspace" if entry.scope == GLOBAL else entry.scope
+    return f"{entry.tier} of {scope}, {entry.lifetime}, by {entry.byline}"
+
+
+def _lines(role: str, sign: str, entry: MemoryEntry) -> list[Line]:
+    topic = [f"topic: {entry.topic}"] * bool(entry.topic)
+    return [(role, f"{sign}{line}") for line in (*topic, *entry.text.split("\n"))]

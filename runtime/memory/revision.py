@@ -1,0 +1,124 @@
+"""What writing a draft would do: what it supersedes, and whether a person must say yes.
+
+Guarantees: unasked, no author supersedes one who is trusted more, takes any of their room, or
+puts text into the core that a skill, plugin or server had a say in.
+"""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass, replace
+
+from fumehood.approvals import new_id
+from fumehood.credentials import StoreError
+
+from ..errors import FumehoodError
+from ..result import Outcome
+from ..state import State
+from .entry import ARCHIVE, CORE, GLOBAL, LOG, Author, Draft, MemoryEntry, Standing
+from .store import Store
+
+CORE_ROOM = 2000
+"""In characters, for each scope and standing."""
+MAX_UNTRUSTED = 2000
+"""Versions in one scope."""
+_OVERHEAD = 40
+_MODEL_KEYS, _SHORTEST_KEY = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), 12
+
+
+@dataclass(frozen=True, slots=True)
+class Revision:
+    new: MemoryEntry
+    old: MemoryEntry | None
+
+    @property
+    def is_needless(self) -> bool:
+        """The entry says it already, for as long, and on as good authority."""
+        if not (old := self.old) or not old._author.outranks(self.new._author):
+            return False
+        same = all(getattr(old, n) == getattr(self.new, n) for n in ("text", "tier", "lifetime"))
+        return same and old.topic == self.new.topic and old.expires is None
+
+    @property
+    def draft(self) -> Draft:
+        """With nothing left open."""
+        new = self.new
+        replaces = new.id if self.old else None
+        return Draft(new.text, new.scope, new.topic, new.tier, new.lifetime, replaces)
+
+    @property
+    def needs_yes(self) -> str | None:
+        """Why it does."""
+        new, old, author = self.new, self.old, self.new._author
+        if old and not author.outranks(old._author):
+            return "It supersedes an entry whose author is trusted more, or is another."
+        touches_core = CORE in (new.tier, old and old.tier)
+        if touches_core and author.subjects:
+            return "The core is in every prompt, and this is not the agent's word alone."
+        if touches_core and new.scope == GLOBAL:
+            return "The global core is in the prompt of every workspace."
+        return None
+
+    def store_in(self, store: Store, question: str | None = None) -> MemoryEntry:
+        if self.old and self.is_needless:
+            return self.old
+        store.put(self.new, self.draft.key, question)
+        return self.new
+
+
+def revision_of(store: Store, draft: Draft, author: Author) -> Revision:
+    """`draft` has been checked. The caller is `reading` or `writing`."""
+    old = store.find(draft.replaces, draft.scope) if draft.replaces else None
+    old = old or store.keyed(draft.scope, draft.key)
+    tier = draft.tier or (old.tier if old else ARCHIVE)
+    usual = "30d" if tier == LOG else "permanent"
+    lifetime = draft.lifetime or (old.lifetime if old and old.tier == tier else usual)
+    # A topic is text too, and must not lose its influence by being handed down.
+    inherits = old and set(old.influences) <= {subject.name for subject in author.subjects}
+    topic = draft.topic if draft.topic is not None else old.topic if old and inherits else ""
+    name = (old.id, old.version + 1) if old else (new_id(), 1)
+    new = MemoryEntry(*name, draft.text, topic, tier, draft.scope, lifetime, time.time(), author)
+    revision = Revision(new, old)
+    if (rival := store.keyed(new.scope, revision.draft.key)) and rival.id != new.id:
+        what = "topic" if topic else "text"
+        raise FumehoodError(f"memory {rival.id} has that {what} already; change that one instead")
+    if not revision.is_needless:
+        _check_room(store, new)
+    return revision
+
+
+def _check_room(store: Store, new: MemoryEntry) -> None:
+    standing = new._author.standing
+    shelves = [shelf for shelf in store.shelves([new.scope]) if shelf.standing is standing]
+    if new.tier == CORE:
+        core = [new, *(entry for entry in store.listed(shelves, [CORE]) if entry.id != new.id)]
+        if (over := sum(len(e.text) + len(e.topic) + _OVERHEAD for e in core) - CORE_ROOM) > 0:
+            message = f"the core of {new.scope} would be {over:,} characters over its {CORE_ROOM:,}"
+            fix = "shorten this, put it in the archive, or move another entry there"
+            raise FumehoodError(message, Outcome.REFUSED, fix)
+    is_bound = standing is Standing.UNTRUSTED and not new._author.is_person
+    if is_bound and sum(map(store.rows_on, shelves)) >= MAX_UNTRUSTED:
+        message = f"{new.scope} has {MAX_UNTRUSTED:,} entries that skills had a say in, and is full"
+        fix = "the user can make room: fumehood memory forget ID..."
+        raise FumehoodError(message, Outcome.REFUSED, fix)
+
+
+def learn_secrets(state: State) -> None:
+    """All that can be had without asking for a password. What is kept for good is worth that."""
+    for name in _MODEL_KEYS:
+        if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY:
+            state.redactor.learn(name, key)
+    unknown = [s for s in state.secrets() if s.binding.name not in state.redactor.values]
+    for kind in {secret.store for secret in unknown}:
+        with contextlib.suppress(StoreError):  # A store that is shut is tried once.
+            for secret in unknown:
+                if secret.store == kind and not state.vault.needs_password(secret):
+                    state.redactor.learn(secret.binding.name, state.vault.value(secret))
+
+
+def cleaned(state: State, draft: Draft) -> Draft:
+    """Checked, and with a marker in the place of each known secret."""
+    draft.checked()  # Its size is refused before it is searched.
+    learn_secrets(state)
+    text, topic = state.redactor.text(draft.text), draft.topic and state.redactor.text(draft.topic)
+    return replace(draft, text=text, topic=topic).checked()

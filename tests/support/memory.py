@@ -1,0 +1,31 @@
+"""A loop's place in a conversation, for using memory without a model."""
+
+from contextlib import closing
+
+from fumehood.policy import Subject
+from fumehood.runtime.agent.kit import Seat
+from fumehood.runtime.memory.kit import MemoryKit
+from support.model import Heard
+
+
+class Sitter:
+    def __init__(self, hood, *influences, **options):
+        self.gate, self.heard = hood.conversation(**options)._gate, Heard()
+        self.gate.influence(Subject(name) for name in influences)
+        self.seat = Seat(self.gate, "c", self.heard, None, self.heard.note)
+        self._kit = hood._stack.enter_context(closing(MemoryKit(self.gate)))
+        self._tools = {offer.name: offer.use for offer in self._kit.offers(self.seat)}
+
+    def remember(self, text, **more):
+        return self._tools["remember"]({"text": text, **more})
+
+    def recall(self, query="", **more):
+        result = self._tools["recall"]({"query": query, **more})
+        return result.stdout.decode() + result.summary()
+
+    def briefing(self):
+        return self._kit.briefing(self.seat)
+
+    @property
+    def influences(self):
+        return [subject.name for subject in self.gate.influences]
