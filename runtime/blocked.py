@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fumehood.policy import Basis, Reach, Sight, Verdict
-from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, within
+from fumehood.policy import Basis, Decision, Reach, Sight, Verdict
+from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, listening_ports, within
 
 from .call import Call
 from .output import clipped
@@ -70,7 +70,7 @@ def unreached_ports(call: Call, output: bytes, reach: Reach) -> Iterator[Denial]
     output = clipped(output, _SCANNED_BYTES)
     text = f"{call.command[:_SCANNED_BYTES]} {output.decode(errors='replace')}"
     ports = {int(port) for port in _LOCAL_PORT.findall(text)} if _REFUSED.search(output) else set()
-    for port in sorted(ports & _listening()) if ports else ():
+    for port in sorted(ports & listening_ports(Path("/proc/net"))) if ports else ():
         decision = reach.decide("127.0.0.1", port)
         if decision.verdict is Verdict.DENY:
             rule = f'{{who: {decision.subject}, allow: {{net: ["127.0.0.1:{port}"]}}}}'
@@ -79,13 +79,15 @@ def unreached_ports(call: Call, output: bytes, reach: Reach) -> Iterator[Denial]
             )
 
 
-def _listening() -> set[int]:
-    rows = (
-        row.split()
-        for table in Path("/proc/net").glob("tcp*")
-        for row in table.read_text().splitlines()
+def denied_request(decision: Decision) -> Denial:
+    rule = f"{{who: {decision.subject}, allow: {{net: [{json.dumps(decision.target)}]}}}}"
+    by_default = decision.basis is Basis.DEFAULT
+    return Denial.of(
+        decision,
+        f"if it should, give it a --policy with the rule {rule}"
+        if by_default
+        else "change that rule",
     )
-    return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}
 
 
 def _paths(line: str, root: str, home: str) -> Iterator[str]:

@@ -26,6 +26,7 @@ from .party import Party
 from .policies import user_home
 from .request import Request
 from .state import State
+from .switchboard import Ports, Switchboard
 
 DEFAULT_SECONDS = 3600
 DEFAULT_DISK = 4 << 30
@@ -40,7 +41,8 @@ _PASSED = re.compile(
 class Confinement:
     """One for each conversation and chain: its calls share a /tmp."""
 
-    def __init__(self, state: State, root: str, chain: Chain) -> None:
+    def __init__(self, state: State, root: str, chain: Chain, switchboard: Switchboard) -> None:
+        self.switchboard = switchboard
         self._state, self._root, self._user_home = state, root, user_home()
         self.environ = dict(os.environ)
         self._trust = sandbox.Trust(self.environ)
@@ -103,6 +105,7 @@ class Confinement:
         limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
         if request.service:  # These two bind each use of it instead.
             limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
+        servers = self.switchboard.before(self, chain, keeper, request)
         return Spec(
             argv=tuple(argv),
             workspace=sandbox.find_workspace((request.service and party.workspace) or self._root),
@@ -123,13 +126,14 @@ class Confinement:
                 limits.output,
             ),
             git_identity=self._git_identity,
-            egress=self._egress(keeper),
+            egress=self._egress(keeper, servers),
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
             service=request.service is not None,
+            server=request.server,
         )
 
-    def _egress(self, keeper: Doorkeeper) -> Egress:
+    def _egress(self, keeper: Doorkeeper, servers: Ports) -> Egress:
         local, ports = ("localhost", "127.0.0.1"), keeper.reach.ports
         bound = (host.rpartition(":") for host in keeper.placeholders.hosts)
         ports |= {
@@ -150,6 +154,7 @@ class Confinement:
             opens_tls=keeper.opens_tls,
             ports=frozenset(ports),
             host_ports=keeper.reach.host_ports,
+            servers=servers,
             proxies=proxies,
             **self.tuning,
         )
@@ -200,6 +205,7 @@ class Confinements:
         self._state, self._root, self._lock = state, root, threading.Lock()
         self._open: dict[tuple[tuple[str, str], ...], Confinement] = {}
         self._kept: Path | None = None
+        self._switchboard = Switchboard()
 
     def keep_tmp_in(self, folder: Path) -> None:
         with self._lock:
@@ -211,7 +217,7 @@ class Confinements:
         key = tuple((subject.name, subject.source) for subject in chain.others)
         with self._lock:
             if key not in self._open:
-                made = Confinement(self._state, self._root, chain)
+                made = Confinement(self._state, self._root, chain, self._switchboard)
                 if first := next(iter(self._open.values()), None):
                     made.environ, made.tuning = first.environ, first.tuning
                 if self._kept:

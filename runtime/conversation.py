@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .agent import Observer, TaskResult
     from .agent.routing import Routing
     from .plugins.posts import Lanes
+    from .services.services import Services
 
 _PROVIDERS = {
     "OPENAI_API_KEY": "https://api.openai.com",
@@ -74,6 +75,7 @@ class Conversation:
             stack.callback(self._gate.close)
             self._stack = stack.pop_all()
         self._lanes: Lanes | None = None
+        self._services: Services | None = None
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -104,6 +106,16 @@ class Conversation:
         Whatever happens is told in the result, Ctrl-C too: nothing is raised.
         """
         return self._call(Request(command, Streams(on_stdout, on_stderr, stdin), timeout))
+
+    @property
+    def services(self) -> "Services":
+        """Background servers, which its later calls reach at localhost. `close` ends them."""
+        from .services.services import Roster, Services
+
+        with self._lock:
+            if self._services is None:
+                self._services = Services(self._gate, self._stack.enter_context(closing(Roster())))
+            return self._services
 
     def _call(self, request: Request) -> Result:
         if not _is_limit(request.seconds):

@@ -5,19 +5,19 @@ redactor before that; a host that was ever sent one is searched for it in every 
 and each connection and use is in the audit log before it happens.
 """
 
-import json
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
 from fumehood.approvals import Item, Scope, Shape, shortened
 from fumehood.credentials import Binding, Placeholders, Secret, StoreError, Stream
-from fumehood.policy import Action, Basis, Decision, Policy, PolicyError, Reach, Verdict
+from fumehood.policy import Action, Basis, Chain, Decision, Policy, PolicyError, Reach, Verdict
 from fumehood.sandbox import Foreground, Leave, Outbound, RefusedError, place_of
 
 from .asker import Asker
+from .blocked import denied_request
 from .call import Call
 from .errors import FumehoodError
 from .judge import item_of
@@ -29,6 +29,7 @@ MAX_QUESTIONS = 20
 ASKED = "the user has been asked; try again once they have answered"
 _MAX_TOLD = 100  # Denials, and notes: a call that loops on a refusal must not fill the disk.
 _USUAL_PORTS = (80, 443)
+Terms = tuple[Policy, Chain]
 
 
 class Doorkeeper:
@@ -39,12 +40,17 @@ class Doorkeeper:
     ) -> None:
         self._state, self._asker, self._call = state, asker, call
         self.reach = Reach(policy, call.chain)
+        self.terms: tuple[Terms, ...] = ((policy, call.chain),)
+        """Its own, and those that a service has been narrowed to since. The strictest holds."""
+        self._reaches, self._narrowing = [self.reach], threading.Lock()
         self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
         self._secrets += [Secret(binding, "", "lent", "", sent=True) for binding in lent]
         names = (secret.binding.name for secret in self._secrets)
-        self._verdicts = {name: policy.decide(call.chain, Action.SECRET, name) for name in names}
+        self._verdicts = {name: [policy.decide(call.chain, Action.SECRET, name)] for name in names}
         self.placeholders = Placeholders(
-            s for s in self._secrets if self._verdicts[s.binding.name].verdict is not Verdict.DENY
+            s
+            for s in self._secrets
+            if self._verdicts[s.binding.name][0].verdict is not Verdict.DENY
         )
         self._at_stake = lru_cache(maxsize=256)(self._secrets_at_stake)
         self._values: dict[str, str | StoreError] = {}
@@ -55,6 +61,8 @@ class Doorkeeper:
         self._proxy_has_password = False
         self._answers: dict[Item, Denial | None] = {}
         self._questions = 0
+        self.left_open: dict[str, list[Item]] = {}
+        """Its questions that got no answer, by id."""
         self._connections: Counter[tuple[str, int]] = Counter()
         self._uses: dict[tuple[str, int], Counter[str]] = {}
         self.denials: dict[Denial, None] = {}
@@ -77,6 +85,37 @@ class Doorkeeper:
             bool(self.placeholders) or self.reach.has_detail or any(s.sent for s in self._secrets)
         )
 
+    @property
+    def chain(self) -> Chain:
+        """Whom its questions name."""
+        return self._call.chain
+
+    def narrow(self, terms: Iterable[Terms]) -> bool:
+        """Judge each request for these too, and let no earlier answer count. True if any is new."""
+        with self._narrowing:
+            known = {(policy.digest, chain) for policy, chain in self.terms}
+            new = [
+                (policy, chain) for policy, chain in terms if (policy.digest, chain) not in known
+            ]
+            for policy, chain in new:
+                own = self._call.chain
+                named = {(s.name, s.source, s.digest) for s in own.others}
+                others = (s for s in chain.others if (s.name, s.source, s.digest) not in named)
+                more = (replace(s, chosen=False) for s in others)
+                self._call = replace(self._call, chain=replace(own, others=(*more, *own.others)))
+                for name, decisions in self._verdicts.items():
+                    decisions.append(policy.decide(chain, Action.SECRET, name))
+                self._reaches.append(Reach(policy, chain))
+                self.terms, self._answers = (*self.terms, (policy, chain)), {}
+            return bool(new)
+
+    def ask_again(self) -> None:
+        """For a service: what was refused for want of an answer is a question once more."""
+        with self._narrowing:
+            left_open, self.left_open, self._questions = self.left_open, {}, 0
+            again = {item for items in left_open.values() for item in items}
+            self._answers = {i: d for i, d in self._answers.copy().items() if i not in again}
+
     def guard_proxy_password(self, login: str) -> None:
         """The host's own proxy gets it with each plain request, and may quote that in an error."""
         self._state.redactor.learn("PROXY_LOGIN", login)
@@ -90,7 +129,8 @@ class Doorkeeper:
         ]
 
     def inspects(self, host: str, port: int) -> bool:
-        return bool(self._at_stake(host, port)) or self.reach.needs_detail(host, port)
+        needs_detail = any(reach.needs_detail(host, port) for reach in self._reaches)
+        return needs_detail or bool(self._at_stake(host, port))
 
     def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
         if not self.holds():
@@ -98,17 +138,19 @@ class Doorkeeper:
         out, at_stake = outbound, self._at_stake(outbound.host, outbound.port)
         request = (out.host, out.port, out.target, out.headers)
         carried = self.placeholders.carried(*request) if out.protected and at_stake else {}
-        decisions = [self._decide(out), *(self._verdicts[name] for name in carried)]
-        self._note(out, decisions)
+        answers, nets = self._answers, [self._decide(reach, out) for reach in self._reaches]
+        uses = [decision for name in carried for decision in self._verdicts[name]]
+        decisions = [*nets, *uses]
+        self._note(out, [max(nets, key=lambda decision: decision.verdict), *uses])
         for decision in decisions:
             if decision.verdict is Verdict.DENY:
-                raise self._refusal(self._denial(decision))
+                raise self._refusal(denied_request(decision))
         asks = {item_of(d): d for d in decisions if d.verdict is Verdict.ASK}
-        if unanswered := {item: d for item, d in asks.items() if item not in self._answers}:
+        if unanswered := {item: d for item, d in asks.items() if item not in answers}:
             if foreground is None:
                 return None
-            self._ask(unanswered, foreground)
-        for denial in filter(None, (self._answers[item] for item in asks)):
+            self._ask(unanswered, answers, foreground)
+        for denial in filter(None, (answers[item] for item in asks)):
             raise self._refusal(denial)
 
         values = {}
@@ -147,14 +189,14 @@ class Doorkeeper:
     def _scrubber(self, urgent: bool) -> Stream:
         return Stream(self._state.redactor, same_length=True, eager=3 * urgent)
 
-    def _decide(self, out: Outbound) -> Decision:
+    def _decide(self, reach: Reach, out: Outbound) -> Decision:
         """Its target is the whole request only where a rule about requests has decided."""
         place = place_of(out.host, out.port, _USUAL_PORTS)
         try:
-            if out.method is None or not self.reach.needs_detail(out.host, out.port):
-                return replace(self.reach.decide(out.host, out.port), target=place)
+            if out.method is None or not reach.needs_detail(out.host, out.port):
+                return replace(reach.decide(out.host, out.port), target=place)
             path = out.target.partition(b"?")[0].decode("latin-1")
-            decision = self.reach.decide(out.host, out.port, out.method, path)
+            decision = reach.decide(out.host, out.port, out.method, path)
         except PolicyError as error:
             raise RefusedError(
                 400, f"a request cannot be judged: {shortened(error.cause, 200)}"
@@ -162,10 +204,15 @@ class Doorkeeper:
         by_default = decision.basis is Basis.DEFAULT
         return replace(decision, target=place if by_default else f"{out.method} {place}{path}")
 
-    def _ask(self, asks: Mapping[Item, Decision], foreground: Foreground) -> None:
+    def _ask(
+        self,
+        asks: Mapping[Item, Decision],
+        answers: dict[Item, Denial | None],
+        foreground: Foreground,
+    ) -> None:
         asker, call = self._asker, self._call
         items = call.ungranted(self._state, asks)
-        self._answers |= {item: None for item in asks if item not in items}
+        answers |= {item: None for item in asks if item not in items}
         if not items:
             return
         self._questions += 1
@@ -178,13 +225,14 @@ class Doorkeeper:
         get_leave = partial(asker.get_leave, call, "request", scopes, self.ended)
         question = foreground(get_leave) if asker.ask else get_leave()
         if question is None:
-            self._answers |= dict.fromkeys(items)
+            answers |= dict.fromkeys(items)
             return
         why = f': "{question.why}"' if question.why else ""
         fix = f"question {question.id} was {question.state}{why}"
         if question.state == "waiting":
             fix = f"`fumehood approvals allow {question.id}`, and try again"
-        self._answers |= {item: Denial.of(asks[item], fix) for item in items}
+            self.left_open = {**self.left_open, question.id: items}
+        answers |= {item: Denial.of(asks[item], fix) for item in items}
 
     def _fetch(self, secret: Secret, foreground: Foreground) -> str | StoreError:
         vault = self._state.vault
@@ -196,16 +244,6 @@ class Doorkeeper:
         self._state.redactor.learn(secret.binding.name, value)
         return value
 
-    def _denial(self, decision: Decision) -> Denial:
-        rule = f"{{who: {decision.subject}, allow: {{net: [{json.dumps(decision.target)}]}}}}"
-        by_default = decision.basis is Basis.DEFAULT
-        return Denial.of(
-            decision,
-            f"if it should, give it a --policy with the rule {rule}"
-            if by_default
-            else "change that rule",
-        )
-
     def _refusal(self, denial: Denial) -> RefusedError:
         denial = replace(denial, target=self._state.redactor.text(denial.target))
         if denial not in self.denials and len(self.denials) < _MAX_TOLD:
@@ -216,9 +254,9 @@ class Doorkeeper:
         return RefusedError(403, f"{denial.sentence}\n  rule  {denial.rule}\n  fix   {fix}")
 
     def check_address(self, host: str, port: int, address: str) -> None:
-        if objection := self.reach.objection(host, port, address):
+        for objection in filter(None, (r.objection(host, port, address) for r in self._reaches)):
             self._call.verdicts.add([objection, replace(objection, target=place_of(host, port))])
-            raise self._refusal(self._denial(objection))
+            raise self._refusal(denied_request(objection))
 
     def connected(self, host: str, port: int, address: str) -> None:
         self._log("connect", host=host, port=port, address=address)

@@ -233,6 +233,7 @@ class Gate:
                 unreached_ports(call, output, keeper.reach) if report.exit.status else ()
             )
             trace.notes += notes_on(report, spec, output)
+            trace.notes += self.confinement.switchboard.after(keeper, report)
             if FOREIGN_OWNER in trace.notes:
                 state.surveyor.forget()
             own_files = (*party.own_folders, f"{state.folder}/") if party.own_folders else ()

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from fumehood.approvals import Item, Scope
 from fumehood.credentials import Binding
@@ -12,6 +13,9 @@ from fumehood.sandbox import Streams
 from .call import Call
 from .doorkeeper import Doorkeeper
 from .result import Result
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.running import Running
 
 Asks = Mapping[Item, Scope | None]
 """What needs a yes, each with what "always" would grant."""
@@ -45,6 +49,8 @@ class Request:
     service: Callable[[Call, Doorkeeper], None] | None = None
     """Set if it runs until it is ended, and then told when it begins. Its changes are thrown
     away, and its output is not redacted."""
+    server: "Callable[[Running], None] | None" = None
+    """Set for a service that later calls connect to, and told when it runs."""
     errand: Errand | None = None
     asks: Asks = field(default_factory=dict)
     """What the errand needs a yes for, whatever the policy says."""

@@ -10,6 +10,7 @@ from .furnishing import user_name
 from .git_index import GitIndex
 from .git_view import find_workspace
 from .landmarks import Landmarks
+from .ports import listening_ports
 from .runner import STAGES, Runner
 from .scratch import Scratch, open_folder, remove, sweep, try_lock
 from .spec import (
@@ -60,6 +61,7 @@ __all__ = [
     "Trust",
     "find_toolchain",
     "find_workspace",
+    "listening_ports",
     "open_docker",
     "open_folder",
     "place_of",

@@ -1,5 +1,6 @@
 """What a backend provides: sandboxes that stand ready, each for one command."""
 
+import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,12 @@ class Sandbox(Protocol):
 
     def passed_limit(self) -> Stop | None:
         """Asked again and again while the command runs, from another thread."""
+
+    def listening(self) -> set[int]:
+        """The TCP ports that are open in its network. For a server, from another thread."""
+
+    def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
+        """To that port of its own loopback address. For a server, from another thread."""
 
     def signal(self, number: int) -> None: ...
 

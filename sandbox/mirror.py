@@ -28,7 +28,7 @@ _RECORD = "record-1.json"
 _NOT_FROM_HOST = [0, 0]
 
 
-def _mark(status: os.stat_result) -> list[int]:
+def mark(status: os.stat_result) -> list[int]:
     return [status.st_ino, status.st_ctime_ns]
 
 
@@ -83,7 +83,7 @@ class Mirror:
     ) -> None:
         with os.scandir(f"{self.folder}/{folder}") as entries:
             copies = {entry.name: entry.stat(follow_symlinks=False) for entry in entries}
-        with _opened(f"{self.survey.root}/{folder}", listing.inode) as host:
+        with opened(f"{self.survey.root}/{folder}", listing.inode) as host:
             for name, kind in listing.kinds.items():
                 path, copy = join(folder, name), copies.get(name)
                 if host is not None and self._refresh_entry(
@@ -117,28 +117,32 @@ class Mirror:
             return False
         try:
             status = os.lstat(name, dir_fd=host)
-            if copy and recorded == [_mark(status), _mark(copy)]:
+            if copy and recorded == [mark(status), mark(copy)]:
                 self._files[path] = recorded
                 return True
             remove(place)
             if stat.S_ISLNK(status.st_mode):
                 os.symlink(os.readlink(name, dir_fd=host), place)
             else:
-                status = _copy(name, host, place)
+                status = copy_file(name, host, place)
                 if self._timeless:
                     self._contents[path] = read_entry(place)
         except FileNotFoundError:
             return False
         except PermissionError:
-            self._empty_file(path, 0, _mark(os.lstat(name, dir_fd=host)))
+            self._empty_file(path, 0, mark(os.lstat(name, dir_fd=host)))
             return True
-        self._files[path] = [_mark(status), _mark(os.lstat(place))]
+        self._files[path] = [mark(status), mark(os.lstat(place))]
         return True
 
     def _empty_file(self, path: str, mode: int, origin: list[int]) -> None:
         place = f"{self.folder}/{path}"
         os.close(os.open(place, os.O_CREAT | os.O_EXCL, mode))
-        self._files[path] = [origin, _mark(os.lstat(place))]
+        self._files[path] = [origin, mark(os.lstat(place))]
+
+    def origins(self) -> dict[str, list[int]]:
+        """For each file that was copied, the mark that it had on the host."""
+        return {path: marks[0] for path, marks in self._files.items() if path not in self._hidden}
 
     def source_of(self, path: str) -> str:
         return self.folder + path.removeprefix(self.survey.root)
@@ -158,7 +162,7 @@ class Mirror:
                     folders[path] = status
                     unchanged = self._modes.get(path) == stat.S_IMODE(status.st_mode)
                 else:
-                    unchanged = path in self._files and self._files[path][1] == _mark(status)
+                    unchanged = path in self._files and self._files[path][1] == mark(status)
                     if unchanged and path in self._contents:
                         unchanged = self._contents[path] == read_entry(f"{self.folder}/{path}")
                 if not unchanged:
@@ -176,7 +180,7 @@ class Mirror:
     def has_moved(self, path: str, now: os.stat_result) -> bool:
         if path not in self._files:  # Sockets and FIFOs are not copied.
             return stat.S_ISREG(now.st_mode) or stat.S_ISLNK(now.st_mode)
-        return self._files[path][0] != _mark(now)
+        return self._files[path][0] != mark(now)
 
     def close(self) -> None:
         if self._lock is not None:
@@ -184,7 +188,7 @@ class Mirror:
 
 
 @contextlib.contextmanager
-def _opened(folder: str, inode: int) -> Iterator[int | None]:
+def opened(folder: str, inode: int) -> Iterator[int | None]:
     """The path may have been led elsewhere since the survey, which the inode gives away."""
     try:
         fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
@@ -197,7 +201,7 @@ def _opened(folder: str, inode: int) -> Iterator[int | None]:
         os.close(fd)
 
 
-def _copy(name: str, folder: int, place: str) -> os.stat_result:
+def copy_file(name: str, folder: int, place: str) -> os.stat_result:
     with open_file(name, folder) as source, open(place, "xb") as target:
         status = os.fstat(source.fileno())
         wait_past(status.st_ctime_ns)  # So that a write from here on moves the time.

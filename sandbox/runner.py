@@ -90,6 +90,12 @@ class Runner:
                     wait_past(view.began_ns)
                     sandbox.begin(spec, base_environment() | dict(spec.environment) | for_clients)
                     watchdog.start()
+                    if spec.server:
+                        from .running import Running
+
+                        running = Running(standing, spec.egress, partial(self._surveyor.view, spec))
+                        stack.callback(running.close)
+                        spec.server(running)
 
                 ended, opened = relay.run(begin)
             report = Report(ended, site.plan.way.stage, hidden=list(view.hidden))

@@ -6,11 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from fumehood.rollback.change import Change, Workspace
 
 from .egress.contract import Egress
+
+if TYPE_CHECKING:
+    from .running import Running
 
 RUNTIME = "/run/fumehood"
 HOME = f"{RUNTIME}/home"
@@ -78,6 +81,9 @@ class Spec:
     service: bool = False
     """It lives long, and its changes are thrown away. It gets a mirror, since an overlay would
     show it the secrets that the user makes meanwhile."""
+    server: "Callable[[Running], None] | None" = None
+    """Set for a service that others connect to, and told when it runs. If its command succeeds
+    and leaves processes behind, it lasts as long as they do."""
 
 
 class Signals:

@@ -2,8 +2,9 @@
 
 from ..gate import Gate
 from ..memory.kit import MemoryKit
+from ..services.kit import ServiceKit
 from .kit import Kit
 
 
 def kits_for(top: Gate) -> list[Kit]:
-    return [MemoryKit(top)]
+    return [MemoryKit(top), ServiceKit(top)]

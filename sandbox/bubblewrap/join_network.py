@@ -2,7 +2,7 @@
 
 A process with threads cannot enter a user namespace, and none can leave one. So this small
 process stays beside fumehood, and forks for each request. A request, on standard input, is the
-network namespace's descriptor with one byte for each socket: its type.
+network namespace's descriptor with one byte for each socket: its type, plus 128 for IPv6.
 """
 
 import _socket
@@ -12,6 +12,7 @@ import os
 import struct
 
 _NS_GET_USERNS = 0xB701
+_FAMILIES = (_socket.AF_INET, _socket.AF_INET6)
 _RIGHTS = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS)
 
 
@@ -24,7 +25,7 @@ def _enter(libc: ctypes.CDLL, *namespaces: int) -> None:
 def _answer(line: _socket.socket, libc: ctypes.CDLL, kinds: bytes, *namespaces: int) -> None:
     try:
         _enter(libc, *namespaces)
-        doors = [_socket.socket(type=kind) for kind in kinds]
+        doors = [_socket.socket(_FAMILIES[kind >> 7], kind & 127) for kind in kinds]
         numbers = struct.pack(f"{len(doors)}i", *(door.fileno() for door in doors))
         line.sendmsg([b"ok"], [(*_RIGHTS, numbers)])
         for door in doors:

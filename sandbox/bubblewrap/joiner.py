@@ -12,6 +12,8 @@ from ..egress.doors import MAX_DOORS
 from ..ends import receive_sockets
 from ..errors import SandboxError
 
+IPV6 = 128
+"""Added to a socket's type."""
 _ANSWER_SECONDS = 30
 
 
@@ -39,10 +41,11 @@ class Joiner:
         self._line.close()
         self._process.wait()
 
-    def sockets_in(self, pid: int, kinds: Sequence[int]) -> list[socket.socket]:
-        with self._lock, open(f"/proc/{pid}/ns/net", "rb") as network:
+    def sockets_in(self, network: int, kinds: Sequence[int]) -> list[socket.socket]:
+        """`network` is a descriptor of the namespace."""
+        with self._lock:
             try:
-                socket.send_fds(self._line, [bytes(kinds)], [network.fileno()])
+                socket.send_fds(self._line, [bytes(kinds)], [network])
                 answer, sockets = receive_sockets(self._line, MAX_DOORS)
             except BaseException:
                 # A late answer would be taken for the next call's, with this sandbox's doors.

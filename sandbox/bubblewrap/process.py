@@ -18,7 +18,8 @@ from ..errors import SetupError
 
 # Runs in the sandbox. Descriptor 3 is its line to us, and 4 is the command's standard error,
 # kept apart from bubblewrap's; 8 is a file that will hold the command and its variables. It says
-# S when the sandbox stands, N for no such command, and L if processes are left over.
+# S when the sandbox stands, N for no such command, and L if processes are left over. A server
+# `lingers`: after a command that succeeded, it waits for those.
 _STARTER = """
 printf S >&3; read -r fumehood <&3 || exit 125
 . /proc/self/fd/8; exec 8<&-
@@ -26,6 +27,7 @@ command -v -- "$1" >/dev/null || { printf N >&3; exit 127; }
 trap : HUP INT QUIT TERM USR1 USR2
 (exec "$@" 2>&4 3>&- 4>&-)
 fumehood=$?
+while [ "$fumehood$fumehood_lingers" = 0yes ] && kill -s 0 -- -1; do sleep 0.25; done
 kill -s 0 -- -1 && printf L >&3
 exit $fumehood
 """
@@ -104,10 +106,13 @@ class Process:
         self._mounts = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
         return int(_CREDENTIALS.unpack(sender[0][2])[0])
 
-    def release(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+    def release(
+        self, argv: Sequence[str], environment: Mapping[str, str], *, lingers: bool
+    ) -> None:
         variables = shlex.join(f"{name}={value}" for name, value in environment.items())
         with open(self._command, "wb", closefd=False) as file:
             file.write(os.fsencode(f"command export {variables}\nset -- {shlex.join(argv)}\n"))
+            file.write(b"fumehood_lingers=yes\n" * lingers)
         self._line.send(b"\n")
 
     def kill(self) -> None:

@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..backend import Ending
-from ..egress.doors import DNS, Doors
+from ..egress.doors import DNS, LOCAL, Doors
 from ..ends import Ends, is_readable
 from ..errors import SandboxError
 from ..plan import Kind
+from ..ports import CONNECT_SECONDS, listening_ports
 from ..site import Site
 from ..spec import OWN_FILES, Spec, Stop
 from .cgroup import Cgroup, Parent
-from .joiner import Joiner
+from .joiner import IPV6, Joiner
 from .meter import Meter
 from .process import Process
 from .tripwire import Tripwire
@@ -31,6 +32,7 @@ class Bubble:
         cgroups: Mapping[Stop, Parent],
     ) -> None:
         plan, self._site, self._tripwire = site.plan, site, tripwire
+        self._joiner = joiner
         self._watches: dict[int, str] = {}
         self._ending: Ending | None = None
         with contextlib.ExitStack() as stack:
@@ -43,7 +45,10 @@ class Bubble:
             process.await_namespaces()
             kinds = [socket.SOCK_DGRAM if a == DNS else socket.SOCK_STREAM for a in plan.doors]
             try:  # The sandbox need not be set up yet, so this takes none of the call's time.
-                sockets = joiner.sockets_in(process.pid, kinds)
+                # Held, since a process id could come to mean a process of the host's network.
+                self._network = os.open(f"/proc/{process.pid}/ns/net", os.O_RDONLY)
+                stack.callback(os.close, self._network)
+                sockets = joiner.sockets_in(self._network, kinds)
             except (OSError, SandboxError):
                 process.await_setup()  # If bubblewrap has failed, that is the cause.
                 raise
@@ -70,10 +75,25 @@ class Bubble:
             file.write_bytes(content)
         self._watches = self._tripwire.watch({p: self._site.masks[p] for p in self._site.watched})
         self._meter.start()
-        self._process.release(spec.argv, environment)
+        self._process.release(spec.argv, environment, lingers=spec.server is not None)
 
     def passed_limit(self) -> Stop | None:
         return None if is_readable(self.fd) else self._cgroup.passed() or self._meter.passed()
+
+    def listening(self) -> set[int]:
+        return listening_ports(Path(f"/proc/{self._process.pid}/net"))
+
+    def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
+        is_ipv6 = family == socket.AF_INET6
+        try:
+            (made,) = self._joiner.sockets_in(self._network, [socket.SOCK_STREAM + IPV6 * is_ipv6])
+        except SandboxError as error:  # As on a kernel without IPv6.
+            raise OSError(error.cause) from None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(made).settimeout(CONNECT_SECONDS)
+            made.connect(("::1" if is_ipv6 else LOCAL, port))
+            stack.pop_all()
+        return made
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(OSError):

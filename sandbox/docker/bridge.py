@@ -12,12 +12,13 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..egress.doors import dns_answer
 from ..spec import Stop
 from .frames import ASKER_BYTES, COUNT, INPUT, LIMITS, PAIR, WINDOW, Frame, Reader, frame
+from .inquiries import Inquiries
 
 _BLOCK = 1 << 16
 _MAX_BACKLOG = 4 << 20
@@ -55,6 +56,7 @@ class Bridge:
         self.ended: tuple[int, ...] | None = None
         self.limit: Stop | None = None
         self.opened: set[int] = set()
+        self.version, self.inquiries = 0, Inquiries(self.send)
         self._thread = threading.Thread(target=self._carry, daemon=True)
         self._thread.start()
 
@@ -109,6 +111,7 @@ class Bridge:
                     self._step()
         finally:
             self._settled.set()
+            self.inquiries.end()
             os.eventfd_write(self.fd, 1)
 
     def _step(self) -> None:
@@ -158,13 +161,18 @@ class Bridge:
             case Frame.DROP if channel:
                 channel.reads = False
             case Frame.KNOCK:
-                self._admit(number, self._doors[COUNT.unpack(data)[0]])
+                door = self._doors[COUNT.unpack(data)[0]]
+                self._admit(number, lambda theirs: socket.send_fds(door, [b"k"], [theirs.fileno()]))
             case Frame.DATAGRAM if len(self._outgoing) < _MAX_BACKLOG:
                 if answer := dns_answer(data[ASKER_BYTES:]):
                     self._queue(frame(Frame.DATAGRAM, 0, data[:ASKER_BYTES] + answer))
             case Frame.READY:
-                self._is_ready = True
+                self._is_ready, self.version = True, number
                 self._settled.set()
+            case Frame.DIAL if not COUNT.unpack(data)[0]:
+                self._admit(number, lambda theirs: self.inquiries.hand(number, theirs))
+            case Frame.DIAL | Frame.PORTS:
+                self.inquiries.reply(number, data)
             case Frame.OPENED:
                 self.opened.add(number)
             case Frame.LIMIT:
@@ -172,12 +180,12 @@ class Bridge:
             case Frame.ENDED:
                 self.ended = (number, *PAIR.unpack(data))
 
-    def _admit(self, number: int, door: socket.socket) -> None:
+    def _admit(self, number: int, hand_over: Callable[[socket.socket], object]) -> None:
         try:
             ours, theirs = socket.socketpair()
             with theirs, contextlib.ExitStack() as stack:
                 stack.enter_context(ours).setblocking(False)
-                socket.send_fds(door, [b"k"], [theirs.fileno()])
+                hand_over(theirs)
                 stack.pop_all()
         except OSError:  # Out of descriptors, or too many wait already. Only this one is lost.
             self._queue(frame(Frame.DROP, number) + frame(Frame.END, number))

@@ -21,7 +21,7 @@ from ..site import Site
 from ..spec import HOME, RUNTIME, Spec, Stop, within
 from .bridge import Bridge
 from .daemon import Daemon, Image, asking
-from .frames import ERRORS, OUTPUT, PAIR, Frame, frame
+from .frames import ERRORS, OUTPUT, PAIR, VERSION, Frame, frame
 from .shipping import Shipment
 
 _SETUP_SECONDS = 120
@@ -89,6 +89,10 @@ class Container:
 
     def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
         plan = self._site.plan
+        if spec.server and self._bridge.version < VERSION:
+            cause = "the program that runs inside containers was built from an older fumehood"
+            raise SandboxError(cause, "install fumehood again")
+        flags = plan.pty + 2 * plan.merged + 4 * (spec.server is not None)
         variables = {**self._image.environment, **environment, "PWD": plan.root}
         variables["PATH"] = self._search_path(spec, environment["PATH"])
         if plan.way.stage == "overlay":
@@ -100,7 +104,7 @@ class Container:
             *_paths(Frame.LINK, links if self._shipment else {}),
             *_texts(Frame.VARIABLE, (f"{name}={value}" for name, value in variables.items())),
             *_texts(Frame.WORD, spec.argv),
-            frame(Frame.RUN, plan.pty + 2 * plan.merged, limits + os.fsencode(plan.root)),
+            frame(Frame.RUN, flags, limits + os.fsencode(plan.root)),
         )
 
     def _search_path(self, spec: Spec, ours: str) -> str:
@@ -112,6 +116,12 @@ class Container:
 
     def passed_limit(self) -> Stop | None:
         return self._bridge.limit
+
+    def listening(self) -> set[int]:
+        return self._bridge.inquiries.listening()
+
+    def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
+        return self._bridge.inquiries.connect(family, port)
 
     def signal(self, number: int) -> None:
         self._bridge.send(frame(Frame.SIGNAL, number))

@@ -6,6 +6,8 @@ from enum import IntEnum, auto
 
 from ..spec import Stop
 
+VERSION = 1
+"""A porter that was built before it serves all but servers."""
 WINDOW = 1 << 18
 """What may be sent on a channel before it has been TAKEN."""
 INPUT, OUTPUT, ERRORS = range(3)
@@ -33,16 +35,19 @@ class Frame(IntEnum):
     FILTER = auto()  # The seccomp table as BPF. A runtime such as gVisor ignores Docker's.
     VARIABLE = auto()
     WORD = auto()
-    RUN = auto()  # The number is 1 for a pty plus 2 if merged; a PAIR of limits, and the folder.
+    RUN = auto()  # Flags: 1 for a pty, 2 if merged, 4 to linger; a PAIR of limits, and the folder.
     SIGNAL = auto()
     RESIZE = auto()
     KILL = auto()
     # From the porter.
-    READY = auto()  # In reply to the same.
+    READY = auto()  # In reply to the same. The number is the porter's VERSION.
     KNOCK = auto()  # A new channel; the COUNT is its door's.
     OPENED = auto()  # The number is the WATCH's.
     LIMIT = auto()  # The number is one of LIMITS.
     ENDED = auto()  # The status; a PAIR of flags (1 not found, 2 left running) and input taken.
+    # Questions to the porter, and its replies under the same number.
+    DIAL = auto()  # A new channel; a PAIR of family and port. The reply is a COUNT: the error.
+    PORTS = auto()  # The reply has a COUNT for each port that is listened on.
 
 
 def frame(kind: Frame, number: int = 0, data: bytes = b"") -> bytes:

@@ -87,6 +87,8 @@ class Egress:
     """Besides 80 and 443, those on which a client that ignores the proxy variables is served."""
     host_ports: Mapping[int, str] = field(default_factory=dict)
     """The host's own ports that are reachable inside, with the name that each is judged by."""
+    servers: Mapping[int, Callable[[int], socket.socket]] = field(default_factory=dict)
+    """The ports that lead into other sandboxes, each with what connects to it there."""
     proxies: Mapping[str, str] = field(default_factory=dict)
     """The host's `http`, `https` and `no` proxy settings."""
     resolver: Resolver = system_resolver

@@ -6,6 +6,7 @@ resolves to `DOOR`, which listens on the usual ports; it then names its host in 
 
 import contextlib
 import socket
+import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from .trust import CA_VARIABLES
 if TYPE_CHECKING:
     from .proxy import Proxy
 
-DOOR, PROXY_PORT = "127.0.0.2", 61080
+DOOR, LOCAL, PROXY_PORT = "127.0.0.2", "127.0.0.1", 61080
 _BUNDLE = f"{RUNTIME}/certificates.pem"
 DNS = (DOOR, 53)
 MAX_DOORS = 200
@@ -38,7 +39,7 @@ def door_addresses(egress: Egress) -> tuple[tuple[str, int], ...]:
         DNS,
         *((DOOR, port) for port in sorted({PROXY_PORT, 80, 443, *egress.ports} - {53})),
     ]
-    addresses += [("127.0.0.1", port) for port in sorted(egress.host_ports)]
+    addresses += [(LOCAL, port) for port in sorted({*egress.host_ports, *egress.servers})]
     if len(addresses) > MAX_DOORS:
         raise SandboxError(f"the policy names more than {MAX_DOORS} ports for this call")
     return tuple(addresses)
@@ -60,6 +61,7 @@ class Doors:
         """Each listens at its address, or is a Unix socket that is handed its connections."""
         self._sockets = sockets
         self._proxy: Proxy | None = None
+        self._starting = threading.Lock()
 
     def watch(
         self, watched: dict[int, Callable[[], None]], egress: Egress, foreground: Foreground
@@ -71,9 +73,16 @@ class Doors:
 
             for door in self._sockets:
                 del watched[door.fileno()]
-            self._proxy = Proxy(self._sockets, egress, foreground)
+            with self._starting:
+                self._proxy = Proxy(self._sockets, egress, foreground)
 
         watched |= {door.fileno(): start for door in self._sockets}
+
+    def cut(self) -> None:
+        """End the connections that have come through them so far."""
+        with self._starting:
+            if self._proxy:
+                self._proxy.cut()
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

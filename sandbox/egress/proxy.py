@@ -9,14 +9,17 @@ from collections.abc import Coroutine, Mapping
 from functools import partial
 
 from ..ends import receive_sockets
+from ..errors import SandboxError
 from .connection import Connection
 from .contract import Egress, Foreground, RefusedError
 from .dial import Dialler
 from .doors import DOOR, PROXY_PORT, dns_answer
-from .link import Link
+from .exchange import both_ways
+from .link import Link, in_thread, pump
 
 MAX_CONNECTIONS = 400
 """Each takes two descriptors, of the 1,024 that a process usually has. More wait their turn."""
+_RELOAD_SECONDS = 5
 _Doors = Mapping[socket.socket, tuple[str, int]]
 
 
@@ -38,6 +41,18 @@ class Proxy:
         self._loop.call_soon_threadsafe(self._ended.set)
         self._thread.join()
         self._loop.close()
+
+    def cut(self) -> None:
+        """When this returns, no connection that was open before carries another byte."""
+
+        async def cut() -> None:
+            tasks = set(self._clients.values())
+            while tasks:
+                for task in tasks:
+                    task.cancel()
+                _, tasks = await asyncio.wait(tasks, timeout=0.1)
+
+        asyncio.run_coroutine_threadsafe(cut(), self._loop).result()
 
     def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self._tasks.add(task := self._loop.create_task(work))
@@ -77,7 +92,8 @@ class Proxy:
         return handed[0]
 
     async def _accept(self, door: socket.socket, address: str, port: int) -> None:
-        host = None if address == DOOR else self._egress.host_ports[port]
+        host = None if address == DOOR else self._egress.host_ports.get(port)
+        leads_to_server = address != DOOR and host is None
         is_proxy_door = (address, port) == (DOOR, PROXY_PORT)
         while True:
             while self._room.locked():
@@ -90,7 +106,11 @@ class Proxy:
                 self._room.release()
                 await asyncio.sleep(0.1)
                 continue
-            task = self._start(self._handle(connection, None if is_proxy_door else port, host))
+            task = self._start(
+                self._to_server(connection, port)
+                if leads_to_server
+                else self._handle(connection, None if is_proxy_door else port, host)
+            )
             self._clients[connection] = task
             task.add_done_callback(partial(self._forget, connection))
             await asyncio.sleep(0)
@@ -111,6 +131,26 @@ class Proxy:
             except Exception as error:  # Only this connection ends. Its text may hold a secret.
                 why = f"the proxy failed ({type(error).__name__})"
                 await connection.refuse(RefusedError(500, why))
+
+    async def _to_server(self, client: socket.socket, port: int) -> None:
+        try:
+            far = await self._server_at(port)
+        except (OSError, SandboxError):
+            self._egress.doorkeeper.failed(f"the service on port {port} did not answer")
+            return
+        with contextlib.suppress(OSError), far:
+            near_link, far_link = Link(client), Link(far)
+            await both_ways(pump(near_link, far_link), pump(far_link, near_link))
+
+    async def _server_at(self, port: int) -> socket.socket:
+        """One that reloads after an edit is gone for a moment, which the client cannot see."""
+        connect = partial(self._egress.servers[port], port)
+        deadline = self._loop.time() + _RELOAD_SECONDS
+        while self._loop.time() < deadline:
+            with contextlib.suppress(ConnectionRefusedError):
+                return await in_thread(connect)
+            await asyncio.sleep(0.1)
+        raise ConnectionRefusedError
 
     def _forget(self, client: socket.socket, _: object) -> None:
         del self._clients[client]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fumehood.runtime.records import Checkpoint, Records, Reversal
     from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
     from fumehood.runtime.secrets import Secrets
+    from fumehood.runtime.services.services import Service, Services
     from fumehood.runtime.skills import Skill, list_skills, load_skill, search_skills
     from fumehood.runtime.team.learn import learn_policy
     from fumehood.runtime.team.review import diff_policies, lint_policy, try_policy
@@ -63,6 +64,8 @@ __all__ = [
     "Connection",
     "Conversation",
     "Secrets",
+    "Service",
+    "Services",
     "Decision",
     "Denial",
     "FumehoodError",
@@ -110,6 +113,7 @@ _HOMES = {
     "runtime.records": "Checkpoint Records Reversal",
     "runtime.result": "ChangedPath Connection Denial Outcome Result",
     "runtime.secrets": "Secrets",
+    "runtime.services.services": "Service Services",
     "runtime.skills": "Skill list_skills load_skill search_skills",
     "runtime.plugins.listing": "list_plugins",
     "runtime.skills.bundles": "create_bundle list_bundles remove_bundle",

@@ -11,7 +11,7 @@
 static struct channel {
     uint32_t number;
     int fd;
-    bool reads, writes, ending;
+    bool reads, writes, ending, connecting;
     size_t credit, waiting;
     char *pending;
 } channels[MAX_CHANNELS];
@@ -21,6 +21,19 @@ uint64_t input_written;
 void open_channel(uint32_t number, int fd, bool reads, bool writes) {
     fcntl(fd, F_SETFL, O_NONBLOCK);
     channels[used++] = (struct channel){number, fd, reads, writes, .credit = WINDOW};
+}
+
+void await_connection(uint32_t number, int fd) {
+    open_channel(number, fd, true, true);
+    channels[used - 1].connecting = true;
+}
+
+static void tell_connection(struct channel *c) {
+    int error = 0;
+    getsockopt(c->fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    c->connecting = false;
+    if (error) c->reads = c->writes = false;
+    tell_dialled(c->number, error);
 }
 
 bool has_room(void) { return used < MAX_CHANNELS; }
@@ -76,6 +89,7 @@ int poll_channels(struct pollfd *fds) {
             continue;
         }
         short events = (c->reads && c->credit ? POLLIN : 0) | (c->waiting ? POLLOUT : 0);
+        if (c->connecting) events = POLLOUT;
         fds[n] = (struct pollfd){events ? c->fd : -1, events};
     }
     return used;
@@ -84,6 +98,7 @@ int poll_channels(struct pollfd *fds) {
 void serve_channels(const struct pollfd *fds, int count) {
     for (int n = 0; n < count; n++) {
         struct channel *c = &channels[n];
+        if (fds[n].revents && c->connecting) tell_connection(c);
         if (fds[n].revents && c->reads && c->credit) take(c, c->credit);
         if (fds[n].revents && c->waiting) give(c);
     }

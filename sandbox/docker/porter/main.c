@@ -24,7 +24,7 @@
 #define MAX_DOORS 200
 #define MAX_WATCHES 1500
 #define SAMPLE_MS 50
-enum { PTY = 1, MERGED = 2 };
+enum { PTY = 1, MERGED = 2, LINGERS = 4 };
 enum { NOT_FOUND = 1, LEFT_RUNNING = 2 };
 enum { LINE, CHILDREN, FIRST_DOOR };
 
@@ -34,6 +34,7 @@ static int terminal = -1, unread_input = -1, missing = -1;
 static struct list words, variables;
 static struct winsize size;
 static pid_t command;
+static bool lingers; /* After a command that succeeded, it waits for what that has left behind. */
 
 long must(long result, const char *what) {
     if (result >= 0) return result;
@@ -141,6 +142,7 @@ static int pipe_for(uint32_t channel) {
 static void run(uint32_t flags, const char *data) {
     uint64_t limits[2];
     int stdio[3], told[2];
+    lingers = flags & LINGERS;
     memcpy(limits, data, sizeof limits);
     must(chdir(data + sizeof limits), "the workspace");
     if (flags & PTY) {
@@ -190,7 +192,9 @@ static void obey(void) {
         break;
     case VARIABLE: append(&variables, data); break;
     case WORD: append(&words, data); break;
-    case READY: say(READY, 0, NULL, 0); break;
+    case READY: say(READY, VERSION, NULL, 0); break;
+    case DIAL: dial(head.number, data); break;
+    case PORTS: tell_ports(head.number); break;
     case RUN: run(head.number, data); break;
     case SIGNAL: if (group > 1) kill(-group, head.number); break;
     case RESIZE: memcpy(&size, data, 4); ioctl(terminal, TIOCSWINSZ, &size); break;
@@ -228,12 +232,14 @@ static void end(int status) {
 }
 
 static void reap(int children) {
+    static int its_status = -1;
     struct signalfd_siginfo told;
-    int status, its_status = -1;
+    int status;
+    pid_t child;
     (void)!read(children, &told, sizeof told);
-    for (pid_t child; (child = waitpid(-1, &status, WNOHANG | __WALL)) > 0;)
-        if (child == command) its_status = status;
-    if (its_status >= 0) end(its_status);
+    while ((child = waitpid(-1, &status, WNOHANG | __WALL)) > 0)
+        if (child == command && its_status < 0) its_status = status;
+    if (its_status > 0 || (its_status == 0 && (!lingers || child < 0))) end(its_status);
 }
 
 static long milliseconds(void) {

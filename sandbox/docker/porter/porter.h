@@ -22,10 +22,12 @@ enum kind {
     DATA, END, DROP, TAKEN, DATAGRAM,
     DOOR, PUT, LINK, WATCH, SHARED, OWN, FILTER, VARIABLE, WORD, RUN, SIGNAL, RESIZE, KILL,
     READY, KNOCK, OPENED, LIMIT, ENDED,
+    DIAL, PORTS,
 };
 enum limit { WITHIN, DISK, MEMORY, PROCESSES };
 enum { INPUT, OUTPUT, ERRORS, FIRST_CONNECTION };
 
+#define VERSION 1
 #define WINDOW (1 << 18) /* What may be sent on a channel before it has been TAKEN. */
 #define MAX_CHANNELS 320
 
@@ -41,12 +43,18 @@ void append(struct list *list, const char *text);
 
 /* channels.c */
 void open_channel(uint32_t number, int fd, bool reads, bool writes);
+void await_connection(uint32_t number, int fd);
 bool has_room(void);
 int poll_channels(struct pollfd *fds);
 void serve_channels(const struct pollfd *fds, int count);
 void channel_frame(const struct head *head, const char *data);
 void drain_output(void);
 extern uint64_t input_written;
+
+/* ports.c */
+void dial(uint32_t number, const char *data);
+void tell_dialled(uint32_t number, uint32_t error);
+void tell_ports(uint32_t number);
 
 /* meter.c */
 extern struct list shared_folders, own_folders;

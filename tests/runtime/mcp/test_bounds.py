@@ -7,11 +7,12 @@ import time
 import pytest
 
 from fumehood import Answer, McpClient, add_server, list_servers
-from fumehood.runtime.mcp import offers, service
+from fumehood.runtime.mcp import offers
 from fumehood.runtime.mcp.attendant import Attendant
 from fumehood.runtime.mcp.counter import Counter
 from fumehood.runtime.mcp.job import Job
 from fumehood.runtime.mcp.serving import _reply
+from fumehood.runtime.services import long_call
 from support import PROJECT, processes_with, until, write
 from support.model import run_task
 from support.plugins import install, plugin
@@ -160,7 +161,7 @@ def test_silent_servers_share_one_deadline(hood, monkeypatch):
 
 @pytest.mark.parametrize("change", ["policy", "grant"])
 def test_an_idle_server_ends_with_the_terms_that_it_began_on(hood, monkeypatch, change):
-    monkeypatch.setattr(service, "_WATCH_SECONDS", 0.05)
+    monkeypatch.setattr(long_call, "_WATCH_SECONDS", 0.05)
     folder = own_server(hood)
     policy = hood.policy({"who": "*", "ask": {"tool": ["s/sh"]}})
 
@@ -188,7 +189,7 @@ def test_a_teams_lock_keeps_a_server_from_starting(hood, monkeypatch, allowed, i
 
 
 def test_a_server_reaches_nothing_once_its_policy_has_changed(hood, net, monkeypatch):
-    monkeypatch.setattr(service, "_WATCH_SECONDS", 60)
+    monkeypatch.setattr(long_call, "_WATCH_SECONDS", 60)
     own_server(hood)
     policy = hood.policy({"who": "*", "allow": {"tool": ["*"], "net": [net.plain.place]}})
     loop = f"(while curl -sf {net.plain.url}; do sleep 0.2; done; exec sleep 97.{os.getpid()})"

@@ -1,0 +1,79 @@
+"""Bringing the host's edits into a mirror that a running server has its hands on.
+
+Guarantees: a hidden file is never copied; and nothing is written but through folder descriptors
+that were opened without following a link, so the server cannot lead a write out of its mirror.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Mapping
+
+from .mirror import Mirror, copy_file, mark, opened
+from .scratch import open_folder, remove
+from .survey import Survey, join
+
+
+class Follower:
+    """What the server has changed stays, until the host changes that same path."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._root, self._draft = mirror.folder, f"{mirror.folder}-incoming"
+        self._files, self._folders = mirror.origins(), set(mirror.survey.folders)
+
+    def follow(self, survey: Survey, hidden: Mapping[str, bool]) -> None:
+        shown: dict[str, list[str]] = {}
+        for folder, listing in survey.folders.items():
+            if not folder or (folder not in hidden and folder.rpartition("/")[0] in shown):
+                paths = (join(folder, name) for name, kind in listing.kinds.items() if kind in "fl")
+                shown[folder] = [path for path in paths if path not in hidden]
+        for path in set(self._files).difference(*shown.values()):
+            self._remove(path, is_folder=False)
+        for path in sorted(self._folders - shown.keys() - hidden.keys(), reverse=True):
+            self._remove(path, is_folder=True)
+        files: dict[str, list[int]] = {}
+        for folder, wanted in shown.items():
+            if folder not in self._folders:
+                with contextlib.suppress(OSError), self._folder(folder, make=True):
+                    pass
+            with opened(f"{survey.root}/{folder}", survey.folders[folder].inode) as host:
+                files |= {p: [] if host is None else self._update(p, host) for p in wanted}
+        self._files, self._folders = files, set(shown)
+
+    def _update(self, path: str, host: int) -> list[int]:
+        """Returns the mark of what was copied. After a failure, the next round tries again."""
+        folder, _, name = path.rpartition("/")
+        try:
+            status = os.lstat(name, dir_fd=host)
+            if self._files.get(path) != mark(status):
+                remove(self._draft)
+                if stat.S_ISLNK(status.st_mode):
+                    os.symlink(os.readlink(name, dir_fd=host), self._draft)
+                else:
+                    status = copy_file(name, host, self._draft)
+                with self._folder(folder, make=True) as target:
+                    os.rename(self._draft, name, dst_dir_fd=target)
+        except OSError:
+            return []
+        return mark(status)
+
+    def _remove(self, path: str, *, is_folder: bool) -> None:
+        folder, _, name = path.rpartition("/")
+        with contextlib.suppress(OSError), self._folder(folder, make=False) as above:
+            (os.rmdir if is_folder else os.unlink)(name, dir_fd=above)
+
+    @contextlib.contextmanager
+    def _folder(self, path: str, *, make: bool) -> Iterator[int]:
+        fd = open_folder(self._root)
+        try:
+            for name in filter(None, path.split("/")):
+                if make:
+                    with contextlib.suppress(IsADirectoryError, FileNotFoundError):
+                        os.unlink(name, dir_fd=fd)
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=fd)
+                fd, above = open_folder(name, fd), fd
+                os.close(above)
+            yield fd
+        finally:
+            os.close(fd)
