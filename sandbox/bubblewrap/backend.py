@@ -41,7 +41,7 @@ class Bubblewrap:
         return compiled_filter(self._cache)
 
     @cached_property
-    def _etc_sources(self) -> list[Path]:
+    def _etc_sources(self) -> list[str]:
         return etc_sources()
 
     @cached_property

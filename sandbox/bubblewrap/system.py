@@ -1,6 +1,7 @@
 """The small, complete system that every sandbox starts from."""
 
 import contextlib
+import glob
 import hashlib
 import os
 import shutil
@@ -75,11 +76,12 @@ def _make_devices(folder: str) -> bool:
     return True
 
 
-def etc_sources() -> list[Path]:
-    return sorted(path for pattern in _ETC.split() for path in Path("/etc").glob(pattern))
+def etc_sources() -> list[str]:
+    found = (path for pattern in _ETC.split() for path in glob.glob(f"/etc/{pattern}"))
+    return sorted(filter(os.path.exists, found))
 
 
-def etc_folder(cache: Path, sources: list[Path], *, preload: bool) -> Path:
+def etc_folder(cache: Path, sources: list[str], *, preload: bool) -> Path:
     """A copy of the chosen part of /etc: one mount costs far less than thirty."""
     generated = etc_files(preload=preload)
     # Edits deep inside a copied folder do not show in its time, so no copy outlasts its week.
@@ -93,7 +95,7 @@ def etc_folder(cache: Path, sources: list[Path], *, preload: bool) -> Path:
             draft = scratch.path / "etc"
             draft.mkdir(0o755)
             for source in sources:
-                _copy(source.resolve(), draft / source.relative_to("/etc"))
+                _copy(os.path.realpath(source), f"{draft.parent}{source}")
             for name, text in generated.items():
                 (draft / name).write_text(text)
             (draft / "mtab").symlink_to("/proc/self/mounts")
@@ -105,21 +107,27 @@ def etc_folder(cache: Path, sources: list[Path], *, preload: bool) -> Path:
     return folder
 
 
-def _signature(path: Path) -> tuple[str, int]:
+def _signature(path: str) -> tuple[str, int]:
     try:
-        return str(path), os.stat(path).st_ctime_ns
+        return path, os.stat(path).st_ctime_ns
     except OSError:
-        return str(path), 0
+        return path, 0
 
 
-def _copy(source: Path, target: Path) -> None:
-    if source.is_symlink():
-        target.symlink_to(source.readlink())
-    elif source.exists() and source.stat().st_mode & stat.S_IROTH:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if source.is_file():
+def _copy(source: str, target: str) -> None:
+    try:
+        mode = os.lstat(source).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    if stat.S_ISLNK(mode):
+        # Most alternatives are pages of the manual, which has no settings here.
+        if "/share/man/" not in (destination := os.readlink(source)):
+            os.symlink(destination, target)
+    elif mode & stat.S_IROTH:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        if stat.S_ISREG(mode):
             shutil.copyfile(source, target)
-        elif source.is_dir():
-            target.mkdir(exist_ok=True)
-            for child in source.iterdir():
-                _copy(child, target / child.name)
+        elif stat.S_ISDIR(mode):
+            os.makedirs(target, exist_ok=True)
+            for name in os.listdir(source):
+                _copy(f"{source}/{name}", f"{target}/{name}")
