@@ -52,6 +52,7 @@ class Runner:
         self._failures: dict[str, tuple[float, list[str]]] = {}  # Of the best ways, until when.
         for folder in ("cache", "scratch"):
             (state / folder).mkdir(exist_ok=True)
+        self.makes_spares = True
         self.stage = self.mirror_reason = ""
         """The kind of stage that the last call had, and why that was no overlay."""
 
@@ -106,7 +107,8 @@ class Runner:
                 else:
                     report.exit = Exit(report.exit.status, Stop.DISK)
             yield report
-            self._spares.stock(site.plan, maker, partial(self._make, site.plan, view, maker))
+            if self.makes_spares:
+                self._spares.stock(site.plan, maker, partial(self._make, site.plan, view, maker))
         finally:
             self._spares.clear(standing)
 

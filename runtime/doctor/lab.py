@@ -46,6 +46,7 @@ class Lab(ExitStack):
             self.gate = Gate(self.state, str(self.root), None, policies, None, 0, wish)
             stack.callback(self.gate.close)
             self.runner = self.gate.backends.runner(policies.current(), Chain())
+            self.runner.makes_spares = False  # Each call has a policy of its own.
             stack.callback(self.runner.backend.forget_homes)
             self.push(stack.pop_all())
 
