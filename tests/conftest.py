@@ -1,14 +1,20 @@
 import fnmatch
+import gc
 import os
 import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from fumehood.sandbox import remove
+from fumehood.sandbox.bubblewrap.system import etc_folder
+from fumehood.sandbox.docker.image_links import refuse_links
+from fumehood.sandbox.seccomp import compiled_filter
 from support import PROJECT, Hood
 from support.network import Network
+from support.warm import Warm
 
 settings.register_profile(
     "seeded",
@@ -18,6 +24,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # As the command has it. The SDKs make many objects and no garbage.
 
 
 DOCKER_HOST = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock")
@@ -45,10 +52,33 @@ def pytest_runtest_setup(item):
         pytest.skip("needs root")
 
 
+@pytest.fixture(scope="session")
+def warm():
+    with closing(Warm()) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def machine_cache(tmp_path_factory):
+    """What fumehood caches about the machine is made once, as it is for a user.
+
+    That is so for calls in this process. Each command still makes its own, in the test's state.
+    """
+    cache = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, shared in {
+            "bubblewrap.backend.etc_folder": lambda _, *a, **k: etc_folder(cache, *a, **k),
+            "bubblewrap.backend.compiled_filter": lambda _: compiled_filter(cache),
+            "docker.backend.refuse_links": lambda *a: refuse_links(*a[:-1], cache),
+        }.items():
+            patch.setattr(f"fumehood.sandbox.{name}", shared)
+        yield
+
+
 @pytest.fixture
-def hood(tmp_path, monkeypatch):
+def hood(tmp_path, monkeypatch, warm, machine_cache):
     """A workspace, a home folder and a state of the test's own."""
-    made = Hood(tmp_path)
+    made = Hood(tmp_path, warm)
     for name in list(os.environ):
         if name.startswith(
             ("FUMEHOOD_", "OPENAI_", "ANTHROPIC_", "GIT_", "XDG_", "VIRTUAL_ENV", "DBUS_")

@@ -3,6 +3,8 @@ import subprocess
 
 import pytest
 
+from support import whole_machine
+
 # Each probe is harmless, and prints the error that the kernel gave, or OK.
 PROBES = r"""
 #define _GNU_SOURCE
@@ -41,7 +43,6 @@ int main(void) {
     TRY("openpty", openpty(pair, pair + 1, 0, 0, 0));
 }
 """
-OWN_INIT = ("bwrap", "--dev-bind", "/", "/", "--unshare-pid")
 I386 = r"""
 #include <stdio.h>
 int main(void) {
@@ -58,9 +59,8 @@ def build(backend, source):
         input=source.encode(),
         check=True,
     )
-    return subprocess.run([*OWN_INIT, "./probe"], capture_output=True, text=True), backend.call(
-        ["./probe"]
-    )
+    with_own_init = ["bwrap", *whole_machine(), "--unshare-pid", "./probe"]
+    return subprocess.run(with_own_init, capture_output=True, text=True), backend.call(["./probe"])
 
 
 def test_what_is_refused_and_what_is_left_alone(backend):

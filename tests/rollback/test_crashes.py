@@ -3,13 +3,12 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from fumehood import Records
 from fumehood.sandbox import collect
-from support import FUMEHOOD, snapshot, with_tmpfs, write
+from support import in_thread, snapshot, with_tmpfs, write
 
 # Dies by SIGKILL just before its nth step that could change something on disk.
 DIES = """
@@ -44,8 +43,8 @@ def held(hood):
     return result.question
 
 
-def dies(step, *action):
-    status = subprocess.run([sys.executable, "-c", DIES, str(step), *action]).returncode
+def dies(hood, step, *action):
+    status = hood.python(DIES, step, *action).returncode
     assert status in (0, -signal.SIGKILL)
     return status != 0
 
@@ -53,7 +52,7 @@ def dies(step, *action):
 def test_a_kill_at_each_step_leaves_all_or_nothing(hood, held):
     before = hood.snapshot()
     for step in itertools.count():
-        assert dies(step, "allow", held)
+        assert dies(hood, step, "allow", held)
         with Records() as records:
             if hood.snapshot() != before:
                 break
@@ -66,7 +65,7 @@ def test_a_kill_at_each_step_leaves_all_or_nothing(hood, held):
     assert (hood.records().allow(held).outcome, len(hood.records().log())) == ("applied", 1)
 
     for step in itertools.count():
-        killed = dies(step, "undo")
+        killed = dies(hood, step, "undo")
         with Records() as records:
             undone = records.log()[0].undone
             assert hood.snapshot() == (before if undone else after)
@@ -80,7 +79,7 @@ def test_a_kill_at_each_step_leaves_all_or_nothing(hood, held):
 def until_swapped(hood, held):
     """Kill an apply when it has replaced `a`, and has more to do."""
     for step in itertools.count(15):
-        assert dies(step, "allow", held)
+        assert dies(hood, step, "allow", held)
         if (hood.ws / "a").exists() and hood.read("a") == "new\n":
             return step
         Records().close()
@@ -90,12 +89,12 @@ def until_swapped(hood, held):
 def test_recovery_can_itself_be_killed_at_each_step(hood, held):
     before, swapped = hood.snapshot(), until_swapped(hood, held)
     for step in itertools.count(0, 2):
-        killed = dies(step, "close")
+        killed = dies(hood, step, "close")
         Records().close()
         assert hood.snapshot() == before
         if not killed:
             break
-        assert dies(swapped + 3, "allow", held)
+        assert dies(hood, swapped + 3, "allow", held)
     assert step > 10
 
 
@@ -123,7 +122,7 @@ def test_a_workspace_that_was_moved_after_the_kill_is_put_right_where_it_is(hood
 def test_git_sees_no_stray_file_after_the_kill(hood):
     hood.repository({"a": "old", "z": "old"})
     held = hood.call("echo new > a; echo new > z", skill=hood.skill()).question
-    assert dies(3, "allow", held)
+    assert dies(hood, 3, "allow", held)
     assert list(hood.ws.glob(".fumehood-apply-*"))
     assert hood.git("status", "--porcelain") == ""
 
@@ -166,14 +165,14 @@ with Conversation() as conversation, Records() as records:
             records.deny(result.question)
         assert result.outcome == "applied", result.summary()
 """
-    workers = [subprocess.Popen([sys.executable, "-c", worker, str(n)]) for n in range(8)]
-    assert [process.wait() for process in workers] == [0] * 8
+    workers = [in_thread(lambda n=n: staged.python(worker, n)) for n in range(8)]
+    assert [ended().returncode for ended in workers] == [0] * 8
     assert (staged.read("count"), len(list(staged.ws.glob("out/*/*")))) == ("24\n", 24)
     records = staged.records()
     for _ in records.log():
         records.undo()
     assert staged.snapshot() == {"count": ("file", 0o644, b"0")}
-    assert subprocess.run([*FUMEHOOD, "audit", "verify"], capture_output=True).returncode == 0
+    assert staged.cli("audit", "verify").returncode == 0
     subprocess.run(
         [shutil.which("git"), "-C", staged.state / "checkpoints/store.git", "fsck", "--strict"],
         check=True,

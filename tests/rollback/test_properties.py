@@ -1,7 +1,8 @@
 """For any sequence of file operations, stage then apply equals running it directly."""
 
+import contextlib
 import itertools
-import json
+import os
 import subprocess
 
 from hypothesis import given, settings
@@ -11,19 +12,17 @@ from support import snapshot
 
 # Prints how each operation went, so that the two runs must also agree on what failed.
 OPERATE = """
-import json, os, shutil, sys
+import os, shutil
 def write(path, text, mode):
     with open(path, mode) as file:
         file.write(text)
-def through_link(path):
-    return os.path.realpath(path) != os.path.abspath(path)
 OPERATIONS = {
     "write": lambda p, text: write(p, text, "w"),
     "append": lambda p, text: write(p, text, "a"),
     "mkdir": os.makedirs, "unlink": os.unlink, "rmtree": shutil.rmtree, "rename": os.rename,
     "chmod": os.chmod, "link": lambda p, target: os.symlink(target, p),
 }
-for name, *arguments in json.loads(sys.argv[1]):
+for name, *arguments in steps:
     try:
         OPERATIONS[name](*arguments)
         print("ok")
@@ -52,7 +51,7 @@ def test_stage_then_apply_equals_running_directly_and_undo_is_exact(staged):
     numbers = itertools.count()
 
     def command(steps):
-        return ["python3", "-S", "-c", OPERATE, json.dumps(steps)]
+        return ["python3", "-S", "-c", f"steps = {steps!a}{OPERATE}"]
 
     @settings(max_examples=60)
     @given(st.lists(making, max_size=6), st.lists(operations, min_size=3, max_size=12))
@@ -60,10 +59,11 @@ def test_stage_then_apply_equals_running_directly_and_undo_is_exact(staged):
         direct, confined = (staged.base / f"{kind}{next(numbers)}" for kind in "dc")
         for folder in (direct, confined):
             folder.mkdir()
-            subprocess.run(command(START + setup), cwd=folder, check=True, capture_output=True)
+            with contextlib.chdir(folder):
+                exec(OPERATE, {"steps": START + setup, "print": bool})
         before = snapshot(confined)
         # Root passes over modes, which nothing in a sandbox can.
-        bare = ["bwrap", "--unshare-user", "--cap-drop", "ALL", "--dev-bind", "/", "/"]
+        bare = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.geteuid() == 0)
         said = subprocess.check_output(bare + command(steps), cwd=direct)
 
         result, records = staged.call(command(steps), workspace=confined), staged.records(confined)

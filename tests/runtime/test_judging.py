@@ -183,13 +183,14 @@ def test_a_policy_file_in_the_workspace_is_asked_about(hood):
 def test_no_module_of_the_workspace_is_imported_on_the_host(hood):
     plant = f'echo \'open("{hood.base}/ran", "w")\' >'
     for script in (f"{plant} click.py", f"{plant} msvcrt.py", "mkdir d; ln -s d fumehood"):
-        assert hood.cli("exec", "sh", "-c", script).returncode == 75
-    assert hood.cli("exec", "sh", "-c", f"{plant} my_own_module.py").returncode == 0
+        assert hood.cli("exec", "sh", "-c", script, cold=True).returncode == 75
+    assert hood.cli("exec", "sh", "-c", f"{plant} my_own_module.py", cold=True).returncode == 0
     hood.write(
         {"click.py": hood.read("my_own_module.py"), "casbin.py": hood.read("my_own_module.py")}
     )
     paths = os.pathsep.join([str(hood.ws), *filter(None, [os.environ.get("PYTHONPATH")])])
-    assert hood.cli("exec", "touch", "a", env=os.environ | {"PYTHONPATH": paths}).returncode == 0
+    planted = os.environ | {"PYTHONPATH": paths}
+    assert hood.cli("exec", "touch", "a", env=planted, cold=True).returncode == 0
     assert not (hood.base / "ran").exists()
     os.spawnl(os.P_WAIT, sys.executable, sys.executable, "-c", "import click")
     assert (hood.base / "ran").exists()

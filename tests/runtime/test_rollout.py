@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fumehood import FumehoodError, explain, pull_policy, sign_policy
-from support import PROJECT, write
+from support import PROJECT, whole_machine, write
 from support.team import ssh_key, team_folder
 
 pytestmark = pytest.mark.as_root
@@ -175,7 +175,7 @@ def test_the_guide_leads_from_nothing_to_a_second_machine(hood):
         ssh-keygen() { command ssh-keygen -q -N "" "$@"; }
     """
     proof = "fumehood exec -- sh -c 'mkdir -p deploy; touch deploy/x' || echo exit $?"
-    machine = ["bwrap", "--dev-bind", "/", "/", "--bind", hood.base / "etc", "/etc"]
+    machine = ["bwrap", *whole_machine(), "--bind", hood.base / "etc", "/etc"]
     done = hood.cli(prefix=[*machine, "bash", "-ec", stand_ins + script + proof, "bash"])
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "exit 77"), done.stderr
     assert "rule  /etc/fumehood/policy.yaml:" in done.stderr

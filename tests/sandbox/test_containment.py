@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import PROJECT, write
+from support import PROJECT, whole_machine, write
 
 CONNECT = "import socket,sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
 
@@ -251,8 +251,8 @@ def test_a_program_planted_in_the_workspace_is_not_run_on_the_host(hood, monkeyp
         (hood.ws / "bin" / name).chmod(0o755)
     hood.write({"a": "1\n"})
     monkeypatch.setenv("PATH", f"{hood.ws}/bin:.:{os.environ['PATH']}")
-    assert hood.cli("exec", "--", "sh", "-c", "echo 2 >> a").returncode == 0
-    assert "+2" in hood.cli("diff").stdout
+    assert hood.cli("exec", "--", "sh", "-c", "echo 2 >> a", cold=True).returncode == 0
+    assert "+2" in hood.cli("diff", cold=True).stdout
     assert not (hood.base / "ran").exists()
     bare("git")
     assert (hood.base / "ran").exists()
@@ -302,7 +302,7 @@ def test_a_folder_that_cannot_be_listed_cannot_be_opened_up(staged):
 @pytest.mark.as_root
 def test_a_root_who_cannot_make_device_files_gets_the_hosts_read_only(hood):
     probe = "echo > /dev/null && grep ' /dev/null ' /proc/self/mounts | cut -d' ' -f4 | cut -c1-2"
-    container = ["bwrap", "--unshare-user", "--dev-bind", "/", "/"]
+    container = ["bwrap", "--unshare-user", *whole_machine()]
     assert hood.cli("exec", "sh", "-c", probe, prefix=container).stdout.split()[-1] == "ro"
 
 

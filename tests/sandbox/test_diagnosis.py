@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from fumehood.sandbox.bubblewrap.diagnosis import diagnose
-from support import write
+from support import whole_machine, write
 
 UID_MAP = "bwrap: setting up uid map: Permission denied"
 NO_NAMESPACE = "bwrap: Creating new namespace failed: Operation not permitted"
@@ -50,7 +50,7 @@ def test_the_cause_and_the_narrowest_fix(tmp_path, complaint, settings, cause, f
     ],
 )
 def test_in_a_real_container_that_allows_no_sandbox_nothing_runs(hood, container, cause, fix):
-    prefix = ["bwrap", "--unshare-user", "--dev-bind", "/", "/", *container]
+    prefix = ["bwrap", "--unshare-user", *whole_machine(), *container]
     for command in (["doctor"], ["exec", "touch", hood.base / "ran"]):
         done = hood.cli(*command, prefix=prefix)
         said = done.stdout + done.stderr

@@ -16,10 +16,12 @@ from fumehood.sandbox import Streams
 
 PROJECT = Path(__file__).parents[2]
 FUMEHOOD = (sys.executable, "-m", "fumehood")
+_DOCKERS = ("/var/lib/docker", "/run/docker", "/run/containerd")
 
 
 class Hood:
-    def __init__(self, base):
+    def __init__(self, base, warm):
+        self._warm = warm
         self.base, self.ws, self.home, self.state = base, base / "ws", base / "home", base / "state"
         self.ws.mkdir()
         write(self.home, {".gitconfig": "[user]\nname = Test Name\nemail = test@example.com\n"})
@@ -53,10 +55,19 @@ class Hood:
     def records(self, workspace=None):
         return self._stack.enter_context(Records(workspace or self.ws))
 
-    def cli(self, *arguments, **options):
+    def python(self, script, *arguments, **options):
+        """Runs it in a process that has fumehood imported. See warm.py."""
+        return self._warm.run(["-c", script, *map(str, arguments)], **options)
+
+    def cli(self, *arguments, prefix=(), cold=False, **options):
+        """The command, in a process of its own. warm.py says when that must be `cold`."""
         options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
-        command = [*options.pop("prefix", ()), *FUMEHOOD, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, **options)
+        options |= {"capture_output": True, "text": True}
+        command = [*FUMEHOOD, *map(str, arguments)]
+        if prefix or cold:
+            done = subprocess.run([*prefix, *command], **options)
+        else:
+            done = self._warm.run(command[1:], **options)
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
@@ -169,6 +180,19 @@ def processes_with(word):
     return found
 
 
+def whole_machine(folder="/"):
+    """bubblewrap's arguments for showing all but Docker's mounts: it fails if one goes meanwhile."""
+    arguments = []
+    for entry in os.scandir(folder):
+        if entry.is_symlink():
+            arguments += ["--symlink", os.readlink(entry), entry.path]
+        elif any(busy.startswith(f"{entry.path}/") for busy in _DOCKERS):
+            arguments += whole_machine(entry.path)
+        elif entry.path not in _DOCKERS:
+            arguments += ["--dev-bind-try", entry.path, entry.path]
+    return arguments
+
+
 def with_tmpfs(folder, size):
     """A command prefix that puts a small file system at `folder`, for that command alone."""
-    return ["bwrap", "--dev-bind", "/", "/", "--size", str(size), "--tmpfs", str(folder)]
+    return ["bwrap", *whole_machine(), "--size", str(size), "--tmpfs", str(folder)]

@@ -1,0 +1,86 @@
+"""Run as a script: the process that `warm.py` has forked, once for each request."""
+
+import atexit
+import contextlib
+import gc
+import marshal
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+from importlib import import_module
+
+# None of them looks at the environment as it is imported. GitPython, for one, does.
+IMPORTED = (
+    "fumehood.runtime.cli.calls fumehood.runtime.records fumehood.policy.models "
+    "fumehood.credentials.encrypted casbin gitdb pyseccomp rich.console yaml"
+)
+
+
+def forked(line):
+    """Returns in each fork, and tells the caller how that has ended."""
+    running = {}
+    while True:
+        for ready in select.select([line, *running], [], [])[0]:
+            if ready is not line:
+                pid, caller = running.pop(ready)
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(caller, b"%d" % code)
+                os.close(caller)
+                os.close(ready)
+                continue
+            request, fds, _, _ = socket.recv_fds(line, 1 << 20, 5)
+            if not request:
+                os.killpg(0, signal.SIGKILL)  # With any fork that a failed test has left.
+            if not (pid := os.fork()):
+                line.detach()
+                return marshal.loads(request), fds
+            running[os.pidfd_open(pid)] = pid, fds.pop()
+            for fd in fds:
+                os.close(fd)
+
+
+def become(request, fds):
+    (kind, program, *arguments), environment, umask = request
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        os.dup2(fds[number], number)
+        old = getattr(sys, name)
+        buffering = 1 if name == "stderr" else -1
+        new = open(number, old.mode, buffering, old.encoding, old.errors, "\n", False)  # noqa: SIM115
+        setattr(sys, name, new)
+    os.fchdir(fds[3])
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    os.environb.clear()
+    os.environb.update(environment)
+    os.umask(umask)
+    sys.argv = [kind, *arguments]
+    if kind == "-m":
+        runpy.run_module(program, run_name="__main__")
+    else:
+        exec(program, {"__name__": "__main__"})
+
+
+def leave(status):
+    """After the threads and all other exit handlers. To free each object would copy each page."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if status and isinstance(status[0], int):
+        os._exit(status[0])
+
+
+if __name__ == "__main__":
+    atexit.register(leave, status := [])
+    gc.disable()
+    for module in IMPORTED.split():
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+    try:
+        become(*forked(socket.socket(fileno=0)))
+        status.append(0)
+    except SystemExit as ending:
+        status.append(ending.code)
+        raise
