@@ -78,6 +78,14 @@ class Conversation:
         self._services: Services | None = None
         self._lock = threading.Lock()
 
+    @classmethod
+    def _on(cls, gate: Gate) -> Self:
+        """Through a gate that is another's to close."""
+        made = cls.__new__(cls)
+        made._root, made._state, made._gate = gate.root, gate.state, gate
+        made._stack, made._lanes, made._lock = ExitStack(), None, threading.Lock()
+        return made
+
     def __enter__(self) -> Self:
         return self
 

@@ -16,7 +16,7 @@ from .desk import Ask, Desk
 from .diffs import Line, stage_lines
 from .errors import FumehoodError, explained
 from .result import ChangedPath, Outcome, Result, changed_paths
-from .state import OnState, PathLike
+from .state import OnState, PathLike, State
 
 KEEP_DAYS = 30
 
@@ -46,6 +46,21 @@ class Reversal:
 
 def _checkpoint(c: rollback.Checkpoint) -> Checkpoint:
     return Checkpoint(c.id, c.time, c.chain, c.label, c.files, c.undone)
+
+
+def reverse(state: State, root: str, event: str, checkpoint_id: str | None) -> Reversal:
+    """`event` is `undo` or `redo`."""
+    with state.history.lock(root):
+        # A held stage may rest on git objects that this checkpoint added.
+        held = any(q.workspace == root for q in Desk(state).waiting())
+        done = state.history.reverse(
+            root, checkpoint_id, undone=event == "redo", spare_git_objects=held
+        )
+    paths = [change.path for change in done.changes]
+    state.audit.append(event, call=done.checkpoint.id, workspace=root, paths=paths)
+    return Reversal(
+        _checkpoint(done.checkpoint), changed_paths(done.changes), done.merged, done.unrestored
+    )
 
 
 class Records(OnState):
@@ -114,25 +129,12 @@ class Records(OnState):
     @explained()
     def undo(self, checkpoint_id: str | None = None) -> Reversal:
         """By default, of the checkpoint that landed last."""
-        return self._reverse("undo", checkpoint_id)
+        return reverse(self._state, self._root, "undo", checkpoint_id)
 
     @explained()
     def redo(self, checkpoint_id: str | None = None) -> Reversal:
         """By default, of the checkpoint that was undone last."""
-        return self._reverse("redo", checkpoint_id)
-
-    def _reverse(self, event: str, checkpoint_id: str | None) -> Reversal:
-        with self._history.lock(self._root):
-            # A held stage may rest on git objects that this checkpoint added.
-            held = any(q.workspace == self._root for q in self._desk.waiting())
-            done = self._history.reverse(
-                self._root, checkpoint_id, undone=event == "redo", spare_git_objects=held
-            )
-        paths = [change.path for change in done.changes]
-        self._state.audit.append(event, call=done.checkpoint.id, workspace=self._root, paths=paths)
-        return Reversal(
-            _checkpoint(done.checkpoint), changed_paths(done.changes), done.merged, done.unrestored
-        )
+        return reverse(self._state, self._root, "redo", checkpoint_id)
 
     @explained()
     def gc(self, *, keep_days: float = KEEP_DAYS) -> tuple[int, int]:

@@ -27,6 +27,7 @@ _COMMANDS = {
     "secrets": "secret",
     "skills": "skill",
     "trust": "trust",
+    "workflows": "workflow",
 }
 
 

@@ -38,8 +38,13 @@ if TYPE_CHECKING:
     from fumehood.runtime.plugins.listing import list_plugins
     from fumehood.runtime.skills.bundles import create_bundle, list_bundles, remove_bundle
     from fumehood.runtime.skills.usage import skill_stats
+    from fumehood.runtime.workflows.view import Run, RunStep
+    from fumehood.runtime.workflows.workflows import Workflows
 
 __all__ = [
+    "Run",
+    "RunStep",
+    "Workflows",
     "list_plugins",
     "create_bundle",
     "list_bundles",
@@ -127,6 +132,8 @@ _HOMES = {
     "runtime.team.rollout": "pull_policy",
     "runtime.team.signature": "sign_policy",
     "runtime.trust": "Trust",
+    "runtime.workflows.view": "Run RunStep",
+    "runtime.workflows.workflows": "Workflows",
 }
 
 if not TYPE_CHECKING:

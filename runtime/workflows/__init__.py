@@ -1,0 +1,1 @@
+"""Durable workflows on DBOS. It is an extra, and reading a workflow does not need it."""

@@ -1,0 +1,127 @@
+"""An order: all that is fixed when a run begins, as plain data."""
+
+import base64
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fumehood.approvals import new_id
+from fumehood.policy.models import unknown
+
+from ..errors import FumehoodError, explained
+from ..policies import Policies, given_files
+from ..result import Outcome
+from ..skills import Skill, load_skill
+from ..skills.catalog import skill_named
+from ..state import PathLike, places, workspace_at
+from .parsing import parse
+
+
+class Link(BaseModel):
+    """A skill in the chain of every step."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    name: str
+    """Or its path."""
+    chosen: bool = False
+    digest: str = ""
+    """If set, the run fails with any other content."""
+
+
+class Order(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    version: Literal[1] = 1
+    id: str = Field(default_factory=new_id)
+    name: str
+    source: str = ""
+    """The workflow's text. With none, the model drafts one for the `goal`."""
+    file: str = "workflow"
+    goal: str = ""
+    inputs: dict[str, Any] = {}
+    priority: int = 0
+    workspace: str
+    given: dict[str, str] = {}
+    """Each `--policy` file, with its content in Base64 for when the file is gone."""
+    skills: tuple[Link, ...] = ()
+    influence: list[list[Any]] = []
+    depth: int = 0
+    tools: tuple[str, ...] | None = None
+    model: str | None = None
+    base_url: str | None = None
+    backend: str | None = None
+    image: str | None = None
+    origin: dict[str, Any] = {}
+    """For whoever placed the order, such as a schedule."""
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @classmethod
+    def of(cls, plain: object) -> "Order":
+        try:
+            return cls.model_validate(plain)
+        except ValidationError:
+            message = "this run is damaged, or was begun by a newer fumehood"
+            raise FumehoodError(message, Outcome.FAILED, "upgrade fumehood") from None
+
+
+def step_skill(wanted: str, workspace: str, state: Path) -> Skill:
+    """Anyone may have written the workflow, so naming a skill there is not the person's choice.
+
+    A skill's folder is shown to its calls, so a path must not lead out of the workspace.
+    """
+    if "/" in wanted or wanted == ".":
+        if not (folder := Path(os.path.realpath(Path(workspace, wanted)))).is_relative_to(
+            workspace
+        ):
+            raise FumehoodError(f"the skill {wanted} lies outside the workspace; install it")
+        skill: Skill | None = load_skill(folder, workspace, home=state)
+    else:
+        skill = skill_named(wanted, workspace, state)
+    if skill is None:
+        raise FumehoodError(f"there is no skill called {wanted!r}; see `fumehood skill list`")
+    return replace(skill, _chosen=False)
+
+
+@explained()
+def order_for(
+    source: str,
+    file: str,
+    *,
+    workspace: PathLike = ".",
+    home: PathLike | None = None,
+    inputs: Mapping[str, object] | None = None,
+    policy: PathLike | Sequence[PathLike] = (),
+    **more: Any,
+) -> Order:
+    """Checks the workflow, its skills, its inputs and the policies. `more` has further fields."""
+    root, (state, user_policy) = workspace_at(workspace), places(home)
+    policies = Policies(root, user_policy, given_files(policy), state if state.is_dir() else None)
+    policies.current()
+    given = {path: base64.b64encode(data or b"").decode() for path, data in policies.given.items()}
+    if "@" in (more.get("base_url") or ""):
+        raise FumehoodError("the base URL is stored with the run, so it may have no password")
+    fields: dict[str, Any] = {"name": "plan"}
+    if not more.get("goal"):
+        workflow = parse(source, file, partial(step_skill, workspace=root, state=state))
+        values = {name.strip().lower(): value for name, value in (inputs or {}).items()}
+        for name in values.keys() - workflow.inputs.keys():
+            raise FumehoodError(f"{file}: {unknown('input', name, list(workflow.inputs))}")
+        try:
+            values = workflow.filled(values)
+        except ValueError as error:
+            raise FumehoodError(f"{file}: {error}") from None
+        fields = {"name": workflow.name, "priority": workflow.priority, "inputs": values}
+    try:
+        order = Order(source=source, file=file, workspace=root, given=given, **fields | more)
+        order.model_dump_json()
+    except ValueError:
+        raise FumehoodError("the paths and the goal of a run must be UTF-8 text") from None
+    return order

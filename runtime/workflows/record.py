@@ -1,0 +1,100 @@
+"""What came of a step, and how far an unfinished one has come. Both are stored as JSON."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, field
+from typing import Any
+
+from fumehood.policy import Subject
+
+from ..output import clipped
+from ..result import Result
+
+MAX_OUTPUT = 256 << 10
+_TAIL = 4000
+Influence = Sequence[Sequence[Any]]
+"""The fields of each subject."""
+
+
+def merged(*influences: Influence) -> list[list[Any]]:
+    return [list(fields) for fields in dict.fromkeys(tuple(f) for i in influences for f in i)]
+
+
+def influence_of(subjects: Iterable[Subject]) -> list[list[Any]]:
+    return merged([astuple(subject) for subject in subjects if not subject.is_agent])
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    state: str
+    """`done`, `failed` or `skipped`."""
+    why: str = ""
+    outcome: str = "applied"
+    status: int | None = None
+    output: Any = ""
+    """Text; for a step with `each`, a list of it."""
+    tail: str = ""
+    cut: bool = False
+    """The output was too long to keep whole."""
+    tries: int = 0
+    checkpoints: Sequence[str] = ()
+    hosts: Sequence[str] = ()
+    influence: Influence = ()
+    handed: Any = None
+    """From `Place.hand_on`."""
+
+    @classmethod
+    def failed(cls, why: str, outcome: str = "failed") -> "Record":
+        return cls("failed", why.encode(errors="replace").decode(), str(outcome))
+
+    @classmethod
+    def of(cls, result: Result) -> "Record":
+        """As it will be if the command's changes land."""
+        return cls(
+            "failed" if result.status else "done",
+            f"it exited with {result.status}" if result.status else "",
+            status=result.status,
+            output=clipped(result.stdout, MAX_OUTPUT).decode(errors="replace").rstrip("\r\n"),
+            tail=(result.stdout[-_TAIL:] + result.stderr[-_TAIL:]).decode(errors="replace"),
+            cut=len(result.stdout) > MAX_OUTPUT,
+            hosts=result.hosts,
+        )
+
+    def plain(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def fields(self) -> dict[str, Any]:
+        """What expressions see."""
+        shown = {"state": self.state, "status": self.status, "tail": self.tail}
+        return _WithoutOutput(shown) if self.cut else shown | {"output": self.output}
+
+
+class _WithoutOutput(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise ValueError(f"its {key} is above {MAX_OUTPUT >> 10} KiB; use `tail`, or a file")
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    serial: int = 0
+    """Counts the step's calls or conversations, and so gives each its id."""
+    round: int = 1
+    failures: int = 0
+    """In this round."""
+    tries: int = 1
+    not_before: float = 0
+    leave: str = ""
+    """The question that must be allowed before the call is made again."""
+    body: dict[str, Any] | None = None
+    """The record of this round's work, once only its check is left."""
+    before: dict[str, Any] = field(default_factory=dict)
+    """The records of the last round's work and check."""
+    reached: Sequence[str] = ()
+    """The hosts of its finished calls."""
+    dialled: str = ""
+    """The host to which the current call may have connected."""
+    ran: dict[str, Any] | None = None
+    """The record of the current call, whose changes may have landed."""
+    calls: Sequence[str] = ()
+    """All that came as far as landing."""
+    asked: Sequence[str] = ()
+    influence: Influence = ()

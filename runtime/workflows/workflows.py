@@ -1,0 +1,143 @@
+"""For programs: all that `fumehood workflow` does."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from fumehood.credentials import AskPassword
+
+from ..backends import OnPull, Wish
+from ..desk import Ask
+from ..errors import FumehoodError, explained
+from ..skills import load_skill
+from ..state import PathLike, places, workspace_at
+from .order import Link, Order, order_for, step_skill
+from .parsing import parse, read_source
+from .site import OnEvent, Site
+from .view import Run, RunStep
+
+if TYPE_CHECKING:
+    from .engine import Engine
+    from .store import Store
+
+MAX_GOAL = 100_000
+
+
+class Workflows:
+    """New runs are in `workspace`; the others are those of every workspace. Threads may share one.
+
+    From its first run until it is closed, it is the only one in its process that can run any.
+    """
+
+    def __init__(
+        self,
+        workspace: PathLike = ".",
+        *,
+        home: PathLike | None = None,
+        ask: Ask | None = None,
+        wait: float = 0,
+        on_event: OnEvent | None = None,
+        ask_password: AskPassword | None = None,
+        on_pull: OnPull | None = None,
+    ) -> None:
+        self._root, self._home = workspace_at(workspace), home
+        self._site = Site(home, ask, wait, ask_password, on_pull, on_event)
+        self._stack, self._lock = ExitStack(), threading.RLock()
+        self._opened: Store | None = None
+        self._launched: Engine | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+        self._opened = self._launched = None
+
+    def _store(self) -> "Store":
+        from .store import Store
+
+        with self._lock:
+            self._opened = self._opened or self._stack.enter_context(Store(self._home))
+            return self._opened
+
+    def _engine(self) -> "Engine":
+        from .engine import Engine
+
+        with self._lock:
+            if self._launched is None:
+                self._launched = self._stack.enter_context(Engine(self._store(), self._site))
+            return self._launched
+
+    @explained()
+    def check(self, file: PathLike) -> tuple[RunStep, ...]:
+        """Its steps, all pending. Nothing is run, and DBOS is not needed."""
+        find = partial(step_skill, workspace=self._root, state=places(self._home)[0])
+        workflow = parse(read_source(file), os.fspath(file), find)
+        return tuple(RunStep(step.id, step.kind, step.needs, "pending") for step in workflow.steps)
+
+    def run(
+        self, file: PathLike, inputs: Mapping[str, object] | None = None, **options: Any
+    ) -> Run:
+        """Returns once the run has ended, can only wait, or is interrupted."""
+        order = self._order(read_source(file), os.fspath(file), inputs=inputs, **options)
+        return self._engine().drive(order)
+
+    def plan(self, goal: str, **options: Any) -> Run:
+        """The model drafts a workflow, which runs once a person has said yes to it."""
+        if not 0 < len(goal.strip()) <= MAX_GOAL:
+            raise FumehoodError(f"a goal has between 1 and {MAX_GOAL:,} characters")
+        order = self._order("", "plan", goal=goal, **options)
+        return self._engine().drive(order)
+
+    def _order(
+        self,
+        source: str,
+        file: str,
+        *,
+        goal: str = "",
+        inputs: Mapping[str, object] | None = None,
+        skill: PathLike | None = None,
+        policy: PathLike | Sequence[PathLike] = (),
+        model: str | None = None,
+        base_url: str | None = None,
+        backend: str | None = None,
+        image: str | None = None,
+    ) -> Order:
+        Wish.of(backend, image, None)
+        skills = []
+        if skill is not None:
+            found = load_skill(skill, self._root, home=self._home)
+            skills.append(
+                Link(name=found.name if found._stored else str(found.folder), chosen=True)
+            )
+        model = model or os.environ.get("FUMEHOOD_MODEL") or None
+        more: dict[str, Any] = {"model": model, "base_url": base_url, "backend": backend, "image": image}
+        where: dict[str, Any] = {"workspace": self._root, "home": self._home, "policy": policy}
+        order = order_for(source, file, inputs=inputs, goal=goal, skills=skills, **where | more)
+        if not model and (goal or "revise" in parse(source, file).on_failure):
+            raise FumehoodError(
+                "the planner needs a model", fix="pass --model, or set FUMEHOOD_MODEL"
+            )
+        return order
+
+    def resume(self, run_id: str) -> Run:
+        """Goes on with a run that waits or was stopped. One that has ended is only returned."""
+        run_id = self._store().row(run_id).workflow_id
+        return self._engine().drive(run_id)
+
+    def status(self, run_id: str) -> Run:
+        return self._store().run(run_id)
+
+    def cancel(self, run_id: str) -> Run:
+        """Ends its running steps, and closes its questions. What has landed stays."""
+        return self._store().cancel(run_id)
+
+    def runs(self) -> list[Run]:
+        """Newest first, and without their steps."""
+        return self._store().runs()
