@@ -8,6 +8,8 @@ try:
     import sqlalchemy
 except ImportError:
     _FIX = "install fumehood with its extra: `pip install 'fumehood[workflows]'`"
-    raise FumehoodError("workflows need DBOS, which is not installed", Outcome.FAILED, _FIX) from None
+    raise FumehoodError(
+        "workflows need DBOS, which is not installed", Outcome.FAILED, _FIX
+    ) from None
 
 __all__ = ["dbos", "sqlalchemy"]

@@ -140,7 +140,11 @@ class Store:
         elif facts["state"] == "failed":
             facts |= {"why": str(row.error or "it has ended its workers too often"), "code": 125}
         created, name = (row.created_at or 0) / 1000, activity.get("name", order.name)
-        common: dict[str, Any] = {"workspace": order.workspace, "created": created, "origin": order.origin}
+        common: dict[str, Any] = {
+            "workspace": order.workspace,
+            "created": created,
+            "origin": order.origin,
+        }
         return Run(row.workflow_id, name, **common | facts)
 
     @database_explained()

@@ -117,7 +117,12 @@ class Workflows:
                 Link(name=found.name if found._stored else str(found.folder), chosen=True)
             )
         model = model or os.environ.get("FUMEHOOD_MODEL") or None
-        more: dict[str, Any] = {"model": model, "base_url": base_url, "backend": backend, "image": image}
+        more: dict[str, Any] = {
+            "model": model,
+            "base_url": base_url,
+            "backend": backend,
+            "image": image,
+        }
         where: dict[str, Any] = {"workspace": self._root, "home": self._home, "policy": policy}
         order = order_for(source, file, inputs=inputs, goal=goal, skills=skills, **where | more)
         if not model and (goal or "revise" in parse(source, file).on_failure):
