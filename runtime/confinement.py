@@ -97,6 +97,8 @@ class Confinement:
         environment = {k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)}
         environment |= keeper.placeholders.variables
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
+        if request.server:  # Its output is read while it runs.
+            environment["PYTHONUNBUFFERED"] = "1"
         its_mounts, its_variables = party.outfit(environment["PATH"], self._user_home)
         mounts += its_mounts
         environment |= its_variables

@@ -142,7 +142,9 @@ class Services:
             self._make_room()
             server = roster.servers[key] = Server(self._gate, name, command, port)
         try:
-            is_listening = server.await_port(seconds)
+            if is_listening := server.await_port(seconds):
+                # One that picks its own port is about to say where it is, and with what key.
+                server.await_output(0.2 if port else 3)
         except KeyboardInterrupt:
             self._forget(server)
             raise
