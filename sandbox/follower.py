@@ -13,6 +13,8 @@ from .mirror import Mirror, copy_file, mark, opened
 from .scratch import open_folder, remove
 from .survey import Survey, join
 
+_MAX_SOURCE = 1 << 20
+
 
 class Follower:
     """What the server has changed stays, until the host changes that same path."""
@@ -52,7 +54,8 @@ class Follower:
                 else:
                     status = copy_file(name, host, self._draft)
                 with self._folder(folder, make=True) as target:
-                    os.rename(self._draft, name, dst_dir_fd=target)
+                    if not _overwritten(name, target, self._draft, status):
+                        os.rename(self._draft, name, dst_dir_fd=target)
         except OSError:
             return []
         return mark(status)
@@ -77,3 +80,21 @@ class Follower:
             yield fd
         finally:
             os.close(fd)
+
+
+def _overwritten(name: str, folder: int, draft: str, status: os.stat_result) -> bool:
+    """Source text is saved in place, since `node --watch` loses sight of a file that is replaced.
+
+    A program or a library may be running from its file, and is replaced.
+    """
+    if not stat.S_ISREG(status.st_mode) or status.st_mode & 0o111 or status.st_size > _MAX_SOURCE:
+        return False
+    with contextlib.suppress(OSError), open(draft, "rb") as source:
+        if b"\0" not in (text := source.read()):
+            flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            with open(os.open(name, flags, dir_fd=folder), "wb") as target:
+                if os.fstat(target.fileno()).st_mode == status.st_mode:
+                    target.write(text)
+                    target.truncate()
+                    return True
+    return False

@@ -48,7 +48,8 @@ def etc_files(*, preload: bool) -> dict[str, str]:
     return {
         "passwd": f"{user}:x:{uid}:{gid}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
         "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
-        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+        # Node 18 would try ::1 alone for `localhost`, and the doors are not there.
+        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n",
         "hostname": f"{HOSTNAME}\n",
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
         "resolv.conf": f"nameserver {DOOR}\n",

@@ -95,6 +95,7 @@ def test_a_launcher_may_leave_its_server_behind_on_any_port(backend):
     assert f"at localhost:{port}." in started.message
     many = f"for n in $(seq 30); do ({told(port, 'echo hi')}) & done | wc -l"
     assert conversation.call(many).stdout == b"30\n"
+    assert conversation.call("getent ahosts localhost | grep -c :").stdout == b"0\n"
     conversation.call(told(port, "kill $PPID"))
     until(lambda: not conversation.services.list()[0].running)
     assert conversation.services.output("s").message == "s has ended, with status 0."
@@ -126,15 +127,15 @@ def test_start_says_what_became_of_it(hood, port):
 def test_it_follows_edits_but_sees_no_hidden_file_and_leads_no_write_astray(hood, port):
     outside = hood.base / "outside"
     outside.mkdir()
-    hood.write({"sub/a": "a", "gone/b": "b", "kept": "host", "file": "f"})
+    hood.write({"sub/a": "a", "gone/b": "b", "kept": "host", "file": "f", "same": "longer"})
     start(hood, conversation := hood.conversation(), port)
-    conversation.call(told(port, f"rm -r sub; ln -s {outside} sub; echo own > kept"))
-    conversation.call("echo new > sub/a; rm -r gone file; mkdir file; echo now > gone")
+    conversation.call(told(port, f"rm -r sub; ln -s {outside} sub; echo own > kept; ln same twin"))
+    conversation.call("echo new | tee same > sub/a; rm -r gone file; mkdir file; echo now > gone")
     hood.write({".env": "SECRET", "deep/.env": "SECRET", "deep/plain": "plain\n"})
     seen = conversation.call(
-        told(port, "cat sub/a gone kept deep/plain; ls -d file/; grep -r SECRET")
+        told(port, "cat twin sub/a gone kept deep/plain; ls -d file/; grep -r SECRET")
     )
-    assert (seen.stdout, os.listdir(outside)) == (b"new\nnow\nown\nplain\nfile/\n", [])
+    assert (seen.stdout, os.listdir(outside)) == (b"new\nnew\nnow\nown\nplain\nfile/\n", [])
 
 
 @pytest.mark.parametrize("how", ["influence", "edit", "depth", "policy"])
