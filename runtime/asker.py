@@ -1,7 +1,8 @@
 """Getting a yes for something that cannot be held, because it has not happened yet."""
 
+import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from threading import Event
 
 from fumehood.approvals import Item, Question, Scope
@@ -16,6 +17,16 @@ from .state import State
 class Asker:
     def __init__(self, state: State, ask: Ask | None, wait: float) -> None:
         self.state, self.desk, self.ask, self.wait = state, Desk(state), ask, wait
+        self.gives_up: Callable[[], bool] = bool
+
+    def until(self, gives_up: Callable[[], bool]) -> "Asker":
+        """The same, but it leaves its question in the queue once `gives_up` says so."""
+        twin = copy.copy(self)
+        twin.gives_up = gives_up
+        return twin
+
+    def put(self, question: Question, ended: Event | None = None) -> Question:
+        return self.desk.put_to(self.ask, question, self.wait, ended, self.gives_up)
 
     def get_leave(
         self, call: Call, kind: str, asks: Mapping[Item, Scope | None], ended: Event | None = None
@@ -39,7 +50,7 @@ class Asker:
                     about = {"call": question.call, "chain": question.chain}
                     self.state.audit.append("expired", question=question.id, **about)
                 continue
-            question = self.desk.put_to(self.ask, question, self.wait, ended)
+            question = self.put(question, ended)
             if queue.move(question.id, Status.ALLOWED, Status.USED):
                 break
             if question.state not in (Status.ALLOWED, Status.USED):  # Else a twin used the yes.

@@ -68,7 +68,7 @@ def _setting(name: str, choices: tuple[str, ...]) -> str:
 
 class Backends:
     def __init__(self, state: State, wish: Wish) -> None:
-        self._state, self._wish = state, wish
+        self._state, self.wish = state, wish
         self._fallback_image = default_image()
         self._runners: dict[tuple[str, str | None] | None, Runner] = {}
         self._lock, self._stack = threading.Lock(), contextlib.ExitStack()
@@ -77,8 +77,8 @@ class Backends:
         self._stack.close()
 
     def runner(self, policy: Policy, chain: Chain) -> Runner:
-        choice = policy.sandbox(chain, self._wish.image)
-        in_docker = choice.docker or self._wish.backend == "docker"
+        choice = policy.sandbox(chain, self.wish.image)
+        in_docker = choice.docker or self.wish.backend == "docker"
         key = (choice.image or self._fallback_image, choice.runtime) if in_docker else None
         with self._lock:
             if key not in self._runners:
@@ -95,10 +95,10 @@ class Backends:
     def _start(self, container: tuple[str, str | None] | None) -> Runner:
         state = self._state
         if container:
-            backend = open_docker(state.folder, *container, self._wish.on_pull)
+            backend = open_docker(state.folder, *container, self.wish.on_pull)
         elif program := find_program("bwrap", state.workspace):
             backend = Bubblewrap(state.folder, program)
         else:
             message = "bubblewrap (bwrap) is not installed, and nothing runs without a sandbox"
             raise SandboxError(message, INSTALL_BUBBLEWRAP)
-        return Runner(backend, state.folder, state.surveyor, state.git_index, self._wish.stage)
+        return Runner(backend, state.folder, state.surveyor, state.git_index, self.wish.stage)

@@ -5,8 +5,11 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Self
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Self, Unpack
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 from fumehood.credentials import AskPassword
 from fumehood.sandbox import Streams
@@ -16,13 +19,15 @@ from .desk import Ask
 from .errors import FumehoodError, explained
 from .gate import Gate, Request
 from .policies import Policies, given_files
-from .result import Result
+from .result import Outcome, Result
 from .skills import Skill, load_skill
 from .state import PathLike, State, workspace_at
 
 if TYPE_CHECKING:
     from .agent import Observer, TaskResult
     from .agent.routing import Routing
+    from .conversations.chat import Chat
+    from .conversations.settings import Options
     from .plugins.posts import Lanes
     from .services.services import Services
 
@@ -73,17 +78,21 @@ class Conversation:
             policies = Policies(self._root, state.user_policy, given, state.folder)
             self._gate = Gate(state, self._root, loaded, policies, ask, wait, wish)
             stack.callback(self._gate.close)
-            self._stack = stack.pop_all()
+            self._begin(stack.pop_all())
+
+    def _begin(self, stack: ExitStack) -> None:
+        self._stack = stack
         self._lanes: Lanes | None = None
         self._services: Services | None = None
-        self._lock = threading.Lock()
+        self._chats: WeakSet[Chat] = WeakSet()
+        self._lock, self._after = threading.Lock(), ExitStack()
 
     @classmethod
     def _on(cls, gate: Gate) -> Self:
         """Through a gate that is another's to close."""
         made = cls.__new__(cls)
         made._root, made._state, made._gate = gate.root, gate.state, gate
-        made._stack, made._lanes, made._lock = ExitStack(), None, threading.Lock()
+        made._begin(ExitStack())
         return made
 
     def __enter__(self) -> Self:
@@ -93,8 +102,9 @@ class Conversation:
         self.close()
 
     def close(self) -> None:
-        with explained():
-            self._stack.close()
+        with explained(), self._after, self._stack:
+            for chat in list(self._chats):
+                chat._release()
 
     @property
     def skill(self) -> Skill | None:
@@ -131,31 +141,54 @@ class Conversation:
         return self._gate.call(request)
 
     def run(
-        self,
-        task: str,
-        *,
-        model: str | None = None,
-        base_url: str | None = None,
-        timeout: float | None = None,
-        max_turns: int = 100,
-        observer: "Observer | None" = None,
+        self, task: str, *, observer: "Observer | None" = None, **options: "Unpack[Options]"
     ) -> "TaskResult":
-        """Let a model do a task. `model` is PROVIDER:NAME, and `timeout` binds each call."""
-        from .agent import Observer, Progress, connect, ended
-        from .agent.task import Task
-        from .plugins.posts import Lanes
+        """Let a model do a task, in a stored conversation of its own."""
+        from .agent import Observer, ended
+        from .conversations.chat import Chat
+        from .conversations.ownership import drop_tmp, folder_of
+        from .conversations.place import tell
+        from .skills.choice import choice_in
 
         if not task.strip():
             raise FumehoodError("the task is empty")
-        if not _is_limit(timeout):
+        if not _is_limit(options.get("timeout")):
             return ended(_bad_limit().result, ())
-        progress = Progress(Observer() if observer is None else observer, max_turns)
+        observer = Observer() if observer is None else observer
+        state, note = self._state, partial(tell, observer)
+        choice = choice_in(state.redactor.text(task), self._root, state.folder, note)
+        with Chat(
+            self._gate, self._own_lanes(), self._model_key, None, observer, options, choice
+        ) as chat:
+            done = chat.say(task)
+            if not chat.unfinished:
+                self._after.callback(drop_tmp, folder_of(state.folder, chat.id))
+        is_idle = done.ending.outcome is Outcome.APPLIED and not done.calls
+        notes = (*done.ending.notes, *["the model used no tool."] * is_idle)
+        return replace(done, ending=replace(done.ending, notes=notes))
+
+    def chat(
+        self,
+        id: str | None = None,  # noqa: A002
+        *,
+        observer: "Observer | None" = None,
+        **options: "Unpack[Options]",
+    ) -> "Chat":
+        """A stored conversation of many tasks. The one with that `id` is taken up, or else made."""
+        from .conversations.chat import Chat
+
+        chat = Chat(self._gate, self._own_lanes(), self._model_key, id, observer, options)
         with self._lock:
-            if (lanes := self._lanes) is None:
-                lanes = self._lanes = self._stack.enter_context(closing(Lanes(self._state.audit)))
-        with closing(connect(model, base_url, self._model_key)) as provider:
-            text = self._state.redactor.text(task)
-            return Task(self._gate, lanes, provider, progress, timeout).run(text)
+            self._chats.add(chat)
+        return chat
+
+    def _own_lanes(self) -> "Lanes":
+        from .plugins.posts import Lanes
+
+        with self._lock:
+            if self._lanes is None:
+                self._lanes = self._stack.enter_context(closing(Lanes(self._state.audit)))
+            return self._lanes
 
     def check_routing(
         self, file: PathLike, *, model: str | None = None, base_url: str | None = None

@@ -21,7 +21,7 @@ class Database:
 
     def __call__(self) -> sqlite3.Connection:
         if not hasattr(self._local, "holder"):
-            self._local.holder = _Holder(self._open())
+            self._local.holder = _Holder(self.open())
         connection: sqlite3.Connection = self._local.holder.connection
         return connection
 
@@ -35,7 +35,7 @@ class Database:
             message = f"it is deleted, but stays in {self._path}-wal while a program reads that"
             raise FumehoodError(message, Outcome.FAILED, "close that program")
 
-    def _open(self) -> sqlite3.Connection:
+    def open(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path, timeout=60, isolation_level=None, check_same_thread=False)
         # Switching to WAL does not wait for other processes by itself.
         folder = os.open(self._path.parent, os.O_RDONLY)

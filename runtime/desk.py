@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from fumehood.approvals import Answer, Question, shortened
 from fumehood.approvals import State as Status
@@ -58,12 +57,20 @@ class Desk:
             yield from self._state.redacted(lines, question.context["known"])
 
     def put_to(
-        self, ask: Ask | None, question: Question, wait: float, ended: threading.Event | None = None
+        self,
+        ask: Ask | None,
+        question: Question,
+        wait: float,
+        ended: threading.Event | None = None,
+        gives_up: Callable[[], bool] = bool,
     ) -> Question:
         """Get an answer if one can be had. Returns the question as it then stands."""
         deadline, ended = time.monotonic() + wait, ended or threading.Event()
+
+        def is_waiting() -> bool:
+            return not gives_up() and self._queue.is_waiting(question.id)
+
         while question.state is Status.WAITING:
-            is_waiting = partial(self._queue.is_waiting, question.id)
             if ask is None or not (isinstance(ask, Relay) or may_allow(question)):
                 while time.monotonic() < deadline and is_waiting() and not ended.is_set():
                     ended.wait(_POLL_SECONDS)

@@ -102,7 +102,7 @@ class Gate:
     def asking(self, ask: Ask | None) -> "Gate":
         """This gate, with its questions put in another way."""
         twin = copy.copy(self)
-        twin.asker = Asker(self.state, ask, self.asker.wait)
+        twin.asker = Asker(self.state, ask, self.asker.wait).until(self.asker.gives_up)
         return twin
 
     @property
@@ -143,9 +143,12 @@ class Gate:
         streams = Streams(bool, bool, content)
         return self.call(Request((), streams, None, tool, label, errand=errand, needs=needs))
 
-    def admit(self, tool: str, label: str, *, content: bytes = b"") -> Result | None:
+    def admit(
+        self, tool: str, label: str, *, content: bytes = b"", needs: Sequence[Need] = ()
+    ) -> Result | None:
         """None if such a tool may be used, and otherwise its refusal."""
-        return self._go_ahead(Request((), Streams(bool, bool, content), tool=tool, label=label))
+        streams = Streams(bool, bool, content)
+        return self._go_ahead(Request((), streams, tool=tool, label=label, needs=needs))
 
     def confirm(self, label: str, content: bytes, asks: Asks) -> Result | None:
         """None if a person has said yes to `asks`, and otherwise the refusal."""

@@ -84,7 +84,7 @@ def propose(gate: "Gate", proposal: Proposal) -> Result:
     """Put it, and get an answer if one can be had: `applied`, `refused`, or `held` for later."""
     asker, question = gate.asker, put(gate, proposal)
     with explained():
-        return asker.desk.outcome_of(asker.desk.put_to(asker.ask, question, asker.wait))
+        return asker.desk.outcome_of(asker.put(question))
 
 
 def content_of(question: Question) -> Any:

@@ -73,6 +73,6 @@ def answered(asker: Asker, held: Result, question_id: str) -> Result:
     """What has become of held changes, once the person has had their chance."""
     desk = asker.desk
     with contextlib.suppress(KeyboardInterrupt):  # The changes are safe, and can wait.
-        desk.put_to(asker.ask, desk.latest(question_id), asker.wait)
+        asker.put(desk.latest(question_id))
     result = desk.outcome_of(desk.latest(question_id))
     return replace(result, changes=held.changes) if result.outcome is Outcome.REFUSED else result

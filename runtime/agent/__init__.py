@@ -1,17 +1,8 @@
 """The agent loop, its tools, and the two providers' protocols."""
 
-from .loop import Observer, Progress, TaskResult, ended, run_loop, told
 from .offer import Offer
+from .progress import Observer, TaskResult, ended
 from .provider import Provider, connect
+from .telling import told
 
-__all__ = [
-    "Observer",
-    "Offer",
-    "Progress",
-    "Provider",
-    "TaskResult",
-    "connect",
-    "ended",
-    "run_loop",
-    "told",
-]
+__all__ = ["Observer", "Offer", "Provider", "TaskResult", "connect", "ended", "told"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..gate import Gate
-from .loop import Observer
 from .offer import Offer
+from .progress import Observer
 
 
 @dataclass(frozen=True, slots=True)

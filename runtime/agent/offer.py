@@ -23,6 +23,8 @@ class Offer:
     """Takes the arguments as the model wrote them. The result's `stdout` is for the model."""
     subjects: tuple[Subject, ...] = ()
     """Whose text that is. Once the tool has been used, they influence the conversation."""
+    resumes: bool = False
+    """If it was stopped midway, it is used again, and goes on by itself from where it was."""
 
 
 def nothing_ran(why: str) -> Result:

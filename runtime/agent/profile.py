@@ -26,7 +26,7 @@ class Profile:
     timeout: float | None = None
     """For each call."""
     tools: tuple[str, ...] | None = None
-    max_agents: int = 8
+    max_agents: int = 32
     """How many subagents work at once."""
     agent_silence: float = 300
     """The seconds for which a subagent may wait for a word from its model."""

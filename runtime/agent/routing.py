@@ -1,6 +1,6 @@
 """The routing check: which skill does a model pick for a prompt? No tool and no skill is run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -8,14 +8,18 @@ from pydantic import BaseModel, ConfigDict
 from ..calling import menu_for
 from ..errors import FumehoodError
 from ..gate import Gate
-from ..result import Outcome, Result
+from ..result import Result
 from ..skills.menu import Menu, as_listed
 from ..skills.written import Texts, read_form
-from .loop import Observer, Progress, run_loop
+from .halt import Halt
+from .loop import use_tool
+from .messages import Message, Tool, ToolResult
 from .offer import Offer, nothing_ran
 from .prompt import system_prompt
 from .provider import Provider
+from .replies import Haltable
 from .skill_tools import UseSkill, may_use_skills, skill_tools
+from .telling import sendable, told
 from .tools import definitions
 
 MAX_PROMPTS = 1000
@@ -46,17 +50,6 @@ class Routing:
     passed: bool
 
 
-class _Deaf:
-    def text(self, piece: str) -> None:
-        """Only its choice matters."""
-
-    def remarks(self) -> str:
-        return ""
-
-    def objection(self, answer: str) -> str:
-        return ""
-
-
 def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
     document, written = read_form(file, _File)
     menu = menu_for(gate) if may_use_skills(gate) else Menu({})
@@ -78,21 +71,26 @@ def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
 
 
 def _pick(prompt: str, menu: Menu, workspace: str, provider: Provider) -> str | None:
+    """Every other tool is offered, and does nothing."""
     picked: list[str] = []
 
     def use(asked: UseSkill) -> Result:
-        if (name := as_listed(asked.name)) not in menu:
-            return nothing_ran(menu.instead_of(name))
-        picked.append(name)
-        return Result(outcome=Outcome.HELD)  # Which ends the loop.
+        if (name := as_listed(asked.name)) in menu:
+            picked.append(name)
+        return nothing_ran(menu.instead_of(name))
 
     def idle(_: object) -> Result:
         return nothing_ran("this tool is not available just now")
 
-    offers = [Offer(t.name, t.description, t.schema, idle) for t in definitions()]
-    offers += skill_tools(menu, use)
-    system, progress = system_prompt(workspace, menu.listing(prompt)), Progress(Observer(), _TURNS)
-    ending = run_loop(system, prompt, provider, offers, progress, _Deaf()).ending
-    if ending.outcome in (Outcome.FAILED, Outcome.INVALID, Outcome.INTERRUPTED):
-        raise FumehoodError(ending.message, ending.outcome)
+    offers = {t.name: Offer(t.name, t.description, t.schema, idle) for t in definitions()}
+    offers |= {offer.name: offer for offer in skill_tools(menu, use)}
+    tools = [Tool(o.name, o.description, o.schema) for o in offers.values()]
+    system, history = sendable(system_prompt(workspace, menu.listing(prompt))), list[Message]()
+    history.append(sendable(prompt))
+    for _ in range(_TURNS):
+        reply = Haltable(provider, Halt()).reply(system, history, tools, len)
+        results = tuple(ToolResult(call.id, told(use_tool(call, offers))) for call in reply.calls)
+        if picked or not results:
+            break
+        history += [replace(reply, text=sendable(reply.text)), results]
     return picked[0] if picked else None

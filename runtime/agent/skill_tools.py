@@ -1,6 +1,7 @@
 """The tools by which the model finds a skill and hands it a task."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
@@ -38,5 +39,5 @@ def skill_tools(menu: Menu, use: Callable[[UseSkill], Result]) -> list[Offer]:
         found = menu.search(arguments.query) or "No skill matches."
         return Result(outcome=Outcome.APPLIED, status=0, stdout=found.encode(errors="replace"))
 
-    tools = [offer_of("use_skill", UseSkill, use)] if menu else []
+    tools = [replace(offer_of("use_skill", UseSkill, use), resumes=True)] if menu else []
     return tools + ([] if menu.fits else [offer_of("search_skills", SearchSkills, search)])

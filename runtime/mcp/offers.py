@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,7 @@ _ON_A_COPY = (
 
 
 class Offers:
-    """For one task. The first loop to ask has the servers started and their tools listed.
+    """For one conversation. The first loop to ask has the servers started and their tools listed.
 
     A later loop has another chain, and so gets a service of its own, once it uses a tool.
     """
@@ -38,20 +39,21 @@ class Offers:
         self._observer, self._timeout = observer, timeout
         self._tools: dict[str, tuple[McpServer, McpTool]] | None = None
         self._attendants: dict[tuple[Gate, str], Attendant] = {}
+        self._lock = threading.Lock()
 
-    @contextlib.contextmanager
-    def to(self, gate: Gate) -> Iterator[list[Offer]]:
-        """For one loop, whose servers end with it."""
-        try:
-            yield self._offers(gate)
-        finally:
-            with contextlib.ExitStack() as stack:
-                for key in [key for key in self._attendants if key[0] is gate]:
-                    stack.callback(self._attendants.pop(key).close)
+    def release(self, gate: Gate | None) -> None:
+        """End the servers of one loop, or of all."""
+        with contextlib.ExitStack() as stack:
+            for key in [key for key in list(self._attendants) if gate in (None, key[0])]:
+                stack.callback(self._attendants.pop(key).close)
 
-    def _offers(self, gate: Gate) -> list[Offer]:
-        if self._tools is None:
-            self._tools = self._named(self._listed(gate))
+    def close(self) -> None:
+        self.release(None)
+
+    def to(self, gate: Gate) -> list[Offer]:
+        with self._lock:
+            if self._tools is None:
+                self._tools = self._named(self._listed(gate))
         if not self._tools:
             return []
         policy, chain, offers = gate.policies.current(), gate.chain(), []

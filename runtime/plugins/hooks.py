@@ -59,10 +59,12 @@ class Hooks:
         self.results: list[Result] = []
         """Of the hooks that changed, reached or were denied something."""
 
-    def begin(self, prompt: str, gate: Gate) -> Result | None:
-        """None if the task may go on."""
-        for post, said in self.fire("SessionStart", gate, "startup", source="startup"):
+    def start(self, gate: Gate, source: str) -> None:
+        for post, said in self.fire("SessionStart", gate, source, source=source):
             self._tell(post, said.reason * said.blocks)
+
+    def submit(self, prompt: str, gate: Gate) -> Result | None:
+        """None if the task may go on."""
         asks: dict[Item, None] = {}
         for post, said in self.fire("UserPromptSubmit", gate, prompt=prompt):
             if said.asks:

@@ -21,7 +21,12 @@ _TOOLS: dict[str, tuple[str, dict[str, str]]] = {
     "search": ("Grep", {}),
     "use_skill": ("Skill", {"name": "skill", "task": "args"}),
 }
-_KIN = {"read": ("Glob", "LS"), "edit": ("MultiEdit",), "use_skill": ("Task", "Agent")}
+_KIN = {
+    "read": ("Glob", "LS"),
+    "edit": ("MultiEdit",),
+    "use_skill": ("Task", "Agent"),
+    **dict.fromkeys(("spawn_agent", "wait_agent", "steer_agent"), ("Task", "Agent")),
+}
 _OUTPUT_CHARACTERS = 30_000
 
 

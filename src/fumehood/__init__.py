@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from fumehood.policy import Decision, Verdict
     from fumehood.runtime.agent import Observer, TaskResult
     from fumehood.runtime.conversation import Conversation
+    from fumehood.runtime.agent.messages import Usage
+    from fumehood.runtime.conversations.catalog import Conversations, Talk
+    from fumehood.runtime.conversations.chat import Chat
+    from fumehood.runtime.conversations.resuming import resume
+    from fumehood.runtime.conversations.turns import Turn
+    from fumehood.runtime.subagents.roster import Agent
     from fumehood.runtime.doctor import doctor
     from fumehood.runtime.errors import FumehoodError
     from fumehood.runtime.mcp.client import McpClient
@@ -63,6 +69,13 @@ __all__ = [
     "pull_policy",
     "sign_policy",
     "Trust",
+    "Agent",
+    "Chat",
+    "Conversations",
+    "Talk",
+    "Turn",
+    "Usage",
+    "resume",
     "Answer",
     "ChangedPath",
     "Checkpoint",
@@ -106,6 +119,12 @@ _HOMES = {
     "policy": "Decision Verdict",
     "runtime.agent": "Observer TaskResult",
     "runtime.conversation": "Conversation",
+    "runtime.agent.messages": "Usage",
+    "runtime.conversations.catalog": "Conversations Talk",
+    "runtime.conversations.chat": "Chat",
+    "runtime.conversations.resuming": "resume",
+    "runtime.conversations.turns": "Turn",
+    "runtime.subagents.roster": "Agent",
     "runtime.doctor": "doctor",
     "runtime.errors": "FumehoodError",
     "runtime.mcp.client": "McpClient",

@@ -164,10 +164,17 @@ def test_bad_calls_run_nothing_and_the_model_is_told(hood, run):
     assert (len(done.calls), hood.snapshot(), list(hood.records().audit())) == (len(calls), {}, [])
 
 
-def test_a_huge_result_is_capped(run):
-    _, model = run(shell("seq 1000000"), "Done.")
-    (text,) = model.tool_results()
-    assert (len(text) < 31_000, text[:2], text[-8:]) == (True, "1\n", "1000000\n")
+def test_huge_results_are_capped_and_the_rest_is_in_files(run):
+    look = shell("cat /tmp/fumehood-output-* | grep -cx 500000")
+    _, model = run(shell("seq 1000000") * 6, look, "Done.")
+    *texts, found = model.tool_results()
+    assert (sum(map(len, texts)) < 130_000, found) == (True, "6\n")
+    for text in texts:
+        assert (text[:2], "\n1000000\n" in text, "/tmp/fumehood-output-" in text) == (
+            "1\n",
+            True,
+            True,
+        )
 
 
 def test_a_429_is_waited_out(run):

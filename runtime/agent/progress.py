@@ -1,0 +1,119 @@
+"""How far a task has come: who follows it, what it may still spend, and what it has done."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from ..result import Outcome, Result
+from .halt import Halt
+from .messages import Usage
+
+if TYPE_CHECKING:
+    from ..subagents.roster import Agent
+
+
+class Observer:
+    """Subclass this to follow a task as it goes. Subagents call it from their own threads."""
+
+    def text(self, piece: str) -> None:
+        """The model has written some more."""
+
+    def call(self, tool: str, command: str) -> None:
+        """A call is about to pass the gate."""
+
+    def result(self, result: Result) -> None:
+        """It has passed."""
+
+    def note(self, sentence: str) -> None:
+        """The person should know this, as about a skill or a plugin. It is safe to print."""
+
+    def agent(self, agent: "Agent") -> None:
+        """A subagent has a new state."""
+
+    def within(self, agent: "Agent") -> "Observer":
+        """The observer of that subagent's calls."""
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class TaskResult:
+    answer: str
+    """The model's last words."""
+    calls: tuple[Result, ...]
+    ending: Result
+    """How the task ended, with the changes and denials of all its calls."""
+    usage: Usage = field(default_factory=Usage)
+    conversation: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        calls = [call.to_json() for call in self.calls]
+        more = {"usage": asdict(self.usage), "conversation": self.conversation}
+        return self.ending.to_json() | {"answer": self.answer, "calls": calls} | more
+
+
+def ended(ending: Result, calls: Sequence[Result], answer: str = "") -> TaskResult:
+    changes = (change for r in calls if r.outcome is Outcome.APPLIED for change in r.changes)
+    denials = (denial for result in calls for denial in result.denials)
+    made = (connection for result in calls for connection in result.connections)
+    whole = replace(ending, changes=tuple(changes), denials=tuple(denials), connections=tuple(made))
+    return TaskResult(answer, tuple(calls), whole)
+
+
+class StopError(Exception):
+    """The loop cannot go on just now. Whatever it was doing is taken up when it does."""
+
+    def __init__(self, ending: Result) -> None:
+        self.ending = ending
+
+
+class Budget:
+    """One for a task, with all its skills and subagents."""
+
+    def __init__(self, turns: int, tokens: int | None = None) -> None:
+        self._turns, self._tokens = turns, tokens
+        self._taken, self._lock = 0, threading.Lock()
+        self.usage = Usage()
+        self.ending: Result | None = None
+        """Set once a turn has been refused."""
+
+    def take_turn(self) -> None:
+        with self._lock:
+            if self._taken >= self._turns:
+                spent = f"{self._turns} turns"
+            elif self._tokens is not None and self.usage.tokens >= self._tokens:
+                spent = f"{self._tokens:,} tokens"
+            else:
+                self._taken += 1
+                return
+        self.ending = Result(outcome=Outcome.TIMEOUT, message=f"the task was not done in {spent}.")
+        raise StopError(self.ending)
+
+    def spend(self, usage: Usage) -> None:
+        with self._lock:
+            self.usage += usage
+
+
+@dataclass(slots=True)
+class Progress:
+    """Of one loop, and those that run within it."""
+
+    observer: Observer
+    budget: Budget
+    halt: Halt = field(default_factory=Halt)
+    above: "Progress | None" = None
+    done: list[Result] = field(default_factory=list)
+
+    def within(self) -> "Progress":
+        return replace(self, above=self, done=[])
+
+    def add(self, result: Result) -> None:
+        progress: Progress | None = self
+        while progress:
+            progress.done.append(result)
+            progress = progress.above
+        self.observer.result(result)
+
+    def check(self) -> None:
+        if self.halt.cause:
+            raise StopError(self.halt.ending)

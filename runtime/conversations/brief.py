@@ -1,0 +1,115 @@
+"""What a loop is given when it begins, and the gate that this makes.
+
+Guarantees: however often a loop is resumed, its chain has every subject that it began with, and
+it has no more tools, folder or depth than the loop above it.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from fumehood.policy import Subject
+
+from ..calling import gate_for
+from ..errors import FumehoodError
+from ..gate import Gate
+from ..party import Party
+from ..plugins.wire import is_among
+from ..skills import Skill, load_skill
+from ..skills.catalog import skill_named
+
+
+@dataclass(frozen=True, slots=True)
+class Named:
+    """Enough of a skill to find it again."""
+
+    name: str
+    folder: str
+    source: str
+    chosen: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Brief:
+    skills: Sequence[Named] = ()
+    subjects: Sequence[Subject] = ()
+    depth: int = 0
+    arguments: str = ""
+    instruction: str = ""
+    allowed: Sequence[str] | None = None
+    blocked: Sequence[str] = ()
+    folder: str = ""
+    model: str | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def of(cls, gate: Gate, skills: Iterable[Skill], **more: Any) -> "Brief":
+        """`gate` is that of the loop which it is for."""
+        named = [Named(s.name, str(s.folder), s.source, s._chosen) for s in skills]
+        return cls(named, gate.chain().others, **{"depth": gate.depth, **more})
+
+    def plain(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def parse(cls, text: str) -> "Brief":
+        plain = json.loads(text)
+        skills = [Named(**named) for named in plain["skills"]]
+        return cls(**plain | {"skills": skills, "subjects": subjects_in(plain["subjects"])})
+
+
+def subjects_in(plain: Iterable[dict[str, Any]]) -> tuple[Subject, ...]:
+    return tuple(Subject(**fields) for fields in plain)
+
+
+def cast(parent: Gate, brief: Brief, skills: Sequence[Skill] | None) -> tuple[Gate, list[Skill]]:
+    """A gate of the loop's own. Without `skills`, they are looked for; those that are gone, or
+    have become another, still bind."""
+    if skills is None:
+        skills = [skill for named in brief.skills if (skill := _found(named, parent))]
+    is_there = not skills or (len(skills) == 1 and _is_same(skills[0], parent.skill))
+    gate = parent.asking(parent.asker.ask) if is_there else gate_for(parent, skills)
+    now = {(subject.name, subject.source): subject for subject in gate.chain().others}
+    if gone := tuple(s for s in brief.subjects if (s.name, s.source) not in now):
+        gate = gate.child(replace(gate._party, others=gone) if gate.skill else Party(others=gone))
+    # The history has the text of the skill as it was.
+    gate.influence(s for s in brief.subjects if now.get((s.name, s.source), s).digest != s.digest)
+    gate.depth, gate.folder = max(parent.depth, brief.depth), brief.folder or parent.folder
+    return gate, list(skills)
+
+
+def _is_same(skill: Skill, other: Skill | None) -> bool:
+    if other is None or other._company:
+        return False
+    return (skill.name, skill.folder, skill._chosen) == (other.name, other.folder, other._chosen)
+
+
+def _found(named: Named, gate: Gate) -> Skill | None:
+    home = gate.state.folder
+    if gate.skill and (gate.skill.name, gate.skill.source) == (named.name, named.source):
+        return replace(gate.skill, _chosen=named.chosen)
+    try:
+        skill = skill_named(named.name, gate.root, home)
+        if skill is None or skill.source != named.source:
+            skill = load_skill(named.folder, gate.root, home=home)
+    except FumehoodError:
+        return None
+    is_it = (skill.name, skill.source) == (named.name, named.source)
+    return replace(skill, _chosen=named.chosen) if is_it else None
+
+
+@dataclass(frozen=True, slots=True)
+class Toolset:
+    """The tools that a loop may be offered. Names are fumehood's or Claude Code's."""
+
+    lists: tuple[Sequence[str], ...] = ()
+    blocked: tuple[str, ...] = ()
+
+    def narrowed(self, allowed: Sequence[str] | None, blocked: Sequence[str] = ()) -> "Toolset":
+        lists = self.lists if allowed is None else (*self.lists, allowed)
+        return Toolset(lists, (*self.blocked, *blocked))
+
+    def __contains__(self, tool: str) -> bool:
+        is_blocked = self.blocked and is_among(tool, self.blocked)
+        return not is_blocked and all(names and is_among(tool, names) for names in self.lists)

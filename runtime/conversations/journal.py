@@ -1,0 +1,197 @@
+"""The runtime's own record of a conversation's calls.
+
+Guarantees: a call is written down before it enters the gate, so after a crash the checkpoints and
+the queue can say what became of it, and it is never run a second time.
+"""
+
+import contextlib
+import json
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fumehood.approvals import new_id
+from fumehood.rollback import Stage
+from fumehood.sandbox import Signals, Streams
+
+from ..agent.halt import INTERRUPTED, Halt
+from ..agent.telling import RESULT_BYTES
+from ..errors import FumehoodError, explained
+from ..gate import Gate
+from ..held import applied
+from ..output import Output, clipped
+from ..request import Request
+from ..result import Outcome, Result
+from ..settling import answered
+from ..state import State
+from .overwrites import overwrites
+from .store import Book
+
+WHOLE_BYTES = 16 << 20
+_LOST = "fumehood was stopped during this call, and its output is lost."
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    id: str
+    turn: int
+    result: dict[str, Any] | None
+    """None if it has not ended."""
+
+
+class Journal:
+    """The escort of one loop's calls, and of its hooks'."""
+
+    def __init__(self, book: Book, state: State, loop: str, actor: str) -> None:
+        self._book, self._state, self._loop, self._actor = book, state, loop, actor
+        self.halt = Halt()
+        self._slot, self._thread, self._keeps_output = "", 0, False
+        self._output = Output()
+
+    @contextlib.contextmanager
+    def under(self, halt: Halt) -> Iterator[None]:
+        """While the loop runs. Once it is halted, its call is ended, and no other begins."""
+        earlier, self.halt = self.halt, halt
+        try:
+            yield
+        finally:
+            self.halt = earlier
+
+    @contextlib.contextmanager
+    def serving(self, slot: str, *, keeps_output: bool = False) -> Iterator[None]:
+        self._slot, self._thread, self._keeps_output = slot, threading.get_ident(), keeps_output
+        self._output = Output(kept=WHOLE_BYTES)
+        try:
+            yield
+        finally:
+            self._slot = ""
+
+    def take_output(self) -> bytes:
+        """Of the slot that was last served: far more than a result keeps."""
+        output, self._output = self._output, Output()
+        return bytes(output)
+
+    def __call__(self, request: Request, proceed: Callable[[Request], Result]) -> Result:
+        streams = request.streams
+        if request.service:  # It changes no file, and ends with the conversation.
+            return proceed(request)
+        if self.halt.cause and not streams.signals:
+            return INTERRUPTED
+        is_tool = request.tool and not request.prepares and threading.get_ident() == self._thread
+        slot, call = self._slot if is_tool else "", request.id or new_id()
+        try:
+            with explained():
+                self._begin(call, slot, request.text)
+        except FumehoodError as error:
+            return error.result
+        with contextlib.ExitStack() as stack:
+            if not streams.signals and not request.errand:
+                signals = stack.enter_context(contextlib.closing(Signals()))
+                stack.enter_context(self.halt.calling(lambda: signals.send(signal.SIGTERM)))
+                streams = replace(streams, signals=signals)
+            result = proceed(replace(request, id=call, streams=self._tee(streams, slot)))
+        with contextlib.suppress(FumehoodError), explained():  # What has happened stands.
+            self._write(call, result, keeps_output=bool(slot) and self._keeps_output)
+        return result
+
+    def _begin(self, call: str, slot: str, text: str) -> None:
+        label = json.dumps(self._state.redactor.text(text)[:1000])
+        facts = {"loop": self._loop, "actor": self._actor, "slot": slot, "label": label}
+        self._book.insert("calls", id=call, began=time.time(), **facts)
+
+    def hold(self, slot: str, result: Result) -> None:
+        """For a tool that has put its question by another way than a call."""
+        if not self._book.rows("SELECT 1 FROM calls WHERE id = ?", result.id):
+            with self._book.together():
+                self._begin(call := new_id(), slot, result.command)
+                self._write(call, result, keeps_output=True)
+
+    def _tee(self, streams: Streams, slot: str) -> Streams:
+        def both(sink: Callable[[bytes], object]) -> Callable[[bytes], object]:
+            def write(data: bytes) -> object:
+                output(data)
+                return sink(data)
+
+            return write
+
+        output = self._output
+        if not slot:
+            return streams
+        return replace(streams, stdout=both(streams.stdout), stderr=both(streams.stderr))
+
+    def _write(self, call: str, result: Result, *, keeps_output: bool) -> None:
+        is_held = result.outcome is Outcome.HELD
+        facts: dict[str, Any] = {
+            "outcome": result.outcome,
+            "status": result.status,
+            "message": result.message,
+            "question": result.question if is_held else None,
+            "paths": [c.path for c in result.changes if c.kind != "folder"][:10_000],
+            "changed": bool(result.changes),
+            "hosts": result.hosts,
+            "denials": [denial.sentence for denial in result.denials[:5]],
+        }
+        if is_held or keeps_output:
+            outputs = (clipped(data, RESULT_BYTES) for data in (result.stdout, result.stderr))
+            facts["output"] = [data.decode(errors="replace") for data in outputs]
+        self._book.rows("UPDATE calls SET result = ? WHERE id = ?", json.dumps(facts), call)
+
+    def clashes(self, request: Request, stage: Stage) -> Collection[str]:
+        if request.tool == "edit":  # It has quoted all that it replaces.
+            return ()
+        return overwrites(self._book, self._state.history, self._actor, stage)
+
+    def outcome(self, slot: str, gate: Gate) -> Result | None:
+        """Of a slot whose result was never stored. None if nothing had been begun for it."""
+        query = "SELECT id, label, result FROM calls WHERE loop = ? AND slot = ? ORDER BY rowid"
+        if not (rows := self._book.rows(query, self._loop, slot)):
+            return None
+        call, label, text = rows[-1]
+        kept, history = json.loads(text or "{}"), self._state.history
+        result = Result(outcome=Outcome.APPLIED, id=call, command=json.loads(label))
+        if "output" in kept:
+            stdout, stderr = (output.encode() for output in kept["output"])
+            result = replace(result, status=kept["status"], stdout=stdout, stderr=stderr)
+        else:
+            result = replace(result, notes=(_LOST,))
+        history.recover(gate.root)
+        if history.has(call):
+            stage = history.load(history.find(gate.root, call).stage)
+            now = applied(call, stage.manifest.changes)
+        elif question := question_of(Entry(call, 0, kept or None), self._state):
+            now = answered(gate.asker, result, question)
+        elif "output" in kept and not kept["question"]:
+            now = Result(outcome=Outcome(kept["outcome"]), message=kept["message"])
+        else:
+            message = "it changed no file. Whatever else it did, such as a request, is not known."
+            now = Result(outcome=Outcome.INTERRUPTED, message=message)
+        facts = {"message": now.message, "hints": now.hints, "question": now.question}
+        return replace(result, outcome=now.outcome, changes=now.changes, **facts)  # type: ignore[arg-type]
+
+
+def entries(book: Book, lineage: str = "", since_turn: int = 0) -> list[Entry]:
+    """The calls of a loop and all below it, oldest first."""
+    query = """
+        SELECT calls.id, calls.turn, result FROM loops JOIN calls ON loop = loops.id
+        WHERE loops.conversation = ? AND substr(lineage, 1, ?) = ? AND calls.turn >= ?
+        ORDER BY calls.rowid
+    """
+    rows = book.rows(query, book.id, len(lineage), lineage, since_turn)
+    return [Entry(call, turn, text and json.loads(text)) for call, turn, text in rows]
+
+
+def question_of(entry: Entry, state: State) -> str | None:
+    """The one that its changes were held for, if the queue still knows it."""
+    if entry.result is None:
+        return next(
+            (q.id for q in state.queue.waiting() if q.call == entry.id and q.holds_stage), None
+        )
+    question: str | None = entry.result["question"]
+    return question if question and state.queue.find(question) else None
+
+
+def may_have_landed(entry: Entry) -> bool:
+    return entry.result is None or entry.result["changed"]

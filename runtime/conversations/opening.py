@@ -1,0 +1,114 @@
+"""Becoming a conversation's owner, and setting it up again as it was left.
+
+Guarantees: before any loop runs, the gate has the stored influence, chain and policy files.
+"""
+
+import json
+import os
+import re
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
+
+from fumehood.policy import Subject
+
+from ..agent.progress import Observer
+from ..agent.provider import KeyFor
+from ..errors import FumehoodError
+from ..gate import Gate
+from ..plugins.posts import Lanes
+from ..policies import Policies
+from ..skills.choice import Choice
+from ..subagents.roster import Roster
+from .brief import Brief, cast, subjects_in
+from .exchange import with_given
+from .ownership import drop_old_tmp, owning
+from .place import Means, Post
+from .settings import Options, Settings, profile_for
+from .store import Book, Store
+from .transcript import Transcript
+
+
+def opened(
+    stack: ExitStack,
+    gate: Gate,
+    lanes: Lanes,
+    key_for: KeyFor,
+    key: str,
+    observer: Observer,
+    options: Options,
+    choice: Choice,
+) -> tuple[Means, Post]:
+    """It is the caller's until `stack` is closed. A new one has the skills of `choice`."""
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,99}", key):
+        raise FumehoodError("an id has up to 100 small letters, digits, hyphens and underscores")
+    home = gate.state.folder
+    drop_old_tmp(home)
+    folder = stack.enter_context(owning(home, key))
+    book = Book(stack.enter_context(closing(Store(home))), key)
+    gate, earlier = _taken_up(book, gate)
+    profile = profile_for(options, earlier.profile if earlier else None, home)
+    means = stack.enter_context(closing(Means(gate, lanes, key_for, profile, observer)))
+    gate.policies.current()  # Which reads the content of those that were given.
+    wish = gate.backends.wish
+    settings = Settings(profile, gate.policies.given, wish.backend, wish.image)
+    top = _again(book, means, settings) if earlier else _new(book, means, settings, choice)
+    stack.callback(_drop_if_empty, book)
+    stack.enter_context(gate.sway.kept_by(partial(_keep, book)))
+    gate.confinements.keep_tmp_in(folder)
+    Roster(book, gate.state).suspend_orphans()
+    return means, top
+
+
+def _taken_up(book: Book, gate: Gate) -> tuple[Gate, Settings | None]:
+    query = "SELECT workspace, settings, influence FROM conversations WHERE id = ?"
+    if not (rows := book.rows(query, book.id)):
+        return gate, None
+    workspace, settings, influence = rows[0]
+    if (workspace := os.fsdecode(workspace)) != gate.root:
+        raise FumehoodError(f"the conversation {book.id} has the workspace {workspace}")
+    gate.influence(subjects_in(json.loads(influence)))
+    earlier, state = Settings.parse(settings), gate.state
+    gate, given = gate.asking(gate.asker.ask), {**earlier.given, **gate.policies.given}
+    if given.keys() != gate.policies.given.keys():
+        gate.policies = Policies(gate.root, state.user_policy, given, state.folder)
+    return gate, earlier
+
+
+def _again(book: Book, means: Means, settings: Settings) -> Post:
+    transcript = Transcript(book, book.id)
+    named, given = [skill.name for skill in transcript.brief.skills], means.gate.skill
+    if given and given.name not in named:  # Or its rules would allow what others have said.
+        raise FumehoodError(f"the conversation {book.id} was not begun with the skill {given.name}")
+    book.set("settings", settings.plain())
+    top = Post.of(means, transcript, None)
+    for name in set(named).difference(skill.name for skill in top.skills):
+        means.note(f"the skill {name} is gone. Its rules still bind.")
+    return top
+
+
+def _new(book: Book, means: Means, settings: Settings, choice: Choice) -> Post:
+    gate = means.gate
+    for skill in choice.skills:
+        means.warn(skill)
+    skills = with_given(choice.skills, [gate.skill] if gate.skill else [])
+    facts = {"arguments": choice.arguments, "instruction": choice.instruction}
+    brief = Brief.of(cast(gate, Brief(), skills)[0], skills, **facts)
+    with book.together():
+        values = (book.id, os.fsencode(gate.root), time.time(), settings.plain())
+        book.rows("INSERT INTO conversations VALUES (?1, ?2, ?3, ?4, '[]', 'applied', ?3)", *values)
+        transcript = Transcript.begin(book, None, "", brief)
+    return Post.of(means, transcript, None, skills)
+
+
+def _keep(book: Book, subjects: Sequence[Subject]) -> None:
+    book.set("influence", json.dumps([asdict(subject) for subject in subjects]))
+
+
+def _drop_if_empty(book: Book) -> None:
+    book.reload()
+    if not book.turn:
+        with book.together():
+            book.remove()

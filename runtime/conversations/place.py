@@ -1,0 +1,149 @@
+"""What the loops of an open conversation work with: all of them, and each."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fumehood.approvals import Answer, Question, shortened
+
+from ..agent.kits import kits_for
+from ..agent.profile import Endpoint, Profile
+from ..agent.progress import Observer, Progress
+from ..agent.provider import KeyFor, Provider, connect_all
+from ..answerer import Relay
+from ..calling import menu_for
+from ..desk import Ask
+from ..diffs import Line
+from ..gate import Gate
+from ..mcp.offers import Offers
+from ..plugins.hooks import Hooks
+from ..plugins.posts import Lanes
+from ..skills import Skill
+from .brief import Toolset, cast
+from .journal import Journal
+from .store import Book
+from .transcript import Transcript
+
+
+class Means:
+    """They last as long as the conversation is open."""
+
+    def __init__(
+        self, gate: Gate, lanes: Lanes, key_for: KeyFor, profile: Profile, observer: Observer
+    ) -> None:
+        self.gate = gate.asking(_one_at_a_time(gate.asker.ask))
+        self.lanes, self.profile, self.observer = lanes, profile, observer
+        self.context = profile.context
+        """Less than the profile says, once a model has refused that much."""
+        self._key_for, self._lock = key_for, threading.Lock()
+        self._providers: dict[tuple[Endpoint, ...], Provider] = {}
+        with contextlib.ExitStack() as stack:
+            self._stack = stack
+            self.provider(profile.models)
+            self.menu = menu_for(gate)
+            self.servers = Offers(observer, profile.timeout)
+            self._stack.callback(self.servers.close)
+            self.kits = [self._stack.enter_context(contextlib.closing(k)) for k in kits_for(gate)]
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def provider(self, models: tuple[Endpoint, ...]) -> Provider:
+        with self._lock:
+            if models not in self._providers:
+                self._providers[models] = made = connect_all(models, self._key_for, self.note)
+                self._stack.callback(made.close)
+            return self._providers[models]
+
+    def warn(self, skill: Skill) -> None:
+        for warning in (*skill.warnings, *skill.lacks):
+            self.note(f"warning: {skill.name}: {warning}")
+
+    def note(self, sentence: str) -> None:
+        tell(self.observer, sentence)
+
+
+def tell(observer: Observer, sentence: str) -> None:
+    if note := getattr(observer, "note", None):  # It need not be a subclass.
+        note(shortened(sentence, 600))
+
+
+def _one_at_a_time(ask: Ask | None) -> Ask | None:
+    if ask is None or isinstance(ask, Relay):
+        return ask
+    lock = threading.Lock()
+
+    def in_turn(
+        question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
+    ) -> Answer | None:
+        while is_waiting():
+            if lock.acquire(timeout=0.1):
+                try:
+                    return ask(question, lines, is_waiting) if is_waiting() else None
+                finally:
+                    lock.release()
+        return None
+
+    return in_turn
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    """One loop's history, with the gate that its brief makes."""
+
+    transcript: Transcript
+    gate: Gate
+    journal: Journal
+    skills: Sequence[Skill]
+    agent: str | None
+    """The subagent whose thread it runs on."""
+    tools: Toolset
+    models: tuple[Endpoint, ...]
+    at_work: tuple[str, ...]
+    """The names of the skills in its chain."""
+    nesting: int
+    """How many loops above it are those of skills that a model chose."""
+
+    @classmethod
+    def of(
+        cls,
+        means: Means,
+        transcript: Transcript,
+        above: "Post | None",
+        skills: Sequence[Skill] | None = None,
+        *,
+        is_agent: bool = False,
+    ) -> "Post":
+        brief, book = transcript.brief, transcript.book
+        gate, skills = cast(above.gate if above else means.gate, brief, skills)
+        agent = transcript.id if is_agent else above.agent if above else None
+        journal = Journal(book, gate.state, transcript.id, agent or book.id)
+        gate.escorts = (*means.gate.escorts, journal)
+        gate.asker = gate.asker.until(lambda: bool(journal.halt.cause))
+        if is_agent:
+            gate.remarks = (f"This is from the subagent {agent}, at depth {gate.depth}.",)
+        tools = above.tools if above else Toolset().narrowed(means.profile.tools)
+        tools = tools.narrowed(brief.allowed, brief.blocked)
+        models = above.models if above else means.profile.models
+        models = tuple(sorted(models, key=lambda endpoint: endpoint.model != brief.model))
+        at_work = (*(above.at_work if above else ()), *(named.name for named in brief.skills))
+        is_nested = any(not named.chosen for named in brief.skills)
+        nesting = above.nesting + is_nested if above else 0
+        return cls(transcript, gate, journal, skills, agent, tools, models, at_work, nesting)
+
+    @property
+    def book(self) -> Book:
+        return self.transcript.book
+
+
+@dataclass(frozen=True, slots=True)
+class Shift:
+    """A loop while it runs."""
+
+    post: Post
+    progress: Progress
+    hooks: Hooks
+    is_heard: bool
+    """Its words are for the person, and not for another loop."""

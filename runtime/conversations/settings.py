@@ -1,0 +1,76 @@
+"""What a conversation was begun with, so that it is resumed no less strictly."""
+
+import base64
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TypedDict
+
+from ..agent.profile import Endpoint, Profile
+from ..agent.profiles import profile_named
+from ..errors import FumehoodError
+from ..state import PathLike
+
+
+class Options(TypedDict, total=False):
+    """Each takes the place of the profile's setting."""
+
+    profile: str | None
+    model: str | None
+    base_url: str | None
+    timeout: float | None
+    max_turns: int | None
+    max_tokens: int | None
+    max_seconds: float | None
+    tools: Sequence[str] | None
+    learn: bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    profile: Profile
+    given: Mapping[str, bytes | None]
+    """The `--policy` files. Their content binds even if they are gone."""
+    backend: str
+    image: str | None
+
+    def plain(self) -> str:
+        given = {path: base64.b64encode(data or b"").decode() for path, data in self.given.items()}
+        return json.dumps(asdict(self) | {"given": given})
+
+    @classmethod
+    def parse(cls, text: str) -> "Settings":
+        plain = json.loads(text)
+        fields = plain["profile"]
+        fields["models"] = tuple(Endpoint(**endpoint) for endpoint in fields["models"])
+        fields["tools"] = None if fields["tools"] is None else tuple(fields["tools"])
+        given = {path: base64.b64decode(data) for path, data in plain["given"].items()}
+        return cls(**plain | {"profile": Profile(**fields), "given": given})
+
+
+def profile_for(options: Options, earlier: Profile | None, home: PathLike) -> Profile:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"there is no option {min(unknown)!r}")
+    name, model, url = options.get("profile"), options.get("model"), options.get("base_url")
+    profile = earlier if earlier and not name else profile_named(name, home)
+    first = profile.models[0] if profile.models else Endpoint(os.environ.get("FUMEHOOD_MODEL", ""))
+    if model and not url and (known := [e for e in profile.models if e.model == model]):
+        models = tuple(known[:1])
+    elif model or url:
+        models = (Endpoint(model or first.model, url),)
+    else:
+        models = profile.models or (first,)
+    limits = ("timeout", "max_turns", "max_tokens", "max_seconds")
+    given = {key: value for key, value in options.items() if value is not None}
+    for key in given.keys() & limits:
+        if not (isinstance(value := given[key], int | float) and 0 < value < math.inf):
+            what = "a time limit" if key in ("timeout", "max_seconds") else key
+            raise FumehoodError(
+                f"{what} must be a number{' of seconds' * ('time' in what)} above 0"
+            )
+    if (tools := options.get("tools")) is not None:
+        given["tools"] = (tools,) if isinstance(tools, str) else tuple(tools)
+    changed = {key: given[key] for key in given.keys() & {*limits, "tools", "learn"}}
+    return replace(profile, models=models, **changed)  # type: ignore[arg-type]

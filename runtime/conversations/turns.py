@@ -1,0 +1,85 @@
+"""The person's turns, and taking them back: files and talk together."""
+
+from dataclasses import dataclass
+
+from fumehood.rollback import Checkpoint
+
+from ..errors import FumehoodError, explained
+from ..records import Reversal, reverse
+from ..result import Outcome
+from ..state import State
+from .held import withdraw
+from .journal import entries, may_have_landed
+from .store import BY_TURN, Book
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    number: int
+    text: str
+    answer: str
+    time: float
+    checkpoints: tuple[str, ...]
+    """Of all that worked on it: skills, subagents and hooks too."""
+
+
+def turns_of(book: Book, state: State) -> list[Turn]:
+    landed: dict[int, list[str]] = {}
+    for call in filter(may_have_landed, entries(book)):
+        if state.history.has(call.id):
+            landed.setdefault(call.turn, []).append(call.id)
+    query = "SELECT turn, text, answer, time FROM turns WHERE conversation = ? ORDER BY turn"
+    return [Turn(*row, tuple(landed.get(row[0], ()))) for row in book.rows(query, book.id)]  # type: ignore[call-arg]
+
+
+def standing(book: Book, state: State, since_turn: int = 0) -> list[Checkpoint]:
+    """The checkpoints that are not undone, newest first."""
+    ours = {call.id for call in entries(book, since_turn=since_turn)}
+    return [c for c in state.history.log(state.workspace) if c.id in ours and not c.undone]
+
+
+def rewind(book: Book, state: State, number: int) -> list[Reversal]:
+    """To before that turn. If a file cannot be restored, nothing is."""
+    if not 1 <= number <= book.turn:
+        raise FumehoodError(f"there is no message {number}; this conversation has {book.turn}")
+    root, done = state.workspace, list[Reversal]()
+    with state.history.lock(root):
+        for call in entries(book, since_turn=number):
+            result = call.result or {}
+            if (
+                result.get("changed")
+                and result["outcome"] == "applied"
+                and not state.history.has(call.id)
+            ):
+                message = (
+                    f"a checkpoint of message {call.turn} is no longer kept. Nothing was touched"
+                )
+                raise FumehoodError(message, Outcome.REFUSED, "rewind to a later message")
+        try:
+            for checkpoint in standing(book, state, number):
+                with explained():
+                    done.append(reverse(state, root, "undo", checkpoint.id))
+        except FumehoodError:
+            for reversal in reversed(done):
+                reverse(state, root, "redo", reversal.checkpoint.id)
+            raise
+        withdraw(book, state, "the conversation was rewound", since_turn=number)
+    _forget_since(book, number)
+    state.audit.append("rewind", conversation=book.id, workspace=root, turn=number)
+    return done
+
+
+def _forget_since(book: Book, number: int) -> None:
+    with book.together():
+        for table in BY_TURN:
+            book.rows(f"DELETE FROM {table} WHERE conversation = ? AND turn >= ?", book.id, number)
+        for change in (
+            "mail SET delivered = NULL WHERE delivered >= ?2",
+            # What they did since is forgotten, so they stand where they were then.
+            "agents SET state = 'interrupted', summary = '' "
+            "WHERE moved >= ?2 AND state != 'cancelled'",
+            "loops SET system = NULL WHERE id = ?1 AND ?2 = 1",
+        ):
+            book.rows(f"UPDATE {change} AND conversation = ?1", book.id, number)
+        book.set("ending", "applied")
+    book.turn = number - 1
