@@ -114,6 +114,11 @@ class Queue:
         clause = "fingerprint = ? AND state = ? AND expires > ?"
         return next(iter(self._select(clause, fingerprint, state, time.time())), None)
 
+    def fingerprint(self, question_id: str) -> str | None:
+        query = "SELECT fingerprint FROM questions WHERE id = ?"
+        found: str | None = self._database().execute(query, (question_id,)).fetchone()[0]
+        return found
+
     def move(self, question_id: str, old: State, new: State, why: str = "", by: str = "") -> bool:
         """`by` is who answered, if that is what moves it. False if someone has moved it first."""
         values: dict[str, object] = {"state": new, "why": json.dumps(why)}

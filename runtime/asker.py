@@ -37,9 +37,8 @@ class Asker:
         """
         queue = self.state.queue
         while items := call.ungranted(self.state, asks):
-            facts = (call.identity, call.workspace, call.command, call.content, items)
-            terms = " other" * any(item.other_approver for item in items)
-            fingerprint = hashlib.sha256((ascii(facts) + terms).encode()).hexdigest()
+            same = self.state.what_is_asked(call, items)
+            fingerprint = hashlib.sha256(same.encode()).hexdigest()
             twins = (queue.twin(fingerprint, state) for state in (Status.ALLOWED, Status.WAITING))
             if (question := next(filter(None, twins), None)) is None:
                 offers = {scope for item in items if item.grantable and (scope := asks[item])}

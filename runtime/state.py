@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from fumehood import approvals, credentials, rollback
 from fumehood.sandbox import GitIndex, Surveyor, sweep_all, within
@@ -17,6 +17,9 @@ from .diffs import Line
 from .errors import FumehoodError, explained
 from .programs import SYSTEM_PATH, find_program
 from .result import Outcome
+
+if TYPE_CHECKING:
+    from .call import Call
 
 PathLike = str | os.PathLike[str]
 _OWN_FOLDERS = (
@@ -114,6 +117,11 @@ class State:
                     )
                     raise FumehoodError(message, Outcome.FAILED, error.fix) from None
         return ((role, self.redactor.text(text)) for role, text in lines)
+
+    def what_is_asked(self, call: "Call", items: list[approvals.Item]) -> str:
+        """Equal for questions about the very same call."""
+        facts = (call.identity, call.workspace, call.command, call.content, items)
+        return ascii(facts) + " other" * any(item.other_approver for item in items)
 
     def private_home(self, key: str) -> Path:
         return self.folder / "homes" / key

@@ -19,6 +19,7 @@ _COMMANDS = {
     "calls": "exec run",
     "checkpoints": "log diff undo redo gc",
     "doctor": "doctor",
+    "jobs": "jobs",
     "mcp": "mcp",
     "memory": "memory",
     "plugins": "plugin",
@@ -27,6 +28,7 @@ _COMMANDS = {
     "secrets": "secret",
     "skills": "skill",
     "trust": "trust",
+    "worker": "worker",
     "workflows": "workflow",
 }
 

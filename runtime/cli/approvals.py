@@ -2,18 +2,47 @@
 
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fumehood.approvals import Question, shortened
 
 from ..errors import FumehoodError
+from ..fleet.address import UnreachableError
 from ..result import listed
 from .common import F, json_option, print_json, print_table, records, say, when, workspace_option
+from .fleets import database, database_option, fleet
 from .terminal import prompt
 
+if TYPE_CHECKING:
+    from ..fleet.fleet import Fleet
+    from ..records import Records
+
 _POLL_SECONDS = 0.2
+
+
+def _holder(question_id: str) -> "Records | Fleet":
+    """This machine's queue, unless it has no such question and there is a fleet."""
+    store = records()
+    try:
+        store.question(question_id)
+    except FumehoodError as error:
+        if database() and str(error).startswith("no question"):
+            return fleet()
+    return store
+
+
+def _holders() -> "list[Records | Fleet]":
+    return [records(), fleet()] if database() else [records()]
+
+
+def _waiting(store: "Records | Fleet") -> list[Question]:
+    """A database that is away is waited for."""
+    try:
+        return store.questions()
+    except UnreachableError:
+        return []
 
 
 def _plain(question: Question) -> dict[str, Any]:
@@ -36,31 +65,42 @@ def _behalf_option(command: F) -> F:
 
 @click.group()
 @workspace_option
+@database_option
 def approvals() -> None:
     """See and answer the questions that are waiting."""
 
 
 @approvals.command("list")
 @workspace_option
+@database_option
 @json_option
 def list_(as_json: bool) -> None:
-    """List the waiting questions, of every workspace."""
-    questions = records().questions()
+    """List the waiting questions, of every workspace, and of the fleet if there is one."""
+    questions, trouble = records().questions(), None
+    try:
+        questions += fleet().questions() if database() else []
+    except FumehoodError as error:
+        trouble = error
     if as_json:
         print_json([_plain(question) for question in questions])
     else:
         header = ("ID", "ASKED", "WHO", "WORKSPACE", "ABOUT")
-        print_table(header, map(_row, questions), "no question is waiting.")
+        print_table(
+            header, map(_row, questions), f"no question is waiting{' here' * bool(trouble)}."
+        )
+    if trouble:
+        raise trouble
 
 
 @approvals.command()
 @workspace_option
+@database_option
 @click.argument("question_id", metavar="ID")
 def show(question_id: str) -> None:
     """Show a question with its whole diff."""
     from fumehood.approvals.sheet import Sheet
 
-    store, sheet = records(), Sheet(sys.stdout)
+    store, sheet = _holder(question_id), Sheet(sys.stdout)
     question = store.question(question_id)
     sheet.write(sheet.heading(question))
     sheet.write(sheet.rows(store.question_diff(question.id)))
@@ -69,37 +109,41 @@ def show(question_id: str) -> None:
 
 @approvals.command()
 @workspace_option
+@database_option
 @click.argument("question_id", metavar="ID")
 @click.option("--always", is_flag=True, help="Also grant the pattern that the question shows.")
 @_behalf_option
 def allow(question_id: str, always: bool, on_behalf_of: str) -> int:
     """Say yes. Held changes are checked again, and applied."""
-    result = records().allow(question_id, always=always, on_behalf_of=on_behalf_of)
+    result = _holder(question_id).allow(question_id, always=always, on_behalf_of=on_behalf_of)
     say(result.summary() or "fumehood: allowed; the workspace already has these changes.")
     return result.exit_code
 
 
 @approvals.command()
 @workspace_option
+@database_option
 @click.argument("question_id", metavar="ID")
 @click.option("--why", metavar="TEXT", default="", help="The model and the audit log are told.")
 @_behalf_option
 def deny(question_id: str, why: str, on_behalf_of: str) -> None:
     """Say no. Held changes are thrown away."""
-    say(records().deny(question_id, why=why, on_behalf_of=on_behalf_of).summary())
+    say(_holder(question_id).deny(question_id, why=why, on_behalf_of=on_behalf_of).summary())
 
 
 @approvals.command()
 @workspace_option
+@database_option
 def watch() -> None:
     """Stay open, and ask each question as it comes. With no terminal, print them."""
-    store, ask, seen = records(), prompt(), set[str]()
+    stores, ask, seen = _holders(), prompt(), set[str]()
     say("fumehood: waiting for questions; Ctrl-C ends.")
     while True:
-        question = next((q for q in store.questions() if q.id not in seen), None)
-        if question is None:
+        waiting = ((store, q) for store in stores for q in _waiting(store) if q.id not in seen)
+        if (found := next(waiting, None)) is None:
             time.sleep(_POLL_SECONDS)
             continue
+        store, question = found
         seen.add(question.id)
         if ask is None:
             click.echo("  ".join(shortened(cell, 200) for cell in _row(question)))

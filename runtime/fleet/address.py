@@ -4,6 +4,7 @@ Guarantees: no error raised here, and no text made from an address, holds its pa
 """
 
 import os
+import re
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
@@ -12,6 +13,10 @@ from ..errors import FumehoodError
 VARIABLE = "FUMEHOOD_DATABASE_URL"
 _FORM = "write it as postgresql://ROLE@HOST:PORT/NAME, with odd characters as %40 and the like"
 _HIDDEN = ("password", "sslpassword")
+
+
+class UnreachableError(FumehoodError):
+    """Trying again may help."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +54,11 @@ class Address:
             f"postgresql://{parts.netloc}{parts.path}{query}",
             tuple(filter(None, passwords)),
         )
+
+
+def queue_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name := text.strip().lower()):
+        raise FumehoodError(
+            f"a queue's name has up to 40 letters, digits, - and _, unlike {text!r}"
+        )
+    return name

@@ -47,9 +47,13 @@ class Inbox:
         query = "SELECT lines FROM fumehood.questions WHERE id = %(id)s"
         yield from lines_of(self._link.rows(query, id=self.question(question_id).id)[0][0])
 
-    def allow(self, question_id: str, *, on_behalf_of: str = "") -> Result:
+    def allow(self, question_id: str, *, always: bool = False, on_behalf_of: str = "") -> Result:
         """A worker then goes on with the job, and judges held changes again."""
-        return self._answer(question_id, Answer(True, on_behalf_of=on_behalf_of))
+        result = self._answer(question_id, Answer(True, on_behalf_of=on_behalf_of))
+        once = (
+            "this was allowed once: a job has no grants. A worker's policy can allow it for good."
+        )
+        return replace(result, notes=(once,) * always)
 
     def deny(self, question_id: str, *, why: str = "", on_behalf_of: str = "") -> Result:
         return self._answer(question_id, Answer(False, why=why, on_behalf_of=on_behalf_of))

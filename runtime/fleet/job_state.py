@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fumehood import approvals, rollback
-from fumehood.approvals import Question
+from fumehood.approvals import Item, Question
 from fumehood.policy import Notify
 from fumehood.sandbox import remove
 
 from ..announcer import Announcer
+from ..call import Call
 from ..state import State
 
 
@@ -50,6 +51,12 @@ class JobState(State):
         self._connections.append(connection)
         connection.executescript("".join(schema))
         return lambda: connection
+
+    def what_is_asked(self, call: Call, items: list[Item]) -> str:
+        """Without the places of the workspace and the rules, which are others on each worker."""
+        chain = [(subject.name, subject.digest) for subject in call.chain.others]
+        asked = [(item.action, item.target, item.other_approver) for item in items]
+        return ascii((chain, call.chain.depth, call.command, call.content, asked))
 
     def private_home(self, key: str) -> Path:
         self._homes.add(home := super().private_home(key))

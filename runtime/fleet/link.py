@@ -7,12 +7,16 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-import psycopg
-from psycopg import errors
-
 from ..errors import FumehoodError
 from ..result import Outcome
-from .address import Address
+from .address import Address, UnreachableError
+
+try:
+    import psycopg
+    from psycopg import errors
+except ImportError:
+    _FIX = "install fumehood with its extra: `pip install 'fumehood[workflows]'`"
+    raise FumehoodError("PostgreSQL's driver is not installed", Outcome.FAILED, _FIX) from None
 
 Row = tuple[Any, ...]
 # Without these, a server that has vanished is waited for during hours.
@@ -23,10 +27,6 @@ TIMEOUTS: Mapping[str, Any] = {
     "tcp_user_timeout": 30_000,
 }
 _RETRY_SECONDS = 0.5
-
-
-class UnreachableError(FumehoodError):
-    """Trying again may help."""
 
 
 class Link:

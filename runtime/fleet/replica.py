@@ -5,10 +5,9 @@ whoever takes the job up has the same workspace, and knows which calls not to re
 reaches a question through the desk, which judges held changes again by this machine's policy.
 """
 
-import base64
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,20 +22,22 @@ from .parcel import packed, unpacked
 from .tenure import HELD, Tenure
 from .ticket import Ticket, lines_text
 
+_FOR_EVER = 1e9  # It is the database that says when a question has expired.
 _LAND = f"""
     INSERT INTO fumehood.landings SELECT %(job)s, %(number)s, %(call)s, %(parcel)s WHERE {HELD}
     ON CONFLICT DO NOTHING
 """
-# An id can come again with another key, if this machine's policy asks for more.
 _ASK = f"""
-    INSERT INTO fumehood.questions AS q (job, id, key, body, lines, parcel, follows, other, expires)
-    SELECT %(job)s, %(id)s, %(key)s, %(body)s, %(lines)s, %(parcel)s, %(follows)s, %(other)s,
+    INSERT INTO fumehood.questions (job, id, body, lines, parcel, follows, other, expires)
+    SELECT %(job)s, %(id)s, %(body)s, %(lines)s, %(parcel)s, %(follows)s, %(other)s,
         now() + %(seconds)s * interval '1 second'
-    WHERE {HELD}
-    ON CONFLICT (job, id) DO UPDATE
-    SET key = excluded.key, body = excluded.body, lines = excluded.lines, other = excluded.other,
-        allow = NULL, answered = NULL, answered_by = NULL
-    WHERE q.key != excluded.key
+    WHERE {HELD} ON CONFLICT DO NOTHING
+"""
+_USE = f"UPDATE fumehood.questions SET used = true WHERE job = %(job)s AND id = %(id)s AND {HELD}"
+# Its age is counted on the database's clock, and an answer that came in time stays good.
+_ASKED = """
+    SELECT body, parcel, extract(epoch FROM coalesce(answered, now()) - created)::float, used
+    FROM fumehood.questions WHERE job = %(job)s AND id = %(id)s
 """
 _ANSWER = """
     SELECT allow, why, on_behalf_of, answered_by, expires <= now() FROM fumehood.questions
@@ -51,20 +52,20 @@ class Replica:
         self._workspace = Workspace(state.workspace)
         self._stored: set[tuple[str, bool]] = set()
         """Each call whose landing the database has, and with True its undoing."""
-        self._rows: dict[str, str] = {}
-        """For a question's id here, its id in the database."""
+        self._asked, self._unused = set[str](), set[str]()
+        self._awaited: set[str] = set()
         self._lock = threading.Lock()
 
-    def restore(self, given: Sequence[str]) -> None:
+    def restore(self, given: Mapping[str, str]) -> None:
         """`given` are the job's policy files. Held changes go where they stood among the rest."""
         read = self._tenure.read
         calls = read("SELECT call FROM fumehood.landings WHERE job = %(job)s ORDER BY number")
-        held = read(
-            "SELECT id, follows FROM fumehood.questions WHERE job = %(job)s AND parcel IS NOT NULL"
+        asked = read(
+            "SELECT id, follows FROM fumehood.questions WHERE job = %(job)s ORDER BY created"
         )
         for number in range(len(calls) + 1):
-            for key in (key for key, follows in held if follows == number):
-                self._restore_held(key, given)
+            for key in (key for key, follows in asked if follows == number):
+                self._restore_question(key, given)
             if number < len(calls):
                 self._restore_landing(number, calls[number][0])
 
@@ -78,22 +79,19 @@ class Replica:
             self._history.apply(stage, call, "an earlier call of the job", ())
         self._stored.add((call, parcel is None))
 
-    def _restore_held(self, key: str, given: Sequence[str]) -> None:
-        # Its time is counted on the database's clock, and an answer in time is good.
-        query = """
-            SELECT body, parcel, extract(epoch FROM coalesce(answered, now()) - created)::float
-            FROM fumehood.questions WHERE job = %(job)s AND id = %(id)s
-        """
-        body, parcel, age = self._tenure.read(query, id=key)[0]
-        stage = unpacked(self._history, self._workspace, parcel, self._scratch)
-        now = time.time()
-        question = Ticket.read(body).question(key, self._workspace.root, now - age, now + 1e9)
-        files = {path: base64.b64encode(Path(path).read_bytes()).decode() for path in given}
-        context = {"stage": stage.digest, "given": files, "requester": [self._requester]}
-        self._state.queue.put(
-            replace(question, kind="changes", context={**question.context, **context})
-        )
-        self._rows[key] = key
+    def _restore_question(self, key: str, given: Mapping[str, str]) -> None:
+        body, parcel, age, used = self._tenure.read(_ASKED, id=key)[0]
+        ticket, now = Ticket.read(body), time.time()
+        question = ticket.question(key, self._workspace.root, now - age, now + _FOR_EVER)
+        context = {**question.context, "given": given, "requester": [self._requester]}
+        if question.holds_stage:
+            context["stage"] = unpacked(
+                self._history, self._workspace, parcel, self._scratch
+            ).digest
+        status = Status.USED if used else Status.WAITING
+        self._state.queue.put(replace(question, context=context, state=status), ticket.fingerprint)
+        self._asked.add(key)
+        self._unused |= set() if used else {key}
 
     def store(self) -> None:
         """Whatever has landed here, or been undone, and is not in the database yet."""
@@ -109,6 +107,10 @@ class Replica:
                     number = len(self._stored)
                     self._tenure.write(_LAND, number=number, call=checkpoint.id, parcel=parcel)
                     self._stored.add((checkpoint.id, is_undoing))
+            for key in list(self._unused):
+                if self._state.queue.find(key)[0].state is Status.USED:
+                    self._tenure.write(_USE, id=key)
+                    self._unused.remove(key)
 
     def changes(self) -> list[Change]:
         stages = (self._history.load(c.stage) for c in self._history.log(self._workspace.root))
@@ -116,38 +118,42 @@ class Replica:
 
     def relay(self, question: Question) -> None:
         """Put a waiting question to the fleet, and act on its answer if there is one."""
-        if question.id not in self._rows:
-            self._rows[question.id] = self._put(question)
-        found = self._tenure.read(_ANSWER, id=self._rows[question.id])
+        if question.id not in self._asked:
+            self._put(question)
+        self._awaited.add(question.id)
+        found = self._tenure.read(_ANSWER, id=question.id)
         allow, why, on_behalf_of, by, is_late = found[0] if found else (None, "", "", "", True)
-        if allow is not None:
+        if allow is not None and self._state.queue.is_waiting(question.id):
             answer = Vouched(allow, False, why, on_behalf_of, f"role {by}", by != self._requester)
             Desk(self._state).answer(question.id, answer)
-        elif is_late and self._state.queue.move(question.id, Status.WAITING, Status.EXPIRED):
+        elif (
+            is_late
+            and allow is None
+            and self._state.queue.move(question.id, Status.WAITING, Status.EXPIRED)
+        ):
             about = {"call": question.call, "question": question.id, "chain": question.chain}
             self._state.audit.append("expired", **about)
 
-    def _put(self, question: Question) -> str:
-        redact = self._state.redactor.text
-        ticket, lines = Ticket.of(question, redact), Desk(self._state).lines(question)
-        text = lines_text(lines, redact)
+    def awaited(self) -> list[str]:
+        """The questions that steps are waiting for."""
+        return sorted(filter(self._state.queue.is_waiting, self._awaited))
+
+    def _put(self, question: Question) -> None:
+        state, redact = self._state, self._state.redactor.text
         stage = question.context["stage"] if question.holds_stage else None
-        key = ticket.key(text + (stage or ""))
-        query = "SELECT id FROM fumehood.questions WHERE job = %(job)s AND key = %(key)s"
-        if same := self._tenure.read(query, key=key):
-            return str(same[0][0])
         self.store()
         landed = self._history.log(self._workspace.root)
         self._tenure.write(
             _ASK,
             id=question.id,
-            key=key,
-            body=ticket.text(),
-            lines=text,
+            body=Ticket.of(question, state.queue.fingerprint(question.id), redact).text(),
+            lines=lines_text(Desk(state).lines(question), redact),
             parcel=stage and packed(self._history, stage),
             follows=sum(checkpoint.time <= question.created for checkpoint in landed),
             other=question.needs_other_approver,
             seconds=question.expires - question.created,
         )
-        self._state.deferred.release(replace(question, workspace=f"job {self._tenure.job}"))
-        return question.id
+        with self._lock:
+            self._asked.add(question.id)
+            self._unused.add(question.id)
+        state.deferred.release(replace(question, workspace=f"job {self._tenure.job}"))

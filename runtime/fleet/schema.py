@@ -9,6 +9,8 @@ from ..errors import FumehoodError
 from ..result import Outcome
 from .link import Link
 
+ALIVE = "greatest(seen, pg_postmaster_start_time()) + lease > now()"
+"""Of a row of `workers`."""
 _DEFINER = "LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp"
 _MIGRATIONS = (
     # Version 1.
@@ -34,7 +36,6 @@ _MIGRATIONS = (
         commit text NOT NULL CHECK (commit ~ '^[0-9a-f]{{40}}$'),
         policy bytea CHECK (length(policy) <= 1 << 20),
         worker text,
-        parked boolean NOT NULL DEFAULT false,  -- it waits for an answer, and holds no slot
         due timestamptz,                        -- when a worker must look at it again
         cancelled_by text,
         patch bytea
@@ -51,7 +52,6 @@ _MIGRATIONS = (
     CREATE TABLE fumehood.questions (
         job text REFERENCES fumehood.jobs ON DELETE CASCADE,
         id text CHECK (id ~ '^[0-9a-f]{{10,32}}$'),
-        key text NOT NULL,                      -- equal on every worker for the same question
         body text NOT NULL,                     -- JSON
         lines text NOT NULL,                    -- JSON: the diff
         parcel bytea,                           -- the changes that it holds
@@ -64,6 +64,7 @@ _MIGRATIONS = (
         on_behalf_of text NOT NULL DEFAULT '' CHECK (length(on_behalf_of) <= 200),
         answered_by text,
         answered timestamptz,
+        used boolean NOT NULL DEFAULT false,    -- a yes is good once
         PRIMARY KEY (job, id)
     );
     CREATE INDEX ON fumehood.questions (id text_pattern_ops);
@@ -80,8 +81,9 @@ _MIGRATIONS = (
         VALUES (_id, session_user, _name, _queue, _source, _commit, _policy);
         PERFORM dbos.enqueue_workflow(
             'run', 'jobs.' || _queue, ARRAY[(_order || jsonb_build_object('id', _id))::json],
-            workflow_id => _id, app_version => '1', priority => _priority,
-            authenticated_user => session_user::text, application_name => 'fumehood');
+            workflow_id => _id, app_version => '1',
+            priority => 1000 - least(greatest(_priority, -999), 999),
+            application_name => 'fumehood');
     END $$;
 
     CREATE FUNCTION fumehood.cancel(_id text) RETURNS void {_DEFINER} AS $$ BEGIN

@@ -7,8 +7,14 @@ worker that was paused, and wakes, can change nothing that another has taken ove
 
 import threading
 
+from ..workflows.site import Parked
+from .address import UnreachableError
 from .link import Link, Row
 
+_TOKEN = """
+    SELECT owner_xid FROM dbos.workflow_status
+    WHERE workflow_uuid = %(job)s AND executor_id = %(worker)s
+"""
 _OWNED = """
     SELECT FROM dbos.workflow_status
     WHERE workflow_uuid = %(job)s AND owner_xid = %(token)s AND status = 'PENDING' FOR SHARE
@@ -17,20 +23,21 @@ HELD = "EXISTS (SELECT FROM owned)"
 """The condition that each written statement must have."""
 
 
-class LostError(Exception):
-    """The job is no longer this worker's."""
-
-
 class Tenure:
-    def __init__(self, link: Link, job: str, token: str, stopping: threading.Event) -> None:
-        self.job, self._link, self._token, self._stopping = job, link, token, stopping
+    def __init__(self, link: Link, job: str, worker: str, stopping: threading.Event) -> None:
+        self.job, self._link, self._stopping = job, link, stopping
+        found = self.read(_TOKEN, worker=worker)
+        self._token = found[0][0] if found else None
 
     def read(self, statement: str, **values: object) -> list[Row]:
-        return self._link.insist(self._stopping, statement, job=self.job, **values)
+        try:
+            return self._link.insist(self._stopping, statement, job=self.job, **values)
+        except UnreachableError:
+            raise Parked from None
 
     def write(self, *statements: str, **values: object) -> None:
         """All or none. Each must do no harm if it is repeated."""
         parts = "".join(f", part{n} AS ({statement})" for n, statement in enumerate(statements))
         whole = f"WITH owned AS ({_OWNED}){parts} SELECT 1 FROM owned"
         if not self.read(whole, token=self._token, **values):
-            raise LostError(self.job)
+            raise Parked("it was cancelled, or has another owner")

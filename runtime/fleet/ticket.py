@@ -4,7 +4,6 @@ Guarantees: what is written has passed the redactor, and names no policy file's 
 read has been validated, and holds nothing with which a machine would open a file.
 """
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
@@ -34,9 +33,12 @@ class Ticket(BaseModel):
     command: str
     items: list[tuple[str, str, str, float | None, bool]]
     remarks: list[str]
+    fingerprint: str | None
 
     @classmethod
-    def of(cls, question: Question, redact: Callable[[str], str]) -> "Ticket":
+    def of(
+        cls, question: Question, fingerprint: str | None, redact: Callable[[str], str]
+    ) -> "Ticket":
         q, context = question, question.context
         return cls.model_construct(
             kind=q.kind,
@@ -50,6 +52,7 @@ class Ticket(BaseModel):
                 (i.action, redact(i.target), i.rule, i.open_seconds, i.other_approver)
                 for i in q.items
             ],
+            fingerprint=fingerprint,
             remarks=list(map(redact, context["remarks"])),
         )
 
@@ -63,19 +66,13 @@ class Ticket(BaseModel):
     def text(self) -> str:
         return json.dumps(dict(self))
 
-    def key(self, lines: str) -> str:
-        """All that is shown, but where the rules are, which differs from machine to machine."""
-        asked = [(action, target, other) for action, target, _, _, other in self.items]
-        same = (self.kind, self.call, self.chain, self.command, asked, lines)
-        return hashlib.sha256(json.dumps(same).encode()).hexdigest()
-
     def question(self, key: str, place: str, created: float, expires: float) -> Question:
         """No grant is offered: a job's workspace does not outlast it."""
         items = tuple(Item(*item[:3], False, None, *item[3:]) for item in self.items)
         context: dict[str, Any] = {"subjects": self.subjects, "depth": self.depth}
         context |= {"remarks": self.remarks, "toolchain": [], "known": [], "content": ""}
         if self.kind not in ("changes", "conflict", "call", "request"):
-            context["proposal"] = {"wish": self.wish}
+            context["proposal"] = {"wish": self.wish, "lines": [], "content": {}}
         facts = (self.kind, self.call, place, tuple(self.chain), self.command, items, ())
         return Question(key, *facts, created, expires, context=context)
 

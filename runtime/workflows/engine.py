@@ -108,6 +108,11 @@ class Engine:
         store.client.register_queue(self._queue)
         stack.callback(store.client.delete_queue, self._queue)
 
+    @property
+    def running(self) -> int:
+        """How many runs it has in hand."""
+        return len(self._turns)
+
     def __enter__(self) -> Self:
         return self
 

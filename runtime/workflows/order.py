@@ -99,6 +99,7 @@ def order_for(
     home: PathLike | None = None,
     inputs: Mapping[str, object] | None = None,
     policy: PathLike | Sequence[PathLike] = (),
+    with_skills: bool = True,
     **more: Any,
 ) -> Order:
     """Checks the workflow, its skills, its inputs and the policies. `more` has further fields."""
@@ -110,7 +111,8 @@ def order_for(
         raise FumehoodError("the base URL is stored with the run, so it may have no password")
     fields: dict[str, Any] = {"name": "plan"}
     if not more.get("goal"):
-        workflow = parse(source, file, partial(step_skill, workspace=root, state=state))
+        find = partial(step_skill, workspace=root, state=state)
+        workflow = parse(source, file, find) if with_skills else parse(source, file)
         values = {name.strip().lower(): value for name, value in (inputs or {}).items()}
         for name in values.keys() - workflow.inputs.keys():
             raise FumehoodError(f"{file}: {unknown('input', name, list(workflow.inputs))}")

@@ -20,7 +20,7 @@ from ..result import Denial, Outcome, count, listed
 from .command import Command, unrepeated
 from .definition import Step
 from .expressions import as_text
-from .post import Post
+from .post import Post, withdraw
 from .record import Record, influence_of, merged
 
 _LONGEST_BACKOFF = 3600
@@ -47,13 +47,17 @@ def gate_of(post: Post, variables: Mapping[str, str] | None = None) -> Gate:
 
 
 def approval(post: Post, proposal: Proposal) -> Record:
-    if not (question := post.progress.leave and post.question(post.progress.leave)):
-        gate = gate_of(post)
-        decision = gate.policies.current().decide(gate.chain(), Action.TOOL, "approve")
-        if decision.verdict is Verdict.DENY:
-            denial = Denial.of(decision)
-            return Record.failed(f"{denial.sentence} {denial.rule}", Outcome.REFUSED)
-        terms = decision.terms
+    """The policy is that of now and here, which may be stricter than where the question was put."""
+    gate = gate_of(post)
+    decision = gate.policies.current().decide(gate.chain(), Action.TOOL, "approve")
+    if decision.verdict is Verdict.DENY:
+        denial = Denial.of(decision)
+        return Record.failed(f"{denial.sentence} {denial.rule}", Outcome.REFUSED)
+    terms = decision.terms
+    question = post.question(post.progress.leave) if post.progress.leave else None
+    if question is None or terms.other_approver > question.needs_other_approver:
+        if question:
+            withdraw(gate.asker.desk, question.id, "the policy now wants another approver")
         items = [
             replace(
                 item,
@@ -62,8 +66,9 @@ def approval(post: Post, proposal: Proposal) -> Record:
             )
             for item in proposal.items
         ]
+        key = post.key + " other" * terms.other_approver
         question = put(
-            gate, replace(proposal, items=items, key=post.key, content={"run": post.order.id})
+            gate, replace(proposal, items=items, key=key, content={"run": post.order.id})
         )
         post.note_more("asked", question.id, leave=question.id)
     question = post.answered(question)

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from fumehood.runtime.subagents.roster import Agent
     from fumehood.runtime.doctor import doctor
     from fumehood.runtime.errors import FumehoodError
+    from fumehood.runtime.fleet.fleet import Fleet
+    from fumehood.runtime.fleet.job import Job
+    from fumehood.runtime.fleet.worker import Worker
     from fumehood.runtime.mcp.client import McpClient
     from fumehood.runtime.mcp.serving import serve_mcp
     from fumehood.runtime.mcp.settings import McpServer, add_server, list_servers, remove_server
@@ -87,6 +90,9 @@ __all__ = [
     "Decision",
     "Denial",
     "FumehoodError",
+    "Fleet",
+    "Job",
+    "Worker",
     "Grant",
     "McpClient",
     "serve_mcp",
@@ -127,6 +133,9 @@ _HOMES = {
     "runtime.subagents.roster": "Agent",
     "runtime.doctor": "doctor",
     "runtime.errors": "FumehoodError",
+    "runtime.fleet.fleet": "Fleet",
+    "runtime.fleet.job": "Job",
+    "runtime.fleet.worker": "Worker",
     "runtime.mcp.client": "McpClient",
     "runtime.mcp.serving": "serve_mcp",
     "runtime.mcp.settings": "McpServer add_server list_servers remove_server",

@@ -1,0 +1,192 @@
+"""Where a worker carries a job out: a checkout of its own, under this machine's rules.
+
+Guarantees: of a job, only its workflow, inputs, source and policy are heeded. The workspace, the
+model, the backend and the skills are the worker's, and the job's policy is one that is not trusted.
+"""
+
+import base64
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fumehood.approvals import Question
+from fumehood.sandbox import within
+from fumehood.sandbox.scratch import Scratch
+
+from ..errors import FumehoodError
+from ..result import Outcome
+from ..skills import Skill
+from ..skills.catalog import skill_named
+from ..skills.manifest import manifest_in
+from ..state import State
+from ..workflows.order import Order, step_skill
+from ..workflows.site import Parked, Place, Site
+from .job_state import JobState
+from .link import Link
+from .patch import patch_of
+from .replica import Replica
+from .sources import Sources
+from .tenure import HELD, Tenure
+
+PARKED = "parked"
+"""In place of a worker's id, for a run that waits for an answer and is nobody's."""
+HOUSE_RULES = """version: 1
+rules:
+  - who: "*"
+    deny: {memory: ["*"], tool: [remember, recall, propose_schedule]}
+    why: A job has no part in its worker's memory or schedules.
+"""
+_FETCH_PAUSES = (2, 10)
+_JOB = """
+    SELECT requester, source, commit, policy, cancelled_by IS NOT NULL, patch IS NOT NULL
+    FROM fumehood.jobs WHERE id = %(job)s
+"""
+_BEGIN = f"""
+    UPDATE fumehood.jobs
+    SET worker = %(worker)s, due = CASE WHEN cancelled_by IS NOT NULL THEN now() END
+    WHERE id = %(job)s AND {HELD}
+"""
+_PARK = (
+    f"""
+    UPDATE fumehood.jobs SET due = least(
+        due,
+        (SELECT coalesce(min(expires), now()) FROM fumehood.questions
+         WHERE job = %(job)s AND id = ANY(%(awaited)s)),
+        (SELECT to_timestamp(least((attributes ->> 'deadline')::float, 1e11))
+         FROM dbos.workflow_status WHERE workflow_uuid = %(job)s))
+    WHERE id = %(job)s AND {HELD}
+    """,
+    f"""
+    UPDATE dbos.workflow_status SET executor_id = '{PARKED}'
+    WHERE workflow_uuid = %(job)s AND {HELD}
+    """,
+)
+# The first patch stands: a worker that repeats this step no longer has what it was made from.
+_FINISH = (
+    f"UPDATE fumehood.jobs SET patch = coalesce(patch, %(patch)s) WHERE id = %(job)s AND {HELD}",
+    f"DELETE FROM fumehood.landings WHERE job = %(job)s AND {HELD}",
+    f"UPDATE fumehood.questions SET parcel = NULL WHERE job = %(job)s AND {HELD}",
+)
+
+
+class Berth(Place):
+    def __init__(
+        self,
+        order: Order,
+        state: JobState,
+        tenure: Tenure,
+        replica: Replica,
+        base: Path,
+        commit: str,
+    ) -> None:
+        super().__init__(order, state)
+        self._tenure, self._replica = tenure, replica
+        self._git, self._base, self._commit = state.git, base, commit
+
+    def skill(self, wanted: str) -> Skill:
+        """The worker's own, or one that lies in the checkout with no link leading out of it."""
+        elsewhere, home = str(self._base), self.state.folder
+        if "/" not in wanted and skill_named(wanted, elsewhere, home):
+            return step_skill(wanted, elsewhere, home)
+        skill = super().skill(wanted)
+        for path in (skill.folder, manifest_in(skill.folder) or "/"):
+            if not within(os.path.realpath(path), self.order.workspace):
+                raise FumehoodError(f"the skill {wanted} lies outside the job's source")
+        return skill
+
+    def settled(self) -> None:
+        self._replica.store()
+
+    def hand_on(self, checkpoints: Sequence[str]) -> None:
+        self._replica.store()
+
+    def waiting(self, question: Question) -> None:
+        self._replica.relay(question)
+
+    def finish(self, state: str) -> None:
+        changes = self._replica.changes()
+        patch = patch_of(self._git, self._base, self._commit, self.order.workspace, changes)
+        self._tenure.write(*_FINISH, patch=patch)
+
+
+@dataclass(kw_only=True)
+class Berths(Site):
+    worker: str
+    state: State
+    link: Link
+    sources: Sources
+    folder: Path
+    """It has the house rules, in `jobs.yaml`."""
+    stopping: threading.Event
+    base_url: str | None
+    model: str | None
+    report: Callable[[str], object]
+    on_leave: Callable[[], object]
+
+    @contextmanager
+    def enter(self, order: Order) -> Iterator[Place]:
+        try:
+            with ExitStack() as stack:
+                tenure = Tenure(self.link, order.id, self.worker, self.stopping)
+                tenure.write(_BEGIN, worker=self.worker)
+                berth, replica = self._prepare(order, tenure, stack)
+                try:
+                    yield berth
+                except Parked:
+                    self._park(tenure, replica)
+                    raise
+        finally:
+            self.on_leave()
+
+    def _prepare(self, order: Order, tenure: Tenure, stack: ExitStack) -> tuple[Berth, Replica]:
+        if not (found := tenure.read(_JOB)):
+            raise FumehoodError("this run is no job of the fleet", Outcome.REFUSED)
+        requester, source, commit, policy, is_cancelled, is_finished = found[0]
+        if is_cancelled:
+            raise Parked
+        facts = {"requester": requester, "source": source, "commit": commit}
+        self.state.audit.append("job", run=order.id, worker=self.worker, **facts)
+        self.report(f"job {order.id} of {requester}: {order.name}")
+        folder = stack.enter_context(closing(Scratch(self.folder))).path
+        root, rules = folder / "workspace", {self.folder / "jobs.yaml": HOUSE_RULES.encode()}
+        self._check_out(source, commit, root, folder / "base")
+        if policy is not None:
+            (folder / "requester.yaml").write_bytes(policy)
+            rules[folder / "requester.yaml"] = policy
+        given = {os.fspath(path): base64.b64encode(data).decode() for path, data in rules.items()}
+        state = stack.enter_context(closing(JobState(self.state, folder, str(root))))
+        replica = Replica(tenure, state, folder, requester)
+        if not is_finished:
+            replica.restore(given)
+        own = Order(
+            **{name: getattr(order, name) for name in ("id", "name", "source", "file", "inputs")},
+            workspace=str(root),
+            given=given,
+            model=self.model,
+            base_url=self.base_url,
+        )
+        return Berth(own, state, tenure, replica, folder / "base", commit), replica
+
+    def _check_out(self, source: str, commit: str, root: Path, base: Path) -> None:
+        """A job that has waited for days must not fail over a moment's trouble at its source."""
+        for pause in (*_FETCH_PAUSES, None):
+            try:
+                self.sources.check_out(source, commit, root, base)
+                return
+            except FumehoodError as error:
+                if error.outcome is not Outcome.FAILED or pause is None:
+                    raise
+                if self.stopping.wait(pause):
+                    raise Parked from None
+
+    def _park(self, tenure: Tenure, replica: Replica) -> None:
+        """A worker that is stopping leaves its runs to be adopted instead."""
+        if not self.stopping.is_set():
+            awaited = replica.awaited()
+            with contextlib.suppress(Parked):
+                tenure.write(*_PARK, awaited=awaited)
+                self.report(f"job {tenure.job} waits for question {', '.join(awaited)}")

@@ -1,0 +1,244 @@
+"""For programs: all that `fumehood jobs` does, and the fleet's part of `fumehood approvals`."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from fumehood.approvals import shortened
+from fumehood.policy import Layer, Source, parse_policy
+
+from ..errors import FumehoodError, explained
+from ..programs import SYSTEM_PATH, find_program
+from ..result import Outcome
+from ..state import PathLike, workspace_at
+from ..workflows.order import order_for
+from ..workflows.parsing import read_source
+from ..workflows.view import Run
+from .address import VARIABLE, Address, UnreachableError, queue_name
+from .git import plain_git
+from .inbox import Inbox
+from .job import Job, WorkerStatus
+from .link import Link, Row
+from .patch import commit_of
+from .schema import ALIVE, check_version
+from .sources import pinned, source_url
+
+if TYPE_CHECKING:
+    from ..workflows.store import Store
+
+_POLL_SECONDS = 0.25
+_JOBS = """
+    SELECT id, name, extract(epoch FROM created)::float, cancelled_by,
+        ARRAY(SELECT id FROM fumehood.questions
+              WHERE job = jobs.id AND allow IS NULL AND expires > now() ORDER BY created),
+        requester, source, commit, queue, worker, coalesce(length(patch), 0) > 0
+    FROM fumehood.jobs WHERE starts_with(id, %(start)s) ORDER BY created DESC LIMIT %(most)s
+"""
+_WORKERS = f"""
+    SELECT id, host, queue, slots,
+        (SELECT count(*) FROM dbos.workflow_status WHERE executor_id = id AND status = 'PENDING'),
+        {ALIVE}, extract(epoch FROM seen)::float
+    FROM fumehood.workers ORDER BY started
+"""
+_FORGET = """
+    WITH gone AS (
+        DELETE FROM fumehood.workers WHERE seen < now() - lease - %(days)s * interval '1 day')
+    SELECT id FROM fumehood.jobs JOIN dbos.workflow_status ON workflow_uuid = id
+    WHERE status NOT IN ('PENDING', 'ENQUEUED') AND created < now() - %(days)s * interval '1 day'
+    LIMIT 1000
+"""
+
+
+class Fleet(Inbox):
+    """As the role that `url` logs in with, by default that of FUMEHOOD_DATABASE_URL."""
+
+    def __init__(self, url: str | None = None, *, home: PathLike | None = None) -> None:
+        if (address := Address.find(url)) is None:
+            fix = f"set {VARIABLE} to postgresql://ROLE@HOST/NAME"
+            raise FumehoodError("jobs need the fleet's database", fix=fix)
+        self._home = home
+        with ExitStack() as stack:
+            self._link = Link(address)
+            stack.callback(self._link.close)
+            check_version(self._link)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    @cached_property
+    def _store(self) -> "Store":
+        from ..workflows.store import Store  # Submitting and answering do without DBOS.
+
+        return self._stack.enter_context(Store(self._home, self._link.address.url, migrate=False))
+
+    @explained()
+    def submit(
+        self,
+        file: PathLike,
+        source: PathLike,
+        revision: str = "",
+        *,
+        inputs: Mapping[str, object] | None = None,
+        queue: str = "default",
+        policy: PathLike | None = None,
+    ) -> str:
+        """Returns the job's id. The workflow and the revision's commit are fixed now."""
+        url, text, rules = source_url(os.fspath(source)), read_source(file), None
+        if policy is not None:
+            path = os.path.abspath(os.path.expanduser(policy))
+            parse_policy(rules := Source(path, Layer.GIVEN).read() or b"", path, Layer.PROJECT)
+        with tempfile.TemporaryDirectory() as empty:
+            where: dict[str, Any] = {"workspace": empty, "home": self._home}
+            order = order_for(text, os.fspath(file), inputs=inputs, with_skills=False, **where)
+            commit = pinned(url, revision.strip(), Path(empty), os.getcwd())
+        self._link.rows(
+            "SELECT fumehood.submit(%(id)s, %(name)s, %(queue)s, %(url)s, %(commit)s, %(rules)s, "
+            "%(order)s::jsonb, %(priority)s::int)",
+            id=order.id,
+            name=order.name,
+            queue=queue_name(queue),
+            url=url,
+            commit=commit,
+            rules=rules,
+            order=json.dumps(order.plain() | {"workspace": "", "file": os.path.basename(file)}),
+            priority=order.priority,
+        )
+        return order.id
+
+    def jobs(self, most: int = 100) -> list[Job]:
+        """The newest, first, and without their steps."""
+        rows = self._link.rows(_JOBS, start="", most=most)
+        runs = self._runs([row[0] for row in rows]) if rows else {}
+        return [_job(row, runs.get(row[0])) for row in rows]
+
+    def _runs(self, ids: list[str]) -> dict[str, Run]:
+        """A job that cannot be read must not hide the others."""
+        try:
+            return {run.id: run for run in self._store.runs(workflow_ids=ids)}
+        except FumehoodError as error:
+            if error.__cause__:  # It is the database that has failed.
+                raise
+        half = len(ids) // 2
+        return self._runs(ids[:half]) | self._runs(ids[half:]) if half else {}
+
+    def _row(self, job_id: str) -> Row:
+        rows = self._link.rows(_JOBS, start=job_id.lower() if job_id.isalnum() else "none", most=2)
+        if len(rows) != 1:
+            which = "more than one job" if rows else "no job"
+            raise FumehoodError(f"{which} has the id {job_id!r}", fix="fumehood jobs list")
+        return rows[0]
+
+    def job(self, job_id: str) -> Job:
+        key = self._row(job_id)[0]
+        try:
+            run: Run | None = self._store.run(key)
+        except (FumehoodError, ValueError):  # Its workflow is not valid.
+            run = self._runs([key]).get(key)
+        return _job(self._row(key), run)
+
+    def watch(self, job_id: str) -> Iterator[Job]:
+        """The job each time that it has changed, until it ends. An outage is waited out."""
+        yield (last := self.job(job_id))
+        while not last.has_ended:
+            time.sleep(_POLL_SECONDS)
+            with suppress(UnreachableError):
+                if (job := self.job(last.id)) != last:
+                    yield (last := job)
+
+    def cancel(self, job_id: str) -> Job:
+        """A worker ends its running steps. None of its changes come back."""
+        if (job := self.job(job_id)).has_ended:
+            raise FumehoodError(f"job {job.id} has ended already: {job.state}", Outcome.REFUSED)
+        self._link.rows("SELECT fumehood.cancel(%(id)s)", id=job.id)
+        return self.job(job.id)
+
+    def patch(self, job_id: str) -> bytes:
+        """Its changes, for `git apply` on its commit. A job that failed has those made so far."""
+        query = "SELECT patch FROM fumehood.jobs WHERE id = %(id)s"
+        if (patch := self._link.rows(query, id=self._row(job_id)[0])[0][0]) is None:
+            job = self.job(job_id)
+            outcome = Outcome.FAILED if job.has_ended else Outcome.HELD
+            message = f"job {job.id} has no result; its state is {job.state}"
+            raise FumehoodError(message, outcome, f"fumehood jobs status {job.id}")
+        return bytes(patch)
+
+    @explained()
+    def fetch(self, job_id: str, repository: PathLike = ".", *, branch: str | None = None) -> str:
+        """Makes its changes a commit on a new branch, by default job/ID. Returns the commit's id.
+
+        The working tree, the index and the other branches are not touched.
+        """
+        key, name, created, _, _, requester, _, parent, *_ = self._row(job_id)
+        if not (patch := self.patch(key)):
+            raise FumehoodError(f"job {key} has changed nothing", Outcome.REFUSED)
+        root = workspace_at(repository)
+        if not (git := find_program("git", root, SYSTEM_PATH)):
+            raise FumehoodError("git is not installed", Outcome.FAILED, "install git")
+        places = (
+            place for top in (Path(root), *Path(root).parents) for place in (top / ".git", top)
+        )
+        if not (
+            folder := next(
+                (p for p in places if (p.name == ".git" and p.exists()) or (p / "HEAD").is_file()),
+                None,
+            )
+        ):
+            raise FumehoodError(
+                f"{root} is not in a git repository", fix="go to a clone of the source"
+            )
+        message = f"{shortened(name, 200)}\n\nFumehood-Job: {key}"
+        commit = commit_of(git, folder, parent, patch, message, requester, int(created))
+        ref = f"refs/heads/{branch or f'job/{key}'}"
+        there = (
+            plain_git(git, folder, "rev-parse", "-q", "--verify", ref, fine=(0, 1)).decode().strip()
+        )
+        if there not in ("", commit):
+            raise FumehoodError(f"{ref} exists already", Outcome.REFUSED, "name another --branch")
+        plain_git(git, folder, "update-ref", ref, commit, there)
+        return commit
+
+    def workers(self) -> list[WorkerStatus]:
+        return [WorkerStatus(*row) for row in self._link.rows(_WORKERS)]
+
+    def admit(self, role: str) -> None:
+        """Lets a role submit, see and answer. Only the workers' role may do this."""
+        self._link.rows("SELECT fumehood.admit(%(role)s)", role=role)
+
+    def gc(self, *, keep_days: float = 30) -> int:
+        """Forgets the jobs that have ended and are older, and says how many. As for `admit`."""
+        if not 0 <= keep_days < 1e5:
+            raise FumehoodError("the days to keep must be a number, 0 or more")
+        count = 0
+        while ids := [row[0] for row in self._link.rows(_FORGET, days=keep_days)]:
+            self._store.client.delete_workflows(ids)
+            self._link.rows("DELETE FROM fumehood.jobs WHERE id = ANY(%(ids)s)", ids=ids)
+            count += len(ids)
+        return count
+
+
+def _job(row: Row, run: Run | None) -> Job:
+    key, name, created, cancelled_by, questions, *own = row
+    run = run or Run(key, name, "failed", "", created, "it cannot be read", code=125)
+    if cancelled_by and run.state not in ("done", "failed"):
+        run = replace(run, state="cancelled", why=f"by {cancelled_by}")
+    elif run.state == "waiting" and not questions:  # It was answered, and a worker is on its way.
+        run = replace(run, state="queued")
+    is_open = run.state in ("queued", "running", "waiting")
+    run = replace(run, questions=tuple(questions) if is_open else ())
+    names = ("requester", "repository", "commit", "queue", "worker", "has_changes")
+    shared = {field.name: getattr(run, field.name) for field in fields(Run)}
+    return Job(**shared, **dict(zip(names, own, strict=True)))

@@ -1,0 +1,88 @@
+"""A worker's heartbeat, and its rounds: the dead are adopted, and answered jobs go on.
+
+Guarantees: every time that is compared is the database's. After the database has restarted, each
+worker has a whole lease to be heard from. To take a living worker for dead costs work, and no more:
+its hold on each job ends before another's begins.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+
+from ..errors import FumehoodError
+from ..workflows.extra import dbos
+from ..workflows.store import Store, database_explained
+from .address import Address
+from .berth import PARKED
+from .link import Link
+from .schema import ALIVE
+
+_BEATS_IN_A_LEASE = 5
+_BEAT = """
+    INSERT INTO fumehood.workers (id, host, queue, slots, lease)
+    VALUES (%(id)s, %(host)s, %(queue)s, %(slots)s, %(lease)s * interval '1 second')
+    ON CONFLICT (id) DO UPDATE SET seen = now()
+"""
+# One worker looks, so that the cost does not grow with the square of the fleet.
+_ORPHANED = f"""
+    SELECT DISTINCT executor_id FROM dbos.workflow_status
+    WHERE status = 'PENDING' AND executor_id != '{PARKED}' AND starts_with(queue_name, 'jobs.')
+        AND executor_id NOT IN (SELECT id FROM fumehood.workers WHERE {ALIVE})
+        AND (SELECT id FROM fumehood.workers WHERE {ALIVE} ORDER BY id LIMIT 1) = %(id)s
+"""
+# If this worker dies before it has acted, they are due again after a lease.
+_DUE = f"""
+    UPDATE fumehood.jobs
+    SET due = CASE WHEN found.is_open THEN now() + %(lease)s * interval '1 second' END
+    FROM (
+        SELECT id, status IN ('PENDING', 'ENQUEUED') AS is_open, status
+        FROM fumehood.jobs j JOIN dbos.workflow_status ON workflow_uuid = id
+        WHERE due <= now() AND (
+            executor_id = '{PARKED}' OR cancelled_by IS NOT NULL OR status != 'PENDING')
+        LIMIT 100 FOR NO KEY UPDATE OF j SKIP LOCKED
+    ) found
+    WHERE jobs.id = found.id RETURNING jobs.id, found.is_open, status, cancelled_by IS NOT NULL
+"""
+
+
+class Heart:
+    """It beats on a thread and a connection of its own, so that no work can hold it up."""
+
+    def __init__(self, address: Address, worker: str, queue: str, slots: int, lease: float) -> None:
+        self._link, self._worker, self._stopped = Link(address), worker, threading.Event()
+        self._values = {"host": os.uname().nodename, "queue": queue, "slots": slots, "lease": lease}
+        self._link.rows(_BEAT, id=worker, **self._values)
+        self._thread = threading.Thread(target=self._beat, args=(lease,), daemon=True)
+        self._thread.start()
+
+    def _beat(self, lease: float) -> None:
+        while not self._stopped.wait(lease / _BEATS_IN_A_LEASE):
+            with contextlib.suppress(FumehoodError):
+                self._link.insist(self._stopped, _BEAT, id=self._worker, **self._values)
+
+    def close(self) -> None:
+        """With its row gone, what it has left unfinished is adopted without waiting."""
+        self._stopped.set()
+        self._thread.join()
+        with contextlib.suppress(FumehoodError):
+            self._link.rows("DELETE FROM fumehood.workers WHERE id = %(id)s", id=self._worker)
+        self._link.close()
+
+
+@database_explained()
+def make_round(
+    link: Link, store: Store, worker: str, lease: float, report: Callable[[str], object]
+) -> bool:
+    """Whether anything was put on a queue."""
+    dead = [row[0] for row in link.rows(_ORPHANED, id=worker)]
+    for other in dead:
+        jobs = dbos.DBOS.recover_workflows([other])
+        report(f"worker {other} is gone; its jobs are queued again: {len(jobs)}")
+    due = link.rows(_DUE, lease=lease)
+    for job, is_open, status, is_cancelled in due:
+        if is_open and is_cancelled:
+            store.client.cancel_workflow(job)
+        elif status == "PENDING":
+            store.client.resume_workflow(job)
+    return bool(dead or due)

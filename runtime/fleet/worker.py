@@ -1,0 +1,194 @@
+"""For programs: a worker, of a fleet or of this machine alone."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+
+from fumehood.approvals import new_id
+from fumehood.credentials import AskPassword
+from fumehood.sandbox import sweep
+from fumehood.sandbox.scratch import Scratch
+
+from ..backends import Wish
+from ..errors import FumehoodError, explained
+from ..gate import Gate
+from ..policies import FLEET, Policies
+from ..state import PathLike, State
+from ..workflows.engine import Engine
+from ..workflows.extra import dbos
+from ..workflows.site import Site
+from ..workflows.store import Store
+from .address import Address, queue_name
+from .berth import HOUSE_RULES, Berths
+from .link import TIMEOUTS, Link
+from .schema import migrate
+from .sources import Sources
+from .watch import Heart, make_round
+
+LOCAL_QUEUE = "local"
+MAX_CONCURRENCY = 256
+_ROUND_SECONDS, _GLANCE_SECONDS = 1.0, 0.05
+Report = Callable[[str], object]
+
+
+class Worker:
+    """With no database's `url`, here or in the environment, it serves this machine's own runs."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        home: PathLike | None = None,
+        sources: Sequence[str] = (),
+        queue: str = "default",
+        concurrency: int = 4,
+        lease: float = 30,
+        wait: float = 0,
+        grace: float = 30,
+        model: str | None = None,
+        base_url: str | None = None,
+        ask_password: AskPassword | None = None,
+        report: Report = bool,
+    ) -> None:
+        """`report` is given a line of raw text for each event, from any thread."""
+        self.id, self._address = new_id(), Address.find(url)
+        self._sources = [sources] if isinstance(sources, str) else list(sources)
+        if self._address and not self._sources:
+            fix = "name each repository, or a folder of them: --source https://HOST/OWNER/"
+            raise FumehoodError("a fleet's worker must be told where jobs may come from", fix=fix)
+        if self._sources and not self._address:
+            fix = "give --database, or set FUMEHOOD_DATABASE_URL"
+            raise FumehoodError(
+                "sources are for a fleet's worker, and there is no database", fix=fix
+            )
+        if not 1 <= concurrency <= MAX_CONCURRENCY:
+            raise FumehoodError(f"the concurrency must be between 1 and {MAX_CONCURRENCY}")
+        if not (1 <= lease <= 86400 and 0 <= wait <= 86400 and 0 <= grace <= 86400):
+            raise FumehoodError("the lease is 1 s or more, and no time is negative or over a day")
+        self._home, self._queue, self._slots = home, queue_name(queue), concurrency
+        self._lease, self._wait, self._grace = lease, wait, grace
+        self._model, self._base_url = model or os.environ.get("FUMEHOOD_MODEL") or None, base_url
+        self._ask_password, self._report = ask_password, report
+        self._stopping = threading.Event()
+        self._stop_by = self._eager_until = 0.0
+
+    def stop(self) -> None:
+        """From any thread, or a signal handler. Running jobs get their `grace`, unless it is
+        called twice; what they have left to do is then for another worker, or a later one.
+        """
+        self._stop_by = time.monotonic() + (0 if self._stop_by else self._grace)
+
+    @explained()
+    def run(self) -> None:
+        """Until `stop`. DBOS is one to a process, so nothing else in it can run workflows."""
+        with ExitStack() as stack:
+            state = stack.enter_context(closing(State(self._home, "/", self._ask_password)))
+            if self._address:
+                name = f"jobs.{self._queue}"
+                engine, each_round = self._join(self._address, name, state, stack)
+            else:
+                name = LOCAL_QUEUE
+                engine, each_round = self._stay_local(stack)
+            stack.callback(self._stopping.set)
+            where = self._address.shown if self._address else str(state.folder)
+            self._report(f"worker {self.id} is ready, on {where}")
+            self._serve(name, each_round)
+            self._limit(name)._worker_concurrency = 0
+            self._report(f"stopping; runs in hand: {engine.running}")
+            while engine.running and time.monotonic() < self._stop_by:
+                time.sleep(_GLANCE_SECONDS)
+
+    def _serve(self, name: str, each_round: Callable[[], object]) -> None:
+        next_round, trouble = 0.0, ""
+        while not self._stop_by:
+            if (now := time.monotonic()) >= next_round:
+                next_round, before = now + _ROUND_SECONDS, trouble
+                try:
+                    trouble = ""
+                    if each_round():
+                        self._be_eager()
+                except FumehoodError as error:
+                    trouble = str(error)
+                if bool(trouble) != bool(before):
+                    self._report(f"{trouble}; trying again" if trouble else "the database is back")
+            if now < self._eager_until and not trouble:
+                dbos.DBOS.wake_queue(name)
+            time.sleep(_GLANCE_SECONDS)
+
+    def _be_eager(self) -> None:
+        """A slot is about to be free, so for a moment the queue is not left to its slow polling."""
+        self._eager_until = time.monotonic() + 5 * _GLANCE_SECONDS
+
+    def _limit(self, name: str) -> dbos.Queue:
+        """A queue in the database has one limit for all workers, which any of them can change.
+
+        This one stands in for it, in this process.
+        """
+        registry = dbos._dbos._get_or_create_dbos_registry()
+        return registry._register_internal_queue(name, worker_concurrency=self._slots)
+
+    def _stay_local(self, stack: ExitStack) -> tuple[Engine, Callable[[], object]]:
+        store = stack.enter_context(Store(self._home))
+
+        def on_event(step: str, event: str, text: str) -> None:
+            if event != "output":
+                self._report(f"{step} {event} {text}".strip())
+
+        def prepare() -> None:
+            self._limit(LOCAL_QUEUE)
+
+        site = Site(self._home, None, self._wait, self._ask_password, on_event=on_event)
+        engine = Engine(store, site, executor=self.id, queues={LOCAL_QUEUE: {}}, prepare=prepare)
+        return stack.enter_context(engine), partial(engine.wake, LOCAL_QUEUE)
+
+    def _join(
+        self, address: Address, name: str, state: State, stack: ExitStack
+    ) -> tuple[Engine, Callable[[], object]]:
+        for number, password in enumerate(address.passwords):
+            state.redactor.learn(f"DATABASE_PASSWORD{number or ''}", password)
+        (parent := state.folder / FLEET).mkdir(exist_ok=True)
+        sweep(parent)
+        folder = stack.enter_context(closing(Scratch(parent))).path
+        (folder / "jobs.yaml").write_text(HOUSE_RULES)
+        _check_machine(state, str(folder))
+        sources = stack.enter_context(closing(Sources(self._sources, folder, state.git)))
+        link, rounds = (stack.enter_context(closing(Link(address))) for _ in range(2))
+        link.rows("SELECT")  # DBOS would try for ever.
+        store = stack.enter_context(Store(self._home, address.url))
+        migrate(link)
+        stack.enter_context(closing(Heart(address, self.id, self._queue, self._slots, self._lease)))
+        site = Berths(
+            self._home,
+            patience=self._wait,
+            worker=self.id,
+            state=state,
+            link=link,
+            sources=sources,
+            folder=folder,
+            stopping=self._stopping,
+            model=self._model,
+            base_url=self._base_url,
+            report=self._report,
+            on_leave=self._be_eager,
+        )
+        config = {
+            "sys_db_pool_size": min(self._slots + 2, 10),
+            "db_engine_kwargs": {"connect_args": dict(TIMEOUTS)},
+            # A worker that is paused in a transaction would keep its jobs from being adopted.
+            "sys_db_idle_transaction_timeout_sec": self._lease,
+        }
+        prepare = partial(self._limit, name)
+        engine = Engine(
+            store, site, executor=self.id, queues={name: {}}, prepare=prepare, config=config
+        )
+        stack.enter_context(engine)
+        return engine, partial(make_round, rounds, store, self.id, self._lease, self._report)
+
+
+def _check_machine(state: State, folder: str) -> None:
+    """A worker with a broken policy or no sandbox would take each job, only to fail it."""
+    policies = Policies(folder, state.user_policy, {}, state.folder)
+    Gate(state, folder, None, policies, None, 0, Wish.of(None, None)).close()

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+from support.fleet import Yard
+from support.postgres import Postgres, programs
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """In CI, a machine with no server fails."""
+    if not programs() and not os.environ.get("CI"):
+        pytest.skip("PostgreSQL is not installed")
+    assert programs(), "PostgreSQL is not installed; run scripts/setup --dev"
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def yard(hood, postgres):
+    with Yard(hood.base, postgres) as made:
+        hood.repository({"log": "first\n"}, made.source)
+        yield made
+    made.check_logs()
