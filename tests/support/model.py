@@ -31,6 +31,10 @@ class ScriptedModel(ThreadingHTTPServer):
         self.shutdown()
         super().__exit__(*error)
 
+    def step_for(self, request):
+        step = self.steps.pop(0)
+        return step() if callable(step) else step
+
     def system(self, number):
         request = self.requests[number]
         if "system" in request:
@@ -87,12 +91,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_POST(self):
-        self.server.requests.append(
-            json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        )
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
         self.server.headers.append(str(self.headers))
-        step = self.server.steps.pop(0)
-        step = step() if callable(step) else step
+        step = self.server.step_for(request)
         if isinstance(step, int | tuple):
             status, message = (step, f"no: {self.headers}") if isinstance(step, int) else step
             self.send_response(status)
