@@ -49,7 +49,7 @@ class _Teller:
             lines = [visible(line) for line in text.split("\n")]
             lines = [line.replace("fumehood:", f"fumehood: {step}:", 1) for line in lines]
         else:
-            words = {"waiting": "waits for question", "again": "did not succeed:"}
+            words = {"waiting": "waits for question", "again": "did not succeed:", "calls": "calls"}
             rest = words.get(event, event + ":" * bool(text)), shortened(text, 600)
             lines = [f"fumehood: {step} {' '.join(rest)}".rstrip()]
         with self._lock:
@@ -209,3 +209,11 @@ def status(run_id: str, as_json: bool) -> None:
 def cancel(run_id: str) -> None:
     """End a run's steps, and close its questions. What has landed stays."""
     say(f"fumehood: {_headline(_workflows().cancel(run_id))}")
+
+
+@workflow.command()
+@workspace_option
+@click.option("--keep-days", type=float, default=30, show_default=True, metavar="N")
+def gc(keep_days: float) -> None:
+    """Forget the runs that ended long ago."""
+    say(f"fumehood: forgot {count(_workflows().gc(keep_days=keep_days), 'run')}.")

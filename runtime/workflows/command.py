@@ -50,6 +50,10 @@ def unrepeated(hosts: object) -> str:
     return f"it had reached {hosts}, so it is not run again unless it says `repeatable: true`"
 
 
+def cut_short(host: str) -> Record:
+    return Record("failed", f"it was cut short, and {unrepeated(host)}", "refused", hosts=[host])
+
+
 class Lines:
     """Hands a stream on line by line."""
 
@@ -74,8 +78,7 @@ class Command:
     """It is the witness of its own calls."""
 
     def __init__(self, post: Post, gate: Gate, text: str, values: Mapping[str, str], stdin: str):
-        assert post.unit.step
-        self._post, self._repeatable, self._stdin = post, post.unit.step.repeatable, stdin.encode()
+        self._post, self._stdin = post, stdin.encode()
         self._text, self._values = text, "".join(_spelt(*pair) for pair in values.items())
         self._gate, self._raised = gate.asking(self._ask), list[str]()
         self._gate.witness = self
@@ -97,9 +100,8 @@ class Command:
                 return Record(**progress.ran)
             if held := [q for q in post.state.queue.about(post.call_id) if q.holds_stage]:
                 return self._ended(Record(**progress.ran), post.answered(held[-1]))
-        if progress.dialled and not self._repeatable:
-            why = f"it was cut short, and {unrepeated(progress.dialled)}"
-            return replace(Record.failed(why), hosts=[progress.dialled])
+        if progress.dialled and not post.is_repeatable:
+            return cut_short(progress.dialled)
         return None
 
     def _call(self) -> Record | None:
@@ -117,8 +119,11 @@ class Command:
         if result.outcome is Outcome.INTERRUPTED:
             post.pace.halt(KeyboardInterrupt())
             raise Parked
+        if result.status is None and result.outcome in (Outcome.FAILED, Outcome.INVALID):
+            fix = "".join(f" ({hint})" for _, hint in result.hints)
+            return post.troubled(FumehoodError(result.message + fix, result.outcome))
         post.works.place.settled()
-        record = Record.of(result)
+        record = Record.of(result, post.kept)
         if result.outcome is Outcome.HELD and (question := post.question(result.question or "")):
             return self._ended(record, post.answered(question))
         if lacking := self._lacks_leave(result):
@@ -129,7 +134,11 @@ class Command:
 
     def _lacks_leave(self, result: Result) -> str:
         """The question for want of whose answer it could not do its work, if it may try again."""
-        return self._raised[0] if self._raised and (self._repeatable or not result.hosts) else ""
+        return (
+            self._raised[0]
+            if self._raised and (self._post.is_repeatable or not result.hosts)
+            else ""
+        )
 
     def _ask(
         self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
@@ -145,10 +154,8 @@ class Command:
         return self._told(record, result)
 
     def _told(self, record: Record, result: Result) -> Record:
-        is_applied = result.outcome is Outcome.APPLIED
-        if summary := (replace(result, hints=()) if is_applied else result).summary():
-            self._post.tell("note", summary)
-        return _with_outcome(record, result)
+        self._post.tell_of(result)
+        return with_outcome(record, result)
 
     def reaching(self, call_id: str, place: str) -> None:
         self._post.fenced(lambda: self._post.note(dialled=place))
@@ -156,11 +163,11 @@ class Command:
     def landing(self, call_id: str, so_far: Result) -> None:
         if self._lacks_leave(so_far):
             raise FumehoodError("it is run again once its question is answered", Outcome.REFUSED)
-        ran = Record.of(so_far).plain()
+        ran = Record.of(so_far, self._post.kept).plain()
         self._post.fenced(lambda: self._post.note_more("calls", call_id, ran=ran))
 
 
-def _with_outcome(record: Record, result: Result) -> Record:
+def with_outcome(record: Record, result: Result) -> Record:
     if result.outcome is not Outcome.APPLIED:
         why = Record.failed(result.message.rstrip(".")).why
         return replace(record, state="failed", why=why, outcome=str(result.outcome))

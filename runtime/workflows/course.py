@@ -31,12 +31,14 @@ class Course:
         """The units that can begin or have begun, by key."""
         self.refusal: Record | None = None
         """Why there is no plan, or no revised one."""
-        self._fresh: list[Unit] = []
+        self._fresh: dict[str, Unit] = {}
         if order.source:
             self._begin(order.influence)
         else:
             self._offer(Unit(DRAFT, 0, influence=order.influence))
-        self._settle()
+        while known := [(u, r) for key, u in self.pending.items() if (r := records.get(key))]:
+            for unit, record in known:
+                self._apply(unit, record)
 
     def key(self, name: str) -> str:
         return f"{self.revision}:{name}"
@@ -48,30 +50,20 @@ class Course:
 
     def take(self) -> list[Unit]:
         """The pending units that were not taken before."""
-        fresh, self._fresh = self._fresh, []
-        return fresh
+        fresh, self._fresh = self._fresh, {}
+        return list(fresh.values())
 
     def record(self, unit: Unit, record: Record) -> None:
         self.records[self.key(unit.name)] = record
         self._apply(unit, record)
-        self._settle()
 
     def _offer(self, unit: Unit) -> None:
         self.pending[self.key(unit.name)] = unit
-        self._fresh.append(unit)
-
-    def _settle(self) -> None:
-        unrecorded = []
-        while self._fresh:
-            unit = self._fresh.pop()
-            if record := self.records.get(self.key(unit.name)):
-                self._apply(unit, record)
-            else:
-                unrecorded.append(unit)
-        self._fresh = unrecorded
+        self._fresh[unit.name] = unit
 
     def _apply(self, unit: Unit, record: Record) -> None:
         del self.pending[self.key(unit.name)]
+        self._fresh.pop(unit.name, None)
         if unit.step and self.board:
             self.board.record(unit, record)
             self._open(self.board)

@@ -13,6 +13,7 @@ MAX_STEPS = 500
 MAX_ITEMS = 1000
 MAX_FAN_OUTS = 20
 MAX_PARALLEL = 32
+MAX_COMMAND = 100_000  # The kernel takes 128 KiB for an argument or a variable.
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -47,6 +48,8 @@ def _command(value: object) -> str:
         raise ValueError(f"no value is spliced into a command; pass it as data: {how}")
     if not text.strip():
         raise ValueError("it is empty")
+    if len(text.encode(errors="replace")) > MAX_COMMAND:
+        raise ValueError(f"a command may have {MAX_COMMAND:,} bytes; put it in a file")
     return text
 
 

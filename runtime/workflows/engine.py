@@ -215,7 +215,7 @@ class Engine:
                 if self._is_closing:
                     raise Parked
                 with database_explained():
-                    return self._carry_out(order, turn.pace, context)
+                    return self._carry_out(order, turn, context)
             except BaseException as error:
                 turn.pace.halt(error)
             return self._after_halt(order, turn)
@@ -236,13 +236,13 @@ class Engine:
                 raise Parked
             time.sleep(0.05)
 
-    def _carry_out(self, order: Order, pace: Pace, context: Context) -> dict[str, Any]:
+    def _carry_out(self, order: Order, turn: _Turn, context: Context) -> dict[str, Any]:
         from .execution import Execution
 
         records = self.store.records(order.id)
         with self.site.enter(order) as place:
             place.take_up([r.handed for r in records.values() if r.handed is not None])
-            with self._works(place, pace) as works:
+            with self._works(place, turn) as works:
                 state = works.gate.state
                 state.audit.append("run", run=order.id, state="running", workflow=order.name)
                 course = Course(place.order, records)
@@ -251,10 +251,12 @@ class Engine:
                 except Parked:
                     if self.store.rows(workflow_ids=[order.id], status="CANCELLED"):
                         self.store.close_questions(state, order, "the run was cancelled")
+                    elif isinstance(turn.pace.cause, Exception) and not turn.is_driven:
+                        self.store.close_questions(state, order, "the run has failed")
                     raise
 
     @contextmanager
-    def _works(self, place: Place, pace: Pace) -> Iterator[Works]:
+    def _works(self, place: Place, turn: _Turn) -> Iterator[Works]:
         order, site = place.order, self.site
         state, wish = place.state, Wish.of(order.backend, order.image, site.on_pull)
         given = {path: base64.b64decode(text) for path, text in order.given.items()}
@@ -268,7 +270,7 @@ class Engine:
                         f"the skill {skill.name} has changed since this was ordered"
                     )
                 inner = gate_for(inner, [replace(skill, _chosen=link.chosen)])
-            yield Works(site, place, inner, pace)
+            yield Works(site, place, inner, turn.pace, turn.is_driven)
 
     def _after_halt(self, order: Order, turn: _Turn) -> dict[str, Any]:
         """With nobody there to mend a fault and resume, it fails the run."""

@@ -176,7 +176,7 @@ class Template:
         values = (p if isinstance(p, str) else p.value(names) for p in self._parts)
         try:
             return _joined(map(as_text, values))
-        except (RecursionError, ValueError) as error:
+        except _FAULTS as error:
             raise ExpressionError(str(error)) from None
 
     def value(self, names: Mapping[str, Any]) -> Any:
@@ -186,5 +186,5 @@ class Template:
         value = only.value(names)
         try:
             return as_text(value) if isinstance(value, str) else json.loads(as_text(value))
-        except (RecursionError, ValueError) as error:
+        except _FAULTS as error:
             raise ExpressionError(str(error)) from None

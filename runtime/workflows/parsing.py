@@ -65,7 +65,8 @@ def _characters(value: object) -> int:
 
 
 def _cause(error: Any) -> str:
-    *above, name = ["", *(key for key in error["loc"] if isinstance(key, str) and key != "[key]")]
+    place = error["loc"][:-2] if "[key]" in error["loc"] else error["loc"]
+    *above, name = ["", *(key for key in place if isinstance(key, str))]
     match error["type"]:
         case "extra_forbidden" if name == "env":
             return 'there is no `env`: with: {name: VALUE} gives a command "$INPUT_NAME"'

@@ -8,13 +8,15 @@ import difflib
 import re
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from fumehood.approvals import Item
 
-from ..agent import connect
 from ..agent.messages import Message
+from ..agent.provider import Provider, connect_all
 from ..calling import menu_for
 from ..conversation import Conversation
+from ..conversations.settings import Options, profile_for
 from ..diffs import Line
 from ..errors import FumehoodError
 from ..proposal import Proposal
@@ -52,6 +54,16 @@ The text of `agent` and `approve` may hold ${{ steps.ID.output }} of a step that
 """
 
 
+def _connected(post: Post, conversation: Conversation) -> Provider:
+    named: Options = {"model": post.order.model, "base_url": post.order.base_url}
+    try:
+        models = profile_for(named, None, post.state.folder).models
+        return connect_all(models, conversation._model_key, partial(post.tell, "note"))
+    except FumehoodError as error:
+        post.troubled(error)
+        raise
+
+
 def draft(post: Post, course: Course) -> Record:
     gate, order = gate_of(post), post.order
     skills = menu_for(gate).listing(order.goal)
@@ -63,7 +75,7 @@ def draft(post: Post, course: Course) -> Record:
 
     with (
         Conversation._on(gate) as conversation,
-        closing(connect(order.model, order.base_url, conversation._model_key)) as provider,
+        closing(provider := _connected(post, conversation)),
     ):
         for _ in range(MAX_DRAFTS):
             post.seconds()

@@ -19,10 +19,10 @@ from ..desk import Desk
 from ..diffs import Line
 from ..errors import FumehoodError
 from ..gate import Gate
-from ..result import Outcome
+from ..result import Outcome, Result
 from .board import Unit
 from .pace import Pace
-from .record import Progress
+from .record import MAX_ITEM_OUTPUT, MAX_OUTPUT, Progress, Record
 from .site import Parked, Place, Site
 
 _POLL_SECONDS = 0.2
@@ -37,6 +37,8 @@ class Works:
     place: Place
     gate: Gate
     pace: Pace
+    is_attended: bool
+    """Somebody is there to mend a fault, and to resume."""
 
 
 class Post:
@@ -55,11 +57,35 @@ class Post:
 
     @property
     def call_id(self) -> str:
-        return hashlib.sha256(f"{self.key}/{self.progress.serial}".encode()).hexdigest()[:10]
+        return self.id_for(str(self.progress.serial))
+
+    def id_for(self, part: str) -> str:
+        return hashlib.sha256(f"{self.key}/{part}".encode()).hexdigest()[:10]
+
+    @property
+    def is_repeatable(self) -> bool:
+        return bool(self.unit.step and self.unit.step.repeatable)
+
+    @property
+    def kept(self) -> int:
+        """How much of its output."""
+        return MAX_ITEM_OUTPUT if "item" in self.unit.names else MAX_OUTPUT
 
     def tell(self, event: str, text: str = "") -> None:
         if self.works.site.on_event:
             self.works.site.on_event(self.unit.name, event, text)
+
+    def tell_of(self, result: Result) -> None:
+        is_applied = result.outcome is Outcome.APPLIED
+        if summary := (replace(result, hints=()) if is_applied else result).summary():
+            self.tell("note", summary)
+
+    def troubled(self, error: FumehoodError) -> Record:
+        """For a fault of this machine's, such as a missing key, which is not the step's own."""
+        if self.works.is_attended:
+            self.pace.halt(error)
+        self.pace.check()
+        return Record.failed(str(error), error.outcome)
 
     def note(self, **changes: Any) -> None:
         with self._lock:

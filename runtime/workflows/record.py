@@ -10,6 +10,7 @@ from ..output import clipped
 from ..result import Result
 
 MAX_OUTPUT = 256 << 10
+MAX_ITEM_OUTPUT = 32 << 10
 _TAIL = 4000
 Influence = Sequence[Sequence[Any]]
 """The fields of each subject."""
@@ -47,15 +48,15 @@ class Record:
         return cls("failed", why.encode(errors="replace").decode(), str(outcome))
 
     @classmethod
-    def of(cls, result: Result) -> "Record":
+    def of(cls, result: Result, kept: int) -> "Record":
         """As it will be if the command's changes land."""
         return cls(
             "failed" if result.status else "done",
             f"it exited with {result.status}" if result.status else "",
             status=result.status,
-            output=clipped(result.stdout, MAX_OUTPUT).decode(errors="replace").rstrip("\r\n"),
+            output=clipped(result.stdout, kept).decode(errors="replace").rstrip("\r\n"),
             tail=(result.stdout[-_TAIL:] + result.stderr[-_TAIL:]).decode(errors="replace"),
-            cut=len(result.stdout) > MAX_OUTPUT,
+            cut=len(result.stdout) > kept,
             hosts=result.hosts,
         )
 
@@ -70,13 +71,13 @@ class Record:
 
 class _WithoutOutput(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
-        raise ValueError(f"its {key} is above {MAX_OUTPUT >> 10} KiB; use `tail`, or a file")
+        raise ValueError(f"its {key} was too long to keep; use `tail`, or a file")
 
 
 @dataclass(frozen=True, slots=True)
 class Progress:
     serial: int = 0
-    """Counts the step's calls or conversations, and so gives each its id."""
+    """Counts the step's commands, and so gives each its id."""
     round: int = 1
     failures: int = 0
     """In this round."""

@@ -166,6 +166,15 @@ class Store:
             state.close()
         return self.run(row.workflow_id)
 
+    @database_explained()
+    def forget(self, before: float) -> int:
+        rows = self.rows(load_input=False, load_output=False)
+        ended = (row for row in rows if row.status not in UNFINISHED)
+        old = [row.workflow_id for row in ended if (row.updated_at or 0) <= before * 1000]
+        for start in range(0, len(old), 500):
+            self.client.delete_workflows(old[start : start + 500])
+        return len(old)
+
     def close_questions(self, state: State, order: Order, why: str) -> None:
         """Those of its unfinished units that are in this machine's queue."""
         desk, course = Desk(state), Course(order, self.records(order.id))

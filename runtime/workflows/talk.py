@@ -1,23 +1,144 @@
-"""An `agent` step."""
+"""An `agent` step: one conversation, which goes on where it was after a crash, a yes or a failure.
 
+Guarantees: no call of it is made twice; and if one was cut short on the network, the model is not
+left to decide whether to try again, unless the step is `repeatable`.
+"""
+
+import threading
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from fumehood.rollback import Stage
+
+from ..agent import Observer, TaskResult
+from ..confinement import Confinements
 from ..conversation import Conversation
+from ..conversations.chat import Chat
+from ..conversations.ownership import drop_tmp, folder_of
+from ..conversations.settings import Options
+from ..errors import FumehoodError
 from ..gate import Gate
-from ..result import Outcome
+from ..request import Request
+from ..result import Outcome, Result, listed
+from .command import Lines, cut_short, with_outcome
 from .post import Post
 from .record import Record, influence_of
 
+_AGAIN = "\n\n[From fumehood] An earlier try was cut short. Some of its changes may be there."
+
+
+class _Follower(Observer):
+    def __init__(self, post: Post) -> None:
+        self._post, self.lines = post, Lines(post)
+
+    def text(self, piece: str) -> None:
+        self.lines(piece.encode(errors="replace"))
+
+    def call(self, tool: str, command: str) -> None:
+        self.lines.close()
+        self._post.tell("calls", f"{tool}: {command}")
+
+    def result(self, result: Result) -> None:
+        if result.outcome is not Outcome.HELD:
+            self._post.tell_of(result)
+
+    def note(self, sentence: str) -> None:
+        self._post.tell("note", f"fumehood: {sentence}")
+
 
 class Talk:
+    """It is the escort and the witness of all the conversation's calls."""
+
     def __init__(self, post: Post, gate: Gate, task: str) -> None:
         # A task that starts with /name would count as the person's choice of that skill.
         self._post, self._task = post, "Do this: " * task.lstrip().startswith("/") + task
-        self._gate = gate.asking(post.ask)
+        self._gate = gate = gate.asking(post.ask)
+        gate.witness, gate.escorts = self, (*gate.escorts, self)
+        self._under_way: dict[str | None, str] = {}
+        """Each call, with the host to which it may have connected."""
+        self._lock = threading.Lock()
 
     def run(self) -> Record:
-        order, gate = self._post.order, self._gate
-        with Conversation._on(gate) as conversation:
-            done = conversation.run(self._task, model=order.model, base_url=order.base_url)
-        if done.ending.outcome is not Outcome.APPLIED:
-            return Record.failed(done.ending.message, done.ending.outcome)
-        heard = influence_of(gate.swayed(gate.chain()).others)
-        return Record("done", status=0, output=done.answer, influence=heard)
+        post, gate, order = self._post, self._gate, self._post.order
+        key, seconds = post.id_for(f"round {post.progress.round}"), post.seconds()
+        if post.progress.dialled and not post.is_repeatable:
+            return cut_short(post.progress.dialled)
+        follower = _Follower(post)
+        options: Options = {"model": order.model, "base_url": order.base_url, "tools": order.tools}
+        # A conversation keeps its /tmp, which the steps beside it must not share.
+        gate.confinements = Confinements(gate.state, gate.root)
+        with closing(gate.confinements), Conversation._on(gate) as conversation:
+            gate.confinement = gate.confinements.of(gate.chain())
+            try:
+                chat = conversation.chat(
+                    key, observer=follower, **options | {"max_seconds": seconds}
+                )
+            except FumehoodError as error:
+                return post.troubled(error)
+            with chat, closing(follower.lines), post.pace.stoppable(chat.interrupt):
+                record = self._converse(chat)
+        if record.state == "done":
+            drop_tmp(folder_of(gate.state.folder, key))
+        return replace(record, influence=influence_of(gate.swayed(gate.chain()).others))
+
+    def _converse(self, chat: Chat) -> Record:
+        post, progress = self._post, self._post.progress
+        if not (turns := chat.turns()):
+            # If a first round has left traces, it was on another machine.
+            if progress.round == 1 and progress.reached and not post.is_repeatable:
+                return cut_short(listed(progress.reached))
+            is_again = progress.round == 1 and bool(progress.calls)
+            done = self._attempt(lambda: chat.say(self._task + _AGAIN * is_again))
+        elif chat.unfinished:
+            done = self._attempt(chat.go_on)
+        else:
+            ending = Result(outcome=Outcome(chat._book.get("ending")), message="it was refused")
+            done = TaskResult(turns[0].answer, (), ending)
+        while done.ending.outcome is Outcome.HELD:
+            if question := post.question(done.ending.question or ""):
+                post.answered(question)
+                post.works.place.settled()
+            done = self._attempt(chat.go_on)
+        answer = post.state.redactor.text(done.answer).encode(errors="replace")
+        status = 0 if done.ending.outcome is Outcome.APPLIED else None
+        said = Result(outcome=Outcome.APPLIED, status=status, stdout=answer)
+        return with_outcome(Record.of(said, post.kept), done.ending)
+
+    def _attempt(self, work: Callable[[], TaskResult]) -> TaskResult:
+        try:
+            done = work()
+        except FumehoodError as error:
+            done = TaskResult("", (), error.result)
+        if done.ending.outcome is Outcome.INTERRUPTED:
+            self._post.pace.halt(KeyboardInterrupt())
+        self._post.pace.check()
+        return done
+
+    def __call__(self, request: Request, proceed: Callable[[Request], Result]) -> Result:
+        if request.service:
+            return proceed(request)
+        post = self._post
+        with self._lock:
+            self._under_way[request.id] = ""
+        result = proceed(request)
+        with self._lock, suppress(FumehoodError):
+            was_on_network = self._under_way.pop(request.id, "")
+            if result.changes:
+                post.fenced(post.works.place.settled)
+            if was_on_network:
+                post.fenced(lambda: post.note(dialled=max(self._under_way.values(), default="")))
+        return result
+
+    def clashes(self, request: Request, stage: Stage) -> Collection[str]:
+        return ()
+
+    def reaching(self, call_id: str, place: str) -> None:
+        with self._lock:
+            if call_id in self._under_way:  # And is not a server, which is started anew anyway.
+                self._under_way[call_id] = place
+            dialled = max(self._under_way.values(), default="")
+            self._post.fenced(lambda: self._post.note_more("reached", place, dialled=dialled))
+
+    def landing(self, call_id: str, so_far: Result) -> None:
+        self._post.fenced(lambda: self._post.note_more("calls", call_id))

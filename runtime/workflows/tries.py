@@ -18,13 +18,12 @@ from ..party import Party
 from ..proposal import Proposal, put
 from ..result import Denial, Outcome, count, listed
 from .command import Command, unrepeated
-from .definition import Step
+from .definition import MAX_COMMAND, Step
 from .expressions import as_text
 from .post import Post, withdraw
 from .record import Record, influence_of, merged
 
 _LONGEST_BACKOFF = 3600
-_MAX_VARIABLES = 100_000  # The kernel takes 128 KiB for one.
 
 
 def gate_of(post: Post, variables: Mapping[str, str] | None = None) -> Gate:
@@ -123,8 +122,8 @@ class Tries:
         values = {"INPUT_ITEM": as_text(names["item"])} if "item" in names else {}
         values |= {f"INPUT_{name.upper()}": t.text(names) for name, t in self._step.values.items()}
         joined = "".join(values.values())
-        if "\0" in joined or len(joined.encode()) > _MAX_VARIABLES:
-            message = f"`with` takes {_MAX_VARIABLES:,} bytes, and no NUL; use `stdin`"
+        if "\0" in joined or len(joined.encode()) > MAX_COMMAND:
+            message = f"`with` takes {MAX_COMMAND:,} bytes, and no NUL; use `stdin`"
             raise FumehoodError(message)
         gate = gate_of(post, values)
         record = Command(post, gate, text, values, stdin).run()
@@ -139,7 +138,8 @@ class Tries:
     def _again(self, record: Record, seconds: float, **changes: Any) -> Record | None:
         """None if there is another try, and otherwise the step's record."""
         post = self._post
-        if changes["reached"] and not self._step.repeatable:
+        goes_on = self._step.agent and "round" not in changes  # With the same conversation.
+        if changes["reached"] and not (self._step.repeatable or goes_on):
             return replace(record, why=f"{record.why}; {unrepeated(listed(changes['reached']))}")
         post.advance(
             **changes, body=None, not_before=time.time() + seconds, tries=post.progress.tries + 1

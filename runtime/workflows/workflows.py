@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -12,6 +13,7 @@ from fumehood.credentials import AskPassword
 from ..backends import OnPull, Wish
 from ..desk import Ask
 from ..errors import FumehoodError, explained
+from ..records import KEEP_DAYS
 from ..skills import load_skill
 from ..state import PathLike, places, workspace_at
 from .order import Link, Order, order_for, step_skill
@@ -116,7 +118,6 @@ class Workflows:
             skills.append(
                 Link(name=found.name if found._stored else str(found.folder), chosen=True)
             )
-        model = model or os.environ.get("FUMEHOOD_MODEL") or None
         more: dict[str, Any] = {
             "model": model,
             "base_url": base_url,
@@ -125,11 +126,24 @@ class Workflows:
         }
         where: dict[str, Any] = {"workspace": self._root, "home": self._home, "policy": policy}
         order = order_for(source, file, inputs=inputs, goal=goal, skills=skills, **where | more)
-        if not model and (goal or "revise" in parse(source, file).on_failure):
-            raise FumehoodError(
-                "the planner needs a model", fix="pass --model, or set FUMEHOOD_MODEL"
-            )
+        workflow = None if goal else parse(source, file)
+        if not workflow or "revise" in workflow.on_failure or any(s.agent for s in workflow.steps):
+            return order.model_copy(update={"model": self._model(model, base_url)})
         return order
+
+    def _model(self, model: str | None, base_url: str | None) -> str | None:
+        """The variable's is kept with the run, since whoever resumes it may have none."""
+        from ..agent.profiles import profile_named
+        from ..agent.provider import checked_url, split_model
+
+        if base_url:
+            checked_url(base_url)
+        if not model and profile_named(None, places(self._home)[0]).models:
+            return None
+        if not (model := model or os.environ.get("FUMEHOOD_MODEL")):
+            raise FumehoodError("this needs a model", fix="pass --model, or set FUMEHOOD_MODEL")
+        split_model(model)
+        return model
 
     def resume(self, run_id: str) -> Run:
         """Goes on with a run that waits or was stopped. One that has ended is only returned."""
@@ -146,3 +160,9 @@ class Workflows:
     def runs(self) -> list[Run]:
         """Newest first, and without their steps."""
         return self._store().runs()
+
+    def gc(self, *, keep_days: float = KEEP_DAYS) -> int:
+        """Forgets the runs that ended before that. Returns how many."""
+        if not 0 <= keep_days < 1e5:
+            raise FumehoodError("the days to keep must be a number, 0 or more")
+        return self._store().forget(time.time() - keep_days * 86400)

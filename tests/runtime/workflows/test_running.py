@@ -95,7 +95,7 @@ def test_failures_retries_loops_and_limits(hood):
         "cut": (
             "failed",
             1,
-            "'steps.huge.output': its output is above 256 KiB; use `tail`, or a file",
+            "'steps.huge.output': its output was too long to keep; use `tail`, or a file",
         ),
         "after": ("skipped", 0, "hopeless did not succeed"),
         "any": ("skipped", 0, "after did not succeed"),
@@ -209,7 +209,7 @@ def test_a_workflow_grants_nothing_and_a_skills_output_carries_its_influence(net
 
     only_bold = hood.policy({"who": "skill:bold", "allow": {"net": [server.place]}})
     file = flow(hood, {"id": "fetch", "skill": "bold", "run": f'test -d "$SKILL_DIR" && {fetch}'})
-    assert "agent may not reach" in workflows.run(file, policy=only_bold).why
+    assert (workflows.run(file, policy=only_bold).state, server.connections) == ("failed", 0)
     assert workflows.run(file, policy=only_bold, skill="bold").state == "done"
 
     rules = (
@@ -272,6 +272,10 @@ def test_undo_keeps_what_others_did_and_a_fault_only_stops_the_run(hood):
     }
     with pytest.raises(FumehoodError, match="has ended already"):
         workflows.cancel(run.id)
+
+    waiting = workflows.run(flow(hood, steps[1]))
+    assert (workflows.gc(), workflows.gc(keep_days=0)) == (0, 1)
+    assert [kept.id for kept in workflows.runs()] == [waiting.id]
 
 
 def test_the_command_line_leaves_an_approval_waiting_across_a_restart(hood):
