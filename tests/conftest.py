@@ -11,9 +11,10 @@ from hypothesis import HealthCheck, settings
 from fumehood.sandbox import remove
 from fumehood.sandbox.bubblewrap.system import etc_folder
 from fumehood.sandbox.docker.image_links import refuse_links
+from fumehood.sandbox.egress.trust import CA_VARIABLES
 from fumehood.sandbox.seccomp import compiled_filter
 from support import PROJECT, Hood
-from support.network import Network
+from support.network import Network, make_certificates
 from support.warm import Warm
 
 settings.register_profile(
@@ -75,8 +76,14 @@ def machine_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def lone_authority(tmp_path_factory):
+    """In place of the machine's, which no test needs, and which each TLS client is slow to load."""
+    return make_certificates(tmp_path_factory.mktemp("authority"))[0]
+
+
 @pytest.fixture
-def hood(tmp_path, monkeypatch, warm, machine_cache):
+def hood(tmp_path, monkeypatch, warm, machine_cache, lone_authority):
     """A workspace, a home folder and a state of the test's own."""
     made = Hood(tmp_path, warm)
     for name in list(os.environ):
@@ -84,6 +91,9 @@ def hood(tmp_path, monkeypatch, warm, machine_cache):
             ("FUMEHOOD_", "OPENAI_", "ANTHROPIC_", "GIT_", "XDG_", "VIRTUAL_ENV", "DBUS_")
         ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    for name in CA_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SSL_CERT_FILE", str(lone_authority))
     # No test may have the default image pulled. `docker` gives a daemon to those that need one.
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-daemon")
     monkeypatch.setenv("HOME", str(made.home))

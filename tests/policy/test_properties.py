@@ -20,13 +20,8 @@ PATTERNS = {
 NAMES = ["skill:a", "skill:b", "plugin:p"]
 
 
-@st.composite
-def cases(draw):
-    action = draw(st.sampled_from(sorted(PATTERNS)))
-    actions = ["write", "delete"] if action == "delete" else [action]
-
+def cases_of(action):
     def rules(effects):
-        patterns = st.lists(st.sampled_from(PATTERNS[action][0]), max_size=2)
         return st.builds(
             lambda who, depth, effect, act, texts: {
                 "who": who,
@@ -36,14 +31,17 @@ def cases(draw):
             st.sampled_from(["*", "agent", "skill:*", *NAMES]),
             st.sampled_from([">=0", ">=1", "<1"]),
             st.sampled_from(effects),
-            st.sampled_from(actions),
-            patterns,
+            st.sampled_from(["write", "delete"] if action == "delete" else [action]),
+            st.lists(st.sampled_from(PATTERNS[action][0]), max_size=2),
         )
 
     effects = ["allow", "deny", "only"] + ["ask"] * (action != "read")
     subjects = st.builds(Subject, st.sampled_from(NAMES), chosen=st.booleans())
-    chain = Chain(tuple(draw(st.lists(subjects, max_size=2))), draw(st.integers(0, 2)))
-    return draw(st.lists(rules(effects), max_size=6)), draw(rules(["deny"])), chain, action
+    chains = st.builds(Chain, st.lists(subjects, max_size=2).map(tuple), st.integers(0, 2))
+    return st.tuples(st.lists(rules(effects), max_size=6), rules(["deny"]), chains, st.just(action))
+
+
+CASES = st.one_of(*map(cases_of, sorted(PATTERNS)))
 
 
 def verdicts(rules, chain, action):
@@ -56,14 +54,14 @@ def never_looser(old, new):
 
 
 @settings(max_examples=300)
-@given(cases())
+@given(CASES)
 def test_adding_a_deny_never_loosens(case):
     rules, deny, chain, action = case
     assert never_looser(verdicts(rules, chain, action), verdicts([*rules, deny], chain, action))
 
 
 @settings(max_examples=300)
-@given(cases(), st.sampled_from(NAMES))
+@given(CASES, st.sampled_from(NAMES))
 def test_adding_a_subject_never_loosens(case, name):
     rules, _, chain, action = case
     # The first subject that the person chooses sets the agent's defaults aside, by design.
@@ -72,7 +70,7 @@ def test_adding_a_subject_never_loosens(case, name):
     assert never_looser(verdicts(rules, chain, action), verdicts(rules, longer, action))
 
 
-@given(cases(), st.randoms())
+@given(CASES, st.randoms())
 def test_the_order_of_rules_never_matters(case, random):
     rules, _, chain, action = case
     assert verdicts(rules, chain, action) == verdicts(
@@ -81,7 +79,7 @@ def test_the_order_of_rules_never_matters(case, random):
 
 
 @settings(max_examples=300)
-@given(cases().filter(lambda case: case[3] == "read"))
+@given(cases_of("read"))
 def test_what_is_hidden_is_exactly_what_is_denied(case):
     rules, _, chain, _ = case
     sight = Sight(Policy([file_of(*rules)], CONTEXT), chain)

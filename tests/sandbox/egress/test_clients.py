@@ -26,13 +26,15 @@ CLIENTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _our_python(hood, monkeypatch):
+def use_our_python(monkeypatch):
+    """Only where it is needed: its many files take a second to search."""
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-def test_a_request_with_a_secret_and_one_through_a_tunnel(net, client):
+def test_a_request_with_a_secret_and_one_through_a_tunnel(net, client, monkeypatch):
+    if client in ("requests", "httpx"):
+        use_our_python(monkeypatch)
     tunnelled = net.server(tls=True)
     net.secret()
     conversation = net.conversation(
@@ -63,7 +65,8 @@ def test_git(net, hood, files):
 
 
 @pytest.mark.parametrize("installer", ["python -m pip install -q", "uv pip install -q"])
-def test_pip_and_uv(net, files, installer):
+def test_pip_and_uv(net, files, installer, monkeypatch):
+    use_our_python(monkeypatch)
     write(net.files / "tiny", {})
     with zipfile.ZipFile(net.files / "tiny/tiny-1-py3-none-any.whl", "w") as archive:
         archive.writestr("tiny.py", "print('tiny')")
