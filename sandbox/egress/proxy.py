@@ -20,6 +20,7 @@ from .link import Link, in_thread, pump
 MAX_CONNECTIONS = 400
 """Each takes two descriptors, of the 1,024 that a process usually has. More wait their turn."""
 _RELOAD_SECONDS = 5
+_BURST = 512  # Questions for names.
 _Doors = Mapping[socket.socket, tuple[str, int]]
 
 
@@ -71,11 +72,14 @@ class Proxy:
             await asyncio.wait(tasks, timeout=0.1)
 
     async def _names(self, door: socket.socket) -> None:
+        """A burst is answered at once: a resolver gives up while handshakes take their turns."""
+        door.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BURST << 10)
         while True:
-            with contextlib.suppress(OSError):
-                question, asker = await self._loop.sock_recvfrom(door, 4096)
-                if answer := dns_answer(question):
-                    door.sendto(answer, asker)
+            for _ in range(_BURST):
+                with contextlib.suppress(OSError):
+                    question, asker = await self._loop.sock_recvfrom(door, 4096)
+                    if answer := dns_answer(question):
+                        door.sendto(answer, asker)
             await asyncio.sleep(0)
 
     async def _next(self, door: socket.socket) -> socket.socket:

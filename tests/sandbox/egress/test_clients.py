@@ -149,10 +149,11 @@ from concurrent.futures import ThreadPoolExecutor
 context, all_open = ssl.create_default_context(), threading.Barrier(200)
 def one(_):
     c = http.client.HTTPSConnection("{net.tls.place}", context=context)
-    c.request("GET", "/x", headers={{"x-api-key": os.environ["TOKEN"]}})
-    status = c.getresponse().status
-    all_open.wait()
-    return status
+    try:
+        c.request("GET", "/x", headers={{"x-api-key": os.environ["TOKEN"]}})
+        return c.getresponse().status
+    finally:
+        all_open.wait()
 print(list(ThreadPoolExecutor(200).map(one, range(200))).count(200))
 """})  # fmt: skip
     assert net.ok("python many.py") == "200\n"
