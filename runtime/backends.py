@@ -6,7 +6,6 @@ Guarantees: where a rule demands Docker, the call runs there or not at all.
 import contextlib
 import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from fumehood.policy import Chain, Policy
@@ -18,6 +17,7 @@ from fumehood.sandbox import (
     SandboxError,
     open_docker,
 )
+from fumehood.sandbox import OnPull as OnPull
 
 from .errors import FumehoodError
 from .programs import find_program
@@ -26,8 +26,6 @@ from .state import State
 
 BACKENDS = ("bwrap", "docker")
 DEFAULT_IMAGE = "python:3.13-bookworm"
-OnPull = Callable[[str, int, int], None]
-"""Takes an image's name, the bytes pulled, and those known of. They are equal only at the end."""
 
 
 @dataclass(frozen=True, slots=True)

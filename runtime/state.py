@@ -2,6 +2,7 @@
 
 import math
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -140,9 +141,20 @@ class State:
         raise FumehoodError("git is not installed, and checkpoints need it", Outcome.FAILED, fix)
 
 
-class OnState:
+class Closing(ABC):
     """What a program opens, uses in a `with` block or for as long as it likes, and closes."""
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class OnState(Closing):
     def __init__(
         self,
         home: PathLike | None,
@@ -151,12 +163,6 @@ class OnState:
     ) -> None:
         with explained():
             self._state = State(home, workspace_at(workspace), ask_password)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._state.close()

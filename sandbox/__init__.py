@@ -1,6 +1,6 @@
 """Run one command as a spec says; report its output and its changes."""
 
-from .backend import Backend, open_docker
+from .backend import Backend, OnPull, open_docker
 from .bubblewrap.backend import Bubblewrap
 from .bubblewrap.diagnosis import INSTALL_BUBBLEWRAP
 from .egress.contract import Egress, Foreground, Leave, Outbound, RefusedError, place_of
@@ -46,6 +46,7 @@ __all__ = [
     "Leave",
     "Limits",
     "Mount",
+    "OnPull",
     "Outbound",
     "RefusedError",
     "Report",

@@ -13,6 +13,9 @@ from .plan import Way
 from .site import Site
 from .spec import Limits, Spec, Stop
 
+OnPull = Callable[[str, int, int], None]
+"""Takes an image's name, the bytes pulled, and those known of. They are equal only at the end."""
+
 
 @dataclass(frozen=True, slots=True)
 class Ending:
@@ -84,9 +87,7 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def open_docker(
-    state: Path, image: str, runtime: str | None, progress: Callable[[str, int, int], None] | None
-) -> Backend:
+def open_docker(state: Path, image: str, runtime: str | None, progress: OnPull | None) -> Backend:
     from .docker.backend import Docker  # The SDK is slow to import.
 
     return Docker(state, image, runtime, progress)

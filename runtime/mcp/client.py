@@ -4,30 +4,25 @@ import contextlib
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 from ..conversation import Conversation
 from ..errors import FumehoodError, explained
 from ..remarks import INTERRUPTED
 from ..result import Result
+from ..state import Closing
 from .attendant import Attendant
 from .settings import list_servers, server_name
 from .tool import McpTool
 
 
-class McpClient:
+class McpClient(Closing):
     """A server starts when it is first needed. Close this before its conversation."""
 
     def __init__(self, conversation: Conversation) -> None:
         self._gate, self._lock = conversation._gate, threading.Lock()
         self._attendants: dict[str, Attendant] = {}
         self._stack = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @explained()
     def close(self) -> None:

@@ -14,7 +14,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Self
 
 from fumehood.policy import Layer, parse_policy
 from fumehood.sandbox import Scratch, sweep, within
@@ -24,7 +23,7 @@ from ..desk import Ask
 from ..errors import FumehoodError, explained
 from ..plugins.gathering import PluginGathering
 from ..result import Outcome, listed
-from ..state import PathLike, State, workspace_at
+from ..state import Closing, PathLike, State, workspace_at
 from . import lock, store
 from .catalog import load_skill
 from .gathering import Follow, Gathering
@@ -38,7 +37,7 @@ from .skill import Skill
 from .sources import checked, origin_of
 
 
-class Registry:
+class Registry(Closing):
     """A plan lasts until `close`."""
 
     def __init__(
@@ -61,12 +60,6 @@ class Registry:
             self._scratch = stack.enter_context(closing(Scratch(folder / "scratch"))).path
             self._workshop = Workshop(self._ledger, folder, self._root, ask)
             self._stack = stack.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @explained()
     def close(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..backend import Sandbox
+from ..backend import OnPull, Sandbox
 from ..errors import SandboxError
 from ..furnishing import etc_files, shim_file
 from ..plan import Way
@@ -16,7 +16,7 @@ from ..site import Site
 from ..spec import Limits, Stop
 from .config import PORTER, container_config, host_mounts
 from .container import Container
-from .daemon import CLAIM, Daemon, Image, Progress
+from .daemon import CLAIM, Daemon, Image
 from .image_links import refuse_links
 from .shipping import Shipment, forget_homes
 
@@ -26,7 +26,7 @@ _COPY = Way("copy", layers=False)
 
 class Docker:
     def __init__(
-        self, state: Path, image: str, runtime: str | None, progress: Progress | None
+        self, state: Path, image: str, runtime: str | None, progress: OnPull | None
     ) -> None:
         self._state, self._image, self._runtime, self._progress = state, image, runtime, progress
         self._porter, self._seccomp = _porter(state / "cache"), compiled_filter(state / "cache")

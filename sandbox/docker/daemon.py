@@ -10,7 +10,7 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -23,11 +23,11 @@ from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
 from docker.utils import decode_json_header, kwargs_from_env
 
+from ..backend import OnPull
 from ..errors import SandboxError
 from ..scratch import new_locked_folder, remove
 
 CLAIM = "fumehood.claim"
-Progress = Callable[[str, int, int], None]
 
 _SETTINGS = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 _SECONDS, _SWEEP_SECONDS = 600, 5
@@ -106,7 +106,7 @@ class Daemon:
     def security(self) -> list[str]:
         return list(self.info.get("SecurityOptions") or ())
 
-    def image(self, name: str, progress: Progress | None) -> Image:
+    def image(self, name: str, progress: OnPull | None) -> Image:
         with asking(f"get the image {name}", "check its name, or choose another with --image"):
             try:
                 found = self.api.inspect_image(name)
@@ -121,7 +121,7 @@ class Daemon:
         variables = dict(row.partition("=")[::2] for row in config.get("Env") or ())
         return Image(found["Id"], variables, tuple(config.get("Volumes") or ()))
 
-    def _pull(self, name: str, progress: Progress | None) -> None:
+    def _pull(self, name: str, progress: OnPull | None) -> None:
         layers: dict[str, tuple[int, int]] = {}
         if progress:
             progress(name, 0, 1)
