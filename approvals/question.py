@@ -1,9 +1,11 @@
 """A question, and its answer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Any
+
+from fumehood.frozen import frozen
 
 from .scope import Scope
 
@@ -19,7 +21,7 @@ class State(StrEnum):
     """A command was allowed once, and has now run."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Item:
     """One thing that needs a yes."""
 
@@ -37,7 +39,7 @@ class Item:
     """Its rule takes no yes from whoever made the call."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Answer:
     allow: bool
     always: bool = False
@@ -46,7 +48,7 @@ class Answer:
     """The person whose answer a program passes on. It is recorded, and cannot be checked."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Question:
     id: str
     kind: str

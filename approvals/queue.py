@@ -11,8 +11,10 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import Any
+
+from fumehood.frozen import frozen
 
 from .question import Item, Question, State
 from .scope import Scope, Shape
@@ -50,7 +52,7 @@ SCHEMA = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Grant:
     id: str
     chain: tuple[str, ...]

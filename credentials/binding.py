@@ -1,7 +1,8 @@
 """Where a secret may go: to which hosts, and in which place of a request."""
 
 import re
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 from .errors import CredentialError
 
@@ -21,7 +22,7 @@ _PREFIX = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Binding:
     name: str
     hosts: tuple[str, ...] = ()

@@ -9,10 +9,12 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
+
+from fumehood.frozen import frozen
 
 from .binding import Binding, checked_value, prefix_of
 from .errors import CredentialError, StoreError
@@ -38,7 +40,7 @@ AskPassword = Callable[[bool], str]
 """Asks the person for the encrypted store's password. It is told whether the store is new."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Secret:
     binding: Binding
     prefix: str

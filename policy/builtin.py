@@ -5,8 +5,9 @@ Globs here match at any depth, and in any letter case because some file systems 
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cached_property
+
+from fumehood.frozen import frozen
 
 from .hosts import HostTarget
 from .paths import PathTarget, translate
@@ -24,7 +25,7 @@ TOOLS = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Row:
     why: str
     globs: str

@@ -5,8 +5,9 @@ import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from fumehood.frozen import frozen
 
 from .errors import PolicyError
 from .wildcards import name_matches
@@ -30,7 +31,7 @@ _LITERAL = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Command:
     words: tuple[str, ...]
     """Without quotes. A word that only the shell can work out keeps its source text."""

@@ -1,11 +1,11 @@
 """What rules need to know of the machine."""
 
-from dataclasses import dataclass
+from fumehood.frozen import frozen
 
 from .rule import Layer
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Context:
     workspace: str
     home: str

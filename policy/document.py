@@ -6,9 +6,10 @@ while parsing, before any of it is built.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import yaml
+
+from fumehood.frozen import frozen
 
 from .errors import PolicyError
 
@@ -18,7 +19,7 @@ _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     line: int

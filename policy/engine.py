@@ -6,9 +6,10 @@ beyond reading `model.conf`, which lists the steps.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from . import builtin
 from .commands import Command
@@ -20,7 +21,7 @@ from .subject import Subject
 from .verdict import Action, Basis, Decision, Terms, Verdict
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Binding:
     """A rule that applies to the subject."""
 
@@ -34,7 +35,7 @@ class Binding:
     """It is meant for the name of the subject's folder, and not for the subject's own."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Request:
     target: Target
     text: str

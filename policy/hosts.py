@@ -7,8 +7,9 @@ import ipaddress
 import posixpath
 import re
 import socket
-from dataclasses import dataclass
 from urllib.parse import unquote
+
+from fumehood.frozen import frozen
 
 from .errors import PolicyError
 from .paths import glob_matches, literals_of
@@ -60,7 +61,7 @@ def _is_private(host: str) -> bool:
     return not address.is_global if address else f".{host}".endswith(".localhost")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class HostTarget:
     method: str
     host: str

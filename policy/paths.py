@@ -6,7 +6,8 @@ last part has no wildcard also covers everything below that path.
 
 import posixpath
 import re
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 from .errors import PolicyError
 from .wildcards import compiled, join_stars, name_matches
@@ -17,7 +18,7 @@ _WILDCARD = re.compile(r"\[!?[^\]/]+\]|[*?]")
 _INTRICATE = re.compile(r"[?\[]|[^/]\*\*|\*\*[^/]")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PathTarget:
     absolute: str
     relative: str | None

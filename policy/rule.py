@@ -1,8 +1,10 @@
 """A policy file as frozen values, after validation."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
+
+from fumehood.frozen import frozen
 
 from .subject import Subject
 from .verdict import Action, Terms
@@ -19,7 +21,7 @@ class Layer(StrEnum):
     """Named with `--policy`."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Limits:
     seconds: float | None = None
     memory: int | None = None
@@ -28,7 +30,7 @@ class Limits:
     output: int | None = None
 
     def narrowed(self, other: "Limits") -> "Limits":
-        pairs = ((getattr(self, name), getattr(other, name)) for name in self.__slots__)
+        pairs = ((getattr(self, name), getattr(other, name)) for name in self.__dataclass_fields__)
         return Limits(*(min((v for v in pair if v is not None), default=None) for pair in pairs))
 
 
@@ -36,14 +38,14 @@ DEFAULT_LIMITS = Limits(seconds=3600, disk=4 << 30)
 """For a call that no rule gives such a limit."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Sandbox:
     docker: bool = False
     image: str | None = None
     runtime: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Notify:
     """Where a waiting question is announced."""
 
@@ -51,7 +53,7 @@ class Notify:
     webhook: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pattern:
     text: str
     origin: str
@@ -61,7 +63,7 @@ class Pattern:
 Patterns = Mapping[Action, tuple[Pattern, ...]]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rule:
     origin: str
     why: str
@@ -87,14 +89,14 @@ class Rule:
         return bounded or bool(self.ask or self.deny or self.only)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pin:
     origin: str
     source: str | None
     digest: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PolicyFile:
     path: str
     layer: Layer

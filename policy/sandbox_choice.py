@@ -1,14 +1,15 @@
 """Which sandbox the rules of a chain call for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 from .engine import Binding
 from .errors import PolicyError
 from .rule import Layer
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SandboxChoice:
     docker: str = ""
     """The origin of a rule that demands Docker, if any does."""

@@ -1,14 +1,15 @@
 """Who is acting: subjects, and the chain that a call carries."""
 
 import re
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 from .errors import PolicyError
 
 _SUBJECT = re.compile(r"agent|(skill|plugin|mcp):[^\s*,]+")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Subject:
     name: str
     """`agent`, `skill:NAME`, `plugin:NAME` or `mcp:NAME`, in lower case."""
@@ -34,7 +35,7 @@ class Subject:
 AGENT = Subject("agent")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Chain:
     """`agent`, followed by `others`: the plugin, skill or server at work."""
 

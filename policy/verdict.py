@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum, StrEnum
+
+from fumehood.frozen import frozen
 
 
 class Action(StrEnum):
@@ -44,7 +46,7 @@ class Basis(StrEnum):
     DEFAULT = "default"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Terms:
     """What `ask` rules demand of a question. Times are in seconds."""
 
@@ -60,7 +62,7 @@ class Terms:
         return Terms(*times, self.other_approver or other.other_approver)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Decision:
     verdict: Verdict
     subject: str

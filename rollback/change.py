@@ -3,9 +3,11 @@
 import hashlib
 import os
 import stat
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import BinaryIO
+
+from fumehood.frozen import frozen
 
 CHUNK = 1 << 20
 
@@ -18,7 +20,7 @@ class Kind(StrEnum):
     """A socket, FIFO, device or unreadable file. One may be removed, but none is ever made."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Entry:
     """Two entries are equal if their kind, mode and content are."""
 
@@ -31,7 +33,7 @@ class Entry:
     owner: tuple[int, int] | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Change:
     path: str
     """Relative to the workspace. A removed folder has a change for each path inside it."""
@@ -43,7 +45,7 @@ class Change:
         return "create" if not self.before else "modify" if self.after else "delete"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Workspace:
     root: str
     git_dir: str | None = None

@@ -12,9 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from .change import Change, Entry, Kind, Workspace, in_order, is_folder, open_file
 from .diff import diff_lines
@@ -32,7 +34,7 @@ DEFAULT_CAP = 4 << 30
 _JOURNAL_SECONDS = 90 * 86400
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stage:
     """Changes with their contents, safe in the store."""
 
@@ -42,7 +44,7 @@ class Stage:
     conflicts: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reversal:
     checkpoint: Checkpoint
     changes: tuple[Change, ...]

@@ -2,7 +2,8 @@
 
 import json
 import sqlite3
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 SCHEMA = (
     # Version 1.
@@ -31,7 +32,7 @@ SCHEMA = (
 _NEXT = "(SELECT coalesce(max(moved), 0) + 1 FROM checkpoints)"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Checkpoint:
     id: str
     """The id of the call that made it."""

@@ -4,8 +4,9 @@ Git trees drop full modes and empty folders, so these are kept here.
 """
 
 import json
-from dataclasses import dataclass
 from typing import Any
+
+from fumehood.frozen import frozen
 
 from .change import Change, Entry, Kind, Workspace
 from .errors import RollbackError
@@ -13,7 +14,7 @@ from .errors import RollbackError
 VERSION = 1
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Manifest:
     workspace: Workspace
     changes: tuple[Change, ...]

@@ -3,16 +3,16 @@
 import contextlib
 import pwd
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from fumehood.approvals import Answer, Question
+from fumehood.frozen import frozen
 from fumehood.sandbox import user_name
 
 from .diffs import Line
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Vouched(Answer):
     """An answer that was given elsewhere, to a server that knows who gave it."""
 
@@ -20,7 +20,7 @@ class Vouched(Answer):
     by_other: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Relay:
     """Asks nobody at this machine, and passes on what was answered elsewhere."""
 
@@ -32,7 +32,7 @@ class Relay:
         return self.answer_to(question)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Answerer:
     user: str
     login: str

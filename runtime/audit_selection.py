@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import Any
 
+from fumehood.frozen import frozen
 from fumehood.policy import Verdict
 
 from .errors import FumehoodError
@@ -19,7 +19,7 @@ _REMEMBERED = 10_000
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Selection:
     subject: str | None
     verdict: str | None

@@ -6,8 +6,8 @@ Guarantees: where a rule demands Docker, the call runs there or not at all.
 import contextlib
 import os
 import threading
-from dataclasses import dataclass
 
+from fumehood.frozen import frozen
 from fumehood.policy import Chain, Policy
 from fumehood.sandbox import (
     INSTALL_BUBBLEWRAP,
@@ -28,7 +28,7 @@ BACKENDS = ("bwrap", "docker")
 DEFAULT_IMAGE = "python:3.13-bookworm"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Wish:
     """What the person asked for. The policy may demand more."""
 

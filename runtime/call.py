@@ -4,10 +4,11 @@ import base64
 import hashlib
 import time
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, field
 from typing import Any
 
 from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
+from fumehood.frozen import frozen
 from fumehood.policy import Chain, Policy, Sight, Subject
 from fumehood.rollback import Change
 
@@ -27,7 +28,7 @@ def longest_wait() -> float:
     return number_setting("FUMEHOOD_EXPIRY_DAYS", DEFAULT_EXPIRY / 86400) * 86400
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Call:
     """A question carries all of this, so that its changes can be judged again tomorrow."""
 

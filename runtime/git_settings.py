@@ -2,12 +2,13 @@
 
 import os
 import subprocess
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 _ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_CONFIG")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Setting:
     key: str
     value: str

@@ -1,16 +1,17 @@
 """Who acts beside `agent`, and what they bring into the sandbox."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
+from fumehood.frozen import frozen
 from fumehood.policy import Subject
 from fumehood.sandbox import Mount
 
 from .skills import Skill, outfit, reloaded
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Party:
     skill: Skill | None = None
     others: tuple[Subject, ...] = ()

@@ -1,8 +1,9 @@
 """The verdicts on one change: under each name that its path has, and for where a link leads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from fumehood.frozen import frozen
 from fumehood.policy import Action, Basis, Chain, Decision, Policy, Sight, Verdict, always_asked
 from fumehood.rollback import Change, is_folder
 from fumehood.sandbox import SYSTEM_FOLDERS, within
@@ -13,7 +14,7 @@ from .guards import Guards
 _ON_PURPOSE = (Basis.DENY, Basis.ASK, Basis.BUILT_IN)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PathVerdicts:
     policy: Policy
     chain: Chain

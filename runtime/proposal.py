@@ -7,11 +7,12 @@ grant ever answers one; and a yes is acted on under the history's lock, before t
 import hashlib
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any
 
 from fumehood.approvals import Item, Question, new_id
 from fumehood.approvals import State as Status
+from fumehood.frozen import frozen
 
 from .call import Call
 from .diffs import Line
@@ -37,7 +38,7 @@ _ENACTED_IN: Mapping[str, str] = {
 """For each kind, the module whose `enact` acts on a yes. For any other kind, whoever asked does."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Proposal:
     kind: str
     wish: str

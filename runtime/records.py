@@ -3,12 +3,12 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fumehood import rollback, sandbox
 from fumehood.approvals import Answer, Grant, Question
+from fumehood.frozen import frozen
 
 from .audit import AuditLog, well_formed
 from .audit_selection import Moment, Selection
@@ -21,7 +21,7 @@ from .state import OnState, PathLike, State
 KEEP_DAYS = 30
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Checkpoint:
     id: str
     """The id of the call that made it."""
@@ -32,7 +32,7 @@ class Checkpoint:
     undone: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reversal:
     """What an undo or a redo did."""
 

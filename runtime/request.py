@@ -2,11 +2,12 @@
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import Item, Scope
 from fumehood.credentials import Binding
+from fumehood.frozen import frozen
 from fumehood.policy import Action
 from fumehood.sandbox import Streams
 
@@ -23,7 +24,7 @@ Errand = Callable[[Callable[[bytes], object]], Result]
 """What the runtime does itself for a tool, in place of a command. It is given its output."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Need:
     """What an errand does besides using its tool, such as to spawn or to write a memory."""
 
@@ -33,7 +34,7 @@ class Need:
     """It cannot be undone, so those who influence the conversation have a say too."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Request:
     command: str | Sequence[str]
     """A line for the shell, or an argument vector."""

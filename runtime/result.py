@@ -7,6 +7,7 @@ from shlex import quote
 from typing import Any
 
 from fumehood.approvals import shortened
+from fumehood.frozen import frozen
 from fumehood.policy import Decision
 from fumehood.rollback import Change
 from fumehood.sandbox import place_of
@@ -34,7 +35,7 @@ EXIT_CODES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ChangedPath:
     path: str
     change: str
@@ -48,7 +49,7 @@ def changed_paths(changes: Iterable[Change]) -> tuple[ChangedPath, ...]:
     return tuple(ChangedPath(c.path, c.verb, str(entry.kind)) for c, entry in sides if entry)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Denial:
     subject: str
     action: str
@@ -72,7 +73,7 @@ class Denial:
         return f"{self.subject} may not {verb} {shortened(self.target, 200)}."
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Connection:
     host: str
     port: int

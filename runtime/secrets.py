@@ -2,10 +2,10 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from fumehood.credentials import AskPassword, Binding, CredentialError, Secret, checked_value
+from fumehood.frozen import frozen
 
 from .errors import FumehoodError, explained
 from .state import OnState, PathLike
@@ -14,7 +14,7 @@ _MAX_FILE_BYTES = 1 << 20
 _MODEL_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class StoredSecret:
     name: str
     hosts: tuple[str, ...]

@@ -5,9 +5,9 @@ Guarantees: what is pinned is what the review showed, even if the files have cha
 
 import os
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
+from fumehood.frozen import frozen
 from fumehood.policy import Layer, Policy, PolicyFile, Subject
 from fumehood.policy.review import Difference, gains
 from fumehood.sandbox import within
@@ -20,7 +20,7 @@ from .state import OnState, PathLike, workspace_at
 from .trust_record import TrustRecord, record_path
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Project:
     workspace: str
     policy: str

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
+from fumehood.frozen import frozen
 from fumehood.policy import PolicyError, Subject
 
 from .errors import FumehoodError
@@ -13,7 +13,7 @@ from .errors import FumehoodError
 VERSION = 1
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TrustRecord:
     workspace: str
     policy: str

@@ -2,9 +2,10 @@
 
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from fumehood.frozen import frozen
 
 from .egress.doors import Doors
 from .ends import Ends
@@ -17,7 +18,7 @@ OnPull = Callable[[str, int, int], None]
 """Takes an image's name, the bytes pulled, and those known of. They are equal only at the end."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Ending:
     status: int
     not_found: bool = False

@@ -8,9 +8,10 @@ empty, and `git add -A` would start tracking the others. So the staged index mar
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from fumehood.frozen import frozen
 from fumehood.rollback.change import Change, Kind, Workspace, ancestors_of, open_file, read_entry
 
 from .errors import SandboxError
@@ -109,7 +110,7 @@ def git_files(identity: Mapping[str, str], hidden: Iterable[str]) -> dict[str, b
     }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Marked:
     files: Sequence[bytes]
     data: bytes

@@ -1,12 +1,12 @@
 """What judging must know of a workspace beyond the changed paths themselves."""
 
-from dataclasses import dataclass
+from fumehood.frozen import frozen
 
 from .git_view import git_folders, may_name_hooks
 from .survey import Survey
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Landmarks:
     """All paths are relative to the workspace."""
 

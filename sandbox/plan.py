@@ -11,12 +11,12 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from fumehood.frozen import frozen
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
@@ -63,7 +63,7 @@ class Step(NamedTuple):
     """A mask's text, or a link's target."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Plan:
     way: Way
     root: str

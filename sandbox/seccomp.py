@@ -9,8 +9,9 @@ import hashlib
 import os
 import socket
 import termios
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from .errors import SandboxError
 from .scratch import write_atomically
@@ -23,7 +24,7 @@ _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 _OTHER_ABIS = {"x86_64": ("X86", "X32"), "aarch64": ("ARM",)}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Refusal:
     why: str
     syscalls: str

@@ -9,9 +9,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from fumehood.frozen import frozen
 
 from .backend import Sandbox
 from .ends import is_readable
@@ -35,7 +37,7 @@ _forks: list[None] = []
 os.register_at_fork(before=lambda: _forks.append(None))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Standing:
     site: Site
     sandbox: Sandbox

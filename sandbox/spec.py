@@ -8,6 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from fumehood.frozen import frozen
 from fumehood.rollback.change import Change, Workspace
 
 from .egress.contract import Egress
@@ -35,7 +36,7 @@ class Sight(Protocol):
     def looks_through(self, link: str) -> bool: ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Mount:
     """A file or folder of the host, shown read-only at its own path."""
 
@@ -48,7 +49,7 @@ class Mount:
     """How many levels to search for files to hide; None for all."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Limits:
     seconds: float
     disk: int
@@ -57,7 +58,7 @@ class Limits:
     output: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Spec:
     argv: tuple[str, ...]
     workspace: Workspace
@@ -100,7 +101,7 @@ class Signals:
         os.close(self._writer)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Streams:
     """The command never gets these descriptors: it has pipes or a pty, and they are relayed."""
 
@@ -128,7 +129,7 @@ class Stop(StrEnum):
     OUTPUT = "output"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Exit:
     status: int
     stop: Stop | None = None

@@ -9,8 +9,9 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from fumehood.frozen import frozen
 from fumehood.rollback.change import open_file
 
 from .spec import RUNTIME, Mount, within
@@ -49,7 +50,7 @@ _PASSED = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Toolchain:
     mounts: tuple[Mount, ...]
     environment: Mapping[str, str]

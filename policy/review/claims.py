@@ -3,7 +3,9 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
+
+from fumehood.frozen import frozen
 
 from ..index import Index
 from ..patterns import matcher_for
@@ -13,7 +15,7 @@ from ..wildcards import name_matches
 from .cover import covers
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Party:
     """Whom a rule binds."""
 
@@ -46,7 +48,7 @@ class Party:
         return self.who + f" ({', '.join(conditions)})" * bool(conditions)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Claim:
     party: Party
     kind: str

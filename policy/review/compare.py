@@ -8,8 +8,9 @@ claim is reported unless a single claim of the other file is certain to imply it
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import StrEnum
+
+from fumehood.frozen import frozen
 
 from ..builtin import SPAWN_DEPTH
 from ..hosts import HostPattern
@@ -30,7 +31,7 @@ class Direction(StrEnum):
     TIGHTER = "tighter"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Difference:
     who: str
     direction: Direction

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pydantic import Field
+
+from fumehood.frozen import frozen
 
 from ..context import Context
 from ..document import read_yaml
@@ -17,7 +19,7 @@ from ..subject import Chain, Subject
 from ..verdict import Action, Decision, Verdict
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Expectation:
     origin: str
     who: str

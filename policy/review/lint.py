@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 from ..hosts import HostPattern, HostTarget, names_of
 from ..rule import ENV, Layer, PolicyFile
@@ -14,7 +15,7 @@ from .claims import Claim, Claims, claims_of, parties_of
 _NAMED = (Action.SECRET, Action.TOOL, Action.SPAWN, Action.MEMORY)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PolicyWarning:
     origin: str
     sentence: str

@@ -1,11 +1,11 @@
 """One finding."""
 
-from dataclasses import dataclass
+from fumehood.frozen import frozen
 
 BUG = "report this as a bug"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Check:
     name: str
     status: str

@@ -12,10 +12,10 @@ import socketserver
 import subprocess
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from shlex import quote
 
 from fumehood.credentials import Binding
+from fumehood.frozen import frozen
 
 from ..result import Outcome
 from .check import BUG, Check
@@ -26,7 +26,7 @@ _GET = "bash -c 'exec 3<>/dev/tcp/{}; printf \"GET {} HTTP/1.0\\r\\n{}\\r\\n\" >
 _LIBC = "python3 -c 'import ctypes as c; c.CDLL(None, use_errno=True).{}; exit(c.get_errno() == 1)'"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Probe:
     name: str
     script: str

@@ -8,11 +8,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from fumehood.approvals import Answer, Question
 from fumehood.approvals.sheet import Sheet
+from fumehood.frozen import frozen
 from fumehood.sandbox import Signals
 
 from ..desk import Ask
@@ -24,7 +25,7 @@ _POLL_SECONDS = 0.05
 _ROWS = 200
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Form:
     """A question, as a client shows it to its user."""
 

@@ -10,11 +10,11 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 from fumehood import sandbox
+from fumehood.frozen import frozen
 from fumehood.sandbox import Mount, within
 from fumehood.sandbox.spec import RUNTIME
 
@@ -40,7 +40,7 @@ _BEFORE_CODE = re.compile(
 """After one of these, a folder is a program or its project."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     party: Party
     line: str

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -21,6 +21,7 @@ from mcp.server.stdio import stdio_server
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from fumehood.approvals import shortened
+from fumehood.frozen import frozen
 
 from ..agent import told
 from ..conversation import Conversation
@@ -74,7 +75,7 @@ def _note(sentence: str) -> None:
     print(f"fumehood: {shortened(sentence, 600)}", file=sys.stderr)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Request:
     name: str
     arguments: dict[str, Any]

@@ -7,11 +7,12 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
 from fumehood.approvals import shortened
+from fumehood.frozen import frozen
 from fumehood.policy import Subject
 
 from ..atomic import replace_file
@@ -27,7 +28,7 @@ _OWN_FILE = "mcp.json"
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class McpServer:
     name: str
     file: Path

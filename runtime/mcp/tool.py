@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from fumehood.frozen import frozen
 
 MAX_TOOLS = 500
 MAX_LETTERS = 32_000
@@ -19,7 +20,7 @@ class LinkError(Exception):
         self.timed_out = timed_out
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class McpTool:
     server: str
     name: str

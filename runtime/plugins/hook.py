@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from fumehood.frozen import frozen
 from fumehood.policy import commands_of
 
 from ..errors import FumehoodError
@@ -26,7 +26,7 @@ DEFAULT_SECONDS, MAX_SECONDS = 60, 600
 _CONDITION = re.compile(r"(\w+)(?:\((.*)\))?", re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Hook:
     event: str
     matcher: str

@@ -8,9 +8,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from fumehood.frozen import frozen
 from fumehood.sandbox import Signals
 
 from .hook import Hook
@@ -19,7 +19,7 @@ MAX_WAITING = 64
 _MAX_DELTA = 16_000
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Event:
     hook: Hook
     facts: dict[str, Any]

@@ -4,11 +4,11 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
 from fumehood.approvals import shortened
+from fumehood.frozen import frozen
 
 from ..errors import FumehoodError, explained
 from ..skills.loose import skills_below
@@ -21,7 +21,7 @@ MAX_PARTS, MAX_HOOKS, MAX_SERVERS = 5000, 100, 100
 _NAME = re.compile(r"[^\W_][\w.-]{0,63}")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Part:
     """A skill, a command or an agent: a text for the model to follow."""
 
@@ -33,7 +33,7 @@ class Part:
     implicit: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Layout:
     name: str
     version: str

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ..errors import FumehoodError, explained
 from ..skills.ledger import Ledger, Version
@@ -14,7 +16,7 @@ from .layout import Layout
 from .loading import layout_of, ready_plugin
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Plugin:
     name: str
     description: str
@@ -34,7 +36,7 @@ class Plugin:
     error: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Active:
     """One that takes part in every task, by its hooks or its servers."""
 

@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from fumehood.frozen import frozen
 
 from ..result import Outcome, Result
 from ..skills.menu import as_listed
@@ -30,7 +31,7 @@ _KIN = {
 _OUTPUT_CHARACTERS = 30_000
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Said:
     """There is no field by which a hook could allow anything."""
 

@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
+
+from fumehood.frozen import frozen
 
 from ..atomic import replace_file
 from ..errors import FumehoodError, explained
@@ -29,7 +30,7 @@ class _File(BaseModel):
     skills: Texts
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Bundle:
     name: str
     path: Path

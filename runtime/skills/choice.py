@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ..errors import FumehoodError
 from .bundles import bundle_named
@@ -15,7 +16,7 @@ from .skill import Skill
 _SLASH = re.compile(r"\s*/([^\W_][\w.:-]{0,256})(?:\s+|\Z)")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Choice:
     arguments: str
     """The rest of the task."""

@@ -9,9 +9,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePath
+
+from fumehood.frozen import frozen
 
 from ..errors import FumehoodError, explained
 from ..result import Outcome, listed
@@ -26,7 +28,7 @@ Follow = Callable[[str, str, str], bool]
 """Is told that a skill requires another from a URL, and says whether that may be fetched."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gathered:
     version: Version
     skill: Skill

@@ -5,8 +5,10 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ..database import Database
 from ..errors import FumehoodError
@@ -41,7 +43,7 @@ KEPT = 5
 MAX_REQUIRED = 32
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Version:
     name: str
     description: str

@@ -11,10 +11,10 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fumehood.frozen import frozen
 from fumehood.sandbox import within
 from fumehood.sandbox.scratch import write_atomically
 
@@ -33,7 +33,7 @@ _TICK_NS = 20_000_000  # A file can change twice within one step of its clock.
 Seen = set[tuple[int, int]]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Found:
     name: str
     description: str

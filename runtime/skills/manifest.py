@@ -4,10 +4,10 @@ import io
 import json
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
+from fumehood.frozen import frozen
 from fumehood.policy import PolicyError
 
 from ..errors import FumehoodError
@@ -19,7 +19,7 @@ _PLAIN_VALUE = re.compile(r"^([\w-]+):[ \t]+([^\s\"'|>{].*(?:\n[ \t]+\S.*)*)$", 
 _TOOL = re.compile(r"([^\s,()]+)(?:\(((?:[^()]|\([^()]*\))*)\))?")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Manifest:
     name: str
     description: str

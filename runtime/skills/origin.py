@@ -1,10 +1,11 @@
 """Where an installed skill came from."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from fumehood.frozen import frozen
 
-@dataclass(frozen=True, slots=True)
+
+@frozen
 class Origin:
     via: Literal["folder", "archive", "git"]
     location: str

@@ -1,8 +1,10 @@
 """What an install or an update would do, for the person to see first."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
+
+from fumehood.frozen import frozen
 
 from ..diffs import Line
 from ..result import ChangedPath
@@ -12,7 +14,7 @@ from .scan import Finding, Scan
 from .skill import Skill
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Step:
     """For one skill."""
 
@@ -34,7 +36,7 @@ class Step:
         return self.version.name
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Plan:
     """Its content has been fetched, and `apply` installs that, whatever the source holds then."""
 

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
+from fumehood.frozen import frozen
 from fumehood.policy import Subject
 
 from ..errors import FumehoodError
@@ -16,7 +17,7 @@ PLUGIN = "plugin:"
 """A whole plugin is a `Skill` too, whose name starts so."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Skill:
     name: str
     description: str

@@ -4,8 +4,9 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ..database import Database
 from ..errors import FumehoodError, explained
@@ -30,7 +31,7 @@ SCHEMA = (
 _FAILURES = (Outcome.FAILED, Outcome.INVALID, Outcome.TIMEOUT)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Usage:
     name: str
     plugin: str | None

@@ -8,11 +8,11 @@ import re
 import subprocess
 import tempfile
 import time
-from dataclasses import dataclass
 from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
+from fumehood.frozen import frozen
 from fumehood.policy import MAX_BYTES
 
 from ..errors import FumehoodError
@@ -25,7 +25,7 @@ SECONDS = 120
 _GIT_KEEPS = re.compile(r"(?!GIT_).*|GIT_(SSH.*|SSL_.*|ASKPASS|CONFIG.*)")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Origin:
     source: str
     ref: str = "HEAD"

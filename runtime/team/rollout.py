@@ -12,9 +12,10 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
+from fumehood.frozen import frozen
 from fumehood.policy import Layer, check_root_only, parse_policy, read_policy, to_compiled
 
 from .. import policies
@@ -29,7 +30,7 @@ VERSION = 1
 _CLOCK_SKEW = 3600
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pulled:
     path: str
     name: str

@@ -14,9 +14,10 @@ import os
 import subprocess
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
+from fumehood.frozen import frozen
 from fumehood.policy import Layer, parse_policy, read_policy
 
 from ..atomic import replace_file
@@ -31,7 +32,7 @@ SUFFIX = ".sig"
 MAX_BYTES = 64 * 1024
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Statement:
     name: str
     serial: int

@@ -4,9 +4,10 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ..backend import Sandbox
 from ..errors import SandboxError
@@ -92,7 +93,7 @@ class Bubblewrap:
         return Bubble(site, start, self._joiner, self._tripwire, self._cgroups if limited else {})
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Maker:
     backend: Bubblewrap
     etc: Path

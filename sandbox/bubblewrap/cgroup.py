@@ -8,8 +8,9 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ..mount_table import mounts
 from ..scratch import abandoned, new_locked_folder
@@ -27,7 +28,7 @@ _FILES = {
 _HIT = re.compile(r"(?m)^oom_kill [1-9]"), re.compile(r"(?m)^max [1-9]")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Parent:
     folder: Path
     version: int

@@ -3,8 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ..backend import OnPull, Sandbox
 from ..errors import SandboxError
@@ -100,7 +101,7 @@ class Docker:
         return Container(self.daemon, site, image, config, shipment, self._seccomp)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Maker:
     backend: Docker
     image: Image

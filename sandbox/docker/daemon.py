@@ -11,7 +11,6 @@ import re
 import socket
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,8 @@ import urllib3
 from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
 from docker.utils import decode_json_header, kwargs_from_env
+
+from fumehood.frozen import frozen
 
 from ..backend import OnPull
 from ..errors import SandboxError
@@ -50,7 +51,7 @@ def asking(doing: str, fix: str = "", error: type[SandboxError] = SandboxError) 
         raise SandboxError(f"Docker cannot be reached to {doing}: {said}", _START) from None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Image:
     id: str
     environment: Mapping[str, str]

@@ -2,8 +2,10 @@
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Protocol
+
+from fumehood.frozen import frozen
 
 from .trust import Trust
 
@@ -17,7 +19,7 @@ def place_of(host: str, port: int, usual: Sequence[int] = ()) -> str:
     return (f"[{host}]" if ":" in host else host) + ("" if port in usual else f":{port}")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Outbound:
     """A request; or, with no method, a whole connection that will not be looked into."""
 
@@ -37,7 +39,7 @@ class Scrubber(Protocol):
     def flush(self) -> bytes: ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Leave:
     target: bytes
     headers: Headers
@@ -77,7 +79,7 @@ def system_resolver(host: str, port: int) -> list[str]:
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Egress:
     doorkeeper: Doorkeeper
     trust: Trust

@@ -12,8 +12,9 @@ import posixpath
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ...errors import FumehoodError
 from ..digest import list_files
@@ -35,7 +36,7 @@ _INCLUDE = re.compile(r"(?:-r *|--requirement[= ] *)(\S+\.(?:txt|in))")
 _SCRIPT = re.compile(r"^# /// script[ \t]*+\n((?:#(?: .*+)?\n)*?)# ///[ \t]*+$", re.MULTILINE)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Declared:
     packages: tuple[str, ...]
     node_lock: str

@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ..ledger import KEPT, Ledger
 from ..origin import subject_name
@@ -14,7 +15,7 @@ IN_IMAGE = "in-image"
 """A file in an environment whose Python is a container's, and cannot be looked for here."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Environment:
     declared: str
     """The digest of what it was built for."""

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ...desk import Ask
 from ...errors import FumehoodError
@@ -16,7 +17,7 @@ from .environments import Environment, environments_of, joined
 _INSTALLERS = frozenset({"pip:pip", "pip:uv", "npm:npm"})
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Packages:
     declared: tuple[str, ...]
     added: tuple[str, ...]
@@ -27,7 +28,7 @@ class Packages:
     notes: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Built:
     """An environment that waits to be moved into its place."""
 

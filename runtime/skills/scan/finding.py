@@ -1,13 +1,14 @@
 """What a scan finds."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from fumehood.frozen import frozen
 
 Severity = Literal["serious", "need", "mention"]
 SEVERITIES: tuple[Severity, ...] = ("serious", "need", "mention")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Finding:
     kind: str
     """`host`, `secret`, `program`, `path` or `package`; `hidden-text`, `piped-installer`,
@@ -20,7 +21,7 @@ class Finding:
     """A `need` is in a script, or in the code of SKILL.md. A `mention` is anywhere else."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Scan:
     name: str
     findings: tuple[Finding, ...]

@@ -7,8 +7,9 @@ and links that stay within it; and the limits count what is really written.
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from fumehood.frozen import frozen
 
 from ...errors import FumehoodError
 from ..digest import MAX_BYTES
@@ -21,7 +22,7 @@ _MAX_HOPS, _MAX_STEPS = 16, 128
 _LEFT_OUT = frozenset({".git", "__macosx"})
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class File:
     size: int
     executable: bool
