@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ..errors import FumehoodError
 from ..result import listed
@@ -81,6 +81,11 @@ class _Settings(_Form):
 class _File(_Form):
     version: Literal["1"]
     profiles: dict[str, _Settings | None] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_empty(cls, value: object) -> object:
+        return {"version": "1"} if value is None else value
 
 
 def profiles_file(home: PathLike | None) -> Path:

@@ -13,11 +13,14 @@ from .common import say, workspace_option
 
 # Each module, with the names of its commands. Only the one that is run gets imported.
 _COMMANDS = {
+    "agents": "agents",
     "approvals": "approvals grants",
     "audit": "audit",
     "bundles": "bundle",
     "calls": "exec run",
+    "chat": "chat resume",
     "checkpoints": "log diff undo redo gc",
+    "conversations": "conversations",
     "doctor": "doctor",
     "jobs": "jobs",
     "mcp": "mcp",

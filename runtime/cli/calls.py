@@ -14,6 +14,7 @@ from fumehood.approvals import shortened
 
 from ..backends import BACKENDS
 from ..conversation import Conversation
+from ..desk import Ask
 from ..errors import FumehoodError, explained
 from ..gate import Request
 from .common import F, policy_option, say, workspace, workspace_option
@@ -29,7 +30,7 @@ def backend_options(command: F) -> F:
     return backend(image(command))
 
 
-def _call_options(command: F) -> F:
+def call_options(command: F) -> F:
     for option in (
         click.option("--result", metavar="FILE", help="Write the outcome there, as JSON."),
         click.option(
@@ -49,12 +50,40 @@ def _call_options(command: F) -> F:
     return command
 
 
-def _conversation(options: dict[str, Any]) -> Conversation:
+def task_options(command: F) -> F:
+    whole, above_0 = click.IntRange(min=1), click.FloatRange(min=0, min_open=True)
+    each = "for one task, with its subagents."
+    for option in (
+        click.option("--learn/--no-learn", default=None, help="Propose what to keep of a task."),
+        click.option("--tools", metavar="A,B", multiple=True, help="Offer only these tools."),
+        click.option("--max-seconds", type=above_0, metavar="S", help=f"Time {each}"),
+        click.option("--max-tokens", type=whole, metavar="N", help=f"Tokens {each}"),
+        click.option("--max-turns", type=whole, metavar="N", help=f"Replies {each} 100 if unset."),
+        click.option("--base-url", metavar="URL", help="Another server that speaks that protocol."),
+        click.option("--model", metavar="PROVIDER:NAME", help="openai:NAME or anthropic:NAME."),
+        click.option("--profile", metavar="NAME", help="Settings from your profiles.yaml."),
+    ):
+        command = option(command)
+    return command
+
+
+def settings_in(options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `Conversation.run` and `chat`. What is None is left to the profile."""
+    names = "profile model base_url timeout max_turns max_tokens max_seconds learn"
+    tools = tuple(",".join(options["tools"]).replace(",", " ").split())
+    return {n: options[n] for n in names.split()} | {"tools": tools if options["tools"] else None}
+
+
+def tell_how_to_resume(conversation_id: str) -> None:
+    say(f"fumehood: to go on from here: fumehood resume {conversation_id}")
+
+
+def conversation_for(options: dict[str, Any], ask: Ask | None) -> Conversation:
     conversation = Conversation(
         workspace(),
         skill=options["skill"],
         policy=options["policy"],
-        ask=prompt(),
+        ask=ask,
         ask_password=password_prompt(),
         wait=options["wait"],
         backend=options["backend"],
@@ -67,7 +96,7 @@ def _conversation(options: dict[str, Any]) -> Conversation:
     return conversation
 
 
-def _result_writer(name: str | None) -> Callable[[object], None]:
+def result_writer(name: str | None) -> Callable[[object], None]:
     """The place is fixed before the call, and no link that a call could make is followed."""
     if name is None:
         return lambda _: None
@@ -93,7 +122,7 @@ def _result_writer(name: str | None) -> Callable[[object], None]:
     return write
 
 
-def _finish(write: Callable[[object], None], value: object, code: int) -> int:
+def finish(write: Callable[[object], None], value: object, code: int) -> int:
     try:
         with explained():
             write(value)
@@ -103,44 +132,36 @@ def _finish(write: Callable[[object], None], value: object, code: int) -> int:
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@_call_options
+@call_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def exec_(command: tuple[str, ...], **options: Any) -> int:
     """Run one command in a sandbox, then apply what it changed, or ask."""
-    write = _result_writer(options["result"])
+    write = result_writer(options["result"])
     try:
-        with _conversation(options) as conversation, own_streams() as streams:
+        with conversation_for(options, prompt()) as conversation, own_streams() as streams:
             result = conversation._call(Request(command, streams, options["timeout"]))
     except FumehoodError as error:
         result = error.result
     say(result.summary())
-    return _finish(write, result.to_json(), result.exit_code)
+    return finish(write, result.to_json(), result.exit_code)
 
 
 @click.command()
-@_call_options
-@click.option("--model", metavar="PROVIDER:NAME", help="openai:NAME or anthropic:NAME.")
-@click.option("--base-url", metavar="URL", help="Another server that speaks that protocol.")
-@click.option("--max-turns", type=click.IntRange(min=1), default=100, show_default=True)
+@call_options
+@task_options
 @click.argument("task")
-def run(task: str, model: str | None, base_url: str | None, max_turns: int, **options: Any) -> int:
+def run(task: str, **options: Any) -> int:
     """Let a model do a task. Each of its tool calls is treated like an `exec`."""
     from .narrator import Narrator
 
-    write, narrator = _result_writer(options["result"]), Narrator()
+    write, narrator = result_writer(options["result"]), Narrator()
     try:
-        with _conversation(options) as conversation:
-            done = conversation.run(
-                task,
-                model=model,
-                base_url=base_url,
-                timeout=options["timeout"],
-                max_turns=max_turns,
-                observer=narrator,
-            )
+        with conversation_for(options, narrator.around(prompt())) as conversation:
+            done = conversation.run(task, **settings_in(options), observer=narrator)
     except FumehoodError as error:
         say(error.result.summary())
-        return _finish(write, error.result.to_json(), error.result.exit_code)
-    narrator.end_line()
-    say(replace(done.ending, denials=()).summary())  # Each was told when it happened.
-    return _finish(write, done.to_json(), done.ending.exit_code)
+        return finish(write, error.result.to_json(), error.result.exit_code)
+    narrator.say(replace(done.ending, denials=()).summary())  # Each was told when it happened.
+    if done.ending.exit_code and done.usage.turns:
+        tell_how_to_resume(done.conversation)
+    return finish(write, done.to_json(), done.ending.exit_code)

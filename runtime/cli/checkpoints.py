@@ -57,7 +57,7 @@ def diff(checkpoint_id: str | None) -> None:
 @_checkpoint_argument
 def undo(checkpoint_id: str | None) -> None:
     """Take a checkpoint back, keeping your own edits; by default the last."""
-    _tell("undid", records().undo(checkpoint_id))
+    tell_reversal("undid", records().undo(checkpoint_id))
 
 
 @click.command()
@@ -65,10 +65,10 @@ def undo(checkpoint_id: str | None) -> None:
 @_checkpoint_argument
 def redo(checkpoint_id: str | None) -> None:
     """Apply an undone checkpoint again; by default the last."""
-    _tell("redid", records().redo(checkpoint_id))
+    tell_reversal("redid", records().redo(checkpoint_id))
 
 
-def _tell(verb: str, done: Reversal) -> None:
+def tell_reversal(verb: str, done: Reversal) -> None:
     say(f"fumehood: {verb} {done.checkpoint.id}: {described(done.changes)}.")
     if done.merged:
         say(f"fumehood: your later edits were kept in {listed(done.merged)}.")

@@ -1,37 +1,61 @@
-"""Showing a task as it goes: the model's words on standard output, the rest on standard error."""
+"""Showing a task as it goes: the model's words on standard output, the rest on standard error.
+
+Guarantees: the model's words reach the terminal as plain characters. While a question or the
+input line has the terminal, nothing else is written: it is kept, and shown afterwards.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
-from fumehood.approvals import shortened, visible
+from fumehood.approvals import Answer, Question, shortened, visible
 
 from ..agent import Observer
+from ..desk import Ask
+from ..diffs import Line
 from ..result import Result
-from .common import say
+
+if TYPE_CHECKING:
+    from ..subagents.roster import Agent
 
 _OUTPUT_LINES = 6
+_POLL_SECONDS = 0.05
 
 
-class Narrator(Observer):
-    def __init__(self) -> None:
-        self._mid_line, self._tool = False, ""
+class _WithdrawnError(Exception):
+    """Nobody waits for the answer any more."""
 
-    def text(self, piece: str) -> None:
-        if piece:
-            self._mid_line = not piece.endswith("\n")
-            lines = piece.replace("\t", "    ").split("\n")
-            click.echo("\n".join(map(visible, lines)), nl=False)
 
-    def end_line(self) -> None:
-        self.text("\n" * self._mid_line)
+def plain(text: str) -> str:
+    return "\n".join(map(visible, text.replace("\r\n", "\n").replace("\t", "    ").split("\n")))
+
+
+def _label(agent: "Agent") -> str:
+    return click.style(f"[{shortened(agent.id, 40)}] ", fg="magenta")
+
+
+class _Calls(Observer):
+    """Of one thread. `label` starts each of its lines."""
+
+    def __init__(self, say: Callable[[str], None], label: str = "") -> None:
+        self._say, self._label, self._tool = say, label, ""
+
+    def _tell(self, *lines: str) -> None:
+        if lines:
+            self._say("\n".join(self._label + line for line in lines))
 
     def call(self, tool: str, command: str) -> None:
-        self.end_line()
-        self._tool = tool
-        say(click.style(f"{'$' if tool == 'shell' else '>'} {shortened(command, 300)}", bold=True))
+        self._tool, mark = tool, "$" if tool == "shell" else ">"
+        self._tell(click.style(f"{mark} {shortened(command, 300)}", bold=True))
+
+    def within(self, agent: "Agent") -> Observer:
+        return _Calls(self._say, _label(agent))
 
     def note(self, sentence: str) -> None:
-        self.end_line()
-        say(f"fumehood: {sentence}")
+        self._tell(f"fumehood: {sentence}")
 
     def result(self, result: Result) -> None:
         output = result.stdout * (self._tool == "shell") + result.stderr
@@ -43,6 +67,93 @@ class Narrator(Observer):
                 *lines[-_OUTPUT_LINES:],
             ]
         lines += [f"(exit status {result.status})"] * bool(result.status)
-        for line in lines:
-            say(click.style(f"  {shortened(line.expandtabs(4), 200)}", dim=True))
-        say(result.summary())
+        shown = (click.style(f"  {shortened(line.expandtabs(4), 200)}", dim=True) for line in lines)
+        self._tell(*shown, *result.summary().splitlines())
+
+
+class Narrator(_Calls):
+    def __init__(self) -> None:
+        super().__init__(self.say)
+        self.interrupted = False
+        """While this is set, questions leave the terminal, and stay in the queue."""
+        self.waiting: list[str] = []
+        """The questions that have the terminal, or wait for it."""
+        self._mid_line = False
+        self._told: dict[str, str] = {}
+        self._kept: list[tuple[str, bool]] | None = None
+        self._writing, self._floor = threading.RLock(), threading.Lock()
+
+    def text(self, piece: str) -> None:
+        if piece:
+            with self._writing:
+                self._mid_line = not piece.endswith("\n")
+                self._write(plain(piece), err=False)
+
+    def say(self, text: str = "") -> None:
+        """fumehood's own words, which the caller has made safe. It ends the model's line."""
+        with self._writing:
+            self.text("\n" * self._mid_line)
+            if text:
+                self._write(text + "\n", err=True)
+
+    def _write(self, text: str, *, err: bool) -> None:
+        if self._kept is None:
+            click.echo(text, nl=False, err=err)
+        else:
+            self._kept.append((text, err))
+
+    def agent(self, agent: "Agent") -> None:
+        if agent.state in ("queued", "waiting") or self._told.get(agent.id) == agent.state:
+            return
+        self._told[agent.id] = agent.state
+        about = agent.goal if agent.state == "running" else agent.summary
+        line = f"{agent.state}{': ' * bool(about)}{' '.join(about[:400].split())}"
+        self.say(_label(agent) + click.style(shortened(line, 100), fg="magenta"))
+
+    @contextmanager
+    def alone(self, check: Callable[[], object] = bool) -> Iterator[None]:
+        """Have the terminal. `check` is called while another has it, and may raise."""
+        while not self._floor.acquire(timeout=_POLL_SECONDS):
+            check()
+        try:
+            with self._writing:
+                self.say()
+                self._kept = []
+            yield
+        finally:
+            try:
+                with self._writing:
+                    kept, self._kept = self._kept or [], None
+                    for text, err in kept:
+                        self._write(text, err=err)
+            finally:
+                self._floor.release()
+
+    def around(self, ask: Ask | None) -> Ask | None:
+        """The same prompt, with the terminal to itself."""
+        if ask is None:
+            return None
+
+        def ask_alone(
+            question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
+        ) -> Answer | None:
+            def is_wanted() -> bool:
+                if self.interrupted:
+                    raise _WithdrawnError
+                return is_waiting()
+
+            def check() -> None:
+                if not is_wanted():
+                    raise _WithdrawnError
+
+            self.waiting.append(question.id)
+            try:
+                with self.alone(check):
+                    check()
+                    return ask(question, lines, is_wanted)
+            except _WithdrawnError:
+                return None
+            finally:
+                self.waiting.remove(question.id)
+
+        return ask_alone

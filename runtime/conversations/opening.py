@@ -94,7 +94,9 @@ def _new(book: Book, means: Means, settings: Settings, choice: Choice) -> Post:
     for skill in choice.skills:
         means.warn(skill)
     skills = with_given(choice.skills, [gate.skill] if gate.skill else [])
-    facts = {"arguments": choice.arguments, "instruction": choice.instruction}
+    # It was cut from the task before the model's key was known to the redactor.
+    arguments = gate.state.redactor.text(choice.arguments)
+    facts = {"arguments": arguments, "instruction": choice.instruction}
     brief = Brief.of(cast(gate, Brief(), skills)[0], skills, **facts)
     with book.together():
         values = (book.id, os.fsencode(gate.root), time.time(), settings.plain())

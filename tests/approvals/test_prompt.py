@@ -4,46 +4,14 @@ import shlex
 import time
 
 import pexpect
-import pyte
 import pytest
 
 from fumehood.runtime.cli.screen import Screen
 from support import FUMEHOOD, until
+from support.terminal import Terminal
 
 KEYS = "later  "
 HOSTILE = "\x1b[2J\x1b[8m\x1b[3A\r\x1b]0;x\x07\x1b[6n\x1b[c\u202e\x9b2J[bold red]"
-
-
-class Terminal:
-    def __init__(self, line):
-        self.child = pexpect.spawn("/bin/bash", ["-c", line], dimensions=(100, 90), timeout=60)
-        self.screen, self.raw = pyte.Screen(90, 100), b""
-        self.screen.write_process_input = self.child.send
-        self._stream = pyte.ByteStream(self.screen)
-        self.child.logfile_read = self
-
-    def write(self, data):
-        self.raw += data
-        self._stream.feed(data)
-
-    def flush(self):
-        pass
-
-    def wait_for(self, text):
-        self.child.expect_exact(text)
-
-    def end(self):
-        self.child.expect(pexpect.EOF)
-        self.child.close()
-        return self.child.exitstatus
-
-    @property
-    def rows(self):
-        return [row.rstrip() for row in self.screen.display if row.strip()]
-
-    def cell(self, text):
-        row = next(n for n, row in enumerate(self.screen.display) if text in row)
-        return self.screen.buffer[row][self.screen.display[row].index(text)]
 
 
 @pytest.fixture

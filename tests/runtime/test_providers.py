@@ -165,6 +165,8 @@ profiles:
 
 def test_profiles_are_found_by_name_as_people_save_them(tmp_path, monkeypatch):
     assert profile_named(None, tmp_path) == Profile()
+    (tmp_path / "profiles.yaml").write_text("# None yet.\n")
+    assert profile_named(None, tmp_path) == Profile()
     (tmp_path / "profiles.yaml").write_text(PROFILES, encoding="utf-8-sig", newline="\r\n")
     assert profile_named(None, tmp_path) == Profile("default", (Endpoint("openai:small"),))
     monkeypatch.setenv("FUMEHOOD_PROFILE", "WORK")

@@ -1,0 +1,126 @@
+"""The line at which the person types: history, completion, and a bar that tells how things stand.
+
+History has no file of its own. It is read from the stored conversations, so it holds nothing
+that they do not, and what is removed there is gone here too.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, ThreadedCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.enums import DEFAULT_BUFFER
+from prompt_toolkit.filters import has_focus
+from prompt_toolkit.history import History, ThreadedHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+from fumehood.approvals import shortened, visible
+
+_POLL_SECONDS = 0.25
+Words = Callable[[str], Mapping[str, str]]
+"""What may follow a command, or with "" the commands and skills; each with a description."""
+
+
+class _Earlier(History):
+    def __init__(self, texts: Callable[[], Iterable[str]]) -> None:
+        super().__init__()
+        self._texts = texts
+
+    def load_history_strings(self) -> Iterable[str]:
+        return self._texts()
+
+    def store_string(self, string: str) -> None:
+        """The conversation stores it."""
+
+
+class _Slashes(Completer):
+    def __init__(self, words: Words) -> None:
+        self._words = words
+
+    def get_completions(self, document: Document, _: CompleteEvent) -> Iterator[Completion]:
+        if document.text.startswith("/") and "\n" not in document.text:
+            before, _space, start = document.text_before_cursor.lower().rpartition(" ")
+            for word, about in self._words(before).items():
+                if word.lower().startswith(start) and word == visible(word):
+                    meta = shortened(" ".join(about[:300].split()), 70)
+                    yield Completion(word, -len(start), display_meta=meta)
+
+
+def _new_line(event: KeyPressEvent) -> None:
+    event.current_buffer.insert_text("\n")
+
+
+def _enter(event: KeyPressEvent) -> None:
+    buffer = event.current_buffer
+    if buffer.document.is_cursor_at_the_end and buffer.text.endswith("\\"):
+        buffer.delete_before_cursor()
+        _new_line(event)
+    else:
+        buffer.validate_and_handle()
+
+
+def _tab(event: KeyPressEvent) -> None:
+    """The stock key is lost if it comes while the menu is being filled."""
+    buffer = event.current_buffer
+    if buffer.complete_state and buffer.complete_state.current_completion:
+        buffer.complete_next()
+        return
+    found = list(buffer.completer.get_completions(buffer.document, CompleteEvent()))
+    if len(found) == 1:
+        buffer.apply_completion(found[0])
+        buffer.insert_text(" ")
+    elif buffer.complete_state:
+        buffer.complete_next()
+    else:
+        buffer.start_completion(select_first=True)
+
+
+class Keyboard:
+    def __init__(
+        self,
+        earlier: Callable[[], Iterable[str]],
+        words: Words,
+        bar: Callable[[], str],
+        on_edit: Callable[[str], None],
+    ) -> None:
+        self._words, self._bar, self._shown = words, bar, ""
+        keys = KeyBindings()
+        keys.add("enter", filter=has_focus(DEFAULT_BUFFER))(_enter)
+        keys.add("tab", filter=has_focus(DEFAULT_BUFFER))(_tab)
+        keys.add("escape", "enter", filter=has_focus(DEFAULT_BUFFER))(_new_line)
+        self._line = PromptSession[str | None](
+            [("bold ansicyan", "> ")],
+            prompt_continuation="  ",
+            history=ThreadedHistory(_Earlier(earlier)),
+            key_bindings=keys,
+            bottom_toolbar=lambda: self._shown,
+            reserve_space_for_menu=5,
+            enable_suspend=True,
+            output=create_output(sys.stderr),
+        )
+        self._line.default_buffer.on_text_changed += lambda buffer: on_edit(buffer.text)
+
+    def read(self, draft: str, is_due: Callable[[], bool]) -> str | None:
+        """None as soon as something else is due while nothing is typed. EOFError at Ctrl-D."""
+        app, self._shown = self._line.app, self._bar()
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(_POLL_SECONDS)
+                if is_due() and not app.current_buffer.text and not app.is_done:
+                    app.exit(result=None)
+                elif (bar := self._bar()) != self._shown:
+                    self._shown = bar
+                    app.invalidate()
+
+        def start() -> None:
+            app.create_background_task(watch())
+
+        completer = ThreadedCompleter(_Slashes(cache(self._words)))
+        return self._line.prompt(
+            default=draft, completer=completer, pre_run=start, handle_sigint=False
+        )
