@@ -90,11 +90,16 @@ class MemoryKit:
             offer_of("recall", Recall, partial(self._recall, seat)),
         ]
 
-    @explained()
     def briefing(self, seat: Seat) -> str:
-        if not self._store.exists:
+        try:
+            return self._core(seat.gate) if self._store.exists else ""
+        except FumehoodError as error:  # Work can go on without.
+            seat.note(f"the model is not told the core of memory.db: {error}")
             return ""
-        gate, store, chain = seat.gate, self._store, seat.gate.chain()
+
+    @explained()
+    def _core(self, gate: Gate) -> str:
+        store, chain = self._store, gate.chain()
         scopes = [s for s in _usual_scopes(chain) if _may_read(gate, chain, s) is Verdict.ALLOW]
         with store.reading():
             core = [e for e in store.listed(store.shelves(scopes), [CORE]) if _is_for(chain, e)]

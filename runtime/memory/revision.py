@@ -7,9 +7,9 @@ puts text into the core that a skill, plugin or server had a say in.
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fumehood.approvals import new_id
 from fumehood.credentials import StoreError
 
 from ..errors import FumehoodError
@@ -30,6 +30,8 @@ _MODEL_KEYS, _SHORTEST_KEY = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), 12
 class Revision:
     new: MemoryEntry
     old: MemoryEntry | None
+    forerunners: Sequence[Author]
+    """The authors of all earlier versions. A yes to one change is no yes to the next."""
 
     @property
     def is_needless(self) -> bool:
@@ -50,8 +52,8 @@ class Revision:
     def needs_yes(self) -> str | None:
         """Why it does."""
         new, old, author = self.new, self.old, self.new._author
-        if old and not author.outranks(old._author):
-            return "It supersedes an entry whose author is trusted more, or is another."
+        if not all(map(author.outranks, self.forerunners)):
+            return "It supersedes an entry that someone else has written."
         touches_core = CORE in (new.tier, old and old.tier)
         if touches_core and author.subjects:
             return "The core is in every prompt, and this is not the agent's word alone."
@@ -70,15 +72,16 @@ def revision_of(store: Store, draft: Draft, author: Author) -> Revision:
     """`draft` has been checked. The caller is `reading` or `writing`."""
     old = store.find(draft.replaces, draft.scope) if draft.replaces else None
     old = old or store.keyed(draft.scope, draft.key)
-    tier = draft.tier or (old.tier if old else ARCHIVE)
+    # Or a skill could lie in wait on a topic, to cut short a lifetime or pass on its own words.
+    is_kin = old and set(old.influences) <= {subject.name for subject in author.subjects}
+    model = old if is_kin or draft.replaces else None
+    tier = draft.tier or (model.tier if model else ARCHIVE)
     usual = "30d" if tier == LOG else "permanent"
-    lifetime = draft.lifetime or (old.lifetime if old and old.tier == tier else usual)
-    # A topic is text too, and must not lose its influence by being handed down.
-    inherits = old and set(old.influences) <= {subject.name for subject in author.subjects}
-    topic = draft.topic if draft.topic is not None else old.topic if old and inherits else ""
-    name = (old.id, old.version + 1) if old else (new_id(), 1)
+    lifetime = draft.lifetime or (model.lifetime if model and model.tier == tier else usual)
+    topic = draft.topic if draft.topic is not None else old.topic if old and is_kin else ""
+    name = (old.id, old.version + 1) if old else (store.fresh_id(), 1)
     new = MemoryEntry(*name, draft.text, topic, tier, draft.scope, lifetime, time.time(), author)
-    revision = Revision(new, old)
+    revision = Revision(new, old, store.authors_of(new.id))
     if (rival := store.keyed(new.scope, revision.draft.key)) and rival.id != new.id:
         what = "topic" if topic else "text"
         raise FumehoodError(f"memory {rival.id} has that {what} already; change that one instead")

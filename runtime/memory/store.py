@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fumehood.approvals import shortened
+from fumehood.approvals import new_id, shortened
 
 from ..database import Database
 from ..errors import FumehoodError
@@ -165,6 +165,10 @@ class Store:
     def versions(self, entry_id: str) -> list[MemoryEntry]:
         return self._select("id = ? ORDER BY version", entry_id)
 
+    def authors_of(self, entry_id: str) -> list[Author]:
+        query = "SELECT DISTINCT author FROM entries WHERE id = ?"
+        return [Author.of(json.loads(text)) for (text,) in self.db().execute(query, (entry_id,))]
+
     def keyed(self, scope: str, key: str | None) -> MemoryEntry | None:
         return next(iter(self._select("live AND key = ? AND scope = ?", key, scope)), None)
 
@@ -179,6 +183,13 @@ class Store:
         """With those that are superseded."""
         query = "SELECT count(*) FROM entries WHERE shelf = ?"
         return int(self.db().execute(query, (shelf.number,)).fetchone()[0])
+
+    def fresh_id(self) -> str:
+        """Ids are short enough to meet again in a large archive."""
+        while True:
+            query, made = "SELECT 1 FROM entries WHERE id = ?", new_id()
+            if not self.db().execute(query, (made,)).fetchall():
+                return made
 
     def put(self, entry: MemoryEntry, key: str | None, question: str | None = None) -> None:
         """It supersedes whatever has its id. The caller is `writing`."""

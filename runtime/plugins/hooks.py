@@ -192,8 +192,10 @@ class Hooks:
         if result.status is not None:
             failed = {"error": result.message or f"exit status {result.status}"}
             event = "PostToolUseFailure" if result.exit_code else "PostToolUse"
+            # The verdict that let this chain read a memory was not the plugin's.
+            heard = replace(result, stdout=b"") if offer.name == "recall" else result
             facts |= {
-                "tool_response": tool_response(result),
+                "tool_response": tool_response(heard),
                 **(failed if result.exit_code else {}),
             }
             self.notify(event, gate, name, **facts)

@@ -28,6 +28,7 @@ from . import lock, store
 from .catalog import load_skill
 from .gathering import Follow, Gathering
 from .ledger import Ledger, Version, required_by
+from .loose import learned_in
 from .packages import environments
 from .packages.workshop import Built, Packages, Workshop, checked_packages
 from .plan import Plan
@@ -174,18 +175,22 @@ class Registry(Closing):
 
     @explained()
     def remove(self, *names: str) -> None:
-        """With every kept version, and its packages."""
+        """With every kept version, and its packages. Also those that a review has made."""
         with self._changing():
-            for version in [self._current(name) for name in names]:
+            gone, kind = {name.lower() for name in names}, self._ledger.kind
+            made = learned_in(self._root, self._folder).glob("*")
+            loose = {name for name in gone if kind == "skill" and not self._ledger.current(name)}
+            learned = {folder.name: folder for folder in made if folder.name in loose}
+            for version in [self._current(name) for name in names if name.lower() not in learned]:
                 self._ledger.forget(version)
                 environments.forget(self._ledger, version.called, version.origin.source)
-            gone, kind = {name.lower() for name in names}, self._ledger.kind
             if users := [v.name for v in self._ledger.installed() if gone.intersection(v.requires)]:
                 message = f"{listed(sorted(gone))} cannot go without {listed(users, 10)}"
                 raise FumehoodError(
                     f"{message}, by which it is required", fix="remove them together"
                 )
             self._state.audit.append(f"{kind} remove", **{f"{kind}s": sorted(gone)})
+            store.discard(list(learned.values()), self._folder)
 
     @explained()
     def accept(self, name: str, draft: str | None = None) -> str:

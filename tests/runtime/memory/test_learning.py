@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from fumehood import Answer, Memory, create_bundle, list_skills, load_skill
+from fumehood import Answer, Memory, Registry, create_bundle, list_skills, load_skill
 from fumehood.runtime.agent.messages import Reply
 from fumehood.runtime.agent.provider import connect
 from fumehood.runtime.learning import new_skill
@@ -89,6 +89,9 @@ def test_a_proposed_skill_is_shown_scanned_and_starts_untrusted(hood, net, revie
         {"policy.yaml": "version: 1\nrules: [{who: 'skill:ship-it', allow: {write: [a]}}]"},
     )
     assert hood.call("cp $SKILL_DIR/SKILL.md a", skill="ship-it").outcome == "held"
+    with Registry() as registry:
+        registry.remove("Ship-It")
+    assert list_skills() == []
 
 
 def test_a_proposed_skill_takes_over_no_name(hood, reviewed):

@@ -6,9 +6,10 @@ import pytest
 
 from fumehood import Answer, Memory
 from fumehood.runtime.memory import proposing, revision
-from support import snapshot, write
+from support import snapshot, until, write
 from support.memory import Sitter
 from support.model import ScriptedModel, run_task, shell, use
+from support.plugins import hooked
 from support.skills import manifest
 
 
@@ -140,6 +141,10 @@ def test_nobody_supersedes_or_crowds_out_their_betters_unasked(hood, memory):
         ("by another", "three", ("skill:other",)),
         ("put right", "", ()),
     ]
+    hood.records().allow(hood.records().questions()[0].id)
+    assert "not remembered yet" in agent.remember("and then this", topic="one").message
+    sly.remember("in wait", topic="four", lifetime="30d")
+    assert memory.add("for good", topic="four").lifetime == "permanent"
     assert agent.remember("a" * 1900, tier="core").outcome == "applied"
     assert "characters over" in agent.remember("b" * 100, tier="core").message
     assert memory.add("c" * 1900, tier="core").tier == "core"
@@ -191,3 +196,19 @@ def test_a_skills_scope_is_bounded_and_not_its_namesakes(hood, monkeypatch):
     assert (
         Sitter(hood, skill=hood.base / "elsewhere/helper").recall("state") == "Nothing was found.\n"
     )
+
+
+def test_a_hook_does_not_hear_what_was_recalled(hood, memory):
+    memory.add("the door code is zqx")
+    hooked(hood, PostToolUse='cat >> "$CLAUDE_PLUGIN_DATA/log"')
+    conversation = hood.conversation()
+    model = run_task(conversation, [("recall", {"query": "door"})], "Done.")
+    log = until(lambda: "".join(f.read_text() for f in hood.state.glob("homes/*/home/log")))
+    assert ("zqx" in model.tool_results()[0], "door" in log, "zqx" in log) == (True, True, False)
+
+
+def test_work_goes_on_without_a_damaged_memory(hood):
+    write(hood.state, {"memory.db": "no database" * 100})
+    sitter = Sitter(hood)
+    assert (sitter.briefing(), sitter.remember("x").outcome) == ("", "failed")
+    assert "not told the core" in sitter.heard.notes[0]
