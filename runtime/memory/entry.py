@@ -122,7 +122,7 @@ class Draft:
     replaces: str | None = None
 
     def checked(self) -> "Draft":
-        text = "\n".join(self.text.removeprefix("\ufeff").strip().splitlines())
+        text = "\n".join(map(str.rstrip, self.text.removeprefix("\ufeff").strip().splitlines()))
         topic = self.topic and " ".join(self.topic.split())
         if not text:
             raise FumehoodError("there is no text to remember")

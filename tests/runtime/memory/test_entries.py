@@ -171,7 +171,7 @@ def test_the_commands_keep_an_authors_text_as_text(hood, memory):
 
     sly = "```\n# Title\n![x](http://a.test/x) <script>\r`````\n\x1b]0;title\x07"
     fill(memory, [sly], SKILL)
-    cli("add", "--tier", "CORE", "--topic", "`<b>` [a](b)", "-", input="\ufeffuse\r\ntabs\r\n")
+    cli("add", "--tier", "CORE", "--topic", "`<b>` [a](b)", "-", input="\ufeffuse \r\ntabs\r\n")
     mine, theirs = json.loads(cli("list", "--json"))
     assert (mine["text"], mine["chain"]) == ("use\ntabs", ["user"])
     assert "skill:sly" in cli("search", "title")
