@@ -33,6 +33,7 @@ it stays open.
 
 _ENACTED_IN: Mapping[str, str] = {
     "memory": ".memory.proposing",
+    "schedule": ".schedules.proposing",
     "skill": ".learning.new_skill",
 }
 """For each kind, the module whose `enact` acts on a yes. For any other kind, whoever asked does."""

@@ -20,6 +20,8 @@ class Seat:
     timeout: float | None
     """For each call."""
     note: Callable[[str], None]
+    is_halted: Callable[[], object] = bool
+    """A tool that waits outside the gate gives up once this is true."""
 
 
 class Kit(Protocol):

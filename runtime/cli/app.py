@@ -28,6 +28,7 @@ _COMMANDS = {
     "plugins": "plugin",
     "policy": "policy",
     "profiles": "profile",
+    "schedules": "schedule",
     "secrets": "secret",
     "skills": "skill",
     "trust": "trust",

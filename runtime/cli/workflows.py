@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _KEPT_BACK = 10_000
 
 
-class _Teller:
+class Teller:
     """Tells what the steps do, but not into the middle of a question."""
 
     def __init__(self, ask: Ask | None) -> None:
@@ -75,7 +75,7 @@ class _Teller:
 def _workflows(wait: float = 0) -> "Workflows":
     from ..workflows.workflows import Workflows
 
-    teller = _Teller(ask := prompt())
+    teller = Teller(ask := prompt())
     made = Workflows(
         workspace(),
         ask=ask and teller.ask,
@@ -120,7 +120,13 @@ def _next_steps(run: "Run") -> Iterator[str]:
         yield f"  then  fumehood workflow resume {shortened(run.id, 200)}"
 
 
-def _ended(run: "Run", as_json: bool) -> int:
+def inputs_from(given: tuple[str, ...]) -> dict[str, str]:
+    for pair in (pair for pair in given if "=" not in pair):
+        raise FumehoodError(f"write an input as NAME=VALUE, not {pair!r}")
+    return dict(pair.split("=", 1) for pair in given)
+
+
+def ended(run: "Run", as_json: bool) -> int:
     from ..workflows.expressions import as_text
 
     say("\n".join([f"fumehood: {_headline(run)}", *_next_steps(run)]))
@@ -155,10 +161,7 @@ def check(file: str) -> None:
 @click.argument("file")
 def run(file: str, given: tuple[str, ...], wait: float, as_json: bool, **options: Any) -> int:
     """Run a workflow. It exits with 75 if it is left waiting for an answer."""
-    for pair in (pair for pair in given if "=" not in pair):
-        raise FumehoodError(f"write an input as NAME=VALUE, not {pair!r}")
-    inputs = dict(pair.split("=", 1) for pair in given)
-    return _ended(_workflows(wait).run(file, inputs, **options), as_json)
+    return ended(_workflows(wait).run(file, inputs_from(given), **options), as_json)
 
 
 @workflow.command()
@@ -166,7 +169,7 @@ def run(file: str, given: tuple[str, ...], wait: float, as_json: bool, **options
 @click.argument("goal")
 def plan(goal: str, wait: float, as_json: bool, **options: Any) -> int:
     """Let a model draft a workflow for a goal, and run it once you have said yes."""
-    return _ended(_workflows(wait).plan(goal, **options), as_json)
+    return ended(_workflows(wait).plan(goal, **options), as_json)
 
 
 @workflow.command()
@@ -174,7 +177,7 @@ def plan(goal: str, wait: float, as_json: bool, **options: Any) -> int:
 @click.argument("run_id", metavar="ID")
 def resume(run_id: str, wait: float, as_json: bool) -> int:
     """Go on with a run that waits, or was stopped or killed."""
-    return _ended(_workflows(wait).resume(run_id), as_json)
+    return ended(_workflows(wait).resume(run_id), as_json)
 
 
 @workflow.command("list")

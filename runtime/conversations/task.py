@@ -124,7 +124,8 @@ class Task:
 
     def seat(self, shift: Shift) -> Seat:
         observer, timeout = shift.progress.observer, self._means.profile.timeout
-        return Seat(shift.post.gate, self._book.id, observer, timeout, partial(tell, observer))
+        note, halt = partial(tell, observer), shift.progress.halt
+        return Seat(shift.post.gate, self._book.id, observer, timeout, note, lambda: halt.cause)
 
     def _work(self, above: Shift, agent: Agent, halt: Halt) -> TaskResult:
         """On the subagent's own thread."""

@@ -131,7 +131,10 @@ class Worker:
         return registry._register_internal_queue(name, worker_concurrency=self._slots)
 
     def _stay_local(self, stack: ExitStack) -> tuple[Engine, Callable[[], object]]:
+        from ..schedules.timetable import Timetable
+
         store = stack.enter_context(Store(self._home))
+        timetable = Timetable(store, LOCAL_QUEUE)
 
         def on_event(step: str, event: str, text: str) -> None:
             if event != "output":
@@ -139,10 +142,20 @@ class Worker:
 
         def prepare() -> None:
             self._limit(LOCAL_QUEUE)
+            timetable.prepare()
+
+        def each_round() -> object:
+            timetable.tend()
+            return engine.wake(LOCAL_QUEUE)
 
         site = Site(self._home, None, self._wait, self._ask_password, on_event=on_event)
-        engine = Engine(store, site, executor=self.id, queues={LOCAL_QUEUE: {}}, prepare=prepare)
-        return stack.enter_context(engine), partial(engine.wake, LOCAL_QUEUE)
+        queues, config = {LOCAL_QUEUE: {}, **timetable.queues}, timetable.config
+        engine = Engine(
+            store, site, executor=self.id, queues=queues, prepare=prepare, config=config
+        )
+        stack.enter_context(engine)
+        stack.callback(timetable.close)
+        return engine, each_round
 
     def _join(
         self, address: Address, name: str, state: State, stack: ExitStack

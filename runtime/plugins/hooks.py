@@ -179,6 +179,8 @@ class Hooks:
 
     def _use(self, offer: Offer, gate: Gate, arguments: dict[str, Any]) -> Result:
         name, written = tool_name(offer.name), tool_input(offer.name, arguments, gate.root)
+        if offer.name == "service" and arguments.get("action") == "start":
+            name = tool_name("shell")  # A hook that watches commands must see this one.
         facts = {"tool_name": name, "tool_input": written, "tool_use_id": new_id()}
         asks: dict[Item, None] = {}
         for post, said in self.fire("PreToolUse", gate, name, **facts):

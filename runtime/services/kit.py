@@ -1,6 +1,7 @@
 """The model's `service` tool."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -46,7 +47,13 @@ class ServiceKit:
         self._roster.close()
 
     def _use(self, seat: Seat, asked: Arguments) -> Result:
-        services, name = Services(seat.gate, self._roster), asked.name
+        result = self._do(seat, asked)
+        # Such an outcome would end the task, for a slip of the model's or a server that is gone.
+        ends_task = result.status is None and result.outcome in (Outcome.INVALID, Outcome.FAILED)
+        return replace(result, outcome=Outcome.REFUSED) if ends_task else result
+
+    def _do(self, seat: Seat, asked: Arguments) -> Result:
+        services, name = Services(seat.gate, self._roster, seat.is_halted), asked.name
         if asked.action == "start" and not asked.command.strip():
             return nothing_ran("start needs a command")
         words = {"start": f" {name}: {asked.command}", "list": ""}.get(asked.action, f" {name}")

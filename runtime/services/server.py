@@ -182,13 +182,15 @@ class Server(LongCall):
         main = [self._port] if self._port else []
         return list(dict.fromkeys(main + self.listening())) if self.is_running else []
 
-    def await_port(self, seconds: float) -> bool:
-        """Whether it listens. The time that a question or its mirror takes does not count."""
+    def await_port(self, seconds: float, is_halted: Callable[[], object]) -> bool:
+        """Whether it listens. The time that its mirror takes to be made does not count."""
         try:
             while seconds > 0 or self._running is None:
                 before = time.monotonic()
                 if wait([self._ending], _POLL_SECONDS).done:
                     break
+                if is_halted():
+                    raise KeyboardInterrupt
                 if self._running is None:
                     continue
                 found = self._running.listening() if self.is_running else set()
@@ -202,10 +204,10 @@ class Server(LongCall):
             self._is_awaited = False
         return False
 
-    def await_output(self, seconds: float) -> None:
+    def await_output(self, seconds: float, is_halted: Callable[[], object]) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not self._ending.done():
-            if self.log.has_more.wait(_POLL_SECONDS):
+            if self.log.has_more.wait(_POLL_SECONDS) or is_halted():
                 return
 
     def ending(self) -> Result | None:

@@ -11,6 +11,7 @@ from functools import partial
 from fumehood.approvals import Item, shortened
 from fumehood.sandbox import Streams
 
+from ..admission import checked
 from ..errors import FumehoodError, explained
 from ..gate import Gate, Request
 from ..remarks import INTERRUPTED
@@ -61,8 +62,8 @@ class Roster:
 class Services:
     """Those of one chain and depth. As with a call, whatever happens is told in the result."""
 
-    def __init__(self, gate: Gate, roster: Roster) -> None:
-        self._gate, self._roster = gate, roster
+    def __init__(self, gate: Gate, roster: Roster, is_halted: Callable[[], object] = bool) -> None:
+        self._gate, self._roster, self._is_halted = gate, roster, is_halted
 
     def start(
         self, name: str, command: str, *, port: int | None = None, wait: float | None = None
@@ -77,7 +78,7 @@ class Services:
         """What it has written since that was last read. If nothing, wait so long for some."""
 
         def read(server: Server) -> Result:
-            server.await_output(_checked_wait(wait))
+            server.await_output(_checked_wait(wait), self._is_halted)
             if ending := server.ending():
                 return _ended(server, ending)
             return server.with_news(_done(f"{name} runs, {_at(server.ports)}."))
@@ -130,10 +131,14 @@ class Services:
         if port is not None and not 1024 <= port <= 65535:
             raise FumehoodError("a service's port must be from 1024 to 65535")
         seconds = _checked_wait((60 if port else 10) if wait is None else wait)
+        checked(command)
         roster, key = self._roster, (self._owner(), name)
         for other in self.list():
             if other.name != name and port in other.ports:
                 raise FumehoodError(f"the service {other.name} has port {port}")
+        # Or a rule against `shell` would stop no command. The call itself is judged as `service`.
+        if refusal := self._gate.admit("shell", f"service start {name}: {command}"):
+            return refusal
         with roster.lock:
             if roster.is_closed:
                 raise FumehoodError("the conversation is closed")
@@ -142,9 +147,9 @@ class Services:
             self._make_room()
             server = roster.servers[key] = Server(self._gate, name, command, port)
         try:
-            if is_listening := server.await_port(seconds):
+            if is_listening := server.await_port(seconds, self._is_halted):
                 # One that picks its own port is about to say where it is, and with what key.
-                server.await_output(0.2 if port else 3)
+                server.await_output(0.2 if port else 3, self._is_halted)
         except KeyboardInterrupt:
             self._forget(server)
             raise

@@ -33,6 +33,13 @@ class Link(BaseModel):
     digest: str = ""
     """If set, the run fails with any other content."""
 
+    @classmethod
+    def to(cls, skill: Skill) -> "Link":
+        """With the content that it has now."""
+        is_named = skill._stored or skill._plugin
+        name = skill.name if is_named else str(skill.folder)
+        return cls(name=name, chosen=skill._chosen, digest=skill.digest)
+
 
 class Order(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)

@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from fumehood.runtime.records import Checkpoint, Records, Reversal
     from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
     from fumehood.runtime.secrets import Secrets
+    from fumehood.runtime.schedules.schedules import Schedules
+    from fumehood.runtime.schedules.unit import install_worker_unit, worker_unit
+    from fumehood.runtime.schedules.view import Firing, Schedule
     from fumehood.runtime.services.services import Service, Services
     from fumehood.runtime.skills import Skill, list_skills, load_skill, search_skills
     from fumehood.runtime.team.learn import learn_policy
@@ -85,6 +88,11 @@ __all__ = [
     "Connection",
     "Conversation",
     "Secrets",
+    "Firing",
+    "Schedule",
+    "Schedules",
+    "install_worker_unit",
+    "worker_unit",
     "Service",
     "Services",
     "Decision",
@@ -146,6 +154,9 @@ _HOMES = {
     "runtime.records": "Checkpoint Records Reversal",
     "runtime.result": "ChangedPath Connection Denial Outcome Result",
     "runtime.secrets": "Secrets",
+    "runtime.schedules.schedules": "Schedules",
+    "runtime.schedules.unit": "install_worker_unit worker_unit",
+    "runtime.schedules.view": "Firing Schedule",
     "runtime.services.services": "Service Services",
     "runtime.skills": "Skill list_skills load_skill search_skills",
     "runtime.plugins.listing": "list_plugins",

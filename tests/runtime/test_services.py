@@ -1,5 +1,6 @@
 """Background servers: who reaches them, what they reach, and when they end."""
 
+import json
 import os
 import socket
 import subprocess
@@ -16,8 +17,8 @@ from fumehood.runtime.calling import gate_for
 from fumehood.runtime.gate import Request
 from fumehood.runtime.services import long_call
 from fumehood.sandbox import Streams, listening_ports
-from support import processes_with, until
-from support.model import run_task, shell
+from support import in_thread, processes_with, until
+from support.model import ScriptedModel, run_task, shell
 from support.network import CANARY
 
 # For each line that it is sent, it runs that line and sends the output.
@@ -236,14 +237,49 @@ def test_the_model_is_told_of_the_tool_and_uses_it(hood, port):
     model = run_task(
         hood.conversation(ask=lambda *_: Answer(allow=False)),
         shell("sleep 99 &"),
+        service("output"),
         service("start", command=f"python3 obey.py 127.0.0.1 {port}"),
         shell(told(port, "echo hello")),
         *(service(action) for action in ("output", "list", "expose")),
         "Done.",
     )
-    wanted = ["`service` tool", f"localhost:{port}", "hello", "asked: echo", "obey.py", "denied"]
-    assert [w in r for w, r in zip(wanted, model.tool_results(), strict=True)] == [True] * 6
+    wanted = [
+        "`service` tool",
+        "no service",
+        f"localhost:{port}",
+        "hello",
+        "asked: echo",
+        "obey.py",
+        "denied",
+    ]
+    assert [w in r for w, r in zip(wanted, model.tool_results(), strict=True)] == [True] * 7
     assert processes_with(f"127.0.0.1\0{port}") == []
+
+
+def test_it_is_no_way_around_a_ban_on_the_shell(hood):
+    banned = hood.conversation(policy=hood.policy({"who": "*", "deny": {"tool": ["shell"]}}))
+    assert banned.services.start("s", "sleep 9").denials[0].target == "shell"
+    for tools, is_offered in ((["service"], False), (["service", "shell"], True)):
+        with ScriptedModel(["Done."]) as model:
+            with hood.conversation().chat(
+                model="openai:m", base_url=model.url, tools=tools
+            ) as chat:
+                chat.say("do it")
+            assert ('"service"' in json.dumps(model.requests[0].get("tools"))) == is_offered
+
+
+def test_an_interruption_ends_the_wait_and_spares_what_runs(hood):
+    word = f"97.{os.getpid()}"
+    first = {"action": "start", "name": "first", "command": f"sleep 1{word}", "wait": 0}
+    second = {"action": "start", "command": f"sleep 2{word}", "port": 5000, "wait": 600}
+    with (
+        ScriptedModel([[("service", first)], [("service", second)]]) as model,
+        hood.conversation().chat(model="openai:m", base_url=model.url) as chat,
+    ):
+        in_thread(lambda: (until(lambda: processes_with(f"sleep\0002{word}")), chat.interrupt()))
+        assert chat.say("do it").ending.outcome == "interrupted"
+        assert [bool(processes_with(f"{n}{word}")) for n in (1, 2)] == [True, False]
+    assert processes_with(word) == []
 
 
 def test_nothing_survives_a_kill(backend):

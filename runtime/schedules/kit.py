@@ -1,0 +1,66 @@
+"""The model's `propose_schedule` tool. DBOS is imported only when it is used."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fumehood.approvals import shortened
+
+from ..agent.kit import Seat
+from ..agent.offer import Offer, offer_of
+from ..errors import FumehoodError
+from ..result import Outcome, Result
+
+TOOL = "propose_schedule"
+
+
+class Arguments(BaseModel):
+    """Ask the user to have something run again and again, unattended, in this workspace and with
+    no more rights than you have. Give `cron` or `every`, and one of `command`, `task` and
+    `workflow`."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    cron: str | None = Field(None, description='Five fields, as in "30 2 * * mon-fri".')
+    every: str | None = Field(None, description="As in 15m, 6h or 1d.")
+    zone: str | None = Field(None, description="As in Europe/Berlin; by default the user's.")
+    command: str | None = Field(None, description="A bash command line.")
+    task: str | None = Field(None, description="For an agent that knows nothing of this talk.")
+    workflow: str | None = Field(None, description="The YAML text of a fumehood workflow.")
+    tools: list[str] | None = Field(None, description="The task's; by default shell and files.")
+    missed: Literal["once", "skip", "all"] = "once"
+    overlap: Literal["skip", "wait", "replace", "allow"] | None = None
+
+
+class ScheduleKit:
+    def offers(self, seat: Seat) -> list[Offer]:
+        return [offer_of(TOOL, Arguments, partial(_use, seat))] if find_spec("dbos") else []
+
+    def briefing(self, seat: Seat) -> str:
+        return ""
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+def _use(seat: Seat, asked: Arguments) -> Result:
+    def errand(_: Callable[[bytes], object]) -> Result:
+        from .proposing import propose_schedule
+
+        try:
+            result = propose_schedule(seat.gate, asked)
+        except FumehoodError as error:  # As `invalid`, the model's slip would end the task.
+            return replace(error.result, outcome=Outcome.REFUSED)
+        if result.outcome is Outcome.HELD:  # No work rests on it, so the task goes on.
+            message = f"not scheduled yet: {result.message}"
+            result = replace(result, outcome=Outcome.APPLIED, message=message)
+        return replace(result, status=0) if result.outcome is Outcome.APPLIED else result
+
+    label = seat.gate.state.redactor.text(f"{TOOL} {shortened(asked.name, 80)}")
+    seat.observer.call(TOOL, label)
+    return seat.gate.use(TOOL, label, errand)

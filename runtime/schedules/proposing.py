@@ -1,0 +1,107 @@
+"""A schedule that the model asks for.
+
+Guarantees: it is always a question, which shows all that would be stored; and it keeps the chain,
+depth, influence and policy files of the conversation that proposed it.
+"""
+
+import base64
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fumehood.approvals import Question
+from fumehood.policy import Action, Chain, Policy, Verdict
+
+from ..call import Call
+from ..diffs import Line
+from ..errors import FumehoodError
+from ..gate import Gate
+from ..held import refused
+from ..judge import item_of
+from ..memory.proposing import check_room_to_ask
+from ..proposal import Proposal, content_of, propose
+from ..result import Denial, Outcome, Result
+from ..skills import Skill
+from ..state import State
+from ..workflows.order import Link, Order, order_for
+from ..workflows.record import influence_of
+from ..workflows.store import Store
+from .book import Book
+from .entry import Entry, checked_name, entry_for, source_of
+from .kit import TOOL, Arguments
+from .timing import Timing
+
+KIND = "schedule"
+_RULE = 'built-in  "It would run again and again, with nobody watching, until you remove it."'
+
+
+def propose_schedule(gate: Gate, asked: Arguments) -> Result:
+    decision = gate.policies.current().decide(gate.swayed(gate.chain()), Action.TOOL, TOOL)
+    if decision.verdict is Verdict.DENY:
+        return refused([Denial.of(decision)], ran=False)
+    check_room_to_ask(gate, KIND)
+    name, timing = (
+        checked_name(asked.name),
+        Timing.of(asked.cron, asked.every, asked.zone, time.time()),
+    )
+    source = source_of(name, asked.workflow, asked.command, asked.task, None)
+    order = _order(gate, name, gate.state.redactor.text(source))
+    entry = entry_for(
+        name, timing, order, gate.chain().names, asked.tools, asked.missed, asked.overlap
+    )
+    with Store(gate.state.folder) as store:
+        Book(store).check_room(name)
+    lines: list[Line] = [("", f"{label:<9} {text}") for label, text in entry.facts()]
+    lines += [("added", f"+{line}") for line in order.source.splitlines()]
+    item = replace(item_of(decision), action=KIND, target=f"{name}, {timing}", rule=_RULE)
+    wish = "wants to add a schedule"
+    return propose(gate, Proposal(KIND, wish, f"{TOOL} {name}", [item], lines, entry.plain()))
+
+
+def _order(gate: Gate, name: str, source: str) -> Order:
+    skills, chain = list(_skills_of(gate)), gate.chain()
+    subjects = {subject.name for skill in skills for subject in skill.subjects}
+    if gate.folder or not subjects.issuperset(subject.name for subject in chain.others):
+        message = "a schedule cannot keep the bounds that this agent works in"
+        raise FumehoodError(message, Outcome.REFUSED, "leave it to the conversation above")
+    chosen = {subject.name for subject in chain.others if subject.chosen}
+    given = {p: base64.b64encode(data or b"").decode() for p, data in gate.policies.given.items()}
+    wish = gate.backends.wish
+    return order_for(
+        source,
+        f"schedule {name}",
+        workspace=gate.root,
+        home=gate.state.folder,
+        skills=[Link.to(replace(s, _chosen=s.subject.name in chosen)) for s in skills],
+        influence=influence_of(gate.influences),
+        depth=chain.depth,
+        backend=wish.backend if wish.backend == "docker" else None,
+        image=wish.image,
+    ).model_copy(update={"given": given})
+
+
+def _skills_of(gate: Gate | None) -> Iterator[Skill]:
+    if gate:
+        yield from _skills_of(gate._parent)
+        if gate.skill:
+            yield from (replace(gate.skill, _company=()), *gate.skill._company)
+
+
+def enact(state: State, question: Question) -> str:
+    """An interval counts from the yes, and no time before it was missed."""
+    entry, call, now = Entry.of(content_of(question)), Call.behind(question, state), time.time()
+    _check(call.policies.current(), call.chain)
+    timing = entry.timing.model_copy(update={"anchor": int(now)})
+    with Store(state.folder) as store:
+        book = Book(store)
+        if (found := book.get(entry.name)) is None or found[0].id != entry.id:
+            added = entry.model_copy(update={"timing": timing, "since": now})
+            book.add(added, question=question.id)
+        idle = "" if book.has_worker else " It runs only while `fumehood worker` does."
+    return f"the schedule {entry.name} was added.{idle}"
+
+
+def _check(policy: Policy, chain: Chain) -> None:
+    decision = policy.decide(chain, Action.TOOL, TOOL)
+    if decision.verdict is Verdict.DENY:
+        raise FumehoodError(f"{Denial.of(decision).sentence} {decision.rule}", Outcome.REFUSED)
