@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -31,6 +32,7 @@ def nothing_ran(why: str) -> Result:
     return Result(outcome=Outcome.REFUSED, message=f"nothing ran: {why}.")
 
 
+@cache  # Making a schema takes milliseconds, and each loop offers a dozen tools.
 def defined(name: str, arguments: type[BaseModel]) -> Tool:
     schema = arguments.model_json_schema()
     description = " ".join(schema.pop("description").split())
@@ -48,5 +50,6 @@ def offer_of(name: str, arguments: type[A], run: Callable[[A], Result]) -> Offer
             return nothing_ran("; ".join(problems))
         return run(checked)
 
-    tool = defined(name, arguments)
+    kind: type = arguments
+    tool = defined(name, kind)
     return Offer(name, tool.description, tool.schema, use)
