@@ -82,9 +82,10 @@ class Berth(Place):
         replica: Replica,
         base: Path,
         commit: str,
+        report: Callable[[str], object],
     ) -> None:
         super().__init__(order, state)
-        self._tenure, self._replica = tenure, replica
+        self._tenure, self._replica, self._report = tenure, replica, report
         self._git, self._base, self._commit = state.git, base, commit
 
     def skill(self, wanted: str) -> Skill:
@@ -111,6 +112,7 @@ class Berth(Place):
         changes = self._replica.changes()
         patch = patch_of(self._git, self._base, self._commit, self.order.workspace, changes)
         self._tenure.write(*_FINISH, patch=patch)
+        self._report(f"job {self.order.id} has ended: {state}")
 
 
 @dataclass(kw_only=True)
@@ -139,6 +141,9 @@ class Berths(Site):
                 except Parked:
                     self._park(tenure, replica)
                     raise
+        except FumehoodError as error:
+            self.report(f"job {order.id} has failed: {error}")
+            raise
         finally:
             self.on_leave()
 
@@ -169,7 +174,7 @@ class Berths(Site):
             model=self.model,
             base_url=self.base_url,
         )
-        return Berth(own, state, tenure, replica, folder / "base", commit), replica
+        return Berth(own, state, tenure, replica, folder / "base", commit, self.report), replica
 
     def _check_out(self, source: str, commit: str, root: Path, base: Path) -> None:
         """A job that has waited for days must not fail over a moment's trouble at its source."""

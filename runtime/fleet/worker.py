@@ -1,10 +1,11 @@
 """For programs: a worker, of a fleet or of this machine alone."""
 
+import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from fumehood.approvals import new_id
@@ -86,6 +87,7 @@ class Worker:
         """Until `stop`. DBOS is one to a process, so nothing else in it can run workflows."""
         with ExitStack() as stack:
             state = stack.enter_context(closing(State(self._home, "/", self._ask_password)))
+            stack.enter_context(_logging_to(lambda text: self._report(state.redactor.text(text))))
             if self._address:
                 name = f"jobs.{self._queue}"
                 engine, each_round = self._join(self._address, name, state, stack)
@@ -199,6 +201,22 @@ class Worker:
         )
         stack.enter_context(engine)
         return engine, partial(make_round, rounds, store, self.id, self._lease, self._report)
+
+
+@contextmanager
+def _logging_to(report: Report) -> Iterator[None]:
+    """What DBOS logs may quote a job, so it must not go to a terminal as it is."""
+
+    class OneLine(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            report(f"{record.getMessage()} {record.exc_info[1] if record.exc_info else ''}".strip())
+
+    logger = logging.getLogger("dbos")
+    before, logger.handlers = logger.handlers, [OneLine(logging.ERROR)]
+    try:
+        yield
+    finally:
+        logger.handlers = before
 
 
 def _check_machine(state: State, folder: str) -> None:

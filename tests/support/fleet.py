@@ -97,7 +97,7 @@ class Yard(ExitStack):
     def check_logs(self):
         for machine in self.machines:
             told = machine.said() + (machine.home / "audit.jsonl").read_text()
-            assert "Traceback" not in told, told
+            assert "Traceback" not in told, machine.said()
             assert password_of("worker") not in told
 
 

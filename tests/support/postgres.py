@@ -77,8 +77,11 @@ class Postgres:
     def url(self, database, role):
         return f"postgresql://{role}:{password_of(role)}@127.0.0.1:{self.port}/{database}"
 
+    def connect(self, database, role="admin"):
+        return psycopg.connect(self.url(database, role), autocommit=True)
+
     def sql(self, database, statement, *values, role="admin"):
-        with psycopg.connect(self.url(database, role), autocommit=True) as connection:
+        with self.connect(database, role) as connection:
             cursor = connection.execute(statement, values or None)
             return cursor.fetchall() if cursor.description else None
 
