@@ -26,14 +26,22 @@ _COUNTS = """
         pg_snapshot_xmax(pg_current_snapshot())::text::float,
         (pg_current_wal_insert_lsn() - '0/0')::float / 1024
 """
-NAMES = ("statements", "writing commits", "KiB of WAL", "ms of the database's CPU", "ms of a worker's CPU")
+NAMES = (
+    "statements",
+    "writing commits",
+    "KiB of WAL",
+    "ms of the database's CPU",
+    "ms of a worker's CPU",
+)
 
 
 def cpu(pid: int) -> float:
     """Milliseconds, with those of its children, living and dead."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        children = [c for f in Path(f"/proc/{pid}/task").glob("*/children") for c in f.read_text().split()]
+        children = [
+            c for f in Path(f"/proc/{pid}/task").glob("*/children") for c in f.read_text().split()
+        ]
     except OSError:
         return 0
     own = sum(map(int, fields[11:15])) * 1000 / os.sysconf("SC_CLK_TCK")
@@ -53,7 +61,9 @@ def since(yard: Yard, before: list[float], per: float) -> list[float]:
 class Trial:
     def __init__(self, yard: Yard) -> None:
         self._yard, self._fleet = yard, yard.member("alice")
-        self._commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=yard.source, text=True)
+        self._commit = subprocess.check_output(
+            ["git", "rev-parse", "HEAD"], cwd=yard.source, text=True
+        )
 
     def seconds(self, jobs: int, sleep: float) -> float:
         """From the first submission to the last ending."""
@@ -108,12 +118,19 @@ def main() -> None:
         grown = yard.sql("SELECT pg_database_size(current_database())")[0][0] - size
 
     ratio = times[1] / times[WORKERS]
-    print(f"{options.jobs} jobs that wait {options.sleep} s, {options.concurrency} at a time on each")
-    print(f"  1 worker {times[1]:.1f} s, {WORKERS} workers {times[WORKERS]:.1f} s: {ratio:.2f}x", end="")
+    print(
+        f"{options.jobs} jobs that wait {options.sleep} s, {options.concurrency} at a time on each"
+    )
+    print(
+        f"  1 worker {times[1]:.1f} s, {WORKERS} workers {times[WORKERS]:.1f} s: {ratio:.2f}x",
+        end="",
+    )
     print(f"  {'met' if ratio >= TARGET else 'MISSED'} ({TARGET}x)")
     print(f"{'':<28}{'a job':>10}{'an idle worker, a second':>28}")
     for name, whole, resting in zip(NAMES, busy, idle, strict=True):
-        print(f"{name:<28}{whole - resting * took * WORKERS / 2 / options.jobs:10.1f}{resting:28.2f}")
+        print(
+            f"{name:<28}{whole - resting * took * WORKERS / 2 / options.jobs:10.1f}{resting:28.2f}"
+        )
     print(f"a worker's connections: {connections[0][0] / WORKERS:.1f}")
     print(f"a job's rows: {grown / 2 / options.jobs / 1024:.1f} KiB")
 

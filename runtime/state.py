@@ -72,6 +72,8 @@ class State:
     ) -> None:
         self.folder, self.user_policy = places(home)
         self.workspace = workspace
+        self.talks = self.folder
+        """Where conversations are kept."""
         (self.folder / "scratch").mkdir(parents=True, exist_ok=True)
         if self.folder.stat().st_uid != os.geteuid():
             message = f"{self.folder} belongs to another user"

@@ -71,6 +71,12 @@ class Surveyor:
             for index in self._indexes.values():
                 index.forget()
 
+    def drop(self, root: str) -> None:
+        """For a workspace that is gone for good."""
+        with self._lock:
+            for key in [key for key in self._indexes if within(key[0].path, root)]:
+                self._indexes.pop(key).forget()
+
     def landmarks(self, root: str, sight: Sight) -> Landmarks:
         return Landmarks.of(self._survey(Mount(root, root), sight))
 

@@ -44,10 +44,10 @@ def opened(
     """It is the caller's until `stack` is closed. A new one has the skills of `choice`."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,99}", key):
         raise FumehoodError("an id has up to 100 small letters, digits, hyphens and underscores")
-    home = gate.state.folder
-    drop_old_tmp(home)
-    folder = stack.enter_context(owning(home, key))
-    book = Book(stack.enter_context(closing(Store(home))), key)
+    home, talks = gate.state.folder, gate.state.talks
+    drop_old_tmp(talks)
+    folder = stack.enter_context(owning(talks, key))
+    book = Book(stack.enter_context(closing(Store(talks))), key)
     gate, earlier = _taken_up(book, gate)
     profile = profile_for(options, earlier.profile if earlier else None, home)
     means = stack.enter_context(closing(Means(gate, lanes, key_for, profile, observer)))

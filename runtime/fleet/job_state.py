@@ -31,13 +31,14 @@ class _Deferred(Announcer):
 class JobState(State):
     """The policy, secrets, skills and audit log are the worker's.
 
-    Questions, checkpoints and private homes are the job's own, and go with it: the fleet's database
-    has what must last. So no grant of the worker's holds for a job, and jobs share no cache.
+    Questions, checkpoints, conversations and private homes are the job's own, and go with it: the
+    fleet's database has what must last. So no grant of the worker's holds for a job, and jobs
+    share no cache.
     """
 
     def __init__(self, shared: State, folder: Path, workspace: str) -> None:
         vars(self).update(vars(shared))
-        self.workspace, self._homes = workspace, set[Path]()
+        self.workspace, self.talks, self._homes = workspace, folder / "talks", set[Path]()
         self._connections: list[sqlite3.Connection] = []
         self.announcer = self.deferred = _Deferred(shared.announcer)
         self.queue = approvals.Queue(self._in_memory(approvals.SCHEMA))
@@ -65,5 +66,6 @@ class JobState(State):
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
+        self.surveyor.drop(self.workspace)
         for home in self._homes:
             remove(home)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from pathlib import Path
 
 from fumehood.approvals import new_id
 from fumehood.credentials import AskPassword
@@ -24,6 +25,7 @@ from ..workflows.site import Site
 from ..workflows.store import Store
 from .address import Address, queue_name
 from .berth import HOUSE_RULES, Berths
+from .job_state import JobState
 from .link import TIMEOUTS, Link
 from .schema import migrate
 from .sources import Sources
@@ -168,7 +170,7 @@ class Worker:
         sweep(parent)
         folder = stack.enter_context(closing(Scratch(parent))).path
         (folder / "jobs.yaml").write_text(HOUSE_RULES)
-        _check_machine(state, str(folder))
+        _check_machine(state, folder)
         sources = stack.enter_context(closing(Sources(self._sources, folder, state.git)))
         link, rounds = (stack.enter_context(closing(Link(address))) for _ in range(2))
         link.rows("SELECT")  # DBOS would try for ever.
@@ -219,7 +221,8 @@ def _logging_to(report: Report) -> Iterator[None]:
         logger.handlers = before
 
 
-def _check_machine(state: State, folder: str) -> None:
+def _check_machine(shared: State, folder: Path) -> None:
     """A worker with a broken policy or no sandbox would take each job, only to fail it."""
-    policies = Policies(folder, state.user_policy, {}, state.folder)
-    Gate(state, folder, None, policies, None, 0, Wish.of(None, None)).close()
+    with closing(JobState(shared, folder, root := str(folder))) as state:
+        policies = Policies(root, state.user_policy, {}, state.folder)
+        Gate(state, root, None, policies, None, 0, Wish.of(None, None)).close()

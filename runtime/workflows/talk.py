@@ -5,10 +5,11 @@ left to decide whether to try again, unless the step is `repeatable`.
 """
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from fumehood.approvals import shortened
 from fumehood.rollback import Stage
 
 from ..agent import Observer, TaskResult
@@ -79,17 +80,18 @@ class Talk:
             with chat, closing(follower.lines), post.pace.stoppable(chat.interrupt):
                 record = self._converse(chat)
         if record.state == "done":
-            drop_tmp(folder_of(gate.state.folder, key))
+            drop_tmp(folder_of(gate.state.talks, key))
         return replace(record, influence=influence_of(gate.swayed(gate.chain()).others))
 
     def _converse(self, chat: Chat) -> Record:
         post, progress = self._post, self._post.progress
         if not (turns := chat.turns()):
+            settled = "".join(f"\n{summary}" for summary in self._settle_earlier())
             # If a first round has left traces, it was on another machine.
             if progress.round == 1 and progress.reached and not post.is_repeatable:
                 return cut_short(listed(progress.reached))
             is_again = progress.round == 1 and bool(progress.calls)
-            done = self._attempt(lambda: chat.say(self._task + _AGAIN * is_again))
+            done = self._attempt(lambda: chat.say(self._task + (_AGAIN + settled) * is_again))
         elif chat.unfinished:
             done = self._attempt(chat.go_on)
         else:
@@ -104,6 +106,15 @@ class Talk:
         status = 0 if done.ending.outcome is Outcome.APPLIED else None
         said = Result(outcome=Outcome.APPLIED, status=status, stdout=answer)
         return with_outcome(Record.of(said, post.kept), done.ending)
+
+    def _settle_earlier(self) -> Iterator[str]:
+        """The changes that a conversation on another machine has left held, and their fate."""
+        post = self._post
+        found = (post.question(key) for key in post.progress.asked)
+        for question in {q.call: q for q in found if q and q.holds_stage}.values():
+            result = self._gate.asker.desk.outcome_of(post.answered(question))
+            post.works.place.settled()
+            yield f"`{shortened(question.command, 200)}`: {result.message}"
 
     def _attempt(self, work: Callable[[], TaskResult]) -> TaskResult:
         try:

@@ -116,3 +116,7 @@ def added(patch):
     """The lines that a patch adds."""
     lines = patch.decode().splitlines()
     return [line[1:] for line in lines if line.startswith("+") and not line.startswith("+++")]
+
+
+def step(name, command, **more):
+    return {"id": name, "run": command, **more}

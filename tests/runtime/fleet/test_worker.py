@@ -1,4 +1,4 @@
-"""Questions, policies, secrets and adoption, with real workers and a real database."""
+"""What a worker keeps to itself, and what it does when it wakes or is alone."""
 
 import base64
 import json
@@ -6,97 +6,13 @@ import os
 import pickle
 import signal
 
-import psycopg
 import pytest
 
-from fumehood import Fleet, FumehoodError, Secrets
+from fumehood import FumehoodError, Secrets
 from support import until, write
-from support.fleet import added, ended, question_of
+from support.fleet import added, ended, step
 from support.network import CANARY
 from support.postgres import password_of
-
-
-def step(name, command, **more):
-    return {"id": name, "run": command, **more}
-
-
-def test_a_question_is_answered_from_elsewhere_and_the_job_goes_on_with_another_worker(yard, hood):
-    def cli(role, *arguments):
-        variables = {"FUMEHOOD_HOME": str(hood.base / role), "FUMEHOOD_DATABASE_URL": yard.url(role)}
-        return hood.cli(*arguments, env=os.environ | variables)
-
-    docs = {"who": "*", "ask": {"write": ["docs/**"]}, "approver": "other"}
-    one = yard.start(yard.machine(docs, {"who": "*", "ask": {"run": ["date"]}}), "--concurrency", 1)
-    assert one.id
-    alice, bob = yard.member("alice"), yard.member("bob")
-    file = yard.workflow(
-        step("a", "echo a >> log"),
-        step("b", r"mkdir docs; printf '%s\n\033[2J\n' $(cat /proc/sys/kernel/random/uuid) > docs/new", needs="a"),
-        step("c", "echo c >> log", needs="b"),
-    )
-    job = cli("alice", "jobs", "submit", file, "--source", yard.source).stdout.strip()
-    held = question_of(alice, job)
-    # Each of these needs the one slot.
-    gated = yard.submit(alice, {"id": "ok", "approve": "Go on?"}, step("b", "echo b >> log", needs="ok"))
-    dated = yard.submit(alice, step("a", "date > /dev/null; echo once >> log"), step("b", "date > /dev/null; echo once >> log", needs="a"))
-    denied = yard.submit(alice, step("a", "echo a >> log"), step("b", "mkdir docs; touch docs/no", needs="a"), on_failure="undo")
-    late = yard.submit(alice, {"id": "ok", "approve": "Quick?", "timeout": "1s"})
-    asked = {key: question_of(alice, key) for key in (gated, dated, denied)}
-    assert "expired" in ended(alice, late).why
-    one.stop()
-
-    refusal = cli("alice", "approvals", "allow", held.id, "--on-behalf-of", "bob")
-    assert (refusal.returncode, "other than the requester, alice" in refusal.stderr) == (77, True)
-    for forgery in (
-        "UPDATE fumehood.questions SET allow = true, answered_by = 'bob'",
-        "UPDATE fumehood.jobs SET requester = 'bob'",
-        "UPDATE dbos.workflow_status SET status = 'SUCCESS'",
-        "SET SESSION AUTHORIZATION bob",
-    ):
-        with pytest.raises(psycopg.errors.InsufficientPrivilege):
-            yard.sql(forgery, role="alice")
-    with pytest.raises(FumehoodError, match="only the workers' role"):
-        alice.admit("stranger")
-    with pytest.raises(FumehoodError, match="refuses this role"):
-        Fleet(yard.url("stranger"))
-    listed = json.loads(cli("bob", "approvals", "list", "--json").stdout)
-    assert {q["id"] for q in listed} == {held.id, *(q.id for q in asked.values())}
-    random = next(text for role, text in bob.question_diff(held.id) if role == "added")[1:]
-    shown = cli("bob", "approvals", "show", held.id[:6]).stdout
-    assert (random in shown, "\x1b" in shown, f"job {job} of alice" in shown) == (True, False, True)
-    assert cli("bob", "approvals", "allow", held.id).returncode == 0
-    with pytest.raises(FumehoodError, match="no longer open"):
-        alice.deny(held.id)
-    alice.allow(asked[gated].id)
-    alice.allow(asked[dated].id)
-    alice.deny(asked[denied].id, why="not today")
-
-    # This machine wants another approver for `approve` steps too, so alice's yes is not enough.
-    stricter = {"who": "*", "ask": {"tool": ["approve"]}, "approver": "other"}
-    two = yard.start(yard.machine(docs, stricter, {"who": "*", "ask": {"run": ["date"]}}))
-    done = ended(alice, job)
-    assert (done.state, done.worker) == ("done", two.id)
-    assert added(alice.patch(job)) == [random, "\x1b[2J", "a", "c"]
-    assert bob.question(held.id).answered_by == "role bob"
-    again = question_of(alice, gated)
-    with pytest.raises(FumehoodError, match="other than the requester"):
-        alice.allow(again.id)
-    bob.allow(again.id)
-    assert (ended(alice, gated).steps[0].output, added(alice.patch(gated))) == ("role bob", ["b"])
-    second = question_of(alice, dated)  # The very same command, but a yes is good once.
-    assert [s.state for s in alice.job(dated).steps] == ["done", "waiting"]
-    alice.allow(second.id)
-    assert (ended(alice, dated).state, added(alice.patch(dated))) == ("done", ["once", "once"])
-    assert ("not today" in ended(alice, denied).why, alice.patch(denied)) == (True, b"")
-
-    hood.git("clone", "-q", yard.source, ".")
-    commit = alice.fetch(job, hood.ws)
-    assert hood.git("show", f"job/{job}:log") == "first\na\nc\n"
-    assert (alice.fetch(job, hood.ws), hood.git("status", "--short")) == (commit, "")
-    with pytest.raises(FumehoodError, match="exists already"):
-        alice.fetch(job, hood.ws, branch="main")
-    with Fleet(yard.url("worker")) as owner:
-        assert (owner.gc(keep_days=1), owner.gc(keep_days=0), owner.jobs()) == (0, 5, [])
 
 
 class Pickled:
@@ -109,13 +25,23 @@ class Pickled:
 
 def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     private = hood.base / "private"
-    hood.repository({"SKILL.md": "---\nname: own\ndescription: Private.\n---\n", "data": "private data\n"}, private)
+    hood.repository(
+        {"SKILL.md": "---\nname: own\ndescription: Private.\n---\n", "data": "private data\n"},
+        private,
+    )
     (yard.source / ".agents/skills").mkdir(parents=True)
     (yard.source / ".agents/skills/own").symlink_to(private)
-    write(yard.source, {".agents/skills/fine/SKILL.md": "---\nname: fine\ndescription: Public.\n---\n"})
+    write(
+        yard.source,
+        {".agents/skills/fine/SKILL.md": "---\nname: fine\ndescription: Public.\n---\n"},
+    )
     for words in ("add -A", "commit -q -m skills"):
         hood.git(*words.split(), cwd=yard.source)
-    rule = {"who": "*", "allow": {"net": [net.plain.place], "secret": ["TOKEN"]}, "deny": {"write": ["frozen"]}}
+    rule = {
+        "who": "*",
+        "allow": {"net": [net.plain.place], "secret": ["TOKEN"]},
+        "deny": {"write": ["frozen"]},
+    }
     machine = yard.machine(rule)
     with Secrets(home=machine.home) as secrets:
         secrets.set("TOKEN", CANARY, hosts=[net.plain.place])
@@ -123,8 +49,15 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     alice, bob = yard.member("alice"), yard.member("bob")
 
     use = f'curl -s -H "Authorization: Bearer $TOKEN" {net.plain.url}/echo | tee echoed; env; tr "\\0" " " < /proc/1/environ; true'
-    wider = {"who": "*", "allow": {"write": ["frozen"], "read": [f"{private}/**"]}, "env": ["PYTEST_CURRENT_TEST"]}
-    wider, narrower = hood.policy(wider, name="wider.yaml"), hood.policy({"who": "*", "deny": {"write": ["log"]}})
+    wider = {
+        "who": "*",
+        "allow": {"write": ["frozen"], "read": [f"{private}/**"]},
+        "env": ["PYTEST_CURRENT_TEST"],
+    }
+    wider, narrower = (
+        hood.policy(wider, name="wider.yaml"),
+        hood.policy({"who": "*", "deny": {"write": ["log"]}}),
+    )
     look = f"cat {private}/data; echo $PYTEST_CURRENT_TEST"
     assert "private data\ntests/" in hood.ok(look, policy=wider)
     jobs = {
@@ -140,7 +73,13 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     # What a member can send who does without our client.
     source = json.dumps({"name": "raw", "steps": [step("a", f"{look}; pwd")]})
     given = {str(wider): base64.b64encode(wider.read_bytes()).decode()}
-    order = {"name": "raw", "source": source, "workspace": str(private), "given": given, "skills": [{"name": str(private)}]}
+    order = {
+        "name": "raw",
+        "source": source,
+        "workspace": str(private),
+        "given": given,
+        "skills": [{"name": str(private)}],
+    }
     commit = alice.job(jobs["secret"]).commit
     for name, key, sent in (("raw", "a" * 10, order), ("junk", "b" * 10, {"name": 7})):
         submit = "SELECT fumehood.submit(%s, 'raw', 'default', %s, %s, NULL, %s, 0)"
@@ -155,7 +94,12 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     """)
 
     found = {name: ended(alice, key) for name, key in jobs.items()}
-    assert {name for name, job in found.items() if job.state == "done"} == {"secret", "wider", "fine", "raw"}
+    assert {name for name, job in found.items() if job.state == "done"} == {
+        "secret",
+        "wider",
+        "fine",
+        "raw",
+    }
     assert net.plain.requests[0]["authorization"] == f"Bearer {CANARY}"
     assert added(alice.patch(jobs["secret"]))[0].startswith("echo ")
     assert "may not write frozen" in found["frozen"].why
@@ -165,10 +109,20 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     assert all("lies outside" in found[name].why for name in ("linked", "path"))
     assert "takes no jobs from" in found["source"].why
     assert {job.id for job in bob.jobs()} == set(jobs.values())
-    until(lambda: yard.sql("SELECT 1 FROM dbos.workflow_status WHERE workflow_uuid = 'pickled' AND status = 'ERROR'"))
+    until(
+        lambda: yard.sql(
+            "SELECT 1 FROM dbos.workflow_status WHERE workflow_uuid = 'pickled' AND status = 'ERROR'"
+        )
+    )
     assert not (hood.base / "unpickled").exists()
     dump = yard.postgres.dump(yard.database)
-    for text, is_there in (("TOKEN=", True), ("+echo ", True), (CANARY, False), ("private data", False), (password_of("worker"), False)):
+    for text, is_there in (
+        ("TOKEN=", True),
+        ("+echo ", True),
+        (CANARY, False),
+        ("private data", False),
+        (password_of("worker"), False),
+    ):
         assert (text in dump or text.encode().hex() in dump) == is_there, text
 
     endless = yard.submit(alice, step("a", f"curl -sN {net.plain.url}/events; sleep 600"))
@@ -196,9 +150,17 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
         return sorted(request["path"] for request in net.plain.requests)
 
     quiet, later = job(), job(after=f"curl -s {net.plain.url}/later")
-    once, again = job(f"curl -s {net.plain.url}/once"), job(f"curl -s {net.plain.url}/again", repeatable=True)
+    once, again = (
+        job(f"curl -s {net.plain.url}/once"),
+        job(f"curl -s {net.plain.url}/again", repeatable=True),
+    )
     jobs = (quiet, later, once, again)
-    until(lambda: paths() == ["/again", "/once"] and all(alice.job(key).steps[1].state == "running" for key in jobs))
+    until(
+        lambda: (
+            paths() == ["/again", "/once"]
+            and all(alice.job(key).steps[1].state == "running" for key in jobs)
+        )
+    )
     one.process.send_signal(signal.SIGSTOP)
     flag.write_text("go")
     two = yard.start(yard.machine(rule))
@@ -209,7 +171,11 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
     assert {key: (alice.job(key), alice.patch(key)) for key in jobs} == before
     for key, (found, patch) in before.items():
         lines = [found.steps[0].output] + ["b"] * (key != once)
-        assert (found.worker, found.state, added(patch)) == (two.id, "failed" if key == once else "done", lines)
+        assert (found.worker, found.state, added(patch)) == (
+            two.id,
+            "failed" if key == once else "done",
+            lines,
+        )
     assert "repeatable" in before[once][0].why
     assert paths() == ["/again", "/again", "/later", "/once"]
     assert yard.sql("SELECT * FROM fumehood.landings") == []
