@@ -6,7 +6,7 @@ import os
 import psycopg
 import pytest
 
-from fumehood import Fleet, FumehoodError
+from fumehood import Fleet, FumehoodError, Memory
 from support.fleet import added, ended, question_of, step
 from support.model import ScriptedModel
 
@@ -110,8 +110,11 @@ def test_a_question_is_answered_from_elsewhere_and_the_job_goes_on_with_another_
 
 def test_an_agents_held_change_lands_once_after_its_conversation_is_gone(yard):
     calls = [[("shell", {"command": f"echo {name} >> {name}"})] for name in ("log", "asked")]
+    calls[0].append(("recall", {"query": "own"}))
     with ScriptedModel([*calls, "all is there"]) as model:
         machine = yard.machine({"who": "*", "ask": {"write": ["asked"]}})
+        with Memory(home=machine.home) as memory:
+            memory.add("the worker's own", tier="core", scope="global")
         assert yard.start(machine, "--model", "openai:m", "--base-url", model.url).id
         alice = yard.member("alice")
         job = yard.submit(alice, {"id": "a", "agent": "Write two files."})
@@ -119,5 +122,6 @@ def test_an_agents_held_change_lands_once_after_its_conversation_is_gone(yard):
         assert ended(alice, job).steps[0].output == "all is there"
     assert added(alice.patch(job)) == ["asked", "log"]
     assert "`echo asked >> asked`: applied" in str(model.requests[-1])
-    assert not {"remember", "recall", "propose_schedule"} & set(model.tools(0))
+    assert "the worker's own" not in str(model.requests)
+    assert "no part in its worker's memory" in str(model.requests[1])
     assert not (machine.home / "conversations.db").exists()
