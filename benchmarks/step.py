@@ -7,6 +7,7 @@ Each contestant is a streak of steps, one after the other, on one SQLite file an
 
 import argparse
 import json
+import shutil
 import statistics
 import tempfile
 import time
@@ -16,8 +17,9 @@ from pathlib import Path
 from bench import SKILL, Bench, Row, call
 from dbos import DBOS
 
+from fumehood import Conversation
 from fumehood.runtime.workflows.engine import Engine
-from fumehood.runtime.workflows.order import Link, order_for
+from fumehood.runtime.workflows.order import order_for
 from fumehood.runtime.workflows.site import Site
 from fumehood.runtime.workflows.store import Store
 
@@ -38,7 +40,8 @@ def _streak(work: Callable[[], object]) -> float:
 
 def measure(bench: Bench, rounds: int) -> Iterator[Row]:
     workspace, ends, bare = bench.workspace(100), list[float](), list[Callable[[], float]]()
-    conversation = bench.conversation(workspace)
+    skill = shutil.copytree(SKILL, workspace / ".agents/skills/tidy")
+    conversation = bench.enter_context(Conversation(workspace, skill=skill, policy=bench.policy))
 
     def register() -> None:
         nothing = DBOS.step(name="nothing")(lambda: None)
@@ -50,13 +53,13 @@ def measure(bench: Bench, rounds: int) -> Iterator[Row]:
     store = bench.enter_context(Store())
     engine = bench.enter_context(Engine(store, Site(on_event=on_event), prepare=register))
     where = {"workspace": workspace, "policy": bench.policy}
-    skills = [Link(name=str(SKILL), chosen=True)]
 
     def ours(command: str) -> float:
-        steps = [{"id": f"s{n}", "needs": [f"s{n - 1}"][:n], "run": command} for n in range(STREAK)]
+        work = {"skill": "tidy", "run": command}
+        steps = [{"id": f"s{n}", "needs": [f"s{n - 1}"][:n], **work} for n in range(STREAK)]
         source = json.dumps({"name": "bench", "steps": steps})
         ends.clear()
-        engine.drive(order_for(source, "bench", skills=skills, **where))
+        engine.drive(order_for(source, "bench", **where))
         return _pace(ends)
 
     for name, command in COMMANDS.items():

@@ -5,7 +5,7 @@ So the run that goes on after a crash, and whoever asks for its status, see the 
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .definition import MAX_ITEMS, Step, Workflow
@@ -68,7 +68,8 @@ class Board:
             try:
                 found = self._reason_to_skip(step) or self._units_of(step)
             except ExpressionError as error:
-                found = Record.failed(str(error), "invalid")
+                heard = self._heard(template for _, template in step.templates())
+                found = replace(Record.failed(str(error), "invalid"), influence=heard)
             if isinstance(found, Record) or not found:
                 self.ended[step.id] = found if isinstance(found, Record) else _gathered([])
                 continue
@@ -105,8 +106,7 @@ class Board:
 
     def _units_of(self, step: Step) -> list[Unit]:
         names = self.names(template for _, template in step.templates())
-        sources = _steps_in(template for _, template in step.data())
-        influence = merged(self.influence, *(self.ended[name].influence for name in sources))
+        influence = self._heard(template for _, template in step.data())
         if step.each is None:
             return [Unit(step.id, self._slots[step.id], step, names, influence)]
         items = step.each.value(names) if isinstance(step.each, Template) else list(step.each)
@@ -119,6 +119,9 @@ class Board:
             Unit(f"{step.id}[{n}]", first + n * stride, step, {**names, "item": item}, influence)
             for n, item in enumerate(items)
         ]
+
+    def _heard(self, templates: Iterable[Template]) -> Influence:
+        return merged(self.influence, *(self.ended[n].influence for n in _steps_in(templates)))
 
     def names(self, templates: Iterable[Template]) -> dict[str, Any]:
         steps = {name: self.ended[name].fields() for name in _steps_in(templates)}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Self
 
 from fumehood.approvals import new_id
@@ -270,7 +271,7 @@ class Engine:
                         f"the skill {skill.name} has changed since this was ordered"
                     )
                 inner = gate_for(inner, [replace(skill, _chosen=link.chosen)])
-            yield Works(site, place, inner, turn.pace, turn.is_driven)
+            yield Works(site, place, inner, turn.pace, turn.is_driven, cache(place.skill))
 
     def _after_halt(self, order: Order, turn: _Turn) -> dict[str, Any]:
         """With nobody there to mend a fault and resume, it fails the run."""

@@ -19,7 +19,7 @@ from ..records import reverse
 from ..result import Outcome, count
 from .board import Unit
 from .course import DRAFT, FINISH, UNDO, Course
-from .definition import MAX_FAN_OUTS, MAX_ITEMS, MAX_STEPS
+from .definition import MAX_PARALLEL
 from .expressions import ExpressionError
 from .post import Post, Works
 from .record import Progress, Record, merged
@@ -27,6 +27,8 @@ from .site import Parked
 from .store import Store
 from .tries import Tries
 
+MAX_RESTING = 64
+"""Each keeps its thread and its connections, so beyond that many no more are begun."""
 _TICK_SECONDS = 0.25
 
 
@@ -48,8 +50,7 @@ class Execution:
     def run(self) -> dict[str, Any]:
         """The run's ending. Raises `Parked` if there is none yet, and the pace then says why."""
         self._publish()
-        # A thread is made only when none is free.
-        with ThreadPoolExecutor(MAX_STEPS + MAX_FAN_OUTS * MAX_ITEMS, "step") as pool:
+        with ThreadPoolExecutor(MAX_PARALLEL + MAX_RESTING, "step") as pool:
             try:
                 self._conduct(pool)
             except BaseException as error:
@@ -87,7 +88,8 @@ class Execution:
         """Whether nothing but an answer from elsewhere can move the run on."""
         pace = self._pace
         asking = sum(map(bool, pace.resting.values()))
-        return 0 < self._live == asking and not (self._finished or self._ready or pace.shown)
+        can_begin = self._ready and asking < pace.room + MAX_RESTING
+        return 0 < self._live == asking and not (self._finished or can_begin or pace.shown)
 
     def _is_still_idle(self) -> bool:
         with self._pace.changed:
@@ -104,7 +106,7 @@ class Execution:
             pace.deadline = self._created + (board.workflow.timeout or float("inf"))
         for unit in course.take():
             heapq.heappush(self._ready, (-unit.step.priority if unit.step else 0, unit.slot, unit))
-        while self._ready and len(pace.busy) < pace.room:
+        while self._ready and len(pace.busy) < pace.room and self._live < pace.room + MAX_RESTING:
             unit = heapq.heappop(self._ready)[-1]
             pace.busy.add(unit.name)
             self._live += 1

@@ -12,8 +12,11 @@ from functools import partial
 
 from fumehood.approvals import Item
 
+from ..agent.halt import Cause, Halt
 from ..agent.messages import Message
+from ..agent.progress import StopError
 from ..agent.provider import Provider, connect_all
+from ..agent.replies import Haltable
 from ..calling import menu_for
 from ..conversation import Conversation
 from ..conversations.settings import Options, profile_for
@@ -24,7 +27,7 @@ from ..result import Outcome, listed
 from .board import Board
 from .course import Course
 from .parsing import parse
-from .post import Post
+from .post import OUT_OF_TIME, Post
 from .record import Record
 from .tries import approval, gate_of
 
@@ -70,16 +73,18 @@ def draft(post: Post, course: Course) -> Record:
     system = _SYSTEM + f"\nThe skills:\n{skills}\n" * bool(skills)
     history: list[Message] = [post.state.redactor.text(_request(course))]
 
-    def on_text(_: str) -> None:
-        post.pace.check()
-
+    halt = Halt()
     with (
         Conversation._on(gate) as conversation,
         closing(provider := _connected(post, conversation)),
+        post.pace.stoppable(partial(halt.set, Cause.SUSPEND)),
+        halt.after(post.seconds(), OUT_OF_TIME),
     ):
         for _ in range(MAX_DRAFTS):
-            post.seconds()
-            reply = provider.reply(system, history, (), on_text)
+            try:
+                reply = Haltable(provider, halt).reply(system, history, (), len)
+            except StopError as stop:
+                raise FumehoodError(stop.ending.message, stop.ending.outcome) from None
             text = post.state.redactor.text(reply.text).encode(errors="replace").decode()
             source = blocks[-1] if (blocks := _FENCED.findall(text)) else text
             try:

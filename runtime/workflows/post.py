@@ -20,6 +20,7 @@ from ..diffs import Line
 from ..errors import FumehoodError
 from ..gate import Gate
 from ..result import Outcome, Result
+from ..skills import Skill
 from .board import Unit
 from .pace import Pace
 from .record import MAX_ITEM_OUTPUT, MAX_OUTPUT, Progress, Record
@@ -39,6 +40,8 @@ class Works:
     pace: Pace
     is_attended: bool
     """Somebody is there to mend a fault, and to resume."""
+    skill: Callable[[str], Skill]
+    """The place's, looked up once. Each call still reads what its folder holds."""
 
 
 class Post:

@@ -31,7 +31,7 @@ def gate_of(post: Post, variables: Mapping[str, str] | None = None) -> Gate:
     gate, step = post.works.gate, post.unit.step
     skill = gate.skill
     if step and step.skill:
-        named = post.works.place.skill(step.skill)
+        named = post.works.skill(step.skill)
         if is_hidden_from(gate, named):
             raise FumehoodError(f"the files of {step.skill} may not be read here", Outcome.REFUSED)
         skill = skill if skill and skill.folder == named.folder else named

@@ -139,6 +139,12 @@ def test_steps_run_side_by_side_within_the_bound_and_by_priority(net):
     net.plain.release.set()
     assert (finished().state, len(net.plain.requests)) == ("done", 3)
 
+    run = workflows.run(
+        flow(hood, {"id": "many", "each": list(range(70)), "approve": "?"}, parallel=1)
+    )
+    assert (run.state, len(run.questions)) == ("waiting", 65)
+    assert (workflows.cancel(run.id).state, hood.records().questions()) == ("cancelled", [])
+
 
 def test_every_step_passes_the_gate_and_its_questions_wait(net):
     hood, server, records = net.hood, net.plain, net.hood.records()
