@@ -89,7 +89,7 @@ class Fallback:
                     wait = _FIRST_WAIT * 2**retries * random.uniform(0.5, 1)
                 elif wait > LONGEST_WAIT:
                     raise SetbackError(f"{error} (it asks to wait {wait:.0f} s)") from None
-                cause = shortened(f"{address.model}: {error}", 300).rstrip(".")
+                cause = shortened(f"{address.model}: {error}", 160).rstrip(".")
             retries += 1
             self._note(f"{cause}. Trying again in {wait:.1f} s ({retries} of {RETRIES}).")
             until = time.monotonic() + wait

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,12 +14,14 @@ from fumehood.approvals import shortened
 
 from ..backends import BACKENDS
 from ..conversation import Conversation
-from ..desk import Ask
 from ..errors import FumehoodError, explained
 from ..gate import Request
 from .common import F, policy_option, say, workspace, workspace_option
 from .pulling import pull_progress
 from .terminal import own_streams, password_prompt, prompt
+
+if TYPE_CHECKING:
+    from .narrator import Narrator
 
 _SECONDS = click.FloatRange(min=0)
 
@@ -78,13 +80,19 @@ def tell_how_to_resume(conversation_id: str) -> None:
     say(f"fumehood: to go on from here: fumehood resume {conversation_id}")
 
 
-def conversation_for(options: dict[str, Any], ask: Ask | None) -> Conversation:
+def prompts(narrator: "Narrator | None") -> dict[str, Any]:
+    ask, password = prompt(), password_prompt()
+    if narrator:
+        ask, password = narrator.around(ask), narrator.around_password(password)
+    return {"ask": ask, "ask_password": password}
+
+
+def conversation_for(options: dict[str, Any], narrator: "Narrator | None" = None) -> Conversation:
     conversation = Conversation(
         workspace(),
         skill=options["skill"],
         policy=options["policy"],
-        ask=ask,
-        ask_password=password_prompt(),
+        **prompts(narrator),
         wait=options["wait"],
         backend=options["backend"],
         image=options["image"],
@@ -138,7 +146,7 @@ def exec_(command: tuple[str, ...], **options: Any) -> int:
     """Run one command in a sandbox, then apply what it changed, or ask."""
     write = result_writer(options["result"])
     try:
-        with conversation_for(options, prompt()) as conversation, own_streams() as streams:
+        with conversation_for(options) as conversation, own_streams() as streams:
             result = conversation._call(Request(command, streams, options["timeout"]))
     except FumehoodError as error:
         result = error.result
@@ -156,7 +164,7 @@ def run(task: str, **options: Any) -> int:
 
     write, narrator = result_writer(options["result"]), Narrator()
     try:
-        with conversation_for(options, narrator.around(prompt())) as conversation:
+        with conversation_for(options, narrator) as conversation:
             done = conversation.run(task, **settings_in(options), observer=narrator)
     except FumehoodError as error:
         say(error.result.summary())

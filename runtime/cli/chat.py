@@ -14,6 +14,7 @@ from .calls import (
     call_options,
     conversation_for,
     finish,
+    prompts,
     result_writer,
     settings_in,
     task_options,
@@ -22,7 +23,7 @@ from .calls import (
 from .common import say, workspace
 from .conversations import print_turn
 from .pulling import pull_progress
-from .terminal import password_prompt, prompt
+from .terminal import prompt
 
 if TYPE_CHECKING:
     from ..conversations.chat import Chat
@@ -63,7 +64,7 @@ def _sit(options: dict[str, Any], resumed: str | None) -> int:
     keep = click.get_current_context().with_resource
     try:
         if resumed is None:
-            conversation = keep(conversation_for(options, narrator.around(prompt())))
+            conversation = keep(conversation_for(options, narrator))
             talk = keep(conversation.chat(**settings_in(options), observer=narrator))
         else:
             talk = keep(_resumed(resumed, options, narrator))
@@ -95,8 +96,7 @@ def _resumed(conversation_id: str, options: dict[str, Any], narrator: "Narrator"
         workspace(),
         **{name: options[name] for name in ("policy", "wait", "backend", "image")},
         **settings_in(options),
-        ask=narrator.around(prompt()),
-        ask_password=password_prompt(),
+        **prompts(narrator),
         on_pull=pull_progress(),
         observer=narrator,
     )

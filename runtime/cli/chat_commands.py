@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from .chat_loop import ChatLoop
 
 _KEYS = """\
-/NAME TASK uses a skill or a bundle; Tab completes. Alt-Enter, or \\ and Enter, starts a new line.
+/NAME TASK uses a skill or a bundle; Tab completes.
+Alt-Enter, or \\ and Enter, starts a new line.
 Ctrl-C stops the call or the reply. Ctrl-D leaves."""
 
 

@@ -93,8 +93,8 @@ class Keyboard:
         keys.add("tab", filter=has_focus(DEFAULT_BUFFER))(_tab)
         keys.add("escape", "enter", filter=has_focus(DEFAULT_BUFFER))(_new_line)
         self._line = PromptSession[str | None](
-            [("bold ansicyan", "> ")],
-            prompt_continuation="  ",
+            [("bold ansicyan", "you> ")],
+            prompt_continuation="     ",
             history=ThreadedHistory(_Earlier(earlier)),
             key_bindings=keys,
             bottom_toolbar=lambda: self._shown,

@@ -98,7 +98,7 @@ class ChatLoop:
         with self._narrator.alone():
             self._narrator.interrupted = False
             line = read(draft, self._is_due)
-        while self._narrator.waiting:  # A background server's, which has waited for the Enter.
+        while self._narrator.waiting:  # Such a question has waited for the Enter.
             time.sleep(0.05)
         if line is None:
             self._narrator.note(f"question {self.held} has been answered; going on.")

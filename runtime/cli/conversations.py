@@ -46,7 +46,7 @@ def print_turn(turn: "Turn", most_lines: int | None = None) -> None:
 
     made = f", {count(len(turn.checkpoints), 'checkpoint')}" * bool(turn.checkpoints)
     click.secho(f"message {turn.number}, {when(turn.time)}{made}", dim=True)
-    click.secho("\n".join(f"> {line}" for line in shown(turn.text)), bold=True)
+    click.secho("\n".join(f"you> {line}" for line in shown(turn.text)), bold=True)
     # Set in, so that no line of the model's can pass for one of the person's.
     click.echo("".join(f"  {line}\n" for line in shown(turn.answer) if turn.answer))
 

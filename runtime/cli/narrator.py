@@ -6,12 +6,13 @@ input line has the terminal, nothing else is written: it is kept, and shown afte
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
 from fumehood.approvals import Answer, Question, shortened, visible
+from fumehood.credentials import AskPassword
 
 from ..agent import Observer
 from ..desk import Ask
@@ -76,12 +77,12 @@ class Narrator(_Calls):
         super().__init__(self.say)
         self.interrupted = False
         """While this is set, questions leave the terminal, and stay in the queue."""
-        self.waiting: list[str] = []
-        """The questions that have the terminal, or wait for it."""
+        self.waiting: list[object] = []
+        """One for each question that has the terminal, or waits for it."""
         self._mid_line = False
         self._told: dict[str, str] = {}
         self._kept: list[tuple[str, bool]] | None = None
-        self._writing, self._floor = threading.RLock(), threading.Lock()
+        self._writing, self._floor = threading.RLock(), threading.RLock()
 
     def text(self, piece: str) -> None:
         if piece:
@@ -115,19 +116,39 @@ class Narrator(_Calls):
         """Have the terminal. `check` is called while another has it, and may raise."""
         while not self._floor.acquire(timeout=_POLL_SECONDS):
             check()
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._floor.release)
             with self._writing:
-                self.say()
-                self._kept = []
+                if self._kept is None:  # Else it is a password, asked for within a question.
+                    self.say()
+                    stack.callback(self._catch_up)
+                    self._kept = []
             yield
+
+    def _catch_up(self) -> None:
+        with self._writing:
+            kept, self._kept = self._kept or [], None
+            for text, err in kept:
+                self._write(text, err=err)
+
+    def around_password(self, ask: AskPassword | None) -> AskPassword | None:
+        if ask is None:
+            return None
+
+        def ask_alone(is_new: bool) -> str:
+            with self._in_line():
+                return ask(is_new)
+
+        return ask_alone
+
+    @contextmanager
+    def _in_line(self, check: Callable[[], object] = bool) -> Iterator[None]:
+        self.waiting.append(ticket := object())
+        try:
+            with self.alone(check):
+                yield
         finally:
-            try:
-                with self._writing:
-                    kept, self._kept = self._kept or [], None
-                    for text, err in kept:
-                        self._write(text, err=err)
-            finally:
-                self._floor.release()
+            self.waiting.remove(ticket)
 
     def around(self, ask: Ask | None) -> Ask | None:
         """The same prompt, with the terminal to itself."""
@@ -146,14 +167,11 @@ class Narrator(_Calls):
                 if not is_wanted():
                     raise _WithdrawnError
 
-            self.waiting.append(question.id)
             try:
-                with self.alone(check):
+                with self._in_line(check):
                     check()
                     return ask(question, lines, is_wanted)
             except _WithdrawnError:
                 return None
-            finally:
-                self.waiting.remove(question.id)
 
         return ask_alone

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fumehood.approvals import Answer, Question, shortened
+from fumehood.policy.builtin import TOOLS
 
 from ..agent.kits import kits_for
 from ..agent.profile import Endpoint, Profile
@@ -19,6 +20,7 @@ from ..gate import Gate
 from ..mcp.offers import Offers
 from ..plugins.hooks import Hooks
 from ..plugins.posts import Lanes
+from ..plugins.wire import is_among
 from ..skills import Skill
 from .brief import Toolset, cast
 from .journal import Journal
@@ -41,6 +43,9 @@ class Means:
         with contextlib.ExitStack() as stack:
             self._stack = stack
             self.provider(profile.models)
+            for name in (n for n in profile.tools or () if not n.lower().startswith("mcp__")):
+                if not any(is_among(tool, [name]) for tool in TOOLS):
+                    self.note(f"warning: no tool is called {name}.")
             self.menu = menu_for(gate)
             self.servers = Offers(observer, profile.timeout)
             self._stack.callback(self.servers.close)

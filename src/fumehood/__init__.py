@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fumehood.runtime.agent import Observer, TaskResult
     from fumehood.runtime.conversation import Conversation
     from fumehood.runtime.agent.messages import Usage
+    from fumehood.runtime.agent.profiles import list_profiles
     from fumehood.runtime.conversations.catalog import Conversations, Talk
     from fumehood.runtime.conversations.chat import Chat
     from fumehood.runtime.conversations.resuming import resume
@@ -58,6 +59,7 @@ __all__ = [
     "RunStep",
     "Workflows",
     "list_plugins",
+    "list_profiles",
     "create_bundle",
     "list_bundles",
     "remove_bundle",
@@ -134,6 +136,7 @@ _HOMES = {
     "runtime.agent": "Observer TaskResult",
     "runtime.conversation": "Conversation",
     "runtime.agent.messages": "Usage",
+    "runtime.agent.profiles": "list_profiles",
     "runtime.conversations.catalog": "Conversations Talk",
     "runtime.conversations.chat": "Chat",
     "runtime.conversations.resuming": "resume",

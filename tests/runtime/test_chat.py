@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import sys
 import threading
 import time
 
@@ -10,7 +11,8 @@ import pexpect
 import pytest
 
 from fumehood import FumehoodError, Secrets
-from support import FUMEHOOD, snapshot, until, write
+from fumehood.runtime.cli.narrator import Narrator
+from support import FUMEHOOD, in_thread, snapshot, until, write
 from support.model import ScriptedModel, shell
 from support.skills import manifest
 from support.terminal import Terminal
@@ -135,9 +137,12 @@ def test_a_subagent_s_question_has_the_terminal_to_itself_after_a_resume(hood, p
             chat.say("split the work")
         me = person("resume")
         me.wait_for(LINE)
-        assert me.rows[me.rows.index("> split the work") :][:2] == ["> split the work", "  Hello."]
+        assert me.rows[me.rows.index("you> split the work") :][:2] == [
+            "you> split the work",
+            "  Hello.",
+        ]
         # History has outlived the process. It loads while the line is already there.
-        me.until(lambda: me.child.send("\x1b[A") and me.rows.count("> split the work") == 2)
+        me.until(lambda: me.child.send("\x1b[A") and me.rows.count("you> split the work") == 2)
         me.says("", then=KEYS)
         asked.set()
         until(lambda: "done" in [agent["state"] for agent in hood.json("agents")])
@@ -158,11 +163,12 @@ def test_scripts_chat_through_a_pipe_and_resume_a_held_run(hood):
     steps = [shell("touch a"), "Made.", "The zebra.", shell("touch .envrc"), "Allowed."]
     with ScriptedModel(steps) as model:
         lines = "\ufeffmake a\r\n\n/undo\n/usage 1\nwhich animal?\n/usage\n/exit\nunheard\n"
-        done = hood.cli("chat", *at(model), "--tools", "shell, read", input=lines)
+        done = hood.cli("chat", *at(model), "--tools", "shell, read,serch", input=lines)
         assert (done.returncode, hood.snapshot(), model.tools(0)) == (0, {}, ["shell", "read"])
         assert (said(model)[0], "undid" in said(model)[1]) == ("make a", True)
         assert done.stdout.startswith("Made.\nThe zebra.\nconversation ")
         assert ("3 turns, " in done.stdout, "/usage takes 0" in done.stderr) == (True, True)
+        assert "no tool is called serch" in done.stderr
 
         held = hood.cli("run", *at(model), "set it up")
         *_, key = held.stderr.split()
@@ -200,3 +206,21 @@ def test_a_key_goes_only_where_a_profile_names_it_and_its_binding_lets_it(hood, 
     assert ("CANARY" in str(other.headers), "STORED" in own.headers[0]) == (False, True)
     assert [n for n, entry in snapshot(hood.state).items() if "CANARY" in str(entry)] == []
     assert [each["name"] for each in hood.json("profile", "list")] == ["default", "astray"]
+
+
+def test_a_question_waits_while_the_input_line_has_the_terminal(capsys):
+    narrator = Narrator()
+
+    def ask(*_):
+        password = narrator.around_password(lambda _: "secret")(False)  # As its diff may need.
+        narrator.note("after")
+        print("question", file=sys.stderr)
+        return password
+
+    with narrator.alone():
+        answer = in_thread(lambda: narrator.around(ask)(None, iter(()), lambda: True))
+        until(lambda: narrator.waiting)
+        narrator.note("meanwhile")
+        assert capsys.readouterr().err == ""
+    assert (answer(), narrator.waiting) == ("secret", [])
+    assert capsys.readouterr().err == "fumehood: meanwhile\nquestion\nfumehood: after\n"

@@ -2,7 +2,7 @@ import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import pairwise, repeat
 
 import pytest
@@ -111,6 +111,23 @@ def test_retries_and_then_the_next_model_which_stays_for_a_while(line):
     with pytest.raises(FumehoodError, match="anthropic:m: status 404: gone; openai:m: status 401"):
         line.reply()
     assert ("KEYCANARY" in line.model.headers[0], "KEYCANARY" in str(line.notes)) == (True, False)
+
+
+@pytest.mark.parametrize("when", ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"])
+def test_a_long_wait_is_not_waited_out(line, when):
+    line = line(openai=[429], anthropic=["Here."])
+    line.model.error_headers = [("Retry-After", when)]
+    assert (line.reply().text, len(line.model.requests)) == ("Here.", 1)
+
+
+@both
+def test_no_redirect_takes_the_key_elsewhere(line, protocol):
+    line = line(**{protocol: [307]})
+    with ScriptedModel(["Mine now."]) as other, suppress(FumehoodError):
+        path = {"openai": "chat/completions", "anthropic": "messages"}[protocol]
+        line.model.error_headers = [("Location", f"{other.url}/{path}")]
+        line.reply()
+    assert ["KEYCANARY" in str(model.headers) for model in (line.model, other)] == [True, False]
 
 
 @both

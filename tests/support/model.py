@@ -18,6 +18,7 @@ class ScriptedModel(ThreadingHTTPServer):
     """
 
     request_queue_size = 128
+    error_headers = (("Retry-After", "0.05"),)
     usage = None
     """Tokens to report, as (input, of those cached, output). With None it reports none."""
 
@@ -98,7 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(step, int | tuple):
             status, message = (step, f"no: {self.headers}") if isinstance(step, int) else step
             self.send_response(status)
-            self.send_header("Retry-After", "0.05")
+            for header in self.server.error_headers:
+                self.send_header(*header)
             self.end_headers()
             self.wfile.write(json.dumps({"error": {"message": message}}).encode())
             return
