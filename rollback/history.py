@@ -206,6 +206,10 @@ class History:
     def has(self, call_id: str) -> bool:
         return self._ledger.get(call_id) is not None
 
+    def changes_of(self, call_id: str) -> tuple[Change, ...] | None:
+        checkpoint = self._ledger.get(call_id)
+        return None if checkpoint is None else self._store.manifest(checkpoint.stage).changes
+
     def log(self, workspace: str) -> list[Checkpoint]:
         return self._ledger.newest_first(os.fsencode(workspace))
 

@@ -35,10 +35,18 @@ from .desk import Ask
 from .doorkeeper import Doorkeeper
 from .errors import FumehoodError, explained
 from .escort import Escort
+from .held import landed
 from .influence import Influence
 from .party import Party
 from .policies import Policies, user_home
-from .remarks import FOREIGN_OWNER, INTERRUPTED, notes_on, stopped, uncounted_allows
+from .remarks import (
+    FOREIGN_OWNER,
+    INTERRUPTED,
+    INTERRUPTED_LATE,
+    notes_on,
+    stopped,
+    uncounted_allows,
+)
 from .request import Asks, Errand, Need, Request
 from .result import Outcome, Result
 from .settling import answered, settle
@@ -182,9 +190,9 @@ class Gate:
             result = replace(error.result, message=message)
         except KeyboardInterrupt:
             result = INTERRUPTED
-        if result.outcome is not Outcome.APPLIED and self._has_landed(call):
+        if result.outcome is not Outcome.APPLIED and (stands := landed(self.state, call.id)):
             # The error came after the changes stood, and must not be taken for their failure.
-            result = Result(outcome=Outcome.APPLIED, message=f"applied as {call.id}.")
+            result = replace(stands, notes=(INTERRUPTED_LATE,) * (result is INTERRUPTED))
         given = tuple(self.policies.given)
         result = replace(result, id=call.id, command=call.command, policy_files=given)
         return self._record(call, trace.completed(result))
@@ -272,11 +280,6 @@ class Gate:
     def _tell_witness(self, call: Call, trace: Trace) -> None:
         if self.witness:
             self.witness.landing(call.id, trace.completed(Result(outcome=Outcome.HELD)))
-
-    def _has_landed(self, call: Call) -> bool:
-        with contextlib.suppress(FumehoodError), explained():
-            return self.state.history.has(call.id)
-        return False
 
     def _record(self, call: Call, result: Result) -> Result:
         # 7. Record.

@@ -4,6 +4,7 @@ Guarantees: a held stage lands at most once, only as it was shown, and only if t
 workspace still permit that when the answer comes. Answers are acted on under the history's lock.
 """
 
+import contextlib
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from fumehood.approvals import Item, Question, scopes_for_paths
 from fumehood.rollback import Change, ConflictError, Stage, is_folder, is_git_object
 
 from .call import Call
+from .errors import FumehoodError, explained
 from .result import Denial, Outcome, Result, changed_paths, described, listed
 from .state import State
 
@@ -94,6 +96,14 @@ def applied(call_id: str, changes: Sequence[Change]) -> Result:
     message = f"applied {described(paths)}." if paths else ""
     hints = (("undo", f"fumehood undo {call_id}"),) * bool(paths)
     return Result(outcome=Outcome.APPLIED, id=call_id, changes=paths, message=message, hints=hints)
+
+
+def landed(state: State, call_id: str) -> Result | None:
+    """What the checkpoints say of a call, if they can be read and know it."""
+    with contextlib.suppress(FumehoodError), explained():
+        if (changes := state.history.changes_of(call_id)) is not None:
+            return applied(call_id, changes)
+    return None
 
 
 def _land(state: State, call: Call, stage: Stage) -> Result:

@@ -9,6 +9,7 @@ from fumehood.sandbox import Report, Spec, Stop
 
 from .result import Outcome, Result, listed
 
+INTERRUPTED_LATE = "it was interrupted, but its changes had already landed."
 INTERRUPTED = Result(outcome=Outcome.INTERRUPTED, message="interrupted. Nothing was applied.")
 FOREIGN_OWNER = "a file's owner has changed, which an overlay cannot copy; try the call again."
 

@@ -17,12 +17,13 @@ from fumehood.approvals import new_id
 from fumehood.rollback import Stage
 from fumehood.sandbox import Signals, Streams
 
-from ..agent.halt import INTERRUPTED, Halt
+from ..agent.halt import INTERRUPTED, Cause, Halt
 from ..agent.telling import RESULT_BYTES
 from ..errors import FumehoodError, explained
 from ..gate import Gate
 from ..held import applied
 from ..output import Output, clipped
+from ..remarks import INTERRUPTED_LATE
 from ..request import Request
 from ..result import Outcome, Result
 from ..settling import answered
@@ -93,6 +94,8 @@ class Journal:
                 stack.enter_context(self.halt.calling(lambda: signals.send(signal.SIGTERM)))
                 streams = replace(streams, signals=signals)
             result = proceed(replace(request, id=call, streams=self._tee(streams, slot)))
+        if INTERRUPTED_LATE in result.notes:
+            self.halt.set(Cause.SUSPEND)
         with contextlib.suppress(FumehoodError), explained():  # What has happened stands.
             self._write(call, result, keeps_output=bool(slot) and self._keeps_output)
         return result
@@ -158,9 +161,8 @@ class Journal:
         else:
             result = replace(result, notes=(_LOST,))
         history.recover(gate.root)
-        if history.has(call):
-            stage = history.load(history.find(gate.root, call).stage)
-            now = applied(call, stage.manifest.changes)
+        if (changes := history.changes_of(call)) is not None:
+            now = applied(call, changes)
         elif question := question_of(Entry(call, 0, kept or None), self._state):
             now = answered(gate.asker, result, question)
         elif "output" in kept and not kept["question"]:

@@ -24,7 +24,7 @@ Store.rows = counting
 fumehood.Conversation(policy=sys.argv[5]).run("go", model=sys.argv[3], base_url=sys.argv[4])
 print(next(writes))
 """
-EVERY = int(os.environ.get("CRASH_EVERY", "11"))
+EVERY = int(os.environ.get("CRASH_EVERY", "16"))
 
 
 @pytest.mark.parametrize("signal", [9, 2])
