@@ -1,7 +1,6 @@
 """Taking known values out of whatever passes, in the encodings that servers echo them in."""
 
 import base64
-import html
 import json
 import re
 import threading
@@ -12,6 +11,8 @@ _SHORTEST_FORM = 4
 
 
 def _forms(value: str) -> set[bytes]:
+    import html  # A call with no secret does not pay for its tables.
+
     raw = value.encode()
     urls = {quote(value), quote(value, safe=""), quote_plus(value)}
     urls |= {re.sub("%..", lambda found: found[0].lower(), url) for url in urls}

@@ -48,6 +48,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("staged", places, indirect=True)
 
 
+def pytest_collection_modifyitems(items):
+    """Those with a time limit of their own are long. Last, they would leave a core idle."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("as_root") and os.geteuid() != 0:
         pytest.skip("needs root")
