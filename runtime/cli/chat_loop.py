@@ -1,5 +1,6 @@
 """A person and a conversation: read a line, do it, tell how things stand."""
 
+import os
 import signal
 import sys
 import threading
@@ -75,6 +76,10 @@ class ChatLoop:
         def stop(number: int, _: object) -> None:
             self._narrator.interrupted = True
             self._signal = self._signal or number * (number != signal.SIGINT)
+            if number == signal.SIGHUP:  # The task must be put away, with no terminal to tell.
+                nowhere = os.open(os.devnull, os.O_WRONLY)
+                os.dup2(nowhere, 1)
+                os.dup2(nowhere, 2)
             raise KeyboardInterrupt
 
         with ExitStack() as stack:
