@@ -84,6 +84,18 @@ _Lower = BeforeValidator(_lower)
 class _Model(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, value: object) -> object:
+        """An empty key is as good as none, unless that would let the step do more."""
+        if not isinstance(value, dict):
+            return value
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        empty = {key for key in known if value.get(key, "") is None}
+        for key in sorted(empty & {"if", "each", "until", "skill"}):
+            raise ValueError(f"`{key}` is empty")
+        return {key: inner for key, inner in value.items() if key not in empty}
+
 
 def _truth(value: object) -> bool:
     return _TRUTHS[str(value).strip().lower()]

@@ -53,7 +53,7 @@ class Engine:
     def __init__(
         self,
         store: Store,
-        site: Site | None = None,
+        site: Site,
         *,
         executor: str | None = None,
         queues: Mapping[str, Mapping[str, Any]] | None = None,
@@ -67,7 +67,7 @@ class Engine:
         if dbos._dbos._dbos_global_instance is not None:
             message = "DBOS is in use in this process; close the other `Workflows` first"
             raise FumehoodError(message, Outcome.FAILED)
-        self.store, self.site = store, site or Site(store.home)
+        self.store, self.site = store, site
         self.executor = executor or new_id()
         self._queue, self._turns = _OWN + self.executor, dict[str, _Turn]()
         self._is_closing = False

@@ -73,6 +73,8 @@ def _cause(error: Any) -> str:
         case "extra_forbidden":
             models: dict[str, Any] = {"": Workflow, "steps": Step, "until": Until}
             fields = (Input if "inputs" in above else models[above[-1]]).model_fields
+            if error["input"] is None and "steps" in above:
+                return f"unknown key {name!r}; within {{ }}, text that has a comma needs quotes"
             return unknown("key", name, [field.alias or key for key, field in fields.items()])
         case "missing":
             return f"`{name}` is missing"
@@ -83,7 +85,7 @@ def _cause(error: Any) -> str:
         case "literal_error" if name == "version":
             return "this fumehood reads a workflow of version 1"
     cause: str = error["msg"].removeprefix("Value error, ").replace("Tuple", "The list")
-    return cause if cause.startswith("step ") else f"`{name}`: {cause}"
+    return cause if cause.startswith(("step ", "`")) else f"`{name}`: {cause}"
 
 
 def ancestors(workflow: Workflow) -> dict[str, set[str]]:

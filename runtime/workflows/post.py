@@ -141,6 +141,8 @@ class Post:
         self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
     ) -> Answer | None:
         def is_wanted() -> bool:
+            if isinstance(self.pace.cause, KeyboardInterrupt):  # Only the main thread has got it.
+                raise KeyboardInterrupt
             return is_waiting() and not self.pace.halted.is_set() and self.pace.seconds_left > 0
 
         if (ask := self.works.site.ask) is None or question.id in self._shown:

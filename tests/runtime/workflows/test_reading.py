@@ -24,6 +24,8 @@ FAULTS = {
     "{id: b, run: x, neds: [test]}": "unknown key 'neds'; did you mean 'needs'?",
     "{id: b, run: x, env: {PATH: /x}}": "there is no `env`",
     "{id: b, run: x, with: {a=b: c}}": "`with`: 'a=b' is no name",
+    "{id: b, run: echo one, two}": "unknown key 'two'; within { }, text that has a comma needs quotes",
+    "{id: b, run: x, with: , if: }": "`if` is empty",
     "{run: x}": "`id` is missing",
     "{id: b}": "step b needs exactly one of",
     "{id: b, run: x, agent: y}": "step b needs exactly one of",
