@@ -1,5 +1,6 @@
 """The `fumehood` command."""
 
+import io
 import os
 import signal
 import sys
@@ -63,6 +64,8 @@ def main() -> NoReturn:
     for fd in (0, 1, 2):  # Or a file of ours would take the place of a closed stream.
         if not os.path.exists(f"/proc/self/fd/{fd}"):
             os.open(os.devnull, os.O_RDWR)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # For a locale that has not every character.
     try:
         with explained():
             code = fumehood.main(prog_name="fumehood", standalone_mode=False)

@@ -169,7 +169,7 @@ class Command:
 
 def with_outcome(record: Record, result: Result) -> Record:
     if result.outcome is not Outcome.APPLIED:
-        why = Record.failed(result.message.rstrip(".")).why
+        why = result.message.rstrip(".")
         return replace(record, state="failed", why=why, outcome=str(result.outcome))
     if record.status and result.denials:
         blocked = listed((denial.sentence.rstrip(".") for denial in result.denials), 2)

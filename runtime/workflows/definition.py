@@ -5,7 +5,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 
 from .expressions import Template, as_text, number
 
@@ -214,7 +222,7 @@ class Step(_Model):
 
 class Workflow(_Model):
     version: Literal["1"] = "1"
-    name: str = Field(min_length=1, max_length=100)
+    name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_text)]
     description: str = ""
     inputs: dict[_Name, Input] = Field({}, max_length=100)
     outputs: dict[_Name, _Template] = Field({}, max_length=100)

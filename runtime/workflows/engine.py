@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Self
+from typing import Any
 
 from fumehood.approvals import new_id
 
@@ -23,14 +23,14 @@ from ..gate import Gate
 from ..policies import Policies
 from ..result import EXIT_CODES, Outcome
 from ..skills import load_skill
-from ..state import State
+from ..state import Closing, State
 from .course import Course
 from .extra import dbos
 from .order import Order
 from .pace import Pace
 from .post import Works
 from .site import Parked, Place, Site
-from .store import APPLICATION, UNFINISHED, VERSION, WORKFLOW, Store, database_explained
+from .store import APPLICATION, UNFINISHED, VERSION, WORKFLOW, Store, database_explained, order_in
 from .view import Run
 
 _OWN = "own-"
@@ -46,7 +46,7 @@ class _Turn:
     over: threading.Event = field(default_factory=threading.Event)
 
 
-class Engine:
+class Engine(Closing):
     """DBOS is one to a process, and so is this."""
 
     @database_explained()
@@ -86,13 +86,16 @@ class Engine:
                 "serializer": dbos.DBOSPortableJSONSerializer(),
                 "log_level": "ERROR",
                 "run_migrations": False,
+                # With SQLite, closing waits out one such pause.
+                "notification_listener_polling_interval_sec": 1 if store.is_shared else 0.05,
                 **(config or {}),
             }
             dbos.DBOS(config=settings)
 
             @dbos.DBOS.workflow(name=WORKFLOW)
             def run(order: dict[str, Any]) -> dict[str, Any]:
-                return Context().run(self._execute, Order.of(order), copy_context())
+                own = Order.of(order | {"id": dbos.DBOS.workflow_id})
+                return Context().run(self._execute, own, copy_context())
 
             if prepare:
                 prepare()
@@ -114,12 +117,6 @@ class Engine:
         """How many runs it has in hand."""
         return len(self._turns)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         """Running steps are ended, and their runs can be taken up again."""
         self._is_closing = True
@@ -134,7 +131,7 @@ class Engine:
     def drive(self, what: Order | str) -> Run:
         """Begins an order, or takes up the run with this id, and stays until it ends or parks."""
         store, turn = self.store, _Turn(is_driven=True)
-        run_id = what.id if isinstance(what, Order) else store.row(what).workflow_id
+        run_id = what.id if isinstance(what, Order) else order_in(store.row(what)).id
         with store.owners.own(run_id) as is_ours:
             if not is_ours:
                 message = f"run {run_id} is being run by another process"

@@ -21,7 +21,7 @@ from .board import Unit
 from .course import DRAFT, FINISH, UNDO, Course
 from .definition import MAX_PARALLEL
 from .expressions import ExpressionError
-from .post import Post, Works
+from .post import Post, Works, withdraw
 from .record import Progress, Record, merged
 from .site import Parked
 from .store import Store
@@ -89,7 +89,8 @@ class Execution:
         pace = self._pace
         asking = sum(map(bool, pace.resting.values()))
         can_begin = self._ready and asking < pace.room + MAX_RESTING
-        return 0 < self._live == asking and not (self._finished or can_begin or pace.shown)
+        moves = self._finished or can_begin or pace.shown or pace.seconds_left <= 0
+        return 0 < self._live == asking and not moves
 
     def _is_still_idle(self) -> bool:
         with self._pace.changed:
@@ -162,6 +163,10 @@ class Execution:
             self._pace.check()
             record = Record.failed(str(error), error.outcome)
         progress, state = post.progress, post.state
+        if record.state == "failed":  # Nothing of it may land later, such as a subagent's changes.
+            for question in filter(None, map(post.question, progress.asked)):
+                if question.holds_stage and question.state == "waiting":
+                    withdraw(self._works.gate.asker.desk, question.id, "its step has failed")
         checkpoints = [call for call in progress.calls if state.history.has(call)]
         return replace(
             record,
@@ -214,7 +219,9 @@ class Execution:
         """Newest first. After a crash it goes on with those that are not undone yet."""
         place, state, root = self._works.place, self._works.gate.state, self._works.gate.root
         own = {call for record in self._course.records.values() for call in record.checkpoints}
-        record = Record("done", f"{count(len(own), 'checkpoint')} undone")
+        lost = sum(not state.history.has(call) for call in own)
+        why = f"{count(len(own) - lost, 'checkpoint')} undone"
+        record = Record("done", why + f", and {lost} no longer kept" * bool(lost))
         for checkpoint in state.history.log(root):
             if checkpoint.id in own and not checkpoint.undone:
                 place.fence()

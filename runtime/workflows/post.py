@@ -114,7 +114,6 @@ class Post:
     def fenced(self, note: Callable[[], object]) -> None:
         """For a witness, whose way to prevent an effect is a `FumehoodError`."""
         try:
-            self.pace.check()
             self.works.place.fence()
             note()
         except BaseException as error:

@@ -1,7 +1,8 @@
 """What came of a step, and how far an unfinished one has come. Both are stored as JSON."""
 
+import json
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
 from fumehood.policy import Subject
@@ -45,7 +46,7 @@ class Record:
 
     @classmethod
     def failed(cls, why: str, outcome: str = "failed") -> "Record":
-        return cls("failed", why.encode(errors="replace").decode(), str(outcome))
+        return cls("failed", why, str(outcome))
 
     @classmethod
     def of(cls, result: Result, kept: int) -> "Record":
@@ -61,7 +62,9 @@ class Record:
         )
 
     def plain(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+        """Without what is not UTF-8, which no database takes."""
+        text = json.dumps(asdict(self), ensure_ascii=False)
+        return dict(json.loads(text.encode(errors="replace")))
 
     def fields(self) -> dict[str, Any]:
         """What expressions see."""

@@ -4,13 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
+
+from fumehood import approvals
 
 from ..database import Database
 from ..desk import Desk
 from ..errors import FumehoodError, explained
 from ..result import Outcome
-from ..state import PathLike, State, places
+from ..state import Closing, PathLike, State, places
 from .course import Course
 from .extra import dbos, sqlalchemy
 from .order import Order
@@ -42,7 +44,7 @@ def database_explained() -> Iterator[None]:
         raise FumehoodError(f"the database of runs failed: {cause}", Outcome.FAILED) from error
 
 
-class Store:
+class Store(Closing):
     @database_explained()
     def __init__(
         self, home: PathLike | None = None, url: str | None = None, *, migrate: bool = True
@@ -59,7 +61,7 @@ class Store:
             # Whatever the serializer, DBOS unpickles a row that says that it is pickled. That
             # would let whoever can write to the database run code outside every sandbox.
             vars(dbos._serialization.DBOSDefaultSerializer)["deserialize"] = _refuse_pickle
-        self.url = url
+        self.url, self._questions = url, Database(self.home / "approvals.db", approvals.SCHEMA)
         if migrate:
             dbos.DBOS.migrate(url)
         self.client = dbos.DBOSClient(
@@ -68,14 +70,9 @@ class Store:
             application_name=APPLICATION,
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         self.client.destroy()
+        self._questions.close()
 
     @database_explained()
     def submit(self, order: Order, queue: str) -> None:
@@ -131,11 +128,17 @@ class Store:
         elif row.status == "PENDING":
             is_alive = self.is_shared or self.owners.is_owned(row.workflow_id)
             state = "running" if is_alive and "stopped" not in activity else "stopped"
+            asked = dict.fromkeys(activity.get("waiting", {}).values())
+            is_open = bool if self.is_shared else approvals.Queue(self._questions).is_waiting
+            questions = tuple(filter(is_open, asked))
+            is_answered = activity.get("idle") and len(questions) < len(asked)
             facts = {
                 "state": "waiting" if activity.get("idle") else state,
-                "why": activity.get("stopped", ""),
+                "why": activity.get(
+                    "stopped", "it has an answer to go on with" * bool(is_answered)
+                ),
                 "code": activity.get("code"),
-                "questions": tuple(dict.fromkeys(activity.get("waiting", {}).values())),
+                "questions": questions,
             }
         elif facts["state"] == "failed":
             facts |= {"why": str(row.error or "it has ended its workers too often"), "code": 125}
@@ -187,4 +190,4 @@ class Store:
 
 
 def order_in(row: dbos.WorkflowStatus) -> Order:
-    return Order.of(row.input and row.input["args"][0])
+    return Order.of(row.input and row.input["args"][0]).model_copy(update={"id": row.workflow_id})

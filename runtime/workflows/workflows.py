@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from fumehood.credentials import AskPassword
 
@@ -15,7 +15,7 @@ from ..desk import Ask
 from ..errors import FumehoodError, explained
 from ..records import KEEP_DAYS
 from ..skills import load_skill
-from ..state import PathLike, places, workspace_at
+from ..state import Closing, PathLike, places, workspace_at
 from .order import Link, Order, order_for, step_skill
 from .parsing import parse, read_source
 from .site import OnEvent, Site
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 MAX_GOAL = 100_000
 
 
-class Workflows:
+class Workflows(Closing):
     """New runs are in `workspace`; the others are those of every workspace. Threads may share one.
 
     From its first run until it is closed, it is the only one in its process that can run any.
@@ -50,12 +50,6 @@ class Workflows:
         self._stack, self._lock = ExitStack(), threading.RLock()
         self._opened: Store | None = None
         self._launched: Engine | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._stack.close()

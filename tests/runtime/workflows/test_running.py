@@ -172,6 +172,7 @@ def test_every_step_passes_the_gate_and_its_questions_wait(net):
     assert records.question(refused[1]).command == 'INPUT_ITEM=a; rm "$INPUT_ITEM"'
     for question in run.questions:
         records.deny(question, why="not that") if question in refused else records.allow(question)
+    assert workflows.status(run.id).questions == ()
 
     run = workflows.resume(run.id)
     assert states(run) == {
