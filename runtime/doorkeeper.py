@@ -76,7 +76,7 @@ class Doorkeeper:
     def connections(self) -> tuple[Connection, ...]:
         return tuple(
             Connection(*place, count, dict(self._uses.get(place, {})))
-            for place, count in self._connections.items()
+            for place, count in self._connections.copy().items()  # A service's are still growing.
         )
 
     @property

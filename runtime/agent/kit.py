@@ -1,11 +1,12 @@
 """How a family of tools joins a conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from ..gate import Gate
 from .offer import Offer
+from .profile import Endpoint
 from .progress import Observer
 
 
@@ -22,6 +23,8 @@ class Seat:
     note: Callable[[str], None]
     is_halted: Callable[[], object] = bool
     """A tool that waits outside the gate gives up once this is true."""
+    has_tool: Callable[[str], bool] = bool
+    models: Sequence[Endpoint] = ()
 
 
 class Kit(Protocol):

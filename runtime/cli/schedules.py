@@ -63,7 +63,7 @@ def _facts(found: "Schedule") -> list[str]:
 def _remind(schedules: "Schedules") -> None:
     if not schedules.has_worker:
         say("fumehood: no worker is running, and schedules run only while one is.")
-        say("  now   fumehood worker\n  ever  fumehood schedule unit --install")
+        say("  now   fumehood worker\n  keep  fumehood schedule unit --install")
 
 
 @click.group()

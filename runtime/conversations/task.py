@@ -125,7 +125,8 @@ class Task:
     def seat(self, shift: Shift) -> Seat:
         observer, timeout = shift.progress.observer, self._means.profile.timeout
         note, halt = partial(tell, observer), shift.progress.halt
-        return Seat(shift.post.gate, self._book.id, observer, timeout, note, lambda: halt.cause)
+        post, usual = shift.post, (self._book.id, observer, timeout, note)
+        return Seat(post.gate, *usual, lambda: halt.cause, post.tools.__contains__, post.models)
 
     def _work(self, above: Shift, agent: Agent, halt: Halt) -> TaskResult:
         """On the subagent's own thread."""

@@ -138,7 +138,7 @@ class Worker:
         from ..schedules.timetable import Timetable
 
         store = stack.enter_context(Store(self._home))
-        timetable = Timetable(store, LOCAL_QUEUE)
+        timetable = Timetable(store, LOCAL_QUEUE, self._report)
 
         def on_event(step: str, event: str, text: str) -> None:
             if event != "output":

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Literal, get_args
 
@@ -63,7 +63,7 @@ class Entry(BaseModel):
         """All that it will do, but the workflow's text."""
         order, coming = self.order, islice(self.timing.coming(time.time()), 3)
         yield "when", str(self.timing)
-        yield "next", ", ".join(moment.strftime("%a %Y-%m-%d %H:%M") for moment in coming)
+        yield "next", ", ".join(moment.strftime("%a %Y-%m-%d %H:%M %Z") for moment in coming)
         yield "rules", f"missed: {self.missed}; overlap: {self.overlap}"
         yield "in", order.workspace
         yield "chain", " > ".join(self.chain) + f", at depth {order.depth}" * bool(order.depth)
@@ -107,7 +107,7 @@ def entry_for(
     timing: Timing,
     order: Order,
     chain: Sequence[str],
-    tools: Sequence[str] | None,
+    tools: tuple[str, ...],
     missed: str,
     overlap: str | None,
 ) -> Entry:
@@ -121,21 +121,26 @@ def entry_for(
     if missed == "all" and overlap in ("skip", "replace"):
         message = f"with `overlap` {overlap}, only one of the missed runs would be made up for"
         raise FumehoodError(message, fix="choose wait or allow")
-    order = order.model_copy(update={"tools": _tools(order, tools)})
+    order = order.model_copy(update={"tools": tools})
     fields = {"name": name, "timing": timing, "missed": missed, "overlap": overlap}
     return Entry.of(fields | {"since": timing.anchor, "order": order, "chain": chain})
 
 
-def _tools(order: Order, wanted: Sequence[str] | None) -> tuple[str, ...]:
+def tools_for(
+    order: Order, wanted: Sequence[str] | None, may_have: Callable[[str], bool] = bool
+) -> tuple[str, ...]:
     steps = parse(order.source, order.file).steps
     if wanted is None:
-        return USUAL_TOOLS if any(step.agent for step in steps) else ("shell",)
+        usual = [tool for tool in USUAL_TOOLS if may_have(tool)]
+        wanted = usual if any(step.agent for step in steps) else ["shell"]
     words = ",".join([wanted] if isinstance(wanted, str) else wanted).replace(",", " ").split()
     tools = tuple(dict.fromkeys(w if _MCP_TOOL.fullmatch(w) else w.lower() for w in words))
     for tool in tools or ("",):
         if tool not in TOOLS and not _MCP_TOOL.fullmatch(tool):
             fix = f"name some of {', '.join(sorted(TOOLS))}, or mcp__SERVER__TOOL"
             raise FumehoodError(f"{tool[:80]!r} is no tool", fix=fix)
+        if not may_have(tool):
+            raise FumehoodError(f"a schedule cannot have {tool}, which this agent does not have")
     if "shell" not in tools and any(step.run or (step.until and step.until.run) for step in steps):
         raise FumehoodError("it runs a command, so its tools must include shell")
     return tools

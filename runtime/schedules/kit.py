@@ -53,7 +53,7 @@ def _use(seat: Seat, asked: Arguments) -> Result:
         from .proposing import propose_schedule
 
         try:
-            result = propose_schedule(seat.gate, asked)
+            result = propose_schedule(seat, asked)
         except FumehoodError as error:  # As `invalid`, the model's slip would end the task.
             return replace(error.result, outcome=Outcome.REFUSED)
         if result.outcome is Outcome.HELD:  # No work rests on it, so the task goes on.

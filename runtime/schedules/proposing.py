@@ -5,18 +5,19 @@ depth, influence and policy files of the conversation that proposed it.
 """
 
 import base64
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from fumehood.approvals import Question
-from fumehood.policy import Action, Chain, Policy, Verdict
+from fumehood.policy import Action, Chain, Decision, Policy, Verdict
 
+from ..agent.kit import Seat
 from ..call import Call
 from ..diffs import Line
 from ..errors import FumehoodError
 from ..gate import Gate
-from ..held import refused
 from ..judge import item_of
 from ..memory.proposing import check_room_to_ask
 from ..proposal import Proposal, content_of, propose
@@ -27,7 +28,7 @@ from ..workflows.order import Link, Order, order_for
 from ..workflows.record import influence_of
 from ..workflows.store import Store
 from .book import Book
-from .entry import Entry, checked_name, entry_for, source_of
+from .entry import Entry, checked_name, entry_for, source_of, tools_for
 from .kit import TOOL, Arguments
 from .timing import Timing
 
@@ -35,20 +36,16 @@ KIND = "schedule"
 _RULE = 'built-in  "It would run again and again, with nobody watching, until you remove it."'
 
 
-def propose_schedule(gate: Gate, asked: Arguments) -> Result:
-    decision = gate.policies.current().decide(gate.swayed(gate.chain()), Action.TOOL, TOOL)
-    if decision.verdict is Verdict.DENY:
-        return refused([Denial.of(decision)], ran=False)
+def propose_schedule(seat: Seat, asked: Arguments) -> Result:
+    gate = seat.gate
+    decision = _decided(gate.policies.current(), gate.swayed(gate.chain()))
     check_room_to_ask(gate, KIND)
-    name, timing = (
-        checked_name(asked.name),
-        Timing.of(asked.cron, asked.every, asked.zone, time.time()),
-    )
+    name = checked_name(asked.name)
+    timing = Timing.of(asked.cron, asked.every, asked.zone, time.time())
     source = source_of(name, asked.workflow, asked.command, asked.task, None)
-    order = _order(gate, name, gate.state.redactor.text(source))
-    entry = entry_for(
-        name, timing, order, gate.chain().names, asked.tools, asked.missed, asked.overlap
-    )
+    order = _order(seat, name, gate.state.redactor.text(source))
+    tools = tools_for(order, asked.tools, seat.has_tool)
+    entry = entry_for(name, timing, order, gate.chain().names, tools, asked.missed, asked.overlap)
     with Store(gate.state.folder) as store:
         Book(store).check_room(name)
     lines: list[Line] = [("", f"{label:<9} {text}") for label, text in entry.facts()]
@@ -58,7 +55,8 @@ def propose_schedule(gate: Gate, asked: Arguments) -> Result:
     return propose(gate, Proposal(KIND, wish, f"{TOOL} {name}", [item], lines, entry.plain()))
 
 
-def _order(gate: Gate, name: str, source: str) -> Order:
+def _order(seat: Seat, name: str, source: str) -> Order:
+    gate = seat.gate
     skills, chain = list(_skills_of(gate)), gate.chain()
     subjects = {subject.name for skill in skills for subject in skill.subjects}
     if gate.folder or not subjects.issuperset(subject.name for subject in chain.others):
@@ -67,6 +65,8 @@ def _order(gate: Gate, name: str, source: str) -> Order:
     chosen = {subject.name for subject in chain.others if subject.chosen}
     given = {p: base64.b64encode(data or b"").decode() for p, data in gate.policies.given.items()}
     wish = gate.backends.wish
+    # An order has no place for a key's name, and the usual key must not go to another server.
+    endpoint = next((e for e in seat.models if e.key is None), None)
     return order_for(
         source,
         f"schedule {name}",
@@ -77,6 +77,8 @@ def _order(gate: Gate, name: str, source: str) -> Order:
         depth=chain.depth,
         backend=wish.backend if wish.backend == "docker" else None,
         image=wish.image,
+        model=endpoint and (endpoint.model or os.environ.get("FUMEHOOD_MODEL") or None),
+        base_url=endpoint and endpoint.base_url,
     ).model_copy(update={"given": given})
 
 
@@ -90,7 +92,7 @@ def _skills_of(gate: Gate | None) -> Iterator[Skill]:
 def enact(state: State, question: Question) -> str:
     """An interval counts from the yes, and no time before it was missed."""
     entry, call, now = Entry.of(content_of(question)), Call.behind(question, state), time.time()
-    _check(call.policies.current(), call.chain)
+    _decided(call.policies.current(), call.chain)
     timing = entry.timing.model_copy(update={"anchor": int(now)})
     with Store(state.folder) as store:
         book = Book(store)
@@ -101,7 +103,9 @@ def enact(state: State, question: Question) -> str:
     return f"the schedule {entry.name} was added.{idle}"
 
 
-def _check(policy: Policy, chain: Chain) -> None:
+def _decided(policy: Policy, chain: Chain) -> Decision:
+    """A schedule cannot be undone, so `chain` has those who influence the conversation."""
     decision = policy.decide(chain, Action.TOOL, TOOL)
     if decision.verdict is Verdict.DENY:
         raise FumehoodError(f"{Denial.of(decision).sentence} {decision.rule}", Outcome.REFUSED)
+    return decision

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from fumehood.approvals import new_id
 from fumehood.credentials import AskPassword
@@ -13,7 +13,7 @@ from ..backends import OnPull, Wish
 from ..desk import Ask
 from ..errors import FumehoodError, explained
 from ..skills import load_skill
-from ..state import PathLike, workspace_at
+from ..state import Closing, PathLike, workspace_at
 from ..workflows.order import Link, order_for
 from ..workflows.parsing import read_source
 from ..workflows.site import OnEvent
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .book import Book
 
 
-class Schedules:
+class Schedules(Closing):
     """New ones work in `workspace`; the others are those of every workspace."""
 
     def __init__(
@@ -48,12 +48,6 @@ class Schedules:
             ask_password=ask_password,
             on_pull=on_pull,
         )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._workflows.close()
@@ -90,7 +84,7 @@ class Schedules:
     ) -> Schedule:
         """It needs `cron` or `every`, and one of `workflow`, `command` and `task`."""
         book = self._book
-        from .entry import checked_name, entry_for, source_of
+        from .entry import checked_name, entry_for, source_of, tools_for
         from .timing import Timing
 
         name, timing = checked_name(name), Timing.of(cron, every, zone, time.time())
@@ -114,7 +108,8 @@ class Schedules:
             image=image,
         )
         chain = ["agent", *(subject.name for skill in skills for subject in skill.subjects)]
-        book.add(entry := entry_for(name, timing, order, chain, tools, missed, overlap))
+        entry = entry_for(name, timing, order, chain, tools_for(order, tools), missed, overlap)
+        book.add(entry)
         return Schedule._of(entry, False)
 
     def get(self, name: str) -> Schedule:

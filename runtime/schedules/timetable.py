@@ -7,6 +7,7 @@ repeated hour begins it twice; and the ticks of one schedule are taken one at a 
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import Context
 from datetime import datetime
@@ -31,9 +32,10 @@ _ROUNDS, _ROUND_SECONDS = 3, 20
 
 
 class Timetable:
-    def __init__(self, store: Store, queue: str) -> None:
+    def __init__(self, store: Store, queue: str, report: Callable[[str], object]) -> None:
         """Its runs go to `queue`. The engine is given `queues`, `config` and `prepare`."""
         self._store, self._book, self._queue = store, Book(store), queue
+        self._report = report
         self.queues = {TICKS: TICK_QUEUE}
         self.config = {"scheduler_polling_interval_sec": _POLL_SECONDS}
         self._closing, self._stack = threading.Event(), ExitStack()
@@ -76,7 +78,10 @@ class Timetable:
             return None
         try:
             self._book.prune(entry)
-            return self._begin(entry, due)
+            if said := self._begin(entry, due):
+                told = f"run {said['run']}" if "run" in said else f"{said['state']}: {said['why']}"
+                self._report(f"schedule {entry.name}, {entry.timing.local(due):%F %R}: {told}")
+            return said
         except Exception:
             if self._closing.is_set():  # The database may be gone.
                 raise Parked from None

@@ -166,11 +166,29 @@ def test_a_proposal_can_be_refused_forbidden_or_wrong(hood, schedules):
         conversation._gate.influence([Subject("skill:other")])
         return proposing(name="other", task="t")
 
-    steps = [proposing(cron="soon", task="t"), *[proposing(task="t")] * 3, swayed, "Done."]
-    wanted = ["no cron line", "denied", "was added", "already", "skill:other may not"]
-    told = run_task(conversation, *steps).tool_results()
-    assert [w in text for w, text in zip(wanted, told, strict=True)] == [True] * 5, told
-    assert [(s.name, s.chain) for s in schedules.list()] == [("nightly", ("agent", "skill:helper"))]
+    wider = proposing(task="t", tools=["write"])
+    steps = [proposing(cron="soon", task="t"), wider, *[proposing(task="t")] * 3, swayed, "Done."]
+    wanted = [
+        "no cron line",
+        "cannot have write",
+        "denied",
+        "was added",
+        "already",
+        "skill:other may not",
+    ]
+    with ScriptedModel(steps) as model:
+        tools = ["read", "propose_schedule"]
+        with conversation.chat(model="openai:m", base_url=model.url, tools=tools) as chat:
+            chat.say("do it")
+    told = model.tool_results()
+    assert [w in text for w, text in zip(wanted, told, strict=True)] == [True] * 6, told
+    (added,) = schedules.list()
+    assert (added.name, added.chain, added.tools) == (
+        "nightly",
+        ("agent", "skill:helper"),
+        ("read",),
+    )
+    assert dict(added._entry.facts())["model"] == f"openai:m at {model.url}"
 
 
 def test_the_unit_is_for_this_installation(hood, monkeypatch):
