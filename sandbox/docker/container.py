@@ -90,6 +90,7 @@ class Container:
     def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
         plan = self._site.plan
         if spec.server and self._bridge.version < VERSION:
+            self._ending = Ending(125)  # Nothing has run, so there is nothing to wait for.
             cause = "the program that runs inside containers was built from an older fumehood"
             raise SandboxError(cause, "install fumehood again")
         flags = plan.pty + 2 * plan.merged + 4 * (spec.server is not None)

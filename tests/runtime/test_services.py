@@ -17,6 +17,7 @@ from fumehood.runtime.calling import gate_for
 from fumehood.runtime.gate import Request
 from fumehood.runtime.services import long_call
 from fumehood.sandbox import Streams, listening_ports
+from fumehood.sandbox.docker.frames import VERSION
 from support import in_thread, processes_with, until
 from support.model import ScriptedModel, run_task, shell
 from support.network import CANARY
@@ -293,3 +294,32 @@ def test_nothing_survives_a_kill(backend):
         owner.kill()
     until(lambda: not processes_with(f"sleep\0{word}"))
     backend.ok("true")  # This sweeps what the daemon still knows of it.
+
+
+def test_a_porter_from_before_services_says_so_and_still_runs_calls(docker, monkeypatch):
+    monkeypatch.setattr("fumehood.sandbox.docker.container.VERSION", VERSION + 1)
+    conversation = docker.conversation()
+    assert "install fumehood again" in conversation.services.start("s", "sleep 9").summary()
+    assert conversation.call("echo hi").stdout == b"hi\n"
+
+
+def test_it_asks_at_the_terminal_only_while_somebody_waits_for_it(hood, net, port):
+    first, second = (f"127.0.0.1:{server.server_port}" for server in (net.plain, net.server()))
+    asked = []
+    conversation = hood.conversation(
+        policy=hood.policy({"who": "*", "ask": {"net": [first, second]}}),
+        ask=lambda question, *_: asked.append(question.items[0].target) or Answer(allow=True),
+    )
+    hood.write({"obey.py": OBEYING})
+    idle = f"until [ -e go ]; do sleep 0.05; done; curl -s {second}"
+    line = f"({idle}) & python3 obey.py 127.0.0.1 {port}"
+
+    def meanwhile():
+        hood.write({"go": ""})
+        until(hood.records().questions)
+        return shell(told(port, f"curl -s {first}"))
+
+    start = [("service", {"action": "start", "command": line, "port": port})]
+    model = run_task(conversation, start, meanwhile, "Done.")
+    assert (asked, '{"ok": 0}' in model.tool_results()[1]) == ([first], True)
+    assert [q.items[0].target for q in hood.records().questions()] == [second]
