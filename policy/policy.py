@@ -1,6 +1,7 @@
 """All policy files together: the verdict for a chain, and what else binds it."""
 
 import hashlib
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -119,6 +120,10 @@ class Policy:
             return _smallest(list(self._bindings(chain)), own)
 
         return self.memo(("limits", chain), smallest)
+
+    def max_depth(self, chain: Chain) -> float:
+        stated = (binding.rule.max_depth for binding in self._bindings(chain))
+        return min((depth for depth in stated if depth is not None), default=math.inf)
 
     def sandbox(self, chain: Chain, image: str | None = None) -> SandboxChoice:
         """`image` is the one that the person asks for."""

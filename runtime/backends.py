@@ -36,6 +36,8 @@ class Wish:
     image: str | None = None
     stage: str = "auto"
     on_pull: OnPull | None = None
+    is_named: bool = False
+    """The backend is no default."""
 
     @classmethod
     def of(cls, backend: str | None, image: str | None, on_pull: OnPull | None = None) -> "Wish":
@@ -49,8 +51,9 @@ class Wish:
                 f"this fumehood has no {backend} backend, and never drops to another by itself"
             )
             raise FumehoodError(message, Outcome.FAILED, f"use {' or '.join(BACKENDS)}")
+        is_named = backend is not None
         backend = backend or ("docker" if image else _setting("FUMEHOOD_BACKEND", BACKENDS))
-        return cls(backend, image, _setting("FUMEHOOD_STAGE", STAGES), on_pull)
+        return cls(backend, image, _setting("FUMEHOOD_STAGE", STAGES), on_pull, is_named)
 
 
 def default_image() -> str:

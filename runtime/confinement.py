@@ -22,6 +22,7 @@ from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
 from .doorkeeper import Doorkeeper
 from .errors import FumehoodError
 from .git_settings import git_settings
+from .kept_folder import KeptFolder
 from .party import Party
 from .policies import user_home
 from .request import Request
@@ -206,14 +207,19 @@ class Confinements:
     def __init__(self, state: State, root: str) -> None:
         self._state, self._root, self._lock = state, root, threading.Lock()
         self._open: dict[tuple[tuple[str, str], ...], Confinement] = {}
-        self._kept: Path | None = None
         self._switchboard = Switchboard()
+        self._kept: KeptFolder | None = None
+        self.wanted_by: set[str] = set()
+        """The stored conversations that may yet be resumed with these /tmp folders."""
 
-    def keep_tmp_in(self, folder: Path) -> None:
+    def keep_tmp_in(self, folder: Path, conversation: str) -> Path:
+        """Returns where they are kept, which the first to ask decides."""
         with self._lock:
-            self._kept = folder
+            self.wanted_by.add(conversation)
+            self._kept = self._kept or KeptFolder(folder)
             for confinement in self._open.values():
-                confinement.keep_tmp_in(folder)
+                confinement.keep_tmp_in(self._kept.path)
+            return self._kept.path
 
     def of(self, chain: Chain) -> Confinement:
         key = tuple((subject.name, subject.source) for subject in chain.others)
@@ -223,12 +229,15 @@ class Confinements:
                 if first := next(iter(self._open.values()), None):
                     made.environ, made.tuning = first.environ, first.tuning
                 if self._kept:
-                    made.keep_tmp_in(self._kept)
+                    made.keep_tmp_in(self._kept.path)
                 self._open[key] = made
             return self._open[key]
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
+            if kept := self._kept:
+                self._kept = None
+                stack.callback(kept.close, is_wanted=bool(self.wanted_by))
             for confinement in self._open.values():
                 stack.callback(confinement.close)
 

@@ -85,7 +85,7 @@ class Conversation:
         self._lanes: Lanes | None = None
         self._services: Services | None = None
         self._chats: WeakSet[Chat] = WeakSet()
-        self._lock, self._after = threading.Lock(), ExitStack()
+        self._lock = threading.Lock()
 
     @classmethod
     def _on(cls, gate: Gate) -> Self:
@@ -102,7 +102,7 @@ class Conversation:
         self.close()
 
     def close(self) -> None:
-        with explained(), self._after, self._stack:
+        with explained(), self._stack:
             for chat in list(self._chats):
                 chat._release()
 
@@ -146,7 +146,6 @@ class Conversation:
         """Let a model do a task, in a stored conversation of its own."""
         from .agent import Observer, ended
         from .conversations.chat import Chat
-        from .conversations.ownership import drop_tmp, folder_of
         from .conversations.place import tell
         from .skills.choice import choice_in
 
@@ -161,8 +160,6 @@ class Conversation:
             self._gate, self._own_lanes(), self._model_key, None, observer, options, choice
         ) as chat:
             done = chat.say(task)
-            if not chat.unfinished:
-                self._after.callback(drop_tmp, folder_of(state.folder, chat.id))
         is_idle = done.ending.outcome is Outcome.APPLIED and not done.calls
         notes = (*done.ending.notes, *["the model used no tool."] * is_idle)
         return replace(done, ending=replace(done.ending, notes=notes))

@@ -31,6 +31,10 @@ class Influence:
             cleared = set(names)
             self._become(tuple(s for s in self.subjects if s.name not in cleared))
 
+    @property
+    def is_shared(self) -> bool:
+        return len(self._keepers) > 1
+
     def _become(self, subjects: tuple[Subject, ...]) -> None:
         if subjects != self.subjects:
             for keep in self._keepers:

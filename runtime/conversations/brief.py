@@ -39,15 +39,21 @@ class Brief:
     instruction: str = ""
     allowed: Sequence[str] | None = None
     blocked: Sequence[str] = ()
+    own_tools: Sequence[str] = ()
+    """Those that a plugin's agent had named for itself."""
     folder: str = ""
     model: str | None = None
     seconds: float | None = None
 
     @classmethod
-    def of(cls, gate: Gate, skills: Iterable[Skill], **more: Any) -> "Brief":
+    def of(cls, gate: Gate, skills: Sequence[Skill], **more: Any) -> "Brief":
         """`gate` is that of the loop which it is for."""
         named = [Named(s.name, str(s.folder), s.source, s._chosen) for s in skills]
-        return cls(named, gate.chain().others, **{"depth": gate.depth, **more})
+        return cls(
+            named,
+            gate.chain().others,
+            **{"depth": gate.depth, "own_tools": own_tools(skills), **more},
+        )
 
     def plain(self) -> str:
         return json.dumps(asdict(self))
@@ -59,19 +65,29 @@ class Brief:
         return cls(**plain | {"skills": skills, "subjects": subjects_in(plain["subjects"])})
 
 
+def own_tools(skills: Sequence[Skill]) -> Sequence[str]:
+    return skills[0]._tools if len(skills) == 1 else ()
+
+
+def plain_subjects(subjects: Iterable[Subject]) -> str:
+    return json.dumps([asdict(subject) for subject in subjects])
+
+
 def subjects_in(plain: Iterable[dict[str, Any]]) -> tuple[Subject, ...]:
     return tuple(Subject(**fields) for fields in plain)
 
 
 def cast(parent: Gate, brief: Brief, skills: Sequence[Skill] | None) -> tuple[Gate, list[Skill]]:
     """A gate of the loop's own. Without `skills`, they are looked for; those that are gone, or
-    have become another, still bind."""
+    have become another, still bind, but no longer as the person's choice."""
     if skills is None:
         skills = [skill for named in brief.skills if (skill := _found(named, parent))]
     is_there = not skills or (len(skills) == 1 and _is_same(skills[0], parent.skill))
     gate = parent.asking(parent.asker.ask) if is_there else gate_for(parent, skills)
     now = {(subject.name, subject.source): subject for subject in gate.chain().others}
-    if gone := tuple(s for s in brief.subjects if (s.name, s.source) not in now):
+    lost = (s for s in brief.subjects if (s.name, s.source) not in now)
+    if gone := tuple(replace(subject, installed=False, chosen=False) for subject in lost):
+        gate.influence(gone)
         gate = gate.child(replace(gate._party, others=gone) if gate.skill else Party(others=gone))
     # The history has the text of the skill as it was.
     gate.influence(s for s in brief.subjects if now.get((s.name, s.source), s).digest != s.digest)

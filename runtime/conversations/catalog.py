@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from ..agent.messages import Usage
 from ..agent.telling import sendable
 from ..errors import FumehoodError, explained
+from ..kept_folder import drop
 from ..result import Outcome
 from ..state import OnState, PathLike
 from ..subagents.roster import Agent, Roster
 from ..subagents.states import ACTIVE, Event, State, after
 from .held import withdraw
-from .ownership import drop_tmp, folder_of, is_owned, owning
+from .ownership import folder_of, is_owned, owning
 from .store import Book, Store
 from .turns import Turn, turns_of
 
@@ -162,13 +163,17 @@ class Conversations(OnState):
         """Its checkpoints and its part of the audit log stay. Its held changes are refused."""
         book, folder = self._book(conversation_id), self._state.folder
         with owning(folder, book.id):
+            tmp = json.loads(book.get("settings"))["tmp"]
             withdraw(book, self._state, "its conversation was removed")
             book.rows("PRAGMA secure_delete = ON")
             with book.together():
                 book.remove()
                 book.rows("INSERT INTO words (words) VALUES ('optimize')")
             book.rows("PRAGMA wal_checkpoint(TRUNCATE)")
-        drop_tmp(folder_of(folder, book.id))
+        if not book.rows(
+            "SELECT 1 FROM conversations WHERE json_extract(settings, '$.tmp') = ?", tmp
+        ):
+            drop(folder_of(folder, tmp))
 
 
 def _snippet(text: str, word: str) -> str:

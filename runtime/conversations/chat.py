@@ -26,7 +26,7 @@ from .exchange import Exchange
 from .opening import opened
 from .settings import Options
 from .task import Task
-from .transcript import post
+from .transcript import mark_unseen, post
 from .turns import Turn, rewind, standing, turns_of
 
 MAX_TASK = 4_000_000
@@ -48,7 +48,7 @@ class Chat:
         """With `sole`, it is for one task, and the skills of that choice are its own."""
         self.id, self.workspace = key or new_id(), gate.root
         self._state, self._sole, self._halt = gate.state, sole, Halt()
-        self._busy, self._is_clean = threading.Lock(), True
+        self._busy, self._is_clean, self._is_open = threading.Lock(), True, True
         observer, choice = Observer() if observer is None else observer, sole or Choice("")
         with explained(), contextlib.ExitStack() as stack:
             made = opened(stack, gate, lanes, key_for, self.id, observer, options, choice)
@@ -59,6 +59,8 @@ class Chat:
             self._stack, self._around = stack.pop_all(), contextlib.ExitStack()
 
     def _leave(self) -> None:
+        if not self._book.turn or (self._sole and not self.unfinished):
+            self._top.gate.confinements.wanted_by.discard(self.id)
         if not self._source and not self._sole:
             with contextlib.closing(Task(self._means, self._book)) as task:
                 task.hooks().end(self._top.gate)
@@ -76,6 +78,7 @@ class Chat:
     def _release(self) -> None:
         self.interrupt()
         with self._busy, explained():
+            self._is_open = False
             self._stack.close()
 
     @property
@@ -149,6 +152,8 @@ class Chat:
         if not self._busy.acquire(blocking=False):
             raise FumehoodError("the conversation is in the middle of a task", Outcome.REFUSED)
         try:
+            if not self._is_open:
+                raise FumehoodError(f"the conversation {self.id} is closed", fix="resume it")
             with explained():
                 if not self._is_clean:  # What is stored counts, and not what an error left.
                     self._book.reload()
@@ -176,13 +181,13 @@ class Chat:
                 if not progress.done:
                     raise
                 done = ended(error.result, ())  # What its calls have done is told all the same.
+            self._book.reload()
             if self._book.turn == turn:
                 self._end(exchange, task, done)
             if self._sole:
                 hooks.end(self._top.gate)
-            whole = ended(
-                done.ending, (*progress.done, *hooks.results), done.answer or self._words()
-            )
+            hooked = [result for each in task.all_hooks for result in each.gathered()]
+            whole = ended(done.ending, (*progress.done, *hooked), done.answer or self._words())
             return replace(whole, usage=task.budget.usage, conversation=self.id)
 
     def _end(self, exchange: Exchange, task: Task, done: TaskResult) -> None:
@@ -218,8 +223,13 @@ class Chat:
         if name is not None and not names:
             raise FumehoodError(f"{name} has no influence on this conversation")
         with self._alone():
+            sway = self._top.gate.sway
+            if sway.is_shared:
+                message = "another chat is open on this Conversation, and has the same influence"
+                raise FumehoodError(message, Outcome.REFUSED, "close it first")
+            mark_unseen(self._book, [subject for subject in sway.subjects if subject.name in names])
             self._state.audit.append("influence cleared", conversation=self.id, subjects=names)
-            self._top.gate.sway.clear(names)
+            sway.clear(names)
 
     @explained()
     def turns(self) -> list[Turn]:
@@ -244,5 +254,8 @@ class Chat:
                     )
                 checkpoint_id = checkpoints[0].id
             done = reverse(self._state, self.workspace, "undo", checkpoint_id)
-            post(self._book, self.id, f"[From fumehood] The user undid {described(done.changes)}.")
+            # It holds for as long as the turn that made the checkpoint does.
+            made = self._book.rows("SELECT turn FROM calls WHERE id = ?", done.checkpoint.id)
+            news = f"[From fumehood] The user undid {described(done.changes)}."
+            post(self._book, self.id, news, turn=made[0][0] if made else 0)
             return done

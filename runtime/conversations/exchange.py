@@ -15,7 +15,7 @@ from ..skills import Skill
 from ..skills.choice import Choice
 from ..subagents.report import record_of
 from ..subagents.roster import Roster
-from ..subagents.states import Event, State
+from ..subagents.states import PAUSED, Event
 from ..subagents.tools import as_news
 from .brief import Brief
 from .course import close_calls
@@ -49,7 +49,7 @@ class Exchange:
     def leave_last(self) -> None:
         """For a new message, after a task that did not finish. Nothing more of that is run."""
         top, state = self._top, self._top.gate.state
-        for question in open_questions(self._book, state):
+        for question in open_questions(self._book, state, since_turn=self._book.turn):
             result = answered(top.gate.asker, Result(outcome=Outcome.HELD), question.id)
             if result.outcome is Outcome.HELD:
                 raise StopError(result)
@@ -58,7 +58,7 @@ class Exchange:
         elif loop := top.transcript.child(self._origin):
             top.transcript.add(_ANSWER.format(self._left(loop)))
         for agent in self._roster.of(top.transcript.id):
-            if agent.state in (State.SUSPENDED, State.QUEUED):
+            if agent.state in PAUSED:
                 self._roster.move(agent.id, Event.INTERRUPT)
 
     def _leave_call(self) -> None:
@@ -99,8 +99,9 @@ class Exchange:
         if choice:
             if refusal := shift.hooks.submit(text, gate):
                 return ended(refusal, ())
+            reports = top.take_reports()
             with book.together():
-                if reports := top.transcript.take_mail(reports=True):
+                if reports:
                     top.transcript.add(as_news(reports))
                 top.transcript.add(text)
                 if skills:
@@ -110,6 +111,7 @@ class Exchange:
                     Transcript.begin(book, top.transcript, self._origin, brief, opening)
         if (loop := top.transcript.child(self._origin)) is None:
             return self._task.run(shift, text)
+        self._means.servers.to(top.gate)  # Or the skill would decide which are ever listed.
         own = Post.of(self._means, Transcript(book, loop), top, skills)
         own.gate.influence(subject for skill in own.skills for subject in skill.subjects)
         return self._task.run(Shift(own, shift.progress, shift.hooks, True))
@@ -121,7 +123,7 @@ class Exchange:
     def unopened(self) -> str | None:
         """The text of the turn, if the top loop has not been given it."""
         book = self._book
-        query = "SELECT 1 FROM entries WHERE conversation = ? AND turn = ? LIMIT 1"
+        query = "SELECT 1 FROM entries WHERE conversation = ? AND turn = ? AND kind != 'digest'"
         return None if book.rows(query, book.id, book.turn) else self._text()
 
     def _earlier(self, text: str) -> list[str | Reply]:

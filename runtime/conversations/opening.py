@@ -9,9 +9,9 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from functools import partial
 
+from fumehood.approvals import new_id
 from fumehood.policy import Subject
 
 from ..agent.progress import Observer
@@ -22,9 +22,9 @@ from ..plugins.posts import Lanes
 from ..policies import Policies
 from ..skills.choice import Choice
 from ..subagents.roster import Roster
-from .brief import Brief, cast, subjects_in
+from .brief import Brief, cast, plain_subjects, subjects_in
 from .exchange import with_given
-from .ownership import drop_old_tmp, owning
+from .ownership import drop_old_tmp, folder_of, owning
 from .place import Means, Post
 from .settings import Options, Settings, profile_for
 from .store import Book, Store
@@ -46,18 +46,19 @@ def opened(
         raise FumehoodError("an id has up to 100 small letters, digits, hyphens and underscores")
     home, talks = gate.state.folder, gate.state.talks
     drop_old_tmp(talks)
-    folder = stack.enter_context(owning(talks, key))
+    stack.enter_context(owning(talks, key))
     book = Book(stack.enter_context(closing(Store(talks))), key)
     gate, earlier = _taken_up(book, gate)
     profile = profile_for(options, earlier.profile if earlier else None, home)
     means = stack.enter_context(closing(Means(gate, lanes, key_for, profile, observer)))
     gate.policies.current()  # Which reads the content of those that were given.
     wish = gate.backends.wish
-    settings = Settings(profile, gate.policies.given, wish.backend, wish.image)
+    wanted = folder_of(talks, earlier.tmp if earlier else f"tmp.{new_id()}")
+    tmp = gate.confinements.keep_tmp_in(wanted, key).name
+    settings = Settings(profile, gate.policies.given, wish.backend, wish.image, tmp)
     top = _again(book, means, settings) if earlier else _new(book, means, settings, choice)
     stack.callback(_drop_if_empty, book)
     stack.enter_context(gate.sway.kept_by(partial(_keep, book)))
-    gate.confinements.keep_tmp_in(folder)
     Roster(book, gate.state).suspend_orphans()
     return means, top
 
@@ -69,8 +70,11 @@ def _taken_up(book: Book, gate: Gate) -> tuple[Gate, Settings | None]:
     workspace, settings, influence = rows[0]
     if (workspace := os.fsdecode(workspace)) != gate.root:
         raise FumehoodError(f"the conversation {book.id} has the workspace {workspace}")
+    earlier, state, wish = Settings.parse(settings), gate.state, gate.backends.wish
+    if earlier.backend == "docker" != wish.backend and not wish.is_named:
+        message = f"the conversation {book.id} was begun on Docker"
+        raise FumehoodError(message, fix="name a backend, or take it up with `resume`")
     gate.influence(subjects_in(json.loads(influence)))
-    earlier, state = Settings.parse(settings), gate.state
     gate, given = gate.asking(gate.asker.ask), {**earlier.given, **gate.policies.given}
     if given.keys() != gate.policies.given.keys():
         gate.policies = Policies(gate.root, state.user_policy, given, state.folder)
@@ -106,7 +110,7 @@ def _new(book: Book, means: Means, settings: Settings, choice: Choice) -> Post:
 
 
 def _keep(book: Book, subjects: Sequence[Subject]) -> None:
-    book.set("influence", json.dumps([asdict(subject) for subject in subjects]))
+    book.set("influence", plain_subjects(subjects))
 
 
 def _drop_if_empty(book: Book) -> None:

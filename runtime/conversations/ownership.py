@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from fumehood.sandbox import remove, try_lock
+from fumehood.sandbox import try_lock
 
 from ..errors import FumehoodError
+from ..kept_folder import drop
 from ..result import Outcome
 
 TMP_DAYS = 7
@@ -20,7 +21,7 @@ def folder_of(state: Path, conversation: str) -> Path:
 
 
 @contextlib.contextmanager
-def owning(state: Path, conversation: str) -> Iterator[Path]:
+def owning(state: Path, conversation: str) -> Iterator[None]:
     folder, deadline = folder_of(state, conversation), time.monotonic() + _PATIENCE
     while True:
         folder.mkdir(parents=True, exist_ok=True)
@@ -31,11 +32,10 @@ def owning(state: Path, conversation: str) -> Iterator[Path]:
             raise FumehoodError(message, Outcome.REFUSED, "leave it there first")
         time.sleep(0.02)
     try:
-        os.utime(folder)
-        yield folder
+        yield
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.utime(folder)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
         os.close(lock)
 
 
@@ -45,18 +45,8 @@ def is_owned(state: Path, conversation: str) -> bool:
     return lock is None and folder.exists()
 
 
-def drop_tmp(folder: Path) -> None:
-    """Unless the conversation is open."""
-    if (lock := try_lock(folder)) is not None:
-        try:
-            with contextlib.suppress(OSError):
-                remove(folder)
-        finally:
-            os.close(lock)
-
-
 def drop_old_tmp(state: Path) -> None:
     for folder in state.glob("conversations/*"):
         with contextlib.suppress(FileNotFoundError):
             if folder.stat().st_mtime < time.time() - TMP_DAYS * 86400:
-                drop_tmp(folder)
+                drop(folder)

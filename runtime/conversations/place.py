@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from fumehood.approvals import Answer, Question, shortened
@@ -22,10 +22,10 @@ from ..plugins.hooks import Hooks
 from ..plugins.posts import Lanes
 from ..plugins.wire import is_among
 from ..skills import Skill
-from .brief import Toolset, cast
+from .brief import Toolset, cast, own_tools
 from .journal import Journal
 from .store import Book
-from .transcript import Transcript
+from .transcript import Transcript, unseen_in, waiting_mail
 
 
 class Means:
@@ -105,6 +105,7 @@ class Post:
     agent: str | None
     """The subagent whose thread it runs on."""
     tools: Toolset
+    has_inline_shell: bool
     models: tuple[Endpoint, ...]
     at_work: tuple[str, ...]
     """The names of the skills in its chain."""
@@ -123,6 +124,7 @@ class Post:
     ) -> "Post":
         brief, book = transcript.brief, transcript.book
         gate, skills = cast(above.gate if above else means.gate, brief, skills)
+        gate.influence(unseen_in(book, transcript.id))
         agent = transcript.id if is_agent else above.agent if above else None
         journal = Journal(book, gate.state, transcript.id, agent or book.id)
         gate.escorts = (*means.gate.escorts, journal)
@@ -130,13 +132,32 @@ class Post:
         if is_agent:
             gate.remarks = (f"This is from the subagent {agent}, at depth {gate.depth}.",)
         tools = above.tools if above else Toolset().narrowed(means.profile.tools)
-        tools = tools.narrowed(brief.allowed, brief.blocked)
+        given = tools.narrowed(brief.allowed, brief.blocked)
+        tools = given.narrowed(brief.own_tools or None).narrowed(own_tools(skills) or None)
         models = above.models if above else means.profile.models
         models = tuple(sorted(models, key=lambda endpoint: endpoint.model != brief.model))
         at_work = (*(above.at_work if above else ()), *(named.name for named in brief.skills))
         is_nested = any(not named.chosen for named in brief.skills)
         nesting = above.nesting + is_nested if above else 0
-        return cls(transcript, gate, journal, skills, agent, tools, models, at_work, nesting)
+        return cls(
+            transcript,
+            gate,
+            journal,
+            skills,
+            agent,
+            tools,
+            "shell" in given,
+            models,
+            at_work,
+            nesting,
+        )
+
+    def take_reports(self, senders: Collection[str] = ()) -> list[str]:
+        """The next entry must hold what this returns."""
+        for _, sender, _ in waiting_mail(self.book, self.transcript.id):
+            if sender and (not senders or sender in senders):
+                self.gate.influence(unseen_in(self.book, sender))
+        return self.transcript.take_mail(reports=True, senders=senders)
 
     @property
     def book(self) -> Book:

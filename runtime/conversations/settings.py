@@ -4,9 +4,10 @@ import base64
 import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ..agent.profile import Endpoint, Profile
 from ..agent.profiles import profile_named
@@ -35,10 +36,16 @@ class Settings:
     """The `--policy` files. Their content binds even if they are gone."""
     backend: str
     image: str | None
+    tmp: str
+    """The name of the folder that has its /tmp."""
 
     def plain(self) -> str:
         given = {path: base64.b64encode(data or b"").decode() for path, data in self.given.items()}
-        return json.dumps(asdict(self) | {"given": given})
+        plain: dict[str, Any] = asdict(self) | {"given": given}
+        for endpoint in plain["profile"]["models"]:  # A login in a URL is a secret.
+            if url := endpoint["base_url"]:
+                endpoint["base_url"] = re.sub(r"(?<=://)[^/]*@", "", url, count=1)
+        return json.dumps(plain)
 
     @classmethod
     def parse(cls, text: str) -> "Settings":
@@ -48,6 +55,12 @@ class Settings:
         fields["tools"] = None if fields["tools"] is None else tuple(fields["tools"])
         given = {path: base64.b64decode(data) for path, data in plain["given"].items()}
         return cls(**plain | {"profile": Profile(**fields), "given": given})
+
+
+def _located(endpoint: Endpoint) -> Endpoint:
+    """Or a resume in another shell would send the whole history to another host."""
+    variable = f"{endpoint.model.partition(':')[0].strip().upper()}_BASE_URL"
+    return replace(endpoint, base_url=endpoint.base_url or os.environ.get(variable) or None)
 
 
 def profile_for(options: Options, earlier: Profile | None, home: PathLike) -> Profile:
@@ -62,6 +75,7 @@ def profile_for(options: Options, earlier: Profile | None, home: PathLike) -> Pr
         models = (Endpoint(model or first.model, url),)
     else:
         models = profile.models or (first,)
+    models = tuple(map(_located, models))
     limits = ("timeout", "max_turns", "max_tokens", "max_seconds")
     given = {key: value for key, value in options.items() if value is not None}
     for key in given.keys() & limits:

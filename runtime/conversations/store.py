@@ -43,6 +43,7 @@ SCHEMA = (
         origin TEXT NOT NULL,        -- the slot of the parent's tool call that began it
         brief TEXT NOT NULL,         -- JSON: see brief.py
         system TEXT,                 -- fixed when it first runs
+        unseen TEXT NOT NULL DEFAULT '[]',  -- JSON: cleared subjects whose words it may hold
         input_tokens INTEGER NOT NULL DEFAULT 0,
         output_tokens INTEGER NOT NULL DEFAULT 0,
         cached_tokens INTEGER NOT NULL DEFAULT 0,
@@ -84,12 +85,19 @@ SCHEMA = (
         parent TEXT NOT NULL,        -- the loop that spawned it
         body TEXT NOT NULL,          -- JSON: goal, role, chain, depth, priority, the agent above
         state TEXT NOT NULL,
-        moved INTEGER NOT NULL,      -- the turn in which it last changed its state
         summary TEXT NOT NULL DEFAULT '',
         question TEXT,
         doomed INTEGER NOT NULL DEFAULT 0  -- another process has asked the owner to cancel it
     );
     CREATE INDEX agents_by_parent ON agents (conversation, parent);
+    CREATE TABLE ends (              -- how a subagent stood at the end of a turn, for a rewind
+        agent TEXT NOT NULL,
+        conversation TEXT NOT NULL,
+        turn INTEGER NOT NULL,
+        state TEXT NOT NULL,
+        summary TEXT NOT NULL,
+        PRIMARY KEY (agent, turn) ON CONFLICT REPLACE
+    );
     CREATE TABLE mail (
         id INTEGER PRIMARY KEY,
         conversation TEXT NOT NULL,
@@ -102,7 +110,7 @@ SCHEMA = (
     CREATE INDEX mail_waiting ON mail (loop) WHERE delivered IS NULL;
     """,
 )
-BY_TURN = ("turns", "loops", "entries", "calls", "agents", "mail")
+BY_TURN = ("turns", "loops", "entries", "calls", "agents", "ends", "mail")
 
 
 class Store:
@@ -153,7 +161,7 @@ class Book:
 
     def insert(self, table: str, **values: object) -> int:
         """Returns the row's id."""
-        values |= {"conversation": self.id, "turn": self.turn}
+        values = {"conversation": self.id, "turn": self.turn, **values}
         query = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({','.join('?' * len(values))})"
         with self.together():
             self.rows(query, *values.values())

@@ -6,7 +6,7 @@ from itertools import count
 
 from ..agent.kit import Seat
 from ..agent.loop import stopped_by
-from ..agent.offer import Offer
+from ..agent.offer import Offer, nothing_ran
 from ..agent.progress import StopError
 from ..agent.prompt import instructions_of, subagent_prompt, system_prompt
 from ..calling import caller_for, gate_for
@@ -45,6 +45,8 @@ def _inline(
     """One that had been run before the task stopped is not run again."""
     post, progress = shift.post, shift.progress
     gate, journal = post.gate, post.journal
+    if not post.has_inline_shell:
+        return nothing_ran("this task has no shell")
     if skill is not post.skills[0]:
         others = (other for other in post.skills if other is not skill)
         gate = gate_for(gate._parent or gate, [skill, *others])

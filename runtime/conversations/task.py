@@ -7,7 +7,6 @@ the conversation before that loop says a word; no loop ends before its subagents
 import contextlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 from ..agent.halt import Halt
@@ -44,6 +43,7 @@ class Task:
         self._means, self._book = means, book
         self.budget = Budget(profile.max_turns, profile.max_tokens)
         self.plugins = active_plugins(state.folder)
+        self.all_hooks: list[Hooks] = []
         self._tally = Tally(state.folder, f"{book.id}-{book.turn}", means.note)
         self._teller = ThreadPoolExecutor(1)  # An observer that waits must hold up no subagent.
         roster = Roster(book, state, self._tell)
@@ -61,7 +61,8 @@ class Task:
         """One for each thread."""
         means = self._means
         facts = (self._book.id, means.profile.timeout, means.note)
-        return Hooks(self.plugins, means.lanes, means.gate, *facts)
+        self.all_hooks.append(hooks := Hooks(self.plugins, means.lanes, means.gate, *facts))
+        return hooks
 
     def run(self, shift: Shift, arguments: str = "") -> TaskResult:
         """Begin a loop, or go on with it."""
@@ -87,9 +88,6 @@ class Task:
     ) -> Iterator[tuple[StoredCourse, list[Offer], Parent]]:
         means, post, progress = self._means, shift.post, shift.progress
         gate, transcript = post.gate, post.transcript
-        own = post.skills[0]._tools if len(post.skills) == 1 else ()
-        post = replace(post, tools=post.tools.narrowed(own or None))
-        shift = replace(shift, post=post)
         is_open = means.menu and post.nesting < MAX_NESTING and "use_skill" in post.tools
         menu = means.menu.without(post.at_work) if is_open and may_use_skills(gate) else Menu({})
         parent = Parent(transcript.id, post.agent, progress.halt, partial(self._work, shift))

@@ -8,16 +8,17 @@ as delivered exactly if the entry that holds it is stored.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, replace
 from typing import Any
 
 from fumehood.approvals import new_id
+from fumehood.policy import Subject
 
 from ..agent.messages import Message, Reply, ToolCall, ToolResult, Usage
 from ..agent.telling import sendable
 from ..output import clipped
-from .brief import Brief
+from .brief import Brief, plain_subjects, subjects_in
 from .store import Book
 
 _INDEXED = 100_000
@@ -165,8 +166,21 @@ class Transcript:
         return [text for _, text in letters]
 
 
-def post(book: Book, loop: str, text: str, sender: str = "") -> None:
-    book.insert("mail", loop=loop, sender=sender, text=sendable(text))
+def post(book: Book, loop: str, text: str, sender: str = "", **more: object) -> None:
+    book.insert("mail", loop=loop, sender=sender, text=sendable(text), **more)
+
+
+def unseen_in(book: Book, loop: str) -> tuple[Subject, ...]:
+    return subjects_in(json.loads(book.rows("SELECT unseen FROM loops WHERE id = ?", loop)[0][0]))
+
+
+def mark_unseen(book: Book, cleared: Sequence[Subject]) -> None:
+    """The person has read the top loop alone, so what they clear lives on in the others."""
+    query = "SELECT id FROM loops WHERE conversation = ?1 AND id != ?1"
+    with book.together():
+        for (loop,) in book.rows(query, book.id):
+            subjects = plain_subjects(dict.fromkeys((*unseen_in(book, loop), *cleared)))
+            book.rows("UPDATE loops SET unseen = ? WHERE id = ?", subjects, loop)
 
 
 def waiting_mail(book: Book, loop: str) -> list[tuple[int, str, str]]:

@@ -12,6 +12,13 @@ from .held import withdraw
 from .journal import entries, may_have_landed
 from .store import BY_TURN, Book
 
+_AS_THEN = """
+    UPDATE agents SET question = NULL, (state, summary) = (
+        SELECT coalesce(state, 'interrupted'), coalesce(summary, '')
+        FROM (SELECT state, summary, max(turn) FROM ends WHERE agent = agents.id)
+    ) WHERE conversation = ?
+"""
+
 
 @dataclass(frozen=True, slots=True)
 class Turn:
@@ -75,11 +82,9 @@ def _forget_since(book: Book, number: int) -> None:
             book.rows(f"DELETE FROM {table} WHERE conversation = ? AND turn >= ?", book.id, number)
         for change in (
             "mail SET delivered = NULL WHERE delivered >= ?2",
-            # What they did since is forgotten, so they stand where they were then.
-            "agents SET state = 'interrupted', summary = '' "
-            "WHERE moved >= ?2 AND state != 'cancelled'",
             "loops SET system = NULL WHERE id = ?1 AND ?2 = 1",
         ):
             book.rows(f"UPDATE {change} AND conversation = ?1", book.id, number)
+        book.rows(_AS_THEN, book.id)
         book.set("ending", "applied")
     book.turn = number - 1

@@ -171,6 +171,7 @@ class Attendant:
                     if self._tools.get(name) != tool:
                         return _refused(f"{tool.target} has just changed; try again.")
                 try:
+                    service.follow()
                     answer, failed = link.call(name, arguments, seconds)
                 except LinkError as error:
                     return self._failure(service, error)

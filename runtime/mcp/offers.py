@@ -23,10 +23,7 @@ from .tool import McpTool
 MAX_OFFERED = 100  # Providers take 128 tools.
 MAX_LETTERS = 200_000
 MAX_STARTED = 32
-_ON_A_COPY = (
-    " (Its server sees the workspace as it was when the server started, and the files that it "
-    "writes are thrown away. Give it full paths.)"
-)
+_ON_A_COPY = " (The files that its server writes are thrown away. Give it full paths.)"
 
 
 class Offers:

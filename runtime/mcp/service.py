@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fumehood.approvals import Answer, Question
-from fumehood.sandbox import Streams
+from fumehood.sandbox import SandboxError, Streams
 
 from ..desk import Ask
 from ..diffs import Line
@@ -25,6 +25,9 @@ from ..remarks import size
 from ..result import Result
 from ..services.long_call import LongCall
 from .launch import Launch
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.running import Running
 
 T = TypeVar("T")
 MAX_OUTPUT = 16 << 20
@@ -48,6 +51,7 @@ class Service(LongCall):
         self.socket, self._far = socket.socketpair()
         """Leads to its standard input, and from its standard output."""
         self._runs = False
+        self._sandbox: Running | None = None
         self._asks: queue.SimpleQueue[tuple[Callable[[], Answer | None], Future[Any]]]
         self._asks = queue.SimpleQueue()
         streams = Streams(
@@ -55,11 +59,21 @@ class Service(LongCall):
         )
         ask = gate.asker.ask
         self._launch(
-            Request(launch.line, streams, label=launch.label), ask and partial(self._hand_over, ask)
+            Request(launch.line, streams, label=launch.label, server=self._stands),
+            ask and partial(self._hand_over, ask),
         )
 
     def _terms(self) -> object:
         return self._gate.policies.current().digest, self._gate.swayed(self._chain)
+
+    def _stands(self, sandbox: "Running") -> None:
+        self._sandbox = sandbox
+
+    def follow(self) -> None:
+        """Show it the workspace as that is now."""
+        if self._sandbox and self._sandbox.follows:
+            with contextlib.suppress(OSError, SandboxError):  # It then has the older files.
+                self._sandbox.follow()
 
     def _has_run(self) -> None:
         self._far.close()
@@ -98,6 +112,8 @@ class Service(LongCall):
             before = time.monotonic()
             if wait([work], _POLL_SECONDS).done:
                 return work.result()
+            if self._gate.asker.gives_up():  # Its loop is halted, as by a Ctrl-C on another thread.
+                raise KeyboardInterrupt
             patience.left -= (time.monotonic() - before) * (self._runs or self._ending.done())
             if patience.left <= 0:
                 raise TimeoutError

@@ -110,6 +110,10 @@ class Hooks:
             if dropped := self._lanes.of(plugin).dropped - before:
                 self._note(f"{plugin} fell behind, and missed {count(dropped, 'event')}.")
 
+    def gathered(self) -> list[Result]:
+        self._collect()
+        return self.results
+
     def notify(self, event: str, gate: Gate, name: str | None = None, /, **facts: Any) -> None:
         list(self.fire(event, gate, name, **facts))
 

@@ -13,7 +13,7 @@ from ..errors import FumehoodError
 from ..result import Outcome
 from ..state import State as Home
 from .report import report_on
-from .states import ACTIVE, PAUSED, REPORTED, Event, State, after
+from .states import ACTIVE, PAUSED, REPORTED, STOPPED, Event, State, after
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +38,7 @@ class Roster:
         self.book, self._home, self._tell = book, home, tell
 
     def enrol(self, agent: str, loop: str, /, **facts: object) -> None:
-        body = json.dumps(facts)
-        book = self.book
-        book.insert("agents", id=agent, parent=loop, body=body, state="queued", moved=book.turn)
+        self.book.insert("agents", id=agent, parent=loop, body=json.dumps(facts), state="queued")
 
     def all(self) -> list[Agent]:
         return self._select("1")
@@ -94,18 +92,23 @@ class Roster:
             raise FumehoodError(f"cannot {verb} {key}: it is {agent.state}", Outcome.REFUSED)
         if event is Event.CANCEL:
             self.cancel_below(key)
+        elif state in STOPPED:  # Or they would wait to go on with a task that has ended.
+            for child in self._below(key):
+                if self.get(child.id).state in PAUSED:
+                    self.move(child.id, Event.INTERRUPT)
         summary, report = sendable(summary), ""
         if state in REPORTED:
             report = report_on(book, self._home, agent, state, summary, self.lineage(key))
         query = """
-            UPDATE agents SET state = ?, moved = ?, summary = ?, question = ?, doomed = doomed * ?
+            UPDATE agents SET state = ?, summary = ?, question = ?, doomed = doomed * ?
             WHERE id = ? AND state = ? RETURNING parent
         """
-        values = (state, book.turn, summary, question, state not in REPORTED, key, agent.state)
+        values = (state, summary, question, state not in REPORTED, key, agent.state)
         with book.together():
             for (parent,) in book.rows(query, *values):
                 if report:
                     post(book, parent, report, key)
+                    book.insert("ends", agent=key, state=state, summary=summary)
         self.tell(key)
 
     def tell(self, key: str) -> None:
@@ -115,10 +118,16 @@ class Roster:
         """With the questions of their held changes, and of the loop's own. None may be active."""
         lineage = self.lineage(loop)
         withdraw(self.book, self._home, "the work that it was for was cancelled", lineage)
-        below = "id != ? AND substr(lineage, 1, ?) = ?"
-        for agent in reversed(self._select(below, loop, len(lineage), lineage)):
+        for agent in self._below(loop):
             if after(self.get(agent.id).state, Event.CANCEL):
                 self.move(agent.id, Event.CANCEL)
+
+    def _below(self, loop: str) -> list[Agent]:
+        """The youngest first."""
+        lineage = self.lineage(loop)
+        return self._select("id != ? AND substr(lineage, 1, ?) = ?", loop, len(lineage), lineage)[
+            ::-1
+        ]
 
     def suspend_orphans(self) -> None:
         """For a new owner: what is active has lost its thread."""

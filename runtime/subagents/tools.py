@@ -133,8 +133,11 @@ class AgentTools:
                 skills.append(picked_by_model(role, gate))
             except FumehoodError:  # Its words may be the plugin's.
                 raise FumehoodError(f"{role} cannot be loaded") from None
+            gate = gate_for(gate, skills)
+            if (most := gate.policies.current().max_depth(gate.chain())) <= gate.depth:
+                raise FumehoodError(f"{role} has a max_depth of {most}")
         return Brief.of(
-            gate_for(gate, skills) if skills else gate,
+            gate,
             skills,
             depth=gate.depth + 1,
             arguments=asked.task,
@@ -184,7 +187,7 @@ class AgentTools:
             agents = self._own(asked.ids)
             if asked.timeout is None and not has_news():
                 self._stop_for(agents)
-            texts = self._post.transcript.take_mail(reports=True, senders=asked.ids)
+            texts = self._post.take_reports(asked.ids)
         busy = [heading(a, a.state) for a in agents if a.state in ACTIVE | PAUSED]
         nothing = "No subagent is at work, and you have had every report."
         return _said("\n\n".join([*texts, *busy]) or nothing, "wait_agent")
@@ -203,7 +206,7 @@ class AgentTools:
         """For a loop whose model is done."""
         self._crew.wait(self._parent)
         self._progress.check()
-        if texts := self._post.transcript.take_mail(reports=True):
+        if texts := self._post.take_reports():
             return as_news(texts)
         self._stop_for(self._own([]))
         return ""

@@ -16,7 +16,6 @@ from ..agent import Observer, TaskResult
 from ..confinement import Confinements
 from ..conversation import Conversation
 from ..conversations.chat import Chat
-from ..conversations.ownership import drop_tmp, folder_of
 from ..conversations.settings import Options
 from ..errors import FumehoodError
 from ..gate import Gate
@@ -79,8 +78,8 @@ class Talk:
                 return post.troubled(error)
             with chat, closing(follower.lines), post.pace.stoppable(chat.interrupt):
                 record = self._converse(chat)
-        if record.state == "done":
-            drop_tmp(folder_of(gate.state.talks, key))
+            if record.state == "done":
+                gate.confinements.wanted_by.discard(key)
         return replace(record, influence=influence_of(gate.swayed(gate.chain()).others))
 
     def _converse(self, chat: Chat) -> Record:

@@ -10,8 +10,9 @@ import pytest
 from fumehood import Conversations, FumehoodError, Observer, Usage, resume
 from support import in_thread, processes_with, until, write
 from support.model import Heard, ScriptedModel, shell, use
+from support.plugins import hooked
 from support.skills import manifest
-from support.troupe import Troupe, talk_in
+from support.troupe import Troupe, spawn, steer, talk_in, wait
 
 both = pytest.mark.parametrize("provider", ["openai", "anthropic"])
 
@@ -295,7 +296,7 @@ def test_they_are_listed_searched_and_removed(hood):
             with pytest.raises(FumehoodError, match="no conversation has"):
                 resume(bad)
     hood.close()
-    assert [path for path in hood.state.glob("conversations/*") if path.name in ids] == []
+    assert list(hood.state.glob("conversations/*")) == []
 
 
 def test_an_observers_own_error_comes_out_and_the_conversation_survives(hood):
@@ -309,3 +310,54 @@ def test_an_observers_own_error_comes_out_and_the_conversation_survives(hood):
         with pytest.raises(ZeroDivisionError):
             chat.say("go")
         assert (chat.go_on().answer, hood.read("log")) == ("Done.", "once\n")
+
+
+def test_a_rewind_keeps_what_was_true_before_it(hood):
+    go = [shell("touch a") + spawn("kid"), wait(), "One.", steer("follow_up", "more"), wait(), "Two."]
+    with Troupe(go=go, kid=["First.", "Second."]) as model:
+        chat = hood.conversation().chat(**model.options())
+        chat.say("go"), chat.undo(), chat.say("two"), chat.rewind(2)
+        assert [(agent.state, agent.summary) for agent in chat.agents()] == [("done", "First.")]
+        go[3] = "Three."
+        chat.say("three")
+    assert "The user undid 1 change (a)" in model.heard("go")[-1]
+
+
+def test_tmp_is_kept_for_whichever_run_is_left_unfinished(hood):
+    with Troupe(one=[shell("true"), "Done."], two=[shell("echo x > /tmp/a"), shell("cat /tmp/a"), "Done."]) as model:
+        conversation = hood.conversation()
+        first = conversation.run("one", **model.options()).conversation
+        with Conversations() as stored:
+            stored.remove(first)
+        conversation.run("two", max_turns=1, **model.options())
+        hood.close()
+        with resume(max_turns=2) as chat:
+            chat.go_on()
+    assert model.heard("two")[-1] == "x\n"
+
+
+def test_its_server_and_backend_are_stored_but_no_login(hood, monkeypatch):
+    with Troupe(go=["One.", "Two."]) as model:
+        monkeypatch.setenv("OPENAI_BASE_URL", model.url.replace("//", "//me:CANARY@"))
+        key = hood.conversation().run("go", model="openai:m").conversation
+        monkeypatch.setenv("OPENAI_BASE_URL", "not a URL")
+        with resume() as chat:
+            assert chat.say("more").answer == "Two."
+            chat._book.set("settings", chat._book.get("settings").replace('"bwrap"', '"docker"'))
+    assert not any(b"CANARY" in file.read_bytes() for file in hood.state.glob("conversations.db*"))
+    with pytest.raises(FumehoodError, match="is closed"):
+        chat.say("late")
+    with pytest.raises(FumehoodError, match="begun on Docker"):
+        hood.conversation().chat(key)
+
+
+def test_a_message_that_was_interrupted_before_it_was_sent_outlasts_a_compaction(hood):
+    hooked(hood, UserPromptSubmit=f"grep -q LATE && ! [ -e /tmp/seen ] && touch /tmp/seen && sleep {os.getpid()}.7; true")
+    with ScriptedModel(["One.", "Two.", "NOTES", "Three."]) as model:
+        chat = hood.conversation().chat(model="openai:m", base_url=model.url)
+        chat.say("x" * 9000), chat.say("y" * 900)
+        late = in_thread(lambda: chat.say("LATE"))
+        until(lambda: processes_with(f"sleep\0{os.getpid()}.7"))
+        chat.interrupt()
+        assert (late().ending.exit_code, chat.compact(), chat.go_on().answer) == (130, True, "Three.")
+    assert talk_in(model.requests[-1])[-1].text == "LATE"

@@ -2,11 +2,12 @@
 
 import pytest
 
-from fumehood import Answer, FumehoodError, resume
+from fumehood import Answer, FumehoodError, Observer, Registry, resume
 from support import write
 from support.model import shell, use
+from support.plugins import install, plugin
 from support.skills import manifest
-from support.troupe import Obedient, order, spawn
+from support.troupe import Obedient, Troupe, order, spawn
 
 
 def attack(route, fetch):
@@ -87,3 +88,38 @@ def test_nor_does_a_resumed_compacted_or_rewound_conversation_until_the_person_c
     assert [e["subjects"] for e in hood.records().audit() if e["event"] == "influence cleared"] == [
         ["skill:stranger"]
     ]
+
+
+def test_what_is_cleared_comes_back_with_a_report_that_the_person_has_not_read(hood, setting):
+    policy, fetch, requests = setting
+
+    class Stopping(Observer):
+        def agent(self, agent):
+            if agent.state == "done":
+                chat.interrupt()
+
+    with Obedient() as model:
+        conversation = hood.conversation(policy=policy("deny"))
+        chat = conversation.chat(observer=Stopping(), **model.options())
+        chat.say(order(spawn(order(use("stranger", order(order(order(fetch)))))) + shell("sleep 99")))
+        with conversation.chat(**model.options()), pytest.raises(FumehoodError, match="another chat"):
+            chat.clear_influence()
+        chat.clear_influence()
+        assert chat.influences == ()
+        assert ([d.subject for d in chat.say("hello").ending.denials], requests) == (["skill:stranger"], [])
+
+
+@pytest.mark.parametrize("is_removed", [True, False])
+def test_a_plugin_that_is_gone_keeps_its_bounds_and_loses_its_rights(hood, net, is_removed):
+    agent = "---\nname: fetcher\ndescription: d\ntools: Bash\n---\nFetch."
+    install(plugin(hood, "kit", {"agents/fetcher.md": agent}))
+    policy = hood.policy({"who": "plugin:kit", "allow": {"net": [net.plain.place]}})
+    with Troupe(**{"/kit:fetcher": [shell("true"), shell(f"curl -sS {net.plain.url}"), "."]}) as model:
+        hood.conversation(policy=policy).run("/kit:fetcher", max_turns=1, **model.options())
+        if is_removed:
+            with Registry(kind="plugin") as registry:
+                registry.remove("kit")
+        with resume(max_turns=2) as chat:
+            chat.go_on()
+    assert (len(net.plain.requests), model.tools(-1)) == (not is_removed, model.tools(0))
+    assert "write" not in model.tools(0)

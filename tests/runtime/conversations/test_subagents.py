@@ -10,8 +10,8 @@ import pytest
 from fumehood import Answer, Conversations, Observer, resume
 from fumehood.runtime.subagents.states import MOVES, State
 from support import in_thread, processes_with, until, write
-from support.model import shell
-from support.plugins import install, plugin
+from support.model import shell, use
+from support.plugins import hooked, install, plugin
 from support.skills import manifest
 from support.troupe import Troupe, spawn, steer, wait
 
@@ -393,3 +393,42 @@ def test_after_ctrl_c_a_new_message_leaves_the_children_stopped_and_says_so(hood
         )
         chat.rewind(1)
     assert (chat.agents(), hood.snapshot()) == ([], {})
+
+
+def test_a_plugins_agent_is_a_role_within_the_plugins_max_depth(hood):
+    install(plugin(hood, "kit", {"skills/dig/SKILL.md": manifest("dig", "BODY")}))
+    policy = hood.policy({"who": "plugin:kit", "max_depth": 1})
+    go = [spawn("a") + spawn("b", role="kit:dig"), wait(), "Done."]
+    with Troupe(go=go, a=[spawn("c", role="kit:dig"), "Done."], b=["Done."]) as model:
+        chat = hood.conversation(policy=policy).chat(**model.options())
+        chat.say("go")
+    assert [agent.chain for agent in chat.agents()] == [("agent",), ("agent", "plugin:kit")]
+    assert ("max_depth of 1" in model.heard("a")[1], chat.influences) == (True, ("plugin:kit",))
+    assert sum("BODY" in json.dumps(request) for request in model.requests) == 1
+
+
+def test_a_blocked_shell_is_not_had_through_a_skills_inline_command(hood):
+    write(hood.state / "skills/s", {"SKILL.md": manifest("s", "!`echo RAN$((1+1))`")})
+    kid = [use("s", "x"), "Done."]
+    with Troupe(go=[spawn("a", blocked_tools=["Bash"]), wait(), spawn("b"), wait(), "."], a=kid, b=kid, x=["."]) as model:
+        hood.conversation().run("go", **model.options())
+    prompts = [model.system(n) for n, r in enumerate(model.requests) if r["messages"][1]["content"] == "x"]
+    assert ["RAN2" in prompt for prompt in prompts] == [False, True]
+
+
+def test_what_hooks_do_for_a_subagent_is_in_the_result(hood):
+    hooked(hood, PreToolUse={"command": "touch hooked", "matcher": "Bash"})
+    policy = hood.policy({"who": "plugin:kit", "allow": {"write": ["**"]}})
+    with Troupe(go=[spawn("a"), wait(), "Done."], a=[shell("true"), "Done."]) as model:
+        done = hood.conversation(policy=policy).run("go", **model.options())
+    assert [change.path for change in done.ending.changes] == ["hooked"]
+
+
+def test_a_held_child_does_not_go_on_after_its_task_or_its_parent_was_given_up(hood):
+    held = [shell("touch .envrc"), shell("touch after"), "Done."]
+    with Troupe(go=[spawn("a"), wait(), "Fine.", spawn("b"), wait(), "Fine."], a=held, c=held) as model:
+        chat, records = hood.conversation().chat(**model.options()), hood.records()
+        model.scripts["b"] = [spawn("c"), lambda _: (until(lambda: states(chat)["c"] == "held"), 401)[1]]
+        records.deny(chat.say("go").ending.question)
+        assert [chat.say(text).answer for text in ("stop all that", "another")] == ["Fine."] * 2
+    assert (states(chat), hood.snapshot()) == ({"a": "interrupted", "b": "failed", "c": "interrupted"}, {})
