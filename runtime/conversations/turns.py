@@ -12,6 +12,12 @@ from .held import withdraw
 from .journal import entries, may_have_landed
 from .store import BY_TURN, Book
 
+_STILL_SPENT = """
+    UPDATE loops SET (input_tokens, output_tokens, cached_tokens, replies) = (
+        SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(replies)
+        FROM loops WHERE conversation = ?1 AND (id = ?1 OR turn >= ?2)
+    ) WHERE id = ?1
+"""
 _AS_THEN = """
     UPDATE agents SET question = NULL, (state, summary) = (
         SELECT coalesce(state, 'interrupted'), coalesce(summary, '')
@@ -78,6 +84,7 @@ def rewind(book: Book, state: State, number: int) -> list[Reversal]:
 
 def _forget_since(book: Book, number: int) -> None:
     with book.together():
+        book.rows(_STILL_SPENT, book.id, number)
         for table in BY_TURN:
             book.rows(f"DELETE FROM {table} WHERE conversation = ? AND turn >= ?", book.id, number)
         for change in (

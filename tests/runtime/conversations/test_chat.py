@@ -313,7 +313,14 @@ def test_an_observers_own_error_comes_out_and_the_conversation_survives(hood):
 
 
 def test_a_rewind_keeps_what_was_true_before_it(hood):
-    go = [shell("touch a") + spawn("kid"), wait(), "One.", steer("follow_up", "more"), wait(), "Two."]
+    go = [
+        shell("touch a") + spawn("kid"),
+        wait(),
+        "One.",
+        steer("follow_up", "more"),
+        wait(),
+        "Two.",
+    ]
     with Troupe(go=go, kid=["First.", "Second."]) as model:
         chat = hood.conversation().chat(**model.options())
         chat.say("go"), chat.undo(), chat.say("two"), chat.rewind(2)
@@ -324,7 +331,9 @@ def test_a_rewind_keeps_what_was_true_before_it(hood):
 
 
 def test_tmp_is_kept_for_whichever_run_is_left_unfinished(hood):
-    with Troupe(one=[shell("true"), "Done."], two=[shell("echo x > /tmp/a"), shell("cat /tmp/a"), "Done."]) as model:
+    with Troupe(
+        one=[shell("true"), "Done."], two=[shell("echo x > /tmp/a"), shell("cat /tmp/a"), "Done."]
+    ) as model:
         conversation = hood.conversation()
         first = conversation.run("one", **model.options()).conversation
         with Conversations() as stored:
@@ -352,12 +361,19 @@ def test_its_server_and_backend_are_stored_but_no_login(hood, monkeypatch):
 
 
 def test_a_message_that_was_interrupted_before_it_was_sent_outlasts_a_compaction(hood):
-    hooked(hood, UserPromptSubmit=f"grep -q LATE && ! [ -e /tmp/seen ] && touch /tmp/seen && sleep {os.getpid()}.7; true")
+    hooked(
+        hood,
+        UserPromptSubmit=f"grep -q LATE && ! [ -e /tmp/seen ] && touch /tmp/seen && sleep {os.getpid()}.7; true",
+    )
     with ScriptedModel(["One.", "Two.", "NOTES", "Three."]) as model:
         chat = hood.conversation().chat(model="openai:m", base_url=model.url)
         chat.say("x" * 9000), chat.say("y" * 900)
         late = in_thread(lambda: chat.say("LATE"))
         until(lambda: processes_with(f"sleep\0{os.getpid()}.7"))
         chat.interrupt()
-        assert (late().ending.exit_code, chat.compact(), chat.go_on().answer) == (130, True, "Three.")
+        assert (late().ending.exit_code, chat.compact(), chat.go_on().answer) == (
+            130,
+            True,
+            "Three.",
+        )
     assert talk_in(model.requests[-1])[-1].text == "LATE"

@@ -101,12 +101,20 @@ def test_what_is_cleared_comes_back_with_a_report_that_the_person_has_not_read(h
     with Obedient() as model:
         conversation = hood.conversation(policy=policy("deny"))
         chat = conversation.chat(observer=Stopping(), **model.options())
-        chat.say(order(spawn(order(use("stranger", order(order(order(fetch)))))) + shell("sleep 99")))
-        with conversation.chat(**model.options()), pytest.raises(FumehoodError, match="another chat"):
+        chat.say(
+            order(spawn(order(use("stranger", order(order(order(fetch)))))) + shell("sleep 99"))
+        )
+        with (
+            conversation.chat(**model.options()),
+            pytest.raises(FumehoodError, match="another chat"),
+        ):
             chat.clear_influence()
         chat.clear_influence()
         assert chat.influences == ()
-        assert ([d.subject for d in chat.say("hello").ending.denials], requests) == (["skill:stranger"], [])
+        assert ([d.subject for d in chat.say("hello").ending.denials], requests) == (
+            ["skill:stranger"],
+            [],
+        )
 
 
 @pytest.mark.parametrize("is_removed", [True, False])
@@ -114,7 +122,9 @@ def test_a_plugin_that_is_gone_keeps_its_bounds_and_loses_its_rights(hood, net, 
     agent = "---\nname: fetcher\ndescription: d\ntools: Bash\n---\nFetch."
     install(plugin(hood, "kit", {"agents/fetcher.md": agent}))
     policy = hood.policy({"who": "plugin:kit", "allow": {"net": [net.plain.place]}})
-    with Troupe(**{"/kit:fetcher": [shell("true"), shell(f"curl -sS {net.plain.url}"), "."]}) as model:
+    with Troupe(
+        **{"/kit:fetcher": [shell("true"), shell(f"curl -sS {net.plain.url}"), "."]}
+    ) as model:
         hood.conversation(policy=policy).run("/kit:fetcher", max_turns=1, **model.options())
         if is_removed:
             with Registry(kind="plugin") as registry:

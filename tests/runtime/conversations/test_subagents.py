@@ -391,8 +391,9 @@ def test_after_ctrl_c_a_new_message_leaves_the_children_stopped_and_says_so(hood
             {"kid": "interrupted"},
             True,
         )
+        spent = chat.usage
         chat.rewind(1)
-    assert (chat.agents(), hood.snapshot()) == ([], {})
+    assert (chat.agents(), hood.snapshot(), chat.usage) == ([], {}, spent)
 
 
 def test_a_plugins_agent_is_a_role_within_the_plugins_max_depth(hood):
@@ -410,9 +411,16 @@ def test_a_plugins_agent_is_a_role_within_the_plugins_max_depth(hood):
 def test_a_blocked_shell_is_not_had_through_a_skills_inline_command(hood):
     write(hood.state / "skills/s", {"SKILL.md": manifest("s", "!`echo RAN$((1+1))`")})
     kid = [use("s", "x"), "Done."]
-    with Troupe(go=[spawn("a", blocked_tools=["Bash"]), wait(), spawn("b"), wait(), "."], a=kid, b=kid, x=["."]) as model:
+    with Troupe(
+        go=[spawn("a", blocked_tools=["Bash"]), wait(), spawn("b"), wait(), "."],
+        a=kid,
+        b=kid,
+        x=["."],
+    ) as model:
         hood.conversation().run("go", **model.options())
-    prompts = [model.system(n) for n, r in enumerate(model.requests) if r["messages"][1]["content"] == "x"]
+    prompts = [
+        model.system(n) for n, r in enumerate(model.requests) if r["messages"][1]["content"] == "x"
+    ]
     assert ["RAN2" in prompt for prompt in prompts] == [False, True]
 
 
@@ -426,9 +434,17 @@ def test_what_hooks_do_for_a_subagent_is_in_the_result(hood):
 
 def test_a_held_child_does_not_go_on_after_its_task_or_its_parent_was_given_up(hood):
     held = [shell("touch .envrc"), shell("touch after"), "Done."]
-    with Troupe(go=[spawn("a"), wait(), "Fine.", spawn("b"), wait(), "Fine."], a=held, c=held) as model:
+    with Troupe(
+        go=[spawn("a"), wait(), "Fine.", spawn("b"), wait(), "Fine."], a=held, c=held
+    ) as model:
         chat, records = hood.conversation().chat(**model.options()), hood.records()
-        model.scripts["b"] = [spawn("c"), lambda _: (until(lambda: states(chat)["c"] == "held"), 401)[1]]
+        model.scripts["b"] = [
+            spawn("c"),
+            lambda _: (until(lambda: states(chat)["c"] == "held"), 401)[1],
+        ]
         records.deny(chat.say("go").ending.question)
         assert [chat.say(text).answer for text in ("stop all that", "another")] == ["Fine."] * 2
-    assert (states(chat), hood.snapshot()) == ({"a": "interrupted", "b": "failed", "c": "interrupted"}, {})
+    assert (states(chat), hood.snapshot()) == (
+        {"a": "interrupted", "b": "failed", "c": "interrupted"},
+        {},
+    )

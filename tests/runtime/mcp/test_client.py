@@ -16,9 +16,11 @@ from mcp.server.mcpserver import MCPServer
 from fumehood import Answer, FumehoodError, McpClient, add_server, list_servers, remove_server
 from fumehood.policy import Subject
 from fumehood.runtime.mcp.pins import Pins
-from support import PROJECT, processes_with, until, write
+from support import PROJECT, in_thread, processes_with, until, write
 from support.model import ScriptedModel
 from support.network import CANARY
+from support.skills import manifest
+from support.troupe import Troupe, spawn, wait
 
 ALL_TOOLS = {"who": "*", "allow": {"tool": ["*"]}}
 
@@ -380,3 +382,29 @@ def test_adding_keeps_the_rest_of_the_file_and_never_replaces_a_broken_one(hood)
     with pytest.raises(FumehoodError, match="not valid JSON"):
         add_server("c", ["y"])
     assert file.read_text() == "{broken"
+
+
+def test_in_a_chat_a_server_lasts_follows_the_workspace_and_can_be_interrupted(
+    hood, folder, agreed
+):
+    def call(line):
+        return [("mcp__s__sh", {"line": line})]
+
+    write(hood.state / "skills/q", {"SKILL.md": manifest("q")})
+    policy, mark = (
+        hood.policy(ALL_TOOLS, {"who": "skill:q", "deny": {"tool": ["s/*"]}}),
+        f"{os.getpid()}.8",
+    )
+    look = call(f"echo $STARTED; ls {hood.ws}")
+    with Troupe(kid=[call(f"sleep {mark}")], **{"/q": ["Hi."]}) as model:
+        chat = hood.conversation(policy=policy).chat(**model.options())
+        chat.say("/q"), chat.clear_influence()
+        model.scripts["/q"] = [look, "One.", look, "Two.", look, "Three.", spawn("kid"), wait()]
+        chat.say("its answer brings its influence, and so a new start")
+        before = chat.say("again").calls[0].stdout.split()
+        hood.write({"new": ""})
+        assert chat.say("again").calls[0].stdout.split() == [*before, b"new"]
+        last = in_thread(lambda: chat.say("again"))
+        until(lambda: processes_with(f"sleep\0{mark}"))
+        chat.interrupt()
+        assert (last().ending.exit_code, processes_with(f"sleep\0{mark}")) == (130, [])
