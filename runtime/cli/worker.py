@@ -28,6 +28,7 @@ def _seconds(name: str, default: float, text: str) -> Callable[[F], F]:
     "sources",
     metavar="URL",
     multiple=True,
+    envvar="FUMEHOOD_SOURCES",
     help="A repository that jobs may name; or, ending in /, all that lie below.",
 )
 @click.option("--queue", metavar="NAME", default="default", help="Whose jobs it takes.")
