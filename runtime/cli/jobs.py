@@ -44,7 +44,7 @@ def _next_steps(job: "Job") -> Iterator[str]:
     for question in job.questions[:5]:
         for label, verb in (("see", "show"), ("yes", "allow"), ("no", "deny")):
             yield f"  {label:<5} fumehood approvals {verb} {shortened(question, 40)}"
-    if job.has_changes:
+    if job.has_changes and job.has_ended:
         yield f"  see   fumehood jobs patch {shortened(job.id, 40)}"
         yield f"  get   fumehood jobs fetch {shortened(job.id, 40)}"
 

@@ -1,5 +1,6 @@
 """`worker`."""
 
+import itertools
 import os
 import signal
 from collections.abc import Callable
@@ -47,7 +48,15 @@ def worker(**options: Any) -> None:
 
     made = Worker(database(), ask_password=password_prompt(), report=report, **options)
     os.environ.pop(VARIABLE, None)  # git and its helpers have no use for it.
+    heard = itertools.count(1)
+
+    def on_signal(number: int, _: object) -> None:
+        """The third is fatal: with the database away, steps that have ended wait for it."""
+        made.stop()
+        if next(heard) > 1:
+            signal.signal(number, signal.SIG_DFL)
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: made.stop())
+            signal.signal(number, on_signal)
     made.run()

@@ -46,12 +46,17 @@ class Address:
             raise FumehoodError("the database's URL names no database", fix=_FORM)
         options = parse_qsl(parts.query)
         passwords = [unquote(parts.password or ""), *(v for k, v in options if k in _HIDDEN)]
+        if not "".join(passwords).isprintable():
+            raise FumehoodError("the database's URL cannot be read", fix=_FORM)
         place = parts.netloc.rpartition("@")[2]
         role = f"{parts.username}@" if parts.username else ""
+        # Written anew, since libpq quotes a password that it cannot decode.
+        secret = f":{quote(passwords[0], safe='')}@"
+        login = f"{parts.username}{secret}" if passwords[0] else role
         query = "?" * bool(options) + urlencode(options, quote_via=quote)
         return cls(
             f"postgresql://{role}{place}{parts.path}",
-            f"postgresql://{parts.netloc}{parts.path}{query}",
+            f"postgresql://{login}{place}{parts.path}{query}",
             tuple(filter(None, passwords)),
         )
 

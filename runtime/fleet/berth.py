@@ -194,4 +194,5 @@ class Berths(Site):
             awaited = replica.awaited()
             with contextlib.suppress(Parked):
                 tenure.write(*_PARK, awaited=awaited)
-                self.report(f"job {tenure.job} waits for question {', '.join(awaited)}")
+                for question in awaited:
+                    self.report(f"job {tenure.job} waits for question {question}")

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from fumehood.approvals import shortened
 from fumehood.policy import Layer, Source, parse_policy
@@ -17,16 +17,15 @@ from fumehood.policy import Layer, Source, parse_policy
 from ..errors import FumehoodError, explained
 from ..programs import SYSTEM_PATH, find_program
 from ..result import Outcome
-from ..state import PathLike, workspace_at
+from ..state import Closing, PathLike, workspace_at
 from ..workflows.order import order_for
 from ..workflows.parsing import read_source
 from ..workflows.view import Run
 from .address import VARIABLE, Address, UnreachableError, queue_name
-from .git import plain_git
 from .inbox import Inbox
 from .job import Job, WorkerStatus
 from .link import Link, Row
-from .patch import commit_of
+from .patch import commit_of, git_folder, make_branch
 from .schema import ALIVE, check_version
 from .sources import pinned, source_url
 
@@ -56,7 +55,7 @@ _FORGET = """
 """
 
 
-class Fleet(Inbox):
+class Fleet(Inbox, Closing):
     """As the role that `url` logs in with, by default that of FUMEHOOD_DATABASE_URL."""
 
     def __init__(self, url: str | None = None, *, home: PathLike | None = None) -> None:
@@ -69,12 +68,6 @@ class Fleet(Inbox):
             stack.callback(self._link.close)
             check_version(self._link)
             self._stack = stack.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._stack.close()
@@ -188,27 +181,9 @@ class Fleet(Inbox):
         root = workspace_at(repository)
         if not (git := find_program("git", root, SYSTEM_PATH)):
             raise FumehoodError("git is not installed", Outcome.FAILED, "install git")
-        places = (
-            place for top in (Path(root), *Path(root).parents) for place in (top / ".git", top)
-        )
-        if not (
-            folder := next(
-                (p for p in places if (p.name == ".git" and p.exists()) or (p / "HEAD").is_file()),
-                None,
-            )
-        ):
-            raise FumehoodError(
-                f"{root} is not in a git repository", fix="go to a clone of the source"
-            )
-        message = f"{shortened(name, 200)}\n\nFumehood-Job: {key}"
+        folder, message = git_folder(root), f"{shortened(name, 200)}\n\nFumehood-Job: {key}"
         commit = commit_of(git, folder, parent, patch, message, requester, int(created))
-        ref = f"refs/heads/{branch or f'job/{key}'}"
-        there = (
-            plain_git(git, folder, "rev-parse", "-q", "--verify", ref, fine=(0, 1)).decode().strip()
-        )
-        if there not in ("", commit):
-            raise FumehoodError(f"{ref} exists already", Outcome.REFUSED, "name another --branch")
-        plain_git(git, folder, "update-ref", ref, commit, there)
+        make_branch(git, folder, branch or f"job/{key}", commit)
         return commit
 
     def workers(self) -> list[WorkerStatus]:

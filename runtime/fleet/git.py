@@ -26,12 +26,13 @@ def plain_git(
     try:
         done = subprocess.run(
             command,
-            cwd=variables.get("GIT_WORK_TREE", folder),
+            cwd=variables.get("GIT_WORK_TREE", folder.parent),
             env=variables,
             input=given,
             stdout=into or subprocess.PIPE,
             stderr=subprocess.PIPE,
             timeout=_SECONDS,
+            process_group=0,  # Ctrl-C lets a worker's jobs finish.
         )
     except subprocess.TimeoutExpired:
         raise FumehoodError(f"git {words[0]} took over {_SECONDS} s", Outcome.TIMEOUT) from None

@@ -101,3 +101,22 @@ def commit_of(
         .decode()
         .strip()
     )
+
+
+def git_folder(root: str) -> Path:
+    """Of the person's repository that `root` lies in. It may be a worktree's pointer."""
+    for top in (Path(root), *Path(root).parents):
+        if (top / ".git").exists():
+            return top / ".git"
+        if (top / "HEAD").is_file() and (top / "objects").is_dir():
+            return top
+    raise FumehoodError(f"{root} is not in a git repository", fix="go to a clone of the source")
+
+
+def make_branch(git: str, folder: Path, name: str, commit: str) -> None:
+    ref = f"refs/heads/{name}"
+    there = plain_git(git, folder, "rev-parse", "-q", "--verify", ref, fine=(0, 1)).decode().strip()
+    if there not in ("", commit):
+        message = f"the branch {name} exists already"
+        raise FumehoodError(message, Outcome.REFUSED, "name another with --branch")
+    plain_git(git, folder, "update-ref", ref, commit, there)

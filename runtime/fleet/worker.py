@@ -34,6 +34,7 @@ from .watch import Heart, make_round
 LOCAL_QUEUE = "local"
 MAX_CONCURRENCY = 256
 _ROUND_SECONDS, _GLANCE_SECONDS = 1.0, 0.05
+_TRUST_SECONDS = 2  # Each running job costs the database a query so often.
 Report = Callable[[str], object]
 
 
@@ -180,6 +181,7 @@ class Worker:
         site = Berths(
             self._home,
             patience=self._wait,
+            trust_seconds=_TRUST_SECONDS,
             worker=self.id,
             state=state,
             link=link,

@@ -43,6 +43,7 @@ class Execution:
         self._reserved: list[StepReservation] = []
         self._ready: list[tuple[int, int, Unit]] = []
         self._finished: list[tuple[Unit, Record]] = []
+        self._looked = time.monotonic()
         self._live, self._idle_since = 0, float("inf")
         row = store.row(self._id)
         self._created, self.activity = (row.created_at or 0) / 1000, row.attributes or {}
@@ -184,6 +185,10 @@ class Execution:
         return (draft if post.unit.name == DRAFT else review)(post, self._course)
 
     def _look_out(self) -> None:
+        if time.monotonic() - self._looked < self._works.site.trust_seconds:
+            self._publish()
+            return
+        self._looked = time.monotonic()
         rows = self._store.rows(workflow_ids=[self._id], load_input=False, load_output=False)
         if not rows or rows[0].status != "PENDING" or rows[0].executor_id != DBOS.executor_id:
             raise Parked("it was cancelled, or has another owner")

@@ -62,6 +62,8 @@ class Site:
     ask_password: AskPassword | None = None
     on_pull: OnPull | None = None
     on_event: OnEvent | None = None
+    trust_seconds: float = 0
+    """How long a run goes on before it asks again whether it is still this engine's."""
 
     @contextmanager
     def enter(self, order: Order) -> Iterator[Place]:

@@ -162,7 +162,16 @@ def test_an_address_keeps_its_password_to_itself():
             ("hunter@2",),
             False,
         )
-    for password in ("hunter/2", "2/hunter", "2#hunter", "2?hunter", "a@hunter", "[hunter"):
+    assert Address.of("postgresql://w:5%zz@db/x").url == "postgresql://w:5%25zz@db/x"
+    for password in (
+        "hunter/2",
+        "2/hunter",
+        "2#hunter",
+        "2?hunter",
+        "a@hunter",
+        "[hunter",
+        "hunter%00",
+    ):
         with pytest.raises(FumehoodError, match="cannot be read") as caught:
             Address.of(f"postgresql://w:{password}@db/fleet")
         assert "hunter" not in caught.value.result.summary()

@@ -4,12 +4,15 @@ import signal
 import time
 from collections import Counter
 
+import pytest
+
 from support import until
 from support.fleet import added
 
 JOBS = 300
 
 
+@pytest.mark.timeout(900)
 def test_300_jobs_outlast_a_killed_worker_and_a_database_that_restarts(yard, hood):
     machines = [yard.start(yard.machine(), "--lease", 4, "--concurrency", 2) for _ in range(3)]
     ids = [machine.id for machine in machines]

@@ -102,6 +102,8 @@ def test_a_question_is_answered_from_elsewhere_and_the_job_goes_on_with_another_
     commit = alice.fetch(job, hood.ws)
     assert hood.git("show", f"job/{job}:log") == "first\na\nc\n"
     assert (alice.fetch(job, hood.ws), hood.git("status", "--short")) == (commit, "")
+    hood.git("worktree", "add", "-q", "../linked")
+    assert alice.fetch(job, hood.base / "linked", branch="other") == commit
     with pytest.raises(FumehoodError, match="exists already"):
         alice.fetch(job, hood.ws, branch="main")
     with Fleet(yard.url("worker")) as owner:
@@ -110,11 +112,11 @@ def test_a_question_is_answered_from_elsewhere_and_the_job_goes_on_with_another_
 
 def test_an_agents_held_change_lands_once_after_its_conversation_is_gone(yard):
     calls = [[("shell", {"command": f"echo {name} >> {name}"})] for name in ("log", "asked")]
-    calls[0].append(("recall", {"query": "own"}))
+    calls[0].append(("recall", {"query": "private"}))
     with ScriptedModel([*calls, "all is there"]) as model:
         machine = yard.machine({"who": "*", "ask": {"write": ["asked"]}})
         with Memory(home=machine.home) as memory:
-            memory.add("the worker's own", tier="core", scope="global")
+            memory.add("a private note", tier="core", scope="global")
         assert yard.start(machine, "--model", "openai:m", "--base-url", model.url).id
         alice = yard.member("alice")
         job = yard.submit(alice, {"id": "a", "agent": "Write two files."})
@@ -122,6 +124,6 @@ def test_an_agents_held_change_lands_once_after_its_conversation_is_gone(yard):
         assert ended(alice, job).steps[0].output == "all is there"
     assert added(alice.patch(job)) == ["asked", "log"]
     assert "`echo asked >> asked`: applied" in str(model.requests[-1])
-    assert "the worker's own" not in str(model.requests)
-    assert "no part in its worker's memory" in str(model.requests[1])
+    assert "a private note" not in str(model.requests)
+    assert "A job has no part in" in str(model.requests[1])
     assert not (machine.home / "conversations.db").exists()

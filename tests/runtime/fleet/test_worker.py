@@ -5,10 +5,16 @@ import json
 import os
 import pickle
 import signal
+import threading
+from contextlib import closing
 
 import pytest
 
 from fumehood import FumehoodError, Secrets
+from fumehood.runtime.fleet.address import Address
+from fumehood.runtime.fleet.link import Link
+from fumehood.runtime.fleet.tenure import HELD, Tenure
+from fumehood.runtime.workflows.site import Parked
 from support import until, write
 from support.fleet import added, ended, step
 from support.network import CANARY
@@ -138,7 +144,7 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
 def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
     (flag := hood.base / "flag").write_text("")
     rule = {"who": "*", "allow": {"net": [net.plain.place], "read": [str(flag)]}}
-    one = yard.start(yard.machine(rule), "--lease", 3, "--concurrency", 4)
+    one = yard.start(yard.machine(rule), "--lease", 3, "--grace", 0)
     assert one.id
     alice, wait = yard.member("alice"), f"until grep -q go {flag}; do sleep 0.2; done"
 
@@ -161,9 +167,13 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
             and all(alice.job(key).steps[1].state == "running" for key in jobs)
         )
     )
+    link = yard.enter_context(closing(Link(Address.of(yard.url("worker")))))
+    tenure = Tenure(link, quiet, one.id, threading.Event())
+    mark = f"UPDATE fumehood.jobs SET name = %(name)s WHERE id = %(job)s AND {HELD}"
+    tenure.write(mark, name="in time")
     one.process.send_signal(signal.SIGSTOP)
     flag.write_text("go")
-    two = yard.start(yard.machine(rule))
+    two = yard.start(yard.machine(rule), "--grace", 0, "--lease", 600)
     before = {key: (ended(alice, key), alice.patch(key)) for key in jobs}
     one.process.send_signal(signal.SIGCONT)
     until(lambda: not list(one.home.glob("fleet/*/*/workspace")))
@@ -176,11 +186,24 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
             "failed" if key == once else "done",
             lines,
         )
+    with pytest.raises(Parked):  # As if it had been paused right before a write.
+        tenure.write(mark, name="too late")
+    assert yard.sql("SELECT name FROM fumehood.jobs WHERE id = %s", quiet) == [("in time",)]
     assert "repeatable" in before[once][0].why
     assert paths() == ["/again", "/again", "/later", "/once"]
     assert yard.sql("SELECT * FROM fumehood.landings") == []
+
+    # One that is told to stop hands its jobs over at once, and the one that woke still serves.
+    flag.write_text("")
+    jobs = [job() for _ in range(5)]
+    until(lambda: all(alice.job(key).steps[1].state == "running" for key in jobs))
     two.stop()
-    assert ended(alice, job()).worker == one.id
+    flag.write_text("go")
+    for found in (ended(alice, key) for key in jobs):
+        assert (found.worker, added(alice.patch(found.id))) == (
+            one.id,
+            [found.steps[0].output, "b"],
+        )
 
 
 def test_with_no_database_it_carries_on_this_machines_runs(hood):
