@@ -40,7 +40,7 @@ def _streak(work: Callable[[], object]) -> float:
 
 def measure(bench: Bench, rounds: int) -> Iterator[Row]:
     workspace, ends, bare = bench.workspace(100), list[float](), list[Callable[[], float]]()
-    skill = shutil.copytree(SKILL, workspace / ".agents/skills/tidy")
+    skill = shutil.copytree(SKILL, bench.folder / "state/skills/tidy")
     conversation = bench.enter_context(Conversation(workspace, skill=skill, policy=bench.policy))
 
     def register() -> None:

@@ -125,6 +125,7 @@ class Command:
         post.works.place.settled()
         record = Record.of(result, post.kept)
         if result.outcome is Outcome.HELD and (question := post.question(result.question or "")):
+            post.tell_of(replace(result, message="", hints=(), connections=()))
             return self._ended(record, post.answered(question))
         if lacking := self._lacks_leave(result):
             reached = list(dict.fromkeys([*post.progress.reached, *result.hosts]))

@@ -1,5 +1,6 @@
 """Workflow files and their expressions. Nothing here launches DBOS."""
 
+import re
 import subprocess
 import sys
 
@@ -72,6 +73,11 @@ def test_a_file_as_windows_saves_it_is_the_same_workflow(hood):
         "ok",
         "notes",
     ]
+
+
+def test_the_workflows_in_the_docs_are_valid():
+    blocks = re.findall(r"(?s)```yaml\n(.*?)```", (PROJECT / "docs/workflows.md").read_text())
+    assert [parse(block, "docs").name for block in blocks] == ["nightly", "mend"]
 
 
 def test_expressions_see_data_and_nothing_else_and_are_bounded():

@@ -196,6 +196,14 @@ def test_every_step_passes_the_gate_and_its_questions_wait(net):
     assert len(server.requests) == 1
 
     workflows.close()
+    workflows = opened(hood, wait=100)
+    finished = in_thread(lambda: workflows.run(flow(hood, steps[4])))
+    records.allow(until(records.questions)[0].id, on_behalf_of="a script")
+    assert finished().steps[0].output.endswith("for a script")
+    with pytest.raises(FumehoodError, match="close the other"):
+        opened(hood).run(flow(hood, steps[4]))
+
+    workflows.close()
     shown = []
     workflows = opened(hood, ask=lambda question, *_: shown.append(question.kind) or Answer(True))
     assert workflows.run(flow(hood, *steps[1::2], steps[4]), policy=policy).state == "done"
