@@ -50,7 +50,7 @@ class Board:
         assert unit.step
         name = unit.step.id
         self.records[unit.name] = record
-        if record.state == "done":
+        if record.state == "done" or unit.step.may_fail:
             self.done[unit.name] = unit, record
         self._left[name] -= 1
         if not self._left[name]:

@@ -15,6 +15,7 @@ from typing import Any
 import simpleeval
 
 MAX_LENGTH = 1000
+MAX_HOLES = 50
 MAX_TEXT = 1 << 20
 _MAX_NUMBER = 1e18
 _HOLE = re.compile(r"\$\{\{(.*?)(\}\}|\Z)", re.DOTALL)
@@ -149,7 +150,8 @@ _FAULTS = (
 class Template:
     def __init__(self, text: str) -> None:
         self._parts: list[str | Expression] = []
-        pieces = _HOLE.split(text)
+        if len(pieces := _HOLE.split(text, MAX_HOLES + 1)) > 3 * MAX_HOLES + 1:
+            raise ExpressionError(f"a text may have {MAX_HOLES} expressions")
         for plain, inner, end in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
             if not end:
                 raise ExpressionError("a ${{ is never closed with }}")
@@ -161,7 +163,10 @@ class Template:
     @classmethod
     def bare(cls, text: str) -> "Template":
         """One expression, with or without the braces."""
-        made = cls(text.strip() if "${{" in text else f"${{{{ {text} }}}}")
+        made = cls(text.strip())
+        if "${{" not in text:
+            made._parts = [expression := Expression(text)]
+            made.paths = expression.paths
         if len(made._parts) != 1:
             raise ExpressionError("write one expression, with nothing outside of its ${{ }}")
         return made

@@ -98,7 +98,8 @@ def draft(post: Post, course: Course) -> Record:
 
 
 def _finished(board: Board) -> list[str]:
-    return [name for name, record in board.ended.items() if record.state == "done"]
+    failures = board.failures()
+    return [name for name in board.units if name not in failures]
 
 
 def _request(course: Course) -> str:

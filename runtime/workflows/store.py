@@ -132,11 +132,11 @@ class Store(Closing):
             is_open = bool if self.is_shared else approvals.Queue(self._questions).is_waiting
             questions = tuple(filter(is_open, asked))
             is_answered = activity.get("idle") and len(questions) < len(asked)
+            why = "" if is_alive or activity.get("idle") else "its process has ended"
+            why = "it has an answer to go on with" if is_answered else why
             facts = {
                 "state": "waiting" if activity.get("idle") else state,
-                "why": activity.get(
-                    "stopped", "it has an answer to go on with" * bool(is_answered)
-                ),
+                "why": activity.get("stopped", why),
                 "code": activity.get("code"),
                 "questions": questions,
             }

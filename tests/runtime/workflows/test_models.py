@@ -181,6 +181,19 @@ def test_a_plan_and_its_revision_are_each_approved_and_finished_steps_stay(hood)
     assert (step_of(run, "b").influences, len(model.requests)) == (("skill:loud",), 4)
 
 
+def test_a_revision_repeats_no_item_that_was_done_and_no_step_that_may_fail(hood):
+    steps = (
+        "{id: a, run: echo a >> log; false, may_fail: true}",
+        "{id: b, needs: [a%s], each: [1, 2], run: 'test $INPUT_ITEM = 1 -o -e mended && echo $INPUT_ITEM >> log'}",
+    )
+    drafts = (
+        plan(steps[0], steps[1] % ""),
+        plan(steps[0], "{id: mend, run: touch mended}", steps[1] % ", mend"),
+    )
+    run = opened(hood, ask=lambda *_: Answer(True)).plan("Count", **scripted(hood, *drafts)[1])
+    assert (run.state, hood.read("log")) == ("done", "a\n1\n2\n")
+
+
 def test_a_plan_that_gets_no_yes_or_stays_invalid_runs_nothing(hood):
     touch = plan("{id: a, run: touch a}")
     (model, named), workflows = (

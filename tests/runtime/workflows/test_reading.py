@@ -27,6 +27,7 @@ FAULTS = {
     "{id: b, run: x, with: {a=b: c}}": "`with`: 'a=b' is no name",
     "{id: b, run: echo one, two}": "unknown key 'two'; within { }, text that has a comma needs quotes",
     "{id: b, run: x, with: , if: }": "`if` is empty",
+    "{id: b, agent: '" + "${{ 1 }}" * 51 + "'}": "`agent`: a text may have 50 expressions",
     "{run: x}": "`id` is missing",
     "{id: b}": "step b needs exactly one of",
     "{id: b, run: x, agent: y}": "step b needs exactly one of",
@@ -85,7 +86,7 @@ def test_expressions_see_data_and_nothing_else_and_are_bounded():
     for text, value in {
         "inputs.items[-1] * 2 + 1": 5,
         "lines(trim(inputs.text))": ["a", "b"],
-        "json('{\"a\": [null]}').a": [None],
+        'json(\'{"a": {"b": [null]}}\').a.b': [None],
         "'yes' if 2 in inputs.items and not false else 'no'": "yes",
         "json('\"\\\\ud800\"')": "?",
     }.items():
