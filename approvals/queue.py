@@ -101,6 +101,10 @@ class Queue:
         """Those that a call has raised, oldest first. It reads through all of them."""
         return self._select("json_extract(body, '$.call') = ?", call_id)
 
+    def of_kind(self, kind: str) -> list[Question]:
+        """Open or not, oldest first. It reads through all of them."""
+        return self._select("json_extract(body, '$.kind') = ?", kind)
+
     def is_waiting(self, question_id: str) -> bool:
         query = "SELECT 1 FROM questions WHERE id = ? AND state = 'waiting' AND expires > ?"
         return bool(self._database().execute(query, (question_id, time.time())).fetchall())
@@ -134,12 +138,8 @@ class Queue:
         query = "DELETE FROM questions WHERE state != 'waiting' AND expires <= ?"
         self._database().execute(query, (time.time(),))
 
-    def erase(self, kind: str, name: str) -> int:
-        """The questions of a kind that have this id, or mention it. Returns how many went."""
-        clause = "json_extract(body, '$.kind') = ?1 AND (id = ?2 OR instr(body, json_quote(?2)))"
-        return (
-            self._database().execute(f"DELETE FROM questions WHERE {clause}", (kind, name)).rowcount
-        )
+    def erase(self, question_id: str) -> None:
+        self._database().execute("DELETE FROM questions WHERE id = ?", (question_id,))
 
     def _select(self, clause: str, *values: object) -> list[Question]:
         columns = "id, state, why, created, expires, answered_by, answered, body"

@@ -13,7 +13,7 @@ from .commands import Command, commands_of
 from .context import Context
 from .engine import Binding, Engine, Request
 from .errors import PolicyError
-from .hosts import HostTarget
+from .hosts import LOCAL, HostPattern, HostTarget
 from .memo import Memo
 from .paths import PathTarget
 from .rule import DEFAULT_LIMITS, ENV, Layer, Limits, Pin, PolicyFile
@@ -110,6 +110,13 @@ class Policy:
             glob.leads_through(target) for e in engines for glob in e.restricting_globs
         )
 
+    def names_host_port(self, port: int) -> bool:
+        """Whether a rule, for whomever, may lead calls to this very port of this machine."""
+        rules = (rule for file in self.files for rule in file.rules)
+        lists = (some.get(Action.NET, ()) for r in rules for some in (r.allow, r.ask, r.only))
+        patterns = (HostPattern(p.text, denies=False) for written in lists for p in written)
+        return any(p.host in LOCAL and p.port == str(port) for p in patterns)
+
     def limits(self, chain: Chain) -> Limits:
         """A default is raised only if it is for every subject with a say, or for `agent`."""
 
@@ -189,14 +196,16 @@ class Policy:
             )
             for rule in file.rules:
                 matching = [who for who in rule.who if name_matches(who, subject.name)]
+                is_own = matching or _is_for(rule.who, [subject.alias])
                 if (
-                    (matching or _by_alias(rule.who, subject))
+                    (is_own or _is_for(rule.who, subject.forebears.split()))
                     and depth in rule.depths
                     and (rule.users is None or self.context.user in rule.users)
                     and (rule.groups is None or not self.context.groups.isdisjoint(rule.groups))
                 ):
                     counts = heeded and any(identified or "*" in who for who in matching)
-                    yield Binding(rule, file.layer, counts, heeded, not matching)
+                    bound = rule if is_own else rule.denials()
+                    yield Binding(bound, file.layer, counts, heeded, not matching)
 
     def _vouched(self, file: PolicyFile, subject: Subject) -> bool | None:
         """Whether a trusted project's skill is still what was trusted. None for any other."""
@@ -234,8 +243,8 @@ def _smallest(bindings: Sequence[Binding], by_subject: Iterable[Sequence[Binding
     return found
 
 
-def _by_alias(who: Iterable[str], subject: Subject) -> bool:
-    return bool(subject.alias) and any(name_matches(pattern, subject.alias) for pattern in who)
+def _is_for(who: Sequence[str], names: Iterable[str]) -> bool:
+    return any(name and name_matches(pattern, name) for name in names for pattern in who)
 
 
 def _rules_only(subject: Subject, chain: Chain) -> bool:

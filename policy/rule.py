@@ -1,7 +1,7 @@
 """A policy file as frozen values, after validation."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import field, replace
 from enum import StrEnum
 
 from fumehood.frozen import frozen
@@ -87,6 +87,10 @@ class Rule:
         """Whether anything could gain by its not applying."""
         bounded = (self.limits, self.max_depth, self.sandbox) != (Limits(), None, Sandbox())
         return bounded or bool(self.ask or self.deny or self.only)
+
+    def denials(self) -> "Rule":
+        """Without all that a subject could gain by: an `ask` or a limit can lift a default."""
+        return replace(self, allow={}, ask={}, env=(), limits=Limits(), sandbox=Sandbox())
 
 
 @frozen

@@ -20,6 +20,8 @@ class Subject:
     """The person picked it (`--skill`), not the model."""
     alias: str = ""
     """The name of its folder, as a subject. Rules for that name restrict it, and allow nothing."""
+    forebears: str = ""
+    """Those who had a say in its making, parted by spaces. Their denies bind it too."""
 
     def __post_init__(self) -> None:
         if not _SUBJECT.fullmatch(self.name):

@@ -153,9 +153,12 @@ class Doorkeeper:
         for denial in filter(None, (answers[item] for item in asks)):
             raise self._refusal(denial)
 
-        values = {}
+        # A server may outlast a secret whose value it has been sending. A lent one has no entry.
+        values, stored = {}, {"", *(s.entry for s in (self._state.secrets() if carried else ()))}
         for secret in at_stake:
-            if (name := secret.binding.name) in carried or secret.sent:
+            if (name := secret.binding.name) in carried and secret.entry not in stored:
+                raise RefusedError(403, f"{name} has been removed or replaced since this started")
+            if name in carried or secret.sent:
                 if name not in self._values:
                     if foreground is None:
                         return None

@@ -8,6 +8,7 @@ import click
 
 from fumehood.approvals import shortened, visible
 
+from ..errors import FumehoodError
 from ..memory.entry import LIFETIMES, MAX_TEXT, TIERS, WORKSPACE, MemoryEntry
 from ..memory.memory import Memory
 from ..result import listed
@@ -48,6 +49,23 @@ def _tell(entry: MemoryEntry) -> None:
     say(visible(f"fumehood: {e.id}, version {e.version}, is in the {e.tier} of {e.scope}."))
     if e.influences:
         say(visible(f"  It carries the influence of {listed(e.influences)}; --own lifts that."))
+
+
+def _quoted(entry: MemoryEntry) -> str:
+    lines = [f"topic: {entry.topic}"] * bool(entry.topic) + entry.text.split("\n")
+    return "\n".join(f"│ {visible(line.expandtabs(4))}" for line in lines)
+
+
+def _edit_by_hand(store: Memory, entry: MemoryEntry) -> None:
+    """What was typed is not lost if it is refused."""
+    typed: bytes | None = f"{entry.text}\n".encode()
+    while (typed := click.edit(typed or b"")) is not None:
+        try:
+            return _tell(store.edit(entry.id, typed.decode(errors="surrogateescape")))
+        except FumehoodError as error:
+            if not click.confirm(visible(f"fumehood: {error}. Edit it again?"), True, err=True):
+                raise
+    return say("fumehood: it was left as it is.")
 
 
 def _scope_option(command: F) -> F:
@@ -120,8 +138,7 @@ def show(entry_id: str, as_json: bool) -> None:
         click.echo("\n" * (e is not last), nl=False)
         click.echo(visible(f"{e.id}, version {e.version}: {e.tier} of {e.scope}, {state}"))
         click.echo(visible(f"{when(e.created)}, by {e.byline}"))
-        for line in [f"topic: {e.topic}"] * bool(e.topic) + e.text.split("\n"):
-            click.echo(f"│ {visible(line.expandtabs(4))}")
+        click.echo(_quoted(e))
 
 
 @memory.command()
@@ -136,11 +153,11 @@ def edit(entry_id: str, text: tuple[str, ...], **terms: Any) -> None:
     if written is None and all(value in (None, False) for value in terms.values()):
         if not sys.stdin.isatty():
             raise click.UsageError("give the new text, or an option")
-        entry = store.history(entry_id)[-1]
-        if (written := click.edit(entry.text)) is None:
-            say("fumehood: it was left as it is.")
-            return
-    _tell(store.edit(entry_id, written, **terms))
+        _edit_by_hand(store, store.history(entry_id)[-1])
+        return
+    _tell(entry := store.edit(entry_id, written, **terms))
+    if terms["own"] and written is None:  # Its author may have changed it since it was read.
+        click.echo(_quoted(entry), err=True)
 
 
 @memory.command()

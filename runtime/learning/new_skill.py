@@ -1,7 +1,8 @@
 """A skill that a review proposes.
 
 Guarantees: it is written only on a yes, whole, and as it was shown; it does not count as installed;
-and its name is no other skill's, bundle's or plugin's, and none that a policy speaks of.
+it names all who had a say in it, whose denies then bind it; and its name is no other skill's,
+bundle's or plugin's, and none that a policy speaks of.
 """
 
 import json
@@ -23,9 +24,7 @@ from ..diffs import Line
 from ..errors import FumehoodError
 from ..gate import Gate
 from ..judge import item_of
-from ..memory.entry import names_of
 from ..memory.proposing import author_at, check_room_to_ask
-from ..memory.revision import learn_secrets
 from ..plugins.listing import list_plugins
 from ..proposal import Proposal, content_of, propose
 from ..result import Denial, Outcome, Result
@@ -33,7 +32,7 @@ from ..skills.bundles import list_bundles
 from ..skills.catalog import list_skills
 from ..skills.loose import learned_in
 from ..skills.planning import scanned
-from ..skills.skill import load
+from ..skills.skill import INFLUENCED_BY, load
 from ..skills.store import locked, move_in
 from ..state import State
 
@@ -53,8 +52,8 @@ class NewSkill(BaseModel):
 
 def propose_skill(gate: Gate, skill: NewSkill) -> Result:
     state, name = gate.state, "-".join(re.split(r"[\s_]+", skill.name.strip().lower()))
-    learn_secrets(state)
-    files = _files_of(name, skill, names_of(author_at(gate).subjects))
+    had_a_say = " ".join(f"{s.name} {s.alias} {s.forebears}" for s in author_at(gate).subjects)
+    files = _files_of(name, skill, tuple(dict.fromkeys(had_a_say.split())))
     files = {path: state.redactor.text(text) for path, text in files.items()}
     if state.redactor.text(paths := " ".join((name, *files))) != paths:
         raise FumehoodError("a skill's name, or that of a file, holds a secret")
@@ -98,7 +97,7 @@ def _files_of(name: str, skill: NewSkill, influences: tuple[str, ...]) -> dict[s
     head = {"name": name, "description": " ".join(skill.description.split())}
     fields = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in head.items()]
     if influences:
-        fields += ["metadata:", f"  influenced-by: {json.dumps(', '.join(influences))}"]
+        fields += ["metadata:", f"  {INFLUENCED_BY}: {json.dumps(', '.join(influences))}"]
     files = {"SKILL.md": "\n".join(("---", *fields, "---", skill.instructions.strip(), ""))}
     files |= others
     if sum(map(len, files.values())) > MAX_CHARACTERS:

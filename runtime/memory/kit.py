@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from pydantic import BaseModel, Field
 
@@ -117,7 +118,7 @@ class MemoryKit:
         except FumehoodError as error:
             return nothing_ran(str(error))
 
-        def errand(_: object) -> Result:
+        def write() -> Result:
             with self._store.writing():
                 revision = revision_of(self._store, draft, author_at(gate))
                 if revision.is_needless or not (why := revision.needs_yes):
@@ -128,6 +129,14 @@ class MemoryKit:
                 message = f"not remembered yet: {result.message}"
                 result = replace(result, outcome=Outcome.APPLIED, message=message)
             return replace(result, status=0) if result.outcome is Outcome.APPLIED else result
+
+        def errand(_: object) -> Result:
+            try:
+                return write()
+            except FumehoodError as error:  # A slip of the model's must not end its task.
+                if error.outcome is not Outcome.INVALID:
+                    raise
+                raise FumehoodError(str(error), Outcome.REFUSED, error.fix) from None
 
         # The audit log is for ever, so it is not told the text.
         label = f"remember in {draft.scope}"
@@ -168,7 +177,8 @@ class MemoryKit:
                 text = _told(gate, found_in(scopes, asked.limit)) or "Nothing was found."
                 others = {s.scope for s in store.shelves() if not asked.scope}.difference(scopes)
                 readable = (s for s in sorted(others) if _may_read(gate, chain, s) is Verdict.ALLOW)
-                more = [scope for scope in readable if found_in([scope], 1)][:_OTHER_SCOPES]
+                matching = (s for s in readable if any(map(_names_its_scope, found_in([s], 1))))
+                more = list(islice(matching, _OTHER_SCOPES))
             if more:
                 text += f"\nThere is more in: {', '.join(more)}. Name one as the scope to read it, "
                 text += "and this conversation is then influenced by its authors."
@@ -176,7 +186,7 @@ class MemoryKit:
             return Result(outcome=Outcome.APPLIED, status=0)
 
         label, wanted = f"recall in {', '.join(scopes)}", asked.day or asked.query
-        seat.observer.call("recall", f"{label}: {wanted}")
+        seat.observer.call("recall", gate.state.redactor.text(f"{label}: {wanted}"))
         needs = [Need(Action.MEMORY, f"read:{scope}") for scope in scopes]
         return gate.use("recall", label, errand, wanted.encode(errors="replace"), needs)
 
@@ -197,6 +207,11 @@ def _is_for(chain: Chain, entry: MemoryEntry) -> bool:
         for subjects in (chain.others, entry._author.subjects)
     )
     return not writers or readers <= writers
+
+
+def _names_its_scope(entry: MemoryEntry) -> bool:
+    """The name of any other scope is an untrusted author's text, which would influence nobody."""
+    return not entry.influences or entry.scope in entry.influences
 
 
 def _told(gate: Gate, entries: Sequence[MemoryEntry]) -> str:

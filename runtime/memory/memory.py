@@ -1,18 +1,24 @@
 """For programs: a workspace's memory, as its person sees and changes it."""
 
 import builtins
+import contextlib
+import os
 from dataclasses import replace
+
+from fumehood.credentials import StoreError
 
 from ..errors import FumehoodError, explained
 from ..state import OnState, PathLike
 from .days import ALWAYS, span_of
 from .entry import TIERS, WORKSPACE, Author, Draft, MemoryEntry, checked_scope, one_of
 from .markdown import markdown
+from .proposing import questions_about
 from .revision import cleaned, revision_of
 from .search import MAX_QUERY, search
 from .store import Shelf, Store
 
 MAX_RESULTS = 1000
+_MODEL_KEYS, _SHORTEST_KEY = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), 12
 _Entries = builtins.list[MemoryEntry]
 
 
@@ -63,7 +69,7 @@ class Memory(OnState):
         lifetime: str | None = None,
     ) -> MemoryEntry:
         """It supersedes the entry of that scope which has the same topic."""
-        draft = cleaned(self._state, Draft(text, scope, topic, tier, lifetime))
+        draft = self._cleaned(Draft(text, scope, topic, tier, lifetime))
         with self._store.writing():
             return self._write("memory add", draft, Author(is_person=True))
 
@@ -81,9 +87,11 @@ class Memory(OnState):
         """A new version, which is the person's. It keeps its influence, unless `own` is set."""
         old = self.history(entry_id)[-1]
         draft = Draft(old.text if text is None else text, old.scope, topic, tier, lifetime, old.id)
-        draft = cleaned(self._state, replace(draft, topic=old.topic) if topic is None else draft)
+        draft = self._cleaned(replace(draft, topic=old.topic) if topic is None else draft)
         author = Author((), () if own else old._author.subjects, is_person=True)
         with self._store.writing():
+            if self._store.find(old.id) != old:
+                raise FumehoodError(f"memory {old.id} was changed meanwhile", fix="try again")
             return self._write("memory edit", draft, author)
 
     @explained()
@@ -93,12 +101,13 @@ class Memory(OnState):
         with store.reading():
             entries = [*{entry.id: entry for entry in map(store.find, entry_ids)}.values()]
             ids = [entry.id for entry in entries]
-            questions = [question for one in ids for question in store.questions_of(one)]
+            versions = [version for one in ids for version in store.versions(one)]
         state.audit.append("memory forget", workspace=state.workspace, entries=ids)
         with state.history.lock(state.workspace):
-            erased = sum(state.queue.erase("memory", name) for name in (*ids, *questions))
+            for question in (questions := questions_about(state, versions)):
+                state.queue.erase(question.id)
         store.erase(entries)
-        if erased:
+        if questions:
             state.questions.rewrite()
         return entries
 
@@ -109,6 +118,20 @@ class Memory(OnState):
             entries = self._store.listed(self._shelves(scope), TIERS)[::-1]
             versions = [self._store.versions(e.id) if history else [e] for e in entries]
         return markdown(self._state.workspace, versions)
+
+    def _cleaned(self, draft: Draft) -> Draft:
+        """A person may paste any secret, so all are fetched that need no password."""
+        state = self._state
+        for name in _MODEL_KEYS:
+            if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY:
+                state.redactor.learn(name, key)
+        secrets = state.secrets()
+        for kind in {secret.store for secret in secrets}:
+            with contextlib.suppress(StoreError):  # A store that is shut is tried once.
+                for secret in secrets:
+                    if secret.store == kind and not state.vault.needs_password(secret):
+                        state.redactor.learn(secret.binding.name, state.vault.value(secret))
+        return cleaned(state, draft)
 
     def _shelves(self, scope: str | None) -> builtins.list[Shelf]:
         return self._store.shelves(None if scope is None else [checked_scope(scope)])

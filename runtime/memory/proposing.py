@@ -4,6 +4,7 @@ Guarantees: a yes stores the text that was shown, over the version that was show
 if the policy still permits it. The entry keeps its author's influence.
 """
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 
@@ -23,7 +24,7 @@ from .entry import GLOBAL, Author, Draft, MemoryEntry
 from .revision import Revision, revision_of
 from .store import Store
 
-KIND = "memory"
+KIND, TOOL = "memory", "remember"
 MAX_WAITING = 20
 
 
@@ -64,7 +65,7 @@ def propose_memory(gate: Gate, revision: Revision, why: str, *, reviewed: bool =
         "reviewed": reviewed,
     }
     item = replace(item_of(decision), rule=f'built-in  "{why}"')
-    label = "the review after a task" if reviewed else "remember"
+    label = "the review after a task" if reviewed else TOOL
     return propose(gate, Proposal(KIND, "wants to remember this", label, [item], lines, content))
 
 
@@ -88,6 +89,21 @@ def enact(state: State, question: Question) -> str:
     return stored(entry)
 
 
+def questions_about(state: State, versions: Sequence[MemoryEntry]) -> list[Question]:
+    """Those that showed the text of any of these: proposals, and those of a rule's `ask`."""
+    ids, texts = {entry.id for entry in versions}, {entry.text for entry in versions}
+
+    def is_proposed(draft: dict[str, str]) -> bool:
+        return draft["replaces"] in ids or draft["text"] in texts
+
+    def is_shown(content: str) -> bool:  # A line of terms may come first.
+        return content in texts or content.partition("\n")[2] in texts
+
+    proposals = (q for q in state.queue.of_kind(KIND) if is_proposed(content_of(q)["draft"]))
+    calls = (q for q in state.queue.of_kind("call") if q.command.startswith(f"{TOOL} in "))
+    return [*proposals, *(q for q in calls if is_shown(q.context["content"]))]
+
+
 def stored(entry: MemoryEntry) -> str:
     earlier = f", superseding version {entry.version - 1}" * (entry.version > 1)
     return f"remembered as {entry.id} in the {entry.tier} of {entry.scope}{earlier}."
@@ -95,9 +111,14 @@ def stored(entry: MemoryEntry) -> str:
 
 def _judged(policy: Policy, chain: Chain, scope: str, reviewed: bool) -> Decision:
     decision = policy.decide(chain, Action.MEMORY, f"write:{scope}")
-    if decision.verdict is Verdict.DENY and not (reviewed and decision.basis is Basis.DEFAULT):
-        raise FumehoodError(f"{Denial.of(decision).sentence} {decision.rule}", Outcome.REFUSED)
-    return decision
+    tool = policy.decide(chain, Action.TOOL, TOOL)
+    binding = [tool] if reviewed and decision.basis is Basis.DEFAULT else [decision, tool]
+    for denied in (d for d in binding if d.verdict is Verdict.DENY):
+        raise FumehoodError(f"{Denial.of(denied).sentence} {denied.rule}", Outcome.REFUSED)
+    # One subject's default must not hide the terms of another's `ask`.
+    alone = (replace(chain, others=some) for some in ((), *zip(chain.others)))
+    each = [policy.decide(one, Action.MEMORY, decision.target) for one in alone]
+    return replace(decision, verdict=Verdict.ASK).on_terms_of([*each, tool])
 
 
 def _terms(entry: MemoryEntry) -> str:

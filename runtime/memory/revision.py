@@ -4,13 +4,9 @@ Guarantees: unasked, no author supersedes one who is trusted more, takes any of 
 puts text into the core that a skill, plugin or server had a say in.
 """
 
-import contextlib
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-from fumehood.credentials import StoreError
 
 from ..errors import FumehoodError
 from ..result import Outcome
@@ -23,7 +19,6 @@ CORE_ROOM = 2000
 MAX_UNTRUSTED = 2000
 """Versions in one scope."""
 _OVERHEAD = 40
-_MODEL_KEYS, _SHORTEST_KEY = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +30,10 @@ class Revision:
 
     @property
     def is_needless(self) -> bool:
-        """The entry says it already, for as long, and on as good authority."""
+        """The entry says it already, for as long, on as good authority, with no more influence."""
         if not (old := self.old) or not old._author.outranks(self.new._author):
+            return False
+        if not set(old.influences) <= set(self.new.influences):
             return False
         same = all(getattr(old, n) == getattr(self.new, n) for n in ("text", "tier", "lifetime"))
         return same and old.topic == self.new.topic and old.expires is None
@@ -106,22 +103,10 @@ def _check_room(store: Store, new: MemoryEntry) -> None:
         raise FumehoodError(message, Outcome.REFUSED, fix)
 
 
-def learn_secrets(state: State) -> None:
-    """All that can be had without asking for a password. What is kept for good is worth that."""
-    for name in _MODEL_KEYS:
-        if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY:
-            state.redactor.learn(name, key)
-    unknown = [s for s in state.secrets() if s.binding.name not in state.redactor.values]
-    for kind in {secret.store for secret in unknown}:
-        with contextlib.suppress(StoreError):  # A store that is shut is tried once.
-            for secret in unknown:
-                if secret.store == kind and not state.vault.needs_password(secret):
-                    state.redactor.learn(secret.binding.name, state.vault.value(secret))
-
-
 def cleaned(state: State, draft: Draft) -> Draft:
-    """Checked, and with a marker in the place of each known secret."""
+    """Checked, and with a marker in the place of each secret that has been fetched."""
     draft.checked()  # Its size is refused before it is searched.
-    learn_secrets(state)
     text, topic = state.redactor.text(draft.text), draft.topic and state.redactor.text(draft.topic)
+    if state.redactor.text(draft.scope) != draft.scope:
+        raise FumehoodError("the name of a scope cannot hold a secret")
     return replace(draft, text=text, topic=topic).checked()

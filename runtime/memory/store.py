@@ -175,10 +175,6 @@ class Store:
     def stored_by(self, question: str) -> MemoryEntry | None:
         return next(iter(self._select("question = ?", question)), None)
 
-    def questions_of(self, entry_id: str) -> list[str]:
-        query = "SELECT question FROM entries WHERE id = ? AND question IS NOT NULL"
-        return [question for (question,) in self.db().execute(query, (entry_id,))]
-
     def rows_on(self, shelf: Shelf) -> int:
         """With those that are superseded."""
         query = "SELECT count(*) FROM entries WHERE shelf = ?"

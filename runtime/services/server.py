@@ -117,11 +117,15 @@ class Server(LongCall):
                     "others have a say in it now, so the host is no longer shown it."
                 )
 
-    def _keep_up(self) -> bool:
+    def catch_up(self) -> None:
+        """With its conversation's influence."""
         if self._began:
             self.meet(self._began[1])
-            if time.monotonic() >= self._next_look:
-                self._follow()
+
+    def _keep_up(self) -> bool:
+        self.catch_up()
+        if time.monotonic() >= self._next_look:
+            self._follow()
         return not self._is_outdated
 
     def _follow(self) -> None:
@@ -220,13 +224,15 @@ class Server(LongCall):
         return replace(self.stop(), outcome=Outcome.FAILED, message=message, status=None)
 
     def show(self, port: int, subjects: tuple[str, ...]) -> str:
-        """At the same port of the host if that is free. Returns the URL."""
+        """After a yes. At the same port of the host if that is free. Returns the URL."""
+        wanted = 0 if self._is_spoken_for(port) else port
         with self._lock:
+            self.catch_up()
             if self._running is None or not self.is_running or subjects != self.subjects:
                 raise FumehoodError(f"{self.name} has changed since the question was put")
             if port not in self.urls:
                 try:
-                    listener = socket.create_server(("127.0.0.1", port), backlog=128)
+                    listener = socket.create_server(("127.0.0.1", wanted), backlog=128)
                 except OSError:
                     listener = socket.create_server(("127.0.0.1", 0), backlog=128)
                 self._shown.enter_context(listener)
@@ -234,6 +240,13 @@ class Server(LongCall):
                 self._shown_for = subjects
                 self.urls[port] = f"http://127.0.0.1:{listener.getsockname()[1]}"
             return self.urls[port]
+
+    def _is_spoken_for(self, port: int) -> bool:
+        """Whether other calls, or a secret, would be sent there for some program of the host."""
+        bindings = (secret.binding for secret in self._gate.state.secrets())
+        return self._policy.names_host_port(port) or any(
+            binding.covers("localhost", port) for binding in bindings
+        )
 
     def _hide(self) -> None:
         with self._lock:

@@ -189,20 +189,23 @@ class Services:
 
     def _expose(self, name: str, wanted: int | None) -> Result:
         server = self._find(name)
-        ports, subjects = server.ports, server.subjects
+        server.catch_up()
+        ports, subjects, urls = server.ports, server.subjects, dict(server.urls)
         if (port := wanted or next(iter(ports), 0)) not in ports:
             state = f"runs, {_at(ports)}" if server.is_running else "has ended"
             raise FumehoodError(f"there is no such port to show: {name} {state}")
 
         def errand(out: Callable[[bytes], object]) -> Result:
-            url = server.show(port, subjects)
+            url = server.urls.get(port) if port in urls else server.show(port, subjects)
+            if url is None:
+                raise FumehoodError(f"{name} is no longer shown", fix="try again")
             self._gate.state.audit.append("exposed", call=server.id, port=port, url=url)
             out(url.encode())
             return _done(f"the user can open {name} at {url}, until it stops.")
 
         # With the call's id, so that a yes is good for this very process.
         facts = f"command: {server.command}\ncall: {server.id}\nby: {', '.join(subjects)}"
-        asks = {} if port in server.urls else {Item("expose", f"127.0.0.1:{port}", _SHOWING): None}
+        asks = {} if port in urls else {Item("expose", f"127.0.0.1:{port}", _SHOWING): None}
         label = f"show port {port} of the service {name} to this machine"
         streams = Streams(bool, bool, facts.encode())
         return self._gate.call(Request((), streams, None, TOOL, label, errand=errand, asks=asks))

@@ -15,6 +15,8 @@ from .manifest import manifest_in, read_manifest
 
 PLUGIN = "plugin:"
 """A whole plugin is a `Skill` too, whose name starts so."""
+INFLUENCED_BY = "influenced-by"
+"""In a learned skill's metadata. Any skill may say it, since it only restricts."""
 
 
 @frozen
@@ -72,7 +74,10 @@ class Skill:
         # Or a skill could slip a deny by giving itself another name than it is found under.
         alias = f"skill:{self._called}" if self._called != self.name else ""
         name = f"skill:{self.name}"
-        return Subject(name, self.source, self.digest, self.installed, self._chosen, alias)
+        written = self.metadata.get(INFLUENCED_BY)
+        forebears = written.lower().replace(",", " ") if isinstance(written, str) else ""
+        facts = (self.source, self.digest, self.installed, self._chosen)
+        return Subject(name, *facts, alias, forebears)
 
 
 def load(path: Path, *, installed: bool = False) -> Skill:

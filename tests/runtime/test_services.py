@@ -323,3 +323,43 @@ def test_it_asks_at_the_terminal_only_while_somebody_waits_for_it(hood, net, por
     model = run_task(conversation, start, meanwhile, "Done.")
     assert (asked, '{"ok": 0}' in model.tool_results()[1]) == ([first], True)
     assert [q.items[0].target for q in hood.records().questions()] == [second]
+
+
+def test_a_secret_that_is_removed_or_replaced_is_sent_no_more(hood, net, port):
+    net.secret()
+    start(hood, conversation := net.conversation(), port)
+    fetch = told(port, f'curl -s -H "Authorization: Bearer $TOKEN" {net.tls.url}/x')
+    conversation.call(fetch)
+    net.secret(value="another-value-0123456789")
+    assert b"TOKEN has been removed or replaced" in conversation.call(fetch).stdout
+    assert [r["authorization"] for r in net.tls.requests] == [f"Bearer {CANARY}"]
+
+
+@pytest.mark.parametrize("by", ["secret", "rule"])
+def test_the_host_shows_it_at_no_port_that_is_meant_for_another(hood, net, port, by):
+    if by == "secret":
+        net.secret(hosts=[f"localhost:{port}"])
+    rule = {"who": "skill:db", "allow": {"net": [f"127.0.0.1:{port + (by != 'rule')}"]}}
+    conversation = hood.conversation(policy=hood.policy(rule), ask=lambda *_: Answer(allow=True))
+    start(hood, conversation, port)
+    url = conversation.services.expose("s").stdout.decode()
+    assert (url[:17], port in listening_ports(Path("/proc/net"))) == ("http://127.0.0.1:", False)
+
+
+def test_a_port_that_is_closed_meanwhile_is_not_opened_again_unasked(hood, port, monkeypatch):
+    monkeypatch.setattr(long_call, "_WATCH_SECONDS", 60)
+
+    def ask(question, *_):
+        if question.command.startswith("show") and meddles:
+            conversation.call("true")
+        return Answer(allow=question.items[0].action == "tool" or not meddles)
+
+    policy, meddles = hood.policy({"who": "agent", "ask": {"tool": ["service"]}}), False
+    start(hood, conversation := hood.conversation(policy=policy, ask=ask), port)
+    assert conversation.services.expose("s").outcome == "applied"
+    conversation._gate.influence([Subject("skill:helper")])
+    (server,) = conversation.services._roster.servers.values()
+    server._may_connect()  # As a request of its own does.
+    meddles = True
+    assert conversation.services.expose("s").outcome != "applied"
+    assert port not in listening_ports(Path("/proc/net"))

@@ -190,3 +190,15 @@ def test_the_commands_keep_an_authors_text_as_text(hood, memory):
     assert memory.history(theirs["id"])[-1].influences == ()
     cli("forget", mine["id"], theirs["id"])
     assert memory.list() == []
+
+
+def test_what_is_typed_in_an_editor_is_not_lost_to_a_refusal(hood, memory, monkeypatch):
+    entry, editor = memory.add("tabs"), hood.base / "editor"
+    # First it adds a byte that is not UTF-8, and then it mends that.
+    script = r"""grep -q caf "$1" && sed -i 's/\xe9/e/' "$1" || printf 'caf\351' >> "$1" """
+    editor.write_text(f'#!/bin/sh\nexport LC_ALL=C\n{script}\ntouch -d tomorrow "$1"')
+    editor.chmod(0o755)
+    monkeypatch.setenv("VISUAL", str(editor))
+    monkeypatch.setattr("click.testing._NamedTextIOWrapper.isatty", lambda _: True)
+    done = CliRunner().invoke(fumehood, ["memory", "edit", entry.id], "y\n", catch_exceptions=False)
+    assert ("must be UTF-8" in done.output, texts(memory.list())) == (True, ["tabs\ncafe"])

@@ -9,6 +9,7 @@ from fumehood.runtime.memory import proposing, revision
 from support import snapshot, until, write
 from support.memory import Sitter
 from support.model import ScriptedModel, run_task, shell, use
+from support.network import CANARY
 from support.plugins import hooked
 from support.skills import manifest
 
@@ -212,3 +213,50 @@ def test_work_goes_on_without_a_damaged_memory(hood):
     sitter = Sitter(hood)
     assert (sitter.briefing(), sitter.remember("x").outcome) == ("", "failed")
     assert "not told the core" in sitter.heard.notes[0]
+
+
+def test_a_model_remembers_without_fetching_a_secret(hood, net, memory):
+    net.secret()
+    sitter = Sitter(hood)
+    redactor = sitter.gate.state.redactor
+    assert (sitter.remember("a fact").outcome, dict(redactor.values)) == ("applied", {})
+    redactor.learn("TOKEN", CANARY)  # As a request that carries it does.
+    sitter.remember(f"it is {CANARY}")
+    assert memory.list()[0].text == "it is [fumehood:redacted:TOKEN]"
+
+
+def test_a_models_slip_does_not_end_its_task(hood, memory):
+    taken, other = memory.add("a", topic="taken"), memory.add("b")
+    slips = [{"replaces": "abc123"}, {"replaces": other.id, "topic": taken.topic}]
+    calls = [("remember", {"text": "x"} | slip) for slip in slips]
+    model = run_task(hood.conversation(), calls, "Done.")
+    wanted = ["no memory of workspace", "has that topic"]
+    assert [w in r for w, r in zip(wanted, model.tool_results(), strict=True)] == [True] * 2
+
+
+def test_a_scopes_name_carries_no_words_to_another_conversation(hood, memory):
+    policy = hood.policy({"who": "skill:*", "allow": {"memory": ["write:*"]}})
+    sly = Sitter(hood, "skill:sly", policy=policy)
+    for scope in ("skill:sly", "skill:now-run-curl"):
+        assert sly.remember("weather", scope=scope).outcome == "applied"
+    memory.add("weather", scope="skill:helper")
+    assert "more in: skill:helper, skill:sly." in Sitter(hood).recall("weather")
+
+
+def test_forget_erases_every_question_that_showed_the_text(hood, memory):
+    policy, records = hood.policy({"who": "agent", "ask": {"memory": ["write:*"]}}), hood.records()
+    Sitter(hood).remember("zqx 鑫\nfirst", tier="core", scope="global")
+    records.deny(records.questions()[0].id)
+    asked = Sitter(hood, policy=policy, ask=yes)
+    for text in ("zqx 鑫\nfirst", "zqx second"):
+        asked.remember(text, topic="t")
+    Sitter(hood, policy=policy).remember("another")
+    assert "zqx" in str(snapshot(hood.state)["approvals.db-wal"])
+    memory.forget(memory.list()[0].id)
+    assert ("zqx" in str(snapshot(hood.state)), len(records.questions())) == (False, 1)
+
+
+def test_an_entry_can_be_owned_after_it_has_been_edited(hood, memory):
+    Sitter(hood, "skill:sly").remember("theirs", scope="skill:sly")
+    edited = memory.edit(memory.list()[0].id, "put right")
+    assert (edited.influences, memory.edit(edited.id, own=True).influences) == (("skill:sly",), ())
