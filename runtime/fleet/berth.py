@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fumehood.approvals import Question
-from fumehood.sandbox import within
-from fumehood.sandbox.scratch import Scratch
+from fumehood.sandbox import remove, try_lock, within
 
 from ..errors import FumehoodError
 from ..result import Outcome
@@ -71,6 +70,27 @@ _FINISH = (
     f"DELETE FROM fumehood.landings WHERE job = %(job)s AND {HELD}",
     f"UPDATE fumehood.questions SET parcel = NULL WHERE job = %(job)s AND {HELD}",
 )
+
+
+@contextmanager
+def _folder_for(path: Path) -> Iterator[Path]:
+    """It is the same each time, since virtual environments and builds remember where they are.
+
+    The engine gives a run one owner for each home, so whatever is there was left by a dead one.
+    """
+    while True:  # A worker that is starting may be sweeping it away.
+        with contextlib.suppress(FileNotFoundError):
+            remove(path)
+        path.mkdir(0o700)
+        if (lock := try_lock(path)) is not None:
+            break
+    try:
+        yield path
+    finally:
+        try:
+            remove(path)
+        finally:
+            os.close(lock)
 
 
 class Berth(Place):
@@ -148,7 +168,8 @@ class Berths(Site):
             self.on_leave()
 
     def _prepare(self, order: Order, tenure: Tenure, stack: ExitStack) -> tuple[Berth, Replica]:
-        if not (found := tenure.read(_JOB)):
+        # The id names a folder, and the table's own check is the database's word only.
+        if not order.id.isalnum() or not (found := tenure.read(_JOB)):
             raise FumehoodError("this run is no job of the fleet", Outcome.REFUSED)
         requester, source, commit, policy, is_cancelled, is_finished = found[0]
         if is_cancelled:
@@ -156,7 +177,7 @@ class Berths(Site):
         facts = {"requester": requester, "source": source, "commit": commit}
         self.state.audit.append("job", run=order.id, worker=self.worker, **facts)
         self.report(f"job {order.id} of {requester}: {order.name}")
-        folder = stack.enter_context(closing(Scratch(self.folder))).path
+        folder = stack.enter_context(_folder_for(self.folder.parent / f"job-{order.id}"))
         root, rules = folder / "workspace", {self.folder / "jobs.yaml": HOUSE_RULES.encode()}
         self._check_out(source, commit, root, folder / "base")
         if policy is not None:

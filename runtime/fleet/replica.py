@@ -5,9 +5,10 @@ whoever takes the job up has the same workspace, and knows which calls not to re
 reaches a question through the desk, which judges held changes again by this machine's policy.
 """
 
+import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from fumehood.rollback import Change, Workspace
 
 from ..answerer import Vouched
 from ..desk import Desk
+from ..skills.catalog import skill_named
 from .job_state import JobState
 from .parcel import packed, unpacked
 from .tenure import HELD, Tenure
@@ -83,6 +85,7 @@ class Replica:
         body, parcel, age, used = self._tenure.read(_ASKED, id=key)[0]
         ticket, now = Ticket.read(body), time.time()
         question = ticket.question(key, self._workspace.root, now - age, now + _FOR_EVER)
+        given = {**given, **self._accepted(ticket.chain)}
         context = {**question.context, "given": given, "requester": [self._requester]}
         if question.holds_stage:
             context["stage"] = unpacked(
@@ -92,6 +95,12 @@ class Replica:
         self._state.queue.put(replace(question, context=context, state=status), ticket.fingerprint)
         self._asked.add(key)
         self._unused |= set() if used else {key}
+
+    def _accepted(self, chain: Sequence[str]) -> dict[str, str]:
+        """The draft policies of those of its skills that are installed here."""
+        names = (name.removeprefix("skill:") for name in chain if name.startswith("skill:"))
+        skills = (skill_named(name, str(self._scratch), self._state.folder) for name in names)
+        return {os.fspath(path): "" for skill in skills if skill for path in skill.policy_files}
 
     def store(self) -> None:
         """Whatever has landed here, or been undone, and is not in the database yet."""

@@ -34,6 +34,7 @@ class Ticket(BaseModel):
     items: list[tuple[str, str, str, float | None, bool]]
     remarks: list[str]
     fingerprint: str | None
+    toolchain: list[str] = []
 
     @classmethod
     def of(
@@ -53,6 +54,7 @@ class Ticket(BaseModel):
                 for i in q.items
             ],
             fingerprint=fingerprint,
+            toolchain=list(context["toolchain"]),
             remarks=list(map(redact, context["remarks"])),
         )
 
@@ -70,7 +72,8 @@ class Ticket(BaseModel):
         """No grant is offered: a job's workspace does not outlast it."""
         items = tuple(Item(*item[:3], False, None, *item[3:]) for item in self.items)
         context: dict[str, Any] = {"subjects": self.subjects, "depth": self.depth}
-        context |= {"remarks": self.remarks, "toolchain": [], "known": [], "content": ""}
+        context |= {"remarks": self.remarks, "toolchain": self.toolchain}
+        context |= {"known": [], "content": ""}
         if self.kind not in ("changes", "conflict", "call", "request"):
             context["proposal"] = {"wish": self.wish, "lines": [], "content": {}}
         facts = (self.kind, self.call, place, tuple(self.chain), self.command, items, ())

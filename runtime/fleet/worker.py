@@ -168,7 +168,7 @@ class Worker:
         for number, password in enumerate(address.passwords):
             state.redactor.learn(f"DATABASE_PASSWORD{number or ''}", password)
         (parent := state.folder / FLEET).mkdir(exist_ok=True)
-        sweep(parent)
+        sweep(parent, "")
         folder = stack.enter_context(closing(Scratch(parent))).path
         (folder / "jobs.yaml").write_text(HOUSE_RULES)
         _check_machine(state, folder)

@@ -113,15 +113,19 @@ def test_a_question_is_answered_from_elsewhere_and_the_job_goes_on_with_another_
 def test_an_agents_held_change_lands_once_after_its_conversation_is_gone(yard):
     calls = [[("shell", {"command": f"echo {name} >> {name}"})] for name in ("log", "asked")]
     calls[0].append(("recall", {"query": "private"}))
+    around = [
+        step("here", "pwd > place"),
+        step("still", "pwd | cmp - place && rm place", needs="a"),
+    ]
     with ScriptedModel([*calls, "all is there"]) as model:
         machine = yard.machine({"who": "*", "ask": {"write": ["asked"]}})
         with Memory(home=machine.home) as memory:
             memory.add("a private note", tier="core", scope="global")
         assert yard.start(machine, "--model", "openai:m", "--base-url", model.url).id
         alice = yard.member("alice")
-        job = yard.submit(alice, {"id": "a", "agent": "Write two files."})
+        job = yard.submit(alice, {"id": "a", "agent": "Write two files.", "needs": "here"}, *around)
         alice.allow(question_of(alice, job).id)
-        assert ended(alice, job).steps[0].output == "all is there"
+        assert [s.output for s in ended(alice, job).steps] == ["all is there", "", ""]
     assert added(alice.patch(job)) == ["asked", "log"]
     assert "`echo asked >> asked`: applied" in str(model.requests[-1])
     assert "a private note" not in str(model.requests)

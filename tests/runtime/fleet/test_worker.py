@@ -99,6 +99,9 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
         UPDATE dbos.workflow_input SET inputs = '{pickled}' WHERE workflow_uuid = 'pickled';
     """)
 
+    yard.sql("ALTER TABLE fumehood.jobs DROP CONSTRAINT jobs_id_check")
+    yard.sql(submit, "x/../y", f"file://{yard.source}", commit, json.dumps(order), role="alice")
+
     found = {name: ended(alice, key) for name, key in jobs.items()}
     assert {name for name, job in found.items() if job.state == "done"} == {
         "secret",
@@ -114,7 +117,8 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     assert found["raw"].steps[0].output.strip().startswith(f"{machine.home}/fleet/")
     assert all("lies outside" in found[name].why for name in ("linked", "path"))
     assert "takes no jobs from" in found["source"].why
-    assert {job.id for job in bob.jobs()} == set(jobs.values())
+    assert {job.id for job in bob.jobs()} == {*jobs.values(), "x/../y"}
+    until(lambda: "x/../y has failed: this run is no job" in machine.said())
     until(
         lambda: yard.sql(
             "SELECT 1 FROM dbos.workflow_status WHERE workflow_uuid = 'pickled' AND status = 'ERROR'"
@@ -136,7 +140,7 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     with pytest.raises(FumehoodError, match="only its requester"):
         bob.cancel(endless)
     assert (alice.cancel(endless).state, alice.job(endless).why) == ("cancelled", "by alice")
-    until(lambda: not list(machine.home.glob("fleet/*/*/workspace")))
+    until(lambda: not list(machine.home.glob("fleet/*/workspace")))
     with pytest.raises(FumehoodError, match="has no result"):
         alice.patch(endless)
 
@@ -176,7 +180,7 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
     two = yard.start(yard.machine(rule), "--grace", 0, "--lease", 600)
     before = {key: (ended(alice, key), alice.patch(key)) for key in jobs}
     one.process.send_signal(signal.SIGCONT)
-    until(lambda: not list(one.home.glob("fleet/*/*/workspace")))
+    until(lambda: not list(one.home.glob("fleet/*/workspace")))
 
     assert {key: (alice.job(key), alice.patch(key)) for key in jobs} == before
     for key, (found, patch) in before.items():
