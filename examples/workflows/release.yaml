@@ -1,4 +1,4 @@
-# fumehood workflow run examples/workflows/release.yaml --input version=1.4.0
+# In a git repository: fumehood workflow run release.yaml --input version=1.4.0
 name: release
 description: Checks every page, asks, and writes the release notes.
 inputs:
