@@ -94,7 +94,8 @@ class Runner:
                     if spec.server:
                         from .running import Running
 
-                        running = Running(standing, spec.egress, partial(self._surveyor.view, spec))
+                        survey = partial(self._surveyor.view, spec)
+                        running = Running(standing, spec.egress, view, survey)
                         stack.callback(running.close)
                         spec.server(running)
 

@@ -5,6 +5,7 @@ host is opened for it; and once `close` returns, nothing here touches the sandbo
 """
 
 import contextlib
+import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from .egress.doors import LOCAL
 from .follower import Follower
 from .mirror import Mirror
 from .spares import Standing
+from .spec import within
 from .view import View
 
 if TYPE_CHECKING:
@@ -23,7 +25,10 @@ if TYPE_CHECKING:
 
 
 class Running:
-    def __init__(self, standing: Standing, egress: Egress, survey: Callable[[], View]) -> None:
+    def __init__(
+        self, standing: Standing, egress: Egress, first: View, survey: Callable[[], View]
+    ) -> None:
+        self._covered = set(_hidden_in_mounts(first))
         self._sandbox, self._egress, self._survey = standing.sandbox, egress, survey
         plan, stages = standing.site.plan, standing.site.stages
         self._doors = {port for _, port in plan.doors}
@@ -69,13 +74,18 @@ class Running:
                         return self._sandbox.connect(family, port)
             raise ConnectionRefusedError(f"nothing listens on port {port}")
 
-    def follow(self) -> None:
-        """Show it the workspace as that is now."""
+    def follow(self) -> str | None:
+        """Show it the workspace as that is now.
+
+        Returns a hidden path elsewhere that it can see by now: nothing can be covered later.
+        """
         with self._following, contextlib.suppress(ConnectionAbortedError), self._in_use():
             view = self._survey()
             for prefix, follower in self._followers.items():
                 if tree := view.trees.get(prefix):
                     follower.follow(tree, view.hidden_in(tree.root))
+            return min(set(_hidden_in_mounts(view)) - self._covered, default=(None,))[0]
+        return None
 
     def cut_off(self) -> None:
         """End every connection that it has made to the outside."""
@@ -88,3 +98,12 @@ class Running:
 
         egress = replace(self._egress, host_ports={}, servers={port: self.connect})
         return Proxy({listener: (LOCAL, port)}, egress, lambda work: work())
+
+
+def _hidden_in_mounts(view: View) -> Iterator[tuple[str, int, int]]:
+    """A file that is saved anew loses its cover, and may well get the same inode."""
+    for path, is_folder in view.hidden.items():
+        if not any(within(path, tree.root) for tree in view.trees.values()):
+            with contextlib.suppress(OSError):
+                status = os.lstat(path)
+                yield path, status.st_ino, 0 if is_folder else status.st_ctime_ns

@@ -149,7 +149,8 @@ class MemoryKit:
         )
         shown = "\n".join(filter(None, (", ".join(filter(None, terms)), draft.text)))
         need = Need(Action.MEMORY, f"write:{draft.scope}", lasting=True)
-        return _with_way_on(gate, gate.use("remember", label, errand, shown.encode(), [need]))
+        content = shown.encode(errors="replace")
+        return _with_way_on(gate, gate.use("remember", label, errand, content, [need]))
 
     def _recall(self, seat: Seat, asked: Recall) -> Result:
         gate, store = seat.gate, self._store

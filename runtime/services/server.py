@@ -16,7 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from fumehood.approvals import Answer, Question
+from fumehood.approvals import Answer, Question, visible
 from fumehood.policy import Chain
 from fumehood.sandbox import SandboxError, Streams
 
@@ -49,6 +49,7 @@ class Server(LongCall):
         """Where the host is shown each port."""
         self._port, self._policy = port, gate.policies.current()
         self._shown_for: tuple[str, ...] = ()
+        self._why_outdated = "the policy, a grant or its skill changed while it ran"
         self._running: Running | None = None
         self._visitors, self._is_awaited = WeakSet[Doorkeeper](), True
         self._shown, self._lock = contextlib.ExitStack(), threading.RLock()
@@ -132,7 +133,11 @@ class Server(LongCall):
         began = time.monotonic()
         if self._running and self._running.follows and not self._is_outdated:
             with contextlib.suppress(OSError, SandboxError):  # A call would fail too, and say why.
-                self._running.follow()
+                if path := self._running.follow():
+                    self._why_outdated = (
+                        f"{visible(path)} was saved, and only a new start can hide it"
+                    )
+                    self._is_outdated = True
         self._next_look = began + (time.monotonic() - began) * _REST
 
     def ports_for(self, chain: Chain, caller: Doorkeeper, *, lasts: bool) -> Ports:
@@ -220,7 +225,7 @@ class Server(LongCall):
             return None
         if self._ending.done() and self._ending.result().outcome is not Outcome.INTERRUPTED:
             return self.stop()
-        message = "the policy, a grant or its skill changed while it ran."
+        message = f"{self._why_outdated}."
         return replace(self.stop(), outcome=Outcome.FAILED, message=message, status=None)
 
     def show(self, port: int, subjects: tuple[str, ...]) -> str:

@@ -18,7 +18,7 @@ from fumehood.runtime.gate import Request
 from fumehood.runtime.services import long_call
 from fumehood.sandbox import Streams, listening_ports
 from fumehood.sandbox.docker.frames import VERSION
-from support import in_thread, processes_with, until
+from support import in_thread, processes_with, until, write
 from support.model import ScriptedModel, run_task, shell
 from support.network import CANARY
 
@@ -363,3 +363,15 @@ def test_a_port_that_is_closed_meanwhile_is_not_opened_again_unasked(hood, port,
     meddles = True
     assert conversation.services.expose("s").outcome != "applied"
     assert port not in listening_ports(Path("/proc/net"))
+
+
+@pytest.mark.parametrize("name", [".env", ".env.new"])
+def test_it_ends_when_a_hidden_file_beyond_the_workspace_is_saved(hood, port, name):
+    write(data := hood.base / "data", {".env": "OLD"})
+    policy = hood.policy({"who": "*", "allow": {"read": [f"{data}/**"]}})
+    start(hood, conversation := hood.conversation(policy=policy), port)
+    write(data, {"draft": "NEW"})
+    assert conversation.call(told(port, f"cat {data}/.env {data}/draft")).stdout == b"NEW"
+    (data / "draft").rename(data / name)
+    assert conversation.call(told(port, f"cat {data}/{name}")).stdout == b""
+    assert f"{data}/{name} was saved" in conversation.services.output("s").message
