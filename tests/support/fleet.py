@@ -16,21 +16,22 @@ _MACHINE = """
 import sys
 from fumehood.__main__ import main
 from fumehood.runtime import policies
-policies.TEAM_POLICY = sys.argv.pop(1)
+policies.TEAM_POLICY = sys.argv.pop(1) or policies.TEAM_POLICY
 main()
 """
 
 
 class Machine:
     def __init__(self, folder, rules):
-        self.home, self.log, self.team = folder / "state", folder / "log", folder / "team.yaml"
+        self.home, self.log = folder / "state", folder / "log"
         self.home.mkdir(parents=True)
         # Only a file of root's passes as the team's.
-        self.policy = self.team if os.geteuid() == 0 else self.home / "policy.yaml"
+        self.team = folder / "team.yaml" if os.geteuid() == 0 else ""
+        self.policy = self.team or self.home / "policy.yaml"
         self.rule(*rules)
 
-    def rule(self, *rules):
-        self.policy.write_text(json.dumps({"version": 1, "rules": rules}))
+    def rule(self, *rules, **more):
+        self.policy.write_text(json.dumps({"version": 1, "rules": rules, **more}))
 
     def start(self, url, options):
         command = [sys.executable, "-c", _MACHINE, self.team, "worker", *map(str, options)]

@@ -36,7 +36,7 @@ def test_300_jobs_outlast_a_killed_worker_and_a_database_that_restarts(yard, hoo
 
     def is_caught_at_work():
         machines[0].process.send_signal(signal.SIGSTOP)
-        if count(f"status = 'PENDING' AND executor_id = '{ids[0]}'"):
+        if count(f"status = 'PENDING' AND executor_id = '{ids[0]}'") == 2:
             return True
         machines[0].process.send_signal(signal.SIGCONT)
         return False

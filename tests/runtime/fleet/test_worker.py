@@ -16,7 +16,7 @@ from fumehood.runtime.fleet.link import Link
 from fumehood.runtime.fleet.tenure import HELD, Tenure
 from fumehood.runtime.workflows.site import Parked
 from support import until, write
-from support.fleet import added, ended, step
+from support.fleet import added, ended, question_of, step
 from support.network import CANARY
 from support.postgres import password_of
 
@@ -134,6 +134,16 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
         (password_of("worker"), False),
     ):
         assert (text in dump or text.encode().hex() in dump) == is_there, text
+
+    other, told = net.server(), hood.base / "told"
+    notify = {"command": ["sh", "-c", f"echo {{id}} >> {told}"]}
+    machine.rule(rule, {"who": "*", "ask": {"net": [other.place]}}, notify=notify)
+    asking = yard.submit(alice, step("a", f"curl -sf {other.url}/x >> log"))
+    question = question_of(alice, asking)
+    assert (question.kind, other.requests) == ("request", [])
+    bob.allow(question.id)
+    assert (ended(alice, asking).state, len(other.requests)) == ("done", 1)
+    assert until(lambda: told.exists() and told.read_text()) == f"{question.id}\n"
 
     endless = yard.submit(alice, step("a", f"curl -sN {net.plain.url}/events; sleep 600"))
     until(lambda: len(net.plain.requests) == 2)
