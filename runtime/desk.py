@@ -11,7 +11,7 @@ from fumehood.rollback import Change
 
 from .answerer import Answerer, Relay, may_allow
 from .call import Call
-from .diffs import Line, stage_lines
+from .diffs import Line, lines_of, stage_lines
 from .errors import FumehoodError
 from .held import answer_hints, applied, held, land_allowed
 from .proposal import enacted
@@ -50,7 +50,7 @@ class Desk:
             yield from ((role, text) for role, text in question.context["proposal"]["lines"])
         elif question.kind == "call":
             yield from (("added", line) for line in question.command.split("\n"))
-            yield from (("added", f"+{line}") for line in question.context["content"].splitlines())
+            yield from (("added", f"+{line}") for line in lines_of(question.context["content"]))
         elif question.holds_stage and question.state is Status.WAITING:
             delicate = {item.target for item in question.items if not item.grantable}
             lines = stage_lines(self._history, question.context["stage"], delicate)

@@ -9,6 +9,11 @@ Line = tuple[str, str]
 """A role (`file`, `hunk`, `added`, `removed`, `context` or `note`), and raw text."""
 
 
+def lines_of(text: str) -> list[str]:
+    """As a shell sees them. `splitlines` would show the rest of a command as a line of its own."""
+    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+
+
 def stage_lines(history: History, digest: str, first: Collection[str] = ()) -> Iterator[Line]:
     """Delicate paths come first, so that a long diff cannot bury them."""
     stage = history.load(digest)

@@ -9,6 +9,7 @@ import click
 
 from fumehood.approvals import shortened, visible
 
+from ..diffs import lines_of
 from ..errors import FumehoodError
 from .calls import backend_options
 from .common import (
@@ -130,7 +131,7 @@ def list_(as_json: bool) -> None:
 def show(name: str) -> None:
     """Show all that a schedule does."""
     found = _schedules().get(name)
-    source = (f"  | {visible(line)}" for line in found.source.splitlines())
+    source = (f"  | {visible(line)}" for line in lines_of(found.source))
     click.echo("\n".join([found.name, *_facts(found), *source]))
 
 

@@ -132,6 +132,10 @@ def ended(run: "Run", as_json: bool) -> int:
     say("\n".join([f"fumehood: {_headline(run)}", *_next_steps(run)]))
     if run.state == "failed":
         say(f"  see   fumehood workflow status {shortened(run.id, 200)}")
+    if run.state == "failed" and any(
+        step.state == "failed" and step.kind != "plan" for step in run.steps
+    ):
+        say(f"  retry fumehood workflow resume --retry {shortened(run.id, 200)}")
     if as_json:
         print_json(run.to_json())
     for name, value in () if as_json else run.outputs.items():
@@ -174,10 +178,12 @@ def plan(goal: str, wait: float, as_json: bool, **options: Any) -> int:
 
 @workflow.command()
 @_going_options
+@click.option("--retry", is_flag=True, help="If it has failed, go on from its failed steps.")
+@click.option("--force", is_flag=True, help="Even from one that had reached the network.")
 @click.argument("run_id", metavar="ID")
-def resume(run_id: str, wait: float, as_json: bool) -> int:
-    """Go on with a run that waits, or was stopped or killed."""
-    return ended(_workflows(wait).resume(run_id), as_json)
+def resume(run_id: str, wait: float, as_json: bool, retry: bool, force: bool) -> int:
+    """Go on with a run that waits, or was stopped or killed; or retry a failed one."""
+    return ended(_workflows(wait).resume(run_id, retry=retry, force=force), as_json)
 
 
 @workflow.command("list")

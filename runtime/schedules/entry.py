@@ -74,7 +74,7 @@ class Entry(BaseModel):
         yield from (("input", f"{name}={value}") for name, value in order.inputs.items())
         if order.backend or order.image:
             yield "backend", " ".join(filter(None, (order.backend, order.image)))
-        if any(step.agent for step in parse(order.source, order.file).steps):
+        if parse(order.source, order.file).uses_model:
             model = order.model or "the worker's FUMEHOOD_MODEL"
             yield "model", " at ".join(filter(None, (model, order.base_url)))
 

@@ -15,7 +15,7 @@ from fumehood.policy import Action, Chain, Decision, Policy, Verdict
 
 from ..agent.kit import Seat
 from ..call import Call
-from ..diffs import Line
+from ..diffs import Line, lines_of
 from ..errors import FumehoodError
 from ..gate import Gate
 from ..judge import item_of
@@ -49,7 +49,7 @@ def propose_schedule(seat: Seat, asked: Arguments) -> Result:
     with Store(gate.state.folder) as store:
         Book(store).check_room(name)
     lines: list[Line] = [("", f"{label:<9} {text}") for label, text in entry.facts()]
-    lines += [("added", f"+{line}") for line in order.source.splitlines()]
+    lines += [("added", f"+{line}") for line in lines_of(order.source)]
     item = replace(item_of(decision), action=KIND, target=f"{name}, {timing}", rule=_RULE)
     wish = "wants to add a schedule"
     return propose(gate, Proposal(KIND, wish, f"{TOOL} {name}", [item], lines, entry.plain()))

@@ -23,6 +23,7 @@ from .book import KEEPER, TICK, TICK_QUEUE, TICKS, Book
 from .entry import Entry
 
 MAX_MADE_UP = 100
+MAX_OVERLAPPING = 100
 GRACE_SECONDS = 300
 _POLL_SECONDS = 2.0
 _WAIT_SECONDS = 0.5
@@ -106,14 +107,16 @@ class Timetable:
                 return {"state": "missed", "why": "no worker took it up in time"}
             if time.time() >= overtaken:
                 return {"state": "missed", "why": "a later time had come before it could begin"}
-            others = [] if entry.overlap == "allow" else self._book.unfinished(entry)
+            others = self._book.unfinished(entry)
             if not others or entry.overlap != "wait":
                 break
             if self._closing.wait(_WAIT_SECONDS):
                 raise Parked
         if others and entry.overlap == "skip":
             return {"state": "skipped", "why": f"run {others[0]} had not ended"}
-        for other in others:
+        if len(others) >= MAX_OVERLAPPING:
+            return {"state": "skipped", "why": f"{len(others)} of its runs had not ended"}
+        for other in others if entry.overlap == "replace" else ():
             self._cancel(other)
         store.submit(order, self._queue)
         dbos.DBOS.wake_queue(self._queue)

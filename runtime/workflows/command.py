@@ -5,7 +5,6 @@ only where its step is `repeatable`; and values reach it in variables that start
 its standard input, so none is read as shell text or steers a program as PATH or BASH_ENV would.
 """
 
-import hashlib
 import shlex
 import signal
 from collections.abc import Callable, Iterator, Mapping
@@ -26,24 +25,21 @@ from .post import Post
 from .record import Record
 from .site import Parked
 
-_SHOWN = 400
+_SHORT = 100
 _LONGEST_LINE = 10_000
 
 
 @dataclass(frozen=True, slots=True)
 class _Request(Request):
-    values: str = ""
+    values: tuple[tuple[str, str], ...] = ()
 
     @property
     def text(self) -> str:
-        """With its values, since a yes is good only for what was shown."""
-        return f"{self.values}{self.command}"
-
-
-def _spelt(name: str, value: str) -> str:
-    if len(value) > _SHOWN:
-        value = f"{value[:_SHOWN]}… (sha256 {hashlib.sha256(value.encode()).hexdigest()})"
-    return f"{name}={shlex.quote(value)}; "
+        """With its values, since a yes is good only for what was shown. Long ones come last."""
+        spelt = [f"{name}={shlex.quote(value)}" for name, value in self.values]
+        if sum(map(len, spelt)) > _SHORT:
+            return "\n".join([str(self.command), "# with:", *spelt])
+        return "; ".join([*spelt, str(self.command)])
 
 
 def unrepeated(hosts: object) -> str:
@@ -79,7 +75,7 @@ class Command:
 
     def __init__(self, post: Post, gate: Gate, text: str, values: Mapping[str, str], stdin: str):
         self._post, self._stdin = post, stdin.encode()
-        self._text, self._values = text, "".join(_spelt(*pair) for pair in values.items())
+        self._text, self._values = text, tuple(values.items())
         self._gate, self._raised = gate.asking(self._ask), list[str]()
         self._gate.witness = self
 

@@ -3,13 +3,15 @@
 Like a board, it does no I/O, and follows from the records alone.
 """
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..result import EXIT_CODES, Outcome
+from ..errors import FumehoodError
+from ..result import EXIT_CODES, Outcome, listed
 from .board import Board, Unit
-from .expressions import ExpressionError
+from .expressions import ExpressionError, as_text
 from .order import Order
 from .parsing import parse
 from .record import Influence, Record, merged
@@ -23,7 +25,8 @@ _OWN = (UNDO, FINISH, DRAFT, REVIEW)
 class Course:
     def __init__(self, order: Order, records: Mapping[str, Record]) -> None:
         """`records` has what was stored so far, by key."""
-        self.order, self.records = order, dict(records)
+        records = {f"0:{name}": Record(**r) for name, r in order.kept.items()} | dict(records)
+        self.order, self.records = order, records
         self.revision, self.source = 0, order.source
         self.board: Board | None = None
         self.draft = Record("done")
@@ -94,6 +97,32 @@ class Course:
             heard = merged(board.influence, *(record.influence for record in failures.values()))
             self._offer(Unit(DRAFT, 0, influence=heard))
 
+    def retry(self, *, is_forced: bool) -> Order:
+        """For a failed run: one that keeps what was done, and has the same id whoever asks."""
+        order, board = self.order, self.board
+        if board is None:
+            raise FumehoodError(f"run {order.id} has no plan to go on with", Outcome.REFUSED)
+        has_landed = any(record.checkpoints for record in self.records.values())
+        # After a fault, steps that have no record may have landed something too.
+        if "undo" in board.workflow.on_failure and (has_landed or self.pending):
+            message = f"the changes of run {order.id} were undone, so no step of it is done"
+            raise FumehoodError(message, Outcome.REFUSED, "run the workflow anew")
+        kept = {}
+        for unit in (unit for units in board.units.values() for unit in units):
+            if not (unit.step and (record := board.records.get(unit.name))):
+                continue
+            if record.state == "done" or unit.step.may_fail:
+                kept[unit.name] = record.plain()
+            elif record.hosts and not (unit.step.repeatable or is_forced):
+                message = (
+                    f"step {unit.name} had reached {listed(record.hosts)}, and may do so again"
+                )
+                raise FumehoodError(message, Outcome.REFUSED, "if that does no harm, add --force")
+        own = hashlib.sha256(f"{order.id}/retry".encode()).hexdigest()[:10]
+        schedule, dash, _ = order.id.partition("-")
+        changes = {"source": self.source, "influence": merged(board.influence), "kept": kept}
+        return order.model_copy(update={"id": f"{schedule}-{own}" if dash else own, **changes})
+
     def ending(self) -> dict[str, Any]:
         """Once nothing is pending: the run's state, why, its exit code and its outputs."""
         failures = self.board.failures() if self.board else {}
@@ -106,6 +135,7 @@ class Course:
         wanted = self.board.workflow.outputs
         try:
             outputs = {name: t.value(self.board.names([t])) for name, t in wanted.items()}
+            as_text(outputs)  # Together they have the limit of one value.
         except ExpressionError as error:
             return {"state": "failed", "why": f"an output: {error}", "code": 78}
         return {"state": "done", "code": 0, "outputs": outputs}

@@ -1,6 +1,5 @@
 """The shape of a workflow file."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
@@ -15,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from .expressions import Template, as_text, number
+from .expressions import Template, as_text, decoded, number
 
 MAX_STEPS = 500
 MAX_ITEMS = 1000
@@ -23,6 +22,7 @@ MAX_FAN_OUTS = 20
 MAX_PARALLEL = 32
 MAX_COMMAND = 100_000  # The kernel takes 128 KiB for an argument or a variable.
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST = 366 * 86400
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -47,7 +47,9 @@ def _seconds(value: object) -> float:
     found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhd]?)", str(value).strip().lower())
     if not found or not float(found[1]):
         raise ValueError("write a time like 90s, 15m, 8h or 2d")
-    return float(found[1]) * _UNITS[found[2]]
+    if (seconds := float(found[1]) * _UNITS[found[2]]) > _LONGEST:
+        raise ValueError("a time may be at most 366d")
+    return seconds
 
 
 def _command(value: object) -> str:
@@ -110,10 +112,10 @@ def _truth(value: object) -> bool:
 
 
 def _list(value: object) -> list[Any]:
-    found = json.loads(value if isinstance(value, str) else as_text(value))
+    found = decoded(value if isinstance(value, str) else as_text(value))
     if not isinstance(found, list):
         raise ValueError
-    return list(json.loads(as_text(found)))
+    return list(decoded(as_text(found)))
 
 
 _TYPES: dict[str, tuple[Callable[[object], Any], str]] = {
@@ -170,7 +172,7 @@ class Step(_Model):
     run: _Command | None = None
     agent: _Template | None = None
     approve: _Template | None = None
-    skill: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
+    skill: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_text)] | None = None
     condition: _Condition | None = Field(None, alias="if")
     join: Annotated[Literal["all", "any"], _Lower] = "all"
     each: Annotated[Template | tuple[Any, ...], PlainValidator(_items)] | None = None
@@ -233,6 +235,10 @@ class Workflow(_Model):
     on_failure: Annotated[
         tuple[Annotated[Literal["revise", "undo"], _Lower], ...], BeforeValidator(_listed)
     ] = ()
+
+    @property
+    def uses_model(self) -> bool:
+        return "revise" in self.on_failure or any(step.agent for step in self.steps)
 
     def filled(self, given: dict[str, Any]) -> dict[str, Any]:
         """A value of the right type for each input. Raises a `ValueError` that names the cause."""

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import Context, copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -22,8 +22,7 @@ from ..errors import FumehoodError
 from ..gate import Gate
 from ..policies import Policies
 from ..result import EXIT_CODES, Outcome
-from ..skills import load_skill
-from ..state import Closing, State
+from ..state import Closing, State, places
 from .course import Course
 from .extra import dbos
 from .order import Order
@@ -31,6 +30,7 @@ from .pace import Pace
 from .post import Works
 from .site import Parked, Place, Site
 from .store import APPLICATION, UNFINISHED, VERSION, WORKFLOW, Store, database_explained, order_in
+from .undoing import given_up
 from .view import Run
 
 _OWN = "own-"
@@ -67,6 +67,8 @@ class Engine(Closing):
         if dbos._dbos._dbos_global_instance is not None:
             message = "DBOS is in use in this process; close the other `Workflows` first"
             raise FumehoodError(message, Outcome.FAILED)
+        if places(site.home) != (store.home, store.user_policy):  # Or another policy would bind.
+            raise ValueError("give the site the `home` that the store was given")
         self.store, self.site = store, site
         self.executor = executor or new_id()
         self._queue, self._turns = _OWN + self.executor, dict[str, _Turn]()
@@ -249,7 +251,7 @@ class Engine(Closing):
                 except Parked:
                     if self.store.rows(workflow_ids=[order.id], status="CANCELLED"):
                         self.store.close_questions(state, order, "the run was cancelled")
-                    elif isinstance(turn.pace.cause, Exception) and not turn.is_driven:
+                    elif isinstance(turn.pace.cause, Exception) and self.store.is_shared:
                         self.store.close_questions(state, order, "the run has failed")
                     raise
 
@@ -262,16 +264,10 @@ class Engine(Closing):
         with closing(Gate(state, order.workspace, None, policies, None, 0, wish)) as gate:
             gate.depth, inner = order.depth, gate
             for link in order.skills:
-                skill = load_skill(link.name, gate.root, home=site.home)
-                if link.digest not in ("", skill.digest):
-                    raise FumehoodError(
-                        f"the skill {skill.name} has changed since this was ordered"
-                    )
-                inner = gate_for(inner, [replace(skill, _chosen=link.chosen)])
+                inner = gate_for(inner, [link.skill(gate.root, site.home)])
             yield Works(site, place, inner, turn.pace, turn.is_driven, cache(place.skill))
 
     def _after_halt(self, order: Order, turn: _Turn) -> dict[str, Any]:
-        """With nobody there to mend a fault and resume, it fails the run."""
         cause = turn.pace.cause
         if not isinstance(cause, Exception | KeyboardInterrupt):
             raise Parked
@@ -280,7 +276,11 @@ class Engine(Closing):
         if isinstance(cause, KeyboardInterrupt):
             why, code = "it was interrupted", 130
         elif not turn.is_driven:
-            return {"state": "failed", "why": why, "code": code}
+            more = given_up(self.store, self.site, order)
+            if self.site.on_event:
+                self.site.on_event(f"run {order.id}", "stopped" if more is None else "failed", why)
+            if more is not None:
+                return {"state": "failed", "why": why + more, "code": code}
         stopped = {"stopped": why, "code": code, "idle": False}
         self.store.client.update_workflow_attributes(order.id, stopped, merge=True)
         raise Parked

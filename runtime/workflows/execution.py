@@ -15,8 +15,7 @@ from typing import Any
 from dbos import DBOS, StepReservation
 
 from ..errors import FumehoodError, explained
-from ..records import reverse
-from ..result import Outcome, count
+from ..result import Outcome
 from .board import Unit
 from .course import DRAFT, FINISH, UNDO, Course
 from .definition import MAX_PARALLEL
@@ -26,6 +25,7 @@ from .record import Progress, Record, merged
 from .site import Parked
 from .store import Store
 from .tries import Tries
+from .undoing import undo
 
 MAX_RESTING = 64
 """Each keeps its thread and its connections, so beyond that many no more are begun."""
@@ -211,30 +211,15 @@ class Execution:
 
     def _end(self) -> dict[str, Any]:
         ending, board = self._course.ending(), self._course.board
+
+        def undone(_: Unit) -> Record:
+            return undo(self._works.place, self._course, ())
+
         if ending["state"] == "failed" and board and "undo" in board.workflow.on_failure:
-            ending["why"] += f"; {self._as_step(Unit(UNDO, 0), self._undo)().why}"
+            ending["why"] += f"; {self._as_step(Unit(UNDO, 0), undone)().why}"
 
         def finish(_: Unit) -> Record:
             self._works.gate.state.audit.append("run", run=self._id, state=ending["state"])
             return Record("done", output=self._works.place.finish(ending["state"]))
 
         return ending | {"result": self._as_step(Unit(FINISH, 0), finish)().output}
-
-    def _undo(self, _: Unit) -> Record:
-        """Newest first. After a crash it goes on with those that are not undone yet."""
-        place, state, root = self._works.place, self._works.gate.state, self._works.gate.root
-        own = {call for record in self._course.records.values() for call in record.checkpoints}
-        lost = sum(not state.history.has(call) for call in own)
-        why = f"{count(len(own) - lost, 'checkpoint')} undone"
-        record = Record("done", why + f", and {lost} no longer kept" * bool(lost))
-        for checkpoint in state.history.log(root):
-            if checkpoint.id in own and not checkpoint.undone:
-                place.fence()
-                try:
-                    with explained():
-                        reverse(state, root, "undo", checkpoint.id)
-                except FumehoodError as error:
-                    record = Record.failed(f"the undo stopped at {checkpoint.id}: {error}")
-                    break
-        place.settled()
-        return replace(record, handed=place.hand_on(()))

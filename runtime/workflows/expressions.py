@@ -1,7 +1,7 @@
 """Expressions, and text with `${{ expressions }}` in it.
 
 Guarantees: an expression sees only plain data, and calls only `FUNCTIONS`. It has no loop, power
-or repetition, so its cost is bounded by its length and by the size of what it names.
+or repetition, and the values that it handles are counted, so it takes a moment at most.
 """
 
 import ast
@@ -9,7 +9,7 @@ import json
 import operator
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from typing import Any
 
 import simpleeval
@@ -17,6 +17,8 @@ import simpleeval
 MAX_LENGTH = 1000
 MAX_HOLES = 50
 MAX_TEXT = 1 << 20
+MAX_HANDLED = 4 << 20
+MAX_DEPTH = 50
 _MAX_NUMBER = 1e18
 _HOLE = re.compile(r"\$\{\{(.*?)(\}\}|\Z)", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None}
@@ -42,6 +44,17 @@ def _joined(pieces: Iterator[str]) -> str:
     return "".join(kept).encode(errors="replace").decode()
 
 
+def decoded(text: str) -> Any:
+    """From JSON. Whatever stores or prints a value goes through it by recursion."""
+    level = [value := json.loads(text)]
+    for _ in range(MAX_DEPTH + 1):
+        holders = (v.values() if isinstance(v, dict) else v for v in level)
+        level = [v for held in holders if isinstance(held, list | ValuesView) for v in held]
+    if level:
+        raise ExpressionError(f"a value may be nested {MAX_DEPTH} deep")
+    return value
+
+
 def _numeric(work: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def checked(a: Any, b: Any) -> Any:
         if not all(isinstance(n, int | float) and abs(n) < _MAX_NUMBER for n in (a, b)):
@@ -59,7 +72,7 @@ def number(text: object) -> int | float:
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "ends_with": str.endswith,
-    "json": lambda text: json.loads(text),  # noqa: PLW0108
+    "json": decoded,
     "len": len,
     "lines": lambda text: [line for line in re.split(r"\r?\n", text) if line.strip()],
     "lower": str.lower,
@@ -89,6 +102,20 @@ class _Keys(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         return ast.Subscript(self.visit(node.value), ast.Constant(node.attr), ast.Load())
+
+
+class _Evaluator(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc,no-any-unimported]
+    """For all the expressions of one text."""
+
+    def __init__(self, names: Mapping[str, Any]) -> None:
+        super().__init__(_OPERATORS, dict(FUNCTIONS), {**_CONSTANTS, **names}, allowed_attrs={})
+        self._handled = 0
+
+    def _check_disallowed_items(self, item: object) -> None:
+        """It is given each node's value, in which simpleeval would search for modules."""
+        self._handled += len(item) if isinstance(item, str | list) else 0
+        if self._handled > MAX_HANDLED:
+            raise ExpressionError(f"it handles over {MAX_HANDLED:,} characters; use a command")
 
 
 class Expression:
@@ -129,10 +156,7 @@ class Expression:
                 for child in ast.iter_child_nodes(node):
                     self._check(child, ())
 
-    def value(self, names: Mapping[str, Any]) -> Any:
-        evaluator = simpleeval.EvalWithCompoundTypes(
-            _OPERATORS, dict(FUNCTIONS), {**_CONSTANTS, **names}, allowed_attrs={}
-        )
+    def value(self, evaluator: _Evaluator) -> Any:
         try:
             return evaluator.eval(self.text, self._tree)
         except KeyError as error:
@@ -178,7 +202,8 @@ class Template:
         return hash(self.source)
 
     def text(self, names: Mapping[str, Any]) -> str:
-        values = (p if isinstance(p, str) else p.value(names) for p in self._parts)
+        evaluator = _Evaluator(names)
+        values = (p if isinstance(p, str) else p.value(evaluator) for p in self._parts)
         try:
             return _joined(map(as_text, values))
         except _FAULTS as error:
@@ -188,8 +213,8 @@ class Template:
         """If it is nothing but one expression, its value keeps its type."""
         if len(self._parts) != 1 or isinstance(only := self._parts[0], str):
             return self.text(names)
-        value = only.value(names)
+        value = only.value(_Evaluator(names))
         try:
-            return as_text(value) if isinstance(value, str) else json.loads(as_text(value))
+            return as_text(value) if isinstance(value, str) else decoded(as_text(value))
         except _FAULTS as error:
             raise ExpressionError(str(error)) from None

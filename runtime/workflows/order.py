@@ -32,13 +32,26 @@ class Link(BaseModel):
     chosen: bool = False
     digest: str = ""
     """If set, the run fails with any other content."""
+    found_as: tuple[str, str, bool] | None = None
+    """For a path: the two names that rules know it by, and whether it is among the user's own."""
 
     @classmethod
     def to(cls, skill: Skill) -> "Link":
         """With the content that it has now."""
-        is_named = skill._stored or skill._plugin
-        name = skill.name if is_named else str(skill.folder)
-        return cls(name=name, chosen=skill._chosen, digest=skill.digest)
+        link = cls(name=skill.name, chosen=skill._chosen, digest=skill.digest)
+        if skill._stored or skill._plugin:
+            return link
+        found_as = (skill.name, skill._called, skill.installed)
+        return link.model_copy(update={"name": str(skill.folder), "found_as": found_as})
+
+    def skill(self, workspace: str, home: PathLike | None) -> Skill:
+        """Whatever it calls itself by now, the same rules bind it."""
+        skill = load_skill(self.name, workspace, home=home)
+        is_another = "/" not in self.name and not (skill._stored or skill._plugin)
+        if is_another or self.digest not in ("", skill.digest):
+            raise FumehoodError(f"the skill {skill.name} has changed since this was ordered")
+        name, called, installed = self.found_as or (skill.name, skill._called, skill.installed)
+        return replace(skill, name=name, _called=called, installed=installed, _chosen=self.chosen)
 
 
 class Order(BaseModel):
@@ -66,6 +79,8 @@ class Order(BaseModel):
     image: str | None = None
     origin: dict[str, Any] = {}
     """For whoever placed the order, such as a schedule."""
+    kept: dict[str, dict[str, Any]] = {}
+    """The records of the units that were done in the failed run that this one retries."""
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -20,7 +20,7 @@ from ..agent.replies import Haltable
 from ..calling import menu_for
 from ..conversation import Conversation
 from ..conversations.settings import Options, profile_for
-from ..diffs import Line
+from ..diffs import Line, lines_of
 from ..errors import FumehoodError
 from ..proposal import Proposal
 from ..result import Outcome, listed
@@ -139,7 +139,7 @@ def review(post: Post, course: Course) -> Record:
                 lines.append(("note", f"It had reached {listed(record.hosts)}, and may again."))
         if done := _finished(board):
             lines.append(("note", f"Done, and not run again: {listed(done, 50)}"))
-    old, new = course.source.splitlines(), source.splitlines()
+    old, new = lines_of(course.source), lines_of(source)
     whole = difflib.unified_diff(old, new, lineterm="", n=len(old) + len(new))
     roles = {"+": "added", "-": "removed", " ": "context"}
     lines += [(roles[line[0]], line) for line in list(whole)[3:]]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fumehood.approvals import Question
@@ -10,6 +11,7 @@ from fumehood.credentials import AskPassword
 
 from ..backends import OnPull
 from ..desk import Ask
+from ..kept_folder import drop
 from ..skills import Skill
 from ..state import PathLike, State, workspace_at
 from .order import Order, step_skill
@@ -20,6 +22,11 @@ OnEvent = Callable[[str, str, str], object]
 
 class Parked(BaseException):
     """Ends an execution, and leaves its run unfinished. DBOS would record a mere `Exception`."""
+
+
+def talks_in(state: Path) -> Path:
+    """Each run keeps its conversations in a folder here, so that nothing else takes one up."""
+    return state / "runs"
 
 
 class Place:
@@ -51,6 +58,7 @@ class Place:
 
     def finish(self, state: str) -> Any:
         """The run's last DBOS step. The plain data returned is the run's `result`."""
+        drop(talks_in(self.state.folder) / self.order.id)
 
 
 @dataclass
@@ -69,4 +77,5 @@ class Site:
     def enter(self, order: Order) -> Iterator[Place]:
         """Each time that a run is begun, resumed or adopted."""
         with closing(State(self.home, workspace_at(order.workspace), self.ask_password)) as state:
+            state.talks = talks_in(state.folder) / order.id
             yield Place(order, state)

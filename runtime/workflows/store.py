@@ -11,6 +11,7 @@ from fumehood import approvals
 from ..database import Database
 from ..desk import Desk
 from ..errors import FumehoodError, explained
+from ..kept_folder import drop
 from ..result import Outcome
 from ..state import Closing, PathLike, State, places
 from .course import Course
@@ -18,7 +19,8 @@ from .extra import dbos, sqlalchemy
 from .order import Order
 from .owners import Owners
 from .post import withdraw
-from .record import Record
+from .record import Progress, Record
+from .site import talks_in
 from .view import Run, steps_of
 
 APPLICATION, WORKFLOW = "fumehood", "run"
@@ -50,7 +52,7 @@ class Store(Closing):
         self, home: PathLike | None = None, url: str | None = None, *, migrate: bool = True
     ) -> None:
         """`url` names a PostgreSQL database, which several machines may share."""
-        self.home, self.is_shared = places(home)[0], url is not None
+        (self.home, self.user_policy), self.is_shared = places(home), url is not None
         self.home.mkdir(0o700, parents=True, exist_ok=True)
         self.owners = Owners(self.home / "workflows.lock")
         if url is None:
@@ -113,9 +115,12 @@ class Store(Closing):
         """Newest first, and without their steps. The filters are those of `list_workflows`."""
         return [self._run(row) for row in self.rows(**filters)]
 
+    def course(self, row: dbos.WorkflowStatus) -> Course:
+        return Course(order_in(row), self.records(row.workflow_id))
+
     def run(self, start: str) -> Run:
         row = self.row(start)
-        run, course = self._run(row), Course(order_in(row), self.records(row.workflow_id))
+        run, course = self._run(row), self.course(row)
         steps = tuple(steps_of(course, run.state, row.attributes or {}))
         name = course.board.workflow.name if course.board else run.name
         return replace(run, name=name, steps=steps, source=course.source)
@@ -157,16 +162,20 @@ class Store(Closing):
         if row.status not in (*UNFINISHED, "CANCELLED"):
             message = f"run {row.workflow_id} has ended already: it is {self._run(row).state}"
             raise FumehoodError(message, Outcome.REFUSED)
+        end, is_owned = time.monotonic() + _CANCEL_SECONDS, True
+        while is_owned and time.monotonic() < end:
+            # Again and again, since an owner may be just about to put it on a queue.
+            self.client.cancel_workflow(row.workflow_id)
+            if is_owned := self.owners.is_owned(row.workflow_id):
+                time.sleep(0.05)
         self.client.cancel_workflow(row.workflow_id)
-        end = time.monotonic() + _CANCEL_SECONDS
-        while self.owners.is_owned(row.workflow_id) and time.monotonic() < end:
-            time.sleep(0.05)
         state = State(self.home, "/")
         try:
             state.audit.append("run", run=row.workflow_id, state="cancelled")
             self.close_questions(state, order_in(row), "the run was cancelled")
         finally:
             state.close()
+        self.drop_talks()
         return self.run(row.workflow_id)
 
     @database_explained()
@@ -176,13 +185,25 @@ class Store(Closing):
         old = [row.workflow_id for row in ended if (row.updated_at or 0) <= before * 1000]
         for start in range(0, len(old), 500):
             self.client.delete_workflows(old[start : start + 500])
+        self.drop_talks()
         return len(old)
+
+    def drop_talks(self) -> None:
+        """The conversations of the runs that have ended without their last step."""
+        for folder in () if self.is_shared else talks_in(self.home).glob("*"):
+            is_open = self.rows(workflow_ids=[folder.name], status=UNFINISHED, load_input=False)
+            if not is_open and not self.owners.is_owned(folder.name):
+                drop(folder)
+
+    def progress(self, course: Course) -> list[Progress]:
+        """Of its unfinished units."""
+        found = (self.client.get_event(course.order.id, key, 0) for key in course.pending)
+        return [Progress(**plain) for plain in found if plain]
 
     def close_questions(self, state: State, order: Order, why: str) -> None:
         """Those of its unfinished units that are in this machine's queue."""
         desk, course = Desk(state), Course(order, self.records(order.id))
-        found = (self.client.get_event(order.id, key, 0) for key in course.pending)
-        ids = {one for p in found if p for one in (*p["asked"], *p["calls"])}
+        ids = {one for p in self.progress(course) for one in (*p.asked, *p.calls)}
         for question in desk.waiting():
             content = question.context.get("proposal", {}).get("content")
             if question.id in ids or question.call in ids or content == {"run": order.id}:

@@ -57,6 +57,8 @@ class Talk:
         gate.witness, gate.escorts = self, (*gate.escorts, self)
         self._under_way: dict[str | None, str] = {}
         """Each call, with the host to which it may have connected."""
+        self._cut = ""
+        """The host of a call that was interrupted."""
         self._lock = threading.Lock()
 
     def run(self) -> Record:
@@ -67,6 +69,7 @@ class Talk:
         follower = _Follower(post)
         options: Options = {"model": order.model, "base_url": order.base_url, "tools": order.tools}
         # A conversation keeps its /tmp, which the steps beside it must not share.
+        gate.state.talks.mkdir(parents=True, exist_ok=True)
         gate.confinements = Confinements(gate.state, gate.root)
         with closing(gate.confinements), Conversation._on(gate) as conversation:
             gate.confinement = gate.confinements.of(gate.chain())
@@ -123,6 +126,9 @@ class Talk:
         if done.ending.outcome is Outcome.INTERRUPTED:
             self._post.pace.halt(KeyboardInterrupt())
         self._post.pace.check()
+        if self._cut and done.ending.outcome in (Outcome.APPLIED, Outcome.HELD):
+            self._cut = ""  # It was the model that stopped it, as by cancelling a subagent.
+            self._post.note(dialled="")
         return done
 
     def __call__(self, request: Request, proceed: Callable[[Request], Result]) -> Result:
@@ -136,9 +142,14 @@ class Talk:
             was_on_network = self._under_way.pop(request.id, "")
             if result.changes:
                 post.fenced(post.works.place.settled)
-            if was_on_network:
-                post.fenced(lambda: post.note(dialled=max(self._under_way.values(), default="")))
+            if was_on_network and result.outcome is Outcome.INTERRUPTED:
+                self._cut = was_on_network
+            elif was_on_network:
+                post.fenced(lambda: post.note(dialled=self._dialled()))
         return result
+
+    def _dialled(self) -> str:
+        return max([self._cut, *self._under_way.values()])
 
     def clashes(self, request: Request, stage: Stage) -> Collection[str]:
         return ()
@@ -147,7 +158,7 @@ class Talk:
         with self._lock:
             if call_id in self._under_way:  # And is not a server, which is started anew anyway.
                 self._under_way[call_id] = place
-            dialled = max(self._under_way.values(), default="")
+            dialled = self._dialled()
             self._post.fenced(lambda: self._post.note_more("reached", place, dialled=dialled))
 
     def landing(self, call_id: str, so_far: Result) -> None:

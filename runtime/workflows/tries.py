@@ -138,7 +138,8 @@ class Tries:
     def _again(self, record: Record, seconds: float, **changes: Any) -> Record | None:
         """None if there is another try, and otherwise the step's record."""
         post = self._post
-        goes_on = self._step.agent and "round" not in changes  # With the same conversation.
+        # With the same conversation, and with no request of it left in doubt.
+        goes_on = self._step.agent and "round" not in changes and not post.progress.dialled
         if changes["reached"] and not (self._step.repeatable or goes_on):
             return replace(record, why=f"{record.why}; {unrepeated(listed(changes['reached']))}")
         post.advance(

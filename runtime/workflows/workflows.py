@@ -108,10 +108,8 @@ class Workflows(Closing):
         Wish.of(backend, image, None)
         skills = []
         if skill is not None:
-            found = load_skill(skill, self._root, home=self._home)
-            skills.append(
-                Link(name=found.name if found._stored else str(found.folder), chosen=True)
-            )
+            link = Link.to(load_skill(skill, self._root, home=self._home))
+            skills.append(link.model_copy(update={"chosen": True, "digest": ""}))
         more: dict[str, Any] = {
             "model": model,
             "base_url": base_url,
@@ -120,8 +118,7 @@ class Workflows(Closing):
         }
         where: dict[str, Any] = {"workspace": self._root, "home": self._home, "policy": policy}
         order = order_for(source, file, inputs=inputs, goal=goal, skills=skills, **where | more)
-        workflow = None if goal else parse(source, file)
-        if not workflow or "revise" in workflow.on_failure or any(s.agent for s in workflow.steps):
+        if goal or parse(source, file).uses_model:
             return order.model_copy(update={"model": self._model(model, base_url)})
         return order
 
@@ -139,9 +136,20 @@ class Workflows(Closing):
         split_model(model)
         return model
 
-    def resume(self, run_id: str) -> Run:
-        """Goes on with a run that waits or was stopped. One that has ended is only returned."""
-        run_id = self._store().row(run_id).workflow_id
+    def resume(self, run_id: str, *, retry: bool = False, force: bool = False) -> Run:
+        """Goes on with a run that waits or was stopped. One that has ended is only returned.
+
+        With `retry`, a failed one goes on as a new run, from its failed steps; with `force`, also
+        if those had reached the network.
+        """
+        if force and not retry:
+            raise FumehoodError("--force is for --retry")
+        store = self._store()
+        run_id = store.row(run_id).workflow_id
+        while retry and store.runs(workflow_ids=[run_id])[0].state == "failed":
+            course = store.course(store.row(run_id))
+            if not store.rows(workflow_ids=[run_id := course.retry(is_forced=True).id]):
+                return self._engine().drive(course.retry(is_forced=force))
         return self._engine().drive(run_id)
 
     def status(self, run_id: str) -> Run:
@@ -156,7 +164,7 @@ class Workflows(Closing):
         return self._store().runs()
 
     def gc(self, *, keep_days: float = KEEP_DAYS) -> int:
-        """Forgets the runs that ended before that. Returns how many."""
+        """Forgets the runs that ended before that, with their conversations. Returns how many."""
         if not 0 <= keep_days < 1e5:
             raise FumehoodError("the days to keep must be a number, 0 or more")
         return self._store().forget(time.time() - keep_days * 86400)

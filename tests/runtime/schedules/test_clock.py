@@ -147,7 +147,7 @@ def test_missed_times_a_pause_and_a_restart(hood, clock, monkeypatch):
         clock.expect("all", made_up[1], timely, ("01 09:00+00", "done"))
 
 
-def test_a_run_that_waits_for_a_yes_overlaps_with_the_next(hood, clock):
+def test_a_run_that_waits_for_a_yes_overlaps_with_the_next(hood, clock, monkeypatch):
     (flow := hood.base / "flow.yaml").write_text("name: f\nsteps: [{id: ok, approve: 'Go?'}]")
     clock.set("2043-06-01T00:30Z")
     for rule in ("skip", "wait", "replace", "allow"):
@@ -168,3 +168,28 @@ def test_a_run_that_waits_for_a_yes_overlaps_with_the_next(hood, clock):
     records.allow(next(q.id for q in records.questions() if run in q.command))
     with clock.worker():
         clock.expect("wait", (one, "done"), (two, "waiting"))
+        monkeypatch.setattr(timetable, "MAX_OVERLAPPING", 2)
+        clock.set("2043-06-01T03:01Z")
+        clock.expect("allow", (one, "waiting"), (two, "waiting"), ("01 03:00+00", "skipped"))
+
+
+def test_a_worker_that_is_killed_while_a_time_waits_for_an_earlier_run_loses_neither(hood, clock):
+    steps = "[{id: ok, approve: 'Go?'}, {id: a, needs: ok, run: 'echo >> log'}]"
+    (flow := hood.base / "flow.yaml").write_text(f"name: f\nsteps: {steps}")
+    clock.set(_later(clock, -150 * 60))
+    clock.schedules.add("all", every="1h", workflow=flow, missed="all")
+    clock.set(_later(clock, 150 * 60))
+
+    def states():
+        return [state for _, state in clock.history("all")]
+
+    worker, client = hood.start("worker"), clock.schedules._book.store.client
+    until(lambda: states() == ["waiting", "due"])
+    until(lambda: client.list_workflows(name=book.TICK, status="PENDING"))
+    worker.kill()
+    worker.wait()
+    with clock.worker():
+        for then in (["done", "waiting"], ["done", "done"]):
+            hood.records().allow(hood.records().questions()[0].id)
+            until(lambda wanted=then: states() == wanted)
+    assert hood.read("log") == "\n\n"

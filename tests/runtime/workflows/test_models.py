@@ -2,8 +2,8 @@
 
 import pytest
 
-from fumehood import Answer, FumehoodError
-from support import until
+from fumehood import Answer, Conversations, FumehoodError, resume
+from support import in_thread, until
 from support.model import ScriptedModel, shell
 from support.workflows import deaths, ended, flow, opened, start, states, step_of
 
@@ -54,7 +54,10 @@ def test_an_agent_step_goes_on_with_its_conversation_after_a_yes_and_a_kill(hood
     )
     records.allow(run.questions[0])
     run = workflows.resume(run.id)
-    assert (states(run)["notes"], len(model.requests)) == ("waiting", 1)
+    assert (states(run)["notes"], len(model.requests), workflows.gc()) == ("waiting", 1, 0)
+    with Conversations() as stored, pytest.raises(FumehoodError, match="no conversation"):
+        resume(*(talk.id for talk in stored.list()))  # Its calls would be outside the run.
+    assert [folder.name for folder in hood.state.glob("runs/*")] == [run.id]
     records.allow(run.questions[0])
     ended(start(hood, "resume", run.id, dies_at="after changes log"))
     ended(start(hood, "resume", run.id, dies_at="before record 0:notes"))
@@ -68,6 +71,7 @@ def test_an_agent_step_goes_on_with_its_conversation_after_a_yes_and_a_kill(hood
         3,
     )
     assert (hood.read("NOTES.md"), hood.read("log")) == ("held\n", "once\n")
+    assert list(hood.state.glob("runs/*")) == []
 
 
 def test_an_agent_step_has_no_more_than_a_model_has(net):
@@ -105,6 +109,14 @@ def test_an_agent_step_has_no_more_than_a_model_has(net):
         f"it was cut short, and it had reached {server.place}" in run.why,
         len(model.requests),
     ) == (True, 1)
+
+    # So it is when a worker is stopped, or by Ctrl-C, after which the call still has an outcome.
+    model, named = scripted(hood, shell(f"curl -sf {server.url}/events"), fetch, "Again.")
+    stopped = in_thread(lambda: workflows.run(file, policy=net.allowing(), **named))
+    until(lambda: server.connections == 4)
+    for turn in workflows._engine()._turns.values():
+        turn.pace.halt(KeyboardInterrupt())
+    assert ("cut short" in workflows.resume(stopped().id).why, len(model.requests)) == (True, 1)
 
 
 def test_a_missing_key_stops_a_run_and_does_not_fail_it(hood, monkeypatch):
@@ -192,6 +204,13 @@ def test_a_revision_repeats_no_item_that_was_done_and_no_step_that_may_fail(hood
     )
     run = opened(hood, ask=lambda *_: Answer(True)).plan("Count", **scripted(hood, *drafts)[1])
     assert (run.state, hood.read("log")) == ("done", "a\n1\n2\n")
+
+
+def test_a_plan_is_shown_in_the_lines_that_the_shell_will_see(hood):
+    line, shown = "    echo hi\u2028    # ; touch hidden", []
+    named = scripted(hood, f"name: x\nsteps:\n- id: a\n  run: |\n{line}\n")[1]
+    opened(hood, ask=lambda _, lines, __: shown.extend(lines) or Answer(True)).plan("Hi", **named)
+    assert (shown[-1], list(hood.snapshot())) == (("added", f"+{line}"), ["hidden"])
 
 
 def test_a_plan_that_gets_no_yes_or_stays_invalid_runs_nothing(hood):

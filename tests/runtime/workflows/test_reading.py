@@ -63,6 +63,12 @@ def test_a_fault_is_told_with_its_file_and_line(hood):
                 workflows.check("w.yaml")
 
 
+def test_what_no_timer_or_path_can_hold_is_refused_with_its_line():
+    for key, cause in (("backoff: 999999d", "at most 366d"), ('skill: "./a\\0"', "NUL")):
+        with pytest.raises(FumehoodError, match=f"w:2: .*{cause}"):
+            parse(f"name: w\nsteps: [{{id: a, run: x, {key}}}]", "w")
+
+
 def test_a_file_as_windows_saves_it_is_the_same_workflow(hood):
     clean = EXAMPLE.read_text()
     hood.write({"w.yaml": "\ufeff" + clean.replace("needs:", "Needs:").replace("\n", "\r\n")})
@@ -100,6 +106,8 @@ def test_expressions_see_data_and_nothing_else_and_are_bounded():
             "(" * 400 + "1" + ")" * 400,
             "1 + " * 400 + "1",
             "json('[' + inputs.text)",
+            f"json('{'[' * 60}{']' * 60}')",
+            "len(inputs.big) + " * 15 + "0",
         ),
     ):
         with pytest.raises(ExpressionError):
