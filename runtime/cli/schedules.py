@@ -166,7 +166,7 @@ def history(name: str, limit: int, as_json: bool) -> None:
         print_json([asdict(f) | {"id": f.run, "time": f.time.isoformat()} for f in found])
     else:
         rows = ((_time(f.time), f.state, f.run or "-", f.why) for f in found)
-        print_table(("TIME", "STATE", "RUN", "WHY"), rows, "it has not been due yet.")
+        print_table(("TIME", "STATE", "RUN", "WHY"), rows, "none of its times is on record.")
 
 
 @schedule.command()

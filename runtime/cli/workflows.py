@@ -172,7 +172,7 @@ def run(file: str, given: tuple[str, ...], wait: float, as_json: bool, **options
 @_order_options
 @click.argument("goal")
 def plan(goal: str, wait: float, as_json: bool, **options: Any) -> int:
-    """Let a model draft a workflow for a goal, and run it once you have said yes."""
+    """Let a model draft a workflow. It runs once you have said yes."""
     return ended(_workflows(wait).plan(goal, **options), as_json)
 
 
@@ -182,7 +182,7 @@ def plan(goal: str, wait: float, as_json: bool, **options: Any) -> int:
 @click.option("--force", is_flag=True, help="Even from one that had reached the network.")
 @click.argument("run_id", metavar="ID")
 def resume(run_id: str, wait: float, as_json: bool, retry: bool, force: bool) -> int:
-    """Go on with a run that waits, or was stopped or killed; or retry a failed one."""
+    """Go on with a run that waits, or was stopped, killed or has failed."""
     return ended(_workflows(wait).resume(run_id, retry=retry, force=force), as_json)
 
 

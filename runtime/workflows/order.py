@@ -18,6 +18,7 @@ from ..policies import Policies, given_files
 from ..result import Outcome
 from ..skills import Skill, load_skill
 from ..skills.catalog import skill_named
+from ..skills.manifest import manifest_in
 from ..state import PathLike, places, workspace_at
 from .parsing import parse
 
@@ -97,12 +98,15 @@ class Order(BaseModel):
 def step_skill(wanted: str, workspace: str, state: Path) -> Skill:
     """Anyone may have written the workflow, so naming a skill there is not the person's choice.
 
-    A skill's folder is shown to its calls, so a path must not lead out of the workspace.
+    A skill's folder is shown to its calls and its text to a model, so a path must not lead out
+    of the workspace.
     """
     if "/" in wanted or wanted == ".":
-        if not (folder := Path(os.path.realpath(Path(workspace, wanted)))).is_relative_to(
-            workspace
-        ):
+        folder = Path(os.path.realpath(Path(workspace, wanted)))
+        is_inside = folder.is_relative_to(workspace)
+        if is_inside and os.path.isdir(folder) and (manifest := manifest_in(folder)):
+            is_inside = Path(os.path.realpath(manifest)).is_relative_to(workspace)
+        if not is_inside:
             raise FumehoodError(f"the skill {wanted} lies outside the workspace; install it")
         skill: Skill | None = load_skill(folder, workspace, home=state)
     else:

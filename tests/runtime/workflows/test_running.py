@@ -245,11 +245,10 @@ def test_a_workflow_grants_nothing_and_a_skills_output_carries_its_influence(net
     ]
     assert "skill:shy may not reach" in run.why
 
-    outside = flow(hood, {"id": "a", "skill": str(hood.skill()), "run": "true"})
-    with pytest.raises(
-        FumehoodError, match=r"flow.yaml:\d+: the skill .* lies outside the workspace"
-    ):
-        workflows.run(outside)
+    (hood.ws / "SKILL.md").symlink_to(hood.skill() / "SKILL.md")
+    for outside in (str(hood.skill()), "."):
+        with pytest.raises(FumehoodError, match=r"flow.yaml:\d+: the skill .* lies outside the"):
+            workflows.run(flow(hood, {"id": "a", "skill": outside, "run": "true"}))
 
 
 def test_a_retry_spares_the_network_and_no_secret_is_stored(net):
