@@ -49,6 +49,9 @@ SCHEMA = (
     ALTER TABLE questions ADD COLUMN answered_by TEXT NOT NULL DEFAULT '""';  -- a JSON string
     ALTER TABLE questions ADD COLUMN answered REAL;
     """,
+    # Version 3. A body may be a proposal, demand another approver, or name a skill's forebears.
+    # Older bodies are read as they are; an older fumehood must not act on the new ones.
+    "",
 )
 
 

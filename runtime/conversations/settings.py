@@ -78,7 +78,7 @@ def profile_for(options: Options, earlier: Profile | None, home: PathLike) -> Pr
     models = tuple(map(_located, models))
     limits = ("timeout", "max_turns", "max_tokens", "max_seconds")
     given = {key: value for key, value in options.items() if value is not None}
-    for key in given.keys() & limits:
+    for key in given.keys() & set(limits) - {"max_turns"}:  # With no turn, the task just ends.
         if not (isinstance(value := given[key], int | float) and 0 < value < math.inf):
             what = "a time limit" if key in ("timeout", "max_seconds") else key
             raise FumehoodError(
