@@ -23,6 +23,8 @@ class Seat:
     note: Callable[[str], None]
     is_halted: Callable[[], object] = bool
     """A tool that waits outside the gate gives up once this is true."""
+    is_cancelled: Callable[[], bool] = bool
+    """Its subagent is, whether the loop runs or not. What that has started must end too."""
     has_tool: Callable[[str], bool] = bool
     models: Sequence[Endpoint] = ()
 

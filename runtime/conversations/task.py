@@ -121,10 +121,18 @@ class Task:
             transcript.count(usage)
 
     def seat(self, shift: Shift) -> Seat:
-        observer, timeout = shift.progress.observer, self._means.profile.timeout
-        note, halt = partial(tell, observer), shift.progress.halt
-        post, usual = shift.post, (self._book.id, observer, timeout, note)
-        return Seat(post.gate, *usual, lambda: halt.cause, post.tools.__contains__, post.models)
+        post, progress, roster = shift.post, shift.progress, self._crew.roster
+        return Seat(
+            post.gate,
+            self._book.id,
+            progress.observer,
+            self._means.profile.timeout,
+            partial(tell, progress.observer),
+            is_halted=lambda: progress.halt.cause,
+            is_cancelled=lambda: post.agent is not None and roster.is_gone(post.agent),
+            has_tool=post.tools.__contains__,
+            models=post.models,
+        )
 
     def _work(self, above: Shift, agent: Agent, halt: Halt) -> TaskResult:
         """On the subagent's own thread."""

@@ -53,7 +53,10 @@ class ServiceKit:
         return replace(result, outcome=Outcome.REFUSED) if ends_task else result
 
     def _do(self, seat: Seat, asked: Arguments) -> Result:
-        services, name = Services(seat.gate, self._roster, seat.is_halted), asked.name
+        services, name = (
+            Services(seat.gate, self._roster, seat.is_halted, seat.is_cancelled),
+            asked.name,
+        )
         if asked.action == "start" and not asked.command.strip():
             return nothing_ran("start needs a command")
         words = {"start": f" {name}: {asked.command}", "list": ""}.get(asked.action, f" {name}")

@@ -41,7 +41,15 @@ _REST = 20  # Unasked, it looks for edits for one part in so many of the time.
 
 
 class Server(LongCall):
-    def __init__(self, gate: Gate, name: str, command: str, port: int | None) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        name: str,
+        command: str,
+        port: int | None,
+        is_cancelled: Callable[[], bool],
+    ) -> None:
+        self._is_cancelled = is_cancelled
         super().__init__(gate)
         self.name, self.command, self.place = name, command, gate.confinement
         self.influences, self.log = gate.influences, Log(gate.state.redactor)
@@ -59,7 +67,7 @@ class Server(LongCall):
         self._launch(request, gate.asker.ask and partial(self._ask, gate.asker.ask))
 
     def _terms(self) -> object:
-        return self._gate.policies.current().digest, self._gate.chain()
+        return self._gate.policies.current().digest, self._gate.chain(), self._is_cancelled()
 
     def _begin(self, call: Call, keeper: Doorkeeper) -> None:
         super()._begin(call, keeper)

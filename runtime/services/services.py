@@ -62,8 +62,15 @@ class Roster:
 class Services:
     """Those of one chain and depth. As with a call, whatever happens is told in the result."""
 
-    def __init__(self, gate: Gate, roster: Roster, is_halted: Callable[[], object] = bool) -> None:
-        self._gate, self._roster, self._is_halted = gate, roster, is_halted
+    def __init__(
+        self,
+        gate: Gate,
+        roster: Roster,
+        is_halted: Callable[[], object] = bool,
+        is_cancelled: Callable[[], bool] = bool,
+    ) -> None:
+        self._gate, self._roster = gate, roster
+        self._is_halted, self._is_cancelled = is_halted, is_cancelled
 
     def start(
         self, name: str, command: str, *, port: int | None = None, wait: float | None = None
@@ -145,7 +152,9 @@ class Services:
             if earlier := roster.servers.pop(key, None):
                 earlier.stop()
             self._make_room()
-            server = roster.servers[key] = Server(self._gate, name, command, port)
+            server = roster.servers[key] = Server(
+                self._gate, name, command, port, self._is_cancelled
+            )
         try:
             if is_listening := server.await_port(seconds, self._is_halted):
                 # One that picks its own port is about to say where it is, and with what key.

@@ -50,6 +50,10 @@ class Roster:
     def get(self, agent: str) -> Agent:
         return self._select("agents.id = ?", agent)[0]
 
+    def is_gone(self, agent: str) -> bool:
+        """Cancelled, or rewound away."""
+        return not self._select("agents.id = ? AND state != ?", agent, State.CANCELLED)
+
     def held(self, loop: str) -> list[tuple[str, str]]:
         """Each with its question."""
         query = (

@@ -448,3 +448,20 @@ def test_a_held_child_does_not_go_on_after_its_task_or_its_parent_was_given_up(h
         {"a": "interrupted", "b": "failed", "c": "interrupted"},
         {},
     )
+
+
+def test_a_service_outlasts_its_subagent_unless_that_is_cancelled(hood):
+    def serving(mark):
+        return [
+            ("service", {"action": "start", "name": mark, "command": f"sleep {mark}", "wait": 0})
+        ]
+
+    kept, ended = f"{os.getpid()}.91", f"{os.getpid()}.92"
+    go = [spawn("a") + spawn("b"), wait(), "One.", steer("cancel", number=1), "Two.", "Two."]
+    with Troupe(go=go, a=[serving(kept), "Done."], b=[serving(ended), 401]) as model:
+        chat = hood.conversation().chat(**model.options())
+        chat.say("go")
+        until(lambda: processes_with(f"sleep\0{kept}") and processes_with(f"sleep\0{ended}"))
+        chat.say("cancel b")
+        until(lambda: not processes_with(f"sleep\0{ended}"))
+        assert len(processes_with(f"sleep\0{kept}")) == 1
