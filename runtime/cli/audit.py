@@ -13,6 +13,7 @@ from .common import F, json_option, print_json, records, say, workspace_option
 
 _SHOWN = (
     "time call event outcome command question by on_behalf_of why scope "
+    "run workflow state requester schedule conversation skill plugin url "
     "secret method host port path target to error"
 )
 
@@ -37,11 +38,19 @@ def _line(entry: dict[str, Any]) -> str:
     if "allow" in entry:
         words.append("allow" if entry["allow"] else "deny")
     words += [entry["workspace"]] if str(entry.get("event")).startswith("trust") else []
+    kind, _, act = str(entry.get("event")).partition(" ")
+    words += entry.get(f"{kind}s", ()) if act == "remove" else ()
     lines = ["  ".join(words)]
     for row in entry.get("verdicts", ()):
         if row["rule"] != "default" or row["verdict"] != "allow":
             about = f"{row['action']} {', '.join(row['targets'])}"
             lines.append(f"    {row['verdict']} by {row['rule']}: {about}")
+    # A blocked read, for one, is a denial with no verdict.
+    judged = {row["action"] for row in entry.get("verdicts", ()) if row["verdict"] == "deny"}
+    for denial in entry.get("denials", ()):
+        if denial["action"] not in judged:
+            rule = denial["rule"].partition('  "')[0]
+            lines.append(f"    deny by {rule}: {denial['action']} {denial['target']}")
     return "\n".join(shortened(line, 300) for line in lines)
 
 

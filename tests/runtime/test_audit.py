@@ -68,6 +68,19 @@ def test_entries_are_chosen_by_subject_verdict_and_time(hood, calls):
     assert lines == (hood.state / "audit.jsonl").read_text().splitlines()[4:]
 
 
+def test_the_printed_log_says_what_an_entry_is_about(hood):
+    hood.write({".env": "A=1"})
+    hood.call("cat .env; touch c", policy=hood.policy({"who": "*", "deny": {"write": ["c"]}}))
+    log = AuditLog(hood.state / "audit.jsonl")
+    log.append("run", run="3f9c", state="running", workflow="nightly")
+    log.append("skill remove", skills=["lint", "pdf"])
+    *_, write_denied, read_denied, run, removal = hood.cli("audit").stdout.splitlines()
+    assert re.fullmatch(r"    deny by \S+: write c", write_denied)
+    assert read_denied == "    deny by built-in: read .env"
+    assert run.endswith("  run  3f9c  nightly  running")
+    assert removal.endswith("  skill remove  lint  pdf")
+
+
 def test_calls_reach_a_collector_as_spans(hood, calls, net):
     records = hood.records()
     records.deny(calls[1].question, why="not \udcff now")
