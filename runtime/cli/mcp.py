@@ -133,6 +133,7 @@ def add(
 def remove(name: str) -> None:
     """Remove a server that you added."""
     remove_server(name)
+    say(f"fumehood: removed {visible(name)}.")
 
 
 @mcp.command()
