@@ -191,11 +191,14 @@ class Conversation:
         self, file: PathLike, *, model: str | None = None, base_url: str | None = None
     ) -> "list[Routing]":
         """Ask a model which skill it would use for each prompt of a file. Nothing is run."""
-        from .agent import connect
+        from .agent.provider import connect_all
         from .agent.routing import check_routing
+        from .conversations.settings import profile_for
 
-        with explained(), closing(connect(model, base_url, self._model_key)) as provider:
-            return check_routing(os.fspath(file), self._gate, provider)
+        with explained():
+            profile = profile_for({"model": model, "base_url": base_url}, None, self._state)
+            with closing(connect_all(profile.models, self._model_key, lambda _: None)) as provider:
+                return check_routing(os.fspath(file), self._gate, provider)
 
     @property
     def influences(self) -> tuple[str, ...]:

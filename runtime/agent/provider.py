@@ -52,11 +52,6 @@ class Address:
         return f"{self.protocol}:{self.name}"
 
 
-def connect(model: str | None, base_url: str | None, key_for: KeyFor) -> Provider:
-    """`model` is PROVIDER:NAME."""
-    return connect_all([Endpoint(model or "", base_url)], key_for, lambda _: None)
-
-
 def connect_all(
     endpoints: Sequence[Endpoint], key_for: KeyFor, note: Callable[[str], None]
 ) -> Provider:
@@ -73,7 +68,7 @@ def split_model(model: str) -> tuple[str, str]:
     protocol, _, name = (part.strip() for part in model.partition(":"))
     if protocol.lower() not in _HOMES or not name:
         message = "name a model as openai:NAME or anthropic:NAME"
-        raise FumehoodError(message, fix="pass --model or --profile, or set FUMEHOOD_MODEL")
+        raise FumehoodError(message, fix="pass --model, set FUMEHOOD_MODEL, or write a profile")
     return protocol.lower(), name
 
 

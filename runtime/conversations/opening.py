@@ -44,12 +44,12 @@ def opened(
     """It is the caller's until `stack` is closed. A new one has the skills of `choice`."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,99}", key):
         raise FumehoodError("an id has up to 100 small letters, digits, hyphens and underscores")
-    home, talks = gate.state.folder, gate.state.talks
+    talks = gate.state.talks
     drop_old_tmp(talks)
     stack.enter_context(owning(talks, key))
     book = Book(stack.enter_context(closing(Store(talks))), key)
     gate, earlier = _taken_up(book, gate)
-    profile = profile_for(options, earlier.profile if earlier else None, home)
+    profile = profile_for(options, earlier.profile if earlier else None, gate.state)
     means = stack.enter_context(closing(Means(gate, lanes, key_for, profile, observer)))
     gate.policies.current()  # Which reads the content of those that were given.
     wish = gate.backends.wish

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from ..agent.profile import Endpoint, Profile
 from ..agent.profiles import profile_named
 from ..errors import FumehoodError
-from ..state import PathLike
+from ..state import State
 
 
 class Options(TypedDict, total=False):
@@ -63,11 +63,12 @@ def _located(endpoint: Endpoint) -> Endpoint:
     return replace(endpoint, base_url=endpoint.base_url or os.environ.get(variable) or None)
 
 
-def profile_for(options: Options, earlier: Profile | None, home: PathLike) -> Profile:
+def profile_for(options: Options, earlier: Profile | None, state: State) -> Profile:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"there is no option {min(unknown)!r}")
     name, model, url = options.get("profile"), options.get("model"), options.get("base_url")
-    profile = earlier if earlier and not name else profile_named(name, home)
+    # Without FUMEHOOD_HOME, the user's settings are not in the folder of the state.
+    profile = earlier if earlier and not name else profile_named(name, state.user_policy.parent)
     first = profile.models[0] if profile.models else Endpoint(os.environ.get("FUMEHOOD_MODEL", ""))
     if model and not url and (known := [e for e in profile.models if e.model == model]):
         models = tuple(known[:1])

@@ -60,7 +60,7 @@ The text of `agent` and `approve` may hold ${{ steps.ID.output }} of a step that
 def _connected(post: Post, conversation: Conversation) -> Provider:
     named: Options = {"model": post.order.model, "base_url": post.order.base_url}
     try:
-        models = profile_for(named, None, post.state.folder).models
+        models = profile_for(named, None, post.state).models
         return connect_all(models, conversation._model_key, partial(post.tell, "note"))
     except FumehoodError as error:
         post.troubled(error)

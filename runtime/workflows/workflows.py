@@ -129,7 +129,7 @@ class Workflows(Closing):
 
         if base_url:
             checked_url(base_url)
-        if not model and profile_named(None, places(self._home)[0]).models:
+        if not model and profile_named(None, self._home).models:
             return None
         if not (model := model or os.environ.get("FUMEHOOD_MODEL")):
             raise FumehoodError("this needs a model", fix="pass --model, or set FUMEHOOD_MODEL")

@@ -7,7 +7,8 @@ import pytest
 
 from fumehood import Answer, Memory, Registry, create_bundle, list_skills, load_skill
 from fumehood.runtime.agent.messages import Reply
-from fumehood.runtime.agent.provider import connect
+from fumehood.runtime.agent.profile import Endpoint
+from fumehood.runtime.agent.provider import connect_all
 from fumehood.runtime.learning import new_skill
 from fumehood.runtime.learning.review import review
 from support import snapshot, write
@@ -23,7 +24,7 @@ SKILL = {"name": "Ship it", "description": "Use when: shipping", "instructions":
 def reviewed():
     with (
         ScriptedModel([]) as model,
-        closing(connect("openai:m", model.url, lambda *_: "")) as provider,
+        closing(connect_all([Endpoint("openai:m", model.url)], lambda *_: "", print)) as provider,
     ):
 
         def reviewed(sitter, step):

@@ -333,6 +333,19 @@ def test_use_is_counted_once_for_each_turn(hood):
     assert (skill_stats(by_plugin=True), skill_stats(days=1e-9)) == ([], [])
 
 
+def test_tasks_and_the_routing_check_find_the_profile_with_no_fumehood_home(hood, monkeypatch):
+    monkeypatch.delenv("FUMEHOOD_HOME")
+    write(hood.home, {".claude/skills/pdf/SKILL.md": manifest("pdf", "Do it.")})
+    write(hood.base, {"routes.yaml": "version: 1\nskills: {pdf: {should: a}}"})
+    with ScriptedModel(["Hello.", use("pdf")]) as model:
+        default = {"models": [{"model": "openai:m", "base_url": model.url}]}
+        text = json.dumps({"version": 1, "profiles": {"default": default}})
+        write(hood.home, {".config/fumehood/profiles.yaml": text})
+        conversation = hood.conversation()
+        assert conversation.run("hello").answer == "Hello."
+        assert [r.picked for r in conversation.check_routing(hood.base / "routes.yaml")] == ["pdf"]
+
+
 def test_the_routing_check_asks_the_model_and_runs_nothing(hood):
     place(hood, "pdf", "!`touch a`")
     file = hood.base / "routes.yaml"
