@@ -92,6 +92,8 @@ class Policies:
         return self._last[1].files if self._last else ()
 
     def _read(self, source: Source) -> bytes | None:
+        if source.path.startswith(f"{self._state}/{FLEET}/"):
+            return self._read_of_job(source)
         if source.layer is not Layer.GIVEN:
             return source.read()
         path = source.path
@@ -102,6 +104,15 @@ class Policies:
         if self.given[path] is None or (os.path.isfile(path) and not path.startswith("/dev/fd/")):
             self.given[path] = source.read()
         return self.given[path]
+
+    def _read_of_job(self, source: Source) -> bytes | None:
+        """What is wrong in a file is told to the requester, so none of the worker's may be read."""
+        real = os.path.realpath(source.path)
+        if real == source.path or real.startswith(f"{self._project}/"):
+            data = source.read()
+            if os.path.realpath(source.path) == real:  # Another step may have landed a link.
+                return data
+        raise PolicyError("this policy is a link that leads out of the job's source", source.path)
 
     def _with_trust(self, file: PolicyFile, trust: bytes | None) -> PolicyFile:
         if file.layer is not Layer.PROJECT or not self._trust or trust is None:

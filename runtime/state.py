@@ -64,6 +64,9 @@ def number_setting(name: str, default: float) -> float:
 
 
 class State:
+    is_lasting = True
+    """A job's is not, and so it has no memory and no schedules."""
+
     def __init__(
         self,
         home: PathLike | None,

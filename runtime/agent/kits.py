@@ -8,4 +8,6 @@ from .kit import Kit
 
 
 def kits_for(top: Gate) -> list[Kit]:
+    if not top.state.is_lasting:
+        return [ServiceKit(top)]
     return [MemoryKit(top), ServiceKit(top), ScheduleKit()]

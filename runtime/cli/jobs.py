@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fumehood.approvals import shortened
+from fumehood.approvals import shortened, visible
 
 from ..errors import FumehoodError
 from ..result import count
@@ -130,7 +130,9 @@ def status(job_id: str, as_json: bool) -> None:
         return
     facts = f"by {job.requester}, on {job.repository} at {job.commit[:12]}"
     facts = shortened(facts + f", last with worker {job.worker}" * bool(job.worker), 2000)
-    click.echo("\n".join([_headline(job), facts, *drawn(job.steps), *_next_steps(job)]))
+    click.echo("\n".join([_headline(job), facts, *map(visible, drawn(job.steps))]))
+    for line in _next_steps(job):
+        click.echo(line)
 
 
 @jobs.command()

@@ -10,6 +10,7 @@ import click
 
 from fumehood.approvals import shortened
 
+from ..errors import FumehoodError
 from ..fleet.address import VARIABLE
 from .common import F, say
 from .fleets import database, database_option
@@ -48,10 +49,12 @@ def worker(**options: Any) -> None:
 
     made = Worker(database(), ask_password=password_prompt(), report=report, **options)
     os.environ.pop(VARIABLE, None)  # git and its helpers have no use for it.
+    if options["sources"]:  # A job must not wait at a prompt that nobody watches.
+        os.environ.setdefault("GIT_TERMINAL_PROMPT", "0")
     heard = itertools.count(1)
 
     def on_signal(number: int, _: object) -> None:
-        """The third is fatal: with the database away, steps that have ended wait for it."""
+        """The third is fatal."""
         made.stop()
         if next(heard) > 1:
             signal.signal(number, signal.SIG_DFL)
@@ -59,4 +62,10 @@ def worker(**options: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, on_signal)
-    made.run()
+    try:
+        made.run()
+    except FumehoodError as error:
+        if made.is_stuck:
+            say(error.result.summary())
+            os._exit(error.result.exit_code)
+        raise

@@ -174,6 +174,8 @@ class Berths(Site):
         requester, source, commit, policy, is_cancelled, is_finished = found[0]
         if is_cancelled:
             raise Parked
+        if not order.source:  # Or the worker's model would draft one.
+            raise FumehoodError("a job needs a workflow")
         facts = {"requester": requester, "source": source, "commit": commit}
         self.state.audit.append("job", run=order.id, worker=self.worker, **facts)
         self.report(f"job {order.id} of {requester}: {order.name}")

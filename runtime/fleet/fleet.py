@@ -1,6 +1,7 @@
 """For programs: all that `fumehood jobs` does, and the fleet's part of `fumehood approvals`."""
 
 import json
+import logging
 import os
 import tempfile
 import time
@@ -23,7 +24,7 @@ from ..workflows.parsing import read_source
 from ..workflows.view import Run
 from .address import VARIABLE, Address, UnreachableError, queue_name
 from .inbox import Inbox
-from .job import Job, WorkerStatus
+from .job import Job, WorkerStatus, checked
 from .link import Link, Row
 from .patch import commit_of, git_folder, make_branch
 from .schema import ALIVE, check_version
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from ..workflows.store import Store
 
 _POLL_SECONDS = 0.25
+# What the engine raises over values that a member or a worker has made up.
+_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _JOBS = """
     SELECT id, name, extract(epoch FROM created)::float, cancelled_by,
         ARRAY(SELECT id FROM fumehood.questions
@@ -76,7 +79,9 @@ class Fleet(Inbox, Closing):
     def _store(self) -> "Store":
         from ..workflows.store import Store  # Submitting and answering do without DBOS.
 
-        return self._stack.enter_context(Store(self._home, self._link.address.url, migrate=False))
+        store = self._stack.enter_context(Store(self._home, self._link.address.url, migrate=False))
+        logging.getLogger("dbos").setLevel(logging.ERROR)  # Its warnings quote rows as they are.
+        return store
 
     @explained()
     def submit(
@@ -121,10 +126,12 @@ class Fleet(Inbox, Closing):
     def _runs(self, ids: list[str]) -> dict[str, Run]:
         """A job that cannot be read must not hide the others."""
         try:
-            return {run.id: run for run in self._store.runs(workflow_ids=ids)}
+            return {run.id: checked(run) for run in self._store.runs(workflow_ids=ids)}
         except FumehoodError as error:
             if error.__cause__:  # It is the database that has failed.
                 raise
+        except _UNREADABLE:
+            pass
         half = len(ids) // 2
         return self._runs(ids[:half]) | self._runs(ids[half:]) if half else {}
 
@@ -138,8 +145,8 @@ class Fleet(Inbox, Closing):
     def job(self, job_id: str) -> Job:
         key = self._row(job_id)[0]
         try:
-            run: Run | None = self._store.run(key)
-        except (FumehoodError, ValueError):  # Its workflow is not valid.
+            run: Run | None = checked(self._store.run(key))
+        except (FumehoodError, *_UNREADABLE):
             run = self._runs([key]).get(key)
         return _job(self._row(key), run)
 
@@ -181,7 +188,10 @@ class Fleet(Inbox, Closing):
         root = workspace_at(repository)
         if not (git := find_program("git", root, SYSTEM_PATH)):
             raise FumehoodError("git is not installed", Outcome.FAILED, "install git")
-        folder, message = git_folder(root), f"{shortened(name, 200)}\n\nFumehood-Job: {key}"
+        folder, message = (
+            git_folder(root),
+            f"{shortened(name, 200)}\n\nFumehood-Job: {shortened(key, 40)}",
+        )
         commit = commit_of(git, folder, parent, patch, message, requester, int(created))
         make_branch(git, folder, branch or f"job/{key}", commit)
         return commit

@@ -1,6 +1,8 @@
 """The fleet's questions, for whoever answers them."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from fumehood.approvals import Answer, Question
@@ -11,7 +13,7 @@ from ..diffs import Line
 from ..errors import FumehoodError
 from ..result import Outcome, Result
 from .link import Link, Row
-from .ticket import Ticket, lines_of
+from .ticket import Ticket, damaged, lines_of
 
 _SELECT = """
     SELECT * FROM (
@@ -31,7 +33,11 @@ class Inbox:
 
     def questions(self) -> list[Question]:
         """Those that are waiting, on any worker, oldest first."""
-        return list(map(_question, self._link.rows(_SELECT.format(condition="is_open"))))
+        found = []
+        for row in self._link.rows(_SELECT.format(condition="is_open")):
+            with suppress(FumehoodError):  # `jobs status` names it, and `show` says what is wrong.
+                found.append(_question(row))
+        return found
 
     def question(self, question_id: str) -> Question:
         start = question_id.lower() if question_id.isalnum() else "none"
@@ -95,6 +101,9 @@ class Inbox:
 def _question(row: Row) -> Question:
     key, job, requester, source, commit, body, allow, why, by, name, *rest = row
     created, expires, answered, is_open = rest
+    times = (created, expires, answered or 0)
+    if not re.fullmatch("[0-9a-f]+", key + job) or not all(0 <= time < 1e11 for time in times):
+        raise damaged()
     place = f"job {job} of {requester}, on {source} at {commit[:12]}"
     question = Ticket.read(body).question(key, place, created, expires)
     unanswered = Status.WAITING if is_open else Status.EXPIRED

@@ -1,6 +1,10 @@
 """Jobs and workers, as programs and people see them."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+
+from pydantic import TypeAdapter
 
 from ..workflows.view import Run
 
@@ -32,3 +36,17 @@ class WorkerStatus:
     running: int
     alive: bool
     seen: float
+
+
+def checked(run: Run) -> Run:
+    """Raises `ValueError` unless each field is of its type, and is not nested too deeply."""
+    plain = asdict(replace(run, workspace="", origin={}))  # Only the requester's word.
+    run = _shape().validate_json(json.dumps(plain, ensure_ascii=False).encode(errors="replace"))
+    if not (0 <= run.created < 1e11 and 0 <= run.exit_code < 256):
+        raise ValueError("no time, or no exit code")
+    return run
+
+
+@cache
+def _shape() -> TypeAdapter[Run]:
+    return TypeAdapter(Run)

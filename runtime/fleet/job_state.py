@@ -7,7 +7,6 @@ from pathlib import Path
 from fumehood import approvals, rollback
 from fumehood.approvals import Item, Question
 from fumehood.policy import Notify
-from fumehood.sandbox import remove
 
 from ..announcer import Announcer
 from ..call import Call
@@ -36,9 +35,11 @@ class JobState(State):
     share no cache.
     """
 
+    is_lasting = False
+
     def __init__(self, shared: State, folder: Path, workspace: str) -> None:
         vars(self).update(vars(shared))
-        self.workspace, self.talks, self._homes = workspace, folder / "talks", set[Path]()
+        self.workspace, self.talks, self._homes = workspace, folder / "talks", folder / "homes"
         self._connections: list[sqlite3.Connection] = []
         self.announcer = self.deferred = _Deferred(shared.announcer)
         self.queue = approvals.Queue(self._in_memory(approvals.SCHEMA))
@@ -60,12 +61,9 @@ class JobState(State):
         return ascii((chain, call.chain.depth, call.command, call.content, asked))
 
     def private_home(self, key: str) -> Path:
-        self._homes.add(home := super().private_home(key))
-        return home
+        return self._homes / key
 
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
         self.surveyor.drop(self.workspace)
-        for home in self._homes:
-            remove(home)

@@ -30,8 +30,9 @@ _RETRY_SECONDS = 0.5
 
 
 class Link:
-    def __init__(self, address: Address) -> None:
-        self.address = address
+    def __init__(self, address: Address, *, is_shared: bool = False) -> None:
+        """One that jobs share waits for no lock for long: any member can hold one of a job's."""
+        self.address, self._is_shared = address, is_shared
         self._connection: psycopg.Connection[Row] | None = None
         self._lock = threading.Lock()
 
@@ -47,6 +48,8 @@ class Link:
                     self._connection = psycopg.connect(
                         self.address.url, autocommit=True, client_encoding="utf8", **TIMEOUTS
                     )
+                    if self._is_shared:
+                        self._connection.execute("SET lock_timeout = '100ms'")
                 cursor = self._connection.execute(statement, values or None)
                 return cursor.fetchall() if cursor.description else []
             except psycopg.Error as error:

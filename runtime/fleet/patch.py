@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from fumehood.approvals import shortened
 from fumehood.rollback import Change, Kind, Tree, Workspace, ancestors_of, is_folder
 
 from ..errors import FumehoodError
@@ -83,7 +84,7 @@ def commit_of(
     git: str, folder: Path, parent: str, patch: bytes, message: str, author: str, time: int
 ) -> str:
     """Only objects are written to the git `folder`. The same job always gives the same commit."""
-    if not plain_git(
+    if not re.fullmatch("[0-9a-f]{40}", parent) or not plain_git(
         git, folder, "rev-parse", "-q", "--verify", f"{parent}^{{commit}}", fine=(0, 1)
     ):
         raise FumehoodError(f"this repository lacks the job's commit, {parent}", fix="git fetch")
@@ -93,7 +94,7 @@ def commit_of(
         words = ("apply", "--cached", "--whitespace=nowarn")
         plain_git(git, folder, *words, given=patch, GIT_INDEX_FILE=index)
         tree = plain_git(git, folder, "write-tree", GIT_INDEX_FILE=index).decode().strip()
-    name = re.sub(r"[<>\x00-\x1f]", "", author)
+    name = re.sub("[<>]", "", shortened(author, 200))
     who = f"{name} <> {time} +0000"
     text = f"tree {tree}\nparent {parent}\nauthor {who}\ncommitter {who}\n\n{message}\n"
     return (

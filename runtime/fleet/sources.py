@@ -45,6 +45,13 @@ def source_url(text: str) -> str:
     return text
 
 
+def _resolved(url: str) -> str:
+    if not url.startswith("file://"):
+        return url
+    real = os.path.realpath(url.removeprefix("file://"))
+    return f"file://{real.rstrip('/')}" + "/" * url.endswith("/")
+
+
 def pinned(url: str, revision: str, parent: Path, workspace: str) -> str:
     if re.fullmatch(r"[0-9a-fA-F]{40}", revision):
         return revision.lower()
@@ -95,11 +102,10 @@ class Sources:
 
         if not _PLAIN.fullmatch(url):
             return False
-        if url.startswith("file://"):  # A link must not lead out of what is accepted.
-            url = f"file://{os.path.realpath(url.removeprefix('file://'))}"
+        url = _resolved(url)  # A link must not lead out of what is accepted.
         return any(
-            bare(url) == bare(own) or (own.endswith("/") and url.startswith(own))
-            for own in self._accepted
+            url.startswith(own) or f"{url}/" == own if own.endswith("/") else bare(url) == bare(own)
+            for own in map(_resolved, self._accepted)
         )
 
     def _trim(self, most: int) -> None:

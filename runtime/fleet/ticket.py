@@ -63,7 +63,7 @@ class Ticket(BaseModel):
         try:
             return cls.model_validate(json.loads(text))
         except (ValidationError, ValueError, RecursionError):
-            raise _damaged() from None
+            raise damaged() from None
 
     def text(self) -> str:
         return json.dumps(dict(self))
@@ -94,9 +94,9 @@ def lines_of(text: str) -> list[Line]:
     try:
         return [(str(role), str(line)) for role, line in json.loads(text)]
     except (ValueError, TypeError, RecursionError):
-        raise _damaged() from None
+        raise damaged() from None
 
 
-def _damaged() -> FumehoodError:
+def damaged() -> FumehoodError:
     message = "a question in the fleet's database is damaged, or a newer fumehood put it there"
     return FumehoodError(message, Outcome.FAILED)

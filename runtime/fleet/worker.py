@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..backends import Wish
 from ..errors import FumehoodError, explained
 from ..gate import Gate
 from ..policies import FLEET, Policies
+from ..result import Outcome
 from ..state import PathLike, State
 from ..workflows.engine import Engine
 from ..workflows.extra import dbos
@@ -34,6 +36,7 @@ from .watch import Heart, make_round
 LOCAL_QUEUE = "local"
 MAX_CONCURRENCY = 256
 _ROUND_SECONDS, _GLANCE_SECONDS = 1.0, 0.05
+_LEAVE_SECONDS = 60
 _TRUST_SECONDS = 2  # Each running job costs the database a query so often.
 Report = Callable[[str], object]
 
@@ -78,6 +81,8 @@ class Worker:
         self._ask_password, self._report = ask_password, report
         self._stopping = threading.Event()
         self._stop_by = self._eager_until = 0.0
+        self.is_stuck = False
+        """Threads are left that would keep Python from exiting; `os._exit` does not wait."""
 
     def stop(self) -> None:
         """From any thread, or a signal handler. Running jobs get their `grace`, unless it is
@@ -85,9 +90,43 @@ class Worker:
         """
         self._stop_by = time.monotonic() + (0 if self._stop_by else self._grace)
 
-    @explained()
     def run(self) -> None:
-        """Until `stop`. DBOS is one to a process, so nothing else in it can run workflows."""
+        """Until `stop`. DBOS is one to a process, so nothing else in it can run workflows.
+
+        If its jobs cannot be put down, as with the database away, it raises, and `is_stuck`.
+        """
+        if self._address is None:
+            self._run()
+            return
+        # DBOS waits for its database for ever, and cannot be told to give up.
+        pool = futures.ThreadPoolExecutor(1, "worker")
+        running = pool.submit(self._run)
+        pool.shutdown(wait=False)
+        try:
+            while not running.done() and not 0 < self._stop_by < time.monotonic():
+                futures.wait([running], _GLANCE_SECONDS)
+        except KeyboardInterrupt:
+            self._stop_by = time.monotonic()
+            self._see_out(running, self._address)
+            raise
+        self._see_out(running, self._address)
+
+    def _see_out(self, running: "futures.Future[None]", address: Address) -> None:
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        try:
+            while not futures.wait([running], _ROUND_SECONDS).done:
+                with closing(Link(address)) as link:  # Only connecting has a time limit.
+                    link.rows("SELECT")
+                if time.monotonic() > deadline:
+                    raise FumehoodError(f"its jobs have not ended in {_LEAVE_SECONDS} s")
+        except FumehoodError as error:
+            self.is_stuck = True
+            message = f"{error}; the worker has stopped, and its jobs are adopted after its lease"
+            raise FumehoodError(message, Outcome.FAILED) from None
+        running.result()
+
+    @explained()
+    def _run(self) -> None:
         with ExitStack() as stack:
             state = stack.enter_context(closing(State(self._home, "/", self._ask_password)))
             stack.enter_context(_logging_to(lambda text: self._report(state.redactor.text(text))))
@@ -168,15 +207,19 @@ class Worker:
         for number, password in enumerate(address.passwords):
             state.redactor.learn(f"DATABASE_PASSWORD{number or ''}", password)
         (parent := state.folder / FLEET).mkdir(exist_ok=True)
+        if parent.is_symlink():
+            fix = "mount the disk there instead, or move all of FUMEHOOD_HOME"
+            raise FumehoodError(f"{parent} may not be a link", fix=fix)
         sweep(parent, "")
         folder = stack.enter_context(closing(Scratch(parent))).path
         (folder / "jobs.yaml").write_text(HOUSE_RULES)
         _check_machine(state, folder)
         sources = stack.enter_context(closing(Sources(self._sources, folder, state.git)))
-        link, rounds = (stack.enter_context(closing(Link(address))) for _ in range(2))
-        link.rows("SELECT")  # DBOS would try for ever.
+        link = stack.enter_context(closing(Link(address, is_shared=True)))
+        rounds = stack.enter_context(closing(Link(address)))
+        rounds.rows("SELECT")  # DBOS would try for ever.
         store = stack.enter_context(Store(self._home, address.url))
-        migrate(link)
+        migrate(rounds)
         stack.enter_context(closing(Heart(address, self.id, self._queue, self._slots, self._lease)))
         site = Berths(
             self._home,

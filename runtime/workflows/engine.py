@@ -125,6 +125,7 @@ class Engine(Closing):
         turns = list(self._turns.values())
         for turn in turns:
             turn.pace.halt(Parked())
+            turn.pace.stop_calls()  # Its own thread may be waiting for the database.
         for turn in turns:
             turn.over.wait(None if turn.has_begun else 0)
         self._stack.close()

@@ -12,7 +12,8 @@ def postgres():
     if not programs() and not os.environ.get("CI"):
         pytest.skip("PostgreSQL is not installed")
     assert programs(), "PostgreSQL is not installed; run scripts/setup --dev"
-    with Postgres() as server:
+    # Only the server is killed, never the machine; and syncing makes a restart slow on a busy disk.
+    with Postgres("fsync=off") as server:
         yield server
 
 

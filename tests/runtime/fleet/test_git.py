@@ -175,3 +175,29 @@ def test_an_address_keeps_its_password_to_itself():
         with pytest.raises(FumehoodError, match="cannot be read") as caught:
             Address.of(f"postgresql://w:{password}@db/fleet")
         assert "hunter" not in caught.value.result.summary()
+
+
+def test_a_folder_of_sources_is_taken_by_its_real_place_and_no_further(hood):
+    hood.repository({"a": "a"}, hood.base / "repos/app")
+    shutil.copytree(hood.base / "repos/app", hood.base / "repos.git")
+    with pytest.raises(FumehoodError, match="this worker takes no jobs from"):
+        checkout(hood, "beside", hood.base / "repos.git")
+    (hood.base / "srv").symlink_to("repos")
+    commit = hood.git("rev-parse", "HEAD", cwd=hood.base / "repos/app").strip()
+    with closing(Sources([f"file://{hood.base}/srv/"], hood.base, GIT)) as sources:
+        sources.check_out(f"file://{hood.base}/srv/app", commit, hood.ws / "a", hood.ws / "b")
+    assert hood.read("a/a") == "a"
+
+
+@pytest.mark.parametrize("path", ["../out", ".git/hooks/x", "a/.GIT/config", "git~1/config"])
+def test_a_hostile_patch_becomes_no_commit(hood, path):
+    hood.repository({"b": "b"}, repository := hood.base / "app")
+    parent = hood.git("rev-parse", "HEAD", cwd=repository).strip()
+
+    def commit(name):
+        text = f"diff --git a/{name} b/{name}\nnew file mode 100755\n--- /dev/null\n+++ b/{name}\n@@ -0,0 +1 @@\n+x\n"
+        return patch.commit_of(GIT, repository / ".git", parent, text.encode(), "m", "e\x9b2J", 1)
+
+    assert "\x9b" not in hood.git("cat-file", "commit", commit("fine"), cwd=repository)
+    with pytest.raises(FumehoodError, match="invalid path"):
+        commit(path)

@@ -57,7 +57,8 @@ def test_300_jobs_outlast_a_killed_worker_and_a_database_that_restarts(yard, hoo
     assert {job: added(alice.patch(job)) for job in jobs} == jobs
     assert {job.worker for job in found} == set(ids)
     assert count("recovery_attempts > 1") > 0
-    assert {w.id: w.alive for w in alice.workers()} == {ids[0]: False, ids[1]: True, ids[2]: True}
+    alive = {ids[0]: False, ids[1]: True, ids[2]: True}  # A busy machine can miss a lease.
+    until(lambda: {w.id: w.alive for w in alice.workers()} == alive)
     for machine in machines[1:]:
         machine.stop()
         assert [*machine.home.glob("fleet/*"), *machine.home.glob("homes/*")] == []

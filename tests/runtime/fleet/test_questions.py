@@ -129,5 +129,6 @@ def test_an_agents_held_change_lands_once_after_its_conversation_is_gone(yard):
     assert added(alice.patch(job)) == ["asked", "log"]
     assert "`echo asked >> asked`: applied" in str(model.requests[-1])
     assert "a private note" not in str(model.requests)
-    assert "A job has no part in" in str(model.requests[1])
+    offered = {tool["function"]["name"] for tool in model.requests[0]["tools"]}
+    assert offered & {"shell", "recall", "remember", "propose_schedule"} == {"shell"}
     assert not (machine.home / "conversations.db").exists()
