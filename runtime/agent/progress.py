@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from ..result import Outcome, Result
+from ..result import Outcome, Result, count
 from .halt import Halt
 from .messages import Usage
 
@@ -80,7 +80,7 @@ class Budget:
     def take_turn(self) -> None:
         with self._lock:
             if self._taken >= self._turns:
-                spent = f"{self._turns} turns"
+                spent = count(self._turns, "turn")
             elif self._tokens is not None and self.usage.tokens >= self._tokens:
                 spent = f"{self._tokens:,} tokens"
             else:

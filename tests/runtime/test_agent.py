@@ -196,6 +196,7 @@ def test_the_turns_have_a_limit(run):
         124,
         "the task was not done in 2 turns.",
     )
+    assert run(shell("true"), max_turns=1)[0].ending.message == "the task was not done in 1 turn."
 
 
 def test_a_later_yes_to_a_file_tool_is_for_that_very_content(hood, run):
