@@ -20,6 +20,7 @@ from ..errors import FumehoodError
 from ..result import Outcome
 from ..skills import Skill
 from ..skills.catalog import skill_named
+from ..skills.loose import loose_headings
 from ..skills.manifest import manifest_in
 from ..state import State
 from ..workflows.order import Order, step_skill
@@ -113,11 +114,18 @@ class Berth(Place):
         elsewhere, home = str(self._base), self.state.folder
         if "/" not in wanted and skill_named(wanted, elsewhere, home):
             return step_skill(wanted, elsewhere, home)
+        # Before it is loaded too, since what is wrong in a file would be told to the requester.
+        for heading, _ in loose_headings(self.order.workspace, home):
+            if heading.error and heading.name == wanted.lower():
+                self._check_inside(wanted, Path(heading.path))
         skill = super().skill(wanted)
-        for path in (skill.folder, manifest_in(skill.folder) or "/"):
+        self._check_inside(wanted, skill.folder)
+        return skill
+
+    def _check_inside(self, wanted: str, folder: Path) -> None:
+        for path in (folder, manifest_in(folder) or "/"):
             if not within(os.path.realpath(path), self.order.workspace):
                 raise FumehoodError(f"the skill {wanted} lies outside the job's source")
-        return skill
 
     def settled(self) -> None:
         self._replica.store()

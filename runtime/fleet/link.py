@@ -74,6 +74,8 @@ class Link:
                 return FumehoodError(cause, Outcome.REFUSED, error.diag.message_hint or "")
             case errors.InsufficientPrivilege():
                 fix = "as the workers' role, which owns the database: fumehood jobs admit ROLE"
+                if "schema" not in cause:
+                    fix = "this is for the workers' role, which must own the database"
                 return FumehoodError(f"{where} refuses this role: {cause}", Outcome.REFUSED, fix)
             case errors.UndefinedTable() | errors.InvalidSchemaName():
                 fix = "start `fumehood worker` on it once"

@@ -116,6 +116,8 @@ def git_folder(root: str) -> Path:
 
 def make_branch(git: str, folder: Path, name: str, commit: str) -> None:
     ref = f"refs/heads/{name}"
+    if not plain_git(git, folder, "check-ref-format", "--branch", name, fine=(0, 128)):
+        raise FumehoodError(f"a branch cannot be called {name!r}")
     there = plain_git(git, folder, "rev-parse", "-q", "--verify", ref, fine=(0, 1)).decode().strip()
     if there not in ("", commit):
         message = f"the branch {name} exists already"

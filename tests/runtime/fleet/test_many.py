@@ -35,8 +35,14 @@ def test_300_jobs_outlast_a_killed_worker_and_a_database_that_restarts(yard, hoo
             until(lambda: time.sleep(0.3) or count("status = 'SUCCESS'") > done)
 
     def is_caught_at_work():
+        """With a step finished, whose change only the database can give to the adopter."""
         machines[0].process.send_signal(signal.SIGSTOP)
-        if count(f"status = 'PENDING' AND executor_id = '{ids[0]}'") == 2:
+        landed = (
+            "SELECT job FROM fumehood.landings JOIN dbos.operation_outputs ON workflow_uuid = job"
+        )
+        if count(
+            f"status = 'PENDING' AND executor_id = '{ids[0]}' AND workflow_uuid IN ({landed})"
+        ):
             return True
         machines[0].process.send_signal(signal.SIGCONT)
         return False

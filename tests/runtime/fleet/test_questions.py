@@ -106,6 +106,9 @@ def test_a_question_is_answered_from_elsewhere_and_the_job_goes_on_with_another_
     assert alice.fetch(job, hood.base / "linked", branch="other") == commit
     with pytest.raises(FumehoodError, match="exists already"):
         alice.fetch(job, hood.ws, branch="main")
+    for name in ("HEAD", "-x", "a..b"):
+        with pytest.raises(FumehoodError, match="a branch cannot be called"):
+            alice.fetch(job, hood.ws, branch=name)
     with Fleet(yard.url("worker")) as owner:
         assert (owner.gc(keep_days=1), owner.gc(keep_days=0), owner.jobs()) == (0, 5, [])
 

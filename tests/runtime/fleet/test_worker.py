@@ -37,6 +37,9 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     )
     (yard.source / ".agents/skills").mkdir(parents=True)
     (yard.source / ".agents/skills/own").symlink_to(private)
+    write(private, {"settings.yaml": "---\nkey: *private_alias\n---\n"})
+    (yard.source / ".agents/skills/broken").mkdir()
+    (yard.source / ".agents/skills/broken/SKILL.md").symlink_to(private / "settings.yaml")
     write(
         yard.source,
         {".agents/skills/fine/SKILL.md": "---\nname: fine\ndescription: Public.\n---\n"},
@@ -73,6 +76,7 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
         "narrower": yard.submit(alice, step("a", "echo a >> log"), policy=narrower),
         "fine": yard.submit(alice, step("a", "ls $SKILL_DIR", skill="fine")),
         "linked": yard.submit(alice, step("a", "cat $SKILL_DIR/data", skill="own")),
+        "broken": yard.submit(alice, step("a", "true", skill="broken")),
         "path": yard.submit(alice, step("a", "cat $SKILL_DIR/data", skill=str(private))),
         "source": alice.submit(yard.workflow(step("a", "cat data")), private),
     }
@@ -115,7 +119,7 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
     assert "may not write log" in found["narrower"].why
     assert (found["wider"].steps[0].output, found["fine"].steps[0].output) == ("", "SKILL.md")
     assert found["raw"].steps[0].output.strip().startswith(f"{machine.home}/fleet/")
-    assert all("lies outside" in found[name].why for name in ("linked", "path"))
+    assert all("lies outside" in found[name].why for name in ("linked", "broken", "path"))
     assert "takes no jobs from" in found["source"].why
     assert {job.id for job in bob.jobs()} == {*jobs.values(), "x/../y"}
     until(lambda: "x/../y has failed: this run is no job" in machine.said())
