@@ -166,12 +166,12 @@ class Attendant:
             def errand(write: Callable[[bytes], object]) -> Result:
                 nonlocal service, link
                 self._caller.influence(self.server._subjects)
+                service.follow()
                 if service.is_stale:  # The question may have stood for long.
                     service, link = self._connect()
                     if self._tools.get(name) != tool:
                         return _refused(f"{tool.target} has just changed; try again.")
                 try:
-                    service.follow()
                     answer, failed = link.call(name, arguments, seconds)
                 except LinkError as error:
                     return self._failure(service, error)

@@ -2,7 +2,8 @@
 
 Guarantees: its questions reach the person only on the thread of whoever waits for it, so never
 beside another question; what it may send between one use and the next is bounded; and it is ended,
-idle or not, once the policy, the influence or a grant that it began with no longer holds.
+idle or not, once the policy, the influence or a grant that it began with no longer holds, or
+a hidden file has come into its sight.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fumehood.approvals import Answer, Question
-from fumehood.sandbox import SandboxError, Streams
+from fumehood.sandbox import Streams
 
 from ..desk import Ask
 from ..diffs import Line
@@ -51,11 +52,10 @@ class Service(LongCall):
         self.socket, self._far = socket.socketpair()
         """Leads to its standard input, and from its standard output."""
         self._runs = False
-        self._sandbox: Running | None = None
         self._asks: queue.SimpleQueue[tuple[Callable[[], Answer | None], Future[Any]]]
         self._asks = queue.SimpleQueue()
         streams = Streams(
-            self._pass, bool, self._far.fileno(), signals=self._signals, during=self._running
+            self._pass, bool, self._far.fileno(), signals=self._signals, during=self._under_way
         )
         ask = gate.asker.ask
         self._launch(
@@ -67,19 +67,13 @@ class Service(LongCall):
         return self._gate.policies.current().digest, self._gate.swayed(self._chain)
 
     def _stands(self, sandbox: "Running") -> None:
-        self._sandbox = sandbox
-
-    def follow(self) -> None:
-        """Show it the workspace as that is now."""
-        if self._sandbox and self._sandbox.follows:
-            with contextlib.suppress(OSError, SandboxError):  # It then has the older files.
-                self._sandbox.follow()
+        self._running = sandbox
 
     def _has_run(self) -> None:
         self._far.close()
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _under_way(self) -> Iterator[None]:
         self._runs = True
         try:
             yield
@@ -138,7 +132,8 @@ class Service(LongCall):
     @property
     def why_stopped(self) -> str:
         if self._is_outdated:
-            return "the policy, a grant or the conversation's influence changed while it ran"
+            changed = "the policy, a grant or the conversation's influence changed while it ran"
+            return self._uncovered or changed
         return f"it sent more than {size(self._most)} at once" if self._room < 0 else ""
 
     def with_news(self, result: Result) -> Result:

@@ -4,13 +4,17 @@ Guarantees: it is ended, idle or not, once the terms or a grant that it began wi
 and from the moment that they do not, it opens no connection.
 """
 
+import contextlib
 import signal
 import threading
+import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from fumehood.sandbox import Signals
+from fumehood.approvals import visible
+from fumehood.sandbox import SandboxError, Signals
 
 from ..call import Call
 from ..desk import Ask
@@ -19,7 +23,11 @@ from ..errors import FumehoodError, explained
 from ..gate import Gate, Request
 from ..result import Outcome, Result
 
+if TYPE_CHECKING:
+    from fumehood.sandbox.running import Running
+
 _WATCH_SECONDS = 1
+_REST = 20  # Unasked, it looks for edits for one part in so many of the time.
 
 
 class LongCall(ABC):
@@ -33,6 +41,8 @@ class LongCall(ABC):
         self._ending: Future[Result] = Future()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._stop_lock = threading.Lock()
+        self._running: Running | None = None
+        self._next_look, self._uncovered = 0.0, ""
 
     @abstractmethod
     def _terms(self) -> object:
@@ -66,7 +76,19 @@ class LongCall(ABC):
 
     def _keep_up(self) -> bool:
         """Called again and again while it runs. Returns whether it may go on."""
+        if time.monotonic() >= self._next_look:
+            self.follow()
         return self._holds()
+
+    def follow(self) -> None:
+        """Show it the workspace as that is now. A hidden file that it could see outdates it."""
+        began = time.monotonic()
+        if self._running and self._running.follows and not self._is_outdated:
+            with contextlib.suppress(OSError, SandboxError):  # A call would fail too, and say why.
+                if path := self._running.follow():
+                    self._uncovered = f"{visible(path)} was saved, and only a new start can hide it"
+                    self._is_outdated = True
+        self._next_look = began + (time.monotonic() - began) * _REST
 
     def _watch(self) -> None:
         while not self._stopping.wait(_WATCH_SECONDS) and not self._ending.done():

@@ -16,9 +16,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from fumehood.approvals import Answer, Question, visible
+from fumehood.approvals import Answer, Question
 from fumehood.policy import Chain
-from fumehood.sandbox import SandboxError, Streams
+from fumehood.sandbox import Streams
 
 from ..call import Call
 from ..desk import Ask
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 TOOL = "service"
 MAX_PORTS = 12
 _POLL_SECONDS = 0.03
-_REST = 20  # Unasked, it looks for edits for one part in so many of the time.
 
 
 class Server(LongCall):
@@ -57,11 +56,9 @@ class Server(LongCall):
         """Where the host is shown each port."""
         self._port, self._policy = port, gate.policies.current()
         self._shown_for: tuple[str, ...] = ()
-        self._why_outdated = "the policy, a grant or its skill changed while it ran"
-        self._running: Running | None = None
         self._visitors, self._is_awaited = WeakSet[Doorkeeper](), True
         self._shown, self._lock = contextlib.ExitStack(), threading.RLock()
-        self._notes, self._next_look, self._must_cut = list[str](), 0.0, False
+        self._notes, self._must_cut = list[str](), False
         streams = Streams(self.log.write, self.log.write, merged=True, signals=self._signals)
         request = Request(command, streams, tool=TOOL, server=self._runs)
         self._launch(request, gate.asker.ask and partial(self._ask, gate.asker.ask))
@@ -133,20 +130,7 @@ class Server(LongCall):
 
     def _keep_up(self) -> bool:
         self.catch_up()
-        if time.monotonic() >= self._next_look:
-            self._follow()
-        return not self._is_outdated
-
-    def _follow(self) -> None:
-        began = time.monotonic()
-        if self._running and self._running.follows and not self._is_outdated:
-            with contextlib.suppress(OSError, SandboxError):  # A call would fail too, and say why.
-                if path := self._running.follow():
-                    self._why_outdated = (
-                        f"{visible(path)} was saved, and only a new start can hide it"
-                    )
-                    self._is_outdated = True
-        self._next_look = began + (time.monotonic() - began) * _REST
+        return super()._keep_up()
 
     def ports_for(self, chain: Chain, caller: Doorkeeper, *, lasts: bool) -> Ports:
         if (chain, caller.terms[0][0].digest) != (self._chain, self._policy.digest):
@@ -156,7 +140,7 @@ class Server(LongCall):
         with self._lock:
             self._visitors.update([] if lasts else [caller])
         self._began[1].ask_again()
-        self._follow()
+        self.follow()
         return dict.fromkeys(self.ports, self._running.connect)
 
     def news_for(self, caller: Doorkeeper) -> list[str]:
@@ -233,7 +217,7 @@ class Server(LongCall):
             return None
         if self._ending.done() and self._ending.result().outcome is not Outcome.INTERRUPTED:
             return self.stop()
-        message = f"{self._why_outdated}."
+        message = f"{self._uncovered or 'the policy, a grant or its skill changed while it ran'}."
         return replace(self.stop(), outcome=Outcome.FAILED, message=message, status=None)
 
     def show(self, port: int, subjects: tuple[str, ...]) -> str:

@@ -408,3 +408,13 @@ def test_in_a_chat_a_server_lasts_follows_the_workspace_and_can_be_interrupted(
         until(lambda: processes_with(f"sleep\0{mark}"))
         chat.interrupt()
         assert (last().ending.exit_code, processes_with(f"sleep\0{mark}")) == (130, [])
+
+
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_a_hidden_file_that_is_saved_beside_a_running_server_stays_hidden(folder, client, is_idle):
+    mine = client(ALL_TOOLS)
+    assert sh(mine, "echo up") == "up\n"
+    write(folder, {".env": "KEY=CANARY\n", "notes": "plain\n"})
+    if is_idle:
+        until(lambda: not processes_with(f"{folder}/mcp_server.py"))
+    assert sh(mine, f"cat {folder}/.env {folder}/notes") == "plain\n"
