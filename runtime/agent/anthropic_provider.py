@@ -24,8 +24,10 @@ class Dialect:
     def __init__(self, address: Address) -> None:
         self.extras: Json = {"cache_control": {"type": "ephemeral"}}
         # The SDK adds /v1 itself, and people type it as they do for other servers.
-        url = address.base_url and address.base_url.rstrip("/").removesuffix("/v1")
+        url = address.base_url.rstrip("/").removesuffix("/v1")
         self._client = anthropic.Anthropic(api_key=address.key, base_url=url, max_retries=0)
+        if not address.has_usual_key:
+            self._client._custom_headers = {}
 
     def close(self) -> None:
         self._client.close()

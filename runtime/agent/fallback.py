@@ -103,5 +103,8 @@ class Fallback:
             with self._connecting:
                 if address not in self._wires:
                     module = import_module(f".{address.protocol}_provider", __package__)
-                    self._wires[address] = Wire(address, module.Dialect(address))
+                    try:
+                        self._wires[address] = Wire(address, module.Dialect(address))
+                    except Exception as error:  # As for a proxy or a CA file that is no good.
+                        raise SetbackError(f"no request can be made: {error}") from None
         return self._wires[address]

@@ -16,6 +16,9 @@ class Dialect:
     def __init__(self, address: Address) -> None:
         self.extras: Json = {"stream_options": {"include_usage": True}}
         self._client = openai.OpenAI(api_key=address.key, base_url=address.base_url, max_retries=0)
+        if not address.has_usual_key:
+            self._client._custom_headers = {}
+            self._client.organization = self._client.project = None
 
     def close(self) -> None:
         self._client.close()

@@ -44,8 +44,10 @@ class Address:
 
     protocol: str
     name: str
-    base_url: str | None
+    base_url: str
     key: str = field(repr=False)
+    has_usual_key: bool = True
+    """Only then does it get the headers that the environment gives the provider's SDK."""
 
     @property
     def model(self) -> str:
@@ -80,8 +82,7 @@ def checked_url(base_url: str) -> str:
 
 def _address(endpoint: Endpoint, key_for: KeyFor) -> Address:
     protocol, name = split_model(endpoint.model or os.environ.get("FUMEHOOD_MODEL", ""))
-    given = endpoint.base_url or os.environ.get(f"{protocol.upper()}_BASE_URL")
-    base_url = checked_url(given) if given else None
+    base_url = checked_url(endpoint.base_url) if endpoint.base_url else None
     usual = f"{protocol.upper()}_API_KEY"
     key_name = usual if endpoint.key is None else endpoint.key
     toward = base_url if key_name == usual else base_url or _HOMES[protocol]
@@ -95,7 +96,8 @@ def _address(endpoint: Endpoint, key_for: KeyFor) -> Address:
         raise FumehoodError(f"{key_name} is not set", fix=fix)
     if not (key.isascii() and key.isprintable()):
         raise FumehoodError(f"{key_name} holds characters that no key has")
-    return Address(protocol, name, base_url, key or "none")
+    url = base_url or f"{_HOMES[protocol]}/v1"  # With none, an SDK would ask the environment.
+    return Address(protocol, name, url, key or "none", key_name == usual)
 
 
 def _is_url(text: str) -> bool:

@@ -44,7 +44,7 @@ class Settings:
         plain: dict[str, Any] = asdict(self) | {"given": given}
         for endpoint in plain["profile"]["models"]:  # A login in a URL is a secret.
             if url := endpoint["base_url"]:
-                endpoint["base_url"] = re.sub(r"(?<=://)[^/]*@", "", url, count=1)
+                endpoint["base_url"] = _without_login(url)
         return json.dumps(plain)
 
     @classmethod
@@ -59,8 +59,29 @@ class Settings:
 
 def _located(endpoint: Endpoint) -> Endpoint:
     """Or a resume in another shell would send the whole history to another host."""
-    variable = f"{endpoint.model.partition(':')[0].strip().upper()}_BASE_URL"
+    variable = f"{_protocol(endpoint.model)}_BASE_URL"
     return replace(endpoint, base_url=endpoint.base_url or os.environ.get(variable) or None)
+
+
+def _protocol(model: str) -> str:
+    return model.partition(":")[0].strip().upper()
+
+
+def _without_login(url: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", url, count=1)
+
+
+def _named(model: str, url: str | None, known: Sequence[Endpoint], *, stays: bool) -> Endpoint:
+    """A known server keeps its key. With `stays`, another model is sought on the same server."""
+    kin = [e for e in known if _protocol(e.model) == _protocol(model)]
+    kin.sort(key=lambda endpoint: endpoint.model != model)
+    if url:
+        place = _without_login(url).rstrip("/")
+        keys = (e.key for e in kin if _without_login(e.base_url or "").rstrip("/") == place)
+        return Endpoint(model, url, next(keys, None))
+    if kin and (stays or kin[0].model == model):
+        return replace(kin[0], model=model)
+    return _located(Endpoint(model))
 
 
 def profile_for(options: Options, earlier: Profile | None, state: State) -> Profile:
@@ -69,14 +90,11 @@ def profile_for(options: Options, earlier: Profile | None, state: State) -> Prof
     name, model, url = options.get("profile"), options.get("model"), options.get("base_url")
     # Without FUMEHOOD_HOME, the user's settings are not in the folder of the state.
     profile = earlier if earlier and not name else profile_named(name, state.user_policy.parent)
-    first = profile.models[0] if profile.models else Endpoint(os.environ.get("FUMEHOOD_MODEL", ""))
-    if model and not url and (known := [e for e in profile.models if e.model == model]):
-        models = tuple(known[:1])
-    elif model or url:
-        models = (Endpoint(model or first.model, url),)
-    else:
-        models = profile.models or (first,)
-    models = tuple(map(_located, models))
+    models = profile.models or (Endpoint(os.environ.get("FUMEHOOD_MODEL", "")),)
+    if profile is not earlier:
+        models = tuple(map(_located, models))
+    if model or url:
+        models = (_named(model or models[0].model, url, models, stays=bool(earlier or name)),)
     limits = ("timeout", "max_turns", "max_tokens", "max_seconds")
     given = {key: value for key, value in options.items() if value is not None}
     for key in given.keys() & set(limits) - {"max_turns"}:  # With no turn, the task just ends.

@@ -12,6 +12,7 @@ from fumehood.runtime.agent.messages import Reply, Tool, ToolCall, ToolResult, U
 from fumehood.runtime.agent.profile import Endpoint, Profile
 from fumehood.runtime.agent.profiles import profile_named
 from fumehood.runtime.agent.provider import ContextFullError, connect_all
+from fumehood.runtime.conversations.settings import Settings, profile_for
 from support.model import ScriptedModel, shell
 
 TOOLS = [Tool("shell", "Run it.", {"type": "object"})]
@@ -213,3 +214,44 @@ def test_a_fault_in_a_profile_is_told_with_its_line(tmp_path, old, new, told):
     (tmp_path / "profiles.yaml").write_text(PROFILES.replace(old, new))
     with pytest.raises(FumehoodError, match=r"profiles\.yaml" + told):
         profile_named("work", tmp_path)
+
+
+@both
+@pytest.mark.parametrize("key", [None, "", "OWN_KEY"])
+def test_headers_from_the_environment_go_only_with_the_usual_key(monkeypatch, protocol, key):
+    monkeypatch.setenv(f"{protocol.upper()}_CUSTOM_HEADERS", "X-Gateway: CANARY\nx-api-key: CANARY")
+    with ScriptedModel(["Hi."]) as model:
+        endpoints = [Endpoint(f"{protocol}:m", model.url, key)]
+        with closing(connect_all(endpoints, lambda *_: "sk-GIVEN", len)) as provider:
+            provider.reply("", ["hello"], (), len)
+    assert ("CANARY" in model.headers[0]) == (key is None)
+    assert "sk-GIVEN" in model.headers[0] or key != "OWN_KEY"
+
+
+@both
+@pytest.mark.filterwarnings("ignore:.*HttpxClientWrapper.__del__")  # It was only half made.
+def test_a_client_that_cannot_be_set_up_is_a_plain_failure(line, monkeypatch, protocol):
+    monkeypatch.setenv("https_proxy", "gopher://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with pytest.raises(FumehoodError, match=r"did not answer.*gopher"):
+        line(**{protocol: ["Hi."]}).reply()
+
+
+def test_a_resumed_conversation_stays_with_its_host_and_its_key(hood, monkeypatch):
+    state = hood.records()._state
+
+    def again(earlier, **options):
+        stored = Settings(earlier, {}, "bwrap", None, "tmp").plain()
+        return profile_for(options, Settings.parse(stored).profile, state).models
+
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    at_home, url = profile_for({"model": "openai:m"}, None, state), "http://127.0.0.1:1/v1"
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:2/v1")
+    provider = connect_all(again(at_home), lambda *_: "sk-GIVEN", len)
+    with closing(provider):  # Nothing is sent.
+        client = provider._wire(provider._current)._dialect._client
+        assert str(client.base_url) == "https://api.openai.com/v1/"
+    local = Profile(models=(Endpoint("openai:m", url, "OWN_KEY"),))
+    assert again(local, model="openai:n") == (Endpoint("openai:n", url, "OWN_KEY"),)
+    assert again(local, base_url=(login := url.replace("//", "//me:pw@")))[0].key == "OWN_KEY"
+    assert again(local, base_url=login.replace(":1/", ":3/"))[0].key is None
