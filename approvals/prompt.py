@@ -59,7 +59,7 @@ class Prompt:
                     break
                 page, length = rest + list(itertools.islice(rows, _PAGE)), _PAGE
         if key == "n":
-            return Answer(allow=False, why=self._reason())
+            return Answer(allow=False, why=self._reason(is_waiting))
         return Answer(allow=True, always=key == "a") if key in ("y", "a") else None
 
     @contextlib.contextmanager
@@ -95,9 +95,12 @@ class Prompt:
         except OSError:
             return b""
 
-    def _reason(self) -> str:
+    def _reason(self, is_waiting: Callable[[], bool]) -> str:
         print("Why not? (Enter for no reason) ", end="", file=sys.stderr, flush=True)
         try:
+            while not select.select([self._fd], [], [], _POLL_SECONDS)[0]:
+                if not is_waiting():
+                    return ""
             return self._read().decode(errors="replace").strip()
         except KeyboardInterrupt:  # The no stands.
             return ""

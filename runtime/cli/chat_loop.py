@@ -24,6 +24,7 @@ from ..result import Outcome, count, listed
 from ..skills.bundles import list_bundles
 from ..skills.catalog import list_skills
 from .chat_commands import commands, obeyed
+from .chat_typeahead import typed_ahead
 from .conversations import spent
 from .narrator import Narrator
 
@@ -45,19 +46,20 @@ class ChatLoop:
         self.held: str | None = None
         """The question on which the last task stopped."""
         self.code = 0
-        self._signal = 0
+        self._signal = self._broken = 0
         self._warming: threading.Thread | None = None
 
     def at_terminal(self, *, going_on: bool) -> int:
         from .chat_input import Keyboard
 
         keyboard = Keyboard(self._earlier, self.words, self._bar, self._warm_up)
+        self._narrator.before_question = self._keep_typed
         with self._signals(), suppress(EOFError):
             if going_on:
                 self._guarded(self.go_on)
             while not self._signal:
                 self._guarded(lambda: self._take(keyboard.read))
-        return 130 if self._signal else 0
+        return 130 if self._signal else self._broken
 
     def from_pipe(self, *, going_on: bool = False) -> int:
         """A line is a message. The exit code is the last one's, as in a shell."""
@@ -66,7 +68,7 @@ class ChatLoop:
                 self._guarded(self.go_on)
                 return self.code
             while self.code != 130:
-                self._guarded(lambda: self._do(_piped_line()))
+                self._guarded(self._take_piped)
         return self.code
 
     @contextmanager
@@ -98,9 +100,28 @@ class ChatLoop:
         except KeyboardInterrupt:
             self.code = 130
 
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """An error here ends the chat, since it would come again at once."""
+        try:
+            with explained():
+                yield
+        except FumehoodError as error:
+            self._narrator.say(error.result.summary())
+            self.code = self._broken = error.result.exit_code
+            raise EOFError from None
+
+    def _take_piped(self) -> None:
+        with self._reading():
+            line = _piped_line()
+        self._do(line)
+
+    def _keep_typed(self, check: Callable[[], object]) -> None:
+        self.draft = "\n".join(filter(None, (self.draft, typed_ahead(check))))
+
     def _take(self, read: Callable[[str, Callable[[], bool]], str | None]) -> None:
         draft, self.draft = self.draft, ""
-        with self._narrator.alone():
+        with self._reading(), self._narrator.alone():
             self._narrator.interrupted = False
             line = read(draft, self._is_due)
         while self._narrator.waiting:  # Such a question has waited for the Enter.
@@ -200,7 +221,7 @@ class ChatLoop:
 
 
 def _piped_line() -> str:
-    if not (data := sys.stdin.buffer.readline(_LONGEST_LINE + 1)):
+    if not sys.stdin or not (data := sys.stdin.buffer.readline(_LONGEST_LINE + 1)):
         raise EOFError
     if len(data) > _LONGEST_LINE:
         raise click.UsageError(f"a line may be at most {_LONGEST_LINE >> 20} MiB")

@@ -26,8 +26,8 @@ _OUTPUT_LINES = 6
 _POLL_SECONDS = 0.05
 
 
-class _WithdrawnError(Exception):
-    """Nobody waits for the answer any more."""
+class _WithdrawnError(KeyboardInterrupt):
+    """Nobody waits for the answer any more. To the prompt, it is a Ctrl-C on its own thread."""
 
 
 def plain(text: str) -> str:
@@ -79,6 +79,8 @@ class Narrator(_Calls):
         """While this is set, questions leave the terminal, and stay in the queue."""
         self.waiting: list[object] = []
         """One for each question that has the terminal, or waits for it."""
+        self.before_question: Callable[[Callable[[], object]], object] = bool
+        """Gets a check to call while it waits."""
         self._mid_line = False
         self._told: dict[str, str] = {}
         self._kept: list[tuple[str, bool]] | None = None
@@ -170,6 +172,7 @@ class Narrator(_Calls):
             try:
                 with self._in_line(check):
                     check()
+                    self.before_question(check)
                     return ask(question, lines, is_wanted)
             except _WithdrawnError:
                 return None

@@ -60,7 +60,7 @@ def password_prompt() -> AskPassword | None:
             say(
                 "fumehood: no system keyring can be used. Choose a password for an encrypted store."
             )
-        text = "Password for fumehood's encrypted store"
+        text = click.style("Password", bold=True) + " for fumehood's encrypted store"
         try:
             return str(click.prompt(text, hide_input=True, confirmation_prompt=is_new, err=True))
         except click.Abort:

@@ -46,8 +46,8 @@ class Person(Terminal):
 def person(hood):
     opened = []
 
-    def start(*arguments):
-        opened.append(Person("exec " + shlex.join([*FUMEHOOD, *map(str, arguments)])))
+    def start(*arguments, then=""):
+        opened.append(Person(f"exec {shlex.join([*FUMEHOOD, *map(str, arguments)])} {then}"))
         opened[-1].child.delaybeforesend = None
         return opened[-1]
 
@@ -157,6 +157,42 @@ def test_a_subagent_s_question_has_the_terminal_to_itself_after_a_resume(hood, p
         assert me.end() == 130
     tree = hood.cli("agents", chat.id[:5]).stdout
     assert (tree.count(" done job [bold red]\\x1b[2J"), "A is done." in tree) == (2, True)
+
+
+def test_a_message_that_is_typed_ahead_answers_no_question(hood, person):
+    typing = threading.Event()
+    steps = [lambda: typing.wait(60) and [("spawn_agent", {"task": "job", "model": "openai:kid"})]]
+    with (
+        ScriptedModel([*steps, "Wait.", "Done.", "Done."]) as top,
+        ScriptedModel([shell("touch .envrc"), "No luck."]) as kid,
+    ):
+        models = [
+            {"model": f"openai:{n}", "base_url": m.url} for n, m in (("m", top), ("kid", kid))
+        ]
+        profiles = {"version": 1, "profiles": {"default": {"models": models}}}
+        write(hood.state, {"profiles.yaml": json.dumps(profiles)})
+        me = person("chat")
+        me.wait_for(LINE)
+        me.child.send("go\r")
+        me.until(lambda: top.requests)
+        me.presses("then tid", then="then tid")
+        typing.set()
+        me.until(lambda: KEYS.encode() in me.raw or b"a question waits" in me.raw)
+        me.presses("y", then="y")
+        assert KEYS.encode() not in me.raw
+        me.says(" up", then=KEYS)
+        me.presses("n", then="Why not?")
+        me.presses(CTRL_C)  # It reaches the main thread, and a subagent's is reading.
+        me.sees("you> then tidy up")
+    assert hood.snapshot() == {}
+
+
+def test_input_that_cannot_be_read_ends_the_chat(hood, person):
+    me = person(
+        "chat", "--model", "openai:m", "--base-url", "http://127.0.0.1:1", then="0>/dev/null"
+    )
+    me.wait_for("Bad file descriptor")
+    assert me.child.expect_exact([pexpect.EOF, "Bad file descriptor"]) == 0
 
 
 def test_scripts_chat_through_a_pipe_and_resume_a_held_run(hood):
