@@ -83,7 +83,8 @@ class Running:
             view = self._survey()
             for prefix, follower in self._followers.items():
                 if tree := view.trees.get(prefix):
-                    follower.follow(tree, view.hidden_in(tree.root))
+                    with contextlib.suppress(OSError):  # It keeps the older files until next time.
+                        follower.follow(tree, view.hidden_in(tree.root))
             return min(set(_hidden_in_mounts(view)) - self._covered, default=(None,))[0]
         return None
 

@@ -4,7 +4,6 @@ Guarantees: it is ended, idle or not, once the terms or a grant that it began wi
 and from the moment that they do not, it opens no connection.
 """
 
-import contextlib
 import signal
 import threading
 import time
@@ -84,10 +83,13 @@ class LongCall(ABC):
         """Show it the workspace as that is now. A hidden file that it could see outdates it."""
         began = time.monotonic()
         if self._running and self._running.follows and not self._is_outdated:
-            with contextlib.suppress(OSError, SandboxError):  # A call would fail too, and say why.
+            try:
                 if path := self._running.follow():
                     self._uncovered = f"{visible(path)} was saved, and only a new start can hide it"
-                    self._is_outdated = True
+            except (OSError, SandboxError):
+                self._uncovered = "its folders could no longer be searched for files to hide"
+            if self._uncovered:
+                self._is_outdated = True
         self._next_look = began + (time.monotonic() - began) * _REST
 
     def _watch(self) -> None:

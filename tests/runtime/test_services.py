@@ -375,3 +375,12 @@ def test_it_ends_when_a_hidden_file_beyond_the_workspace_is_saved(hood, port, na
     (data / "draft").rename(data / name)
     assert conversation.call(told(port, f"cat {data}/{name}")).stdout == b""
     assert f"{data}/{name} was saved" in conversation.services.output("s").message
+
+
+def test_it_ends_when_its_folders_can_no_longer_be_searched(hood, port):
+    (workspace := hood.base / "moved").mkdir()
+    start(hood, conversation := hood.conversation(), port)
+    hood.ws.rename(workspace)
+    until(lambda: not conversation.services.list()[0].running)
+    workspace.rename(hood.ws)
+    assert "no longer be searched" in conversation.services.output("s").message
