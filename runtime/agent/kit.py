@@ -1,8 +1,9 @@
 """How a family of tools joins a conversation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from fumehood.frozen import frozen
 
 from ..gate import Gate
 from .offer import Offer
@@ -10,7 +11,7 @@ from .profile import Endpoint
 from .progress import Observer
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Seat:
     """The place of one loop: the conversation's own, a skill's, or a subagent's."""
 

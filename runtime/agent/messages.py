@@ -1,18 +1,20 @@
 """A conversation, in no provider's format."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import Any
 
+from fumehood.frozen import frozen
 
-@dataclass(frozen=True, slots=True)
+
+@frozen
 class Tool:
     name: str
     description: str
     schema: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolCall:
     id: str
     name: str
@@ -20,7 +22,7 @@ class ToolCall:
     """As the model wrote them, which need not be JSON."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Usage:
     """What replies have cost. Where a server reports no tokens, they are estimated."""
 
@@ -38,7 +40,7 @@ class Usage:
         return Usage(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reply:
     text: str
     calls: tuple[ToolCall, ...] = ()
@@ -51,7 +53,7 @@ class Reply:
     """Who wrote it, as PROVIDER:NAME."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolResult:
     call_id: str
     text: str

@@ -1,12 +1,12 @@
 """A tool, as the loop is offered it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from fumehood.frozen import frozen
 from fumehood.policy import Subject
 
 from ..result import Outcome, Result
@@ -15,7 +15,7 @@ from .messages import Tool
 A = TypeVar("A", bound=BaseModel)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Offer:
     name: str
     description: str

@@ -1,9 +1,9 @@
 """A named set of a conversation's settings."""
 
-from dataclasses import dataclass
+from fumehood.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Endpoint:
     model: str
     """PROVIDER:NAME."""
@@ -12,7 +12,7 @@ class Endpoint:
     """The variable or secret that holds its key. None: the provider's usual one. "": no key."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Profile:
     name: str = ""
     models: tuple[Endpoint, ...] = ()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from fumehood.frozen import frozen
+
 from ..result import Outcome, Result, count
 from .halt import Halt
 from .messages import Usage
@@ -36,7 +38,7 @@ class Observer:
         return self
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TaskResult:
     answer: str
     """The model's last words."""

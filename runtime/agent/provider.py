@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Protocol
 from urllib.parse import urlsplit
+
+from fumehood.frozen import frozen
 
 from ..errors import FumehoodError
 from ..result import Outcome
@@ -38,7 +40,7 @@ class Provider(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Address:
     """An endpoint that has been checked, with its key."""
 

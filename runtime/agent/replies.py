@@ -67,6 +67,6 @@ class Haltable:
         try:
             return news.get(timeout=self._silence)
         except queue.Empty:
-            message = f"its model was silent for {self._silence:g} seconds."
+            message = f"its model was silent for {self._silence:g} s."
             self._halt.set(Cause.EXPIRE, Result(outcome=Outcome.TIMEOUT, message=message))
             return ""

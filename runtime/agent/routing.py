@@ -1,9 +1,11 @@
 """The routing check: which skill does a model pick for a prompt? No tool and no skill is run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
+
+from fumehood.frozen import frozen
 
 from ..calling import menu_for
 from ..errors import FumehoodError
@@ -40,7 +42,7 @@ class _File(BaseModel):
     skills: dict[str, _Prompts]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Routing:
     name: str
     """The skill that the prompt is about."""

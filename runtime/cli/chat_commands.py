@@ -1,13 +1,13 @@
 """The chat's own `/commands`. They are looked up first, so no skill or bundle can take a name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 import click
 
 from fumehood.approvals import shortened
+from fumehood.frozen import frozen
 
 from ..errors import FumehoodError
 from ..result import count
@@ -25,7 +25,7 @@ Alt-Enter, or \\ and Enter, starts a new line.
 Ctrl-C stops the call or the reply. Ctrl-D leaves."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Command:
     act: Callable[..., None]
     about: str

@@ -6,9 +6,10 @@ it has no more tools, folder or depth than the loop above it.
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
+from fumehood.frozen import frozen
 from fumehood.policy import Subject
 
 from ..calling import gate_for
@@ -20,7 +21,7 @@ from ..skills import Skill, load_skill
 from ..skills.catalog import skill_named
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Named:
     """Enough of a skill to find it again."""
 
@@ -30,7 +31,7 @@ class Named:
     chosen: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Brief:
     skills: Sequence[Named] = ()
     subjects: Sequence[Subject] = ()
@@ -115,7 +116,7 @@ def _found(named: Named, gate: Gate) -> Skill | None:
     return replace(skill, _chosen=named.chosen) if is_it else None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Toolset:
     """The tools that a loop may be offered. Names are fumehood's or Claude Code's."""
 

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from fumehood.frozen import frozen
 
 from ..agent.messages import Usage
 from ..agent.telling import sendable
@@ -27,7 +29,7 @@ _CANCEL_SECONDS = 30
 _Listed = list
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Talk:
     id: str
     workspace: str

@@ -10,10 +10,11 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from fumehood.approvals import new_id
+from fumehood.frozen import frozen
 from fumehood.rollback import Stage
 from fumehood.sandbox import Signals, Streams
 
@@ -35,7 +36,7 @@ WHOLE_BYTES = 16 << 20
 _LOST = "fumehood was stopped during this call, and its output is lost."
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Entry:
     id: str
     turn: int

@@ -3,9 +3,9 @@
 import contextlib
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 
 from fumehood.approvals import Answer, Question, shortened
+from fumehood.frozen import frozen
 from fumehood.policy.builtin import TOOLS
 
 from ..agent.kits import kits_for
@@ -94,7 +94,7 @@ def _one_at_a_time(ask: Ask | None) -> Ask | None:
     return in_turn
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Post:
     """One loop's history, with the gate that its brief makes."""
 
@@ -164,7 +164,7 @@ class Post:
         return self.transcript.book
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Shift:
     """A loop while it runs."""
 

@@ -6,8 +6,10 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any, TypedDict
+
+from fumehood.frozen import frozen
 
 from ..agent.profile import Endpoint, Profile
 from ..agent.profiles import profile_named
@@ -29,7 +31,7 @@ class Options(TypedDict, total=False):
     learn: bool | None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Settings:
     profile: Profile
     given: Mapping[str, bytes | None]

@@ -1,7 +1,6 @@
 """The person's turns, and taking them back: files and talk together."""
 
-from dataclasses import dataclass
-
+from fumehood.frozen import frozen
 from fumehood.rollback import Checkpoint
 
 from ..errors import FumehoodError, explained
@@ -26,7 +25,7 @@ _AS_THEN = """
 """
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Turn:
     number: int
     text: str

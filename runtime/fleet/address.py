@@ -5,8 +5,10 @@ Guarantees: no error raised here, and no text made from an address, holds its pa
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from fumehood.frozen import frozen
 
 from ..errors import FumehoodError
 
@@ -19,7 +21,7 @@ class UnreachableError(FumehoodError):
     """Trying again may help."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Address:
     shown: str
     url: str = field(repr=False)

@@ -6,6 +6,8 @@ from functools import cache
 
 from pydantic import TypeAdapter
 
+from fumehood.frozen import frozen
+
 from ..workflows.view import Run
 
 
@@ -27,7 +29,7 @@ class Job(Run):
         return self.state in ("done", "failed", "cancelled")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class WorkerStatus:
     id: str
     host: str

@@ -5,11 +5,12 @@ import re
 import time
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, field, replace
 from enum import IntEnum
 from typing import Any
 
 from fumehood.approvals import shortened
+from fumehood.frozen import frozen
 from fumehood.policy import Subject
 
 from ..errors import FumehoodError
@@ -29,7 +30,7 @@ class Standing(IntEnum):
     PERSON = 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Author:
     chain: tuple[Subject, ...] = ()
     """Those who acted beside `agent`."""
@@ -72,7 +73,7 @@ def names_of(subjects: Iterable[Subject]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(subject.name for subject in subjects))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class MemoryEntry:
     id: str
     version: int
@@ -110,7 +111,7 @@ class MemoryEntry:
         return " > ".join(self.chain) + f", influenced by {', '.join(others)}" * bool(others)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Draft:
     """What is to be remembered. What it leaves open comes from the entry that it supersedes."""
 

@@ -6,7 +6,9 @@ puts text into the core that a skill, plugin or server had a say in.
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from fumehood.frozen import frozen
 
 from ..errors import FumehoodError
 from ..result import Outcome
@@ -21,7 +23,7 @@ MAX_UNTRUSTED = 2000
 _OVERHEAD = 40
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Revision:
     new: MemoryEntry
     old: MemoryEntry | None

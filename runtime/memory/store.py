@@ -11,11 +11,11 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fumehood.approvals import new_id, shortened
+from fumehood.frozen import frozen
 
 from ..database import Database
 from ..errors import FumehoodError
@@ -78,7 +78,7 @@ _SELECT = """
 """
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Shelf:
     """The entries of one scope whose authors have one standing."""
 

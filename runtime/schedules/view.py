@@ -1,15 +1,17 @@
 """Schedules as programs and people see them."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from typing import TYPE_CHECKING
+
+from fumehood.frozen import frozen
 
 if TYPE_CHECKING:
     from .entry import Entry
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Schedule:
     name: str
     when: str
@@ -34,7 +36,7 @@ class Schedule:
         return cls(*times, *rights, order.source, e)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Firing:
     time: datetime
     """When it was due, in the schedule's zone; or when it was run by hand."""

@@ -5,10 +5,11 @@ import math
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from fumehood.approvals import Item, shortened
+from fumehood.frozen import frozen
 from fumehood.sandbox import Streams
 
 from ..admission import checked
@@ -29,7 +30,7 @@ _FOLLOWS = "It sees later edits to the workspace; what it writes there is thrown
 _STANDS = "It has a copy of the workspace as that is now: start it again to show it later edits."
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Service:
     name: str
     command: str

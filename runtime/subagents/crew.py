@@ -9,7 +9,8 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 from ..agent.halt import Cause, Halt
 from ..agent.progress import Budget, StopError, TaskResult, ended
@@ -23,7 +24,7 @@ _POLL_SECONDS = 0.2
 Work = Callable[[Agent, Halt], TaskResult]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Parent:
     """A loop, as its subagents' threads know it."""
 

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from fumehood.frozen import frozen
 
 from ..agent.messages import Usage
 from ..agent.telling import sendable
@@ -16,7 +17,7 @@ from .report import report_on
 from .states import ACTIVE, PAUSED, REPORTED, STOPPED, Event, State, after
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Agent:
     id: str
     parent: str | None

@@ -5,8 +5,10 @@ So the run that goes on after a crash, and whoever asks for its status, see the 
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
+
+from fumehood.frozen import frozen
 
 from .definition import MAX_ITEMS, Step, Workflow
 from .expressions import ExpressionError, Template
@@ -14,7 +16,7 @@ from .parsing import ancestors
 from .record import Influence, Record, merged
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Unit:
     """What DBOS runs as one step: a step of the workflow, one of its items, or a planner's turn."""
 

@@ -9,11 +9,12 @@ import shlex
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from fumehood.approvals import Answer, Question
 from fumehood.approvals import State as Status
+from fumehood.frozen import frozen
 from fumehood.sandbox import Signals, Streams
 
 from ..diffs import Line
@@ -29,7 +30,7 @@ _SHORT = 100
 _LONGEST_LINE = 10_000
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Request(Request):
     values: tuple[tuple[str, str], ...] = ()
 

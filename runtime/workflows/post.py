@@ -9,11 +9,12 @@ import hashlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from fumehood.approvals import Answer, Question
 from fumehood.approvals import State as Status
+from fumehood.frozen import frozen
 
 from ..desk import Desk
 from ..diffs import Line
@@ -30,7 +31,7 @@ _POLL_SECONDS = 0.2
 OUT_OF_TIME = "the run is past its time limit"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Works:
     """What the units of one execution have in common."""
 

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, field
 from typing import Any
 
+from fumehood.frozen import frozen
 from fumehood.policy import Subject
 
 from ..output import clipped
@@ -25,7 +26,7 @@ def influence_of(subjects: Iterable[Subject]) -> list[list[Any]]:
     return merged([astuple(subject) for subject in subjects if not subject.is_agent])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Record:
     state: str
     """`done`, `failed` or `skipped`."""
@@ -77,7 +78,7 @@ class _WithoutOutput(dict[str, Any]):
         raise ValueError(f"its {key} was too long to keep; use `tail`, or a file")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Progress:
     serial: int = 0
     """Counts the step's commands, and so gives each its id."""

@@ -1,8 +1,10 @@
 """Runs as programs and people see them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
 from typing import Any
+
+from fumehood.frozen import frozen
 
 from .course import DRAFT, REVIEW, Course
 from .record import Record
@@ -10,7 +12,7 @@ from .record import Record
 _CODES = {"waiting": 75, "stopped": 130, "cancelled": 130}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RunStep:
     id: str
     kind: str
@@ -29,7 +31,7 @@ class RunStep:
     items: tuple["RunStep", ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Run:
     id: str
     name: str

@@ -241,7 +241,7 @@ def test_a_silent_or_slow_child_is_timed_out_and_a_failed_one_reported(hood):
         chat = hood.conversation().chat(**model.options())
         assert chat.say("go").answer == "Done."
     silent, slow, broken = chat.agents()
-    assert (silent.state, silent.summary) == ("timed out", "its model was silent for 1 seconds.")
+    assert (silent.state, silent.summary) == ("timed out", "its model was silent for 1 s.")
     assert (slow.state, slow.summary) == ("timed out", "it was not done in 0.5 seconds.")
     assert broken.state == "failed" or broken.summary == silent.summary  # On a very busy machine.
 
