@@ -172,8 +172,12 @@ def _pins(tmp: Path, places: list[str]) -> Iterator[Step]:
     for name in sorted({place.split("/")[2] for place in places if place.startswith("/tmp/")}):
         top, point = f"/tmp/{name}", tmp / name
         is_folder = top not in places or os.path.isdir(top)
-        if point.is_symlink() or point.is_dir() != is_folder:
-            remove(point)
+        # Another call may make it meanwhile, and mount on it. So only a wrong one is removed.
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            if is_folder:
+                os.unlink(point)
+            elif stat.S_IFMT(os.lstat(point).st_mode) in (stat.S_IFDIR, stat.S_IFLNK):
+                remove(point)
         with contextlib.suppress(FileExistsError):  # Docker would make it as root.
             os.mkdir(point) if is_folder else os.mknod(point)
         if top not in places:

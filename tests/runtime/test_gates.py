@@ -1,9 +1,14 @@
 """Gates for further chains, and influence."""
 
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 from fumehood.policy import Subject
 from fumehood.runtime.gate import Request
 from fumehood.runtime.party import Party
 from fumehood.sandbox import Streams
+from fumehood.sandbox.plan import _pins
 from support import write
 
 PLUGIN = Subject("plugin:p", "somewhere", "digest")
@@ -47,3 +52,25 @@ def test_influence_binds_the_network_and_foreign_tools_and_nothing_else(hood, ne
     top.influence([PLUGIN])
     reached, *admitted = tried("after")
     assert (reached != "0\n", admitted, len(net.plain.requests)) == (True, [False, True], 1)
+
+
+def test_first_calls_that_come_at_once_leave_each_others_mount_points_alone(tmp_path):
+    """Each thread holds on to what it finds, as a mount would."""
+
+    def pinned(tmp):
+        ready.wait()
+        list(_pins(tmp, ["/tmp/work/space"]))
+        return os.open(tmp / "work", os.O_PATH)
+
+    ready = threading.Barrier(4)
+    with ThreadPoolExecutor(4) as threads:
+        for number in range(300):
+            (tmp := tmp_path / str(number)).mkdir()
+            if number % 2:
+                (tmp / "work").symlink_to("elsewhere")
+            held = list(threads.map(pinned, [tmp] * 4))
+            assert [os.path.samestat(os.fstat(fd), os.lstat(tmp / "work")) for fd in held] == [
+                True
+            ] * 4
+            for fd in held:
+                os.close(fd)
