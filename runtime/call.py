@@ -1,6 +1,5 @@
 """A call as the gate knows it: who made it, and under what policy."""
 
-import base64
 import hashlib
 import time
 from collections.abc import Collection, Iterable, Sequence
@@ -18,7 +17,7 @@ from .answerer import Answerer
 from .guards import Guards
 from .judge import Judgement, judge
 from .path_verdicts import PathVerdicts
-from .policies import Policies
+from .policies import Policies, given_as_text, given_from_text
 from .result import Denial
 from .state import State, number_setting
 from .verdicts import Verdicts
@@ -72,9 +71,7 @@ class Call:
     ) -> Question:
         now, items = time.time(), tuple(items)
         seconds = min([longest_wait(), *(i.open_seconds for i in items if i.open_seconds)])
-        given = {
-            p: base64.b64encode(data or b"").decode() for p, data in self.policies.given.items()
-        }
+        given = given_as_text(self.policies.given)
         context |= {
             "subjects": [astuple(subject) for subject in self.chain.others],
             "depth": self.chain.depth,
@@ -119,7 +116,7 @@ class Call:
     def behind(cls, question: Question, state: State) -> "Call":
         context: Any = question.context
         chain = Chain(tuple(Subject(*fields) for fields in context["subjects"]), context["depth"])
-        given = {path: base64.b64decode(text) for path, text in context["given"].items()}
+        given = given_from_text(context["given"])
         policies = Policies(question.workspace, state.user_policy, given, state.folder)
         more: Any = (context["toolchain"], context["remarks"], context["known"])
         more += (context.get("requester", ()),)

@@ -21,7 +21,7 @@ from .gate import Gate, Request
 from .policies import Policies, given_files
 from .result import Outcome, Result
 from .skills import Skill, load_skill
-from .state import PathLike, State, workspace_at
+from .state import Closing, PathLike, State, workspace_at
 
 if TYPE_CHECKING:
     from .agent import Observer, TaskResult
@@ -50,7 +50,7 @@ def _bad_limit() -> FumehoodError:
     return FumehoodError("a time limit must be a number of seconds above 0")
 
 
-class Conversation:
+class Conversation(Closing):
     """Its calls share a private /tmp, which `close` removes. Threads may share one."""
 
     def __init__(
@@ -94,12 +94,6 @@ class Conversation:
         made._root, made._state, made._gate = gate.root, gate.state, gate
         made._begin(ExitStack())
         return made
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         with explained(), self._stack:

@@ -5,6 +5,7 @@ in what `~` means to the team. If it cannot be told whether a restriction of the
 user, there is no policy.
 """
 
+import base64
 import contextlib
 import grp
 import os
@@ -30,6 +31,15 @@ FLEET = "fleet"
 
 def user_home() -> str:
     return os.path.realpath(os.path.expanduser("~"))
+
+
+def given_as_text(given: Mapping[str, bytes | None]) -> dict[str, str]:
+    """The `--policy` files as they are stored in JSON."""
+    return {path: base64.b64encode(data or b"").decode() for path, data in given.items()}
+
+
+def given_from_text(stored: Mapping[str, str]) -> dict[str, bytes]:
+    return {path: base64.b64decode(text) for path, text in stored.items()}
 
 
 class Policies:

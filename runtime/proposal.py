@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 from fumehood.approvals import Item, Question, new_id
 from fumehood.approvals import State as Status
 from fumehood.frozen import frozen
+from fumehood.policy import Decision, Verdict
 
 from .call import Call
 from .diffs import Line
 from .errors import FumehoodError, explained
-from .result import Outcome, Result, listed
+from .result import Denial, Outcome, Result, listed
 from .state import State
 
 if TYPE_CHECKING:
@@ -52,6 +53,13 @@ class Proposal:
     """Plain JSON, which `content_of` gives back. The lines must show all of it that matters."""
     key: str = ""
     """If a question was put under this key and has not expired, no second one is put."""
+
+
+def unless_denied(decision: Decision) -> Decision:
+    """What the policy denies is refused, neither proposed nor acted on."""
+    if decision.verdict is Verdict.DENY:
+        raise FumehoodError(f"{Denial.of(decision).sentence} {decision.rule}", Outcome.REFUSED)
+    return decision
 
 
 @explained()

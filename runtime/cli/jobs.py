@@ -10,7 +10,6 @@ import click
 
 from fumehood.approvals import shortened, visible
 
-from ..errors import FumehoodError
 from ..result import count
 from .common import (
     F,
@@ -25,6 +24,7 @@ from .common import (
 )
 from .fleets import database_option, fleet
 from .graph import drawn
+from .workflows import inputs_from
 
 if TYPE_CHECKING:
     from ..fleet.fleet import Fleet
@@ -94,9 +94,7 @@ def submit(
     follows: bool,
 ) -> int:
     """Queue a workflow, and print the job's id."""
-    for pair in (pair for pair in given if "=" not in pair):
-        raise FumehoodError(f"write an input as NAME=VALUE, not {pair!r}")
-    inputs, joined = dict(pair.split("=", 1) for pair in given), fleet()
+    inputs, joined = inputs_from(given), fleet()
     click.echo(
         job_id := joined.submit(file, source, revision, inputs=inputs, queue=queue, policy=policy)
     )

@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Self
 
 from fumehood.approvals import new_id
 
@@ -19,6 +18,7 @@ from ..plugins.posts import Lanes
 from ..records import Reversal, reverse
 from ..result import Outcome, described
 from ..skills.choice import Choice, choice_in
+from ..state import Closing
 from ..subagents.roster import Agent, Roster
 from .catalog import FINISHED, usage_of
 from .compaction import BYTES_PER_TOKEN, size_of, tokens_in
@@ -32,7 +32,7 @@ from .turns import Turn, rewind, standing, turns_of
 MAX_TASK = 4_000_000
 
 
-class Chat:
+class Chat(Closing):
     """From `Conversation.chat` or `resume`. It does one thing at a time."""
 
     def __init__(
@@ -64,12 +64,6 @@ class Chat:
         if not self._source and not self._sole:
             with contextlib.closing(Task(self._means, self._book)) as task:
                 task.hooks().end(self._top.gate)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         with self._around:

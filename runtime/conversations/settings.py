@@ -1,6 +1,5 @@
 """What a conversation was begun with, so that it is resumed no less strictly."""
 
-import base64
 import json
 import math
 import os
@@ -14,6 +13,7 @@ from fumehood.frozen import frozen
 from ..agent.profile import Endpoint, Profile
 from ..agent.profiles import profile_named
 from ..errors import FumehoodError
+from ..policies import given_as_text, given_from_text
 from ..state import State
 
 
@@ -42,7 +42,7 @@ class Settings:
     """The name of the folder that has its /tmp."""
 
     def plain(self) -> str:
-        given = {path: base64.b64encode(data or b"").decode() for path, data in self.given.items()}
+        given = given_as_text(self.given)
         plain: dict[str, Any] = asdict(self) | {"given": given}
         for endpoint in plain["profile"]["models"]:  # A login in a URL is a secret.
             if url := endpoint["base_url"]:
@@ -55,7 +55,7 @@ class Settings:
         fields = plain["profile"]
         fields["models"] = tuple(Endpoint(**endpoint) for endpoint in fields["models"])
         fields["tools"] = None if fields["tools"] is None else tuple(fields["tools"])
-        given = {path: base64.b64decode(data) for path, data in plain["given"].items()}
+        given = given_from_text(plain["given"])
         return cls(**plain | {"profile": Profile(**fields), "given": given})
 
 

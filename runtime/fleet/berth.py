@@ -4,7 +4,6 @@ Guarantees: of a job, only its workflow, inputs, source and policy are heeded. T
 model, the backend and the skills are the worker's, and the job's policy is one that is not trusted.
 """
 
-import base64
 import contextlib
 import os
 import threading
@@ -17,6 +16,7 @@ from fumehood.approvals import Question
 from fumehood.sandbox import remove, try_lock, within
 
 from ..errors import FumehoodError
+from ..policies import given_as_text
 from ..result import Outcome
 from ..skills import Skill
 from ..skills.catalog import skill_named
@@ -193,7 +193,7 @@ class Berths(Site):
         if policy is not None:
             (folder / "requester.yaml").write_bytes(policy)
             rules[folder / "requester.yaml"] = policy
-        given = {os.fspath(path): base64.b64encode(data).decode() for path, data in rules.items()}
+        given = given_as_text({os.fspath(path): data for path, data in rules.items()})
         state = stack.enter_context(closing(JobState(self.state, folder, str(root))))
         replica = Replica(tenure, state, folder, requester)
         if not is_finished:

@@ -15,7 +15,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from fumehood.approvals import Question, shortened
-from fumehood.policy import Action, Chain, Decision, Policy, Verdict
+from fumehood.policy import Action, Chain, Decision, Policy
 from fumehood.policy.wildcards import name_matches
 from fumehood.sandbox import Scratch
 
@@ -26,8 +26,8 @@ from ..gate import Gate
 from ..judge import item_of
 from ..memory.proposing import author_at, check_room_to_ask
 from ..plugins.listing import list_plugins
-from ..proposal import Proposal, content_of, propose
-from ..result import Denial, Outcome, Result
+from ..proposal import Proposal, content_of, propose, unless_denied
+from ..result import Outcome, Result
 from ..skills.bundles import list_bundles
 from ..skills.catalog import list_skills
 from ..skills.loose import learned_in
@@ -108,9 +108,7 @@ def _files_of(name: str, skill: NewSkill, influences: tuple[str, ...]) -> dict[s
 
 
 def _judged(policy: Policy, chain: Chain) -> Decision:
-    if (decision := policy.decide(chain, Action.TOOL, TOOL)).verdict is Verdict.DENY:
-        raise FumehoodError(f"{Denial.of(decision).sentence} {decision.rule}", Outcome.REFUSED)
-    return decision
+    return unless_denied(policy.decide(chain, Action.TOOL, TOOL))
 
 
 def _check_name(name: str, policy: Policy, state: State, workspace: str) -> None:

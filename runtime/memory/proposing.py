@@ -17,8 +17,8 @@ from ..diffs import Line
 from ..errors import FumehoodError
 from ..gate import Gate
 from ..judge import item_of
-from ..proposal import Proposal, content_of, propose
-from ..result import Denial, Outcome, Result
+from ..proposal import Proposal, content_of, propose, unless_denied
+from ..result import Outcome, Result
 from ..state import State
 from .entry import GLOBAL, Author, Draft, MemoryEntry
 from .revision import Revision, revision_of
@@ -113,8 +113,8 @@ def _judged(policy: Policy, chain: Chain, scope: str, reviewed: bool) -> Decisio
     decision = policy.decide(chain, Action.MEMORY, f"write:{scope}")
     tool = policy.decide(chain, Action.TOOL, TOOL)
     binding = [tool] if reviewed and decision.basis is Basis.DEFAULT else [decision, tool]
-    for denied in (d for d in binding if d.verdict is Verdict.DENY):
-        raise FumehoodError(f"{Denial.of(denied).sentence} {denied.rule}", Outcome.REFUSED)
+    for bound in binding:
+        unless_denied(bound)
     # One subject's default must not hide the terms of another's `ask`.
     alone = (replace(chain, others=some) for some in ((), *zip(chain.others)))
     each = [policy.decide(one, Action.MEMORY, decision.target) for one in alone]

@@ -4,14 +4,13 @@ Guarantees: it is always a question, which shows all that would be stored; and i
 depth, influence and policy files of the conversation that proposed it.
 """
 
-import base64
 import os
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from fumehood.approvals import Question
-from fumehood.policy import Action, Chain, Decision, Policy, Verdict
+from fumehood.policy import Action, Chain, Decision, Policy
 
 from ..agent.kit import Seat
 from ..call import Call
@@ -20,8 +19,9 @@ from ..errors import FumehoodError
 from ..gate import Gate
 from ..judge import item_of
 from ..memory.proposing import check_room_to_ask
-from ..proposal import Proposal, content_of, propose
-from ..result import Denial, Outcome, Result
+from ..policies import given_as_text
+from ..proposal import Proposal, content_of, propose, unless_denied
+from ..result import Outcome, Result
 from ..skills import Skill
 from ..state import State
 from ..workflows.order import Link, Order, order_for
@@ -63,7 +63,7 @@ def _order(seat: Seat, name: str, source: str) -> Order:
         message = "a schedule cannot keep the bounds that this agent works in"
         raise FumehoodError(message, Outcome.REFUSED, "leave it to the conversation above")
     chosen = {subject.name for subject in chain.others if subject.chosen}
-    given = {p: base64.b64encode(data or b"").decode() for p, data in gate.policies.given.items()}
+    given = given_as_text(gate.policies.given)
     wish = gate.backends.wish
     # An order has no place for a key's name, and the usual key must not go to another server.
     endpoint = next((e for e in seat.models if e.key is None), None)
@@ -105,7 +105,4 @@ def enact(state: State, question: Question) -> str:
 
 def _decided(policy: Policy, chain: Chain) -> Decision:
     """A schedule cannot be undone, so `chain` has those who influence the conversation."""
-    decision = policy.decide(chain, Action.TOOL, TOOL)
-    if decision.verdict is Verdict.DENY:
-        raise FumehoodError(f"{Denial.of(decision).sentence} {decision.rule}", Outcome.REFUSED)
-    return decision
+    return unless_denied(policy.decide(chain, Action.TOOL, TOOL))

@@ -4,7 +4,6 @@ Guarantees: a launch takes up no run by itself, unless it is given an executor's
 and on one machine a run has one owner at a time.
 """
 
-import base64
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +19,7 @@ from ..backends import Wish
 from ..calling import gate_for
 from ..errors import FumehoodError
 from ..gate import Gate
-from ..policies import Policies
+from ..policies import Policies, given_from_text
 from ..result import EXIT_CODES, Outcome
 from ..state import Closing, State, places
 from .course import Course
@@ -260,7 +259,7 @@ class Engine(Closing):
     def _works(self, place: Place, turn: _Turn) -> Iterator[Works]:
         order, site = place.order, self.site
         state, wish = place.state, Wish.of(order.backend, order.image, site.on_pull)
-        given = {path: base64.b64decode(text) for path, text in order.given.items()}
+        given = given_from_text(order.given)
         policies = Policies(order.workspace, state.user_policy, given, state.folder)
         with closing(Gate(state, order.workspace, None, policies, None, 0, wish)) as gate:
             gate.depth, inner = order.depth, gate

@@ -1,6 +1,5 @@
 """An order: all that is fixed when a run begins, as plain data."""
 
-import base64
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from fumehood.approvals import new_id
 from fumehood.policy.models import unknown
 
 from ..errors import FumehoodError, explained
-from ..policies import Policies, given_files
+from ..policies import Policies, given_as_text, given_files
 from ..result import Outcome
 from ..skills import Skill, load_skill
 from ..skills.catalog import skill_named
@@ -132,7 +131,7 @@ def order_for(
     root, (state, user_policy) = workspace_at(workspace), places(home)
     policies = Policies(root, user_policy, given_files(policy), state if state.is_dir() else None)
     policies.current()
-    given = {path: base64.b64encode(data or b"").decode() for path, data in policies.given.items()}
+    given = given_as_text(policies.given)
     if "@" in (more.get("base_url") or ""):
         raise FumehoodError("the base URL is stored with the run, so it may have no password")
     fields: dict[str, Any] = {"name": "plan"}
