@@ -1,7 +1,8 @@
 """Apply changes atomically; checkpoints; undo."""
 
-from .change import Change, Entry, Kind, Workspace, ancestors_of, is_folder, open_file
+from .change import Change, Entry, Kind, Workspace, ancestors_of, is_folder
 from .errors import ConflictError, NoCheckpointError, RollbackError
+from .files import open_file
 from .git_objects import is_git_object
 from .history import DEFAULT_CAP, History, Reversal, Stage
 from .ledger import SCHEMA, Checkpoint

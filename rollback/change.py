@@ -5,11 +5,10 @@ import os
 import stat
 from dataclasses import field
 from enum import StrEnum
-from typing import BinaryIO
 
 from fumehood.frozen import frozen
 
-CHUNK = 1 << 20
+from .files import CHUNK, open_file
 
 
 class Kind(StrEnum):
@@ -76,27 +75,6 @@ def ancestors_of(path: str) -> list[str]:
 def in_order(change: Change) -> list[str]:
     """A sort key that puts each folder directly before what it holds."""
     return change.path.split("/")
-
-
-def open_file(name: str, dir_fd: int | None = None) -> BinaryIO:
-    """Open an ordinary file to read: never through a link, and even if its mode is 000."""
-    handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=dir_fd)
-    try:
-        mode, itself = os.fstat(handle).st_mode, f"/proc/self/fd/{handle}"
-        if not stat.S_ISREG(mode):
-            raise FileNotFoundError(2, "no longer an ordinary file", name)
-        try:
-            return open(itself, "rb")
-        except PermissionError:
-            os.chmod(itself, mode | stat.S_IRUSR)
-            try:
-                return open(itself, "rb")
-            finally:
-                os.chmod(itself, mode)
-    except PermissionError as error:
-        raise PermissionError(error.errno, "Permission denied", name) from None
-    finally:
-        os.close(handle)
 
 
 def read_entry(name: str, dir_fd: int | None = None) -> Entry | None:

@@ -18,9 +18,10 @@ from pathlib import Path
 
 from fumehood.frozen import frozen
 
-from .change import Change, Entry, Kind, Workspace, in_order, is_folder, open_file
+from .change import Change, Entry, Kind, Workspace, in_order, is_folder
 from .diff import diff_lines
 from .errors import ConflictError, NoCheckpointError, RollbackError
+from .files import open_file
 from .flush import Flush
 from .git_objects import objects_in_use
 from .landing import Landing

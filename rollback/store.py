@@ -20,8 +20,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .change import CHUNK, Kind
+from .change import Kind
 from .errors import RollbackError
+from .files import CHUNK
 from .flush import Flush
 from .manifest import Manifest
 

@@ -9,8 +9,9 @@ import stat
 from types import TracebackType
 from typing import BinaryIO, Self
 
-from .change import Entry, Kind, Workspace, open_file, parent_of, read_entry
+from .change import Entry, Kind, Workspace, parent_of, read_entry
 from .errors import RollbackError
+from .files import open_file
 
 READ, WRITE = 0o500, 0o700
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW

@@ -12,7 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fumehood.frozen import frozen
-from fumehood.rollback.change import Change, Kind, Workspace, ancestors_of, open_file, read_entry
+from fumehood.rollback.change import Change, Kind, Workspace, ancestors_of, read_entry
+from fumehood.rollback.files import open_file
 
 from .errors import SandboxError
 from .git_index import GitIndex, is_index

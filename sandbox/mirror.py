@@ -16,7 +16,8 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from fumehood.rollback.change import CHUNK, Entry, open_file, read_entry
+from fumehood.rollback.change import Entry, read_entry
+from fumehood.rollback.files import CHUNK, open_file
 
 from .clock import wait_past
 from .mount_table import is_in_memory

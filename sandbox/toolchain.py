@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from fumehood.frozen import frozen
-from fumehood.rollback.change import open_file
+from fumehood.rollback.files import open_file
 
 from .spec import RUNTIME, Mount, within
 

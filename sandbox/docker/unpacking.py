@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from fumehood.rollback.change import CHUNK, open_file
+from fumehood.rollback.files import CHUNK, open_file
 
 from ..collect import MAX_CHANGES
 from ..errors import SandboxError

@@ -1,0 +1,194 @@
+"""Reading and copying one file without disturbing the programs that use it."""
+
+import errno
+import fcntl
+import io
+import os
+import signal
+import stat
+import struct
+import threading
+from typing import BinaryIO
+
+CHUNK = 1 << 20
+
+Xattrs = tuple[tuple[str, str], ...]
+"""A file's `user.*` attributes, sorted by name. Values are decoded as Latin-1."""
+
+_FLOCK = struct.Struct("hhqqi")
+_ANY_LOCK = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+_locked_files: dict[tuple[int, int], list[int]] = {}
+_locked_files_guard = threading.Lock()
+
+
+def open_file(name: str, dir_fd: int | None = None) -> BinaryIO:
+    """Open a regular file to read: never through a symlink, and even if its mode is 000."""
+    handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=dir_fd)
+    try:
+        status, itself = os.fstat(handle), f"/proc/self/fd/{handle}"
+        if not stat.S_ISREG(status.st_mode):
+            raise FileNotFoundError(errno.ENOENT, "no longer an ordinary file", name)
+        try:
+            return _Reader(_reuse(status) or os.open(itself, os.O_RDONLY))
+        except PermissionError:
+            os.chmod(itself, status.st_mode | stat.S_IRUSR)
+            try:
+                return _Reader(os.open(itself, os.O_RDONLY))
+            finally:
+                os.chmod(itself, status.st_mode)
+    except PermissionError as error:
+        raise PermissionError(error.errno, "Permission denied", name) from None
+    finally:
+        os.close(handle)
+
+
+class _Reader(io.BufferedReader):
+    def __init__(self, fd: int) -> None:
+        super().__init__(io.FileIO(fd, closefd=False))
+
+    def close(self) -> None:
+        if not self.closed:
+            fd = self.fileno()
+            super().close()
+            _close(fd)
+
+
+def _close(fd: int) -> None:
+    """Close a file, or keep it open for as long as it is locked.
+
+    Closing any descriptor drops all POSIX locks that this process has on the file. A program that
+    uses fumehood's API may have a database open in the workspace, and SQLite relies on its locks.
+    """
+    if not _is_locked(fd):
+        os.close(fd)
+        return
+    status = os.fstat(fd)
+    with _locked_files_guard:
+        for key, kept in list(_locked_files.items()):
+            if not kept or not _is_locked(kept[0]):
+                for old in _locked_files.pop(key):
+                    os.close(old)
+        _locked_files.setdefault((status.st_dev, status.st_ino), []).append(fd)
+
+
+def _reuse(status: os.stat_result) -> int | None:
+    with _locked_files_guard:
+        kept = _locked_files.get((status.st_dev, status.st_ino))
+        if not kept:
+            return None
+        os.lseek(kept[-1], 0, os.SEEK_SET)
+        return kept.pop()
+
+
+def _is_locked(fd: int) -> bool:
+    try:
+        return bool(
+            _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _ANY_LOCK))[0] != fcntl.F_UNLCK
+        )
+    except OSError:
+        return False
+
+
+def has_writer(name: str, dir_fd: int | None = None) -> bool:
+    """Whether any process has this regular file open or mapped for writing."""
+    try:
+        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=dir_fd)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return _is_listed_as_writer(os.lstat(name, dir_fd=dir_fd))
+    try:
+        # The kernel refuses a read lease on such a file. SIGURG, unlike SIGIO, ends no process.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        try:
+            refused = error.errno == errno.EAGAIN and not _is_remote(fd)
+            return refused or _is_listed_as_writer(os.fstat(fd))
+        finally:
+            _close(fd)
+    os.close(fd)
+    return False
+
+
+def _is_remote(fd: int) -> bool:
+    """NFS and SMB refuse a lease whenever the server has not granted one."""
+    device = os.fstat(fd).st_dev
+    wanted = b"%d:%d" % (os.major(device), os.minor(device))
+    with open("/proc/self/mountinfo", "rb") as table:
+        kinds = (row.partition(b" - ")[2] for row in table if row.split()[2] == wanted)
+        return any(kind.startswith((b"nfs", b"cifs", b"smb")) for kind in kinds)
+
+
+def _is_listed_as_writer(status: os.stat_result) -> bool:
+    """Where no lease can be had, as on another user's file: by the processes that /proc shows."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                link = f"/proc/{pid}/fd/{number}"
+                if _leads_to(link, status) and os.lstat(link).st_mode & stat.S_IWUSR:
+                    return True
+        except OSError:
+            continue
+    return False
+
+
+def _leads_to(link: str, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(link), status)
+    except OSError:
+        return False
+
+
+def data_ranges(fd: int, size: int) -> list[tuple[int, int]]:
+    """The start and end of each part of a file that is no hole."""
+    ranges, end = [], 0
+    while end < size:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            break
+        end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
+        ranges.append((start, end))
+    return ranges
+
+
+def copy_data(source: int, target: int) -> None:
+    """Copy a file's bytes into an empty one. Holes stay holes."""
+    size = os.fstat(source).st_size
+    for start, end in data_ranges(source, size):
+        position = os.lseek(target, start, os.SEEK_SET)
+        while position < end and (sent := os.sendfile(target, source, position, end - position)):
+            position += sent
+    os.ftruncate(target, size)
+
+
+def read_xattrs(file: str | int) -> Xattrs:
+    """Of a file or folder. Those that an overlay keeps for itself are left out."""
+    follow = isinstance(file, int)
+    try:
+        names = sorted(filter(is_user_xattr, os.listxattr(file, follow_symlinks=follow)))
+        return tuple(
+            (name, os.getxattr(file, name, follow_symlinks=follow).decode("latin-1"))
+            for name in names
+        )
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.EACCES, errno.ENODATA):
+            raise
+        return ()
+
+
+def is_user_xattr(name: str) -> bool:
+    return name.startswith("user.") and not name.startswith("user.overlay.")
+
+
+def write_xattrs(file: str | int, xattrs: Xattrs) -> None:
+    """Make these the file's only `user.*` attributes. Its mode must let its owner write."""
+    follow, old = isinstance(file, int), dict(read_xattrs(file))
+    for name in old.keys() - dict(xattrs).keys():
+        os.removexattr(file, name, follow_symlinks=follow)
+    for name, value in xattrs:
+        if old.get(name) != value:
+            os.setxattr(file, name, value.encode("latin-1"), follow_symlinks=follow)
