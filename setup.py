@@ -1,4 +1,4 @@
-"""Builds the two programs that run inside a sandbox. Neither is a Python module.
+"""Builds three small C programs. None is a Python module.
 
 Without a C compiler the install still succeeds: calls then use the mirror stage, and the Docker
 backend says what it lacks.
@@ -34,6 +34,12 @@ setup(
             "sandbox/rename_shim.c",
             ["-U_FORTIFY_SOURCE", "-fno-stack-protector"],
             ["-shared", "-nostdlib"],
+        ),
+        program(
+            "fumehood.sandbox.bubblewrap._mount_overlay",
+            "sandbox/bubblewrap/mount_overlay.c",
+            [],
+            ["-s"],
         ),
         program(
             "fumehood.sandbox.docker._porter", "sandbox/docker/porter/*.c", [], ["-static", "-s"]

@@ -136,6 +136,13 @@ class Queue:
         query = f"UPDATE questions SET {' = ?, '.join(values)} = ? WHERE id = ? AND state = ?"
         return self._database().execute(query, (*values.values(), question_id, old)).rowcount == 1
 
+    def relocate(self, question_id: str, workspace: str) -> None:
+        """For a question whose workspace has been renamed."""
+        db, key = self._database(), (question_id,)
+        body = json.loads(db.execute("SELECT body FROM questions WHERE id = ?", key).fetchone()[0])
+        text = json.dumps(body | {"workspace": workspace})
+        db.execute("UPDATE questions SET body = ? WHERE id = ?", (text, *key))
+
     def forget_closed(self) -> None:
         """Forget the questions that are closed, and past their time."""
         query = "DELETE FROM questions WHERE state != 'waiting' AND expires <= ?"

@@ -18,6 +18,7 @@ from .files import (
     read_policy,
     starter_policy,
 )
+from .path_classes import PathClasses
 from .policy import Policy
 from .reach import Reach
 from .rule import DEFAULT_LIMITS, Layer, Limits, Notify, PolicyFile
@@ -40,6 +41,7 @@ __all__ = [
     "Layer",
     "Limits",
     "Notify",
+    "PathClasses",
     "Policy",
     "PolicyError",
     "PolicyFile",

@@ -1,30 +1,66 @@
 """Apply changes atomically; checkpoints; undo."""
 
-from .change import Change, Entry, Kind, Workspace, ancestors_of, is_folder
-from .errors import ConflictError, NoCheckpointError, RollbackError
+from .change import (
+    Change,
+    Entry,
+    Kind,
+    Workspace,
+    ancestors_of,
+    folders_above,
+    in_order,
+    is_file,
+    is_folder,
+    is_same,
+    parent_of,
+)
+from .changesets import ChangeSet
+from .databases import SIDE_FILES, database_of, files_of, was_only_read
+from .errors import BusyError, ConflictError, NoCheckpointError, RollbackError
 from .files import open_file
-from .git_objects import is_git_object
-from .history import DEFAULT_CAP, History, Reversal, Stage
-from .ledger import SCHEMA, Checkpoint
+from .git_data import is_git_object
+from .history import DEFAULT_CAP, History, Reversal
+from .ledger import SCHEMA, Checkpoint, Recoverable
+from .locks import EVERYTHING
+from .manifest import Manifest
+from .obstacles import find_obstacles, is_never_overwritten
+from .store import Source
+from .syscalls import folder_identity
 from .tree import Tree
 
 __all__ = [
     "DEFAULT_CAP",
+    "EVERYTHING",
     "SCHEMA",
+    "SIDE_FILES",
+    "BusyError",
     "Change",
+    "ChangeSet",
     "Checkpoint",
     "ConflictError",
     "Entry",
     "History",
     "Kind",
+    "Manifest",
     "NoCheckpointError",
+    "Recoverable",
     "Reversal",
     "RollbackError",
-    "Stage",
+    "Source",
     "Tree",
     "Workspace",
     "ancestors_of",
+    "database_of",
+    "files_of",
+    "find_obstacles",
+    "folder_identity",
+    "folders_above",
+    "in_order",
+    "is_file",
     "is_folder",
     "is_git_object",
+    "is_never_overwritten",
+    "is_same",
     "open_file",
+    "parent_of",
+    "was_only_read",
 ]

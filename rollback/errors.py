@@ -17,3 +17,11 @@ class ConflictError(RollbackError):
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = tuple(paths)
         super().__init__(f"changed in the meantime: {', '.join(self.paths[:10])}")
+
+
+class BusyError(RollbackError):
+    """A program has these paths open for writing, and would lose what it writes next."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = tuple(paths)
+        super().__init__(f"open for writing in another program: {', '.join(self.paths[:10])}")

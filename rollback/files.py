@@ -8,6 +8,8 @@ import signal
 import stat
 import struct
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 CHUNK = 1 << 20
@@ -92,7 +94,8 @@ def _is_locked(fd: int) -> bool:
 def has_writer(name: str, dir_fd: int | None = None) -> bool:
     """Whether any process has this regular file open or mapped for writing."""
     try:
-        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=dir_fd)
+        kept = _reuse(os.lstat(name, dir_fd=dir_fd)) if _locked_files else None
+        fd = kept or os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=dir_fd)
     except FileNotFoundError:
         return False
     except OSError:
@@ -107,7 +110,7 @@ def has_writer(name: str, dir_fd: int | None = None) -> bool:
             return refused or _is_listed_as_writer(os.fstat(fd))
         finally:
             _close(fd)
-    os.close(fd)
+    os.close(fd)  # A database that nobody has open for writing loses nothing with its locks.
     return False
 
 
@@ -165,19 +168,37 @@ def copy_data(source: int, target: int) -> None:
     os.ftruncate(target, size)
 
 
+def same_bytes(one: BinaryIO, other: BinaryIO) -> bool:
+    """Stops at the first difference, and does not read where both files have a hole."""
+    fds = one.fileno(), other.fileno()
+    size, other_size = (os.fstat(fd).st_size for fd in fds)
+    return size == other_size and all(
+        os.pread(fds[0], CHUNK, position) == os.pread(fds[1], CHUNK, position)
+        for position in sorted(
+            {
+                chunk * CHUNK
+                for fd in fds
+                for start, end in data_ranges(fd, size)
+                for chunk in range(start // CHUNK, (end - 1) // CHUNK + 1)
+            }
+        )
+    )
+
+
 def read_xattrs(file: str | int) -> Xattrs:
     """Of a file or folder. Those that an overlay keeps for itself are left out."""
     follow = isinstance(file, int)
     try:
         names = sorted(filter(is_user_xattr, os.listxattr(file, follow_symlinks=follow)))
-        return tuple(
-            (name, os.getxattr(file, name, follow_symlinks=follow).decode("latin-1"))
-            for name in names
-        )
+        if not names:
+            return ()
+        with permitted(file, stat.S_IRUSR):
+            values = [os.getxattr(file, name, follow_symlinks=follow) for name in names]
     except OSError as error:
         if error.errno not in (errno.ENOTSUP, errno.EACCES, errno.ENODATA):
             raise
         return ()
+    return tuple((name, value.decode("latin-1")) for name, value in zip(names, values, strict=True))
 
 
 def is_user_xattr(name: str) -> bool:
@@ -185,10 +206,26 @@ def is_user_xattr(name: str) -> bool:
 
 
 def write_xattrs(file: str | int, xattrs: Xattrs) -> None:
-    """Make these the file's only `user.*` attributes. Its mode must let its owner write."""
-    follow, old = isinstance(file, int), dict(read_xattrs(file))
-    for name in old.keys() - dict(xattrs).keys():
-        os.removexattr(file, name, follow_symlinks=follow)
-    for name, value in xattrs:
-        if old.get(name) != value:
+    """Make these the only `user.*` attributes of a file or folder."""
+    follow, old, new = isinstance(file, int), dict(read_xattrs(file)), dict(xattrs)
+    if old == new:
+        return
+    with permitted(file, stat.S_IWUSR):
+        for name in old.keys() - new.keys():
+            os.removexattr(file, name, follow_symlinks=follow)
+        for name, value in new.items():
             os.setxattr(file, name, value.encode("latin-1"), follow_symlinks=follow)
+
+
+@contextmanager
+def permitted(file: str | int, bits: int) -> Iterator[None]:
+    """Add these bits to the mode of a file of ours for the length of the block."""
+    status = os.stat(file, follow_symlinks=isinstance(file, int))
+    if status.st_mode & bits == bits or not status.st_uid == os.geteuid() != 0:
+        yield
+        return
+    os.chmod(file, status.st_mode | bits)
+    try:
+        yield
+    finally:
+        os.chmod(file, status.st_mode)

@@ -1,48 +1,42 @@
-"""Freezing a stage, applying it, and taking it back.
+"""Applying change sets as checkpoints, and taking them back.
 
-Guarantees: one landing at a time across all processes that share the folder, and none starts
-before a killed one has been finished or reversed.
+Guarantees: one apply at a time in a workspace, across all processes that share the folder, and none
+starts before a killed one has been finished or reversed; no apply or undo replaces a file that a
+program has open for writing, or a part of a database or repository that has moved on.
 """
 
-import fcntl
+import contextlib
+import math
 import os
-import secrets
 import sqlite3
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import IO, Any
 
 from fumehood.frozen import frozen
 
-from .change import Change, Entry, Kind, Workspace, in_order, is_folder
-from .diff import diff_lines
-from .errors import ConflictError, NoCheckpointError, RollbackError
-from .files import open_file
-from .flush import Flush
-from .git_objects import objects_in_use
-from .landing import Landing
-from .ledger import Checkpoint, Ledger
+from . import retention
+from .change import Change, Entry, Kind, Workspace
+from .changesets import ChangeSet, ChangeSets
+from .clock import wait_past
+from .errors import BusyError, ConflictError, NoCheckpointError, RollbackError
+from .inverse import inverse, through_reversals
+from .journal import Journal
+from .ledger import Checkpoint, Ledger, Recoverable
+from .locks import EVERYTHING, Locks
 from .manifest import Manifest
-from .rebase import Equivalent, rebase
-from .store import Store, contents_of
-from .tree import Tree
+from .obstacles import find_obstacles
+from .rebase import Equivalent
+from .recovery import recover
+from .store import Source, Store
+from .syscalls import folder_identity
+from .transaction import ApplyTransaction
 
 DEFAULT_CAP = 4 << 30
 _JOURNAL_SECONDS = 90 * 86400
-
-
-@frozen
-class Stage:
-    """Changes with their contents, safe in the store."""
-
-    digest: str
-    manifest: Manifest
-    merged: tuple[str, ...] = ()
-    conflicts: tuple[str, ...] = ()
 
 
 @frozen
@@ -61,148 +55,142 @@ class History:
         database: Callable[[], sqlite3.Connection],
         git: str,
         equivalent: Equivalent,
+        on_recovery: Callable[[str], None],
         cap: int = DEFAULT_CAP,
+        *,
+        blobs_for_all: bool = False,
     ) -> None:
-        """`database` gives this thread's connection, in autocommit, with `ledger.SCHEMA`."""
+        """`database` gives this thread's connection, in autocommit, with `ledger.SCHEMA`.
+
+        With `blobs_for_all`, a checkpoint's new content can be read whatever lands after it.
+        """
         self._journals = folder / "journals"
         self._journals.mkdir(parents=True, exist_ok=True)
-        self._database, self._equivalent, self._cap = database, equivalent, cap
-        self._store = Store(folder / "store.git", git)
-        self._holder: int | None = None
+        self._database, self._on_recovery, self.cap = database, on_recovery, cap
+        self._store, self._locks = Store(folder, git), Locks(folder / "lock")
+        self._sets = ChangeSets(self._store, equivalent, blobs_for_all=blobs_for_all)
+        self.diff, self.content, self.keep = self._sets.diff, self._sets.content, self._sets.keep
+        self._may_prune = False
 
     @property
     def _ledger(self) -> Ledger:
         return Ledger(self._database())
 
-    @contextmanager
-    def lock(self, workspace: str) -> Iterator[None]:
-        """One lock serves all workspaces, since they may lie in each other."""
-        if self._holder == threading.get_ident():
-            self._recover(workspace)
-            yield
-            return
-        fd = os.open(self._journals, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            self._holder = threading.get_ident()
-            try:
-                self._recover(workspace)
-                yield
-            finally:
-                self._holder = None
-        finally:
-            os.close(fd)
+    @contextlib.contextmanager
+    def lock(self, workspace: str, *, wait: bool = True) -> Iterator[bool]:
+        """Yields whether the lock was had."""
+        with self._locks.hold(workspace, wait=wait) as is_held:
+            if is_held:
+                self._recover(Workspace(workspace))
+            yield is_held
+        if is_held and not self._locks.held:
+            self._tidy()
 
-    def _recover(self, workspace: str) -> None:
-        for journal in list(self._journals.iterdir()):
-            Landing.recover(journal, self._has_landed, workspace)
+    def _tidy(self) -> None:
+        self._store.empty_trash()
+        if self._may_prune:
+            with self._locks.hold(EVERYTHING, wait=False) as is_alone:
+                if is_alone:
+                    self._may_prune = False
+                    with contextlib.suppress(OSError, RollbackError):  # It only frees space.
+                        self._store.prune()
+
+    def _recover(self, here: Workspace) -> None:
+        for journal in Journal.all_in(self._journals):
+            with journal:
+                if said := recover(journal, self._store, here, self._has_landed):
+                    self._on_recovery(said)
 
     def _has_landed(self, token: str) -> bool:
         """The database is opened only if this is asked: on a full disk, opening it may fail."""
         return self._ledger.has_landed(token)
 
     def recover(self, workspace: str) -> None:
-        """Wait for a landing that is under way, and finish or reverse one that was killed."""
+        """Wait for an apply that is under way here, and finish or reverse any that was killed."""
         if os.listdir(self._journals):
-            with self.lock(workspace):
-                pass
+            self._recover(Workspace(workspace))
 
-    def freeze(
-        self, workspace: Workspace, changes: Sequence[Change], source: Callable[[str], str]
-    ) -> Stage:
-        """Store changes. `source` gives the file that holds a path's new content."""
-        with self.lock(workspace.root), Flush() as flush:
-            for change in changes:
-                after = change.after
-                if after and after.kind is Kind.FILE and not self._store.has(after.content):
-                    with open_file(source(change.path)) as file:
-                        if self._store.put(file, after.size, flush) != after.content:
-                            raise RollbackError(f"{change.path} changed after the call had ended")
-            return self._commit(workspace, changes, flush)
+    def freeze(self, manifest: Manifest, source: Source) -> ChangeSet:
+        """Whoever freezes changes holds the lock until they are applied, held or dropped."""
+        manifest = replace(manifest, identity=folder_identity(manifest.workspace.root))
+        return self._sets.freeze(manifest, source, self.cap // 4)
 
-    def _commit(self, workspace: Workspace, changes: Sequence[Change], flush: Flush) -> Stage:
-        """Store what the changes would replace, as far as the cap has room, and seal them."""
-        unkept = {c.path for c in changes if c.before and c.before.kind is Kind.SPECIAL}
-        files = [(c.before, c.path) for c in changes if c.before and c.before.kind is Kind.FILE]
-        room = self._cap // 4
-        for before, path in sorted(files, key=lambda pair: pair[0].size):
-            room -= before.size
-            if room < 0 and not self._store.has(before.content):
-                unkept.add(path)
-        with Tree(workspace) as tree:
-            for before, path in files:
-                if path not in unkept and not self._keep(tree, path, before, flush):
-                    unkept.add(path)  # It has changed again, which `apply` will refuse.
-        manifest = Manifest(workspace, tuple(sorted(changes, key=in_order)), frozenset(unkept))
-        return Stage(self._store.commit(manifest, secrets.token_hex(8), flush), manifest)
+    def put_blob(self, content: IO[bytes], size: int) -> str:
+        """For a change set that is about to be frozen. It is not synced."""
+        return self._store.put(content, size, None)
 
-    def _keep(self, tree: Tree, path: str, before: Entry, flush: Flush) -> bool:
-        if self._store.has(before.content):
-            return True
-        try:
-            with tree.open(path) as file:
-                size = os.fstat(file.fileno()).st_size
-                return self._store.put(file, size, flush) == before.content
-        except FileNotFoundError:
-            return False
+    def load(self, digest: str, call_id: str = "", root: str = "") -> ChangeSet:
+        return self._sets.load(digest, call_id, root)
 
-    def load(self, digest: str) -> Stage:
-        return Stage(digest, self._store.manifest(digest))
-
-    def content(self, blob: str) -> Iterator[bytes]:
-        """Of a file that a stage keeps."""
-        return self._store.chunks(blob)
+    def refit(self, changes: ChangeSet, only: Sequence[Change] | None = None) -> ChangeSet:
+        """A new change set for the workspace as it is now, of all the changes or `only` some."""
+        manifest = changes.manifest
+        root, identity = manifest.workspace.root, manifest.identity
+        if identity and os.path.isdir(root) and folder_identity(root) not in ("", identity):
+            raise RollbackError(
+                f"these changes are for the folder that was at {root}, and another is there now. "
+                "Run this in that folder"
+            )
+        if only is not None:
+            changes = replace(changes, manifest=replace(manifest, changes=tuple(only)))
+        return self._sets.refit(changes, self.cap // 4)
 
     def drop(self, digest: str) -> None:
-        """Let go of a stage, unless a checkpoint rests on it."""
+        """Let go of a change set, unless a checkpoint rests on it."""
         if not self._ledger.needs(digest):
             self._store.drop(digest)
 
-    def refit(self, stage: Stage) -> Stage:
-        """The same stage if the workspace still fits it, or one made for the workspace of now."""
-        with self.lock(stage.manifest.workspace.root):
-            refitted = self._refit(stage.manifest.workspace, stage.manifest.changes)
-            if refitted.manifest != stage.manifest:
-                return refitted
-            self.drop(refitted.digest)
-            return stage
+    def release(self, call_id: str) -> None:
+        """Let go of the content that was kept for a call, unless it landed or can be recovered."""
+        archive = self._store.archive(call_id)
+        if os.path.exists(archive) and call_id not in self._ledger.calls():
+            self._store.discard(archive)
 
-    def _refit(self, workspace: Workspace, changes: Sequence[Change]) -> Stage:
-        with Tree(workspace) as tree:
-            if tree.folder("") is None:
-                raise RollbackError(f"the workspace {workspace.root} is gone")
-            fit = rebase(changes, tree, self._store, self._equivalent)
-        with Flush() as flush:
-            stage = self._commit(workspace, list(fit.changes.values()), flush)
-        return replace(stage, merged=tuple(fit.merged), conflicts=tuple(fit.conflicts))
+    def apply(
+        self, changes: ChangeSet, call_id: str, label: str, chain: Sequence[str]
+    ) -> dict[str, int]:
+        """Land changes as the checkpoint `call_id`, or raise and leave the workspace alone.
 
-    def apply(self, stage: Stage, call_id: str, label: str, chain: Sequence[str]) -> Checkpoint:
-        """Land a stage as the checkpoint `call_id`, or raise and leave the workspace alone."""
-        manifest = stage.manifest
-        files = sum(not is_folder(c.after or c.before) for c in manifest.changes)
-        size = sum(max(size, 4096) for size in contents_of(manifest).values()) + 4 * 4096
+        Returns how many older checkpoints each workspace has lost to the cap.
+        """
+        manifest, digest = changes.manifest, changes.digest
+        root = manifest.workspace.root
+        sides = (change.after or change.before for change in manifest.changes)
+        files = sum(entry.kind is not Kind.FOLDER for entry in sides if entry)
+        size = self._store.size_of(digest, manifest, side="before")
 
-        def record(token: str) -> None:
-            now, digest = time.time_ns(), stage.digest
-            made = Checkpoint(
-                call_id, label, tuple(chain), files, now / 1e9, False, digest, digest, now
-            )
-            self._ledger.add(os.fsencode(manifest.workspace.root), made, size, token)
+        def record(token: str, now: int) -> None:
+            facts = (call_id, label, tuple(chain), files, now / 1e9, False, digest, digest, now)
+            self._ledger.add(root, Checkpoint(*facts, size), token)
 
-        with self.lock(manifest.workspace.root):
-            self._land(manifest, record)
-            checkpoint = self.find(manifest.workspace.root, call_id)
-            if self._ledger.total() > self._cap:
-                self._forget(self._cap * 3 // 4, 0)
-                self._store.prune()
-        return checkpoint
+        with self.lock(root):
+            self._ledger.follow(root)
+            self._land(changes, self._store.archive(call_id, "before"), record)
+            if self._ledger.total() <= self.cap:
+                return {}
+            self._may_prune = True
+            return retention.evict(self._ledger, self._store, self._locks, self.cap, call_id)
 
-    def _land(self, manifest: Manifest, record: Callable[[str], None]) -> None:
+    def _land(self, changes: ChangeSet, archive: str, record: Callable[[str, int], None]) -> None:
         # Opened now: once files have moved, only the ledger can say which way to finish.
-        token, ledger = secrets.token_hex(6), self._ledger
-        Landing(self._journals, token, manifest).run(
-            self._store, partial(record, token), partial(ledger.has_landed, token)
-        )
+        manifest, token, ledger = changes.manifest, os.urandom(6).hex(), self._ledger
+        workspace = manifest.workspace
+
+        def commit() -> None:
+            record(token, now := time.time_ns())
+            wait_past(now)  # An unhashed file counts as untouched while it is no newer than this.
+
+        with self._locks.hold(workspace.git_dir or workspace.root):
+            self._recover(workspace)
+            obstacles = find_obstacles(manifest)
+            if obstacles.busy:
+                raise BusyError(obstacles.busy)
+            if obstacles.stale:
+                raise ConflictError(obstacles.stale)
+            with Journal(self._journals, token) as journal:
+                ApplyTransaction(journal, manifest, self._store, changes.source, archive).run(
+                    changes.encoded or manifest.encode(), commit, partial(ledger.has_landed, token)
+                )
 
     def has(self, call_id: str) -> bool:
         return self._ledger.get(call_id) is not None
@@ -212,85 +200,109 @@ class History:
         return None if checkpoint is None else self._store.manifest(checkpoint.stage).changes
 
     def log(self, workspace: str) -> list[Checkpoint]:
-        return self._ledger.newest_first(os.fsencode(workspace))
+        with contextlib.suppress(sqlite3.OperationalError):  # A full disk need not stop a listing.
+            self._ledger.follow(workspace)
+        return self._ledger.newest_first(workspace)
+
+    def evicted(self, workspace: str) -> int:
+        """How many of its checkpoints were lately forgotten to keep within the cap."""
+        return self._ledger.evictions(workspace)
 
     def find(self, workspace: str, start: str) -> Checkpoint:
         """The checkpoint of this workspace whose id begins so."""
-        exact = self._ledger.get(start) if start.isascii() else None
-        if exact and self._store.manifest(exact.stage).workspace.root == workspace:
+        if exact := self._ledger.get(start, workspace) if start.isascii() else None:
             return exact
         found = [c for c in self.log(workspace) if start and c.id.startswith(start.lower())]
         if len(found) != 1:
             which = "more than one checkpoint" if found else "no checkpoint"
-            raise NoCheckpointError(f"{which} of {workspace} has the id {start!r}")
+            raise self._missing(f"{which} of {workspace} has the id {start!r}", workspace)
         return found[0]
 
-    def diff(self, stage: Stage, changes: Sequence[Change]) -> Iterator[tuple[str, str]]:
-        """The diff of some of a stage's changes, in the order given."""
-        return diff_lines(replace(stage.manifest, changes=tuple(changes)), self._store)
+    def _missing(self, message: str, workspace: str) -> NoCheckpointError:
+        if evicted := self.evicted(workspace):
+            message += f"; {evicted:,} were forgotten to keep within FUMEHOOD_CHECKPOINT_MIB"
+        return NoCheckpointError(message)
 
     def reverse(
         self, workspace: str, start: str | None, *, undone: bool, spare_git_objects: bool = False
     ) -> Reversal:
         """Undo a checkpoint or, with `undone`, redo one; by default the last."""
+        side, other_side = ("after", "before") if undone else ("before", "after")
         with self.lock(workspace):
-            if start is not None:
-                checkpoint: Checkpoint | None = self.find(workspace, start)
-            else:
-                checkpoint = self._ledger.last_moved(os.fsencode(workspace), undone=undone)
-            if checkpoint is None:
-                raise NoCheckpointError(f"nothing to {'redo' if undone else 'undo'} in {workspace}")
-            if checkpoint.undone != undone:
-                state = "already undone" if checkpoint.undone else "not undone"
-                raise NoCheckpointError(f"checkpoint {checkpoint.id} is {state}")
-            last = self._store.manifest(checkpoint.tip)
-            since_ns = 0 if spare_git_objects else checkpoint.moved_ns
-            stage = self._refit(last.workspace, _inverse(last, since_ns))
+            checkpoint = self._to_reverse(workspace, start, undone)
+            last = self._sets.load(checkpoint.tip, checkpoint.id, workspace, side)
+            unrestored = tuple(sorted(last.manifest.unkept))
+            back = inverse(last.manifest, checkpoint.moved_ns, spare_git_objects=spare_git_objects)
+            if later := self._ledger.reversed_after(workspace, checkpoint.id):
+                back = through_reversals(back, checkpoint, later, self._store)
+            last = replace(last, manifest=back)
+            changes = self._sets.refit(last, math.inf, reverses=True)
             try:
-                if stage.conflicts:
-                    raise ConflictError(stage.conflicts)
-                flip = partial(self._ledger.flip, checkpoint.id, stage.digest)
-                self._land(stage.manifest, lambda token: flip(token, time.time_ns()))
+                if changes.conflicts:
+                    raise ConflictError(changes.conflicts)
+                size = self._store.size_of(changes.digest, changes.manifest, side="before")
+                flip = partial(self._ledger.flip, checkpoint.id, changes.digest, size)
+                self._land(changes, self._store.archive(checkpoint.id, other_side), flip)
             except (RollbackError, OSError):
-                self.drop(stage.digest)
+                self.drop(changes.digest)
                 raise
             if checkpoint.tip != checkpoint.stage:
                 self.drop(checkpoint.tip)
             checkpoint = self.find(workspace, checkpoint.id)
-        return Reversal(
-            checkpoint, stage.manifest.changes, stage.merged, tuple(sorted(last.unkept))
-        )
+        return Reversal(checkpoint, changes.manifest.changes, changes.merged, unrestored)
 
-    def gc(self, workspace: str, held: Collection[str], older_than: float) -> tuple[int, int]:
-        """Forget old checkpoints, and all other stages but `held`. Returns how many, and the bytes.
+    def _to_reverse(self, workspace: str, start: str | None, undone: bool) -> Checkpoint:
+        self._ledger.follow(workspace)
+        if start is not None:
+            checkpoint = self.find(workspace, start)
+        elif last := self._ledger.last_moved(workspace, undone=undone):
+            checkpoint = last
+        else:
+            raise self._missing(
+                f"nothing to {'redo' if undone else 'undo'} in {workspace}", workspace
+            )
+        if checkpoint.undone != undone:
+            state = "already undone" if checkpoint.undone else "not undone"
+            raise NoCheckpointError(f"checkpoint {checkpoint.id} is {state}")
+        return checkpoint
 
-        So whoever freezes a stage keeps the lock until it is applied, or known to be held.
+    def keep_recoverable(self, changes: ChangeSet, call_id: str, about: Mapping[str, Any]) -> None:
+        """The caller holds the lock. Past the cap, the workspace's oldest go."""
+        manifest, root = changes.manifest, changes.manifest.workspace.root
+        self.keep(changes, call_id)
+        sides: list[Entry | None] = [c.after or c.before for c in manifest.changes]
+        files = sum(entry.kind is not Kind.FOLDER for entry in sides if entry)
+        size = self._store.size_of(changes.digest, manifest, side="after")
+        kept = Recoverable(call_id, about, files, time.time(), changes.digest, size)
+        self._ledger.add_recoverable(root, kept)
+        if gone := retention.beyond_cap(self._ledger.recoverable(root), self.cap):
+            retention.forget_recoverable(self._ledger, self._store, gone)
+            self._may_prune = True
+
+    def recoverable(self, workspace: str) -> list[Recoverable]:
+        """Newest first."""
+        return self._ledger.recoverable(workspace)
+
+    def forget_recoverable(self, kept: Recoverable, spared: str = "") -> None:
+        """Its content stays until the call is released. A question may hold a `spared` digest."""
+        self._ledger.forget("recoverable", [kept.id])
+        if kept.stage != spared:
+            self.drop(kept.stage)
+
+    def gc(self, held: Mapping[str, str], older_than: float, *, thorough: bool) -> int:
+        """Forget old checkpoints, and all change sets that are not `held`. Returns how many.
+
+        `held` has the call of each. The caller holds the lock on `EVERYTHING`.
         """
-        with self.lock(workspace):
-            used = self._store.disk_use()
-            forgotten = self._forget(self._cap, time.time_ns() - int(older_than * 1e9))
-            for digest in self._store.stages() - set(held):
-                self.drop(digest)
-            self._store.prune()
-            for journal in self._journals.iterdir():  # Their workspaces never turned up again.
-                if journal.stat().st_mtime < time.time() - _JOURNAL_SECONDS:
-                    journal.unlink()
-            return forgotten, used - self._store.disk_use()
+        for journal in self._journals.iterdir():  # Their workspaces never turned up again.
+            if (
+                journal.suffix == ".draft"
+                or journal.stat().st_mtime < time.time() - _JOURNAL_SECONDS
+            ):
+                journal.unlink()
+        forgotten, has_garbage = retention.sweep(self._ledger, self._store, held, older_than)
+        self._may_prune = has_garbage or thorough
+        return forgotten
 
-    def _forget(self, cap: int, before_ns: int) -> int:
-        gone = self._ledger.trim(cap, max(before_ns, 0))
-        for checkpoint in gone:
-            self.drop(checkpoint.stage)
-            self.drop(checkpoint.tip)
-        return len(gone)
-
-
-def _inverse(manifest: Manifest, landed_ns: int) -> list[Change]:
-    # What is put back gets the time of now, so that build tools see that it has changed.
-    changes = [
-        Change(c.path, c.after, c.before and replace(c.before, mtime_ns=None))
-        for c in manifest.changes
-        if c.path not in manifest.unkept
-    ]
-    in_use = objects_in_use(changes, manifest.workspace, landed_ns)
-    return [change for change in changes if change.path not in in_use]
+    def disk_use(self) -> int:
+        return self._store.disk_use()

@@ -1,49 +1,78 @@
 """Changes as versioned JSON: what a checkpoint or a journal holds beside file contents.
 
-Git trees drop full modes and empty folders, so these are kept here.
+Git trees drop full modes, times and empty folders, so these are kept here.
 """
 
 import json
+from collections.abc import Mapping
+from dataclasses import field
 from typing import Any
 
 from fumehood.frozen import frozen
 
-from .change import Change, Entry, Kind, Workspace
+from .change import Change, Entry, Kind, Workspace, is_folder
 from .errors import RollbackError
 
-VERSION = 1
+VERSION = 2
+_KINDS = {str(kind): kind for kind in Kind}
 
 
 @frozen
 class Manifest:
     workspace: Workspace
     changes: tuple[Change, ...]
+    """In order: each folder comes directly before what it holds."""
     unkept: frozenset[str] = frozenset()
     """Paths whose earlier state is not in the store, so that they cannot be undone."""
+    identity: str = ""
+    """Of the workspace's folder, where its file system gives one."""
+    since_ns: int = 0
+    """The changes were made for the workspace of this moment."""
+    folder_times: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The old and new time of each folder in which the call made or removed a name."""
 
-    def encode(self, **more: object) -> bytes:
+    def encode(self) -> bytes:
         document = {
             "version": VERSION,
             "workspace": [self.workspace.root, self.workspace.git_dir],
-            "changes": [[c.path, _plain(c.before), _plain(c.after)] for c in self.changes],
             "unkept": sorted(self.unkept),
+            "identity": self.identity,
+            "since_ns": self.since_ns,
+            "folder_times": self.folder_times,
+            "changes": self.changes,
         }
-        return json.dumps(document | more).encode()
+        return json.dumps(document, separators=(",", ":"), check_circular=False).encode()
 
     @classmethod
     def decode(cls, document: dict[str, Any]) -> "Manifest":
-        if document["version"] != VERSION:
+        if document["version"] > VERSION:
             raise RollbackError("a newer fumehood wrote this checkpoint; upgrade to read it")
-        changes = (Change(p, _entry(b), _entry(a)) for p, b, a in document["changes"])
-        return cls(Workspace(*document["workspace"]), tuple(changes), frozenset(document["unkept"]))
+        rows = document["changes"]
+        convert = _change if document["version"] == VERSION else _first_format_change
+        for number, row in enumerate(rows):  # In place, so that both forms are not held at once.
+            rows[number] = convert(*row)
+        return cls(
+            Workspace(*document["workspace"]),
+            tuple(rows),
+            frozenset(document["unkept"]),
+            document.get("identity", ""),
+            document.get("since_ns", 0),
+            {path: tuple(times) for path, times in document.get("folder_times", {}).items()},
+        )
 
 
-def _plain(e: Entry | None) -> list[object] | None:
-    return [e.kind, e.mode, e.content, e.size, e.mtime_ns, e.owner] if e else None
+def _change(path: str, before: list[Any] | None, after: list[Any] | None, in_place: bool) -> Change:
+    return Change(path, _entry(before), _entry(after), in_place)
 
 
-def _entry(plain: list[Any] | None) -> Entry | None:
-    if plain is None:
+def _first_format_change(path: str, *sides: list[Any] | None) -> Change:
+    before, after = (_entry(side and [*side, None]) for side in sides)
+    return Change(path, before, after, is_folder(before) and is_folder(after))
+
+
+def _entry(row: list[Any] | None) -> Entry | None:
+    if row is None:
         return None
-    kind, mode, content, size, mtime_ns, owner = plain
-    return Entry(Kind(kind), mode, content, size, mtime_ns, owner and tuple(owner))
+    row[0], row[5] = _KINDS[row[0]], row[5] and tuple(row[5])
+    row[6] = None if row[6] is None else tuple(map(tuple, row[6]))
+    return Entry(*row)

@@ -1,17 +1,18 @@
 """Fitting changes to a workspace that has moved on since they were made.
 
-Undo, redo and a stage that was held overnight all need this. It only reads the workspace.
+Undo, redo and changes that were held overnight all need this. It only reads the workspace.
 """
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from .change import Change, Entry, Kind, ancestors_of, in_order, is_folder
+from fumehood.progress import counted
+
+from .change import MAX_TEXT_FILE, Change, Entry, Kind, folders_above, in_order, is_folder, is_same
 from .flush import Flush
 from .store import Store
 from .tree import Tree
-
-MAX_MERGE_BYTES = 64 << 20
 
 Equivalent = Callable[[str, bytes, bytes], bool]
 """Whether two contents of a path mean the same, as two refreshes of git's index do."""
@@ -26,21 +27,49 @@ class Rebased:
 
 
 def rebase(changes: Sequence[Change], tree: Tree, store: Store, equivalent: Equivalent) -> Rebased:
+    """`changes` are in order."""
     result = Rebased()
-    for change in sorted(changes, key=in_order):
-        now, after = tree.entry(change.path), change.after
-        if now == after or (is_folder(now) and is_folder(after) and not is_folder(change.before)):
-            continue
-        if now != change.before and is_folder(now) and is_folder(after):
-            result.merged.append(change.path)  # The user has given it a mode of their own.
-            continue
-        if now != change.before and not (is_folder(now) and is_folder(change.before)):
-            after = _reconcile(change, now, tree, store, equivalent, result)
-        if now != after:
-            result.changes[change.path] = Change(change.path, now, after)
+    with counted("comparing with the workspace", changes) as each:
+        for change in each:
+            path, before, after, in_place = change
+            now = tree.entry(path, before)
+            if now is before:
+                result.changes[path] = change
+            elif in_place:
+                _refit_attributes(change, now, result)
+            elif is_folder(now) and is_folder(after):
+                continue
+            elif is_same(now, before) or (is_folder(now) and is_folder(before)):
+                result.changes[path] = Change(path, now, _with_xattrs_of(now, after))
+            elif not is_same(now, after):
+                _reconcile(change, now, tree, store, equivalent, result)
     _spare_folders_in_use(result, tree)
     _add_missing_folders(result, tree)
     return result
+
+
+def _with_xattrs_of(now: Entry | None, after: Entry | None) -> Entry | None:
+    """Where a checkpoint has no record of attributes, the replaced file's are kept."""
+    return after._replace(xattrs=now.xattrs) if now and after and after.xattrs is None else after
+
+
+def _refit_attributes(change: Change, now: Entry | None, result: Rebased) -> None:
+    """What the user has set since stays."""
+    path, before, after, _ = change
+    assert before
+    assert after
+    if now is None or now.kind is not before.kind:
+        if not change.is_time_only:
+            result.merged.append(path)
+        return
+    is_edited = now.kind is Kind.FILE and (now.size, now.mtime_ns) != (before.size, before.mtime_ns)
+    wanted = now.changed_like(before, after)
+    wanted = wanted._replace(hard_link="" if is_edited else after.hard_link)
+    is_overruled = wanted.mode != after.mode or after.xattrs not in (None, wanted.xattrs)
+    if (is_edited or is_overruled) and not change.is_time_only:
+        result.merged.append(path)
+    if wanted != now:
+        result.changes[path] = Change(path, now, wanted, in_place=True)
 
 
 def _reconcile(
@@ -50,35 +79,46 @@ def _reconcile(
     store: Store,
     equivalent: Equivalent,
     result: Rebased,
-) -> Entry | None:
-    base, after = change.before, change.after
-    if base and now and _readable(now) and _readable(base) and store.has(base.content):
-        with tree.open(change.path) as file:
+) -> None:
+    path, base, after, _ = change
+    result.changes[path] = Change(path, now, _with_xattrs_of(now, after))
+    if base and now and _is_mergeable(now) and _is_mergeable(base) and store.has(base.content):
+        with tree.open(path) as file:
             ours = file.read()
-        if now.mode == base.mode and equivalent(change.path, store.read(base.content), ours):
-            return after
-        if after and _readable(after):
-            mode = after.mode if now.mode == base.mode else now.mode
-            if base.content in (now.content, after.content) or now.content == after.content:
-                result.merged.append(change.path)
-                return replace(now if base.content == after.content else after, mode=mode)
-            if (text := store.merge(base.content, ours, after.content)) is not None:
-                result.merged.append(change.path)
-                with Flush() as flush:
-                    return Entry(Kind.FILE, mode, store.put_bytes(text, flush), len(text))
-    result.conflicts.append(change.path)
-    return after
+        if now.mode == base.mode and equivalent(path, store.read(base.content), ours):
+            return
+        if after and (merged := _merged(base, now, ours, after, store)):
+            result.changes[path] = Change(path, now, merged, merged.content == now.content)
+            result.merged.append(path)
+            return
+    result.conflicts.append(path)
 
 
-def _readable(entry: Entry) -> bool:
-    return entry.kind is Kind.FILE and entry.size <= MAX_MERGE_BYTES
+def _merged(base: Entry, now: Entry, ours: bytes, after: Entry, store: Store) -> Entry | None:
+    """With both sides' edits, or None if they overlap."""
+    if after.kind is not Kind.FILE:
+        return None
+    both = now.changed_like(base, after)
+    if base.content == now.content:
+        return after._replace(mode=both.mode, xattrs=both.xattrs)
+    if after.content in (base.content, now.content):
+        return both._replace(mtime_ns=now.mtime_ns)
+    text = store.merge(base.content, ours, after.content) if after.content else None
+    if text is None:
+        return None
+    with Flush() as flush:
+        blob = store.put_bytes(text, flush)
+    return Entry(Kind.FILE, both.mode, blob, len(text), time.time_ns(), xattrs=both.xattrs)
+
+
+def _is_mergeable(entry: Entry) -> bool:
+    return entry.kind is Kind.FILE and entry.size <= MAX_TEXT_FILE
 
 
 def _spare_folders_in_use(result: Rebased, tree: Tree) -> None:
     """A folder in which the user has put something of their own stays."""
-    for change in sorted(result.changes.values(), key=in_order, reverse=True):
-        if not is_folder(change.before) or is_folder(change.after):
-            continue
+    removed = [c for c in result.changes.values() if is_folder(c.before) and not is_folder(c.after)]
+    for change in sorted(removed, key=in_order, reverse=True):
         staying = [
             path
             for path in tree.children(change.path)
@@ -95,7 +135,7 @@ def _spare_folders_in_use(result: Rebased, tree: Tree) -> None:
 
 
 def _add_missing_folders(result: Rebased, tree: Tree) -> None:
-    needed = {up for c in result.changes.values() if c.after for up in ancestors_of(c.path)}
+    needed = folders_above(change.path for change in result.changes.values() if change.after)
     for path in sorted(needed - result.changes.keys()):
         if tree.folder(path) is None:
             now = tree.entry(path)

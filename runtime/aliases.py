@@ -23,14 +23,14 @@ def is_link(entry: Entry | None) -> bool:
 class Aliases:
     def __init__(self, root: str, landmarks: Landmarks, changes: Sequence[Change]) -> None:
         self._root = root
-        self._after = {f"{root}/{change.path}": change.after for change in changes}
+        self._after = {change.path: change.after for change in changes}
         self._ends: dict[str, list[str]] = {}  # The links that lead to each path,
         self._ways: dict[str, list[str]] = {}  # and those that lead through it.
         for folder in landmarks.git_folders:
             self._ends[folder] = [os.path.join(folder, ".git")]
         for link in landmarks.links:
             if not _IN_PACKAGES.search(link):
-                end, way = _follow(f"{root}/{link}", {})
+                end, way = _follow(f"{root}/{link}", root, {})
                 if end is not None and within(end, root):
                     self._ends.setdefault(end[len(root) + 1 :], []).append(link)
                 for step in way[(root + "/" + link).count("/") :]:
@@ -52,6 +52,9 @@ class Aliases:
                 known.update(names)
         return names[1:]
 
+    def is_link_target(self, path: str) -> bool:
+        return path in self._ends
+
     def _one_step(self, name: str) -> Iterator[str]:
         for place in (name, *ancestors_of(name), ""):
             for link in self._ends.get(place, ()):
@@ -61,10 +64,10 @@ class Aliases:
 
     def leads_to(self, change: Change) -> str | None:
         """Where a new link leads once all the changes have landed; None if it has no end."""
-        return _follow(f"{self._root}/{change.path}", self._after)[0]
+        return _follow(f"{self._root}/{change.path}", self._root, self._after)[0]
 
 
-def _follow(path: str, changed: dict[str, Entry | None]) -> tuple[str | None, list[str]]:
+def _follow(path: str, root: str, changed: dict[str, Entry | None]) -> tuple[str | None, list[str]]:
     """Where an absolute path ends, and every place on the way."""
     done, pending, way, hops = "", path.split("/")[::-1], list[str](), 0
     while pending:
@@ -73,7 +76,7 @@ def _follow(path: str, changed: dict[str, Entry | None]) -> tuple[str | None, li
             done = done.rpartition("/")[0]
         elif step not in ("", "."):
             way.append(f"{done}/{step}")
-            if (target := _target(way[-1], changed)) is None:
+            if (target := _target(way[-1], root, changed)) is None:
                 done = way[-1]
                 continue
             if (hops := hops + 1) > _MAX_LINK_HOPS:
@@ -83,9 +86,9 @@ def _follow(path: str, changed: dict[str, Entry | None]) -> tuple[str | None, li
     return done or "/", way
 
 
-def _target(path: str, changed: dict[str, Entry | None]) -> str | None:
-    if path in changed:
-        entry = changed[path]
+def _target(path: str, root: str, changed: dict[str, Entry | None]) -> str | None:
+    if path.startswith(f"{root}/") and (inside := path[len(root) + 1 :]) in changed:
+        entry = changed[inside]
         return entry.content if entry and is_link(entry) else None
     if within(path, "/proc"):  # Its links lead somewhere else for each reader.
         return None

@@ -2,14 +2,15 @@
 
 import hashlib
 import time
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import astuple, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import astuple, field, replace
+from functools import partial
 from typing import Any
 
 from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
 from fumehood.frozen import frozen
 from fumehood.policy import Chain, Policy, Sight, Subject
-from fumehood.rollback import Change
+from fumehood.rollback import Change, parent_of
 
 from .aliases import Aliases
 from .announcer import guarded_for
@@ -71,17 +72,8 @@ class Call:
     ) -> Question:
         now, items = time.time(), tuple(items)
         seconds = min([longest_wait(), *(i.open_seconds for i in items if i.open_seconds)])
-        given = given_as_text(self.policies.given)
-        context |= {
-            "subjects": [astuple(subject) for subject in self.chain.others],
-            "depth": self.chain.depth,
-            "requester": self.requester or Answerer.here().names,
-            "given": given,
-            "toolchain": self.toolchain,
-            "remarks": self.remarks,
-            "known": self.known,
-            "content": self.content.decode(errors="replace") if kind == "call" else "",
-        }
+        content = self.content.decode(errors="replace") if kind == "call" else ""
+        context |= self._context() | {"content": content}
         return Question(
             id=new_id(),
             kind=kind,
@@ -112,15 +104,39 @@ class Call:
             self.verdicts.add_granted(self.chain.names[-1], item.action, target)
         return left
 
+    def _context(self) -> dict[str, Any]:
+        return {
+            "subjects": [astuple(subject) for subject in self.chain.others],
+            "depth": self.chain.depth,
+            "requester": self.requester or Answerer.here().names,
+            "given": given_as_text(self.policies.given),
+            "toolchain": self.toolchain,
+            "remarks": self.remarks,
+            "known": self.known,
+        }
+
+    def saved(self) -> dict[str, Any]:
+        """As JSON for `restored`."""
+        return self._context() | {"command": self.command, "chain": self.chain.names}
+
+    @classmethod
+    def restored(cls, key: str, workspace: str, saved: Mapping[str, Any], state: State) -> "Call":
+        chain = Chain(tuple(Subject(*fields) for fields in saved["subjects"]), saved["depth"])
+        given = given_from_text(saved["given"])
+        policies = Policies(workspace, state.user_policy, given, state.folder)
+        more = (saved["toolchain"], saved["remarks"], saved["known"], saved.get("requester", ()))
+        return cls(key, saved["command"], workspace, chain, policies, *more)
+
     @classmethod
     def behind(cls, question: Question, state: State) -> "Call":
-        context: Any = question.context
-        chain = Chain(tuple(Subject(*fields) for fields in context["subjects"]), context["depth"])
-        given = given_from_text(context["given"])
-        policies = Policies(question.workspace, state.user_policy, given, state.folder)
-        more: Any = (context["toolchain"], context["remarks"], context["known"])
-        more += (context.get("requester", ()),)
-        return cls(question.call, question.command, question.workspace, chain, policies, *more)
+        saved = {**question.context, "command": question.command}
+        return cls.restored(question.call, question.workspace, saved, state)
+
+    def moved_to(self, state: State, workspace: str) -> "Call":
+        if workspace == self.workspace:
+            return self
+        policies = Policies(workspace, state.user_policy, self.policies.given, state.folder)
+        return replace(self, workspace=workspace, policies=policies)
 
     def judge(self, state: State, changes: Sequence[Change]) -> Judgement:
         """By the policy and the workspace as they are now."""
@@ -132,13 +148,12 @@ class Call:
         )
         for notify in (file.notify for file in policy.files if file.notify):
             obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
-        guards = Guards(root, changes, landmarks, state.git, obeyed)
+        one_per_folder = list({parent_of(change.path): change for change in changes}.values())
+        guards = Guards(root, one_per_folder, landmarks, state.git, obeyed)
         aliases = Aliases(root, landmarks, changes)
         verdicts = PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
-        judgement = judge(changes, verdicts, self.verdicts)
+        judgement = judge(changes, verdicts, self.verdicts, partial(self.ungranted, state))
         judgement.denials += self.broken_pin(policy)
-        if judgement.asks:
-            judgement.asks = self.ungranted(state, judgement.asks)
         return judgement
 
     def broken_pin(self, policy: Policy) -> list[Denial]:

@@ -1,5 +1,7 @@
 """Where questions are answered: at the prompt, from another terminal, or by a grant."""
 
+import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -7,13 +9,13 @@ from dataclasses import replace
 
 from fumehood.approvals import Answer, Question, shortened
 from fumehood.approvals import State as Status
-from fumehood.rollback import Change
+from fumehood.rollback import Change, ChangeSet, folder_identity
 
 from .answerer import Answerer, Relay, may_allow
 from .call import Call
 from .diffs import Line, lines_of, stage_lines
 from .errors import FumehoodError
-from .held import answer_hints, applied, held, land_allowed
+from .held import answer_hints, applied, conflicts_in, held, land_later
 from .proposal import enacted
 from .result import Outcome, Result
 from .state import State
@@ -34,7 +36,7 @@ class Desk:
 
     def waiting(self) -> list[Question]:
         self._expire()
-        return self._queue.waiting()
+        return list(map(self._followed, self._queue.waiting()))
 
     def find(self, start: str) -> Question:
         self._expire()
@@ -42,7 +44,22 @@ class Desk:
         if len(found) != 1:
             which = "more than one question" if found else "no question"
             raise FumehoodError(f"{which} has the id {start!r}", fix="fumehood approvals list")
-        return found[0]
+        return self._followed(found[0])
+
+    def _followed(self, question: Question) -> Question:
+        """Held changes follow a renamed workspace, if it is here or beside its old place."""
+        wanted, old = question.context.get("folder"), question.workspace
+        if not wanted or question.state is not Status.WAITING or folder_identity(old) == wanted:
+            return question
+        places, parent = [self._state.workspace], os.path.dirname(old)
+        with contextlib.suppress(OSError), os.scandir(parent) as entries:
+            places += [e.path for e in entries if wanted.startswith(f"{e.inode()}:")]
+        if place := next((place for place in places if folder_identity(place) == wanted), None):
+            self._queue.relocate(question.id, place)
+        return replace(question, workspace=place or old)
+
+    def _held_changes(self, question: Question) -> ChangeSet:
+        return self._history.load(question.context["stage"], question.call, question.workspace)
 
     def lines(self, question: Question) -> Iterator[Line]:
         yield from (("note", remark) for remark in question.context["remarks"])
@@ -53,7 +70,7 @@ class Desk:
             yield from (("added", f"+{line}") for line in lines_of(question.context["content"]))
         elif question.holds_stage and question.state is Status.WAITING:
             delicate = {item.target for item in question.items if not item.grantable}
-            lines = stage_lines(self._history, question.context["stage"], delicate)
+            lines = stage_lines(self._history, self._held_changes(question), delicate)
             yield from self._state.redacted(lines, question.context["known"])
 
     def put_to(
@@ -75,7 +92,7 @@ class Desk:
                 while time.monotonic() < deadline and is_waiting() and not ended.is_set():
                     ended.wait(_POLL_SECONDS)
             elif answer := ask(question, self.lines(question), is_waiting):
-                with self._history.lock(self._state.workspace):
+                with self._history.lock(self.find(question.id).workspace):
                     if is_waiting():
                         self.answer(question.id, answer)
             asked, question = question.id, self.latest(question.id)
@@ -89,8 +106,9 @@ class Desk:
         return self.latest(question.why) if question.state is Status.REPLACED else question
 
     def answer(self, start: str, answer: Answer) -> Result:
-        with self._history.lock(self._state.workspace):
-            question = self.find(start)
+        question = self.find(start)
+        with self._history.lock(question.workspace):
+            question = self.find(question.id)
             if question.state is not Status.WAITING:
                 again = f"; see question {question.why}" * (question.state is Status.REPLACED)
                 message = (
@@ -108,7 +126,7 @@ class Desk:
                 raise FumehoodError(message, Outcome.REFUSED, fix)
             result = self._act(question, answer)
             if answer.allow and answer.always and result.outcome is Outcome.APPLIED:
-                result = replace(result, notes=self._grant(question))
+                result = replace(result, notes=(*result.notes, *self._grant(question)))
             return result
 
     def _act(self, question: Question, answer: Answer, grant_of: str = "") -> Result:
@@ -138,16 +156,21 @@ class Desk:
             result = self.outcome_of(replace(question, state=status, why=why))
         else:
             call = Call.behind(question, self._state)
-            result = replace(land_allowed(self._state, call, question), id=question.call)
+            changes, known = self._held_changes(question), conflicts_in(question)
+            result = land_later(self._state, call, changes, known, question)
+            result = replace(result, id=question.call)
             facts |= call.facts()
+            if result.question == question.id:  # A program still has one of its files open.
+                return result
             if result.outcome is Outcome.HELD:
                 status, why = Status.REPLACED, result.question or ""
             elif result.outcome is Outcome.REFUSED:
-                status, why = Status.DENIED, f"{result.message} {result.denials[0].rule}"
+                more = [d.rule for d in result.denials[:1]] or [text for _, text in result.hints]
+                status, why = Status.DENIED, f"{result.message} {'; or '.join(more)}"
         self._close(question, status, why, str(who))
         if question.holds_stage or question.proposes:
-            changes = result.to_json()["changes"]
-            self._state.audit.append("settled", **facts, outcome=result.outcome, changes=changes)
+            paths = result.to_json()["changes"]
+            self._state.audit.append("settled", **facts, outcome=result.outcome, changes=paths)
         return result
 
     def _grant(self, question: Question) -> tuple[str, ...]:
@@ -156,7 +179,7 @@ class Desk:
         self._queue.grant(question)
         notes = [f"always allowed here: {', '.join(map(str, question.offers))}"]
         for other in self._queue.waiting():
-            if self._is_granted(other):
+            if other.workspace == question.workspace and self._is_granted(other):
                 result = self._act(other, Answer(allow=True), question.id)
                 notes.append(f"question {other.id} was alike: {result.message}")
         return tuple(notes)
@@ -175,20 +198,25 @@ class Desk:
 
     def _close(self, question: Question, status: Status, why: str = "", by: str = "") -> None:
         self._queue.move(question.id, Status.WAITING, status, why, by)
-        if question.holds_stage:
+        if not question.holds_stage:
+            return
+        successor = self._queue.find(why) if status is Status.REPLACED else []
+        if all(other.context["stage"] != question.context["stage"] for other in successor):
             self._history.drop(question.context["stage"])
+        if not successor:
+            self._history.release(question.call)
 
     def _expire(self) -> None:
-        if self._queue.overdue():
-            with self._history.lock(self._state.workspace):
-                for question in self._queue.overdue():
+        """Where an apply is under way, it is left for the next time."""
+        for question in self._queue.overdue():
+            with self._history.lock(question.workspace, wait=False) as is_held:
+                if is_held and self._queue.find(question.id)[0].state is Status.WAITING:
                     self._state.audit.append("expired", **_about(question))
                     self._close(question, Status.EXPIRED)
 
     def _changes(self, question: Question) -> tuple[Change, ...]:
-        landed = self._history.has(question.call)
-        digest = self._history.find(question.workspace, question.call).stage if landed else None
-        return self._history.load(digest or question.context["stage"]).manifest.changes
+        landed = self._history.changes_of(question.call)
+        return self._held_changes(question).manifest.changes if landed is None else landed
 
     def outcome_of(self, question: Question) -> Result:
         """What a question's state means for the call that raised it."""

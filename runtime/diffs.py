@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from fumehood.policy import always_asked
-from fumehood.rollback import Change, History, ancestors_of, is_folder
+from fumehood.rollback import Change, ChangeSet, History, folders_above, is_folder
 
 Line = tuple[str, str]
 """A role (`file`, `hunk`, `added`, `removed`, `context` or `note`), and raw text."""
@@ -14,11 +14,10 @@ def lines_of(text: str) -> list[str]:
     return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
 
 
-def stage_lines(history: History, digest: str, first: Collection[str] = ()) -> Iterator[Line]:
+def stage_lines(history: History, stage: ChangeSet, first: Collection[str] = ()) -> Iterator[Line]:
     """Delicate paths come first, so that a long diff cannot bury them."""
-    stage = history.load(digest)
     changes = stage.manifest.changes
-    holders = {above for change in changes for above in ancestors_of(change.path)}
+    holders = folders_above(change.path for change in changes)
 
     def is_git_data(change: Change) -> bool:
         in_git = "/.git/" in f"/{change.path}"
@@ -27,8 +26,11 @@ def stage_lines(history: History, digest: str, first: Collection[str] = ()) -> I
     def goes_without_saying(change: Change) -> bool:
         entry = change.after or change.before
         comes_or_goes = not change.before or not change.after
-        usual = entry is not None and is_folder(entry) and not entry.mode & 0o002
-        return comes_or_goes and usual and change.path in holders
+        usual = (
+            entry is not None and is_folder(entry) and not entry.mode & 0o002 and not entry.xattrs
+        )
+        loses_a_name = change.is_time_only and change.is_unaltered
+        return loses_a_name or (comes_or_goes and usual and change.path in holders)
 
     told = [change for change in changes if not goes_without_saying(change)]
     shown = sorted((c for c in told if not is_git_data(c)), key=lambda c: c.path not in first)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from fumehood.credentials import CredentialError, StoreError
 from fumehood.policy import PolicyError
-from fumehood.rollback import ConflictError, NoCheckpointError, RollbackError
+from fumehood.rollback import BusyError, ConflictError, NoCheckpointError, RollbackError
 from fumehood.sandbox import SandboxError
 
 from .result import Outcome, Result, listed
@@ -41,6 +41,10 @@ def explained() -> Iterator[None]:
     except ConflictError as error:
         message = f"{listed(error.paths, 10)} changed since, in a way that cannot be merged."
         fix = "undo later checkpoints first, or move your version aside, and try again"
+        raise FumehoodError(f"{message} Nothing was touched.", Outcome.REFUSED, fix) from error
+    except BusyError as error:
+        message = f"another program has {listed(error.paths, 10)} open for writing."
+        fix = "close that program, and try again"
         raise FumehoodError(f"{message} Nothing was touched.", Outcome.REFUSED, fix) from error
     except RollbackError as error:
         raise FumehoodError(str(error), Outcome.FAILED) from error

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from fumehood.rollback import Stage
+from fumehood.rollback import ChangeSet
 
 from .request import Request
 from .result import Result
@@ -12,5 +12,5 @@ from .result import Result
 class Escort(Protocol):
     def __call__(self, request: Request, proceed: Callable[[Request], Result]) -> Result: ...
 
-    def clashes(self, request: Request, stage: Stage) -> Collection[str]:
+    def clashes(self, request: Request, stage: ChangeSet) -> Collection[str]:
         """The paths that must be held as conflicts. Nothing else lands meanwhile."""

@@ -22,7 +22,7 @@ from fumehood.approvals import new_id
 from fumehood.credentials import Redactor
 from fumehood.policy import Chain, Sight, Subject
 from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
-from fumehood.rollback import Stage
+from fumehood.rollback import ChangeSet
 from fumehood.sandbox import Streams
 
 from .admission import admit, admit_need, checked
@@ -30,6 +30,7 @@ from .asker import Asker
 from .backends import Backends, Wish
 from .blocked import blocked, unreached_ports
 from .call import Call
+from .cleanup import clean_if_due
 from .confinement import Confinements
 from .desk import Ask
 from .doorkeeper import Doorkeeper
@@ -49,7 +50,7 @@ from .remarks import (
 )
 from .request import Asks, Errand, Need, Request
 from .result import Outcome, Result
-from .settling import answered, settle
+from .settling import answered, keep_for_recovery, settle
 from .skills import Skill, in_skill
 from .state import State
 from .trace import Trace
@@ -86,6 +87,7 @@ class Gate:
         self.escorts: tuple[Escort, ...] = ()
         with contextlib.ExitStack() as stack:
             chain = self.chain()
+            stack.callback(clean_if_due, state)
             self.confinements = stack.enter_context(contextlib.closing(Confinements(state, root)))
             self.confinement = self.confinements.of(chain)
             self.backends = stack.enter_context(contextlib.closing(Backends(state, wish)))
@@ -261,8 +263,10 @@ class Gate:
             # 5. Judge, and 6. apply or hold.
             clashes = partial(self._clashes, request)
             landing = partial(self._tell_witness, call, trace)
-            result = stopped(report, spec)
-            result = result or settle(state, call, spec, report, sight, clashes, landing)
+            if stop := stopped(report, spec):
+                result = keep_for_recovery(state, call, report, sight, stop)
+            else:
+                result = settle(state, call, report, sight, clashes, landing)
         if result.question:
             trace.notes += uncounted_allows(policy, call.chain)
             result = answered(self.asker, result, result.question)
@@ -274,7 +278,7 @@ class Gate:
         unanswered = self.asker.get_leave(own, "call", request.asks)
         return self.asker.desk.outcome_of(unanswered) if unanswered else None
 
-    def _clashes(self, request: Request, stage: Stage) -> set[str]:
+    def _clashes(self, request: Request, stage: ChangeSet) -> set[str]:
         return {path for escort in self.escorts for path in escort.clashes(request, stage)}
 
     def _tell_witness(self, call: Call, trace: Trace) -> None:

@@ -1,27 +1,36 @@
-"""Landing a judged stage, or holding it until it is answered.
+"""Landing judged changes, or holding them until they are answered.
 
-Guarantees: a held stage lands at most once, only as it was shown, and only if the policy and the
-workspace still permit that when the answer comes. Answers are acted on under the history's lock.
+Guarantees: held changes land at most once, only as they were shown, and only if the policy and the
+workspace still permit that when the answer comes; no yes overwrites an edit that was made after the
+call, a git ref or a database that has moved on, or a file that a program has open for writing.
+Answers are acted on under the workspace's lock.
 """
 
 import contextlib
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fumehood.approvals import Item, Question, scopes_for_paths
-from fumehood.rollback import Change, ConflictError, Stage, is_folder, is_git_object
+from fumehood.rollback import (
+    BusyError,
+    Change,
+    ChangeSet,
+    ConflictError,
+    Tree,
+    Workspace,
+    find_obstacles,
+    is_folder,
+    is_git_object,
+    is_never_overwritten,
+)
 
 from .call import Call
+from .conflicts import BUSY, CAUSES, MERGED, OVERLAPS, OVERWRITES, STALE, UNKEPT, Conflicts, causes
 from .errors import FumehoodError, explained
-from .result import Denial, Outcome, Result, changed_paths, described, listed
+from .judge import Judgement
+from .result import Denial, Outcome, Result, changed_paths, count, described, listed
 from .state import State
-
-_OVERWRITES = (
-    'conflict  "It changed outside the call. Allowing replaces that version; undo brings it back."'
-)
-_MERGED = 'conflict  "It changed outside the call. Both edits are merged, as shown."'
-_UNKEPT = 'checkpoint  "What is there now is too large or odd to keep, so this cannot be undone."'
 
 
 def refused(denials: Sequence[Denial], changes: Sequence[Change] = (), *, ran: bool) -> Result:
@@ -34,55 +43,123 @@ def refused(denials: Sequence[Denial], changes: Sequence[Change] = (), *, ran: b
     )
 
 
+def overwriting(workspace: Workspace, paths: Collection[str]) -> Conflicts:
+    """For paths that changed on the host while the call ran."""
+    with Tree(workspace) as tree:
+        return {p: STALE if is_never_overwritten(p, tree) else OVERWRITES for p in sorted(paths)}
+
+
 def land_or_hold(
-    state: State, call: Call, stage: Stage, asks: Sequence[Item], conflicts: Collection[str]
+    state: State, call: Call, changes: ChangeSet, asks: Sequence[Item], conflicts: Conflicts
 ) -> Result:
-    """For a fresh stage. The caller holds the lock."""
-    if not asks and not conflicts and not stage.manifest.unkept:
-        try:
-            return _land(state, call, stage)
-        except ConflictError as error:
-            # Something landed between the call's end and now. If that made the same folders or
-            # git objects, nothing is lost by going on.
-            same = {
-                c.path
-                for c in stage.manifest.changes
-                if is_folder(c.after) or is_git_object(c.path)
-            }
-            conflicts = set(error.paths) - same
-            stale, stage = stage, state.history.refit(stage)
-            if stage.digest != stale.digest:
-                state.history.drop(stale.digest)
-            if not conflicts and not stage.conflicts:
-                return _land(state, call, stage)
-    return _hold(state, call, stage, asks, conflicts)
+    """For the changes of a call that has just ended. The caller holds the lock."""
+    if asks or conflicts or changes.manifest.unkept:
+        return _hold(state, call, changes, asks, conflicts)
+    try:
+        return _land_unless_busy(state, call, changes, asks)
+    except ConflictError as error:
+        # Something landed between the call's end and now. If that made the same folders or git
+        # objects, nothing is lost by going on.
+        same = {
+            c.path for c in changes.manifest.changes if is_folder(c.after) or is_git_object(c.path)
+        }
+        outdated, changes = changes, state.history.refit(changes)
+        state.history.drop(outdated.digest)
+        paths = {*error.paths, *changes.conflicts} - same.difference(changes.conflicts)
+        conflicts = overwriting(changes.manifest.workspace, paths)
+    if conflicts or changes.merged or find_obstacles(changes.manifest).stale:
+        merged = {path: MERGED for path in changes.merged if conflicts.get(path) != STALE}
+        return _hold(state, call, changes, asks, {**conflicts, **merged})
+    return _land_unless_busy(state, call, changes, asks)
 
 
-def land_allowed(state: State, call: Call, question: Question) -> Result:
-    """For a stage whose question was answered with a yes. The caller holds the lock."""
-    shown = state.history.load(question.context["stage"])
-    stage = state.history.refit(shown)
-    changes = stage.manifest.changes
-    judgement = call.judge(state, changes)
-    answered = {(item.action, item.target) for item in question.items}
-    news = [
-        item
-        for item in judgement.asks
-        if (item.action, item.target) not in answered
-        or item.other_approver > question.needs_other_approver
-    ]
-    unshown = stage.conflicts or stage.merged or stage.manifest.unkept - shown.manifest.unkept
-    for item in overdue(question, judgement.asks):
+def land_later(
+    state: State, call: Call, shown: ChangeSet, known: Conflicts, question: Question | None
+) -> Result:
+    """For changes whose `question` got a yes, or that are recovered. The caller holds the lock.
+
+    `known` are the conflicts that were found earlier.
+    """
+    history = state.history
+    changes = history.refit(shown)
+    judgement = call.judge(state, changes.manifest.changes)
+    if len(judgement.changes) < len(changes.manifest.changes):
+        whole, changes = changes, history.refit(changes, judgement.changes)
+        history.drop(whole.digest)
+        changes = replace(changes, merged=whole.merged, conflicts=whole.conflicts)
+    for item in overdue(question, judgement.asks) if question else ():
         fix = "its question is older than this rule's `expires`; run it again"
         judgement.denials.append(
             Denial(call.chain.names[-1], item.action, item.target, item.rule, fix)
         )
     if judgement.denials:
-        state.history.drop(stage.digest)
-        return refused(judgement.denials, changes, ran=True)
-    if news or unshown:
-        return _hold(state, call, stage, judgement.asks, ())
-    return _land(state, call, stage)
+        history.drop(changes.digest)
+        return refused(judgement.denials, changes.manifest.changes, ran=True)
+    if outdated := _unless_outdated(state, call, shown, changes, judgement, known):
+        history.drop(changes.digest)
+        return outdated
+    result = _land_fitted(state, call, shown, changes, judgement, known, question)
+    return with_notes(result, judgement)
+
+
+def _unless_outdated(
+    state: State,
+    call: Call,
+    shown: ChangeSet,
+    changes: ChangeSet,
+    judgement: Judgement,
+    known: Conflicts,
+) -> Result | None:
+    """The refusal or the new question, if applying would drop something that was done since."""
+    overlaps = overwriting(changes.manifest.workspace, changes.conflicts)
+    stale = [path for path, rule in (*known.items(), *overlaps.items()) if rule == STALE]
+    stale += find_obstacles(changes.manifest).stale
+    lasting = {path: rule for path, rule in known.items() if rule not in (BUSY, MERGED, OVERLAPS)}
+    if not stale and any(known.get(path) != OVERLAPS for path in overlaps):
+        conflicts = lasting | dict.fromkeys(overlaps, OVERLAPS)
+        return _hold(state, call, shown, judgement.asks, conflicts)
+    if not stale and not overlaps:
+        return None
+    paths = sorted({*stale, *overlaps})
+    state.history.keep_recoverable(shown, call.id, call.saved() | {"conflicts": lasting})
+    message = (
+        f"{listed(paths)} changed outside the call, and applying it would lose that work. "
+        "Nothing was applied."
+    )
+    hints = [("fix", "run it again")]
+    if STALE not in known.values():
+        hints.append(("or", f"put your own change aside, then: fumehood recover {call.id}"))
+    return Result(outcome=Outcome.REFUSED, message=message, hints=tuple(hints))
+
+
+def _land_fitted(
+    state: State,
+    call: Call,
+    shown: ChangeSet,
+    changes: ChangeSet,
+    judgement: Judgement,
+    known: Conflicts,
+    question: Question | None,
+) -> Result:
+    answered = {(item.action, item.target) for item in question.items} if question else set()
+    is_by_other = question is not None and question.needs_other_approver
+    has_news = any(
+        (item.action, item.target) not in answered or item.other_approver > is_by_other
+        for item in judgement.asks
+    )
+    unkept = changes.manifest.unkept - (shown.manifest.unkept if question else frozenset())
+    lasting = {path: rule for path, rule in known.items() if rule not in (BUSY, OVERLAPS)}
+    if has_news or unkept or changes.merged or (lasting and not question):
+        conflicts = lasting | dict.fromkeys(changes.merged, MERGED)
+        return _hold(state, call, changes, judgement.asks, conflicts)
+    try:
+        return _land(state, call, changes)
+    except BusyError as error:
+        if question is None or any(known.get(path) != BUSY for path in error.paths):
+            conflicts = lasting | dict.fromkeys(error.paths, BUSY)
+            return _hold(state, call, changes, judgement.asks, conflicts)
+        state.history.drop(changes.digest)
+        return held(question, changes.manifest.changes)
 
 
 def overdue(question: Question, asks: Iterable[Item]) -> list[Item]:
@@ -91,10 +168,18 @@ def overdue(question: Question, asks: Iterable[Item]) -> list[Item]:
     return [item for item in asks if item.open_seconds and age >= item.open_seconds]
 
 
+def with_notes(result: Result, judgement: Judgement) -> Result:
+    if not judgement.dropped_times:
+        return result
+    paths = listed(judgement.dropped_times)
+    note = f"left out, since it is not allowed without asking: the new time of {paths}."
+    return replace(result, notes=(*result.notes, note))
+
+
 def applied(call_id: str, changes: Sequence[Change]) -> Result:
     paths = changed_paths(changes)
     message = f"applied {described(paths)}." if paths else ""
-    hints = (("undo", f"fumehood undo {call_id}"),) * bool(paths)
+    hints = (("undo", f"fumehood undo {call_id}"),) if paths else ()
     return Result(outcome=Outcome.APPLIED, id=call_id, changes=paths, message=message, hints=hints)
 
 
@@ -106,33 +191,56 @@ def landed(state: State, call_id: str) -> Result | None:
     return None
 
 
-def _land(state: State, call: Call, stage: Stage) -> Result:
-    if stage.manifest.changes:
-        state.history.apply(stage, call.id, call.command[:1000], call.chain.names)
-    return applied(call.id, stage.manifest.changes)
+def _land_unless_busy(state: State, call: Call, changes: ChangeSet, asks: Sequence[Item]) -> Result:
+    try:
+        return _land(state, call, changes)
+    except BusyError as error:
+        return _hold(state, call, changes, asks, dict.fromkeys(error.paths, BUSY))
+
+
+def _land(state: State, call: Call, changes: ChangeSet) -> Result:
+    evicted: Mapping[str, int] = {}
+    if changes.manifest.changes:
+        evicted = state.history.apply(changes, call.id, call.command[:1000], call.chain.names)
+    notes = (
+        f"forgot {count(number, 'old checkpoint')} of {workspace}, which uses most of the "
+        f"{state.history.cap >> 20:,} MiB that FUMEHOOD_CHECKPOINT_MIB allows."
+        for workspace, number in evicted.items()
+    )
+    return replace(applied(call.id, changes.manifest.changes), notes=tuple(notes))
 
 
 def _hold(
-    state: State, call: Call, stage: Stage, asks: Sequence[Item], conflicts: Collection[str]
+    state: State, call: Call, changes: ChangeSet, asks: Sequence[Item], conflicts: Conflicts
 ) -> Result:
-    clashes = dict.fromkeys(sorted({*conflicts, *stage.conflicts}), _OVERWRITES)
-    clashes |= dict.fromkeys(stage.merged, _MERGED)
-    items = [Item("write", path, rule) for path, rule in clashes.items()]
-    items += [Item("write", path, _UNKEPT) for path in sorted(stage.manifest.unkept)]
-    offers = () if clashes else scopes_for_paths((i.action, i.target) for i in asks if i.grantable)
+    manifest = changes.manifest
+    obstacles = find_obstacles(manifest)
+    conflicts = dict.fromkeys(obstacles.busy, BUSY) | dict(conflicts)
+    conflicts |= dict.fromkeys(obstacles.stale, STALE)
+    items = [Item("write", path, rule) for path, rule in sorted(conflicts.items())]
+    items += [Item("write", path, UNKEPT) for path in sorted(manifest.unkept)]
+    offers = scopes_for_paths((i.action, i.target) for i in asks if i.grantable and not conflicts)
     question = call.question(
-        "conflict" if clashes else "changes", [*items, *asks], offers, stage=stage.digest
+        "conflict" if conflicts else "changes",
+        [*items, *asks],
+        offers,
+        stage=changes.digest,
+        folder=manifest.identity,
     )
+    state.history.keep(changes, call.id)
     call.put(state, question)
-    return held(question, stage.manifest.changes)
+    return held(question, manifest.changes)
+
+
+def conflicts_in(question: Question) -> Conflicts:
+    return {item.target: item.rule for item in question.items if item.rule in CAUSES}
 
 
 def held(question: Question, changes: Sequence[Change]) -> Result:
     paths = changed_paths(changes)
     message = f"{described(paths)} held for question {question.id}. Nothing was applied yet."
     if question.kind == "conflict":
-        clashing = (item.target for item in question.items if item.rule in (_OVERWRITES, _MERGED))
-        message = f"conflict: {listed(clashing)} changed outside the call. {message}"
+        message = f"conflict: {causes(conflicts_in(question))} {message}"
     result = Result(outcome=Outcome.HELD, id=question.call, changes=paths, message=message)
     return replace(result, question=question.id, hints=answer_hints(question))
 

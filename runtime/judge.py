@@ -1,22 +1,28 @@
 """Judging what a call really changed, path by path.
 
-Guarantees: every change that is kept has a verdict, its own or that of the files inside it; and
-no change is kept that touches a file which the chain may not read.
+Guarantees: every change that is kept has a verdict, its own or that of the files inside it; no
+change is kept that touches a file which the chain may not read; and a change of time alone neither
+refuses a call nor raises a question.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 from fumehood.approvals import Item
 from fumehood.policy import Decision, Verdict, is_bytecode, is_tool_cache
-from fumehood.rollback import Change, ancestors_of, is_folder, is_git_object
+from fumehood.progress import counted
+from fumehood.rollback import Change, ancestors_of, folders_above, in_order, is_folder
 
 from .path_verdicts import PathVerdicts
 from .result import Denial
-from .verdicts import Verdicts
+from .verdicts import MOST_TARGETS, Verdicts
 
 _MOVED_TO_CACHE = 'built-in  "It was moved to the name of a cache, and caches are dropped."'
+
+Ungranted = Callable[[list[Item]], list[Item]]
+"""Leaves out the items that a grant covers."""
 
 
 @dataclass(slots=True)
@@ -25,6 +31,14 @@ class Judgement:
     """Without those that are dropped."""
     denials: list[Denial] = field(default_factory=list)
     asks: list[Item] = field(default_factory=list)
+    dropped_times: list[str] = field(default_factory=list)
+    """The paths whose new time is left out, since it is not allowed."""
+
+    def add(self, decision: Decision) -> None:
+        if decision.verdict is Verdict.DENY:
+            self.denials.append(Denial.of(decision))
+        elif decision.verdict is Verdict.ASK:
+            self.asks.append(item_of(decision))
 
 
 def item_of(decision: Decision) -> Item:
@@ -34,46 +48,103 @@ def item_of(decision: Decision) -> Item:
     return Item(str(d.action), d.target, d.rule, grantable, always, expires, d.terms.other_approver)
 
 
-def judge(changes: Sequence[Change], verdicts: PathVerdicts, met: Verdicts) -> Judgement:
-    # Two calls that write one git object write the same bytes, and neither is lost.
-    changes = [c for c in changes if c.before != c.after or not is_git_object(c.path)]
-    holders = {above for change in changes for above in ancestors_of(change.path)}
+def judge(
+    changes: Sequence[Change], verdicts: PathVerdicts, met: Verdicts, ungranted: Ungranted
+) -> Judgement:
+    alike: dict[Hashable, list[Change]] = defaultdict(list)
+    times, others = list[Change](), list[Change]()
+    with counted("judging", changes) as each:
+        for change in each:
+            if change.in_place and change.is_time_only:
+                times.append(change)
+            elif not is_folder(change.after or change.before) and (key := verdicts.key(change)):
+                alike[key].append(change)
+            else:
+                others.append(change)
+    plain = [change for group in alike.values() for change in group]
+    deletions = sum(not change.after for change in plain) + sum(
+        not c.after and not is_folder(c.before) and not _is_cache(c.path) for c in others
+    )
+    judgement = Judgement(plain)
+    for group in alike.values():
+        for decision in verdicts.on(group[0], deletions, has_content=False):
+            is_allowed = decision.verdict is Verdict.ALLOW
+            for change in group[: MOST_TARGETS + 1] if is_allowed else group:
+                met.add([its_own := replace(decision, target=change.path)])
+                judgement.add(its_own)
+    _judge_singly(others, judgement, verdicts, met, deletions)
+    judgement.asks = ungranted(judgement.asks) if judgement.asks else []
+    _judge_times(times, judgement, verdicts, met, ungranted)
+    judgement.changes.sort(key=in_order)
+    judgement.denials.sort(key=lambda denial: denial.target.split("/"))
+    judgement.asks.sort(key=lambda item: item.target.split("/"))
+    return judgement
+
+
+def _judge_singly(
+    changes: list[Change],
+    judgement: Judgement,
+    verdicts: PathVerdicts,
+    met: Verdicts,
+    deletions: int,
+) -> None:
+    """Folders come after what they hold, since that decides whether they are kept."""
+    with_kept = folders_above(c.path for c in judgement.changes)  # Folders that hold a kept change,
+    with_dropped: set[str] = set()  # and those that hold a dropped one.
+    holders = with_kept | folders_above(change.path for change in changes)
     removed = {c.path for c in changes if is_folder(c.before) and not is_folder(c.after)}
     doomed = {path for path in removed if not _is_cache(path)}
-    deletions = sum(
-        not c.after and not is_folder(c.before) and not _is_cache(c.path) for c in changes
-    )
+    lost: set[tuple[int, int | None]] = set()
+    with counted("judging", sorted(changes, key=in_order, reverse=True)) as each:
+        for change in each:
+            path, above = change.path, ancestors_of(change.path)
+            decisions = verdicts.on(change, deletions, has_content=path in with_kept)
+            if path in removed and path in with_dropped:
+                dropped = True  # What stays needs its folder.
+            elif verdicts.key(change) or not _is_cache(path) or not doomed.isdisjoint(above):
+                dropped = False  # A cache goes down with the folder that it is in.
+            elif change.after and path in with_kept:
+                dropped = False
+            else:
+                made = change.after is not None and (is_bytecode(path) or path in holders)
+                dropped = made or any(d.verdict is not Verdict.ALLOW for d in decisions)
+            (with_dropped if dropped else with_kept).update(above)
+            if dropped and change.after and change.after.size:
+                lost.add((change.after.size, change.after.mtime_ns))
+            if not dropped:
+                judgement.changes.append(change)
+                met.add(decisions)
+                for decision in decisions:
+                    judgement.add(decision)
+    for path, before, after, _ in judgement.changes if lost else ():
+        if before and not after and (before.size, before.mtime_ns) in lost and not _is_cache(path):
+            judgement.asks.append(Item("delete", path, _MOVED_TO_CACHE))
 
-    judgement, lost = Judgement(), set[str]()
-    with_kept: set[str] = set()  # Folders that hold a change which is kept,
-    with_dropped: set[str] = set()  # and those that hold one which is not.
-    for change in sorted(changes, key=lambda c: c.path.split("/"), reverse=True):
-        path, above = change.path, ancestors_of(change.path)
-        decisions = verdicts.on(change, deletions, has_content=path in with_kept)
-        if path in removed and path in with_dropped:
-            dropped = True  # What stays needs its folder.
-        elif not _is_cache(path) or not doomed.isdisjoint(above):
-            dropped = False  # A cache goes down with the folder that it is in.
-        elif change.after and path in with_kept:
-            dropped = False
-        else:
-            made = change.after is not None and (is_bytecode(path) or path in holders)
-            dropped = made or any(d.verdict is not Verdict.ALLOW for d in decisions)
-        (with_dropped if dropped else with_kept).update(above)
-        if dropped and change.after and change.after.size:
-            lost.add(change.after.content)
-        if not dropped:
+
+def _judge_times(
+    changes: list[Change],
+    judgement: Judgement,
+    verdicts: PathVerdicts,
+    met: Verdicts,
+    ungranted: Ungranted,
+) -> None:
+    """One that would be asked about goes with the call's question, if there is one."""
+    own = {change: Judgement() for change in changes if not _is_cache(change.path)}
+    for change, its in own.items():
+        decisions = verdicts.on(change, 0, has_content=False)
+        met.add(decision for decision in decisions if decision.verdict is Verdict.ALLOW)
+        for decision in decisions:
+            its.add(decision)
+    items = [item for its in own.values() for item in its.asks]
+    open_items, is_asking = set(ungranted(items) if items else ()), bool(judgement.asks)
+    for change, its in own.items():
+        asks = [item for item in its.asks if item in open_items]
+        may_join = is_asking and not change.is_unaltered and not any(i.other_approver for i in asks)
+        if not its.denials and (may_join or not asks):
             judgement.changes.append(change)
-            met.add(decisions)
-            judgement.denials += [Denial.of(d) for d in decisions if d.verdict is Verdict.DENY]
-            judgement.asks += [item_of(d) for d in decisions if d.verdict is Verdict.ASK]
-    for change in judgement.changes if lost else ():
-        moved = change.before and not change.after and change.before.content in lost
-        if moved and not _is_cache(change.path):
-            judgement.asks.append(Item("delete", change.path, _MOVED_TO_CACHE))
-    for found in (judgement.changes, judgement.denials, judgement.asks):
-        found.reverse()
-    return judgement
+            judgement.asks += asks
+        elif not change.is_unaltered:
+            judgement.dropped_times.append(change.path)
 
 
 def _is_cache(path: str) -> bool:

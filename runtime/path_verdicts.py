@@ -1,11 +1,20 @@
 """The verdicts on one change: under each name that its path has, and for where a link leads."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from fumehood.frozen import frozen
-from fumehood.policy import Action, Basis, Chain, Decision, Policy, Sight, Verdict, always_asked
-from fumehood.rollback import Change, is_folder
+from fumehood.policy import (
+    Action,
+    Basis,
+    Chain,
+    Decision,
+    PathClasses,
+    Policy,
+    Sight,
+    Verdict,
+    always_asked,
+)
+from fumehood.rollback import Change, Kind, ancestors_of, is_folder
 from fumehood.sandbox import SYSTEM_FOLDERS, within
 
 from .aliases import MAX_NAMES, Aliases, is_link
@@ -14,16 +23,52 @@ from .guards import Guards
 _ON_PURPOSE = (Basis.DENY, Basis.ASK, Basis.BUILT_IN)
 
 
-@frozen
 class PathVerdicts:
-    policy: Policy
-    chain: Chain
-    sight: Sight
-    guards: Guards
-    aliases: Aliases
-    toolchain: Sequence[str]
+    def __init__(
+        self,
+        policy: Policy,
+        chain: Chain,
+        sight: Sight,
+        guards: Guards,
+        aliases: Aliases,
+        toolchain: Sequence[str],
+    ) -> None:
+        self.policy, self.chain, self.sight = policy, chain, sight
+        self.guards, self.aliases, self.toolchain = guards, aliases, toolchain
+        self._classes = PathClasses(policy, chain)
+        self._folders: dict[str, tuple[bool, bool]] = {}
+        self._known: dict[Hashable, list[Decision]] = {}
+
+    def key(self, change: Change) -> Hashable | None:
+        """Equal for changes that get the same verdicts. None where anything else may matter."""
+        path, before, after, _ = change
+        folder, _, name = path.rpartition("/")
+        is_plain, has_guards = self._folders.get(folder) or self._look_at(folder)
+        if not is_plain or not self._classes.is_plain_name(name):
+            return None
+        old, new = before and before.kind, after and after.kind
+        if old is Kind.LINK or new is Kind.LINK or (old and new and old is not new):
+            return None
+        if self.aliases.is_link_target(path) or (has_guards and self.guards.why(path)):
+            return None
+        rules = self._classes.of(path, (old or new) is Kind.FOLDER)
+        return None if rules is None else (old, new, rules)
+
+    def _look_at(self, folder: str) -> tuple[bool, bool]:
+        """Whether its plain names are judged by the rules alone, and whether a guard may differ."""
+        has_alias = any(map(self.aliases.is_link_target, (folder, *ancestors_of(folder), "")))
+        has_guards = not folder or self.guards.lie_below(folder) or bool(self.guards.why(folder))
+        self._folders[folder] = not has_alias and self._classes.is_plain_folder(folder), has_guards
+        return self._folders[folder]
 
     def on(self, change: Change, deletions: int, *, has_content: bool) -> list[Decision]:
+        if (key := self.key(change)) is None:
+            return self.decide(change, deletions, has_content=has_content)
+        if (key := (key, deletions, has_content)) not in self._known:
+            self._known[key] = self.decide(change, deletions, has_content=has_content)
+        return [replace(decision, target=change.path) for decision in self._known[key]]
+
+    def decide(self, change: Change, deletions: int, *, has_content: bool) -> list[Decision]:
         before, after, root = change.before, change.after, self.policy.context.workspace
         names = [change.path, *self.aliases.of(change)]
         for name in names if before and not is_folder(before) else ():

@@ -1,24 +1,25 @@
 """For programs: what calls leave behind, which is questions, grants, checkpoints and the audit."""
 
 import os
-import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fumehood import rollback, sandbox
+from fumehood import rollback
 from fumehood.approvals import Answer, Grant, Question
 from fumehood.frozen import frozen
 
 from .audit import AuditLog, well_formed
 from .audit_selection import Moment, Selection
+from .call import Call
+from .cleanup import KEEP_DAYS, clean
 from .desk import Ask, Desk
 from .diffs import Line, stage_lines
 from .errors import FumehoodError, explained
-from .result import ChangedPath, Outcome, Result, changed_paths
+from .held import land_later, refused
+from .result import ChangedPath, Denial, Outcome, Result, changed_paths
 from .state import OnState, PathLike, State
-
-KEEP_DAYS = 30
 
 
 @frozen
@@ -30,6 +31,17 @@ class Checkpoint:
     command: str
     files: int
     undone: bool
+
+
+@frozen
+class Recoverable:
+    """The changes of a call that was stopped, which `Records.recover` can still apply."""
+
+    id: str
+    time: float
+    chain: tuple[str, ...]
+    command: str
+    files: int
 
 
 @frozen
@@ -124,7 +136,8 @@ class Records(OnState):
                 checkpoints = [self._history.find(self._root, checkpoint_id)]
             elif not (checkpoints := self._history.log(self._root)):
                 raise FumehoodError(f"there is no checkpoint of {self._root} yet")
-            yield from stage_lines(self._history, checkpoints[0].stage)
+            changes = self._history.load(checkpoints[0].stage, checkpoints[0].id, self._root)
+            yield from stage_lines(self._history, changes)
 
     @explained()
     def undo(self, checkpoint_id: str | None = None) -> Reversal:
@@ -137,27 +150,62 @@ class Records(OnState):
         return reverse(self._state, self._root, "redo", checkpoint_id)
 
     @explained()
+    def evicted(self) -> int:
+        """How many checkpoints were forgotten in the last 30 days to keep within the cap."""
+        return self._history.evicted(self._root)
+
+    @explained()
+    def recoverable(self) -> list[Recoverable]:
+        """Newest first."""
+        return [
+            Recoverable(r.id, r.time, tuple(r.about["chain"]), r.about["command"], r.files)
+            for r in self._history.recoverable(self._root)
+        ]
+
+    @explained()
+    def recover(self, call_id: str | None = None) -> Result:
+        """Judge a stopped call's changes, by default the last, and apply, hold or refuse them."""
+        state, history = self._state, self._history
+        with history.lock(self._root):
+            kept = self._find_recoverable(call_id)
+            call = Call.restored(kept.id, self._root, kept.about, state)
+            changes = history.load(kept.stage, kept.id, self._root)
+            about = {"call": call.id, "chain": call.chain.names, "workspace": self._root}
+            state.audit.append("recover", **about, command=call.command)
+            if denials := [Denial(*fields) for fields in kept.about.get("denials", ())]:
+                result = refused(denials, changes.manifest.changes, ran=True)
+            else:
+                result = land_later(state, call, changes, kept.about["conflicts"], None)
+            if result.question:
+                held = self._desk.find(result.question).context["stage"]
+                history.forget_recoverable(kept, spared=held)
+            elif result.denials or result.outcome is Outcome.APPLIED:
+                history.forget_recoverable(kept)
+                history.release(kept.id)
+        paths = result.to_json()["changes"]
+        facts = about | call.facts()
+        state.audit.append("settled", **facts, outcome=result.outcome, changes=paths)
+        return replace(result, id=call.id, command=call.command)
+
+    def _find_recoverable(self, start: str | None) -> rollback.Recoverable:
+        every = self._history.recoverable(self._root)
+        found = every[:1] if start is None else [r for r in every if r.id.startswith(start.lower())]
+        if start is None and not found:
+            raise FumehoodError(f"nothing to recover in {self._root}")
+        if len(found) != 1 or start == "":
+            which = "more than one stopped call" if found else "no stopped call"
+            message = f"{which} of {self._root} has the id {start!r}"
+            raise FumehoodError(message, fix="fumehood recover --list")
+        return found[0]
+
+    @explained()
     def gc(self, *, keep_days: float = KEEP_DAYS) -> tuple[int, int]:
         """Forget what is older, in every workspace. Returns checkpoints gone and bytes freed."""
         if not 0 <= keep_days < 1e6:
             raise FumehoodError("the days to keep must be a number, 0 or more")
-        age, folder = keep_days * 86400, self._state.folder
-        with self._history.lock(self._root):
-            held = [q.context["stage"] for q in self._desk.waiting() if q.holds_stage]
-            freed = self._history.gc(self._root, held, age)
-        self._state.queue.forget_closed()
-        for unused in (folder / "scratch", folder / "mirrors"):
-            sandbox.sweep(unused, "")
-        for index in folder.glob("cache/index-*"):
-            index.unlink(missing_ok=True)
-        for home in folder.glob("homes/*"):
-            if (
-                home.stat().st_mtime < time.time() - age
-                and (lock := sandbox.try_lock(home)) is not None
-            ):
-                sandbox.remove(home)
-                os.close(lock)
-        return freed
+        used = self._history.disk_use()
+        forgotten = clean(self._state, keep_days, thorough=True) or 0
+        return forgotten, max(used - self._history.disk_use(), 0)
 
     def audit(
         self,

@@ -9,10 +9,11 @@ from typing import Any
 from fumehood.approvals import shortened
 from fumehood.frozen import frozen
 from fumehood.policy import Decision
-from fumehood.rollback import Change
+from fumehood.rollback import Change, Kind
 from fumehood.sandbox import place_of
 
 _DENIALS_SHOWN = 5
+_KINDS = {kind: str(kind) for kind in Kind}
 
 
 class Outcome(StrEnum):
@@ -45,8 +46,13 @@ class ChangedPath:
 
 
 def changed_paths(changes: Iterable[Change]) -> tuple[ChangedPath, ...]:
-    sides = ((change, change.after or change.before) for change in changes)
-    return tuple(ChangedPath(c.path, c.verb, str(entry.kind)) for c, entry in sides if entry)
+    """Without the files of which only another name came or went."""
+    return tuple(
+        ChangedPath(change.path, change.verb, _KINDS[entry.kind])
+        for change in changes
+        if (entry := change.after or change.before)
+        and not (change.in_place and change.is_unaltered)
+    )
 
 
 @frozen

@@ -94,9 +94,8 @@ class State:
         self.surveyor = Surveyor(self.folder)
         self.git_index = GitIndex(self.git, self.folder / "scratch")
         cap = int(number_setting("FUMEHOOD_CHECKPOINT_MIB", rollback.DEFAULT_CAP >> 20) * 2**20)
-        self.history = rollback.History(
-            self.folder / "checkpoints", self._checkpoints, self.git, self.git_index.equivalent, cap
-        )
+        parts = (self._checkpoints, self.git, self.git_index.equivalent, self.tell_recovery)
+        self.history = rollback.History(self.folder / "checkpoints", *parts, cap)
         self.history.recover(workspace)
         sweep_all(self.folder)
 
@@ -106,6 +105,12 @@ class State:
         self.questions.close()
         self._checkpoints.close()
         self._secrets.close()
+
+    def tell_recovery(self, message: str) -> None:
+        """Any command or program may be the one that finds a killed apply, so this is logged."""
+        import logging
+
+        logging.getLogger("fumehood").warning("fumehood: %s", approvals.shortened(message, 2000))
 
     def secrets(self) -> list[credentials.Secret]:
         return self.vault.secrets() if (self.folder / "secrets.db").exists() else []

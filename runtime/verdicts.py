@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fumehood.policy import Decision
 
-_MOST_TARGETS = 100  # For each rule. Changes and connections are also logged one by one.
+MOST_TARGETS = 100  # For each rule. Changes and connections are also logged one by one.
 MOST_LETTERS = 1000
 GRANT = "grant"
 """Stands in the place of the rule, where an earlier "always" was the answer."""
@@ -27,7 +27,7 @@ class Verdicts:
     def _add(self, key: tuple[str, ...], target: str) -> None:
         with self._lock:
             targets, target = self._targets.setdefault(key, {}), target[:MOST_LETTERS]
-            if len(targets) < _MOST_TARGETS:
+            if len(targets) < MOST_TARGETS:
                 targets[target] = None
             elif target not in targets:
                 self._cut.add(key)

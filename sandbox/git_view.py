@@ -8,7 +8,6 @@ empty, and `git add -A` would start tracking the others. So the staged index mar
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from fumehood.frozen import frozen
@@ -173,16 +172,14 @@ class GitView:
         every = [join(top, path) for top, paths in hidden.items() for path in paths]
         for change in report.changes if every else ():
             host = workspace.locate(change.path)
-            if change.path in report.sources and (
-                host in tops or change.path.endswith(".git/index")
-            ):
+            if change.after and (host in tops or change.path.endswith(".git/index")):
                 top = tops.get(host, change.path.removesuffix(".git/index").rstrip("/"))
                 paths = [
                     os.path.relpath(p, top or ".") for p in every if within(f"/{p}", f"/{top}")
                 ]
                 was, now = (
                     self._indexes.empty_files(_read(file), os.path.dirname(host), paths)
-                    for file in (host, report.sources[change.path])
+                    for file in (host, report.staged.locate(change.path))
                 )
                 report.hidden_changes += sorted(join(top, path) for path in now - was)
 
@@ -192,7 +189,7 @@ class GitView:
         after = change.after
         if not (marked or is_index(change.path)) or not after or after.kind is not Kind.FILE:
             return change
-        source, host = report.sources[change.path], workspace.locate(change.path)
+        source, host = report.staged.locate(change.path), workspace.locate(change.path)
         data, git_dir = _read(source), os.path.dirname(host)
         if marked:
             if data == marked.data:
@@ -203,7 +200,7 @@ class GitView:
             status = os.lstat(source)
             _write(source, data, status.st_mode, status.st_mtime_ns)
             after = read_entry(source)
-            change = replace(change, after=after and replace(after, owner=None))
+            change = change._replace(after=after and after._replace(owner=None, content=""))
         if change.before and self._indexes.equivalent(change.path, _read(host), data, git_dir):
             return None
         return change

@@ -1,12 +1,18 @@
 """The overlay stage: the tree is the lower layer, and the upper layer is the change set."""
 
+import contextlib
 import errno
 import os
 import stat
 from pathlib import Path
 
+from fumehood.rollback.files import data_ranges, open_file, permitted, read_xattrs, write_xattrs
+from fumehood.rollback.syscalls import punch_hole
+
 from .stage import Touched, walk
 from .survey import Survey, join
+
+_BLOCK, _COPIED_AT_ONCE = 4096, 1 << 20
 
 
 class Overlay:
@@ -14,7 +20,10 @@ class Overlay:
         """`place` begins the names of its folders, which go away with the scratch folder."""
         self.survey, self.began_ns = survey, began_ns
         self.folder, self.work = f"{place}-upper", f"{place}-work"
+        self.merged = f"{place}-merged"
+        """Where `mount_overlay.c` mounts it."""
         os.mkdir(self.work)
+        os.mkdir(self.merged)
         self.make_folder("")  # The upper root gives the workspace its mode.
 
     def source_of(self, path: str) -> str:
@@ -25,6 +34,10 @@ class Overlay:
             if path:
                 self.make_folder(path.rpartition("/")[0])
             os.mkdir(f"{self.folder}/{path}")
+            with contextlib.suppress(OSError):  # As the kernel would copy it up.
+                write_xattrs(f"{self.folder}/{path}", read_xattrs(f"{self.survey.root}/{path}"))
+                status = os.lstat(f"{self.survey.root}/{path}")
+                os.utime(f"{self.folder}/{path}", ns=(status.st_atime_ns, status.st_mtime_ns))
             os.chmod(f"{self.folder}/{path}", self.survey.folders[path].mode)
 
     def touched(self) -> Touched:
@@ -47,6 +60,23 @@ class Overlay:
             if error.errno != errno.ENODATA:
                 raise
             return False
+
+    def restore_holes(self, path: str, lower: str, staged: os.stat_result) -> os.stat_result:
+        """Copying a sparse file up fills the holes near its data. Returns the new status."""
+        place = f"{self.folder}/{path}"
+        if "user.overlay.origin" not in os.listxattr(place) and os.lstat(lower).st_nlink == 1:
+            return staged  # It is a new file.
+        with open_file(lower) as old:
+            size = os.fstat(old.fileno()).st_size
+            edges = [0, *(edge for part in data_ranges(old.fileno(), size) for edge in part), size]
+        with permitted(place, stat.S_IRUSR | stat.S_IWUSR), open(place, "r+b") as file:
+            fd = file.fileno()
+            for start, end in zip(edges[::2], edges[1::2], strict=True):
+                for block in range(start, min(end, start + _COPIED_AT_ONCE), _BLOCK):
+                    if not os.pread(fd, _BLOCK, block).strip(b"\0"):
+                        punch_hole(fd, block, block + _BLOCK)
+            os.utime(fd, ns=(staged.st_atime_ns, staged.st_mtime_ns))
+        return os.lstat(place)
 
     def has_moved(self, path: str, now: os.stat_result) -> bool:
         return now.st_ctime_ns > self.began_ns

@@ -5,17 +5,20 @@ and the stage is read only once the sandbox is dead.
 """
 
 import contextlib
+import fcntl
 import os
-import stat
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from fumehood.progress import step
+
 from .backend import Backend, Sandbox
+from .bubblewrap.backend import Bubblewrap
 from .clock import wait_past
-from .collect import Collector
+from .collect import collect
 from .egress.doors import client_settings, door_addresses
 from .errors import SandboxError, SetupError
 from .furnishing import base_environment, shim_file
@@ -29,7 +32,6 @@ from .scratch import Scratch
 from .site import Site
 from .spares import Spares, Standing
 from .spec import Exit, Report, Spec, Stop, Streams, within
-from .stage import Stage
 from .sweeping import MEMORY
 from .toolchain import SYSTEM_FOLDERS
 from .view import Surveyor, View
@@ -64,9 +66,20 @@ class Runner:
 
     @contextlib.contextmanager
     def run(self, spec: Spec, streams: Streams) -> Iterator[Report]:
-        """Run the command. The report's `sources` last until the block ends."""
+        """Run the command. The report's staged files last until the block ends."""
+        root = os.open(spec.workspace.root, os.O_PATH | os.O_DIRECTORY)
+        try:
+            with _running(spec.home) as is_alone:
+                yield from self._run(spec, streams, root, is_alone)
+        finally:
+            os.close(root)
+
+    def _run(
+        self, spec: Spec, streams: Streams, root: int, is_alone: Callable[[], bool]
+    ) -> Iterator[Report]:
         maker = self.backend.prepare(spec.limits)
-        view = self._surveyor.view(spec)
+        with step("looking at the workspace"):
+            view = self._surveyor.view(spec)
         in_git = hidden_by_repository(view.trees[""], view.hidden_in(spec.workspace.root))
         for_clients, files = client_settings(spec.egress)
         files |= git_files(spec.git_identity, [path for paths in in_git.values() for path in paths])
@@ -100,11 +113,13 @@ class Runner:
                         spec.server(running)
 
                 ended, opened = relay.run(begin)
-            report = Report(ended, site.plan.way.stage, hidden=list(view.hidden))
+            report = Report(ended, site.plan.way.stage, spec.workspace, view.began_ns)
+            report.hidden, report.is_private = list(view.hidden), is_alone()
             report.opened_hidden, report.visible = list(opened), view.mounts
-            if report.exit.stop is None and not spec.service:
-                if sandbox.bring_back() and _collect(spec, view, site.stages, report):
-                    self._git.unplant(report, site.plan.marked, spec.workspace, in_git)
+            if report.exit.stop not in (Stop.DISK, Stop.UNMEASURED) and not spec.service:
+                report.workspace = replace(spec.workspace, root=_present_path(root))
+                if sandbox.bring_back() and collect(site.stages, view, report, spec.limits.disk):
+                    self._git.unplant(report, site.plan.marked, report.workspace, in_git)
                 else:
                     report.exit = Exit(report.exit.status, Stop.DISK)
             yield report
@@ -180,7 +195,8 @@ class Runner:
         )
 
     def _make(self, plan: Plan, view: View, maker: _Maker) -> Standing:
-        site = Site(plan, view, self._state / "mirrors")
+        with step("preparing the stage"):
+            site = Site(plan, view, self._state / "mirrors")
         try:
             return Standing(site, maker(site))
         except BaseException:
@@ -189,15 +205,24 @@ class Runner:
             raise
 
     def _scratch_parent(self, spec: Spec, way: Way) -> Path:
-        """Unmounting an overlay syncs its upper layer's whole file system, so memory is best."""
-        if way.stage == "overlay" and not (spec.limits.memory and self.backend.holds_memory()):
+        """Beside the workspace if that can be, so that changes land by rename.
+
+        Unless an overlay is volatile, unmounting it syncs its upper layer's whole file system.
+        Memory is then best.
+        """
+        disk, root = self._state / "scratch", spec.workspace.root
+        if way.stage != "overlay" or (spec.limits.memory and self.backend.holds_memory()):
+            return disk
+        is_volatile = isinstance(self.backend, Bubblewrap) and self.backend.mounts_volatile
+        is_beside = disk.stat().st_dev == os.stat(root).st_dev and not within(str(disk), root)
+        for parent in (disk, MEMORY) if is_volatile and is_beside else (MEMORY,):
             with contextlib.suppress(OSError):
-                room = os.statvfs(MEMORY)
+                room = os.statvfs(parent)
                 if room.f_bavail * room.f_frsize >= spec.limits.disk and self._takes_overlay(
-                    MEMORY
+                    parent
                 ):
-                    return MEMORY
-        return self._state / "scratch"
+                    return parent
+        return disk
 
     def _obstacle(self, view: View, way: Way, scratch_parent: Path) -> str:
         """What rules out an overlay before it is even tried."""
@@ -226,18 +251,27 @@ def _takes_overlay(parent: Path) -> bool:
         return can_hold_upper_layer(scratch.path)
 
 
-def _collect(spec: Spec, view: View, stages: dict[str, Stage], report: Report) -> bool:
-    """False if the changes are over the disk limit."""
-    touched = {prefix: stage.touched() for prefix, stage in stages.items()}
-    # By apparent size: a sparse file or many links to one cost nothing here, but would to land.
-    sizes = (
-        s.st_size
-        for found in touched.values()
-        for s in found.values()
-        if s and stat.S_ISREG(s.st_mode)
-    )
-    if sum(sizes) > spec.limits.disk:
-        return False
-    for prefix, stage in stages.items():
-        Collector(stage, prefix, view.hidden_in(stage.survey.root), report).collect(touched[prefix])
-    return True
+@contextlib.contextmanager
+def _running(home: Path) -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells, once this call is dead, whether no other has its home.
+
+    Calls that share a home and a /tmp can pass each other descriptors through a socket there.
+    """
+    with open(home.with_name("running"), "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+
+        def is_alone() -> bool:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            fcntl.flock(file, fcntl.LOCK_UN)
+            return True
+
+        yield is_alone
+
+
+def _present_path(fd: int) -> str:
+    if not os.fstat(fd).st_nlink:
+        raise SandboxError("the workspace was removed during the call")
+    return os.readlink(f"/proc/self/fd/{fd}")

@@ -142,15 +142,26 @@ class Exit:
 class Report:
     exit: Exit
     stage: str
+    workspace: Workspace
+    """Where it is now. The user may have renamed it during the call."""
+    began_ns: int
     changes: list[Change] = field(default_factory=list)
-    sources: dict[str, str] = field(default_factory=dict)
-    """For each changed file, where its new content is, as long as the stage lasts."""
+    staged: Workspace = field(default_factory=lambda: Workspace(""))
+    """Where the changed files' new content is, as long as the stage lasts."""
+    is_private: bool = False
+    """No sandbox is alive that the call could have passed a descriptor of a staged file to."""
+    folder_times: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The old and new time of each folder whose time moved."""
+    split_links: set[str] = field(default_factory=set)
+    """Changed files with another name in the workspace, under which the call saw no change."""
+    unlinked: list[str] = field(default_factory=list)
+    """Changed files whose names outside the workspace keep the old content."""
     conflicts: set[str] = field(default_factory=set)
     """Changed paths that also changed on the host since the call began."""
     hidden_changes: list[str] = field(default_factory=list)
     """Hidden paths that the changes would touch. They must not be applied."""
     left_out: list[str] = field(default_factory=list)
-    """Sockets, FIFOs and setuid bits, which never land."""
+    """Sockets, FIFOs, setuid bits and access lists, which never land."""
     hidden: list[str] = field(default_factory=list)
     opened_hidden: list[str] = field(default_factory=list)
     """Of `hidden`, the files that the command opened. Both are absolute."""

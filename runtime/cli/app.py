@@ -9,8 +9,11 @@ from typing import NoReturn
 
 import click
 
+from fumehood.progress import display
+
 from ..errors import FumehoodError, explained
 from .common import say, workspace_option
+from .progress import StatusLine
 
 # Each module, with the names of its commands. Only the one that is run gets imported.
 _COMMANDS = {
@@ -20,7 +23,7 @@ _COMMANDS = {
     "bundles": "bundle",
     "calls": "exec run",
     "chat": "chat resume",
-    "checkpoints": "log diff undo redo gc",
+    "checkpoints": "log diff undo redo recover gc",
     "conversations": "conversations",
     "doctor": "doctor",
     "jobs": "jobs",
@@ -55,6 +58,8 @@ class _Commands(click.Group):
 @workspace_option
 def fumehood() -> None:
     """Run agent skills that you do not trust: in a sandbox, with a diff to approve, and undo."""
+    if os.isatty(2) and os.environ.get("TERM") != "dumb":
+        display.set(StatusLine())
 
 
 def main() -> NoReturn:

@@ -1,10 +1,11 @@
-"""`log`, `diff`, `undo`, `redo` and `gc`."""
+"""`log`, `diff`, `undo`, `redo`, `recover` and `gc`."""
 
 from dataclasses import asdict
 
 import click
 
-from ..records import KEEP_DAYS, Reversal
+from ..cleanup import KEEP_DAYS
+from ..records import Reversal
 from ..remarks import size
 from ..result import count, described, listed
 from .common import (
@@ -26,7 +27,11 @@ _checkpoint_argument = click.argument("checkpoint_id", metavar="[ID]", required=
 @json_option
 def log(as_json: bool) -> None:
     """List this workspace's checkpoints, newest first."""
-    checkpoints = records().log()
+    found = records()
+    checkpoints = found.log()
+    if evicted := found.evicted():
+        older = count(evicted, "older checkpoint")
+        say(f"fumehood: {older} had to go, to keep within FUMEHOOD_CHECKPOINT_MIB.")
     if as_json:
         print_json([asdict(checkpoint) for checkpoint in checkpoints])
         return
@@ -66,6 +71,36 @@ def undo(checkpoint_id: str | None) -> None:
 def redo(checkpoint_id: str | None) -> None:
     """Apply an undone checkpoint again; by default the last."""
     tell_reversal("redid", records().redo(checkpoint_id))
+
+
+@click.command()
+@workspace_option
+@click.option("--list", "lists", is_flag=True, help="List the calls that can be recovered.")
+@json_option
+@click.argument("call_id", metavar="[ID]", required=False)
+def recover(call_id: str | None, lists: bool, as_json: bool) -> int:
+    """Judge and apply what a timed-out or interrupted call wrote; by default the last."""
+    from .terminal import prompt
+
+    found = records()
+    if lists and call_id is not None:
+        raise click.UsageError("--list takes no ID")
+    if lists and as_json:
+        print_json([asdict(kept) for kept in found.recoverable()])
+    elif lists:
+        rows = (
+            (r.id, when(r.time), r.chain[-1], str(r.files), r.command) for r in found.recoverable()
+        )
+        print_table(("ID", "TIME", "WHO", "FILES", "COMMAND"), rows, "nothing to recover.")
+    else:
+        result = found.recover(call_id)
+        if result.question and (ask := prompt()):
+            result = found.ask(result.question, ask)
+        if as_json:
+            print_json(result.to_json())
+        say(result.summary() or "fumehood: the workspace has these changes already.")
+        return result.exit_code
+    return 0
 
 
 def tell_reversal(verb: str, done: Reversal) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from fumehood.approvals import new_id
 from fumehood.frozen import frozen
-from fumehood.rollback import Stage
+from fumehood.rollback import ChangeSet
 from fumehood.sandbox import Signals, Streams
 
 from ..agent.halt import INTERRUPTED, Cause, Halt
@@ -143,7 +143,7 @@ class Journal:
             facts["output"] = [data.decode(errors="replace") for data in outputs]
         self._book.rows("UPDATE calls SET result = ? WHERE id = ?", json.dumps(facts), call)
 
-    def clashes(self, request: Request, stage: Stage) -> Collection[str]:
+    def clashes(self, request: Request, stage: ChangeSet) -> Collection[str]:
         if request.tool == "edit":  # It has quoted all that it replaces.
             return ()
         return overwrites(self._book, self._state.history, self._actor, stage)

@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Iterator
 
-from fumehood.rollback import Change, History, Stage, is_folder
+from fumehood.rollback import Change, ChangeSet, History, is_folder
 
 from .store import Book
 
@@ -21,11 +21,12 @@ _UNHEARD = """
 """
 
 
-def overwrites(book: Book, history: History, actor: str, stage: Stage) -> set[str]:
+def overwrites(book: Book, history: History, actor: str, stage: ChangeSet) -> set[str]:
     mine = {
         change.path: change
         for change in stage.manifest.changes
-        if change.before and not is_folder(change.before) and ".git" not in change.path.split("/")
+        if change.before and not is_folder(change.before) and not change.is_time_only
+        if ".git" not in change.path.split("/")
     }
     root, found = stage.manifest.workspace.root, set[str]()
     calls = list(_unknown_calls(book, actor, set(mine))) if mine else []
@@ -34,7 +35,7 @@ def overwrites(book: Book, history: History, actor: str, stage: Stage) -> set[st
         checkpoint = history.find(root, call)
         if checkpoint.undone or checkpoint.time < born:
             continue
-        theirs = history.load(checkpoint.stage)
+        theirs = history.load(checkpoint.stage, call)
         for change in theirs.manifest.changes:
             path = change.path
             if path in mine and path not in found and reads.get(path, 0) < checkpoint.time:
@@ -81,11 +82,13 @@ def _spawned(book: Book, actor: str) -> float:
     return float(min((row[0] for row in book.rows(query, actor)), default=0))
 
 
-def _lines(history: History, stage: Stage, change: Change) -> tuple[set[str], set[str]] | None:
+def _lines(history: History, stage: ChangeSet, change: Change) -> tuple[set[str], set[str]] | None:
     """Those that it adds, and those that it removes. None if that cannot be told."""
     added, removed = set[str](), set[str]()
     for role, text in history.diff(stage, [change]):
-        if role == "note" and text.startswith(("\\ Too large", "\\ Binary", "\\ What it was")):
+        if role == "note" and text.startswith(
+            ("\\ Too large", "\\ Binary", "\\ What it was", "\\ Not shown")
+        ):
             return None
         if role in ("added", "removed") and any(map(str.isalnum, text)):
             (added if role == "added" else removed).add(text[1:].strip())

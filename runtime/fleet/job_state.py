@@ -44,7 +44,8 @@ class JobState(State):
         self.announcer = self.deferred = _Deferred(shared.announcer)
         self.queue = approvals.Queue(self._in_memory(approvals.SCHEMA))
         ledger, equivalent = self._in_memory(rollback.SCHEMA), shared.git_index.equivalent
-        self.history = rollback.History(folder / "checkpoints", ledger, shared.git, equivalent)
+        parts = (ledger, shared.git, equivalent, self.tell_recovery)
+        self.history = rollback.History(folder / "checkpoints", *parts, blobs_for_all=True)
 
     def _in_memory(self, schema: Sequence[str]) -> Callable[[], sqlite3.Connection]:
         connection = sqlite3.connect(

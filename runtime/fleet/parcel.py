@@ -6,25 +6,34 @@ does as every stage does, through the history.
 
 import io
 import json
-import shutil
-import tempfile
 import zipfile
 import zlib
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
-from fumehood.rollback import Change, Entry, History, Kind, Stage, Tree, Workspace
+from fumehood.rollback import (
+    Change,
+    ChangeSet,
+    Entry,
+    History,
+    Kind,
+    Manifest,
+    Source,
+    Tree,
+    Workspace,
+    is_folder,
+)
 
 from ..errors import FumehoodError
 from ..result import Outcome
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 << 20
 """Packed. PostgreSQL's values end at 1 GiB, and take twice their size on the way."""
 MAX_UNPACKED = 4 << 30
 _MAX_LIST = 64 << 20
+_ATTRIBUTES = ("mode", "mtime_ns", "xattrs", "hard_link")
 
 
 def _inside(path: str) -> str:
@@ -34,18 +43,29 @@ def _inside(path: str) -> str:
 
 
 _Mode = Annotated[int, Field(ge=0, le=0o777)]
-_After = tuple[Literal["file", "link", "folder"], _Mode, str]
+_Kind = Literal["file", "link", "folder"]
+_Time = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+_Xattr = tuple[Annotated[str, Field(pattern=r"^user\.")], Annotated[str, Field(max_length=1 << 16)]]
+_FirstFormat = tuple[_Kind, _Mode, str]
+# Kind, mode, content, time, attributes, whether it has holes, hard link, whether it is in place.
+_After = tuple[_Kind, _Mode, str, _Time | None, tuple[_Xattr, ...], bool, str, bool]
+_Rows = list[tuple[Annotated[str, AfterValidator(_inside)], _After | _FirstFormat | None]]
 
 
 def packed(history: History, digest: str) -> bytes:
-    changes, buffer = history.load(digest).manifest.changes, io.BytesIO()
-    rows = [(c.path, a and (a.kind, a.mode & 0o777, a.content)) for c in changes for a in [c.after]]
-    blobs = {c.after.content for c in changes if c.after and c.after.kind is Kind.FILE}
+    """`history` keeps blobs for all."""
+    changes, buffer = history.load(digest), io.BytesIO()
+    rows = [(change.path, _row(change)) for change in changes.manifest.changes]
+    files = {
+        after.content: (path, after)
+        for path, _, after, in_place in changes.manifest.changes
+        if after and after.kind is Kind.FILE and not in_place
+    }
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("changes.json", json.dumps({"version": VERSION, "changes": rows}))
-        for blob in blobs:
+        for blob, (path, after) in files.items():
             with archive.open(blob, "w", force_zip64=True) as member:
-                for chunk in history.content(blob):
+                for chunk in history.content(changes, path, after):
                     member.write(chunk)
                     if buffer.tell() > MAX_BYTES:
                         message = f"a job's call may change {MAX_BYTES >> 20} MiB, compressed"
@@ -54,43 +74,56 @@ def packed(history: History, digest: str) -> bytes:
     return buffer.getvalue()
 
 
-def unpacked(history: History, workspace: Workspace, parcel: bytes, scratch: Path) -> Stage:
+def _row(change: Change) -> tuple[object, ...] | None:
+    if (after := change.after) is None:
+        return None
+    more = (after.mtime_ns, after.xattrs or (), after.holes > 0, after.hard_link, change.in_place)
+    return (after.kind, after.mode & 0o777, after.content, *more)
+
+
+def unpacked(history: History, workspace: Workspace, parcel: bytes) -> ChangeSet:
     """Frozen, against the workspace as it is now."""
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        try:
-            with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
-                afters, files = _extract(archive, Path(folder))
-        except (ValueError, LookupError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error):
-            message = "the job's earlier changes are damaged, or a newer fumehood stored them"
-            raise FumehoodError(message, Outcome.FAILED) from None
-        with Tree(workspace) as tree:
-            changes = [Change(path, tree.entry(path), after) for path, after in afters.items()]
-        changes = [change for change in changes if change.before != change.after]
-        return history.freeze(workspace, changes, files.__getitem__)
+    try:
+        with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
+            afters = _extract(archive, history)
+    except (ValueError, LookupError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        message = "the job's earlier changes are damaged, or a newer fumehood stored them"
+        raise FumehoodError(message, Outcome.FAILED) from None
+    changes = []
+    with Tree(workspace) as tree:
+        for path, (after, in_place) in afters.items():
+            now = tree.entry(path)
+            if now and after and now.kind is after.kind and (in_place or is_folder(now)):
+                wanted = {name: getattr(after, name) for name in _ATTRIBUTES}
+                changes.append(Change(path, now, now._replace(**wanted), in_place=True))
+            elif (now or after) and not in_place:
+                changes.append(Change(path, now, after))
+    return history.freeze(Manifest(workspace, tuple(changes)), Source(Workspace("")))
 
 
-def _extract(
-    archive: zipfile.ZipFile, folder: Path
-) -> tuple[dict[str, Entry | None], dict[str, str]]:
+def _extract(archive: zipfile.ZipFile, history: History) -> dict[str, tuple[Entry | None, bool]]:
+    """Each path's new entry, and whether that is made in place. Contents go into the store."""
     if archive.getinfo("changes.json").file_size > _MAX_LIST:
         raise ValueError("too many changes")
     document = json.loads(archive.read("changes.json"))
-    if document["version"] != VERSION:
+    if document["version"] not in (1, VERSION):
         raise ValueError("another version")
-    afters: dict[str, Entry | None] = {}
-    files, blobs, room = dict[str, str](), dict[str, str](), MAX_UNPACKED
-    shape = TypeAdapter(list[tuple[Annotated[str, AfterValidator(_inside)], _After | None]])
-    for path, after in shape.validate_python(document["changes"]):
-        if after is None or after[0] != "file":
-            afters[path] = after and Entry(Kind(after[0]), after[1], after[2])
+    afters: dict[str, tuple[Entry | None, bool]] = {}
+    blobs, room = set[str](), MAX_UNPACKED
+    for path, row in TypeAdapter(_Rows).validate_python(document["changes"]):
+        if row is None:
+            afters[path] = None, False
             continue
-        _, mode, blob = after
-        size = archive.getinfo(blob).file_size
-        if not blob.isalnum() or (room := room - size) < 0:
-            raise ValueError("no blob, or too large")
-        if blob not in blobs:
-            blobs[blob] = f"{folder}/{len(blobs)}"
-            with archive.open(blob) as member, open(blobs[blob], "xb") as file:
-                shutil.copyfileobj(member, file)
-        afters[path], files[path] = Entry(Kind.FILE, mode, blob, size), blobs[blob]
-    return afters, files
+        fields: tuple[Any, ...] = row if len(row) > 3 else (*row, None, None, False, "", False)
+        kind, mode, content, mtime_ns, xattrs, has_holes, link, in_place = fields
+        size = archive.getinfo(content).file_size if kind == "file" and not in_place else 0
+        if (room := room - size) < 0:
+            raise ValueError("too large")
+        if kind == "file" and not in_place and content not in blobs:
+            with archive.open(content) as member:
+                if history.put_blob(member, size) != content:
+                    raise ValueError("another content")
+            blobs.add(content)
+        entry = Entry(Kind(kind), mode, content, size, mtime_ns, None, xattrs, has_holes, link)
+        afters[path] = entry, in_place
+    return afters

@@ -77,7 +77,7 @@ class Replica:
         if parcel is None:
             self._history.reverse(self._workspace.root, call, undone=False)
         else:
-            stage = unpacked(self._history, self._workspace, parcel, self._scratch)
+            stage = unpacked(self._history, self._workspace, parcel)
             self._history.apply(stage, call, "an earlier call of the job", ())
         self._stored.add((call, parcel is None))
 
@@ -88,9 +88,7 @@ class Replica:
         given = {**given, **self._accepted(ticket.chain)}
         context = {**question.context, "given": given, "requester": [self._requester]}
         if question.holds_stage:
-            context["stage"] = unpacked(
-                self._history, self._workspace, parcel, self._scratch
-            ).digest
+            context["stage"] = unpacked(self._history, self._workspace, parcel).digest
         status = Status.USED if used else Status.WAITING
         self._state.queue.put(replace(question, context=context, state=status), ticket.fingerprint)
         self._asked.add(key)

@@ -103,8 +103,8 @@ class Memory(OnState):
             ids = [entry.id for entry in entries]
             versions = [version for one in ids for version in store.versions(one)]
         state.audit.append("memory forget", workspace=state.workspace, entries=ids)
-        with state.history.lock(state.workspace):
-            for question in (questions := questions_about(state, versions)):
+        for question in (questions := questions_about(state, versions)):
+            with state.history.lock(question.workspace):
                 state.queue.erase(question.id)
         store.erase(entries)
         if questions:

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from fumehood.approvals import shortened
-from fumehood.rollback import Stage
+from fumehood.rollback import ChangeSet
 
 from ..agent import Observer, TaskResult
 from ..confinement import Confinements
@@ -151,7 +151,7 @@ class Talk:
     def _dialled(self) -> str:
         return max([self._cut, *self._under_way.values()])
 
-    def clashes(self, request: Request, stage: Stage) -> Collection[str]:
+    def clashes(self, request: Request, stage: ChangeSet) -> Collection[str]:
         return ()
 
     def reaching(self, call_id: str, place: str) -> None:

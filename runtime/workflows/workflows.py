@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from fumehood.credentials import AskPassword
 
 from ..backends import OnPull, Wish
+from ..cleanup import KEEP_DAYS
 from ..desk import Ask
 from ..errors import FumehoodError, explained
-from ..records import KEEP_DAYS
 from ..skills import load_skill
 from ..state import Closing, PathLike, places, workspace_at
 from .order import Link, Order, order_for, step_skill

@@ -25,6 +25,9 @@ from .sandbox import Bubble
 from .system import etc_folder, etc_sources, root_protection, system_arguments
 from .tripwire import Tripwire
 
+_MOUNT_OVERLAY = next(map(str, Path(__file__).parent.glob("_mount_overlay*.so")), None)
+_QUIETLY = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
+
 
 class Bubblewrap:
     ways: tuple[Way, ...] = (Way("overlay", layers=True), Way("mirror", layers=False))
@@ -48,6 +51,17 @@ class Bubblewrap:
     @cached_property
     def _cgroups(self) -> dict[Stop, Parent]:
         return find_parents()
+
+    @cached_property
+    def mounts_volatile(self) -> bool:
+        """Whether `mount_overlay.c` was built, and may make a user namespace."""
+        if _MOUNT_OVERLAY is None:
+            return False
+        try:
+            tried = os.posix_spawn(_MOUNT_OVERLAY, [_MOUNT_OVERLAY], {}, file_actions=_QUIETLY)
+        except OSError:
+            return False
+        return os.waitpid(tried, 0)[1] == 0
 
     def describe(self) -> str:
         command = [self._program, "--version"]
@@ -73,6 +87,10 @@ class Bubblewrap:
     def make(self, site: Site, etc: Path) -> Sandbox:
         plan = site.plan
         prefix, for_root = root_protection(self._cache)
+        overlays = [stage for stage in site.stages.values() if isinstance(stage, Overlay)]
+        if is_mounted := bool(overlays and _MOUNT_OVERLAY and self.mounts_volatile):
+            layers = ((o.survey.root, o.folder, o.work, o.merged) for o in overlays)
+            prefix += [str(_MOUNT_OVERLAY), *(folder for four in layers for folder in four), "--"]
         _make_mount_points(etc, [step.place for step in plan.steps])
         arguments = ["--hostname", HOSTNAME, *system_arguments(etc), *for_root]
         arguments += ["--bind", str(plan.home), HOME, "--bind", str(plan.tmp), "/tmp"]
@@ -80,7 +98,7 @@ class Bubblewrap:
             (site.scratch / "own").mkdir()
             arguments += ["--ro-bind", f"{site.scratch}/own", OWN_FILES]
         for step in plan.steps:
-            arguments += _arguments(site, step)
+            arguments += _arguments(site, step, is_mounted)
         for place in (*plan.places(Kind.HIDDEN), "/"):
             arguments += ["--remount-ro", place]
         arguments += ["--chdir", plan.root]
@@ -102,10 +120,13 @@ class _Maker:
         return self.backend.make(site, self.etc)
 
 
-def _arguments(site: Site, step: Step) -> Iterator[str]:
+def _arguments(site: Site, step: Step, is_mounted: bool) -> Iterator[str]:
     match step.kind:
         case Kind.STAGE if isinstance(stage := site.stage_at(step.place), Overlay):
-            yield from ("--overlay-src", step.place, "--overlay", stage.folder, stage.work)
+            if is_mounted:
+                yield from ("--bind", stage.merged)
+            else:
+                yield from ("--overlay-src", step.place, "--overlay", stage.folder, stage.work)
         case Kind.STAGE:
             yield from ("--bind", site.source_of(step))
         case Kind.LAYERED:

@@ -122,7 +122,7 @@ def _statuses(folder: str, most: float, *, follow: bool) -> dict[str, os.stat_re
     gone = contextlib.suppress(FileNotFoundError, NotADirectoryError, ProcessLookupError)
     try:
         with gone:
-            for name in os.listdir(folder):
+            for name in os.listdir(folder) if follow else _names_in(folder):
                 if len(found) >= most:
                     break
                 with gone:
@@ -130,6 +130,15 @@ def _statuses(folder: str, most: float, *, follow: bool) -> dict[str, os.stat_re
     except OSError:
         return None
     return found
+
+
+def _names_in(folder: str) -> list[str]:
+    """It leaves the folder's access time alone, which tells the collector of a `touch`."""
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOATIME)
+    try:
+        return os.listdir(fd)
+    finally:
+        os.close(fd)
 
 
 def _bytes_used(folder: str | int) -> int:

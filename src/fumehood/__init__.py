@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from fumehood.runtime.memory.entry import MemoryEntry
     from fumehood.runtime.memory.memory import Memory
     from fumehood.runtime.policy_tools import check_policy, explain, init_policy
-    from fumehood.runtime.records import Checkpoint, Records, Reversal
+    from fumehood.runtime.records import Checkpoint, Records, Recoverable, Reversal
     from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
     from fumehood.runtime.secrets import Secrets
     from fumehood.runtime.schedules.schedules import Schedules
@@ -117,6 +117,7 @@ __all__ = [
     "Outcome",
     "Question",
     "Records",
+    "Recoverable",
     "Result",
     "Reversal",
     "Skill",
@@ -154,7 +155,7 @@ _HOMES = {
     "runtime.memory.entry": "MemoryEntry",
     "runtime.memory.memory": "Memory",
     "runtime.policy_tools": "check_policy explain init_policy",
-    "runtime.records": "Checkpoint Records Reversal",
+    "runtime.records": "Checkpoint Records Recoverable Reversal",
     "runtime.result": "ChangedPath Connection Denial Outcome Result",
     "runtime.secrets": "Secrets",
     "runtime.schedules.schedules": "Schedules",

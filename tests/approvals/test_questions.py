@@ -208,18 +208,20 @@ def test_a_change_to_another_path_during_the_call_is_no_conflict(staged):
 
 
 @pytest.mark.parametrize(
-    ("edited", "final"),
-    [("8", LINES.replace("2", "call").replace("8", "user")), ("2", LINES.replace("2", "call"))],
+    ("edited", "outcome", "final"),
+    [
+        ("8", "applied", LINES.replace("2", "call").replace("8", "user")),
+        ("2", "refused", LINES.replace("2", "user")),
+    ],
 )
-def test_an_edit_while_it_is_held_raises_a_new_question(hood, edited, final):
+def test_an_edit_while_it_is_held_raises_a_new_question(hood, edited, outcome, final):
     hood.write({"a": LINES})
     first = hood.call("sed -i s/2/call/ a", skill=hood.skill()).question
     hood.write({"a": (mine := LINES.replace(edited, "user"))})
     assert [hood.cli("approvals", "allow", first).returncode for _ in range(2)] == [75, 77]
     (second,) = hood.records().questions()
     assert (hood.read("a"), second.kind, second.offers) == (mine, "conflict", ())
-    hood.records().allow(second.id)
-    assert hood.read("a") == final
+    assert (hood.records().allow(second.id).outcome, hood.read("a")) == (outcome, final)
 
 
 def test_a_held_stage_is_judged_again_when_it_is_allowed(hood):

@@ -16,10 +16,10 @@ import os, signal, sys
 from fumehood import Records
 n, action, *arguments = sys.argv[1:]
 left, armed = int(n), action == "close"
-STEPS = {"os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "os.symlink"}
+STEPS = {"os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "os.symlink", "os.utime", "os.setxattr"}
 def hook(event, details):
     global left, armed
-    armed = armed or (event == "open" and str(details[0]).endswith(".prepare"))
+    armed = armed or (event == "open" and str(details[0]).endswith(".draft"))
     if armed and event in STEPS:
         left -= 1
         if left < 0:
@@ -182,12 +182,12 @@ with Conversation() as conversation, Records() as records:
 @pytest.mark.parametrize("theirs", ["call\n", "other\n"])
 def test_an_edit_that_lands_while_the_stage_is_collected_is_a_conflict(staged, monkeypatch, theirs):
     staged.write({"a": "old\n", "../next": theirs})
-    read_entry = collect.read_entry
+    entry_of = collect.entry_of
 
-    def lands_first(path):
+    def lands_first(status, path):
         if path == str(staged.ws / "a"):
             os.rename(staged.base / "next", path)
-        return read_entry(path)
+        return entry_of(status, path)
 
-    monkeypatch.setattr(collect, "read_entry", lands_first)
+    monkeypatch.setattr(collect, "entry_of", lands_first)
     assert (staged.call("echo call > a").outcome, staged.read("a")) == ("held", theirs)

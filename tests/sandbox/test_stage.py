@@ -69,11 +69,12 @@ def test_deleted_and_replaced_folders_are_expanded(staged):
     script = (
         "rm -r gone redone dir file; mkdir -p redone/s file; printf s > redone/same; echo > dir"
     )
-    assert changes(staged.call(script)) == {
+    found = changes(staged.call(f"{script}; touch redone redone/s"))
+    assert found == {
         **dict.fromkeys(
             ["gone", "gone/x", "gone/x/a", "redone/a", "redone/s/b", "dir/a"], "delete"
         ),
-        **dict.fromkeys(["dir", "file"], "modify"),
+        **dict.fromkeys(["dir", "file", "redone", "redone/s", "redone/same"], "modify"),
     }
 
 
@@ -183,18 +184,20 @@ def test_a_refused_call_leaves_nothing_for_the_next(staged):
     assert conversation.call("cat a").stdout == b"3"
 
 
-def test_the_upper_layer_is_in_memory_where_there_is_room(hood, has_overlay):
+def test_the_upper_layer_is_beside_the_workspace_or_else_in_memory(hood, has_overlay):
     if not has_overlay:
         pytest.skip("this bubblewrap has no --overlay")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         usable = can_hold_upper_layer(folder)
 
-    def size_of_stage(limit):
+    def size_of_stage(limit, workspace):
         policy = hood.policy({"who": "*", "limits": {"disk": limit}})
-        return int(hood.ok("stat -f -c %b .", policy=policy))
+        return int(hood.ok("stat -f -c %b .", policy=policy, workspace=workspace))
 
     memory, disk = (os.statvfs(folder).f_blocks for folder in ("/dev/shm", hood.base))
-    assert [size_of_stage("1MiB"), size_of_stage("1PiB")] == [memory if usable else disk, disk]
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        sizes = [size_of_stage(*case) for case in [("1MiB", hood.ws), ("1MiB", elsewhere), ("1PiB", elsewhere)]]  # fmt: skip
+    assert sizes == [disk, memory if usable else disk, disk]
 
 
 def test_a_write_through_mmap_is_seen_when_the_state_is_in_memory(staged, monkeypatch):

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from functools import partial
 
-from fumehood.rollback.change import open_file
+from fumehood.rollback.files import open_file
 
 from ...errors import FumehoodError
 from .tree import PIECE, File, Tree

@@ -1,4 +1,4 @@
-"""The one thing that undo knows about the user's own repositories.
+"""What applying and undoing know about the user's own repositories.
 
 Git shares objects between commits. If the user has gone on working in a repository, something
 of theirs may now rest on an object that the call added, and removing it would break that.
@@ -12,19 +12,34 @@ from collections.abc import Sequence
 from .change import Change, Workspace
 
 _OBJECT = re.compile(r"((?:.*/)?\.git(?:/modules/.+)?)/objects/.+", re.DOTALL)
+_REF = re.compile(
+    r"((?:.*/)?\.git(?:/modules/.+?)??)(?:/worktrees/[^/]+)?/(?:logs/)?"
+    r"(?:HEAD|packed-refs|reftable/.+|refs/(?!remotes/).+)",
+    re.DOTALL,
+)
 
 
 def is_git_object(path: str) -> bool:
-    return _OBJECT.fullmatch(path) is not None
+    return ".git/" in path and _OBJECT.fullmatch(path) is not None
+
+
+def repository_of_ref(path: str) -> str | None:
+    """The git folder, if this file says which commits the user has."""
+    found = _REF.fullmatch(path) if ".git/" in path else None
+    return found[1] if found else None
 
 
 def objects_in_use(changes: Sequence[Change], workspace: Workspace, since_ns: int) -> set[str]:
     """Those of the objects that `changes` would remove which must stay."""
     by_repository: dict[str, list[str]] = {}
     for change in changes:
-        if change.after is None and (found := _OBJECT.fullmatch(change.path)):
+        if (
+            change.after is None
+            and ".git/" in change.path
+            and (found := _OBJECT.fullmatch(change.path))
+        ):
             by_repository.setdefault(found[1], []).append(change.path)
-    ours = {workspace.locate(change.path) for change in changes}
+    ours = {workspace.locate(change.path) for change in changes if by_repository}
     return {
         path
         for git_dir, paths in by_repository.items()

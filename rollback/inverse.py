@@ -1,0 +1,56 @@
+"""The changes that take a checkpoint back, or bring it back."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from .change import Change, Entry, Kind
+from .git_data import objects_in_use
+from .ledger import Checkpoint
+from .manifest import Manifest
+from .store import Store
+
+
+def inverse(last: Manifest, landed_ns: int, *, spare_git_objects: bool) -> Manifest:
+    """`last` is what landed last for the checkpoint."""
+    changes = [
+        Change(path, after and Entry(*after[:-1], landed_ns), before, in_place)
+        for path, before, after, in_place in last.changes
+        if path not in last.unkept
+    ]
+    in_use = objects_in_use(changes, last.workspace, 0 if spare_git_objects else landed_ns)
+    kept = tuple(change for change in changes if change.path not in in_use)
+    return Manifest(last.workspace, kept, since_ns=landed_ns)
+
+
+def through_reversals(
+    changes: Manifest, checkpoint: Checkpoint, later: Iterable[Checkpoint], store: Store
+) -> Manifest:
+    """Expect an unhashed file as the undo or redo of another checkpoint has put it back.
+
+    Such a file is known by its size and times alone, and putting it back gave it new ones.
+    """
+    expected = {c.path: c.before for c in changes.changes if c.before and _is_unhashed(c.before)}
+    first = {change.path: change for change in store.manifest(checkpoint.stage).changes}
+    for other in later if expected else ():
+        origins = {c.path: c for c in store.manifest(other.stage).changes if c.path in expected}
+        for path, _, restored, in_place in store.manifest(other.tip).changes if origins else ():
+            change = origins.get(path)
+            origin = change and (change.before if other.undone else change.after)
+            if not origin or not restored or restored.kind is not Kind.FILE:
+                continue
+            ours = expected[path]
+            times = [e.mtime_ns for e in (ours, *first.get(path, ())[1:3]) if isinstance(e, Entry)]
+            # An undone call must have found the file untouched, and got back just what it found.
+            was_ours = origin.mtime_ns in times and origin.ctime_ns <= ours.ctime_ns
+            is_intact = restored.mtime_ns == origin.mtime_ns if in_place else True
+            is_intact = is_intact and (in_place or restored.content == origin.content)
+            if is_intact and restored.size == ours.size and (was_ours or not other.undone):
+                expected[path] = ours._replace(mtime_ns=restored.mtime_ns, ctime_ns=other.moved_ns)
+    rows = (
+        c._replace(before=expected[c.path]) if c.path in expected else c for c in changes.changes
+    )
+    return replace(changes, changes=tuple(rows))
+
+
+def _is_unhashed(entry: Entry) -> bool:
+    return entry.kind is Kind.FILE and not entry.content

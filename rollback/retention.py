@@ -1,0 +1,83 @@
+"""Forgetting checkpoints: to keep within the cap, and when they are old."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from .ledger import Checkpoint, Ledger, Recoverable
+from .locks import Locks
+from .store import Store
+
+MAX_RECOVERABLE = 20
+"""For each workspace. Together they also keep within the cap."""
+
+
+def evict(ledger: Ledger, store: Store, locks: Locks, cap: int, newest: str) -> dict[str, int]:
+    """Take from whichever workspace uses most. Returns how many each has lost.
+
+    The checkpoint `newest` stays, and so do those of a workspace that is within its share.
+    """
+    usage = ledger.usage()
+    left = {path: ledger.least_recent_first(path)[::-1] for path in usage}
+    own = next((path for path, rows in left.items() if rows[0].id == newest), None)
+    if own:
+        del left[own][0]
+    share, going = cap // len(usage), defaultdict[str, list[Checkpoint]](list)
+    while candidates := [path for path in usage if left[path]]:
+        path, total = max(candidates, key=usage.__getitem__), sum(usage.values())
+        # The workspace that is growing makes some room, so that not every call has to evict.
+        goal = 0.75 if path == own else 1
+        if total <= cap * goal or usage[path] <= share * goal:
+            break
+        going[path].append(left[path].pop())
+        usage[path] -= going[path][-1].size
+    lost = {}
+    for path, checkpoints in going.items():
+        with locks.hold(path, wait=False) as is_held:
+            if is_held:
+                forget(ledger, store, checkpoints)
+                ledger.note_eviction(path, len(checkpoints))
+                lost[path] = len(checkpoints)
+    return lost
+
+
+def forget(ledger: Ledger, store: Store, checkpoints: Collection[Checkpoint]) -> None:
+    ledger.forget("checkpoints", [checkpoint.id for checkpoint in checkpoints])
+    for checkpoint in checkpoints:
+        store.drop(checkpoint.stage)
+        store.drop(checkpoint.tip)
+        store.discard(store.archive(checkpoint.id))
+
+
+def forget_recoverable(ledger: Ledger, store: Store, gone: Collection[Recoverable]) -> None:
+    ledger.forget("recoverable", [kept.id for kept in gone])
+    for kept in gone:
+        store.drop(kept.stage)
+        store.discard(store.archive(kept.id))
+
+
+def beyond_cap(newest_first: Iterable[Recoverable], cap: int) -> list[Recoverable]:
+    gone, used = [], 0
+    for place, kept in enumerate(newest_first):
+        used += kept.size
+        if place and (used > cap or place >= MAX_RECOVERABLE):
+            gone.append(kept)
+    return gone
+
+
+def sweep(ledger: Ledger, store: Store, in_use: Mapping[str, str], age: float) -> tuple[int, bool]:
+    """Forget what is older than `age` seconds, and whatever nothing refers to.
+
+    `in_use` has the call of each further change set to spare. The caller holds every lock.
+    Returns how many checkpoints went, and whether any blob may now be pruned.
+    """
+    moment, stages = max(time.time() - age, 0), store.stages()
+    forget(ledger, store, old := ledger.made_before(int(moment * 1e9)))
+    forget_recoverable(ledger, store, [r for r in ledger.recoverable(None) if r.time < moment])
+    ledger.forget_evictions(int(moment * 1e9))
+    for digest in stages - in_use.keys():
+        if not ledger.needs(digest):
+            store.drop(digest)
+    for archive in store.archives() - set(map(store.archive, {*ledger.calls(), *in_use.values()})):
+        store.discard(archive)
+    return len(old), store.stages() != stages
