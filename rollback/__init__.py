@@ -12,6 +12,7 @@ from .change import (
     is_folder,
     is_same,
     parent_of,
+    with_xattrs_of,
 )
 from .changesets import ChangeSet
 from .databases import SIDE_FILES, database_of, files_of, was_only_read
@@ -63,4 +64,5 @@ __all__ = [
     "open_file",
     "parent_of",
     "was_only_read",
+    "with_xattrs_of",
 ]

@@ -117,6 +117,11 @@ def is_same(one: Entry | None, other: Entry | None) -> bool:
     return one.xattrs == other.xattrs or one.xattrs is None or other.xattrs is None
 
 
+def with_xattrs_of(now: Entry | None, after: Entry | None) -> Entry | None:
+    """Where stored changes have no record of attributes, the replaced file's are kept."""
+    return after._replace(xattrs=now.xattrs) if now and after and after.xattrs is None else after
+
+
 def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
 

@@ -1,5 +1,6 @@
 """The changes that take a checkpoint back, or bring it back."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -19,7 +20,8 @@ def inverse(last: Manifest, landed_ns: int, *, spare_git_objects: bool) -> Manif
     ]
     in_use = objects_in_use(changes, last.workspace, 0 if spare_git_objects else landed_ns)
     kept = tuple(change for change in changes if change.path not in in_use)
-    return Manifest(last.workspace, kept, since_ns=landed_ns)
+    times = {path: (new, time.time_ns()) for path, (_, new) in last.folder_times.items()}
+    return Manifest(last.workspace, kept, since_ns=landed_ns, folder_times=times)
 
 
 def through_reversals(

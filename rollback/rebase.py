@@ -9,7 +9,17 @@ from dataclasses import dataclass, field
 
 from fumehood.progress import counted
 
-from .change import MAX_TEXT_FILE, Change, Entry, Kind, folders_above, in_order, is_folder, is_same
+from .change import (
+    MAX_TEXT_FILE,
+    Change,
+    Entry,
+    Kind,
+    folders_above,
+    in_order,
+    is_folder,
+    is_same,
+    with_xattrs_of,
+)
 from .flush import Flush
 from .store import Store
 from .tree import Tree
@@ -40,17 +50,12 @@ def rebase(changes: Sequence[Change], tree: Tree, store: Store, equivalent: Equi
             elif is_folder(now) and is_folder(after):
                 continue
             elif is_same(now, before) or (is_folder(now) and is_folder(before)):
-                result.changes[path] = Change(path, now, _with_xattrs_of(now, after))
+                result.changes[path] = Change(path, now, with_xattrs_of(now, after))
             elif not is_same(now, after):
                 _reconcile(change, now, tree, store, equivalent, result)
     _spare_folders_in_use(result, tree)
     _add_missing_folders(result, tree)
     return result
-
-
-def _with_xattrs_of(now: Entry | None, after: Entry | None) -> Entry | None:
-    """Where a checkpoint has no record of attributes, the replaced file's are kept."""
-    return after._replace(xattrs=now.xattrs) if now and after and after.xattrs is None else after
 
 
 def _refit_attributes(change: Change, now: Entry | None, result: Rebased) -> None:
@@ -81,7 +86,7 @@ def _reconcile(
     result: Rebased,
 ) -> None:
     path, base, after, _ = change
-    result.changes[path] = Change(path, now, _with_xattrs_of(now, after))
+    result.changes[path] = Change(path, now, with_xattrs_of(now, after))
     if base and now and _is_mergeable(now) and _is_mergeable(base) and store.has(base.content):
         with tree.open(path) as file:
             ours = file.read()

@@ -23,6 +23,7 @@ from fumehood.rollback import (
     Tree,
     Workspace,
     is_folder,
+    with_xattrs_of,
 )
 
 from ..errors import FumehoodError
@@ -94,10 +95,10 @@ def unpacked(history: History, workspace: Workspace, parcel: bytes) -> ChangeSet
         for path, (after, in_place) in afters.items():
             now = tree.entry(path)
             if now and after and now.kind is after.kind and (in_place or is_folder(now)):
-                wanted = {name: getattr(after, name) for name in _ATTRIBUTES}
+                wanted = {n: v for n in _ATTRIBUTES if (v := getattr(after, n)) is not None}
                 changes.append(Change(path, now, now._replace(**wanted), in_place=True))
             elif (now or after) and not in_place:
-                changes.append(Change(path, now, after))
+                changes.append(Change(path, now, with_xattrs_of(now, after)))
     return history.freeze(Manifest(workspace, tuple(changes)), Source(Workspace("")))
 
 
