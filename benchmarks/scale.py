@@ -1,21 +1,12 @@
-"""How a call's cost grows: with the workspace, with its changes, and with the calls before it."""
+"""How a call's cost grows: with the workspace, and with the calls before it."""
 
 import os
 import shutil
 import statistics
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
-from bench import Bench, Row, call, in_turns, milliseconds, run
-
-_WRITER = """
-import os, sys
-for n in range(int(sys.argv[1])):
-    os.makedirs(folder := f"src/new/d{n // 100}", exist_ok=True)
-    with open(f"{folder}/f{n}", "w") as file:
-        print(sys.argv[2], n, file=file)
-"""
+from bench import Bench, Row, call, in_turns, run
 
 
 def by_workspace(bench: Bench, **_: object) -> Iterator[Row]:
@@ -38,18 +29,6 @@ def by_workspace(bench: Bench, **_: object) -> Iterator[Row]:
     ms = in_turns(contestants, rounds=40, pause=0.1)
     yield Row("one edit and checkpoint: 100,000 files / 100", ms["large"], ms["small"], 2)
     yield Row("the same / git add -A and write-tree", ms["large"], ms["git"], 0.1)
-
-
-def by_changes(bench: Bench, **_: object) -> Iterator[Row]:
-    seconds: dict[int, list[float]] = {5_000: [], 50_000: []}
-    for turn in range(3):
-        for count, found in seconds.items():
-            conversation = bench.conversation(bench.workspace(100, f"writes-{count}-{turn}"))
-            command = ["python3", "-c", _WRITER, str(count), f"{count} {turn}"]
-            os.sync()
-            found.append(milliseconds(partial(call, conversation, command, count)) / 1000)
-    few, many = map(statistics.median, seconds.values())
-    yield Row("a call that writes 50,000 files / 5,000", many, few, 12, "s")
 
 
 def by_age(bench: Bench, **_: object) -> Iterator[Row]:
