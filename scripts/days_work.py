@@ -28,7 +28,7 @@ class BuildSystem:
     rewritten_at_random: tuple[str, ...] = ()
     """All but whether a step rewrote them is compared."""
     in_random_order: tuple[str, ...] = ()
-    """Their lines are sorted before they are compared."""
+    """They list things in any order, so their bytes are sorted before they are compared."""
 
 
 BUILD_SYSTEMS = (
@@ -41,6 +41,7 @@ BUILD_SYSTEMS = (
         suffix=".rs",
         definition="#[used] static COMPARE_{0}: u32 = {0};",
         rewritten_at_random=("target/*.d",),
+        in_random_order=("target/*/.fingerprint/*/dep-*",),
     ),
     BuildSystem(
         "configure.ac",

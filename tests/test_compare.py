@@ -55,6 +55,7 @@ def test_each_kind_of_difference_is_reported(hood):
         "the call was not applied, but held",
         "words.h: rewritten only bare",
         "main.o: rewritten only bare",
+        "built only bare: cc -Wall -fPIC   -c -o main.o main.c",
         "exit code: 0 bare, 3 in fumehood",
         "refs/tags/extra",
         "second: exists only in fumehood",
