@@ -155,6 +155,6 @@ def test_a_fleet_parcel(hood, release, trees):
     parcel, other_worker = hood.base / "parcel.zip", str(hood.base / "other-state")
     release(PARCEL, fill(hood.base / "other"), parcel, FUMEHOOD_HOME=other_worker)
     history = hood.records()._history  # As a worker does, when it takes up a job.
-    stage = unpacked(history, Workspace(str(hood.ws)), parcel.read_bytes(), hood.base)
+    stage = unpacked(history, Workspace(str(hood.ws)), parcel.read_bytes())
     history.apply(stage, "0123abcd", "an earlier call of the job", ())
     check_the_checkpoint(hood, *trees)
