@@ -70,6 +70,7 @@ class History:
         self._store, self._locks = Store(folder, git), Locks(folder / "lock")
         self._sets = ChangeSets(self._store, equivalent, blobs_for_all=blobs_for_all)
         self.diff, self.content, self.keep = self._sets.diff, self._sets.content, self._sets.keep
+        self.ignored = self._store.ignored
         self._may_prune = False
 
     @property

@@ -35,7 +35,7 @@ def through_reversals(
     first = {change.path: change for change in store.manifest(checkpoint.stage).changes}
     for other in later if expected else ():
         origins = {c.path: c for c in store.manifest(other.stage).changes if c.path in expected}
-        for path, _, restored, in_place in store.manifest(other.tip).changes if origins else ():
+        for path, found, restored, in_place in store.manifest(other.tip).changes if origins else ():
             change = origins.get(path)
             origin = change and (change.before if other.undone else change.after)
             if not origin or not restored or restored.kind is not Kind.FILE:
@@ -47,11 +47,19 @@ def through_reversals(
             is_intact = restored.mtime_ns == origin.mtime_ns if in_place else True
             is_intact = is_intact and (in_place or restored.content == origin.content)
             if is_intact and restored.size == ours.size and (was_ours or not other.undone):
-                expected[path] = ours._replace(mtime_ns=restored.mtime_ns, ctime_ns=other.moved_ns)
-    rows = (
-        c._replace(before=expected[c.path]) if c.path in expected else c for c in changes.changes
-    )
+                link = ours.hard_link or (found.hard_link if found else "")
+                expected[path] = ours._replace(
+                    mtime_ns=restored.mtime_ns, ctime_ns=other.moved_ns, hard_link=link
+                )
+    rows = (_expecting(c, expected[c.path]) if c.path in expected else c for c in changes.changes)
     return replace(changes, changes=tuple(rows))
+
+
+def _expecting(change: Change, before: Entry) -> Change:
+    path, old, after, in_place = change
+    if in_place and old and after and old.mtime_ns == after.mtime_ns:
+        after = after._replace(mtime_ns=before.mtime_ns)
+    return Change(path, before, after, in_place)
 
 
 def _is_unhashed(entry: Entry) -> bool:

@@ -73,7 +73,8 @@ def _refit_attributes(change: Change, now: Entry | None, result: Rebased) -> Non
     is_overruled = wanted.mode != after.mode or after.xattrs not in (None, wanted.xattrs)
     if (is_edited or is_overruled) and not change.is_time_only:
         result.merged.append(path)
-    if wanted != now:
+    now = now._replace(hard_link=before.hard_link and now.hard_link)
+    if wanted != now or wanted.hard_link:
         result.changes[path] = Change(path, now, wanted, in_place=True)
 
 

@@ -51,10 +51,14 @@ def retimed(
             if not (entry.mode & 0o100 and head(path, entry).startswith(b"\x7fELF"))
         }
     now = time.time_ns()
-    times = {old: now + rank for rank, old in enumerate(sorted(set(sources.values())))}
+    ranks = {old: rank for rank, old in enumerate(sorted(set(sources.values())))}
+    times = {key: now + ranks[old] for key, old in sources.items()}
+    # A new name of a file that stays has that file's time.
+    staying = (c.after for c in changes if c.in_place and c.after and c.path not in late)
+    times |= {entry.hard_link: entry.mtime_ns or now for entry in staying if entry.hard_link}
     return [
-        change._replace(after=after._replace(mtime_ns=times[sources[key]]))
-        if (after := late.get(change.path)) and (key := after.hard_link or change.path) in sources
+        change._replace(after=after._replace(mtime_ns=times[key]))
+        if (after := late.get(change.path)) and (key := after.hard_link or change.path) in times
         else change
         for change in changes
     ]

@@ -88,6 +88,10 @@ class Store:
     def _objects(self) -> Any:
         from gitdb import LooseObjectDB  # GitPython's object database: no process is started.
 
+        self._create()
+        return LooseObjectDB(str(self._folder / "objects"))
+
+    def _create(self) -> None:
         if not (self._folder / "HEAD").exists():
             self._refs.mkdir(parents=True, exist_ok=True)
             (self._folder / "objects").mkdir(exist_ok=True)
@@ -95,7 +99,6 @@ class Store:
             draft = self._draft()
             draft.write_text("ref: refs/heads/unused\n")
             draft.rename(self._folder / "HEAD")
-        return LooseObjectDB(str(self._folder / "objects"))
 
     def _draft(self) -> Path:
         """Named like gitdb's own drafts, so that `prune` removes one that a kill has left."""
@@ -216,6 +219,7 @@ class Store:
 
     def ignored(self, root: str, paths: Iterable[str]) -> set[str]:
         """Those that the `.gitignore` files of a workspace name. Nothing else of it is read."""
+        self._create()
         names = b"".join(b"./%s\0" % os.fsencode(path) for path in paths)
         environment = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": str(self._folder)}
         command = [self._git, "--work-tree=.", "check-ignore", "--no-index", "-z", "--stdin"]

@@ -6,7 +6,8 @@
                  old content that cannot be renamed into the store is copied there
     4. swap      old entries go into the spools and new ones out, a whole folder by one rename
     5. check     nobody wrote to an old entry meanwhile, or has it open for writing
-    6. commit    the caller records the token: from here on the changes stand
+    6. commit    modes, times and attributes are set in place, and the caller records the token:
+                 from here on the changes stand
     7. clean     old content goes into the store; the spools and the journal go
 
 Guarantees: step 4 and its reversal write no content, so a full disk cannot strand them; replaced
@@ -71,6 +72,7 @@ class ApplyTransaction:
                 journal.begin_swap()
                 self._swap(tree)
                 self._check(tree)
+                self._change_in_place(tree)
                 tree.modes = spools.modes(landed=True)
             commit()
         except BaseException:
@@ -182,6 +184,8 @@ class ApplyTransaction:
                     tree.move(path, tree, old)
                 if after:
                     tree.move(self._spools.slot(move, "new"), tree, path)
+
+    def _change_in_place(self, tree: Tree) -> None:
         for path, _, after, _ in self._in_place:
             assert after
             fd, name = tree.place(path)

@@ -120,7 +120,7 @@ class Tree:
             is_hashed = expected is not None and expected.kind is Kind.FILE and expected.content
             is_cheap = is_hashed and status.st_size <= SMALL_FILE
             if expected and not is_cheap and is_unchanged(expected, status):
-                link = hard_link_of(status)
+                link = hard_link_of(status) or expected.hard_link
                 return expected if link == expected.hard_link else expected._replace(hard_link=link)
             entry = entry_of(status, name, fd)
             if entry.kind is Kind.FOLDER:

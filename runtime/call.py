@@ -152,7 +152,8 @@ class Call:
         guards = Guards(root, one_per_folder, landmarks, state.git, obeyed)
         aliases = Aliases(root, landmarks, changes)
         verdicts = PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
-        judgement = judge(changes, verdicts, self.verdicts, partial(self.ungranted, state))
+        ungranted, ignored = partial(self.ungranted, state), partial(state.history.ignored, root)
+        judgement = judge(changes, verdicts, self.verdicts, ungranted, ignored)
         judgement.denials += self.broken_pin(policy)
         return judgement
 

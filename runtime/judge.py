@@ -6,12 +6,13 @@ refuses a call nor raises a question.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from fumehood.approvals import Item
 from fumehood.policy import Decision, Verdict, is_bytecode, is_tool_cache
+from fumehood.policy.builtin import BULK_DELETE
 from fumehood.progress import counted
 from fumehood.rollback import Change, ancestors_of, folders_above, in_order, is_folder
 
@@ -23,6 +24,8 @@ _MOVED_TO_CACHE = 'built-in  "It was moved to the name of a cache, and caches ar
 
 Ungranted = Callable[[list[Item]], list[Item]]
 """Leaves out the items that a grant covers."""
+Ignored = Callable[[list[str]], set[str]]
+"""Gives those of the paths that git ignores."""
 
 
 @dataclass(slots=True)
@@ -49,7 +52,11 @@ def item_of(decision: Decision) -> Item:
 
 
 def judge(
-    changes: Sequence[Change], verdicts: PathVerdicts, met: Verdicts, ungranted: Ungranted
+    changes: Sequence[Change],
+    verdicts: PathVerdicts,
+    met: Verdicts,
+    ungranted: Ungranted,
+    ignored: Ignored,
 ) -> Judgement:
     alike: dict[Hashable, list[Change]] = defaultdict(list)
     times, others = list[Change](), list[Change]()
@@ -62,9 +69,9 @@ def judge(
             else:
                 others.append(change)
     plain = [change for group in alike.values() for change in group]
-    deletions = sum(not change.after for change in plain) + sum(
-        not c.after and not is_folder(c.before) and not _is_cache(c.path) for c in others
-    )
+    deleted = [change for change in plain if not change.after]
+    deleted += [c for c in others if not (c.after or is_folder(c.before) or _is_cache(c.path))]
+    deletions = len(deleted) if len(deleted) <= BULK_DELETE else _losses(deleted, changes, ignored)
     judgement = Judgement(plain)
     for group in alike.values():
         for decision in verdicts.on(group[0], deletions, has_content=False):
@@ -79,6 +86,18 @@ def judge(
     judgement.denials.sort(key=lambda denial: denial.target.split("/"))
     judgement.asks.sort(key=lambda item: item.target.split("/"))
     return judgement
+
+
+def _losses(deleted: list[Change], changes: Sequence[Change], ignored: Ignored) -> int:
+    """How many deletions a person would mind: not those of a renamed file, or of build output."""
+    made = Counter((c.after.size, c.after.mtime_ns) for c in changes if c.after and not c.before)
+    gone = []
+    for path, before, _, _ in deleted:
+        if before and made[mark := (before.size, before.mtime_ns)] > 0:
+            made[mark] -= 1
+        else:
+            gone.append(path)
+    return len(gone) if len(gone) <= BULK_DELETE else len(set(gone) - ignored(gone))
 
 
 def _judge_singly(

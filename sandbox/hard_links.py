@@ -144,9 +144,9 @@ class HardLinks:
         if is_newborn and staged.st_atime_ns != staged.st_mtime_ns:
             return False
         # It was written within one tick of the clock, or touched.
-        if staged.st_size == old.st_size and self._is_same(path, path):
+        if self._is_appended_to(path):
             return True
-        return False if is_newborn and not self._is_appended_to(path) else None
+        return False if is_newborn else None
 
     def _is_same(self, staged: str, host: str) -> bool:
         with (
@@ -156,12 +156,12 @@ class HardLinks:
             return same_bytes(new, old)
 
     def _is_appended_to(self, path: str) -> bool:
+        """Or unchanged."""
         with (
             open_file(f"{self._stage.folder}/{path}") as new,
             open_file(f"{self._root}/{path}") as old,
         ):
-            start = old.read(CHUNK)
-            return new.read(len(start)) == start
+            return all(new.read(len(part)) == part for part in iter(lambda: old.read(CHUNK), b""))
 
     def _join(
         self, copies: list[str], names: set[str], old: str, touched: Touched, passed: set[str]

@@ -134,3 +134,10 @@ def test_a_new_folder_inherits_the_group_of_the_folder_that_it_is_in(hood):
     hood.ws.chmod(0o2775)
     hood.ok(TREE)
     assert os.stat("t/sub/7").st_gid == 64002
+
+
+def test_removing_build_output_or_renaming_a_folder_is_no_bulk_delete(hood):
+    hood.write({f"{top}/{n}": str(n) for top in ("build", "src") for n in range(101)})
+    hood.write({".gitignore": "/build\n"})
+    outcomes = [hood.call(script).outcome for script in ("rm -r build", "mv src lib", "rm -r lib")]
+    assert outcomes == ["applied", "applied", "held"]
