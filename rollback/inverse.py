@@ -44,8 +44,11 @@ def through_reversals(
             times = [e.mtime_ns for e in (ours, *first.get(path, ())[1:3]) if isinstance(e, Entry)]
             # An undone call must have found the file untouched, and got back just what it found.
             was_ours = origin.mtime_ns in times and origin.ctime_ns <= ours.ctime_ns
-            is_intact = restored.mtime_ns == origin.mtime_ns if in_place else True
-            is_intact = is_intact and (in_place or restored.content == origin.content)
+            is_intact = (
+                restored.mtime_ns in (origin.mtime_ns, *times)
+                if in_place
+                else restored.content == origin.content
+            )
             if is_intact and restored.size == ours.size and (was_ours or not other.undone):
                 link = ours.hard_link or (found.hard_link if found else "")
                 expected[path] = ours._replace(
