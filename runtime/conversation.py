@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -150,12 +151,14 @@ class Conversation(Closing):
         observer = Observer() if observer is None else observer
         state, note = self._state, partial(tell, observer)
         choice = choice_in(state.redactor.text(task), self._root, state.folder, note)
+        began_ns = time.time_ns()
         with Chat(
             self._gate, self._own_lanes(), self._model_key, None, observer, options, choice
         ) as chat:
             done = chat.say(task)
         is_idle = done.ending.outcome is Outcome.APPLIED and not done.calls
-        notes = (*done.ending.notes, *["the model used no tool."] * is_idle)
+        notes = (*done.ending.notes, *self._gate.outside_writes.after_task(began_ns))
+        notes += ("the model used no tool.",) if is_idle else ()
         return replace(done, ending=replace(done.ending, notes=notes))
 
     def chat(

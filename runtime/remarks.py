@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fumehood.approvals import shortened
 from fumehood.policy import Action, Chain, Layer, Policy
-from fumehood.sandbox import Report, Spec, Stop
+from fumehood.sandbox import Report, Spec, Stop, within
+from fumehood.sandbox.survey import is_too_long
 
 from .result import Outcome, Result, listed
 
@@ -55,6 +56,8 @@ def notes_on(report: Report, spec: Spec, output: bytes) -> list[str]:
         notes.append("the command left background processes running; they were ended.")
     if report.left_out:
         notes.append(f"left out, since these never land: {listed(report.left_out)}.")
+    if too_deep := _too_deep(report.hidden, spec.workspace.root):
+        notes.append(f"shown empty, since the path is too long to search: {listed(too_deep)}.")
     if report.stage == "overlay" and b"Value too large for defined data type" in output:
         notes.append(FOREIGN_OWNER)
     if report.hidden and b"Device or resource busy" in output:
@@ -66,6 +69,11 @@ def notes_on(report: Report, spec: Spec, output: bytes) -> list[str]:
             "the repository starts above the workspace, out of sight; run fumehood at its top."
         )
     return notes
+
+
+def _too_deep(hidden: list[str], root: str) -> list[str]:
+    inside = (path[len(root) + 1 :] for path in hidden if within(path, root))
+    return [path for path in inside if is_too_long(root, path)]
 
 
 def _is_below_repository(root: str) -> bool:

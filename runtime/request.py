@@ -58,6 +58,9 @@ class Request:
     needs: Sequence[Need] = ()
     id: str | None = None
     """The call's id, for a caller who must find out after a crash whether it has landed."""
+    is_last: bool = False
+    """No call follows, so what it leaves in /tmp would be lost."""
+    is_hook: bool = False
 
     @property
     def text(self) -> str:

@@ -10,6 +10,7 @@ from fumehood.frozen import frozen
 from .egress.doors import Doors
 from .ends import Ends
 from .errors import SandboxError
+from .outside import Written
 from .plan import Way
 from .site import Site
 from .spec import Limits, Spec, Stop
@@ -61,6 +62,9 @@ class Sandbox(Protocol):
 
     def bring_back(self) -> bool:
         """Make the site's stages show what the call left. False if that passes the disk limit."""
+
+    def outside_writes(self, with_tmp: bool) -> list[Written]:
+        """What it wrote to memory, its home and perhaps /tmp. That can be read until `close`."""
 
     def close(self) -> None: ...
 

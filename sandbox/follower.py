@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Iterator, Mapping
 
-from .mirror import Mirror, copy_file, mark, opened
+from .mirror import Mirror, copy_entry, mark, opened
 from .scratch import open_folder, remove
 from .survey import Survey, join
 
@@ -49,10 +49,7 @@ class Follower:
             status = os.lstat(name, dir_fd=host)
             if self._files.get(path) != mark(status):
                 remove(self._draft)
-                if stat.S_ISLNK(status.st_mode):
-                    os.symlink(os.readlink(name, dir_fd=host), self._draft)
-                else:
-                    status = copy_file(name, host, self._draft)
+                status = copy_entry(name, host, self._draft)
                 with self._folder(folder, make=True) as target:
                     if not _overwritten(name, target, self._draft, status):
                         os.rename(self._draft, name, dst_dir_fd=target)
@@ -85,7 +82,8 @@ class Follower:
 def _overwritten(name: str, folder: int, draft: str, status: os.stat_result) -> bool:
     """Source text is saved in place, since `node --watch` loses sight of a file that is replaced.
 
-    A program or a library may be running from its file, and is replaced.
+    A program or a library may be running from its file, and is replaced. So is a file with
+    several names, which may no longer be one file on the host.
     """
     if not stat.S_ISREG(status.st_mode) or status.st_mode & 0o111 or status.st_size > _MAX_SOURCE:
         return False
@@ -93,7 +91,8 @@ def _overwritten(name: str, folder: int, draft: str, status: os.stat_result) -> 
         if b"\0" not in (text := source.read()):
             flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with open(os.open(name, flags, dir_fd=folder), "wb") as target:
-                if os.fstat(target.fileno()).st_mode == status.st_mode:
+                old = os.fstat(target.fileno())
+                if (old.st_mode, old.st_nlink) == (status.st_mode, 1):
                     target.write(text)
                     target.truncate()
                     return True

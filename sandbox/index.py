@@ -2,7 +2,7 @@
 
 Guarantees: a folder's listing is reused only if its inode and change time, or a lookout, show
 that no name in it has come or gone, so the index is never stale; and a folder that cannot be
-listed is hidden.
+listed, or whose path is too long, is hidden.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from pathlib import Path
 from .clock import is_settled
 from .lookout import Lookout
 from .scratch import write_atomically
-from .survey import Listing, Survey, join
+from .survey import Listing, Survey, is_too_long, join
 
 VERSION = 2
 _WORTH_SAVING = 0.002  # Seconds of listing, beyond what the saved index takes to read or write.
@@ -131,6 +131,9 @@ class Index:
         known = self._last.folders
         while pending:
             path = pending.pop()
+            if is_too_long(self._root, path):
+                survey.shut.add(path)
+                continue
             if self.lookout:
                 self.lookout.watch(path)
             try:

@@ -1,23 +1,34 @@
 """The mirror stage: a copy of the tree, for where no overlay can be had.
 
-The copy is kept between calls of one chain, and only what differs is copied again.
+It has the tree's bytes, modes, modification times, hard links, holes and `user.*` attributes.
+It is kept between calls of one chain, and only what differs is copied again.
 
-Guarantees: a hidden file is never copied; and a file is taken as unchanged only if its inode
-and change time, which no program can set, are as recorded, on the host and in the mirror alike.
+Guarantees: a hidden file is never copied; a file is taken as unchanged only if its inode and
+change time, which no program can set, are as recorded, on the host and in the mirror alike; and
+no file of the mirror has a name outside it, even after files were moved out.
 """
 
 import contextlib
+import errno
+import hashlib
 import itertools
 import json
 import os
-import shutil
 import stat
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from fumehood.rollback.change import Entry, read_entry
-from fumehood.rollback.files import CHUNK, open_file
+from fumehood.rollback.files import (
+    CHUNK,
+    Xattrs,
+    copy_data,
+    data_ranges,
+    open_file,
+    read_xattrs,
+    write_xattrs,
+)
 
 from .clock import wait_past
 from .mount_table import is_in_memory
@@ -25,12 +36,20 @@ from .scratch import open_folder, remove, try_lock, write_atomically
 from .stage import Touched, walk
 from .survey import Listing, Survey, join
 
-_RECORD = "record-1.json"
+_RECORD = "record-2.json"
 _NOT_FROM_HOST = [0, 0]
+_ATIME_LAG_NS = 2_000_000_000
+"""A folder whose two times are equal is taken to have had them set by the call."""
 
 
 def mark(status: os.stat_result) -> list[int]:
     return [status.st_ino, status.st_ctime_ns]
+
+
+class _Folder(NamedTuple):
+    mode: int
+    mtime_ns: int
+    xattrs: Xattrs = ()
 
 
 class Mirror:
@@ -45,11 +64,14 @@ class Mirror:
         self._lock, self.folder = lock, f"{place}/tree"
         # For each path but a folder: the host's mark, and the copy's.
         self._files: dict[str, list[list[int]]] = {}
-        self._modes: dict[str, int] = {}
+        self._earlier: dict[str, list[list[int]]] = {}
+        self._folders: dict[str, _Folder] = {}
+        # For each inode of the host that has several names: those in the tree, with its mark.
+        self._linked: dict[tuple[int, int], dict[str, list[int]]] = {}
         # In memory, a write through mmap leaves a file's times alone, so nothing is reused there,
         # and copies are told apart by their content.
         self._timeless = is_in_memory(place) or is_in_memory(survey.root)
-        self._contents: dict[str, Entry | None] = {}
+        self._digests: dict[str, bytes] = {}
         try:
             self._refresh(place / _RECORD)
         except BaseException:
@@ -57,17 +79,19 @@ class Mirror:
             raise
 
     def _refresh(self, record: Path) -> None:
-        earlier: dict[str, list[list[int]]] = {}
         with contextlib.suppress(OSError, ValueError):
-            earlier = {} if self._timeless else json.loads(record.read_bytes())
+            self._earlier = {} if self._timeless else json.loads(record.read_bytes())
         self._folder_at("", self.survey.folders[""].mode)
         for path, listing in self.survey.folders.items():
-            if path in self._modes and path not in self._hidden:
-                self._refresh_folder(path, listing, earlier)
-        for path, mode in reversed(self._modes.items()):
-            os.chmod(f"{self.folder}/{path}", mode)
-        if self._files != earlier:
+            if path in self._folders and path not in self._hidden:
+                self._refresh_folder(path, listing)
+        for names in self._linked.values():  # Now that no other name is left in the mirror.
+            self._refresh_links(names)
+        for path, wanted in reversed(self._folders.items()):
+            self._finish_folder(path, wanted)
+        if self._files != self._earlier:
             write_atomically(record, json.dumps(self._files).encode())
+        self._earlier, self._linked = {}, {}
         wait_past(time.time_ns())
 
     def _folder_at(self, path: str, mode: int) -> None:
@@ -77,35 +101,36 @@ class Mirror:
         except (FileNotFoundError, NotADirectoryError):
             remove(place)
             os.mkdir(place, 0o700)
-        self._modes[path] = mode
+        self._folders[path] = _Folder(mode, 0)
 
-    def _refresh_folder(
-        self, folder: str, listing: Listing, earlier: dict[str, list[list[int]]]
-    ) -> None:
+    def _refresh_folder(self, folder: str, listing: Listing) -> None:
         with os.scandir(f"{self.folder}/{folder}") as entries:
             copies = {entry.name: entry.stat(follow_symlinks=False) for entry in entries}
         with opened(f"{self.survey.root}/{folder}", listing.inode) as host:
-            for name, kind in listing.kinds.items():
-                path, copy = join(folder, name), copies.get(name)
-                if host is not None and self._refresh_entry(
-                    path, kind, host, copy, earlier.get(path)
-                ):
-                    copies.pop(name, None)
+            if host is not None:
+                xattrs = read_xattrs(f"/proc/self/fd/{host}/.")
+                self._folders[folder] = _Folder(listing.mode, os.fstat(host).st_mtime_ns, xattrs)
+                for name, kind in listing.kinds.items():
+                    if self._refresh_entry(join(folder, name), kind, host, copies.get(name)):
+                        copies.pop(name, None)
         for name in copies:
             remove(f"{self.folder}/{join(folder, name)}")
 
-    def _refresh_entry(
-        self,
-        path: str,
-        kind: str,
-        host: int,
-        copy: os.stat_result | None,
-        recorded: list[list[int]] | None,
-    ) -> bool:
-        """Returns whether the mirror now has the entry."""
-        place, name = f"{self.folder}/{path}", path.rpartition("/")[2]
+    def _finish_folder(self, path: str, wanted: _Folder) -> None:
+        place = f"{self.folder}/{path}"
+        set_xattrs(place, wanted.xattrs)
+        status = os.lstat(place)
+        if status.st_mtime_ns != wanted.mtime_ns or status.st_atime_ns == wanted.mtime_ns:
+            os.utime(place, ns=(wanted.mtime_ns - _ATIME_LAG_NS, wanted.mtime_ns))
+            # This file system may keep less of a time than the workspace's does.
+            self._folders[path] = wanted._replace(mtime_ns=os.lstat(place).st_mtime_ns)
+        if stat.S_IMODE(status.st_mode) != wanted.mode:
+            os.chmod(place, wanted.mode)
+
+    def _refresh_entry(self, path: str, kind: str, host: int, copy: os.stat_result | None) -> bool:
+        """Returns whether the mirror is to have the entry."""
         if path in self._hidden:
-            remove(place)
+            remove(f"{self.folder}/{path}")
             if self._hidden[path]:
                 self._folder_at(path, 0o755)
             else:
@@ -117,24 +142,62 @@ class Mirror:
         if kind not in "flL":
             return False
         try:
-            status = os.lstat(name, dir_fd=host)
-            if copy and recorded == [mark(status), mark(copy)]:
-                self._files[path] = recorded
-                return True
-            remove(place)
-            if stat.S_ISLNK(status.st_mode):
-                os.symlink(os.readlink(name, dir_fd=host), place)
-            else:
-                status = copy_file(name, host, place)
-                if self._timeless:
-                    self._contents[path] = read_entry(place)
+            status = os.lstat(path.rpartition("/")[2], dir_fd=host)
         except FileNotFoundError:
             return False
+        if status.st_nlink > 1:
+            self._linked.setdefault((status.st_dev, status.st_ino), {})[path] = mark(status)
+        elif copy and copy.st_nlink == 1 and self._earlier.get(path) == [mark(status), mark(copy)]:
+            self._files[path] = self._earlier[path]
+        else:
+            self._copy(path, host)
+        return True
+
+    def _refresh_links(self, names: dict[str, list[int]]) -> None:
+        """The names of one inode are kept together, or made anew together."""
+        if all(self._is_current(path, origin, len(names)) for path, origin in names.items()):
+            kept = {path: self._earlier[path] for path in names}
+            if len({tuple(copy) for _, copy in kept.values()}) == 1:
+                self._files |= kept
+                return
+        linked: list[str] = []
+        for path, origin in names.items():
+            remove(f"{self.folder}/{path}")
+            if linked:
+                first, place = f"{self.folder}/{linked[0]}", f"{self.folder}/{path}"
+                os.link(first, place, follow_symlinks=False)
+                linked.append(path)
+                continue
+            folder = path.rpartition("/")[0]
+            with opened(f"{self.survey.root}/{folder}", self.survey.folders[folder].inode) as host:
+                if host is not None:
+                    self._copy(path, host)
+            if path in self._files and self._files[path][0][0] == origin[0]:  # Still that inode.
+                linked.append(path)
+        if linked:
+            marks = [self._files[linked[0]][0], mark(os.lstat(f"{self.folder}/{linked[0]}"))]
+            self._files |= dict.fromkeys(linked, marks)
+
+    def _is_current(self, path: str, origin: list[int], names: int) -> bool:
+        try:
+            copy = os.lstat(f"{self.folder}/{path}")
+        except FileNotFoundError:
+            return False
+        return copy.st_nlink == names and self._earlier.get(path) == [origin, mark(copy)]
+
+    def _copy(self, path: str, host: int) -> None:
+        place, name = f"{self.folder}/{path}", path.rpartition("/")[2]
+        remove(place)
+        try:
+            status = copy_entry(name, host, place)
+        except FileNotFoundError:
+            return
         except PermissionError:
             self._empty_file(path, 0, mark(os.lstat(name, dir_fd=host)))
-            return True
+            return
+        if self._timeless and stat.S_ISREG(status.st_mode):
+            self._digests[path] = digest(place)
         self._files[path] = [mark(status), mark(os.lstat(place))]
-        return True
 
     def _empty_file(self, path: str, mode: int, origin: list[int]) -> None:
         place = f"{self.folder}/{path}"
@@ -152,31 +215,44 @@ class Mirror:
         """A mirror has them all."""
 
     def touched(self) -> Touched:
+        """A file comes with all its names. The root, "", comes only if it has changed itself."""
         found: Touched = {}
         present: set[str] = set()
-        folders: Touched = {}
+        folders = {"": os.lstat(self.folder)}
+        linked: dict[int, Touched] = {}
         for folder, names in walk(self.folder, self.survey):
+            if self._has_changed_folder(folder, folders[folder]):
+                found[folder] = folders[folder]
             for name, status in names.items():
                 path = join(folder, name)
                 present.add(path)
                 if stat.S_ISDIR(status.st_mode):
                     folders[path] = status
-                    unchanged = self._modes.get(path) == stat.S_IMODE(status.st_mode)
-                else:
-                    unchanged = path in self._files and self._files[path][1] == mark(status)
-                    if unchanged and path in self._contents:
-                        unchanged = self._contents[path] == read_entry(f"{self.folder}/{path}")
-                if not unchanged:
+                    continue
+                if status.st_nlink > 1:
+                    linked.setdefault(status.st_ino, {})[path] = status
+                if self._has_changed_file(path, status):
                     found[path] = status
-        for path in itertools.chain(self._files, self._modes):
-            parent = path.rpartition("/")[0]
-            if path and path not in present and (not parent or parent in folders):
+        for same in linked.values():
+            if any(path in found for path in same):
+                found |= same
+        for path in itertools.chain(self._files, self._folders):
+            if path and path not in present and path.rpartition("/")[0] in folders:
                 found[path] = None
         for path in list(found):
             parent = path
             while (parent := parent.rpartition("/")[0]) and parent not in found:
                 found[parent] = folders[parent]
         return found
+
+    def _has_changed_folder(self, path: str, status: os.stat_result) -> bool:
+        xattrs = read_xattrs(f"{self.folder}/{path}")
+        return self._folders.get(path) != (stat.S_IMODE(status.st_mode), status.st_mtime_ns, xattrs)
+
+    def _has_changed_file(self, path: str, status: os.stat_result) -> bool:
+        if path not in self._files or self._files[path][1] != mark(status):
+            return True
+        return path in self._digests and self._digests[path] != digest(f"{self.folder}/{path}")
 
     def has_moved(self, path: str, now: os.stat_result) -> bool:
         if path not in self._files:  # Sockets and FIFOs are not copied.
@@ -202,12 +278,46 @@ def opened(folder: str, inode: int) -> Iterator[int | None]:
         os.close(fd)
 
 
-def copy_file(name: str, folder: int, place: str) -> os.stat_result:
-    with open_file(name, folder) as source, open(place, "xb") as target:
-        status = os.fstat(source.fileno())
-        wait_past(status.st_ctime_ns)  # So that a write from here on moves the time.
-        shutil.copyfileobj(source, target, CHUNK)
-        target.flush()
-        os.fchmod(target.fileno(), status.st_mode & 0o777)
-        os.utime(target.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+def copy_entry(name: str, folder: int, place: str) -> os.stat_result:
+    """Copy a file or a symlink. Returns the status of what was copied."""
+    status = os.lstat(name, dir_fd=folder)
+    if stat.S_ISLNK(status.st_mode):
+        wait_past(status.st_ctime_ns)
+        os.symlink(os.readlink(name, dir_fd=folder), place)
+    else:
+        with open_file(name, folder) as source, open(place, "xb") as target:
+            status = os.fstat(source.fileno())
+            wait_past(status.st_ctime_ns)  # So that a write from here on moves the time.
+            copy_data(source.fileno(), target.fileno())
+            set_xattrs(target.fileno(), read_xattrs(source.fileno()))
+            # The copy is ours, so another user's setuid or setgid bit would mean something else.
+            is_ours = (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
+            os.fchmod(target.fileno(), status.st_mode & (0o7777 if is_ours else 0o1777))
+    os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
     return status
+
+
+def set_xattrs(file: str | int, xattrs: Xattrs) -> None:
+    """Where the mirror's file system has none, a call sees none and can set none."""
+    try:
+        write_xattrs(file, xattrs)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+
+
+def read_data(fd: int) -> Iterator[tuple[int, bytes]]:
+    """The parts of a file that are no holes, in chunks, each with its offset."""
+    for start, end in data_ranges(fd, os.fstat(fd).st_size):
+        for offset in range(start, end, CHUNK):
+            yield offset, os.pread(fd, min(CHUNK, end - offset), offset)
+
+
+def digest(path: str) -> bytes:
+    """Of a file's data and where that lies. Holes take no time."""
+    total = hashlib.sha256()
+    with open_file(path) as file:
+        for offset, data in read_data(file.fileno()):
+            total.update(b"%d %d " % (offset, len(data)))
+            total.update(data)
+    return total.digest()

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from .errors import SandboxError
-from .survey import Survey, join
+from .survey import MAX_PATH, Survey, is_too_long, join
 
 MAX_DEPTH = 200
-MAX_PATH = 3000
 
 Touched = dict[str, os.stat_result | None]
 """The paths that may have changed, each with its state in the stage; None if it was removed."""
@@ -40,8 +39,8 @@ class Stage(Protocol):
 
 
 def check_depth(folder: str, known: Survey) -> None:
-    too_far = folder.count("/") >= MAX_DEPTH or len(os.fsencode(folder)) > MAX_PATH
-    if too_far and folder not in known.folders:
+    too_far = folder.count("/") >= MAX_DEPTH or is_too_long(known.root, folder)
+    if too_far and folder not in known.folders and folder not in known.shut:
         raise SandboxError(
             f"the call made a path of more than {MAX_DEPTH} folders or {MAX_PATH} bytes"
         )

@@ -1,11 +1,16 @@
 """One tree at one moment: its names, and which of them are hidden."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 LANDMARKS = frozenset({".git", "HEAD", "pyvenv.cfg"})
+MAX_PATH = 3000
+"""Bytes in a folder's path within its tree. The kernel takes 4,096 in all, which must also hold
+the place of a stage or of a container's root, and the name of a file."""
+_MAX_ABSOLUTE_PATH = 3500
 
 
 class Listing(NamedTuple):
@@ -28,6 +33,14 @@ def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
+def is_too_long(root: str, folder: str) -> bool:
+    """Whether a folder lies too deep to be searched, and so is hidden with all that it holds."""
+    length = len(os.fsencode(folder))
+    return length > MAX_PATH or (
+        length > 0 and len(os.fsencode(root)) + length > _MAX_ABSOLUTE_PATH
+    )
+
+
 @dataclass
 class Survey:
     """Paths are relative to `root`, which is "". It is never changed once it is handed out."""
@@ -36,7 +49,7 @@ class Survey:
     folders: dict[str, Listing] = field(default_factory=dict)
     """Each after its parent."""
     shut: set[str] = field(default_factory=set)
-    """The folders that cannot be listed."""
+    """The folders that cannot be listed, or whose paths are too long."""
     _remarkable: dict[str, Listing] = field(default_factory=dict)
     """The few that hold more than plain files and folders, so that no question walks them all."""
 

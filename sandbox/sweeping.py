@@ -1,4 +1,7 @@
-"""Clearing away what a killed fumehood has left: containers, volumes, cgroups and stages."""
+"""Clearing away what a killed fumehood has left: containers, volumes, cgroups and stages.
+
+Kept files that have reached their age go too.
+"""
 
 import contextlib
 import time
@@ -6,6 +9,7 @@ from pathlib import Path
 
 from .bubblewrap.cgroup import sweep_cgroups
 from .errors import SandboxError
+from .kept_files import forget_kept_files
 from .scratch import abandoned, remove, sweep
 
 MEMORY = Path("/dev/shm")
@@ -14,6 +18,7 @@ _RETRY_SECONDS = 600
 
 def sweep_all(state: Path) -> None:
     """Whatever cannot go now goes next time."""
+    forget_kept_files(state)
     for claim in abandoned(state / "containers"):
         with contextlib.suppress(SandboxError, OSError):
             # A daemon that is away must not hold up every command.

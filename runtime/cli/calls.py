@@ -147,7 +147,7 @@ def exec_(command: tuple[str, ...], **options: Any) -> int:
     write = result_writer(options["result"])
     try:
         with conversation_for(options) as conversation, own_streams() as streams:
-            result = conversation._call(Request(command, streams, options["timeout"]))
+            result = conversation._call(Request(command, streams, options["timeout"], is_last=True))
     except FumehoodError as error:
         result = error.result
     say(result.summary())

@@ -56,7 +56,7 @@ class Post:
             words = (hook.command, *hook.args)
             command = [re.sub(r"\$\{(\w+)\}", lambda m: known.get(m[1], m[0]), w) for w in words]
         seconds = min(hook.seconds, self._timeout or hook.seconds)
-        request = Request(command, Streams(len, len, data, signals=signals), seconds)
+        request = Request(command, Streams(len, len, data, signals=signals), seconds, is_hook=True)
         return (self._gate if hook.blocking else self._quiet).call(request)
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..backend import Ending
+from ..clock import file_time
 from ..egress.doors import DNS, LOCAL, Doors
 from ..ends import Ends, is_readable
 from ..errors import SandboxError
-from ..plan import Kind
+from ..outside import HostFolder, Written, find_writes, given_paths, in_memory, uncovered
 from ..ports import CONNECT_SECONDS, listening_ports
 from ..site import Site
-from ..spec import OWN_FILES, Spec, Stop
+from ..spec import HOME, OWN_FILES, Spec, Stop
 from .cgroup import Cgroup, Parent
 from .joiner import IPV6, Joiner
 from .meter import Meter
@@ -35,6 +36,7 @@ class Bubble:
         self._joiner = joiner
         self._watches: dict[int, str] = {}
         self._ending: Ending | None = None
+        self._given, self._began_ns = frozenset[str](), 0
         with contextlib.ExitStack() as stack:
             self.ends = Ends(pty=plan.pty, merged=plan.merged)
             stack.callback(self.ends.close)
@@ -63,9 +65,15 @@ class Bubble:
                 if door.type == socket.SOCK_STREAM:
                     door.listen(1024)
             folders = [*(s.folder for s in site.stages.values()), str(plan.home), str(plan.tmp)]
-            in_memory = ["/dev", "/var/tmp", *plan.places(Kind.PIN)]
-            self._meter = Meter(plan.limits, self._cgroup.holds, process.pid, folders, in_memory)
+            own = in_memory(plan)
+            self._meter = Meter(plan.limits, self._cgroup.holds, process.pid, folders, own)
             stack.callback(self._meter.close)
+            lasting = {HOME: str(plan.home), "/tmp": str(plan.tmp)}
+            self._writable = {place: lasting[place] for place in uncovered(plan, lasting)}
+            for place in uncovered(plan, own):  # Opened now, to be read when no process is left.
+                fd = os.open(f"/proc/{process.pid}/root{place}", os.O_PATH | os.O_DIRECTORY)
+                stack.callback(os.close, fd)
+                self._writable[place] = f"/proc/self/fd/{fd}"
             self._stack = stack.pop_all()
 
     def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
@@ -74,6 +82,7 @@ class Bubble:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         self._watches = self._tripwire.watch({p: self._site.masks[p] for p in self._site.watched})
+        self._given, self._began_ns = given_paths(self._site.plan, spec), file_time()
         self._meter.start()
         self._process.release(spec.argv, environment, lingers=spec.server is not None)
 
@@ -125,6 +134,11 @@ class Bubble:
     def bring_back(self) -> bool:
         """It has written to the stages themselves."""
         return True
+
+    def outside_writes(self, with_tmp: bool) -> list[Written]:
+        places = [place for place in self._writable if with_tmp or place != "/tmp"]
+        folders = (HostFolder(p, self._writable[p], self._began_ns) for p in places)
+        return [written for folder in folders for written in find_writes(folder, self._given)]
 
     def close(self) -> None:
         self._stack.close()

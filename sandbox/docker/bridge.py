@@ -9,7 +9,6 @@ import math
 import os
 import select
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -19,11 +18,11 @@ from ..egress.doors import dns_answer
 from ..spec import Stop
 from .frames import ASKER_BYTES, COUNT, INPUT, LIMITS, PAIR, WINDOW, Frame, Reader, frame
 from .inquiries import Inquiries
+from .remote_files import WOULD_BLOCK
 
 _BLOCK = 1 << 16
 _MAX_BACKLOG = 4 << 20
 _KILL_SECONDS = 3
-_WAIT = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 @dataclass(slots=True)
@@ -40,10 +39,14 @@ class _Channel:
 
 class Bridge:
     def __init__(
-        self, line: socket.socket, stdio: Mapping[int, int], doors: Mapping[int, socket.socket]
+        self,
+        line: socket.socket,
+        reader: Reader,
+        stdio: Mapping[int, int],
+        doors: Mapping[int, socket.socket],
     ) -> None:
         """It takes over `stdio`, by channel. Connections are handed through `doors`, by number."""
-        self._line, self._doors, self._reader = line, doors, Reader()
+        self._line, self._doors, self._reader = line, doors, reader
         self._channels = {n: _Channel(fd, n == INPUT, n != INPUT) for n, fd in stdio.items()}
         for fd in stdio.values():
             os.set_blocking(fd, False)
@@ -56,13 +59,9 @@ class Bridge:
         self.ended: tuple[int, ...] | None = None
         self.limit: Stop | None = None
         self.opened: set[int] = set()
-        self.version, self.inquiries = 0, Inquiries(self.send)
+        self.inquiries = Inquiries(self.send)
         self._thread = threading.Thread(target=self._carry, daemon=True)
         self._thread.start()
-
-    @property
-    def complaint(self) -> str:
-        return self._reader.complaints.decode(errors="replace").strip()
 
     def await_ready(self, seconds: float) -> bool:
         return self._settled.wait(seconds) and self._is_ready
@@ -88,6 +87,11 @@ class Bridge:
         self._deadline = 0
         os.eventfd_write(self._wake, 1)
         self._thread.join()
+
+    def unsent(self) -> bytes:
+        """Once it has stopped. Whoever uses the line next must send this first."""
+        with self._lock:
+            return bytes(self._outgoing)
 
     def rest(self, number: int) -> bytes:
         """What has not fitted into a channel's pipe, once the bridge has stopped."""
@@ -115,7 +119,7 @@ class Bridge:
             os.eventfd_write(self.fd, 1)
 
     def _step(self) -> None:
-        with self._lock, contextlib.suppress(*_WAIT):
+        with self._lock, contextlib.suppress(*WOULD_BLOCK):
             while self._outgoing:
                 del self._outgoing[: self._line.send(self._outgoing[:_BLOCK])]
         waiter, numbers = select.poll(), {}
@@ -140,7 +144,7 @@ class Bridge:
     def _hear(self) -> None:
         try:
             data = self._line.recv(4 * _BLOCK)  # More than a TLS record, so none stays half read.
-        except _WAIT:
+        except WOULD_BLOCK:
             return
         if not data:
             raise ConnectionResetError
@@ -167,7 +171,7 @@ class Bridge:
                 if answer := dns_answer(data[ASKER_BYTES:]):
                     self._queue(frame(Frame.DATAGRAM, 0, data[:ASKER_BYTES] + answer))
             case Frame.READY:
-                self._is_ready, self.version = True, number
+                self._is_ready = True
                 self._settled.set()
             case Frame.DIAL if not COUNT.unpack(data)[0]:
                 self._admit(number, lambda theirs: self.inquiries.hand(number, theirs))

@@ -92,11 +92,8 @@ def host_mounts(site: Site, files: Mapping[str, str], labels: Mapping[str, str])
             raise SetupError(f"Docker cannot mount an overlay from {site.scratch.parent}")
         links["lowerdir"] += "" if stage else f":{site.empty}"
         options = ",".join(f"{name}={path}" for name, path in links.items())
-        driver = {
-            "type": "overlay",
-            "device": "overlay",
-            "o": f"{options},userxattr,nodev,nosuid,index=off",
-        }
+        options += ",userxattr,nodev,nosuid,index=off" + (",noatime" if stage else "")
+        driver = {"type": "overlay", "device": "overlay", "o": options}
         return volume(labels, DriverConfig={"Name": "local", "Options": driver})
 
     plan = site.plan

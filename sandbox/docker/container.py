@@ -12,16 +12,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..backend import Ending
+from ..clock import file_time
 from ..egress.doors import DNS, Doors
 from ..ends import Ends
 from ..errors import SandboxError, SetupError
 from ..furnishing import SHIM, shim_file
+from ..outside import Folder, HostFolder, Written, find_writes, given_paths, in_memory, uncovered
 from ..plan import Kind
 from ..site import Site
 from ..spec import HOME, RUNTIME, Spec, Stop, within
 from .bridge import Bridge
 from .daemon import Daemon, Image, asking
-from .frames import ERRORS, OUTPUT, PAIR, VERSION, Frame, frame
+from .frames import ERRORS, OUTPUT, PAIR, VERSION, Frame, Reader, frame
+from .remote_files import RemoteFiles, RemoteFolder
 from .shipping import Shipment
 
 _SETUP_SECONDS = 120
@@ -43,6 +46,8 @@ class Container:
         self._daemon, self._site, self._image, self._shipment = daemon, site, image, shipment
         self._has_own_kernel = daemon.has_own_kernel(config["HostConfig"]["Runtime"])
         self._ending: Ending | None = None
+        self._in_memory: list[Written] | None = None
+        self._given, self._began_ns, tmpfs = frozenset[str](), 0, config["HostConfig"]["Tmpfs"]
         with contextlib.ExitStack() as stack, asking("start a container", error=SetupError):
             if shipment:
                 stack.callback(shipment.close)
@@ -55,6 +60,12 @@ class Container:
             line: socket.socket = getattr(attached, "_sock", attached)
             for end in (line, attached, attached._response):
                 stack.callback(end.close)
+            api.start(self._id)
+            self._reader = Reader()
+            self._files = RemoteFiles(line, self._reader)
+            self._check_version()
+            if shipment:  # Another kernel need not move a file's times as Linux does.
+                shipment.complete(self._files, tmpfs, trusts_times=not self._has_own_kernel)
             self.ends = Ends(pty=False, merged=plan.merged)  # A pty is made inside.
             stack.callback(self.ends.close)
             places = {n: address for n, address in enumerate(plan.doors) if address != DNS}
@@ -66,17 +77,29 @@ class Container:
             stdio = dict(enumerate(self.ends.give_away()))
             if plan.merged:
                 os.close(stdio.pop(ERRORS))
-            self._bridge = bridge = Bridge(line, stdio, {n: pair[0] for n, pair in pairs.items()})
+            near_ends = {n: pair[0] for n, pair in pairs.items()}
+            self._bridge = bridge = Bridge(line, self._reader, stdio, near_ends)
             stack.callback(bridge.close)
             self.fd = bridge.fd
-            api.start(self._id)
-            furnishing = self._furnishing(config["HostConfig"]["Tmpfs"])
+            furnishing = self._furnishing(tmpfs)
             bridge.send(frame(Frame.FILTER, 0, seccomp), *furnishing, frame(Frame.READY))
             if not bridge.await_ready(_SETUP_SECONDS):
-                raise SetupError(f"the container did not start: {bridge.complaint or 'no message'}")
+                raise self._not_started()
             self._stack = stack.pop_all()
 
-    def _furnishing(self, in_memory: Mapping[str, str]) -> Iterator[bytes]:
+    def _not_started(self) -> SetupError:
+        return SetupError(f"the container did not start: {self._reader.complaint or 'no message'}")
+
+    def _check_version(self) -> None:
+        try:
+            version = self._files.version()
+        except SandboxError:
+            raise self._not_started() from None
+        if version != VERSION:
+            cause = "the program that runs inside containers was built from another fumehood"
+            raise SandboxError(cause, "install fumehood again")
+
+    def _furnishing(self, tmpfs: Mapping[str, str]) -> Iterator[bytes]:
         plan = self._site.plan
         for address, port in plan.doors:
             kind = socket.SOCK_DGRAM if (address, port) == DNS else socket.SOCK_STREAM
@@ -84,15 +107,11 @@ class Container:
         yield from _paths(Frame.PUT, {**plan.files, **_PYTHON, **shim_file()})
         yield from _texts(Frame.WATCH, self._site.watched)
         yield from _texts(Frame.SHARED, dict.fromkeys([*plan.places(Kind.STAGE), HOME, "/tmp"]))
-        writable = (place for place, options in in_memory.items() if "size=" in options)
+        writable = (place for place, options in tmpfs.items() if "size=" in options)
         yield from _texts(Frame.OWN, (*_DOCKERS_OWN, *writable))
 
     def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
         plan = self._site.plan
-        if spec.server and self._bridge.version < VERSION:
-            self._ending = Ending(125)  # Nothing has run, so there is nothing to wait for.
-            cause = "the program that runs inside containers was built from an older fumehood"
-            raise SandboxError(cause, "install fumehood again")
         flags = plan.pty + 2 * plan.merged + 4 * (spec.server is not None)
         variables = {**self._image.environment, **environment, "PWD": plan.root}
         variables["PATH"] = self._search_path(spec, environment["PATH"])
@@ -100,6 +119,8 @@ class Container:
             variables["LD_PRELOAD"] = SHIM  # musl does not read /etc/ld.so.preload.
         links = {f"{HOME}/{name}": os.fsencode(to) for name, to in spec.home_links.items()}
         limits = PAIR.pack(plan.limits.disk, plan.limits.processes or 0)
+        self._given = given_paths(plan, spec) | {*_PYTHON, *shim_file()}
+        self._began_ns = file_time()
         self._bridge.run(
             *_paths(Frame.PUT, spec.files),
             *_paths(Frame.LINK, links if self._shipment else {}),
@@ -142,14 +163,17 @@ class Container:
 
     def _ended(self) -> Ending:
         bridge, limit = self._bridge, self._bridge.limit
+        self._files.outgoing += bridge.unsent()
         # Another runtime may hold back what was written until it is itself shut down.
-        if bridge.ended is None or self._has_own_kernel:
+        if bridge.ended is None or (self._has_own_kernel and not self._shipment):
+            if bridge.ended is not None:
+                self._writes_in_memory()
             with asking("end a container"):
                 self._daemon.end(self._id)
                 if self._daemon.api.inspect_container(self._id)["State"]["OOMKilled"]:
                     limit = limit or Stop.MEMORY
             if bridge.ended is None and not limit and not bridge.was_killed:
-                said = f" ({bridge.complaint})" * bool(bridge.complaint)
+                said = f" ({self._reader.complaint})" if self._reader.complaint else ""
                 raise SandboxError(f"the container was lost before its command ended{said}")
         status, flags, taken = bridge.ended or (137, 0, 0)
         return Ending(
@@ -164,6 +188,25 @@ class Container:
 
     def bring_back(self) -> bool:
         return self._shipment is None or self._shipment.fetch()
+
+    def outside_writes(self, with_tmp: bool) -> list[Written]:
+        plan, found = self._site.plan, self._writes_in_memory()
+        for place in uncovered(plan, (HOME, "/tmp") if with_tmp else (HOME,)):
+            folder: Folder = RemoteFolder(place, self._files)
+            if not self._shipment:
+                source = plan.home if place == HOME else plan.tmp
+                folder = HostFolder(place, str(source), self._began_ns)
+            found = [*found, *find_writes(folder, self._given)]
+        return found
+
+    def _writes_in_memory(self) -> list[Written]:
+        """Remembered, since the container may be ended before they are asked for."""
+        if self._in_memory is None:
+            plan = self._site.plan
+            places = uncovered(plan, [*in_memory(plan), RUNTIME])
+            folders = (RemoteFolder(place, self._files) for place in places)
+            self._in_memory = [w for folder in folders for w in find_writes(folder, self._given)]
+        return self._in_memory
 
     def close(self) -> None:
         self._stack.close()

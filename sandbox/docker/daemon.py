@@ -141,21 +141,9 @@ class Daemon:
             total = sum(size for _, size in layers.values())
             progress(name, total, total)
 
-    def _archive_url(self, container: str) -> str:
-        return f"{self.api.base_url}/v{self.api.api_version}/containers/{container}/archive"
-
-    @contextlib.contextmanager
-    def archive(self, container: str, path: str) -> Iterator[Iterator[bytes]]:
-        """The SDK's own cannot be closed half way, and the container stays locked until it is."""
-        options = {"params": {"path": path}, "headers": {"Accept-Encoding": "identity"}}
-        url = self._archive_url(container)
-        with self.api.get(url, stream=True, timeout=_SECONDS, **options) as response:
-            if not response.ok:
-                raise APIError(response.reason, response, response.text.strip())
-            yield response.iter_content(1 << 16)
-
     def _head(self, container: str, path: str) -> Any:
-        return self.api.head(self._archive_url(container), params={"path": path}, timeout=60)
+        url = f"{self.api.base_url}/v{self.api.api_version}/containers/{container}/archive"
+        return self.api.head(url, params={"path": path}, timeout=60)
 
     def kind_of(self, container: str, path: str) -> str:
         """`folder`, `link`, or `other`, which may be nothing at all."""

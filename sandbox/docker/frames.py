@@ -6,13 +6,17 @@ from enum import IntEnum, auto
 
 from ..spec import Stop
 
-VERSION = 1
-"""A porter that was built before it serves all but servers."""
+VERSION = 2
 WINDOW = 1 << 18
 """What may be sent on a channel before it has been TAKEN."""
 INPUT, OUTPUT, ERRORS = range(3)
 LIMITS = (None, Stop.DISK, Stop.MEMORY, Stop.PROCESSES)
 COUNT, PAIR, ASKER_BYTES = struct.Struct("=I"), struct.Struct("=QQ"), 16
+OFFSET = struct.Struct("=q")
+STATUS = struct.Struct("=2Q9q")
+"""Device, inode, mode, size and blocks; then atime, mtime and ctime as seconds and nanoseconds."""
+NEW_STATUS = struct.Struct("=6q")
+"""Mode and size; then atime and mtime."""
 _HEAD = struct.Struct("=III")  # The kind, a number, and the length of what follows.
 _DOCKER_HEAD = struct.Struct(">BxxxI")  # The stream, and the length of what follows.
 _MAX_FRAME = 1 << 20
@@ -48,6 +52,18 @@ class Frame(IntEnum):
     # Questions to the porter, and its replies under the same number.
     DIAL = auto()  # A new channel; a PAIR of family and port. The reply is a COUNT: the error.
     PORTS = auto()  # The reply has a COUNT for each port that is listened on.
+    # Requests about files, before RUN or after ENDED. Each begins with a path and NUL.
+    STAT = auto()  # The reply is its ENTRY.
+    LIST = auto()  # An ENTRY for each name in a folder, up to the number if that is not 0.
+    READ = auto()  # Each XATTR of a file or folder, and each EXTENT of a file.
+    WRITE = auto()  # An OFFSET, and data.
+    SET_XATTR = auto()  # A name, NUL, and its value.
+    SET_STATUS = auto()  # NEW_STATUS
+    # The replies.
+    ENTRY = auto()  # STATUS, a name, NUL, a symlink's target. Flags: 1 since RUN, 2 in memory.
+    XATTR = auto()  # A name, NUL, and its value.
+    EXTENT = auto()  # An OFFSET, and data.
+    DONE = auto()  # It ends each reply. The number is the error's, or 0.
 
 
 def frame(kind: Frame, number: int = 0, data: bytes = b"") -> bytes:
@@ -58,7 +74,11 @@ class Reader:
     """The porter's frames come wrapped in Docker's, which keep its complaints apart."""
 
     def __init__(self) -> None:
-        self._outer, self._inner, self.complaints = bytearray(), bytearray(), b""
+        self._outer, self._inner, self._complaints = bytearray(), bytearray(), b""
+
+    @property
+    def complaint(self) -> str:
+        return self._complaints.decode(errors="replace").strip()
 
     def feed(self, data: bytes) -> Iterator[tuple[int, int, bytes]]:
         self._outer += data
@@ -66,7 +86,7 @@ class Reader:
             if stream == 1:
                 self._inner += part
             else:
-                self.complaints = (self.complaints + part)[:4096]
+                self._complaints = (self._complaints + part)[:4096]
         return ((kind, number, part) for (kind, number, _), part in _split(self._inner, _HEAD))
 
 

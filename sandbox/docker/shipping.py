@@ -2,6 +2,8 @@
 
 A read-only volume cannot be filled through the container that has it, so a second container,
 which is never started, has them all writable. The private home and /tmp stay with the daemon.
+What an archive cannot carry into a stage, the porter adds: holes, attributes, and times that
+Docker would change. The changes come back through the porter alone.
 
 Guarantees: no hidden file's content is sent, and no link is followed to find what is.
 """
@@ -13,20 +15,28 @@ import secrets
 import socket
 import stat
 import tarfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 
+from fumehood.rollback.files import data_ranges, open_file, read_xattrs
+
 from ..errors import SandboxError
+from ..mirror import read_data
 from ..plan import Kind
 from ..site import Site
 from ..spec import HOME
 from .config import Mounts, is_text, placed_steps, volume
 from .daemon import CLAIM, Daemon, Image, asking
+from .remote_files import RemoteFiles, setting_status, setting_xattr, writing
 from .unpacking import Unpacker
 
 _STATE = "fumehood.state"
 MAX_SENT = 4 << 30
 _DOCK = "/fumehood-dock"
+_ARCHIVE_TIMES = range(1 << 63)  # In nanoseconds. Docker turns any other into 1970.
+_CLOCK_TICK = 0.02
 
 
 def _digest(*facts: object) -> str:
@@ -61,10 +71,15 @@ class Shipment:
     ) -> None:
         """`files` are the host's to show, by their places."""
         self._daemon, self._site, self._image, self._labels = daemon, site, image, labels
-        self._carrier, self._stack, plan = "", contextlib.ExitStack(), site.plan
+        self._stack, plan = contextlib.ExitStack(), site.plan
         self._folders: dict[str, str] = {}  # The host's folder for each volume's place,
         self._files = dict(files)  # and its file for each single place.
         self._empty: set[str] = set()
+        self._first_names: dict[tuple[str, int, int], str] = {}  # Of each inode in each volume.
+        # What the porter is to complete: its place, its source, and whether its data is missing.
+        self._incomplete: list[tuple[str, str, os.stat_result, bool]] = []
+        self._unpackers: list[Unpacker] = []
+        self._sent_bytes = 0
         for place, step in placed_steps(plan).items():
             if step.kind is Kind.HIDDEN:
                 self._empty.add(place)
@@ -107,59 +122,108 @@ class Shipment:
         api = self._daemon.api
         docks = [m | {"Target": self._dock(p), "ReadOnly": False} for p, m in self.mounts.items()]
         carrier = self._daemon.unstarted(self._image.id, self._labels, docks)
-        self._carrier = self._stack.enter_context(carrier)
+        container = self._stack.enter_context(carrier)
         with open(self._site.scratch / "shipment.tar", "w+b") as file:
             with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as archive:
                 self._pack(archive)
             file.seek(0)
-            api.put_archive(self._carrier, "/", file)
+            api.put_archive(container, "/", file)
             file.truncate(0)
 
     def _pack(self, archive: tarfile.TarFile) -> None:
-        for name, source in self._contents():
+        for top, path, source in self._contents():
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                status = os.lstat(source)
-                if archive.offset + status.st_size * stat.S_ISREG(status.st_mode) > MAX_SENT:
-                    cause = (
-                        f"more than {MAX_SENT >> 30} GiB would have to be sent to the Docker daemon"
-                    )
-                    raise SandboxError(cause, "show the call less, with `deny: {read: [...]}`")
-                _add(archive, name.lstrip("/"), source, status)
+                self._add(archive, top, path, source)
+                archive.members.clear()  # type: ignore[attr-defined]
 
-    def _contents(self) -> Iterator[tuple[str, str]]:
-        """Each name in the carrier, with the host's path for it."""
+    def _contents(self) -> Iterator[tuple[str, str, str]]:
+        """Each volume's place and each path in it, with the host's path for that."""
         for place in (HOME, "/tmp"):  # Only to make them the caller's.
-            yield self._dock(place), self._site.empty
+            yield place, "", self._site.empty
         for top, folder in self._folders.items():
-            pending, is_mirror = [""], top in self._staged  # A mirror holds nothing hidden.
+            pending = [""]
             while pending:
                 path = pending.pop()
                 place, source = top + path, folder + path
-                if path and not is_mirror and (place in self._empty or place in self.mounts):
+                if path and (place in self._empty or place in self.mounts):
                     source = self._site.empty
-                if place not in self._files or (is_mirror and self._holder(place) != top):
-                    yield self._dock(top) + path, source
+                if place not in self._files:
+                    yield top, path, source
                     pending += [f"{path}/{name}" for name in _names_in(source)]
         points = dict.fromkeys(self._fresh, self._site.empty)
         for place, source in (points | self._files).items():
             holder = self._holder(place)
             if holder and (place in self._files or holder not in self._folders):
-                yield self._dock(holder) + place.removeprefix(holder), source
+                yield holder, place.removeprefix(holder), source
+
+    def _add(self, archive: tarfile.TarFile, top: str, path: str, source: str) -> None:
+        status, is_staged = os.lstat(source), top in self._staged
+        member = _member(f"{self._dock(top)}{path}".lstrip("/"), status)
+        inode, is_sparse = (top, status.st_dev, status.st_ino), False
+        if stat.S_ISDIR(status.st_mode):
+            member.type = tarfile.DIRTYPE
+        elif first := self._first_names.get(inode):
+            member.type, member.linkname = tarfile.LNKTYPE, first
+        elif stat.S_ISLNK(status.st_mode):
+            member.type, member.linkname = tarfile.SYMTYPE, os.readlink(source)
+        elif not stat.S_ISREG(status.st_mode):
+            return
+        if member.isreg() and status.st_size:
+            with open_file(source) as file:
+                size = os.fstat(file.fileno()).st_size
+                data = sum(end - start for start, end in data_ranges(file.fileno(), size))
+                is_sparse = is_staged and data < size
+                member.size = 0 if is_sparse else size
+                self._count(data if is_sparse else size)
+                os.lseek(file.fileno(), 0, os.SEEK_SET)
+                archive.addfile(member, file)
+        else:
+            archive.addfile(member)
+        self._count(3 * tarfile.BLOCKSIZE)
+        if status.st_nlink > 1 and not member.isdir() and top + path not in self._files:
+            self._first_names.setdefault(inode, member.name)
+        has_odd_time = status.st_mtime_ns not in _ARCHIVE_TIMES
+        if is_staged and (is_sparse or has_odd_time or read_xattrs(source)):
+            self._incomplete.append((top + path, source, status, is_sparse))
+
+    def _count(self, size: int) -> None:
+        self._sent_bytes += size
+        if self._sent_bytes > MAX_SENT:
+            cause = f"more than {MAX_SENT >> 30} GiB would have to be sent to the Docker daemon"
+            raise SandboxError(cause, "show the call less, with `deny: {read: [...]}`")
+
+    def complete(self, files: RemoteFiles, tmpfs: Iterable[str], *, trusts_times: bool) -> None:
+        """Once the container runs: add what the archive lacked, and note what the stages hold."""
+        places = [*self._files, *self.mounts, *tmpfs]
+        with _copying("to"):
+            files.change(self._completions())
+            for stage in self._site.stages.values():
+                root = stage.survey.root
+                inside = {p: p[len(root) + 1 :] for p in places if self._holder(p) == root}
+                fixed = {inside[p]: source for p, source in self._files.items() if p in inside}
+                covered = set(inside.values()) - fixed.keys()
+                self._unpackers.append(
+                    Unpacker(
+                        files, stage, fixed, covered, self._site.scratch, trusts_times=trusts_times
+                    )
+                )
+        if self._incomplete:
+            time.sleep(_CLOCK_TICK)  # So that any write of the call's moves a change time.
+
+    def _completions(self) -> Iterator[bytes]:
+        for place, source, status, is_sparse in self._incomplete:
+            if is_sparse:
+                with open_file(source) as file:
+                    yield from (writing(place, *part) for part in read_data(file.fileno()))
+            yield from (setting_xattr(place, *xattr) for xattr in read_xattrs(source))
+            yield setting_status(place, status)
 
     def fetch(self) -> bool:
         """False if the changes pass the disk limit."""
         room = self._site.plan.limits.disk
-        for stage in self._site.stages.values():
-            root = stage.survey.root
-            fixed = {
-                place[len(root) + 1 :]: source
-                for place, source in self._files.items()
-                if self._holder(place) == root
-            }
-            unpacker = Unpacker(stage, fixed, room, self._site.scratch)
-            archive = self._daemon.archive(self._carrier, self._dock(root))
-            with asking("send the call's changes back"), archive as chunks:
-                if (room := unpacker.unpack(chunks)) < 0:
+        with _copying("from"):
+            for unpacker in self._unpackers:
+                if (room := unpacker.unpack(room)) < 0:
                     return False
         return True
 
@@ -180,19 +244,18 @@ def _names_in(folder: str) -> list[str]:
         os.close(fd)
 
 
-def _add(archive: tarfile.TarFile, name: str, source: str, status: os.stat_result) -> None:
+def _member(name: str, status: os.stat_result) -> tarfile.TarInfo:
     member = tarfile.TarInfo(name)
-    member.mode, member.mtime = stat.S_IMODE(status.st_mode), status.st_mtime
-    member.uid, member.gid = os.geteuid(), os.getegid()
-    if stat.S_ISDIR(status.st_mode):
-        member.type = tarfile.DIRTYPE
-    elif stat.S_ISLNK(status.st_mode):
-        member.type, member.linkname = tarfile.SYMTYPE, os.readlink(source)
-    elif not stat.S_ISREG(status.st_mode):
-        return
-    elif status.st_size:
-        with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            member.size = os.fstat(file.fileno()).st_size
-            archive.addfile(member, file)
-        return
-    archive.addfile(member)
+    member.mode, member.uid, member.gid = stat.S_IMODE(status.st_mode), os.geteuid(), os.getegid()
+    times = {"atime": status.st_atime_ns, "mtime": status.st_mtime_ns}
+    member.pax_headers = {key: f"{Decimal(ns).scaleb(-9):f}" for key, ns in times.items()}
+    return member
+
+
+@contextlib.contextmanager
+def _copying(direction: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"the workspace could not be copied {direction} the container: {error.strerror}"
+        raise SandboxError(cause) from None

@@ -1,153 +1,201 @@
-"""Making a mirror show what a call left in its copy, from an archive that is hostile input.
+"""Making a mirror show what a call left in its copy, from replies that are hostile input.
 
-Guarantees: nothing is written but below the mirror's own real folders; a file that is as it was
-is left untouched, so the mirror tells changes as it always does; and the archive counts only if
-it came whole, since what it lacks is taken as deleted.
+The copy is listed before the command and after it. A file is fetched unless it has the same inode
+and change time, under the same names, in both lists.
+
+Guarantees: nothing is written but below the mirror's own real folders; what is as it was is left
+untouched, so the mirror tells changes as it always does; and nothing is removed until the whole
+copy has been listed, since what the list lacks is taken as deleted.
 """
 
-import io
+import contextlib
 import os
-import shutil
 import stat
-import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import IO, Any
 
-from fumehood.rollback.files import CHUNK, open_file
+from fumehood.rollback.files import Xattrs, read_xattrs, write_xattrs
 
 from ..collect import MAX_CHANGES
 from ..errors import SandboxError
+from ..mirror import digest
 from ..scratch import open_folder, remove
 from ..stage import Stage, check_depth
+from ..survey import join
+from .remote_files import RemoteFiles, Reply, Status, receive
+
+_MAX_SENT = 100_000_000  # Paths.
+_INLINE = 1 << 16
+"""Data that a file system may keep without counting blocks for it."""
 
 
 class Unpacker:
-    def __init__(self, stage: Stage, fixed: Mapping[str, str], room: int, scratch: Path) -> None:
-        """`fixed` has the paths that other stages mount read-only, with the file sent for each."""
-        self._stage, self._fixed, self._room = stage, fixed, room
-        self._draft = f"{scratch}/draft"
-        self._names: dict[str, set[str]] = {}  # Of each folder that has come so far.
-        self._modes: dict[str, int] = {}
-        self._made, self._unchanged = 0, dict(fixed)
+    def __init__(
+        self,
+        files: RemoteFiles,
+        stage: Stage,
+        fixed: Mapping[str, str],
+        covered: Collection[str],
+        scratch: Path,
+        *,
+        trusts_times: bool,
+    ) -> None:
+        """Made before the command runs.
 
-    def unpack(self, chunks: Iterator[bytes]) -> int:
+        `fixed` has the paths that other stages mount read-only, with the file sent for each.
+        `covered` has the folders on which something else is mounted.
+        """
+        self._files, self._stage, self._fixed, self._covered = files, stage, fixed, covered
+        self._draft, self._root = f"{scratch}/draft", stage.survey.root
+        sent = self._listed(_MAX_SENT)
+        self._most = len(sent) + MAX_CHANGES
+        # A write through mmap in memory moves no time, and whole seconds are too coarse to tell.
+        self._sent = {
+            path: (status.inode, status.ctime_ns)
+            for path, status in sent.items()
+            if trusts_times and not status.in_memory and status.ctime_ns % 1_000_000_000
+        }
+        self._room = 0
+
+    def unpack(self, room: int) -> int:
         """Returns the room that is left, which is below 0 if it gave up."""
-        stream = _Stream(chunks)
-        try:
-            with tarfile.open(fileobj=io.BufferedReader(stream), mode="r|") as archive:
-                while self._room >= 0 and (member := archive.next()):
-                    self._take(archive, member)
-                    archive.members.clear()  # type: ignore[attr-defined]
-                end = archive.offset
-        except tarfile.TarError as error:
-            raise SandboxError(f"Docker sent a damaged archive: {error}") from None
-        if self._room < 0:
-            return self._room
-        stream.readall()
-        if stream.count < end + 2 * tarfile.BLOCKSIZE or "" not in self._names:
-            raise SandboxError("Docker sent only a part of the call's changes")
-        for folder in reversed(self._names):
-            place = f"{self._stage.folder}/{folder}"
-            for name in set(os.listdir(place)) - self._names[folder]:
-                remove(f"{place}/{name}")
-            os.chmod(place, self._modes[folder])
-        if ".git" in self._fixed and ".git" not in self._names[""]:
+        self._room, tree = room, self._listed(self._most)
+        if ".git" in self._fixed and ".git" not in tree:
             raise _replaced_pointer()
+        folders = [p for p, s in tree.items() if stat.S_ISDIR(s.mode) and p not in self._covered]
+        changed = [names for names in self._inodes(tree) if not self._is_as_sent(names, tree)]
+        files = [names for names in changed if stat.S_ISREG(tree[names[0]].mode)]
+        # What may yet prove to be unchanged is counted only once that is known.
+        sure = (tree[n[0]] for n in files if not self._looks_alike(n, tree[n[0]]))
+        if sum(min(status.allocated, status.size) for status in sure) > room:
+            return -1
+        for folder in folders:
+            self._prepare_folder(folder, tree)
+        replies = self._files.read(f"{self._root}/{names[0]}" for names in files)
+        for names, reply in zip(files, replies, strict=True):
+            self._fetch_file(names, tree[names[0]], reply)
+            if self._room < 0:
+                return self._room
+        for names in changed:
+            if not stat.S_ISREG(tree[names[0]].mode):
+                self._make_other(names, tree[names[0]])
+        self._finish_folders(folders, tree)
         return self._room
 
-    def _path(self, name: str) -> str:
-        path = name.partition("/")[2]
-        folder, _, last = path.rpartition("/")
-        if path and (folder not in self._names or last in ("", ".", "..") or path[0] == "/"):
-            raise SandboxError(f"Docker sent an archive with the path {name}")
-        return path
+    def _listed(self, most: int) -> dict[str, Status]:
+        """Every path of the copy, each after its folder."""
+        tree, level = {"": self._files.status(self._root)}, [""]
+        if not stat.S_ISDIR(tree[""].mode):
+            raise SandboxError("the container has no workspace")
+        while level:
+            listings = self._files.listings((f"{self._root}/{path}" for path in level), most)
+            found: dict[str, Status] = {}
+            for folder, listing in zip(level, listings, strict=True):
+                found |= {join(folder, name): status for name, status in listing.items()}
+                if len(tree) + len(found) > most:
+                    raise SandboxError(f"the call changed more than {MAX_CHANGES:,} paths")
+            tree |= found
+            level = [p for p, s in found.items() if stat.S_ISDIR(s.mode) and p not in self._covered]
+            for folder in level:
+                check_depth(folder, self._stage.survey)
+        return tree
 
-    def _take(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-        path = self._path(member.name)
-        place, (folder, _, name) = f"{self._stage.folder}/{path}".rstrip("/"), path.rpartition("/")
-        if path in self._names or (name in self._names[folder] if path else not member.isdir()):
-            raise SandboxError(f"Docker sent an archive with {member.name} twice")
-        if path:
-            self._names[folder].add(name)
-        if member.isreg():
-            with archive.extractfile(member) or io.BytesIO() as content:
-                self._file(path, member, content, member.size)
-        elif member.islnk():
-            first = self._path(member.linkname)
-            with open_file(self._unchanged.get(first, f"{self._stage.folder}/{first}")) as content:
-                self._file(path, member, content, os.fstat(content.fileno()).st_size)
-        elif member.isdir():
-            check_depth(path, self._stage.survey)
-            if os.path.islink(place) or not os.path.isdir(place):
-                os.mkdir(self._cleared(path), 0o700)
-            os.close(open_folder(place))
-            self._names[path], self._modes[path] = set(), member.mode
-        elif not member.issym():
-            os.mkfifo(self._cleared(path))
-        elif not os.path.islink(place) or os.readlink(place) != member.linkname:
-            os.symlink(member.linkname, self._cleared(path))
+    def _inodes(self, tree: Mapping[str, Status]) -> list[list[str]]:
+        """The names of each inode but a folder's. A fixed file is another one on the host."""
+        names: dict[object, list[str]] = {}
+        for path, status in tree.items():
+            if not stat.S_ISDIR(status.mode):
+                inode = path if path in self._fixed else (status.device, status.inode)
+                names.setdefault(inode, []).append(path)
+        return list(names.values())
 
-    def _cleared(self, path: str) -> str:
-        self._made += 1
-        if self._made > MAX_CHANGES:
-            raise SandboxError(f"the call changed more than {MAX_CHANGES:,} paths")
+    def _is_as_sent(self, names: list[str], tree: Mapping[str, Status]) -> bool:
+        return all(self._sent.get(p) == (tree[p].inode, tree[p].ctime_ns) for p in names)
+
+    def _place(self, path: str) -> str:
+        return f"{self._stage.folder}/{path}".rstrip("/")
+
+    def _sent_as(self, path: str) -> str:
+        return self._fixed.get(path) or self._place(path)
+
+    def _looks_alike(self, names: list[str], status: Status) -> bool:
+        """Whether what was sent under these names is one file of that mode, size and time."""
+        try:
+            found = [os.lstat(self._sent_as(path)) for path in names]
+        except OSError:
+            return False
+        wanted = (found[0].st_ino, status.mode, status.size, status.mtime_ns)
+        is_alike = all((s.st_ino, s.st_mode, s.st_size, s.st_mtime_ns) == wanted for s in found)
+        return is_alike and (names[0] in self._fixed or found[0].st_nlink == len(names))
+
+    def _prepare_folder(self, folder: str, tree: Mapping[str, Status]) -> None:
+        """Afterwards it is a real folder, and has no name that is gone or of another kind."""
+        place = self._place(folder)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(place, 0o700)
+        os.close(open_folder(place))
+        with os.scandir(place) as entries:
+            kinds = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
+        for name, is_folder in kinds.items():
+            status = tree.get(path := join(folder, name))
+            if not status or stat.S_ISDIR(status.mode) != is_folder:
+                self._check_replaceable(path)
+                remove(self._place(path))
+
+    def _check_replaceable(self, path: str) -> None:
         if path == ".git" and path in self._fixed:
             raise _replaced_pointer()
-        self._unchanged.pop(path, None)
-        remove(place := f"{self._stage.folder}/{path}")
-        return place
 
-    def _file(self, path: str, member: tarfile.TarInfo, content: IO[bytes], size: int) -> None:
-        sent = self._fixed.get(path) or f"{self._stage.folder}/{path}"
-        try:
-            was = os.lstat(sent)
-            is_alike = (was.st_mode, was.st_size) == (stat.S_IFREG | member.mode & 0o7777, size)
-        except FileNotFoundError:
-            is_alike = False
-        if is_alike and not size:
-            return
-        if not is_alike and size > self._room:  # A sparse file would come in full.
-            self._room = -1
-            return
-        with open(self._draft, "wb") as draft:
-            if is_alike and _is_same(content, sent, draft):
+    def _fetch_file(self, names: list[str], status: Status, reply: Reply) -> None:
+        is_alike, sent = self._looks_alike(names, status), self._sent_as(names[0])
+        remove(self._draft)
+        with open(self._draft, "xb") as draft:
+            most = status.size if is_alike else self._room + _INLINE
+            xattrs = receive(reply, draft.fileno(), status.size, most)
+            if is_alike and xattrs == read_xattrs(sent) and digest(sent) == digest(self._draft):
                 return
-            shutil.copyfileobj(content, draft, CHUNK)
-        self._room -= size
-        os.chmod(self._draft, member.mode)
-        os.utime(self._draft, (member.mtime, member.mtime))
-        os.rename(self._draft, self._cleared(path))
+            write_xattrs(draft.fileno(), xattrs)
+            self._room -= min(os.fstat(draft.fileno()).st_blocks * 512, status.size)
+            os.fchmod(draft.fileno(), stat.S_IMODE(status.mode))
+        self._put_draft(names, status)
 
+    def _make_other(self, names: list[str], status: Status) -> None:
+        remove(self._draft)
+        if not stat.S_ISLNK(status.mode):
+            os.mkfifo(self._draft)  # It stands for any special file: none of them lands.
+        elif (
+            self._looks_alike(names, status)
+            and os.readlink(self._sent_as(names[0])) == status.target
+        ):
+            return
+        else:
+            os.symlink(status.target, self._draft)
+        self._put_draft(names, status)
 
-def _is_same(content: IO[bytes], path: str, draft: IO[bytes]) -> bool:
-    """If not, `draft` has all that was read to find that out."""
-    with open_file(path) as old:
-        alike = 0
-        while (chunk := content.read(CHUNK)) and chunk == old.read(len(chunk)):
-            alike += len(chunk)
-        if chunk:
-            old.seek(0)
-            while draft.tell() < alike:
-                draft.write(old.read(min(CHUNK, alike - draft.tell())))
-            draft.write(chunk)
-        return not chunk
+    def _put_draft(self, names: list[str], status: Status) -> None:
+        os.utime(self._draft, ns=(status.atime_ns, status.mtime_ns), follow_symlinks=False)
+        for path in names:
+            self._check_replaceable(path)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._place(path))  # Never a folder, which a symlink would then replace.
+        os.rename(self._draft, first := self._place(names[0]))
+        for path in names[1:]:
+            os.link(first, self._place(path), follow_symlinks=False)
+
+    def _finish_folders(self, folders: list[str], tree: Mapping[str, Status]) -> None:
+        changed = [folder for folder in folders if not self._is_as_sent([folder], tree)]
+        replies = self._files.read(f"{self._root}/{folder}" for folder in changed)
+        xattrs: dict[str, Xattrs] = dict(zip(changed, map(receive, replies), strict=True))
+        for folder in reversed(folders):
+            place, status = self._place(folder), tree[folder]
+            if folder in xattrs:
+                write_xattrs(place, xattrs[folder])
+            now = os.lstat(place)
+            if now.st_mtime_ns != status.mtime_ns or folder in xattrs:
+                os.utime(place, ns=(status.atime_ns, status.mtime_ns))
+            if now.st_mode != status.mode:
+                os.chmod(place, stat.S_IMODE(status.mode))
 
 
 def _replaced_pointer() -> SandboxError:
     return SandboxError("the call changed .git, which in this working tree only points elsewhere")
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._left, self.count = chunks, memoryview(b""), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._left = self._left or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._left))
-        buffer[:size], self._left = self._left[:size], self._left[size:]
-        self.count += size
-        return size

@@ -59,7 +59,7 @@ static void write_all(int fd, const char *data, size_t length) {
 }
 
 void say(enum kind kind, uint32_t number, const void *data, size_t length) {
-    static char frame[sizeof(struct head) + (1 << 16)];
+    static char frame[sizeof(struct head) + MAX_SAID];
     memcpy(frame, &(struct head){kind, number, length}, sizeof(struct head));
     if (length) memcpy(frame + sizeof(struct head), data, length);
     write_all(STDOUT_FILENO, frame, sizeof(struct head) + length);
@@ -165,12 +165,19 @@ static void run(uint32_t flags, const char *data) {
     if (!(flags & MERGED)) close(stdio[2]);
 }
 
-static void obey(void) {
+/* Returns the frame's data, with a NUL after it. That lasts until the next frame. */
+static char *next_frame(struct head *head) {
     static char *data;
+    hear(head, sizeof *head);
+    hear(data = grown(data, head->length + 1), head->length);
+    data[head->length] = '\0';
+    return data;
+}
+
+static void obey(void) {
     struct head head;
-    hear(&head, sizeof head);
-    hear(data = grown(data, head.length + 1), head.length);
-    data[head.length] = '\0';
+    char *data = next_frame(&head);
+    if (serve_files(&head, data)) return;
     size_t name = strlen(data) + 1;
     pid_t group = terminal < 0 ? command : tcgetpgrp(terminal);
     switch (head.kind) {
@@ -228,7 +235,7 @@ static void end(int status) {
     ioctl(unread_input, FIONREAD, &unread);
     uint64_t facts[2] = {flags, input_written - unread};
     say(ENDED, WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), facts, sizeof facts);
-    for (;;) hear(&byte, 1); /* Taking a container down is slow, and would hold up the call. */
+    for (struct head head;;) serve_files(&head, next_frame(&head)); /* Until the line closes. */
 }
 
 static void reap(int children) {

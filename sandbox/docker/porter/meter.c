@@ -3,14 +3,16 @@
  */
 #include "porter.h"
 
+#include <dirent.h>
 #include <errno.h>
-#include <ftw.h>
+#include <fcntl.h>
 #include <glob.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <time.h>
+#include <unistd.h>
 
 #define MAX_UNLINKED 4096
 #define GLANCE 100 /* Names in each of the call's folders. */
@@ -41,6 +43,10 @@ void start_meter(uint64_t disk, uint64_t processes) {
     process_limit = processes;
     clock_gettime(CLOCK_REALTIME_COARSE, &began);
     first_used = last_used = bytes_used(&shared_folders);
+}
+
+bool is_since_start(struct timespec moment) {
+    return moment.tv_sec != began.tv_sec ? moment.tv_sec > began.tv_sec : moment.tv_nsec >= began.tv_nsec;
 }
 
 static int note_unread(const char *path, int error) {
@@ -82,17 +88,47 @@ static bool has(const struct list *list, const char *path) {
     return false;
 }
 
-static int count_file(const char *path, const struct stat *status, int type, struct FTW *where) {
-    if (where->level && (has(&shared_folders, path) || has(&own_folders, path)))
-        return FTW_SKIP_SUBTREE;
-    if (type == FTW_NS || type == FTW_DNR) {
+static void count_file(const struct stat *status) {
+    if (is_since_start(status->st_ctim)) written += status->st_blocks * 512;
+    names_left--;
+}
+
+/* One folder at a time, so that depth takes no descriptors. It leaves access times alone: they
+ * tell whether the call set a folder's times. Appends the folders that it finds to `pending`. */
+static void count_folder(const char *path, struct list *pending) {
+    int flags = O_RDONLY | O_DIRECTORY | O_NOFOLLOW, fd = open(path, flags | O_NOATIME);
+    if (fd < 0 && errno == EPERM) fd = open(path, flags);
+    DIR *folder = fd < 0 ? NULL : fdopendir(fd);
+    if (!folder) {
         is_complete = false;
-    } else {
-        struct timespec changed = status->st_ctim;
-        if (changed.tv_sec != began.tv_sec ? changed.tv_sec > began.tv_sec : changed.tv_nsec >= began.tv_nsec)
-            written += status->st_blocks * 512;
+        if (fd >= 0) close(fd);
+        return;
     }
-    return --names_left ? FTW_CONTINUE : FTW_STOP;
+    for (struct dirent *entry; names_left > 0 && (entry = readdir(folder));) {
+        char below[PATH_MAX + NAME_MAX + 1];
+        struct stat status;
+        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")) continue;
+        snprintf(below, sizeof below, "%s/%s", path, entry->d_name);
+        if (has(&shared_folders, below) || has(&own_folders, below)) continue;
+        if (fstatat(fd, entry->d_name, &status, AT_SYMLINK_NOFOLLOW)) {
+            is_complete = false;
+            continue;
+        }
+        count_file(&status);
+        if (S_ISDIR(status.st_mode)) append(pending, below);
+    }
+    closedir(folder);
+}
+
+static void count_tree(const char *top) {
+    struct list pending = {0};
+    for (append(&pending, top); pending.count;) {
+        char *path = pending.items[--pending.count];
+        if (names_left > 0) count_folder(path, &pending);
+        free(path);
+    }
+    free(pending.items);
+    is_complete &= names_left > 0;
 }
 
 /* What is held open under no name. */
@@ -123,7 +159,7 @@ static void measure(int64_t most_names) {
     written = unlinked();
     for (int n = 0; n < shared_folders.count; n++) {
         names_left = most_names;
-        if (nftw(shared_folders.items[n], count_file, 32, FTW_PHYS | FTW_ACTIONRETVAL)) is_complete = false;
+        count_tree(shared_folders.items[n]);
     }
 }
 

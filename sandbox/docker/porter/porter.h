@@ -13,6 +13,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 /* A frame is this head, then `length` bytes. ../frames.py has the same kinds, and what each holds. */
 struct head {
@@ -23,13 +24,15 @@ enum kind {
     DOOR, PUT, LINK, WATCH, SHARED, OWN, FILTER, VARIABLE, WORD, RUN, SIGNAL, RESIZE, KILL,
     READY, KNOCK, OPENED, LIMIT, ENDED,
     DIAL, PORTS,
+    STAT, LIST, READ, WRITE, SET_XATTR, SET_STATUS, ENTRY, XATTR, EXTENT, DONE,
 };
 enum limit { WITHIN, DISK, MEMORY, PROCESSES };
 enum { INPUT, OUTPUT, ERRORS, FIRST_CONNECTION };
 
-#define VERSION 1
+#define VERSION 2
 #define WINDOW (1 << 18) /* What may be sent on a channel before it has been TAKEN. */
 #define MAX_CHANNELS 320
+#define MAX_SAID (1 << 17) /* In one frame. An attribute alone can have half of this. */
 
 /* main.c */
 void say(enum kind kind, uint32_t number, const void *data, size_t length);
@@ -56,7 +59,11 @@ void dial(uint32_t number, const char *data);
 void tell_dialled(uint32_t number, uint32_t error);
 void tell_ports(uint32_t number);
 
+/* files.c */
+bool serve_files(const struct head *head, char *data);
+
 /* meter.c */
 extern struct list shared_folders, own_folders;
 void start_meter(uint64_t disk, uint64_t processes);
+bool is_since_start(struct timespec moment);
 enum limit passed_limit(void);
