@@ -9,7 +9,8 @@ import os
 import stat
 from collections.abc import Iterator, Mapping
 
-from .mirror import Mirror, copy_entry, mark, opened
+from .copying import copy_entry, opened
+from .mirror import Mirror, mark
 from .scratch import open_folder, remove
 from .survey import Survey, join
 

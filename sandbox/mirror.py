@@ -10,27 +10,24 @@ no file of the mirror has a name outside it, even after files were moved out.
 
 import contextlib
 import errno
-import hashlib
 import itertools
 import json
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from fumehood.rollback.files import (
-    CHUNK,
     Xattrs,
-    copy_data,
-    data_ranges,
-    open_file,
     read_xattrs,
     write_xattrs,
 )
 
 from .clock import wait_past
+from .copying import copy_entry, digest, opened
+from .errors import SandboxError
 from .mount_table import is_in_memory
 from .scratch import open_folder, remove, try_lock, write_atomically
 from .stage import Touched, walk
@@ -74,8 +71,11 @@ class Mirror:
         self._digests: dict[str, bytes] = {}
         try:
             self._refresh(place / _RECORD)
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, OSError) and error.errno in (errno.ENOTSUP, errno.E2BIG):
+                cause = f"the file system of {name.parent} cannot hold the workspace's attributes"
+                raise SandboxError(cause, "put FUMEHOOD_HOME on the workspace's own") from None
             raise
 
     def _refresh(self, record: Path) -> None:
@@ -118,7 +118,7 @@ class Mirror:
 
     def _finish_folder(self, path: str, wanted: _Folder) -> None:
         place = f"{self.folder}/{path}"
-        set_xattrs(place, wanted.xattrs)
+        write_xattrs(place, wanted.xattrs)
         status = os.lstat(place)
         if status.st_mtime_ns != wanted.mtime_ns or status.st_atime_ns == wanted.mtime_ns:
             os.utime(place, ns=(wanted.mtime_ns - _ATIME_LAG_NS, wanted.mtime_ns))
@@ -215,13 +215,13 @@ class Mirror:
         """A mirror has them all."""
 
     def touched(self) -> Touched:
-        """A file comes with all its names. The root, "", comes only if it has changed itself."""
+        """A file comes with all its names. The root is left to the caller, as in an overlay."""
         found: Touched = {}
         present: set[str] = set()
         folders = {"": os.lstat(self.folder)}
         linked: dict[int, Touched] = {}
         for folder, names in walk(self.folder, self.survey):
-            if self._has_changed_folder(folder, folders[folder]):
+            if folder and self._has_changed_folder(folder, folders[folder]):
                 found[folder] = folders[folder]
             for name, status in names.items():
                 path = join(folder, name)
@@ -262,62 +262,3 @@ class Mirror:
     def close(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
-
-
-@contextlib.contextmanager
-def opened(folder: str, inode: int) -> Iterator[int | None]:
-    """The path may have been led elsewhere since the survey, which the inode gives away."""
-    try:
-        fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    except (FileNotFoundError, NotADirectoryError):
-        yield None
-        return
-    try:
-        yield fd if os.fstat(fd).st_ino == inode else None
-    finally:
-        os.close(fd)
-
-
-def copy_entry(name: str, folder: int, place: str) -> os.stat_result:
-    """Copy a file or a symlink. Returns the status of what was copied."""
-    status = os.lstat(name, dir_fd=folder)
-    if stat.S_ISLNK(status.st_mode):
-        wait_past(status.st_ctime_ns)
-        os.symlink(os.readlink(name, dir_fd=folder), place)
-    else:
-        with open_file(name, folder) as source, open(place, "xb") as target:
-            status = os.fstat(source.fileno())
-            wait_past(status.st_ctime_ns)  # So that a write from here on moves the time.
-            copy_data(source.fileno(), target.fileno())
-            set_xattrs(target.fileno(), read_xattrs(source.fileno()))
-            # The copy is ours, so another user's setuid or setgid bit would mean something else.
-            is_ours = (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
-            os.fchmod(target.fileno(), status.st_mode & (0o7777 if is_ours else 0o1777))
-    os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
-    return status
-
-
-def set_xattrs(file: str | int, xattrs: Xattrs) -> None:
-    """Where the mirror's file system has none, a call sees none and can set none."""
-    try:
-        write_xattrs(file, xattrs)
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-
-
-def read_data(fd: int) -> Iterator[tuple[int, bytes]]:
-    """The parts of a file that are no holes, in chunks, each with its offset."""
-    for start, end in data_ranges(fd, os.fstat(fd).st_size):
-        for offset in range(start, end, CHUNK):
-            yield offset, os.pread(fd, min(CHUNK, end - offset), offset)
-
-
-def digest(path: str) -> bytes:
-    """Of a file's data and where that lies. Holes take no time."""
-    total = hashlib.sha256()
-    with open_file(path) as file:
-        for offset, data in read_data(file.fileno()):
-            total.update(b"%d %d " % (offset, len(data)))
-            total.update(data)
-    return total.digest()

@@ -22,8 +22,8 @@ from pathlib import Path
 
 from fumehood.rollback.files import data_ranges, open_file, read_xattrs
 
+from ..copying import read_data
 from ..errors import SandboxError
-from ..mirror import read_data
 from ..plan import Kind
 from ..site import Site
 from ..spec import HOME

@@ -17,8 +17,8 @@ from pathlib import Path
 from fumehood.rollback.files import Xattrs, read_xattrs, write_xattrs
 
 from ..collect import MAX_CHANGES
+from ..copying import digest
 from ..errors import SandboxError
-from ..mirror import digest
 from ..scratch import open_folder, remove
 from ..stage import Stage, check_depth
 from ..survey import join

@@ -111,7 +111,7 @@ def test_the_mirror_ends_as_the_bare_command_leaves_a_folder(anywhere, left):
     policy = anywhere.policy({"who": "*", "limits": {"disk": "50MiB"}})
     anywhere.ok(["python3", "-c", CHANGE], policy=policy)
     ((_, tree, touched),) = left
-    assert (tree, sorted(touched)) == (observed(bare), sorted(["", *CHANGED.split()]))
+    assert (tree, sorted(touched)) == (observed(bare), sorted(CHANGED.split()))
     assert seen_inside(anywhere) == observed(anywhere.ws)
 
 
@@ -150,3 +150,22 @@ def test_folders_that_trade_places_come_back_so(anywhere):
         os.utime(anywhere.ws / name, (5, 5))
     anywhere.ok("mv a c; mv b a; mv c b")
     assert (anywhere.read("a/f"), anywhere.read("b/f")) == ("2", "1")
+
+
+@pytest.mark.parametrize("anywhere", ["docker-copy"], indirect=True)
+def test_modes_do_not_keep_the_porter_from_a_file(anywhere):
+    script = "mkdir -p shut/in; echo 1 > shut/in/f; chmod 0 shut/in/f shut/in; chmod 400 shut"
+    anywhere.ok(script)
+    assert anywhere.snapshot() == {
+        "shut": ("folder", 0o400),
+        "shut/in": ("folder", 0),
+        "shut/in/f": ("file", 0, b"1\n"),
+    }
+
+
+@pytest.mark.parametrize("anywhere", ["docker-copy"], indirect=True)
+def test_where_times_cannot_be_trusted_a_copy_is_compared(anywhere, left, monkeypatch):
+    monkeypatch.setattr("fumehood.sandbox.docker.daemon.Daemon.has_own_kernel", lambda *_: True)
+    python(FURNISH, cwd=anywhere.ws)
+    anywhere.ok('t=$(stat -c %y still/f); printf X 1<> still/f; touch -d "$t" still/f')
+    assert sorted(left[0][2]) == ["still", "still/f"]
