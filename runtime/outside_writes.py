@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fumehood.approvals import new_id, shortened
+from fumehood.progress import step
 from fumehood.sandbox import HOME, Report, SandboxError, Spec
 from fumehood.sandbox.kept_files import KEPT_DAYS, MAX_KEPT, MAX_KEPT_FILES, keep_files
 from fumehood.sandbox.outside import HostFolder, Written, find_writes
@@ -48,7 +49,8 @@ class OutsideWrites:
         if not writes:
             return []
         writes = sorted(writes, key=lambda written: (written.path.count("/"), written.path))
-        copies = keep_files(self._state, self._root, call, writes)
+        with step("keeping what was written outside the workspace"):
+            copies = keep_files(self._state, self._root, call, writes)
         names = listed(self._shown(written) for written in writes)
         notes = [f"written outside the workspace, so not applied: {names}."]
         if any(written.folder.place == HOME for written in writes):

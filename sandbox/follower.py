@@ -7,6 +7,7 @@ that were opened without following a link, so the server cannot lead a write out
 import contextlib
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from .copying import copy_entry, opened
@@ -23,6 +24,9 @@ class Follower:
     def __init__(self, mirror: Mirror) -> None:
         self._root, self._draft = mirror.folder, f"{mirror.folder}-incoming"
         self._files, self._folders = mirror.origins(), set(mirror.survey.folders)
+        # These share an inode with another name, which may no longer be so on the host.
+        names = Counter(map(tuple, self._files.values()))
+        self._linked = {path for path, origin in self._files.items() if names[tuple(origin)] > 1}
 
     def follow(self, survey: Survey, hidden: Mapping[str, bool]) -> None:
         shown: dict[str, list[str]] = {}
@@ -52,8 +56,9 @@ class Follower:
                 remove(self._draft)
                 status = copy_entry(name, host, self._draft)
                 with self._folder(folder, make=True) as target:
-                    if not _overwritten(name, target, self._draft, status):
+                    if path in self._linked or not _overwritten(name, target, self._draft, status):
                         os.rename(self._draft, name, dst_dir_fd=target)
+                        self._linked.discard(path)
         except OSError:
             return []
         return mark(status)
@@ -83,8 +88,7 @@ class Follower:
 def _overwritten(name: str, folder: int, draft: str, status: os.stat_result) -> bool:
     """Source text is saved in place, since `node --watch` loses sight of a file that is replaced.
 
-    A program or a library may be running from its file, and is replaced. So is a file with
-    several names, which may no longer be one file on the host.
+    A program or a library may be running from its file, and is replaced.
     """
     if not stat.S_ISREG(status.st_mode) or status.st_mode & 0o111 or status.st_size > _MAX_SOURCE:
         return False
@@ -92,8 +96,7 @@ def _overwritten(name: str, folder: int, draft: str, status: os.stat_result) -> 
         if b"\0" not in (text := source.read()):
             flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with open(os.open(name, flags, dir_fd=folder), "wb") as target:
-                old = os.fstat(target.fileno())
-                if (old.st_mode, old.st_nlink) == (status.st_mode, 1):
+                if os.fstat(target.fileno()).st_mode == status.st_mode:
                     target.write(text)
                     target.truncate()
                     return True

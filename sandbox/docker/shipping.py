@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
 
+from fumehood.progress import step
 from fumehood.rollback.files import data_ranges, open_file, read_xattrs
 
 from ..copying import read_data
@@ -80,11 +81,11 @@ class Shipment:
         self._incomplete: list[tuple[str, str, os.stat_result, bool]] = []
         self._unpackers: list[Unpacker] = []
         self._sent_bytes = 0
-        for place, step in placed_steps(plan).items():
-            if step.kind is Kind.HIDDEN:
+        for place, mount in placed_steps(plan).items():
+            if mount.kind is Kind.HIDDEN:
                 self._empty.add(place)
-            elif step.kind is not Kind.PIN:
-                source = site.source_of(step)
+            elif mount.kind is not Kind.PIN:
+                source = site.source_of(mount)
                 (self._folders if os.path.isdir(source) else self._files)[place] = source
 
         home = _home_name(plan.home)
@@ -123,7 +124,10 @@ class Shipment:
         docks = [m | {"Target": self._dock(p), "ReadOnly": False} for p, m in self.mounts.items()]
         carrier = self._daemon.unstarted(self._image.id, self._labels, docks)
         container = self._stack.enter_context(carrier)
-        with open(self._site.scratch / "shipment.tar", "w+b") as file:
+        with (
+            step("sending files to Docker"),
+            open(self._site.scratch / "shipment.tar", "w+b") as file,
+        ):
             with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as archive:
                 self._pack(archive)
             file.seek(0)
@@ -255,7 +259,8 @@ def _member(name: str, status: os.stat_result) -> tarfile.TarInfo:
 @contextlib.contextmanager
 def _copying(direction: str) -> Iterator[None]:
     try:
-        yield
+        with step(f"copying files {direction} the container"):
+            yield
     except OSError as error:
         cause = f"the workspace could not be copied {direction} the container: {error.strerror}"
         raise SandboxError(cause) from None

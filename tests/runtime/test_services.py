@@ -296,11 +296,19 @@ def test_nothing_survives_a_kill(backend):
     backend.ok("true")  # This sweeps what the daemon still knows of it.
 
 
-def test_a_porter_from_before_services_says_so_and_still_runs_calls(docker, monkeypatch):
+def test_a_porter_from_another_release_says_so(docker, monkeypatch):
     monkeypatch.setattr("fumehood.sandbox.docker.container.VERSION", VERSION + 1)
     conversation = docker.conversation()
     assert "install fumehood again" in conversation.services.start("s", "sleep 9").summary()
-    assert conversation.call("echo hi").stdout == b"hi\n"
+    assert "install fumehood again" in conversation.call("echo hi").summary()
+
+
+def test_it_follows_a_hard_link_that_the_host_breaks(hood, port):
+    hood.write({"a": "old", "next": "new"})
+    os.link(hood.ws / "a", hood.ws / "b")
+    start(hood, conversation := hood.conversation(), port)
+    os.rename(hood.ws / "next", hood.ws / "a")
+    assert conversation.call(told(port, "cat a b")).stdout == b"newold"
 
 
 def test_it_asks_at_the_terminal_only_while_somebody_waits_for_it(hood, net, port):

@@ -116,6 +116,17 @@ def test_the_mirror_ends_as_the_bare_command_leaves_a_folder(anywhere, left):
 
 
 @mirrored
+def test_it_lands_so_and_the_next_call_sees_that(anywhere):
+    (bare := anywhere.base / "bare").mkdir()
+    python(FURNISH + CHANGE, cwd=bare)
+    python(FURNISH, cwd=anywhere.ws)
+    anywhere.ok(["python3", "-c", CHANGE])
+    landed = observed(anywhere.ws)
+    assert seen_inside(anywhere) == landed
+    assert {**landed, ".": None} == {**observed(bare), ".": None}
+
+
+@mirrored
 def test_a_folders_two_times_are_equal_only_if_the_call_set_them(anywhere, monkeypatch):
     touched, real = {}, Mirror.touched
     monkeypatch.setattr(Mirror, "touched", lambda mirror: touched.update(real(mirror)) or {})
