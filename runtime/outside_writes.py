@@ -61,7 +61,7 @@ class OutsideWrites:
             notes.append(f"kept for up to {KEPT_DAYS} days: {_place_of(list(copies.values()))}")
         if lost := [self._shown(written) for written in writes if written.path not in copies]:
             cap = f"{MAX_KEPT_FILES:,} regular files and {size(MAX_KEPT)}"
-            notes.append(f"not kept, since at most {cap} are: {listed(lost)}.")
+            notes.append(f"not kept: {listed(lost)}. The limit is {cap}.")
         return notes
 
     def _shown(self, written: Written) -> str:

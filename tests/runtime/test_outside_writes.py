@@ -116,7 +116,7 @@ def test_what_is_kept_is_inert(anywhere):
         ["suid", "sparse", os.fsdecode(b"a\033[2J\n\xff")], 0o100600
     )
     assert (files["sparse"].st_size, files["sparse"].st_blocks) == (9 << 30, 0)
-    assert result.notes[-1].endswith("are: /tmp/folder, /tmp/link.")
+    assert result.notes[-1].startswith("not kept: /tmp/folder, /tmp/link. ")
     assert all(note.isprintable() for note in result.notes)
 
 
@@ -128,7 +128,7 @@ def test_the_cap_is_for_each_workspace_and_what_passes_it_is_named(hood, monkeyp
         execute(hood, f"head -c 2M /dev/zero > /tmp/{name}")
     result = execute(hood, "head -c 2M /dev/zero > /tmp/third; head -c 6M /dev/zero > /tmp/large")
     assert sorted(kept(hood)) == ["tmp/others", "tmp/second", "tmp/third"]
-    assert re.fullmatch("not kept, since at most .*: /tmp/large.", result.notes[-1])
+    assert result.notes[-1].startswith("not kept: /tmp/large. The limit is")
 
 
 def test_copies_go_when_they_are_old_and_with_gc(hood):
