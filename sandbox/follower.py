@@ -7,9 +7,11 @@ that were opened without following a link, so the server cannot lead a write out
 import contextlib
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from .mirror import Mirror, copy_file, mark, opened
+from .copying import copy_entry, opened
+from .mirror import Mirror, mark
 from .scratch import open_folder, remove
 from .survey import Survey, join
 
@@ -22,6 +24,9 @@ class Follower:
     def __init__(self, mirror: Mirror) -> None:
         self._root, self._draft = mirror.folder, f"{mirror.folder}-incoming"
         self._files, self._folders = mirror.origins(), set(mirror.survey.folders)
+        # These share an inode with another name, which may no longer be so on the host.
+        names = Counter(map(tuple, self._files.values()))
+        self._linked = {path for path, origin in self._files.items() if names[tuple(origin)] > 1}
 
     def follow(self, survey: Survey, hidden: Mapping[str, bool]) -> None:
         shown: dict[str, list[str]] = {}
@@ -49,13 +54,11 @@ class Follower:
             status = os.lstat(name, dir_fd=host)
             if self._files.get(path) != mark(status):
                 remove(self._draft)
-                if stat.S_ISLNK(status.st_mode):
-                    os.symlink(os.readlink(name, dir_fd=host), self._draft)
-                else:
-                    status = copy_file(name, host, self._draft)
+                status = copy_entry(name, host, self._draft)
                 with self._folder(folder, make=True) as target:
-                    if not _overwritten(name, target, self._draft, status):
+                    if path in self._linked or not _overwritten(name, target, self._draft, status):
                         os.rename(self._draft, name, dst_dir_fd=target)
+                        self._linked.discard(path)
         except OSError:
             return []
         return mark(status)
