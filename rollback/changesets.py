@@ -35,6 +35,7 @@ from .retiming import has_newer_file, retimed
 from .store import Source, Store
 from .tree import WRITE, Tree
 
+MAX_BLOB = 4 << 30
 BLOB_FILES = 300
 """How many small files of one change set get blobs, beyond the text files that it edits."""
 
@@ -93,6 +94,8 @@ class ChangeSets:
     def _with_blob(self, tree: Tree, path: str, entry: Entry, flush: Flush, is_new: bool) -> Entry:
         if entry.kind is not Kind.FILE or self._store.has(entry.content):
             return entry
+        if self._blobs_for_all and entry.size > MAX_BLOB:
+            raise RollbackError(f"{path} is larger than {MAX_BLOB >> 30} GiB, holes included")
         if not self._blobs_for_all and (entry.holes or entry.size > MAX_TEXT_FILE):
             return entry
         with contextlib.suppress(FileNotFoundError), tree.open(path) as file:

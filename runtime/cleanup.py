@@ -5,6 +5,7 @@ import os
 import time
 
 from fumehood import rollback, sandbox
+from fumehood.sandbox.kept_files import forget_kept_files
 
 from .desk import Desk
 from .errors import FumehoodError, explained
@@ -25,6 +26,7 @@ def clean(state: State, keep_days: float, *, thorough: bool) -> int | None:
         forgotten = state.history.gc(held, age, thorough=thorough)
     state.queue.forget_closed()
     sandbox.sweep(folder / "scratch", "")
+    forget_kept_files(folder, age)
     oldest = {"homes/*": age, "mirrors/*": 0 if thorough else age}
     for pattern, seconds in oldest.items():
         for unused in folder.glob(pattern):

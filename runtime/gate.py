@@ -38,6 +38,7 @@ from .errors import FumehoodError, explained
 from .escort import Escort
 from .held import landed
 from .influence import Influence
+from .outside_writes import OutsideWrites
 from .party import Party
 from .policies import Policies, user_home
 from .remarks import (
@@ -76,6 +77,7 @@ class Gate:
             raise FumehoodError(f"{root} holds fumehood's own state, and cannot be a workspace")
         self.state, self.root, self.policies = state, root, policies
         self.asker = Asker(state, ask, wait)
+        self.outside_writes = OutsideWrites(state.folder, root)
         self.witness: Witness | None = None
         self._party = Party(skill)
         self._parent: Gate | None = None
@@ -246,6 +248,7 @@ class Gate:
                 unreached_ports(call, output, keeper.reach) if report.exit.status else ()
             )
             trace.notes += notes_on(report, spec, output)
+            trace.notes += self.outside_writes.after_call(call.id, request, spec, report)
             trace.notes += self.confinement.switchboard.after(keeper, report)
             if FOREIGN_OWNER in trace.notes:
                 state.surveyor.forget()

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 _OWN_FOLDERS = (
-    "cache checkpoints containers conversations environments homes learned mirrors runs scratch "
-    "skills store trust"
+    "cache checkpoints containers conversations environments homes learned mirrors outside runs "
+    "scratch skills store trust"
 )
 
 

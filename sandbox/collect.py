@@ -220,12 +220,12 @@ class Collector:
         return entry
 
     def _without_setuid(self, path: str, entry: Entry, before: Entry | None) -> Entry:
-        """Such a bit stays only with the content that had it. A mirror never shows one."""
+        """Such a bit stays only with the content that had it. A mirror shows none of another's."""
         plain = entry.mode & 0o1777
         os.chmod(f"{self._stage.folder}/{path}", plain)
-        shown = before and (
-            before.mode if isinstance(self._stage, Overlay) else before.mode & 0o777
-        )
+        is_ours = before and before.owner == (os.geteuid(), os.getegid())
+        mask = 0o7777 if is_ours or isinstance(self._stage, Overlay) else 0o1777
+        shown = before and before.mode & mask
         if before and entry.mode == shown and self._has_same_content(path, before, entry):
             return entry._replace(mode=before.mode)
         if entry.mode != plain:

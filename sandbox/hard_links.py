@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from fumehood.rollback.change import Change, ancestors_of, entry_of, hard_link_of, parent_of
-from fumehood.rollback.files import CHUNK, open_file, same_bytes
+from fumehood.rollback.files import CHUNK, data_ranges, open_file, same_bytes
 from fumehood.rollback.syscalls import birth_time
 
 from .overlay import Overlay
@@ -161,7 +161,14 @@ class HardLinks:
             open_file(f"{self._stage.folder}/{path}") as new,
             open_file(f"{self._root}/{path}") as old,
         ):
-            return all(new.read(len(part)) == part for part in iter(lambda: old.read(CHUNK), b""))
+            size = os.fstat(old.fileno()).st_size
+            starts = (
+                start
+                for first, end in data_ranges(old.fileno(), size)
+                for start in range(first, end, CHUNK)
+            )
+            parts = ((start, os.pread(old.fileno(), CHUNK, start)) for start in starts)
+            return all(os.pread(new.fileno(), len(part), start) == part for start, part in parts)
 
     def _join(
         self, copies: list[str], names: set[str], old: str, touched: Touched, passed: set[str]

@@ -116,6 +116,7 @@ class Runner:
             report = Report(ended, site.plan.way.stage, spec.workspace, view.began_ns)
             report.hidden, report.is_private = list(view.hidden), is_alone()
             report.opened_hidden, report.visible = list(opened), view.mounts
+            report.outside_writes = sandbox.outside_writes
             if report.exit.stop not in (Stop.DISK, Stop.UNMEASURED) and not spec.service:
                 report.workspace = replace(spec.workspace, root=_present_path(root))
                 if sandbox.bring_back() and collect(site.stages, view, report, spec.limits.disk):

@@ -14,6 +14,7 @@ from fumehood.rollback.change import Change, Workspace
 from .egress.contract import Egress
 
 if TYPE_CHECKING:
+    from .outside import Written
     from .running import Running
 
 RUNTIME = "/run/fumehood"
@@ -166,3 +167,5 @@ class Report:
     opened_hidden: list[str] = field(default_factory=list)
     """Of `hidden`, the files that the command opened. Both are absolute."""
     visible: list[Mount] = field(default_factory=list)
+    outside_writes: "Callable[[bool], list[Written]]" = lambda _: []
+    """As `Sandbox.outside_writes`, for as long as the stage lasts."""

@@ -76,7 +76,10 @@ def test_a_call_that_cannot_be_measured_is_stopped(hood, monkeypatch):
 
 def test_the_stage_counts_toward_disk_and_not_toward_memory(anywhere):
     stops(anywhere, "disk", "5MiB", f"{FILL} > big")
-    stops(anywhere, "disk", "5MiB", "truncate -s 1T sparse")
+    anywhere.ok(
+        "truncate -s 1T sparse", policy=anywhere.policy({"who": "*", "limits": {"disk": "5MiB"}})
+    )
+    anywhere.records().undo()
     limits = {"memory": "40MiB", "disk": "1GiB"}
     script = "head -c 100M /dev/zero > big && rm big"
     anywhere.ok(script, policy=anywhere.policy({"who": "*", "limits": limits}))
