@@ -68,6 +68,11 @@ class Change(NamedTuple):
         return "create" if not self.before else "modify" if self.after else "delete"
 
     @property
+    def keeps_content(self) -> bool:
+        before, after = self.before, self.after
+        return self.in_place or bool(before and after and "" != before.content == after.content)
+
+    @property
     def is_time_only(self) -> bool:
         """Also true of a file that only loses one of its other names."""
         before, after = self.before, self.after

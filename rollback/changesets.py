@@ -155,7 +155,7 @@ class ChangeSets:
         fitted, now_ns = list(fit.changes.values()), time.time_ns()
         retime = partial(retimed, fitted, workspace, self._store, partial(self._head, changes))
         if reverses:
-            fitted = retime(lambda change: not change.in_place)
+            fitted = retime(lambda change: not change.keeps_content)
         elif changes.source.is_stored and since_ns and has_newer_file(workspace.root, since_ns):
             # A time from before the call, or from the future, was set on purpose.
             fitted = retime(lambda c: since_ns < ((c.after and c.after.mtime_ns) or 0) < now_ns)

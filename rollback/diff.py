@@ -23,7 +23,7 @@ def diff_lines(
 ) -> Iterator[tuple[str, str]]:
     first_names: dict[str, str] = {}
     for change in changes:
-        path, before, after, in_place = change
+        path, before, after, _ = change
         yield "file", f"--- a/{path}" if before else "--- /dev/null"
         yield "file", f"+++ b/{path}" if after else "+++ /dev/null"
         yield from (("note", f"\\ {note}") for note in _notes(change))
@@ -33,8 +33,7 @@ def diff_lines(
             yield "note", "\\ What it was before is not kept"
             before = None
         old, new = (entry if is_file(entry) else None for entry in (before, after))
-        is_equal = old and new and old.content and old.content == new.content
-        if (old or new) and not in_place and not is_equal:
+        if (old or new) and not change.keeps_content:
             yield from _content(path, old, new, read, store)
 
 

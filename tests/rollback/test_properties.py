@@ -215,7 +215,7 @@ def run_bare(root, setup, steps, *, overlay):
 
 
 def check_reversal(reverse, root, expected):
-    """Only a text file whose bytes it restores, and a folder that it changes, may be newer."""
+    """Only a file whose bytes it restores, and a folder that it changes, may be newer."""
     start, began = observe(root), file_operations.tick()
     reverse()
     found, ended = observe(root), file_operations.tick()
@@ -226,8 +226,7 @@ def check_reversal(reverse, root, expected):
             exempt = path not in start or children(start, path) != children(expected, path)
         else:
             earlier = (start.get(name) for name in entry.names)
-            restored = any(not e or (e.kind, e.content) != ("file", entry.content) for e in earlier)
-            exempt = restored and b"\0" not in entry.content
+            exempt = any(not e or (e.kind, e.content) != ("file", entry.content) for e in earlier)
         if exempt and began < found[path].mtime <= ended:
             expected[path] = replace(entry, mtime=found[path].mtime)
     assert differences(found, expected) == []
@@ -306,7 +305,7 @@ def test_any_operations_are_as_bare_and_are_undone(anywhere):
 
     # Shrinking takes hundreds of calls, for which Docker is too slow.
     @settings(
-        max_examples=8 if on_docker else 40,
+        max_examples=8 if on_docker else int(os.environ.get("EXAMPLES", 40)),
         phases=[Phase.generate] if on_docker else [Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
     )
