@@ -15,6 +15,8 @@ from .subject import Subject
 from .verdict import Action, Verdict
 
 BULK_DELETE = 100
+HARMLESS = "The host obeys this path, but this very content is known to be harmless."
+"""In the place of a guard's reason, it lifts `ALWAYS_ASKED` for one change."""
 SPAWN_DEPTH = 2
 TOOLS = frozenset(
     {"shell", "read", "write", "edit", "search", "use_skill"}
@@ -126,8 +128,8 @@ TOOL_CACHES = (
 # What git stores, but never runs or obeys.
 _GIT_DATA = (
     r"(?:objects(?:/[0-9a-f]{2}(?:/[^/]+)?|/pack(?:/[^/]+)?|/info(?:/packs|/commit-graph.*)?)?"
-    r"|(?:refs|logs|rr-cache|reftable|lfs/objects)(?:/.+)?|info/refs|index|index\.lock"
-    r"|sharedindex\.[0-9a-f]+|packed-refs|shallow|(?:[a-z_]+_)?head|auto_merge"
+    r"|(?:refs|logs|rr-cache|reftable|lfs/(?:objects|tmp|incomplete|cache|logs))(?:/.+)?|lfs"
+    r"|info/refs|[\w.-]*index[\w.-]*|packed-refs|shallow|(?:[a-z_]+_)?head|auto_merge"
     r"|merge_(?:msg|mode|rr)|squash_msg|(?:commit|tag)_editmsg)"
 )
 # A submodule may be called `a/refs`, so below `modules` no part may have a name that git obeys.

@@ -58,7 +58,9 @@ class Sight:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         self._policy, self._chain, self._workspace = policy, chain, policy.context.workspace
         globs = policy.memo(("sight", chain), lambda: _Globs(policy, chain))
-        self._has_rules, self._engines = globs.has_rules, globs.engines
+        self._engines = globs.engines
+        self.has_rules = globs.has_rules
+        """Whether any rule restricts reading."""
         self._open_folders = globs.open_folders
         self.key = globs.key
         """Equal keys mean equal answers."""
@@ -81,7 +83,7 @@ class Sight:
         nothing about the file that it leads to.
         """
         is_open = toolchain or on_purpose or path.startswith(self._open_folders)
-        if is_open and not self._has_rules and not builtin.may_be_unreadable(path):
+        if is_open and not self.has_rules and not builtin.may_be_unreadable(path):
             return False
         requests = [Request(t, path) for t in self._probes(path, is_folder, toolchain)]
         for engine, opening in self._engines:
@@ -97,6 +99,22 @@ class Sight:
                 if not any(glob.may_match_below(folder) for glob in opening):
                     return True
         return False
+
+    def forbids(self, path: str, *, is_folder: bool = False) -> bool:
+        """Whether more speaks against a path than that it lies outside the workspace."""
+        if self.hides(path, is_folder=is_folder, on_purpose=True):
+            return True
+        if not self.has_rules or is_folder:
+            return False
+        request = Request(self._target(path, False, False), path)
+        return any(_denial(e, request) not in (None, Basis.DEFAULT) for e, _ in self._engines)
+
+    def is_only_built_in(self, path: str) -> bool:
+        """Whether the built-in list is all that hides a file."""
+        request = Request(self._target(path, False, False), path)
+        return {_denial(engine, request) for engine, _ in self._engines} - {None} == {
+            Basis.BUILT_IN
+        }
 
     def shows(self, name: str, real: str, *, is_folder: bool) -> bool:
         """Whether to mount what a `granted` pattern has found as `name`.
@@ -143,7 +161,7 @@ class Sight:
 
     def looks_through(self, link: str) -> bool:
         """Whether something reached through this link could be hidden by that name."""
-        if not self._has_rules:
+        if not self.has_rules:
             return builtin.leads_on(link)
         return self._policy.looks_through(self._chain, link, (Action.READ,))
 

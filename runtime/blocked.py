@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fumehood.policy import Basis, Decision, Reach, Sight, Verdict
-from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, listening_ports, within
+from fumehood.policy import Basis, Decision, Reach, Sight, Verdict, is_bytecode, is_tool_cache
+from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, Spec, listening_ports, top_of, within
 
 from .call import Call
 from .output import clipped
-from .result import Denial
+from .result import Denial, listed
 
 _MOST = 50
 _SCANNED_BYTES = 32_000
@@ -31,6 +31,11 @@ _WORD = re.compile(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
 
 def touched_hidden(report: Report, call: Call, sight: Sight) -> Iterator[Denial]:
     for path in report.hidden_changes:
+        if path.startswith("../"):
+            rule = 'sandbox  "Only the workspace can be changed, and git tracks this above it."'
+            fix = f"run it from {top_of(call.workspace)}, the top of the repository"
+            yield Denial(call.chain.names[-1], "write", path, rule, fix)
+            continue
         absolute = f"{call.workspace}/{path}"
         decision = sight.decide(absolute, is_folder=os.path.isdir(absolute))
         rule = decision.rule if decision.verdict is Verdict.DENY else 'sandbox  "It is hidden."'
@@ -63,6 +68,28 @@ def blocked(report: Report, call: Call, output: bytes, sight: Sight, home: str) 
         why = "It is hidden." if path in report.hidden else "Only the workspace can be changed."
         denials.append(Denial(subject, "write", _short(path, root, home), f'sandbox  "{why}"'))
     return denials
+
+
+def git_notes(report: Report, spec: Spec, output: bytes) -> Iterator[str]:
+    """Where git inside could not do what it does outside."""
+    root, top = spec.workspace.root, top_of(spec.workspace.root)
+    if b"not a git repository" in output and top not in (None, root) and not spec.git.above:
+        yield (
+            "the repository starts above the workspace, out of sight; run fumehood at its top, "
+            f"or allow `read` of {top}/**."
+        )
+    if re.search(rb"failed to sign|unable to sign|failed to write commit object", output):
+        yield "git cannot sign inside, since keys stay outside. Sign outside, or use --no-gpg-sign."
+    if above := [
+        path for path in report.above if not is_bytecode(path) and not is_tool_cache(path)
+    ]:
+        yield f"left out, since they are above the workspace: {listed(above)}."
+    if any("/.git/" in f"/{change.path}" for change in report.changes):
+        yield from spec.git.notes
+        if count := report.unseen_above:
+            yield f"git did not see the untracked paths above the workspace ({count:,})."
+        if report.unseen_edits:
+            yield f"git did not see your edits to hidden files: {listed(report.unseen_edits)}."
 
 
 def unreached_ports(call: Call, output: bytes, reach: Reach) -> Iterator[Denial]:

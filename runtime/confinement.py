@@ -9,7 +9,6 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
 
 from .doorkeeper import Doorkeeper
 from .errors import FumehoodError
-from .git_settings import git_settings
+from .git_access import GitAccess, GitGrant
 from .kept_folder import KeptFolder
 from .party import Party
 from .policies import user_home
@@ -35,7 +34,6 @@ _SERVICE_SECONDS = 20 * 86400
 _MAX_GRANTED = 1000
 _PASSED = re.compile(
     r"LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|COLORTERM|NO_COLOR|FORCE_COLOR|COLUMNS|LINES"
-    r"|GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)"
 )
 
 
@@ -46,6 +44,7 @@ class Confinement:
         self.switchboard = switchboard
         self._state, self._root, self._user_home = state, root, user_home()
         self.environ = dict(os.environ)
+        self.git = GitAccess(state, root)
         self._trust = sandbox.Trust(self.environ)
         self.tuning: dict[str, Any] = {}
         """Further fields of `Egress`, such as another resolver."""
@@ -90,13 +89,14 @@ class Confinement:
         party: Party,
         request: Request,
         keeper: Doorkeeper,
+        git: GitGrant,
     ) -> Spec:
         self._is_begun = True
         granted = [] if self._is_apart else list(self._granted(sight))
-        mounts = [*self._toolchain.mounts, *granted]
+        mounts = [*self._toolchain.mounts, *granted, *git.mounts]
         passed = () if self._is_apart else policy.variables(chain)
         environment = {k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)}
-        environment |= keeper.placeholders.variables
+        environment |= {**git.variables, **keeper.placeholders.variables}
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
         if request.server:  # Its output is read while it runs.
             environment["PYTHONUNBUFFERED"] = "1"
@@ -111,7 +111,7 @@ class Confinement:
         servers = self.switchboard.before(self, chain, keeper, request)
         return Spec(
             argv=tuple(argv),
-            workspace=sandbox.find_workspace((request.service and party.workspace) or self._root),
+            workspace=git.workspace,
             mounts=tuple(mounts),
             sight=sight,
             searched=tuple(sight.denied_prefixes),
@@ -128,7 +128,7 @@ class Confinement:
                 limits.processes,
                 limits.output,
             ),
-            git_identity=self._git_identity,
+            git=git.spec,
             egress=self._egress(keeper, servers),
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
@@ -161,11 +161,6 @@ class Confinement:
             proxies=proxies,
             **self.tuning,
         )
-
-    @cached_property
-    def _git_identity(self) -> dict[str, str]:
-        settings = git_settings(self._state.git, self._root) or ()
-        return {s.key[5:]: s.value for s in settings if s.key in ("user.name", "user.email")}
 
     def _granted(self, sight: Sight) -> Iterator[Mount]:
         """What the policy shows beyond the workspace."""

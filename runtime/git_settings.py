@@ -1,4 +1,4 @@
-"""What the host's git is set to do in a folder. Listing settings runs nothing."""
+"""What the host's git is set to do. Listing settings runs nothing."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import subprocess
 from fumehood.frozen import frozen
 
 _ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_CONFIG")
+_NO_REPOSITORY = {"GIT_DIR": os.devnull}
 
 
 @frozen
@@ -13,29 +14,47 @@ class Setting:
     key: str
     value: str
     file: str
+    """Empty for one from the environment."""
+    has_value: bool = True
+    """A key alone means true."""
 
 
 def git_settings(git: str, folder: str) -> list[Setting] | None:
-    """In the order that git reads them; None if it cannot."""
-    environment = {k: v for k, v in os.environ.items() if k not in _ELSEWHERE} | {"LC_ALL": "C"}
-    command = [git, "-c", "safe.directory=*", "config", "--list", "--show-origin", "-z"]
+    """Those in force in a folder, in the order that git reads them; None if it cannot."""
+    settings, complaint = _listed([git, "-c", "safe.directory=*", "config"], folder, {})
+    no_repository = b"not a git repository" in complaint or b"gitfile" in complaint
+    return user_settings(git) if settings is None and no_repository else settings
+
+
+def user_settings(git: str, file: str | None = None) -> list[Setting] | None:
+    """The system's and the user's, or those of one file. No repository is looked at.
+
+    So `include` is followed, and `includeIf` is only listed.
+    """
+    options = ["--includes", "--file", file] if file else []
+    return _listed([git, "config", *options], "/", _NO_REPOSITORY)[0]
+
+
+def _listed(
+    command: list[str], folder: str, variables: dict[str, str]
+) -> tuple[list[Setting] | None, bytes]:
+    environment = {k: v for k, v in os.environ.items() if k not in _ELSEWHERE}
     try:
         done = subprocess.run(
-            command,
+            [*command, "--list", "--show-origin", "-z"],
             cwd=folder,
-            env=environment,
+            env=environment | variables | {"LC_ALL": "C"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=5,
         )
     except subprocess.TimeoutExpired:
-        return None
+        return None, b""
     if done.returncode != 0:
-        no_repository = b"not a git repository" in done.stderr or b"gitfile" in done.stderr
-        return git_settings(git, "/") if no_repository and folder != "/" else None
-    fields = os.fsdecode(done.stdout).split("\0")
-    return [
-        Setting(key, value, os.path.join(folder, origin.removeprefix("file:")))
-        for origin, row in zip(fields[::2], fields[1::2], strict=False)
-        for key, _, value in [row.partition("\n")]
-    ]
+        return None, done.stderr
+    fields, settings = os.fsdecode(done.stdout).split("\0"), []
+    for origin, row in zip(fields[::2], fields[1::2], strict=False):
+        (kind, _, file), (key, newline, value) = origin.partition(":"), row.partition("\n")
+        path = os.path.join(folder, file) if kind == "file" else ""
+        settings.append(Setting(key, value, path, bool(newline)))
+    return settings, b""

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 
-from fumehood.rollback import Change, ancestors_of
-from fumehood.sandbox import Landmarks, within
+from fumehood.policy.builtin import HARMLESS
+from fumehood.rollback import Change, Workspace, ancestors_of
+from fumehood.sandbox import Landmarks, Repository, top_of, within
 
+from .git_lfs import is_lfs_setup
 from .git_settings import git_settings
 
 _MODULE = re.compile(r"(\w+)(?:/__init__)?(?:\.[\w-]+)?\.(?:py|so)")
@@ -40,16 +42,23 @@ class Guards:
         self._imported_from = [folder for folder in _import_path() if within(folder, root)]
         folders = {above for change in changes for above in ancestors_of(change.path)}
         tops = {folder for folder in folders if os.path.lexists(f"{root}/{folder}/.git")}
-        for top in {_top_of(root), *(f"{root}/{t}" for t in {*tops, *landmarks.hooked} if t)}:
+        self._has_lfs = False
+        outermost = top_of(root) or root
+        for top in {outermost, *(f"{root}/{t}" for t in {*tops, *landmarks.hooked} if t)}:
             self._guard_git(git, top)
+        workspace = Workspace(root, Repository.at(outermost).common)
+        self._harmless = {c.path for c in changes if self._has_lfs and is_lfs_setup(c, workspace)}
 
     def why(self, path: str) -> str | None:
-        """Why a change to this path of the workspace is asked about, whatever wildcards allow."""
+        """Why a change to this path of the workspace is asked about, whatever wildcards allow.
+
+        `HARMLESS` if it is not, although the built-in list has it.
+        """
         absolute = f"{self._root}/{path}"
         found = next((why for top, why in self._guarded.items() if within(absolute, top)), None)
         if found is None and any(_shadows(absolute, folder) for folder in self._imported_from):
             return "Python would import this in place of a module that fumehood may use."
-        return found
+        return found or (HARMLESS if path in self._harmless else None)
 
     def lie_below(self, path: str) -> bool:
         """Whether a link here would decide what a guarded path is."""
@@ -65,7 +74,11 @@ class Guards:
         settings = git_settings(git, top)
         if settings is None:
             self._guard(top, "Git's settings here cannot be read, so any file may be a hook.")
+        for file in {setting.file for setting in settings or () if setting.file}:
+            if "/.git/" not in file:
+                self._guard(file, "Git reads settings from this file.")
         for setting in settings or ():
+            self._has_lfs |= setting.key in ("filter.lfs.process", "filter.lfs.clean")
             value = os.path.expanduser(setting.value)
             if value and setting.key == "core.hookspath":
                 self._guard(os.path.join(top, value), "Git runs its hooks from here.")
@@ -96,13 +109,3 @@ def _shadows(path: str, folder: str) -> bool:
     # Python also tries the modules of other platforms, such as msvcrt.
     known = found[1] == "fumehood" or found[1] in sys.stdlib_module_names
     return known or (spec is not None and spec.origin is not None)
-
-
-def _top_of(root: str) -> str:
-    """The top of the repository that the workspace is in, or else the workspace."""
-    folder = root
-    while folder != "/":
-        if os.path.lexists(f"{folder}/.git"):
-            return folder
-        folder = os.path.dirname(folder)
-    return root

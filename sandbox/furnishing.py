@@ -34,6 +34,7 @@ def base_environment() -> dict[str, str]:
         "USER": user,
         "LOGNAME": user,
         "GIT_CONFIG_SYSTEM": "/etc/gitconfig",  # A git built by hand looks elsewhere.
+        "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",  # What lies above the workspace is another mount.
         "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` would rewrite the index.
         "ASAN_OPTIONS": "verify_asan_link_order=0",  # It objects to the preloaded shim.
     }

@@ -1,220 +1,243 @@
 """Making git work in a workspace that has hidden files.
 
 A hidden file is empty in the sandbox. Left at that, `git commit -a` would commit a tracked one
-empty, and `git add -A` would start tracking the others. So the staged index marks the former
-`skip-worktree`, git is told to ignore the latter, and the marks are taken out again afterwards.
+empty, and `git add -A` would start tracking the others. So, before a call:
+
+- a tracked file of the built-in list shows what the index has, which `.git` would show anyway;
+- any other tracked one is marked `skip-worktree` in the staged index;
+- git is told to ignore the untracked ones.
+
+`git_changes.py` takes the marks out again, and catches what gets round them.
+
+Guarantees: content is taken only from an index and objects that the call can read itself.
 """
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import field
 from pathlib import Path
 
 from fumehood.frozen import frozen
-from fumehood.rollback.change import Change, Kind, Workspace, ancestors_of, read_entry
-from fumehood.rollback.files import open_file
+from fumehood.rollback.change import ancestors_of
 
-from .errors import SandboxError
-from .git_index import GitIndex, is_index
-from .spec import RUNTIME, Report, within
+from .git_above import ABOVE
+from .git_index import GitIndex, GitReader, IndexEntry, may_track
+from .git_layout import MAX_SETTINGS, Repository, alternates, git_folders, read_file
+from .spec import RUNTIME, Spec, within
 from .stage import Stage
-from .survey import Survey, join
+from .survey import join
+from .view import Planted, View
 
-_MAX_SETTINGS = 1 << 20
-_CREDENTIAL = re.compile(
-    # A name with a password, or a token in the place of the name. A plain name may stay.
-    rb"(?im)(?:(?<=http://)|(?<=https://))(?:[^/\s:]*:[^/\s]*|[^/\s]{20,})@"
-    rb"|^[ \t]*(?:extraheader|[\w-]*(?:password|pass|token))[ \t]*=.*$"
+USER_SETTINGS = f"{RUNTIME}/git/config"
+DEFAULT_IGNORE = f"{RUNTIME}/git/ignore"
+_MAX_STAND_IN, _MAX_STAND_INS = 1 << 20, 32 << 20
+_SETTINGS = f"""\
+[core]
+excludesFile = {DEFAULT_IGNORE}
+# Staged files have other inodes than the index remembers, and must not all be read again.
+checkStat = minimal
+trustctime = false
+[gc]
+auto = 0
+[maintenance]
+auto = false
+[safe]
+directory = *
+"""
+_FILTER = re.compile(
+    rb'(?im)^\s*\[filter(?:\s+"((?:[^"\\\n\0]|\\.)*)"|\.([\w.-]+))\]'
+    rb"(?:(?!^\s*\[)[\s\S]){0,4000}?\b(?:clean|smudge|process)\s*=[ \t]*\S"
 )
 
 
-def _read(path: str, limit: int = -1) -> bytes:
-    try:
-        with open_file(path) as file:
-            return file.read(limit)
-    except OSError:
-        return b""
-
-
-def _pointer(file: str, label: str = "") -> str | None:
-    """Where a file such as `.git` points."""
-    text = os.fsdecode(_read(file, 4096)).strip()
-    if not text.startswith(label) or not text.removeprefix(label) or "\0" in text:
-        return None
-    return os.path.realpath(os.path.join(os.path.dirname(file), text.removeprefix(label)))
-
-
-def find_workspace(root: str) -> Workspace:
-    """A `.git` file is hostile, so it is believed only if what it points to points back."""
-    own = _pointer(f"{root}/.git", "gitdir: ")
-    if own is None or within(own, root):
-        return Workspace(root)
-    common = os.path.dirname(os.path.dirname(own))
-    if _pointer(f"{own}/gitdir") == f"{root}/.git" and _pointer(f"{own}/commondir") == common:
-        return Workspace(root, None if within(root, common) else common)
-    back = re.search(rb"(?m)^\s*worktree\s*=\s*([^\0\n]+)$", _read(f"{own}/config", _MAX_SETTINGS))
-    is_submodule = back and os.path.realpath(os.path.join(own, os.fsdecode(back[1]))) == root
-    return Workspace(root, own if is_submodule and not within(root, own) else None)
-
-
-def git_folders(survey: Survey) -> list[str]:
-    def has(folder: str, *names: str) -> bool:
-        return any(survey.kind(join(folder, name)) for name in names)
-
-    return [f for f in survey.holding("HEAD") if has(f, "objects", "commondir")]
-
-
-def may_name_hooks(top: str) -> bool:
-    git_dir = _pointer(f"{top}/.git", "gitdir: ") or f"{top}/.git"
-    settings = _read(f"{git_dir}/config", _MAX_SETTINGS)
-    return not settings or bool(
-        re.search(
-            rb"(?i)hookspath|include|fsmonitor|worktreeconfig|\[(filter|diff|merge)", settings
-        )
-    )
-
-
-def scrubbed_settings(survey: Survey) -> dict[str, bytes]:
-    """Each repository's `config` that holds a credential, by absolute path, without it."""
-    found = {}
-    for path in (join(folder, "config") for folder in git_folders(survey)):
-        if survey.kind(path) == "f":
-            text, count = _CREDENTIAL.subn(b"", _read(f"{survey.root}/{path}", _MAX_SETTINGS))
-            if count:
-                found[f"{survey.root}/{path}"] = text
-    return found
-
-
-def hidden_by_repository(survey: Survey, hidden: Iterable[str]) -> dict[str, list[str]]:
-    """For each working tree, or the workspace as one to be, the hidden paths relative to it."""
-    found: dict[str, list[str]] = {}
-    for path in sorted(hidden):
-        top = next((up for up in ancestors_of(path) if survey.kind(join(up, ".git"))), "")
-        if "/.git/" not in f"/{path}/":
-            found.setdefault(top, []).append(path.removeprefix(top).lstrip("/") if top else path)
-    return found
-
-
-def git_files(identity: Mapping[str, str], hidden: Iterable[str]) -> dict[str, bytes]:
-    """All the git configuration that a sandbox gets."""
-    # Staged files have other inodes than the index remembers, and must not all be read again.
-    lines = ["[core]", f"excludesFile = {RUNTIME}/gitignore", "checkStat = minimal"]
-    lines += ["trustctime = false", "[gc]", "auto = 0", "[maintenance]", "auto = false"]
-    lines += ["[safe]", "directory = *", "[user]"]
-    for key, value in identity.items():
-        lines.append(f'{key} = "' + re.sub(r'(["\\])', r"\\\1", value).replace("\n", " ") + '"')
-    ignored = ("/" + re.sub(r"([\\*?\[ ])", r"\\\1", path).replace("\n", "?") for path in hidden)
-    return {
-        f"{RUNTIME}/gitconfig": os.fsencode("\n".join(lines) + "\n"),
-        f"{RUNTIME}/gitignore": os.fsencode("\n".join(ignored) + "\n"),
-    }
-
-
 @frozen
-class Marked:
-    files: Sequence[bytes]
-    data: bytes
-    mode: int
-    mtime_ns: int
+class HiddenFiles:
+    """Those of one working tree. Paths are relative to its top."""
+
+    paths: frozenset[str]
+    """Files and folders."""
+    index: bytes = field(default=b"", repr=False)
+    """The host's, as the call began."""
+    tracked: Mapping[str, IndexEntry] = field(default_factory=dict)
+    stand_ins: Mapping[str, Planted] = field(default_factory=dict)
+    marked: tuple[str, ...] = ()
+    marked_index: Planted | None = None
+
+    @property
+    def masked(self) -> frozenset[str]:
+        return self.paths.difference(self.stand_ins)
 
 
-def plant(stages: Mapping[str, Stage], marked: Mapping[str, Marked]) -> None:
-    """`stages` is by prefix, and `marked` by workspace path."""
-    for whole, index in marked.items():
-        prefix = max((p for p in stages if whole.startswith(p)), key=len)
-        stage, path = stages[prefix], whole.removeprefix(prefix)
-        stage.make_folder(path.rpartition("/")[0])
-        _write(f"{stage.folder}/{path}", index.data, index.mode, index.mtime_ns)
+Repositories = Mapping[Repository, HiddenFiles]
 
 
 class GitView:
-    def __init__(self, indexes: GitIndex) -> None:
-        self._indexes = indexes
-        self._known: dict[str, tuple[object, Marked | None]] = {}
+    def __init__(self, git: GitIndex) -> None:
+        self._git = git
+        self._known: dict[Repository, tuple[object, HiddenFiles]] = {}
 
-    def marks(
-        self, trees: Mapping[str, Survey], hidden: Mapping[str, list[str]]
-    ) -> dict[str, Marked]:
-        """The indexes to stage. `trees` is by prefix, and the result by workspace path."""
+    def prepare(self, spec: Spec, view: View) -> tuple[Repositories, dict[str, bytes]]:
+        """Fills in what `view` plants. Returns the repositories, and all of git's settings."""
         found = {}
-        for top, paths in hidden.items():
-            index = _index_of(trees[""].root, top)
-            for prefix, survey in trees.items():
-                path = index.removeprefix(survey.root + "/")
-                if survey.kind(path) == "f" and (marked := self._mark(index, paths)):
-                    found[prefix + path] = marked
-        return found
+        for top, paths in _hidden_by_top(view).items():
+            repository = Repository.at(top)
+            found[repository] = hidden = self._hidden_files(spec, view, repository, paths)
+            for path, stand_in in hidden.stand_ins.items():
+                view.planted[f"{top}/{path}"] = stand_in
+                if read_file(f"{top}/{path}", _MAX_STAND_IN * 2 + 1) != stand_in.data:
+                    view.edited.append(f"{top}/{path}")
+            if hidden.marked_index:
+                view.planted[repository.index] = hidden.marked_index
+        return found, _files(spec, view, found)
 
-    def _mark(self, index: str, paths: list[str]) -> Marked | None:
-        status = os.lstat(index)
-        key = (status.st_ino, status.st_ctime_ns, status.st_size, paths)
-        if index not in self._known or self._known[index][0] != key:
-            data, git_dir = _read(index), os.path.dirname(index)
-            files = self._indexes.tracked(data, git_dir, paths)
-            marked = self._indexes.marked(data, git_dir, files, skip=True) if files else None
-            like = status.st_mode, status.st_mtime_ns
-            self._known[index] = key, Marked(files, marked, *like) if files and marked else None
-        return self._known[index][1]
-
-    def unplant(
-        self,
-        report: Report,
-        planted: Mapping[str, Marked],
-        workspace: Workspace,
-        hidden: Mapping[str, list[str]],
-    ) -> None:
-        """Take the marks out of the changes, and drop an index that was merely refreshed."""
-        kept = (self._real(c, report, planted.get(c.path), workspace) for c in report.changes)
-        report.changes = [change for change in kept if change]
-        # The ignore rules and the marks can be got round, by `git add -f` or `git read-tree`.
-        # A later `git reset --hard` on the host would then empty the real file.
-        tops = {_index_of(workspace.root, top): top for top in hidden}
-        every = [join(top, path) for top, paths in hidden.items() for path in paths]
-        for change in report.changes if every else ():
-            host = workspace.locate(change.path)
-            if change.after and (host in tops or change.path.endswith(".git/index")):
-                top = tops.get(host, change.path.removesuffix(".git/index").rstrip("/"))
-                paths = [
-                    os.path.relpath(p, top or ".") for p in every if within(f"/{p}", f"/{top}")
-                ]
-                was, now = (
-                    self._indexes.empty_files(_read(file), os.path.dirname(host), paths)
-                    for file in (host, report.staged.locate(change.path))
+    def _hidden_files(
+        self, spec: Spec, view: View, repository: Repository, paths: frozenset[str]
+    ) -> HiddenFiles:
+        if not paths or view.kind(repository.index) != "f":
+            return HiddenFiles(paths)
+        shown = (
+            {path for path in paths if _may_stand_in(spec, view, f"{repository.top}/{path}")}
+            if _objects_are_shown(spec, view, repository)
+            else set()
+        )
+        status = os.lstat(repository.index)
+        key = (status.st_ino, status.st_ctime_ns, status.st_size, paths, shown)
+        known = self._known.get(repository)
+        if known and known[0] == key:
+            return known[1]
+        index = read_file(repository.index)
+        hidden = HiddenFiles(paths, index)
+        if may_track(index, paths):
+            with self._git.reader(repository) as reader:
+                tracked = reader.entries(index, paths) or {}
+                stand_ins = _stand_ins(reader, {p: e for p, e in tracked.items() if p in shown})
+                marked = tuple(
+                    path
+                    for path, entry in tracked.items()
+                    if path not in stand_ins and entry.is_merged and not entry.is_skipped
                 )
-                report.hidden_changes += sorted(join(top, path) for path in now - was)
-
-    def _real(
-        self, change: Change, report: Report, marked: Marked | None, workspace: Workspace
-    ) -> Change | None:
-        after = change.after
-        if not (marked or is_index(change.path)) or not after or after.kind is not Kind.FILE:
-            return change
-        source, host = report.staged.locate(change.path), workspace.locate(change.path)
-        data, git_dir = _read(source), os.path.dirname(host)
-        if marked:
-            if data == marked.data:
-                return None
-            if (plain := self._indexes.marked(data, git_dir, marked.files, skip=False)) is None:
-                raise SandboxError(f"the call left {change.path} unreadable to git")
-            data = plain
-            status = os.lstat(source)
-            _write(source, data, status.st_mode, status.st_mtime_ns)
-            after = read_entry(source)
-            change = change._replace(after=after and after._replace(owner=None, content=""))
-        if change.before and self._indexes.equivalent(change.path, _read(host), data, git_dir):
-            return None
-        return change
+                data = reader.marked(index, marked, skip=True) if marked else None
+            planted = Planted(data, status.st_mode, status.st_mtime_ns) if data else None
+            hidden = HiddenFiles(paths, index, tracked, stand_ins, marked, planted)
+        self._known[repository] = key, hidden
+        return hidden
 
 
-def _index_of(root: str, top: str) -> str:
-    dot_git = f"{root}/{join(top, '.git')}"
-    return f"{_pointer(dot_git, 'gitdir: ') or dot_git}/index"
+def _hidden_by_top(view: View) -> dict[str, frozenset[str]]:
+    """For each working tree, or the workspace as one to be, the hidden paths relative to it."""
+    survey, outermost = view.trees[""], view.trees.get(ABOVE, view.trees[""]).root
+    found: dict[str, set[str]] = {outermost: set()}
+    for path in view.hidden_in(outermost):
+        absolute, top = f"{outermost}/{path}", outermost
+        if within(absolute, survey.root):
+            above = ancestors_of(absolute[len(survey.root) + 1 :])
+            nested = next((up for up in above if survey.kind(join(up, ".git"))), None)
+            top = f"{survey.root}/{nested}" if nested else top
+        if "/.git/" not in f"/{path}/":
+            found.setdefault(top, set()).add(absolute[len(top) + 1 :])
+    return {top: frozenset(paths) for top, paths in found.items()}
 
 
-def _write(path: str, data: bytes, mode: int, mtime_ns: int) -> None:
-    """git compares the index's time with its files' times, so it is kept."""
-    file = Path(path)
-    file.unlink(missing_ok=True)
-    file.write_bytes(data)
-    file.chmod(mode & 0o777)
-    os.utime(file, ns=(mtime_ns, mtime_ns))
+def _may_stand_in(spec: Spec, view: View, path: str) -> bool:
+    in_workspace = within(path, spec.workspace.root)
+    return in_workspace and view.kind(path) == "F" and spec.git.may_show_committed(path)
+
+
+def _objects_are_shown(spec: Spec, view: View, repository: Repository) -> bool:
+    """Whether git on the host would read no object but those that the call can read."""
+    objects = repository.objects
+    odd = (f"{s.root}/{path}" for s in view.trees.values() for path in s.of_kind("lLsSFD"))
+    return (
+        view.kind(objects) == "d"
+        and not any(within(path, objects) for path in (*odd, *view.hidden))
+        and set(alternates(objects)) <= set(spec.git.borrowed)
+    )
+
+
+def _stand_ins(reader: GitReader, entries: Mapping[str, IndexEntry]) -> dict[str, Planted]:
+    """Each with the size and time that the index remembers, so that git takes it as unchanged."""
+    files = {p: e for p, e in entries.items() if stat.S_ISREG(e.mode) and e.is_merged}
+    if not files:
+        return {}
+    blobs = reader.blobs({entry.blob for entry in files.values()}, _MAX_STAND_IN, _MAX_STAND_INS)
+    found = {}
+    for path, entry in files.items():
+        if (blob := blobs.get(entry.blob)) is not None:
+            # With any other size, a filter makes the file from the blob, as encryption does.
+            forms = (blob, blob.replace(b"\n", b"\r\n"))
+            fitting = [form for form in forms if entry.size in (0, len(form))]
+            if fitting:
+                found[path] = Planted(fitting[0], entry.mode, entry.mtime_ns)
+    return found
+
+
+def _files(spec: Spec, view: View, repositories: Repositories) -> dict[str, bytes]:
+    settings = _SETTINGS.encode()
+    if any(hidden.marked for hidden in repositories.values()):
+        settings += b"[sparse]\nexpectFilesOutsideOfPatterns = true\n"
+    # git skips a filter that fails, unless it is required; and a required one needs both ways.
+    filters = sorted(_filters(spec, view))
+    settings += b"".join(b'[filter "%s"]\nclean = cat\nsmudge = cat\n' % name for name in filters)
+    settings += f"[include]\npath = {USER_SETTINGS}\n".encode()
+    settings += b"".join(b'[filter "%s"]\nrequired = true\n' % name for name in filters)
+
+    masked = sorted(path for hidden in repositories.values() for path in hidden.masked)
+    patterns = ("/" + re.sub(r"([\\*?\[ ])", r"\\\1", path).replace("\n", "?") for path in masked)
+    ours = os.fsencode("".join(f"\n{pattern}" for pattern in patterns) + "\n")
+    ignores = {DEFAULT_IGNORE: b"", **spec.git.ignores}
+    return {
+        f"{RUNTIME}/gitconfig": settings,
+        **spec.git.files,
+        **{place: theirs + ours for place, theirs in ignores.items()},
+    }
+
+
+def _filters(spec: Spec, view: View) -> set[bytes]:
+    """The names of those that the user's settings or a repository's give a command."""
+    own = (
+        read_file(f"{survey.root}/{path}", MAX_SETTINGS)
+        for survey in view.trees.values()
+        for folder in git_folders(survey)
+        for path in (join(folder, "config"), join(folder, "config.worktree"))
+        if survey.kind(path) == "f"
+    )
+    texts = (*spec.git.files.values(), *own)
+    return {quoted or dotted.lower() for text in texts for quoted, dotted in _FILTER.findall(text)}
+
+
+def plant(stages: Iterable[Stage], files: Mapping[str, Planted]) -> None:
+    """Put files into the stages, by their absolute paths."""
+    stages = list(stages)
+    for absolute, file in files.items():
+        with changing(stage_of(stages, absolute), absolute) as place:
+            write(place, file)
+
+
+def stage_of(stages: Iterable[Stage], absolute: str) -> Stage:
+    holding = (stage for stage in stages if within(absolute, stage.survey.root))
+    return max(holding, key=lambda stage: len(stage.survey.root))
+
+
+@contextlib.contextmanager
+def changing(stage: Stage, absolute: str) -> Iterator[str]:
+    """Yields a path's place in a fresh stage. Its folder keeps its mode and times."""
+    path = absolute[len(stage.survey.root) + 1 :]
+    stage.make_folder(path.rpartition("/")[0])
+    folder = os.path.dirname(place := f"{stage.folder}/{path}")
+    was = os.lstat(folder)
+    os.chmod(folder, was.st_mode | stat.S_IRWXU)
+    yield place
+    os.chmod(folder, was.st_mode)
+    os.utime(folder, ns=(was.st_atime_ns, was.st_mtime_ns))
+
+
+def write(place: str, file: Planted) -> None:
+    """git compares the index's time with its files' times, so each is set."""
+    path = Path(place)
+    path.unlink(missing_ok=True)
+    path.write_bytes(file.data)
+    path.chmod(file.mode & 0o777)
+    os.utime(path, ns=(file.mtime_ns, file.mtime_ns))

@@ -2,7 +2,7 @@
 
 from fumehood.frozen import frozen
 
-from .git_view import git_folders, may_name_hooks
+from .git_layout import git_folders, may_name_hooks
 from .survey import Survey
 
 

@@ -20,12 +20,11 @@ from fumehood.frozen import frozen
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
-from .git_view import Marked
 from .mount_table import has_mount_inside
 from .scratch import open_folder, remove
 from .spec import Limits, Spec, within
 from .toolchain import SYSTEM_FOLDERS
-from .view import View
+from .view import Planted, View
 
 MAX_MASKS = 200
 """Each mask is a mount, and bubblewrap's time grows with their square. A mirror needs none."""
@@ -69,8 +68,12 @@ class Plan:
     root: str
     steps: tuple[Step, ...]
     """Each after those above it. Of two in one place, the later covers the earlier."""
-    marked: Mapping[str, Marked]
-    """The git indexes to put into the stage, by their paths in the workspace."""
+    planted: Mapping[str, Planted]
+    """The files to put into the stages, by their absolute paths."""
+    absent: tuple[str, ...]
+    """What to take out of the stage above the workspace."""
+    edited: tuple[str, ...]
+    """The planted files that are not like the hidden ones which they stand in for."""
     files: Mapping[str, bytes]
     home: Path
     tmp: Path
@@ -123,7 +126,7 @@ def steps_for(spec: Spec, view: View, way: Way, scratch_parent: Path) -> tuple[S
 def _shown(spec: Spec, view: View, way: Way, scratch_parent: str) -> Iterator[Step]:
     roots = [survey.root for survey in view.trees.values()]
     yield from (Step(Kind.STAGE, root) for root in roots)
-    if spec.workspace.git_dir:  # Its paths are called .git/..., so .git must stay a file.
+    if spec.workspace.git_dir and view.trees[""].kind(".git") == "f":  # It must stay a file.
         yield Step(Kind.STAGED, f"{spec.workspace.root}/.git")
     bound = list(SYSTEM_FOLDERS)
     for mount in view.mounts:
@@ -155,7 +158,8 @@ def _is_mirrored(view: View, way: Way, path: str) -> bool:
 
 
 def _hidden(view: View, way: Way) -> Iterator[Step]:
-    for count, (path, is_folder) in enumerate(sorted(view.hidden.items())):
+    masked = sorted(item for item in view.hidden.items() if item[0] not in view.planted)
+    for count, (path, is_folder) in enumerate(masked):
         # In a mirror a mask only makes the stand-in read-only, and tells when it is opened.
         if count < MAX_MASKS or not _is_mirrored(view, way, path) or path in view.replaced:
             yield Step(Kind.HIDDEN if is_folder else Kind.MASK, path, view.replaced.get(path, b""))

@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import os
+import stat
 from pathlib import Path
 
-from .git_view import plant
+from .git_above import ABOVE
+from .git_view import changing, plant
 from .mirror import Mirror
 from .overlay import Overlay
 from .plan import Kind, Plan, Step
@@ -18,7 +20,7 @@ class Site:
     def __init__(self, plan: Plan, view: View, mirrors: Path) -> None:
         self.plan = plan
         self.stages: dict[str, Stage] = {}
-        """By the prefix of their paths in the workspace."""
+        """By the prefix of their paths in the workspace, as a view's trees are."""
         self.masks: dict[str, str] = {}
         """The file that stands in for each hidden one."""
         with contextlib.ExitStack() as stack:
@@ -34,7 +36,11 @@ class Site:
                     hidden = view.hidden_in(survey.root)
                     self.stages[prefix] = Mirror(survey, mirrors / name, hidden)
                 stack.callback(self.stages[prefix].close)
-            plant(self.stages, plan.marked)
+            if isinstance(above := self.stages.get(ABOVE), Overlay):
+                _cover(above, plan)
+            plant(self.stages.values(), plan.planted)
+            for path in plan.edited:
+                self.masks[path] = self.stages[""].folder + path.removeprefix(plan.root)
             for step in plan.steps:
                 if step.kind is Kind.MASK:
                     self.masks[step.place] = self.file(f"mask-{len(self.masks)}", step.content)
@@ -42,6 +48,11 @@ class Site:
             """A read-only overlay needs two layers."""
             os.mkdir(self.empty)
             self._stack = stack.pop_all()
+
+    @property
+    def collected(self) -> dict[str, Stage]:
+        """The stages whose changes may be applied."""
+        return {prefix: stage for prefix, stage in self.stages.items() if prefix != ABOVE}
 
     def file(self, name: str, content: bytes) -> str:
         path = f"{self.scratch}/{name}"
@@ -67,7 +78,8 @@ class Site:
     @property
     def watched(self) -> list[str]:
         """The hidden files whose opening is told. A git config without its credential is not."""
-        return [s.place for s in self.plan.steps if s.kind is Kind.MASK and not s.content]
+        empty = (s.place for s in self.plan.steps if s.kind is Kind.MASK and not s.content)
+        return [*empty, *self.plan.edited]
 
     def renew(self, view: View) -> None:
         """For a spare: conflicts count from when its call began, not from when it was made."""
@@ -77,3 +89,14 @@ class Site:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _cover(stage: Overlay, plan: Plan) -> None:
+    """Make the overlay of the tree above show just what its survey has, as a mirror of it does."""
+    for path in plan.absent:
+        with changing(stage, path) as place:
+            os.mknod(place, stat.S_IFCHR, 0)  # A whiteout.
+    for path, listing in stage.survey.folders.items():
+        if path and not listing.kinds:  # A mount point, whose lower folder was never searched.
+            stage.make_folder(path)
+            os.setxattr(f"{stage.folder}/{path}", "user.overlay.opaque", b"y")

@@ -19,6 +19,7 @@ from .spec import RUNTIME, Mount, within
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 _DEEP = 64
+_MAX_LINK_HOPS = 40
 _VENV_PARTS = frozenset(
     {"bin", "etc", "include", "lib", "lib64", "share", "pyvenv.cfg", ".gitignore", ".lock"}
     | {"CACHEDIR.TAG"}
@@ -63,7 +64,7 @@ def find_toolchain(environ: Mapping[str, str], home: str, workspace: str) -> Too
     for folder in dict.fromkeys(folders):
         real = os.path.realpath(folder)
         # A folder in the workspace is there already, and may be a link that a call planted.
-        ours = within(folder, workspace) or within(real, workspace) or _passes(folder, workspace)
+        ours = leads_through(folder, workspace)
         if os.path.isdir(real) and not ours and not within(home, real) and not _is_system(real):
             found += _around(folder, home, variables, environ)
     pythons = environ.get("UV_PYTHON_INSTALL_DIR", f"{home}/.local/share/uv/python")
@@ -77,11 +78,21 @@ def find_toolchain(environ: Mapping[str, str], home: str, workspace: str) -> Too
     return Toolchain(tuple(mounts), variables)
 
 
-def _passes(folder: str, workspace: str) -> bool:
-    while (folder := os.path.dirname(folder)) != "/":
-        if within(os.path.realpath(folder), workspace):
+def leads_through(path: str, workspace: str) -> bool:
+    """Whether something in the workspace, such as a symlink, has a say in where a path leads."""
+    done, pending, hops = "/", path.split("/")[::-1], 0
+    while pending:
+        step = os.path.normpath(os.path.join(done, pending.pop()))
+        if (step != workspace and within(step, workspace)) or hops > _MAX_LINK_HOPS:
             return True
-    return False
+        try:
+            target = os.readlink(step)
+        except OSError:
+            done = step
+            continue
+        done, hops = "/" if target.startswith("/") else done, hops + 1
+        pending += target.split("/")[::-1]
+    return done == workspace
 
 
 def _around(

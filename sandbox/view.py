@@ -13,10 +13,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import SandboxError
-from .git_view import scrubbed_settings
-from .index import Index
+from .git_above import ABOVE, TreeAbove
+from .git_index import is_among
+from .git_layout import git_folders, scrubbed_settings
+from .git_spec import Above
+from .index import Hides, Index
 from .landmarks import Landmarks
 from .mount_table import mounts as host_mounts
 from .spec import RUNTIME, Mount, Sight, Spec, within
@@ -29,10 +33,18 @@ _MAX_LINK_HOPS = 3
 _TOOL_SETTINGS = ("etc/npmrc", ".condarc", "pip.conf")
 
 
+class Planted(NamedTuple):
+    """A file that a stage starts with, in the place of the host's."""
+
+    data: bytes
+    mode: int
+    mtime_ns: int
+
+
 @dataclass(slots=True)
 class View:
     trees: dict[str, Survey]
-    """What is staged, by the prefix of its paths in the workspace."""
+    """What is staged, by the prefix of its paths in the workspace; and the tree `ABOVE` it."""
     mounts: list[Mount]
     aliases: dict[str, str]
     mount_points: list[str]
@@ -45,6 +57,18 @@ class View:
     """Those of the hidden files that are not shown empty."""
     specials: list[str] = field(default_factory=list)
     """Sockets and FIFOs in the mounts: dead behind an overlay, but alive behind a bind."""
+    absent: list[str] = field(default_factory=list)
+    """What the tree above the workspace has on the host, and not in the sandbox."""
+    planted: dict[str, Planted] = field(default_factory=dict)
+    """By absolute path. A hidden file among them needs no mask."""
+    edited: list[str] = field(default_factory=list)
+    """The hidden files that differ from what is planted for them."""
+
+    def kind(self, path: str) -> str | None:
+        """Of an absolute path, in the tree that has it."""
+        holding = [tree for tree in self.trees.values() if path.startswith(tree.root + "/")]
+        tree = max(holding, key=lambda tree: len(tree.root), default=None)
+        return tree.kind(path[len(tree.root) + 1 :]) if tree else None
 
     def hidden_in(self, root: str) -> dict[str, bool]:
         return {p[len(root) + 1 :]: f for p, f in self.hidden.items() if p.startswith(root + "/")}
@@ -80,6 +104,13 @@ class Surveyor:
     def landmarks(self, root: str, sight: Sight) -> Landmarks:
         return Landmarks.of(self._survey(Mount(root, root), sight))
 
+    def hidden_above(self, above: Above, mounted: list[str]) -> list[str]:
+        """The tracked files above the workspace that are hidden, by their absolute paths."""
+        shown, _ = self._survey_above(above, mounted)
+        hidden = set(shown.of_kind("FLD"))
+        tracked = above.tracked.files if hidden else ()
+        return [f"{above.top}/{path}" for path in tracked if is_among(path, hidden)]
+
     def view(self, spec: Spec) -> View:
         root, git_dir = spec.workspace.root, spec.workspace.git_dir
         _check_showable(root)
@@ -92,13 +123,24 @@ class Surveyor:
         for venv in trees[""].holding("pyvenv.cfg"):
             mounts += base_python(f"{root}/{venv}", spec.user_home)
         aliases = {m.name: m.path for m in mounts if m.name != m.path}
+        if git_dir and os.path.islink(link := f"{root}/.git"):
+            named = os.path.normpath(os.path.join(root, os.readlink(link)))
+            aliases |= {named: os.path.realpath(link)} if named != os.path.realpath(link) else {}
         points = [mounted.point for mounted in host_mounts()]
         view = View(trees, _needed(mounts, root, self._state), aliases, points, began_ns)
 
-        for survey in trees.values():
-            view.replaced |= scrubbed_settings(survey)
-        view.hidden = dict.fromkeys(view.replaced, False)
+        if spec.git.above:
+            staged[ABOVE] = Mount(spec.git.above.top, spec.git.above.top)
+            self._add_above(view, spec.git.above)
+
         searched = [(mount, self._survey(mount, spec.sight)) for mount in self._search(view, spec)]
+        for survey in trees.values():
+            view.replaced |= scrubbed_settings(survey, git_folders(survey))
+        for mount, survey in searched:
+            view.replaced |= scrubbed_settings(
+                survey, [""] if mount.path in spec.git.templates else []
+            )
+        view.hidden |= dict.fromkeys(view.replaced, False)
         view.specials = [f"{s.root}/{path}" for _, s in searched for path in s.of_kind("sS")]
         for mount, survey in (*zip(staged.values(), trees.values(), strict=True), *searched):
             self._hide(view, mount, survey, spec.sight)
@@ -108,6 +150,17 @@ class Surveyor:
             view.hidden[self._state] = True
         _drop_covered(view)
         return view
+
+    def _add_above(self, view: View, above: Above) -> None:
+        """Its stage takes the place of any mount of that folder."""
+        view.mounts = [mount for mount in view.mounts if mount.path != above.top]
+        mounted = [*(tree.root for tree in view.trees.values()), *(m.path for m in view.mounts)]
+        view.trees[ABOVE], view.absent = self._survey_above(above, mounted)
+
+    def _survey_above(self, above: Above, mounted: list[str]) -> tuple[Survey, list[str]]:
+        tree = TreeAbove(above, [*mounted, self._state])
+        survey = self._indexed((Mount(above.top, above.top), tree.key, False), tree.is_left_out)
+        return tree.shown(survey)
 
     def _search(self, view: View, spec: Spec) -> Iterator[Mount]:
         for mount in view.mounts:
@@ -135,8 +188,8 @@ class Surveyor:
                 elif is_folder:
                     yield Mount(path, name, toolchain=True)
 
-    def _survey(self, mount: Mount, sight: Sight, *, by_link: bool = False) -> Survey:
-        key = (mount, sight.key, by_link)
+    def _indexed(self, key: tuple[Mount, str, bool], hides: Hides) -> Survey:
+        mount = key[0]
         with self._lock:
             index = self._indexes.pop(key, None)
             index = index or Index(
@@ -147,7 +200,9 @@ class Surveyor:
                 self._indexes.popitem(last=False)[1].rest()
             for unused in [i for i in self._indexes.values() if i.lookout][:-_LOOKOUTS_KEPT]:
                 unused.rest()
+        return index.survey(hides)
 
+    def _survey(self, mount: Mount, sight: Sight, *, by_link: bool = False) -> Survey:
         def hides(path: str, is_folder: bool, is_link: bool) -> bool:
             real, name = f"{mount.path}/{path}", f"{mount.name}/{path}"
             ask = partial(sight.hides, is_folder=is_folder)
@@ -162,7 +217,7 @@ class Surveyor:
                 )
             )
 
-        return index.survey(hides)
+        return self._indexed((mount, sight.key, by_link), hides)
 
     def _hide(self, view: View, mount: Mount, survey: Survey, sight: Sight, hops: int = 0) -> None:
         for kinds, is_folder in (("FS", False), ("D", True)):

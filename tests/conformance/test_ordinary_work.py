@@ -80,6 +80,32 @@ def test_everyday_git(anywhere, linked):
     assert "CANARY" in anywhere.read(".git/config")
 
 
+def test_git_from_a_subfolder_with_the_users_settings(anywhere):
+    anywhere.repository({"d/a": "1\n", "d/.env.development": "PORT=1\n", "top": "1\n"})
+    anywhere.write({".env": "CANARY", "notes": "CANARY", "d/x.private": "1"})
+    write(anywhere.home, {".config/git/ignore": "*.private\n"})
+    below = {"workspace": anywhere.ws / "d"}
+    script = f"{GIT} git reset -q --hard; cat .env.development ../top; ls -A .."
+    assert anywhere.ok(script, **below).split() == ["PORT=1", "1", ".git", "d", "top"]
+    assert anywhere.git("diff", "--name-status", "HEAD~2") == "M\td/a\n"
+    assert anywhere.call("git rm -q ../top; git commit -qm x", **below).outcome == "refused"
+    anywhere.records(**below).undo()
+    assert anywhere.git("log", "--format=%s") == "first\n"
+
+
+@pytest.mark.parametrize("pointer", ["symlink", "alternates"])
+def test_git_with_data_elsewhere_after_a_yes(anywhere, pointer):
+    anywhere.repository({"a": "1\n"}, source := anywhere.base / "source")
+    if pointer == "symlink":
+        anywhere.write({"a": "1\n"})
+        (anywhere.ws / ".git").symlink_to(source / ".git")
+    else:
+        anywhere.git("clone", "-q", "--shared", str(source), ".")
+    anywhere.records().allow(anywhere.call(GIT).question)
+    anywhere.ok(GIT)
+    assert anywhere.git("log", "--format=%s") == "third\nsecond\nfirst\n"
+
+
 def install_python(prefix):
     """A Python of its own under `prefix`, as pyenv and uv make them."""
     library = Path(sysconfig.get_path("stdlib"))

@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -7,15 +8,27 @@ from support import snapshot, write
 WORK = """set -e
 git status --short; echo 2 >> a; git diff --stat >/dev/null; git add -A; git commit -q -m second
 git checkout -q -b topic; echo 3 >> a; git stash -q; git stash pop -q; git commit -q -am third
+git reset -q --hard; git diff-index --quiet HEAD
 """
 
 
-@pytest.fixture(params=["plain", "linked worktree", "submodule", "sha256", "split index"])
+KINDS = (
+    "plain",
+    "linked worktree",
+    "submodule",
+    "sha256",
+    "split index",
+    "index 4",
+    "sparse index",
+)
+
+
+@pytest.fixture(params=KINDS)
 def tree(request, staged, monkeypatch):
     """A working tree with a tracked hidden file, and an untracked one."""
     if request.param == "sha256":
         monkeypatch.setenv("GIT_DEFAULT_HASH", "sha256")
-    staged.repository({"a": "1\n", "conf/.env": "TRACKED=1\n"})
+    staged.repository({"a": "1\n", "conf/.env": "TRACKED=1\n", "far/b": "1\n"})
     folder = staged.ws
     if request.param == "linked worktree":
         folder = staged.base / "linked"
@@ -27,6 +40,11 @@ def tree(request, staged, monkeypatch):
         folder = staged.base / "super/m"
     elif request.param == "split index":
         staged.git("update-index", "--split-index")
+    elif request.param == "index 4":
+        staged.git("config", "feature.manyFiles", "true")
+        staged.git("update-index", "--index-version", "4")
+    elif request.param == "sparse index":
+        staged.git("sparse-checkout", "set", "--sparse-index", "conf")
     write(folder, {".env.local": "UNTRACKED=1\n"})
     return folder
 
@@ -35,12 +53,13 @@ def test_everyday_git_works_and_hidden_files_stay_as_they_are(staged, tree):
     def git(*arguments):
         return staged.git(*arguments, cwd=tree)
 
+    entries = git("ls-files", "-t")
     assert staged.ok(WORK, workspace=tree) == ""
     assert git("log", "-1", "--format=%an %ae %s %D").startswith(
         "Test Name test@example.com third HEAD -> topic"
     )
     assert git("show", "HEAD:conf/.env") == "TRACKED=1\n"
-    assert git("ls-files", "-t") == "H a\nH conf/.env\n"
+    assert git("ls-files", "-t") == entries
     assert git("status", "--short") == "?? .env.local\n"
     git("fsck", "--strict", "--no-dangling")
 
@@ -50,9 +69,8 @@ def test_everyday_git_works_and_hidden_files_stay_as_they_are(staged, tree):
 
 
 def test_looking_with_git_raises_no_question(staged, tree):
-    command = (
-        "touch a; git status --short; git diff; git update-index --refresh; git log -1 --format=%s"
-    )
+    os.utime(tree / "a", (1e9, 1e9))  # So that there is something to refresh.
+    command = "git status --short; git diff; git update-index --refresh; git log -1 --format=%s"
     result = staged.call(command, workspace=tree, skill=staged.skill())
     assert (result.outcome, result.stdout, result.changes) == ("applied", b"first\n", ())
 
@@ -90,7 +108,7 @@ def test_nothing_of_the_workspaces_or_the_users_git_runs_on_the_host(staged):
         for key in ("core.fsmonitor", "filter.f.clean", "diff.external", "core.pager"):
             staged.git("config", scope, key, str(hook))
         staged.git("config", scope, "core.hooksPath", str(hook.parent))
-    staged.ok("sed -i s/1/one/ a; git -c core.fsmonitor= -c filter.f.clean= add a")
+    staged.ok("sed -i s/1/one/ a; git -c core.fsmonitor= -c filter.f.clean=cat add a")
     staged.write({"a": "one\n2\n3\n4\nfive\n"})
     assert "+one" in staged.cli("diff").stdout
     assert [staged.cli(command).returncode for command in ("undo", "gc")] == [0, 0]
@@ -120,7 +138,8 @@ def test_a_new_repository_leaves_hidden_files_out(staged):
     "script",
     [
         "git add -f .env.local",
-        "git read-tree HEAD; git commit -qam x",
+        "export GIT_INDEX_FILE=/tmp/i; git add -f .env.local; git commit -qm x",
+        "git add -f .env.local; git commit -qm x; git rm -q --cached .env.local",
         "cd d; git init -q; git add -f .",
     ],
 )
@@ -138,13 +157,139 @@ def test_a_remote_with_a_plain_user_name_leaves_the_settings_writable(staged):
     assert (result.status, [change.path for change in result.changes]) == (0, [".git/config"])
 
 
-def test_a_workspace_below_the_top_of_a_repository_is_explained(hood):
-    hood.repository({"d/a": "1"})
-    assert "run fumehood at its top" in hood.call("git status", workspace=hood.ws / "d").summary()
-
-
 def test_a_skill_that_is_a_submodule_leaves_git_working(staged):
     staged.repository({}, skill := staged.skill())
     staged.repository({"a": "1"})
     staged.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", str(skill), "s")
     assert staged.ok("git status --short", skill="./s") == "A  .gitmodules\nA  s\n"
+
+
+OTHER_INDEXES = [
+    "git commit -qam x",
+    "git read-tree HEAD; git commit -qam x",
+    "export GIT_INDEX_FILE=/tmp/i; git read-tree HEAD; git add -A; git commit -qm x",
+    "export GIT_INDEX_FILE=.git/other-index; git add -A; git commit -qm x",
+]
+
+
+@pytest.mark.parametrize("script", OTHER_INDEXES)
+def test_a_tracked_hidden_file_is_committed_as_it_was_from_any_index(staged, script):
+    staged.repository({"a": "1", "d/.env.development": "PORT=1\n"})
+    assert staged.ok(f"set -e; echo 2 > a; {script}; cat d/.env.development") == "PORT=1\n"
+    assert staged.git("show", "--format=%s", "--name-status") == "x\n\nM\ta\n"
+
+
+def test_git_index_file_holds_from_outside_or_git_stops(hood, monkeypatch):
+    hood.repository({"a": "1", ".env.development": "PORT=1\n"})
+    monkeypatch.setenv("GIT_INDEX_FILE", ".git/other-index")
+    hood.ok("git add -A")
+    assert hood.git("ls-files") == ".env.development\na\n"
+    monkeypatch.setenv("GIT_INDEX_FILE", "/tmp/elsewhere")
+    result = hood.call("git commit -qm x")
+    assert (result.status, result.changes) == (128, ())
+    assert b"outside-the-workspace" in result.stderr
+
+
+def test_the_uncommitted_part_of_a_hidden_file_stays_hidden_and_that_is_told(staged):
+    staged.repository({"a": "1", ".env": "KEY=sample\n"})
+    assert staged.call("cat .env").summary() == ""
+    staged.write({".env": "KEY=CANARY\n"})
+    result = staged.call("cat .env")
+    assert (result.stdout, [d.target for d in result.denials]) == (b"KEY=sample\n", [".env"])
+    result = staged.call("echo 2 > a; git stash -q; git stash pop -q; git commit -qam x")
+    assert "git did not see your edits to hidden files: .env" in result.summary()
+    assert staged.git("status", "--short") == " M .env\n"
+    assert staged.read(".env") == "KEY=CANARY\n"
+
+
+@pytest.mark.parametrize(
+    "script", ["echo x > d/.env", "rm -r d", "mv d e", "chmod +x d/.env", "git switch -q other"]
+)
+def test_a_tracked_hidden_file_with_edits_cannot_be_changed(staged, script):
+    staged.repository({"a": "1", "d/.env": "KEY=sample\n"})
+    for step in ("switch -qc other", "rm -qr d", "commit -qm gone", "switch -q main"):
+        staged.git(*step.split())
+    staged.write({"d/.env": "KEY=CANARY\n"})
+    before = staged.snapshot()
+    result = staged.call(script)
+    assert (result.outcome, staged.snapshot()) == ("refused", before)
+    assert "d/.env" in [denial.target for denial in result.denials]
+
+
+def test_a_tracked_hidden_file_can_be_untracked(staged):
+    staged.repository({"a": "1", ".env": "KEY=1\n"})
+    staged.ok("git rm -q --cached .env; git commit -qm x")
+    assert (staged.git("ls-files"), staged.read(".env")) == ("a\n", "KEY=1\n")
+
+
+@pytest.mark.parametrize("attribute", ["text eol=crlf", "filter=cipher"])
+def test_a_hidden_file_that_git_converts_is_not_taken_for_changed(hood, attribute):
+    hood.git("config", "--global", "filter.cipher.clean", "base64")
+    hood.git("config", "--global", "filter.cipher.smudge", "base64 -d")
+    hood.repository({"a": "1", ".env": b"KEY=1\r\n", ".gitattributes": f".env {attribute}\n"})
+    assert hood.ok("git status --short; echo 2 > a; git commit -qam x") == ""
+    assert hood.git("show", "--format=", "--name-status") == "M\ta\n"
+
+
+@pytest.mark.parametrize("pointer", ["alternates", "symlink", "deny"])
+def test_a_stand_in_never_comes_from_objects_that_the_call_cannot_read(hood, pointer):
+    hood.repository({"a": "1", ".env": "CANARY"})
+    assert hood.ok("cat .env") == "CANARY"
+    objects, elsewhere, rules = hood.ws / ".git/objects", hood.base / "objects", []
+    if pointer == "deny":
+        rules = [{"who": "*", "deny": {"read": [".git/objects/**"]}}]
+    elif pointer == "symlink":
+        objects.rename(elsewhere)
+        objects.symlink_to(elsewhere)
+    else:
+        objects.rename(elsewhere)
+        write(objects, {"info/alternates": f"{elsewhere}\n"})
+    assert hood.ok("cat .env", policy=hood.policy(*rules)) == ""
+
+
+@pytest.fixture
+def denied(staged):
+    """The options for a call from which a rule hides a tracked folder and a tracked file."""
+    staged.repository({"a": "1\n", "customers/c.csv": "CANARY", "d/.env": "CANARY", "far/b": "1"})
+    return {"policy": staged.policy({"who": "*", "deny": {"read": ["customers/**", "d/.env"]}})}
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_what_a_rule_hides_stays_unreadable_and_is_committed_as_it_was(staged, denied, sparse):
+    if sparse:
+        staged.git("sparse-checkout", "set", "customers", "d")
+    entries = staged.git("ls-files", "-t", "--stage", "customers", "d", "far")
+    stash = "" if sparse else "git stash -q; git stash pop -q;"  # It would check them out anew.
+    script = f"git status --short; echo 2 >> a; {stash} git add -A"
+    assert (
+        staged.ok(f"set -e; {script}; git commit -qam x; cat d/.env; ls customers", **denied) == ""
+    )
+    assert staged.git("show", "--format=", "--name-status") == "M\ta\n"
+    assert staged.git("ls-files", "-t", "--stage", "customers", "d", "far") == entries
+
+
+@pytest.mark.parametrize("script", [*OTHER_INDEXES[1:], "git rm -qr --sparse --cached customers"])
+def test_what_a_rule_hides_is_never_committed_empty_or_deleted(staged, denied, script):
+    before = staged.snapshot()
+    result = staged.call(script, **denied)
+    assert (result.outcome, staged.snapshot()) == ("refused", before)
+    assert "customers/c.csv" in [denial.target for denial in result.denials]
+
+
+def test_fetching_a_commit_that_deletes_a_hidden_file_is_no_such_commit(staged, denied):
+    staged.git("clone", "-q", ".", "upstream")
+    for step in ("rm -qr customers", "commit -qm gone"):
+        staged.git(*step.split(), cwd=staged.ws / "upstream")
+    staged.ok("git fetch -q upstream main:theirs", **denied)
+    assert staged.git("log", "-1", "--format=%s", "theirs") == "gone\n"
+
+
+def test_git_inside_reads_no_file_that_is_unchanged(staged):
+    """The filter would fail the command."""
+    staged.write({"a": "1", ".env": "1", ".gitattributes": "* filter=fails\n"})
+    for path in staged.ws.iterdir():
+        os.utime(path, (1e9, 1e9))
+    staged.repository({})
+    staged.git("config", "--global", "filter.fails.clean", "false")
+    assert staged.ok("git status --short; git diff") == ""
+    assert staged.call("touch a; git diff").status == 128

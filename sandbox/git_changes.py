@@ -1,0 +1,298 @@
+"""Checking what a call did with git, once its changes are collected.
+
+Guarantees: nothing that `git_view.py` planted is applied; no index or commit is applied that has
+a hidden file empty or deleted; and a call that changed a tracked file above the workspace is
+refused, since only a part of what it did could be applied.
+"""
+
+import filecmp
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from fumehood.rollback.change import Change, Workspace, read_entry
+
+from .errors import SandboxError
+from .git_above import ABOVE
+from .git_index import EMPTY_BLOBS, GitIndex, GitReader, is_among, is_index, is_shared_index
+from .git_layout import MAX_SETTINGS, Repository, path_in, read_file
+from .git_spec import Above
+from .git_view import DEFAULT_IGNORE, HiddenFiles, Repositories, write
+from .site import Site
+from .spec import Report, Spec, within
+from .stage import Stage
+from .survey import Survey, join
+from .view import Planted
+
+
+def check_git(
+    git: GitIndex, spec: Spec, site: Site, repositories: Repositories, report: Report
+) -> None:
+    """Amends the report: what cannot be applied goes into its `hidden_changes`."""
+    checker = _Checker(git, spec, site, report)
+    checker.forgive_stand_ins(repositories)
+    for repository, hidden in repositories.items():
+        checker.unmark(repository, hidden)
+    checker.drop_refreshes()
+    checker.find_new_git_folder()
+    for repository, hidden in checker.with_new(repositories).items():
+        checker.guard_hidden(repository, hidden)
+    if spec.git.above:
+        checker.guard_above(spec.git.above, site.stages[ABOVE])
+    report.unseen_edits = [path_in(spec.workspace, path) for path in site.plan.edited]
+    report.hidden_changes = sorted(set(report.hidden_changes))
+
+
+class _Checker:
+    def __init__(self, git: GitIndex, spec: Spec, site: Site, report: Report) -> None:
+        self._git, self._site, self._report = git, site, report
+        self._workspace = spec.workspace
+
+    def _in_git(self, folder: str) -> dict[str, Change]:
+        """The changes below an absolute path, by their absolute paths."""
+        start = path_in(self._workspace, folder) + "/"
+        return {
+            f"{folder}/{change.path[len(start) :]}": change
+            for change in self._report.changes
+            if change.path.startswith(start)
+        }
+
+    def _staged(self, repository: Repository) -> dict[str, str]:
+        sources = self._report.sources
+        changes = self._in_git(repository.common)
+        return {path: sources[c.path] for path, c in changes.items() if c.path in sources}
+
+    def _drop(self, paths: Collection[str]) -> None:
+        self._report.changes = [c for c in self._report.changes if c.path not in paths]
+
+    def _refuse(self, absolute: str) -> None:
+        self._report.hidden_changes.append(path_in(self._workspace, absolute))
+
+    def forgive_stand_ins(self, repositories: Repositories) -> None:
+        """A stand-in is in the stage, and so counts as changed until it is shown not to be."""
+        intact = set()
+        for repository, hidden in repositories.items():
+            for path, planted in hidden.stand_ins.items():
+                name = path_in(self._workspace, f"{repository.top}/{path}")
+                folder = os.path.realpath(self._site.stages[""].folder)
+                if _is_as_planted(f"{folder}/{name}", planted):
+                    intact.add(name)
+                else:
+                    self._report.hidden_changes.append(name)
+        self._report.hidden_changes = [p for p in self._report.hidden_changes if p not in intact]
+
+    def unmark(self, repository: Repository, hidden: HiddenFiles) -> None:
+        name = path_in(self._workspace, repository.index)
+        if not hidden.marked_index or not (source := self._report.sources.get(name)):
+            return
+        if (index := read_file(source)) == hidden.marked_index.data:
+            self._drop({name})
+            return
+        with self._git.reader(repository, self._staged(repository)) as reader:
+            present = reader.entries(index, frozenset(hidden.marked)) or {}
+            files = [path for path, entry in present.items() if entry.is_merged]
+            plain = reader.marked(index, files, skip=False)
+        if plain is None:
+            raise SandboxError(f"the call left {name} unreadable to git")
+        status = os.lstat(source)
+        write(source, Planted(plain, status.st_mode, status.st_mtime_ns))
+        after = read_entry(source)
+        self._report.changes = [
+            replace(change, after=after and replace(after, owner=None))
+            if change.path == name
+            else change
+            for change in self._report.changes
+        ]
+
+    def drop_refreshes(self) -> None:
+        """Looking with git rewrites the index, and touches the other half of a split one.
+
+        A refresh is kept beside other changes to git's data, as after `git stash` and `git stash
+        pop`. Without it git would read, and `git reset --hard` rewrite, the files in question.
+        """
+        report, dropped = self._report, set[str]()
+        for change in report.changes:
+            folder, _, name = change.path.rpartition("/")
+            if change.before and change.after and is_shared_index(name):
+                if is_index(f"{folder}/index") and self._has_same_bytes(change):
+                    dropped.add(change.path)
+            elif name == "index" and change.before and is_index(change.path):
+                dropped |= self._refresh(change)
+        self._drop(dropped)
+
+    def _has_same_bytes(self, change: Change) -> bool:
+        source = self._report.sources.get(change.path)
+        return source is not None and read_file(source) == read_file(
+            self._workspace.locate(change.path)
+        )
+
+    def _refresh(self, change: Change) -> set[str]:
+        """The paths to drop, if this index was merely refreshed."""
+        if change.path not in self._report.sources:
+            return set()
+        own = os.path.dirname(self._workspace.locate(change.path))
+        repository = Repository.behind(own)
+        files = {
+            c.path
+            for c in self._in_git(repository.common).values()
+            if c.path in self._report.sources
+        }
+        halves = {
+            c.path for p, c in self._in_git(own).items() if is_shared_index(p[len(own) + 1 :])
+        }
+        is_alone = files <= {change.path, *halves}
+        if not is_alone and change.path not in self._report.conflicts:
+            return set()
+        with self._git.reader(repository, self._staged(repository)) as reader:
+            same = reader.equivalent(
+                read_file(repository.index), read_file(self._report.sources[change.path])
+            )
+        return {change.path, *halves} if same else set()
+
+    def find_new_git_folder(self) -> None:
+        """With a git folder elsewhere, `.git/...` names its paths, and can name nothing else.
+
+        So a call may make or replace `.git` only if it leaves that folder alone.
+        """
+        workspace, report = self._workspace, self._report
+        if workspace.git_dir and any(change.path == ".git" for change in report.changes):
+            if os.path.lexists(f"{workspace.root}/.git"):
+                raise SandboxError("the call changed .git, which here only points elsewhere")
+            if next(_changed_files(self._site.stages[".git/"], self._site), None):
+                cause = "the call changed the repository above, and also made one of its own"
+                raise SandboxError(cause, "run `git init` in a call of its own")
+            self._workspace = report.workspace = Workspace(workspace.root)
+
+    def with_new(self, repositories: Repositories) -> dict[Repository, HiddenFiles]:
+        """With those that the call has made around hidden files."""
+        found, root = dict(repositories), self._workspace.root
+        every = [f"{r.top}/{path}" for r, hidden in repositories.items() for path in hidden.masked]
+        for change in self._report.changes if every else ():
+            if f"/{change.path}".endswith("/.git") and not change.before:
+                top = os.path.dirname(f"{root}/{change.path}")
+                paths = frozenset(path[len(top) + 1 :] for path in every if within(path, top))
+                found[Repository(top, f"{top}/.git", f"{top}/.git")] = HiddenFiles(paths)
+        return found
+
+    def guard_hidden(self, repository: Repository, hidden: HiddenFiles) -> None:
+        """The ignore rules and the marks can be got round, as by `git add -f` or `git read-tree`.
+
+        A later `git reset --hard` on the host would then empty or delete the real file.
+        """
+        if not hidden.masked or not (staged := self._staged(repository)):
+            return
+        with self._git.reader(repository, staged) as reader:
+            wrong = {*_wrong_in_indexes(reader, repository, hidden, staged)}
+            wrong.update(_wrong_in_commits(reader, repository, hidden, staged))
+        for path in wrong:
+            self._refuse(f"{repository.top}/{path}")
+
+    def guard_above(self, above: Above, stage: Stage) -> None:
+        """What is written above the workspace is left out, unless it is tracked."""
+        repository, added = Repository.at(above.top), set[str]()
+        if self._workspace.git_dir and (staged := self._staged(repository)):
+            with self._git.reader(repository, staged) as reader:
+                names = reader.names(read_file(staged.get(repository.index, repository.index)))
+                added = set(os.fsdecode(names or b"").split("\0")[:-1]) - above.tracked.files
+                if added and (unseen := self._untracked(above)):  # `git add -A` would take them.
+                    plan = self._site.plan
+                    ignores = [text for at, text in plan.files.items() if DEFAULT_IGNORE in at]
+                    ignores.append(read_file(f"{repository.common}/info/exclude", MAX_SETTINGS))
+                    self._report.unseen_above = len(reader.not_ignored(above.top, unseen, ignores))
+        for path in () if above.shows_untracked else added:  # The next call would be shown it.
+            absolute = f"{above.top}/{path}"
+            if not within(absolute, self._workspace.root) and os.path.lexists(absolute):
+                self._refuse(absolute)
+        for path in _changed_files(stage, self._site):
+            if path in added or path in above.tracked.files or path in above.tracked.folders:
+                self._refuse(f"{above.top}/{path}")
+            else:
+                self._report.above.append(path_in(self._workspace, f"{above.top}/{path}"))
+
+    def _untracked(self, above: Above) -> list[str]:
+        absent = (path[len(above.top) + 1 :] for path in self._site.plan.absent)
+        return [path for path in absent if not above.hides(f"{above.top}/{path}", False)]
+
+
+def _is_as_planted(place: str, planted: Planted) -> bool:
+    if os.path.realpath(place) != place or not os.path.isfile(place):
+        return False
+    same_mode = not (os.lstat(place).st_mode ^ planted.mode) & stat.S_IXUSR
+    return same_mode and read_file(place, len(planted.data) + 1) == planted.data
+
+
+def _changed_files(stage: Stage, site: Site) -> Iterator[str]:
+    """The paths that a stage has removed, or has with other content. No new folder counts."""
+    root = stage.survey.root
+    mount_points = {step.place for step in site.plan.steps}
+    for path, staged in stage.touched().items():
+        host, place, was = f"{root}/{path}", f"{stage.folder}/{path}", stage.survey.kind(path)
+        if staged is None and path in stage.survey.folders:
+            yield from _files_below(stage.survey, path)
+            continue
+        if staged is None:
+            is_changed = was is not None
+        elif stat.S_ISDIR(staged.st_mode):
+            is_changed = was not in (None, "d", "D")
+        elif planted := site.plan.planted.get(host):
+            is_changed = read_file(place) != planted.data
+        elif stat.S_ISLNK(staged.st_mode):
+            is_changed = not os.path.islink(host) or os.readlink(host) != os.readlink(place)
+        else:
+            is_changed = was != "f" or not _is_same_file(host, place, staged)
+        if is_changed and host not in mount_points:
+            yield path
+
+
+def _files_below(survey: Survey, top: str) -> Iterator[str]:
+    pending = [top]
+    while pending:
+        folder = pending.pop()
+        for name in survey.folders[folder].kinds:
+            if (path := join(folder, name)) in survey.folders:
+                pending.append(path)
+            else:
+                yield path
+
+
+def _is_same_file(host: str, place: str, staged: os.stat_result) -> bool:
+    try:
+        same_mode = not (os.lstat(host).st_mode ^ staged.st_mode) & stat.S_IXUSR
+        return same_mode and filecmp.cmp(host, place, shallow=False)
+    except OSError:
+        return False
+
+
+def _wrong_in_indexes(
+    reader: GitReader, repository: Repository, hidden: HiddenFiles, staged: Mapping[str, str]
+) -> Iterator[str]:
+    """The index must have the masked files as it had them. One under another name, none empty."""
+    masked = hidden.masked
+    was = {p: e[:3] for p, e in hidden.tracked.items() if is_among(p, masked)}
+    for path, source in staged.items():
+        if os.path.dirname(path) == repository.own and read_file(source, 4) == b"DIRC":
+            entries = reader.entries(read_file(source), masked) or {}
+            now = {name: entry[:3] for name, entry in entries.items()}
+            changed = (name for name in {*was, *now} if was.get(name) != now.get(name))
+            if path == repository.index:
+                yield from changed
+            else:
+                yield from (n for n in changed if n in entries and entries[n].blob in EMPTY_BLOBS)
+
+
+def _wrong_in_commits(
+    reader: GitReader, repository: Repository, hidden: HiddenFiles, staged: Mapping[str, str]
+) -> Iterator[str]:
+    """A commit can be made from an index that is gone by now."""
+    if not any(within(path, repository.objects) for path in staged):
+        return
+    fetch_head = read_file(staged.get(f"{repository.own}/FETCH_HEAD", ""), 1 << 20)
+    commits = reader.new_commits(re.findall(r"(?m)^[0-9a-f]{40,64}", os.fsdecode(fetch_head)))
+    for path, blob in reader.committed(commits, hidden.masked) if commits else ():
+        entry = hidden.tracked.get(path)
+        is_as_staged = blob == (entry.blob if entry else "")
+        is_lost = not blob or blob in EMPTY_BLOBS
+        if is_lost and not is_as_staged and os.path.lexists(f"{repository.top}/{path}"):
+            yield path
