@@ -5,6 +5,7 @@ Guarantees: the repository above a subfolder is shown to `agent` alone, or by a 
 that the policy denies.
 """
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -46,9 +47,11 @@ _HOLDS_DENIED = (
     'built-in  "A rule hides files that the repository above tracks. A yes lets the call use the '
     'repository, and so read them from its history."'
 )
-_PASSED = re.compile(
-    r"GIT_((AUTHOR|COMMITTER)_(NAME|EMAIL|DATE)|(SEQUENCE_)?EDITOR|DIR|WORK_TREE|INDEX_FILE"
-    r"|INDEX_VERSION|DEFAULT_(HASH|REF_FORMAT)|\w+_PATHSPECS|LFS_SKIP_SMUDGE|MERGE_AUTOEDIT)|EMAIL"
+_PASSED = frozenset(
+    {f"GIT_{who}_{what}" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL", "DATE")}
+    | {f"GIT_{kind}_PATHSPECS" for kind in ("LITERAL", "GLOB", "NOGLOB", "ICASE")}
+    | {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_INDEX_VERSION", "GIT_DEFAULT_HASH"}
+    | {"GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "GIT_MERGE_AUTOEDIT", "GIT_LFS_SKIP_SMUDGE", "EMAIL"}
 )
 _NO_INDEX = f"{os.devnull}/GIT_INDEX_FILE-is-outside-the-workspace"
 _NAMED_PATH = re.compile(
@@ -89,8 +92,7 @@ class GitAccess:
             above = self._above(root, repository, sights)
             if self._holds_denied(root, repository, above, sights):
                 asks.update([_ask("use", repository.common, _HOLDS_DENIED)])
-        is_about_git = request.label is None and re.search(r"\bgit\b(?<!\.git)", request.text)
-        if asks and is_about_git and not request.service:
+        if asks and _names_git(request):
             if unanswered := asker.get_leave(call, "call", asks):
                 return asker.desk.outcome_of(unanswered)
             asks = {}
@@ -160,9 +162,11 @@ class GitAccess:
     def _borrowed(self, root: str, repository: Repository | None, sight: Sight) -> list[str]:
         if repository is None:
             return []
+        submodules = sorted(glob.glob(f"{glob.escape(repository.common)}/modules/*/objects"))
+        named = (found for own in (repository.objects, *submodules) for found in alternates(own))
         return [
             folder
-            for folder in alternates(repository.objects)
+            for folder in dict.fromkeys(named)
             if not within(folder, root) and not within(folder, repository.common)
             if os.path.isdir(f"{folder}/pack") and os.path.isdir(f"{folder}/info")
             if self._may_show(root, folder, sight)
@@ -245,12 +249,17 @@ class GitAccess:
                 )
 
 
+def _names_git(request: Request) -> bool:
+    is_command = request.label is None and not request.service
+    return is_command and re.search(r"(?<!\.)\bgit\b", request.text) is not None
+
+
 def _ask(action: str, folder: str, rule: str) -> tuple[Item, Scope]:
     return Item(action, folder, rule, grantable=True), Scope(action, Shape.EXACT, folder)
 
 
 def _variables(places: list[str]) -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if _PASSED.fullmatch(name)}
+    variables = {name: value for name, value in os.environ.items() if name in _PASSED}
     index = variables.get("GIT_INDEX_FILE", "")
     # git would take a missing index for an empty one, and commit every file as deleted.
     if index and not any(

@@ -7,30 +7,32 @@ Keys are as git lists them: the section and the name are in lower case.
 """
 
 import re
-from functools import cache
 
 _SECTIONS = (
     "add advice alias am apply attr author blame branch checkout clean clone color column commit "
-    "committer diff difftool extensions feature fetch filter fsck grep hook i18n index init log "
-    "mailinfo mailmap merge mergetool notes pack pretty protocol pull push rebase repack rerere "
-    "revert showbranch splitindex stash status submodule tag trailer transfer versionsort worktree"
+    "committer diff difftool feature fetch filter format fsck grep hook i18n index init "
+    "log mailinfo mailmap merge mergetool notes pack pretty protocol pull push rebase repack "
+    "rerere revert showbranch splitindex stash status submodule tag trailer transfer versionsort "
+    "worktree"
 )
-_SINGLE = (
-    r"core\.(abbrev|attributesfile|autocrlf|bigfilethreshold|checkroundtripencoding|commentchar"
-    r"|commentstring|commitgraph|compression|editor|eol|excludesfile|filemode|hookspath"
-    r"|ignorecase|logallrefupdates|loosecompression|notesref|precomposeunicode|protecthfs"
-    r"|protectntfs|quotepath|safecrlf|sharedrepository|splitindex|symlinks|usereplacerefs"
-    r"|warnambiguousrefs|whitespace)",
-    r"user\.(email|name|signingkey|useconfigonly)",
-    r"gpg\.(format|mintrustlevel|ssh\.allowedsignersfile)",
-    r"format\.(?!headers)\w+",
-    r"lfs\.(allowincompletepush|concurrenttransfers|fetch\w+|locksverify|prune\w+"
-    r"|setlockablereadonly|skipdownloaderrors|extension\..+)",
-    r"help\.autocorrect|remote\.pushdefault|safe\.barerepository|sequence\.editor",
-    r"remote\..+\.(fetch|prune|prunetags|push|tagopt)",
-    r"url\.(https?://|file://|/)[^@?]*\.(insteadof|pushinsteadof)",  # SSH cannot be had inside.
-)
-_SECRET_NAME = r"(?!alias\.|pretty\.).*\.[\w-]*(token|passw|secret|credential|apikey|header)[\w-]*"
+"""All their keys are allowed, unless a key's own name speaks of a secret."""
+_NAMES = {
+    "core": "abbrev attributesfile autocrlf bigfilethreshold checkroundtripencoding commentchar "
+    "commentstring commitgraph compression editor eol excludesfile filemode hookspath ignorecase "
+    "logallrefupdates loosecompression notesref precomposeunicode protecthfs protectntfs quotepath "
+    "safecrlf sharedrepository splitindex symlinks usereplacerefs warnambiguousrefs whitespace",
+    "user": "email name signingkey useconfigonly",
+    "gpg": "allowedsignersfile format mintrustlevel",
+    "lfs": "allowincompletepush clean concurrenttransfers fetchexclude fetchinclude locksverify "
+    "priority pruneoffsetdays setlockablereadonly skipdownloaderrors smudge",
+    "remote": "fetch prune prunetags push pushdefault tagopt",
+    "url": "insteadof pushinsteadof",
+    "help": "autocorrect",
+    "safe": "barerepository",
+    "sequence": "editor",
+}
+"""The allowed keys of further sections, in any subsection."""
+_SECRET_WORDS = ("token", "passw", "secret", "credential", "apikey", "header")
 _SECRET_VALUE = (
     r"(?i:https?://[^/\s]*@|://[^/\s]*:[^/\s]*@|authorization|bearer\s|extraheader|credential\."
     r"|(token|passw(or)?d|passphrase|secret|api[_-]?key)\w*(\s*[=:]|\"\s*:)"
@@ -54,15 +56,14 @@ FOLDERS = frozenset({"core.hookspath", "init.templatedir"})
 """The keys that name a folder, which is shown read-only."""
 
 
-@cache
-def _allowed() -> re.Pattern[str]:
-    return re.compile("|".join((rf"({'|'.join(_SECTIONS.split())})\..+", *_SINGLE)))
-
-
 def is_allowed(key: str) -> bool:
-    if key in ("user.name", "user.email"):  # Many have no others, and then nothing is compiled.
-        return True
-    return bool(_allowed().fullmatch(key)) and not re.fullmatch(_SECRET_NAME, key)
+    section, _, rest = key.partition(".")
+    subsection, _, name = rest.rpartition(".")
+    if section == "url" and not re.fullmatch(r"(https?://|file://|/)[^@?]*", subsection):
+        return False  # SSH cannot be had inside, where the URL as it is may well work.
+    if section in _SECTIONS.split():
+        return section in ("alias", "pretty") or not any(word in name for word in _SECRET_WORDS)
+    return name in _NAMES.get(section, "").split()
 
 
 def holds_credential(key: str, value: str) -> bool:

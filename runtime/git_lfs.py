@@ -11,9 +11,7 @@ import re
 from fumehood.rollback import Change, Kind, Workspace
 from fumehood.sandbox import read_file
 
-_PATH = re.compile(
-    r"(?:.*/)?\.git/(?:modules/.+/)?(?:config|hooks/(pre-push|post-(?:checkout|commit|merge)))"
-)
+_PATH = r"(?:.*/)?\.git/(?:modules/.+/)?(?:config|hooks/(pre-push|post-(?:checkout|commit|merge)))"
 _SETTING = b"[lfs]\n\trepositoryformatversion = 0\n"
 _MISSING = (
     "This repository is configured for Git LFS but 'git-lfs' was not found on your path. "
@@ -31,7 +29,7 @@ _HOOK = '#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 || { %s; exit 2; }\ngit l
 
 def is_lfs_setup(change: Change, workspace: Workspace) -> bool:
     before, after = change.before, change.after
-    if not after or after.kind is not Kind.FILE or not (found := _PATH.fullmatch(change.path)):
+    if not after or after.kind is not Kind.FILE or not (found := re.fullmatch(_PATH, change.path)):
         return False
     if before and before.kind is not Kind.FILE:
         return False

@@ -21,12 +21,10 @@ from .scratch import Scratch
 
 EMPTY_BLOBS = {make(b"blob 0\0").hexdigest() for make in (hashlib.sha1, hashlib.sha256)}
 _INDEX = re.compile(r"(?:.*/)?\.git/(?:(?:modules|worktrees)/.+/)?index", re.DOTALL)
-_OBJECT_FILE = re.compile(r"objects/(?:[0-9a-f]{2}/[0-9a-f]+|pack/[\w-]+\.(?:pack|idx))")
+_OBJECT_FILE = r"objects/(?:[0-9a-f]{2}/[0-9a-f]+|pack/[\w-]+\.(?:pack|idx))"
 _SHA256 = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
-_ENTRY = re.compile(
-    rb"(\w) (\d+) (\w+) (\d)\t([^\0]*)\0[^\0]*?mtime: (\d+):(\d+)\n[^\0]*?size: (\d+)[^\n]*\n"
-)
-_DIFFERENCE = re.compile(rb":+(?:\d+ )+(?:[0-9a-f]+ )*([0-9a-f]+) [A-Z]+\0([^\0]*)\0")
+_ENTRY = rb"(\w) (\d+) (\w+) (\d)\t([^\0]*)\0[^\0]*?mtime: (\d+):(\d+)\n[^\0]*?size: (\d+)[^\n]*\n"
+_DIFFERENCE = rb":+(?:\d+ )+(?:[0-9a-f]+ )*([0-9a-f]+) [A-Z]+\0([^\0]*)\0"
 _FEW_PATHS = 20
 _MAX_PATHSPECS = 200
 _SECONDS = 60
@@ -106,7 +104,7 @@ class GitReader:
         (folder / "objects/info/alternates").write_bytes(b'../new/objects\n"%s"\n' % quoted)
         halves = {p.name: str(p) for p in Path(repository.own).glob("sharedindex.*")}
         for path, source in staged.items():
-            if _OBJECT_FILE.fullmatch(name := path.removeprefix(f"{repository.common}/")):
+            if re.fullmatch(_OBJECT_FILE, name := path.removeprefix(f"{repository.common}/")):
                 (folder / "new" / name).parent.mkdir(exist_ok=True)
                 (folder / "new" / name).symlink_to(source)
             elif is_shared_index(name := path.removeprefix(f"{repository.own}/")):
@@ -130,7 +128,7 @@ class GitReader:
         if listing is None:
             return None
         found = {}
-        for tag, mode, blob, stage, name, seconds, nanoseconds, size in _ENTRY.findall(listing):
+        for tag, mode, blob, stage, name, seconds, nanoseconds, size in re.findall(_ENTRY, listing):
             if is_among(path := os.fsdecode(name), paths):
                 mtime_ns = int(seconds) * 10**9 + int(nanoseconds)
                 found[path] = IndexEntry(
@@ -188,7 +186,7 @@ class GitReader:
         listing = self._run("diff-tree", *options, *_only(paths), feed=_lines(commits)) or b""
         return {
             (os.fsdecode(path), blob.decode() if blob.strip(b"0") else "")
-            for blob, path in _DIFFERENCE.findall(listing)
+            for blob, path in re.findall(_DIFFERENCE, listing)
             if is_among(os.fsdecode(path), paths)
         }
 

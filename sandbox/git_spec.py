@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
 from fumehood.frozen import frozen
@@ -30,7 +30,7 @@ class TrackedPaths:
         return frozenset(found)
 
 
-@dataclass(frozen=True)
+@frozen
 class Above:
     """The working tree that the workspace is a subfolder of."""
 
