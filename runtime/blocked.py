@@ -32,7 +32,7 @@ _WORD = re.compile(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
 def touched_hidden(report: Report, call: Call, sight: Sight) -> Iterator[Denial]:
     for path in report.hidden_changes:
         if path.startswith("../"):
-            rule = 'sandbox  "Only the workspace can be changed, and git tracks this above it."'
+            rule = 'sandbox  "Only the workspace can be changed, and git needs this above it."'
             fix = f"run it from {top_of(call.workspace)}, the top of the repository"
             yield Denial(call.chain.names[-1], "write", path, rule, fix)
             continue

@@ -41,7 +41,8 @@ class TreeAbove:
             return True
         if is_folder:
             return path in self._on_the_way or path in tracked.folders
-        return path.rpartition("/")[2] in _OBEYED
+        folder, _, name = path.rpartition("/")
+        return name in _OBEYED and folder not in tracked.files  # Or else it is a submodule's.
 
     def _is_hidden(self, path: str, is_folder: bool) -> bool:
         return path not in self._on_the_way and self._above.hides(

@@ -190,30 +190,36 @@ class _Checker:
             self._refuse(f"{repository.top}/{path}")
 
     def guard_above(self, above: Above, stage: Stage) -> None:
-        """What is written above the workspace is left out, unless it is tracked."""
-        repository, added = Repository.at(above.top), set[str]()
+        """What is written above the workspace is left out, unless git's data depends on it."""
+        written = set(_changed_files(stage, self._site))
+        needed = {path for path in written if is_among(path, above.tracked.files)}
+        repository = Repository.at(above.top)
         if self._workspace.git_dir and (staged := self._staged(repository)):
             with self._git.reader(repository, staged) as reader:
                 names = reader.names(read_file(staged.get(repository.index, repository.index)))
                 added = set(os.fsdecode(names or b"").split("\0")[:-1]) - above.tracked.files
-                if added and (unseen := self._untracked(above)):  # `git add -A` would take them.
-                    plan = self._site.plan
-                    ignores = [text for at, text in plan.files.items() if DEFAULT_IGNORE in at]
-                    ignores.append(read_file(f"{repository.common}/info/exclude", MAX_SETTINGS))
-                    self._report.unseen_above = len(reader.not_ignored(above.top, unseen, ignores))
-        for path in () if above.shows_untracked else added:  # The next call would be shown it.
-            absolute = f"{above.top}/{path}"
-            if not within(absolute, self._workspace.root) and os.path.lexists(absolute):
-                self._refuse(absolute)
-        for path in _changed_files(stage, self._site):
-            if path in added or path in above.tracked.files or path in above.tracked.folders:
-                self._refuse(f"{above.top}/{path}")
-            else:
-                self._report.above.append(path_in(self._workspace, f"{above.top}/{path}"))
+                absent = self._untracked(above) if added else set()
+                files = self._site.plan.files
+                ignores = [text for place, text in files.items() if DEFAULT_IGNORE in place]
+                ignores.append(read_file(f"{repository.common}/info/exclude", MAX_SETTINGS))
+                wanted = reader.not_ignored(above.top, written | absent, ignores)
+            # As after `git stash pop`, which may hold the only copy of an untracked file.
+            needed |= written & (added | wanted)
+            self._report.unseen_above = len(absent & wanted)
+            for path in () if above.shows_untracked else added:  # The next call would be shown it.
+                absolute = f"{above.top}/{path}"
+                if not within(absolute, self._workspace.root) and os.path.lexists(absolute):
+                    needed.add(path)
+        for path in needed:
+            self._refuse(f"{above.top}/{path}")
+        left_out = sorted(written - needed)
+        self._report.above = [path_in(self._workspace, f"{above.top}/{path}") for path in left_out]
 
-    def _untracked(self, above: Above) -> list[str]:
-        absent = (path[len(above.top) + 1 :] for path in self._site.plan.absent)
-        return [path for path in absent if not above.hides(f"{above.top}/{path}", False)]
+    def _untracked(self, above: Above) -> set[str]:
+        """What git would find above the workspace, outside any submodule, if it were shown."""
+        absent = (path for path in self._site.plan.absent if not above.hides(path, False))
+        paths = (path[len(above.top) + 1 :] for path in absent)
+        return {path for path in paths if not is_among(path, above.tracked.files)}
 
 
 def _is_as_planted(place: str, planted: Planted) -> bool:

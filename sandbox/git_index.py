@@ -190,14 +190,16 @@ class GitReader:
             if is_among(os.fsdecode(path), paths)
         }
 
-    def not_ignored(self, top: str, paths: Sequence[str], ignores: Sequence[bytes]) -> set[str]:
+    def not_ignored(self, top: str, paths: set[str], ignores: Sequence[bytes]) -> set[str]:
         """Of these paths in a working tree, by its `.gitignore` files and these further ones."""
+        if not paths:
+            return paths
         (self._folder / "info").mkdir(exist_ok=True)
         (self._folder / "info/exclude").write_bytes(b"\n".join(ignores))
         feed = b"".join(b"./%s\0" % os.fsencode(path) for path in paths)
         command = ("-C", top, f"--work-tree={top}", "--no-literal-pathspecs", "check-ignore")
         ignored = self._run(*command, "--no-index", "-z", "--stdin", feed=feed) or b""
-        return set(paths) - {path[2:] for path in os.fsdecode(ignored).split("\0")}
+        return paths - {path[2:] for path in os.fsdecode(ignored).split("\0")}
 
     def _described(
         self, ids: Collection[str], objects: str = "objects"

@@ -67,6 +67,7 @@ def test_what_a_rule_hides_at_the_top_is_hidden_from_below(staged, below, rule):
         ("git merge -q deleted", "../../lib/c"),
         ("git cherry-pick added", "../../more/d"),
         ("git stash", "../b"),
+        ("git worktree add -q ../x", "../x/top"),
         ("mv a ../a; git add -A", "../a"),
         ("git update-index --add --cacheinfo 100644,$(git rev-parse :top),pkg/notes", "../notes"),
         (
@@ -88,6 +89,17 @@ def test_what_would_change_files_above_is_refused_whole(staged, below, script, p
     assert (result.outcome, staged.snapshot()) == ("refused", before)
     assert path in [denial.target for denial in result.denials]
     assert f"run it from {staged.ws}" in result.summary()
+
+
+def test_a_stash_with_an_untracked_file_above_is_not_lost(staged, below):
+    staged.git("stash", "push", "-q", "-u", "pkg/notes")
+    result = staged.call("git stash pop", **below)
+    assert (result.outcome, [denial.target for denial in result.denials]) == (
+        "refused",
+        ["../notes"],
+    )
+    result = staged.call("echo 1 > ../built.o; git branch b", **below)
+    assert (result.outcome, "../built.o" in result.summary()) == ("applied", True)
 
 
 def test_an_untracked_file_written_above_is_left_out_with_a_note(staged, below):
