@@ -81,15 +81,15 @@ def git_notes(report: Report, spec: Spec, output: bytes) -> Iterator[str]:
     if re.search(rb"failed to sign|unable to sign|failed to write commit object", output):
         yield "git cannot sign inside, since keys stay outside. Sign outside, or use --no-gpg-sign."
     if above := [
-        path for path in report.above if not is_bytecode(path) and not is_tool_cache(path)
+        path for path in report.git.left_out if not is_bytecode(path) and not is_tool_cache(path)
     ]:
         yield f"left out, since they are above the workspace: {listed(above)}."
     if any("/.git/" in f"/{change.path}" for change in report.changes):
         yield from spec.git.notes
-        if count := report.unseen_above:
+        if count := report.git.unseen_above:
             yield f"git did not see the untracked paths above the workspace ({count:,})."
-        if report.unseen_edits:
-            yield f"git did not see your edits to hidden files: {listed(report.unseen_edits)}."
+        if edited := report.git.unseen_edits:
+            yield f"git did not see your edits to hidden files: {listed(edited)}."
 
 
 def unreached_ports(call: Call, output: bytes, reach: Reach) -> Iterator[Denial]:

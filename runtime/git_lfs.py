@@ -29,7 +29,9 @@ _HOOK = '#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 || { %s; exit 2; }\ngit l
 
 def is_lfs_setup(change: Change, workspace: Workspace) -> bool:
     before, after = change.before, change.after
-    if not after or after.kind is not Kind.FILE or not (found := re.fullmatch(_PATH, change.path)):
+    if not after or not after.content or after.kind is not Kind.FILE:
+        return False
+    if not (found := re.fullmatch(_PATH, change.path)):
         return False
     if before and before.kind is not Kind.FILE:
         return False

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 
 from fumehood.policy.builtin import HARMLESS
-from fumehood.rollback import Change, Workspace, ancestors_of
+from fumehood.rollback import Change, Workspace, folders_above
 from fumehood.sandbox import Landmarks, Repository, top_of, within
 
 from .git_lfs import is_lfs_setup
@@ -40,7 +40,7 @@ class Guards:
         for path in own:
             self._guard(path, "fumehood itself runs from here.")
         self._imported_from = [folder for folder in _import_path() if within(folder, root)]
-        folders = {above for change in changes for above in ancestors_of(change.path)}
+        folders = folders_above(change.path for change in changes)
         tops = {folder for folder in folders if os.path.lexists(f"{root}/{folder}/.git")}
         self._has_lfs = False
         outermost = top_of(root) or root

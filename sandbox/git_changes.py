@@ -9,14 +9,21 @@ import filecmp
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 
-from fumehood.rollback.change import Change, Workspace, read_entry
+from fumehood.rollback.change import Change, Entry, Kind, Workspace, blob_id, is_file
 
 from .errors import SandboxError
 from .git_above import ABOVE
-from .git_index import EMPTY_BLOBS, GitIndex, GitReader, is_among, is_index, is_shared_index
+from .git_index import (
+    EMPTY_BLOBS,
+    GitIndex,
+    GitReader,
+    IndexEntry,
+    is_among,
+    is_index,
+    is_shared_index,
+)
 from .git_layout import MAX_SETTINGS, Repository, path_in, read_file
 from .git_spec import Above
 from .git_view import DEFAULT_IGNORE, HiddenFiles, Repositories, write
@@ -32,16 +39,17 @@ def check_git(
 ) -> None:
     """Amends the report: what cannot be applied goes into its `hidden_changes`."""
     checker = _Checker(git, spec, site, report)
+    checker.find_new_git_folder()
     checker.forgive_stand_ins(repositories)
     for repository, hidden in repositories.items():
         checker.unmark(repository, hidden)
     checker.drop_refreshes()
-    checker.find_new_git_folder()
     for repository, hidden in checker.with_new(repositories).items():
         checker.guard_hidden(repository, hidden)
     if spec.git.above:
         checker.guard_above(spec.git.above, site.stages[ABOVE])
-    report.unseen_edits = [path_in(spec.workspace, path) for path in site.plan.edited]
+    checker.hash_obeyed()
+    report.git.unseen_edits = [path_in(spec.workspace, path) for path in site.plan.edited]
     report.hidden_changes = sorted(set(report.hidden_changes))
 
 
@@ -60,51 +68,83 @@ class _Checker:
         }
 
     def _staged(self, repository: Repository) -> dict[str, str]:
-        sources = self._report.sources
-        changes = self._in_git(repository.common)
-        return {path: sources[c.path] for path, c in changes.items() if c.path in sources}
+        """Where the changed files of its git folder are, by their absolute paths on the host."""
+        changes, locate = self._in_git(repository.common), self._report.staged.locate
+        return {path: locate(c.path) for path, c in changes.items() if is_file(c.after)}
 
-    def _drop(self, paths: Collection[str]) -> None:
-        self._report.changes = [c for c in self._report.changes if c.path not in paths]
+    def _amend(self, amended: Mapping[str, Change | None]) -> None:
+        """Replace or drop the changes of some paths."""
+        if amended:
+            changes = (amended.get(change.path, change) for change in self._report.changes)
+            self._report.changes = [change for change in changes if change]
 
     def _refuse(self, absolute: str) -> None:
         self._report.hidden_changes.append(path_in(self._workspace, absolute))
 
+    def find_new_git_folder(self) -> None:
+        """With a git folder elsewhere, `.git/...` names its paths, and can name nothing else.
+
+        So a call may make a `.git` only if it leaves that folder alone.
+        """
+        workspace, report = self._workspace, self._report
+        made = workspace.git_dir and next((c for c in report.changes if c.path == ".git"), None)
+        if not made:
+            return
+        if made.before:
+            raise SandboxError("the call changed .git, which here only points elsewhere")
+        if next(_changed_files(self._site.stages[".git/"], self._site), None):
+            cause = "the call changed the repository above, and also made one of its own"
+            raise SandboxError(cause, "run `git init` in a call of its own")
+        self._workspace = Workspace(workspace.root)
+        report.workspace = Workspace(report.workspace.root)
+        report.staged = Workspace(report.staged.root)
+        # The other folder may still show what was planted there, new times, and empty folders.
+        kept: dict[str, Change] = {}
+        for change in report.changes:
+            is_own = not change.before and os.path.lexists(report.staged.locate(change.path))
+            if is_own or not change.path.startswith(".git/"):
+                kept.setdefault(change.path, change)
+        report.changes = list(kept.values())
+        for path in [path for path in report.folder_times if within(path, ".git")]:
+            del report.folder_times[path]
+
     def forgive_stand_ins(self, repositories: Repositories) -> None:
         """A stand-in is in the stage, and so counts as changed until it is shown not to be."""
-        intact = set()
+        report, intact = self._report, set()
+        folder = os.path.realpath(report.staged.root)
         for repository, hidden in repositories.items():
             for path, planted in hidden.stand_ins.items():
                 name = path_in(self._workspace, f"{repository.top}/{path}")
-                folder = os.path.realpath(self._site.stages[""].folder)
                 if _is_as_planted(f"{folder}/{name}", planted):
                     intact.add(name)
                 else:
-                    self._report.hidden_changes.append(name)
-        self._report.hidden_changes = [p for p in self._report.hidden_changes if p not in intact]
+                    report.hidden_changes.append(name)
+        report.hidden_changes = [path for path in report.hidden_changes if path not in intact]
 
     def unmark(self, repository: Repository, hidden: HiddenFiles) -> None:
-        name = path_in(self._workspace, repository.index)
-        if not hidden.marked_index or not (source := self._report.sources.get(name)):
+        """Make a changed index fit the real hidden files again."""
+        racy = {p for p, e in hidden.tracked.items() if _is_racy(f"{repository.top}/{p}", e)}
+        if not hidden.marked_index and not racy:
             return
-        if (index := read_file(source)) == hidden.marked_index.data:
-            self._drop({name})
+        if not (source := (staged := self._staged(repository)).get(repository.index)):
             return
-        with self._git.reader(repository, self._staged(repository)) as reader:
-            present = reader.entries(index, frozenset(hidden.marked)) or {}
-            files = [path for path, entry in present.items() if entry.is_merged]
-            plain = reader.marked(index, files, skip=False)
+        change = self._in_git(repository.own)[repository.index]
+        index = read_file(source)
+        if hidden.marked_index and index == hidden.marked_index.data:
+            self._amend({change.path: None})
+            return
+        with self._git.reader(repository, staged) as reader:
+            entries = reader.entries(index, {*hidden.marked, *racy}) or {}
+            merged = {path: entry for path, entry in entries.items() if entry.is_merged}
+            plain = reader.marked(index, list(merged), skip=False)
+            if plain and racy:
+                plain = reader.without_stat(plain, {p: e for p, e in merged.items() if p in racy})
         if plain is None:
-            raise SandboxError(f"the call left {name} unreadable to git")
+            raise SandboxError(f"the call left {change.path} unreadable to git")
         status = os.lstat(source)
         write(source, Planted(plain, status.st_mode, status.st_mtime_ns))
-        after = read_entry(source)
-        self._report.changes = [
-            replace(change, after=after and replace(after, owner=None))
-            if change.path == name
-            else change
-            for change in self._report.changes
-        ]
+        after = Entry(Kind.FILE, status.st_mode & 0o777, "", len(plain), status.st_mtime_ns)
+        self._amend({change.path: Change(change.path, change.before, after)})
 
     def drop_refreshes(self) -> None:
         """Looking with git rewrites the index, and touches the other half of a split one.
@@ -112,58 +152,41 @@ class _Checker:
         A refresh is kept beside other changes to git's data, as after `git stash` and `git stash
         pop`. Without it git would read, and `git reset --hard` rewrite, the files in question.
         """
-        report, dropped = self._report, set[str]()
-        for change in report.changes:
+        dropped = set[str]()
+        for change in (c for c in self._report.changes if c.before and "index" in c.path):
             folder, _, name = change.path.rpartition("/")
-            if change.before and change.after and is_shared_index(name):
-                if is_index(f"{folder}/index") and self._has_same_bytes(change):
-                    dropped.add(change.path)
-            elif name == "index" and change.before and is_index(change.path):
+            if is_shared_index(name) and is_index(f"{folder}/index") and change.is_time_only:
+                dropped.add(change.path)
+            elif is_index(change.path) and is_file(change.after):
                 dropped |= self._refresh(change)
-        self._drop(dropped)
+        self._amend(dict.fromkeys(dropped))
 
-    def _has_same_bytes(self, change: Change) -> bool:
-        source = self._report.sources.get(change.path)
-        return source is not None and read_file(source) == read_file(
-            self._workspace.locate(change.path)
-        )
-
-    def _refresh(self, change: Change) -> set[str]:
+    def _refresh(self, index: Change) -> set[str]:
         """The paths to drop, if this index was merely refreshed."""
-        if change.path not in self._report.sources:
+        repository = Repository.behind(os.path.dirname(self._workspace.locate(index.path)))
+        changes = self._in_git(repository.common).values()
+        files = {c.path for c in changes if is_file(c.after) and not c.is_time_only}
+        own = {index.path, *(p for p in files if is_shared_index(os.path.basename(p)))}
+        if files - own and index.path not in self._report.conflicts:
             return set()
-        own = os.path.dirname(self._workspace.locate(change.path))
-        repository = Repository.behind(own)
-        files = {
-            c.path
-            for c in self._in_git(repository.common).values()
-            if c.path in self._report.sources
-        }
-        halves = {
-            c.path for p, c in self._in_git(own).items() if is_shared_index(p[len(own) + 1 :])
-        }
-        is_alone = files <= {change.path, *halves}
-        if not is_alone and change.path not in self._report.conflicts:
-            return set()
+        was, now = read_file(repository.index), read_file(self._report.staged.locate(index.path))
         with self._git.reader(repository, self._staged(repository)) as reader:
-            same = reader.equivalent(
-                read_file(repository.index), read_file(self._report.sources[change.path])
-            )
-        return {change.path, *halves} if same else set()
+            return own if reader.equivalent(was, now) else set()
 
-    def find_new_git_folder(self) -> None:
-        """With a git folder elsewhere, `.git/...` names its paths, and can name nothing else.
+    def hash_obeyed(self) -> None:
+        """Judging knows some hooks and settings by their hashes.
 
-        So a call may make or replace `.git` only if it leaves that folder alone.
+        One is taken only if no other sandbox can change the file before it lands.
         """
-        workspace, report = self._workspace, self._report
-        if workspace.git_dir and any(change.path == ".git" for change in report.changes):
-            if os.path.lexists(f"{workspace.root}/.git"):
-                raise SandboxError("the call changed .git, which here only points elsewhere")
-            if next(_changed_files(self._site.stages[".git/"], self._site), None):
-                cause = "the call changed the repository above, and also made one of its own"
-                raise SandboxError(cause, "run `git init` in a call of its own")
-            self._workspace = report.workspace = Workspace(workspace.root)
+        report, hashed = self._report, {}
+        for change in (c for c in report.changes if ".git/" in c.path) if report.is_private else ():
+            after, (folder, _, name) = change.after, change.path.rpartition("/")
+            is_obeyed = name == "config" or folder.endswith("/hooks")
+            is_written = is_file(after) and not change.in_place
+            if is_obeyed and is_written and after and after.size <= MAX_SETTINGS:
+                content = blob_id(report.staged.locate(change.path))
+                hashed[change.path] = change._replace(after=after._replace(content=content))
+        self._amend(hashed)
 
     def with_new(self, repositories: Repositories) -> dict[Repository, HiddenFiles]:
         """With those that the call has made around hidden files."""
@@ -194,7 +217,8 @@ class _Checker:
         written = set(_changed_files(stage, self._site))
         needed = {path for path in written if is_among(path, above.tracked.files)}
         repository = Repository.at(above.top)
-        if self._workspace.git_dir and (staged := self._staged(repository)):
+        if self._workspace.git_dir and self._in_git(repository.common):
+            staged = self._staged(repository)
             with self._git.reader(repository, staged) as reader:
                 names = reader.names(read_file(staged.get(repository.index, repository.index)))
                 added = set(os.fsdecode(names or b"").split("\0")[:-1]) - above.tracked.files
@@ -205,21 +229,35 @@ class _Checker:
                 wanted = reader.not_ignored(above.top, written | absent, ignores)
             # As after `git stash pop`, which may hold the only copy of an untracked file.
             needed |= written & (added | wanted)
-            self._report.unseen_above = len(absent & wanted)
+            self._report.git.unseen_above = len(absent & wanted)
             for path in () if above.shows_untracked else added:  # The next call would be shown it.
                 absolute = f"{above.top}/{path}"
                 if not within(absolute, self._workspace.root) and os.path.lexists(absolute):
                     needed.add(path)
         for path in needed:
             self._refuse(f"{above.top}/{path}")
-        left_out = sorted(written - needed)
-        self._report.above = [path_in(self._workspace, f"{above.top}/{path}") for path in left_out]
+        left_out = (f"{above.top}/{path}" for path in sorted(written - needed))
+        self._report.git.left_out = [path_in(self._workspace, path) for path in left_out]
 
     def _untracked(self, above: Above) -> set[str]:
         """What git would find above the workspace, outside any submodule, if it were shown."""
         absent = (path for path in self._site.plan.absent if not above.hides(path, False))
         paths = (path[len(above.top) + 1 :] for path in absent)
         return {path for path in paths if not is_among(path, above.tracked.files)}
+
+
+def _is_racy(path: str, entry: IndexEntry) -> bool:
+    """Whether a file was edited within the second that its entry records, at the same size.
+
+    git notices that by reading the file when it next writes the index. Inside, it cannot.
+    """
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    same_second = status.st_mtime_ns // 10**9 == entry.mtime_ns // 10**9
+    is_alike = same_second and status.st_size == entry.size and not entry.is_skipped
+    return is_alike and status.st_mtime_ns != entry.mtime_ns
 
 
 def _is_as_planted(place: str, planted: Planted) -> bool:

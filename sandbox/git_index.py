@@ -145,6 +145,13 @@ class GitReader:
         )
         return None if done is None else (self._folder / "index").read_bytes()
 
+    def without_stat(self, index: bytes, entries: Mapping[str, IndexEntry]) -> bytes | None:
+        """The index with these entries made anew, so that git has to read their files."""
+        rows = (f"{entry.mode:o} {entry.blob}\t{path}\0" for path, entry in entries.items())
+        feed = os.fsencode("".join(rows))
+        done = self._on(index, "update-index", "-z", "--index-info", feed=feed)
+        return None if done is None else (self._folder / "index").read_bytes()
+
     def blobs(self, ids: Collection[str], max_size: int, max_total: int) -> dict[str, bytes]:
         """The content of those that are there, as far as the limits in bytes go."""
         wanted = []

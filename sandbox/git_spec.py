@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from fumehood.frozen import frozen
@@ -59,3 +59,15 @@ class GitSpec:
     """Whether a hidden file, by its absolute path, may be shown as the index has it."""
     notes: tuple[str, ...] = ()
     """What git inside lacks. It is told if the call changes git's data."""
+
+
+@dataclass(slots=True)
+class GitDifferences:
+    """Where a call's git did less than it would have outside."""
+
+    left_out: list[str] = field(default_factory=list)
+    """The untracked files that were written above the workspace."""
+    unseen_above: int = 0
+    """If the call added files: how many paths above the workspace git could have added too."""
+    unseen_edits: list[str] = field(default_factory=list)
+    """The hidden files that were shown as the index has them, and differ from that."""

@@ -18,7 +18,6 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import field
-from pathlib import Path
 
 from fumehood.frozen import frozen
 from fumehood.rollback.change import ancestors_of
@@ -223,21 +222,25 @@ def stage_of(stages: Iterable[Stage], absolute: str) -> Stage:
 
 @contextlib.contextmanager
 def changing(stage: Stage, absolute: str) -> Iterator[str]:
-    """Yields a path's place in a fresh stage. Its folder keeps its mode and times."""
+    """Yields a path's place in a fresh stage. The folders above it keep their modes and times."""
     path = absolute[len(stage.survey.root) + 1 :]
-    stage.make_folder(path.rpartition("/")[0])
-    folder = os.path.dirname(place := f"{stage.folder}/{path}")
-    was = os.lstat(folder)
-    os.chmod(folder, was.st_mode | stat.S_IRWXU)
-    yield place
-    os.chmod(folder, was.st_mode)
-    os.utime(folder, ns=(was.st_atime_ns, was.st_mtime_ns))
+    folders = {}
+    for above in ("", *reversed(ancestors_of(path))):
+        stage.make_folder(above)
+        folders[above] = was = os.lstat(f"{stage.folder}/{above}")
+        os.chmod(f"{stage.folder}/{above}", was.st_mode | stat.S_IRWXU)
+    yield f"{stage.folder}/{path}"
+    for above, was in reversed(folders.items()):
+        os.utime(f"{stage.folder}/{above}", ns=(was.st_atime_ns, was.st_mtime_ns))
+        os.chmod(f"{stage.folder}/{above}", was.st_mode)
 
 
 def write(place: str, file: Planted) -> None:
     """git compares the index's time with its files' times, so each is set."""
-    path = Path(place)
-    path.unlink(missing_ok=True)
-    path.write_bytes(file.data)
-    path.chmod(file.mode & 0o777)
-    os.utime(path, ns=(file.mtime_ns, file.mtime_ns))
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(place)
+    with open(place, "xb") as made:
+        made.write(file.data)
+        made.flush()
+        os.fchmod(made.fileno(), file.mode & 0o777)
+        os.utime(made.fileno(), ns=(file.mtime_ns, file.mtime_ns))

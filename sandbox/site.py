@@ -98,5 +98,6 @@ def _cover(stage: Overlay, plan: Plan) -> None:
             os.mknod(place, stat.S_IFCHR, 0)  # A whiteout.
     for path, listing in stage.survey.folders.items():
         if path and not listing.kinds:  # A mount point, whose lower folder was never searched.
-            stage.make_folder(path)
-            os.setxattr(f"{stage.folder}/{path}", "user.overlay.opaque", b"y")
+            with changing(stage, f"{stage.survey.root}/{path}") as place:
+                os.makedirs(place, exist_ok=True)
+                os.setxattr(place, "user.overlay.opaque", b"y")

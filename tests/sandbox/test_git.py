@@ -73,6 +73,8 @@ def test_looking_with_git_raises_no_question(staged, tree):
     command = "git status --short; git diff; git update-index --refresh; git log -1 --format=%s"
     result = staged.call(command, workspace=tree, skill=staged.skill())
     assert (result.outcome, result.stdout, result.changes) == ("applied", b"first\n", ())
+    result = staged.call(command, workspace=tree)  # Not even a new time, which agent could set.
+    assert (result.changes, result.summary()) == ((), "")
 
 
 def test_none_of_the_rest_of_the_users_git_settings_gets_in(staged):
@@ -293,3 +295,16 @@ def test_git_inside_reads_no_file_that_is_unchanged(staged):
     staged.git("config", "--global", "filter.fails.clean", "false")
     assert staged.ok("git status --short; git diff") == ""
     assert staged.call("touch a; git diff").status == 128
+
+
+def test_an_edit_of_a_hidden_file_in_the_second_of_its_commit_stays_known_to_git(hood):
+    second = 10**18
+    hood.git("config", "--global", "core.trustctime", "false")
+    hood.write({"a": "1", ".env": "KEY=old"})
+    os.utime(hood.ws / ".env", ns=(second, second + 1))
+    hood.repository({})
+    hood.write({".env": "KEY=new"})
+    for name in (".env", ".git/index"):
+        os.utime(hood.ws / name, ns=(second, second + 2))
+    hood.ok("echo 22 > a; git add a")
+    assert hood.git("status", "--short") == " M .env\nM  a\n"

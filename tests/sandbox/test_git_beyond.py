@@ -144,6 +144,7 @@ def test_a_subfolder_can_become_a_repository_of_its_own(staged, below):
     assert (result.outcome, "a call of its own" in result.summary()) == ("failed", True)
     staged.records(**below).allow(staged.call(script, **below).question)
     assert staged.git("log", "--format=%s", cwd=below["workspace"]) == "own\n"
+    assert staged.git("ls-files", "-t", cwd=below["workspace"]) == "H a\n"
     assert snapshot(staged.ws / ".git") == above
 
 
