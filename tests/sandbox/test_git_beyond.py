@@ -225,3 +225,13 @@ def test_a_pointer_to_what_is_no_git_data_shows_nothing_and_asks_nothing(hood, p
         hood.write({pointer: f"{hood.home}/diary\n{hood.home}\n/\n"})
     result = hood.call(f"git log -0; cat {hood.home}/diary/page")
     assert (result.outcome, result.stdout, result.question) == ("applied", b"", None)
+
+
+def test_each_call_of_a_conversation_sees_the_tree_above_as_it_is_then(staged, below):
+    conversation = staged.conversation(**below)
+    for _ in range(3):  # From the third on, a sandbox is made ahead of time.
+        assert conversation.call("cat ../*").stdout == b"1\n"
+    staged.write({"pkg/later": "later\n"})
+    assert conversation.call("cat ../*").stdout == b"1\n"
+    staged.git("add", "pkg/later")
+    assert conversation.call("cat ../*").stdout == b"1\nlater\n"
