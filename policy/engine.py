@@ -189,6 +189,8 @@ class Engine:
 
     def _always_asked(self, request: Request) -> _Reason | None:
         target = request.target
+        if request.guard == builtin.HARMLESS:
+            return None
         if isinstance(target, PathTarget) and target.relative and self._action is not Action.READ:
             return self._unless_named(target, request.guard or builtin.asked_about(target))
         return None

@@ -88,7 +88,7 @@ class ChangeSets:
                 numbers += range(move.number, move.number + len(move.changes))
             else:
                 inside = enumerate(move.changes, move.number)
-                numbers += [number for number, c in inside if c.path.endswith(".git/index")]
+                numbers += [number for number, c in inside if _needs_blob(c)]
         return numbers
 
     def _with_blob(self, tree: Tree, path: str, entry: Entry, flush: Flush, is_new: bool) -> Entry:
@@ -198,6 +198,12 @@ class ChangeSets:
         with contextlib.suppress(FileNotFoundError, RollbackError):
             return next(self.content(changes, path, entry), b"")
         return b""
+
+
+def _needs_blob(change: Change) -> bool:
+    after = change.after
+    is_hashed = after is not None and after.kind is Kind.FILE and after.content != ""
+    return is_hashed or change.path.endswith(".git/index")
 
 
 def _beyond(changes: Sequence[Change], room: float) -> set[str]:

@@ -6,9 +6,14 @@ _CLOCK_REALTIME_COARSE = 5
 _LONGEST_TICK_NS = 50_000_000
 
 
+def file_time() -> int:
+    """No change to a file gets an earlier time than this from now on."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+
+
 def wait_past(moment_ns: int) -> None:
     """Return once any change to a file gets a later time than `moment_ns`."""
-    while 0 <= moment_ns - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < _LONGEST_TICK_NS:
+    while 0 <= moment_ns - file_time() < _LONGEST_TICK_NS:
         time.sleep(0.0005)
 
 

@@ -24,7 +24,7 @@ from .flush import Flush
 from .store import Store
 from .tree import Tree
 
-Equivalent = Callable[[str, bytes, bytes], bool]
+Equivalent = Callable[[str, bytes, bytes, str], bool]
 """Whether two contents of a path mean the same, as two refreshes of git's index do."""
 
 
@@ -91,7 +91,8 @@ def _reconcile(
     if base and now and _is_mergeable(now) and _is_mergeable(base) and store.has(base.content):
         with tree.open(path) as file:
             ours = file.read()
-        if now.mode == base.mode and equivalent(path, store.read(base.content), ours):
+        host = tree.workspace.locate(path)
+        if now.mode == base.mode and equivalent(path, store.read(base.content), ours, host):
             return
         if after and (merged := _merged(base, now, ours, after, store)):
             result.changes[path] = Change(path, now, merged, merged.content == now.content)

@@ -10,7 +10,7 @@ from typing import Any
 from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
 from fumehood.frozen import frozen
 from fumehood.policy import Chain, Policy, Sight, Subject
-from fumehood.rollback import Change, parent_of
+from fumehood.rollback import Change
 
 from .aliases import Aliases
 from .announcer import guarded_for
@@ -148,8 +148,7 @@ class Call:
         )
         for notify in (file.notify for file in policy.files if file.notify):
             obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
-        one_per_folder = list({parent_of(change.path): change for change in changes}.values())
-        guards = Guards(root, one_per_folder, landmarks, state.git, obeyed)
+        guards = Guards(root, changes, landmarks, state.git, obeyed)
         aliases = Aliases(root, landmarks, changes)
         verdicts = PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
         ungranted, ignored = partial(self.ungranted, state), partial(state.history.ignored, root)

@@ -28,7 +28,7 @@ from fumehood.sandbox import Streams
 from .admission import admit, admit_need, checked
 from .asker import Asker
 from .backends import Backends, Wish
-from .blocked import blocked, unreached_ports
+from .blocked import blocked, git_notes, unreached_ports
 from .call import Call
 from .cleanup import clean_if_due
 from .confinement import Confinements
@@ -235,9 +235,13 @@ class Gate:
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         argv = (shell, "-c", command) if isinstance(command, str) else command
         sight = policy.memo((Sight, call.chain), lambda: Sight(policy, call.chain))
+        root = (request.service and party.workspace) or self.root
+        git = self.confinement.git.grant(root, call, sight, self.asker, request)
+        if isinstance(git, Result):
+            return git
         trace.keeper = keeper = Doorkeeper(state, self.asker, swayed, policy, request.lent)
         keeper.witness = self.witness
-        spec = self.confinement.spec(argv, policy, call.chain, sight, party, request, keeper)
+        spec = self.confinement.spec(argv, policy, call.chain, sight, party, request, keeper, git)
         if request.service:
             request.service(call, keeper)
         # 3. Run, and 4. collect.
@@ -249,6 +253,7 @@ class Gate:
             )
             trace.notes += notes_on(report, spec, output)
             trace.notes += self.outside_writes.after_call(call.id, request, spec, report)
+            trace.notes += [*git.notes, *git_notes(report, spec, output)]
             trace.notes += self.confinement.switchboard.after(keeper, report)
             if FOREIGN_OWNER in trace.notes:
                 state.surveyor.forget()

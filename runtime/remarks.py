@@ -1,8 +1,5 @@
 """What there is to say about how a call went."""
 
-import os
-from pathlib import Path
-
 from fumehood.approvals import shortened
 from fumehood.policy import Action, Chain, Layer, Policy
 from fumehood.sandbox import Report, Spec, Stop, within
@@ -64,20 +61,12 @@ def notes_on(report: Report, spec: Spec, output: bytes) -> list[str]:
         notes.append(
             "hidden files, and a git config with a credential, cannot be moved or replaced."
         )
-    if b"not a git repository" in output and _is_below_repository(spec.workspace.root):
-        notes.append(
-            "the repository starts above the workspace, out of sight; run fumehood at its top."
-        )
     return notes
 
 
 def _too_deep(hidden: list[str], root: str) -> list[str]:
     inside = (path[len(root) + 1 :] for path in hidden if within(path, root))
     return [path for path in inside if is_too_long(root, path)]
-
-
-def _is_below_repository(root: str) -> bool:
-    return any(os.path.lexists(folder / ".git") for folder in Path(root).parents)
 
 
 def uncounted_allows(policy: Policy, chain: Chain) -> list[str]:

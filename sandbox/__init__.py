@@ -8,7 +8,9 @@ from .egress.trust import Trust
 from .errors import SandboxError
 from .furnishing import user_name
 from .git_index import GitIndex
-from .git_view import find_workspace
+from .git_layout import Repository, alternates, read_file, top_of
+from .git_spec import Above, GitSpec, TrackedPaths
+from .git_view import DEFAULT_IGNORE, USER_SETTINGS
 from .landmarks import Landmarks
 from .ports import listening_ports
 from .runner import STAGES, Runner
@@ -27,21 +29,25 @@ from .spec import (
     within,
 )
 from .sweeping import sweep_all
-from .toolchain import SYSTEM_FOLDERS, Toolchain, find_toolchain
+from .toolchain import SYSTEM_FOLDERS, Toolchain, find_toolchain, leads_through
 from .view import Surveyor
 
 __all__ = [
+    "DEFAULT_IGNORE",
     "HOME",
     "INSTALL_BUBBLEWRAP",
     "OWN_FILES",
     "RUNTIME",
     "STAGES",
     "SYSTEM_FOLDERS",
+    "USER_SETTINGS",
+    "Above",
     "Backend",
     "Bubblewrap",
     "Egress",
     "Foreground",
     "GitIndex",
+    "GitSpec",
     "Landmarks",
     "Leave",
     "Limits",
@@ -50,6 +56,7 @@ __all__ = [
     "Outbound",
     "RefusedError",
     "Report",
+    "Repository",
     "Runner",
     "SandboxError",
     "Scratch",
@@ -59,16 +66,20 @@ __all__ = [
     "Streams",
     "Surveyor",
     "Toolchain",
+    "TrackedPaths",
     "Trust",
+    "alternates",
     "find_toolchain",
-    "find_workspace",
+    "leads_through",
     "listening_ports",
     "open_docker",
     "open_folder",
     "place_of",
+    "read_file",
     "remove",
     "sweep",
     "sweep_all",
+    "top_of",
     "try_lock",
     "user_name",
     "within",

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 
+from fumehood.rollback.clock import wait_past
 from fumehood.rollback.files import (
     CHUNK,
     copy_data,
@@ -14,8 +15,6 @@ from fumehood.rollback.files import (
     read_xattrs,
     write_xattrs,
 )
-
-from .clock import wait_past
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from .clock import is_settled
+from fumehood.rollback.clock import is_settled
+
 from .lookout import Lookout
 from .scratch import write_atomically
 from .survey import Listing, Survey, is_too_long, join

@@ -19,13 +19,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from fumehood.rollback.clock import wait_past
 from fumehood.rollback.files import (
     Xattrs,
     read_xattrs,
     write_xattrs,
 )
 
-from .clock import wait_past
 from .copying import copy_entry, digest, opened
 from .errors import SandboxError
 from .mount_table import is_in_memory

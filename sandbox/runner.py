@@ -14,16 +14,17 @@ from functools import cache, partial
 from pathlib import Path
 
 from fumehood.progress import step
+from fumehood.rollback.clock import wait_past
 
 from .backend import Backend, Sandbox
 from .bubblewrap.backend import Bubblewrap
-from .clock import wait_past
 from .collect import collect
 from .egress.doors import client_settings, door_addresses
 from .errors import SandboxError, SetupError
 from .furnishing import base_environment, shim_file
+from .git_changes import check_git
 from .git_index import GitIndex
-from .git_view import GitView, git_files, hidden_by_repository
+from .git_view import GitView
 from .mount_table import has_mount_inside
 from .overlay import can_hold_upper_layer
 from .plan import MAX_MASKS, Plan, Way, steps_for, witness
@@ -50,6 +51,7 @@ class Runner:
     ) -> None:
         self.backend, self._state, self._wanted = backend, state, stage
         self._surveyor, self._git, self._spares = surveyor, GitView(git_index), Spares()
+        self._check_git = partial(check_git, git_index)
         self._takes_overlay = cache(_takes_overlay)
         self._failures: dict[str, tuple[float, list[str]]] = {}  # Of the best ways, until when.
         for folder in ("cache", "scratch"):
@@ -80,10 +82,9 @@ class Runner:
         maker = self.backend.prepare(spec.limits)
         with step("looking at the workspace"):
             view = self._surveyor.view(spec)
-        in_git = hidden_by_repository(view.trees[""], view.hidden_in(spec.workspace.root))
+        repositories, for_git = self._git.prepare(spec, view)
         for_clients, files = client_settings(spec.egress)
-        files |= git_files(spec.git_identity, [path for paths in in_git.values() for path in paths])
-        standing = self._stand(spec, view, maker, partial(self._plan, streams, files, in_git))
+        standing = self._stand(spec, view, maker, partial(self._plan, streams, files | for_git))
         try:
             site, sandbox = standing.site, standing.sandbox
             with contextlib.ExitStack() as stack:
@@ -119,8 +120,8 @@ class Runner:
             report.outside_writes = sandbox.outside_writes
             if report.exit.stop not in (Stop.DISK, Stop.UNMEASURED) and not spec.service:
                 report.workspace = replace(spec.workspace, root=_present_path(root))
-                if sandbox.bring_back() and collect(site.stages, view, report, spec.limits.disk):
-                    self._git.unplant(report, site.plan.marked, report.workspace, in_git)
+                if sandbox.bring_back() and collect(site.collected, view, report, spec.limits.disk):
+                    self._check_git(spec, site, repositories, report)
                 else:
                     report.exit = Exit(report.exit.status, Stop.DISK)
             yield report
@@ -166,22 +167,23 @@ class Runner:
         self,
         streams: Streams,
         files: dict[str, bytes],
-        in_git: dict[str, list[str]],
         spec: Spec,
         view: View,
         way: Way,
         parent: Path,
     ) -> Plan:
-        steps, marked = steps_for(spec, view, way, parent), self._git.marks(view.trees, in_git)
+        steps = steps_for(spec, view, way, parent)
         places = [step.place for step in steps]
         pins = [f"{spec.tmp}/{p.split('/')[2]}" for p in places if p.startswith("/tmp/")]
-        held = (*places, *pins, str(spec.home), str(spec.tmp), *map(spec.workspace.locate, marked))
+        held = (*places, *pins, str(spec.home), str(spec.tmp), *view.planted)
         shown = tuple(f"{place}/" for place in (*places, *SYSTEM_FOLDERS))
         return Plan(
             way=way,
             root=spec.workspace.root,
             steps=steps,
-            marked=marked,
+            planted=view.planted,
+            absent=tuple(view.absent),
+            edited=tuple(view.edited),
             files=files,
             home=spec.home,
             tmp=spec.tmp,

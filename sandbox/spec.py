@@ -12,6 +12,7 @@ from fumehood.frozen import frozen
 from fumehood.rollback.change import Change, Workspace
 
 from .egress.contract import Egress
+from .git_spec import GitDifferences, GitSpec
 
 if TYPE_CHECKING:
     from .outside import Written
@@ -74,7 +75,7 @@ class Spec:
     tmp: Path
     user_home: str
     limits: Limits
-    git_identity: Mapping[str, str]
+    git: GitSpec
     egress: Egress
     files: Mapping[str, bytes]
     """Made for this call alone, below `OWN_FILES`."""
@@ -163,6 +164,7 @@ class Report:
     """Hidden paths that the changes would touch. They must not be applied."""
     left_out: list[str] = field(default_factory=list)
     """Sockets, FIFOs, setuid bits and access lists, which never land."""
+    git: GitDifferences = field(default_factory=GitDifferences)
     hidden: list[str] = field(default_factory=list)
     opened_hidden: list[str] = field(default_factory=list)
     """Of `hidden`, the files that the command opened. Both are absolute."""

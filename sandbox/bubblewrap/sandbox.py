@@ -7,8 +7,9 @@ import termios
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from fumehood.rollback.clock import file_time
+
 from ..backend import Ending
-from ..clock import file_time
 from ..egress.doors import DNS, LOCAL, Doors
 from ..ends import Ends, is_readable
 from ..errors import SandboxError

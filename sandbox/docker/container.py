@@ -11,8 +11,9 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from fumehood.rollback.clock import file_time
+
 from ..backend import Ending
-from ..clock import file_time
 from ..egress.doors import DNS, Doors
 from ..ends import Ends
 from ..errors import SandboxError, SetupError

@@ -55,9 +55,7 @@ def test_changes_of_every_kind_travel_and_come_back_with_nothing_run(hood):
     history = conversation._state.history
     digest = history.log(str(root))[0].stage
 
-    history.apply(
-        unpacked(history, Workspace(str(second)), packed(history, digest), hood.base), "ab", "", ()
-    )
+    history.apply(unpacked(history, Workspace(str(second)), packed(history, digest)), "ab", "", ())
     assert snapshot(second) == snapshot(root)
 
     made = patch.patch_of(GIT, base, commit, str(root), history.load(digest).manifest.changes)
@@ -148,7 +146,7 @@ def test_a_parcel_that_is_not_as_it_must_be_is_refused(hood, changes):
         )
         archive.writestr("ab", "x")
     with pytest.raises(FumehoodError, match="damaged"):
-        unpacked(hood.records()._history, Workspace(str(hood.ws)), buffer.getvalue(), hood.base)
+        unpacked(hood.records()._history, Workspace(str(hood.ws)), buffer.getvalue())
 
 
 def test_an_address_keeps_its_password_to_itself():
