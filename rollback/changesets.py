@@ -23,11 +23,12 @@ from .change import (
     is_file,
     is_unchanged,
 )
-from .copier import Copier
+from .copier import Copier, give_back
 from .diff import diff_lines, is_binary
 from .errors import RollbackError
 from .files import CHUNK
 from .flush import Flush
+from .journal import reversals
 from .manifest import Manifest
 from .moves import moves_of
 from .rebase import Equivalent, rebase
@@ -99,7 +100,9 @@ class ChangeSets:
         if not self._blobs_for_all and (entry.holes or entry.size > MAX_TEXT_FILE):
             return entry
         with contextlib.suppress(FileNotFoundError), tree.open(path) as file:
-            is_worth = self._blobs_for_all or entry.size <= SMALL_FILE or path.endswith("/index")
+            is_worth = (
+                self._blobs_for_all or entry.size <= SMALL_FILE or path.endswith(".git/index")
+            )
             if not is_worth and is_binary(os.pread(file.fileno(), 8000, 0)):
                 return entry
             fd, name = tree.place(path)
@@ -132,9 +135,15 @@ class ChangeSets:
             counted("keeping the changes", moves) as each,
         ):
             copier = Copier(stage, archive, self._store, flush, movable=movable)
-            for move in each:
-                archive.make_folders(move.anchor)
-                copier.put(move.new, move.top.path, durable=True)
+            try:
+                for move in each:
+                    archive.make_folders(move.anchor)
+                    copier.put(move.new, move.top.path, durable=True)
+            except BaseException:
+                if stage:
+                    for move in moves:
+                        give_back(archive, move.top.path, move.new, stage)
+                raise
 
     def load(self, digest: str, call_id: str, root: str = "", side: str = "after") -> ChangeSet:
         """`root` is where the workspace is now."""
@@ -151,7 +160,8 @@ class ChangeSets:
         with Tree(workspace) as tree:
             if tree.folder("") is None:
                 raise RollbackError(f"the workspace {workspace.root} is gone")
-            fit = rebase(manifest.changes, tree, self._store, self._equivalent)
+            expected = _past_reversals(manifest.changes, tree, reversals(self._store.journals))
+            fit = rebase(expected, tree, self._store, self._equivalent)
         fitted, now_ns = list(fit.changes.values()), time.time_ns()
         retime = partial(retimed, fitted, workspace, self._store, partial(self._head, changes))
         if reverses:
@@ -166,27 +176,30 @@ class ChangeSets:
     def diff(self, changes: ChangeSet, shown: Sequence[Change]) -> Iterator[tuple[str, str]]:
         """The diff of some of the changes, in the order given."""
 
-        def read(path: str, entry: Entry) -> bytes | None:
+        def read(path: str, entry: Entry, side: str) -> bytes | None:
             with contextlib.suppress(FileNotFoundError):
-                return b"".join(self.content(changes, path, entry))
+                return b"".join(self.content(changes, path, entry, side))
             return None
 
         return diff_lines(shown, changes.manifest.unkept, read, self._store)
 
-    def content(self, changes: ChangeSet, path: str, entry: Entry) -> Iterator[bytes]:
-        """Of either side of a changed file. Raises `FileNotFoundError` if that is nowhere now."""
+    def content(
+        self, changes: ChangeSet, path: str, entry: Entry, side: str = ""
+    ) -> Iterator[bytes]:
+        """Of a file's `side`, by default the new one. `FileNotFoundError` if it is nowhere now."""
         if entry.content:
             yield from self._store.chunks(entry.content)
             return
-        with self._open(changes, path, entry) as file:
+        with self._open(changes, path, entry, side) as file:
             yield from iter(partial(file.read, CHUNK), b"")
 
-    def _open(self, changes: ChangeSet, path: str, entry: Entry) -> BinaryIO:
-        source = changes.source
-        places = [source.files, changes.manifest.workspace]
-        if source.is_stored:
-            archive = os.path.dirname(source.files.root)
-            places[:1] = (Workspace(f"{archive}/{side}") for side in ("after", "before"))
+    def _open(self, changes: ChangeSet, path: str, entry: Entry, side: str) -> BinaryIO:
+        """One side is in the stage or the archive, and the other in the workspace."""
+        source, places = changes.source, [changes.manifest.workspace]
+        if side and source.is_stored:
+            places.insert(0, Workspace(f"{os.path.dirname(source.files.root)}/{side}"))
+        elif side != "before":
+            places.insert(0, source.files)
         for place in places:
             with contextlib.suppress(RollbackError), Tree(place) as tree:
                 status = tree.status(path)
@@ -198,6 +211,19 @@ class ChangeSets:
         with contextlib.suppress(FileNotFoundError, RollbackError):
             return next(self.content(changes, path, entry), b"")
         return b""
+
+
+def _past_reversals(changes: Sequence[Change], tree: Tree, spans: list[range]) -> Sequence[Change]:
+    """Expect the change times that reversing an apply has given to files."""
+
+    def excused(change: Change) -> Change:
+        before = change.before
+        status = tree.status(change.path) if before and is_file(before) else None
+        if before and status and any(status.st_ctime_ns in span for span in spans):
+            return change._replace(before=before._replace(ctime_ns=status.st_ctime_ns))
+        return change
+
+    return list(map(excused, changes)) if spans else changes
 
 
 def _needs_blob(change: Change) -> bool:

@@ -160,10 +160,25 @@ class Copier:
                 self._flush.add(file.fileno())
 
 
+def give_back(tree: Tree, at: str, listed: Listed, source: Tree) -> None:
+    """Return what was moved from `source` to `at`, so that the source is whole again."""
+    top = listed[0][0]
+    is_folder = listed[0][1].kind is Kind.FOLDER
+    whole = [(top, listed[0][1])] if is_folder and not source.status(top) else []
+    for path, _ in whole or [row for row in listed if row[1].kind is Kind.FILE]:
+        if tree.status(place := at + path[len(top) :]) and not source.status(path):
+            try:
+                source.make_folders(parent_of(path))
+                tree.move(place, source, path)
+            except OSError as error:
+                if error.errno != errno.EXDEV:  # Then it was a copy, made from a blob.
+                    raise
+
+
 def _trim(source: Tree, listed: Listed) -> bool:
     """Remove from a folder all that is not listed. False if something listed is missing."""
-    paths, count = {path for path, _ in listed}, 1
-    for folder in (path for path, entry in listed if entry.kind is Kind.FOLDER):
+    paths, count, folder_kind = dict(listed).keys(), 1, Kind.FOLDER
+    for folder in [path for path, entry in listed if entry.kind is folder_kind]:
         if source.folder(folder) is None:
             return False
         inside = source.children(folder)

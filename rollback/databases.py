@@ -57,6 +57,9 @@ def was_only_read(
         left, now = _Pages(ours[0], ours[1]), _Pages(theirs[0], theirs[1])
         for _ in left.replay():
             pass
+        logged = os.fstat(theirs[1].fileno()).st_size // _FRAME_HEADER if theirs[1] else 0
+        if left.count > now.count + logged:
+            return False
         differing = {n for n in range(1, left.count + 1) if left.page(n) != now.page(n)}
         has_moved_on = theirs[1] is not None and _mtime(theirs[1]) >= began_ns
         is_equal = not differing and left.count == now.count

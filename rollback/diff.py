@@ -14,8 +14,8 @@ from .store import Store
 MAX_TEXT_BYTES = 8 << 20
 _ROLES = {"+": "added", "-": "removed", "@": "hunk", "\\": "note"}
 
-Read = Callable[[str, Entry], bytes | None]
-"""Gives the content that a path has in an entry, if that is still to be had."""
+Read = Callable[[str, Entry, str], bytes | None]
+"""Gives the content of a path on the side `before` or `after`, if that is still to be had."""
 
 
 def diff_lines(
@@ -72,7 +72,8 @@ def _content(
     if any(entry.size > MAX_TEXT_BYTES for entry in sides):
         yield "note", f"\\ Too large to show: {sizes}"
         return
-    contents = [data for entry in sides if (data := read(path, entry)) is not None]
+    found = (read(path, entry, side) for entry, side in ((old, "before"), (new, "after")) if entry)
+    contents = [data for data in found if data is not None]
     if len(contents) < len(sides):
         yield "note", f"\\ Not shown, since it has changed again and no copy was kept: {sizes}"
         return

@@ -64,10 +64,10 @@ class History:
 
         With `blobs_for_all`, a checkpoint's new content can be read whatever lands after it.
         """
-        self._journals = folder / "journals"
-        self._journals.mkdir(parents=True, exist_ok=True)
         self._database, self._on_recovery, self.cap = database, on_recovery, cap
         self._store, self._locks = Store(folder, git), Locks(folder / "lock")
+        self._journals = self._store.journals
+        self._journals.mkdir(parents=True, exist_ok=True)
         self._sets = ChangeSets(self._store, equivalent, blobs_for_all=blobs_for_all)
         self.diff, self.content, self.keep = self._sets.diff, self._sets.content, self._sets.keep
         self.ignored = self._store.ignored
@@ -108,8 +108,7 @@ class History:
 
     def recover(self, workspace: str) -> None:
         """Wait for an apply that is under way here, and finish or reverse any that was killed."""
-        if os.listdir(self._journals):
-            self._recover(Workspace(workspace))
+        self._recover(Workspace(workspace))
 
     def freeze(self, manifest: Manifest, source: Source) -> ChangeSet:
         """Whoever freezes changes holds the lock until they are applied, held or dropped."""

@@ -42,14 +42,15 @@ def through_reversals(
                 continue
             ours = expected[path]
             times = [e.mtime_ns for e in (ours, *first.get(path, ())[1:3]) if isinstance(e, Entry)]
-            # An undone call must have found the file untouched, and got back just what it found.
-            was_ours = origin.mtime_ns in times and origin.ctime_ns <= ours.ctime_ns
+            # The other call must have found or left the very same file, and have got that back.
+            was_ours = origin.mtime_ns in times
+            was_ours = was_ours and (not other.undone or origin.ctime_ns <= ours.ctime_ns)
             is_intact = (
                 restored.mtime_ns in (origin.mtime_ns, *times)
                 if in_place
                 else restored.content == origin.content
             )
-            if is_intact and restored.size == ours.size and (was_ours or not other.undone):
+            if is_intact and restored.size == ours.size and was_ours:
                 link = ours.hard_link or (found.hard_link if found else "")
                 expected[path] = ours._replace(
                     mtime_ns=restored.mtime_ns, ctime_ns=other.moved_ns, hard_link=link

@@ -7,9 +7,11 @@ both. Its name says how far the apply has come. A running apply holds the file's
 import fcntl
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+from .clock import wait_past
 from .errors import RollbackError
 from .manifest import Manifest
 
@@ -67,7 +69,7 @@ class Journal:
             fcntl.flock(self._file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        return os.fstat(self._file.fileno()).st_nlink > 0
+        return self._prepare.exists() or self._swap.exists()
 
     def read_manifest(self, facts: dict[str, Any]) -> Manifest:
         assert self._file
@@ -83,6 +85,21 @@ class Journal:
     def end_swap(self) -> None:
         self._swap.rename(self._prepare)
 
-    def remove(self) -> None:
+    def remove(self, *, reversed_since_ns: int | None) -> None:
+        """Of a reversed apply an empty file stays, whose two times say when it was reversed.
+
+        The files that it put back have change times in that span, although nobody changed them.
+        """
+        if reversed_since_ns is not None and self._prepare.exists():
+            self._prepare.rename(mark := self._prepare.with_suffix(".reversed"))
+            os.truncate(mark, 0)
+            os.utime(mark, ns=(reversed_since_ns, now := time.time_ns()))
+            wait_past(now)
         self._prepare.unlink(missing_ok=True)
         self._swap.unlink(missing_ok=True)
+
+
+def reversals(folder: Path) -> list[range]:
+    """When killed or failed applies were reversed, in nanoseconds."""
+    marks = (path.stat() for path in folder.glob("*.reversed"))
+    return [range(mark.st_atime_ns, mark.st_mtime_ns + 1) for mark in marks if not mark.st_size]

@@ -1,9 +1,10 @@
 """Changes grouped into renames: a new or removed folder moves as a whole."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .change import Change, Entry, parent_of
+from .change import Change, Entry, in_order, is_folder, parent_of
 
 
 class Move(NamedTuple):
@@ -11,7 +12,7 @@ class Move(NamedTuple):
     """The place of its first change in the manifest."""
     anchor: str
     """The nearest folder above it that stays where it is."""
-    changes: list[Change]
+    changes: Sequence[Change]
     """Of one path, and then of those below it."""
 
     @property
@@ -29,14 +30,14 @@ class Move(NamedTuple):
 
 def moves_of(changes: Sequence[Change]) -> list[Move]:
     """`changes` are in order. Those that are made in place need no move."""
-    moves: list[Move] = []
-    below = "/"
-    for number, change in enumerate(changes):
-        if change.path.startswith(below):
-            moves[-1].changes.append(change)
-        elif not change.in_place:
-            moves.append(Move(number, parent_of(change.path), [change]))
-            below = change.path + "/"
+    moves, number = [], 0
+    while number < len(changes):
+        change, end = changes[number], number + 1
+        if not change.in_place:
+            if is_folder(change.before) or is_folder(change.after):
+                end = bisect_left(changes, in_order(change) + "\1", end, key=in_order)
+            moves.append(Move(number, parent_of(change.path), changes[number:end]))
+        number = end
     return moves
 
 

@@ -6,12 +6,13 @@ kept; and content that was moved out of the store for the apply goes back there.
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from .change import Change, Entry, Kind, Workspace, is_folder, is_same, parent_of, path_of
-from .copier import set_attributes
+from .clock import file_time
+from .copier import Listed, give_back, set_attributes
 from .errors import RollbackError
 from .files import write_xattrs
 from .journal import Journal
@@ -32,6 +33,12 @@ class Spools:
         self._journal, self._manifest, self._store, self._source = journal, manifest, store, source
         self.archive, self.moves = archive, moves_of(manifest.changes)
         self.anchors = sorted({move.anchor for move in self.moves})
+        folder = Kind.FOLDER
+        self.folders = [
+            c
+            for c in manifest.changes
+            if (c.after and c.after.kind is folder) or (c.before and c.before.kind is folder)
+        ]
         self.shut: dict[str, int] = {}
         """The modes of the folders on the way that their owner cannot write to."""
         self.set_aside: dict[str, str] = {}
@@ -44,7 +51,7 @@ class Spools:
         return f"{self.spool(move.anchor)}/{move.number}.{side}"
 
     def modes(self, *, landed: bool) -> dict[str, int]:
-        sides = ((c.path, c.after if landed else c.before) for c in self._manifest.changes)
+        sides = ((c.path, c.after if landed else c.before) for c in self.folders)
         return self.shut | {path: e.mode for path, e in sides if e and e.kind is Kind.FOLDER}
 
     def tree(self, *, landed: bool) -> Tree:
@@ -68,6 +75,7 @@ class Spools:
             yield archive
 
     def finish(self, *, landed: bool, folder_times: Mapping[str, int]) -> None:
+        began_ns = file_time()
         with self.tree(landed=landed) as tree:
             wanted, tree.modes = tree.modes, {}
             if landed:
@@ -86,7 +94,7 @@ class Spools:
             self._store.discard(self.archive)
         elif self._source.is_stored and landed:
             self._store.discard(self._source.files.root)
-        self._journal.remove()
+        self._journal.remove(reversed_since_ns=None if landed else began_ns)
 
     def _archive_old(self, tree: Tree) -> None:
         if not os.path.isdir(self.archive):
@@ -102,31 +110,32 @@ class Spools:
         with self._source.opened() as source:
             if self._journal.is_swapping:
                 for move in reversed(moves):
-                    if not tree.status(self.slot(move, "new")):
-                        self._take_out(tree, move, move.top.path, source)
+                    self._take_out(tree, move, source)
                 for move in moves:
                     self._put_back(tree, move)
                 for change in self._manifest.changes:
                     _restore_attributes(tree, change)
                 self._journal.end_swap()
             for move in moves:
-                self._take_out(tree, move, self.slot(move, "new"), source)
+                self._give_back(tree, self.slot(move, "new"), move.new, source)
 
-    def _take_out(self, tree: Tree, move: Move, top: str, source: Tree | None) -> None:
-        """Remove the new entries at `top`, as far as they are still as the apply made them."""
-        in_spool, old = top != move.top.path, tree.status(self.slot(move, "old"))
-        if move.top.before and not in_spool and not old:
+    def _take_out(self, tree: Tree, move: Move, source: Tree | None) -> None:
+        """Remove a move's new entries, as far as they are still as the apply made them."""
+        (top, before, after, _), slot = move.top, self.slot(move, "new")
+        if not after or tree.status(slot) or (before and not tree.status(self.slot(move, "old"))):
             return  # It was never swapped, or it has been put back already.
-        for path, entry in reversed(move.new):
-            place = top + path[len(move.top.path) :]
-            if not (tree.status(place) if in_spool else _is_ours(tree, place, entry)):
-                continue
-            is_unique = entry.kind is Kind.FILE and not self._store.has(entry.content)
-            if is_unique and source and self._source.is_movable and not source.status(path):
-                with contextlib.suppress(OSError):  # It is removed then, like a copy.
-                    source.make_folders(parent_of(path))
-                    tree.move(place, source, path)
-            tree.remove(place)
+        new = dict(move.new)
+        if all(_is_ours(tree, path, entry, new) for path, entry in new.items()):
+            tree.move(top, tree, slot)
+            return
+        for path, entry in reversed(new.items()):
+            if _is_ours(tree, path, entry, ()):
+                self._give_back(tree, path, [(path, entry)], source)
+                tree.remove(path)
+
+    def _give_back(self, tree: Tree, at: str, listed: Listed, source: Tree | None) -> None:
+        if source and listed and self._source.is_movable:
+            give_back(tree, at, listed, source)
 
     def _put_back(self, tree: Tree, move: Move) -> None:
         slot, path = self.slot(move, "old"), move.top.path
@@ -140,11 +149,12 @@ class Spools:
         tree.move(slot, tree, path)
 
 
-def _is_ours(tree: Tree, path: str, entry: Entry) -> bool:
+def _is_ours(tree: Tree, path: str, entry: Entry, inside: Container[str]) -> bool:
+    """A folder is ours if it holds nothing but paths that are `inside`."""
     entry = entry._replace(ctime_ns=_FOR_EVER)  # Renaming a file moves its change time.
     now = tree.entry(path, entry)
     if entry.kind is Kind.FOLDER:
-        return is_folder(now) and not tree.children(path)
+        return is_folder(now) and all(child in inside for child in tree.children(path))
     return is_same(now, entry) and not (entry.kind is Kind.FILE and tree.has_writer(path))
 
 

@@ -62,6 +62,7 @@ class Store:
         self._folder, self._git = folder / "store.git", git
         self._refs = self._folder / "refs" / "stages"
         self._archives, self._trash = folder / "files", folder / "trash"
+        self.journals = folder / "journals"
 
     def archive(self, call_id: str, side: str = "") -> str:
         name = hashlib.sha256(ascii(call_id).encode()).hexdigest()[:24]

@@ -19,6 +19,7 @@ import contextlib
 import errno
 import os
 import stat
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -132,8 +133,14 @@ class ApplyTransaction:
         kept = [move for move in self._moves if self._spools.is_archived(move)]
         if not kept:
             return
-        # A file that keeps a name in the workspace would go on changing in the store.
-        staying = {change.before.hard_link for change in self._in_place if change.before} - {""}
+        linked = [row for move in kept for row in move.old if row[1].hard_link]
+        names = Counter(entry.hard_link for _, entry in linked)
+        # A file that keeps a name elsewhere could go on changing in the store.
+        staying = {
+            entry.hard_link
+            for path, entry in linked
+            if (status := tree.status(path)) and status.st_nlink > names[entry.hard_link]
+        }
         with self._spools.fresh_archive() as archive, Tree(self._manifest.workspace) as source:
             copier = Copier(source, archive, self._store, flush)
             renames = {a: self._can_rename(tree, a, archive) for a in {m.anchor for m in kept}}
@@ -190,22 +197,16 @@ class ApplyTransaction:
             assert after
             fd, name = tree.place(path)
             if after.kind is not Kind.FOLDER:
-                self._check_untouched(tree, path)
+                # Another name of the same file may have given it its new time already.
+                if (status := tree.status(path)) is None or status.st_mtime_ns != after.mtime_ns:
+                    self._check_untouched(tree, path)
                 set_attributes(after, name, fd)
             elif after.xattrs is not None:
                 write_xattrs(path_of(name, fd), after.xattrs)
 
     def _check_untouched(self, tree: Tree, path: str) -> None:
-        status = tree.status(path)
-        # Another name of the same file may have given it its new time already.
-        if _identity(status) != self._seen[path] and not self._has_new_time(path, status):
+        if _identity(tree.status(path)) != self._seen[path]:
             raise ConflictError([path])
-
-    def _has_new_time(self, path: str, status: os.stat_result | None) -> bool:
-        if status is None or status.st_nlink == 1:
-            return False
-        times = (c.after.mtime_ns for c in self._in_place if c.path == path and c.after)
-        return status.st_mtime_ns in times
 
     def _check(self, tree: Tree) -> None:
         """In its spool an old entry can no longer be opened, so what holds now goes on holding."""
@@ -242,7 +243,7 @@ class ApplyTransaction:
         for parent in {*self._spools.anchors, *(parent_of(c.path) for c in self._in_place)}:
             if parent in wanted and wanted[parent][0] == found[parent]:
                 times[parent] = wanted[parent][1]
-        for path, before, after, in_place in self._manifest.changes:
+        for path, before, after, in_place in self._spools.folders:
             is_timed = after and after.kind is Kind.FOLDER and after.mtime_ns is not None
             if (
                 after

@@ -9,16 +9,21 @@ import contextlib
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 
 from fumehood.rollback.change import Change, ancestors_of, entry_of, hard_link_of, parent_of
-from fumehood.rollback.files import CHUNK, data_ranges, open_file, same_bytes
+from fumehood.rollback.files import CHUNK, data_ranges, open_file, permitted, same_bytes
 from fumehood.rollback.syscalls import birth_time
 
 from .overlay import Overlay
 from .spec import Report
 from .stage import Stage, Touched
 from .survey import join
+
+_Strays = dict[tuple[int, int], dict[str, None]]
+"""Staged files that may be renamed hard links: by time and size, or else by access time."""
+_MOST_CANDIDATES = 50
 
 
 class HardLinks:
@@ -42,21 +47,24 @@ class HardLinks:
         if not groups:
             return set()
         self._find_other_names(groups)
-        names_of, by_time = defaultdict(list), defaultdict(list)
+        names_of, strays = defaultdict(list), defaultdict[tuple[int, int], dict[str, None]](dict)
+        began_ns = self._report.began_ns
         for path, staged in touched.items():
-            if staged and stat.S_ISREG(staged.st_mode):
-                names_of[staged.st_ino].append(path)
-                if staged.st_atime_ns <= self._report.began_ns:
-                    by_time[staged.st_atime_ns].append(path)
-                if staged.st_mtime_ns != staged.st_atime_ns:
-                    by_time[staged.st_mtime_ns].append(path)
+            if not staged or not stat.S_ISREG(staged.st_mode):
+                continue
+            names_of[staged.st_ino].append(path)
+            is_old = staged.st_mtime_ns <= began_ns
+            if (is_old or staged.st_atime_ns <= began_ns) and not self._is_own(path, staged):
+                key = (staged.st_mtime_ns, staged.st_size) if is_old else (staged.st_atime_ns, -1)
+                strays[key][path] = None
         passed: set[str] = set()
-        for key, group in groups.items():
-            copies = self._copies(key, group, touched, by_time)
+        for link, group in groups.items():
+            copies = self._copies(link, group, touched, strays)
             names = {name for path in copies for name in names_of[self._inode(path, touched)]}
-            if names and len(names := names.union(self._untouched[key])) > 1:
+            if names and len(names := names.union(self._untouched[link])) > 1:
                 self._join(copies, names, next(iter(group)), touched, passed)
-                self._untouched[key] = []
+                self._untouched[link] = []
+        touched |= dict.fromkeys(passed)
         return passed
 
     @staticmethod
@@ -94,7 +102,7 @@ class HardLinks:
         key: str,
         group: dict[str, os.stat_result],
         touched: Touched,
-        by_time: dict[int, list[str]],
+        strays: _Strays,
     ) -> list[str]:
         """The staged files that are one inode of the host, under its old names or new ones."""
         (first, old), copies = next(iter(group.items())), list[str]()
@@ -105,22 +113,21 @@ class HardLinks:
             if is_copy is None and is_split:
                 self._report.split_links.add(self._prefix + path)
             (copies.append if is_copy else self._replaced.add)(path)
-        # A renamed file keeps its times.
-        candidates = dict.fromkeys((*by_time[old.st_mtime_ns], *by_time[old.st_atime_ns]))
-        for path in candidates:
-            if len(copies) >= len(group) or path in copies or not (found := touched[path]):
-                continue
-            staged = found
-            if staged.st_mtime_ns == old.st_mtime_ns:
-                is_renamed = staged.st_size == old.st_size and self._is_same(path, first)
-            else:
-                is_renamed = staged.st_atime_ns == old.st_atime_ns
-            if is_renamed and not self._is_another_file(path, staged):
-                copies.append(path)
-        return copies
+        # A renamed file keeps its access time and, unless it was then written to, all else.
+        if not (missing := len(group) - len(copies)):
+            return copies
+        unwritten = strays.get((old.st_mtime_ns, old.st_size), {})
+        same = (path for path in _likeliest(unwritten, group) if self._is_same(path, first))
+        renamed = list(islice(same, missing))
+        written = strays.get((old.st_atime_ns, -1), {})
+        renamed += islice(_likeliest(written, group), missing - len(renamed))
+        for path in renamed:
+            unwritten.pop(path, None)
+            written.pop(path, None)
+        return copies + [path for path in renamed if path not in copies]
 
-    def _is_another_file(self, path: str, staged: os.stat_result) -> bool:
-        """Whether it is the copy of another file, which has the same times by chance."""
+    def _is_own(self, path: str, staged: os.stat_result) -> bool:
+        """Whether it is known to be no renamed hard link."""
         if "user.overlay.origin" in os.listxattr(f"{self._stage.folder}/{path}"):
             return True  # Only the copy of a file with one name has this.
         if self._stage.survey.kind(path) != "f":
@@ -186,10 +193,11 @@ class HardLinks:
         for path in sorted(strays):
             passed.update(above for above in ancestors_of(path) if above not in touched)
             self._stage.make_folder(parent_of(path))
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{self._stage.folder}/{path}")
-            os.link(f"{self._stage.folder}/{last}", f"{self._stage.folder}/{path}")
-        touched |= dict.fromkeys(passed - touched.keys())
+            place = f"{self._stage.folder}/{path}"
+            with permitted(os.path.dirname(place), stat.S_IRWXU):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(place)
+                os.link(f"{self._stage.folder}/{last}", place)
         touched |= dict.fromkeys(names, os.lstat(f"{self._stage.folder}/{last}"))
 
     def add(self, change: Change, link_count: int = 0) -> None:
@@ -245,6 +253,14 @@ class HardLinks:
         if not (change.in_place and before and after) or change.path in self._replaced:
             return False
         return not is_shared or (before.mode, before.xattrs) == (after.mode, after.xattrs)
+
+
+def _likeliest(candidates: Collection[str], names: Iterable[str]) -> list[str]:
+    """Of very many files with equal times, those that have kept the last part of their path."""
+    if len(candidates) <= _MOST_CANDIDATES:
+        return list(candidates)
+    ends = tuple(f"/{os.path.basename(name)}" for name in names)
+    return list(islice((p for p in candidates if f"/{p}".endswith(ends)), _MOST_CANDIDATES))
 
 
 def _key(change: Change) -> str:

@@ -33,7 +33,8 @@ class Overlay:
         if not os.path.isdir(f"{self.folder}/{path}"):
             if path:
                 self.make_folder(path.rpartition("/")[0])
-            os.mkdir(f"{self.folder}/{path}")
+            with permitted(os.path.dirname(f"{self.folder}/{path}".rstrip("/")), stat.S_IRWXU):
+                os.mkdir(f"{self.folder}/{path}")
             with contextlib.suppress(OSError):  # As the kernel would copy it up.
                 write_xattrs(f"{self.folder}/{path}", read_xattrs(f"{self.survey.root}/{path}"))
                 status = os.lstat(f"{self.survey.root}/{path}")
@@ -48,9 +49,10 @@ class Overlay:
                 complete.add(folder)
                 listing = self.survey.folders.get(folder)
                 found |= {join(folder, name): None for name in (listing.kinds if listing else ())}
+            start = join(folder, "")
             for name, status in names.items():
                 is_whiteout = stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
-                found[join(folder, name)] = None if is_whiteout else status
+                found[start + name] = None if is_whiteout else status
         return found
 
     def _is_opaque(self, folder: str) -> bool:

@@ -54,7 +54,10 @@ def walk(root: str, known: Survey) -> Iterator[tuple[str, dict[str, os.stat_resu
         if status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
             os.chmod(f"{root}/{folder}", stat.S_IRWXU)
         check_depth(folder, known)
-        with os.scandir(f"{root}/{folder}") as entries:
-            names = {entry.name: entry.stat(follow_symlinks=False) for entry in entries}
+        fd = os.open(f"{root}/{folder}", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            names = {name: os.lstat(name, dir_fd=fd) for name in os.listdir(fd)}
+        finally:
+            os.close(fd)
         yield folder, names
         pending += [(join(folder, n), s) for n, s in names.items() if stat.S_ISDIR(s.st_mode)]

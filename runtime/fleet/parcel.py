@@ -25,6 +25,7 @@ from fumehood.rollback import (
     is_folder,
     with_xattrs_of,
 )
+from fumehood.rollback.files import is_user_xattr
 
 from ..errors import FumehoodError
 from ..result import Outcome
@@ -43,10 +44,19 @@ def _inside(path: str) -> str:
     return path
 
 
+def _user_xattr(name: str) -> str:
+    if "\0" in name or not is_user_xattr(name):
+        raise ValueError("no attribute of the user's")
+    return name
+
+
 _Mode = Annotated[int, Field(ge=0, le=0o777)]
 _Kind = Literal["file", "link", "folder"]
 _Time = Annotated[int, Field(gt=-(2**63), lt=2**63)]
-_Xattr = tuple[Annotated[str, Field(pattern=r"^user\.")], Annotated[str, Field(max_length=1 << 16)]]
+_Xattr = tuple[
+    Annotated[str, AfterValidator(_user_xattr)],
+    Annotated[str, Field(pattern=r"^[\x00-\xff]*$", max_length=1 << 16)],
+]
 _FirstFormat = tuple[_Kind, _Mode, str]
 # Kind, mode, content, time, attributes, whether it has holes, hard link, whether it is in place.
 _After = tuple[_Kind, _Mode, str, _Time | None, tuple[_Xattr, ...], bool, str, bool]

@@ -101,11 +101,9 @@ def test_recovery_can_itself_be_killed_at_each_step(hood, held):
 def test_an_edit_made_after_the_kill_is_kept(hood, held):
     until_swapped(hood, held)
     hood.write({"a": "mine"})
-    assert hood.cli("log").returncode == 0
-    assert (hood.read("a"), [p.read_text() for p in hood.ws.glob("a.before-*")]) == (
-        "mine",
-        ["old"],
-    )
+    done, (aside,) = hood.cli("log", cold=True), hood.ws.glob("a.before-*")
+    assert (done.returncode, hood.read("a"), aside.read_text()) == (0, "mine", "old")
+    assert f"changed a since, so yours stays, and the earlier one is {aside.name}" in done.stderr
 
 
 def test_a_workspace_that_was_moved_after_the_kill_is_put_right_where_it_is(hood, held):

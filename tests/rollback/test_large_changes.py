@@ -1,12 +1,17 @@
 """New folders and large files, which land by rename and have no blobs."""
 
+import errno
 import os
+import sqlite3
 import tempfile
 
 import pytest
 
 from fumehood import FumehoodError
 from fumehood.rollback.changesets import BLOB_FILES
+from fumehood.rollback.copier import Copier
+from fumehood.rollback.ledger import Ledger
+from fumehood.rollback.transaction import ApplyTransaction
 from support import in_thread
 
 TREE = f"mkdir -p t/sub; for n in $(seq {BLOB_FILES + 1}); do echo $n > t/sub/$n; done"
@@ -124,7 +129,7 @@ socket.send_fds(client, [b"x"], [os.open("t", os.O_RDONLY)])
     conversation = staged.conversation()
     keeper = in_thread(lambda: conversation.call(["python3", "-c", keeps], timeout=60))
     given = conversation.call(["sh", "-c", f'{TREE}; python3 -c "$0"', gives], timeout=60)
-    conversation.call("touch /tmp/go")
+    (conversation._gate.confinement._tmp / "go").touch()
     assert (given.outcome, given.status, keeper().status, os.listdir("t")) == ("applied", 0, 0, ["sub"])  # fmt: skip
 
 
@@ -141,3 +146,71 @@ def test_removing_build_output_or_renaming_a_folder_is_no_bulk_delete(hood):
     hood.write({".gitignore": "/build\n"})
     outcomes = [hood.call(script).outcome for script in ("rm -r build", "mv src lib", "rm -r lib")]
     assert outcomes == ["applied", "applied", "held"]
+
+
+def test_a_redo_does_not_hide_an_edit_of_the_users_from_an_earlier_undo(hood):
+    first, records = hood.call(LARGE), hood.records()
+    with open("large", "r+b") as file:
+        file.write(b"mine")
+    hood.ok("printf call | dd of=large seek=9 bs=1 conv=notrunc")
+    records.undo(), records.redo()
+    with pytest.raises(FumehoodError, match="large changed since"):
+        records.undo(first.id)
+
+
+def test_an_undo_that_finds_the_disk_full_can_be_tried_again(hood, monkeypatch):
+    hood.write({".gitignore": "t"})
+    hood.ok(TREE)
+    before, records, mkdir = hood.snapshot(), hood.records(), os.mkdir
+    hood.ok(f"rm -r t; {LARGE}")
+
+    def fills_up(*_):
+        patch.setattr(os, "mkdir", no_room)
+        raise sqlite3.OperationalError("database or disk is full")
+
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "flip", fills_up)
+        with pytest.raises(FumehoodError):
+            records.undo()
+    records.undo()
+    assert (hood.snapshot(), os.mkdir) == (before, mkdir)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_ctrl_c_while_changes_land_or_are_held_loses_none(hood, monkeypatch, held):
+    hood.write({"edited": "old"})
+    owner, name = (Copier, "put") if held else (ApplyTransaction, "_check")
+    real = getattr(owner, name)
+
+    def interrupted(*arguments, **options):
+        real(*arguments, **options)
+        monkeypatch.setattr(owner, name, real)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(owner, name, interrupted)
+    script = f"{TREE}; {LARGE}; mkdir s; echo 1 > s/a; echo new > edited"
+    result, records = hood.call(script, skill=hood.skill() if held else None), hood.records()
+    assert (result.outcome, list(hood.snapshot())) == ("interrupted", ["edited"])
+    result = records.recover()
+    assert (records.allow(result.question) if held else result).outcome == "applied"
+    assert (len(hood.snapshot()), hood.read("edited")) == (BLOB_FILES + 7, "new\n")
+
+
+def test_the_diff_shows_a_change_that_keeps_the_size_and_time(hood):
+    hood.write({"tool": b"\1\0" * (1 << 20)})
+    script = "touch -r tool /tmp/t; echo changed > tool; truncate -s 2M tool; touch -r /tmp/t tool"
+    lines = hood.records().question_diff(hood.call(script, skill=hood.skill()).question)
+    assert any("Binary content" in text for _, text in lines)
+
+
+def test_a_removed_file_is_kept_apart_from_its_name_outside_the_workspace(hood):
+    hood.write({"../store": (content := b"\0" * (2 << 20))})
+    os.link("../store", "large")
+    hood.ok("rm large")
+    with open("../store", "r+b") as file:
+        file.write(b"edited")
+    hood.records().undo()
+    assert (hood.ws / "large").read_bytes() == content

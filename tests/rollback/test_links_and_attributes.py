@@ -114,3 +114,9 @@ os.removexattr("old", "user.gone"); os.setxattr("d", "user.note", b"folder")
     assert (state("old"), os.listxattr("d"), os.path.exists("new")) == (before, [], False)
     staged.records().redo()
     assert [state(name) for name in ("new", "old", "d")] == after
+
+
+def test_a_name_in_a_read_only_folder_gets_the_new_time_too(pair):
+    os.chmod("d", 0o555)
+    pair.ok("touch -d @7 a")
+    assert (os.stat("d/b").st_mtime, linked("a", "d/b"), os.stat("d").st_mode & 0o777) == (7, True, 0o555)  # fmt: skip

@@ -152,3 +152,15 @@ def test_changes_that_a_yes_could_not_apply_can_be_recovered(hood):
     hood.write({"a": "old"})
     assert records.allow(records.recover().question).outcome == "applied"
     assert hood.read("a") == "call\n"
+
+
+def test_a_restore_or_a_chmod_of_a_database_is_not_taken_for_a_read(staged):
+    with application("DELETE") as db:
+        db.execute("VACUUM INTO 'backup.db'")
+        result = staged.call_during(
+            "mv backup.db app.db", lambda: db.execute("INSERT INTO t VALUES (2)")
+        )
+        assert (result.outcome, rows(), os.path.exists("backup.db")) == ("held", "ok 1 2", True)
+    with application():
+        staged.ok("chmod 600 app.db*")
+        assert {os.stat(f"app.db{end}").st_mode & 0o777 for end in ("", "-wal", "-shm")} == {0o600}

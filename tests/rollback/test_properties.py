@@ -305,7 +305,7 @@ def test_any_operations_are_as_bare_and_are_undone(anywhere):
 
     # Shrinking takes hundreds of calls, for which Docker is too slow.
     @settings(
-        max_examples=8 if on_docker else int(os.environ.get("EXAMPLES", 40)),
+        max_examples=int(os.environ.get("EXAMPLES", "40")) // (5 if on_docker else 1),
         phases=[Phase.generate] if on_docker else [Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
     )
