@@ -221,7 +221,9 @@ class _Checker:
             staged = self._staged(repository)
             with self._git.reader(repository, staged) as reader:
                 names = reader.names(read_file(staged.get(repository.index, repository.index)))
-                added = set(os.fsdecode(names or b"").split("\0")[:-1]) - above.tracked.files
+                if names is None:
+                    raise SandboxError("the call left .git/index unreadable to git")
+                added = set(os.fsdecode(names).split("\0")[:-1]) - above.tracked.files
                 absent = self._untracked(above) if added else set()
                 files = self._site.plan.files
                 ignores = [text for place, text in files.items() if DEFAULT_IGNORE in place]

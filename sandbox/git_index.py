@@ -91,7 +91,7 @@ class GitReader:
         self, git: str, folder: Path, repository: Repository | None, staged: Mapping[str, str]
     ) -> None:
         self._git, self._folder = git, folder
-        for name in ("objects/info", "refs", "tree", "new/objects"):
+        for name in ("objects/info", "refs", "tree", "new/objects", "none"):
             (folder / name).mkdir(parents=True)
         (folder / "HEAD").write_text("ref: refs/heads/unused\n")
         if repository is None:
@@ -117,8 +117,12 @@ class GitReader:
         return listings[0] is not None and listings[0] == listings[1]
 
     def names(self, index: bytes) -> bytes | None:
-        """Every path, with a NUL after each."""
-        return self._on(index, "ls-files", "-z") if index else b""
+        """Every path that the index itself spells out, with a NUL after each.
+
+        git gets no objects, and so leaves out the folders of a sparse index. Otherwise a call
+        could change the list by changing a tree.
+        """
+        return self._on(index, "ls-files", "-z", objects="none") if index else b""
 
     def entries(self, index: bytes, paths: Collection[str]) -> dict[str, IndexEntry] | None:
         """Those at or below `paths`."""
@@ -216,13 +220,15 @@ class GitReader:
         rows = re.findall(r"(\w+) (\w+) (\d+)\n", os.fsdecode(listing))
         return [(name, kind, int(size)) for name, kind, size in rows]
 
-    def _on(self, index: bytes, *arguments: str, feed: bytes = b"") -> bytes | None:
+    def _on(
+        self, index: bytes, *arguments: str, feed: bytes = b"", objects: str = "objects"
+    ) -> bytes | None:
         config = self._folder / "config"
         if not config.exists():  # The repository is not known, or has SHA-1.
             is_sha256 = hashlib.sha256(index[:-32]).digest() == index[-32:]
             config.write_text(_SHA256 if is_sha256 else "")
         (self._folder / "index").write_bytes(index)
-        return self._run(*arguments, feed=feed)
+        return self._run(*arguments, feed=feed, objects=objects)
 
     def _run(self, *arguments: str, feed: bytes = b"", objects: str = "objects") -> bytes | None:
         environment = {

@@ -235,3 +235,18 @@ def test_each_call_of_a_conversation_sees_the_tree_above_as_it_is_then(staged, b
     assert conversation.call("cat ../*").stdout == b"1\n"
     staged.git("add", "pkg/later")
     assert conversation.call("cat ../*").stdout == b"1\nlater\n"
+
+
+def test_a_sparse_index_cannot_bring_an_untracked_file_above_into_sight(hood):
+    """The tree of a sparse entry is an object, which a call can supply or swap unseen."""
+    hood.repository(FILES)
+    hood.git("sparse-checkout", "set", "--sparse-index", "pkg")
+    hood.write({"lib/notes": "CANARY"})
+    below = {"workspace": hood.ws / "pkg/app"}
+    script = """set -e; cd ../..
+    tree=$(printf '100644 blob %s\\tnotes\\n' $(git rev-parse :top) | git mktree)
+    git reset -q $( (git ls-tree HEAD | grep -v lib; printf '040000 tree %s\\tlib\\n' $tree) |
+        git mktree | xargs git commit-tree -m x)
+    echo $tree | git pack-objects -q .git/objects/pack/x.y; git prune-packed"""
+    hood.call(script, **below)
+    assert hood.call("cat ../b ../../lib/notes", **below).stdout == b"1\n"
