@@ -16,7 +16,7 @@ from .spec import within
 from .survey import Survey, join
 
 MAX_SETTINGS = 1 << 20
-_MAX_ALTERNATES = 32
+_MAX_ALTERNATES, _MAX_ALTERNATES_BYTES = 32, 1 << 16
 _CREDENTIAL = re.compile(
     # A name with a password, or a token in the place of the name. A plain name may stay.
     rb"(?im)(?:(?<=http://)|(?<=https://))(?:[^/\s:]*:[^/\s]*|[^/\s]{20,})@"
@@ -100,14 +100,22 @@ def top_of(folder: str) -> str | None:
 
 
 def alternates(objects: str) -> list[str]:
-    """The folders from which an object folder borrows, directly or through one another."""
+    """The folders from which an object folder borrows, directly or through one another.
+
+    If git might find others, the list ends with the file that names them, which is no folder.
+    """
     found = [objects]
     for folder in found:
-        for line in read_file(f"{folder}/info/alternates", 1 << 16).splitlines():
-            if line and line[:1] != b"#" and b"\0" not in line and len(found) <= _MAX_ALTERNATES:
-                other = _resolved(folder, line.strip(b'"'))
+        text = read_file(file := f"{folder}/info/alternates", _MAX_ALTERNATES_BYTES)
+        if len(text) == _MAX_ALTERNATES_BYTES or re.search(rb'(?m)\0|^"(?![^"\\\n]*"$)', text):
+            return [*found[1:], file]
+        for line in text.split(b"\n"):
+            if line and line[:1] != b"#":
+                other = _resolved(folder, line[1:-1] if line[:1] == b'"' else line)
                 if other not in found:
                     found.append(other)
+                if len(found) > _MAX_ALTERNATES:
+                    return [*found[1:], file]
     return found[1:]
 
 

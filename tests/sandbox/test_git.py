@@ -308,3 +308,16 @@ def test_an_edit_of_a_hidden_file_in_the_second_of_its_commit_stays_known_to_git
         os.utime(hood.ws / name, ns=(second, second + 2))
     hood.ok("echo 22 > a; git add a")
     assert hood.git("status", "--short") == " M .env\nM  a\n"
+
+
+@pytest.mark.parametrize("form", ["quoted", "far down"])
+def test_a_stand_in_never_comes_through_alternates_that_only_git_understands(hood, form):
+    hood.repository({"a": "1", ".env": "CANARY"})
+    assert hood.ok("cat .env") == "CANARY"
+    objects, elsewhere = hood.ws / ".git/objects", hood.base / "objects"
+    objects.rename(elsewhere)
+    escaped = str(elsewhere).replace("/", r"\057")
+    text = f'"{escaped}"/..' if form == "quoted" else "#\n" * 40_000 + str(elsewhere)
+    write(objects, {"info/alternates": f"{text}\n"})
+    assert hood.git("show", ":.env") == "CANARY"
+    assert hood.ok("cat .env") == ""
