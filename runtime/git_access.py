@@ -25,6 +25,7 @@ from fumehood.sandbox import (
     top_of,
     within,
 )
+from fumehood.sandbox.git_layout import read_index
 
 from .asker import Asker
 from .call import Call
@@ -192,7 +193,7 @@ class GitAccess:
         key = (repository, status.st_ino, status.st_ctime_ns, status.st_size)
         if (known := self._tracked)[0] != key:
             with self._state.git_index.reader(repository) as reader:
-                names = reader.names(read_file(repository.index))
+                names = reader.names(read_index(repository.index))
             known = self._tracked = key, None if names is None else TrackedPaths(names)
         return known[1]
 

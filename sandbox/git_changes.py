@@ -5,7 +5,6 @@ a hidden file empty or deleted; and a call that changed a tracked file above the
 refused, since only a part of what it did could be applied.
 """
 
-import filecmp
 import os
 import re
 import stat
@@ -13,6 +12,7 @@ from collections.abc import Iterator, Mapping
 
 from fumehood.rollback.change import Change, Entry, Kind, Workspace, blob_id, is_file
 
+from .copying import digest
 from .errors import SandboxError
 from .git_above import ABOVE
 from .git_index import (
@@ -24,7 +24,7 @@ from .git_index import (
     is_index,
     is_shared_index,
 )
-from .git_layout import MAX_SETTINGS, Repository, path_in, read_file
+from .git_layout import MAX_SETTINGS, Repository, path_in, read_file, read_index
 from .git_spec import Above
 from .git_view import DEFAULT_IGNORE, HiddenFiles, Repositories, write
 from .site import Site
@@ -129,7 +129,7 @@ class _Checker:
         if not (source := (staged := self._staged(repository)).get(repository.index)):
             return
         change = self._in_git(repository.own)[repository.index]
-        index = read_file(source)
+        index = read_index(source)
         if hidden.marked_index and index == hidden.marked_index.data:
             self._amend({change.path: None})
             return
@@ -169,7 +169,7 @@ class _Checker:
         own = {index.path, *(p for p in files if is_shared_index(os.path.basename(p)))}
         if files - own and index.path not in self._report.conflicts:
             return set()
-        was, now = read_file(repository.index), read_file(self._report.staged.locate(index.path))
+        was, now = read_index(repository.index), read_index(self._report.staged.locate(index.path))
         with self._git.reader(repository, self._staged(repository)) as reader:
             return own if reader.equivalent(was, now) else set()
 
@@ -220,7 +220,7 @@ class _Checker:
         if self._workspace.git_dir and self._in_git(repository.common):
             staged = self._staged(repository)
             with self._git.reader(repository, staged) as reader:
-                names = reader.names(read_file(staged.get(repository.index, repository.index)))
+                names = reader.names(read_index(staged.get(repository.index, repository.index)))
                 if names is None:
                     raise SandboxError("the call left .git/index unreadable to git")
                 added = set(os.fsdecode(names).split("\0")[:-1]) - above.tracked.files
@@ -283,7 +283,7 @@ def _changed_files(stage: Stage, site: Site) -> Iterator[str]:
         elif stat.S_ISDIR(staged.st_mode):
             is_changed = was not in (None, "d", "D")
         elif planted := site.plan.planted.get(host):
-            is_changed = read_file(place) != planted.data
+            is_changed = read_file(place, len(planted.data) + 1) != planted.data
         elif stat.S_ISLNK(staged.st_mode):
             is_changed = not os.path.islink(host) or os.readlink(host) != os.readlink(place)
         else:
@@ -305,8 +305,9 @@ def _files_below(survey: Survey, top: str) -> Iterator[str]:
 
 def _is_same_file(host: str, place: str, staged: os.stat_result) -> bool:
     try:
-        same_mode = not (os.lstat(host).st_mode ^ staged.st_mode) & stat.S_IXUSR
-        return same_mode and filecmp.cmp(host, place, shallow=False)
+        was = os.lstat(host)
+        same_mode = not (was.st_mode ^ staged.st_mode) & stat.S_IXUSR
+        return same_mode and was.st_size == staged.st_size and digest(host) == digest(place)
     except OSError:
         return False
 
@@ -319,7 +320,7 @@ def _wrong_in_indexes(
     was = {p: e[:3] for p, e in hidden.tracked.items() if is_among(p, masked)}
     for path, source in staged.items():
         if os.path.dirname(path) == repository.own and read_file(source, 4) == b"DIRC":
-            entries = reader.entries(read_file(source), masked) or {}
+            entries = reader.entries(read_index(source), masked) or {}
             now = {name: entry[:3] for name, entry in entries.items()}
             changed = (name for name in {*was, *now} if was.get(name) != now.get(name))
             if path == repository.index:

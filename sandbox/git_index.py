@@ -16,7 +16,7 @@ from typing import NamedTuple
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
-from .git_layout import MAX_SETTINGS, Repository, read_file
+from .git_layout import MAX_SETTINGS, Repository, read_file, read_index
 from .scratch import Scratch
 
 EMPTY_BLOBS = {make(b"blob 0\0").hexdigest() for make in (hashlib.sha1, hashlib.sha256)}
@@ -110,7 +110,7 @@ class GitReader:
             elif is_shared_index(name := path.removeprefix(f"{repository.own}/")):
                 halves[name] = source
         for name, source in halves.items():  # Copied, since git sets the time of one that it reads.
-            (folder / name).write_bytes(read_file(source))
+            (folder / name).write_bytes(read_index(source))
 
     def equivalent(self, one: bytes, other: bytes) -> bool:
         listings = [self._on(i, "ls-files", "--stage", "-v", "-z") for i in (one, other)]

@@ -12,10 +12,12 @@ from fumehood.frozen import frozen
 from fumehood.rollback.change import Workspace
 from fumehood.rollback.files import open_file
 
+from .errors import SandboxError
 from .spec import within
 from .survey import Survey, join
 
 MAX_SETTINGS = 1 << 20
+MAX_INDEX = 512 << 20
 _MAX_ALTERNATES, _MAX_ALTERNATES_BYTES = 32, 1 << 16
 _CREDENTIAL = re.compile(
     # A name with a password, or a token in the place of the name. A plain name may stay.
@@ -69,11 +71,26 @@ class Repository:
         return bool(back and _resolved(self.own, back[1]) == self.top)
 
 
-def read_file(path: str, limit: int = -1) -> bytes:
+def read_file(path: str, limit: int) -> bytes:
     """Nothing if the path is missing, or is not an ordinary file."""
     try:
         with open_file(path) as file:
             return file.read(limit)
+    except OSError:
+        return b""
+
+
+def read_index(path: str) -> bytes:
+    """As `read_file`, but whole. Holes cost a call no disk, and git writes none."""
+    try:
+        with open_file(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > MAX_INDEX or (size and os.lseek(file.fileno(), 0, os.SEEK_HOLE) < size):
+                name = "/".join(path.split("/")[-2:])
+                cause = f"{name} cannot be a git index: it has holes, or over {MAX_INDEX >> 20} MiB"
+                raise SandboxError(cause, "if the repository has it, remove it and run `git reset`")
+            os.lseek(file.fileno(), 0, os.SEEK_SET)
+            return file.read(size)
     except OSError:
         return b""
 

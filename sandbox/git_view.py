@@ -24,7 +24,7 @@ from fumehood.rollback.change import ancestors_of
 
 from .git_above import ABOVE
 from .git_index import GitIndex, GitReader, IndexEntry, may_track
-from .git_layout import MAX_SETTINGS, Repository, alternates, git_folders, read_file
+from .git_layout import MAX_SETTINGS, Repository, alternates, git_folders, read_file, read_index
 from .spec import RUNTIME, Spec, within
 from .stage import Stage
 from .survey import join
@@ -107,7 +107,7 @@ class GitView:
         known = self._known.get(repository)
         if known and known[0] == key:
             return known[1]
-        index = read_file(repository.index)
+        index = read_index(repository.index)
         hidden = HiddenFiles(paths, index)
         if may_track(index, paths):
             with self._git.reader(repository) as reader:

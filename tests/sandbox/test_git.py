@@ -321,3 +321,15 @@ def test_a_stand_in_never_comes_through_alternates_that_only_git_understands(hoo
     write(objects, {"info/alternates": f"{text}\n"})
     assert hood.git("show", ":.env") == "CANARY"
     assert hood.ok("cat .env") == ""
+
+
+@pytest.mark.parametrize("name", ["index", "other-index", "sharedindex.ab"])
+def test_an_index_that_is_mostly_a_hole_is_not_read(hood, name):
+    hood.repository({"a": "1", ".env": "x"})
+    hood.write({".env.local": "x"})
+    script = f"git branch $0; cp .git/index /tmp/i; cp /tmp/i .git/{name}"
+    hood.ok(script.replace("$0", "one"))
+    result = hood.call(script.replace("$0", "two") + f"; truncate -s 100M .git/{name}")
+    assert (result.outcome, "cannot be a git index" in result.summary()) == ("failed", True)
+    os.truncate(hood.ws / ".git/index", 100 << 20)
+    assert ".git/index cannot be a git index" in hood.cli("exec", "--", "true").stderr

@@ -1,5 +1,7 @@
 """Git data beyond the workspace: the repository above it, and what its `.git` points to."""
 
+import os
+
 import pytest
 
 from support import snapshot, write
@@ -250,3 +252,10 @@ def test_a_sparse_index_cannot_bring_an_untracked_file_above_into_sight(hood):
     echo $tree | git pack-objects -q .git/objects/pack/x.y; git prune-packed"""
     hood.call(script, **below)
     assert hood.call("cat ../b ../../lib/notes", **below).stdout == b"1\n"
+
+
+@pytest.mark.timeout(30)
+def test_a_large_hole_in_a_file_above_is_not_read(staged, below):
+    os.truncate(staged.ws / "top", 1 << 40)
+    assert staged.call("touch ../../top", **below).outcome == "applied"
+    assert staged.call("echo 2 1<> ../../top", **below).outcome == "refused"
