@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import re
+import resource
 import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
-from .git_layout import MAX_SETTINGS, Repository, read_file, read_index
+from .git_layout import MAX_INDEX, MAX_SETTINGS, Repository, read_file, read_index
 from .scratch import Scratch
 
 EMPTY_BLOBS = {make(b"blob 0\0").hexdigest() for make in (hashlib.sha1, hashlib.sha256)}
@@ -28,6 +29,7 @@ _DIFFERENCE = rb":+(?:\d+ )+(?:[0-9a-f]+ )*([0-9a-f]+) [A-Z]+\0([^\0]*)\0"
 _FEW_PATHS = 20
 _MAX_PATHSPECS = 200
 _SECONDS = 60
+_MAX_MEMORY = 2 << 30
 
 
 class IndexEntry(NamedTuple):
@@ -238,19 +240,41 @@ class GitReader:
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_LITERAL_PATHSPECS": "1",
         }
-        try:
-            done = subprocess.run(
+        with (
+            open(self._folder / "output", "w+b") as output,
+            subprocess.Popen(
                 [self._git, *arguments],
                 cwd=self._folder / "tree",
                 env=environment,
-                input=feed,
-                capture_output=True,
-                timeout=_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            cause = f"git could not read the repository's index or objects in {_SECONDS} seconds"
-            raise SandboxError(cause, "check it with `git fsck`") from None
-        return done.stdout if done.returncode == 0 else None
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+            ) as git,
+        ):
+            try:
+                _limit(git.pid)
+                git.communicate(feed, _SECONDS)
+            except subprocess.TimeoutExpired:
+                cause = (
+                    f"git could not read the repository's index or objects in {_SECONDS} seconds"
+                )
+                raise SandboxError(cause, "check it with `git fsck`") from None
+            finally:
+                git.kill()
+            output.seek(0)
+            return output.read() if git.returncode == 0 else None
+
+
+def _limit(pid: int) -> None:
+    """A few small trees that name one another can stand for billions of paths."""
+    limits = {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_DATA: _MAX_MEMORY,
+        resource.RLIMIT_FSIZE: MAX_INDEX,
+    }
+    for kind, most in limits.items():
+        with contextlib.suppress(OSError):  # It has ended, or has a lower limit.
+            resource.prlimit(pid, kind, (most, most))
 
 
 def _lines(ids: Collection[str]) -> bytes:

@@ -3,6 +3,8 @@ import subprocess
 
 import pytest
 
+from fumehood.sandbox import Repository
+from fumehood.sandbox.git_index import GitIndex
 from support import snapshot, write
 
 WORK = """set -e
@@ -333,3 +335,19 @@ def test_an_index_that_is_mostly_a_hole_is_not_read(hood, name):
     assert (result.outcome, "cannot be a git index" in result.summary()) == ("failed", True)
     os.truncate(hood.ws / ".git/index", 100 << 20)
     assert ".git/index cannot be a git index" in hood.cli("exec", "--", "true").stderr
+
+
+@pytest.mark.parametrize("limit", ["_MAX_MEMORY", "MAX_INDEX"])
+def test_git_on_the_host_is_stopped_at_trees_that_multiply(hood, monkeypatch, limit):
+    hood.repository({"a": "1"})
+    entry = f"100644 blob {hood.git('rev-parse', ':a').strip()}"
+    for _ in range(5):
+        rows = "".join(f"{entry}\t{n}\n" for n in range(10))
+        tree = subprocess.check_output(["git", "mktree"], input=rows, text=True).strip()
+        entry = f"040000 tree {tree}"
+    commit = hood.git("commit-tree", "-m", "x", tree).strip()
+    folders = [str(n) for n in range(10)]
+    with GitIndex("/usr/bin/git", hood.base).reader(Repository.at(str(hood.ws))) as reader:
+        assert len(reader.committed([commit], folders)) == 100_000
+        monkeypatch.setattr(f"fumehood.sandbox.git_index.{limit}", 4 << 20)
+        assert reader.committed([commit], folders) == set()
