@@ -56,7 +56,7 @@ _PASSED = frozenset(
 )
 _NO_INDEX = f"{os.devnull}/GIT_INDEX_FILE-is-outside-the-workspace"
 _NAMED_PATH = re.compile(
-    rb'(?im)^\s*(excludesfile|attributesfile|hookspath|path)\s*=\s*"?([/~][^\0\r\n"#;]*)'
+    rb'(?im)^[ \t]*(excludesfile|attributesfile|hookspath|path)\s*=\s*"?([/~][^\0\r\n"#;]*)'
 )
 
 

@@ -67,7 +67,7 @@ class Repository:
             is_worktree = os.path.dirname(os.path.dirname(self.own)) == self.common
             return is_worktree and _pointer(f"{self.own}/gitdir") == f"{self.top}/.git"
         settings = read_file(f"{self.own}/config", MAX_SETTINGS)
-        back = re.search(rb"(?m)^\s*worktree\s*=\s*([^\0\r\n]+)\r?$", settings)
+        back = re.search(rb"(?m)^[ \t]*worktree\s*=\s*([^\0\r\n]+)\r?$", settings)
         return bool(back and _resolved(self.own, back[1]) == self.top)
 
 

@@ -47,8 +47,8 @@ auto = false
 directory = *
 """
 _FILTER = re.compile(
-    rb'(?im)^\s*\[filter(?:\s+"((?:[^"\\\n\0]|\\.)*)"|\.([\w.-]+))\]'
-    rb"(?:(?!^\s*\[)[\s\S]){0,4000}?\b(?:clean|smudge|process)\s*=[ \t]*\S"
+    rb'(?im)^[ \t]*\[filter(?:\s+"((?:[^"\\\n\0]|\\.)*)"|\.([\w.-]+))\]'
+    rb"(?:(?!^[ \t]*\[)[\s\S]){0,4000}?\b(?:clean|smudge|process)\s*=[ \t]*\S"
 )
 
 

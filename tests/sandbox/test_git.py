@@ -1,5 +1,6 @@
 import os
 import subprocess
+import time
 
 import pytest
 
@@ -351,3 +352,12 @@ def test_git_on_the_host_is_stopped_at_trees_that_multiply(hood, monkeypatch, li
         assert len(reader.committed([commit], folders)) == 100_000
         monkeypatch.setattr(f"fumehood.sandbox.git_index.{limit}", 4 << 20)
         assert reader.committed([commit], folders) == set()
+
+
+def test_blank_lines_in_the_settings_take_no_time(hood):
+    hood.repository({"a": "1"})
+    settings = hood.read(".git/config") + '[filter "f"]' + "\n" * 100_000
+    hood.write({".git/config": settings + "[core]\n\tabbrev = 9\n"})
+    began = time.process_time()
+    assert hood.ok("git config core.abbrev") == "9\n"
+    assert time.process_time() - began < 5
