@@ -2,7 +2,7 @@
 
 Without the hooks a push from the host would leave the large files behind, so they must land.
 They only run the git-lfs that the user has set up, so there is nothing to ask. A change counts
-only if its content is exactly that of a git-lfs release.
+only if its content is exactly that of a git-lfs release, and its mode is no wider than usual.
 """
 
 import hashlib
@@ -34,6 +34,9 @@ def is_lfs_setup(change: Change, workspace: Workspace) -> bool:
     if not (found := re.fullmatch(_PATH, change.path)):
         return False
     if before and before.kind is not Kind.FILE:
+        return False
+    usual = before.mode if before else 0o775
+    if after.mode & ~usual:
         return False
     old = read_file(workspace.locate(change.path), 1 << 20) if before else b""
     if not found[1]:

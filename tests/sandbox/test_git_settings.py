@@ -217,7 +217,13 @@ def test_lfs_stores_a_pointer_and_asks_nothing(staged, folder):
 
 
 @pytest.mark.parametrize(
-    "more", ["echo 'echo' >> .git/hooks/pre-push", "git config core.pager less"]
+    "more",
+    [
+        "echo 'echo' >> .git/hooks/pre-push",
+        "git config core.pager less",
+        "chmod o+w .git/config",
+        "chmod o+w .git/hooks/pre-push",
+    ],
 )
 def test_anything_beyond_what_lfs_sets_up_is_asked_about(hood, more):
     hood.repository({".gitattributes": LFS})
