@@ -183,7 +183,10 @@ def _files(spec: Spec, view: View, repositories: Repositories) -> dict[str, byte
     settings += f"[include]\npath = {USER_SETTINGS}\n".encode()
     settings += b"".join(b'[filter "%s"]\nrequired = true\n' % name for name in filters)
 
-    masked = sorted(path for hidden in repositories.values() for path in hidden.masked)
+    # All repositories share the file, so it names nothing that is in plain sight in one of them.
+    root, masked = view.trees[""], sorted(p for h in repositories.values() for p in h.masked)
+    tops = {r.top for r in repositories} | {join(root.root, f) for f in root.holding(".git") if f}
+    masked = [p for p in masked if not any(_is_shown(view, f"{top}/{p}") for top in tops)]
     patterns = ("/" + re.sub(r"([\\*?\[ ])", r"\\\1", path).replace("\n", "?") for path in masked)
     ours = os.fsencode("".join(f"\n{pattern}" for pattern in patterns) + "\n")
     ignores = {DEFAULT_IGNORE: b"", **spec.git.ignores}
@@ -192,6 +195,10 @@ def _files(spec: Spec, view: View, repositories: Repositories) -> dict[str, byte
         **spec.git.files,
         **{place: theirs + ours for place, theirs in ignores.items()},
     }
+
+
+def _is_shown(view: View, path: str) -> bool:
+    return view.kind(path) in ("f", "d") and path not in view.hidden
 
 
 def _filters(spec: Spec, view: View) -> set[bytes]:

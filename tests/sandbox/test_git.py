@@ -361,3 +361,14 @@ def test_blank_lines_in_the_settings_take_no_time(hood):
     began = time.process_time()
     assert hood.ok("git config core.abbrev") == "9\n"
     assert time.process_time() - began < 5
+
+
+@pytest.mark.parametrize(("hidden", "shown"), [("nested", "."), (".", "nested")])
+def test_what_is_hidden_in_one_repository_is_not_ignored_in_another(hood, hidden, shown):
+    hood.repository({".gitignore": "nested\n"})
+    hood.repository({"b": "1"}, hood.ws / "nested")
+    hood.write({"data/x": "1", "nested/data/x": "1", ".env": "x", "nested/.env": "x"})
+    policy = hood.policy({"who": "*", "deny": {"read": [f"{hood.ws / hidden}/data/**"]}})
+    script = "git -C {0} add -A; git -C {0} status --short"
+    assert hood.ok(script.format(hidden), policy=policy) == ""
+    assert hood.ok(script.format(shown), policy=policy) == "A  data/x\n"
