@@ -1,7 +1,8 @@
 """Copies of what calls wrote outside the workspace, for their user to pick up.
 
 Guarantees: a copy is a regular file of mode 600, in folders of our own making, so nothing in it
-is a symlink, can be run, or is a `.git`; and one workspace's copies never evict another's.
+is a symlink, can be run, or makes a git repository; and one workspace's copies never evict
+another's.
 """
 
 import contextlib
@@ -57,9 +58,10 @@ def _data_size(file: Written) -> int:
 
 
 def _name_of(path: str) -> str:
-    """git would obey the settings in a `.git` as soon as someone looked around there."""
+    """git would obey the settings in a `.git`, or beside a `HEAD`, once someone went there."""
     path = f"/home{path.removeprefix(HOME)}" if path.startswith(f"{HOME}/") else path
-    return "/".join(f"{n}.kept" if n.lower() == ".git" else n for n in path.split("/")[1:])
+    names = path.split("/")[1:]
+    return "/".join(f"{n}.kept" if n.lower() in (".git", "head") else n for n in names)
 
 
 def _copy(file: Written, copy: Path, room: int) -> int:

@@ -163,3 +163,11 @@ def test_a_large_home_is_not_walked(tmp_path, monkeypatch):
 
     writes = outside.find_writes(Counted(HOME, str(tmp_path), began_ns), ())
     assert ([w.path for w in writes], len(looked_at) < 110) == ([f"{HOME}/Desktop/new"], True)
+
+
+def test_git_takes_no_kept_folder_for_a_bare_repository(hood):
+    script = """set -e; git init -q --bare /tmp/r; cd /tmp/r; git config core.pager CANARY
+    echo 1 | tee objects/x refs/x; git config core.pager"""
+    kept = place_in(execute(hood, script).summary())
+    assert "CANARY" in (kept / "config").read_text()
+    assert "CANARY" not in hood.git("config", "--list", cwd=kept)
