@@ -9,10 +9,12 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
+from itertools import permutations
 
 from fumehood.rollback.change import Change, Entry, Kind, Workspace, blob_id, is_file
+from fumehood.rollback.files import open_file
 
-from .copying import digest
+from .copying import read_data
 from .errors import SandboxError
 from .git_above import ABOVE
 from .git_index import (
@@ -307,7 +309,14 @@ def _is_same_file(host: str, place: str, staged: os.stat_result) -> bool:
     try:
         was = os.lstat(host)
         same_mode = not (was.st_mode ^ staged.st_mode) & stat.S_IXUSR
-        return same_mode and was.st_size == staged.st_size and digest(host) == digest(place)
+        if not same_mode or was.st_size != staged.st_size:
+            return False
+        with open_file(host) as one, open_file(place) as other:  # Their holes may differ.
+            return all(
+                os.pread(second, len(data), offset) == data
+                for first, second in permutations((one.fileno(), other.fileno()))
+                for offset, data in read_data(first)
+            )
     except OSError:
         return False
 
