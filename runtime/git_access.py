@@ -9,6 +9,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from fumehood.approvals import Item, Scope, Shape
 from fumehood.frozen import frozen
@@ -78,7 +79,7 @@ class GitAccess:
     def __init__(self, state: State, root: str) -> None:
         self._state, self._home = state, user_home()
         self._settings = UserSettings(find_program("git", root) or state.git, self._home)
-        self._tracked: tuple[object, TrackedPaths | None] = (None, None)
+        self._tracked: dict[bool, tuple[object, TrackedPaths | None]] = {}
         self._policies: dict[str, Policies] = {}
 
     def grant(
@@ -184,17 +185,17 @@ class GitAccess:
             if not sight.shows(folder, folder, is_folder=True):
                 yield _ask("read", folder, _BORROWED)
 
-    def _tracked_in(self, repository: Repository) -> TrackedPaths | None:
+    def _tracked_in(self, repository: Repository, *, expanded: bool = False) -> TrackedPaths | None:
         """None if git cannot read the index."""
         try:
             status = os.lstat(repository.index)
         except FileNotFoundError:
             return TrackedPaths(b"")
         key = (repository, status.st_ino, status.st_ctime_ns, status.st_size)
-        if (known := self._tracked)[0] != key:
+        if (known := self._tracked.get(expanded, (None, None)))[0] != key:
             with self._state.git_index.reader(repository) as reader:
-                names = reader.names(read_index(repository.index))
-            known = self._tracked = key, None if names is None else TrackedPaths(names)
+                names = reader.names(read_index(repository.index), expanded=expanded)
+            known = self._tracked[expanded] = key, None if names is None else TrackedPaths(names)
         return known[1]
 
     def _sights_above(self, root: str, top: str, call: Call, sight: Sight) -> list[Sight]:
@@ -221,6 +222,7 @@ class GitAccess:
         """Whether a rule hides a tracked file above the workspace. `git show` would print it."""
         if not (ruled := [sight for sight in sights if sight.has_rules]):
             return False
+        above = replace(above, tracked=self._tracked_in(repository, expanded=True) or above.tracked)
         hidden = self._state.surveyor.hidden_above(above, [root, repository.common])
         return any(
             sight.forbids(path) and not sight.is_only_built_in(path)

@@ -118,13 +118,14 @@ class GitReader:
         listings = [self._on(i, "ls-files", "--stage", "-v", "-z") for i in (one, other)]
         return listings[0] is not None and listings[0] == listings[1]
 
-    def names(self, index: bytes) -> bytes | None:
-        """Every path that the index itself spells out, with a NUL after each.
+    def names(self, index: bytes, *, expanded: bool = False) -> bytes | None:
+        """Every path, with a NUL after each.
 
-        git gets no objects, and so leaves out the folders of a sparse index. Otherwise a call
-        could change the list by changing a tree.
+        The folders of a sparse index are left out unless `expanded`. What they hold comes from
+        objects, which a call can swap, so that list must not decide what is shown.
         """
-        return self._on(index, "ls-files", "-z", objects="none") if index else b""
+        objects = "objects" if expanded else "none"
+        return self._on(index, "ls-files", "-z", objects=objects) if index else b""
 
     def entries(self, index: bytes, paths: Collection[str]) -> dict[str, IndexEntry] | None:
         """Those at or below `paths`."""

@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 from .errors import SandboxError
 from .git_above import ABOVE, TreeAbove
-from .git_index import is_among
 from .git_layout import git_folders, scrubbed_settings
 from .git_spec import Above
 from .index import Hides, Index
@@ -105,11 +104,12 @@ class Surveyor:
         return Landmarks.of(self._survey(Mount(root, root), sight))
 
     def hidden_above(self, above: Above, mounted: list[str]) -> list[str]:
-        """The tracked files above the workspace that are hidden, by their absolute paths."""
+        """The tracked files above the workspace that are hidden or missing, by absolute path."""
         shown, _ = self._survey_above(above, mounted)
         hidden = set(shown.of_kind("FLD"))
-        tracked = above.tracked.files if hidden else ()
-        return [f"{above.top}/{path}" for path in tracked if is_among(path, hidden)]
+        unseen = (p for p in above.tracked.files if not shown.kind(p) or p in hidden)
+        paths = (f"{above.top}/{path}" for path in unseen)
+        return [path for path in paths if not any(within(path, top) for top in mounted)]
 
     def view(self, spec: Spec) -> View:
         root, git_dir = spec.workspace.root, spec.workspace.git_dir

@@ -259,3 +259,21 @@ def test_a_large_hole_in_a_file_above_is_not_read(staged, below):
     os.truncate(staged.ws / "top", 1 << 40)
     assert staged.call("touch ../../top", **below).outcome == "applied"
     assert staged.call("echo 2 1<> ../../top", **below).outcome == "refused"
+
+
+@pytest.mark.parametrize("index", ["--sparse-index", "--no-sparse-index"])
+def test_a_denied_file_above_is_asked_about_though_it_is_not_checked_out(hood, index):
+    hood.repository(FILES)
+    hood.git("sparse-checkout", "set", index, "pkg")
+    for denied, output in (("other", b"1\n"), ("lib", b"")):
+        policy = hood.policy({"who": "*", "deny": {"read": [f"{hood.ws}/{denied}/**"]}})
+        result = hood.call("git show HEAD:lib/c", workspace=hood.ws / "pkg/app", policy=policy)
+        assert (result.stdout, bool(result.question)) == (output, not output)
+
+
+def test_an_index_above_that_is_mostly_a_hole_stops_the_call(hood):
+    hood.repository(FILES)
+    hood.ok("true", workspace=hood.ws / "pkg")
+    os.truncate(hood.ws / ".git/index", 100 << 20)
+    result = hood.call("true", workspace=hood.ws / "pkg")
+    assert (result.outcome, "cannot be a git index" in result.summary()) == ("failed", True)
