@@ -5,14 +5,16 @@ a hidden file empty or deleted; and a call that changed a tracked file above the
 refused, since only a part of what it did could be applied.
 """
 
-import filecmp
 import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
+from itertools import permutations
 
 from fumehood.rollback.change import Change, Entry, Kind, Workspace, blob_id, is_file
+from fumehood.rollback.files import open_file
 
+from .copying import read_data
 from .errors import SandboxError
 from .git_above import ABOVE
 from .git_index import (
@@ -24,7 +26,7 @@ from .git_index import (
     is_index,
     is_shared_index,
 )
-from .git_layout import MAX_SETTINGS, Repository, path_in, read_file
+from .git_layout import MAX_SETTINGS, Repository, path_in, read_file, read_index
 from .git_spec import Above
 from .git_view import DEFAULT_IGNORE, HiddenFiles, Repositories, write
 from .site import Site
@@ -129,7 +131,7 @@ class _Checker:
         if not (source := (staged := self._staged(repository)).get(repository.index)):
             return
         change = self._in_git(repository.own)[repository.index]
-        index = read_file(source)
+        index = read_index(source)
         if hidden.marked_index and index == hidden.marked_index.data:
             self._amend({change.path: None})
             return
@@ -169,7 +171,7 @@ class _Checker:
         own = {index.path, *(p for p in files if is_shared_index(os.path.basename(p)))}
         if files - own and index.path not in self._report.conflicts:
             return set()
-        was, now = read_file(repository.index), read_file(self._report.staged.locate(index.path))
+        was, now = read_index(repository.index), read_index(self._report.staged.locate(index.path))
         with self._git.reader(repository, self._staged(repository)) as reader:
             return own if reader.equivalent(was, now) else set()
 
@@ -220,8 +222,10 @@ class _Checker:
         if self._workspace.git_dir and self._in_git(repository.common):
             staged = self._staged(repository)
             with self._git.reader(repository, staged) as reader:
-                names = reader.names(read_file(staged.get(repository.index, repository.index)))
-                added = set(os.fsdecode(names or b"").split("\0")[:-1]) - above.tracked.files
+                names = reader.names(read_index(staged.get(repository.index, repository.index)))
+                if names is None:
+                    raise SandboxError("the call left .git/index unreadable to git")
+                added = set(os.fsdecode(names).split("\0")[:-1]) - above.tracked.files
                 absent = self._untracked(above) if added else set()
                 files = self._site.plan.files
                 ignores = [text for place, text in files.items() if DEFAULT_IGNORE in place]
@@ -281,7 +285,7 @@ def _changed_files(stage: Stage, site: Site) -> Iterator[str]:
         elif stat.S_ISDIR(staged.st_mode):
             is_changed = was not in (None, "d", "D")
         elif planted := site.plan.planted.get(host):
-            is_changed = read_file(place) != planted.data
+            is_changed = read_file(place, len(planted.data) + 1) != planted.data
         elif stat.S_ISLNK(staged.st_mode):
             is_changed = not os.path.islink(host) or os.readlink(host) != os.readlink(place)
         else:
@@ -303,8 +307,16 @@ def _files_below(survey: Survey, top: str) -> Iterator[str]:
 
 def _is_same_file(host: str, place: str, staged: os.stat_result) -> bool:
     try:
-        same_mode = not (os.lstat(host).st_mode ^ staged.st_mode) & stat.S_IXUSR
-        return same_mode and filecmp.cmp(host, place, shallow=False)
+        was = os.lstat(host)
+        same_mode = not (was.st_mode ^ staged.st_mode) & stat.S_IXUSR
+        if not same_mode or was.st_size != staged.st_size:
+            return False
+        with open_file(host) as one, open_file(place) as other:  # Their holes may differ.
+            return all(
+                os.pread(second, len(data), offset) == data
+                for first, second in permutations((one.fileno(), other.fileno()))
+                for offset, data in read_data(first)
+            )
     except OSError:
         return False
 
@@ -317,7 +329,7 @@ def _wrong_in_indexes(
     was = {p: e[:3] for p, e in hidden.tracked.items() if is_among(p, masked)}
     for path, source in staged.items():
         if os.path.dirname(path) == repository.own and read_file(source, 4) == b"DIRC":
-            entries = reader.entries(read_file(source), masked) or {}
+            entries = reader.entries(read_index(source), masked) or {}
             now = {name: entry[:3] for name, entry in entries.items()}
             changed = (name for name in {*was, *now} if was.get(name) != now.get(name))
             if path == repository.index:

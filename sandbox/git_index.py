@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import re
+import resource
 import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
-from .git_layout import MAX_SETTINGS, Repository, read_file
+from .git_layout import MAX_INDEX, MAX_SETTINGS, Repository, read_file, read_index
 from .scratch import Scratch
 
 EMPTY_BLOBS = {make(b"blob 0\0").hexdigest() for make in (hashlib.sha1, hashlib.sha256)}
@@ -28,6 +29,7 @@ _DIFFERENCE = rb":+(?:\d+ )+(?:[0-9a-f]+ )*([0-9a-f]+) [A-Z]+\0([^\0]*)\0"
 _FEW_PATHS = 20
 _MAX_PATHSPECS = 200
 _SECONDS = 60
+_MAX_MEMORY = 2 << 30
 
 
 class IndexEntry(NamedTuple):
@@ -91,7 +93,7 @@ class GitReader:
         self, git: str, folder: Path, repository: Repository | None, staged: Mapping[str, str]
     ) -> None:
         self._git, self._folder = git, folder
-        for name in ("objects/info", "refs", "tree", "new/objects"):
+        for name in ("objects/info", "refs", "tree", "new/objects", "none"):
             (folder / name).mkdir(parents=True)
         (folder / "HEAD").write_text("ref: refs/heads/unused\n")
         if repository is None:
@@ -110,15 +112,20 @@ class GitReader:
             elif is_shared_index(name := path.removeprefix(f"{repository.own}/")):
                 halves[name] = source
         for name, source in halves.items():  # Copied, since git sets the time of one that it reads.
-            (folder / name).write_bytes(read_file(source))
+            (folder / name).write_bytes(read_index(source))
 
     def equivalent(self, one: bytes, other: bytes) -> bool:
         listings = [self._on(i, "ls-files", "--stage", "-v", "-z") for i in (one, other)]
         return listings[0] is not None and listings[0] == listings[1]
 
-    def names(self, index: bytes) -> bytes | None:
-        """Every path, with a NUL after each."""
-        return self._on(index, "ls-files", "-z") if index else b""
+    def names(self, index: bytes, *, expanded: bool = False) -> bytes | None:
+        """Every path, with a NUL after each.
+
+        The folders of a sparse index are left out unless `expanded`. What they hold comes from
+        objects, which a call can swap, so that list must not decide what is shown.
+        """
+        objects = "objects" if expanded else "none"
+        return self._on(index, "ls-files", "-z", objects=objects) if index else b""
 
     def entries(self, index: bytes, paths: Collection[str]) -> dict[str, IndexEntry] | None:
         """Those at or below `paths`."""
@@ -216,13 +223,15 @@ class GitReader:
         rows = re.findall(r"(\w+) (\w+) (\d+)\n", os.fsdecode(listing))
         return [(name, kind, int(size)) for name, kind, size in rows]
 
-    def _on(self, index: bytes, *arguments: str, feed: bytes = b"") -> bytes | None:
+    def _on(
+        self, index: bytes, *arguments: str, feed: bytes = b"", objects: str = "objects"
+    ) -> bytes | None:
         config = self._folder / "config"
         if not config.exists():  # The repository is not known, or has SHA-1.
             is_sha256 = hashlib.sha256(index[:-32]).digest() == index[-32:]
             config.write_text(_SHA256 if is_sha256 else "")
         (self._folder / "index").write_bytes(index)
-        return self._run(*arguments, feed=feed)
+        return self._run(*arguments, feed=feed, objects=objects)
 
     def _run(self, *arguments: str, feed: bytes = b"", objects: str = "objects") -> bytes | None:
         environment = {
@@ -232,19 +241,41 @@ class GitReader:
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_LITERAL_PATHSPECS": "1",
         }
-        try:
-            done = subprocess.run(
+        with (
+            open(self._folder / "output", "w+b") as output,
+            subprocess.Popen(
                 [self._git, *arguments],
                 cwd=self._folder / "tree",
                 env=environment,
-                input=feed,
-                capture_output=True,
-                timeout=_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            cause = f"git could not read the repository's index or objects in {_SECONDS} seconds"
-            raise SandboxError(cause, "check it with `git fsck`") from None
-        return done.stdout if done.returncode == 0 else None
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+            ) as git,
+        ):
+            try:
+                _limit(git.pid)
+                git.communicate(feed, _SECONDS)
+            except subprocess.TimeoutExpired:
+                cause = (
+                    f"git could not read the repository's index or objects in {_SECONDS} seconds"
+                )
+                raise SandboxError(cause, "check it with `git fsck`") from None
+            finally:
+                git.kill()
+            output.seek(0)
+            return output.read() if git.returncode == 0 else None
+
+
+def _limit(pid: int) -> None:
+    """A few small trees that name one another can stand for billions of paths."""
+    limits = {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_DATA: _MAX_MEMORY,
+        resource.RLIMIT_FSIZE: MAX_INDEX,
+    }
+    for kind, most in limits.items():
+        with contextlib.suppress(OSError):  # It has ended, or has a lower limit.
+            resource.prlimit(pid, kind, (most, most))
 
 
 def _lines(ids: Collection[str]) -> bytes:

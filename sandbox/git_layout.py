@@ -12,11 +12,13 @@ from fumehood.frozen import frozen
 from fumehood.rollback.change import Workspace
 from fumehood.rollback.files import open_file
 
+from .errors import SandboxError
 from .spec import within
 from .survey import Survey, join
 
 MAX_SETTINGS = 1 << 20
-_MAX_ALTERNATES = 32
+MAX_INDEX = 512 << 20
+_MAX_ALTERNATES, _MAX_ALTERNATES_BYTES = 32, 1 << 16
 _CREDENTIAL = re.compile(
     # A name with a password, or a token in the place of the name. A plain name may stay.
     rb"(?im)(?:(?<=http://)|(?<=https://))(?:[^/\s:]*:[^/\s]*|[^/\s]{20,})@"
@@ -65,15 +67,30 @@ class Repository:
             is_worktree = os.path.dirname(os.path.dirname(self.own)) == self.common
             return is_worktree and _pointer(f"{self.own}/gitdir") == f"{self.top}/.git"
         settings = read_file(f"{self.own}/config", MAX_SETTINGS)
-        back = re.search(rb"(?m)^\s*worktree\s*=\s*([^\0\r\n]+)\r?$", settings)
+        back = re.search(rb"(?m)^[ \t]*worktree\s*=\s*([^\0\r\n]+)\r?$", settings)
         return bool(back and _resolved(self.own, back[1]) == self.top)
 
 
-def read_file(path: str, limit: int = -1) -> bytes:
+def read_file(path: str, limit: int) -> bytes:
     """Nothing if the path is missing, or is not an ordinary file."""
     try:
         with open_file(path) as file:
             return file.read(limit)
+    except OSError:
+        return b""
+
+
+def read_index(path: str) -> bytes:
+    """As `read_file`, but whole. Holes cost a call no disk, and git writes none."""
+    try:
+        with open_file(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > MAX_INDEX or (size and os.lseek(file.fileno(), 0, os.SEEK_HOLE) < size):
+                name = "/".join(path.split("/")[-2:])
+                cause = f"{name} cannot be a git index: it has holes, or over {MAX_INDEX >> 20} MiB"
+                raise SandboxError(cause, "if the repository has it, remove it and run `git reset`")
+            os.lseek(file.fileno(), 0, os.SEEK_SET)
+            return file.read(size)
     except OSError:
         return b""
 
@@ -100,14 +117,22 @@ def top_of(folder: str) -> str | None:
 
 
 def alternates(objects: str) -> list[str]:
-    """The folders from which an object folder borrows, directly or through one another."""
+    """The folders from which an object folder borrows, directly or through one another.
+
+    If git might find others, the list ends with the file that names them, which is no folder.
+    """
     found = [objects]
     for folder in found:
-        for line in read_file(f"{folder}/info/alternates", 1 << 16).splitlines():
-            if line and line[:1] != b"#" and b"\0" not in line and len(found) <= _MAX_ALTERNATES:
-                other = _resolved(folder, line.strip(b'"'))
+        text = read_file(file := f"{folder}/info/alternates", _MAX_ALTERNATES_BYTES)
+        if len(text) == _MAX_ALTERNATES_BYTES or re.search(rb'(?m)\0|^"(?![^"\\\n]*"$)', text):
+            return [*found[1:], file]
+        for line in text.split(b"\n"):
+            if line and line[:1] != b"#":
+                other = _resolved(folder, line[1:-1] if line[:1] == b'"' else line)
                 if other not in found:
                     found.append(other)
+                if len(found) > _MAX_ALTERNATES:
+                    return [*found[1:], file]
     return found[1:]
 
 

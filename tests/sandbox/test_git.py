@@ -1,8 +1,11 @@
 import os
 import subprocess
+import time
 
 import pytest
 
+from fumehood.sandbox import Repository
+from fumehood.sandbox.git_index import GitIndex
 from support import snapshot, write
 
 WORK = """set -e
@@ -308,3 +311,64 @@ def test_an_edit_of_a_hidden_file_in_the_second_of_its_commit_stays_known_to_git
         os.utime(hood.ws / name, ns=(second, second + 2))
     hood.ok("echo 22 > a; git add a")
     assert hood.git("status", "--short") == " M .env\nM  a\n"
+
+
+@pytest.mark.parametrize("form", ["quoted", "far down"])
+def test_a_stand_in_never_comes_through_alternates_that_only_git_understands(hood, form):
+    hood.repository({"a": "1", ".env": "CANARY"})
+    assert hood.ok("cat .env") == "CANARY"
+    objects, elsewhere = hood.ws / ".git/objects", hood.base / "objects"
+    objects.rename(elsewhere)
+    escaped = str(elsewhere).replace("/", r"\057")
+    text = f'"{escaped}"/..' if form == "quoted" else "#\n" * 40_000 + str(elsewhere)
+    write(objects, {"info/alternates": f"{text}\n"})
+    assert hood.git("show", ":.env") == "CANARY"
+    assert hood.ok("cat .env") == ""
+
+
+@pytest.mark.parametrize("name", ["index", "other-index", "sharedindex.ab"])
+def test_an_index_that_is_mostly_a_hole_is_not_read(hood, name):
+    hood.repository({"a": "1", ".env": "x"})
+    hood.write({".env.local": "x"})
+    script = f"git branch $0; cp .git/index /tmp/i; cp /tmp/i .git/{name}"
+    hood.ok(script.replace("$0", "one"))
+    result = hood.call(script.replace("$0", "two") + f"; truncate -s 100M .git/{name}")
+    assert (result.outcome, "cannot be a git index" in result.summary()) == ("failed", True)
+    os.truncate(hood.ws / ".git/index", 100 << 20)
+    assert ".git/index cannot be a git index" in hood.cli("exec", "--", "true").stderr
+
+
+@pytest.mark.parametrize("limit", ["_MAX_MEMORY", "MAX_INDEX"])
+def test_git_on_the_host_is_stopped_at_trees_that_multiply(hood, monkeypatch, limit):
+    hood.repository({"a": "1"})
+    entry = f"100644 blob {hood.git('rev-parse', ':a').strip()}"
+    for _ in range(5):
+        rows = "".join(f"{entry}\t{n}\n" for n in range(10))
+        tree = subprocess.check_output(["git", "mktree"], input=rows, text=True).strip()
+        entry = f"040000 tree {tree}"
+    commit = hood.git("commit-tree", "-m", "x", tree).strip()
+    folders = [str(n) for n in range(10)]
+    with GitIndex("/usr/bin/git", hood.base).reader(Repository.at(str(hood.ws))) as reader:
+        assert len(reader.committed([commit], folders)) == 100_000
+        monkeypatch.setattr(f"fumehood.sandbox.git_index.{limit}", 4 << 20)
+        assert reader.committed([commit], folders) == set()
+
+
+def test_blank_lines_in_the_settings_take_no_time(hood):
+    hood.repository({"a": "1"})
+    settings = hood.read(".git/config") + '[filter "f"]' + "\n" * 100_000
+    hood.write({".git/config": settings + "[core]\n\tabbrev = 9\n"})
+    began = time.process_time()
+    assert hood.ok("git config core.abbrev") == "9\n"
+    assert time.process_time() - began < 5
+
+
+@pytest.mark.parametrize(("hidden", "shown"), [("nested", "."), (".", "nested")])
+def test_what_is_hidden_in_one_repository_is_not_ignored_in_another(hood, hidden, shown):
+    hood.repository({".gitignore": "nested\n"})
+    hood.repository({"b": "1"}, hood.ws / "nested")
+    hood.write({"data/x": "1", "nested/data/x": "1", ".env": "x", "nested/.env": "x"})
+    policy = hood.policy({"who": "*", "deny": {"read": [f"{hood.ws / hidden}/data/**"]}})
+    script = "git -C {0} add -A; git -C {0} status --short"
+    assert hood.ok(script.format(hidden), policy=policy) == ""
+    assert hood.ok(script.format(shown), policy=policy) == "A  data/x\n"

@@ -1,5 +1,7 @@
 """Git data beyond the workspace: the repository above it, and what its `.git` points to."""
 
+import os
+
 import pytest
 
 from support import snapshot, write
@@ -235,3 +237,43 @@ def test_each_call_of_a_conversation_sees_the_tree_above_as_it_is_then(staged, b
     assert conversation.call("cat ../*").stdout == b"1\n"
     staged.git("add", "pkg/later")
     assert conversation.call("cat ../*").stdout == b"1\nlater\n"
+
+
+def test_a_sparse_index_cannot_bring_an_untracked_file_above_into_sight(hood):
+    """The tree of a sparse entry is an object, which a call can supply or swap unseen."""
+    hood.repository(FILES)
+    hood.git("sparse-checkout", "set", "--sparse-index", "pkg")
+    hood.write({"lib/notes": "CANARY"})
+    below = {"workspace": hood.ws / "pkg/app"}
+    script = """set -e; cd ../..
+    tree=$(printf '100644 blob %s\\tnotes\\n' $(git rev-parse :top) | git mktree)
+    git reset -q $( (git ls-tree HEAD | grep -v lib; printf '040000 tree %s\\tlib\\n' $tree) |
+        git mktree | xargs git commit-tree -m x)
+    echo $tree | git pack-objects -q .git/objects/pack/x.y; git prune-packed"""
+    hood.call(script, **below)
+    assert hood.call("cat ../b ../../lib/notes", **below).stdout == b"1\n"
+
+
+@pytest.mark.timeout(30)
+def test_a_large_hole_in_a_file_above_is_not_read(staged, below):
+    os.truncate(staged.ws / "top", 1 << 40)
+    assert staged.call("touch ../../top", **below).outcome == "applied"
+    assert staged.call("echo 2 1<> ../../top", **below).outcome == "refused"
+
+
+@pytest.mark.parametrize("index", ["--sparse-index", "--no-sparse-index"])
+def test_a_denied_file_above_is_asked_about_though_it_is_not_checked_out(hood, index):
+    hood.repository(FILES)
+    hood.git("sparse-checkout", "set", index, "pkg")
+    for denied, output in (("other", b"1\n"), ("lib", b"")):
+        policy = hood.policy({"who": "*", "deny": {"read": [f"{hood.ws}/{denied}/**"]}})
+        result = hood.call("git show HEAD:lib/c", workspace=hood.ws / "pkg/app", policy=policy)
+        assert (result.stdout, bool(result.question)) == (output, not output)
+
+
+def test_an_index_above_that_is_mostly_a_hole_stops_the_call(hood):
+    hood.repository(FILES)
+    hood.ok("true", workspace=hood.ws / "pkg")
+    os.truncate(hood.ws / ".git/index", 100 << 20)
+    result = hood.call("true", workspace=hood.ws / "pkg")
+    assert (result.outcome, "cannot be a git index" in result.summary()) == ("failed", True)
