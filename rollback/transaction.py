@@ -33,7 +33,6 @@ from .change import (
     is_file,
     is_folder,
     is_same,
-    parent_of,
     path_of,
 )
 from .copier import NEW_FILE, Copier, set_attributes
@@ -240,9 +239,7 @@ class ApplyTransaction:
         for move in self._moves:
             if not (move.top.before and move.top.after):
                 times.pop(move.anchor, None)
-        for parent in {*self._spools.anchors, *(parent_of(c.path) for c in self._in_place)}:
-            if parent in wanted and wanted[parent][0] == found[parent]:
-                times[parent] = wanted[parent][1]
+        times |= {path: new for path, (old, new) in wanted.items() if found.get(path) == old}
         for path, before, after, in_place in self._spools.folders:
             is_timed = after and after.kind is Kind.FOLDER and after.mtime_ns is not None
             if (

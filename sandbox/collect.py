@@ -64,10 +64,12 @@ class Collector:
         # The host's folders that were reached without a link, and whether each is a newcomer.
         self._folders = {"": False}
         self._new_folders: set[str] = set()  # Neither the host has them, nor had it.
+        self._holders: set[str] = set()  # The folders with anything touched in them.
         self._has_access_lists = _has_access_list(self._root)
 
     def collect(self, touched: Touched, top: os.stat_result) -> None:
         passed = self._links.restore(touched)
+        self._holders = {path.rpartition("/")[0] for path in touched}
         self._compare_root(top)
         paths = sorted(touched, key=lambda path: path.replace("/", "\0"))
         with counted("collecting changes", paths) as each:
@@ -166,7 +168,9 @@ class Collector:
             return False
         self._report.folder_times[(self._prefix + path).rstrip("/")] = old, new
         is_recent = self._began_ns < new <= time.time_ns()
-        return not is_recent or staged.st_atime_ns == new  # `touch` sets both.
+        # `touch` sets both times. In a mirror, listing the folder then moves its access time on.
+        was_listed = staged.st_atime_ns > new and path not in self._holders
+        return not is_recent or staged.st_atime_ns == new or was_listed
 
     def _compare_root(self, staged: os.stat_result) -> None:
         if staged.st_mtime_ns > self._began_ns:

@@ -57,17 +57,30 @@ static int move_entries(int from, int to) {
     return result;
 }
 
+static int copy_xattrs(int from, int to) {
+    char names[4096], value[4096];
+    long length = syscall(SYS_flistxattr, from, names, sizeof names);
+    if (length < 0) return errno == EOPNOTSUPP ? 0 : -1;
+    for (char *name = names; name < names + length; name += strlen(name) + 1) {
+        if (strncmp(name, "user.", 5) != 0) continue;
+        long size = syscall(SYS_fgetxattr, from, name, value, sizeof value);
+        if (size < 0 || syscall(SYS_fsetxattr, to, name, value, size, 0) != 0) return -1;
+    }
+    return 0;
+}
+
 /* Replaces a folder by an equal one in the upper layer. On failure it is as it was. */
 static int rebuild(int parent, const char *name) {
-    struct stat status;
+    struct stat status, above;
     char draft[64];
+    if (status_of(parent, "", &above) != 0) return -1;
     if (status_of(parent, name, &status) != 0 || !S_ISDIR(status.st_mode))
         return -1;
     snprintf(draft, sizeof draft, ".fumehood-rename-%ld", (long)syscall(SYS_gettid));
     if (mkdirat(parent, draft, S_IRWXU) != 0) return -1;
     fchmodat(parent, name, status.st_mode | S_IRWXU, 0);
     int old = openat(parent, name, FOLDER), new = openat(parent, draft, FOLDER);
-    int result = old >= 0 && new >= 0 ? move_entries(old, new) : -1;
+    int result = old >= 0 && new >= 0 && copy_xattrs(old, new) == 0 ? move_entries(old, new) : -1;
     if (result == 0) result = plain_rename(parent, draft, parent, name, 0);
     if (result != 0) {
         move_entries(new, old);
@@ -76,6 +89,8 @@ static int rebuild(int parent, const char *name) {
     const struct timespec times[2] = {status.st_atim, status.st_mtim};
     utimensat(parent, name, times, 0);
     fchmodat(parent, name, status.st_mode & 07777, 0);
+    const struct timespec times_above[2] = {above.st_atim, above.st_mtim};
+    utimensat(parent, ".", times_above, 0);
     close(old);
     close(new);
     return result;

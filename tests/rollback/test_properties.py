@@ -98,6 +98,7 @@ CASES = {
         ],
         ["log"],
     ],
+    "a folder is renamed": [[("rename", "a/c", "a/a"), ("rename", "a", "c")], []],
     "a linked file is edited": [[("append", "linked", "1\n")], []],
     "a linked file is replaced": [[("replace", "linked", "1\n")], []],
     "an open file is edited": [[("append", "log", "1\n"), ("write", "c", "")], ["log", "b"]],

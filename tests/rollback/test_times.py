@@ -92,7 +92,7 @@ def test_a_folders_time_moves_only_as_it_would_bare(staged):
         os.utime(folder, (5, 1000))
     staged.ok(
         "echo 2 >> edited/a; touch passed/x; rm passed/x; mkdir new; touch new/a; touch -d @7 dated new;"
-        "touch grown/b; sleep 0.02; touch touched"
+        "touch grown/b; sleep 0.02; touch touched; sleep 0.02; ls touched"
     )
     times = {folder: mtime(folder) / 1e9 for folder in os.listdir()}
     assert [times[name] for name in ("edited", "passed", "dated", "new")] == [1000, 1000, 7, 7]

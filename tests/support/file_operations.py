@@ -97,7 +97,7 @@ def main(operations, *options):
     for name, *arguments in ast.literal_eval(operations):
         paths = arguments if name in ("rename", "hard link") else arguments[:1]
         below = name in ("rename", "rmtree")
-        reached = {inode for path in paths for inode in files_at(path, below=below)}
+        reached = {inode for path in paths if linked for inode in files_at(path, below=below)}
         if not reached & used:
             used |= reached & linked
             done.append(([name, *arguments], attempt(name, *arguments), tick()))
