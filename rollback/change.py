@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fumehood.frozen import frozen
 
-from .files import CHUNK, Xattrs, data_ranges, open_file, read_xattrs
+from .files import CHUNK, Xattrs, data_ranges, is_sparse, open_file, read_xattrs
 
 SMALL_FILE = 1 << 20
 MAX_TEXT_FILE = 64 << 20
@@ -171,7 +171,7 @@ def entry_of(status: os.stat_result, name: str, dir_fd: int | None = None) -> En
     if not stat.S_ISREG(status.st_mode) or not (is_ours or os.access(path, os.R_OK)):
         return Entry(Kind.SPECIAL, mode, owner=owner)
     size, holes, xattrs = status.st_size, 0, read_xattrs(path)
-    if status.st_blocks * 512 < size:
+    if is_sparse(status):
         with open_file(path) as file:
             holes = size - sum(end - start for start, end in data_ranges(file.fileno(), size))
     # Reading a file that its owner may not read changes its mode, and so its change time.

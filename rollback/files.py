@@ -143,6 +143,11 @@ def _leads_to(link: str, status: os.stat_result) -> bool:
         return False
 
 
+def is_sparse(status: os.stat_result) -> bool:
+    """Also true of a file that its file system has compressed."""
+    return status.st_blocks * 512 < status.st_size
+
+
 def data_ranges(fd: int, size: int) -> list[tuple[int, int]]:
     """The start and end of each part of a file that is no hole."""
     ranges, end = [], 0

@@ -22,7 +22,14 @@ from fumehood.rollback.change import (
     is_folder,
     is_same,
 )
-from fumehood.rollback.files import is_user_xattr, open_file, permitted, read_xattrs, same_bytes
+from fumehood.rollback.files import (
+    is_sparse,
+    is_user_xattr,
+    open_file,
+    permitted,
+    read_xattrs,
+    same_bytes,
+)
 
 from .errors import SandboxError
 from .hard_links import HardLinks
@@ -68,7 +75,11 @@ class Collector:
         self._has_access_lists = _has_access_list(self._root)
 
     def collect(self, touched: Touched, top: os.stat_result) -> None:
-        passed = self._links.restore(touched)
+        passed: set[str] = set()
+        if isinstance(stage := self._stage, Overlay):
+            originals = stage.originals(touched, self._root)
+            stage.restore_holes(touched, originals, self._root)
+            passed = self._links.restore(touched, originals)
         self._holders = {path.rpartition("/")[0] for path in touched}
         self._compare_root(top)
         paths = sorted(touched, key=lambda path: path.replace("/", "\0"))
@@ -209,13 +220,11 @@ class Collector:
         if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
             self._report.left_out.append(f"{self._prefix}{path} (a socket or FIFO)")
             return None
-        if before and before.holes and stat.S_ISREG(mode) and isinstance(self._stage, Overlay):
-            status = self._stage.restore_holes(path, f"{self._root}/{path}", status)
         has_xattrs = self._strip_xattrs(path, place, before)
         if stat.S_ISDIR(mode):  # Its mode was read before the walk opened it up.
             xattrs = read_xattrs(place) if has_xattrs else ()
             return Entry(Kind.FOLDER, mode & 0o3777, "", 0, status.st_mtime_ns, None, xattrs)
-        if has_xattrs or status.st_nlink > 1 or status.st_blocks * 512 < status.st_size:
+        if has_xattrs or status.st_nlink > 1 or is_sparse(status):
             entry = entry_of(status, place)._replace(owner=None, ctime_ns=0)
         else:
             entry = Entry(Kind.FILE, mode & 0o7777, "", status.st_size, status.st_mtime_ns)

@@ -16,7 +16,7 @@ from fumehood.rollback.change import Change, ancestors_of, entry_of, hard_link_o
 from fumehood.rollback.files import CHUNK, data_ranges, open_file, permitted, same_bytes
 from fumehood.rollback.syscalls import birth_time
 
-from .overlay import Overlay
+from .overlay import Originals, Overlay
 from .spec import Report
 from .stage import Stage, Touched
 from .survey import join
@@ -37,13 +37,12 @@ class HardLinks:
         self._untouched: dict[str, list[str]] = {}  # Those of them that the call left alone.
         self._replaced: set[str] = set()  # Paths where it is known to have put another file.
 
-    def restore(self, touched: Touched) -> set[str]:
+    def restore(self, touched: Touched, originals: Originals) -> set[str]:
         """Returns the folders that it added to `touched` only to reach a name in them."""
-        if not isinstance(self._stage, Overlay):
-            return set()
         groups: dict[str, dict[str, os.stat_result]] = defaultdict(dict)
-        for path, status in self._on_host(touched):
-            groups[hard_link_of(status)][path] = status
+        for path, status in originals.items():
+            if status.st_nlink > 1:
+                groups[hard_link_of(status)][path] = status
         if not groups:
             return set()
         self._find_other_names(groups)
@@ -70,20 +69,6 @@ class HardLinks:
     @staticmethod
     def _inode(path: str, touched: Touched) -> int:
         return staged.st_ino if (staged := touched[path]) else 0
-
-    def _on_host(self, touched: Touched) -> Iterator[tuple[str, os.stat_result]]:
-        """The touched and the removed files that have further names."""
-        survey = self._stage.survey
-        pending = [path for path in touched if parent_of(path) in survey.folders]
-        while pending:
-            path, status = pending.pop(), None
-            if survey.kind(path) == "f":
-                with contextlib.suppress(OSError):
-                    status = os.lstat(f"{self._root}/{path}")
-                if status and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
-                    yield path, status
-            elif (listing := survey.folders.get(path)) and not _is_folder(touched.get(path)):
-                pending += [join(path, name) for name in listing.kinds]
 
     def _find_other_names(self, groups: dict[str, dict[str, os.stat_result]]) -> None:
         self._untouched = {key: [] for key in groups}
@@ -126,10 +111,13 @@ class HardLinks:
             written.pop(path, None)
         return copies + [path for path in renamed if path not in copies]
 
+    def _has_origin(self, path: str) -> bool:
+        return isinstance(self._stage, Overlay) and self._stage.has_origin(path)
+
     def _is_own(self, path: str, staged: os.stat_result) -> bool:
         """Whether it is known to be no renamed hard link."""
-        if "user.overlay.origin" in os.listxattr(f"{self._stage.folder}/{path}"):
-            return True  # Only the copy of a file with one name has this.
+        if self._has_origin(path):
+            return True
         if self._stage.survey.kind(path) != "f":
             return False
         with contextlib.suppress(OSError):
@@ -145,6 +133,8 @@ class HardLinks:
         file has that of its birth, until a program sets it.
         """
         folder = folder or os.lstat(self._stage.folder)
+        if self._has_origin(path):
+            return False  # Another file was renamed to here.
         if staged.st_atime_ns == old.st_atime_ns or folder.st_mtime_ns <= self._report.began_ns:
             return True
         is_newborn = staged.st_atime_ns == birth_time(f"{self._stage.folder}/{path}")
@@ -265,7 +255,3 @@ def _likeliest(candidates: Collection[str], names: Iterable[str]) -> list[str]:
 
 def _key(change: Change) -> str:
     return (change.after and change.after.hard_link) or change.path
-
-
-def _is_folder(status: os.stat_result | None) -> bool:
-    return status is not None and stat.S_ISDIR(status.st_mode)

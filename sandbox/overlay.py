@@ -6,12 +6,20 @@ import os
 import stat
 from pathlib import Path
 
-from fumehood.rollback.files import data_ranges, open_file, permitted, read_xattrs, write_xattrs
+from fumehood.rollback.files import (
+    data_ranges,
+    is_sparse,
+    open_file,
+    permitted,
+    read_xattrs,
+    write_xattrs,
+)
 from fumehood.rollback.syscalls import punch_hole
 
 from .stage import Touched, walk
 from .survey import Survey, join
 
+Originals = dict[str, os.stat_result]
 _BLOCK, _COPIED_AT_ONCE = 4096, 1 << 20
 
 
@@ -63,28 +71,57 @@ class Overlay:
                 raise
             return False
 
-    def restore_holes(self, path: str, lower: str, staged: os.stat_result) -> os.stat_result:
-        """Copying a sparse file up fills the holes near its data. Returns the new status."""
-        place = f"{self.folder}/{path}"
-        if "user.overlay.origin" not in os.listxattr(place) and os.lstat(lower).st_nlink == 1:
-            return staged  # It is a new file.
-        with open_file(lower) as old:
-            size = os.fstat(old.fileno()).st_size
-            edges = [0, *(edge for part in data_ranges(old.fileno(), size) for edge in part), size]
-        with permitted(place, stat.S_IRUSR | stat.S_IWUSR), open(place, "r+b") as file:
-            fd = file.fileno()
-            for start, end in zip(edges[::2], edges[1::2], strict=True):
-                for block in range(start, min(end, start + _COPIED_AT_ONCE), _BLOCK):
-                    if not os.pread(fd, _BLOCK, block).strip(b"\0"):
-                        punch_hole(fd, block, block + _BLOCK)
-            os.utime(fd, ns=(staged.st_atime_ns, staged.st_mtime_ns))
-        return os.lstat(place)
+    def originals(self, touched: Touched, root: str) -> Originals:
+        """The host's touched and removed files that copying up does not keep as they are."""
+        survey, found = self.survey, {}
+        pending = [path for path in touched if path.rpartition("/")[0] in survey.folders]
+        while pending:
+            if survey.kind(path := pending.pop()) == "f":
+                with contextlib.suppress(OSError):
+                    status = os.lstat(f"{root}/{path}")
+                    if stat.S_ISREG(status.st_mode) and (status.st_nlink > 1 or is_sparse(status)):
+                        found[path] = status
+            elif listing := survey.folders.get(path):
+                staged = touched.get(path)
+                if not staged or not stat.S_ISDIR(staged.st_mode):
+                    pending += [join(path, name) for name in listing.kinds]
+        return found
+
+    def restore_holes(self, touched: Touched, originals: Originals, root: str) -> None:
+        """Copying a sparse file up fills the holes near its data. A renamed one keeps its times."""
+        sparse = {path: status for path, status in originals.items() if is_sparse(status)}
+        by_time = {t: path for path, s in sparse.items() for t in (s.st_atime_ns, s.st_mtime_ns)}
+        for path, staged in touched.items() if sparse else ():
+            if not staged or not stat.S_ISREG(staged.st_mode):
+                continue
+            found = by_time.get(staged.st_mtime_ns) or by_time.get(staged.st_atime_ns)
+            original = found or (path if path in sparse else None)
+            if original and (sparse[original].st_nlink > 1 or self.has_origin(path)):
+                _punch_like(f"{self.folder}/{path}", f"{root}/{original}", staged)
+                touched[path] = os.lstat(f"{self.folder}/{path}")
+
+    def has_origin(self, path: str) -> bool:
+        """Whether a file was copied up. One that had further names is not marked so."""
+        return "user.overlay.origin" in os.listxattr(f"{self.folder}/{path}")
 
     def has_moved(self, path: str, now: os.stat_result) -> bool:
         return now.st_ctime_ns > self.began_ns
 
     def close(self) -> None:
         """The scratch folder holds all there is."""
+
+
+def _punch_like(place: str, original: str, staged: os.stat_result) -> None:
+    with open_file(original) as old:
+        size = os.fstat(old.fileno()).st_size
+        edges = [0, *(edge for part in data_ranges(old.fileno(), size) for edge in part), size]
+    with permitted(place, stat.S_IRUSR | stat.S_IWUSR), open(place, "r+b") as file:
+        fd = file.fileno()
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            for block in range(start, min(end, start + _COPIED_AT_ONCE), _BLOCK):
+                if not os.pread(fd, _BLOCK, block).strip(b"\0"):
+                    punch_hole(fd, block, block + _BLOCK)
+        os.utime(fd, ns=(staged.st_atime_ns, staged.st_mtime_ns))
 
 
 def can_hold_upper_layer(folder: Path) -> bool:

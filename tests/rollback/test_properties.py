@@ -99,6 +99,7 @@ CASES = {
         ["log"],
     ],
     "a folder is renamed": [[("rename", "a/c", "a/a"), ("rename", "a", "c")], []],
+    "a sparse file is renamed": [[("rename", "sparse", "a/a/b")], []],
     "a linked file is edited": [[("append", "linked", "1\n")], []],
     "a linked file is replaced": [[("replace", "linked", "1\n")], []],
     "an open file is edited": [[("append", "log", "1\n"), ("write", "c", "")], ["log", "b"]],
@@ -172,18 +173,20 @@ def with_step_times(tree, output):
     return {path: replace(entry, mtime=named(entry.mtime)) for path, entry in tree.items()}
 
 
-def children(tree, folder):
-    return {path: e for path, e in tree.items() if path and os.path.dirname(path) == folder}
+def below(tree, folder):
+    return {
+        path: e for path, e in tree.items() if path and path.startswith(os.path.join(folder, ""))
+    }
 
 
 def without_temporary_entries(before, after):
-    """A folder in which entries only came and went keeps its time."""
+    """A folder in which entries only came and went keeps its time, if nothing below it changed."""
     after = dict(after)
     for path in sorted(before.keys() & after.keys(), reverse=True):
         old, new = before[path], after[path]
         by_an_entry = isinstance(new.mtime, str) and not new.mtime.startswith("touch")
         same_folder = new.kind == "folder" and new.inode == old.inode
-        if same_folder and by_an_entry and children(before, path) == children(after, path):
+        if same_folder and by_an_entry and below(before, path) == below(after, path):
             after[path] = replace(new, mtime=old.mtime)
     return after
 
@@ -224,7 +227,7 @@ def check_reversal(reverse, root, expected):
     for path in found.keys() & expected.keys():
         entry = expected[path]
         if entry.kind == "folder":
-            exempt = path not in start or children(start, path) != children(expected, path)
+            exempt = path not in start or below(start, path) != below(expected, path)
         else:
             earlier = (start.get(name) for name in entry.names)
             exempt = any(not e or (e.kind, e.content) != ("file", entry.content) for e in earlier)
