@@ -1,10 +1,9 @@
 """The changes that take a checkpoint back, or bring it back."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from .change import Change, Entry, Kind
+from .change import Change, Entry, Kind, parent_of
 from .git_data import objects_in_use
 from .ledger import Checkpoint
 from .manifest import Manifest
@@ -20,7 +19,9 @@ def inverse(last: Manifest, landed_ns: int, *, spare_git_objects: bool) -> Manif
     ]
     in_use = objects_in_use(changes, last.workspace, 0 if spare_git_objects else landed_ns)
     kept = tuple(change for change in changes if change.path not in in_use)
-    times = {path: (new, time.time_ns()) for path, (_, new) in last.folder_times.items()}
+    # A folder in which a name comes or goes gets the time of now, as build tools expect.
+    renewed = {parent_of(change.path) for change in kept if not (change.before and change.after)}
+    times = {p: (new, old) for p, (old, new) in last.folder_times.items() if p not in renewed}
     return Manifest(last.workspace, kept, since_ns=landed_ns, folder_times=times)
 
 
