@@ -46,7 +46,7 @@ class Sheet:
     def heading(self, question: Question) -> Iterator[Text]:
         wants = {
             "changes": "wants to change the workspace",
-            "conflict": "made changes, and the same files have changed since",
+            "conflict": "made changes that conflict with something outside the call",
             "call": "wants to run this",
             "request": "wants to use the network",
         }.get(question.kind) or visible(question.context["proposal"]["wish"])

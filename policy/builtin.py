@@ -135,7 +135,7 @@ _GIT_DATA = (
 # A submodule may be called `a/refs`, so below `modules` no part may have a name that git obeys.
 _GIT_OBEYED = r"(?:config|config\.worktree|commondir|gitdir|hooks|info|rebase-\w+|sequencer)"
 _PLAIN = (
-    rf"(?:worktrees/[^/]+/)?{_GIT_DATA}"
+    rf"worktrees|(?:worktrees/[^/]+/)?{_GIT_DATA}"
     rf"|modules/(?!(?:.*/)?{_GIT_OBEYED}(?:/|$)).+/{_GIT_DATA}"
 )
 

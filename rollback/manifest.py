@@ -3,6 +3,7 @@
 Git trees drop full modes, times and empty folders, so these are kept here.
 """
 
+import io
 import json
 from collections.abc import Mapping
 from dataclasses import field
@@ -14,6 +15,8 @@ from .change import Change, Entry, Kind, Workspace, is_folder
 from .errors import RollbackError
 
 VERSION = 2
+_BATCH = 5000
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _KINDS = {str(kind): kind for kind in Kind}
 
 
@@ -39,9 +42,15 @@ class Manifest:
             "identity": self.identity,
             "since_ns": self.since_ns,
             "folder_times": self.folder_times,
-            "changes": self.changes,
         }
-        return json.dumps(document, separators=(",", ":"), check_circular=False).encode()
+        # In batches, since the encoder needs several times the memory of its result.
+        text = io.BytesIO()
+        text.write(_encode(document)[:-1].encode() + b',"changes":[')
+        for start in range(0, len(self.changes), _BATCH):
+            rows = _encode(self.changes[start : start + _BATCH])[1:-1]
+            text.write(f"{',' if start else ''}{rows}".encode())
+        text.write(b"]}")
+        return text.getvalue()
 
     @classmethod
     def decode(cls, document: dict[str, Any]) -> "Manifest":

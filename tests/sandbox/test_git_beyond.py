@@ -277,3 +277,9 @@ def test_an_index_above_that_is_mostly_a_hole_stops_the_call(hood):
     os.truncate(hood.ws / ".git/index", 100 << 20)
     result = hood.call("true", workspace=hood.ws / "pkg")
     assert (result.outcome, "cannot be a git index" in result.summary()) == ("failed", True)
+
+
+def test_a_worktree_outside_the_workspace_fails_as_git_says_and_asks_nothing(hood):
+    hood.repository({"a": "1"})
+    result = hood.call("git worktree add /elsewhere")
+    assert (result.outcome, result.status, b"Read-only" in result.stderr) == ("applied", 128, True)
