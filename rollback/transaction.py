@@ -111,6 +111,9 @@ class ApplyTransaction:
                 mode = tree.modes.get(path, stat.S_IMODE(status.st_mode))
                 if mode & WRITE != WRITE and path not in paths:
                     self._spools.shut[path] = mode
+            for path in self._manifest.folder_times.keys() - self._folder_times.keys():
+                if (fd := tree.folder(path)) is not None:
+                    self._folder_times[path] = os.fstat(fd).st_mtime_ns
         if moved:
             raise ConflictError(moved)
 

@@ -5,7 +5,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import astuple, replace
 
 from fumehood.policy import Sight, is_bytecode, is_tool_cache
-from fumehood.rollback import Change, ChangeSet, Manifest, Source, is_folder, is_git_object
+from fumehood.rollback import (
+    Change,
+    ChangeSet,
+    Manifest,
+    Source,
+    folders_above,
+    is_folder,
+    is_git_object,
+)
 from fumehood.sandbox import Report, within
 
 from .asker import Asker
@@ -125,7 +133,8 @@ def _conflicts(call: Call, report: Report, changes: Sequence[Change]) -> Conflic
 
 
 def _freeze(state: State, report: Report, changes: Sequence[Change]) -> ChangeSet:
-    times = report.folder_times
+    holders = {"", *folders_above(change.path for change in changes)}
+    times = {path: pair for path, pair in report.folder_times.items() if path in holders}
     manifest = Manifest(
         report.workspace, tuple(changes), since_ns=report.began_ns, folder_times=times
     )

@@ -281,5 +281,5 @@ def test_an_index_above_that_is_mostly_a_hole_stops_the_call(hood):
 
 def test_a_worktree_outside_the_workspace_fails_as_git_says_and_asks_nothing(hood):
     hood.repository({"a": "1"})
-    result = hood.call("git worktree add /elsewhere")
+    result = hood.call("git worktree add -b x /elsewhere/x")
     assert (result.outcome, result.status, b"Read-only" in result.stderr) == ("applied", 128, True)

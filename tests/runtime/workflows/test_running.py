@@ -85,10 +85,11 @@ def test_failures_retries_loops_and_limits(hood):
     events = []
     workflows = opened(hood, on_event=lambda *e: events.append((*e, time.time())))
     run = workflows.run(flow(hood, *({"needs": [], **step} for step in steps), *later))
+    kept = f"To apply its 1 change (slow): fumehood recover {hood.records().recoverable()[0].id}"
     assert {s.id: (s.state, s.tries, s.why) for s in run.steps} == {
         "flaky": ("done", 3, ""),
         "hopeless": ("failed", 2, "it exited with 4"),
-        "slow": ("failed", 1, "stopped at the limit of 0.2 seconds. Nothing was applied"),
+        "slow": ("failed", 1, f"stopped at the limit of 0.2 seconds. Nothing was applied. {kept}"),
         "fix": ("done", 2, ""),
         "never": ("failed", 2, "its check has not passed in 2 rounds"),
         "huge": ("done", 1, ""),
