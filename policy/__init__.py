@@ -20,10 +20,10 @@ from .files import (
 )
 from .path_classes import PathClasses
 from .policy import Policy
-from .reach import Reach
+from .reach import NetAccess
 from .rule import DEFAULT_LIMITS, Layer, Limits, Notify, PolicyFile
 from .sandbox_choice import SandboxChoice
-from .sight import Sight
+from .sight import ReadAccess
 from .subject import Chain, Subject
 from .verdict import Action, Basis, Decision, Terms, Verdict
 
@@ -40,14 +40,14 @@ __all__ = [
     "Decision",
     "Layer",
     "Limits",
+    "NetAccess",
     "Notify",
     "PathClasses",
     "Policy",
     "PolicyError",
     "PolicyFile",
-    "Reach",
+    "ReadAccess",
     "SandboxChoice",
-    "Sight",
     "Source",
     "Subject",
     "Terms",

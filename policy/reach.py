@@ -46,7 +46,7 @@ class _Hosts:
         self.host_ports = {port: h for h, port in sorted(self.named, reverse=True) if h in LOCAL}
 
 
-class Reach:
+class NetAccess:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         self._policy, self._chain = policy, chain
         self._hosts = hosts = policy.memo(("reach", chain), lambda: _Hosts(policy, chain))

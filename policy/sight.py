@@ -54,7 +54,7 @@ def _opening(engine: Engine) -> list[PathGlob]:
     return [glob for patterns in (*engine.allowed, *listed) for glob in patterns.globs]
 
 
-class Sight:
+class ReadAccess:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         self._policy, self._chain, self._workspace = policy, chain, policy.context.workspace
         globs = policy.memo(("sight", chain), lambda: _Globs(policy, chain))

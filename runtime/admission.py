@@ -66,5 +66,5 @@ def _weighed(
     if denials := call.broken_pin(policy) + denials:
         return refused(denials, ran=False)
     asks = {item_of(d): scope for d, scope in verdicts if d.verdict is Verdict.ASK}
-    unanswered = asker.get_leave(call, "call", asks) if asks and not call.prepares else None
+    unanswered = asker.request_approval(call, "call", asks) if asks and not call.prepares else None
     return asker.desk.outcome_of(unanswered) if unanswered else None

@@ -49,7 +49,7 @@ def guarded_for(notify: Notify, workspace: str) -> Iterator[str]:
             yield from (named, folder) if within(folder, workspace) else ()
 
 
-class Announcer:
+class Notifier:
     def __init__(self, audit: AuditLog, redact: Callable[[str], str]) -> None:
         self._audit, self._redact = audit, redact
         self._threads: set[threading.Thread] = set()

@@ -28,7 +28,7 @@ class Asker:
     def put(self, question: Question, ended: Event | None = None) -> Question:
         return self.desk.put_to(self.ask, question, self.wait, ended, self.gives_up)
 
-    def get_leave(
+    def request_approval(
         self, call: Call, kind: str, asks: Mapping[Item, Scope | None], ended: Event | None = None
     ) -> Question | None:
         """None if grants or an answer allow all of it; otherwise the question that got no yes.

@@ -29,7 +29,7 @@ DEFAULT_IMAGE = "python:3.13-bookworm"
 
 
 @frozen
-class Wish:
+class BackendChoice:
     """What the person asked for. The policy may demand more."""
 
     backend: str
@@ -40,7 +40,9 @@ class Wish:
     """The backend is no default."""
 
     @classmethod
-    def of(cls, backend: str | None, image: str | None, on_pull: OnPull | None = None) -> "Wish":
+    def of(
+        cls, backend: str | None, image: str | None, on_pull: OnPull | None = None
+    ) -> "BackendChoice":
         """What is not given comes from the environment."""
         if image and backend == "bwrap":
             raise FumehoodError("an image is for the docker backend")
@@ -68,7 +70,7 @@ def _setting(name: str, choices: tuple[str, ...]) -> str:
 
 
 class Backends:
-    def __init__(self, state: State, wish: Wish) -> None:
+    def __init__(self, state: State, wish: BackendChoice) -> None:
         self._state, self.wish = state, wish
         self._fallback_image = default_image()
         self._runners: dict[tuple[str, str | None] | None, Runner] = {}

@@ -10,7 +10,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fumehood.policy import Basis, Decision, Reach, Sight, Verdict, is_bytecode, is_tool_cache
+from fumehood.policy import (
+    Basis,
+    Decision,
+    NetAccess,
+    ReadAccess,
+    Verdict,
+    is_bytecode,
+    is_tool_cache,
+)
 from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, Spec, listening_ports, top_of, within
 
 from .call import Call
@@ -29,7 +37,7 @@ _QUOTED = re.compile(r"['\"`\u2018]([^'\"`\u2019\n]+)['\"`\u2019]")
 _WORD = re.compile(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
 
 
-def touched_hidden(report: Report, call: Call, sight: Sight) -> Iterator[Denial]:
+def touched_hidden(report: Report, call: Call, sight: ReadAccess) -> Iterator[Denial]:
     for path in report.hidden_changes:
         if path.startswith("../"):
             rule = 'sandbox  "Only the workspace can be changed, and git needs this above it."'
@@ -45,7 +53,9 @@ def touched_hidden(report: Report, call: Call, sight: Sight) -> Iterator[Denial]
         yield Denial(call.chain.names[-1], "write", path, rule, fix)
 
 
-def blocked(report: Report, call: Call, output: bytes, sight: Sight, home: str) -> list[Denial]:
+def blocked(
+    report: Report, call: Call, output: bytes, sight: ReadAccess, home: str
+) -> list[Denial]:
     subject, command, root = call.chain.names[-1], call.command, call.workspace
     text = clipped(output, _SCANNED_BYTES).decode(errors="replace")
     shown = [root, *SYSTEM_FOLDERS, *(p for m in report.visible for p in (m.path, m.name))]
@@ -92,7 +102,7 @@ def git_notes(report: Report, spec: Spec, output: bytes) -> Iterator[str]:
             yield f"git did not see your edits to hidden files: {listed(edited)}."
 
 
-def unreached_ports(call: Call, output: bytes, reach: Reach) -> Iterator[Denial]:
+def unreached_ports(call: Call, output: bytes, reach: NetAccess) -> Iterator[Denial]:
     """Inside, `localhost` is the sandbox's own. The host may have a server on that port."""
     output = clipped(output, _SCANNED_BYTES)
     text = f"{call.command[:_SCANNED_BYTES]} {output.decode(errors='replace')}"
@@ -130,7 +140,7 @@ def _short(path: str, root: str, home: str) -> str:
     return "~" + path[len(home) :] if path.startswith(home + "/") else path
 
 
-def _read(path: str, sight: Sight, subject: str, root: str, home: str) -> Denial:
+def _read(path: str, sight: ReadAccess, subject: str, root: str, home: str) -> Denial:
     decision, target = sight.decide(path), _short(path, root, home)
     if decision.verdict is not Verdict.DENY:
         why = (

@@ -9,7 +9,7 @@ from typing import Any
 
 from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
 from fumehood.frozen import frozen
-from fumehood.policy import Chain, Policy, Sight, Subject
+from fumehood.policy import Chain, Policy, ReadAccess, Subject
 from fumehood.rollback import Change
 
 from .aliases import Aliases
@@ -141,7 +141,7 @@ class Call:
     def judge(self, state: State, changes: Sequence[Change]) -> Judgement:
         """By the policy and the workspace as they are now."""
         policy, root = self.policies.current(), self.workspace
-        sight = Sight(policy, self.chain)
+        sight = ReadAccess(policy, self.chain)
         landmarks = state.surveyor.landmarks(root, sight)
         obeyed = dict.fromkeys(
             (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."

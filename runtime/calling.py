@@ -12,7 +12,7 @@ from .agent import Observer
 from .agent.tools import Caller
 from .errors import FumehoodError, explained
 from .gate import Gate, Request
-from .party import Party
+from .party import Principal
 from .policies import Policies, given_files
 from .result import Outcome, Result
 from .skills import Skill
@@ -56,7 +56,7 @@ def gate_for(
     """For the parent's chain and all of these, with the drafts that were accepted for them."""
     lead = replace(skills[0], _company=tuple(skills[1:]))
     gate = parent.child(
-        Party(lead, variables={"CLAUDE_PROJECT_DIR": parent.root, **(variables or {})})
+        Principal(lead, variables={"CLAUDE_PROJECT_DIR": parent.root, **(variables or {})})
     )
     gate.policies = with_drafts(parent, skills)
     return gate

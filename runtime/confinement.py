@@ -15,18 +15,18 @@ from typing import Any
 from urllib.parse import unquote
 
 from fumehood import sandbox
-from fumehood.policy import Chain, Limits, Policy, Sight
+from fumehood.policy import Chain, Limits, Policy, ReadAccess
 from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
 
-from .doorkeeper import Doorkeeper
+from .doorkeeper import EgressAuthorizer
 from .errors import FumehoodError
 from .git_access import GitAccess, GitGrant
 from .kept_folder import KeptFolder
-from .party import Party
+from .party import Principal
 from .policies import user_home
 from .request import Request
 from .state import State
-from .switchboard import Ports, Switchboard
+from .switchboard import Ports, ServiceRegistry
 
 DEFAULT_SECONDS = 3600
 DEFAULT_DISK = 4 << 30
@@ -40,7 +40,7 @@ _PASSED = re.compile(
 class Confinement:
     """One for each conversation and chain: its calls share a /tmp."""
 
-    def __init__(self, state: State, root: str, chain: Chain, switchboard: Switchboard) -> None:
+    def __init__(self, state: State, root: str, chain: Chain, switchboard: ServiceRegistry) -> None:
         self.switchboard = switchboard
         self._state, self._root, self._user_home = state, root, user_home()
         self.environ = dict(os.environ)
@@ -85,10 +85,10 @@ class Confinement:
         argv: Sequence[str],
         policy: Policy,
         chain: Chain,
-        sight: Sight,
-        party: Party,
+        sight: ReadAccess,
+        party: Principal,
         request: Request,
-        keeper: Doorkeeper,
+        keeper: EgressAuthorizer,
         git: GitGrant,
     ) -> Spec:
         self._is_begun = True
@@ -136,7 +136,7 @@ class Confinement:
             server=request.server,
         )
 
-    def _egress(self, keeper: Doorkeeper, servers: Ports) -> Egress:
+    def _egress(self, keeper: EgressAuthorizer, servers: Ports) -> Egress:
         local, ports = ("localhost", "127.0.0.1"), keeper.reach.ports
         bound = (host.rpartition(":") for host in keeper.placeholders.hosts)
         ports |= {
@@ -162,7 +162,7 @@ class Confinement:
             **self.tuning,
         )
 
-    def _granted(self, sight: Sight) -> Iterator[Mount]:
+    def _granted(self, sight: ReadAccess) -> Iterator[Mount]:
         """What the policy shows beyond the workspace."""
         for pattern in sight.granted:
             whole = pattern.glob.removesuffix("/**")
@@ -202,7 +202,7 @@ class Confinements:
     def __init__(self, state: State, root: str) -> None:
         self._state, self._root, self._lock = state, root, threading.Lock()
         self._open: dict[tuple[tuple[str, str], ...], Confinement] = {}
-        self._switchboard = Switchboard()
+        self._switchboard = ServiceRegistry()
         self._kept: KeptFolder | None = None
         self.wanted_by: set[str] = set()
         """The stored conversations that may yet be resumed with these /tmp folders."""

@@ -15,7 +15,7 @@ from weakref import WeakSet
 from fumehood.credentials import AskPassword
 from fumehood.sandbox import Streams
 
-from .backends import OnPull, Wish
+from .backends import BackendChoice, OnPull
 from .desk import Ask
 from .errors import FumehoodError, explained
 from .gate import Gate, Request
@@ -69,7 +69,7 @@ class Conversation(Closing):
         on_pull: OnPull | None = None,
     ) -> None:
         """Questions go to the queue, and to `ask`. Without `ask`, a call waits `wait` seconds."""
-        wish = Wish.of(backend, image, on_pull)
+        wish = BackendChoice.of(backend, image, on_pull)
         with explained(), ExitStack() as stack:
             self._root = workspace_at(workspace)
             self._state = state = State(home, self._root, ask_password)

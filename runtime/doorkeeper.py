@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 
 from fumehood.approvals import Item, Scope, Shape, shortened
 from fumehood.credentials import Binding, Placeholders, Secret, StoreError, Stream
-from fumehood.policy import Action, Basis, Chain, Decision, Policy, PolicyError, Reach, Verdict
+from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
 from fumehood.sandbox import Foreground, Leave, Outbound, RefusedError, place_of
 
 from .asker import Asker
@@ -32,14 +32,14 @@ _USUAL_PORTS = (80, 443)
 Terms = tuple[Policy, Chain]
 
 
-class Doorkeeper:
+class EgressAuthorizer:
     """For one call. An answer holds for the rest of it."""
 
     def __init__(
         self, state: State, asker: Asker, call: Call, policy: Policy, lent: Mapping[Binding, str]
     ) -> None:
         self._state, self._asker, self._call = state, asker, call
-        self.reach = Reach(policy, call.chain)
+        self.reach = NetAccess(policy, call.chain)
         self.terms: tuple[Terms, ...] = ((policy, call.chain),)
         """Its own, and those that a service has been narrowed to since. The strictest holds."""
         self._reaches, self._narrowing = [self.reach], threading.Lock()
@@ -105,7 +105,7 @@ class Doorkeeper:
                 self._call = replace(self._call, chain=replace(own, others=(*more, *own.others)))
                 for name, decisions in self._verdicts.items():
                     decisions.append(policy.decide(chain, Action.SECRET, name))
-                self._reaches.append(Reach(policy, chain))
+                self._reaches.append(NetAccess(policy, chain))
                 self.terms, self._answers = (*self.terms, (policy, chain)), {}
             return bool(new)
 
@@ -192,7 +192,7 @@ class Doorkeeper:
     def _scrubber(self, urgent: bool) -> Stream:
         return Stream(self._state.redactor, same_length=True, eager=3 * urgent)
 
-    def _decide(self, reach: Reach, out: Outbound) -> Decision:
+    def _decide(self, reach: NetAccess, out: Outbound) -> Decision:
         """Its target is the whole request only where a rule about requests has decided."""
         place = place_of(out.host, out.port, _USUAL_PORTS)
         try:
@@ -225,8 +225,8 @@ class Doorkeeper:
                 Denial(call.chain.names[-1], items[0].action, items[0].target, rule)
             )
         scopes = {item: Scope(item.action, Shape.EXACT, item.target) for item in items}
-        get_leave = partial(asker.get_leave, call, "request", scopes, self.ended)
-        question = foreground(get_leave) if asker.ask else get_leave()
+        request_approval = partial(asker.request_approval, call, "request", scopes, self.ended)
+        question = foreground(request_approval) if asker.ask else request_approval()
         if question is None:
             answers |= dict.fromkeys(items)
             return

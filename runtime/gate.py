@@ -20,26 +20,26 @@ from functools import partial
 
 from fumehood.approvals import new_id
 from fumehood.credentials import Redactor
-from fumehood.policy import Chain, Sight, Subject
+from fumehood.policy import Chain, ReadAccess, Subject
 from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.rollback import ChangeSet
 from fumehood.sandbox import Streams
 
 from .admission import admit, admit_need, checked
 from .asker import Asker
-from .backends import Backends, Wish
+from .backends import BackendChoice, Backends
 from .blocked import blocked, git_notes, unreached_ports
 from .call import Call
 from .cleanup import clean_if_due
 from .confinement import Confinements
 from .desk import Ask
-from .doorkeeper import Doorkeeper
+from .doorkeeper import EgressAuthorizer
 from .errors import FumehoodError, explained
 from .escort import Escort
 from .held import landed
 from .influence import Influence
 from .outside_writes import OutsideWrites
-from .party import Party
+from .party import Principal
 from .policies import Policies, user_home
 from .remarks import (
     FOREIGN_OWNER,
@@ -71,7 +71,7 @@ class Gate:
         policies: Policies,
         ask: Ask | None,
         wait: float,
-        wish: Wish,
+        wish: BackendChoice,
     ) -> None:
         if state.holds(root):
             raise FumehoodError(f"{root} holds fumehood's own state, and cannot be a workspace")
@@ -79,7 +79,7 @@ class Gate:
         self.asker = Asker(state, ask, wait)
         self.outside_writes = OutsideWrites(state.folder, root)
         self.witness: Witness | None = None
-        self._party = Party(skill)
+        self._party = Principal(skill)
         self._parent: Gate | None = None
         self.sway, self.depth = Influence(), 0
         self.folder = ""
@@ -99,7 +99,7 @@ class Gate:
     def close(self) -> None:
         self._stack.close()
 
-    def child(self, party: Party) -> "Gate":
+    def child(self, party: Principal) -> "Gate":
         """A gate for this chain followed by `party`. It lasts as long as this one.
 
         It shares this one's influence, and none of its folders or variables. Gates of one chain
@@ -234,12 +234,12 @@ class Gate:
         party = party.bare() if own else party
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         argv = (shell, "-c", command) if isinstance(command, str) else command
-        sight = policy.memo((Sight, call.chain), lambda: Sight(policy, call.chain))
+        sight = policy.memo((ReadAccess, call.chain), lambda: ReadAccess(policy, call.chain))
         root = (request.service and party.workspace) or self.root
         git = self.confinement.git.grant(root, call, sight, self.asker, request)
         if isinstance(git, Result):
             return git
-        trace.keeper = keeper = Doorkeeper(state, self.asker, swayed, policy, request.lent)
+        trace.keeper = keeper = EgressAuthorizer(state, self.asker, swayed, policy, request.lent)
         keeper.witness = self.witness
         spec = self.confinement.spec(argv, policy, call.chain, sight, party, request, keeper, git)
         if request.service:
@@ -283,7 +283,7 @@ class Gate:
     def _get_leave(self, call: Call, request: Request) -> Result | None:
         """These questions are about the party itself, whoever has called on it."""
         own = replace(call, chain=Chain(self._party.subjects, self.depth))
-        unanswered = self.asker.get_leave(own, "call", request.asks)
+        unanswered = self.asker.request_approval(own, "call", request.asks)
         return self.asker.desk.outcome_of(unanswered) if unanswered else None
 
     def _clashes(self, request: Request, stage: ChangeSet) -> set[str]:

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from fumehood.approvals import Item, Scope, Shape
 from fumehood.frozen import frozen
-from fumehood.policy import Sight
+from fumehood.policy import ReadAccess
 from fumehood.rollback import Workspace
 from fumehood.sandbox import (
     Above,
@@ -83,7 +83,7 @@ class GitAccess:
         self._policies: dict[str, Policies] = {}
 
     def grant(
-        self, root: str, call: Call, sight: Sight, asker: Asker, request: Request
+        self, root: str, call: Call, sight: ReadAccess, asker: Asker, request: Request
     ) -> GitGrant | Result:
         """A command that names git waits for any yes. Another runs without what needs one."""
         repository, above, asks = self._repository(root, call, sight), None, {}
@@ -95,7 +95,7 @@ class GitAccess:
             if self._holds_denied(root, repository, above, sights):
                 asks.update([_ask("use", repository.common, _HOLDS_DENIED)])
         if asks and _names_git(request):
-            if unanswered := asker.get_leave(call, "call", asks):
+            if unanswered := asker.request_approval(call, "call", asks):
                 return asker.desk.outcome_of(unanswered)
             asks = {}
         withheld = {item.target for item in call.ungranted(self._state, asks)} if asks else set()
@@ -126,7 +126,7 @@ class GitAccess:
         )
         return GitGrant(workspace, spec, mounts, _variables(places), notes)
 
-    def _repository(self, root: str, call: Call, sight: Sight) -> Repository | None:
+    def _repository(self, root: str, call: Call, sight: ReadAccess) -> Repository | None:
         """The workspace's own, or the one above it, if the chain may come to see it."""
         top = top_of(root)
         if top is None or not (repository := Repository.at(top)).exists():
@@ -142,7 +142,7 @@ class GitAccess:
         is_readable = top == root or self._tracked_in(repository) is not None
         return repository if is_readable else None
 
-    def _may_see_above(self, root: str, top: str, call: Call, sight: Sight) -> bool:
+    def _may_see_above(self, root: str, top: str, call: Call, sight: ReadAccess) -> bool:
         ceilings = os.environ.get("GIT_CEILING_DIRECTORIES", "").split(":")
         tops = (os.path.realpath(path) for path in ceilings if path.startswith("/"))
         if any(within(path, top) and within(root, path) and path != root for path in tops):
@@ -156,12 +156,12 @@ class GitAccess:
         by_default = not call.chain.others and not within(self._home, top)
         return by_default or sight.shows(top, top, is_folder=True)
 
-    def _may_show(self, root: str, folder: str, sight: Sight) -> bool:
+    def _may_show(self, root: str, folder: str, sight: ReadAccess) -> bool:
         holds_more = any(within(path, folder) for path in (root, self._home))
         is_ours = within(folder, str(self._state.folder))
         return not (holds_more or is_ours or sight.forbids(f"{folder}/HEAD"))
 
-    def _borrowed(self, root: str, repository: Repository | None, sight: Sight) -> list[str]:
+    def _borrowed(self, root: str, repository: Repository | None, sight: ReadAccess) -> list[str]:
         if repository is None:
             return []
         submodules = sorted(glob.glob(f"{glob.escape(repository.common)}/modules/*/objects"))
@@ -175,7 +175,7 @@ class GitAccess:
         ]
 
     def _asks(
-        self, root: str, repository: Repository, sight: Sight
+        self, root: str, repository: Repository, sight: ReadAccess
     ) -> Iterator[tuple[Item, Scope]]:
         common = repository.common
         is_own = common == f"{repository.top}/.git" or within(common, root)
@@ -198,17 +198,17 @@ class GitAccess:
             known = self._tracked[expanded] = key, None if names is None else TrackedPaths(names)
         return known[1]
 
-    def _sights_above(self, root: str, top: str, call: Call, sight: Sight) -> list[Sight]:
+    def _sights_above(self, root: str, top: str, call: Call, sight: ReadAccess) -> list[ReadAccess]:
         """What would be hidden with a folder above as the workspace is hidden from here too."""
         folder, sights = root, [sight]
         while folder != top:
             folder = os.path.dirname(folder)
             has_project = os.path.lexists(f"{folder}/{PROJECT_POLICY}")
             if has_project or (folder == top and sight.has_rules):
-                sights.append(Sight(self._policies_at(folder, call).current(), call.chain))
+                sights.append(ReadAccess(self._policies_at(folder, call).current(), call.chain))
         return sights
 
-    def _above(self, root: str, repository: Repository, sights: list[Sight]) -> Above:
+    def _above(self, root: str, repository: Repository, sights: list[ReadAccess]) -> Above:
         def hides(path: str, is_folder: bool) -> bool:
             return any(sight.forbids(path, is_folder=is_folder) for sight in sights)
 
@@ -217,7 +217,7 @@ class GitAccess:
         return Above(top, tracked, sights[0].shows(top, top, is_folder=True), hides, key)
 
     def _holds_denied(
-        self, root: str, repository: Repository, above: Above, sights: list[Sight]
+        self, root: str, repository: Repository, above: Above, sights: list[ReadAccess]
     ) -> bool:
         """Whether a rule hides a tracked file above the workspace. `git show` would print it."""
         if not (ruled := [sight for sight in sights if sight.has_rules]):
@@ -237,7 +237,7 @@ class GitAccess:
         return self._policies[folder]
 
     def _named_outside(
-        self, repository: Repository | None, places: list[str], sight: Sight
+        self, repository: Repository | None, places: list[str], sight: ReadAccess
     ) -> Iterator[str]:
         """A repository's own settings are hostile, so nothing that they name is copied."""
         settings = read_file(f"{repository.common}/config", MAX_FILE) if repository else b""

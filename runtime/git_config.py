@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fumehood.policy import Sight
+from fumehood.policy import ReadAccess
 from fumehood.sandbox import (
     DEFAULT_IGNORE,
     RUNTIME,
@@ -87,7 +87,7 @@ class Copier:
     """Makes one `Copy`."""
 
     def __init__(
-        self, settings: UserSettings, places: Sequence[str], sight: Sight, *, for_owner: bool
+        self, settings: UserSettings, places: Sequence[str], sight: ReadAccess, *, for_owner: bool
     ) -> None:
         """`places` are where calls can write: the workspace first, then any git folder.
 

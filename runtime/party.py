@@ -12,7 +12,7 @@ from .skills import Skill, outfit, reloaded
 
 
 @frozen
-class Party:
+class Principal:
     skill: Skill | None = None
     others: tuple[Subject, ...] = ()
     """A plugin or a server. They come after the skill in the chain."""
@@ -31,10 +31,10 @@ class Party:
     def own_folders(self) -> tuple[str, ...]:
         return tuple(map(str, (*self.folders, *([self.skill.folder] if self.skill else ()))))
 
-    def reloaded(self) -> "Party":
+    def reloaded(self) -> "Principal":
         return replace(self, skill=reloaded(self.skill)) if self.skill else self
 
-    def bare(self) -> "Party":
+    def bare(self) -> "Principal":
         """A package must not stand in for the programs of the runtime's own command."""
         return replace(self, skill=replace(self.skill, environment=None)) if self.skill else self
 

@@ -10,7 +10,7 @@ from fumehood.policy import (
     Decision,
     PathClasses,
     Policy,
-    Sight,
+    ReadAccess,
     Verdict,
     always_asked,
 )
@@ -28,7 +28,7 @@ class PathVerdicts:
         self,
         policy: Policy,
         chain: Chain,
-        sight: Sight,
+        sight: ReadAccess,
         guards: Guards,
         aliases: Aliases,
         toolchain: Sequence[str],

@@ -12,7 +12,7 @@ from fumehood.policy import Action
 from fumehood.sandbox import Streams
 
 from .call import Call
-from .doorkeeper import Doorkeeper
+from .doorkeeper import EgressAuthorizer
 from .result import Result
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Request:
     """It is such a tool's first step, whose output only the tool sees."""
     lent: Mapping[Binding, str] = field(default_factory=dict, repr=False)
     """Secrets for this call alone, with their values. They are treated like stored ones."""
-    service: Callable[[Call, Doorkeeper], None] | None = None
+    service: Callable[[Call, EgressAuthorizer], None] | None = None
     """Set if it runs until it is ended, and then told when it begins. Its changes are thrown
     away, and its output is not redacted."""
     server: "Callable[[Running], None] | None" = None

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import astuple, replace
 
-from fumehood.policy import Sight, is_bytecode, is_tool_cache
+from fumehood.policy import ReadAccess, is_bytecode, is_tool_cache
 from fumehood.rollback import (
     Change,
     ChangeSet,
@@ -34,7 +34,7 @@ def settle(
     state: State,
     call: Call,
     report: Report,
-    sight: Sight,
+    sight: ReadAccess,
     clashes: Callable[[ChangeSet], Collection[str]],
     before_landing: Callable[[], None],
 ) -> Result:
@@ -56,7 +56,7 @@ def _settle(
     state: State,
     call: Call,
     report: Report,
-    sight: Sight,
+    sight: ReadAccess,
     clashes: Callable[[ChangeSet], Collection[str]],
     before_landing: Callable[[], None],
 ) -> Result:
@@ -83,7 +83,7 @@ def _settle(
 
 
 def keep_for_recovery(
-    state: State, call: Call, report: Report, sight: Sight, stopped: Result
+    state: State, call: Call, report: Report, sight: ReadAccess, stopped: Result
 ) -> Result:
     """Keep what a stopped call had written. Its outcome stays what it is."""
     if not report.changes or not state.is_lasting:
@@ -108,7 +108,7 @@ def keep_for_recovery(
 
 
 def _judge(
-    state: State, call: Call, report: Report, sight: Sight
+    state: State, call: Call, report: Report, sight: ReadAccess
 ) -> tuple[Judgement, list[Denial]]:
     """Also returns the denials that only the stage can show, and so no later judgement."""
     judgement = call.moved_to(state, report.workspace.root).judge(state, report.changes)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from fumehood import approvals, credentials, rollback
-from fumehood.sandbox import GitIndex, Surveyor, sweep_all, within
+from fumehood.sandbox import GitIndex, TreeScanner, sweep_all, within
 
-from .announcer import Announcer
+from .announcer import Notifier
 from .audit import AuditLog
 from .database import Database
 from .diffs import Line
@@ -90,8 +90,8 @@ class State:
         patience = number_setting("FUMEHOOD_KEYRING_SECONDS", credentials.KEYRING_SECONDS)
         self.vault = credentials.Vault(self.folder, self._secrets, ask_password, patience)
         self.redactor = credentials.Redactor()
-        self.announcer = Announcer(self.audit, self.redactor.text)
-        self.surveyor = Surveyor(self.folder)
+        self.announcer = Notifier(self.audit, self.redactor.text)
+        self.surveyor = TreeScanner(self.folder)
         self.git_index = GitIndex(self.git, self.folder / "scratch")
         cap = int(number_setting("FUMEHOOD_CHECKPOINT_MIB", rollback.DEFAULT_CAP >> 20) * 2**20)
         parts = (self._checkpoints, self.git, self.git_index.equivalent, self.tell_recovery)

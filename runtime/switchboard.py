@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from fumehood.policy import Chain
 from fumehood.sandbox import Report
 
-from .doorkeeper import Doorkeeper
+from .doorkeeper import EgressAuthorizer
 from .request import Request
 
 Ports = dict[int, Callable[[int], socket.socket]]
@@ -25,19 +25,19 @@ class Subscriber(Protocol):
     def place(self) -> object:
         """Calls with the same one share a /tmp and a home."""
 
-    def meet(self, caller: Doorkeeper) -> None:
+    def meet(self, caller: EgressAuthorizer) -> None:
         """From now on it may reach only what that caller may, too."""
 
-    def ports_for(self, chain: Chain, caller: Doorkeeper, *, lasts: bool) -> Ports: ...
+    def ports_for(self, chain: Chain, caller: EgressAuthorizer, *, lasts: bool) -> Ports: ...
 
-    def news_for(self, caller: Doorkeeper) -> list[str]: ...
+    def news_for(self, caller: EgressAuthorizer) -> list[str]: ...
 
 
-class Switchboard:
+class ServiceRegistry:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._subscribers: list[Subscriber] = []
-        self._callers: WeakKeyDictionary[Doorkeeper, object] = WeakKeyDictionary()
+        self._callers: WeakKeyDictionary[EgressAuthorizer, object] = WeakKeyDictionary()
         self.has_tool = False
         """Whether the conversation's model is offered the tool."""
 
@@ -53,7 +53,9 @@ class Switchboard:
         with self._lock:
             self._subscribers = [s for s in self._subscribers if s is not subscriber]
 
-    def before(self, place: object, chain: Chain, caller: Doorkeeper, request: Request) -> Ports:
+    def before(
+        self, place: object, chain: Chain, caller: EgressAuthorizer, request: Request
+    ) -> Ports:
         """For a call that is about to run. Returns the ports that lead from it to services."""
         with self._lock:
             self._callers[caller] = place
@@ -65,7 +67,7 @@ class Switchboard:
                 ports = subscriber.ports_for(chain, caller, lasts=bool(request.service)) | ports
         return ports
 
-    def after(self, caller: Doorkeeper, report: Report) -> list[str]:
+    def after(self, caller: EgressAuthorizer, report: Report) -> list[str]:
         """For a call that has run, and whose changes have yet to land. Returns notes for it."""
         with self._lock:
             subscribers = list(self._subscribers)

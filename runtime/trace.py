@@ -7,7 +7,7 @@ from dataclasses import replace
 from fumehood.credentials import Redactor, Stream
 from fumehood.sandbox import Streams
 
-from .doorkeeper import Doorkeeper
+from .doorkeeper import EgressAuthorizer
 from .output import Output
 from .request import Errand
 from .result import Denial, Result, hosts_of, listed
@@ -21,7 +21,7 @@ class Trace:
         self._filters = [Stream(redactor, eager=_EAGER * streams.pty) for _ in self._outputs]
         self.streams = replace(streams, stdout=self._sink(0), stderr=self._sink(1))
         """The caller's, with known secrets taken out of the output, and a part of it kept."""
-        self.keeper: Doorkeeper | None = None
+        self.keeper: EgressAuthorizer | None = None
         self.denials: list[Denial] = []
         self.notes: list[str] = []
         self._status: int | None = None

@@ -30,7 +30,7 @@ from .spec import (
 )
 from .sweeping import sweep_all
 from .toolchain import SYSTEM_FOLDERS, Toolchain, find_toolchain, leads_through
-from .view import Surveyor
+from .view import TreeScanner
 
 __all__ = [
     "DEFAULT_IGNORE",
@@ -64,9 +64,9 @@ __all__ = [
     "Spec",
     "Stop",
     "Streams",
-    "Surveyor",
     "Toolchain",
     "TrackedPaths",
+    "TreeScanner",
     "Trust",
     "alternates",
     "find_toolchain",

@@ -31,11 +31,11 @@ from .plan import MAX_MASKS, Plan, Way, steps_for, witness
 from .relay import Relay
 from .scratch import Scratch
 from .site import Site
-from .spares import Spares, Standing
+from .spares import Standing, WarmPool
 from .spec import Exit, Report, Spec, Stop, Streams, within
 from .sweeping import MEMORY
 from .toolchain import SYSTEM_FOLDERS
-from .view import Surveyor, View
+from .view import TreeScanner, View
 from .watchdog import Watchdog
 
 STAGES = ("auto", "overlay", "mirror", "copy")
@@ -47,10 +47,10 @@ class Runner:
     """May serve many calls, also at once from several threads."""
 
     def __init__(
-        self, backend: Backend, state: Path, surveyor: Surveyor, git_index: GitIndex, stage: str
+        self, backend: Backend, state: Path, surveyor: TreeScanner, git_index: GitIndex, stage: str
     ) -> None:
         self.backend, self._state, self._wanted = backend, state, stage
-        self._surveyor, self._git, self._spares = surveyor, GitView(git_index), Spares()
+        self._surveyor, self._git, self._spares = surveyor, GitView(git_index), WarmPool()
         self._check_git = partial(check_git, git_index)
         self._takes_overlay = cache(_takes_overlay)
         self._failures: dict[str, tuple[float, list[str]]] = {}  # Of the best ways, until when.

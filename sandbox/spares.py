@@ -48,7 +48,7 @@ class Standing:
             self.sandbox.close()
 
 
-class Spares:
+class WarmPool:
     """Each chain, known by its /tmp, has its own, once a second call shows that more may come."""
 
     def __init__(self) -> None:

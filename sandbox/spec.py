@@ -28,7 +28,7 @@ def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-class Sight(Protocol):
+class ReadAccess(Protocol):
     """Says which paths are hidden. Two with the same `key` give the same answers."""
 
     key: str
@@ -65,7 +65,7 @@ class Spec:
     argv: tuple[str, ...]
     workspace: Workspace
     mounts: tuple[Mount, ...]
-    sight: Sight
+    sight: ReadAccess
     searched: tuple[str, ...]
     """Folders that may hold hidden files, although their mount is not searched that deep."""
     withheld: tuple[str, ...]

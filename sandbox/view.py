@@ -22,7 +22,7 @@ from .git_spec import Above
 from .index import Hides, Index
 from .landmarks import Landmarks
 from .mount_table import mounts as host_mounts
-from .spec import RUNTIME, Mount, Sight, Spec, within
+from .spec import RUNTIME, Mount, ReadAccess, Spec, within
 from .survey import Survey, join
 from .toolchain import SYSTEM_FOLDERS, base_python
 
@@ -77,7 +77,7 @@ class View:
         return any(within(path, root) for root in roots + [t.root for t in self.trees.values()])
 
 
-class Surveyor:
+class TreeScanner:
     def __init__(self, state: Path) -> None:
         self._state, self._cache = str(state), state / "cache"
         self._indexes: OrderedDict[tuple[Mount, str, bool], Index] = OrderedDict()
@@ -100,7 +100,7 @@ class Surveyor:
             for key in [key for key in self._indexes if within(key[0].path, root)]:
                 self._indexes.pop(key).forget()
 
-    def landmarks(self, root: str, sight: Sight) -> Landmarks:
+    def landmarks(self, root: str, sight: ReadAccess) -> Landmarks:
         return Landmarks.of(self._survey(Mount(root, root), sight))
 
     def hidden_above(self, above: Above, mounted: list[str]) -> list[str]:
@@ -202,7 +202,7 @@ class Surveyor:
                 unused.rest()
         return index.survey(hides)
 
-    def _survey(self, mount: Mount, sight: Sight, *, by_link: bool = False) -> Survey:
+    def _survey(self, mount: Mount, sight: ReadAccess, *, by_link: bool = False) -> Survey:
         def hides(path: str, is_folder: bool, is_link: bool) -> bool:
             real, name = f"{mount.path}/{path}", f"{mount.name}/{path}"
             ask = partial(sight.hides, is_folder=is_folder)
@@ -219,7 +219,9 @@ class Surveyor:
 
         return self._indexed((mount, sight.key, by_link), hides)
 
-    def _hide(self, view: View, mount: Mount, survey: Survey, sight: Sight, hops: int = 0) -> None:
+    def _hide(
+        self, view: View, mount: Mount, survey: Survey, sight: ReadAccess, hops: int = 0
+    ) -> None:
         for kinds, is_folder in (("FS", False), ("D", True)):
             view.hidden |= {f"{survey.root}/{path}": is_folder for path in survey.of_kind(kinds)}
         for link in survey.of_kind("L"):  # A link cannot be covered, so its target is.

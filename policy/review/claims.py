@@ -16,7 +16,7 @@ from .cover import covers
 
 
 @frozen
-class Party:
+class Principal:
     """Whom a rule binds."""
 
     who: str
@@ -28,7 +28,7 @@ class Party:
     def is_nobody(self) -> bool:
         return not self.depths or frozenset() in (self.users, self.groups)
 
-    def includes(self, other: "Party") -> bool:
+    def includes(self, other: "Principal") -> bool:
         lists = ((self.users, other.users), (self.groups, other.groups))
         return (
             name_matches(self.who, other.who)
@@ -50,7 +50,7 @@ class Party:
 
 @frozen
 class Claim:
-    party: Party
+    party: Principal
     kind: str
     """An effect, where `only` is the deny of the rest; `env`, `limit`, `docker` or `sandbox`."""
     topic: str
@@ -95,12 +95,12 @@ def claims_of(file: PolicyFile) -> Iterator[Claim]:
                 yield from (replace(claim, origin=rule.origin) for claim in _claims(rule, party))
 
 
-def parties_of(rule: Rule) -> list[Party]:
+def parties_of(rule: Rule) -> list[Principal]:
     users, groups = (None if n is None else frozenset(n) for n in (rule.users, rule.groups))
-    return [Party(who, rule.depths, users, groups) for who in rule.who]
+    return [Principal(who, rule.depths, users, groups) for who in rule.who]
 
 
-def _claims(rule: Rule, party: Party) -> Iterator[Claim]:
+def _claims(rule: Rule, party: Principal) -> Iterator[Claim]:
     for action, patterns in rule.only.items():
         yield Claim(party, "only", action, listed=tuple(sorted({p.text for p in patterns})))
     effects = (("deny", rule.deny), ("ask", rule.ask), ("allow", rule.allow), ("allow", rule.only))

@@ -11,7 +11,7 @@ from ..policy import Policy
 from ..rule import Layer, PolicyFile
 from ..subject import Chain, Subject
 from ..verdict import PATH_ACTIONS, Action, Basis, Decision, Verdict
-from .claims import Claim, Party
+from .claims import Claim, Principal
 
 _MOST_SEARCHES = 200
 _MOST_TRIED = 3  # Of a rule's users, and of its groups.
@@ -53,7 +53,7 @@ def _floor(decision: Decision) -> Verdict:
     return decision.verdict if decision.basis in _FIRM else Verdict.ALLOW
 
 
-def _cases(party: Party) -> Iterator[tuple[Context, Chain]]:
+def _cases(party: Principal) -> Iterator[tuple[Context, Chain]]:
     names = ["skill:any", "agent"] if party.who == "*" else [party.who.replace("*", "any")]
     users, groups = (sorted(n)[:_MOST_TRIED] if n else [""] for n in (party.users, party.groups))
     for depth, name, user, group in product(party.depths[:_DEPTHS], names, users, groups):

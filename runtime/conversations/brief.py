@@ -15,7 +15,7 @@ from fumehood.policy import Subject
 from ..calling import gate_for
 from ..errors import FumehoodError
 from ..gate import Gate
-from ..party import Party
+from ..party import Principal
 from ..plugins.wire import is_among
 from ..skills import Skill, load_skill
 from ..skills.catalog import skill_named
@@ -89,7 +89,9 @@ def cast(parent: Gate, brief: Brief, skills: Sequence[Skill] | None) -> tuple[Ga
     lost = (s for s in brief.subjects if (s.name, s.source) not in now)
     if gone := tuple(replace(subject, installed=False, chosen=False) for subject in lost):
         gate.influence(gone)
-        gate = gate.child(replace(gate._party, others=gone) if gate.skill else Party(others=gone))
+        gate = gate.child(
+            replace(gate._party, others=gone) if gate.skill else Principal(others=gone)
+        )
     # The history has the text of the skill as it was.
     gate.influence(s for s in brief.subjects if now.get((s.name, s.source), s).digest != s.digest)
     gate.depth, gate.folder = max(parent.depth, brief.depth), brief.folder or parent.folder

@@ -24,7 +24,7 @@ from ..result import Outcome, Result
 from ..skills import Skill
 from ..skills.menu import Menu, as_listed
 from ..skills.usage import Tally
-from ..subagents.crew import Crew, Parent
+from ..subagents.crew import Parent, SubagentPool
 from ..subagents.roster import Agent, Roster
 from ..subagents.tools import AgentTools
 from .brief import Brief
@@ -47,7 +47,7 @@ class Task:
         self._tally = Tally(state.folder, f"{book.id}-{book.turn}", means.note)
         self._teller = ThreadPoolExecutor(1)  # An observer that waits must hold up no subagent.
         roster = Roster(book, state, self._tell)
-        self._crew = Crew(roster, profile.max_agents, self.budget, state.queue.is_waiting)
+        self._crew = SubagentPool(roster, profile.max_agents, self.budget, state.queue.is_waiting)
 
     def close(self) -> None:
         self._teller.shutdown()

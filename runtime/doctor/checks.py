@@ -8,7 +8,7 @@ from dataclasses import replace
 from fumehood.policy import Chain, SandboxChoice
 from fumehood.sandbox import INSTALL_BUBBLEWRAP, Limits, Stop
 
-from ..backends import BACKENDS, OnPull, Wish, default_image
+from ..backends import BACKENDS, BackendChoice, OnPull, default_image
 from ..errors import FumehoodError, explained
 from ..policies import Policies
 from ..policy_tools import check_policy
@@ -42,7 +42,11 @@ def doctor(
     on_pull: OnPull | None = None,
 ) -> list[Check]:
     """`full` adds the containment probes, on each backend and stage that can be had."""
-    root, wish, checks = workspace_at(workspace), Wish.of(backend, image, on_pull), list[Check]()
+    root, wish, checks = (
+        workspace_at(workspace),
+        BackendChoice.of(backend, image, on_pull),
+        list[Check](),
+    )
     choice = SandboxChoice("", image, None)
     try:
         files = check_policy(workspace=root, home=home)
@@ -86,7 +90,7 @@ def _as_other(backend: str, found: list[Check]) -> Check:
     return Check(name, "ok", f"ready, though not in use: {details[name]}; {details['limits']}")
 
 
-def _backend(state: State, wish: Wish, runtime: str | None) -> Iterator[Check]:
+def _backend(state: State, wish: BackendChoice, runtime: str | None) -> Iterator[Check]:
     name = _TITLES[wish.backend]
     if wish.backend == "bwrap" and not find_program("bwrap", state.workspace):
         yield Check(name, "failed", "bwrap is not on PATH", INSTALL_BUBBLEWRAP)
@@ -133,7 +137,7 @@ def _sandbox(lab: Lab) -> Iterator[Check]:
         yield Check("checkpoints", "failed", "a change did not land or undo", BUG)
 
 
-def _full(state: State, wish: Wish, runtime: str | None) -> Iterator[Check]:
+def _full(state: State, wish: BackendChoice, runtime: str | None) -> Iterator[Check]:
     for stage in _STAGES[wish.backend]:
         place = f"{wish.backend} {stage}"
         try:

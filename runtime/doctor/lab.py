@@ -10,7 +10,7 @@ from fumehood.credentials import Binding
 from fumehood.policy import Chain, Layer
 from fumehood.sandbox import Scratch, Streams, sweep
 
-from ..backends import Wish
+from ..backends import BackendChoice
 from ..errors import FumehoodError
 from ..gate import Gate, Request
 from ..policies import Policies
@@ -29,7 +29,7 @@ class _OwnPolicy(Policies):
 
 
 class Lab(ExitStack):
-    def __init__(self, owner: Path, wish: Wish, runtime: str | None = None) -> None:
+    def __init__(self, owner: Path, wish: BackendChoice, runtime: str | None = None) -> None:
         """`owner` is the user's state, whose sweeps then find our containers too."""
         super().__init__()
         with ExitStack() as stack:

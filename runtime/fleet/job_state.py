@@ -8,15 +8,15 @@ from fumehood import approvals, rollback
 from fumehood.approvals import Item, Question
 from fumehood.policy import Notify
 
-from ..announcer import Announcer
+from ..announcer import Notifier
 from ..call import Call
 from ..state import State
 
 
-class _Deferred(Announcer):
+class _Deferred(Notifier):
     """A question is raised again wherever its job goes on, and must be announced once."""
 
-    def __init__(self, real: Announcer) -> None:
+    def __init__(self, real: Notifier) -> None:
         self._real, self._ways = real, dict[str, list[Notify]]()
 
     def announce(self, notify: Notify, question: Question) -> None:

@@ -15,7 +15,7 @@ from fumehood.credentials import AskPassword
 from fumehood.sandbox import sweep
 from fumehood.sandbox.scratch import Scratch
 
-from ..backends import Wish
+from ..backends import BackendChoice
 from ..errors import FumehoodError, explained
 from ..gate import Gate
 from ..policies import FLEET, Policies
@@ -270,4 +270,4 @@ def _check_machine(shared: State, folder: Path) -> None:
     """A worker with a broken policy or no sandbox would take each job, only to fail it."""
     with closing(JobState(shared, folder, root := str(folder))) as state:
         policies = Policies(root, state.user_policy, {}, state.folder)
-        Gate(state, root, None, policies, None, 0, Wish.of(None, None)).close()
+        Gate(state, root, None, policies, None, 0, BackendChoice.of(None, None)).close()

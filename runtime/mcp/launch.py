@@ -19,7 +19,7 @@ from fumehood.sandbox import Mount, within
 from fumehood.sandbox.spec import RUNTIME
 
 from ..errors import FumehoodError
-from ..party import Party
+from ..party import Principal
 from ..policies import user_home
 from ..skills.outfit import outfit, plugin_variables
 from ..skills.search_path import path_outside
@@ -42,7 +42,7 @@ _BEFORE_CODE = re.compile(
 
 @frozen
 class Launch:
-    party: Party
+    party: Principal
     line: str
     label: str | None = None
     """Set if the command is fumehood's own."""
@@ -73,7 +73,7 @@ def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch
         leads_in = _leads_in(server, root, cwd, [_filled(command, known), *args], env)
         variables = _search_paths(server, root) | variables
     words = [*assignments, _word(command, known), *(_word(word, {}) for word in args)]
-    party = Party(
+    party = Principal(
         plugin,
         others=server._subjects[-1:],
         folders=tuple(filter(None, folders)),
@@ -133,7 +133,7 @@ def _courier(server: McpServer, entry: Entry, known: Mapping[str, str], state: P
     variables, assignments = _split(env | {"MCP_QUERY": entry.url.partition("?")[2]}, known)
     variables["MCP_COURIER"] = Path(__file__).with_name("courier.py").read_text()
     (empty := state / "mcp" / "empty").mkdir(parents=True, exist_ok=True)
-    party = Party(others=server._subjects, variables=variables, workspace=str(empty))
+    party = Principal(others=server._subjects, variables=variables, workspace=str(empty))
     line = " ".join([*assignments, 'python3 -I -c "$MCP_COURIER"'])
     return Launch(party, line, f"connect to {entry.target}")
 

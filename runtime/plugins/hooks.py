@@ -231,7 +231,7 @@ def _item(action: str, target: str, post: Post, said: Said) -> Item:
 
 
 def _without_leave(asks: dict[Item, None], call: Call, gate: Gate) -> Result | None:
-    if asks and (unanswered := gate.asker.get_leave(call, "call", asks)):
+    if asks and (unanswered := gate.asker.request_approval(call, "call", asks)):
         return replace(gate.asker.desk.outcome_of(unanswered), id=call.id, command=call.command)
     return None
 

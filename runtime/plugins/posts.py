@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from fumehood.policy import Action, Chain, Policy, Sight
+from fumehood.policy import Action, Chain, Policy, ReadAccess
 from fumehood.sandbox import Signals, Streams
 
 from ..asker import Asker
@@ -65,7 +65,10 @@ def _reading(policy: Policy, chain: Chain) -> tuple[set[object], set[object]]:
     engines = policy.engines(chain, Action.READ)
     kept: set[object] = {glob.glob for engine in engines for glob in engine.restricting_globs}
     kept |= {frozenset(g.glob for g in only.globs) for e in engines for _, only in e.only}
-    return kept, {*(glob.glob for glob in Sight(policy, chain).granted), *policy.variables(chain)}
+    return kept, {
+        *(glob.glob for glob in ReadAccess(policy, chain).granted),
+        *policy.variables(chain),
+    }
 
 
 class Lanes:

@@ -9,7 +9,7 @@ from fumehood.approvals import new_id
 from fumehood.credentials import AskPassword
 
 from ..agent.provider import checked_url, split_model
-from ..backends import OnPull, Wish
+from ..backends import BackendChoice, OnPull
 from ..desk import Ask
 from ..errors import FumehoodError, explained
 from ..skills import load_skill
@@ -90,7 +90,7 @@ class Schedules(Closing):
         name, timing = checked_name(name), Timing.of(cron, every, zone, time.time())
         text = None if workflow is None else read_source(workflow)
         source = source_of(name, text, command, task, timeout)
-        Wish.of(backend, image)
+        BackendChoice.of(backend, image)
         if model := model or os.environ.get("FUMEHOOD_MODEL") or None:
             split_model(model)
         skills = [] if skill is None else [load_skill(skill, self._root, home=self._home)]

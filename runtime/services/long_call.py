@@ -17,7 +17,7 @@ from fumehood.sandbox import SandboxError, Signals
 
 from ..call import Call
 from ..desk import Ask
-from ..doorkeeper import Doorkeeper
+from ..doorkeeper import EgressAuthorizer
 from ..errors import FumehoodError, explained
 from ..gate import Gate, Request
 from ..result import Outcome, Result
@@ -35,7 +35,7 @@ class LongCall(ABC):
         self._gate, self._chain = gate, gate.chain()
         self._first_terms, self._grants, self._is_outdated = self._terms(), self._granted(), False
         self._signals, self._stopping = Signals(), threading.Event()
-        self._began: tuple[Call, Doorkeeper] | None = None
+        self._began: tuple[Call, EgressAuthorizer] | None = None
         self._told = Result(outcome=Outcome.APPLIED)
         self._ending: Future[Result] = Future()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -108,7 +108,7 @@ class LongCall(ABC):
         except BaseException as error:
             self._ending.set_exception(error)
 
-    def _begin(self, call: Call, keeper: Doorkeeper) -> None:
+    def _begin(self, call: Call, keeper: EgressAuthorizer) -> None:
         keeper.holds = self._holds
         self._began = call, keeper
 

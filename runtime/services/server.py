@@ -23,7 +23,7 @@ from fumehood.sandbox import Streams
 from ..call import Call
 from ..desk import Ask
 from ..diffs import Line
-from ..doorkeeper import Doorkeeper
+from ..doorkeeper import EgressAuthorizer
 from ..errors import FumehoodError
 from ..gate import Gate, Request
 from ..result import Outcome, Result
@@ -56,7 +56,7 @@ class Server(LongCall):
         """Where the host is shown each port."""
         self._port, self._policy = port, gate.policies.current()
         self._shown_for: tuple[str, ...] = ()
-        self._visitors, self._is_awaited = WeakSet[Doorkeeper](), True
+        self._visitors, self._is_awaited = WeakSet[EgressAuthorizer](), True
         self._shown, self._lock = contextlib.ExitStack(), threading.RLock()
         self._notes, self._must_cut = list[str](), False
         streams = Streams(self.log.write, self.log.write, merged=True, signals=self._signals)
@@ -66,7 +66,7 @@ class Server(LongCall):
     def _terms(self) -> object:
         return self._gate.policies.current().digest, self._gate.chain(), self._is_cancelled()
 
-    def _begin(self, call: Call, keeper: Doorkeeper) -> None:
+    def _begin(self, call: Call, keeper: EgressAuthorizer) -> None:
         super()._begin(call, keeper)
         if self._port in keeper.reach.host_ports:
             message = f"a rule makes port {self._port} lead to the host, so no service can have it"
@@ -94,7 +94,7 @@ class Server(LongCall):
 
         return ask(question, lines, is_due) if is_due() else None
 
-    def _visiting(self) -> list[Doorkeeper]:
+    def _visiting(self) -> list[EgressAuthorizer]:
         with self._lock:
             return list(self._visitors)
 
@@ -108,7 +108,7 @@ class Server(LongCall):
             keeper.ask_again()
         return self._holds()
 
-    def meet(self, caller: Doorkeeper) -> None:
+    def meet(self, caller: EgressAuthorizer) -> None:
         assert self._began
         keeper = self._began[1]
         with self._lock:
@@ -132,7 +132,7 @@ class Server(LongCall):
         self.catch_up()
         return super()._keep_up()
 
-    def ports_for(self, chain: Chain, caller: Doorkeeper, *, lasts: bool) -> Ports:
+    def ports_for(self, chain: Chain, caller: EgressAuthorizer, *, lasts: bool) -> Ports:
         if (chain, caller.terms[0][0].digest) != (self._chain, self._policy.digest):
             return {}
         if self._began is None or self._running is None:
@@ -143,7 +143,7 @@ class Server(LongCall):
         self.follow()
         return dict.fromkeys(self.ports, self._running.connect)
 
-    def news_for(self, caller: Doorkeeper) -> list[str]:
+    def news_for(self, caller: EgressAuthorizer) -> list[str]:
         if caller not in self._visiting():
             return []
         news = self.with_news(Result(outcome=Outcome.APPLIED))

@@ -35,7 +35,7 @@ class Parent:
     work: Work
 
 
-class Crew:
+class SubagentPool:
     def __init__(
         self, roster: Roster, places: int, budget: Budget, is_open: Callable[[str], bool]
     ) -> None:

@@ -25,7 +25,7 @@ from ..errors import FumehoodError
 from ..request import Need
 from ..result import Outcome, Result
 from ..skills.menu import Menu, as_listed
-from .crew import Crew, Parent
+from .crew import Parent, SubagentPool
 from .report import heading
 from .roster import Agent
 from .states import ACTIVE, PAUSED, Event, State, after
@@ -80,7 +80,7 @@ def _said(text: str, label: str) -> Result:
 
 class AgentTools:
     def __init__(
-        self, crew: Crew, parent: Parent, own: Post, progress: Progress, menu: Menu
+        self, crew: SubagentPool, parent: Parent, own: Post, progress: Progress, menu: Menu
     ) -> None:
         self._crew, self._roster, self._parent = crew, crew.roster, parent
         self._post, self._progress, self._menu = own, progress, menu

@@ -15,7 +15,7 @@ from typing import Any
 
 from fumehood.approvals import new_id
 
-from ..backends import Wish
+from ..backends import BackendChoice
 from ..calling import gate_for
 from ..errors import FumehoodError
 from ..gate import Gate
@@ -258,7 +258,7 @@ class Engine(Closing):
     @contextmanager
     def _works(self, place: Place, turn: _Turn) -> Iterator[Works]:
         order, site = place.order, self.site
-        state, wish = place.state, Wish.of(order.backend, order.image, site.on_pull)
+        state, wish = place.state, BackendChoice.of(order.backend, order.image, site.on_pull)
         given = given_from_text(order.given)
         policies = Policies(order.workspace, state.user_policy, given, state.folder)
         with closing(Gate(state, order.workspace, None, policies, None, 0, wish)) as gate:

@@ -14,7 +14,7 @@ from ..calling import gate_for, is_hidden_from
 from ..errors import FumehoodError
 from ..gate import Gate
 from ..influence import Influence
-from ..party import Party
+from ..party import Principal
 from ..proposal import Proposal, put
 from ..result import Denial, Outcome, count, listed
 from .command import Command, unrepeated
@@ -38,7 +38,7 @@ def gate_of(post: Post, variables: Mapping[str, str] | None = None) -> Gate:
     gate = (
         gate_for(gate, [skill], variables)
         if skill
-        else gate.child(Party(None, (), (), variables or {}))
+        else gate.child(Principal(None, (), (), variables or {}))
     )
     gate.sway = Influence()
     gate.influence(Subject(*fields) for fields in (*post.unit.influence, *post.progress.influence))

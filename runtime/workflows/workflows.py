@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.credentials import AskPassword
 
-from ..backends import OnPull, Wish
+from ..backends import BackendChoice, OnPull
 from ..cleanup import KEEP_DAYS
 from ..desk import Ask
 from ..errors import FumehoodError, explained
@@ -105,7 +105,7 @@ class Workflows(Closing):
         backend: str | None = None,
         image: str | None = None,
     ) -> Order:
-        Wish.of(backend, image, None)
+        BackendChoice.of(backend, image, None)
         skills = []
         if skill is not None:
             link = Link.to(load_skill(skill, self._root, home=self._home))

@@ -54,7 +54,7 @@ class RefusedError(Exception):
         self.status = status
 
 
-class Doorkeeper(Protocol):
+class EgressAuthorizer(Protocol):
     """Each method may raise `RefusedError`. None may block but `admit` with a `foreground`."""
 
     def inspects(self, host: str, port: int) -> bool:
@@ -81,7 +81,7 @@ def system_resolver(host: str, port: int) -> list[str]:
 
 @frozen
 class Egress:
-    doorkeeper: Doorkeeper
+    doorkeeper: EgressAuthorizer
     trust: Trust
     opens_tls: bool
     """Whether any host may be inspected, so that the sandbox must trust our authority."""

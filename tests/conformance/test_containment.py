@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from fumehood.runtime.backends import Wish, default_image
+from fumehood.runtime.backends import BackendChoice, default_image
 from fumehood.runtime.doctor.lab import Lab
 from fumehood.runtime.doctor.probes import run_probes
 from fumehood.sandbox.ends import receive_sockets
@@ -14,7 +14,9 @@ from support import write
 
 @pytest.mark.meets_rights
 def test_each_probe_is_stopped_and_its_control_gets_through(anywhere):
-    with Lab(anywhere.state, Wish(anywhere.backend, default_image(), anywhere.stage)) as lab:
+    with Lab(
+        anywhere.state, BackendChoice(anywhere.backend, default_image(), anywhere.stage)
+    ) as lab:
         statuses = {check.name: check.status for check in run_probes(lab, "")}
         assert lab.runner.stage == anywhere.stage
     assert (len(statuses), statuses) == (21, dict.fromkeys(statuses, "ok"))

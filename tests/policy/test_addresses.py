@@ -2,7 +2,7 @@
 
 import pytest
 
-from fumehood.policy import Action, Policy, PolicyError, Reach
+from fumehood.policy import Action, NetAccess, Policy, PolicyError
 from fumehood.policy.review import compare, exact_pattern
 from support.rules import CONTEXT, chain_of, file_of, verdict
 
@@ -23,7 +23,7 @@ def test_a_deny_of_either_name_of_this_machine_holds_for_both(denied):
 @pytest.mark.parametrize("target", ["db.example:5432", "GET db.example:5432/a"])
 def test_a_drafted_name_leads_to_public_addresses_only(target, private):
     policy = Policy([net(exact_pattern(Action.NET, target, private=private))], CONTEXT)
-    reach = Reach(policy, chain_of("skill:s"))
+    reach = NetAccess(policy, chain_of("skill:s"))
     assert (str(reach.decide("db.example", 5432, "GET", "/a").verdict), reach.ports) == (
         "allow",
         {5432},

@@ -16,9 +16,9 @@ from fumehood.policy import (
     Chain,
     Layer,
     Limits,
+    NetAccess,
     Policy,
     PolicyError,
-    Reach,
     SandboxChoice,
     Subject,
     Terms,
@@ -277,7 +277,7 @@ def test_any_file_can_demand_docker_and_the_team_binds_its_image():
 )
 def test_no_name_leads_round_a_rule_for_an_addresss_requests(rule, is_refused):
     file = file_of({"who": "*", "allow": {"net": ["a.test"]}}, {"who": "*", **rule})
-    objection = Reach(Policy([file], CONTEXT), Chain()).objection("a.test", 443, "8.8.8.8")
+    objection = NetAccess(Policy([file], CONTEXT), Chain()).objection("a.test", 443, "8.8.8.8")
     assert (objection and objection.origin) == ("/given.yaml:1" if is_refused else None)
 
 
@@ -286,7 +286,7 @@ def test_within_the_teams_bounds_only_the_team_lets_a_name_lead_to_a_private_add
     own = file_of({"who": "*", "allow": {"net": ["db.test"]}})
     teams = [team_of({"who": "*", effect: {"net": [host]}}, lock=lock) for host in ("*", "db.test")]
     reaches = [
-        Reach(Policy([*team, own], CONTEXT), chain_of("skill:s"))
+        NetAccess(Policy([*team, own], CONTEXT), chain_of("skill:s"))
         for team in ([], teams[:1], teams[1:])
     ]
     assert [bool(reach.objection("db.test", 443, "10.0.0.9")) for reach in reaches] == [

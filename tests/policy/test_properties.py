@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fumehood.policy import Action, Chain, Policy, Sight, Subject, Verdict
+from fumehood.policy import Action, Chain, Policy, ReadAccess, Subject, Verdict
 from support.rules import CONTEXT, file_of
 
 PATHS = ["a", "d/a", "d/e/b.md", ".env", "d/.env", ".git/config"]
@@ -82,7 +82,7 @@ def test_the_order_of_rules_never_matters(case, random):
 @given(cases_of("read"))
 def test_what_is_hidden_is_exactly_what_is_denied(case):
     rules, _, chain, _ = case
-    sight = Sight(Policy([file_of(*rules)], CONTEXT), chain)
+    sight = ReadAccess(Policy([file_of(*rules)], CONTEXT), chain)
 
     def hidden(path):
         parts = path.split("/")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fumehood.policy import Subject
 from fumehood.runtime.gate import Request
-from fumehood.runtime.party import Party
+from fumehood.runtime.party import Principal
 from fumehood.sandbox import Streams
 from fumehood.sandbox.plan import _pins
 from support import write
@@ -22,7 +22,7 @@ def test_each_chain_has_its_own_folders_variables_home_and_tmp(hood):
     folder = hood.base / "plugin"
     write(folder, {"data": "shown"})
     top = hood.conversation()._gate
-    party = Party(others=(PLUGIN,), folders=(folder,), variables={"ROOT": str(folder)})
+    party = Principal(others=(PLUGIN,), folders=(folder,), variables={"ROOT": str(folder)})
     made = run(top.child(party), "cat $ROOT/data; touch /tmp/a ~/a; touch $ROOT/new")
     assert (made.stdout, made.status, (folder / "new").exists()) == (b"shown", 1, False)
     look = f"for f in /tmp/a ~/a {folder}/data; do [ -e $f ] && printf y || printf n; done"
@@ -32,7 +32,7 @@ def test_each_chain_has_its_own_folders_variables_home_and_tmp(hood):
 def test_a_child_keeps_the_chain_above_it(hood):
     policy = hood.policy({"who": "skill:helper", "deny": {"write": ["**"]}})
     top = hood.conversation(skill=hood.skill(), policy=policy)._gate
-    result = run(top.child(Party(others=(PLUGIN,))), "touch a")
+    result = run(top.child(Principal(others=(PLUGIN,))), "touch a")
     assert (result.outcome, result.denials[0].subject) == ("refused", "skill:helper")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fumehood.policy import Policy, Sight
+from fumehood.policy import Policy, ReadAccess
 from support import write
 from support.rules import CONTEXT, chain_of, file_of
 from support.skills import install, manifest
@@ -41,7 +41,7 @@ def test_a_folder_is_hidden_unless_every_subject_may_read_in_it(restricted):
     rules = [reading("/data/**", who="skill:big"), *[reading("x", effect="deny")] * restricted]
     policy = Policy([file_of(*rules)], CONTEXT)
     for names, hidden in ((["skill:big"], False), (["skill:s", "skill:big"], True)):
-        sight = Sight(policy, chain_of(*names))
+        sight = ReadAccess(policy, chain_of(*names))
         assert [sight.hides("/data/a", is_folder=kind) for kind in (False, True)] == [hidden] * 2
 
 
