@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from fumehood import Conversation, Records
-from fumehood.runtime.audit import AuditLog
+from fumehood.runtime.state.audit import AuditLog
 
 SHORT = 1000
 _OWN = ("version", "id", "time", "previous", "hash")

@@ -17,8 +17,8 @@ from itertools import accumulate
 from pathlib import Path
 
 from fumehood import Memory, MemoryEntry
-from fumehood.runtime.memory.entry import Author
-from fumehood.runtime.memory.search import search
+from fumehood.runtime.tools.memory.entry import Author
+from fumehood.runtime.tools.memory.search import search
 
 SMALL, LARGE, TARGET = 10_000, 100_000, 5
 YEAR = 365 * 86400

@@ -2,7 +2,7 @@
 
 from .offer import Offer
 from .progress import Observer, TaskResult, ended
-from .provider import Provider
+from .providers.provider import Provider
 from .telling import told
 
 __all__ = ["Observer", "Offer", "Provider", "TaskResult", "ended", "told"]

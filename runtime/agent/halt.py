@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
-from ..result import Outcome, Result
+from fumehood.runtime.result import Outcome, Result
 
 
 class Cause(StrEnum):

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from ..errors import FumehoodError
-from ..result import Outcome, Result
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome, Result
+
 from .halt import INTERRUPTED
 from .messages import Reply, ToolCall
 from .offer import Offer, nothing_ran
 from .progress import Progress, StopError, TaskResult, ended
-from .provider import parsed_arguments
+from .providers.provider import parsed_arguments
 
 
 class Course(Protocol):

@@ -8,8 +8,8 @@ from pydantic import BaseModel, ValidationError
 
 from fumehood.frozen import frozen
 from fumehood.policy import Subject
+from fumehood.runtime.result import Outcome, Result
 
-from ..result import Outcome, Result
 from .messages import Tool
 
 A = TypeVar("A", bound=BaseModel)

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from fumehood.frozen import frozen
+from fumehood.runtime.result import Outcome, Result, count
 
-from ..result import Outcome, Result, count
 from .halt import Halt
 from .messages import Usage
 
 if TYPE_CHECKING:
-    from ..subagents.roster import Agent
+    from fumehood.runtime.conversations.subagents.roster import Agent
 
 
 class Observer:

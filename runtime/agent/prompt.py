@@ -1,6 +1,6 @@
 """The system prompt."""
 
-from ..skills import Skill
+from fumehood.runtime.skills import Skill
 
 _SYSTEM = """\
 You are an agent working in the folder {workspace}. Do the task with the tools, then say briefly \

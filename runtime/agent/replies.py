@@ -4,11 +4,12 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 
-from ..result import Outcome, Result
+from fumehood.runtime.result import Outcome, Result
+
 from .halt import Cause, Halt
 from .messages import Message, Reply, Tool
 from .progress import StopError
-from .provider import Provider, failure
+from .providers.provider import Provider, failure
 
 
 class _AbandonedError(BaseException):

@@ -6,19 +6,19 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.result import Result
+from fumehood.runtime.skills.menu import Menu, as_listed
+from fumehood.runtime.skills.written import Texts, read_form
 
-from ..calling import menu_for
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..result import Result
-from ..skills.menu import Menu, as_listed
-from ..skills.written import Texts, read_form
+from .gates import menu_for
 from .halt import Halt
 from .loop import use_tool
 from .messages import Message, Tool, ToolResult
 from .offer import Offer, nothing_ran
 from .prompt import system_prompt
-from .provider import Provider
+from .providers.provider import Provider
 from .replies import Haltable
 from .skill_tools import UseSkill, may_use_skills, skill_tools
 from .telling import sendable, told

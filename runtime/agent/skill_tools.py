@@ -6,10 +6,10 @@ from dataclasses import replace
 from pydantic import BaseModel, Field
 
 from fumehood.policy import Action, Verdict
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills.menu import Menu
 
-from ..gate import Gate
-from ..result import Outcome, Result
-from ..skills.menu import Menu
 from .offer import Offer, offer_of
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ..output import clipped
-from ..result import Outcome, Result
+from fumehood.runtime.host.output import clipped
+from fumehood.runtime.result import Outcome, Result
 
 RESULT_BYTES = 30_000
 

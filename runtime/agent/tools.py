@@ -8,10 +8,11 @@ from typing import Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..admission import checked
-from ..errors import FumehoodError
-from ..output import KEPT_BYTES
-from ..result import Outcome, Result
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.admission import checked
+from fumehood.runtime.host.output import KEPT_BYTES
+from fumehood.runtime.result import Outcome, Result
+
 from .messages import Tool
 from .offer import Offer, defined, nothing_ran, offer_of
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import click
 
 from fumehood.approvals import shortened
+from fumehood.runtime.result import count
 
-from ..result import count
 from .common import json_option, print_json, say, workspace_option
 from .conversations import one_line, stored
 
 if TYPE_CHECKING:
-    from ..subagents.roster import Agent
+    from fumehood.runtime.conversations.subagents.roster import Agent
 
 
 def print_tree(agents: Sequence["Agent"]) -> None:

@@ -10,8 +10,8 @@ from typing import NoReturn
 import click
 
 from fumehood.progress import display
+from fumehood.runtime.errors import FumehoodError, explained
 
-from ..errors import FumehoodError, explained
 from .common import say, workspace_option
 from .progress import StatusLine
 

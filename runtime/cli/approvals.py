@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.approvals import Question, shortened
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.fleet.address import UnreachableError
+from fumehood.runtime.result import listed
 
-from ..errors import FumehoodError
-from ..fleet.address import UnreachableError
-from ..result import listed
 from .common import F, json_option, print_json, print_table, records, say, when, workspace_option
 from .fleets import database, database_option, fleet
 from .terminal import prompt
 
 if TYPE_CHECKING:
-    from ..fleet.fleet import Fleet
-    from ..records import Records
+    from fumehood.runtime.api.records import Records
+    from fumehood.runtime.fleet.fleet import Fleet
 
 _POLL_SECONDS = 0.2
 

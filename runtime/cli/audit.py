@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from fumehood.approvals import shortened
+from fumehood.runtime.result import count
+from fumehood.runtime.state.audit import well_formed
 
-from ..audit import well_formed
-from ..result import count
 from .common import F, json_option, print_json, records, say, workspace_option
 
 _SHOWN = (

@@ -5,8 +5,8 @@ from dataclasses import asdict
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.skills.bundles import create_bundle, list_bundles, remove_bundle
 
-from ..skills.bundles import create_bundle, list_bundles, remove_bundle
 from .common import json_option, print_json, print_table, say, workspace, workspace_option
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.approvals import shortened
+from fumehood.runtime.conversations.conversation import Conversation
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import Request
+from fumehood.runtime.gate.confining.backends import BACKENDS
 
-from ..backends import BACKENDS
-from ..conversation import Conversation
-from ..errors import FumehoodError, explained
-from ..gate import Request
 from .common import F, policy_option, say, workspace, workspace_option
 from .pulling import pull_progress
 from .terminal import own_streams, password_prompt, prompt

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.approvals import shortened
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome, Result, count, listed
 
-from ..errors import FumehoodError
-from ..result import Outcome, Result, count, listed
 from .calls import (
     call_options,
     conversation_for,
@@ -26,7 +26,8 @@ from .pulling import pull_progress
 from .terminal import prompt
 
 if TYPE_CHECKING:
-    from ..conversations.chat import Chat
+    from fumehood.runtime.conversations.chat import Chat
+
     from .narrator import Narrator
 
 _SHOWN_TURNS, _SHOWN_LINES = 3, 12
@@ -56,7 +57,8 @@ def resume(conversation_id: str, **options: Any) -> int:
 
 
 def _sit(options: dict[str, Any], resumed: str | None) -> int:
-    from ..records import Records
+    from fumehood.runtime.api.records import Records
+
     from .chat_loop import ChatLoop
     from .narrator import Narrator
 
@@ -87,7 +89,7 @@ def _sit(options: dict[str, Any], resumed: str | None) -> int:
 
 
 def _resumed(conversation_id: str, options: dict[str, Any], narrator: "Narrator") -> "Chat":
-    from ..conversations.resuming import resume
+    from fumehood.runtime.conversations.resuming import resume
 
     if options["skill"]:
         raise FumehoodError("a conversation keeps the skill that it began with", fix="drop --skill")
@@ -116,7 +118,7 @@ def _greet(talk: "Chat") -> None:
 
 def _as_finished(talk: "Chat") -> object:
     """A script that resumes once too often gets the answer, and nothing runs."""
-    from ..agent import TaskResult
+    from fumehood.runtime.agent import TaskResult
 
     ending = Result(outcome=Outcome.APPLIED, status=0, message=f"{talk.id} has nothing unfinished.")
     say(ending.summary())

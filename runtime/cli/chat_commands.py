@@ -8,9 +8,9 @@ import click
 
 from fumehood.approvals import shortened
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import count
 
-from ..errors import FumehoodError
-from ..result import count
 from .agents import print_tree
 from .checkpoints import tell_reversal
 from .common import print_diff, print_table, say, when

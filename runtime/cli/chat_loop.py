@@ -14,22 +14,22 @@ from typing import TYPE_CHECKING
 import click
 
 from fumehood.approvals import State, shortened
+from fumehood.runtime.agent import TaskResult
+from fumehood.runtime.agent.providers.provider import split_model
+from fumehood.runtime.api.records import Records
+from fumehood.runtime.conversations.catalog import Conversations
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.result import Outcome, count, listed
+from fumehood.runtime.skills.bundles import list_bundles
+from fumehood.runtime.skills.catalog import list_skills
 
-from ..agent import TaskResult
-from ..agent.provider import split_model
-from ..conversations.catalog import Conversations
-from ..errors import FumehoodError, explained
-from ..records import Records
-from ..result import Outcome, count, listed
-from ..skills.bundles import list_bundles
-from ..skills.catalog import list_skills
 from .chat_commands import commands, obeyed
 from .chat_typeahead import typed_ahead
 from .conversations import spent
 from .narrator import Narrator
 
 if TYPE_CHECKING:
-    from ..conversations.chat import Chat
+    from fumehood.runtime.conversations.chat import Chat
 
 _REMEMBERED = 500
 _LONGEST_LINE = 4 << 20
@@ -135,7 +135,7 @@ class ChatLoop:
     def _warm_up(self, typed: str) -> None:
         """The SDK takes seconds to load, and so does a message to type."""
         if self._warming is None and " " in typed and typed.split(" ")[0] not in commands():
-            module = f"..agent.{split_model(self.chat.model)[0]}_provider"
+            module = f"..agent.providers.{split_model(self.chat.model)[0]}"
             self._warming = threading.Thread(target=import_module, args=(module, __package__))
             self._warming.start()
 

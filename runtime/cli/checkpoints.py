@@ -4,10 +4,11 @@ from dataclasses import asdict
 
 import click
 
-from ..cleanup import KEEP_DAYS
-from ..records import Reversal
-from ..remarks import size
-from ..result import count, described, listed
+from fumehood.runtime.gate.applying.undo import Reversal
+from fumehood.runtime.gate.cleanup import KEEP_DAYS
+from fumehood.runtime.gate.reporting.notes import size
+from fumehood.runtime.result import count, described, listed
+
 from .common import (
     json_option,
     print_diff,

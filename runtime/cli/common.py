@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from fumehood.approvals import shortened
-
-from ..diffs import Line
+from fumehood.runtime.state.diffs import Line
 
 if TYPE_CHECKING:
-    from ..records import Records
+    from fumehood.runtime.api.records import Records
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,7 +45,7 @@ def workspace() -> str:
 
 
 def records() -> "Records":
-    from ..records import Records
+    from fumehood.runtime.api.records import Records
 
     return click.get_current_context().with_resource(Records(workspace()))
 

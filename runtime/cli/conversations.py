@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 import click
 
 from fumehood.approvals import shortened
+from fumehood.runtime.result import count
 
-from ..result import count
 from .common import json_option, print_json, print_table, say, when, workspace, workspace_option
 
 if TYPE_CHECKING:
-    from ..agent.messages import Usage
-    from ..conversations.catalog import Conversations
-    from ..conversations.turns import Turn
+    from fumehood.runtime.agent.messages import Usage
+    from fumehood.runtime.conversations.catalog import Conversations
+    from fumehood.runtime.conversations.turns import Turn
 
 _everywhere = click.option("--all", "everywhere", is_flag=True, help="In every workspace.")
 
 
 def stored() -> "Conversations":
-    from ..conversations.catalog import Conversations
+    from fumehood.runtime.conversations.catalog import Conversations
 
     return click.get_current_context().with_resource(Conversations(workspace()))
 

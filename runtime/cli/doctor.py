@@ -6,10 +6,10 @@ from dataclasses import asdict
 import click
 
 from fumehood.approvals import visible
+from fumehood.runtime.api.doctor import Check
+from fumehood.runtime.api.doctor import doctor as examine
+from fumehood.runtime.result import EXIT_CODES, Outcome
 
-from ..doctor import Check
-from ..doctor import doctor as examine
-from ..result import EXIT_CODES, Outcome
 from .calls import backend_options
 from .common import json_option, print_json, workspace, workspace_option
 from .pulling import pull_progress

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..errors import FumehoodError
-from ..fleet.address import VARIABLE, Address
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.fleet.address import VARIABLE, Address
+
 from .common import F
 
 if TYPE_CHECKING:
-    from ..fleet.fleet import Fleet
+    from fumehood.runtime.fleet.fleet import Fleet
 
 
 def _remember(context: click.Context, _: click.Parameter, url: str | None) -> None:
@@ -37,6 +38,6 @@ def database() -> str | None:
 
 
 def fleet() -> "Fleet":
-    from ..fleet.fleet import Fleet
+    from fumehood.runtime.fleet.fleet import Fleet
 
     return click.get_current_context().with_resource(Fleet(database()))

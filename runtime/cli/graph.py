@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fumehood.approvals import shortened
 
 if TYPE_CHECKING:
-    from ..workflows.view import RunStep
+    from fumehood.runtime.workflows.view import RunStep
 
 _MARKS = {"done": "✓", "failed": "✗", "running": "▶", "waiting": "?", "pending": "○"}
 _LISTED = 5

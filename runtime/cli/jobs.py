@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.result import count
 
-from ..result import count
 from .common import (
     F,
     json_option,
@@ -27,8 +27,8 @@ from .graph import drawn
 from .workflows import inputs_from
 
 if TYPE_CHECKING:
-    from ..fleet.fleet import Fleet
-    from ..fleet.job import Job
+    from fumehood.runtime.fleet.fleet import Fleet
+    from fumehood.runtime.fleet.job import Job
 
 
 def _job_argument(command: F) -> F:
@@ -50,7 +50,7 @@ def _next_steps(job: "Job") -> Iterator[str]:
 
 
 def _follow(joined: "Fleet", job_id: str) -> int:
-    from ..workflows.expressions import as_text
+    from fumehood.runtime.workflows.expressions import as_text
 
     told: dict[str, str] = {}
     for job in joined.watch(job_id):

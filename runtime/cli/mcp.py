@@ -7,12 +7,12 @@ from typing import Any
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.api.mcp import McpClient
+from fumehood.runtime.conversations.conversation import Conversation
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.tools.mcp.exposure import warnings_about
+from fumehood.runtime.tools.mcp.settings import add_server, list_servers, remove_server
 
-from ..conversation import Conversation
-from ..errors import FumehoodError
-from ..mcp.client import McpClient
-from ..mcp.exposure import warnings_about
-from ..mcp.settings import add_server, list_servers, remove_server
 from .calls import backend_options
 from .common import (
     F,
@@ -74,7 +74,7 @@ def mcp(context: click.Context, /, timeout: float | None, no_elicit: bool, **opt
         if timeout is not None or no_elicit or any(options.values()):
             raise click.UsageError(f"options for `{name}` go after that word")
         return
-    from ..mcp.serving import serve_mcp
+    from fumehood.runtime.mcp_server.serving import serve_mcp
 
     with Conversation(workspace(), **options) as conversation:
         if sys.stdin.isatty():

@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import listed
+from fumehood.runtime.tools.memory.entry import LIFETIMES, MAX_TEXT, TIERS, WORKSPACE, MemoryEntry
+from fumehood.runtime.tools.memory.memory import Memory
 
-from ..errors import FumehoodError
-from ..memory.entry import LIFETIMES, MAX_TEXT, TIERS, WORKSPACE, MemoryEntry
-from ..memory.memory import Memory
-from ..result import listed
 from .common import F, json_option, print_json, print_table, say, when, workspace, workspace_option
 
 _FIELDS = "id version text topic tier scope lifetime created expires chain influences"

@@ -13,14 +13,13 @@ import click
 
 from fumehood.approvals import Answer, Question, shortened, visible
 from fumehood.credentials import AskPassword
-
-from ..agent import Observer
-from ..desk import Ask
-from ..diffs import Line
-from ..result import Result
+from fumehood.runtime.agent import Observer
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.result import Result
+from fumehood.runtime.state.diffs import Line
 
 if TYPE_CHECKING:
-    from ..subagents.roster import Agent
+    from fumehood.runtime.conversations.subagents.roster import Agent
 
 _OUTPUT_LINES = 6
 _POLL_SECONDS = 0.05

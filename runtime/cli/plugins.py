@@ -5,10 +5,10 @@ from dataclasses import asdict
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import count
+from fumehood.runtime.skills.plugins.listing import list_plugins
 
-from ..errors import FumehoodError
-from ..plugins.listing import list_plugins
-from ..result import count
 from . import skill_installs
 from .common import json_option, print_json, print_table, say, workspace_option
 

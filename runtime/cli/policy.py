@@ -7,9 +7,9 @@ import click
 
 from fumehood.approvals import visible
 from fumehood.policy import STARTERS, json_schema
+from fumehood.runtime.api import policy_tools
+from fumehood.runtime.result import count
 
-from .. import policy_tools
-from ..result import count
 from .common import json_option, policy_option, print_json, say, workspace, workspace_option
 
 
@@ -35,7 +35,7 @@ def init(file: str | None, template: str, team: bool) -> None:
 @click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
 def check(files: tuple[str, ...], strict: bool) -> int:
     """Check policy files, each on its own; by default all that are in force, together."""
-    from ..team.review import warnings_on
+    from fumehood.runtime.api.admin.review import warnings_on
 
     warned = False
     for file in files or (None,):
@@ -57,7 +57,7 @@ def check(files: tuple[str, ...], strict: bool) -> int:
 @click.argument("files", metavar="[FILE...]", nargs=-1)
 def test(files: tuple[str, ...]) -> int:
     """Check the verdicts that policy.test.yaml expects. Exits with 1 if any is another."""
-    from ..team.review import try_policy
+    from fumehood.runtime.api.admin.review import try_policy
 
     every = [e for file in files or (None,) for e in try_policy(file, workspace=workspace())]
     unmet = [expectation for expectation in every if not expectation.met]
@@ -79,7 +79,7 @@ def test(files: tuple[str, ...]) -> int:
 @json_option
 def diff(old: str, new: str, checks: bool, as_json: bool) -> int:
     """Say what becomes looser and what tighter, for each subject."""
-    from ..team.review import diff_policies
+    from fumehood.runtime.api.admin.review import diff_policies
 
     found = diff_policies(old, new)
     looser, unknown = (sum(d.direction == way for d in found) for way in ("looser", "unknown"))
@@ -109,7 +109,7 @@ def learn(who: str | None, skill: str | None) -> None:
 
     WHO is a skill's name or folder, or agent; by default, every skill. Nothing is granted.
     """
-    from ..team.learn import learn_policy
+    from fumehood.runtime.api.admin.learn import learn_policy
 
     click.echo(learn_policy(who or skill, workspace=workspace()), nl=False)
 
@@ -136,7 +136,7 @@ def schema() -> None:
 @click.option("--valid-days", type=float, metavar="N", help="After so long, no machine pulls it.")
 def sign(file: str, key: str, name: str, valid_days: float | None) -> None:
     """Sign a team's policy. Publish FILE.sig beside it."""
-    from ..team.signature import sign_policy
+    from fumehood.runtime.api.admin.signature import sign_policy
 
     signed = sign_policy(file, key, name=name, valid_days=valid_days)
     say(visible(f"fumehood: wrote {file}.sig: {signed.name}, serial {signed.serial}"))
@@ -153,7 +153,7 @@ def pull(source: str | None, ref: str | None, file: str | None, name: str | None
 
     SOURCE is a git repository, or the HTTPS URL or path of a .yaml file; by default the last one.
     """
-    from ..team.rollout import pull_policy
+    from fumehood.runtime.api.admin.rollout import pull_policy
 
     p = pull_policy(source, ref=ref, file=file, name=name)
     now = "is now" if p.changed else "is already"

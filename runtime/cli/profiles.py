@@ -16,7 +16,7 @@ def profile() -> None:
 @json_option
 def list_(as_json: bool) -> None:
     """The profiles in your profiles.yaml."""
-    from ..agent.profiles import list_profiles, profiles_file
+    from fumehood.runtime.agent.providers.profiles import list_profiles, profiles_file
 
     profiles = list_profiles()
     if as_json:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from fumehood.approvals import shortened
+from fumehood.runtime.gate.confining.backends import OnPull
 
-from ..backends import OnPull
 from .common import say
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.state.diffs import lines_of
 
-from ..diffs import lines_of
-from ..errors import FumehoodError
 from .calls import backend_options
 from .common import (
     json_option,
@@ -26,12 +26,12 @@ from .terminal import password_prompt, prompt
 from .workflows import Teller, ended, inputs_from
 
 if TYPE_CHECKING:
-    from ..schedules.schedules import Schedules
-    from ..schedules.view import Schedule
+    from fumehood.runtime.schedules.schedules import Schedules
+    from fumehood.runtime.schedules.view import Schedule
 
 
 def _schedules() -> "Schedules":
-    from ..schedules.schedules import Schedules
+    from fumehood.runtime.schedules.schedules import Schedules
 
     teller = Teller(ask := prompt())
     made = Schedules(
@@ -192,7 +192,7 @@ def remove(name: str) -> None:
 @click.option("--force", is_flag=True, help="Even over one that differs.")
 def unit(install: bool, force: bool) -> None:
     """Print the systemd unit that keeps a worker alive."""
-    from ..schedules.unit import NAME, install_worker_unit, worker_unit
+    from fumehood.runtime.schedules.unit import NAME, install_worker_unit, worker_unit
 
     if force and not install:
         raise FumehoodError("--force is for --install")

@@ -7,9 +7,9 @@ import click
 
 from fumehood.approvals import visible
 from fumehood.credentials import Binding
+from fumehood.runtime.api.secrets import Secrets, StoredSecret, checked_binding
+from fumehood.runtime.errors import FumehoodError
 
-from ..errors import FumehoodError
-from ..secrets import Secrets, StoredSecret, checked_binding
 from .common import json_option, print_json, print_table, say, workspace_option
 from .terminal import password_prompt
 

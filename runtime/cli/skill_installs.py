@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome, count, listed
 
-from ..errors import FumehoodError
-from ..result import Outcome, count, listed
 from .common import print_diff, say, workspace, workspace_option
 from .skill_sheets import joined, package_lines, package_rows, row, step_lines
 from .terminal import prompt
 
 if TYPE_CHECKING:
-    from ..skills.plan import Plan
-    from ..skills.registry import Registry
+    from fumehood.runtime.registry.plan import Plan
+    from fumehood.runtime.registry.registry import Registry
 
 _yes = click.option("--yes", "-y", is_flag=True, help="Go ahead without asking.")
 _ref = click.option("--ref", default="", help="The branch, tag or commit of a git repository.")
@@ -26,7 +26,7 @@ _no_deps = click.option("--no-deps", is_flag=True, help="Do not build packages."
 
 
 def registry() -> "Registry":
-    from ..skills.registry import Registry
+    from fumehood.runtime.registry.registry import Registry
 
     opened = Registry(workspace(), ask=prompt(), kind=_kind())
     return click.get_current_context().with_resource(opened)
@@ -188,7 +188,7 @@ def remove(names: tuple[str, ...]) -> None:
 @click.argument("name")
 def accept(name: str, yes: bool) -> None:
     """Put its draft policy in force, for the version that is installed."""
-    from ..skills.scanning import scan_skills
+    from fumehood.runtime.registry.scanning import scan_skills
 
     skills = registry()
     (scan,) = scan_skills(skills.versions(name)[0].called, workspace())

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import shortened
-
-from ..result import count
+from fumehood.runtime.result import count
 
 if TYPE_CHECKING:
-    from ..skills.packages.workshop import Packages
-    from ..skills.plan import Step
-    from ..skills.scan import Finding, Scan
+    from fumehood.runtime.registry.packages.workshop import Packages
+    from fumehood.runtime.registry.plan import Step
+    from fumehood.runtime.skills.scan import Finding, Scan
 
 _KINDS = ("host", "secret", "program", "path", "package", "unread")
 _MOST = 40

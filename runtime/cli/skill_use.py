@@ -5,8 +5,8 @@ from dataclasses import asdict
 import click
 
 from fumehood.approvals import shortened
+from fumehood.runtime.result import count
 
-from ..result import count
 from .common import (
     json_option,
     policy_option,
@@ -27,7 +27,7 @@ from .terminal import password_prompt
 @click.option("--days", type=float, metavar="N", help="Only the last so many.")
 def stats(as_json: bool, by_plugin: bool, days: float | None) -> None:
     """Count the tasks in which you chose each skill, and those in which the model did."""
-    from ..skills.usage import skill_stats
+    from fumehood.runtime.skills.usage import skill_stats
 
     usages = skill_stats(by_plugin=by_plugin, days=days)
     if as_json:
@@ -56,7 +56,7 @@ def route(
     file: str, model: str | None, base_url: str | None, policy: tuple[str, ...], as_json: bool
 ) -> int:
     """Check which prompts make a model pick which skill. Exits with 1 if any goes wrong."""
-    from ..conversation import Conversation
+    from fumehood.runtime.conversations.conversation import Conversation
 
     with Conversation(workspace(), policy=policy, ask_password=password_prompt()) as conversation:
         routings = conversation.check_routing(file, model=model, base_url=base_url)

@@ -7,9 +7,9 @@ from dataclasses import asdict
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.skills import list_skills, load_skill, search_skills
+from fumehood.runtime.skills.loose import Found
 
-from ..skills import list_skills, load_skill, search_skills
-from ..skills.loose import Found
 from . import skill_installs, skill_use
 from .common import json_option, print_json, print_table, say, when, workspace, workspace_option
 from .skill_sheets import scan_lines
@@ -111,7 +111,7 @@ def show(name: str, as_json: bool) -> None:
 @click.argument("name", metavar="NAME|PATH")
 def scan(name: str, as_json: bool, everything: bool, draft: bool) -> None:
     """Say what a skill, or each in a folder, seems to need, and what looks wrong."""
-    from ..skills.scanning import scan_skills
+    from fumehood.runtime.registry.scanning import scan_skills
 
     scans = scan_skills(name, workspace())
     if as_json:

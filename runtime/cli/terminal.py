@@ -12,10 +12,10 @@ import click
 
 from fumehood.approvals import Answer, Question
 from fumehood.credentials import AskPassword
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Signals, Streams
 
-from ..desk import Ask
-from ..diffs import Line
 from .common import say
 from .screen import Screen
 

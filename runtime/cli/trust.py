@@ -6,11 +6,11 @@ import sys
 import click
 
 from fumehood.approvals import visible
+from fumehood.runtime.api.trust import Project, Trust
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.policies import PROJECT_POLICY
 
-from ..errors import FumehoodError
-from ..policies import PROJECT_POLICY
-from ..result import Outcome
-from ..trust import Project, Trust
 from .common import json_option, print_json, print_table, say, workspace, workspace_option
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from fumehood.approvals import shortened
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.fleet.address import VARIABLE
 
-from ..errors import FumehoodError
-from ..fleet.address import VARIABLE
 from .common import F, say
 from .fleets import database, database_option
 from .terminal import password_prompt
@@ -42,7 +42,7 @@ def _seconds(name: str, default: float, text: str) -> Callable[[F], F]:
 @click.option("--base-url", metavar="URL", help="Another server that speaks that protocol.")
 def worker(**options: Any) -> None:
     """Run a fleet's jobs; or, with no database, this machine's schedules and waiting runs."""
-    from ..fleet.worker import Worker
+    from fumehood.runtime.fleet.worker import Worker
 
     def report(text: str) -> None:
         say(f"fumehood: {shortened(text, 1000)}")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.approvals import Answer, Question, shortened, visible
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.result import count
+from fumehood.runtime.state.diffs import Line
 
-from ..desk import Ask
-from ..diffs import Line
-from ..errors import FumehoodError
-from ..result import count
 from .calls import backend_options
 from .common import (
     F,
@@ -29,8 +29,8 @@ from .pulling import pull_progress
 from .terminal import password_prompt, prompt
 
 if TYPE_CHECKING:
-    from ..workflows.view import Run
-    from ..workflows.workflows import Workflows
+    from fumehood.runtime.workflows.view import Run
+    from fumehood.runtime.workflows.workflows import Workflows
 
 _KEPT_BACK = 10_000
 
@@ -73,7 +73,7 @@ class Teller:
 
 
 def _workflows(wait: float = 0) -> "Workflows":
-    from ..workflows.workflows import Workflows
+    from fumehood.runtime.workflows.workflows import Workflows
 
     teller = Teller(ask := prompt())
     made = Workflows(
@@ -127,7 +127,7 @@ def inputs_from(given: tuple[str, ...]) -> dict[str, str]:
 
 
 def ended(run: "Run", as_json: bool) -> int:
-    from ..workflows.expressions import as_text
+    from fumehood.runtime.workflows.expressions import as_text
 
     say("\n".join([f"fumehood: {_headline(run)}", *_next_steps(run)]))
     if run.state == "failed":

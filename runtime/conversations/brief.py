@@ -11,14 +11,12 @@ from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.policy import Subject
-
-from ..calling import gate_for
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..party import Principal
-from ..plugins.wire import is_among
-from ..skills import Skill, load_skill
-from ..skills.catalog import skill_named
+from fumehood.runtime.agent.gates import gate_for
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate, Principal
+from fumehood.runtime.skills import Skill, load_skill
+from fumehood.runtime.skills.catalog import skill_named
+from fumehood.runtime.tools.hooks.wire import is_among
 
 
 @frozen
@@ -53,7 +51,7 @@ class Brief:
         return cls(
             named,
             gate.chain().others,
-            **{"depth": gate.depth, "own_tools": own_tools(skills), **more},
+            **{"depth": gate.authority.depth, "own_tools": own_tools(skills), **more},
         )
 
     def plain(self) -> str:
@@ -84,18 +82,17 @@ def cast(parent: Gate, brief: Brief, skills: Sequence[Skill] | None) -> tuple[Ga
     if skills is None:
         skills = [skill for named in brief.skills if (skill := _found(named, parent))]
     is_there = not skills or (len(skills) == 1 and _is_same(skills[0], parent.skill))
-    gate = parent.asking(parent.asker.ask) if is_there else gate_for(parent, skills)
+    gate = parent if is_there else gate_for(parent, skills)
     now = {(subject.name, subject.source): subject for subject in gate.chain().others}
     lost = (s for s in brief.subjects if (s.name, s.source) not in now)
     if gone := tuple(replace(subject, installed=False, chosen=False) for subject in lost):
         gate.influence(gone)
-        gate = gate.child(
-            replace(gate._party, others=gone) if gate.skill else Principal(others=gone)
+        gate = gate.derive(
+            replace(gate.principal, others=gone) if gate.skill else Principal(others=gone)
         )
     # The history has the text of the skill as it was.
     gate.influence(s for s in brief.subjects if now.get((s.name, s.source), s).digest != s.digest)
-    gate.depth, gate.folder = max(parent.depth, brief.depth), brief.folder or parent.folder
-    return gate, list(skills)
+    return gate.derive(depth=brief.depth, folder=brief.folder), list(skills)
 
 
 def _is_same(skill: Skill, other: Skill | None) -> bool:

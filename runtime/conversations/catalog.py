@@ -7,18 +7,18 @@ import time
 from dataclasses import replace
 
 from fumehood.frozen import frozen
+from fumehood.runtime.agent.messages import Usage
+from fumehood.runtime.agent.telling import sendable
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.host.kept_folder import drop
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.state import OnState, PathLike
 
-from ..agent.messages import Usage
-from ..agent.telling import sendable
-from ..errors import FumehoodError, explained
-from ..kept_folder import drop
-from ..result import Outcome
-from ..state import OnState, PathLike
-from ..subagents.roster import Agent, Roster
-from ..subagents.states import ACTIVE, Event, State, after
 from .held import withdraw
 from .ownership import folder_of, is_owned, owning
 from .store import Book, Store
+from .subagents.roster import Agent, Roster
+from .subagents.states import ACTIVE, Event, State, after
 from .turns import Turn, turns_of
 
 FINISHED = ("applied", "refused")

@@ -6,25 +6,25 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fumehood.approvals import new_id
+from fumehood.runtime.agent.halt import INTERRUPTED, Cause, Halt
+from fumehood.runtime.agent.messages import Reply, Usage
+from fumehood.runtime.agent.progress import Observer, StopError, TaskResult, ended
+from fumehood.runtime.agent.providers.provider import KeyFor
+from fumehood.runtime.agent.telling import sendable
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.applying.undo import Reversal, reverse
+from fumehood.runtime.result import Outcome, described
+from fumehood.runtime.skills.choice import Choice, choice_in
+from fumehood.runtime.state.state import Closing
+from fumehood.runtime.tools.hooks.posts import Lanes
 
-from ..agent.halt import INTERRUPTED, Cause, Halt
-from ..agent.messages import Reply, Usage
-from ..agent.progress import Observer, StopError, TaskResult, ended
-from ..agent.provider import KeyFor
-from ..agent.telling import sendable
-from ..errors import FumehoodError, explained
-from ..gate import Gate
-from ..plugins.posts import Lanes
-from ..records import Reversal, reverse
-from ..result import Outcome, described
-from ..skills.choice import Choice, choice_in
-from ..state import Closing
-from ..subagents.roster import Agent, Roster
 from .catalog import FINISHED, usage_of
 from .compaction import BYTES_PER_TOKEN, size_of, tokens_in
 from .exchange import Exchange
 from .opening import opened
 from .settings import Options
+from .subagents.roster import Agent, Roster
 from .task import Task
 from .transcript import mark_unseen, post
 from .turns import Turn, rewind, standing, turns_of
@@ -217,7 +217,7 @@ class Chat(Closing):
         if name is not None and not names:
             raise FumehoodError(f"{name} has no influence on this conversation")
         with self._alone():
-            sway = self._top.gate.sway
+            sway = self._top.gate.authority.influence
             if sway.is_shared:
                 message = "another chat is open on this Conversation, and has the same influence"
                 raise FumehoodError(message, Outcome.REFUSED, "close it first")

@@ -7,8 +7,9 @@ what was done. The model adds its own notes if it can; nothing depends on that.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..agent.messages import Message, Reply
-from ..output import clipped
+from fumehood.runtime.agent.messages import Message, Reply
+from fumehood.runtime.host.output import clipped
+
 from .transcript import Transcript
 
 FULL = 0.8

@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import cached_property
 
 from fumehood.approvals import new_id
+from fumehood.runtime.agent.messages import Reply, Tool, ToolCall
+from fumehood.runtime.agent.offer import Offer
+from fumehood.runtime.agent.providers.provider import ContextFullError
+from fumehood.runtime.agent.replies import Haltable
+from fumehood.runtime.agent.telling import RESULT_BYTES, told
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import InternalRequest
+from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import Streams
 
-from ..agent.messages import Reply, Tool, ToolCall
-from ..agent.offer import Offer
-from ..agent.provider import ContextFullError
-from ..agent.replies import Haltable
-from ..agent.telling import RESULT_BYTES, told
-from ..errors import FumehoodError
-from ..request import Request
-from ..result import Outcome, Result
 from .compaction import BYTES_PER_TOKEN, FULL, NOTES_PLEASE, compact, size_of, tokens_in
 from .place import Means, Shift, tell
 from .transcript import Transcript
@@ -82,7 +82,9 @@ class StoredCourse:
         """Through the gate, since the sandbox's /tmp is not ours to write in."""
         path = f"/tmp/fumehood-output-{new_id()}.txt"
         argv = ("sh", "-c", 'cat > "$1"', "fumehood", path)
-        request = Request(argv, Streams(len, len, output), 60, label=f"keep output in {path}")
+        request = InternalRequest(
+            argv, Streams(len, len, output), 60, label=f"keep output in {path}"
+        )
         done = self._post.gate.call(request)
         return "" if done.exit_code else f"[The output is in {path}. Search it, or read a part.]"
 

@@ -3,24 +3,25 @@
 import time
 from collections.abc import Sequence
 
-from ..agent.halt import Halt
-from ..agent.loop import stopped_by
-from ..agent.messages import Reply
-from ..agent.progress import Progress, StopError, TaskResult, ended
-from ..agent.telling import sendable, told
-from ..calling import gate_for
-from ..result import Outcome, Result
-from ..settling import answered
-from ..skills import Skill
-from ..skills.choice import Choice
-from ..subagents.report import record_of
-from ..subagents.roster import Roster
-from ..subagents.states import PAUSED, Event
-from ..subagents.tools import as_news
+from fumehood.runtime.agent.gates import gate_for
+from fumehood.runtime.agent.halt import Halt
+from fumehood.runtime.agent.loop import stopped_by
+from fumehood.runtime.agent.messages import Reply
+from fumehood.runtime.agent.progress import Progress, StopError, TaskResult, ended
+from fumehood.runtime.agent.telling import sendable, told
+from fumehood.runtime.gate.applying.settle import answered
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.skills.choice import Choice
+
 from .brief import Brief
 from .course import close_calls
 from .held import open_questions
 from .place import Means, Post, Shift
+from .subagents.report import record_of
+from .subagents.roster import Roster
+from .subagents.states import PAUSED, Event
+from .subagents.tools import as_news
 from .task import Task
 from .transcript import Transcript
 

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 from fumehood.approvals import Answer, Question
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.approval.service import ApprovalService
+from fumehood.runtime.state.state import State
 
-from ..desk import Desk
-from ..errors import FumehoodError
-from ..state import State
 from .store import Book
 
 
@@ -28,4 +28,4 @@ def open_questions(
 def withdraw(book: Book, state: State, why: str, lineage: str = "", since_turn: int = 0) -> None:
     for question in open_questions(book, state, lineage, since_turn):
         with contextlib.suppress(FumehoodError):  # Somebody has just answered it.
-            Desk(state).answer(question.id, Answer(allow=False, why=why))
+            ApprovalService(state).answer(question.id, Answer(allow=False, why=why))

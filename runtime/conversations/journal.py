@@ -10,25 +10,26 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from fumehood.approvals import new_id
 from fumehood.frozen import frozen
 from fumehood.rollback import ChangeSet
+from fumehood.runtime.agent.halt import INTERRUPTED, Cause, Halt
+from fumehood.runtime.agent.telling import RESULT_BYTES
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import AnyRequest, CallHooks, Gate, Request, ServiceRequest
+from fumehood.runtime.gate.applying.held import applied
+from fumehood.runtime.gate.applying.settle import answered
+from fumehood.runtime.gate.reporting.notes import INTERRUPTED_LATE
+from fumehood.runtime.gate.request import prepares
+from fumehood.runtime.host.output import Output, clipped
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.state.state import State
 from fumehood.sandbox import Signals, Streams
 
-from ..agent.halt import INTERRUPTED, Cause, Halt
-from ..agent.telling import RESULT_BYTES
-from ..errors import FumehoodError, explained
-from ..gate import Gate
-from ..held import applied
-from ..output import Output, clipped
-from ..remarks import INTERRUPTED_LATE
-from ..request import Request
-from ..result import Outcome, Result
-from ..settling import answered
-from ..state import State
 from .overwrites import overwrites
 from .store import Book
 
@@ -44,12 +45,13 @@ class Entry:
     """None if it has not ended."""
 
 
-class Journal:
-    """The escort of one loop's calls, and of its hooks'."""
+class Journal(CallHooks):
+    """Records the calls of one loop and of its plugins' hooks, and ends them when it is halted."""
 
     def __init__(self, book: Book, state: State, loop: str, actor: str) -> None:
         self._book, self._state, self._loop, self._actor = book, state, loop, actor
         self.halt = Halt()
+        self._slots: dict[str, str] = {}  # Of the calls that are under way.
         self._slot, self._thread, self._keeps_output = "", 0, False
         self._output = Output()
 
@@ -76,30 +78,33 @@ class Journal:
         output, self._output = self._output, Output()
         return bytes(output)
 
-    def __call__(self, request: Request, proceed: Callable[[Request], Result]) -> Result:
+    def before_call(self, request: AnyRequest, cleanup: ExitStack) -> AnyRequest | Result:
         streams = request.streams
-        if request.service:  # It changes no file, and ends with the conversation.
-            return proceed(request)
+        if isinstance(request, ServiceRequest):  # It changes no file, and ends with its owner.
+            return request
         if self.halt.cause and not streams.signals:
             return INTERRUPTED
-        is_tool = request.tool and not request.prepares and threading.get_ident() == self._thread
+        is_tool = request.tool and not prepares(request) and threading.get_ident() == self._thread
         slot, call = self._slot if is_tool else "", request.id or new_id()
         try:
             with explained():
                 self._begin(call, slot, request.text)
         except FumehoodError as error:
             return error.result
-        with contextlib.ExitStack() as stack:
-            if not streams.signals and not request.errand:
-                signals = stack.enter_context(contextlib.closing(Signals()))
-                stack.enter_context(self.halt.calling(lambda: signals.send(signal.SIGTERM)))
-                streams = replace(streams, signals=signals)
-            result = proceed(replace(request, id=call, streams=self._tee(streams, slot)))
+        self._slots[call] = slot
+        if not streams.signals and isinstance(request, Request):
+            signals = cleanup.enter_context(contextlib.closing(Signals()))
+            cleanup.enter_context(self.halt.calling(lambda: signals.send(signal.SIGTERM)))
+            streams = replace(streams, signals=signals)
+        return replace(request, id=call, streams=self._tee(streams, slot))
+
+    def after_call(self, request: AnyRequest, result: Result) -> None:
+        if (slot := self._slots.pop(result.id, None)) is None:
+            return
         if INTERRUPTED_LATE in result.notes:
             self.halt.set(Cause.SUSPEND)
         with contextlib.suppress(FumehoodError), explained():  # What has happened stands.
-            self._write(call, result, keeps_output=bool(slot) and self._keeps_output)
-        return result
+            self._write(result.id, result, keeps_output=bool(slot) and self._keeps_output)
 
     def _begin(self, call: str, slot: str, text: str) -> None:
         label = json.dumps(self._state.redactor.text(text)[:1000])
@@ -143,10 +148,10 @@ class Journal:
             facts["output"] = [data.decode(errors="replace") for data in outputs]
         self._book.rows("UPDATE calls SET result = ? WHERE id = ?", json.dumps(facts), call)
 
-    def clashes(self, request: Request, stage: ChangeSet) -> Collection[str]:
+    def conflicts(self, request: AnyRequest, changes: ChangeSet) -> Collection[str]:
         if request.tool == "edit":  # It has quoted all that it replaces.
             return ()
-        return overwrites(self._book, self._state.history, self._actor, stage)
+        return overwrites(self._book, self._state.history, self._actor, changes)
 
     def outcome(self, slot: str, gate: Gate) -> Result | None:
         """Of a slot whose result was never stored. None if nothing had been begun for it."""

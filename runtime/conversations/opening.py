@@ -13,21 +13,21 @@ from functools import partial
 
 from fumehood.approvals import new_id
 from fumehood.policy import Subject
+from fumehood.runtime.agent.progress import Observer
+from fumehood.runtime.agent.providers.provider import KeyFor
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.skills.choice import Choice
+from fumehood.runtime.state.policies import Policies
+from fumehood.runtime.tools.hooks.posts import Lanes
 
-from ..agent.progress import Observer
-from ..agent.provider import KeyFor
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..plugins.posts import Lanes
-from ..policies import Policies
-from ..skills.choice import Choice
-from ..subagents.roster import Roster
 from .brief import Brief, cast, plain_subjects, subjects_in
 from .exchange import with_given
 from .ownership import drop_old_tmp, folder_of, owning
 from .place import Means, Post
 from .settings import Options, Settings, profile_for
 from .store import Book, Store
+from .subagents.roster import Roster
 from .transcript import Transcript
 
 
@@ -58,7 +58,7 @@ def opened(
     settings = Settings(profile, gate.policies.given, wish.backend, wish.image, tmp)
     top = _again(book, means, settings) if earlier else _new(book, means, settings, choice)
     stack.callback(_drop_if_empty, book)
-    stack.enter_context(gate.sway.kept_by(partial(_keep, book)))
+    stack.enter_context(gate.authority.influence.kept_by(partial(_keep, book)))
     Roster(book, gate.state).suspend_orphans()
     return means, top
 
@@ -75,9 +75,9 @@ def _taken_up(book: Book, gate: Gate) -> tuple[Gate, Settings | None]:
         message = f"the conversation {book.id} was begun on Docker"
         raise FumehoodError(message, fix="name a backend, or take it up with `resume`")
     gate.influence(subjects_in(json.loads(influence)))
-    gate, given = gate.asking(gate.asker.ask), {**earlier.given, **gate.policies.given}
+    given = {**earlier.given, **gate.policies.given}
     if given.keys() != gate.policies.given.keys():
-        gate.policies = Policies(gate.root, state.user_policy, given, state.folder)
+        gate = gate.with_policies(Policies(gate.root, state.user_policy, given, state.folder))
     return gate, earlier
 
 

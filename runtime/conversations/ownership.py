@@ -6,11 +6,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.host.kept_folder import drop
+from fumehood.runtime.result import Outcome
 from fumehood.sandbox import try_lock
-
-from ..errors import FumehoodError
-from ..kept_folder import drop
-from ..result import Outcome
 
 TMP_DAYS = 7
 _PATIENCE = 0.5  # Whoever only looks takes the lock too, for a moment.

@@ -7,24 +7,24 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from fumehood.approvals import Answer, Question, shortened
 from fumehood.frozen import frozen
 from fumehood.policy.builtin import TOOLS
+from fumehood.runtime.agent.gates import menu_for
+from fumehood.runtime.agent.progress import Observer, Progress
+from fumehood.runtime.agent.providers.profile import Endpoint, Profile
+from fumehood.runtime.agent.providers.provider import KeyFor, Provider, connect_all
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.approval.answerer import Relay
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.state.diffs import Line
+from fumehood.runtime.tools.hooks.hooks import Hooks
+from fumehood.runtime.tools.hooks.posts import Lanes
+from fumehood.runtime.tools.hooks.wire import is_among
+from fumehood.runtime.tools.mcp.offers import Offers
 
-from ..agent.kits import kits_for
-from ..agent.profile import Endpoint, Profile
-from ..agent.progress import Observer, Progress
-from ..agent.provider import KeyFor, Provider, connect_all
-from ..answerer import Relay
-from ..calling import menu_for
-from ..desk import Ask
-from ..diffs import Line
-from ..gate import Gate
-from ..mcp.offers import Offers
-from ..plugins.hooks import Hooks
-from ..plugins.posts import Lanes
-from ..plugins.wire import is_among
-from ..skills import Skill
 from .brief import Toolset, cast, own_tools
 from .journal import Journal
 from .store import Book
+from .tool_providers import kits_for
 from .transcript import Transcript, unseen_in, waiting_mail
 
 
@@ -127,10 +127,12 @@ class Post:
         gate.influence(unseen_in(book, transcript.id))
         agent = transcript.id if is_agent else above.agent if above else None
         journal = Journal(book, gate.state, transcript.id, agent or book.id)
-        gate.escorts = (*means.gate.escorts, journal)
-        gate.asker = gate.asker.until(lambda: bool(journal.halt.cause))
+        gate = gate.with_hooks(*means.gate.hooks, journal)
+        gate = gate.with_asker(gate.asker.until(lambda: bool(journal.halt.cause)))
         if is_agent:
-            gate.remarks = (f"This is from the subagent {agent}, at depth {gate.depth}.",)
+            gate = gate.with_remark(
+                f"This is from the subagent {agent}, at depth {gate.authority.depth}."
+            )
         tools = above.tools if above else Toolset().narrowed(means.profile.tools)
         given = tools.narrowed(brief.allowed, brief.blocked)
         tools = given.narrowed(brief.own_tools or None).narrowed(own_tools(skills) or None)

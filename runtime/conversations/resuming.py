@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from fumehood.credentials import AskPassword
+from fumehood.runtime.agent.progress import Observer
+from fumehood.runtime.errors import explained
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.gate.confining.backends import OnPull
+from fumehood.runtime.state.state import PathLike
 
-from ..agent.progress import Observer
-from ..backends import OnPull
-from ..conversation import Conversation
-from ..desk import Ask
-from ..errors import explained
-from ..state import PathLike
 from .catalog import Conversations
 from .chat import Chat
+from .conversation import Conversation
 from .settings import Options, Settings
 
 

@@ -9,12 +9,11 @@ from dataclasses import asdict, replace
 from typing import Any, TypedDict
 
 from fumehood.frozen import frozen
-
-from ..agent.profile import Endpoint, Profile
-from ..agent.profiles import profile_named
-from ..errors import FumehoodError
-from ..policies import given_as_text, given_from_text
-from ..state import State
+from fumehood.runtime.agent.providers.profile import Endpoint, Profile
+from fumehood.runtime.agent.providers.profiles import profile_named
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.state.policies import given_as_text, given_from_text
+from fumehood.runtime.state.state import State
 
 
 class Options(TypedDict, total=False):

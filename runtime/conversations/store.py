@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..database import Database
+from fumehood.runtime.state.database import Database
 
 SCHEMA = (
     # Version 1.

@@ -4,16 +4,17 @@ import shlex
 from collections.abc import Sequence
 from itertools import count
 
-from ..agent.kit import Seat
-from ..agent.loop import stopped_by
-from ..agent.offer import Offer, nothing_ran
-from ..agent.progress import StopError
-from ..agent.prompt import instructions_of, subagent_prompt, system_prompt
-from ..calling import caller_for, gate_for
-from ..result import Outcome, Result
-from ..skills import Skill
-from ..skills.menu import Menu
-from ..skills.template import rendered
+from fumehood.runtime.agent.gates import caller_for, gate_for
+from fumehood.runtime.agent.loop import stopped_by
+from fumehood.runtime.agent.offer import Offer, nothing_ran
+from fumehood.runtime.agent.progress import StopError
+from fumehood.runtime.agent.prompt import instructions_of, subagent_prompt, system_prompt
+from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.skills.menu import Menu
+from fumehood.runtime.skills.template import rendered
+
 from .place import Means, Shift
 
 _INLINE_SECONDS = 60
@@ -33,7 +34,7 @@ def system_for(means: Means, shift: Shift, seat: Seat, menu: Menu, arguments: st
 
     texts = [text_of(skill) for skill in post.skills]
     briefings = [kit.briefing(seat) for kit in means.kits]
-    role = subagent_prompt(post.gate.folder) if post.agent == transcript.id else ""
+    role = subagent_prompt(post.gate.authority.folder) if post.agent == transcript.id else ""
     task = next((m for m in reversed(transcript.messages) if isinstance(m, str)), "")
     parts = (*briefings, role, *texts, brief.instruction)
     return system_prompt(post.gate.root, menu.listing(task), *parts)
@@ -49,8 +50,7 @@ def _inline(
         return nothing_ran("this task has no shell")
     if skill is not post.skills[0]:
         others = (other for other in post.skills if other is not skill)
-        gate = gate_for(gate._parent or gate, [skill, *others])
-        gate.asker, gate.escorts = post.gate.asker, post.gate.escorts
+        gate = gate_for(gate, [skill, *others])
     call = caller_for(gate, progress.observer, means.profile.timeout)
 
     def use(_: object) -> Result:

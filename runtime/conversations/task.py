@@ -9,28 +9,29 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from ..agent.halt import Halt
-from ..agent.kit import Seat
-from ..agent.loop import run_loop
-from ..agent.offer import Offer, nothing_ran
-from ..agent.progress import Budget, Progress, StopError, TaskResult, ended
-from ..agent.skill_tools import UseSkill, may_use_skills, skill_tools
-from ..agent.tools import built_in
-from ..calling import caller_for, gate_for, picked_by_model
-from ..errors import FumehoodError
-from ..plugins.hooks import Hooks
-from ..plugins.listing import active_plugins
-from ..result import Outcome, Result
-from ..skills import Skill
-from ..skills.menu import Menu, as_listed
-from ..skills.usage import Tally
-from ..subagents.crew import Parent, SubagentPool
-from ..subagents.roster import Agent, Roster
-from ..subagents.tools import AgentTools
+from fumehood.runtime.agent.gates import caller_for, gate_for, picked_by_model
+from fumehood.runtime.agent.halt import Halt
+from fumehood.runtime.agent.loop import run_loop
+from fumehood.runtime.agent.offer import Offer, nothing_ran
+from fumehood.runtime.agent.progress import Budget, Progress, StopError, TaskResult, ended
+from fumehood.runtime.agent.skill_tools import UseSkill, may_use_skills, skill_tools
+from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.agent.tools import built_in
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.skills.menu import Menu, as_listed
+from fumehood.runtime.skills.plugins.listing import active_plugins
+from fumehood.runtime.skills.usage import Tally
+from fumehood.runtime.tools.hooks.hooks import Hooks
+
 from .brief import Brief
 from .course import StoredCourse
 from .place import Means, Post, Shift, tell
 from .store import Book
+from .subagents.crew import Parent, SubagentPool
+from .subagents.roster import Agent, Roster
+from .subagents.tools import AgentTools
 from .system import system_for
 from .transcript import Transcript
 
@@ -112,7 +113,7 @@ class Task:
 
     def review(self, shift: Shift) -> None:
         """Let the model propose what to learn from the task that the top loop has finished."""
-        from ..learning.review import review
+        from .learning.review import review
 
         transcript = shift.post.transcript
         with contextlib.suppress(StopError, KeyboardInterrupt), self.course(shift) as (course, *_):

@@ -14,10 +14,10 @@ from typing import Any
 
 from fumehood.approvals import new_id
 from fumehood.policy import Subject
+from fumehood.runtime.agent.messages import Message, Reply, ToolCall, ToolResult, Usage
+from fumehood.runtime.agent.telling import sendable
+from fumehood.runtime.host.output import clipped
 
-from ..agent.messages import Message, Reply, ToolCall, ToolResult, Usage
-from ..agent.telling import sendable
-from ..output import clipped
 from .brief import Brief, plain_subjects, subjects_in
 from .store import Book
 

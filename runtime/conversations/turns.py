@@ -2,11 +2,11 @@
 
 from fumehood.frozen import frozen
 from fumehood.rollback import Checkpoint
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.applying.undo import Reversal, reverse
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.state import State
 
-from ..errors import FumehoodError, explained
-from ..records import Reversal, reverse
-from ..result import Outcome
-from ..state import State
 from .held import withdraw
 from .journal import entries, may_have_landed
 from .store import BY_TURN, Book

@@ -9,8 +9,7 @@ from dataclasses import field
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from fumehood.frozen import frozen
-
-from ..errors import FumehoodError
+from fumehood.runtime.errors import FumehoodError
 
 VARIABLE = "FUMEHOOD_DATABASE_URL"
 _FORM = "write it as postgresql://ROLE@HOST:PORT/NAME, with odd characters as %40 and the like"

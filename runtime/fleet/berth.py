@@ -13,18 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fumehood.approvals import Question
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.skills.catalog import skill_named
+from fumehood.runtime.skills.loose import loose_headings
+from fumehood.runtime.skills.manifest import manifest_in
+from fumehood.runtime.state.policies import given_as_text
+from fumehood.runtime.state.state import State
+from fumehood.runtime.workflows.order import Order, step_skill
+from fumehood.runtime.workflows.site import Parked, Place, Site
 from fumehood.sandbox import remove, try_lock, within
 
-from ..errors import FumehoodError
-from ..policies import given_as_text
-from ..result import Outcome
-from ..skills import Skill
-from ..skills.catalog import skill_named
-from ..skills.loose import loose_headings
-from ..skills.manifest import manifest_in
-from ..state import State
-from ..workflows.order import Order, step_skill
-from ..workflows.site import Parked, Place, Site
 from .job_state import JobState
 from .link import Link
 from .patch import patch_of

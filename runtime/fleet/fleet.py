@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.approvals import shortened
 from fumehood.policy import Layer, Source, parse_policy
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.state import Closing, PathLike, workspace_at
+from fumehood.runtime.workflows.order import order_for
+from fumehood.runtime.workflows.parsing import read_source
+from fumehood.runtime.workflows.view import Run
 
-from ..errors import FumehoodError, explained
-from ..programs import SYSTEM_PATH, find_program
-from ..result import Outcome
-from ..state import Closing, PathLike, workspace_at
-from ..workflows.order import order_for
-from ..workflows.parsing import read_source
-from ..workflows.view import Run
 from .address import VARIABLE, Address, UnreachableError, queue_name
 from .inbox import Inbox
 from .job import Job, WorkerStatus, checked
@@ -31,7 +31,7 @@ from .schema import ALIVE, check_version
 from .sources import pinned, source_url
 
 if TYPE_CHECKING:
-    from ..workflows.store import Store
+    from fumehood.runtime.workflows.store import Store
 
 _POLL_SECONDS = 0.25
 # What the engine raises over values that a member or a worker has made up.
@@ -77,7 +77,9 @@ class Fleet(Inbox, Closing):
 
     @cached_property
     def _store(self) -> "Store":
-        from ..workflows.store import Store  # Submitting and answering do without DBOS.
+        from fumehood.runtime.workflows.store import (
+            Store,
+        )  # Submitting and answering do without DBOS.
 
         store = self._stack.enter_context(Store(self._home, self._link.address.url, migrate=False))
         logging.getLogger("dbos").setLevel(logging.ERROR)  # Its warnings quote rows as they are.

@@ -4,8 +4,8 @@ import subprocess
 from pathlib import Path
 from typing import IO
 
-from ..errors import FumehoodError
-from ..result import Outcome
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
 
 _SECONDS = 600
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from fumehood.approvals import Answer, Question
 from fumehood.approvals import State as Status
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.state.diffs import Line
 
-from ..desk import Ask
-from ..diffs import Line
-from ..errors import FumehoodError
-from ..result import Outcome, Result
 from .link import Link, Row
 from .ticket import Ticket, damaged, lines_of
 

@@ -7,8 +7,7 @@ from functools import cache
 from pydantic import TypeAdapter
 
 from fumehood.frozen import frozen
-
-from ..workflows.view import Run
+from fumehood.runtime.workflows.view import Run
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

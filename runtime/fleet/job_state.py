@@ -6,11 +6,9 @@ from pathlib import Path
 
 from fumehood import approvals, rollback
 from fumehood.approvals import Item, Question
-from fumehood.policy import Notify
-
-from ..announcer import Notifier
-from ..call import Call
-from ..state import State
+from fumehood.policy import Chain, Notify
+from fumehood.runtime.state.notifier import Notifier
+from fumehood.runtime.state.state import State
 
 
 class _Deferred(Notifier):
@@ -55,11 +53,13 @@ class JobState(State):
         connection.executescript("".join(schema))
         return lambda: connection
 
-    def what_is_asked(self, call: Call, items: list[Item]) -> str:
+    def what_is_asked(
+        self, chain: Chain, workspace: str, command: str, content: bytes, items: list[Item]
+    ) -> str:
         """Without the places of the workspace and the rules, which are others on each worker."""
-        chain = [(subject.name, subject.digest) for subject in call.chain.others]
+        subjects = [(subject.name, subject.digest) for subject in chain.others]
         asked = [(item.action, item.target, item.other_approver) for item in items]
-        return ascii((chain, call.chain.depth, call.command, call.content, asked))
+        return ascii((subjects, chain.depth, command, content, asked))
 
     def private_home(self, key: str) -> Path:
         return self._homes / key

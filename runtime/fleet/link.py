@@ -7,8 +7,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import FumehoodError
-from ..result import Outcome
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
+
 from .address import Address, UnreachableError
 
 try:

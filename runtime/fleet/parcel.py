@@ -26,9 +26,8 @@ from fumehood.rollback import (
     with_xattrs_of,
 )
 from fumehood.rollback.files import is_user_xattr
-
-from ..errors import FumehoodError
-from ..result import Outcome
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
 
 VERSION = 2
 MAX_BYTES = 256 << 20

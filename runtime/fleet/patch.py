@@ -12,9 +12,9 @@ from pathlib import Path
 
 from fumehood.approvals import shortened
 from fumehood.rollback import Change, Kind, Tree, Workspace, ancestors_of, is_folder
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
 
-from ..errors import FumehoodError
-from ..result import Outcome
 from .git import plain_git
 
 MAX_BYTES = 64 << 20

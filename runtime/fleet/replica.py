@@ -15,10 +15,10 @@ from pathlib import Path
 from fumehood.approvals import Question
 from fumehood.approvals import State as Status
 from fumehood.rollback import Change, Workspace
+from fumehood.runtime.gate.approval.answerer import Vouched
+from fumehood.runtime.gate.approval.service import ApprovalService
+from fumehood.runtime.skills.catalog import skill_named
 
-from ..answerer import Vouched
-from ..desk import Desk
-from ..skills.catalog import skill_named
 from .job_state import JobState
 from .parcel import packed, unpacked
 from .tenure import HELD, Tenure
@@ -132,7 +132,7 @@ class Replica:
         allow, why, on_behalf_of, by, is_late = found[0] if found else (None, "", "", "", True)
         if allow is not None and self._state.queue.is_waiting(question.id):
             answer = Vouched(allow, False, why, on_behalf_of, f"role {by}", by != self._requester)
-            Desk(self._state).answer(question.id, answer)
+            ApprovalService(self._state).answer(question.id, answer)
         elif (
             is_late
             and allow is None
@@ -154,7 +154,7 @@ class Replica:
             _ASK,
             id=question.id,
             body=Ticket.of(question, state.queue.fingerprint(question.id), redact).text(),
-            lines=lines_text(Desk(state).lines(question), redact),
+            lines=lines_text(ApprovalService(state).lines(question), redact),
             parcel=stage and packed(self._history, stage),
             follows=sum(checkpoint.time <= question.created for checkpoint in landed),
             other=question.needs_other_approver,

@@ -5,8 +5,9 @@ them. A member can read, and call the three functions that act for it. These rec
 `session_user`, the role that the server authenticated, and take no name from the client.
 """
 
-from ..errors import FumehoodError
-from ..result import Outcome
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
+
 from .link import Link
 
 ALIVE = "greatest(seen, pg_postmaster_start_time()) + lease > now()"

@@ -14,13 +14,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.registry.sources.naming import checked
+from fumehood.runtime.registry.sources.repository import git_tree, published_commit
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.skills.installed.origin import Origin
 from fumehood.sandbox.scratch import Scratch
 
-from ..errors import FumehoodError
-from ..result import Outcome
-from ..skills.origin import Origin
-from ..skills.sources.naming import checked
-from ..skills.sources.repository import git_tree, published_commit
 from .git import plain_git
 
 _KEPT = 8

@@ -7,7 +7,8 @@ worker that was paused, and wakes, can change nothing that another has taken ove
 
 import threading
 
-from ..workflows.site import Parked
+from fumehood.runtime.workflows.site import Parked
+
 from .address import UnreachableError
 from .link import Link, Row
 

@@ -11,10 +11,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fumehood.approvals import Item, Question
-
-from ..diffs import Line
-from ..errors import FumehoodError
-from ..result import Outcome
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.diffs import Line
 
 MAX_SHOWN = 4 << 20
 _Subject = Annotated[list[str | bool], Field(min_length=1, max_length=8)]

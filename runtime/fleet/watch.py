@@ -10,9 +10,10 @@ import os
 import threading
 from collections.abc import Callable
 
-from ..errors import FumehoodError
-from ..workflows.extra import dbos
-from ..workflows.store import Store, database_explained
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.workflows.extra import dbos
+from fumehood.runtime.workflows.store import Store, database_explained
+
 from .address import Address
 from .berth import PARKED
 from .link import Link

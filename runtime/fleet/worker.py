@@ -12,19 +12,19 @@ from pathlib import Path
 
 from fumehood.approvals import new_id
 from fumehood.credentials import AskPassword
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.confining.backends import BackendChoice
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.policies import FLEET, Policies
+from fumehood.runtime.state.state import PathLike, State
+from fumehood.runtime.workflows.engine import Engine
+from fumehood.runtime.workflows.extra import dbos
+from fumehood.runtime.workflows.site import Site
+from fumehood.runtime.workflows.store import Store
 from fumehood.sandbox import sweep
 from fumehood.sandbox.scratch import Scratch
 
-from ..backends import BackendChoice
-from ..errors import FumehoodError, explained
-from ..gate import Gate
-from ..policies import FLEET, Policies
-from ..result import Outcome
-from ..state import PathLike, State
-from ..workflows.engine import Engine
-from ..workflows.extra import dbos
-from ..workflows.site import Site
-from ..workflows.store import Store
 from .address import Address, queue_name
 from .berth import HOUSE_RULES, Berths
 from .job_state import JobState
@@ -175,7 +175,7 @@ class Worker:
         return registry._register_internal_queue(name, worker_concurrency=self._slots)
 
     def _stay_local(self, stack: ExitStack) -> tuple[Engine, Callable[[], object]]:
-        from ..schedules.timetable import Timetable
+        from fumehood.runtime.schedules.timetable import Timetable
 
         store = stack.enter_context(Store(self._home))
         timetable = Timetable(store, LOCAL_QUEUE, self._report)
@@ -270,4 +270,5 @@ def _check_machine(shared: State, folder: Path) -> None:
     """A worker with a broken policy or no sandbox would take each job, only to fail it."""
     with closing(JobState(shared, folder, root := str(folder))) as state:
         policies = Policies(root, state.user_policy, {}, state.folder)
-        Gate(state, root, None, policies, None, 0, BackendChoice.of(None, None)).close()
+        with Gate.open(state, root, policies, BackendChoice.of(None, None)):
+            pass

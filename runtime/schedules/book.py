@@ -6,11 +6,12 @@ from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
 
-from ..errors import FumehoodError
-from ..result import Outcome
-from ..state import State
-from ..workflows.extra import dbos
-from ..workflows.store import UNFINISHED, Store, database_explained
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.state import State
+from fumehood.runtime.workflows.extra import dbos
+from fumehood.runtime.workflows.store import UNFINISHED, Store, database_explained
+
 from .entry import Entry
 from .view import Firing
 

@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fumehood.approvals import new_id
 from fumehood.policy.builtin import TOOLS
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.workflows.order import Order
+from fumehood.runtime.workflows.parsing import parse
 
-from ..errors import FumehoodError
-from ..result import Outcome
-from ..workflows.order import Order
-from ..workflows.parsing import parse
 from .timing import Timing
 
 Missed = Literal["once", "skip", "all"]

@@ -9,11 +9,10 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from fumehood.approvals import shortened
-
-from ..agent.kit import Seat
-from ..agent.offer import Offer, offer_of
-from ..errors import FumehoodError
-from ..result import Outcome, Result
+from fumehood.runtime.agent.offer import Offer, offer_of
+from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome, Result
 
 TOOL = "propose_schedule"
 

@@ -11,22 +11,22 @@ from dataclasses import replace
 
 from fumehood.approvals import Question
 from fumehood.policy import Action, Chain, Decision, Policy
+from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.call import Call
+from fumehood.runtime.gate.judging.judge import item_of
+from fumehood.runtime.gate.proposal import Proposal, content_of, propose, unless_denied
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.state.diffs import Line, lines_of
+from fumehood.runtime.state.policies import given_as_text
+from fumehood.runtime.state.state import State
+from fumehood.runtime.tools.memory.proposing import check_room_to_ask
+from fumehood.runtime.workflows.order import Link, Order, order_for
+from fumehood.runtime.workflows.record import influence_of
+from fumehood.runtime.workflows.store import Store
 
-from ..agent.kit import Seat
-from ..call import Call
-from ..diffs import Line, lines_of
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..judge import item_of
-from ..memory.proposing import check_room_to_ask
-from ..policies import given_as_text
-from ..proposal import Proposal, content_of, propose, unless_denied
-from ..result import Outcome, Result
-from ..skills import Skill
-from ..state import State
-from ..workflows.order import Link, Order, order_for
-from ..workflows.record import influence_of
-from ..workflows.store import Store
 from .book import Book
 from .entry import Entry, checked_name, entry_for, source_of, tools_for
 from .kit import TOOL, Arguments
@@ -38,7 +38,7 @@ _RULE = 'built-in  "It would run again and again, with nobody watching, until yo
 
 def propose_schedule(seat: Seat, asked: Arguments) -> Result:
     gate = seat.gate
-    decision = _decided(gate.policies.current(), gate.swayed(gate.chain()))
+    decision = _decided(gate.policies.current(), gate.influenced_chain())
     check_room_to_ask(gate, KIND)
     name = checked_name(asked.name)
     timing = Timing.of(asked.cron, asked.every, asked.zone, time.time())
@@ -59,7 +59,7 @@ def _order(seat: Seat, name: str, source: str) -> Order:
     gate = seat.gate
     skills, chain = list(_skills_of(gate)), gate.chain()
     subjects = {subject.name for skill in skills for subject in skill.subjects}
-    if gate.folder or not subjects.issuperset(subject.name for subject in chain.others):
+    if gate.authority.folder or not subjects.issuperset(subject.name for subject in chain.others):
         message = "a schedule cannot keep the bounds that this agent works in"
         raise FumehoodError(message, Outcome.REFUSED, "leave it to the conversation above")
     chosen = {subject.name for subject in chain.others if subject.chosen}
@@ -82,11 +82,10 @@ def _order(seat: Seat, name: str, source: str) -> Order:
     ).model_copy(update={"given": given})
 
 
-def _skills_of(gate: Gate | None) -> Iterator[Skill]:
-    if gate:
-        yield from _skills_of(gate._parent)
-        if gate.skill:
-            yield from (replace(gate.skill, _company=()), *gate.skill._company)
+def _skills_of(gate: Gate) -> Iterator[Skill]:
+    for principal in gate.authority.principals:
+        if skill := principal.latest.skill:
+            yield from (replace(skill, _company=()), *skill._company)
 
 
 def enact(state: State, question: Question) -> str:

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 from fumehood.approvals import new_id
 from fumehood.credentials import AskPassword
+from fumehood.runtime.agent.providers.provider import checked_url, split_model
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.gate.confining.backends import BackendChoice, OnPull
+from fumehood.runtime.skills import load_skill
+from fumehood.runtime.state.state import Closing, PathLike, workspace_at
+from fumehood.runtime.workflows.order import Link, order_for
+from fumehood.runtime.workflows.parsing import read_source
+from fumehood.runtime.workflows.site import OnEvent
+from fumehood.runtime.workflows.view import Run
+from fumehood.runtime.workflows.workflows import Workflows
 
-from ..agent.provider import checked_url, split_model
-from ..backends import BackendChoice, OnPull
-from ..desk import Ask
-from ..errors import FumehoodError, explained
-from ..skills import load_skill
-from ..state import Closing, PathLike, workspace_at
-from ..workflows.order import Link, order_for
-from ..workflows.parsing import read_source
-from ..workflows.site import OnEvent
-from ..workflows.view import Run
-from ..workflows.workflows import Workflows
 from .view import Firing, Schedule
 
 if TYPE_CHECKING:

@@ -14,11 +14,12 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from ..errors import FumehoodError
-from ..result import Outcome
-from ..workflows.extra import dbos
-from ..workflows.site import Parked
-from ..workflows.store import Store, database_explained
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.workflows.extra import dbos
+from fumehood.runtime.workflows.site import Parked
+from fumehood.runtime.workflows.store import Store, database_explained
+
 from .book import KEEPER, TICK, TICK_QUEUE, TICKS, Book
 from .entry import Entry
 

@@ -15,7 +15,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from croniter import CroniterError, croniter
 from pydantic import BaseModel, ConfigDict
 
-from ..errors import FumehoodError
+from fumehood.runtime.errors import FumehoodError
 
 _UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60}
 _SPAN = re.compile(r"([0-9]{1,6}) ?([wdhm]) ?")

@@ -7,10 +7,10 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from ..atomic import replace_file
-from ..errors import FumehoodError, explained
-from ..result import Outcome
-from ..state import PathLike
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.host.atomic import replace_file
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.state import PathLike
 
 NAME = "fumehood-worker.service"
 # Calls get the toolchains that PATH leads to. None of these is a secret.

@@ -10,12 +10,12 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.host.atomic import replace_file
+from fumehood.runtime.result import listed
+from fumehood.runtime.state.policies import user_home
+from fumehood.runtime.state.state import PathLike, State, places, workspace_at
 
-from ..atomic import replace_file
-from ..errors import FumehoodError, explained
-from ..policies import user_home
-from ..result import listed
-from ..state import PathLike, State, places, workspace_at
 from .catalog import list_skills
 from .written import MAX_BYTES, Texts, read_form
 

@@ -8,20 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import FumehoodError, explained
-from ..state import PathLike, places, workspace_at
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.state.state import PathLike, places, workspace_at
+
 from .manifest import manifest_in
 from .skill import PLUGIN, Skill, load
 
 if TYPE_CHECKING:
-    from .ledger import Ledger, Version
+    from .installed.ledger import Ledger, Version
     from .loose import Found
 
 
 @explained()
 def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> list["Found"]:
     """Every skill, the first of a name first. A workspace cannot take over the user's names."""
-    from .ledger import Ledger
+    from .installed.ledger import Ledger
     from .loose import loose_skills
 
     state = places(home)[0]
@@ -52,7 +53,7 @@ def search_skills(
 def plugin_parts(ledger: "Ledger", state: Path) -> list["Found"]:
     if not (plugins := ledger.installed("plugin")):
         return []
-    from ..plugins.listing import parts_of
+    from .plugins.listing import parts_of
 
     return list(parts_of(plugins, state))
 
@@ -70,7 +71,7 @@ def load_skill(
     wanted: PathLike, workspace: PathLike = ".", *, home: PathLike | None = None
 ) -> Skill:
     """A path, if it has a slash or no skill has that name; otherwise the skill of that name."""
-    from .ledger import Ledger  # A call with no skill does not pay for this.
+    from .installed.ledger import Ledger  # A call with no skill does not pay for this.
 
     if isinstance(wanted, Skill):
         return wanted
@@ -84,7 +85,7 @@ def load_skill(
 @explained()
 def skill_named(name: str, workspace: str, state: Path) -> Skill | None:
     """For a name from a task, a bundle or the model, which is never taken for a path."""
-    from .ledger import Ledger
+    from .installed.ledger import Ledger
 
     with closing(Ledger(state)) as ledger:
         skill = _by_name(name.lower(), workspace, ledger, state)
@@ -92,18 +93,18 @@ def skill_named(name: str, workspace: str, state: Path) -> Skill | None:
 
 
 def _ready(skill: Skill, ledger: "Ledger", state: Path) -> Skill:
-    from .readiness import made_ready
+    from .installed.readiness import made_ready
 
     is_ready = skill._plugin or skill.name.startswith(PLUGIN)
     return skill if is_ready else made_ready(skill, ledger, state)
 
 
 def _by_name(name: str, root: str, ledger: "Ledger", state: Path) -> Skill | None:
+    from .installed.store import installed_skill
     from .loose import IN_WORKSPACE, loose_headings, roots
-    from .store import installed_skill
 
     if ":" in name:  # No folder can pass for a part of a plugin.
-        from ..plugins.loading import plugin_skill
+        from .plugins.loading import plugin_skill
 
         if (skill := plugin_skill(name, ledger, state)) or ledger.current(
             name.split(":")[0], "plugin"
@@ -126,7 +127,7 @@ def _by_name(name: str, root: str, ledger: "Ledger", state: Path) -> Skill | Non
 
 
 def _resolved(wanted: PathLike, workspace: PathLike, ledger: "Ledger", state: Path) -> Skill:
-    from .store import installed_skill
+    from .installed.store import installed_skill
 
     text = os.fspath(wanted)
     if isinstance(wanted, str) and "/" not in text and text not in (".", ".."):

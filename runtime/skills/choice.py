@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
 
-from ..errors import FumehoodError
 from .bundles import bundle_named
 from .catalog import skill_named
 from .menu import Menu

@@ -5,7 +5,7 @@ import os
 import stat
 from pathlib import Path
 
-from ..errors import FumehoodError
+from fumehood.runtime.errors import FumehoodError
 
 MAX_FILES = 50_000
 MAX_BYTES = 1 << 30

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import within
 from fumehood.sandbox.scratch import write_atomically
 
-from ..errors import FumehoodError, explained
-from ..policies import user_home
 from .manifest import manifest_in, read_manifest
 
 _AGENT_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".hermes/skills")

@@ -9,8 +9,7 @@ from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.policy import PolicyError
-
-from ..errors import FumehoodError
+from fumehood.runtime.errors import FumehoodError
 
 MAX_BYTES = 1 << 20
 _MAX_NAME, _MAX_DESCRIPTION = 64, 1024

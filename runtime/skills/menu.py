@@ -11,10 +11,10 @@ from itertools import chain
 from pathlib import Path
 
 from fumehood.approvals import shortened
+from fumehood.runtime.state.state import number_setting
 
-from ..state import number_setting
 from .catalog import plugin_parts
-from .ledger import Ledger
+from .installed.ledger import Ledger
 from .loose import loose_headings
 
 BUDGET = 16_000

@@ -8,8 +8,8 @@ from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.policy import Subject
+from fumehood.runtime.errors import FumehoodError
 
-from ..errors import FumehoodError
 from .digest import Listing, digest_of, list_files
 from .manifest import manifest_in, read_manifest
 

@@ -8,7 +8,8 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 
-from ..result import Result
+from fumehood.runtime.result import Result
+
 from .outfit import FOLDER_VARIABLES, plugin_variables
 from .skill import Skill
 

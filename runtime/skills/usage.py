@@ -7,11 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 from fumehood.frozen import frozen
-
-from ..database import Database
-from ..errors import FumehoodError, explained
-from ..result import Outcome, Result
-from ..state import PathLike, places
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.state.database import Database
+from fumehood.runtime.state.state import PathLike, places
 
 SCHEMA = (
     # Version 1.

@@ -5,8 +5,7 @@ from typing import Annotated, TypeVar
 from pydantic import BaseModel, BeforeValidator, StringConstraints, ValidationError
 
 from fumehood.policy.document import Node, read_yaml
-
-from ..errors import FumehoodError, explained
+from fumehood.runtime.errors import FumehoodError, explained
 
 MAX_BYTES = 1 << 20
 M = TypeVar("M", bound=BaseModel)

@@ -15,13 +15,12 @@ from functools import partial
 from fumehood.approvals import Answer, Question
 from fumehood.approvals import State as Status
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import CallHooks, Gate, Request
+from fumehood.runtime.result import Outcome, Result, listed
+from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Signals, Streams
 
-from ..diffs import Line
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..request import Request
-from ..result import Outcome, Result, listed
 from .post import Post
 from .record import Record
 from .site import Parked
@@ -71,14 +70,13 @@ class Lines:
             self._post.tell("output", rest.decode(errors="replace"))
 
 
-class Command:
-    """It is the witness of its own calls."""
+class Command(CallHooks):
+    """A step's command. It records its progress before each effect of its calls."""
 
     def __init__(self, post: Post, gate: Gate, text: str, values: Mapping[str, str], stdin: str):
         self._post, self._stdin = post, stdin.encode()
         self._text, self._values = text, tuple(values.items())
-        self._gate, self._raised = gate.asking(self._ask), list[str]()
-        self._gate.witness = self
+        self._gate, self._raised = gate.asking(self._ask).with_hooks(self), list[str]()
 
     def run(self) -> Record:
         post = self._post
@@ -147,7 +145,7 @@ class Command:
         return answer
 
     def _ended(self, record: Record, question: Question) -> Record:
-        result = self._gate.asker.desk.outcome_of(question)
+        result = self._gate.asker.service.outcome_of(question)
         self._post.works.place.settled()
         return self._told(record, result)
 
@@ -155,10 +153,10 @@ class Command:
         self._post.tell_of(result)
         return with_outcome(record, result)
 
-    def reaching(self, call_id: str, place: str) -> None:
+    def before_connect(self, call_id: str, place: str) -> None:
         self._post.fenced(lambda: self._post.note(dialled=place))
 
-    def landing(self, call_id: str, so_far: Result) -> None:
+    def before_apply(self, call_id: str, so_far: Result) -> None:
         if self._lacks_leave(so_far):
             raise FumehoodError("it is run again once its question is answered", Outcome.REFUSED)
         ran = Record.of(so_far, self._post.kept).plain()

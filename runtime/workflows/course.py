@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..errors import FumehoodError
-from ..result import EXIT_CODES, Outcome, listed
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import EXIT_CODES, Outcome, listed
+
 from .board import Board, Unit
 from .expressions import ExpressionError, as_text
 from .order import Order

@@ -7,21 +7,21 @@ and on one machine a run has one owner at a time.
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from fumehood.approvals import new_id
+from fumehood.runtime.agent.gates import gate_for
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.confining.backends import BackendChoice
+from fumehood.runtime.result import EXIT_CODES, Outcome
+from fumehood.runtime.state.policies import Policies, given_from_text
+from fumehood.runtime.state.state import Closing, State, places
 
-from ..backends import BackendChoice
-from ..calling import gate_for
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..policies import Policies, given_from_text
-from ..result import EXIT_CODES, Outcome
-from ..state import Closing, State, places
 from .course import Course
 from .extra import dbos
 from .order import Order
@@ -261,8 +261,8 @@ class Engine(Closing):
         state, wish = place.state, BackendChoice.of(order.backend, order.image, site.on_pull)
         given = given_from_text(order.given)
         policies = Policies(order.workspace, state.user_policy, given, state.folder)
-        with closing(Gate(state, order.workspace, None, policies, None, 0, wish)) as gate:
-            gate.depth, inner = order.depth, gate
+        with Gate.open(state, order.workspace, policies, wish) as gate:
+            inner = gate.derive(depth=order.depth)
             for link in order.skills:
                 inner = gate_for(inner, [link.skill(gate.root, site.home)])
             yield Works(site, place, inner, turn.pace, turn.is_driven, cache(place.skill))

@@ -14,8 +14,9 @@ from typing import Any
 
 from dbos import DBOS, StepReservation
 
-from ..errors import FumehoodError, explained
-from ..result import Outcome
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.result import Outcome
+
 from .board import Unit
 from .course import DRAFT, FINISH, UNDO, Course
 from .definition import MAX_PARALLEL
@@ -167,7 +168,7 @@ class Execution:
         if record.state == "failed":  # Nothing of it may land later, such as a subagent's changes.
             for question in filter(None, map(post.question, progress.asked)):
                 if question.holds_stage and question.state == "waiting":
-                    withdraw(self._works.gate.asker.desk, question.id, "its step has failed")
+                    withdraw(self._works.gate.asker.service, question.id, "its step has failed")
         checkpoints = [call for call in progress.calls if state.history.has(call)]
         return replace(
             record,

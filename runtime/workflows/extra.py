@@ -1,7 +1,7 @@
 """DBOS, or how to get it."""
 
-from ..errors import FumehoodError
-from ..result import Outcome
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Outcome
 
 try:
     import dbos

@@ -11,14 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fumehood.approvals import new_id
 from fumehood.policy.models import unknown
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.skills import Skill, load_skill
+from fumehood.runtime.skills.catalog import skill_named
+from fumehood.runtime.skills.manifest import manifest_in
+from fumehood.runtime.state.policies import Policies, given_as_text, given_files
+from fumehood.runtime.state.state import PathLike, places, workspace_at
 
-from ..errors import FumehoodError, explained
-from ..policies import Policies, given_as_text, given_files
-from ..result import Outcome
-from ..skills import Skill, load_skill
-from ..skills.catalog import skill_named
-from ..skills.manifest import manifest_in
-from ..state import PathLike, places, workspace_at
 from .parsing import parse
 
 

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from fumehood.policy import PolicyError
 from fumehood.policy.document import read_yaml
 from fumehood.policy.models import unknown
+from fumehood.runtime.errors import FumehoodError, explained
 
-from ..errors import FumehoodError, explained
 from .definition import MAX_FAN_OUTS, Input, Step, Until, Workflow
 from .expressions import Template
 

@@ -11,19 +11,19 @@ from dataclasses import replace
 from functools import partial
 
 from fumehood.approvals import Item
+from fumehood.runtime.agent.gates import menu_for
+from fumehood.runtime.agent.halt import Cause, Halt
+from fumehood.runtime.agent.messages import Message
+from fumehood.runtime.agent.progress import StopError
+from fumehood.runtime.agent.providers.provider import Provider, connect_all
+from fumehood.runtime.agent.replies import Haltable
+from fumehood.runtime.conversations.conversation import Conversation
+from fumehood.runtime.conversations.settings import Options, profile_for
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.proposal import Proposal
+from fumehood.runtime.result import Outcome, listed
+from fumehood.runtime.state.diffs import Line, lines_of
 
-from ..agent.halt import Cause, Halt
-from ..agent.messages import Message
-from ..agent.progress import StopError
-from ..agent.provider import Provider, connect_all
-from ..agent.replies import Haltable
-from ..calling import menu_for
-from ..conversation import Conversation
-from ..conversations.settings import Options, profile_for
-from ..diffs import Line, lines_of
-from ..errors import FumehoodError
-from ..proposal import Proposal
-from ..result import Outcome, listed
 from .board import Board
 from .course import Course
 from .parsing import parse

@@ -15,13 +15,13 @@ from typing import Any
 from fumehood.approvals import Answer, Question
 from fumehood.approvals import State as Status
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.approval.service import ApprovalService
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.state.diffs import Line
 
-from ..desk import Desk
-from ..diffs import Line
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..result import Outcome, Result
-from ..skills import Skill
 from .board import Unit
 from .pace import Pace
 from .record import MAX_ITEM_OUTPUT, MAX_OUTPUT, Progress, Record
@@ -57,7 +57,11 @@ class Post:
         self.works, self.unit, self.progress = works, unit, progress
         self.order, self.pace, self.state = works.place.order, works.pace, works.gate.state
         self.key, self._store = f"{self.order.id}/{key}", store
-        self._desk, self._lock, self._shown = works.gate.asker.desk, threading.RLock(), set[str]()
+        self._desk, self._lock, self._shown = (
+            works.gate.asker.service,
+            threading.RLock(),
+            set[str](),
+        )
 
     @property
     def call_id(self) -> str:
@@ -168,7 +172,7 @@ class Post:
             self.tell("waiting", question.id)
             self._wait(question)
             if self.pace.seconds_left <= 0:
-                withdraw(self.works.gate.asker.desk, question.id, OUT_OF_TIME)
+                withdraw(self.works.gate.asker.service, question.id, OUT_OF_TIME)
             question = self._desk.latest(question.id)
         return question
 
@@ -194,6 +198,6 @@ class Post:
         return min(own or left, left) if own or left < float("inf") else None
 
 
-def withdraw(desk: Desk, question_id: str, why: str) -> None:
+def withdraw(desk: ApprovalService, question_id: str, why: str) -> None:
     with contextlib.suppress(FumehoodError):  # Somebody has answered it first.
         desk.answer(question_id, Answer(False, why=why))

@@ -7,9 +7,8 @@ from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.policy import Subject
-
-from ..output import clipped
-from ..result import Result
+from fumehood.runtime.host.output import clipped
+from fumehood.runtime.result import Result
 
 MAX_OUTPUT = 256 << 10
 MAX_ITEM_OUTPUT = 32 << 10

@@ -8,12 +8,12 @@ from typing import Any
 
 from fumehood.approvals import Question
 from fumehood.credentials import AskPassword
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.gate.confining.backends import OnPull
+from fumehood.runtime.host.kept_folder import drop
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.state.state import PathLike, State, workspace_at
 
-from ..backends import OnPull
-from ..desk import Ask
-from ..kept_folder import drop
-from ..skills import Skill
-from ..state import PathLike, State, workspace_at
 from .order import Order, step_skill
 
 OnEvent = Callable[[str, str, str], object]

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from fumehood import approvals
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.approval.service import ApprovalService
+from fumehood.runtime.host.kept_folder import drop
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.database import Database
+from fumehood.runtime.state.state import Closing, PathLike, State, places
 
-from ..database import Database
-from ..desk import Desk
-from ..errors import FumehoodError, explained
-from ..kept_folder import drop
-from ..result import Outcome
-from ..state import Closing, PathLike, State, places
 from .course import Course
 from .extra import dbos, sqlalchemy
 from .order import Order
@@ -202,7 +202,7 @@ class Store(Closing):
 
     def close_questions(self, state: State, order: Order, why: str) -> None:
         """Those of its unfinished units that are in this machine's queue."""
-        desk, course = Desk(state), Course(order, self.records(order.id))
+        desk, course = ApprovalService(state), Course(order, self.records(order.id))
         ids = {one for p in self.progress(course) for one in (*p.asked, *p.calls)}
         for question in desk.waiting():
             content = question.context.get("proposal", {}).get("content")

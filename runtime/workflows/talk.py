@@ -5,22 +5,19 @@ left to decide whether to try again, unless the step is `repeatable`.
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from fumehood.approvals import shortened
-from fumehood.rollback import ChangeSet
+from fumehood.runtime.agent import Observer, TaskResult
+from fumehood.runtime.conversations.chat import Chat
+from fumehood.runtime.conversations.conversation import Conversation
+from fumehood.runtime.conversations.settings import Options
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import AnyRequest, CallHooks, Gate, ServiceRequest
+from fumehood.runtime.result import Outcome, Result, listed
 
-from ..agent import Observer, TaskResult
-from ..confinement import Confinements
-from ..conversation import Conversation
-from ..conversations.chat import Chat
-from ..conversations.settings import Options
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..request import Request
-from ..result import Outcome, Result, listed
 from .command import Lines, cut_short, with_outcome
 from .post import Post
 from .record import Record, influence_of
@@ -47,14 +44,13 @@ class _Follower(Observer):
         self._post.tell("note", f"fumehood: {sentence}")
 
 
-class Talk:
-    """It is the escort and the witness of all the conversation's calls."""
+class Talk(CallHooks):
+    """An `agent` step. It records its progress before each effect of its calls."""
 
     def __init__(self, post: Post, gate: Gate, task: str) -> None:
         # A task that starts with /name would count as the person's choice of that skill.
         self._post, self._task = post, "Do this: " * task.lstrip().startswith("/") + task
-        self._gate = gate = gate.asking(post.ask)
-        gate.witness, gate.escorts = self, (*gate.escorts, self)
+        self._gate = gate.asking(post.ask).with_hooks(*gate.hooks, self)
         self._under_way: dict[str | None, str] = {}
         """Each call, with the host to which it may have connected."""
         self._cut = ""
@@ -70,9 +66,7 @@ class Talk:
         options: Options = {"model": order.model, "base_url": order.base_url, "tools": order.tools}
         # A conversation keeps its /tmp, which the steps beside it must not share.
         gate.state.talks.mkdir(parents=True, exist_ok=True)
-        gate.confinements = Confinements(gate.state, gate.root)
-        with closing(gate.confinements), Conversation._on(gate) as conversation:
-            gate.confinement = gate.confinements.of(gate.chain())
+        with gate.with_own_tmp() as gate, Conversation._on(gate) as conversation:
             try:
                 chat = conversation.chat(
                     key, observer=follower, **options | {"max_seconds": seconds}
@@ -83,7 +77,7 @@ class Talk:
                 record = self._converse(chat)
             if record.state == "done":
                 gate.confinements.wanted_by.discard(key)
-        return replace(record, influence=influence_of(gate.swayed(gate.chain()).others))
+        return replace(record, influence=influence_of(gate.influenced_chain().others))
 
     def _converse(self, chat: Chat) -> Record:
         post, progress = self._post, self._post.progress
@@ -114,7 +108,7 @@ class Talk:
         post = self._post
         found = (post.question(key) for key in post.progress.asked)
         for question in {q.call: q for q in found if q and q.holds_stage}.values():
-            result = self._gate.asker.desk.outcome_of(post.answered(question))
+            result = self._gate.asker.service.outcome_of(post.answered(question))
             post.works.place.settled()
             yield f"`{shortened(question.command, 200)}`: {result.message}"
 
@@ -131,13 +125,14 @@ class Talk:
             self._post.note(dialled="")
         return done
 
-    def __call__(self, request: Request, proceed: Callable[[Request], Result]) -> Result:
-        if request.service:
-            return proceed(request)
+    def before_call(self, request: AnyRequest, cleanup: ExitStack) -> AnyRequest:
+        if not isinstance(request, ServiceRequest):
+            with self._lock:
+                self._under_way[request.id] = ""
+        return request
+
+    def after_call(self, request: AnyRequest, result: Result) -> None:
         post = self._post
-        with self._lock:
-            self._under_way[request.id] = ""
-        result = proceed(request)
         with self._lock, suppress(FumehoodError):
             was_on_network = self._under_way.pop(request.id, "")
             if result.changes:
@@ -146,20 +141,16 @@ class Talk:
                 self._cut = was_on_network
             elif was_on_network:
                 post.fenced(lambda: post.note(dialled=self._dialled()))
-        return result
 
     def _dialled(self) -> str:
         return max([self._cut, *self._under_way.values()])
 
-    def clashes(self, request: Request, stage: ChangeSet) -> Collection[str]:
-        return ()
-
-    def reaching(self, call_id: str, place: str) -> None:
+    def before_connect(self, call_id: str, place: str) -> None:
         with self._lock:
             if call_id in self._under_way:  # And is not a server, which is started anew anyway.
                 self._under_way[call_id] = place
             dialled = self._dialled()
             self._post.fenced(lambda: self._post.note_more("reached", place, dialled=dialled))
 
-    def landing(self, call_id: str, so_far: Result) -> None:
+    def before_apply(self, call_id: str, so_far: Result) -> None:
         self._post.fenced(lambda: self._post.note_more("calls", call_id))

@@ -8,15 +8,13 @@ from typing import Any
 from fumehood.approvals import Item
 from fumehood.approvals import State as Status
 from fumehood.policy import Action, Subject, Verdict
+from fumehood.runtime.agent.gates import gate_for, is_hidden_from
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate, Principal
+from fumehood.runtime.gate.call import longest_wait
+from fumehood.runtime.gate.proposal import Proposal, put
+from fumehood.runtime.result import Denial, Outcome, count, listed
 
-from ..call import longest_wait
-from ..calling import gate_for, is_hidden_from
-from ..errors import FumehoodError
-from ..gate import Gate
-from ..influence import Influence
-from ..party import Principal
-from ..proposal import Proposal, put
-from ..result import Denial, Outcome, count, listed
 from .command import Command, unrepeated
 from .definition import MAX_COMMAND, Step
 from .expressions import as_text
@@ -38,9 +36,9 @@ def gate_of(post: Post, variables: Mapping[str, str] | None = None) -> Gate:
     gate = (
         gate_for(gate, [skill], variables)
         if skill
-        else gate.child(Principal(None, (), (), variables or {}))
+        else gate.derive(Principal(None, (), (), variables or {}))
     )
-    gate.sway = Influence()
+    gate = gate.derive(own_influence=True)
     gate.influence(Subject(*fields) for fields in (*post.unit.influence, *post.progress.influence))
     return gate
 
@@ -56,7 +54,7 @@ def approval(post: Post, proposal: Proposal) -> Record:
     question = post.question(post.progress.leave) if post.progress.leave else None
     if question is None or terms.other_approver > question.needs_other_approver:
         if question:
-            withdraw(gate.asker.desk, question.id, "the policy now wants another approver")
+            withdraw(gate.asker.service, question.id, "the policy now wants another approver")
         items = [
             replace(
                 item,
@@ -127,7 +125,7 @@ class Tries:
             raise FumehoodError(message)
         gate = gate_of(post, values)
         record = Command(post, gate, text, values, stdin).run()
-        return replace(record, influence=influence_of(gate.swayed(gate.chain()).others))
+        return replace(record, influence=influence_of(gate.influenced_chain().others))
 
     def _so_far(self, *records: Record) -> dict[str, Any]:
         progress = self._post.progress

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ..errors import FumehoodError, explained
-from ..records import reverse
-from ..result import count
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.applying.undo import reverse
+from fumehood.runtime.result import count
+
 from .course import Course
 from .order import Order
 from .record import Progress, Record

@@ -9,13 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fumehood.credentials import AskPassword
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.gate.cleanup import KEEP_DAYS
+from fumehood.runtime.gate.confining.backends import BackendChoice, OnPull
+from fumehood.runtime.skills import load_skill
+from fumehood.runtime.state.state import Closing, PathLike, places, workspace_at
 
-from ..backends import BackendChoice, OnPull
-from ..cleanup import KEEP_DAYS
-from ..desk import Ask
-from ..errors import FumehoodError, explained
-from ..skills import load_skill
-from ..state import Closing, PathLike, places, workspace_at
 from .order import Link, Order, order_for, step_skill
 from .parsing import parse, read_source
 from .site import OnEvent, Site
@@ -124,8 +124,8 @@ class Workflows(Closing):
 
     def _model(self, model: str | None, base_url: str | None) -> str | None:
         """The variable's is kept with the run, since whoever resumes it may have none."""
-        from ..agent.profiles import profile_named
-        from ..agent.provider import checked_url, split_model
+        from fumehood.runtime.agent.providers.profiles import profile_named
+        from fumehood.runtime.agent.providers.provider import checked_url, split_model
 
         if base_url:
             checked_url(base_url)

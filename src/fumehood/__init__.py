@@ -11,44 +11,45 @@ if TYPE_CHECKING:
     from fumehood.approvals import Answer, Grant, Question
     from fumehood.policy import Decision, Verdict
     from fumehood.runtime.agent import Observer, TaskResult
-    from fumehood.runtime.conversation import Conversation
+    from fumehood.runtime.conversations.conversation import Conversation
     from fumehood.runtime.agent.messages import Usage
-    from fumehood.runtime.agent.profiles import list_profiles
+    from fumehood.runtime.agent.providers.profiles import list_profiles
     from fumehood.runtime.conversations.catalog import Conversations, Talk
     from fumehood.runtime.conversations.chat import Chat
     from fumehood.runtime.conversations.resuming import resume
     from fumehood.runtime.conversations.turns import Turn
-    from fumehood.runtime.subagents.roster import Agent
-    from fumehood.runtime.doctor import doctor
+    from fumehood.runtime.conversations.subagents.roster import Agent
+    from fumehood.runtime.api.doctor import doctor
     from fumehood.runtime.errors import FumehoodError
     from fumehood.runtime.fleet.fleet import Fleet
     from fumehood.runtime.fleet.job import Job
     from fumehood.runtime.fleet.worker import Worker
-    from fumehood.runtime.mcp.client import McpClient
-    from fumehood.runtime.mcp.serving import serve_mcp
-    from fumehood.runtime.mcp.settings import McpServer, add_server, list_servers, remove_server
-    from fumehood.runtime.mcp.tool import McpTool
-    from fumehood.runtime.memory.entry import MemoryEntry
-    from fumehood.runtime.memory.memory import Memory
-    from fumehood.runtime.policy_tools import check_policy, explain, init_policy
-    from fumehood.runtime.records import Checkpoint, Records, Recoverable, Reversal
+    from fumehood.runtime.api.mcp import McpClient
+    from fumehood.runtime.mcp_server.serving import serve_mcp
+    from fumehood.runtime.tools.mcp.settings import McpServer, add_server, list_servers, remove_server
+    from fumehood.runtime.tools.mcp.tool import McpTool
+    from fumehood.runtime.tools.memory.entry import MemoryEntry
+    from fumehood.runtime.tools.memory.memory import Memory
+    from fumehood.runtime.api.policy_tools import check_policy, explain, init_policy
+    from fumehood.runtime.api.records import Records, Recoverable
+    from fumehood.runtime.gate.applying.undo import Checkpoint, Reversal
     from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
-    from fumehood.runtime.secrets import Secrets
+    from fumehood.runtime.api.secrets import Secrets
     from fumehood.runtime.schedules.schedules import Schedules
     from fumehood.runtime.schedules.unit import install_worker_unit, worker_unit
     from fumehood.runtime.schedules.view import Firing, Schedule
-    from fumehood.runtime.services.services import Service, Services
+    from fumehood.runtime.tools.services.services import Service, Services
     from fumehood.runtime.skills import Skill, list_skills, load_skill, search_skills
-    from fumehood.runtime.team.learn import learn_policy
-    from fumehood.runtime.team.review import diff_policies, lint_policy, try_policy
-    from fumehood.runtime.team.rollout import pull_policy
-    from fumehood.runtime.team.signature import sign_policy
-    from fumehood.runtime.trust import Trust
-    from fumehood.runtime.skills.registry import Registry
-    from fumehood.runtime.skills.plan import Plan
+    from fumehood.runtime.api.admin.learn import learn_policy
+    from fumehood.runtime.api.admin.review import diff_policies, lint_policy, try_policy
+    from fumehood.runtime.api.admin.rollout import pull_policy
+    from fumehood.runtime.api.admin.signature import sign_policy
+    from fumehood.runtime.api.trust import Trust
+    from fumehood.runtime.registry.registry import Registry
+    from fumehood.runtime.registry.plan import Plan
     from fumehood.runtime.skills.scan import Finding, Scan
-    from fumehood.runtime.skills.scanning import scan_skills
-    from fumehood.runtime.plugins.listing import list_plugins
+    from fumehood.runtime.registry.scanning import scan_skills
+    from fumehood.runtime.skills.plugins.listing import list_plugins
     from fumehood.runtime.skills.bundles import create_bundle, list_bundles, remove_bundle
     from fumehood.runtime.skills.usage import skill_stats
     from fumehood.runtime.workflows.view import Run, RunStep
@@ -135,46 +136,47 @@ _HOMES = {
     "approvals": "Answer Grant Question",
     "policy": "Decision Verdict",
     "runtime.agent": "Observer TaskResult",
-    "runtime.conversation": "Conversation",
+    "runtime.conversations.conversation": "Conversation",
     "runtime.agent.messages": "Usage",
-    "runtime.agent.profiles": "list_profiles",
+    "runtime.agent.providers.profiles": "list_profiles",
     "runtime.conversations.catalog": "Conversations Talk",
     "runtime.conversations.chat": "Chat",
     "runtime.conversations.resuming": "resume",
     "runtime.conversations.turns": "Turn",
-    "runtime.subagents.roster": "Agent",
-    "runtime.doctor": "doctor",
+    "runtime.conversations.subagents.roster": "Agent",
+    "runtime.api.doctor": "doctor",
     "runtime.errors": "FumehoodError",
     "runtime.fleet.fleet": "Fleet",
     "runtime.fleet.job": "Job",
     "runtime.fleet.worker": "Worker",
-    "runtime.mcp.client": "McpClient",
-    "runtime.mcp.serving": "serve_mcp",
-    "runtime.mcp.settings": "McpServer add_server list_servers remove_server",
-    "runtime.mcp.tool": "McpTool",
-    "runtime.memory.entry": "MemoryEntry",
-    "runtime.memory.memory": "Memory",
-    "runtime.policy_tools": "check_policy explain init_policy",
-    "runtime.records": "Checkpoint Records Recoverable Reversal",
+    "runtime.api.mcp": "McpClient",
+    "runtime.mcp_server.serving": "serve_mcp",
+    "runtime.tools.mcp.settings": "McpServer add_server list_servers remove_server",
+    "runtime.tools.mcp.tool": "McpTool",
+    "runtime.tools.memory.entry": "MemoryEntry",
+    "runtime.tools.memory.memory": "Memory",
+    "runtime.api.policy_tools": "check_policy explain init_policy",
+    "runtime.api.records": "Records Recoverable",
+    "runtime.gate.applying.undo": "Checkpoint Reversal",
     "runtime.result": "ChangedPath Connection Denial Outcome Result",
-    "runtime.secrets": "Secrets",
+    "runtime.api.secrets": "Secrets",
     "runtime.schedules.schedules": "Schedules",
     "runtime.schedules.unit": "install_worker_unit worker_unit",
     "runtime.schedules.view": "Firing Schedule",
-    "runtime.services.services": "Service Services",
+    "runtime.tools.services.services": "Service Services",
     "runtime.skills": "Skill list_skills load_skill search_skills",
-    "runtime.plugins.listing": "list_plugins",
+    "runtime.skills.plugins.listing": "list_plugins",
     "runtime.skills.bundles": "create_bundle list_bundles remove_bundle",
     "runtime.skills.usage": "skill_stats",
-    "runtime.skills.registry": "Registry",
-    "runtime.skills.plan": "Plan",
+    "runtime.registry.registry": "Registry",
+    "runtime.registry.plan": "Plan",
     "runtime.skills.scan": "Finding Scan",
-    "runtime.skills.scanning": "scan_skills",
-    "runtime.team.learn": "learn_policy",
-    "runtime.team.review": "diff_policies lint_policy try_policy",
-    "runtime.team.rollout": "pull_policy",
-    "runtime.team.signature": "sign_policy",
-    "runtime.trust": "Trust",
+    "runtime.registry.scanning": "scan_skills",
+    "runtime.api.admin.learn": "learn_policy",
+    "runtime.api.admin.review": "diff_policies lint_policy try_policy",
+    "runtime.api.admin.rollout": "pull_policy",
+    "runtime.api.admin.signature": "sign_policy",
+    "runtime.api.trust": "Trust",
     "runtime.workflows.view": "Run RunStep",
     "runtime.workflows.workflows": "Workflows",
 }

@@ -8,7 +8,7 @@ import pytest
 
 from fumehood import Answer, FumehoodError
 from fumehood.approvals import SCHEMA, Item
-from fumehood.runtime import answerer
+from fumehood.runtime.gate.approval import answerer
 from support import write
 
 

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from fumehood.runtime.backends import BackendChoice, default_image
-from fumehood.runtime.doctor.lab import Lab
-from fumehood.runtime.doctor.probes import run_probes
+from fumehood.runtime.api.doctor.lab import Lab
+from fumehood.runtime.api.doctor.probes import run_probes
+from fumehood.runtime.gate.confining.backends import BackendChoice, default_image
 from fumehood.sandbox.ends import receive_sockets
 from support import write
 

@@ -26,7 +26,7 @@ from fumehood.policy import (
 )
 from fumehood.policy.index import Index
 from fumehood.policy.paths import glob_matches, literals_of, translate
-from fumehood.runtime.judge import item_of
+from fumehood.runtime.gate.judging.judge import item_of
 from support.rules import CONTEXT, chain_of, file_of, verdict
 from support.team import SAMPLES, actions, chains, rules_about
 

@@ -10,7 +10,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from fumehood import Answer, FumehoodError, explain, learn_policy
-from fumehood.runtime.audit import AuditLog
+from fumehood.runtime.state.audit import AuditLog
 from support import write
 from support.network import CANARY
 

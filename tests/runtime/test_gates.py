@@ -5,8 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from fumehood.policy import Subject
-from fumehood.runtime.gate import Request
-from fumehood.runtime.party import Principal
+from fumehood.runtime.gate import Principal, Request
 from fumehood.sandbox import Streams
 from fumehood.sandbox.plan import _pins
 from support import write
@@ -23,16 +22,16 @@ def test_each_chain_has_its_own_folders_variables_home_and_tmp(hood):
     write(folder, {"data": "shown"})
     top = hood.conversation()._gate
     party = Principal(others=(PLUGIN,), folders=(folder,), variables={"ROOT": str(folder)})
-    made = run(top.child(party), "cat $ROOT/data; touch /tmp/a ~/a; touch $ROOT/new")
+    made = run(top.derive(party), "cat $ROOT/data; touch /tmp/a ~/a; touch $ROOT/new")
     assert (made.stdout, made.status, (folder / "new").exists()) == (b"shown", 1, False)
     look = f"for f in /tmp/a ~/a {folder}/data; do [ -e $f ] && printf y || printf n; done"
-    assert [run(gate, look).stdout for gate in (top.child(party), top)] == [b"yyy", b"nnn"]
+    assert [run(gate, look).stdout for gate in (top.derive(party), top)] == [b"yyy", b"nnn"]
 
 
 def test_a_child_keeps_the_chain_above_it(hood):
     policy = hood.policy({"who": "skill:helper", "deny": {"write": ["**"]}})
     top = hood.conversation(skill=hood.skill(), policy=policy)._gate
-    result = run(top.child(Principal(others=(PLUGIN,))), "touch a")
+    result = run(top.derive(Principal(others=(PLUGIN,))), "touch a")
     assert (result.outcome, result.denials[0].subject) == ("refused", "skill:helper")
 
 

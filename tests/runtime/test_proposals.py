@@ -9,7 +9,7 @@ from fumehood import Answer, FumehoodError
 from fumehood.approvals import Item
 from fumehood.approvals.sheet import Sheet
 from fumehood.policy import Subject
-from fumehood.runtime.proposal import Proposal, content_of, propose
+from fumehood.runtime.gate.proposal import Proposal, content_of, propose
 
 STEP = Proposal(
     "trial",

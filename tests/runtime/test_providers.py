@@ -9,9 +9,9 @@ import pytest
 
 from fumehood import FumehoodError
 from fumehood.runtime.agent.messages import Reply, Tool, ToolCall, ToolResult, Usage
-from fumehood.runtime.agent.profile import Endpoint, Profile
-from fumehood.runtime.agent.profiles import profile_named
-from fumehood.runtime.agent.provider import ContextFullError, connect_all
+from fumehood.runtime.agent.providers.profile import Endpoint, Profile
+from fumehood.runtime.agent.providers.profiles import profile_named
+from fumehood.runtime.agent.providers.provider import ContextFullError, connect_all
 from fumehood.runtime.conversations.settings import Settings, profile_for
 from support.model import ScriptedModel, shell
 

@@ -13,9 +13,9 @@ import pytest
 
 from fumehood import Answer, load_skill
 from fumehood.policy import Subject
-from fumehood.runtime.calling import gate_for
+from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.gate import Request
-from fumehood.runtime.services import long_call
+from fumehood.runtime.tools.services import long_call
 from fumehood.sandbox import Streams, listening_ports
 from fumehood.sandbox.docker.frames import VERSION
 from support import in_thread, processes_with, until, write
@@ -162,7 +162,7 @@ def test_it_is_no_way_out_for_those_who_have_none(hood, net, port, monkeypatch, 
     conversation.call(f"{opening}; until [ -e /tmp/open ]; do sleep 0.02; done")
     assert conversation.call("test -e /tmp/cut").status == 1
 
-    other = top.child(top._party)
+    other = top.derive(top.principal)
     match how:
         case "influence":
             top.influence([Subject("skill:helper")])

@@ -10,7 +10,7 @@ import pytest
 
 from fumehood import FumehoodError, Trust, explain, load_skill
 from fumehood.policy import Layer, PolicyError, Source, files, parse_policy, to_compiled
-from fumehood.runtime import policies, policy_cache
+from fumehood.runtime.state import policies, policy_cache
 from support import PROJECT, write
 from support.team import team_folder
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from fumehood.policy import builtin
 from fumehood.rollback import Change, Entry, Kind
-from fumehood.runtime.call import Call
-from fumehood.runtime.path_verdicts import PathVerdicts
+from fumehood.runtime.gate.call import Call
+from fumehood.runtime.gate.judging.path_verdicts import PathVerdicts
 
 TABLES = (builtin.UNREADABLE, builtin.ALWAYS_ASKED, builtin.BYTECODE, builtin.TOOL_CACHES)
 LISTED = sorted({glob.replace("**", "a/b").replace("*", "x") for t in TABLES for row in t for glob in row.globs.split()})  # fmt: skip

@@ -3,8 +3,8 @@
 from contextlib import closing
 
 from fumehood.policy import Subject
-from fumehood.runtime.agent.kit import Seat
-from fumehood.runtime.memory.kit import MemoryKit
+from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.tools.memory.kit import MemoryKit
 from support.model import Heard
 
 

@@ -5,7 +5,7 @@ import subprocess
 from hypothesis import strategies as st
 
 from fumehood.policy import Chain, Subject
-from fumehood.runtime import policies
+from fumehood.runtime.state import policies
 
 
 def team_folder(hood, monkeypatch, *rules, **more):

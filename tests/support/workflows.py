@@ -38,7 +38,7 @@ def start(hood, method, *arguments, dies_at=None, **options):
     """
     context = multiprocessing.get_context("forkserver")
     modules = ("engine", "execution", "workflows", "planner", "talk")
-    more = ["openai", "fumehood.policy.schema", "fumehood.runtime.agent.openai_provider"]
+    more = ["openai", "fumehood.policy.schema", "fumehood.runtime.agent.providers.openai"]
     context.set_forkserver_preload([*(f"fumehood.runtime.workflows.{m}" for m in modules), *more])
     work = (dict(os.environ), hood.base, dies_at, method, arguments, options)
     process = context.Process(target=_work, args=work)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from fumehood.approvals import shortened
 
-from ..origin import subject_name
+from ..installed.origin import subject_name
 from .finding import Finding
 
 _ALLOWED = {

@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fumehood.rollback import open_file
+from fumehood.runtime.errors import FumehoodError, explained
 
-from ...errors import FumehoodError, explained
 from ..digest import list_files
 from ..manifest import manifest_in, read_manifest
 from ..roles import is_material

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from fumehood import Answer, Conversations, Observer, resume
-from fumehood.runtime.subagents.states import MOVES, State
+from fumehood.runtime.conversations.subagents.states import MOVES, State
 from support import in_thread, processes_with, until, write
 from support.model import shell, use
 from support.plugins import hooked, install, plugin

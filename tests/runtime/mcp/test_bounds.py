@@ -7,12 +7,12 @@ import time
 import pytest
 
 from fumehood import Answer, McpClient, add_server, list_servers
-from fumehood.runtime.mcp import offers
-from fumehood.runtime.mcp.attendant import Attendant
-from fumehood.runtime.mcp.counter import Counter
-from fumehood.runtime.mcp.job import Job
-from fumehood.runtime.mcp.serving import _reply
-from fumehood.runtime.services import long_call
+from fumehood.runtime.mcp_server.counter import Counter
+from fumehood.runtime.mcp_server.job import Job
+from fumehood.runtime.mcp_server.serving import _reply
+from fumehood.runtime.tools.mcp import offers
+from fumehood.runtime.tools.mcp.attendant import Attendant
+from fumehood.runtime.tools.services import long_call
 from support import PROJECT, processes_with, until, write
 from support.model import run_task
 from support.plugins import install, plugin

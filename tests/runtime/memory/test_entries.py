@@ -15,9 +15,9 @@ from fumehood import FumehoodError, Memory
 from fumehood.approvals import new_id
 from fumehood.policy import Subject
 from fumehood.runtime.cli.app import fumehood
-from fumehood.runtime.memory import search
-from fumehood.runtime.memory.entry import Author, MemoryEntry
-from fumehood.runtime.memory.words import Words
+from fumehood.runtime.tools.memory import search
+from fumehood.runtime.tools.memory.entry import Author, MemoryEntry
+from fumehood.runtime.tools.memory.words import Words
 from support import snapshot
 from support.network import CANARY
 

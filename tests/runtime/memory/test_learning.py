@@ -7,10 +7,10 @@ import pytest
 
 from fumehood import Answer, Memory, Registry, create_bundle, list_skills, load_skill
 from fumehood.runtime.agent.messages import Reply
-from fumehood.runtime.agent.profile import Endpoint
-from fumehood.runtime.agent.provider import connect_all
-from fumehood.runtime.learning import new_skill
-from fumehood.runtime.learning.review import review
+from fumehood.runtime.agent.providers.profile import Endpoint
+from fumehood.runtime.agent.providers.provider import connect_all
+from fumehood.runtime.conversations.learning import new_skill
+from fumehood.runtime.conversations.learning.review import review
 from support import snapshot, write
 from support.memory import Sitter
 from support.model import ScriptedModel, shell

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from fumehood import Answer, Memory
-from fumehood.runtime.memory import proposing, revision
+from fumehood.runtime.tools.memory import proposing, revision
 from support import snapshot, until, write
 from support.memory import Sitter
 from support.model import ScriptedModel, run_task, shell, use

@@ -5,10 +5,10 @@ import time
 import pytest
 
 from fumehood import Answer
-from fumehood.runtime.plugins import posts
-from fumehood.runtime.plugins.hook import Hook
-from fumehood.runtime.plugins.lane import MAX_WAITING, Event, Lane
-from fumehood.runtime.plugins.matcher import globs_of
+from fumehood.runtime.skills.plugins.hook import Hook
+from fumehood.runtime.skills.plugins.matcher import globs_of
+from fumehood.runtime.tools.hooks import posts
+from fumehood.runtime.tools.hooks.lane import MAX_WAITING, Event, Lane
 from support import processes_with, until, write
 from support.model import run_task, shell, use
 from support.plugins import hooked, saying

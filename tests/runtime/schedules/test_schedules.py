@@ -139,7 +139,7 @@ def test_a_proposal_is_always_a_question_and_keeps_influence_and_depth(hood, net
     for name in ("plain", "swayed", "deep"):
         conversation = hood.conversation(policy=hood.policy(*rules))
         conversation._gate.influence([Subject("skill:helper")] * (name == "swayed"))
-        conversation._gate.depth = int(name == "deep")
+        conversation._gate = conversation._gate.derive(depth=int(name == "deep"))
         model = run_task(conversation, proposing(name=name, command=command), "Done.")
         assert "not scheduled yet" in model.tool_results()[0]
     records = hood.records()

@@ -4,8 +4,8 @@ import os
 import pytest
 
 from fumehood import FumehoodError, Registry, load_skill
-from fumehood.runtime.skills.packages.declared import declared_in
-from fumehood.runtime.skills.packages.indexes import configured
+from fumehood.runtime.registry.packages.indexes import configured
+from fumehood.runtime.skills.installed.declared import declared_in
 from support import snapshot, write
 from support.index import PASSWORD, Index
 from support.skills import install, update

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fumehood import FumehoodError, Registry, list_skills, load_skill
-from fumehood.runtime.skills.origin import Origin
-from fumehood.runtime.skills.sources import origin_of
-from fumehood.runtime.skills.sources import tree as trees
+from fumehood.runtime.registry.sources import origin_of
+from fumehood.runtime.registry.sources import tree as trees
+from fumehood.runtime.skills.installed.origin import Origin
 from fumehood.sandbox import remove
 from support import snapshot, write
 from support.index import tarred, zipped

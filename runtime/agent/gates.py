@@ -1,0 +1,99 @@
+"""Between a task and the gate: a gate for some skills, and a gate as the tools see it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from fumehood.policy import Action, Chain, Policy, Verdict
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import Gate, InternalRequest, Principal, Request
+from fumehood.runtime.gate.request import prepares
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills import Skill
+from fumehood.runtime.skills.catalog import skill_named
+from fumehood.runtime.skills.manifest import manifest_in
+from fumehood.runtime.skills.menu import Menu
+from fumehood.runtime.state.policies import Policies, given_files
+from fumehood.sandbox import Signals, Streams
+
+from . import Observer
+from .tools import Caller
+
+
+@explained()
+def menu_for(gate: Gate) -> Menu:
+    policy, chain = gate.policies.current(), gate.chain()
+    hides = partial(_is_hidden, policy, chain) if policy.restricts(chain, Action.READ) else None
+    return Menu.of(gate.root, gate.state.folder, hides)
+
+
+def _is_hidden(policy: Policy, chain: Chain, folder: str | Path) -> bool:
+    file = manifest_in(Path(folder))
+    if file is None or not (real := file.resolve()).is_relative_to(policy.context.workspace):
+        return False
+    return policy.decide(chain, Action.READ, str(real)).verdict is Verdict.DENY
+
+
+@explained()
+def picked_by_model(name: str, gate: Gate) -> Skill:
+    """For a name from the menu. Using a skill must not be a way to read what the chain may not."""
+    skill = skill_named(name, gate.root, gate.state.folder)
+    if skill is None or skill.name != name or not skill.implicit:
+        raise FumehoodError("it has changed since it was offered")
+    if is_hidden_from(gate, skill):
+        raise FumehoodError("its files may not be read here", Outcome.REFUSED)
+    return replace(skill, _chosen=False)
+
+
+def is_hidden_from(gate: Gate, skill: Skill) -> bool:
+    return not skill.installed and _is_hidden(gate.policies.current(), gate.chain(), skill.folder)
+
+
+def gate_for(
+    parent: Gate, skills: Sequence[Skill], variables: Mapping[str, str] | None = None
+) -> Gate:
+    """For the parent's chain and all of these, with the drafts that were accepted for them."""
+    lead = replace(skills[0], _company=tuple(skills[1:]))
+    gate = parent.derive(
+        Principal(lead, variables={"CLAUDE_PROJECT_DIR": parent.root, **(variables or {})})
+    )
+    return gate.with_policies(with_drafts(parent, skills))
+
+
+def with_drafts(gate: Gate, skills: Sequence[Skill]) -> Policies:
+    drafts = given_files([file for skill in skills for file in skill.policy_files])
+    if drafts.keys() <= gate.policies.given.keys():
+        return gate.policies
+    state = gate.state
+    return Policies(gate.root, state.user_policy, {**drafts, **gate.policies.given}, state.folder)
+
+
+def caller_for(gate: Gate, observer: Observer, timeout: float | None) -> Caller:
+    def call(request: Request) -> Result:
+        if request.tool and not prepares(request):
+            observer.call(request.tool, request.text)
+        return gate.call(request)
+
+    return caller_through(call, timeout)
+
+
+def caller_through(
+    call: Callable[[Request], Result], timeout: float | None, signals: Signals | None = None
+) -> Caller:
+    def caller(
+        command: str | Sequence[str],
+        *,
+        tool: str,
+        label: str | None = None,
+        stdin: bytes = b"",
+        seconds: float | None = None,
+        prepares: bool = False,
+    ) -> Result:
+        limit = min((s for s in (seconds, timeout) if s is not None), default=None)
+        streams = Streams(len, len, stdin, signals=signals)
+        if label is None:
+            return call(Request(command, streams, limit, tool))
+        return call(InternalRequest(command, streams, limit, tool, label=label, prepares=prepares))
+
+    return caller

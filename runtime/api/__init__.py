@@ -1,0 +1,1 @@
+"""What programs use beside conversations: records, secrets, and tools for administrators."""

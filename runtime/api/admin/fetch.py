@@ -1,0 +1,125 @@
+"""Getting a policy and its signature from a git repository, an HTTPS URL or a file.
+
+Nothing here is trusted: what it returns is bounded in size, and believed only once it is verified.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+import time
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+
+from fumehood.frozen import frozen
+from fumehood.policy import MAX_BYTES
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
+from fumehood.runtime.host.web import opened
+from fumehood.runtime.result import Outcome
+
+from . import signature
+
+SECONDS = 120
+_GIT_KEEPS = re.compile(r"(?!GIT_).*|GIT_(SSH.*|SSL_.*|ASKPASS|CONFIG.*)")
+
+
+@frozen
+class Origin:
+    source: str
+    ref: str = "HEAD"
+    file: str = "policy.yaml"
+
+    def __str__(self) -> str:
+        return _without_login(self.source)
+
+    def fetch(self) -> tuple[bytes | None, bytes | None]:
+        """The policy and its signature; None for what is not there."""
+        limits = {"": MAX_BYTES, signature.SUFFIX: signature.MAX_BYTES}
+        is_file = self.source.partition("?")[0].lower().endswith((".yaml", ".yml", ".json"))
+        if self.source.lower().startswith(("http://", "git://", "ftp://")):
+            raise FumehoodError(f"{self} is not encrypted; use https:// or ssh://")
+        if is_file and self.source.lower().startswith("https://"):
+            policy, signed = (self._download(*each) for each in limits.items())
+        elif os.path.isfile(self.source) or (is_file and self.source.startswith("/")):
+            policy, signed = (self._read(*each) for each in limits.items())
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                self._clone(folder)
+                policy, signed = (self._blob(folder, *each) for each in limits.items())
+        return policy, signed
+
+    def _bounded(self, size: int, suffix: str, limit: int) -> None:
+        if size > limit:
+            kind = "signature" if suffix else "policy"
+            raise signature.refusal(f"the {kind} at {self} is over {limit >> 10:,} KiB")
+
+    def _failure(self, cause: str) -> FumehoodError:
+        message = f"cannot fetch {self}: {_without_login(cause)}. Nothing was changed"
+        return FumehoodError(message, Outcome.FAILED)
+
+    def _read(self, suffix: str, limit: int) -> bytes | None:
+        if not os.path.isfile(self.source + suffix):
+            return None
+        with open(self.source + suffix, "rb") as file:
+            data = file.read(limit + 1)
+        self._bounded(len(data), suffix, limit)
+        return data
+
+    def _download(self, suffix: str, limit: int) -> bytes | None:
+        data, deadline = bytearray(), time.monotonic() + SECONDS
+        try:
+            url = urlsplit(self.source)
+            if url.username:
+                raise ValueError("a login in the URL works only for a git repository")
+            with opened(url._replace(path=url.path + suffix).geturl(), SECONDS / 4) as response:
+                while piece := response.read1(65536):
+                    data += piece
+                    self._bounded(len(data), suffix, limit)
+                    if time.monotonic() > deadline:
+                        raise TimeoutError(f"it took more than {SECONDS} seconds")
+        except HTTPError as error:
+            if error.code == 404:
+                return None
+            raise self._failure(f"the server answered {error.code}") from None
+        except (OSError, HTTPException, ValueError) as error:
+            raise self._failure(str(getattr(error, "reason", error))) from None
+        return bytes(data)
+
+    def _clone(self, folder: str) -> None:
+        if not re.fullmatch(r"\w[\w./@+-]*", self.ref):
+            raise FumehoodError(f"{self.ref!r} is not a branch, a tag or a commit")
+        fetch = ("fetch", "-q", "--depth=1", "--no-tags", "--", self.source, self.ref)
+        for step in (("init", "-q", "--bare", "--template="), fetch):
+            if (done := self._git(folder, *step)).returncode:
+                raise self._failure(done.stderr.decode(errors="replace").strip().partition("\n")[0])
+
+    def _blob(self, folder: str, suffix: str, limit: int) -> bytes | None:
+        """As it was committed: no checkout, so no filter, link or line-end setting has a say."""
+        name = f"FETCH_HEAD:{os.path.normpath(self.file)}{suffix}"
+        if (size := self._git(folder, "cat-file", "-s", name)).returncode:
+            return None
+        self._bounded(int(size.stdout), suffix, limit)
+        done = self._git(folder, "cat-file", "blob", name)
+        return None if done.returncode else done.stdout
+
+    def _git(self, folder: str, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
+        if not (git := find_program("git", os.getcwd(), SYSTEM_PATH)):
+            raise self._failure("git is not installed")
+        environment = {k: v for k, v in os.environ.items() if _GIT_KEEPS.fullmatch(k)}
+        environment |= {"GIT_ALLOW_PROTOCOL": "https:ssh:file", "GIT_TERMINAL_PROMPT": "0"}
+        try:
+            return subprocess.run(
+                [git, f"--git-dir={folder}", *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise self._failure(f"it took more than {SECONDS} seconds") from None
+
+
+def _without_login(text: str) -> str:
+    return re.sub(r"\?[^\s']*", "", re.sub(r"(?i)(https?://)[^/\s]*@", r"\1", text))

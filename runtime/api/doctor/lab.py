@@ -1,0 +1,66 @@
+"""A workspace, a state and a policy of doctor's own, so that it leaves no trace in the user's."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from fumehood.credentials import Binding
+from fumehood.policy import Chain, Layer
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate, Request
+from fumehood.runtime.gate.confining.backends import BackendChoice
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.state.policies import Policies
+from fumehood.runtime.state.state import State
+from fumehood.sandbox import Scratch, Streams, sweep
+
+from .check import BUG
+
+
+class _OwnPolicy(Policies):
+    """The probes are fumehood's own, aim at its own files, and test the machine alone."""
+
+    def __init__(self, workspace: str, file: Path) -> None:
+        super().__init__(workspace, file, {str(file): None})
+        self.layers = [place for place in self.layers if place[1] is Layer.GIVEN]
+        self._sources = [source for source in self._sources if source.layer is Layer.GIVEN]
+
+
+class Lab(ExitStack):
+    def __init__(self, owner: Path, wish: BackendChoice, runtime: str | None = None) -> None:
+        """`owner` is the user's state, whose sweeps then find our containers too."""
+        super().__init__()
+        with ExitStack() as stack:
+            sweep(parent := Path(tempfile.gettempdir()).resolve())
+            self.base = stack.enter_context(closing(Scratch(parent))).path
+            self.root, self._policy = self.base / "workspace", self.base / "policy.yaml"
+            self._sandbox = {"sandbox": {"runtime": runtime}} if runtime else {}
+            self.root.mkdir()
+            self._obey({})
+            self.state = stack.enter_context(closing(State(self.base / "state", str(self.root))))
+            (owner / "containers").mkdir(parents=True, exist_ok=True)
+            (self.state.folder / "containers").symlink_to(owner / "containers")
+            policies = _OwnPolicy(str(self.root), self._policy)
+            self.gate = stack.enter_context(Gate.open(self.state, str(self.root), policies, wish))
+            self.runner = self.gate.backends.runner(policies.current(), Chain())
+            self.runner.makes_spares = False  # Each call has a policy of its own.
+            stack.callback(self.runner.backend.forget_homes)
+            self.push(stack.pop_all())
+
+    def _obey(self, rule: Mapping[str, object]) -> None:
+        rules = [{"who": "agent", **self._sandbox, **rule}]
+        self._policy.write_text(json.dumps({"version": 1, "rules": rules}))
+
+    def call(
+        self, script: str, lent: Mapping[Binding, str] | None = None, **rule: object
+    ) -> Result:
+        """Under a policy of this one rule."""
+        self._obey(rule)
+        request = Request(("sh", "-c", script), Streams(bool, bool), 60, lent=lent or {})
+        result = self.gate.call(request)
+        if result.status is None:
+            cause = result.message.removesuffix(" Nothing was applied.")
+            raise FumehoodError(cause, Outcome.FAILED, dict(result.hints).get("fix", BUG))
+        return result

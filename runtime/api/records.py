@@ -1,0 +1,213 @@
+"""For programs: what calls leave behind, which is questions, grants, checkpoints and the audit."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fumehood import rollback
+from fumehood.approvals import Answer, Grant, Question
+from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.applying.held import land_later, refused
+from fumehood.runtime.gate.applying.undo import Checkpoint, Reversal, checkpoint_of, reverse
+from fumehood.runtime.gate.approval.service import ApprovalService, Ask
+from fumehood.runtime.gate.call import Call
+from fumehood.runtime.gate.cleanup import KEEP_DAYS, clean
+from fumehood.runtime.result import Denial, Outcome, Result
+from fumehood.runtime.state.audit import AuditLog, well_formed
+from fumehood.runtime.state.diffs import Line, stage_lines
+from fumehood.runtime.state.state import OnState, PathLike
+
+from .audit_selection import Moment, Selection
+
+
+@frozen
+class Recoverable:
+    """The changes of a call that was stopped, which `Records.recover` can still apply."""
+
+    id: str
+    time: float
+    chain: tuple[str, ...]
+    command: str
+    files: int
+
+
+class Records(OnState):
+    """Checkpoints are those of `workspace`; all else is shared by every workspace."""
+
+    def __init__(self, workspace: PathLike = ".", *, home: PathLike | None = None) -> None:
+        super().__init__(home, workspace)
+        self._root = self._state.workspace
+        self._desk, self._history = ApprovalService(self._state), self._state.history
+
+    @explained()
+    def questions(self) -> list[Question]:
+        """Those that are waiting, oldest first."""
+        return self._desk.waiting()
+
+    @explained()
+    def question(self, question_id: str) -> Question:
+        return self._desk.find(question_id)
+
+    def question_diff(self, question_id: str) -> Iterator[Line]:
+        with explained():
+            yield from self._desk.lines(self._desk.find(question_id))
+
+    @explained()
+    def allow(self, question_id: str, *, always: bool = False, on_behalf_of: str = "") -> Result:
+        """Held changes are checked again, so the outcome may also be `held` or `refused`."""
+        return self._desk.answer(question_id, Answer(True, always, on_behalf_of=on_behalf_of))
+
+    @explained()
+    def deny(self, question_id: str, *, why: str = "", on_behalf_of: str = "") -> Result:
+        return self._desk.answer(question_id, Answer(False, why=why, on_behalf_of=on_behalf_of))
+
+    @explained()
+    def ask(self, question_id: str, ask: Ask) -> Result:
+        """Put a waiting question to a person, and act on their answer."""
+        return self._desk.outcome_of(self._desk.put_to(ask, self._desk.find(question_id), 0))
+
+    @explained()
+    def grants(self) -> list[Grant]:
+        return self._state.queue.grants()
+
+    @explained()
+    def forget(self, grant_id: str) -> Grant:
+        found = [g for g in self.grants() if grant_id and g.id.startswith(grant_id.lower())]
+        if len(found) != 1:
+            which = "more than one grant" if found else "no grant"
+            raise FumehoodError(f"{which} has the id {grant_id!r}", fix="fumehood grants list")
+        self._state.audit.append("forget", grant=found[0].id, scope=str(found[0].scope))
+        self._state.queue.forget(found[0].id)
+        return found[0]
+
+    @explained()
+    def log(self) -> list[Checkpoint]:
+        """Newest first."""
+        return [checkpoint_of(checkpoint) for checkpoint in self._history.log(self._root)]
+
+    def diff(self, checkpoint_id: str | None = None) -> Iterator[Line]:
+        """What a checkpoint changed; by default the newest."""
+        with explained():
+            if checkpoint_id is not None:
+                checkpoints = [self._history.find(self._root, checkpoint_id)]
+            elif not (checkpoints := self._history.log(self._root)):
+                raise FumehoodError(f"there is no checkpoint of {self._root} yet")
+            changes = self._history.load(checkpoints[0].stage, checkpoints[0].id, self._root)
+            yield from stage_lines(self._history, changes)
+
+    @explained()
+    def undo(self, checkpoint_id: str | None = None) -> Reversal:
+        """By default, of the checkpoint that landed last."""
+        return reverse(self._state, self._root, "undo", checkpoint_id)
+
+    @explained()
+    def redo(self, checkpoint_id: str | None = None) -> Reversal:
+        """By default, of the checkpoint that was undone last."""
+        return reverse(self._state, self._root, "redo", checkpoint_id)
+
+    @explained()
+    def evicted(self) -> int:
+        """How many checkpoints were forgotten in the last 30 days to keep within the cap."""
+        return self._history.evicted(self._root)
+
+    @explained()
+    def recoverable(self) -> list[Recoverable]:
+        """Newest first."""
+        return [
+            Recoverable(r.id, r.time, tuple(r.about["chain"]), r.about["command"], r.files)
+            for r in self._history.recoverable(self._root)
+        ]
+
+    @explained()
+    def recover(self, call_id: str | None = None) -> Result:
+        """Judge a stopped call's changes, by default the last, and apply, hold or refuse them."""
+        state, history = self._state, self._history
+        with history.lock(self._root):
+            kept = self._find_recoverable(call_id)
+            call = Call.restored(kept.id, self._root, kept.about, state)
+            changes = history.load(kept.stage, kept.id, self._root)
+            about = {"call": call.id, "chain": call.chain.names, "workspace": self._root}
+            state.audit.append("recover", **about, command=call.command)
+            if denials := [Denial(*fields) for fields in kept.about.get("denials", ())]:
+                result = refused(denials, changes.manifest.changes, ran=True)
+            else:
+                result = land_later(state, call, changes, kept.about["conflicts"], None)
+            if result.question:
+                held = self._desk.find(result.question).context["stage"]
+                history.forget_recoverable(kept, spared=held)
+            elif result.denials or result.outcome is Outcome.APPLIED:
+                history.forget_recoverable(kept)
+                history.release(kept.id)
+        paths = result.to_json()["changes"]
+        facts = about | call.facts()
+        state.audit.append("settled", **facts, outcome=result.outcome, changes=paths)
+        return replace(result, id=call.id, command=call.command)
+
+    def _find_recoverable(self, start: str | None) -> rollback.Recoverable:
+        every = self._history.recoverable(self._root)
+        found = every[:1] if start is None else [r for r in every if r.id.startswith(start.lower())]
+        if start is None and not found:
+            raise FumehoodError(f"nothing to recover in {self._root}")
+        if len(found) != 1 or start == "":
+            which = "more than one stopped call" if found else "no stopped call"
+            message = f"{which} of {self._root} has the id {start!r}"
+            raise FumehoodError(message, fix="fumehood recover --list")
+        return found[0]
+
+    @explained()
+    def gc(self, *, keep_days: float = KEEP_DAYS) -> tuple[int, int]:
+        """Forget what is older, in every workspace. Returns checkpoints gone and bytes freed."""
+        if not 0 <= keep_days < 1e6:
+            raise FumehoodError("the days to keep must be a number, 0 or more")
+        used = self._history.disk_use()
+        forgotten = clean(self._state, keep_days, thorough=True) or 0
+        return forgotten, max(used - self._history.disk_use(), 0)
+
+    def audit(
+        self,
+        *,
+        subject: str | None = None,
+        verdict: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        call: str | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        """The entries that pass every filter, oldest first."""
+        with explained(), well_formed():
+            yield from Selection.of(subject, verdict, since, until, call)(
+                self._state.audit.entries()
+            )
+
+    @explained()
+    def verify_audit(
+        self, *, head: str | None = None, file: PathLike | None = None
+    ) -> tuple[int, str]:
+        """The number of entries and the last hash. Raises at the first entry that is wrong.
+
+        `head` is a last hash from an earlier time; `file` is a copy of some log to check instead.
+        """
+        if file is not None and not os.path.exists(file):
+            raise FumehoodError(f"there is no audit log at {file}")
+        return (self._state.audit if file is None else AuditLog(Path(file))).verify(head)
+
+    @explained()
+    def export_audit(
+        self,
+        endpoint: str | None = None,
+        *,
+        subject: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+    ) -> int:
+        """Send the entries to an OpenTelemetry collector. Returns the number of spans."""
+        try:
+            from .audit_spans import export
+        except ImportError:
+            fix = "install fumehood with its extra: `pip install 'fumehood[otel]'`"
+            raise FumehoodError("OpenTelemetry is not installed", Outcome.FAILED, fix) from None
+        selection = Selection.of(subject, None, since, until, None)
+        with well_formed():
+            return export(selection(self._state.audit.verified()), endpoint)

@@ -1,0 +1,222 @@
+"""For programs: calls and tasks in one workspace, under one chain."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Self, Unpack
+from urllib.parse import urlsplit
+from weakref import WeakSet
+
+from fumehood.credentials import AskPassword
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import Gate, Request
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.gate.confining.backends import BackendChoice, OnPull
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills import Skill, load_skill
+from fumehood.runtime.state.policies import Policies, given_files
+from fumehood.runtime.state.state import Closing, PathLike, State, workspace_at
+from fumehood.sandbox import Streams
+
+if TYPE_CHECKING:
+    from fumehood.runtime.agent import Observer, TaskResult
+    from fumehood.runtime.agent.routing import Routing
+    from fumehood.runtime.tools.hooks.posts import Lanes
+    from fumehood.runtime.tools.services.services import Services
+
+    from .chat import Chat
+    from .settings import Options
+
+_PROVIDERS = {
+    "OPENAI_API_KEY": "https://api.openai.com",
+    "ANTHROPIC_API_KEY": "https://api.anthropic.com",
+}
+_SHORTEST_KEY = 12  # Local servers take keys such as "test", which must not be redacted everywhere.
+
+
+def _discard(_: bytes) -> None:
+    """The result has the output anyway."""
+
+
+def _is_limit(seconds: float | None) -> bool:
+    return seconds is None or 0 < seconds < math.inf
+
+
+def _bad_limit() -> FumehoodError:
+    return FumehoodError("a time limit must be a number of seconds above 0")
+
+
+class Conversation(Closing):
+    """Its calls share a private /tmp, which `close` removes. Threads may share one."""
+
+    def __init__(
+        self,
+        workspace: PathLike = ".",
+        *,
+        skill: PathLike | None = None,
+        policy: PathLike | Sequence[PathLike] = (),
+        home: PathLike | None = None,
+        ask: Ask | None = None,
+        wait: float = 0,
+        backend: str | None = None,
+        ask_password: AskPassword | None = None,
+        image: str | None = None,
+        on_pull: OnPull | None = None,
+    ) -> None:
+        """Questions go to the queue, and to `ask`. Without `ask`, a call waits `wait` seconds."""
+        wish = BackendChoice.of(backend, image, on_pull)
+        with explained(), ExitStack() as stack:
+            self._root = workspace_at(workspace)
+            self._state = state = State(home, self._root, ask_password)
+            stack.callback(state.close)
+            loaded = None if skill is None else load_skill(skill, self._root, home=home)
+            given = given_files(policy) | given_files(loaded.policy_files if loaded else ())
+            policies = Policies(self._root, state.user_policy, given, state.folder)
+            self._gate = stack.enter_context(
+                Gate.open(state, self._root, policies, wish, skill=loaded, ask=ask, wait=wait)
+            )
+            self._begin(stack.pop_all())
+
+    def _begin(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._lanes: Lanes | None = None
+        self._services: Services | None = None
+        self._chats: WeakSet[Chat] = WeakSet()
+        self._lock = threading.Lock()
+
+    @classmethod
+    def _on(cls, gate: Gate) -> Self:
+        """Through a gate that is another's to close."""
+        made = cls.__new__(cls)
+        made._root, made._state, made._gate = gate.root, gate.state, gate
+        made._begin(ExitStack())
+        return made
+
+    def close(self) -> None:
+        with explained(), self._stack:
+            for chat in list(self._chats):
+                chat._release()
+
+    @property
+    def skill(self) -> Skill | None:
+        return self._gate.skill
+
+    def call(
+        self,
+        command: str | Sequence[str],
+        *,
+        stdin: bytes = b"",
+        timeout: float | None = None,
+        on_stdout: Callable[[bytes], object] = _discard,
+        on_stderr: Callable[[bytes], object] = _discard,
+    ) -> Result:
+        """Pass a shell line, or an argument vector, through the gate.
+
+        Whatever happens is told in the result, Ctrl-C too: nothing is raised.
+        """
+        return self._call(Request(command, Streams(on_stdout, on_stderr, stdin), timeout))
+
+    @property
+    def services(self) -> "Services":
+        """Background servers, which its later calls reach at localhost. `close` ends them."""
+        from fumehood.runtime.tools.services.services import Roster, Services
+
+        with self._lock:
+            if self._services is None:
+                self._services = Services(self._gate, self._stack.enter_context(closing(Roster())))
+            return self._services
+
+    def _call(self, request: Request) -> Result:
+        if not _is_limit(request.seconds):
+            return _bad_limit().result
+        return self._gate.call(request)
+
+    def run(
+        self, task: str, *, observer: "Observer | None" = None, **options: "Unpack[Options]"
+    ) -> "TaskResult":
+        """Let a model do a task, in a stored conversation of its own."""
+        from fumehood.runtime.agent import Observer, ended
+        from fumehood.runtime.skills.choice import choice_in
+
+        from .chat import Chat
+        from .place import tell
+
+        if not task.strip():
+            raise FumehoodError("the task is empty")
+        if not _is_limit(options.get("timeout")):
+            return ended(_bad_limit().result, ())
+        observer = Observer() if observer is None else observer
+        state, note = self._state, partial(tell, observer)
+        choice = choice_in(state.redactor.text(task), self._root, state.folder, note)
+        began_ns = time.time_ns()
+        with Chat(
+            self._gate, self._own_lanes(), self._model_key, None, observer, options, choice
+        ) as chat:
+            done = chat.say(task)
+        is_idle = done.ending.outcome is Outcome.APPLIED and not done.calls
+        notes = (*done.ending.notes, *self._gate.outside_writes.after_task(began_ns))
+        notes += ("the model used no tool.",) if is_idle else ()
+        return replace(done, ending=replace(done.ending, notes=notes))
+
+    def chat(
+        self,
+        id: str | None = None,  # noqa: A002
+        *,
+        observer: "Observer | None" = None,
+        **options: "Unpack[Options]",
+    ) -> "Chat":
+        """A stored conversation of many tasks. The one with that `id` is taken up, or else made."""
+        from .chat import Chat
+
+        chat = Chat(self._gate, self._own_lanes(), self._model_key, id, observer, options)
+        with self._lock:
+            self._chats.add(chat)
+        return chat
+
+    def _own_lanes(self) -> "Lanes":
+        from fumehood.runtime.tools.hooks.posts import Lanes
+
+        with self._lock:
+            if self._lanes is None:
+                self._lanes = self._stack.enter_context(closing(Lanes(self._state.audit)))
+            return self._lanes
+
+    def check_routing(
+        self, file: PathLike, *, model: str | None = None, base_url: str | None = None
+    ) -> "list[Routing]":
+        """Ask a model which skill it would use for each prompt of a file. Nothing is run."""
+        from fumehood.runtime.agent.providers.provider import connect_all
+        from fumehood.runtime.agent.routing import check_routing
+
+        from .settings import profile_for
+
+        with explained():
+            profile = profile_for({"model": model, "base_url": base_url}, None, self._state)
+            with closing(connect_all(profile.models, self._model_key, lambda _: None)) as provider:
+                return check_routing(os.fspath(file), self._gate, provider)
+
+    @property
+    def influences(self) -> tuple[str, ...]:
+        """The subjects whose words its model has heard. They bind what cannot be undone."""
+        return tuple(dict.fromkeys(subject.name for subject in self._gate.influences))
+
+    @explained()
+    def _model_key(self, name: str, base_url: str | None) -> str:
+        """A stored key goes only to a host that it is bound to; or, with none, to its provider."""
+        key = os.environ.get(name, "").strip()
+        secret = next((s for s in self._state.secrets() if s.binding.name == name), None)
+        if not key and secret:
+            url = urlsplit(base_url or _PROVIDERS[name])
+            port = url.port or (443 if url.scheme == "https" else 80)
+            is_safe = url.scheme == "https" or url.hostname in ("localhost", "127.0.0.1")
+            is_bound = is_safe and secret.binding.covers(url.hostname or "", port)
+            if is_bound or not (base_url or secret.binding.hosts):
+                key = self._state.vault.value(secret)
+        if len(key) >= _SHORTEST_KEY:
+            self._state.redactor.learn(name, key)
+        return key

@@ -1,0 +1,27 @@
+"""The gate: the one way by which anything is run, or any change is made. Start at `steps.py`."""
+
+from .authority import Authority
+from .gate import Gate
+from .hooks import CallHooks
+from .principal import Principal
+from .request import (
+    AnyRequest,
+    InProcessRequest,
+    InternalRequest,
+    Permission,
+    Request,
+    ServiceRequest,
+)
+
+__all__ = [
+    "AnyRequest",
+    "Authority",
+    "CallHooks",
+    "Gate",
+    "InProcessRequest",
+    "InternalRequest",
+    "Permission",
+    "Principal",
+    "Request",
+    "ServiceRequest",
+]

@@ -1,0 +1,1 @@
+"""Step 6: applying changes, or holding them for an answer."""

@@ -1,0 +1,1 @@
+"""Questions: putting them to a person, and acting on the answers."""

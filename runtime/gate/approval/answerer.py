@@ -1,0 +1,80 @@
+"""Who gave an answer, and whether that is someone other than who asked."""
+
+import contextlib
+import pwd
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fumehood.approvals import Answer, Question
+from fumehood.frozen import frozen
+from fumehood.runtime.state.diffs import Line
+from fumehood.sandbox import user_name
+
+
+@frozen
+class Vouched(Answer):
+    """An answer that was given elsewhere, to a server that knows who gave it."""
+
+    by: str = ""
+    by_other: bool = False
+
+
+@frozen
+class Relay:
+    """Asks nobody at this machine, and passes on what was answered elsewhere."""
+
+    answer_to: Callable[[Question], Vouched | None]
+
+    def __call__(
+        self, question: Question, _: Iterator[Line], __: Callable[[], bool]
+    ) -> Vouched | None:
+        return self.answer_to(question)
+
+
+@frozen
+class Answerer:
+    user: str
+    login: str
+    """Who logged in, as the kernel has it: `sudo` and `su` do not change that."""
+    on_behalf_of: str
+    grant_of: str
+
+    @classmethod
+    def here(cls, on_behalf_of: str = "", grant_of: str = "") -> "Answerer":
+        return cls(user_name(), _login(), on_behalf_of, grant_of)
+
+    @classmethod
+    def of(cls, answer: Answer, grant_of: str) -> "Answerer":
+        if isinstance(answer, Vouched):
+            return cls(answer.by, "", answer.on_behalf_of, grant_of)
+        return cls.here(answer.on_behalf_of, grant_of)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.user, self.login) if name]
+
+    @property
+    def _by(self) -> str:
+        return f"the grant of {self.grant_of}" if self.grant_of else self.user
+
+    def facts(self) -> dict[str, str]:
+        return {"by": self._by, "login": self.login, "on_behalf_of": self.on_behalf_of}
+
+    def __str__(self) -> str:
+        login = f" (logged in as {self.login})" * (self.login not in ("", self.user))
+        return self._by + login + f" for {self.on_behalf_of}" * bool(self.on_behalf_of)
+
+
+def may_allow(question: Question, answer: Answer | None = None) -> bool:
+    """Only one account can open a queue, so at this machine people differ by their login alone."""
+    if not question.needs_other_approver:
+        return True
+    if isinstance(answer, Vouched):
+        return answer.by_other
+    return _login() not in ("", user_name(), *question.context["requester"])
+
+
+def _login() -> str:
+    with contextlib.suppress(OSError, ValueError, KeyError, OverflowError):
+        return pwd.getpwuid(int(Path("/proc/self/loginuid").read_text())).pw_name
+    return ""

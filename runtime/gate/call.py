@@ -1,0 +1,165 @@
+"""A call as the gate knows it: who made it, and under what policy."""
+
+import hashlib
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import astuple, field, replace
+from functools import partial
+from typing import Any
+
+from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
+from fumehood.frozen import frozen
+from fumehood.policy import Chain, Policy, ReadAccess, Subject
+from fumehood.rollback import Change
+from fumehood.runtime.result import Denial
+from fumehood.runtime.state.notifier import guarded_for
+from fumehood.runtime.state.policies import Policies, given_as_text, given_from_text
+from fumehood.runtime.state.state import State, number_setting
+
+from .approval.answerer import Answerer
+from .judging.aliases import Aliases
+from .judging.guards import Guards
+from .judging.judge import Judgement, judge
+from .judging.path_verdicts import PathVerdicts
+from .judging.verdicts import Verdicts
+
+
+def longest_wait() -> float:
+    return number_setting("FUMEHOOD_EXPIRY_DAYS", DEFAULT_EXPIRY / 86400) * 86400
+
+
+@frozen
+class Call:
+    """A question carries all of this, so that its changes can be judged again tomorrow."""
+
+    id: str
+    command: str
+    workspace: str
+    chain: Chain
+    policies: Policies
+    toolchain: Sequence[str] = ()
+    remarks: Sequence[str] = ()
+    """What whoever answers should know besides, such as that the call tried to read `.env`."""
+    known: Sequence[str] = ()
+    """The secrets whose values were known to its conversation, and so are kept out of its diff."""
+    requester: Sequence[str] = ()
+    """The names of who made it, where that is not who runs this process."""
+    content: bytes = b""
+    """Its standard input, where that is known beforehand, as a file tool's is."""
+    prepares: bool = False
+    """It only reads what a tool needs for the call that is then asked about."""
+    folder: str = ""
+    """The part of the workspace that a subagent was given."""
+    verdicts: Verdicts = field(default_factory=Verdicts, compare=False)
+    """Those that it has met so far."""
+
+    def facts(self) -> dict[str, object]:
+        """What the audit log is told with its outcome."""
+        return {
+            "workspace": self.workspace,
+            "chain": self.chain.names,
+            "command": self.command[:200],
+            "verdicts": self.verdicts.plain(),
+            "policies": {file.path: file.digest for file in self.policies.last_files},
+        }
+
+    @property
+    def identity(self) -> str:
+        return hashlib.sha256(ascii(self.chain.identity).encode()).hexdigest()
+
+    def question(
+        self, kind: str, items: Iterable[Item], offers: Iterable[Scope], **context: object
+    ) -> Question:
+        now, items = time.time(), tuple(items)
+        seconds = min([longest_wait(), *(i.open_seconds for i in items if i.open_seconds)])
+        content = self.content.decode(errors="replace") if kind == "call" else ""
+        context |= self._context() | {"content": content}
+        return Question(
+            id=new_id(),
+            kind=kind,
+            call=self.id,
+            workspace=self.workspace,
+            chain=self.chain.names,
+            command=self.command,
+            items=items,
+            offers=tuple(offers),
+            created=now,
+            expires=now + seconds,
+            identity=self.identity,
+            context=context,
+        )
+
+    def put(self, state: State, question: Question, fingerprint: str | None = None) -> None:
+        """Into the queue, and to wherever the policy announces questions."""
+        state.queue.put(question, fingerprint)
+        for notify in dict.fromkeys(
+            file.notify for file in self.policies.last_files if file.notify
+        ):
+            state.announcer.announce(notify, question)
+
+    def ungranted(self, state: State, items: Collection[Item]) -> list[Item]:
+        left = state.queue.ungranted(self.identity, self.workspace, items)
+        for item in sorted(set(items).difference(left), key=lambda item: item.target):
+            target = state.redactor.text(item.target)
+            self.verdicts.add_granted(self.chain.names[-1], item.action, target)
+        return left
+
+    def _context(self) -> dict[str, Any]:
+        return {
+            "subjects": [astuple(subject) for subject in self.chain.others],
+            "depth": self.chain.depth,
+            "requester": self.requester or Answerer.here().names,
+            "given": given_as_text(self.policies.given),
+            "toolchain": self.toolchain,
+            "remarks": self.remarks,
+            "known": self.known,
+        }
+
+    def saved(self) -> dict[str, Any]:
+        """As JSON for `restored`."""
+        return self._context() | {"command": self.command, "chain": self.chain.names}
+
+    @classmethod
+    def restored(cls, key: str, workspace: str, saved: Mapping[str, Any], state: State) -> "Call":
+        chain = Chain(tuple(Subject(*fields) for fields in saved["subjects"]), saved["depth"])
+        given = given_from_text(saved["given"])
+        policies = Policies(workspace, state.user_policy, given, state.folder)
+        more = (saved["toolchain"], saved["remarks"], saved["known"], saved.get("requester", ()))
+        return cls(key, saved["command"], workspace, chain, policies, *more)
+
+    @classmethod
+    def behind(cls, question: Question, state: State) -> "Call":
+        saved = {**question.context, "command": question.command}
+        return cls.restored(question.call, question.workspace, saved, state)
+
+    def moved_to(self, state: State, workspace: str) -> "Call":
+        if workspace == self.workspace:
+            return self
+        policies = Policies(workspace, state.user_policy, self.policies.given, state.folder)
+        return replace(self, workspace=workspace, policies=policies)
+
+    def judge(self, state: State, changes: Sequence[Change]) -> Judgement:
+        """By the policy and the workspace as they are now."""
+        policy, root = self.policies.current(), self.workspace
+        sight = ReadAccess(policy, self.chain)
+        landmarks = state.surveyor.landmarks(root, sight)
+        obeyed = dict.fromkeys(
+            (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
+        )
+        for notify in (file.notify for file in policy.files if file.notify):
+            obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
+        guards = Guards(root, changes, landmarks, state.git, obeyed)
+        aliases = Aliases(root, landmarks, changes)
+        verdicts = PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
+        ungranted, ignored = partial(self.ungranted, state), partial(state.history.ignored, root)
+        judgement = judge(changes, verdicts, self.verdicts, ungranted, ignored)
+        judgement.denials += self.broken_pin(policy)
+        return judgement
+
+    def broken_pin(self, policy: Policy) -> list[Denial]:
+        if not (broken := policy.broken_pin(self.chain)):
+            return []
+        subject, pin = broken
+        rule = f'{pin.origin}  "The name is pinned to another source or digest."'
+        fix = f"if you trust this one, pin it: source {subject.source}, digest {subject.digest}"
+        return [Denial(subject.name, "run", self.command, rule, fix)]

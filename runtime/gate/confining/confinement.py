@@ -1,0 +1,256 @@
+"""From a chain's verdicts to the spec of its sandbox."""
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from fumehood import sandbox
+from fumehood.policy import Chain, Limits, Policy, ReadAccess
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.host.kept_folder import KeptFolder
+from fumehood.runtime.state.policies import user_home
+from fumehood.runtime.state.state import State
+from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
+
+from ..principal import Principal
+from ..request import Request, ServiceRequest
+from .egress import EgressAuthorizer
+from .git_access import GitAccess, GitGrant
+from .service_registry import Ports, ServiceRegistry
+
+DEFAULT_SECONDS = 3600
+DEFAULT_DISK = 4 << 30
+_SERVICE_SECONDS = 20 * 86400
+_MAX_GRANTED = 1000
+_PASSED = re.compile(
+    r"LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|COLORTERM|NO_COLOR|FORCE_COLOR|COLUMNS|LINES"
+)
+
+
+class Confinement:
+    """One for each conversation and chain: its calls share a /tmp."""
+
+    def __init__(self, state: State, root: str, chain: Chain, switchboard: ServiceRegistry) -> None:
+        self.switchboard = switchboard
+        self._state, self._root, self._user_home = state, root, user_home()
+        self.environ = dict(os.environ)
+        self.git = GitAccess(state, root)
+        self._trust = sandbox.Trust(self.environ)
+        self.tuning: dict[str, Any] = {}
+        """Further fields of `Egress`, such as another resolver."""
+        self._toolchain = sandbox.find_toolchain(self.environ, self._user_home, root)
+        # By source and not by digest, so that editing a skill keeps its caches.
+        owner = ascii((root, [(subject.name, subject.source) for subject in chain.subjects]))
+        self._home = state.private_home(hashlib.sha256(owner.encode()).hexdigest()[:24])
+        (self._home / "home").mkdir(parents=True, exist_ok=True)
+        self._in_use = sandbox.open_folder(str(self._home))
+        fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.
+        self._scratch = Scratch(state.folder / "scratch")
+        self._tmp = self._scratch.path / "tmp"
+        self._tmp.mkdir()
+        self._is_apart = self._is_begun = False
+
+    def keep_tmp_in(self, folder: Path) -> None:
+        """So that it outlives this process. Once a call has had another, it is too late."""
+        if not self._is_begun:
+            self._tmp, self._is_begun = folder / self._home.name, True
+            self._tmp.mkdir(parents=True, exist_ok=True)
+
+    def set_apart(self, workspace: str, shown: Sequence[Mount]) -> Path:
+        """For building packages. Returns the /tmp, from which the result is taken.
+
+        Nothing of the person's `workspace` counts as a toolchain, and the files and variables
+        that the policy gives the chain are kept back.
+        """
+        found = sandbox.find_toolchain(self.environ, self._user_home, workspace)
+        self._toolchain, self._is_apart = replace(found, mounts=(*found.mounts, *shown)), True
+        return self._tmp
+
+    def close(self) -> None:
+        os.close(self._in_use)
+        self._scratch.close()
+
+    def spec(
+        self,
+        argv: Sequence[str],
+        policy: Policy,
+        chain: Chain,
+        sight: ReadAccess,
+        party: Principal,
+        request: Request,
+        keeper: EgressAuthorizer,
+        git: GitGrant,
+    ) -> Spec:
+        self._is_begun, is_service = True, isinstance(request, ServiceRequest)
+        granted = [] if self._is_apart else list(self._granted(sight))
+        mounts = [*self._toolchain.mounts, *granted, *git.mounts]
+        passed = () if self._is_apart else policy.variables(chain)
+        environment = {k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)}
+        environment |= {**git.variables, **keeper.placeholders.variables}
+        environment |= {**self._toolchain.environment, "PAGER": "cat"}
+        if is_service:  # Its output is read while it runs.
+            environment["PYTHONUNBUFFERED"] = "1"
+        its_mounts, its_variables = party.outfit(environment["PATH"], self._user_home)
+        mounts += its_mounts
+        environment |= its_variables
+        files = {Path(path): text.encode() for path, text in keeper.placeholders.files.items()}
+        links = self._furnish_home(granted, files)
+        limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
+        if is_service:  # These two bind each use of it instead.
+            limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
+        servers = self.switchboard.before(self, chain, keeper, request)
+        return Spec(
+            argv=tuple(argv),
+            workspace=git.workspace,
+            mounts=tuple(mounts),
+            sight=sight,
+            searched=tuple(sight.denied_prefixes),
+            # A skill's digest leaves its .git out, so nothing may be run from there.
+            withheld=tuple(f"{f}/.git" for f in party.own_folders if not within(self._root, f)),
+            environment=environment,
+            home=self._home / "home",
+            tmp=self._tmp,
+            user_home=self._user_home,
+            limits=sandbox.Limits(
+                limits.seconds or DEFAULT_SECONDS,
+                limits.disk or DEFAULT_DISK,
+                limits.memory,
+                limits.processes,
+                limits.output,
+            ),
+            git=git.spec,
+            egress=self._egress(keeper, servers),
+            files={_own_file(path): text for path, text in files.items()},
+            home_links=links,
+            service=is_service,
+        )
+
+    def _egress(self, keeper: EgressAuthorizer, servers: Ports) -> Egress:
+        local, ports = ("localhost", "127.0.0.1"), keeper.reach.ports
+        bound = (host.rpartition(":") for host in keeper.placeholders.hosts)
+        ports |= {
+            int(port) for host, _, port in bound if host and host not in local and port.isdigit()
+        }
+        proxies = {
+            kind: url
+            for kind in ("http", "https", "all", "no")
+            if (url := self.environ.get(f"{kind}_proxy", self.environ.get(f"{kind.upper()}_PROXY")))
+        }
+        if login := re.match(
+            r"(?:\w+://)?([^/]*:[^/]*)@", proxies.get("http") or proxies.get("all", "")
+        ):
+            keeper.guard_proxy_password(unquote(login[1]))
+        return Egress(
+            keeper,
+            self._trust,
+            opens_tls=keeper.opens_tls,
+            ports=frozenset(ports),
+            host_ports=keeper.reach.host_ports,
+            servers=servers,
+            proxies=proxies,
+            **self.tuning,
+        )
+
+    def _granted(self, sight: ReadAccess) -> Iterator[Mount]:
+        """What the policy shows beyond the workspace."""
+        for pattern in sight.granted:
+            whole = pattern.glob.removesuffix("/**")
+            named = glob.iglob(whole, recursive=True, include_hidden=True)
+            found = list(islice(named, _MAX_GRANTED + 1)) if whole else ["/"]
+            if len(found) > _MAX_GRANTED:
+                message = f"the read rule {pattern.glob} matches more than {_MAX_GRANTED} paths"
+                raise FumehoodError(message, fix="allow their folder instead, as in ~/data/**")
+            for name in found:
+                real, is_folder = os.path.realpath(name), os.path.isdir(name)
+                if is_folder and whole == pattern.glob:
+                    continue  # `~/data/*` is about the files there, and not about what lies below.
+                if within(real, self._root) or within(real, str(self._state.folder)):
+                    continue
+                if sight.shows(name, real, is_folder=is_folder):
+                    yield Mount(real, name)
+
+    def _furnish_home(self, granted: list[Mount], files: Iterable[Path]) -> dict[str, str]:
+        """Make `~/data` lead to the real one, where the policy shows that.
+
+        A placeholder's file is a link too, since calls share the home and not their placeholders.
+        """
+        os.close(sandbox.open_folder(f"{self._home}/home"))
+        os.utime(self._home)  # For gc.
+        links = {str(path): _own_file(path) for path in files}
+        for mount in granted:
+            if mount.name.startswith(self._user_home + "/"):
+                links.setdefault(mount.name.removeprefix(self._user_home + "/"), mount.path)
+        for place, target in links.items():
+            _link_below(self._home / "home", Path(place), target)
+        return links
+
+
+class Confinements:
+    """Those of one conversation."""
+
+    def __init__(self, state: State, root: str) -> None:
+        self._state, self._root, self._lock = state, root, threading.Lock()
+        self._open: dict[tuple[tuple[str, str], ...], Confinement] = {}
+        self.services = ServiceRegistry()
+        self._kept: KeptFolder | None = None
+        self.wanted_by: set[str] = set()
+        """The stored conversations that may yet be resumed with these /tmp folders."""
+
+    def keep_tmp_in(self, folder: Path, conversation: str) -> Path:
+        """Returns where they are kept, which the first to ask decides."""
+        with self._lock:
+            self.wanted_by.add(conversation)
+            self._kept = self._kept or KeptFolder(folder)
+            for confinement in self._open.values():
+                confinement.keep_tmp_in(self._kept.path)
+            return self._kept.path
+
+    def of(self, chain: Chain) -> Confinement:
+        key = tuple((subject.name, subject.source) for subject in chain.others)
+        with self._lock:
+            if key not in self._open:
+                made = Confinement(self._state, self._root, chain, self.services)
+                if first := next(iter(self._open.values()), None):
+                    made.environ, made.tuning = first.environ, first.tuning
+                if self._kept:
+                    made.keep_tmp_in(self._kept.path)
+                self._open[key] = made
+            return self._open[key]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if kept := self._kept:
+                self._kept = None
+                stack.callback(kept.close, is_wanted=bool(self.wanted_by))
+            for confinement in self._open.values():
+                stack.callback(confinement.close)
+
+
+def _own_file(path: Path) -> str:
+    return f"{sandbox.OWN_FILES}/{path}"
+
+
+def _link_below(home: Path, place: Path, target: str) -> None:
+    """The private home is the skill's to rearrange, so no link in it is followed."""
+    fd = sandbox.open_folder(str(home))
+    try:
+        for name in place.parts[:-1]:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, dir_fd=fd)
+            fd, above = sandbox.open_folder(name, fd), fd
+            os.close(above)
+        os.symlink(target, place.name, dir_fd=fd)
+    except (FileExistsError, NotADirectoryError):
+        pass  # It is there already, or the skill keeps something of its own by that name.
+    finally:
+        os.close(fd)

@@ -1,0 +1,301 @@
+"""The gate's part in a call's connections: judging them, adding secrets, and keeping the record.
+
+Guarantees: a secret's value is sent only once its use has been allowed, and is known to the
+redactor before that; a host that was ever sent one is searched for it in every later call;
+and each connection and use is in the audit log before it happens.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from fumehood.approvals import Item, Scope, Shape, shortened
+from fumehood.credentials import Binding, Placeholders, Secret, StoreError, Stream
+from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import Connection, Denial
+from fumehood.runtime.state.state import State
+from fumehood.sandbox import Foreground, Leave, Outbound, RefusedError, place_of
+
+from ..approval.asker import Asker
+from ..call import Call
+from ..judging.judge import item_of
+from ..reporting.blocked import denied_request
+
+MAX_QUESTIONS = 20
+ASKED = "the user has been asked; try again once they have answered"
+_MAX_TOLD = 100  # Denials, and notes: a call that loops on a refusal must not fill the disk.
+_USUAL_PORTS = (80, 443)
+Terms = tuple[Policy, Chain]
+
+
+class EgressAuthorizer:
+    """For one call. An answer holds for the rest of it."""
+
+    def __init__(
+        self,
+        state: State,
+        asker: Asker,
+        call: Call,
+        policy: Policy,
+        lent: Mapping[Binding, str],
+        before_connect: Callable[[str], None],
+    ) -> None:
+        self._state, self._asker, self._call = state, asker, call
+        self.reach = NetAccess(policy, call.chain)
+        self.terms: tuple[Terms, ...] = ((policy, call.chain),)
+        """Its own, and those that a service has been narrowed to since. The strictest holds."""
+        self._reaches, self._narrowing = [self.reach], threading.Lock()
+        self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
+        self._secrets += [Secret(binding, "", "lent", "", sent=True) for binding in lent]
+        names = (secret.binding.name for secret in self._secrets)
+        self._verdicts = {name: [policy.decide(call.chain, Action.SECRET, name)] for name in names}
+        self.placeholders = Placeholders(
+            s
+            for s in self._secrets
+            if self._verdicts[s.binding.name][0].verdict is not Verdict.DENY
+        )
+        self._at_stake = lru_cache(maxsize=256)(self._secrets_at_stake)
+        self._values: dict[str, str | StoreError] = {}
+        for binding, value in lent.items():
+            self._values[binding.name] = value
+            state.redactor.learn(binding.name, value)
+        self._marked: set[str] = set()
+        self._proxy_has_password = False
+        self._answers: dict[Item, Denial | None] = {}
+        self._questions = 0
+        self.left_open: dict[str, list[Item]] = {}
+        """Its questions that got no answer, by id."""
+        self._connections: Counter[tuple[str, int]] = Counter()
+        self._uses: dict[tuple[str, int], Counter[str]] = {}
+        self.denials: dict[Denial, None] = {}
+        self.notes: dict[str, None] = {}
+        self.ended = threading.Event()
+        self._before_connect: Callable[[str], None] | None = before_connect
+        self.holds: Callable[[], bool] = lambda: True
+        """For a call that lives long: whether the terms that it began with still do."""
+
+    @property
+    def connections(self) -> tuple[Connection, ...]:
+        return tuple(
+            Connection(*place, count, dict(self._uses.get(place, {})))
+            for place, count in self._connections.copy().items()  # A service's are still growing.
+        )
+
+    @property
+    def opens_tls(self) -> bool:
+        return (
+            bool(self.placeholders) or self.reach.has_detail or any(s.sent for s in self._secrets)
+        )
+
+    @property
+    def chain(self) -> Chain:
+        """Whom its questions name."""
+        return self._call.chain
+
+    def narrow(self, terms: Iterable[Terms]) -> bool:
+        """Judge each request for these too, and let no earlier answer count. True if any is new."""
+        with self._narrowing:
+            known = {(policy.digest, chain) for policy, chain in self.terms}
+            new = [
+                (policy, chain) for policy, chain in terms if (policy.digest, chain) not in known
+            ]
+            for policy, chain in new:
+                own = self._call.chain
+                named = {(s.name, s.source, s.digest) for s in own.others}
+                others = (s for s in chain.others if (s.name, s.source, s.digest) not in named)
+                more = (replace(s, chosen=False) for s in others)
+                self._call = replace(self._call, chain=replace(own, others=(*more, *own.others)))
+                for name, decisions in self._verdicts.items():
+                    decisions.append(policy.decide(chain, Action.SECRET, name))
+                self._reaches.append(NetAccess(policy, chain))
+                self.terms, self._answers = (*self.terms, (policy, chain)), {}
+            return bool(new)
+
+    def ask_again(self) -> None:
+        """For a service: what was refused for want of an answer is a question once more."""
+        with self._narrowing:
+            left_open, self.left_open, self._questions = self.left_open, {}, 0
+            again = {item for items in left_open.values() for item in items}
+            self._answers = {i: d for i, d in self._answers.copy().items() if i not in again}
+
+    def guard_proxy_password(self, login: str) -> None:
+        """The host's own proxy gets it with each plain request, and may quote that in an error."""
+        self._state.redactor.learn("PROXY_LOGIN", login)
+        self._proxy_has_password = True
+
+    def _secrets_at_stake(self, host: str, port: int) -> list[Secret]:
+        """Those that this call may send there, and those that the host may have kept from any."""
+        offered = self.placeholders.bound_to(host, port).values()
+        return [
+            s for s in self._secrets if s in offered or (s.sent and s.binding.covers(host, port))
+        ]
+
+    def inspects(self, host: str, port: int) -> bool:
+        needs_detail = any(reach.needs_detail(host, port) for reach in self._reaches)
+        return needs_detail or bool(self._at_stake(host, port))
+
+    def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
+        if not self.holds():
+            raise RefusedError(403, "what this server may do has changed since it started")
+        out, at_stake = outbound, self._at_stake(outbound.host, outbound.port)
+        request = (out.host, out.port, out.target, out.headers)
+        carried = self.placeholders.carried(*request) if out.protected and at_stake else {}
+        answers, nets = self._answers, [self._decide(reach, out) for reach in self._reaches]
+        uses = [decision for name in carried for decision in self._verdicts[name]]
+        decisions = [*nets, *uses]
+        self._note(out, [max(nets, key=lambda decision: decision.verdict), *uses])
+        for decision in decisions:
+            if decision.verdict is Verdict.DENY:
+                raise self._refusal(denied_request(decision))
+        asks = {item_of(d): d for d in decisions if d.verdict is Verdict.ASK}
+        if unanswered := {item: d for item, d in asks.items() if item not in answers}:
+            if foreground is None:
+                return None
+            self._ask(unanswered, answers, foreground)
+        for denial in filter(None, (answers[item] for item in asks)):
+            raise self._refusal(denial)
+
+        # A server may outlast a secret whose value it has been sending. A lent one has no entry.
+        values, stored = {}, {"", *(s.entry for s in (self._state.secrets() if carried else ()))}
+        for secret in at_stake:
+            if (name := secret.binding.name) in carried and secret.entry not in stored:
+                raise RefusedError(403, f"{name} has been removed or replaced since this started")
+            if name in carried or secret.sent:
+                if name not in self._values:
+                    if foreground is None:
+                        return None
+                    self._values[name] = self._fetch(secret, foreground)
+                if isinstance(value := self._values[name], StoreError):
+                    raise RefusedError(502, f"{name} cannot be had: {value}; {value.fix}")
+                values[name] = value
+        self._announce_first(out)
+        target, headers = out.target, out.headers
+        if carried:
+            target, headers = self.placeholders.swap(*request, lambda s: values[s.binding.name])
+        watched = at_stake or (self._proxy_has_password and not out.protected)
+        return Leave(target, headers, tuple(carried), self._scrubber if watched else None)
+
+    def _announce_first(self, out: Outbound) -> None:
+        if self._before_connect:
+            try:
+                self._before_connect(place_of(out.host, out.port, _USUAL_PORTS))
+            except FumehoodError as error:
+                raise RefusedError(503, str(error)) from None
+            self._before_connect = None
+
+    def _note(self, out: Outbound, decisions: Sequence[Decision]) -> None:
+        """For the audit log, where the usual ports are spelt out too."""
+        net, *secrets = decisions
+        short, whole = (place_of(out.host, out.port, usual) for usual in (_USUAL_PORTS, ()))
+        method, space, rest = net.target.partition(" ") if net.target != short else ("", "", short)
+        target = method + space + whole + self._state.redactor.text(rest.removeprefix(short))
+        self._call.verdicts.add([replace(net, target=target), *secrets])
+
+    def _scrubber(self, urgent: bool) -> Stream:
+        return Stream(self._state.redactor, same_length=True, eager=3 * urgent)
+
+    def _decide(self, reach: NetAccess, out: Outbound) -> Decision:
+        """Its target is the whole request only where a rule about requests has decided."""
+        place = place_of(out.host, out.port, _USUAL_PORTS)
+        try:
+            if out.method is None or not reach.needs_detail(out.host, out.port):
+                return replace(reach.decide(out.host, out.port), target=place)
+            path = out.target.partition(b"?")[0].decode("latin-1")
+            decision = reach.decide(out.host, out.port, out.method, path)
+        except PolicyError as error:
+            raise RefusedError(
+                400, f"a request cannot be judged: {shortened(error.cause, 200)}"
+            ) from None
+        by_default = decision.basis is Basis.DEFAULT
+        return replace(decision, target=place if by_default else f"{out.method} {place}{path}")
+
+    def _ask(
+        self,
+        asks: Mapping[Item, Decision],
+        answers: dict[Item, Denial | None],
+        foreground: Foreground,
+    ) -> None:
+        asker, call = self._asker, self._call
+        items = call.ungranted(self._state, asks)
+        answers |= {item: None for item in asks if item not in items}
+        if not items:
+            return
+        self._questions += 1
+        if self._questions > MAX_QUESTIONS:
+            rule = f'sandbox  "A call may raise {MAX_QUESTIONS} questions."'
+            raise self._refusal(
+                Denial(call.chain.names[-1], items[0].action, items[0].target, rule)
+            )
+        scopes = {item: Scope(item.action, Shape.EXACT, item.target) for item in items}
+        request_approval = partial(asker.request_approval, call, "request", scopes, self.ended)
+        question = foreground(request_approval) if asker.ask else request_approval()
+        if question is None:
+            answers |= dict.fromkeys(items)
+            return
+        why = f': "{question.why}"' if question.why else ""
+        fix = f"question {question.id} was {question.state}{why}"
+        if question.state == "waiting":
+            fix = f"`fumehood approvals allow {question.id}`, and try again"
+            self.left_open = {**self.left_open, question.id: items}
+        answers |= {item: Denial.of(asks[item], fix) for item in items}
+
+    def _fetch(self, secret: Secret, foreground: Foreground) -> str | StoreError:
+        vault = self._state.vault
+        try:
+            fetch = partial(vault.value, secret)
+            value: str = foreground(fetch) if vault.needs_password(secret) else fetch()
+        except StoreError as error:
+            return error
+        self._state.redactor.learn(secret.binding.name, value)
+        return value
+
+    def _refusal(self, denial: Denial) -> RefusedError:
+        denial = replace(denial, target=self._state.redactor.text(denial.target))
+        if denial not in self.denials and len(self.denials) < _MAX_TOLD:
+            self.denials[denial] = None
+            self._log("blocked", action=denial.action, target=denial.target, rule=denial.rule)
+        # A model reads this, and may have a shell outside the sandbox.
+        fix = ASKED if "fumehood approvals" in denial.fix else denial.fix
+        return RefusedError(403, f"{denial.sentence}\n  rule  {denial.rule}\n  fix   {fix}")
+
+    def check_address(self, host: str, port: int, address: str) -> None:
+        for objection in filter(None, (r.objection(host, port, address) for r in self._reaches)):
+            self._call.verdicts.add([objection, replace(objection, target=place_of(host, port))])
+            raise self._refusal(denied_request(objection))
+
+    def connected(self, host: str, port: int, address: str) -> None:
+        self._log("connect", host=host, port=port, address=address)
+        self._connections[host, port] += 1
+
+    def sending(self, outbound: Outbound, leave: Leave) -> None:
+        place = outbound.host, outbound.port
+        for secret in self._at_stake(*place):
+            if (name := secret.binding.name) in leave.secrets and name not in self._marked:
+                self._state.vault.mark_sent(secret)
+                self._marked.add(name)
+        for name in leave.secrets:
+            path = self._state.redactor.text(
+                outbound.target.partition(b"?")[0].decode("latin-1")[:200]
+            )
+            self._log(
+                "secret",
+                secret=name,
+                host=place[0],
+                port=place[1],
+                method=outbound.method,
+                path=path,
+            )
+            self._uses.setdefault(place, Counter())[name] += 1
+
+    def failed(self, why: str) -> None:
+        if len(self.notes) < 5:
+            self.notes[f"network: {self._state.redactor.text(why)}."] = None
+
+    def _log(self, event: str, **facts: object) -> None:
+        try:
+            self._state.audit.append(event, call=self._call.id, **facts)
+        except OSError as error:
+            raise RefusedError(503, f"the audit log cannot be written: {error.strerror}") from None

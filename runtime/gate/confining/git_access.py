@@ -1,0 +1,272 @@
+"""What a call is shown of git beyond the workspace.
+
+Guarantees: the repository above a subfolder is shown to `agent` alone, or by a rule; data that a
+`.git` or its alternates merely point to is shown only after a yes; and no yes shows a folder
+that the policy denies.
+"""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from fumehood.approvals import Item, Scope, Shape
+from fumehood.frozen import frozen
+from fumehood.policy import ReadAccess
+from fumehood.rollback import Workspace
+from fumehood.runtime.host.git_config import MAX_FILE, Copier, UserSettings
+from fumehood.runtime.host.programs import find_program
+from fumehood.runtime.result import Result
+from fumehood.runtime.state.policies import PROJECT_POLICY, Policies, user_home
+from fumehood.runtime.state.state import State
+from fumehood.sandbox import (
+    Above,
+    GitSpec,
+    Mount,
+    Repository,
+    TrackedPaths,
+    alternates,
+    read_file,
+    top_of,
+    within,
+)
+from fumehood.sandbox.git_layout import read_index
+
+from ..approval.asker import Asker
+from ..call import Call
+from ..request import Request, ServiceRequest
+
+_POINTED_TO = (
+    "built-in  \"The workspace's .git leads to this repository. A yes shows all its history, and "
+    'lets the call commit to it."'
+)
+_BORROWED = (
+    'built-in  "The repository borrows objects from here. A yes shows all the history that they '
+    'hold."'
+)
+_HOLDS_DENIED = (
+    'built-in  "A rule hides files that the repository above tracks. A yes lets the call use the '
+    'repository, and so read them from its history."'
+)
+_PASSED = frozenset(
+    {f"GIT_{who}_{what}" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL", "DATE")}
+    | {f"GIT_{kind}_PATHSPECS" for kind in ("LITERAL", "GLOB", "NOGLOB", "ICASE")}
+    | {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_INDEX_VERSION", "GIT_DEFAULT_HASH"}
+    | {"GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "GIT_MERGE_AUTOEDIT", "GIT_LFS_SKIP_SMUDGE", "EMAIL"}
+)
+_NO_INDEX = f"{os.devnull}/GIT_INDEX_FILE-is-outside-the-workspace"
+_NAMED_PATH = re.compile(
+    rb'(?im)^[ \t]*(excludesfile|attributesfile|hookspath|path)\s*=\s*"?([/~][^\0\r\n"#;]*)'
+)
+
+
+@frozen
+class GitGrant:
+    """All that one call gets for git."""
+
+    workspace: Workspace
+    spec: GitSpec
+    mounts: tuple[Mount, ...]
+    variables: Mapping[str, str]
+    notes: tuple[str, ...]
+    """What is kept from it for want of a yes."""
+
+
+class GitAccess:
+    """One for each conversation and chain."""
+
+    def __init__(self, state: State, root: str) -> None:
+        self._state, self._home = state, user_home()
+        self._settings = UserSettings(find_program("git", root) or state.git, self._home)
+        self._tracked: dict[bool, tuple[object, TrackedPaths | None]] = {}
+        self._policies: dict[str, Policies] = {}
+
+    def grant(
+        self, root: str, call: Call, sight: ReadAccess, asker: Asker, request: Request
+    ) -> GitGrant | Result:
+        """A command that names git waits for any yes. Another runs without what needs one."""
+        repository, above, asks = self._repository(root, call, sight), None, {}
+        if repository:
+            asks = dict(self._asks(root, repository, sight))
+        if repository and repository.top != root:
+            sights = self._sights_above(root, repository.top, call, sight)
+            above = self._above(root, repository, sights)
+            if self._holds_denied(root, repository, above, sights):
+                asks.update([_ask("use", repository.common, _HOLDS_DENIED)])
+        if asks and _names_git(request):
+            if unanswered := asker.request_approval(call, "call", asks):
+                return asker.service.outcome_of(unanswered)
+            asks = {}
+        withheld = {item.target for item in call.ungranted(self._state, asks)} if asks else set()
+        if repository and repository.common in withheld:
+            repository = above = None
+
+        is_elsewhere = repository and not within(repository.common, root)
+        workspace = Workspace(root, repository.common if repository and is_elsewhere else None)
+        borrowed = [p for p in self._borrowed(root, repository, sight) if p not in withheld]
+        places = [root, *filter(None, [workspace.git_dir])]
+        # A fleet's job runs for someone else than the owner of these settings.
+        for_owner = not call.chain.others and self._state.is_lasting
+        copy = Copier(self._settings, places, sight, for_owner=for_owner).copy()
+        mounts = (*copy.mounts, *(Mount(path, path, toolchain=True) for path in borrowed))
+        spec = GitSpec(
+            files=copy.files,
+            ignores=copy.ignores,
+            templates=tuple(copy.templates),
+            borrowed=tuple(borrowed),
+            above=above,
+            may_show_committed=sight.is_only_built_in,
+            notes=(*copy.notes, *self._named_outside(repository, places, sight)),
+        )
+        notes = tuple(
+            f"git's data in {path} was not shown. Run a git command to be asked, and answer always."
+            for path in sorted(withheld)
+            if not request.is_internal
+        )
+        return GitGrant(workspace, spec, mounts, _variables(places), notes)
+
+    def _repository(self, root: str, call: Call, sight: ReadAccess) -> Repository | None:
+        """The workspace's own, or the one above it, if the chain may come to see it."""
+        top = top_of(root)
+        if top is None or not (repository := Repository.at(top)).exists():
+            return None
+        if top != root and not self._may_see_above(root, top, call, sight):
+            return None
+        if within(repository.common, root):
+            return repository
+        if top == root and repository.points_back():  # A linked worktree, or a submodule.
+            return None if within(root, repository.common) else repository
+        if not self._may_show(root, repository.common, sight):
+            return None
+        is_readable = top == root or self._tracked_in(repository) is not None
+        return repository if is_readable else None
+
+    def _may_see_above(self, root: str, top: str, call: Call, sight: ReadAccess) -> bool:
+        ceilings = os.environ.get("GIT_CEILING_DIRECTORIES", "").split(":")
+        tops = (os.path.realpath(path) for path in ceilings if path.startswith("/"))
+        if any(within(path, top) and within(root, path) and path != root for path in tops):
+            return False
+        above = os.stat(top)
+        if (above.st_uid, above.st_dev) != (os.geteuid(), os.stat(root).st_dev):
+            return False  # git would not use it either.
+        if within(root, str(self._state.folder)):
+            return False
+        # A repository of dotfiles has the whole home folder for its working tree.
+        by_default = not call.chain.others and not within(self._home, top)
+        return by_default or sight.shows(top, top, is_folder=True)
+
+    def _may_show(self, root: str, folder: str, sight: ReadAccess) -> bool:
+        holds_more = any(within(path, folder) for path in (root, self._home))
+        is_ours = within(folder, str(self._state.folder))
+        return not (holds_more or is_ours or sight.forbids(f"{folder}/HEAD"))
+
+    def _borrowed(self, root: str, repository: Repository | None, sight: ReadAccess) -> list[str]:
+        if repository is None:
+            return []
+        submodules = sorted(glob.glob(f"{glob.escape(repository.common)}/modules/*/objects"))
+        named = (found for own in (repository.objects, *submodules) for found in alternates(own))
+        return [
+            folder
+            for folder in dict.fromkeys(named)
+            if not within(folder, root) and not within(folder, repository.common)
+            if os.path.isdir(f"{folder}/pack") and os.path.isdir(f"{folder}/info")
+            if self._may_show(root, folder, sight)
+        ]
+
+    def _asks(
+        self, root: str, repository: Repository, sight: ReadAccess
+    ) -> Iterator[tuple[Item, Scope]]:
+        common = repository.common
+        is_own = common == f"{repository.top}/.git" or within(common, root)
+        if not is_own and not repository.points_back():
+            yield _ask("use", common, _POINTED_TO)
+        for folder in self._borrowed(root, repository, sight):
+            if not sight.shows(folder, folder, is_folder=True):
+                yield _ask("read", folder, _BORROWED)
+
+    def _tracked_in(self, repository: Repository, *, expanded: bool = False) -> TrackedPaths | None:
+        """None if git cannot read the index."""
+        try:
+            status = os.lstat(repository.index)
+        except FileNotFoundError:
+            return TrackedPaths(b"")
+        key = (repository, status.st_ino, status.st_ctime_ns, status.st_size)
+        if (known := self._tracked.get(expanded, (None, None)))[0] != key:
+            with self._state.git_index.reader(repository) as reader:
+                names = reader.names(read_index(repository.index), expanded=expanded)
+            known = self._tracked[expanded] = key, None if names is None else TrackedPaths(names)
+        return known[1]
+
+    def _sights_above(self, root: str, top: str, call: Call, sight: ReadAccess) -> list[ReadAccess]:
+        """What would be hidden with a folder above as the workspace is hidden from here too."""
+        folder, sights = root, [sight]
+        while folder != top:
+            folder = os.path.dirname(folder)
+            has_project = os.path.lexists(f"{folder}/{PROJECT_POLICY}")
+            if has_project or (folder == top and sight.has_rules):
+                sights.append(ReadAccess(self._policies_at(folder, call).current(), call.chain))
+        return sights
+
+    def _above(self, root: str, repository: Repository, sights: list[ReadAccess]) -> Above:
+        def hides(path: str, is_folder: bool) -> bool:
+            return any(sight.forbids(path, is_folder=is_folder) for sight in sights)
+
+        top, tracked = repository.top, self._tracked_in(repository) or TrackedPaths(b"")
+        key = ascii((root, [sight.key for sight in sights]))
+        return Above(top, tracked, sights[0].shows(top, top, is_folder=True), hides, key)
+
+    def _holds_denied(
+        self, root: str, repository: Repository, above: Above, sights: list[ReadAccess]
+    ) -> bool:
+        """Whether a rule hides a tracked file above the workspace. `git show` would print it."""
+        if not (ruled := [sight for sight in sights if sight.has_rules]):
+            return False
+        above = replace(above, tracked=self._tracked_in(repository, expanded=True) or above.tracked)
+        hidden = self._state.surveyor.hidden_above(above, [root, repository.common])
+        return any(
+            sight.forbids(path) and not sight.is_only_built_in(path)
+            for path in hidden
+            for sight in ruled
+        )
+
+    def _policies_at(self, folder: str, call: Call) -> Policies:
+        if folder not in self._policies:
+            state, given = self._state, call.policies.given
+            self._policies[folder] = Policies(folder, state.user_policy, given, state.folder)
+        return self._policies[folder]
+
+    def _named_outside(
+        self, repository: Repository | None, places: list[str], sight: ReadAccess
+    ) -> Iterator[str]:
+        """A repository's own settings are hostile, so nothing that they name is copied."""
+        settings = read_file(f"{repository.common}/config", MAX_FILE) if repository else b""
+        for key, value in _NAMED_PATH.findall(settings):
+            path = os.path.expanduser(name := os.fsdecode(value.strip()))
+            if not os.path.exists(path) or any(within(path, place) for place in places):
+                continue
+            if not sight.shows(path, os.path.realpath(path), is_folder=os.path.isdir(path)):
+                yield (
+                    f"git inside went without {name} ({key.decode()}), which this repository's "
+                    "settings name outside the workspace. A `read` rule for it would show it."
+                )
+
+
+def _names_git(request: Request) -> bool:
+    is_command = not request.is_internal and not isinstance(request, ServiceRequest)
+    return is_command and re.search(r"(?<!\.)\bgit\b", request.text) is not None
+
+
+def _ask(action: str, folder: str, rule: str) -> tuple[Item, Scope]:
+    return Item(action, folder, rule, grantable=True), Scope(action, Shape.EXACT, folder)
+
+
+def _variables(places: list[str]) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name in _PASSED}
+    index = variables.get("GIT_INDEX_FILE", "")
+    # git would take a missing index for an empty one, and commit every file as deleted.
+    if index and not any(
+        within(os.path.realpath(os.path.join(places[0], index)), p) for p in places
+    ):
+        variables["GIT_INDEX_FILE"] = _NO_INDEX
+    return variables

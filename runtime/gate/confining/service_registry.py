@@ -1,0 +1,78 @@
+"""Where the calls of a conversation meet its services.
+
+Guarantees: a service meets every call that could tell it anything, before that call can: through
+a port, their common /tmp and home, or a change to the workspace.
+"""
+
+import socket
+import threading
+from collections.abc import Callable
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from fumehood.policy import Chain
+from fumehood.sandbox import Report
+
+from ..request import Request, ServiceRequest
+from .egress import EgressAuthorizer
+
+Ports = dict[int, Callable[[int], socket.socket]]
+_HINT = "to keep a server running between calls, start it with the `service` tool."
+
+
+class Subscriber(Protocol):
+    @property
+    def place(self) -> object:
+        """Calls with the same one share a /tmp and a home."""
+
+    def meet(self, caller: EgressAuthorizer) -> None:
+        """From now on it may reach only what that caller may, too."""
+
+    def ports_for(self, chain: Chain, caller: EgressAuthorizer, *, lasts: bool) -> Ports: ...
+
+    def news_for(self, caller: EgressAuthorizer) -> list[str]: ...
+
+
+class ServiceRegistry:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._subscribers: list[Subscriber] = []
+        self._callers: WeakKeyDictionary[EgressAuthorizer, object] = WeakKeyDictionary()
+        self.has_tool = False
+        """Whether the conversation's model is offered the tool."""
+
+    def join(self, subscriber: Subscriber) -> None:
+        with self._lock:
+            self._subscribers.append(subscriber)
+            under_way = [c for c, place in self._callers.items() if place is subscriber.place]
+        for caller in under_way:
+            if not caller.ended.is_set():
+                subscriber.meet(caller)
+
+    def leave(self, subscriber: Subscriber) -> None:
+        with self._lock:
+            self._subscribers = [s for s in self._subscribers if s is not subscriber]
+
+    def before(
+        self, place: object, chain: Chain, caller: EgressAuthorizer, request: Request
+    ) -> Ports:
+        """For a call that is about to run. Returns the ports that lead from it to services."""
+        with self._lock:
+            self._callers[caller] = place
+            near = [s for s in self._subscribers if s.place is place]
+        ports: Ports = {}
+        lasts = isinstance(request, ServiceRequest)
+        for subscriber in near:
+            subscriber.meet(caller)
+            if not request.is_internal:  # A file tool connects to nothing.
+                ports = subscriber.ports_for(chain, caller, lasts=lasts) | ports
+        return ports
+
+    def after(self, caller: EgressAuthorizer, report: Report) -> list[str]:
+        """For a call that has run, and whose changes have yet to land. Returns notes for it."""
+        with self._lock:
+            subscribers = list(self._subscribers)
+        for subscriber in subscribers if report.changes else ():
+            subscriber.meet(caller)
+        news = [note for subscriber in subscribers for note in subscriber.news_for(caller)]
+        return [_HINT] * (report.exit.left_running and self.has_tool) + news

@@ -1,0 +1,1 @@
+"""Step 5: a verdict on each changed path."""

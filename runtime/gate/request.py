@@ -1,0 +1,114 @@
+"""What the gate is asked for: one type for each kind of request."""
+
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field
+
+from fumehood.approvals import Item, Scope
+from fumehood.credentials import Binding
+from fumehood.frozen import frozen
+from fumehood.policy import Action
+from fumehood.runtime.result import Outcome, Result
+from fumehood.sandbox import Streams
+
+Asks = Mapping[Item, Scope | None]
+"""What needs a yes, each with what "always" would grant."""
+InProcessTool = Callable[[Callable[[bytes], object]], Result]
+"""What the runtime does itself for a tool. It is given a function that takes its output."""
+
+
+@frozen
+class Request:
+    """A command of the person's, a model's or a plugin's."""
+
+    command: str | Sequence[str]
+    """A line for the shell, or an argument vector."""
+    streams: Streams
+    seconds: float | None = None
+    tool: str | None = None
+    id: str | None = None
+    """The call's id, for a caller who must find out after a crash whether it has landed."""
+    lent: Mapping[Binding, str] = field(default_factory=dict, repr=False)
+    """Secrets for this call alone, with their values. They are treated like stored ones."""
+    is_last: bool = False
+    """No call follows in its conversation, so what it leaves in /tmp is reported."""
+    is_hook: bool = False
+    """A plugin's hook, whose notes nobody reads."""
+
+    @property
+    def text(self) -> str:
+        return self.command if isinstance(self.command, str) else shlex.join(self.command)
+
+    @property
+    def is_internal(self) -> bool:
+        """The command is the runtime's own. `run` rules skip it, and no skill's script is in it."""
+        return False
+
+
+@frozen
+class InternalRequest(Request):
+    """A command of the runtime's own, such as the one behind a file tool."""
+
+    label: str = ""
+    prepares: bool = False
+    """It is a tool's first step. Only the tool sees its output, which is not redacted."""
+
+    @property
+    def text(self) -> str:
+        return self.label
+
+    @property
+    def is_internal(self) -> bool:
+        return True
+
+
+@frozen
+class ServiceRequest(Request):
+    """A command that runs until it is ended. Its changes are dropped, its output not redacted."""
+
+    label: str | None = None
+    """Set if the command is the runtime's own."""
+
+    @property
+    def text(self) -> str:
+        command = self.command
+        return self.label or (command if isinstance(command, str) else shlex.join(command))
+
+    @property
+    def is_internal(self) -> bool:
+        return self.label is not None
+
+
+@frozen
+class Permission:
+    """What an in-process tool does besides being used, such as to spawn or to write a memory."""
+
+    action: Action
+    target: str
+    lasting: bool = False
+    """It cannot be undone, so the subjects that influence the conversation are judged too."""
+
+
+def _do_nothing(_: Callable[[bytes], object]) -> Result:
+    return Result(outcome=Outcome.APPLIED)
+
+
+@frozen
+class InProcessRequest:
+    """A tool that runs no command. A question about it shows the stdin of `streams`."""
+
+    tool: str | None
+    text: str
+    streams: Streams
+    run: InProcessTool = _do_nothing
+    permissions: Sequence[Permission] = ()
+    asks: Asks = field(default_factory=dict)
+    """What it needs a yes for, whatever the policy says."""
+    id: str | None = None
+
+
+AnyRequest = Request | InProcessRequest
+
+
+def prepares(request: AnyRequest) -> bool:
+    return isinstance(request, InternalRequest) and request.prepares

@@ -1,0 +1,241 @@
+"""The seven steps of a call.
+
+    1. decide    the policy allows, asks about or denies the tool and the command
+    2. confine   a fresh sandbox is specified from the chain's verdicts
+    3. run       with the network only through the egress proxy
+    4. collect   the stage's changes, as plain data
+    5. judge     each changed path
+    6. apply     all or nothing; or hold it all behind one question
+    7. record    the outcome; the intent was logged before step 1
+
+Guarantees: only the outcome `applied` changes a file, and no error ends in it.
+"""
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fumehood.approvals import new_id
+from fumehood.credentials import Redactor
+from fumehood.policy import Chain, Policy, ReadAccess
+from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
+from fumehood.rollback import ChangeSet
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.skills import in_skill
+from fumehood.runtime.state.policies import user_home
+from fumehood.sandbox import Report, Spec
+
+from .admission import admit, admit_permission, checked
+from .applying.held import landed
+from .applying.settle import answered, keep_for_recovery, settle
+from .call import Call
+from .confining.egress import EgressAuthorizer
+from .confining.git_access import GitGrant
+from .context import CallContext
+from .reporting import notes
+from .reporting.blocked import blocked, git_notes, unreached_ports
+from .reporting.trace import Trace
+from .request import AnyRequest, InProcessRequest, Request, ServiceRequest, prepares
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.running import Running
+
+_NOT_AUDITED = ("id", "version", "notes", "command")
+
+
+def run_call(context: CallContext, request: AnyRequest) -> Result:
+    """Whatever happens is told in the result, Ctrl-C too."""
+    redactor, stdin = context.state.redactor, request.streams.stdin
+    call = Call(
+        request.id or new_id(),
+        redactor.text(request.text),
+        context.root,
+        Chain(),
+        context.policies,
+        remarks=context.remarks,
+        content=redactor.redact(stdin) if isinstance(stdin, bytes) else b"",
+        prepares=prepares(request),
+        folder=context.authority.folder,
+    )
+    # What only a tool sees, and writes back, must keep the real values.
+    is_raw = call.prepares or isinstance(request, ServiceRequest)
+    trace = Trace(request.streams, Redactor() if is_raw else redactor)
+    try:
+        with explained():
+            call = replace(call, chain=context.authority.chain())
+            steps = _Steps(context, call, trace)
+            steps.log_intent(request)
+            if isinstance(request, InProcessRequest):
+                result = steps.run_in_process(request)
+            else:
+                result = steps.run_command(request)
+    except FumehoodError as error:
+        result = replace(error.result, message=f"{str(error).rstrip('.')}. Nothing was applied.")
+    except KeyboardInterrupt:
+        result = notes.INTERRUPTED
+    return _record(context, call, trace, result)  # 7.
+
+
+class _Steps:
+    """Steps 1 to 6 of one call, under the policy as it was when the call began."""
+
+    def __init__(self, context: CallContext, call: Call, trace: Trace) -> None:
+        self._context, self._call, self._trace = context, call, trace
+        self._state, self._asker = context.state, context.asker
+        self._principal = context.authority.principals[-1].latest
+        self._policy: Policy = context.policies.current()
+        self._influenced = replace(call, chain=context.authority.influence.over(call.chain))
+
+    def run_command(self, request: Request) -> Result:
+        if refusal := self._decide(request):  # 1.
+            return refusal
+        if isinstance(confined := self._confine(request), Result):  # 2.
+            return confined
+        spec, egress, git = confined
+        runner = self._context.backends.runner(self._policy, self._call.chain)
+        with runner.run(spec, self._trace.streams) as report:  # 3. and 4.
+            self._explain(request, spec, report, egress, git)
+            result = self._judge_and_apply(request, spec, report)  # 5. and 6.
+        if result.question:
+            self._trace.notes += notes.uncounted_allows(self._policy, self._call.chain)
+            return answered(self._asker, result, result.question)
+        return result
+
+    def run_in_process(self, request: InProcessRequest) -> Result:
+        """It has no sandbox and changes no file, so only step 1 applies."""
+        call, asker, policy = self._call, self._asker, self._policy
+        judged = call if request.tool in BUILT_IN_TOOLS else self._influenced
+        refusal = admit(asker, judged, policy, request.tool, None)
+        for permission in request.permissions:
+            judged = self._influenced if permission.lasting else call
+            refusal = refusal or admit_permission(asker, judged, policy, permission)
+        if refusal:
+            return refusal
+        # Ask for approval as this principal alone, ignoring its callers.
+        alone = replace(call, chain=Chain(self._principal.subjects, call.chain.depth))
+        if unanswered := asker.request_approval(alone, "call", request.asks):
+            return asker.service.outcome_of(unanswered)
+        return self._trace.run(request.run)
+
+    def log_intent(self, request: AnyRequest) -> None:
+        call, influences = self._call, self._context.authority.influence.subjects
+        self._state.history.recover(call.workspace)
+        more = {"depth": call.chain.depth, "influence": [subject.name for subject in influences]}
+        self._state.audit.append(
+            "call",
+            call=call.id,
+            workspace=call.workspace,
+            chain=call.chain.names,
+            digests=[subject.digest for subject in call.chain.others],
+            tool=request.tool,
+            command=call.command,
+            policy=self._policy.digest,
+            **{name: value for name, value in more.items() if value},
+        )
+
+    def _decide(self, request: Request) -> Result | None:
+        command = checked(request.command)
+        judged = None if request.is_internal else command
+        return admit(self._asker, self._call, self._policy, request.tool, judged)
+
+    @property
+    def _read_access(self) -> ReadAccess:
+        policy, chain = self._policy, self._call.chain
+        return policy.memo((ReadAccess, chain), lambda: ReadAccess(policy, chain))
+
+    def _confine(self, request: Request) -> tuple[Spec, EgressAuthorizer, GitGrant] | Result:
+        """The result is the refusal, if git data outside the workspace got no yes."""
+        context, call, principal, access = (
+            self._context,
+            self._call,
+            self._principal,
+            self._read_access,
+        )
+        command = checked(request.command)
+        if request.is_internal:
+            principal = principal.bare()
+        elif principal.skill:
+            command = checked(in_skill(command, principal.skill, call.workspace, self._trace.notes))
+        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+        argv = (shell, "-c", command) if isinstance(command, str) else command
+        is_service = isinstance(request, ServiceRequest)
+        root = (is_service and principal.workspace) or call.workspace
+        confinement = context.confinements.of(call.chain)
+        if isinstance(
+            git := confinement.git.grant(root, call, access, self._asker, request), Result
+        ):
+            return git
+        self._trace.egress = egress = EgressAuthorizer(
+            self._state, self._asker, self._influenced, self._policy, request.lent, self._connecting
+        )
+        spec = confinement.spec(
+            argv, self._policy, call.chain, access, principal, request, egress, git
+        )
+        for hooks in context.hooks:
+            hooks.before_run(call, egress)
+        return (replace(spec, server=self._running) if is_service else spec), egress, git
+
+    def _explain(
+        self, request: Request, spec: Spec, report: Report, egress: EgressAuthorizer, git: GitGrant
+    ) -> None:
+        """Add to the result what the command was kept from, and what else there is to say."""
+        context, call, trace = self._context, self._call, self._trace
+        output = trace.ran(report.exit.status)
+        trace.denials += blocked(report, call, output, self._read_access, user_home())
+        if report.exit.status:
+            trace.denials += unreached_ports(call, output, egress.reach)
+        trace.notes += notes.notes_on(report, spec, output)
+        trace.notes += context.outside_writes.after_call(call.id, request, spec, report)
+        trace.notes += [*git.notes, *git_notes(report, spec, output)]
+        trace.notes += context.confinements.services.after(egress, report)
+        if notes.FOREIGN_OWNER in trace.notes:
+            self._state.surveyor.forget()
+
+    def _judge_and_apply(self, request: Request, spec: Spec, report: Report) -> Result:
+        state, folders = self._state, self._principal.own_folders
+        own_files = (*folders, f"{state.folder}/") if folders else ()
+        toolchain = (mount.path for mount in report.visible if mount.toolchain)
+        call = replace(
+            self._call,
+            toolchain=[path for path in toolchain if not path.startswith(own_files)],
+            remarks=[*self._call.remarks, *self._trace.remarks()],
+            known=list(state.redactor.values),
+        )
+        if stopped := notes.stopped(report, spec):
+            return keep_for_recovery(state, call, report, self._read_access, stopped)
+
+        def conflicts(changes: ChangeSet) -> Collection[str]:
+            return {p for hooks in self._context.hooks for p in hooks.conflicts(request, changes)}
+
+        return settle(state, call, report, self._read_access, conflicts, self._applying)
+
+    def _running(self, sandbox: "Running") -> None:
+        for hooks in self._context.hooks:
+            hooks.on_running(sandbox)
+
+    def _connecting(self, place: str) -> None:
+        for hooks in self._context.hooks:
+            hooks.before_connect(self._call.id, place)
+
+    def _applying(self) -> None:
+        so_far = self._trace.completed(Result(outcome=Outcome.HELD))
+        for hooks in self._context.hooks:
+            hooks.before_apply(self._call.id, so_far)
+
+
+def _record(context: CallContext, call: Call, trace: Trace, result: Result) -> Result:
+    if result.outcome is not Outcome.APPLIED and (stands := landed(context.state, call.id)):
+        # The error came after the changes stood, and must not be taken for their failure.
+        late = (notes.INTERRUPTED_LATE,) if result is notes.INTERRUPTED else ()
+        result = replace(stands, notes=late)
+    given = tuple(context.policies.given)
+    result = trace.completed(replace(result, id=call.id, command=call.command, policy_files=given))
+    facts = {name: value for name, value in result.to_json().items() if name not in _NOT_AUDITED}
+    try:
+        context.state.audit.append("outcome", call=result.id, **facts, **call.facts())
+    except OSError as error:  # What has happened stands, and is told as it is.
+        note = f"the audit log could not take the outcome: {error.strerror}"
+        return replace(result, notes=(*result.notes, note))
+    return result

@@ -1,0 +1,1 @@
+"""Files, programs and git on the host. Nothing here knows of calls."""

@@ -1,0 +1,1 @@
+"""fumehood as an MCP server."""

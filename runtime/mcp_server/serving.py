@@ -1,0 +1,232 @@
+"""`fumehood mcp`: the protocol's side of serving a conversation on standard input and output.
+
+Guarantees: an answer is taken only from the reply to an elicitation, which a client gives apart
+from any tool's arguments; and it counts only for the question that the elicitation showed.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from fumehood.approvals import shortened
+from fumehood.frozen import frozen
+from fumehood.runtime.agent import told
+from fumehood.runtime.conversations.conversation import Conversation
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.confining.egress import ASKED
+from fumehood.runtime.result import Result
+
+from .counter import Counter
+from .job import Form, Job
+
+MAX_JOBS = 16
+_KEPT_PAUSED = 32  # A client need never come back to one.
+_PARTING_SECONDS = 10
+_FOR_THE_USER = (
+    "Only the user may answer, with `fumehood approvals` in a terminal of their own. Tell them "
+    "so. Never run that command for them."
+)
+
+Context = ServerRequestContext[Any]
+Reply = types.CallToolResult | types.InputRequiredResult
+
+
+def serve_mcp(
+    conversation: Conversation, *, timeout: float | None = None, elicit: bool = True
+) -> None:
+    """Serve on standard input and output, until the client leaves. `timeout` binds each call.
+
+    The conversation's `ask` is not used: a question goes to the queue and, with `elicit`, to the
+    client's user.
+    """
+    if timeout is not None and not 0 < timeout < float("inf"):
+        raise FumehoodError("a time limit must be a number of seconds above 0")
+    serving, ended = _Serving(Counter(conversation._gate, timeout, _note), elicit), Future[None]()
+
+    def run() -> None:
+        try:
+            ended.set_result(asyncio.run(serving.run()))
+        except BaseException as error:
+            ended.set_exception(error)
+
+    # A read of standard input cannot be interrupted, so the thread that takes signals makes none.
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        ended.result()
+    except* BrokenPipeError:
+        pass  # The client has left.
+    finally:
+        serving.stop()
+
+
+def _note(sentence: str) -> None:
+    print(f"fumehood: {shortened(sentence, 600)}", file=sys.stderr)
+
+
+@frozen
+class _Request:
+    name: str
+    arguments: dict[str, Any]
+    job: Job
+    changed: asyncio.Event
+
+
+class _Serving:
+    def __init__(self, counter: Counter, elicits: bool) -> None:
+        self._counter, self._elicits = counter, elicits
+        self._jobs: list[Job] = []
+        self._is_stopped = False
+        self._paused: dict[str, tuple[_Request, Form]] = {}
+        """From 2026 on, a server asks by a reply, and the client then makes its request again."""
+
+    async def run(self) -> None:
+        server: Server[Any] = Server(
+            "fumehood",
+            version=version("fumehood"),
+            instructions=_sendable(self._counter.instructions),
+            on_list_tools=self._list,
+            on_call_tool=self._call,
+        )
+        async with stdio_server() as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for job in self._jobs:
+            job.cancel()
+        wait([job.result for job in self._jobs], _PARTING_SECONDS)
+
+    async def _list(self, _: Context, __: object) -> types.ListToolsResult:
+        try:
+            offers = await asyncio.to_thread(explained()(self._counter.listed))
+        except FumehoodError as error:
+            raise MCPError(types.INTERNAL_ERROR, error.result.summary()) from None
+        tools = [
+            types.Tool(name=o.name, description=_sendable(o.description), input_schema={**o.schema})
+            for o in offers
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def _call(self, context: Context, params: types.CallToolRequestParams) -> Reply:
+        request = self._resumed(params) if params.request_state else self._begun(context, params)
+        job = request.job
+        try:
+            while not job.result.done():
+                if (form := job.form) is None or form.answer.done():
+                    await request.changed.wait()
+                    request.changed.clear()
+                elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                    return self._pause(request, form)
+                else:
+                    await _elicit(context, form)
+        except BaseException:
+            job.cancel()
+            raise
+        return _reply(request.name, job.result.result())
+
+    def _begun(self, context: Context, params: types.CallToolRequestParams) -> _Request:
+        self._jobs = [job for job in self._jobs if not job.result.done()]
+        paused = {request.job for request, _ in self._paused.values()}
+        if len(set(self._jobs) - paused) >= MAX_JOBS or self._is_stopped:
+            raise MCPError(types.INVALID_REQUEST, f"{MAX_JOBS} calls may run at once")
+        counter, name, arguments = self._counter, params.name, params.arguments or {}
+        changed = asyncio.Event()
+        job = Job(
+            lambda ask, stop: counter.answer(counter.offers(ask, stop), name, arguments),
+            _from_any_thread(changed.set),
+            self._elicits and _takes_forms(context),
+        )
+        self._jobs.append(job)
+        return _Request(name, arguments, job, changed)
+
+    def _pause(self, request: _Request, form: Form) -> types.InputRequiredResult:
+        self._paused[token := secrets.token_hex(16)] = request, form
+        if len(self._paused) > _KEPT_PAUSED:
+            self._paused.pop(next(iter(self._paused)))[1].fill(None)
+        params = types.ElicitRequestFormParams(message=form.message, requested_schema=form.schema)
+        asked = types.ElicitRequest(params=params)
+        return types.InputRequiredResult(input_requests={"answer": asked}, request_state=token)
+
+    def _resumed(self, params: types.CallToolRequestParams) -> _Request:
+        request, form = self._paused.get(token := params.request_state or "", (None, None))
+        is_same = request and (request.name, request.arguments) == (
+            params.name,
+            params.arguments or {},
+        )
+        if request is None or form is None or not is_same:
+            raise MCPError(types.INVALID_PARAMS, "no such call is waiting for an answer")
+        del self._paused[token]
+        form.fill(_content((params.input_responses or {}).get("answer")))
+        return request
+
+
+async def _elicit(context: Context, form: Form) -> None:
+    """The form is withdrawn if its question is answered elsewhere."""
+
+    async def ask() -> None:
+        reply = None
+        with contextlib.suppress(MCPError, ValueError):
+            reply = await context.session.elicit_form(form.message, form.schema, context.request_id)
+        form.fill(_content(reply))
+
+    asking, answered = asyncio.create_task(ask()), asyncio.Event()
+    wake = _from_any_thread(answered.set)
+    form.answer.add_done_callback(lambda _: wake())
+    asking.add_done_callback(lambda _: form.fill(None))
+    try:
+        await answered.wait()
+    finally:
+        asking.cancel()
+
+
+def _from_any_thread(action: Callable[[], None]) -> Callable[[], None]:
+    loop = asyncio.get_running_loop()
+
+    def schedule() -> None:
+        with contextlib.suppress(RuntimeError):  # The client has left, and the loop is closed.
+            loop.call_soon_threadsafe(action)
+
+    return schedule
+
+
+def _takes_forms(context: Context) -> bool:
+    wanted = types.ElicitationCapability(form=types.FormElicitationCapability())
+    return context.session.check_client_capability(types.ClientCapabilities(elicitation=wanted))
+
+
+def _content(reply: object) -> dict[str, Any] | None:
+    if isinstance(reply, types.ElicitResult) and reply.action == "accept":
+        return reply.content
+    return None
+
+
+def _reply(tool: str, result: Result) -> types.CallToolResult:
+    """The model may have a shell outside the sandbox, so it is not told how to say yes."""
+    hints = tuple(hint for hint in result.hints if "fumehood approvals" not in hint[1])
+    denials = tuple(
+        replace(d, fix=ASKED) if "fumehood approvals" in d.fix else d for d in result.denials
+    )
+    plain = replace(result, hints=hints, denials=denials)
+    if tool == "use_skill" and result.stdout:  # Instructions are no use with their middle cut out.
+        text = f"{result.stdout.decode()}\n\n{plain.summary()}".strip()
+    else:
+        text = told(plain)
+    text += f"\n{_FOR_THE_USER}" * (plain != result)
+    content: list[types.ContentBlock] = [types.TextContent(text=text)]
+    return types.CallToolResult(content=content, is_error=result.exit_code != 0)
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,234 @@
+"""The package indexes that the person has configured: never a skill, and never a workspace.
+
+Guarantees: a login appears only in `lent`. Everywhere else there is `{NAME}`, which the builder
+replaces with the placeholder of that name. No placeholder can stand in a path or a query, so a URL
+that seems to have a token there is refused.
+"""
+
+import base64
+import configparser
+import netrc
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import SplitResult, quote, unquote, urlsplit
+
+from fumehood.credentials import Binding, checked_value
+from fumehood.policy.host_sets import HOST_SETS
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.state.policies import user_home
+
+from ..sources.naming import is_private_channel
+
+_PYPI, _NPM = "https://pypi.org/simple", "https://registry.npmjs.org/"
+# A long run with a digit or several capitals among its letters. No word, and no UUID, has that.
+_TOKEN = re.compile(r"(?=[A-Za-z]*\d|(?:[a-z]*[A-Z]){4})[A-Za-z\d]{16,}")
+_NO_PASSWORDS = ("", "x-oauth-basic", "x-oauth-token", "x-token-auth", "api_token", "x")
+_YES = ("1", "true", "yes", "on")
+
+
+@dataclass(slots=True)
+class Indexes:
+    pip: dict[str, str] = field(default_factory=dict)
+    """pip's variables."""
+    npm: dict[str, str] = field(default_factory=dict)
+    """The lines of an `.npmrc`."""
+    places: list[str] = field(default_factory=list)
+    """As `net` patterns, without a method."""
+    folders: list[str] = field(default_factory=list)
+    """Of wheels, on this machine."""
+    lent: dict[Binding, str] = field(default_factory=dict, repr=False)
+
+    def reach(self, url: SplitResult, below: str) -> None:
+        """A server may have more than packages, and the same login may open that too."""
+        named = " ".join(_named_places())
+        if url.query or any(token not in named for token in _TOKEN.findall(unquote(url.path))):
+            message = (
+                f"the URL of the package index at {url.hostname} seems to hold a token, "
+                "which a build could read"
+            )
+            fix = "give it as a login; if its path has none, name that in FUMEHOOD_INDEX_HOSTS"
+            raise FumehoodError(message, fix=fix)
+        self.places.append(f"{_place(url)}{below.rstrip('/')}/**")
+        if url.hostname == HOST_SETS["pypi"][0]:
+            self.places += [f"{host}:443" for host in HOST_SETS["pypi"][1:]]
+
+    def lend(self, url: SplitResult, value: str) -> str:
+        if not is_private_channel(url.geturl()):
+            raise FumehoodError(f"the login for {url.hostname} is sent only over https")
+        name = f"INDEX_LOGIN_{len(self.lent)}"
+        self.lent[Binding(name, (_place(url),)).checked()] = checked_value(value)
+        return f"{{{name}}}"
+
+
+def _named_places() -> list[str]:
+    return os.environ.get("FUMEHOOD_INDEX_HOSTS", "").replace(",", " ").split()
+
+
+def configured(*, pip: bool, npm: bool) -> Indexes:
+    found = Indexes(places=_named_places())
+    if pip:
+        _add_pip(found)
+    if npm:
+        _add_npm(found)
+    return found
+
+
+def _parsed(text: str) -> SplitResult:
+    try:
+        url = urlsplit(text)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url
+    except ValueError:
+        pass
+    shown = re.sub(r"(?<=[^:/])[/?].*", "", re.sub(r"(^|(?<=//))[^/]*@|(?<=//).*@", "", text))
+    raise FumehoodError(f"the package index {shown!r}, in your settings, is no http(s) URL")
+
+
+def _place(url: SplitResult) -> str:
+    host = f"[{url.hostname}]" if ":" in (url.hostname or "") else url.hostname
+    return f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}"
+
+
+def _bare(url: SplitResult) -> SplitResult:
+    return url._replace(netloc=url.netloc.rpartition("@")[2])
+
+
+def _add_pip(found: Indexes) -> None:
+    settings = _pip_settings()
+    offline = settings.get("no-index", "").lower() in _YES
+    wanted = {
+        "PIP_INDEX_URL": "" if offline else settings.get("index-url") or _PYPI,
+        "PIP_EXTRA_INDEX_URL": "" if offline else settings.get("extra-index-url", ""),
+        "PIP_FIND_LINKS": settings.get("find-links", ""),
+    }
+    found.pip = {
+        name: " ".join(_pip_url(found, t) for t in text.split()) for name, text in wanted.items()
+    }
+    found.pip |= {
+        "PIP_NO_INDEX": "1" * offline,
+        "PIP_TRUSTED_HOST": settings.get("trusted-host", ""),
+    }
+
+
+def _pip_url(found: Indexes, text: str) -> str:
+    if text.startswith(("file://", "/", "~")):
+        folder = os.path.expanduser(unquote(text.removeprefix("file://")))
+        found.folders.append(folder)
+        return Path(folder).as_uri()
+    url = _parsed(text)
+    found.reach(url, url.path.rstrip("/").rpartition("/")[0])  # Its files lie beside `simple`.
+    user, password = unquote(url.username or ""), unquote(url.password or "")
+    if not user:
+        user, password = _netrc_login(url.hostname or "")
+    if not user and not password:
+        return text
+    # Some hosts take the token as the name. A mere name is not lent, since what is lent is also
+    # taken out of every response.
+    is_mere_name = password not in _NO_PASSWORDS and (len(user) < 16 or "@" in user)
+    login = quote(user, safe="") if is_mere_name else found.lend(url, user)
+    if password:
+        login += f":{password if password in _NO_PASSWORDS else found.lend(url, password)}"
+    return url._replace(netloc=f"{login}@{_bare(url).netloc}").geturl()
+
+
+def _netrc_login(host: str) -> tuple[str, str]:
+    file = os.environ.get("NETRC") or f"{user_home()}/.netrc"
+    try:
+        user, _, password = netrc.netrc(file).hosts.get(host, ("", "", ""))
+    except (OSError, netrc.NetrcParseError):  # As pip takes it.
+        return "", ""
+    return user, password or ""
+
+
+def _pip_settings() -> dict[str, str]:
+    """In pip's own order, the last winning. uv's index counts where pip has none."""
+    environ, home = os.environ, user_home()
+    own = environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
+    files = [f"{top}/pip/pip.conf" for top in environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")]
+    files += ["/etc/pip.conf", f"{home}/.pip/pip.conf", f"{own}/pip/pip.conf"]
+    chosen = environ.get("PIP_CONFIG_FILE", "")
+    if chosen == os.devnull or os.path.isfile(chosen):
+        files = [] if chosen == os.devnull else [*files[:-2], chosen]
+    parser = configparser.RawConfigParser()
+    for file in files:
+        try:
+            parser.read(file, encoding="utf-8-sig")
+        except (configparser.Error, UnicodeError):  # Its message could quote a password.
+            raise FumehoodError(f"{file} cannot be read", fix="see `pip config list`") from None
+    settings = dict(_uv_settings(f"{own}/uv/uv.toml"))
+    for section in filter(parser.has_section, ("global", "install")):
+        settings |= {key.replace("_", "-"): value for key, value in parser.items(section)}
+    named = ((k[4:].lower().replace("_", "-"), v) for k, v in environ.items() if k[:4] == "PIP_")
+    return settings | {key: value for key, value in named if value}
+
+
+def _uv_settings(file: str) -> Iterator[tuple[str, str]]:
+    try:
+        table = tomllib.loads(Path(file).read_text("utf-8-sig")) if os.path.isfile(file) else {}
+        indexes = [
+            (index["url"], index.get("default"))
+            for index in table.get("index", ())
+            if not index.get("explicit")
+        ]
+        default = next((url for url, is_default in indexes if is_default), table.get("index-url"))
+        yield "extra-index-url", " ".join(url for url, is_default in indexes if not is_default)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise FumehoodError(f"{file} cannot be read as uv's settings") from None
+    yield (
+        "index-url",
+        os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or str(default or ""),
+    )
+
+
+def _add_npm(found: Indexes) -> None:
+    settings = {"registry": _NPM} | _npm_settings()
+    for key, text in settings.items():
+        if re.fullmatch(r"(@[\w.-]+:)?registry", key):
+            url = _parsed(text.rstrip("/") + "/")
+            found.reach(url, url.path)
+            found.npm[key] = _bare(url).geturl()
+            place = f"//{_bare(url).netloc}{url.path}"
+            for kind, value in _npm_login(settings, place, url):
+                found.npm[f"{place}:{kind}"] = found.lend(url, value)
+
+
+def _npm_login(settings: dict[str, str], place: str, url: SplitResult) -> Iterator[tuple[str, str]]:
+    """That of the longest part of its path that has one."""
+    if url.username:
+        login = f"{unquote(url.username)}:{unquote(url.password or '')}"
+        yield "_auth", base64.b64encode(login.encode()).decode()
+        return
+    while len(place) > 2:
+        for kind in ("_authToken", "_auth"):
+            if value := settings.get(f"{place}:{kind}"):
+                yield kind, value
+                return
+        if (user := settings.get(f"{place}:username")) and f"{place}:_password" in settings:
+            try:
+                password = base64.b64decode(settings[f"{place}:_password"])
+            except ValueError:
+                raise FumehoodError(f"npm's _password for {place} is not base64") from None
+            yield "_auth", base64.b64encode(f"{user}:".encode() + password).decode()
+            return
+        place = re.sub(r"([^/]+|/)$", "", place)
+
+
+def _npm_settings() -> dict[str, str]:
+    named = {
+        k[11:].lower(): v
+        for k, v in os.environ.items()
+        if k.lower().startswith("npm_config_") and v
+    }
+    files = ["/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc", named.get("globalconfig", "")]
+    settings = {}
+    for file in (*files, named.get("userconfig") or f"{user_home()}/.npmrc"):
+        if os.path.isfile(file) and os.access(file, os.R_OK):
+            for line in Path(file).read_text("utf-8-sig", "replace").splitlines():
+                text = re.sub(r"\$\{(\w+)\??\}", lambda name: os.environ.get(name[1], ""), line)
+                key, _, value = text.partition("=")
+                settings[key.strip()] = value.strip().strip("\"'")
+    return settings | named

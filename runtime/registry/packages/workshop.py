@@ -1,0 +1,94 @@
+"""Deciding what a skill's environment should hold, and having it built if none does."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.skills.installed.declared import declared_in, is_package, name_of
+from fumehood.runtime.skills.installed.environments import Environment, environments_of, joined
+from fumehood.runtime.skills.installed.ledger import Ledger
+from fumehood.runtime.skills.scan import Finding
+from fumehood.runtime.skills.skill import Skill
+
+_INSTALLERS = frozenset({"pip:pip", "pip:uv", "npm:npm"})
+
+
+@frozen
+class Packages:
+    declared: tuple[str, ...]
+    added: tuple[str, ...]
+    """Those that the person has confirmed besides."""
+    suggested: tuple[str, ...]
+    """Guesses from its imports and its prose. A name on an index may be anybody's."""
+    built: bool
+    notes: tuple[str, ...]
+
+
+@frozen
+class Built:
+    """An environment that waits to be moved into its place."""
+
+    skill: Skill
+    environment: Environment
+    staged: Path
+
+
+def checked_packages(texts: Iterable[str]) -> tuple[str, ...]:
+    packages = tuple(t if t.startswith(("pip:", "npm:")) else f"pip:{t}" for t in texts)
+    for package in packages:
+        if not is_package(package):
+            message = f"{package[4:]!r} is not a package by name"
+            raise FumehoodError(message, fix="write it like pillow, 'numpy<3' or npm:ws@8")
+    return packages
+
+
+class Workshop:
+    def __init__(self, ledger: Ledger, state: Path, workspace: str, ask: Ask | None) -> None:
+        self._ledger, self._state, self._workspace, self._ask = ledger, state, workspace, ask
+
+    def packages(self, skill: Skill, findings: Iterable[Finding]) -> Packages:
+        found = [declared_in(one.folder) for one in (skill, *skill.requires)]
+        declared = tuple(dict.fromkeys(package for one in found for package in one.packages))
+        key = joined(one.digest for one in found)
+        known = environments_of(self._ledger, skill.name, skill.source)
+        fitting = next((e for e in known if e.declared == key), None)
+        added = next((e.added for e in (fitting, *known) if e), ())
+        covered = {*map(name_of, (*declared, *added)), *_INSTALLERS}
+        guesses = (f.value for f in findings if f.kind == "package" and f.severity == "need")
+        suggested = {name_of(g): g for g in guesses if name_of(g) not in covered and is_package(g)}
+        built = bool(fitting and fitting.works(self._state))
+        return Packages(declared, added, tuple(suggested.values()), built, found[0].notes)
+
+    def build(
+        self, skill: Skill, add: Sequence[str], scratch: Path, *, afresh: bool = False
+    ) -> Built | None:
+        """None if there is nothing to build. `afresh` forgets what was added before."""
+        from .build import build
+
+        now = self.packages(skill, ())
+        replaced = set(map(name_of, add))
+        kept = (p for p in now.added if not afresh and name_of(p) not in replaced)
+        added = tuple(dict.fromkeys((*kept, *add)))
+        if (
+            not afresh
+            and set(added) == set(now.added)
+            and (now.built or not (now.declared or added))
+        ):
+            return None
+        found = [declared_in(one.folder) for one in (skill, *skill.requires)]
+        environment = Environment(joined(one.digest for one in found), added, os.urandom(12).hex())
+        staged = scratch / environment.folder
+        lock = found[0].node_lock and str(skill.folder / found[0].node_lock)
+        build(
+            skill,
+            (*now.declared, *added),
+            lock,
+            staged,
+            state=self._state,
+            workspace=self._workspace,
+            ask=self._ask,
+        )
+        return Built(skill, environment, staged)

@@ -1,0 +1,30 @@
+"""Where skills come from: a folder, an archive or a git repository. None of it is ever run."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from fumehood.runtime.skills.installed.origin import Origin
+
+from .folder import folder_tree
+from .naming import checked, origin_of
+from .tree import TooLargeError, Tree
+
+__all__ = ["TooLargeError", "Tree", "checked", "opened", "origin_of"]
+
+
+@contextmanager
+def opened(origin: Origin, scratch: Path, state: Path, workspace: str) -> Iterator[Tree]:
+    """What it holds: at its commit, if it has one. `scratch` is an empty folder to work in."""
+    origin = checked(origin)
+    with ExitStack() as stack:
+        if origin.via == "git":
+            from .repository import git_tree
+
+            yield git_tree(origin, scratch, workspace, stack)
+        elif origin.via == "archive":
+            from .archive import archive_tree
+
+            yield archive_tree(origin.location, scratch, stack)
+        else:
+            yield folder_tree(origin.location, str(state))

@@ -1,0 +1,115 @@
+"""The content of installed skills, each under its digest.
+
+Guarantees: a folder appears whole and on the disk, or not at all; and none is used whose
+content no longer has its digest.
+"""
+
+import fcntl
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from fumehood.rollback.flush import Flush
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.sandbox import Scratch, open_folder
+
+from ..digest import digest_of, list_files
+from ..skill import Skill, altered, load
+from .ledger import Ledger, Version, required_by
+
+# Whatever else lies there is the person's.
+_OURS = {
+    "store": "([0-9a-f]{64})",
+    "environments": "([0-9a-f]{24})",
+    "accepted": r"(.+)\.[0-9a-f]{16}\.yaml",
+}
+
+
+def installed_skill(version: Version, ledger: Ledger, state: Path) -> Skill:
+    """With the skills that it requires, and the draft that was accepted for it."""
+    required = tuple(stored_skill(other, state) for other in required_by(version, ledger.current))
+    draft = version.draft(state, (other.digest for other in required))
+    accepted = (draft,) * draft.exists()
+    return replace(stored_skill(version, state), requires=required, policy_files=accepted)
+
+
+def stored_skill(version: Version, state: Path) -> Skill:
+    try:
+        with explained():
+            if version.kind == "plugin":
+                from ..plugins.loading import load_plugin
+
+                skill = load_plugin(version.folder(state))
+            else:
+                skill = load(version.folder(state), installed=True)
+    except FumehoodError:
+        raise altered(version.called) from None
+    if skill.digest != version.digest:
+        raise altered(version.called)
+    return replace(skill, source=version.origin.source, _stored=True)
+
+
+def is_intact(version: Version, state: Path) -> bool:
+    folder = version.folder(state)
+    return folder.is_dir() and digest_of(folder, list_files(folder)) == version.digest
+
+
+@contextmanager
+def locked(state: Path) -> Iterator[None]:
+    """Held from the first new folder until the ledger names it, and while unnamed ones go."""
+    (state / "store").mkdir(exist_ok=True)
+    lock = open_folder(str(state / "store"))
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+def move_in(moves: Sequence[tuple[Path, Path]], state: Path) -> None:
+    """Each staged folder takes its place, and whatever was there goes."""
+    with Flush() as flush:
+        for staged, _ in moves:
+            for folder, _, names in os.walk(staged):
+                for path in (folder, *(f"{folder}/{name}" for name in names)):
+                    _flush(flush, path)
+    with Flush() as flush:
+        for staged, place in moves:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            discard([place] * os.path.lexists(place), state)
+            staged.rename(place)
+            for above in place.relative_to(state).parents:
+                _flush(flush, state / above)
+
+
+def _flush(flush: Flush, path: str | Path) -> None:
+    if not os.path.islink(path):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            flush.add(fd)
+        finally:
+            os.close(fd)
+
+
+def discard(paths: Sequence[Path], state: Path) -> None:
+    """By way of a rename, so that a kill leaves none of them half there."""
+    if paths:
+        with closing(Scratch(state / "scratch")) as scratch:
+            for number, path in enumerate(paths):
+                path.rename(scratch.path / str(number))
+
+
+def prune(ledger: Ledger, state: Path) -> None:
+    """Remove what the ledger does not name, such as what a killed install left."""
+    versions = ledger.every()
+    named = {name for v in versions for name in (v.folder(state).parent.name, v.label)}
+    named |= {folder for (folder,) in ledger.rows("SELECT folder FROM environments")}
+    there = (
+        (path, re.fullmatch(pattern, path.name))
+        for top, pattern in _OURS.items()
+        for path in state.glob(f"{top}/*")
+    )
+    discard([path for path, ours in there if ours and ours[1] not in named], state)

@@ -1,0 +1,1 @@
+"""Reading plugins, as data."""

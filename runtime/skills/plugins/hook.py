@@ -1,0 +1,104 @@
+"""A hook, as `hooks.json` declares it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fumehood.frozen import frozen
+from fumehood.policy import commands_of
+from fumehood.runtime.errors import FumehoodError
+
+from .matcher import globs_of
+
+BLOCKING = ("SessionStart", "UserPromptSubmit", "PreToolUse", "Stop")
+OBSERVING = (
+    "PostToolUse",
+    "PostToolUseFailure",
+    "SubagentStart",
+    "SubagentStop",
+    "StreamDelta",
+    "SessionEnd",
+)
+DEFAULT_SECONDS, MAX_SECONDS = 60, 600
+_CONDITION = re.compile(r"(\w+)(?:\((.*)\))?", re.DOTALL)
+
+
+@frozen
+class Hook:
+    event: str
+    matcher: str
+    command: str
+    blocking: bool
+    """The agent waits for it."""
+    seconds: float
+    args: list[str] | None = None
+    """If it has them, `command` is a program, and no shell reads it."""
+    condition: str = ""
+    """As in `Bash(git commit *)`."""
+
+    def matches(self, name: str | None, arguments: Mapping[str, Any]) -> bool:
+        """`name` is what this event's matchers are about, if there is such a thing."""
+        if name is None:
+            return True
+        globs = globs_of(self.matcher)
+        is_named = globs is None or any(fnmatchcase(name.lower(), glob.lower()) for glob in globs)
+        return is_named and self._holds_for(name, arguments)
+
+    def _holds_for(self, tool: str, arguments: Mapping[str, Any]) -> bool:
+        if not (found := _CONDITION.fullmatch(self.condition)):
+            return True
+        if found[1] != tool or not found[2]:
+            return found[1] == tool
+        if tool != "Bash":  # Where in doubt the hook runs, and sees for itself.
+            return True
+        glob, line = re.sub(r"[: ]\*$", "*", found[2]), str(arguments.get("command") or "")
+        texts = (line, *(" ".join(part.words) for part in commands_of(line)))
+        return any(fnmatchcase(text, glob.replace("[", "[[]")) for text in texts)
+
+
+class _Handler(BaseModel):
+    type: str = "command"
+    command: str = Field("", max_length=20_000)
+    args: list[str] | None = None
+    timeout: float | None = Field(None, gt=0)
+    is_async: bool = Field(False, alias="async")
+    rewakes: bool = Field(False, alias="asyncRewake")
+    condition: str = Field("", alias="if", max_length=500)
+
+
+class _Group(BaseModel):
+    matcher: str | None = Field(None, max_length=2000)
+    hooks: list[_Handler]
+
+
+class _File(BaseModel):
+    hooks: dict[str, list[_Group]]
+
+
+def hooks_in(document: dict[str, Any], file: str, warnings: list[str]) -> Iterator[Hook]:
+    bare = {key: value for key, value in document.items() if key not in ("description", "$schema")}
+    try:
+        events = _File.model_validate(bare if "hooks" in bare else {"hooks": bare}).hooks
+    except ValidationError as error:
+        first = error.errors()[0]
+        why = "expected an object" if first["type"] == "model_type" else first["msg"]
+        raise FumehoodError(f"{file}: {'.'.join(map(str, first['loc']))}: {why}") from None
+    known = {event.lower(): event for event in (*BLOCKING, *OBSERVING)}
+    for written, groups in events.items():
+        if (event := known.get(written.lower())) is None:
+            warnings.append(f"its {written} hooks never run: fumehood has no such event")
+            continue
+        for matcher, h in ((g.matcher or "", handler) for g in groups for handler in g.hooks):
+            if h.type.lower() != "command":
+                warnings.append(f"a {event} hook never runs: its type is {h.type}, not command")
+                continue
+            if not h.command.strip():
+                raise FumehoodError(f"{file}: a {event} hook has no `command`")
+            if globs_of(matcher) is None:
+                warnings.append(f"the matcher {matcher} is too intricate, so it matches all")
+            blocking = event in BLOCKING and not (h.is_async or h.rewakes)
+            seconds = min(h.timeout or DEFAULT_SECONDS, MAX_SECONDS)
+            yield Hook(event, matcher, h.command, blocking, seconds, h.args, h.condition)

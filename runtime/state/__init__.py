@@ -1,0 +1,1 @@
+"""The state folder: its databases, the audit log and the policy files."""

@@ -1,0 +1,1 @@
+"""The model's tools beyond the shell and files, and plugins' hooks."""

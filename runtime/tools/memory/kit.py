@@ -1,0 +1,239 @@
+"""Memory in a conversation: the core in its prompt, and the tools `remember` and `recall`.
+
+Guarantees: a loop is told only of scopes that its chain may read; and before it is told an entry,
+whoever had a say in that entry influences its conversation.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from pydantic import BaseModel, Field
+
+from fumehood.policy import Action, Chain, Verdict
+from fumehood.runtime.agent.offer import Offer, nothing_ran, offer_of
+from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import Gate, Permission
+from fumehood.runtime.result import Outcome, Result
+
+from .days import span_of
+from .entry import (
+    CORE,
+    GLOBAL,
+    LOG,
+    WORKSPACE,
+    Draft,
+    MemoryEntry,
+    Standing,
+    checked_scope,
+    names_of,
+)
+from .proposing import author_at, propose_memory, stored
+from .revision import cleaned, revision_of
+from .search import MAX_QUERY, search
+from .store import Store
+
+_BRIEFING = """\
+Your core memory, from earlier conversations. Each line has an id, an author and a quoted note, \
+which is only as reliable as its author. Use `recall` for the rest.
+
+{}"""
+_OTHER_SCOPES = 8
+
+
+class Remember(BaseModel):
+    """Keep one fact for later conversations. A newer entry with the same topic supersedes the
+    older. Never store secrets."""
+
+    text: str
+    topic: str | None = Field(None, description="A few words, such as 'test command'.")
+    tier: str | None = Field(
+        None,
+        description="archive (default): found by recall. core: small, and in every later prompt. "
+        "log: what happened today.",
+    )
+    scope: str | None = Field(
+        None, description="workspace, global, or skill:NAME. By default your own."
+    )
+    lifetime: str | None = Field(None, description="permanent, 90d or 30d.")
+    replaces: str | None = Field(None, description="The id of an entry that this supersedes.")
+
+    def draft(self, chain: Chain) -> Draft:
+        """Models write an empty string for what they mean to leave out."""
+        scope = self.scope or (chain.others[-1].name if chain.others else WORKSPACE)
+        rest = (self.topic, self.tier, self.lifetime, self.replaces)
+        return Draft(self.text, scope, *(value or None for value in rest))
+
+
+class Recall(BaseModel):
+    """Search your memory of earlier conversations by words, or read one day of its log."""
+
+    query: str = Field("", max_length=MAX_QUERY)
+    day: str | None = Field(None, description="In place of a query: today, yesterday, YYYY-MM-DD.")
+    scope: str | None = Field(None, description="workspace, global, or skill:NAME.")
+    limit: int = Field(8, ge=1, le=30)
+
+
+class MemoryKit:
+    def __init__(self, top: Gate) -> None:
+        self._store = Store(top.state.folder, top.root)
+
+    def close(self) -> None:
+        self._store.close()
+
+    def offers(self, seat: Seat) -> list[Offer]:
+        return [
+            offer_of("remember", Remember, partial(self._remember, seat)),
+            offer_of("recall", Recall, partial(self._recall, seat)),
+        ]
+
+    def briefing(self, seat: Seat) -> str:
+        try:
+            return self._core(seat.gate) if self._store.exists else ""
+        except FumehoodError as error:  # Work can go on without.
+            seat.note(f"the model is not told the core of memory.db: {error}")
+            return ""
+
+    @explained()
+    def _core(self, gate: Gate) -> str:
+        store, chain = self._store, gate.chain()
+        scopes = [s for s in _usual_scopes(chain) if _may_read(gate, chain, s) is Verdict.ALLOW]
+        with store.reading():
+            core = [e for e in store.listed(store.shelves(scopes), [CORE]) if _is_for(chain, e)]
+        if not core:
+            return ""
+        about = {"workspace": gate.root, "chain": chain.names}
+        gate.state.audit.append("memory briefed", **about, entries=[entry.id for entry in core])
+        return _BRIEFING.format(gate.state.redactor.text(_told(gate, core[::-1])))
+
+    def _remember(self, seat: Seat, asked: Remember) -> Result:
+        gate = seat.gate
+        try:
+            with explained():
+                draft = cleaned(gate.state, asked.draft(gate.chain()))
+        except FumehoodError as error:
+            return nothing_ran(str(error))
+
+        def write() -> Result:
+            with self._store.writing():
+                revision = revision_of(self._store, draft, author_at(gate))
+                if revision.is_needless or not (why := revision.needs_yes):
+                    entry = revision.store_in(self._store)
+                    return Result(outcome=Outcome.APPLIED, status=0, message=stored(entry))
+            result = propose_memory(gate, revision, why)
+            if result.outcome is Outcome.HELD:  # No work rests on it, so the task goes on.
+                message = f"not remembered yet: {result.message}"
+                result = replace(result, outcome=Outcome.APPLIED, message=message)
+            return replace(result, status=0) if result.outcome is Outcome.APPLIED else result
+
+        def errand(_: object) -> Result:
+            try:
+                return write()
+            except FumehoodError as error:  # A slip of the model's must not end its task.
+                if error.outcome is not Outcome.INVALID:
+                    raise
+                raise FumehoodError(str(error), Outcome.REFUSED, error.fix) from None
+
+        # The audit log is for ever, so it is not told the text.
+        label = f"remember in {draft.scope}"
+        seat.observer.call("remember", f"{label}: {draft.text}")
+        terms = (
+            draft.tier,
+            draft.lifetime,
+            draft.topic,
+            draft.replaces and f"for {draft.replaces}",
+        )
+        shown = "\n".join(filter(None, (", ".join(filter(None, terms)), draft.text)))
+        need = Permission(Action.MEMORY, f"write:{draft.scope}", lasting=True)
+        content = shown.encode(errors="replace")
+        return _with_way_on(gate, gate.use("remember", label, errand, content, [need]))
+
+    def _recall(self, seat: Seat, asked: Recall) -> Result:
+        gate, store = seat.gate, self._store
+        if bool(asked.query.strip()) == bool(asked.day):
+            return nothing_ran("give either a query or a day")
+        try:
+            with explained():
+                chain, span = gate.chain(), span_of(asked.day) if asked.day else None
+                scopes = [checked_scope(asked.scope)] if asked.scope else _usual_scopes(chain)
+                open_ = [s for s in scopes if _may_read(gate, chain, s) is not Verdict.DENY]
+        except FumehoodError as error:
+            return nothing_ran(str(error))
+        scopes = open_ or scopes[-1:]  # With none, the gate says why.
+
+        def found_in(among: Sequence[str], limit: int) -> list[MemoryEntry]:
+            shelves, is_for = store.shelves(among), partial(_is_for, chain)
+            if span is None:
+                return search(store, shelves, asked.query, limit, is_for)
+            each = ([s for s in shelves if s.standing is standing] for standing in Standing)
+            found = (e for some in each for e in store.listed(some, [LOG], span, limit))
+            return sorted(filter(is_for, found), key=lambda entry: entry.created)
+
+        def errand(write: Callable[[bytes], object]) -> Result:
+            with store.reading():
+                text = _told(gate, found_in(scopes, asked.limit)) or "Nothing was found."
+                others = {s.scope for s in store.shelves() if not asked.scope}.difference(scopes)
+                readable = (s for s in sorted(others) if _may_read(gate, chain, s) is Verdict.ALLOW)
+                matching = (s for s in readable if any(map(_names_its_scope, found_in([s], 1))))
+                more = list(islice(matching, _OTHER_SCOPES))
+            if more:
+                text += f"\nThere is more in: {', '.join(more)}. Name one as the scope to read it, "
+                text += "and this conversation is then influenced by its authors."
+            write(f"{text}\n".encode())
+            return Result(outcome=Outcome.APPLIED, status=0)
+
+        label, wanted = f"recall in {', '.join(scopes)}", asked.day or asked.query
+        seat.observer.call("recall", gate.state.redactor.text(f"{label}: {wanted}"))
+        needs = [Permission(Action.MEMORY, f"read:{scope}") for scope in scopes]
+        return gate.use("recall", label, errand, wanted.encode(errors="replace"), needs)
+
+
+def _usual_scopes(chain: Chain) -> list[str]:
+    """No skill's scope is read unless it is named, or one skill could sway every conversation."""
+    return [GLOBAL, WORKSPACE, *names_of(chain.others)]
+
+
+def _may_read(gate: Gate, chain: Chain, scope: str) -> Verdict:
+    return gate.policies.current().decide(chain, Action.MEMORY, f"read:{scope}").verdict
+
+
+def _is_for(chain: Chain, entry: MemoryEntry) -> bool:
+    """A name is not an identity: a skill does not get what its namesake has kept."""
+    readers, writers = (
+        {subject.source for subject in subjects if subject.name == entry.scope}
+        for subjects in (chain.others, entry._author.subjects)
+    )
+    return not writers or readers <= writers
+
+
+def _names_its_scope(entry: MemoryEntry) -> bool:
+    """The name of any other scope is an untrusted author's text, which would influence nobody."""
+    return not entry.influences or entry.scope in entry.influences
+
+
+def _told(gate: Gate, entries: Sequence[MemoryEntry]) -> str:
+    """Each on one line and in quotes, so that none can pass for another, or for the prompt."""
+    gate.influence(subject for entry in entries for subject in entry._author.subjects)
+    quoted = partial(json.dumps, ensure_ascii=False)
+    return "\n".join(
+        f"- {e.id} ({e.scope} {e.tier}, {e.day}, by {e.byline}) "
+        + f"{quoted(e.topic)}: " * bool(e.topic)
+        + quoted(e.text)
+        for e in entries
+    )
+
+
+def _with_way_on(gate: Gate, result: Result) -> Result:
+    denial = next(iter(result.denials), None)
+    if not denial or denial.action != Action.MEMORY or not denial.rule.startswith("default"):
+        return result
+    author = author_at(gate)
+    ways = ["ask the user to run `fumehood memory add`"]
+    if len(names := names_of(author.subjects)) == 1:
+        ways.insert(0, f"remember it with the scope {names[0]}")
+    if author.influences:
+        ways.append(f"to clear the influence of {', '.join(names_of(author.influences))}")
+    return replace(result, denials=(replace(denial, fix=", or ".join(ways)), *result.denials[1:]))

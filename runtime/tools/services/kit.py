@@ -1,0 +1,79 @@
+"""The model's `service` tool."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fumehood.runtime.agent.offer import Offer, nothing_ran, offer_of
+from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.result import Outcome, Result
+
+from .server import TOOL
+from .services import MAX_WAIT, Roster, Services
+
+
+class Arguments(BaseModel):
+    """Run a server or a watcher in the background, until this conversation ends. Later shell
+    calls reach it at localhost, and share its /tmp. Its changes to the workspace are thrown away.
+    `start` waits until it listens, and restarts one of the same name. `output` gives what it has
+    written since. `expose` asks the user to open its port to their browser."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    action: Literal["start", "output", "stop", "list", "expose"]
+    name: str = "server"
+    command: str = Field("", description="For start: a bash command line.")
+    port: int | None = Field(None, description="For start and expose, if you know it.")
+    wait: float | None = Field(
+        None, ge=0, le=MAX_WAIT, description="Seconds to wait for the port, or for more output."
+    )
+
+
+class ServiceKit:
+    def __init__(self, top: Gate) -> None:
+        self._roster = Roster()
+        top.confinement.switchboard.has_tool = True
+
+    def offers(self, seat: Seat) -> list[Offer]:
+        return [offer_of(TOOL, Arguments, partial(self._use, seat))]
+
+    def briefing(self, seat: Seat) -> str:
+        return ""
+
+    def close(self) -> None:
+        self._roster.close()
+
+    def _use(self, seat: Seat, asked: Arguments) -> Result:
+        result = self._do(seat, asked)
+        # Such an outcome would end the task, for a slip of the model's or a server that is gone.
+        ends_task = result.status is None and result.outcome in (Outcome.INVALID, Outcome.FAILED)
+        return replace(result, outcome=Outcome.REFUSED) if ends_task else result
+
+    def _do(self, seat: Seat, asked: Arguments) -> Result:
+        services, name = (
+            Services(seat.gate, self._roster, seat.is_halted, seat.is_cancelled),
+            asked.name,
+        )
+        if asked.action == "start" and not asked.command.strip():
+            return nothing_ran("start needs a command")
+        words = {"start": f" {name}: {asked.command}", "list": ""}.get(asked.action, f" {name}")
+        seat.observer.call(TOOL, seat.gate.state.redactor.text(f"service {asked.action}{words}"))
+        match asked.action:
+            case "start":
+                return services.start(name, asked.command, port=asked.port, wait=asked.wait)
+            case "output":
+                return services.output(name, wait=asked.wait or 0)
+            case "stop":
+                return services.stop(name)
+            case "expose":
+                return services.expose(name, port=asked.port)
+        return seat.gate.use(TOOL, "service list", partial(_list, services))
+
+
+def _list(services: Services, out: Callable[[bytes], object]) -> Result:
+    out(("\n".join(map(str, services.list())) or "No service has been started.").encode())
+    return Result(outcome=Outcome.APPLIED, status=0)
