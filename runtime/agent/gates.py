@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fumehood.policy import Action, Chain, Policy, Verdict
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.gate import Gate, InternalRequest, Principal, Request
+from fumehood.runtime.gate import Gate, InternalRequest, Principal, Request, Signals, Streams
 from fumehood.runtime.gate.request import prepares
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
@@ -15,7 +15,6 @@ from fumehood.runtime.skills.catalog import skill_named
 from fumehood.runtime.skills.manifest import manifest_in
 from fumehood.runtime.skills.menu import Menu
 from fumehood.runtime.state.policies import Policies, given_files
-from fumehood.sandbox import Signals, Streams
 
 from . import Observer
 from .tools import Caller

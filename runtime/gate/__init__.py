@@ -1,5 +1,7 @@
 """The gate: the one way by which anything is run, or any change is made. Start at `steps.py`."""
 
+from fumehood.sandbox import Signals, Streams
+
 from .authority import Authority
 from .gate import Gate
 from .hooks import CallHooks
@@ -24,4 +26,6 @@ __all__ = [
     "Principal",
     "Request",
     "ServiceRequest",
+    "Signals",
+    "Streams",
 ]

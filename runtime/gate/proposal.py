@@ -12,9 +12,8 @@ from typing import Any
 from fumehood.approvals import Item, Question, new_id
 from fumehood.approvals import State as Status
 from fumehood.frozen import frozen
-from fumehood.policy import Decision, Verdict
-from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.result import Denial, Outcome, Result, listed
+from fumehood.runtime.errors import explained
+from fumehood.runtime.result import Result, listed
 from fumehood.runtime.state.diffs import Line
 
 from .call import Call
@@ -34,13 +33,6 @@ class Proposal:
     """Plain JSON, which `content_of` gives back. The lines must show all of it that matters."""
     key: str = ""
     """If a question was put under this key and has not expired, no second one is put."""
-
-
-def unless_denied(decision: Decision) -> Decision:
-    """What the policy denies is refused, neither proposed nor acted on."""
-    if decision.verdict is Verdict.DENY:
-        raise FumehoodError(f"{Denial.of(decision).sentence} {decision.rule}", Outcome.REFUSED)
-    return decision
 
 
 @explained()
@@ -76,7 +68,3 @@ def propose(gate: Gate, proposal: Proposal) -> Result:
     asker, question = gate.asker, put(gate, proposal)
     with explained():
         return asker.service.outcome_of(asker.put(question))
-
-
-def content_of(question: Question) -> Any:
-    return question.context["proposal"]["content"]

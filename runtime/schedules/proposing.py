@@ -14,9 +14,10 @@ from fumehood.policy import Action, Chain, Decision, Policy
 from fumehood.runtime.agent.tool_provider import Seat
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.approval.proposed import content_of, unless_denied
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.judging.judge import item_of
-from fumehood.runtime.gate.proposal import Proposal, content_of, propose, unless_denied
+from fumehood.runtime.gate.proposal import Proposal, propose
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.state.diffs import Line, lines_of

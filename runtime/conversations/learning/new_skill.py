@@ -19,9 +19,10 @@ from fumehood.policy import Action, Chain, Decision, Policy
 from fumehood.policy.wildcards import name_matches
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.approval.proposed import content_of, unless_denied
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.judging.judge import item_of
-from fumehood.runtime.gate.proposal import Proposal, content_of, propose, unless_denied
+from fumehood.runtime.gate.proposal import Proposal, propose
 from fumehood.runtime.registry.planning import scanned
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills.bundles import list_bundles

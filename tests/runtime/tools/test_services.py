@@ -169,7 +169,7 @@ def test_it_is_no_way_out_for_those_who_have_none(hood, net, port, monkeypatch, 
         case "edit":
             assert call(skill_gate(hood, conversation), "touch edit").outcome == "applied"
         case "depth":
-            other.depth = 1
+            other = other.derive(depth=1)
             assert b"refused" in call(other, fetch).stderr
         case "policy":
             hood.policy(*rules[1:])

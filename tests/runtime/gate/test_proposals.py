@@ -9,7 +9,8 @@ from fumehood import Answer, FumehoodError
 from fumehood.approvals import Item
 from fumehood.approvals.sheet import Sheet
 from fumehood.policy import Subject
-from fumehood.runtime.gate.proposal import Proposal, content_of, propose
+from fumehood.runtime.gate.approval.proposed import content_of
+from fumehood.runtime.gate.proposal import Proposal, propose
 
 STEP = Proposal(
     "trial",
