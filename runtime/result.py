@@ -17,6 +17,8 @@ _KINDS = {kind: str(kind) for kind in Kind}
 
 
 class Outcome(StrEnum):
+    """How a call ended."""
+
     APPLIED = "applied"
     HELD = "held"
     REFUSED = "refused"
@@ -38,6 +40,8 @@ EXIT_CODES = {
 
 @frozen
 class ChangedPath:
+    """One path that a call changed."""
+
     path: str
     change: str
     """`create`, `modify` or `delete`."""
@@ -57,6 +61,8 @@ def changed_paths(changes: Iterable[Change]) -> tuple[ChangedPath, ...]:
 
 @frozen
 class Denial:
+    """Something that a subject may not do, with the deciding rule and the fix."""
+
     subject: str
     action: str
     target: str
@@ -81,6 +87,8 @@ class Denial:
 
 @frozen
 class Connection:
+    """A host that a call reached."""
+
     host: str
     port: int
     count: int
@@ -95,6 +103,8 @@ def hosts_of(connections: Iterable[Connection]) -> tuple[str, ...]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
+    """The outcome, output and changes of a call."""
+
     outcome: Outcome
     id: str = ""
     """The call's id, which is also that of its checkpoint."""
@@ -139,14 +149,16 @@ class Result:
             lines.append(f"fumehood: {message if leads else denial.sentence}")
             message = "" if leads else message
             lines += [f"  rule  {shortened(denial.rule, 400)}"]
-            lines += [f"  fix   {shortened(denial.fix, 400)}"] * bool(denial.fix)
+            if denial.fix:
+                lines.append(f"  fix   {shortened(denial.fix, 400)}")
             if len(denial.target) <= 200 and not denial.rule.startswith("sandbox"):
                 see = f"{denial.subject} {denial.action} {quote(denial.target)}"
                 see += "".join(f" --policy {quote(file)}" for file in self.policy_files)
                 lines.append(f"  see   fumehood policy explain {shortened(see, 1000)}")
         if (more := len(self.denials) - _DENIALS_SHOWN) > 0:
             lines.append(f"fumehood: {more:,} more were denied.")
-        lines += [f"fumehood: {shortened(message, 2000)}"] * bool(message)
+        if message:
+            lines.append(f"fumehood: {shortened(message, 2000)}")
         lines += [f"  {label:<5} {shortened(hint, 1000)}" for label, hint in self.hints]
         if self.connections and self.outcome is not Outcome.APPLIED:
             lines.append(
@@ -173,7 +185,7 @@ class Result:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(paths: Iterable[str], most: int = 3) -> str:

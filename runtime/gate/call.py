@@ -141,8 +141,8 @@ class Call:
     def judge(self, state: State, changes: Sequence[Change]) -> Judgement:
         """By the policy and the workspace as they are now."""
         policy, root = self.policies.current(), self.workspace
-        sight = ReadAccess(policy, self.chain)
-        landmarks = state.surveyor.landmarks(root, sight)
+        read_access = ReadAccess(policy, self.chain)
+        landmarks = state.surveyor.landmarks(root, read_access)
         obeyed = dict.fromkeys(
             (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
         )
@@ -150,7 +150,7 @@ class Call:
             obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
         guards = Guards(root, changes, landmarks, state.git, obeyed)
         aliases = Aliases(root, landmarks, changes)
-        verdicts = PathVerdicts(policy, self.chain, sight, guards, aliases, self.toolchain)
+        verdicts = PathVerdicts(policy, self.chain, read_access, guards, aliases, self.toolchain)
         ungranted, ignored = partial(self.ungranted, state), partial(state.history.ignored, root)
         judgement = judge(changes, verdicts, self.verdicts, ungranted, ignored)
         judgement.denials += self.broken_pin(policy)

@@ -1,4 +1,4 @@
-"""Whose text has entered a conversation.
+"""The subjects whose output the model has read.
 
 Guarantees: one conversation has one influence, with all its skills and subagents, since they
 share files and talk to each other; and whoever stores it has done so before `add` returns.
@@ -11,13 +11,16 @@ from dataclasses import replace
 
 from fumehood.policy import Chain, Subject
 
-Keeper = Callable[[tuple[Subject, ...]], object]
+Storer = Callable[[tuple[Subject, ...]], object]
 
 
 class Influence:
+    """The subjects whose output the model has read. Their rules also apply to network, secrets and
+    memory writes."""
+
     def __init__(self) -> None:
         self.subjects: tuple[Subject, ...] = ()
-        self._lock, self._keepers = threading.Lock(), list[Keeper]()
+        self._lock, self._storers = threading.Lock(), list[Storer]()
 
     def add(self, subjects: Iterable[Subject]) -> None:
         # A chosen subject would lift the defaults of `agent`.
@@ -33,24 +36,24 @@ class Influence:
 
     @property
     def is_shared(self) -> bool:
-        return len(self._keepers) > 1
+        return len(self._storers) > 1
 
     def _become(self, subjects: tuple[Subject, ...]) -> None:
         if subjects != self.subjects:
-            for keep in self._keepers:
-                keep(subjects)
+            for store in self._storers:
+                store(subjects)
             self.subjects = subjects
 
     @contextmanager
-    def kept_by(self, keep: Keeper) -> Iterator[None]:
+    def kept_by(self, store: Storer) -> Iterator[None]:
         with self._lock:
-            keep(self.subjects)
-            self._keepers.append(keep)
+            store(self.subjects)
+            self._storers.append(store)
         try:
             yield
         finally:
             with self._lock:
-                self._keepers.remove(keep)
+                self._storers.remove(store)
 
     def over(self, chain: Chain) -> Chain:
         """The chain that what cannot be undone is judged for."""

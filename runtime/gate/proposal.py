@@ -1,7 +1,8 @@
-"""Proposals: questions whose yes is acted on by whoever gives it, now or days later.
+"""Proposals: questions that carry their own content, such as a memory, a skill or a schedule.
 
 Guarantees: what is acted on is the content that was stored with the lines that were shown; no
-grant ever answers one; and a yes is acted on under the history's lock, before the question closes.
+grant ever answers one; and a yes is acted on under the workspace's lock, before the question is
+closed.
 """
 
 import hashlib
@@ -22,6 +23,8 @@ from .gate import Gate
 
 @frozen
 class Proposal:
+    """What a proposal shows, and what a yes acts on."""
+
     kind: str
     wish: str
     """Ends the heading that starts with a subject's name, as in "wants to remember this"."""
@@ -49,7 +52,7 @@ def put(gate: Gate, proposal: Proposal) -> Question:
     if twin := next(filter(None, (state.queue.twin(fingerprint, s) for s in states)), None):
         return twin
     names = list(dict.fromkeys(subject.name for subject in gate.influences))
-    remarks = [f"The conversation was influenced by {listed(names, 50)}."] * bool(names)
+    remarks = [f"The conversation was influenced by {listed(names, 50)}."] if names else []
     lines = [(role, state.redactor.text(text)) for role, text in p.lines]
     question = replace(call, remarks=remarks).question(
         p.kind,

@@ -34,6 +34,8 @@ _FAILING = "echo >&2 'fumehood: the git setting {} is withheld: {}.'; false"
 
 @dataclass(slots=True)
 class Copy:
+    """The files and mounts that give a sandbox the user's git settings."""
+
     files: dict[str, bytes] = field(default_factory=dict)
     ignores: dict[str, bytes] = field(default_factory=dict)
     mounts: list[Mount] = field(default_factory=list)

@@ -11,6 +11,8 @@ _NO_REPOSITORY = {"GIT_DIR": os.devnull}
 
 @frozen
 class Setting:
+    """One key of a git configuration."""
+
     key: str
     value: str
     file: str

@@ -9,6 +9,8 @@ from fumehood.sandbox import remove, try_lock
 
 
 class KeptFolder:
+    """Holds a shared lock on the folder, which keeps cleanup away."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         while True:  # A sweep may take it before it is locked.

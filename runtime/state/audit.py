@@ -35,6 +35,8 @@ def well_formed() -> Iterator[None]:
 
 
 class AuditLog:
+    """The append-only log of one state folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -79,9 +81,8 @@ class AuditLog:
         previous = _START
         for number, line, entry in self._read():
             if hashlib.sha256(line[:-_TAIL]).hexdigest() != entry.get("hash"):
-                raise self._broken(
-                    number, "this entry was altered" + _CRLF * line.endswith(b"\r\n")
-                )
+                cause = _CRLF if line.endswith(b"\r\n") else ""
+                raise self._broken(number, f"this entry was altered{cause}")
             if entry.get("previous") != previous:
                 raise self._broken(number, "an entry before this one was removed, added or moved")
             previous = entry["hash"]

@@ -50,6 +50,8 @@ def guarded_for(notify: Notify, workspace: str) -> Iterator[str]:
 
 
 class Notifier:
+    """Runs the policy's `notify` command and webhook, in the background."""
+
     def __init__(self, audit: AuditLog, redact: Callable[[str], str]) -> None:
         self._audit, self._redact = audit, redact
         self._threads: set[threading.Thread] = set()

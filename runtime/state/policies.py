@@ -43,6 +43,8 @@ def given_from_text(stored: Mapping[str, str]) -> dict[str, bytes]:
 
 
 class Policies:
+    """The policy files of one workspace. They are read again for each call."""
+
     def __init__(
         self,
         workspace: str,

@@ -63,6 +63,8 @@ def number_setting(name: str, default: float) -> float:
 
 
 class State:
+    """The open stores of one state folder."""
+
     is_lasting = True
     """A job's is not, and so it has no memory and no schedules."""
 
@@ -172,6 +174,8 @@ class Closing(ABC):
 
 
 class OnState(Closing):
+    """An API object that opens the state folder for one workspace."""
+
     def __init__(
         self,
         home: PathLike | None,

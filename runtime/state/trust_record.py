@@ -14,6 +14,8 @@ VERSION = 1
 
 @frozen
 class TrustRecord:
+    """A project's policy and skills, by the digests that the user trusted."""
+
     workspace: str
     policy: str
     """The digest of the project's policy file."""

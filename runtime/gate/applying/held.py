@@ -249,4 +249,4 @@ def answer_hints(question: Question) -> tuple[tuple[str, str], ...]:
     verbs = (("see", "show"), ("yes", "allow"), ("no", "deny"))
     hints = tuple((label, f"fumehood approvals {verb} {question.id}") for label, verb in verbs)
     other = (("who", "the policy takes a yes only from someone other than the requester"),)
-    return hints + other * question.needs_other_approver
+    return hints + other if question.needs_other_approver else hints

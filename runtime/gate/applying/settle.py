@@ -34,7 +34,7 @@ def settle(
     state: State,
     call: Call,
     report: Report,
-    sight: ReadAccess,
+    read_access: ReadAccess,
     clashes: Callable[[ChangeSet], Collection[str]],
     before_landing: Callable[[], None],
 ) -> Result:
@@ -44,11 +44,11 @@ def settle(
     if report.unlinked:
         notes += (f"{listed(report.unlinked)}: hard links outside the workspace were not changed.",)
     try:
-        result = _settle(state, call, report, sight, clashes, before_landing)
+        result = _settle(state, call, report, read_access, clashes, before_landing)
     except KeyboardInterrupt:
         if state.history.has(call.id) or state.queue.about(call.id):
             raise
-        return keep_for_recovery(state, call, report, sight, INTERRUPTED)
+        return keep_for_recovery(state, call, report, read_access, INTERRUPTED)
     return replace(result, notes=(*notes, *result.notes))
 
 
@@ -56,12 +56,12 @@ def _settle(
     state: State,
     call: Call,
     report: Report,
-    sight: ReadAccess,
+    read_access: ReadAccess,
     clashes: Callable[[ChangeSet], Collection[str]],
     before_landing: Callable[[], None],
 ) -> Result:
     # 5. Judge.
-    judgement, own_denials = _judge(state, call, report, sight)
+    judgement, own_denials = _judge(state, call, report, read_access)
     if denials := [*own_denials, *judgement.denials]:
         return refused(denials, judgement.changes, ran=True)
     if not judgement.changes:
@@ -83,7 +83,7 @@ def _settle(
 
 
 def keep_for_recovery(
-    state: State, call: Call, report: Report, sight: ReadAccess, stopped: Result
+    state: State, call: Call, report: Report, read_access: ReadAccess, stopped: Result
 ) -> Result:
     """Keep what a stopped call had written. Its outcome stays what it is."""
     if not report.changes or not state.is_lasting:
@@ -91,7 +91,7 @@ def keep_for_recovery(
     try:
         with explained():
             drop_database_reads(report)
-            judgement, denials = _judge(state, call, report, sight)
+            judgement, denials = _judge(state, call, report, read_access)
             if not judgement.changes:
                 return stopped
             conflicts = _conflicts(call, report, judgement.changes)
@@ -108,11 +108,11 @@ def keep_for_recovery(
 
 
 def _judge(
-    state: State, call: Call, report: Report, sight: ReadAccess
+    state: State, call: Call, report: Report, read_access: ReadAccess
 ) -> tuple[Judgement, list[Denial]]:
     """Also returns the denials that only the stage can show, and so no later judgement."""
     judgement = call.moved_to(state, report.workspace.root).judge(state, report.changes)
-    denials = [*touched_hidden(report, call, sight), *_keep_within_folder(call, judgement)]
+    denials = [*touched_hidden(report, call, read_access), *_keep_within_folder(call, judgement)]
     names, redactor = [secret.binding.name for secret in state.secrets()], state.redactor
     if names or redactor.values:
         denials += overwritten_secrets(report, redactor, names, call.chain.names[-1])

@@ -33,6 +33,8 @@ class Relay:
 
 @frozen
 class Answerer:
+    """The account that gave an answer."""
+
     user: str
     login: str
     """Who logged in, as the kernel has it: `sudo` and `su` do not change that."""
@@ -61,8 +63,8 @@ class Answerer:
         return {"by": self._by, "login": self.login, "on_behalf_of": self.on_behalf_of}
 
     def __str__(self) -> str:
-        login = f" (logged in as {self.login})" * (self.login not in ("", self.user))
-        return self._by + login + f" for {self.on_behalf_of}" * bool(self.on_behalf_of)
+        login = f" (logged in as {self.login})" if self.login not in ("", self.user) else ""
+        return self._by + login + (f" for {self.on_behalf_of}" if self.on_behalf_of else "")
 
 
 def may_allow(question: Question, answer: Answer | None = None) -> bool:

@@ -1,4 +1,4 @@
-"""Getting a yes for something that cannot be held, because it has not happened yet."""
+"""Asking for approval before something happens, such as a command or a request."""
 
 import hashlib
 from collections.abc import Callable, Mapping

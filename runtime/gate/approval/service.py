@@ -35,6 +35,8 @@ def _about(question: Question) -> dict[str, object]:
 
 
 class ApprovalService:
+    """Puts questions to a person, and applies or refuses what they were about."""
+
     def __init__(self, state: State) -> None:
         self._state, self._queue, self._history = state, state.queue, state.history
 
@@ -114,7 +116,8 @@ class ApprovalService:
         with self._history.lock(question.workspace):
             question = self.find(question.id)
             if question.state is not Status.WAITING:
-                again = f"; see question {question.why}" * (question.state is Status.REPLACED)
+                is_replaced = question.state is Status.REPLACED
+                again = f"; see question {question.why}" if is_replaced else ""
                 message = (
                     f"question {question.id} is no longer open: it was {question.state}{again}"
                 )

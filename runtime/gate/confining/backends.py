@@ -69,6 +69,8 @@ def _setting(name: str, choices: tuple[str, ...]) -> str:
 
 
 class Backends:
+    """Opens each backend when a call first needs it."""
+
     def __init__(self, state: State, wish: BackendChoice) -> None:
         self._state, self.wish = state, wish
         self._fallback_image = default_image()
@@ -87,9 +89,8 @@ class Backends:
                 try:
                     self._runners[key] = self._start(key)
                 except SandboxError as error:
-                    demand = f"the rule at {choice.docker} demands Docker, but " * bool(
-                        choice.docker
-                    )
+                    rule = choice.docker
+                    demand = f"the rule at {rule} demands Docker, but " if rule else ""
                     raise SandboxError(demand + error.cause, error.fix) from None
                 self._stack.callback(self._runners[key].close)
             return self._runners[key]

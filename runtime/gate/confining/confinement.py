@@ -85,38 +85,38 @@ class Confinement:
         argv: Sequence[str],
         policy: Policy,
         chain: Chain,
-        sight: ReadAccess,
-        party: Principal,
+        read_access: ReadAccess,
+        principal: Principal,
         request: Request,
-        keeper: EgressAuthorizer,
+        egress: EgressAuthorizer,
         git: GitGrant,
     ) -> Spec:
         self._is_begun, is_service = True, isinstance(request, ServiceRequest)
-        granted = [] if self._is_apart else list(self._granted(sight))
+        granted = [] if self._is_apart else list(self._granted(read_access))
         mounts = [*self._toolchain.mounts, *granted, *git.mounts]
         passed = () if self._is_apart else policy.variables(chain)
         environment = {k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)}
-        environment |= {**git.variables, **keeper.placeholders.variables}
+        environment |= {**git.variables, **egress.placeholders.variables}
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
         if is_service:  # Its output is read while it runs.
             environment["PYTHONUNBUFFERED"] = "1"
-        its_mounts, its_variables = party.outfit(environment["PATH"], self._user_home)
+        its_mounts, its_variables = principal.outfit(environment["PATH"], self._user_home)
         mounts += its_mounts
         environment |= its_variables
-        files = {Path(path): text.encode() for path, text in keeper.placeholders.files.items()}
+        files = {Path(path): text.encode() for path, text in egress.placeholders.files.items()}
         links = self._furnish_home(granted, files)
         limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
         if is_service:  # These two bind each use of it instead.
             limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
-        servers = self.switchboard.before(self, chain, keeper, request)
+        servers = self.switchboard.before(self, chain, egress, request)
         return Spec(
             argv=tuple(argv),
             workspace=git.workspace,
             mounts=tuple(mounts),
-            sight=sight,
-            searched=tuple(sight.denied_prefixes),
+            sight=read_access,
+            searched=tuple(read_access.denied_prefixes),
             # A skill's digest leaves its .git out, so nothing may be run from there.
-            withheld=tuple(f"{f}/.git" for f in party.own_folders if not within(self._root, f)),
+            withheld=tuple(f"{f}/.git" for f in principal.own_folders if not within(self._root, f)),
             environment=environment,
             home=self._home / "home",
             tmp=self._tmp,
@@ -129,15 +129,15 @@ class Confinement:
                 limits.output,
             ),
             git=git.spec,
-            egress=self._egress(keeper, servers),
+            egress=self._egress(egress, servers),
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
             service=is_service,
         )
 
-    def _egress(self, keeper: EgressAuthorizer, servers: Ports) -> Egress:
-        local, ports = ("localhost", "127.0.0.1"), keeper.reach.ports
-        bound = (host.rpartition(":") for host in keeper.placeholders.hosts)
+    def _egress(self, egress: EgressAuthorizer, servers: Ports) -> Egress:
+        local, ports = ("localhost", "127.0.0.1"), egress.reach.ports
+        bound = (host.rpartition(":") for host in egress.placeholders.hosts)
         ports |= {
             int(port) for host, _, port in bound if host and host not in local and port.isdigit()
         }
@@ -149,21 +149,21 @@ class Confinement:
         if login := re.match(
             r"(?:\w+://)?([^/]*:[^/]*)@", proxies.get("http") or proxies.get("all", "")
         ):
-            keeper.guard_proxy_password(unquote(login[1]))
+            egress.guard_proxy_password(unquote(login[1]))
         return Egress(
-            keeper,
+            egress,
             self._trust,
-            opens_tls=keeper.opens_tls,
+            opens_tls=egress.opens_tls,
             ports=frozenset(ports),
-            host_ports=keeper.reach.host_ports,
+            host_ports=egress.reach.host_ports,
             servers=servers,
             proxies=proxies,
             **self.tuning,
         )
 
-    def _granted(self, sight: ReadAccess) -> Iterator[Mount]:
+    def _granted(self, read_access: ReadAccess) -> Iterator[Mount]:
         """What the policy shows beyond the workspace."""
-        for pattern in sight.granted:
+        for pattern in read_access.granted:
             whole = pattern.glob.removesuffix("/**")
             named = glob.iglob(whole, recursive=True, include_hidden=True)
             found = list(islice(named, _MAX_GRANTED + 1)) if whole else ["/"]
@@ -176,7 +176,7 @@ class Confinement:
                     continue  # `~/data/*` is about the files there, and not about what lies below.
                 if within(real, self._root) or within(real, str(self._state.folder)):
                     continue
-                if sight.shows(name, real, is_folder=is_folder):
+                if read_access.shows(name, real, is_folder=is_folder):
                     yield Mount(real, name)
 
     def _furnish_home(self, granted: list[Mount], files: Iterable[Path]) -> dict[str, str]:

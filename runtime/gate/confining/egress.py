@@ -1,4 +1,4 @@
-"""The gate's part in a call's connections: judging them, adding secrets, and keeping the record.
+"""Judging a call's connections and requests. This is where a secret's value joins a request.
 
 Guarantees: a secret's value is sent only once its use has been allowed, and is known to the
 redactor before that; a host that was ever sent one is searched for it in every later call;
@@ -26,13 +26,13 @@ from ..reporting.blocked import denied_request
 
 MAX_QUESTIONS = 20
 ASKED = "the user has been asked; try again once they have answered"
-_MAX_TOLD = 100  # Denials, and notes: a call that loops on a refusal must not fill the disk.
+_MAX_REPORTED = 100  # Denials, and notes: a call that loops on a refusal must not fill the disk.
 _USUAL_PORTS = (80, 443)
 Terms = tuple[Policy, Chain]
 
 
 class EgressAuthorizer:
-    """For one call. An answer holds for the rest of it."""
+    """Answers the egress proxy for one call. A person's answer holds for the rest of that call."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class EgressAuthorizer:
         self.reach = NetAccess(policy, call.chain)
         self.terms: tuple[Terms, ...] = ((policy, call.chain),)
         """Its own, and those that a service has been narrowed to since. The strictest holds."""
-        self._reaches, self._narrowing = [self.reach], threading.Lock()
+        self._net_accesses, self._narrowing = [self.reach], threading.Lock()
         self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
         self._secrets += [Secret(binding, "", "lent", "", sent=True) for binding in lent]
         names = (secret.binding.name for secret in self._secrets)
@@ -57,7 +57,7 @@ class EgressAuthorizer:
             for s in self._secrets
             if self._verdicts[s.binding.name][0].verdict is not Verdict.DENY
         )
-        self._at_stake = lru_cache(maxsize=256)(self._secrets_at_stake)
+        self._relevant_secrets = lru_cache(maxsize=256)(self._find_relevant_secrets)
         self._values: dict[str, str | StoreError] = {}
         for binding, value in lent.items():
             self._values[binding.name] = value
@@ -75,7 +75,7 @@ class EgressAuthorizer:
         self.ended = threading.Event()
         self._before_connect: Callable[[str], None] | None = before_connect
         self.holds: Callable[[], bool] = lambda: True
-        """For a call that lives long: whether the terms that it began with still do."""
+        """For a service: whether the policy and grants that it began with still hold."""
 
     @property
     def connections(self) -> tuple[Connection, ...]:
@@ -110,7 +110,7 @@ class EgressAuthorizer:
                 self._call = replace(self._call, chain=replace(own, others=(*more, *own.others)))
                 for name, decisions in self._verdicts.items():
                     decisions.append(policy.decide(chain, Action.SECRET, name))
-                self._reaches.append(NetAccess(policy, chain))
+                self._net_accesses.append(NetAccess(policy, chain))
                 self.terms, self._answers = (*self.terms, (policy, chain)), {}
             return bool(new)
 
@@ -126,7 +126,7 @@ class EgressAuthorizer:
         self._state.redactor.learn("PROXY_LOGIN", login)
         self._proxy_has_password = True
 
-    def _secrets_at_stake(self, host: str, port: int) -> list[Secret]:
+    def _find_relevant_secrets(self, host: str, port: int) -> list[Secret]:
         """Those that this call may send there, and those that the host may have kept from any."""
         offered = self.placeholders.bound_to(host, port).values()
         return [
@@ -134,16 +134,20 @@ class EgressAuthorizer:
         ]
 
     def inspects(self, host: str, port: int) -> bool:
-        needs_detail = any(reach.needs_detail(host, port) for reach in self._reaches)
-        return needs_detail or bool(self._at_stake(host, port))
+        needs_detail = any(reach.needs_detail(host, port) for reach in self._net_accesses)
+        return needs_detail or bool(self._relevant_secrets(host, port))
 
     def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
+        """Judge a connection or request, and swap its placeholders for the secrets' values.
+
+        None if that takes a question or a password, and there is no `foreground` to ask on.
+        """
         if not self.holds():
             raise RefusedError(403, "what this server may do has changed since it started")
-        out, at_stake = outbound, self._at_stake(outbound.host, outbound.port)
+        out, relevant = outbound, self._relevant_secrets(outbound.host, outbound.port)
         request = (out.host, out.port, out.target, out.headers)
-        carried = self.placeholders.carried(*request) if out.protected and at_stake else {}
-        answers, nets = self._answers, [self._decide(reach, out) for reach in self._reaches]
+        carried = self.placeholders.carried(*request) if out.protected and relevant else {}
+        answers, nets = self._answers, [self._decide(reach, out) for reach in self._net_accesses]
         uses = [decision for name in carried for decision in self._verdicts[name]]
         decisions = [*nets, *uses]
         self._note(out, [max(nets, key=lambda decision: decision.verdict), *uses])
@@ -160,7 +164,7 @@ class EgressAuthorizer:
 
         # A server may outlast a secret whose value it has been sending. A lent one has no entry.
         values, stored = {}, {"", *(s.entry for s in (self._state.secrets() if carried else ()))}
-        for secret in at_stake:
+        for secret in relevant:
             if (name := secret.binding.name) in carried and secret.entry not in stored:
                 raise RefusedError(403, f"{name} has been removed or replaced since this started")
             if name in carried or secret.sent:
@@ -171,14 +175,14 @@ class EgressAuthorizer:
                 if isinstance(value := self._values[name], StoreError):
                     raise RefusedError(502, f"{name} cannot be had: {value}; {value.fix}")
                 values[name] = value
-        self._announce_first(out)
+        self._run_connect_hook(out)
         target, headers = out.target, out.headers
         if carried:
             target, headers = self.placeholders.swap(*request, lambda s: values[s.binding.name])
-        watched = at_stake or (self._proxy_has_password and not out.protected)
+        watched = relevant or (self._proxy_has_password and not out.protected)
         return Leave(target, headers, tuple(carried), self._scrubber if watched else None)
 
-    def _announce_first(self, out: Outbound) -> None:
+    def _run_connect_hook(self, out: Outbound) -> None:
         if self._before_connect:
             try:
                 self._before_connect(place_of(out.host, out.port, _USUAL_PORTS))
@@ -195,7 +199,7 @@ class EgressAuthorizer:
         self._call.verdicts.add([replace(net, target=target), *secrets])
 
     def _scrubber(self, urgent: bool) -> Stream:
-        return Stream(self._state.redactor, same_length=True, eager=3 * urgent)
+        return Stream(self._state.redactor, same_length=True, eager=3 if urgent else 0)
 
     def _decide(self, reach: NetAccess, out: Outbound) -> Decision:
         """Its target is the whole request only where a rule about requests has decided."""
@@ -254,7 +258,7 @@ class EgressAuthorizer:
 
     def _refusal(self, denial: Denial) -> RefusedError:
         denial = replace(denial, target=self._state.redactor.text(denial.target))
-        if denial not in self.denials and len(self.denials) < _MAX_TOLD:
+        if denial not in self.denials and len(self.denials) < _MAX_REPORTED:
             self.denials[denial] = None
             self._log("blocked", action=denial.action, target=denial.target, rule=denial.rule)
         # A model reads this, and may have a shell outside the sandbox.
@@ -262,7 +266,9 @@ class EgressAuthorizer:
         return RefusedError(403, f"{denial.sentence}\n  rule  {denial.rule}\n  fix   {fix}")
 
     def check_address(self, host: str, port: int, address: str) -> None:
-        for objection in filter(None, (r.objection(host, port, address) for r in self._reaches)):
+        for objection in filter(
+            None, (r.objection(host, port, address) for r in self._net_accesses)
+        ):
             self._call.verdicts.add([objection, replace(objection, target=place_of(host, port))])
             raise self._refusal(denied_request(objection))
 
@@ -272,7 +278,7 @@ class EgressAuthorizer:
 
     def sending(self, outbound: Outbound, leave: Leave) -> None:
         place = outbound.host, outbound.port
-        for secret in self._at_stake(*place):
+        for secret in self._relevant_secrets(*place):
             if (name := secret.binding.name) in leave.secrets and name not in self._marked:
                 self._state.vault.mark_sent(secret)
                 self._marked.add(name)

@@ -83,14 +83,14 @@ class GitAccess:
         self._policies: dict[str, Policies] = {}
 
     def grant(
-        self, root: str, call: Call, sight: ReadAccess, asker: Asker, request: Request
+        self, root: str, call: Call, read_access: ReadAccess, asker: Asker, request: Request
     ) -> GitGrant | Result:
         """A command that names git waits for any yes. Another runs without what needs one."""
-        repository, above, asks = self._repository(root, call, sight), None, {}
+        repository, above, asks = self._repository(root, call, read_access), None, {}
         if repository:
-            asks = dict(self._asks(root, repository, sight))
+            asks = dict(self._asks(root, repository, read_access))
         if repository and repository.top != root:
-            sights = self._sights_above(root, repository.top, call, sight)
+            sights = self._sights_above(root, repository.top, call, read_access)
             above = self._above(root, repository, sights)
             if self._holds_denied(root, repository, above, sights):
                 asks.update([_ask("use", repository.common, _HOLDS_DENIED)])
@@ -104,11 +104,11 @@ class GitAccess:
 
         is_elsewhere = repository and not within(repository.common, root)
         workspace = Workspace(root, repository.common if repository and is_elsewhere else None)
-        borrowed = [p for p in self._borrowed(root, repository, sight) if p not in withheld]
+        borrowed = [p for p in self._borrowed(root, repository, read_access) if p not in withheld]
         places = [root, *filter(None, [workspace.git_dir])]
         # A fleet's job runs for someone else than the owner of these settings.
         for_owner = not call.chain.others and self._state.is_lasting
-        copy = Copier(self._settings, places, sight, for_owner=for_owner).copy()
+        copy = Copier(self._settings, places, read_access, for_owner=for_owner).copy()
         mounts = (*copy.mounts, *(Mount(path, path, toolchain=True) for path in borrowed))
         spec = GitSpec(
             files=copy.files,
@@ -116,8 +116,8 @@ class GitAccess:
             templates=tuple(copy.templates),
             borrowed=tuple(borrowed),
             above=above,
-            may_show_committed=sight.is_only_built_in,
-            notes=(*copy.notes, *self._named_outside(repository, places, sight)),
+            may_show_committed=read_access.is_only_built_in,
+            notes=(*copy.notes, *self._named_outside(repository, places, read_access)),
         )
         notes = tuple(
             f"git's data in {path} was not shown. Run a git command to be asked, and answer always."
@@ -126,23 +126,23 @@ class GitAccess:
         )
         return GitGrant(workspace, spec, mounts, _variables(places), notes)
 
-    def _repository(self, root: str, call: Call, sight: ReadAccess) -> Repository | None:
+    def _repository(self, root: str, call: Call, read_access: ReadAccess) -> Repository | None:
         """The workspace's own, or the one above it, if the chain may come to see it."""
         top = top_of(root)
         if top is None or not (repository := Repository.at(top)).exists():
             return None
-        if top != root and not self._may_see_above(root, top, call, sight):
+        if top != root and not self._may_see_above(root, top, call, read_access):
             return None
         if within(repository.common, root):
             return repository
         if top == root and repository.points_back():  # A linked worktree, or a submodule.
             return None if within(root, repository.common) else repository
-        if not self._may_show(root, repository.common, sight):
+        if not self._may_show(root, repository.common, read_access):
             return None
         is_readable = top == root or self._tracked_in(repository) is not None
         return repository if is_readable else None
 
-    def _may_see_above(self, root: str, top: str, call: Call, sight: ReadAccess) -> bool:
+    def _may_see_above(self, root: str, top: str, call: Call, read_access: ReadAccess) -> bool:
         ceilings = os.environ.get("GIT_CEILING_DIRECTORIES", "").split(":")
         tops = (os.path.realpath(path) for path in ceilings if path.startswith("/"))
         if any(within(path, top) and within(root, path) and path != root for path in tops):
@@ -154,14 +154,16 @@ class GitAccess:
             return False
         # A repository of dotfiles has the whole home folder for its working tree.
         by_default = not call.chain.others and not within(self._home, top)
-        return by_default or sight.shows(top, top, is_folder=True)
+        return by_default or read_access.shows(top, top, is_folder=True)
 
-    def _may_show(self, root: str, folder: str, sight: ReadAccess) -> bool:
+    def _may_show(self, root: str, folder: str, read_access: ReadAccess) -> bool:
         holds_more = any(within(path, folder) for path in (root, self._home))
         is_ours = within(folder, str(self._state.folder))
-        return not (holds_more or is_ours or sight.forbids(f"{folder}/HEAD"))
+        return not (holds_more or is_ours or read_access.forbids(f"{folder}/HEAD"))
 
-    def _borrowed(self, root: str, repository: Repository | None, sight: ReadAccess) -> list[str]:
+    def _borrowed(
+        self, root: str, repository: Repository | None, read_access: ReadAccess
+    ) -> list[str]:
         if repository is None:
             return []
         submodules = sorted(glob.glob(f"{glob.escape(repository.common)}/modules/*/objects"))
@@ -171,18 +173,18 @@ class GitAccess:
             for folder in dict.fromkeys(named)
             if not within(folder, root) and not within(folder, repository.common)
             if os.path.isdir(f"{folder}/pack") and os.path.isdir(f"{folder}/info")
-            if self._may_show(root, folder, sight)
+            if self._may_show(root, folder, read_access)
         ]
 
     def _asks(
-        self, root: str, repository: Repository, sight: ReadAccess
+        self, root: str, repository: Repository, read_access: ReadAccess
     ) -> Iterator[tuple[Item, Scope]]:
         common = repository.common
         is_own = common == f"{repository.top}/.git" or within(common, root)
         if not is_own and not repository.points_back():
             yield _ask("use", common, _POINTED_TO)
-        for folder in self._borrowed(root, repository, sight):
-            if not sight.shows(folder, folder, is_folder=True):
+        for folder in self._borrowed(root, repository, read_access):
+            if not read_access.shows(folder, folder, is_folder=True):
                 yield _ask("read", folder, _BORROWED)
 
     def _tracked_in(self, repository: Repository, *, expanded: bool = False) -> TrackedPaths | None:
@@ -198,36 +200,38 @@ class GitAccess:
             known = self._tracked[expanded] = key, None if names is None else TrackedPaths(names)
         return known[1]
 
-    def _sights_above(self, root: str, top: str, call: Call, sight: ReadAccess) -> list[ReadAccess]:
+    def _sights_above(
+        self, root: str, top: str, call: Call, read_access: ReadAccess
+    ) -> list[ReadAccess]:
         """What would be hidden with a folder above as the workspace is hidden from here too."""
-        folder, sights = root, [sight]
+        folder, sights = root, [read_access]
         while folder != top:
             folder = os.path.dirname(folder)
             has_project = os.path.lexists(f"{folder}/{PROJECT_POLICY}")
-            if has_project or (folder == top and sight.has_rules):
+            if has_project or (folder == top and read_access.has_rules):
                 sights.append(ReadAccess(self._policies_at(folder, call).current(), call.chain))
         return sights
 
     def _above(self, root: str, repository: Repository, sights: list[ReadAccess]) -> Above:
         def hides(path: str, is_folder: bool) -> bool:
-            return any(sight.forbids(path, is_folder=is_folder) for sight in sights)
+            return any(read_access.forbids(path, is_folder=is_folder) for read_access in sights)
 
         top, tracked = repository.top, self._tracked_in(repository) or TrackedPaths(b"")
-        key = ascii((root, [sight.key for sight in sights]))
+        key = ascii((root, [read_access.key for read_access in sights]))
         return Above(top, tracked, sights[0].shows(top, top, is_folder=True), hides, key)
 
     def _holds_denied(
         self, root: str, repository: Repository, above: Above, sights: list[ReadAccess]
     ) -> bool:
         """Whether a rule hides a tracked file above the workspace. `git show` would print it."""
-        if not (ruled := [sight for sight in sights if sight.has_rules]):
+        if not (ruled := [read_access for read_access in sights if read_access.has_rules]):
             return False
         above = replace(above, tracked=self._tracked_in(repository, expanded=True) or above.tracked)
         hidden = self._state.surveyor.hidden_above(above, [root, repository.common])
         return any(
-            sight.forbids(path) and not sight.is_only_built_in(path)
+            read_access.forbids(path) and not read_access.is_only_built_in(path)
             for path in hidden
-            for sight in ruled
+            for read_access in ruled
         )
 
     def _policies_at(self, folder: str, call: Call) -> Policies:
@@ -237,7 +241,7 @@ class GitAccess:
         return self._policies[folder]
 
     def _named_outside(
-        self, repository: Repository | None, places: list[str], sight: ReadAccess
+        self, repository: Repository | None, places: list[str], read_access: ReadAccess
     ) -> Iterator[str]:
         """A repository's own settings are hostile, so nothing that they name is copied."""
         settings = read_file(f"{repository.common}/config", MAX_FILE) if repository else b""
@@ -245,7 +249,7 @@ class GitAccess:
             path = os.path.expanduser(name := os.fsdecode(value.strip()))
             if not os.path.exists(path) or any(within(path, place) for place in places):
                 continue
-            if not sight.shows(path, os.path.realpath(path), is_folder=os.path.isdir(path)):
+            if not read_access.shows(path, os.path.realpath(path), is_folder=os.path.isdir(path)):
                 yield (
                     f"git inside went without {name} ({key.decode()}), which this repository's "
                     "settings name outside the workspace. A `read` rule for it would show it."

@@ -1,6 +1,6 @@
-"""Where the calls of a conversation meet its services.
+"""The services of a conversation, and the calls that can reach them.
 
-Guarantees: a service meets every call that could tell it anything, before that call can: through
+Guarantees: a service is told of every call that could send it data, before that call can: through
 a port, their common /tmp and home, or a change to the workspace.
 """
 
@@ -21,6 +21,8 @@ _HINT = "to keep a server running between calls, start it with the `service` too
 
 
 class Subscriber(Protocol):
+    """A running service."""
+
     @property
     def place(self) -> object:
         """Calls with the same one share a /tmp and a home."""
@@ -34,6 +36,8 @@ class Subscriber(Protocol):
 
 
 class ServiceRegistry:
+    """Tells a conversation's services of its calls, and gives calls the services' ports."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._subscribers: list[Subscriber] = []
@@ -75,4 +79,4 @@ class ServiceRegistry:
         for subscriber in subscribers if report.changes else ():
             subscriber.meet(caller)
         news = [note for subscriber in subscribers for note in subscriber.news_for(caller)]
-        return [_HINT] * (report.exit.left_running and self.has_tool) + news
+        return [_HINT, *news] if report.exit.left_running and self.has_tool else news

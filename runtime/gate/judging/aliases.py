@@ -21,6 +21,8 @@ def is_link(entry: Entry | None) -> bool:
 
 
 class Aliases:
+    """Finds the other names of a changed path: through symlinks, and in git folders."""
+
     def __init__(self, root: str, landmarks: Landmarks, changes: Sequence[Change]) -> None:
         self._root = root
         self._after = {change.path: change.after for change in changes}

@@ -23,6 +23,8 @@ _GIT_RUNS = re.compile(
 
 
 class Guards:
+    """Finds the paths that git, Python or fumehood on the host would run or obey."""
+
     def __init__(
         self,
         root: str,

@@ -30,6 +30,8 @@ Ignored = Callable[[list[str]], set[str]]
 
 @dataclass(slots=True)
 class Judgement:
+    """The verdicts on all changes of a call."""
+
     changes: list[Change] = field(default_factory=list)
     """Without those that are dropped."""
     denials: list[Denial] = field(default_factory=list)

@@ -24,16 +24,18 @@ _ON_PURPOSE = (Basis.DENY, Basis.ASK, Basis.BUILT_IN)
 
 
 class PathVerdicts:
+    """Gives a chain's verdicts on the changes of one call."""
+
     def __init__(
         self,
         policy: Policy,
         chain: Chain,
-        sight: ReadAccess,
+        read_access: ReadAccess,
         guards: Guards,
         aliases: Aliases,
         toolchain: Sequence[str],
     ) -> None:
-        self.policy, self.chain, self.sight = policy, chain, sight
+        self.policy, self.chain, self.sight = policy, chain, read_access
         self.guards, self.aliases, self.toolchain = guards, aliases, toolchain
         self._classes = PathClasses(policy, chain)
         self._folders: dict[str, tuple[bool, bool]] = {}
@@ -78,14 +80,16 @@ class PathVerdicts:
                     _renamed(replace(read, action=Action.WRITE if after else Action.DELETE), change)
                 ]
 
-        astray = self._destination(change, after.content) if after and is_link(after) else None
-        of_link = astray or self._link(change, names)
+        leads_out = self._destination(change, after.content) if after and is_link(after) else None
+        of_link = leads_out or self._link(change, names)
         if len(names) > MAX_NAMES:
             of_link = "So many links lead here that not all of its names can be judged."
         swapped = bool(before and after) and is_folder(before) != is_folder(after)
-        sides = [(Action.DELETE, before)] * (not after or swapped)
+        sides = [(Action.DELETE, before)] if swapped or not after else []
+        if after:
+            sides.append((Action.WRITE, after))
         decisions = []
-        for action, entry in sides + [(Action.WRITE, after)] * bool(after):
+        for action, entry in sides:
             own, *others = (
                 self.policy.decide_change(
                     self.chain,
@@ -101,14 +105,14 @@ class PathVerdicts:
             others = [_renamed(d, change) for d in others if d.basis in _ON_PURPOSE]
             decision = max(own, *others, own, key=lambda d: (d.verdict, not d.grantable))
             decision = decision.on_terms_of([own, *others])
-            if astray and action is Action.WRITE and decision.verdict is Verdict.ALLOW:
+            if leads_out and action is Action.WRITE and decision.verdict is Verdict.ALLOW:
                 # A rule that names the path has said nothing of where a link there may lead.
                 decision = replace(
                     decision,
                     verdict=Verdict.ASK,
                     basis=Basis.BUILT_IN,
                     origin="built-in",
-                    why=astray,
+                    why=leads_out,
                 )
             # A folder that comes or goes with its files takes their verdict.
             carried = is_folder(entry) and has_content and is_folder(before) != is_folder(after)

@@ -12,6 +12,8 @@ GRANT = "grant"
 
 
 class Verdicts:
+    """Collects the verdicts of one call, from any thread."""
+
     def __init__(self) -> None:
         self._targets: dict[tuple[str, ...], dict[str, None]] = {}
         self._cut: set[tuple[str, ...]] = set()

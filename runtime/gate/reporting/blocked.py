@@ -37,7 +37,7 @@ _QUOTED = re.compile(r"['\"`\u2018]([^'\"`\u2019\n]+)['\"`\u2019]")
 _WORD = re.compile(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
 
 
-def touched_hidden(report: Report, call: Call, sight: ReadAccess) -> Iterator[Denial]:
+def touched_hidden(report: Report, call: Call, read_access: ReadAccess) -> Iterator[Denial]:
     for path in report.hidden_changes:
         if path.startswith("../"):
             rule = 'sandbox  "Only the workspace can be changed, and git needs this above it."'
@@ -45,7 +45,7 @@ def touched_hidden(report: Report, call: Call, sight: ReadAccess) -> Iterator[De
             yield Denial(call.chain.names[-1], "write", path, rule, fix)
             continue
         absolute = f"{call.workspace}/{path}"
-        decision = sight.decide(absolute, is_folder=os.path.isdir(absolute))
+        decision = read_access.decide(absolute, is_folder=os.path.isdir(absolute))
         rule = decision.rule if decision.verdict is Verdict.DENY else 'sandbox  "It is hidden."'
         fix = (
             "a call can neither change what it may not read, nor move its folder, nor `git add` it"
@@ -54,14 +54,16 @@ def touched_hidden(report: Report, call: Call, sight: ReadAccess) -> Iterator[De
 
 
 def blocked(
-    report: Report, call: Call, output: bytes, sight: ReadAccess, home: str
+    report: Report, call: Call, output: bytes, read_access: ReadAccess, home: str
 ) -> list[Denial]:
     subject, command, root = call.chain.names[-1], call.command, call.workspace
     text = clipped(output, _SCANNED_BYTES).decode(errors="replace")
     shown = [root, *SYSTEM_FOLDERS, *(p for m in report.visible for p in (m.path, m.name))]
     reads, writes = dict.fromkeys(report.opened_hidden), dict[str, None]()
     lines = [line for line in text.splitlines() if _MISSING.search(line)]
-    for line in lines + [command[:_SCANNED_BYTES]] * bool(report.exit.status):
+    if report.exit.status:
+        lines.append(command[:_SCANNED_BYTES])
+    for line in lines:
         for path in _paths(line, root, home):
             in_hidden = any(path.startswith(hidden + "/") for hidden in report.hidden)
             absent = not any(within(path, top) or within(top, path) for top in shown)
@@ -73,7 +75,7 @@ def blocked(
             if path in report.hidden or (not within(path, root) and "/" in line):
                 writes[path] = None
 
-    denials = [_read(path, sight, subject, root, home) for path in list(reads)[:_MOST]]
+    denials = [_read(path, read_access, subject, root, home) for path in list(reads)[:_MOST]]
     for path in [path for path in writes if not re.match("/(usr/)?s?bin/", path)][:_MOST]:
         why = "It is hidden." if path in report.hidden else "Only the workspace can be changed."
         denials.append(Denial(subject, "write", _short(path, root, home), f'sandbox  "{why}"'))
@@ -140,8 +142,8 @@ def _short(path: str, root: str, home: str) -> str:
     return "~" + path[len(home) :] if path.startswith(home + "/") else path
 
 
-def _read(path: str, sight: ReadAccess, subject: str, root: str, home: str) -> Denial:
-    decision, target = sight.decide(path), _short(path, root, home)
+def _read(path: str, read_access: ReadAccess, subject: str, root: str, home: str) -> Denial:
+    decision, target = read_access.decide(path), _short(path, root, home)
     if decision.verdict is not Verdict.DENY:
         why = (
             "It is hidden: a hidden link leads to it, it cannot be listed, or it is fumehood's own."

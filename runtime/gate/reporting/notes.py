@@ -26,7 +26,7 @@ def stopped(report: Report, spec: Spec) -> Result | None:
         if stop in (Stop.SECONDS, Stop.PROCESSES)
         else f"{size(limit)} of {stop}"
     )
-    flag = "--timeout, or " * (stop is Stop.SECONDS)
+    flag = "--timeout, or " if stop is Stop.SECONDS else ""
     return Result(
         outcome=Outcome.TIMEOUT if stop is Stop.SECONDS else Outcome.FAILED,
         message=f"stopped at the limit of {amount}. Nothing was applied.",

@@ -16,9 +16,13 @@ _EAGER = 3  # A typed letter must echo at once, even if a secret starts with it.
 
 
 class Trace:
+    """The output, denials and notes of one call."""
+
     def __init__(self, streams: Streams, redactor: Redactor) -> None:
         self._outputs = Output(streams.stdout), Output(streams.stderr)
-        self._filters = [Stream(redactor, eager=_EAGER * streams.pty) for _ in self._outputs]
+        self._filters = [
+            Stream(redactor, eager=_EAGER if streams.pty else 0) for _ in self._outputs
+        ]
         self.streams = replace(streams, stdout=self._sink(0), stderr=self._sink(1))
         """The caller's, with known secrets taken out of the output, and a part of it kept."""
         self.egress: EgressAuthorizer | None = None
@@ -56,7 +60,7 @@ class Trace:
     def remarks(self) -> list[str]:
         """For whoever is asked about the call's changes."""
         hosts = hosts_of(self.egress.connections) if self.egress else ()
-        reached = [f"It has reached {listed(hosts, 10)}."] * bool(hosts)
+        reached = [f"It has reached {listed(hosts, 10)}."] if hosts else []
         return reached + [f"Blocked: {denial.sentence}" for denial in self._all_denials()][:5]
 
     def completed(self, result: Result) -> Result:
