@@ -1,30 +1,33 @@
 """A worker's state, as one job sees it."""
 
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from fumehood import approvals, rollback
 from fumehood.approvals import Item, Question
+from fumehood.frozen import frozen
 from fumehood.policy import Chain, Notify
 from fumehood.runtime.state.notifier import Notifier
-from fumehood.runtime.state.state import State
+from fumehood.runtime.state.state import State, log_recovery
 
 
-class _Deferred(Notifier):
+class DeferredNotifier(Notifier):
     """A question is raised again wherever its job goes on, and must be announced once."""
 
     def __init__(self, real: Notifier) -> None:
-        self._real, self._ways = real, dict[str, list[Notify]]()
+        self._real, self._pending = real, dict[str, list[Notify]]()
 
     def announce(self, notify: Notify, question: Question) -> None:
-        self._ways.setdefault(question.id, []).append(notify)
+        self._pending.setdefault(question.id, []).append(notify)
 
     def release(self, question: Question) -> None:
-        for notify in self._ways.pop(question.id, ()):
+        for notify in self._pending.pop(question.id, ()):
             self._real.announce(notify, question)
 
 
+@frozen
 class JobState(State):
     """The policy, secrets, skills and audit log are the worker's.
 
@@ -33,25 +36,8 @@ class JobState(State):
     share no cache.
     """
 
-    is_lasting = False
-
-    def __init__(self, shared: State, folder: Path, workspace: str) -> None:
-        vars(self).update(vars(shared))
-        self.workspace, self.talks, self._homes = workspace, folder / "talks", folder / "homes"
-        self._connections: list[sqlite3.Connection] = []
-        self.announcer = self.deferred = _Deferred(shared.announcer)
-        self.queue = approvals.Queue(self._in_memory(approvals.SCHEMA))
-        ledger, equivalent = self._in_memory(rollback.SCHEMA), shared.git_index.equivalent
-        parts = (ledger, shared.git, equivalent, self.tell_recovery)
-        self.history = rollback.History(folder / "checkpoints", *parts, blobs_for_all=True)
-
-    def _in_memory(self, schema: Sequence[str]) -> Callable[[], sqlite3.Connection]:
-        connection = sqlite3.connect(
-            ":memory:", isolation_level=None, check_same_thread=False, cached_statements=0
-        )
-        self._connections.append(connection)
-        connection.executescript("".join(schema))
-        return lambda: connection
+    is_lasting: ClassVar[bool] = False
+    notifier: DeferredNotifier
 
     def what_is_asked(
         self, chain: Chain, workspace: str, command: str, content: bytes, items: list[Item]
@@ -61,10 +47,39 @@ class JobState(State):
         asked = [(item.action, item.target, item.other_approver) for item in items]
         return ascii((subjects, chain.depth, command, content, asked))
 
-    def private_home(self, key: str) -> Path:
-        return self._homes / key
 
-    def close(self) -> None:
-        for connection in self._connections:
-            connection.close()
-        self.surveyor.drop(self.workspace)
+def open_job_state(worker: State, folder: Path, workspace: str) -> JobState:
+    questions, checkpoints = _in_memory(approvals.SCHEMA), _in_memory(rollback.SCHEMA)
+    parts = (lambda: checkpoints, worker.git, worker.git_index.equivalent, log_recovery)
+
+    def close() -> None:
+        questions.close()
+        checkpoints.close()
+        worker.scanner.drop(workspace)
+
+    return JobState(
+        workspace=workspace,
+        conversations_root=folder / "talks",
+        homes=folder / "homes",
+        queue=approvals.Queue(lambda: questions),
+        notifier=DeferredNotifier(worker.notifier),
+        history=rollback.History(folder / "checkpoints", *parts, blobs_for_all=True),
+        close=close,
+        folder=worker.folder,
+        user_policy=worker.user_policy,
+        git=worker.git,
+        scanner=worker.scanner,
+        git_index=worker.git_index,
+        audit=worker.audit,
+        approvals_db=worker.approvals_db,
+        vault=worker.vault,
+        redactor=worker.redactor,
+    )
+
+
+def _in_memory(schema: Sequence[str]) -> sqlite3.Connection:
+    connection = sqlite3.connect(
+        ":memory:", isolation_level=None, check_same_thread=False, cached_statements=0
+    )
+    connection.executescript("".join(schema))
+    return connection

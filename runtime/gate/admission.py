@@ -48,16 +48,16 @@ def admit(
             verdicts.append(
                 (policy.decide_command(call.chain, part), scope_for_command(part.words))
             )
-    return _weighed(asker, call, policy, verdicts)
+    return _enforce(asker, call, policy, verdicts)
 
 
-def admit_permission(asker: Asker, call: Call, policy: Policy, need: Permission) -> Result | None:
-    decision = policy.decide(call.chain, need.action, need.target)
-    scope = Scope(str(need.action), Shape.EXACT, need.target)
-    return _weighed(asker, call, policy, [(decision, scope)])
+def admit_permission(asker: Asker, call: Call, policy: Policy, permission: Permission) -> Result | None:
+    decision = policy.decide(call.chain, permission.action, permission.target)
+    scope = Scope(str(permission.action), Shape.EXACT, permission.target)
+    return _enforce(asker, call, policy, [(decision, scope)])
 
 
-def _weighed(
+def _enforce(
     asker: Asker, call: Call, policy: Policy, verdicts: Sequence[tuple[Decision, Scope | None]]
 ) -> Result | None:
     redact = asker.state.redactor.text

@@ -4,12 +4,12 @@ import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from fumehood import approvals, credentials, rollback
+from fumehood.frozen import frozen
 from fumehood.policy import Chain
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
@@ -62,56 +62,42 @@ def number_setting(name: str, default: float) -> float:
     return value
 
 
-class State:
-    """The open stores of one state folder."""
+@frozen
+class StateFolder:
+    """What it takes to set up a sandbox. It gives no access to secrets, questions or the log."""
 
-    is_lasting = True
+    is_lasting: ClassVar[bool] = True
     """A job's is not, and so it has no memory and no schedules."""
 
-    def __init__(
-        self,
-        home: PathLike | None,
-        workspace: str,
-        ask_password: credentials.AskPassword | None = None,
-    ) -> None:
-        self.folder, self.user_policy = places(home)
-        self.workspace = workspace
-        self.talks = self.folder
-        """Where conversations are kept."""
-        (self.folder / "scratch").mkdir(parents=True, exist_ok=True)
-        if self.folder.stat().st_uid != os.geteuid():
-            message = f"{self.folder} belongs to another user"
-            raise FumehoodError(message, fix="set FUMEHOOD_HOME to a folder of your own")
-        self.folder.chmod(0o700)
-        self.audit = AuditLog(self.folder / "audit.jsonl")
-        self.questions = Database(self.folder / "approvals.db", approvals.SCHEMA)
-        self._checkpoints = Database(self.folder / "checkpoints.db", rollback.SCHEMA)
-        self.queue = approvals.Queue(self.questions)
-        self._secrets = Database(self.folder / "secrets.db", credentials.SCHEMA)
-        patience = number_setting("FUMEHOOD_KEYRING_SECONDS", credentials.KEYRING_SECONDS)
-        self.vault = credentials.Vault(self.folder, self._secrets, ask_password, patience)
-        self.redactor = credentials.Redactor()
-        self.announcer = Notifier(self.audit, self.redactor.text)
-        self.surveyor = TreeScanner(self.folder)
-        self.git_index = GitIndex(self.git, self.folder / "scratch")
-        cap = int(number_setting("FUMEHOOD_CHECKPOINT_MIB", rollback.DEFAULT_CAP >> 20) * 2**20)
-        parts = (self._checkpoints, self.git, self.git_index.equivalent, self.tell_recovery)
-        self.history = rollback.History(self.folder / "checkpoints", *parts, cap)
-        self.history.recover(workspace)
-        sweep_all(self.folder)
+    folder: Path
+    user_policy: Path
+    workspace: str
+    homes: Path
+    git: str
+    scanner: TreeScanner
+    git_index: GitIndex
 
-    def close(self) -> None:
-        self.announcer.wait()
-        self.surveyor.close()
-        self.questions.close()
-        self._checkpoints.close()
-        self._secrets.close()
+    def holds(self, path: str) -> bool:
+        """Whether the path is one of fumehood's own folders, or lies in one."""
+        return path == str(self.folder) or any(
+            within(path, f"{self.folder}/{n}") for n in _OWN_FOLDERS.split()
+        )
 
-    def tell_recovery(self, message: str) -> None:
-        """Any command or program may be the one that finds a killed apply, so this is logged."""
-        import logging
 
-        logging.getLogger("fumehood").warning("fumehood: %s", approvals.shortened(message, 2000))
+@frozen
+class State(StateFolder):
+    """The state folder with its open stores."""
+
+    conversations_root: Path
+    """The folder that has `conversations/`."""
+    audit: AuditLog
+    queue: approvals.Queue
+    approvals_db: Database
+    vault: credentials.Vault
+    redactor: credentials.Redactor
+    notifier: Notifier
+    history: rollback.History
+    close: Callable[[], None]
 
     def secrets(self) -> list[credentials.Secret]:
         return self.vault.secrets() if (self.folder / "secrets.db").exists() else []
@@ -143,21 +129,69 @@ class State:
         other = " other" if any(item.other_approver for item in items) else ""
         return ascii((identity, workspace, command, content, items)) + other
 
-    def private_home(self, key: str) -> Path:
-        return self.folder / "homes" / key
 
-    def holds(self, path: str) -> bool:
-        """Whether the path is one of fumehood's own folders, or lies in one."""
-        return path == str(self.folder) or any(
-            within(path, f"{self.folder}/{n}") for n in _OWN_FOLDERS.split()
-        )
+def open_state(
+    home: PathLike | None, workspace: str, ask_password: credentials.AskPassword | None = None
+) -> State:
+    """Also finishes or reverts an apply in the workspace that was killed."""
+    folder, user_policy = places(home)
+    (folder / "scratch").mkdir(parents=True, exist_ok=True)
+    if folder.stat().st_uid != os.geteuid():
+        message = f"{folder} belongs to another user"
+        raise FumehoodError(message, fix="set FUMEHOOD_HOME to a folder of your own")
+    folder.chmod(0o700)
+    git = _find_git(workspace)
+    timeout = number_setting("FUMEHOOD_KEYRING_SECONDS", credentials.KEYRING_SECONDS)
+    cap = int(number_setting("FUMEHOOD_CHECKPOINT_MIB", rollback.DEFAULT_CAP >> 20) * 2**20)
+    approvals_db = Database(folder / "approvals.db", approvals.SCHEMA)
+    checkpoints_db = Database(folder / "checkpoints.db", rollback.SCHEMA)
+    secrets_db = Database(folder / "secrets.db", credentials.SCHEMA)
+    audit, redactor = AuditLog(folder / "audit.jsonl"), credentials.Redactor()
+    notifier, scanner = Notifier(audit, redactor.text), TreeScanner(folder)
+    git_index = GitIndex(git, folder / "scratch")
+    history = rollback.History(
+        folder / "checkpoints", checkpoints_db, git, git_index.equivalent, log_recovery, cap
+    )
+    history.recover(workspace)
+    sweep_all(folder)
 
-    @cached_property
-    def git(self) -> str:
-        if found := find_program("git", self.workspace, SYSTEM_PATH):
-            return found
-        fix = "install it: `sudo apt install git` or `sudo dnf install git`"
-        raise FumehoodError("git is not installed, and checkpoints need it", Outcome.FAILED, fix)
+    def close() -> None:
+        notifier.wait()
+        for part in (scanner, approvals_db, checkpoints_db, secrets_db):
+            part.close()
+
+    return State(
+        folder=folder,
+        user_policy=user_policy,
+        workspace=workspace,
+        conversations_root=folder,
+        homes=folder / "homes",
+        git=git,
+        audit=audit,
+        queue=approvals.Queue(approvals_db),
+        approvals_db=approvals_db,
+        vault=credentials.Vault(folder, secrets_db, ask_password, timeout),
+        redactor=redactor,
+        notifier=notifier,
+        scanner=scanner,
+        git_index=git_index,
+        history=history,
+        close=close,
+    )
+
+
+def _find_git(workspace: str) -> str:
+    if found := find_program("git", workspace, SYSTEM_PATH):
+        return found
+    fix = "install it: `sudo apt install git` or `sudo dnf install git`"
+    raise FumehoodError("git is not installed, and checkpoints need it", Outcome.FAILED, fix)
+
+
+def log_recovery(message: str) -> None:
+    """Any command or program may be the one that finds a killed apply, so this is logged."""
+    import logging
+
+    logging.getLogger("fumehood").warning("fumehood: %s", approvals.shortened(message, 2000))
 
 
 class Closing(ABC):
@@ -183,7 +217,7 @@ class OnState(Closing):
         ask_password: credentials.AskPassword | None = None,
     ) -> None:
         with explained():
-            self._state = State(home, workspace_at(workspace), ask_password)
+            self._state = open_state(home, workspace_at(workspace), ask_password)
 
     def close(self) -> None:
         self._state.close()

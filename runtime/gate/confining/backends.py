@@ -12,7 +12,7 @@ from fumehood.policy import Chain, Policy
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.programs import find_program
 from fumehood.runtime.result import Outcome
-from fumehood.runtime.state.state import State
+from fumehood.runtime.state.state import StateFolder
 from fumehood.sandbox import (
     INSTALL_BUBBLEWRAP,
     STAGES,
@@ -71,8 +71,8 @@ def _setting(name: str, choices: tuple[str, ...]) -> str:
 class Backends:
     """Opens each backend when a call first needs it."""
 
-    def __init__(self, state: State, wish: BackendChoice) -> None:
-        self._state, self.wish = state, wish
+    def __init__(self, state: StateFolder, choice: BackendChoice) -> None:
+        self._state, self.choice = state, choice
         self._fallback_image = default_image()
         self._runners: dict[tuple[str, str | None] | None, Runner] = {}
         self._lock, self._stack = threading.Lock(), contextlib.ExitStack()
@@ -81,15 +81,15 @@ class Backends:
         self._stack.close()
 
     def runner(self, policy: Policy, chain: Chain) -> Runner:
-        choice = policy.sandbox(chain, self.wish.image)
-        in_docker = choice.docker or self.wish.backend == "docker"
-        key = (choice.image or self._fallback_image, choice.runtime) if in_docker else None
+        demanded = policy.sandbox(chain, self.choice.image)
+        in_docker = demanded.docker or self.choice.backend == "docker"
+        key = (demanded.image or self._fallback_image, demanded.runtime) if in_docker else None
         with self._lock:
             if key not in self._runners:
                 try:
                     self._runners[key] = self._start(key)
                 except SandboxError as error:
-                    rule = choice.docker
+                    rule = demanded.docker
                     demand = f"the rule at {rule} demands Docker, but " if rule else ""
                     raise SandboxError(demand + error.cause, error.fix) from None
                 self._stack.callback(self._runners[key].close)
@@ -98,10 +98,10 @@ class Backends:
     def _start(self, container: tuple[str, str | None] | None) -> Runner:
         state = self._state
         if container:
-            backend = open_docker(state.folder, *container, self.wish.on_pull)
+            backend = open_docker(state.folder, *container, self.choice.on_pull)
         elif program := find_program("bwrap", state.workspace):
             backend = Bubblewrap(state.folder, program)
         else:
             message = "bubblewrap (bwrap) is not installed, and nothing runs without a sandbox"
             raise SandboxError(message, INSTALL_BUBBLEWRAP)
-        return Runner(backend, state.folder, state.surveyor, state.git_index, self.wish.stage)
+        return Runner(backend, state.folder, state.surveyor, state.git_index, self.choice.stage)

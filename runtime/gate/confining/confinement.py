@@ -19,7 +19,7 @@ from fumehood.policy import Chain, Limits, Policy, ReadAccess
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.kept_folder import KeptFolder
 from fumehood.runtime.state.policies import user_home
-from fumehood.runtime.state.state import State
+from fumehood.runtime.state.state import StateFolder
 from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
 
 from ..principal import Principal
@@ -40,8 +40,8 @@ _PASSED = re.compile(
 class Confinement:
     """One for each conversation and chain: its calls share a /tmp."""
 
-    def __init__(self, state: State, root: str, chain: Chain, switchboard: ServiceRegistry) -> None:
-        self.switchboard = switchboard
+    def __init__(self, state: StateFolder, root: str, chain: Chain, services: ServiceRegistry) -> None:
+        self.services = services
         self._state, self._root, self._user_home = state, root, user_home()
         self.environ = dict(os.environ)
         self.git = GitAccess(state, root)
@@ -51,7 +51,7 @@ class Confinement:
         self._toolchain = sandbox.find_toolchain(self.environ, self._user_home, root)
         # By source and not by digest, so that editing a skill keeps its caches.
         owner = ascii((root, [(subject.name, subject.source) for subject in chain.subjects]))
-        self._home = state.private_home(hashlib.sha256(owner.encode()).hexdigest()[:24])
+        self._home = state.homes / hashlib.sha256(owner.encode()).hexdigest()[:24]
         (self._home / "home").mkdir(parents=True, exist_ok=True)
         self._in_use = sandbox.open_folder(str(self._home))
         fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.
@@ -108,7 +108,7 @@ class Confinement:
         limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
         if is_service:  # These two bind each use of it instead.
             limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
-        servers = self.switchboard.before(self, chain, egress, request)
+        servers = self.services.before(self, chain, egress, request)
         return Spec(
             argv=tuple(argv),
             workspace=git.workspace,
@@ -198,7 +198,7 @@ class Confinement:
 class Confinements:
     """Those of one conversation."""
 
-    def __init__(self, state: State, root: str) -> None:
+    def __init__(self, state: StateFolder, root: str) -> None:
         self._state, self._root, self._lock = state, root, threading.Lock()
         self._open: dict[tuple[tuple[str, str], ...], Confinement] = {}
         self.services = ServiceRegistry()

@@ -44,10 +44,10 @@ class EgressAuthorizer:
         before_connect: Callable[[str], None],
     ) -> None:
         self._state, self._asker, self._call = state, asker, call
-        self.reach = NetAccess(policy, call.chain)
+        self.net_access = NetAccess(policy, call.chain)
         self.terms: tuple[Terms, ...] = ((policy, call.chain),)
         """Its own, and those that a service has been narrowed to since. The strictest holds."""
-        self._net_accesses, self._narrowing = [self.reach], threading.Lock()
+        self._net_accesses, self._narrowing = [self.net_access], threading.Lock()
         self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
         self._secrets += [Secret(binding, "", "lent", "", sent=True) for binding in lent]
         names = (secret.binding.name for secret in self._secrets)
@@ -87,7 +87,7 @@ class EgressAuthorizer:
     @property
     def opens_tls(self) -> bool:
         return (
-            bool(self.placeholders) or self.reach.has_detail or any(s.sent for s in self._secrets)
+            bool(self.placeholders) or self.net_access.has_detail or any(s.sent for s in self._secrets)
         )
 
     @property
@@ -134,7 +134,7 @@ class EgressAuthorizer:
         ]
 
     def inspects(self, host: str, port: int) -> bool:
-        needs_detail = any(reach.needs_detail(host, port) for reach in self._net_accesses)
+        needs_detail = any(access.needs_detail(host, port) for access in self._net_accesses)
         return needs_detail or bool(self._relevant_secrets(host, port))
 
     def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
@@ -147,7 +147,7 @@ class EgressAuthorizer:
         out, relevant = outbound, self._relevant_secrets(outbound.host, outbound.port)
         request = (out.host, out.port, out.target, out.headers)
         carried = self.placeholders.carried(*request) if out.protected and relevant else {}
-        answers, nets = self._answers, [self._decide(reach, out) for reach in self._net_accesses]
+        answers, nets = self._answers, [self._decide(access, out) for access in self._net_accesses]
         uses = [decision for name in carried for decision in self._verdicts[name]]
         decisions = [*nets, *uses]
         self._note(out, [max(nets, key=lambda decision: decision.verdict), *uses])
@@ -201,14 +201,14 @@ class EgressAuthorizer:
     def _scrubber(self, urgent: bool) -> Stream:
         return Stream(self._state.redactor, same_length=True, eager=3 if urgent else 0)
 
-    def _decide(self, reach: NetAccess, out: Outbound) -> Decision:
+    def _decide(self, access: NetAccess, out: Outbound) -> Decision:
         """Its target is the whole request only where a rule about requests has decided."""
         place = place_of(out.host, out.port, _USUAL_PORTS)
         try:
-            if out.method is None or not reach.needs_detail(out.host, out.port):
-                return replace(reach.decide(out.host, out.port), target=place)
+            if out.method is None or not access.needs_detail(out.host, out.port):
+                return replace(access.decide(out.host, out.port), target=place)
             path = out.target.partition(b"?")[0].decode("latin-1")
-            decision = reach.decide(out.host, out.port, out.method, path)
+            decision = access.decide(out.host, out.port, out.method, path)
         except PolicyError as error:
             raise RefusedError(
                 400, f"a request cannot be judged: {shortened(error.cause, 200)}"

@@ -19,7 +19,7 @@ from fumehood.runtime.host.git_config import MAX_FILE, Copier, UserSettings
 from fumehood.runtime.host.programs import find_program
 from fumehood.runtime.result import Result
 from fumehood.runtime.state.policies import PROJECT_POLICY, Policies, user_home
-from fumehood.runtime.state.state import State
+from fumehood.runtime.state.state import StateFolder
 from fumehood.sandbox import (
     Above,
     GitSpec,
@@ -76,7 +76,7 @@ class GitGrant:
 class GitAccess:
     """One for each conversation and chain."""
 
-    def __init__(self, state: State, root: str) -> None:
+    def __init__(self, state: StateFolder, root: str) -> None:
         self._state, self._home = state, user_home()
         self._settings = UserSettings(find_program("git", root) or state.git, self._home)
         self._tracked: dict[bool, tuple[object, TrackedPaths | None]] = {}
