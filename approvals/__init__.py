@@ -1,6 +1,6 @@
 """A durable queue of questions, remembered answers, and the prompt.
 
-`prompt` and `sheet` are imported by name when they are needed, because rich is slow to load.
+`prompt` and `render` are imported by name when they are needed, because rich is slow to load.
 """
 
 from .question import Answer, Item, Question, State
@@ -9,19 +9,6 @@ from .scope import Scope, Shape, scope_for_command, scopes_for_paths
 from .text import shortened, visible
 
 __all__ = [
-    "DEFAULT_EXPIRY",
-    "SCHEMA",
-    "Answer",
-    "Grant",
-    "Item",
-    "Question",
-    "Queue",
-    "Scope",
-    "Shape",
-    "State",
-    "new_id",
-    "scope_for_command",
-    "scopes_for_paths",
-    "shortened",
-    "visible",
-]
+    "DEFAULT_EXPIRY", "SCHEMA", "Answer", "Grant", "Item", "Question", "Queue", "Scope", "Shape",
+    "State", "new_id", "scope_for_command", "scopes_for_paths", "shortened", "visible",
+]  # fmt: skip

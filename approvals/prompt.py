@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from rich.text import Text
 
 from .question import Answer, Question
-from .sheet import Line, Sheet
+from .render import Line, QuestionRenderer
 
 # Ends any unfinished sequence; resets colours, character set, scroll region and wrapping; shows
 # the cursor; and clears what lies below it. Output that was piped past us may have changed these.
@@ -30,30 +30,32 @@ _CTRL_D = "\x04"
 
 
 class Prompt:
+    """Shows a question, and reads a single key as its answer."""
+
     def __init__(self, terminal: int) -> None:
         """Reads keys from `terminal`, and writes to standard error."""
-        self._fd, self._sheet = terminal, Sheet(sys.stderr)
+        self._fd, self._renderer = terminal, QuestionRenderer(sys.stderr)
 
     def ask(
         self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
     ) -> Answer | None:
         """None if the person leaves it for later, or it is answered elsewhere."""
-        sheet, rows = self._sheet, self._sheet.rows(lines)
+        renderer, rows = self._renderer, self._renderer.rows(lines)
         page = list(itertools.islice(rows, _FIRST_PAGE + 1))
         with self._single_keys():
             time.sleep(_SETTLE_SECONDS)
             termios.tcflush(self._fd, termios.TCIFLUSH)
-            sys.stderr.write(_RESET * (os.environ.get("TERM") != "dumb") + "\n")
-            sheet.write(sheet.heading(question))
+            sys.stderr.write("\n" if os.environ.get("TERM") == "dumb" else _RESET + "\n")
+            renderer.write(renderer.heading(question))
             length = _FIRST_PAGE
             while True:
-                sheet.write(page[:length])
+                renderer.write(page[:length])
                 if rest := page[length:]:
-                    sheet.write([Text("There is more to see.", "yellow")])
-                sheet.write(sheet.summary(question))
-                sheet.write([_keys(always=bool(question.offers), more=bool(rest))], end="")
-                keys = "ynl" + "a" * bool(question.offers) + "m" * bool(rest)
-                key = self._key(keys, is_waiting)
+                    renderer.write([Text("There is more to see.", "yellow")])
+                renderer.write(renderer.summary(question))
+                choices = _choices(always=bool(question.offers), more=bool(rest))
+                renderer.write([_menu(choices)], end="")
+                key = self._key("".join(choices), is_waiting)
                 print(key or "answered elsewhere", file=sys.stderr)
                 if key != "m":
                     break
@@ -102,14 +104,18 @@ class Prompt:
                 if not is_waiting():
                     return ""
             return self._read().decode(errors="replace").strip()
-        except KeyboardInterrupt:  # The no stands.
+        except KeyboardInterrupt:  # It is still denied.
             return ""
 
 
-def _keys(*, always: bool, more: bool) -> Text:
-    choices = [("y", "allow"), *[("a", "always")] * always, ("n", "deny")]
-    choices += [*[("m", "see more")] * more, ("l", "later")]
+def _choices(*, always: bool, more: bool) -> dict[str, str]:
+    meanings = {"y": "allow", "a": "always", "n": "deny", "m": "see more", "l": "later"}
+    offered = {"a": always, "m": more}
+    return {key: meaning for key, meaning in meanings.items() if offered.get(key, True)}
+
+
+def _menu(choices: dict[str, str]) -> Text:
     row = Text()
-    for key, meaning in choices:
+    for key, meaning in choices.items():
         row.append(f"[{key}]", "bold cyan").append(f" {meaning}  ")
     return row.append("? ", "bold")

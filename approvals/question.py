@@ -11,6 +11,8 @@ from .scope import Scope
 
 
 class State(StrEnum):
+    """Whether a question is open, and if not, how it was closed."""
+
     WAITING = "waiting"
     ALLOWED = "allowed"
     DENIED = "denied"
@@ -23,7 +25,7 @@ class State(StrEnum):
 
 @frozen
 class Item:
-    """One thing that needs a yes."""
+    """One action that needs approval."""
 
     action: str
     target: str
@@ -32,15 +34,17 @@ class Item:
     grantable: bool = False
     # A question's fingerprint is made from its items' repr, and stored ones must stay valid.
     grant_seconds: float | None = field(default=None, repr=False)
-    """How long a grant is honoured for it, if not for good."""
+    """How long a grant is honoured for it. None means for ever."""
     open_seconds: float | None = field(default=None, repr=False)
     """How long its rule lets the question stay open."""
     other_approver: bool = field(default=False, repr=False)
-    """Its rule takes no yes from whoever made the call."""
+    """Whoever made the call may not approve it."""
 
 
 @frozen
 class Answer:
+    """The reply to a question."""
+
     allow: bool
     always: bool = False
     why: str = ""
@@ -50,6 +54,8 @@ class Answer:
 
 @frozen
 class Question:
+    """A request for approval of one or more items."""
+
     id: str
     kind: str
     """`changes` or `conflict` for a held stage; `call` or `request` for what has yet to happen.
@@ -70,7 +76,7 @@ class Question:
     identity: str = field(default="", repr=False)
     """The chain with its sources and digests: whom a grant would be for."""
     context: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """What the asker needs in order to act on the answer."""
+    """What the runtime needs in order to act on the answer."""
     answered_by: str = ""
     answered: float | None = None
 

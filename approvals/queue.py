@@ -57,6 +57,8 @@ SCHEMA = (
 
 @frozen
 class Grant:
+    """A stored "always" answer."""
+
     id: str
     chain: tuple[str, ...]
     workspace: str
@@ -69,6 +71,8 @@ def new_id() -> str:
 
 
 class Queue:
+    """Questions and grants, in SQLite."""
+
     def __init__(self, database: Callable[[], sqlite3.Connection]) -> None:
         """`database` gives this thread's connection, in autocommit, with `SCHEMA`."""
         self._database = database
@@ -83,7 +87,7 @@ class Queue:
             "command": q.command,
             "items": [
                 (i.action, i.target, i.rule, i.grantable, i.grant_seconds, i.open_seconds)
-                + (True,) * i.other_approver
+                + ((True,) if i.other_approver else ())
                 for i in q.items
             ],
             "offers": [astuple(scope) for scope in q.offers],
@@ -95,7 +99,7 @@ class Queue:
         self._database().execute(f"INSERT INTO questions ({columns}) VALUES (?,?,?,?,?,?,?)", row)
 
     def find(self, start: str) -> list[Question]:
-        """The questions whose id begins so."""
+        """The questions whose id has this prefix."""
         if not re.fullmatch(r"[0-9a-fA-F]+", start):
             return []
         return self._select("id GLOB ?", f"{start.lower()}*")
@@ -118,8 +122,8 @@ class Queue:
     def overdue(self) -> list[Question]:
         return self._select("state = 'waiting' AND expires <= ?", time.time())
 
-    def twin(self, fingerprint: str, state: State) -> Question | None:
-        """A question about the very same call."""
+    def find_duplicate(self, fingerprint: str, state: State) -> Question | None:
+        """An unexpired question in this state about an identical call."""
         clause = "fingerprint = ? AND state = ? AND expires > ?"
         return next(iter(self._select(clause, fingerprint, state, time.time())), None)
 
@@ -129,7 +133,7 @@ class Queue:
         return found
 
     def move(self, question_id: str, old: State, new: State, why: str = "", by: str = "") -> bool:
-        """`by` is who answered, if that is what moves it. False if someone has moved it first."""
+        """Change its state. `by` is who answered. False if it is no longer in `old`."""
         values: dict[str, object] = {"state": new, "why": json.dumps(why)}
         if by:
             values |= {"answered_by": json.dumps(by), "answered": time.time()}
@@ -144,7 +148,7 @@ class Queue:
         db.execute("UPDATE questions SET body = ? WHERE id = ?", (text, *key))
 
     def forget_closed(self) -> None:
-        """Forget the questions that are closed, and past their time."""
+        """Delete the questions that are closed and expired."""
         query = "DELETE FROM questions WHERE state != 'waiting' AND expires <= ?"
         self._database().execute(query, (time.time(),))
 
@@ -153,27 +157,17 @@ class Queue:
 
     def _select(self, clause: str, *values: object) -> list[Question]:
         columns = "id, state, why, created, expires, answered_by, answered, body"
-        query = f"SELECT {columns} FROM questions WHERE {clause}"
-        return [
-            _question(*row) for row in self._database().execute(f"{query} ORDER BY rowid", values)
-        ]
+        query = f"SELECT {columns} FROM questions WHERE {clause} ORDER BY rowid"
+        return [_question(row) for row in self._database().execute(query, values)]
 
     def grant(self, question: Question) -> None:
         """Remember what the question offered."""
         who = (question.identity, os.fsencode(question.workspace))
+        chain, scopes = json.dumps(question.chain), map(astuple, question.offers)
         self._database().executemany(
             "INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (identity, workspace, scope) DO UPDATE SET created = excluded.created",
-            [
-                (
-                    new_id(),
-                    *who,
-                    json.dumps(astuple(scope)),
-                    json.dumps(question.chain),
-                    time.time(),
-                )
-                for scope in question.offers
-            ],
+            [(new_id(), *who, json.dumps(scope), chain, time.time()) for scope in scopes],
         )
 
     def ungranted(self, identity: str, workspace: str, items: Iterable[Item]) -> list[Item]:
@@ -191,14 +185,8 @@ class Queue:
     def grants(self) -> list[Grant]:
         query = "SELECT id, chain, workspace, scope, created FROM grants ORDER BY rowid"
         return [
-            Grant(
-                key,
-                tuple(json.loads(chain)),
-                os.fsdecode(place),
-                _scope(json.loads(scope)),
-                created,
-            )
-            for key, chain, place, scope, created in self._database().execute(query)
+            Grant(key, tuple(json.loads(chain)), os.fsdecode(root), _scope(json.loads(scope)), at)
+            for key, chain, root, scope, at in self._database().execute(query)
         ]
 
     def forget(self, grant_id: str) -> None:
@@ -209,21 +197,11 @@ def _scope(plain: list[str]) -> Scope:
     return Scope(plain[0], Shape(plain[1]), plain[2])
 
 
-def _question(
-    key: str,
-    state: str,
-    why: str,
-    created: float,
-    expires: float,
-    by: str,
-    answered: float | None,
-    text: str,
-) -> Question:
+def _question(row: tuple[Any, ...]) -> Question:
+    key, state, why, created, expires, by, answered, text = row
     body: dict[str, Any] = json.loads(text)
     body["chain"] = tuple(body["chain"])
     body["items"] = tuple(Item(*item) for item in body["items"])
     body["offers"] = tuple(map(_scope, body["offers"]))
-    body |= {"answered_by": json.loads(by), "answered": answered}
-    return Question(
-        key, created=created, expires=expires, state=State(state), why=json.loads(why), **body
-    )
+    body |= {"why": json.loads(why), "answered_by": json.loads(by), "answered": answered}
+    return Question(key, created=created, expires=expires, state=State(state), **body)

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-_MOST_PER_FOLDER = 6
-_MOST_OFFERS = 12
-# All that these do is said by their arguments, so a grant for one would be a grant for anything.
+_MAX_PER_FOLDER = 6
+_MAX_OFFERS = 12
+# These run whatever their arguments say, so a grant for one would be a grant for anything.
 _INTERPRETER = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|node|deno|bun|perl|ruby|php|eval|source|\.")
 
 
 class Shape(StrEnum):
+    """How a scope's value is matched against a target."""
+
     EXACT = "exact"
     LIKE = "like"
     """The files of one folder that have one extension."""
@@ -24,6 +26,8 @@ class Shape(StrEnum):
 
 @dataclass(frozen=True, slots=True, order=True)
 class Scope:
+    """An action, and the targets for which it is granted."""
+
     action: str
     shape: Shape
     value: str
@@ -61,9 +65,9 @@ def scopes_for_paths(asked: Iterable[tuple[str, str]]) -> tuple[Scope, ...]:
     scopes: list[Scope] = []
     for (action, top), found in by_top.items():
         # Git never writes the same few files twice.
-        wide = len(found) > _MOST_PER_FOLDER or top == ".git"
+        wide = len(found) > _MAX_PER_FOLDER or top == ".git"
         scopes += [Scope(action, Shape.BELOW, top)] if wide else found
-    return tuple(sorted(scopes)) if len(scopes) <= _MOST_OFFERS else ()
+    return tuple(sorted(scopes)) if len(scopes) <= _MAX_OFFERS else ()
 
 
 def scope_for_command(words: Sequence[str]) -> Scope | None:

@@ -8,11 +8,11 @@ _BLANK = re.compile("[\u034f\u115f\u1160\u2800\u3164\uffa0\U000e0100-\U000e01ef]
 
 
 def visible(text: str) -> str:
-    """One line, in which every control or invisible character is spelt out."""
-    return _SUSPECT.sub(_spell, text)
+    """One line, in which every control or invisible character is escaped."""
+    return _SUSPECT.sub(_escape, text)
 
 
-def _spell(found: re.Match[str]) -> str:
+def _escape(found: re.Match[str]) -> str:
     character = found[0]
     if character.isprintable() and not _BLANK.match(character):
         return character

@@ -7,17 +7,6 @@ from .redaction import MARKER, Redactor, Stream
 from .vault import KEYRING_SECONDS, SCHEMA, AskPassword, Secret, Vault
 
 __all__ = [
-    "KEYRING_SECONDS",
-    "MARKER",
-    "SCHEMA",
-    "AskPassword",
-    "Binding",
-    "CredentialError",
-    "Placeholders",
-    "Redactor",
-    "Secret",
-    "StoreError",
-    "Stream",
-    "Vault",
-    "checked_value",
-]
+    "KEYRING_SECONDS", "MARKER", "SCHEMA", "AskPassword", "Binding", "CredentialError",
+    "Placeholders", "Redactor", "Secret", "StoreError", "Stream", "Vault", "checked_value",
+]  # fmt: skip

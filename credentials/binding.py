@@ -24,6 +24,8 @@ _PREFIX = re.compile(
 
 @frozen
 class Binding:
+    """A secret's name, and the hosts, headers and query parameters that it may be sent in."""
+
     name: str
     hosts: tuple[str, ...] = ()
     """`HOST` or `HOST:PORT`. With none, the secret is for fumehood's own use, as a model's key."""
@@ -36,7 +38,7 @@ class Binding:
     """That file's text, with `{}` for the placeholder."""
 
     def checked(self) -> "Binding":
-        """As people type them: a host may come as a URL, and in any letter case."""
+        """Validated and normalised: a host may be typed as a URL, and in any letter case."""
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", self.name):
             # Perhaps a value was typed here, so it is not repeated.
             raise CredentialError(
@@ -48,9 +50,8 @@ class Binding:
         for host in hosts:
             found = _HOST.fullmatch(host)
             if not found or not 0 < int(found[2] or 1) < 65536:
-                raise CredentialError(
-                    f"{host!r} is not like api.example.com, *.example.com or HOST:PORT"
-                )
+                forms = "api.example.com, *.example.com or HOST:PORT"
+                raise CredentialError(f"{host!r} is not like {forms}")
         headers = tuple(header.strip().lower().removesuffix(":") for header in self.headers)
         for place in (*headers, *self.query):
             if not re.fullmatch(r"[A-Za-z0-9_.-]+", place) or place in _FRAMING:
@@ -81,9 +82,8 @@ class Binding:
 def checked_value(value: str) -> str:
     value = value.strip()
     if not MIN_LENGTH <= len(value) <= MAX_LENGTH:
-        raise CredentialError(
-            f"a secret's value must have {MIN_LENGTH} to {MAX_LENGTH:,} characters"
-        )
+        lengths = f"{MIN_LENGTH} to {MAX_LENGTH:,}"
+        raise CredentialError(f"a secret's value must have {lengths} characters")
     if not value.isprintable():
         raise CredentialError("a secret's value must be one line, with no control characters")
     return value

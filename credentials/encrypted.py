@@ -1,4 +1,4 @@
-"""A keyring backend for machines that have none: one file, sealed by a password.
+"""A keyring backend for machines that have none: one file, encrypted with a password.
 
 The file is JSON: a version, scrypt's salt and cost, and one AES-GCM box that holds every value.
 
@@ -26,6 +26,8 @@ _MAX_COST = 1 << 19
 
 
 class EncryptedKeyring(KeyringBackend):
+    """Keeps every value in one AES-GCM encrypted file."""
+
     priority = -1  # Never picked by `keyring` itself.
 
     def __init__(self, path: Path, password: Callable[[], str]) -> None:
@@ -62,13 +64,11 @@ class EncryptedKeyring(KeyringBackend):
         try:
             document = json.loads(self._path.read_bytes())
             if document["version"] != VERSION or document["cost"] > _MAX_COST:
-                raise StoreError(
-                    f"{self._path} was written by a newer fumehood", "upgrade fumehood"
-                )
+                cause = f"{self._path} was written by a newer fumehood"
+                raise StoreError(cause, "upgrade fumehood")
             salt, nonce, box = (bytes.fromhex(document[key]) for key in ("salt", "nonce", "box"))
-            values: dict[str, str] = json.loads(
-                self._cipher(salt, document["cost"]).decrypt(nonce, box, None)
-            )
+            plaintext = self._cipher(salt, document["cost"]).decrypt(nonce, box, None)
+            values: dict[str, str] = json.loads(plaintext)
         except InvalidTag:
             self._key = None
             fix = "give the password that it was made with; nothing in it was changed"

@@ -1,4 +1,4 @@
-"""The worthless stand-ins that one call holds, and swapping them on the way out.
+"""The placeholders that a call sees instead of secrets, and their substitution in requests.
 
 Guarantees: a placeholder is random, and good for this call alone; and it is swapped only toward
 its secret's hosts, and only in the place that the binding names. Never in a body or a path.
@@ -21,6 +21,8 @@ _BASIC = re.compile(rb"(?i)(basic +)([A-Za-z0-9+/=]+)")
 
 
 class Placeholders:
+    """One call's placeholders. `swap` is where a secret joins a request."""
+
     def __init__(self, offered: Iterable[Secret]) -> None:
         self._secrets = {secret.prefix + secrets.token_hex(18): secret for secret in offered}
         self.bound_to = lru_cache(maxsize=256)(self._bound_to)
@@ -38,9 +40,8 @@ class Placeholders:
         found: dict[str, str] = {}
         for text, secret in self._secrets.items():
             if file := secret.binding.file:
-                found[file] = (
-                    found.get(file, "") + secret.binding.template.replace("{}", text) + "\n"
-                )
+                line = secret.binding.template.replace("{}", text)
+                found[file] = found.get(file, "") + line + "\n"
         return found
 
     @property
@@ -76,11 +77,8 @@ class Placeholders:
             wanted = {name.encode() + b"=" + text for name in secret.binding.query}
             if wanted.intersection(pairs := query.split(b"&")):
                 value = quote(value_of(secret), safe="").encode()
-                target = (
-                    path
-                    + b"?"
-                    + b"&".join(p.replace(text, value) if p in wanted else p for p in pairs)
-                )
+                swapped = (p.replace(text, value) if p in wanted else p for p in pairs)
+                target = path + b"?" + b"&".join(swapped)
         return target, headers
 
 
@@ -91,11 +89,8 @@ def _in_header(
         # Padding would let a skill choose where a server's shortened echo cuts the value off.
         form = _IN_DECLARED if secret.binding.headers else _IN_USUAL
         start, _, end = value.partition(text)
-        return (
-            start + value_of(secret).encode() + end
-            if form.fullmatch(start + b"\0" + end)
-            else value
-        )
+        is_allowed = form.fullmatch(start + b"\0" + end)
+        return start + value_of(secret).encode() + end if is_allowed else value
     if basic := _BASIC.fullmatch(value):
         try:
             parts = base64.b64decode(basic[2]).split(b":", 1)

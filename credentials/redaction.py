@@ -1,4 +1,4 @@
-"""Taking known values out of whatever passes, in the encodings that servers echo them in."""
+"""Removing secret values from data, in the encodings that servers echo them in."""
 
 import base64
 import json
@@ -10,8 +10,8 @@ MARKER = re.compile(rb"\[fumehood:redacted:(\w+)\]")
 _SHORTEST_FORM = 4
 
 
-def _forms(value: str) -> set[bytes]:
-    import html  # A call with no secret does not pay for its tables.
+def _encodings(value: str) -> set[bytes]:
+    import html  # Slow to import, and most calls have no secret.
 
     raw = value.encode()
     urls = {quote(value), quote(value, safe=""), quote_plus(value)}
@@ -25,16 +25,15 @@ def _forms(value: str) -> set[bytes]:
         forms.add(escaped.translate(numbered).encode())
     for offset in range(3):
         # The characters that depend on the value alone, wherever in a longer text it stands.
-        core = base64.b64encode(bytes(offset) + raw)[
-            (offset * 8 + 5) // 6 : (offset + len(raw)) * 8 // 6
-        ]
+        start, end = (offset * 8 + 5) // 6, (offset + len(raw)) * 8 // 6
+        core = base64.b64encode(bytes(offset) + raw)[start:end]
         urlsafe = core.translate(bytes.maketrans(b"+/", b"-_"))
         forms |= {core, urlsafe, quote(core, safe="").encode()}
     return {form for form in forms if len(form) >= _SHORTEST_FORM}
 
 
 class Redactor:
-    """The values that are known so far. It may learn more while streams are using it."""
+    """Replaces known secret values by markers. It may learn more while streams use it."""
 
     def __init__(self) -> None:
         self.values: dict[str, str] = {}
@@ -46,7 +45,7 @@ class Redactor:
         with self._lock:
             if self.values.get(name) != value:
                 self.values[name], marker = value, f"[fumehood:redacted:{name}]".encode()
-                known = dict(self.forms) | dict.fromkeys(_forms(value), marker)
+                known = dict(self.forms) | dict.fromkeys(_encodings(value), marker)
                 self.forms = tuple(sorted(known.items(), key=lambda pair: -len(pair[0])))
 
     def redact(self, data: bytes, *, same_length: bool = False) -> bytes:
@@ -71,10 +70,8 @@ class Stream:
 
     def __init__(self, redactor: Redactor, *, same_length: bool = False, eager: int = 0) -> None:
         self._redactor, self._same_length, self._eager = redactor, same_length, eager
-        self._tail, self._sent = (
-            b"",
-            0,
-        )  # The possible start, and how much of it has been passed on.
+        self._tail = b""  # What may be the start of a value.
+        self._sent = 0  # How much of that has been passed on.
 
     def feed(self, data: bytes) -> bytes:
         if not self._redactor.forms:

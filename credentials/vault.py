@@ -42,6 +42,8 @@ AskPassword = Callable[[bool], str]
 
 @frozen
 class Secret:
+    """A stored secret's metadata, without its value."""
+
     binding: Binding
     prefix: str
     store: str
@@ -56,6 +58,8 @@ class _Keyring(Protocol):
 
 
 class Vault:
+    """Stores, lists, fetches and removes secrets."""
+
     def __init__(
         self,
         folder: Path,
@@ -68,10 +72,8 @@ class Vault:
         self._lock = threading.Lock()
 
     def secrets(self) -> list[Secret]:
-        rows = self._database().execute(
-            "SELECT binding, prefix, store, entry, sent FROM secrets ORDER BY name"
-        )
-        return [Secret(_binding(text), *rest) for text, *rest in rows]
+        query = "SELECT binding, prefix, store, entry, sent FROM secrets ORDER BY name"
+        return [Secret(_binding(text), *rest) for text, *rest in self._database().execute(query)]
 
     def find(self, name: str) -> Secret | None:
         return next((secret for secret in self.secrets() if secret.binding.name == name), None)
@@ -86,9 +88,8 @@ class Vault:
             value = self._keyring(secret.store).get_password(_SERVICE, secret.entry)
         if value is None:
             name = secret.binding.name
-            raise StoreError(
-                f"the {secret.store} store no longer has {name}", f"fumehood secret set {name}"
-            )
+            cause = f"the {secret.store} store no longer has {name}"
+            raise StoreError(cause, f"fumehood secret set {name}")
         return value
 
     def set(self, binding: Binding, value: str) -> Secret:
@@ -107,7 +108,7 @@ class Vault:
         row = (binding.name, json.dumps(asdict(binding)), secret.prefix, store, entry, secret.sent)
         self._database().execute("INSERT OR REPLACE INTO secrets VALUES (?, ?, ?, ?, ?, ?)", row)
         if old:
-            with contextlib.suppress(StoreError):  # It may be in a store that is shut just now.
+            with contextlib.suppress(StoreError):  # It may be in a store that is locked.
                 self._keyring(old.store).delete_password(_SERVICE, old.entry)
         return secret
 
@@ -124,7 +125,7 @@ class Vault:
     def _keyring(self, store: str) -> _Keyring:
         if store == "encrypted":
             return self._encrypted
-        from .system import SystemKeyring
+        from .system_keyring import SystemKeyring
 
         return SystemKeyring(self._seconds)
 
@@ -144,7 +145,6 @@ class Vault:
 
 
 def _binding(text: str) -> Binding:
-    fields: dict[str, Any] = {
-        k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()
-    }
+    stored = json.loads(text).items()
+    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored}
     return Binding(**fields)

@@ -9,14 +9,14 @@ from functools import cached_property
 
 from fumehood.frozen import frozen
 
-from .hosts import HostTarget
-from .paths import PathTarget, translate
+from .patterns.hosts import HostTarget
+from .patterns.paths import PathTarget, translate
 from .subject import Subject
 from .verdict import Action, Verdict
 
 BULK_DELETE = 100
 HARMLESS = "The host obeys this path, but this very content is known to be harmless."
-"""In the place of a guard's reason, it lifts `ALWAYS_ASKED` for one change."""
+"""Passed as a change's `guard`, it exempts that change from `ALWAYS_ASKED`."""
 SPAWN_DEPTH = 2
 TOOLS = frozenset(
     {"shell", "read", "write", "edit", "search", "use_skill"}
@@ -29,6 +29,8 @@ TOOLS = frozenset(
 
 @frozen
 class Row:
+    """Space-separated globs, their exceptions, and the reason that they are listed."""
+
     why: str
     globs: str
     unless: str = ""
@@ -146,7 +148,7 @@ class _Table:
 
     @cached_property
     def search(self) -> Callable[[str], object]:
-        """Finds each path of the table in `/path/`, and a few more. Many calls never need it."""
+        """A fast filter for `/path/`, with false positives. Compiled only when needed."""
         return re.compile(_anywhere(" ".join(globs for _, globs, _ in self._rows))).search
 
     def why(self, path: str) -> str | None:
@@ -170,7 +172,7 @@ _UNREADABLE, _ALWAYS_ASKED = _Table(UNREADABLE), _Table(ALWAYS_ASKED)
 _BYTECODE, _TOOL_CACHES = _Table(BYTECODE), _Table(TOOL_CACHES)
 
 
-_ON_THE_WAY = frozenset(
+_LISTED_FOLDERS = frozenset(
     glob.partition("/")[0].lower()
     for row in (*UNREADABLE, *ALWAYS_ASKED)
     for glob in row.globs.split()
@@ -178,8 +180,8 @@ _ON_THE_WAY = frozenset(
 )
 
 
-def _spellings(target: PathTarget) -> list[str]:
-    """With `~/.config` as the workspace, `gh/hosts.yml` is still what it is."""
+def _path_forms(target: PathTarget) -> list[str]:
+    """Relative and absolute, so that `gh/hosts.yml` matches in the workspace `~/.config`."""
     # Agents keep working trees below their own folders, and those are ordinary projects.
     whole = re.sub(r"^.*?/\.(claude|codex|cursor)/worktrees/", "", target.absolute)
     return [path.lstrip("/") for path in (target.relative, whole) if path]
@@ -190,18 +192,18 @@ def may_be_unreadable(absolute: str) -> bool:
 
 
 def unreadable(target: PathTarget) -> str | None:
-    below = "/bin/\0" * target.is_folder  # Only rows that cover a whole folder are about it.
-    return next(filter(None, (_UNREADABLE.why(path + below) for path in _spellings(target))), None)
+    below = "/bin/\0" if target.is_folder else ""  # Only a row for all its content hides a folder.
+    return next(filter(None, (_UNREADABLE.why(path + below) for path in _path_forms(target))), None)
 
 
-def asked_about(target: PathTarget) -> str | None:
-    return next(filter(None, map(always_asked, _spellings(target))), None)
+def why_always_asked(target: PathTarget) -> str | None:
+    return next(filter(None, map(always_asked, _path_forms(target))), None)
 
 
-def leads_on(path: str) -> bool:
-    """Whether the lists speak of paths below this one, as they do of those below `.github`."""
+def has_listed_paths_below(path: str) -> bool:
+    """Whether a built-in list names paths below this one, as it does for `.github`."""
     parts = path.lower().split("/")
-    return not _ON_THE_WAY.isdisjoint(parts[-2:])
+    return not _LISTED_FOLDERS.isdisjoint(parts[-2:])
 
 
 def always_asked(path: str) -> str | None:
@@ -220,7 +222,7 @@ def is_tool_cache(path: str) -> bool:
 
 
 def default(subject: Subject, action: Action, target: object, depth: int) -> tuple[Verdict, str]:
-    """Line 6 of the verdict algorithm."""
+    """The verdict where no rule or list matches: priority 60 in `model.conf`."""
     agent = subject.is_agent
     match action:
         case Action.READ if isinstance(target, PathTarget):

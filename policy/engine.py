@@ -12,31 +12,32 @@ from pathlib import Path
 from fumehood.frozen import frozen
 
 from . import builtin
-from .commands import Command
-from .context import Context
-from .paths import PathGlob, PathTarget
-from .patterns import PatternSet, Target
-from .rule import Layer, Pattern, Rule
+from .patterns.commands import Command
+from .patterns.paths import PathGlob, PathTarget
+from .patterns.pattern_set import PatternSet, Target
+from .rule import Context, Layer, Pattern, Rule
 from .subject import Subject
 from .verdict import Action, Basis, Decision, Terms, Verdict
 
 
 @frozen
-class Binding:
+class BoundRule:
     """A rule that applies to the subject."""
 
     rule: Rule
     layer: Layer
     counts: bool
-    """Whether what it allows is honoured."""
+    """Whether its `allow` is honoured."""
     trusted: bool = True
     """False in a project's file that the person has not trusted, for this subject as it is."""
     by_alias: bool = False
-    """It is meant for the name of the subject's folder, and not for the subject's own."""
+    """It matches the subject's alias or one of its forebears, and not its own name."""
 
 
 @frozen
-class Request:
+class Query:
+    """A target to decide on, parsed and as text."""
+
     target: Target
     text: str
     guard: str | None = None
@@ -45,25 +46,27 @@ class Request:
 
 _Reason = tuple[str, str]  # The origin, and why.
 _Row = tuple[int, Basis, Verdict]  # The first is its priority.
-_Test = Callable[[Request], _Reason | None]
+_Test = Callable[[Query], _Reason | None]
 
 
-class Engine:
+class RuleEngine:
+    """Decides one action for one subject."""
+
     def __init__(
         self,
         subject: Subject,
         action: Action,
         depth: int,
-        bindings: Sequence[Binding],
+        bindings: Sequence[BoundRule],
         lock: str | None,
         context: Context,
         *,
         rules_only: bool,
     ) -> None:
-        """With `rules_only`, the subject's own denies and asks bind, and nothing else does."""
+        """With `rules_only`, only the subject's own `deny`, `only` and `ask` rules apply."""
         self._subject, self._action, self._depth, self._lock = subject, action, depth, lock
 
-        def gather(effect: str, among: Sequence[Binding]) -> PatternSet:
+        def gather(effect: str, among: Sequence[BoundRule]) -> PatternSet:
             found = ((p, b.layer) for b in among for p in getattr(b.rule, effect).get(action, ()))
             return PatternSet(action, effect, found, context)
 
@@ -75,8 +78,9 @@ class Engine:
         self.allowed = [gather("allow", counting), gather("only", counting)]
         self._unlocked = [gather(effect, team) for effect in ("allow", "only", "ask") if lock]
         self.team_bounds = [[gather("only", [b])] for b in team_bound if action in b.rule.only]
-        """Each of the team's `only` lists, and what its lock leaves: nothing outside gets by."""
-        self.team_bounds += [self._unlocked] * bool(lock and not rules_only)
+        """Allowlists that a target must all match: each team `only`, and what a lock leaves."""
+        if lock and not rules_only:
+            self.team_bounds.append(self._unlocked)
         self._trusted_asks = self.asked
         if not all(b.trusted for b in bindings):
             self._trusted_asks = gather("ask", [b for b in bindings if b.trusted])
@@ -117,11 +121,11 @@ class Engine:
         listed = (patterns for _, patterns in self.only)
         return [self.denied, self.asked, *self.allowed, *listed, *self._unlocked]
 
-    def decide(self, request: Request) -> Decision | None:
-        """None if the subject has nothing to say, which only happens with `rules_only`."""
-        facts = {name: reason for name, test in self._tests.items() if (reason := test(request))}
+    def decide(self, query: Query) -> Decision | None:
+        """None if no rule matches, which only happens with `rules_only`."""
+        facts = {name: reason for name, test in self._tests.items() if (reason := test(query))}
         if not self.rules_only:
-            verdict, why = builtin.default(self._subject, self._action, request.target, self._depth)
+            verdict, why = builtin.default(self._subject, self._action, query.target, self._depth)
             facts[f"{Basis.DEFAULT} {verdict}"] = ("default", why)
         if not facts:
             return None
@@ -129,70 +133,67 @@ class Engine:
         if basis is Basis.ASK and len(facts) > 1 and self._trusted_asks is not self.asked:
             # An untrusted project's `ask` must not turn a deny into a question.
             without = self._outcome(tuple(fact for fact in facts if fact != name))
-            if without[2] is Verdict.DENY and not self._trusted_asks.find(request.target):
+            if without[2] is Verdict.DENY and not self._trusted_asks.find(query.target):
                 name, basis, verdict = without
         origin, why = facts[name]
         terms = Terms()
         for demanded, patterns in self._terms if verdict is Verdict.ASK else ():
-            terms = terms.narrowed(demanded) if patterns.find(request.target) else terms
-        grantable = (
-            verdict is Verdict.ASK
-            and terms.always > 0
-            and all(o != "built-in" for o, _ in facts.values())
-        )
-        subject, action, text = self._subject.name, self._action, request.text
+            terms = terms.narrowed(demanded) if patterns.find(query.target) else terms
+        is_built_in = any(source == "built-in" for source, _ in facts.values())
+        grantable = verdict is Verdict.ASK and terms.always > 0 and not is_built_in
+        subject, action, text = self._subject.name, self._action, query.text
         return Decision(verdict, subject, action, text, basis, origin, why, grantable, terms)
 
-    def forbids(self, request: Request) -> Basis | None:
-        """Whether a deny or the built-in list speaks of this very target, whatever else does."""
-        if self._deny(request):
+    def forbids(self, query: Query) -> Basis | None:
+        """Whether a deny or the built-in list matches the target, ignoring all other rules."""
+        if self._deny(query):
             return Basis.DENY
-        return Basis.BUILT_IN if not self.rules_only and self._unreadable(request) else None
+        return Basis.BUILT_IN if not self.rules_only and self._unreadable(query) else None
 
     def _outcome(self, holding: tuple[str, ...]) -> tuple[str, Basis, Verdict]:
         if len(holding) > 1:
             return _enforce(self._subject.name, str(self._action), self._rows, holding)
-        # Where one test holds alone there is nothing to weigh, and Casbin is slow to import.
+        # A single match needs no priorities, and Casbin is slow to import.
         basis, _, verdict = holding[0].partition(" ")
         return holding[0], Basis(basis), Verdict[verdict.upper()]
 
-    def _deny(self, request: Request) -> _Reason | None:
+    def _deny(self, query: Query) -> _Reason | None:
         for rule in self._too_deep:
             return rule.origin, rule.why or f"max_depth is {rule.max_depth}."
-        return _reason(self.denied.find(request.target))
+        return _reason(self.denied.find(query.target))
 
-    def _outside_only(self, request: Request) -> _Reason | None:
-        if not _exempt(request.target):
+    def _outside_only(self, query: Query) -> _Reason | None:
+        if not _exempt(query.target):
             for rule, listed in self.only:
-                if not listed.find(request.target):
+                if not listed.find(query.target):
                     return rule.origin, rule.why or "It is not in this rule's `only` list."
         return None
 
-    def _locked(self, request: Request) -> _Reason | None:
-        if not self._lock or _exempt(request.target):
+    def _locked(self, query: Query) -> _Reason | None:
+        if not self._lock or _exempt(query.target):
             return None
-        if any(patterns.find(request.target) for patterns in self._unlocked):
+        if any(patterns.find(query.target) for patterns in self._unlocked):
             return None
         return self._lock, f"The team's policy locks {self._action}."
 
-    def _ask(self, request: Request) -> _Reason | None:
-        target = request.target
+    def _ask(self, query: Query) -> _Reason | None:
+        target = query.target
         if isinstance(target, Command) and not target.known and (self.denied or self.asked):
             return "built-in", "What this runs cannot be told from its text."
         return _reason(self.asked.find(target))
 
-    def _unreadable(self, request: Request) -> _Reason | None:
-        target = request.target
+    def _unreadable(self, query: Query) -> _Reason | None:
+        target = query.target
         if isinstance(target, PathTarget):
             return self._unless_named(target, builtin.unreadable(target))
         return None
 
-    def _always_asked(self, request: Request) -> _Reason | None:
-        target = request.target
-        if request.guard == builtin.HARMLESS:
+    def _always_asked(self, query: Query) -> _Reason | None:
+        target = query.target
+        if query.guard == builtin.HARMLESS:
             return None
         if isinstance(target, PathTarget) and target.relative and self._action is not Action.READ:
-            return self._unless_named(target, request.guard or builtin.asked_about(target))
+            return self._unless_named(target, query.guard or builtin.why_always_asked(target))
         return None
 
     def _unless_named(self, target: PathTarget, why: str | None) -> _Reason | None:
@@ -200,9 +201,9 @@ class Engine:
             return None
         return "built-in", why
 
-    def _allow(self, request: Request) -> _Reason | None:
+    def _allow(self, query: Query) -> _Reason | None:
         allow, only = self.allowed
-        return _reason(allow.find(request.target) or only.find(request.target))
+        return _reason(allow.find(query.target) or only.find(query.target))
 
 
 @lru_cache(maxsize=1024)
@@ -228,7 +229,7 @@ def _reason(pattern: Pattern | None) -> _Reason | None:
 
 
 def _exempt(target: Target) -> bool:
-    """`only` and `lock` leave out what is no more than the means to run the rest."""
+    """`only` and `lock` do not apply to the toolchain, or to a shell whose script is judged."""
     if isinstance(target, PathTarget):
         return target.toolchain
-    return isinstance(target, Command) and target.carrier
+    return isinstance(target, Command) and target.runs_script

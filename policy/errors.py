@@ -2,7 +2,7 @@
 
 
 class PolicyError(Exception):
-    """A file or a request that cannot be understood, with where and why."""
+    """An invalid policy file or request, with the place and the cause."""
 
     def __init__(self, cause: str, file: str | None = None, line: int | None = None) -> None:
         place = ":".join(str(part) for part in (file, line) if part is not None)

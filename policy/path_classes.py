@@ -1,4 +1,4 @@
-"""Telling which paths must get the same verdict, so that a large change needs few verdicts.
+"""Grouping paths that must get the same verdict, so that a large change needs few verdicts.
 
 Guarantees: two paths are in one class only if the same patterns match both, and neither can be on a
 built-in list.
@@ -8,7 +8,7 @@ import re
 from functools import cache
 
 from . import builtin
-from .paths import PathTarget
+from .patterns.paths import PathTarget
 from .policy import Policy
 from .subject import Chain
 from .verdict import PATH_ACTIONS
@@ -34,6 +34,8 @@ def _listed_names() -> tuple[frozenset[str], tuple[str, ...], tuple[str, ...]]:
 
 
 class PathClasses:
+    """Equivalence classes of a workspace's paths under one chain's rules."""
+
     def __init__(self, policy: Policy, chain: Chain) -> None:
         engines = [e for action in sorted(PATH_ACTIONS) for e in policy.engines(chain, action)]
         self._asked = [engine.asked for engine in engines if engine.asked]

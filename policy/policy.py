@@ -1,41 +1,47 @@
-"""All policy files together: the verdict for a chain, and what else binds it."""
+"""All policy files together: the verdicts, limits and sandbox settings for a chain."""
 
 import hashlib
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import reduce
+from typing import Any, TypeVar
+
+from fumehood.frozen import frozen
 
 from . import builtin
-from .commands import Command, commands_of
-from .context import Context
-from .engine import Binding, Engine, Request
+from .engine import BoundRule, Query, RuleEngine
 from .errors import PolicyError
-from .hosts import LOCAL, HostPattern, HostTarget
-from .memo import Memo
-from .paths import PathTarget
-from .rule import DEFAULT_LIMITS, ENV, Layer, Limits, Pin, PolicyFile
-from .sandbox_choice import SandboxChoice, choose_sandbox
+from .patterns.commands import Command, commands_of
+from .patterns.hosts import LOCAL, HostPattern, HostTarget
+from .patterns.paths import PathTarget
+from .patterns.wildcards import name_matches
+from .rule import DEFAULT_LIMITS, ENV, Context, Layer, Limits, Pin, PolicyFile
 from .subject import AGENT, Chain, Subject
 from .verdict import PATH_ACTIONS, Action, Basis, Decision, Verdict
-from .wildcards import name_matches
 
+T = TypeVar("T")
+
+_CACHE_SIZE = 256
 _URL = re.compile(r".*://|[\w.-]+@[\w.-]+:")  # The second is git's short form for SSH.
 
 
 class Policy:
+    """The policy files in force. Each method answers for a whole chain."""
+
     def __init__(self, files: Sequence[PolicyFile], context: Context) -> None:
         self.files, self.context = tuple(files), context
         digests = sorted(
-            f"{file.layer}:{file.digest}" + ascii(file.vouched) * (file.vouched is not None)
-            for file in files
+            f"{f.layer}:{f.digest}{'' if f.trusted_skills is None else ascii(f.trusted_skills)}"
+            for f in files
         )
         self.digest = hashlib.sha256(" ".join(digests).encode()).hexdigest()
         self.locks = {k: v for f in files if f.layer is Layer.TEAM for k, v in f.locks.items()}
-        self.memo = Memo()
-        """For all that every call needs, and that takes as long as there are rules."""
+        self.cache = LruCache()
+        """For values that every call needs, and whose cost grows with the number of rules."""
 
     def decide(
         self, chain: Chain, action: Action, target: str, *, toolchain: bool = False
@@ -48,13 +54,13 @@ class Policy:
             path = replace(path, toolchain=toolchain and path.relative is None)
             return self.decide_path(chain, action, path, target)
         if action is Action.RUN:
-            parts = commands_of(target) or [Command((":",), carrier=True)]
+            parts = commands_of(target) or [Command((":",), runs_script=True)]
             return _strictest([self.decide_command(chain, part) for part in parts])
         parsed = HostTarget.parse(target) if action is Action.NET else target.lower()
-        return _strictest(list(self._ask_all(chain, action, Request(parsed, target))))
+        return _strictest(list(self._decide_each(chain, action, Query(parsed, target))))
 
     def decide_command(self, chain: Chain, command: Command) -> Decision:
-        return _strictest(list(self._ask_all(chain, Action.RUN, Request(command, str(command)))))
+        return _strictest(list(self._decide_each(chain, Action.RUN, Query(command, str(command)))))
 
     def decide_change(
         self,
@@ -83,14 +89,12 @@ class Policy:
         self, chain: Chain, action: Action, path: PathTarget, text: str, guard: str | None = None
     ) -> Decision:
         if action is not Action.READ and path.relative is None:
-            why = "Only the workspace can be changed."
-            return Decision(
-                Verdict.DENY, chain.names[-1], action, text, Basis.DEFAULT, "built-in", why
-            )
-        request = Request(path, text, guard)
-        found = list(self._ask_all(chain, action, request))
+            subject, why = chain.names[-1], "Only the workspace can be changed."
+            return Decision(Verdict.DENY, subject, action, text, Basis.DEFAULT, "built-in", why)
+        query = Query(path, text, guard)
+        found = list(self._decide_each(chain, action, query))
         if action is Action.DELETE:
-            writes = self._ask_all(chain, Action.WRITE, request)
+            writes = self._decide_each(chain, Action.WRITE, query)
             found += [replace(d, action=action) for d in writes if d.verdict is Verdict.DENY]
         return _strictest(found)
 
@@ -101,55 +105,54 @@ class Policy:
     def looks_through(
         self, chain: Chain, link: str, actions: Iterable[Action] = PATH_ACTIONS
     ) -> bool:
-        """Whether a deny, an ask or a built-in list speaks of paths below this name."""
-        target = PathTarget.parse(
-            os.path.join(self.context.workspace, link), self.context.workspace, ""
-        )
+        """Whether a deny, an ask or a built-in list names paths below this symlink."""
+        workspace = self.context.workspace
+        target = PathTarget.parse(os.path.join(workspace, link), workspace, "")
         engines = (engine for action in actions for engine in self.engines(chain, action))
-        return builtin.leads_on(link) or any(
+        return builtin.has_listed_paths_below(link) or any(
             glob.leads_through(target) for e in engines for glob in e.restricting_globs
         )
 
     def names_host_port(self, port: int) -> bool:
-        """Whether a rule, for whomever, may lead calls to this very port of this machine."""
+        """Whether a rule for any subject may let calls reach this port of localhost."""
         rules = (rule for file in self.files for rule in file.rules)
         lists = (some.get(Action.NET, ()) for r in rules for some in (r.allow, r.ask, r.only))
         patterns = (HostPattern(p.text, denies=False) for written in lists for p in written)
         return any(p.host in LOCAL and p.port == str(port) for p in patterns)
 
     def limits(self, chain: Chain) -> Limits:
-        """A default is raised only if it is for every subject with a say, or for `agent`."""
+        """A default rises only if it does for `agent`, or for every deciding subject."""
 
         def smallest() -> Limits:
             shared = self._bound(AGENT, chain.depth)
-            saying = (subject for subject in chain.subjects if not _rules_only(subject, chain))
-            own = ([*shared, *self._bound(subject, chain.depth)] for subject in saying)
+            deciding = (subject for subject in chain.subjects if not _rules_only(subject, chain))
+            own = ([*shared, *self._bound(subject, chain.depth)] for subject in deciding)
             return _smallest(list(self._bindings(chain)), own)
 
-        return self.memo(("limits", chain), smallest)
+        return self.cache(("limits", chain), smallest)
 
     def max_depth(self, chain: Chain) -> float:
         stated = (binding.rule.max_depth for binding in self._bindings(chain))
         return min((depth for depth in stated if depth is not None), default=math.inf)
 
-    def sandbox(self, chain: Chain, image: str | None = None) -> SandboxChoice:
-        """`image` is the one that the person asks for."""
+    def sandbox(self, chain: Chain, image: str | None = None) -> "SandboxChoice":
+        """`image` is the one that the user asks for."""
         key = ("sandbox", chain, image)
-        return self.memo(key, lambda: choose_sandbox(list(self._bindings(chain)), image))
+        return self.cache(key, lambda: _choose_sandbox(list(self._bindings(chain)), image))
 
     def variables(self, chain: Chain) -> frozenset[str]:
-        """The environment variables that every subject with a say is given."""
+        """The environment variables that every deciding subject is given."""
 
         def given(subject: Subject) -> frozenset[str]:
             counting = (b for b in self._bound(subject, chain.depth) if b.counts)
-            heeded = (b for b in counting if b.layer is Layer.TEAM or ENV not in self.locks)
-            return frozenset(name for binding in heeded for name in binding.rule.env)
+            honoured = (b for b in counting if b.layer is Layer.TEAM or ENV not in self.locks)
+            return frozenset(name for binding in honoured for name in binding.rule.env)
 
         every = (given(subject) for subject in chain.subjects if not _rules_only(subject, chain))
-        return self.memo(("variables", chain), lambda: frozenset.intersection(*every))
+        return self.cache(("variables", chain), lambda: frozenset.intersection(*every))
 
     def broken_pin(self, chain: Chain) -> tuple[Subject, Pin] | None:
-        """A subject that bears a pinned name, and has another source or content."""
+        """A subject whose name is pinned, but whose source or content differs."""
         for subject in chain.others:
             for file in self.files:
                 for pin in (file.pins.get(subject.name), file.pins.get(subject.alias)):
@@ -157,40 +160,40 @@ class Policy:
                         return subject, pin
         return None
 
-    def ignored_allows(self, chain: Chain, action: Action) -> list[Binding]:
+    def ignored_allows(self, chain: Chain, action: Action) -> list[BoundRule]:
         """The rules whose `allow` or `only` for this action does not count."""
         ignored = (b for b in self._bindings(chain) if not b.counts)
         found = (b for b in ignored if action in b.rule.allow or action in b.rule.only)
-        return self.memo(("ignored", chain, action), lambda: list(found))
+        return self.cache(("ignored", chain, action), lambda: list(found))
 
-    def engines(self, chain: Chain, action: Action) -> list[Engine]:
-        def engine(subject: Subject) -> Engine:
+    def engines(self, chain: Chain, action: Action) -> list[RuleEngine]:
+        def engine(subject: Subject) -> RuleEngine:
             bound, lock = self._bound(subject, chain.depth), self.locks.get(action)
             rules_only = _rules_only(subject, chain)
-            return Engine(
+            return RuleEngine(
                 subject, action, chain.depth, bound, lock, self.context, rules_only=rules_only
             )
 
-        return self.memo(("engines", chain, action), lambda: list(map(engine, chain.subjects)))
+        return self.cache(("engines", chain, action), lambda: list(map(engine, chain.subjects)))
 
-    def _ask_all(self, chain: Chain, action: Action, request: Request) -> Iterator[Decision]:
-        return filter(None, (engine.decide(request) for engine in self.engines(chain, action)))
+    def _decide_each(self, chain: Chain, action: Action, query: Query) -> Iterator[Decision]:
+        return filter(None, (engine.decide(query) for engine in self.engines(chain, action)))
 
-    def _bindings(self, chain: Chain) -> Iterator[Binding]:
+    def _bindings(self, chain: Chain) -> Iterator[BoundRule]:
         for subject in chain.subjects:
             yield from self._bound(subject, chain.depth)
 
-    def _bound(self, subject: Subject, depth: int) -> list[Binding]:
-        return self.memo(("bound", subject, depth), lambda: list(self._bind(subject, depth)))
+    def _bound(self, subject: Subject, depth: int) -> list[BoundRule]:
+        return self.cache(("bound", subject, depth), lambda: list(self._bind(subject, depth)))
 
-    def _bind(self, subject: Subject, depth: int) -> Iterator[Binding]:
+    def _bind(self, subject: Subject, depth: int) -> Iterator[BoundRule]:
         for file in self.files:
-            pin, vouched = file.pins.get(subject.name), self._vouched(file, subject)
-            heeded = file.trusted and vouched is not False
+            pin, unchanged = file.pins.get(subject.name), self._is_still_trusted(file, subject)
+            honoured = file.trusted and unchanged is not False
             identified = (
                 not subject.name.startswith("skill:")
                 or subject.installed
-                or vouched
+                or unchanged
                 or (pin is not None and self._fits(pin, file, subject))
                 or (file.layer is Layer.GIVEN and subject.chosen)
             )
@@ -203,15 +206,15 @@ class Policy:
                     and (rule.users is None or self.context.user in rule.users)
                     and (rule.groups is None or not self.context.groups.isdisjoint(rule.groups))
                 ):
-                    counts = heeded and any(identified or "*" in who for who in matching)
+                    counts = honoured and any(identified or "*" in who for who in matching)
                     bound = rule if is_own else rule.denials()
-                    yield Binding(bound, file.layer, counts, heeded, not matching)
+                    yield BoundRule(bound, file.layer, counts, honoured, not matching)
 
-    def _vouched(self, file: PolicyFile, subject: Subject) -> bool | None:
+    def _is_still_trusted(self, file: PolicyFile, subject: Subject) -> bool | None:
         """Whether a trusted project's skill is still what was trusted. None for any other."""
-        if file.vouched is None or subject.installed:
+        if file.trusted_skills is None or subject.installed:
             return None
-        known = [(s.name, s.digest) for s in file.vouched if s.source == subject.source]
+        known = [(s.name, s.digest) for s in file.trusted_skills if s.source == subject.source]
         project = self.context.project or self.context.workspace
         if known or f"{subject.source}/".startswith(f"{project}/"):
             return (subject.name, subject.digest) in known
@@ -224,7 +227,7 @@ class Policy:
         return source in (None, subject.source) and pin.digest in (None, subject.digest)
 
     def source_of(self, pin: Pin, file: PolicyFile) -> str | None:
-        """A URL as it is, and a path with every link resolved."""
+        """A URL as it is, or a path with every symlink resolved."""
         source = pin.source
         if not source or _URL.match(source):
             return source
@@ -233,8 +236,8 @@ class Policy:
         return os.path.realpath(os.path.join(os.path.dirname(file.path), source))
 
 
-def _smallest(bindings: Sequence[Binding], by_subject: Iterable[Sequence[Binding]]) -> Limits:
-    """A subject's default gives way only to a limit in a trusted rule that binds it."""
+def _smallest(bindings: Sequence[BoundRule], by_subject: Iterable[Sequence[BoundRule]]) -> Limits:
+    """The smallest limits. Only a trusted rule for a subject replaces that one's default."""
     found = reduce(Limits.narrowed, {b.rule.limits for b in bindings}, Limits())
     for own in by_subject:
         given = reduce(Limits.narrowed, {b.rule.limits for b in own if b.trusted}, Limits())
@@ -248,12 +251,68 @@ def _is_for(who: Sequence[str], names: Iterable[str]) -> bool:
 
 
 def _rules_only(subject: Subject, chain: Chain) -> bool:
+    """Where the user chose a skill, `agent` only restricts. All other subjects are deciding."""
     return subject.is_agent and any(other.chosen for other in chain.others)
 
 
 def _strictest(decisions: Sequence[Decision]) -> Decision:
-    """Among equals, one that no grant may lift; then a rule's; then the last subject's."""
+    """Ties go to one that no grant may lift, then to a rule's, then to the last subject's."""
     return max(
         reversed(decisions),
         key=lambda d: (d.verdict, not d.grantable, d.basis is not Basis.DEFAULT),
     ).on_terms_of(decisions)
+
+
+class LruCache:
+    """A thread-safe cache of the most recently used values."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            value: T = self._values.pop(key) if key in self._values else make()
+            self._values[key] = value
+            if len(self._values) > _CACHE_SIZE:
+                del self._values[next(iter(self._values))]
+            return value
+
+
+@frozen
+class SandboxChoice:
+    """The sandbox that a chain's rules call for."""
+
+    docker: str = ""
+    """The origin of a rule that demands Docker, if any does."""
+    image: str | None = None
+    runtime: str | None = None
+
+
+def _choose_sandbox(bindings: Sequence[BoundRule], image: str | None) -> SandboxChoice:
+    """`image` is the user's choice, which only the team's file overrules."""
+    demands = (b.rule for b in bindings if b.rule.sandbox.docker or b.rule.sandbox.runtime)
+    return SandboxChoice(
+        next((rule.origin for rule in demands), ""),
+        _sandbox_setting("image", bindings, image),
+        _sandbox_setting("runtime", bindings, None),
+    )
+
+
+def _sandbox_setting(part: str, bindings: Sequence[BoundRule], requested: str | None) -> str | None:
+    naming = [b for b in bindings if b.trusted and getattr(b.rule.sandbox, part)]
+    team = [b for b in naming if b.layer is Layer.TEAM]
+    if requested and not team:
+        return requested
+    origins: dict[str, str] = {}
+    for binding in team or naming:
+        origins.setdefault(getattr(binding.rule.sandbox, part), binding.rule.origin)
+    if len(origins) > 1:
+        (first, here), (second, there), *_ = origins.items()
+        raise PolicyError(f"the {part} is {first} here, and {second} at {there}; keep one", here)
+    for value, origin in origins.items():
+        if requested and requested != value:
+            cause = f"the team's policy sets the {part} to {value}, not {requested}"
+            raise PolicyError(cause, origin)
+        return value
+    return None

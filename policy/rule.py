@@ -1,4 +1,4 @@
-"""A policy file as frozen values, after validation."""
+"""A validated policy file as frozen values, and the context that it is applied in."""
 
 from collections.abc import Mapping
 from dataclasses import field, replace
@@ -14,6 +14,8 @@ ENV = "env"
 
 
 class Layer(StrEnum):
+    """Whose policy file it is."""
+
     TEAM = "team"
     USER = "user"
     PROJECT = "project"
@@ -23,6 +25,8 @@ class Layer(StrEnum):
 
 @frozen
 class Limits:
+    """Resource limits of a call. None means that no rule sets one."""
+
     seconds: float | None = None
     memory: int | None = None
     processes: int | None = None
@@ -39,7 +43,9 @@ DEFAULT_LIMITS = Limits(seconds=3600, disk=4 << 30)
 
 
 @frozen
-class Sandbox:
+class SandboxOptions:
+    """A rule's `sandbox` key."""
+
     docker: bool = False
     image: str | None = None
     runtime: str | None = None
@@ -55,6 +61,8 @@ class Notify:
 
 @frozen
 class Pattern:
+    """A pattern's text, with the `file:line` and the reason of its rule."""
+
     text: str
     origin: str
     why: str
@@ -65,6 +73,8 @@ Patterns = Mapping[Action, tuple[Pattern, ...]]
 
 @frozen
 class Rule:
+    """One entry of `rules`."""
+
     origin: str
     why: str
     who: tuple[str, ...]
@@ -79,22 +89,24 @@ class Rule:
     env: tuple[str, ...]
     limits: Limits
     max_depth: int | None
-    sandbox: Sandbox
+    sandbox: SandboxOptions
     terms: Terms
 
     @property
     def restricts(self) -> bool:
-        """Whether anything could gain by its not applying."""
-        bounded = (self.limits, self.max_depth, self.sandbox) != (Limits(), None, Sandbox())
+        """Whether it denies, asks or limits anything."""
+        bounded = (self.limits, self.max_depth, self.sandbox) != (Limits(), None, SandboxOptions())
         return bounded or bool(self.ask or self.deny or self.only)
 
     def denials(self) -> "Rule":
-        """Without all that a subject could gain by: an `ask` or a limit can lift a default."""
-        return replace(self, allow={}, ask={}, env=(), limits=Limits(), sandbox=Sandbox())
+        """Only the parts that cannot loosen anything: an `ask` or a limit can lift a default."""
+        return replace(self, allow={}, ask={}, env=(), limits=Limits(), sandbox=SandboxOptions())
 
 
 @frozen
 class Pin:
+    """The source or digest that a skill of a given name must have."""
+
     origin: str
     source: str | None
     digest: str | None
@@ -102,6 +114,8 @@ class Pin:
 
 @frozen
 class PolicyFile:
+    """One parsed policy file."""
+
     path: str
     layer: Layer
     digest: str
@@ -111,9 +125,27 @@ class PolicyFile:
     locks: Mapping[str, str] = field(default_factory=dict)
     """Each locked action, or `ENV`, with the place that locks it."""
     notify: Notify | None = None
-    vouched: tuple[Subject, ...] | None = None
-    """For a project's file that the person trusts: the project's skills, as they were then."""
+    trusted_skills: tuple[Subject, ...] | None = None
+    """For a trusted project's file: the project's skills, as they were when it was trusted."""
 
     @property
     def trusted(self) -> bool:
-        return self.layer is not Layer.PROJECT or self.vouched is not None
+        return self.layer is not Layer.PROJECT or self.trusted_skills is not None
+
+
+@frozen
+class Context:
+    """The workspace, home folder and user that rules are applied for."""
+
+    workspace: str
+    home: str
+    user: str = ""
+    groups: frozenset[str] = frozenset()
+    account_home: str = ""
+    """The home folder in the password database, which $HOME cannot change."""
+    project: str = ""
+    """The folder that the project's file belongs to, if that is not the workspace."""
+
+    def home_for(self, layer: Layer) -> str:
+        """What `~` is in a file of this layer."""
+        return self.account_home if layer is Layer.TEAM and self.account_home else self.home

@@ -11,6 +11,8 @@ _SUBJECT = re.compile(r"agent|(skill|plugin|mcp):[^\s*,]+")
 
 @frozen
 class Subject:
+    """The agent, or a skill, plugin or MCP server."""
+
     name: str
     """`agent`, `skill:NAME`, `plugin:NAME` or `mcp:NAME`, in lower case."""
     source: str = ""
@@ -21,7 +23,7 @@ class Subject:
     alias: str = ""
     """The name of its folder, as a subject. Rules for that name restrict it, and allow nothing."""
     forebears: str = ""
-    """Those who had a say in its making, parted by spaces. Their denies bind it too."""
+    """The subjects that influenced its creation, separated by spaces. Their denies apply to it."""
 
     def __post_init__(self) -> None:
         if not _SUBJECT.fullmatch(self.name):

@@ -9,6 +9,8 @@ from fumehood.frozen import frozen
 
 
 class Action(StrEnum):
+    """What a rule can allow, ask about or deny."""
+
     READ = "read"
     WRITE = "write"
     DELETE = "delete"
@@ -64,6 +66,8 @@ class Terms:
 
 @frozen
 class Decision:
+    """A verdict, with the subject and the rule that gave it."""
+
     verdict: Verdict
     subject: str
     action: Action
@@ -73,11 +77,11 @@ class Decision:
     """`file:line` of the deciding rule, or `built-in` or `default`."""
     why: str = ""
     grantable: bool = True
-    """False where an answer may only ever be good once."""
+    """False if "always" may not be offered."""
     terms: Terms = Terms()
 
     def on_terms_of(self, others: "Iterable[Decision]") -> "Decision":
-        """One question stands for all that ask, so it is put on the strictest terms of any."""
+        """With the strictest terms of all, since one question covers every ask."""
         terms = self.terms
         for other in others if self.verdict is Verdict.ASK else ():
             terms = terms.narrowed(other.terms)

@@ -1,5 +1,6 @@
 """Apply changes atomically; checkpoints; undo."""
 
+from .apply.obstacles import find_obstacles, is_never_overwritten
 from .change import (
     Change,
     Entry,
@@ -19,50 +20,19 @@ from .databases import SIDE_FILES, database_of, files_of, was_only_read
 from .errors import BusyError, ConflictError, NoCheckpointError, RollbackError
 from .files import open_file
 from .git_data import is_git_object
-from .history import DEFAULT_CAP, History, Reversal
-from .ledger import SCHEMA, Checkpoint, Recoverable
-from .locks import EVERYTHING
-from .manifest import Manifest
-from .obstacles import find_obstacles, is_never_overwritten
-from .store import Source
+from .history import DEFAULT_CAP, History
+from .store.checkpoints import SCHEMA, Checkpoint, Recoverable
+from .store.locks import EVERYTHING
+from .store.manifest import Manifest
+from .store.objects import Source
 from .syscalls import folder_identity
 from .tree import Tree
 
 __all__ = [
-    "DEFAULT_CAP",
-    "EVERYTHING",
-    "SCHEMA",
-    "SIDE_FILES",
-    "BusyError",
-    "Change",
-    "ChangeSet",
-    "Checkpoint",
-    "ConflictError",
-    "Entry",
-    "History",
-    "Kind",
-    "Manifest",
-    "NoCheckpointError",
-    "Recoverable",
-    "Reversal",
-    "RollbackError",
-    "Source",
-    "Tree",
-    "Workspace",
-    "ancestors_of",
-    "database_of",
-    "files_of",
-    "find_obstacles",
-    "folder_identity",
-    "folders_above",
-    "in_order",
-    "is_file",
-    "is_folder",
-    "is_git_object",
-    "is_never_overwritten",
-    "is_same",
-    "open_file",
-    "parent_of",
-    "was_only_read",
-    "with_xattrs_of",
-]
+    "DEFAULT_CAP", "EVERYTHING", "SCHEMA", "SIDE_FILES", "BusyError", "Change", "ChangeSet",
+    "Checkpoint", "ConflictError", "Entry", "History", "Kind", "Manifest", "NoCheckpointError",
+    "Recoverable", "RollbackError", "Source", "Tree", "Workspace", "ancestors_of", "database_of",
+    "files_of", "find_obstacles", "folder_identity", "folders_above", "in_order", "is_file",
+    "is_folder", "is_git_object", "is_never_overwritten", "is_same", "open_file", "parent_of",
+    "was_only_read", "with_xattrs_of",
+]  # fmt: skip

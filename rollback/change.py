@@ -20,6 +20,8 @@ MAX_TEXT_FILE = 64 << 20
 
 
 class Kind(StrEnum):
+    """The type of a directory entry."""
+
     FILE = "file"
     LINK = "link"
     FOLDER = "folder"
@@ -56,6 +58,8 @@ class Entry(NamedTuple):
 
 
 class Change(NamedTuple):
+    """One path's entry before and after. None means that the path does not exist."""
+
     path: str
     """Relative to the workspace. A new or removed folder has a change for each path inside it."""
     before: Entry | None
@@ -92,6 +96,8 @@ class Change(NamedTuple):
 
 @frozen
 class Workspace:
+    """The folder that changes apply to."""
+
     root: str
     git_dir: str | None = None
     """A linked worktree's git folder. It lies elsewhere, and its paths are called `.git/...`."""
@@ -196,12 +202,3 @@ def blob_id(name: str, dir_fd: int | None = None) -> str:
         while chunk := file.read(CHUNK):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def read_entry(name: str, dir_fd: int | None = None) -> Entry | None:
-    """What is at a path now, with a file's hash."""
-    try:
-        entry = entry_of(os.lstat(name, dir_fd=dir_fd), name, dir_fd)
-        return entry._replace(content=blob_id(name, dir_fd)) if is_file(entry) else entry
-    except (FileNotFoundError, NotADirectoryError):
-        return None

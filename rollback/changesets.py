@@ -11,6 +11,10 @@ from typing import BinaryIO
 from fumehood.frozen import frozen
 from fumehood.progress import counted
 
+from .apply.copier import Copier, give_back
+from .apply.journal import reversals
+from .apply.rebase import Equivalent, rebase
+from .apply.retiming import has_newer_file, retimed
 from .change import (
     MAX_TEXT_FILE,
     SMALL_FILE,
@@ -23,17 +27,11 @@ from .change import (
     is_file,
     is_unchanged,
 )
-from .copier import Copier, give_back
-from .diff import diff_lines, is_binary
 from .errors import RollbackError
-from .files import CHUNK
-from .flush import Flush
-from .journal import reversals
-from .manifest import Manifest
-from .moves import moves_of
-from .rebase import Equivalent, rebase
-from .retiming import has_newer_file, retimed
-from .store import Source, Store
+from .files import CHUNK, Flush
+from .store.diff import diff_lines, is_binary
+from .store.manifest import Manifest, moves_of
+from .store.objects import ObjectStore, Source
 from .tree import WRITE, Tree
 
 MAX_BLOB = 4 << 30
@@ -43,6 +41,8 @@ BLOB_FILES = 300
 
 @frozen
 class ChangeSet:
+    """A stored manifest of changes, and where their content is."""
+
     digest: str
     manifest: Manifest
     source: Source
@@ -54,13 +54,15 @@ class ChangeSet:
 
 
 class ChangeSets:
-    def __init__(self, store: Store, equivalent: Equivalent, *, blobs_for_all: bool) -> None:
+    """Freezes, loads, rebases and reads change sets."""
+
+    def __init__(self, store: ObjectStore, equivalent: Equivalent, *, blobs_for_all: bool) -> None:
         self._store, self._equivalent, self._blobs_for_all = store, equivalent, blobs_for_all
 
     def freeze(self, manifest: Manifest, source: Source, room: float) -> ChangeSet:
         """Store changes, with at most `room` bytes of the content that they replace."""
         changes = sorted(manifest.changes, key=in_order)
-        unkept, wanted = _beyond(changes, room), self._want_blobs(changes)
+        unkept, wanted = _unkeepable(changes, room), self._want_blobs(changes)
         with Flush() as flush, Tree(manifest.workspace) as host, source.opened() as stage:
             with counted("storing", sorted(wanted)) as numbers:
                 for number in numbers:
@@ -81,7 +83,7 @@ class ChangeSets:
         return ChangeSet(digest, manifest, source, encoded=encoded)
 
     def _want_blobs(self, changes: Sequence[Change]) -> list[int]:
-        """Merging needs both sides of an edit, and git's index. Blobs of the rest are a comfort."""
+        """Merging needs both sides of an edit, and git's index. Other blobs are optional."""
         numbers, room = list[int](), BLOB_FILES
         for move in sorted(moves_of(changes), key=lambda move: len(move.changes)):
             is_edit = is_file(move.top.before) and is_file(move.top.after)
@@ -100,10 +102,9 @@ class ChangeSets:
         if not self._blobs_for_all and (entry.holes or entry.size > MAX_TEXT_FILE):
             return entry
         with contextlib.suppress(FileNotFoundError), tree.open(path) as file:
-            is_worth = (
-                self._blobs_for_all or entry.size <= SMALL_FILE or path.endswith(".git/index")
-            )
-            if not is_worth and is_binary(os.pread(file.fileno(), 8000, 0)):
+            is_required = self._blobs_for_all or path.endswith(".git/index")
+            is_optional = not is_required and entry.size > SMALL_FILE
+            if is_optional and is_binary(os.pread(file.fileno(), 8000, 0)):
                 return entry
             fd, name = tree.place(path)
             if not self._store.has(blob := blob_id(name, fd)):
@@ -114,7 +115,7 @@ class ChangeSets:
         return entry
 
     def keep(self, changes: ChangeSet, call_id: str) -> None:
-        """Make a fresh change set outlast its stage."""
+        """Copy or move the new content into the store, so that it outlasts its stage."""
         if changes.source.is_stored:
             return
         moves = [
@@ -154,13 +155,13 @@ class ChangeSets:
         return ChangeSet(digest, manifest, Source(files, is_movable=True, is_stored=True))
 
     def refit(self, changes: ChangeSet, room: float, *, reverses: bool = False) -> ChangeSet:
-        """Made anew for the workspace as it is now."""
+        """Rebase a change set on the workspace as it is now."""
         manifest = changes.manifest
         workspace, since_ns = manifest.workspace, manifest.since_ns
         with Tree(workspace) as tree:
             if tree.folder("") is None:
                 raise RollbackError(f"the workspace {workspace.root} is gone")
-            expected = _past_reversals(manifest.changes, tree, reversals(self._store.journals))
+            expected = _allow_for_reversals(manifest.changes, tree, reversals(self._store.journals))
             fit = rebase(expected, tree, self._store, self._equivalent)
         fitted, now_ns = list(fit.changes.values()), time.time_ns()
         retime = partial(retimed, fitted, workspace, self._store, partial(self._head, changes))
@@ -213,17 +214,19 @@ class ChangeSets:
         return b""
 
 
-def _past_reversals(changes: Sequence[Change], tree: Tree, spans: list[range]) -> Sequence[Change]:
+def _allow_for_reversals(
+    changes: Sequence[Change], tree: Tree, spans: list[range]
+) -> Sequence[Change]:
     """Expect the change times that reversing an apply has given to files."""
 
-    def excused(change: Change) -> Change:
+    def adjusted(change: Change) -> Change:
         before = change.before
         status = tree.status(change.path) if before and is_file(before) else None
         if before and status and any(status.st_ctime_ns in span for span in spans):
             return change._replace(before=before._replace(ctime_ns=status.st_ctime_ns))
         return change
 
-    return list(map(excused, changes)) if spans else changes
+    return list(map(adjusted, changes)) if spans else changes
 
 
 def _needs_blob(change: Change) -> bool:
@@ -232,7 +235,7 @@ def _needs_blob(change: Change) -> bool:
     return is_hashed or change.path.endswith(".git/index")
 
 
-def _beyond(changes: Sequence[Change], room: float) -> set[str]:
+def _unkeepable(changes: Sequence[Change], room: float) -> set[str]:
     """The paths whose old content cannot be kept: special files, and the largest past `room`."""
     replaced = [(c.path, c.before) for c in changes if c.before and not c.in_place]
     unkept = {path for path, entry in replaced if entry.kind is Kind.SPECIAL}
@@ -240,7 +243,8 @@ def _beyond(changes: Sequence[Change], room: float) -> set[str]:
         counted_links = set()
         for size, path, link in sorted((e.size - e.holes, p, e.hard_link) for p, e in replaced):
             room -= 0 if link in counted_links else size
-            counted_links |= {link} - {""}
+            if link:
+                counted_links.add(link)
             if room < 0 and size:
                 unkept.add(path)
     return unkept

@@ -47,9 +47,9 @@ def was_only_read(
         theirs = [opened(host, path) for path in (database, log)]
         if not ours[0] or not theirs[0] or f"{database}-journal" in changes:
             return False
-        if all(file is None or _mtime(file) < began_ns for file in ours) and (
-            ours[1] or log not in changes
-        ):
+        all_older = all(file is None or _mtime(file) < began_ns for file in ours)
+        log_deleted = not ours[1] and log in changes
+        if all_older and not log_deleted:
             # Nothing was written, unless an older copy took the database's place.
             return any(file and _mtime(file) >= began_ns for file in theirs) or all(
                 path not in changes or changes[path].in_place for path in (database, log)

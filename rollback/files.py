@@ -1,4 +1,4 @@
-"""Reading and copying one file without disturbing the programs that use it."""
+"""Reading, copying and syncing files without disturbing the programs that use them."""
 
 import errno
 import fcntl
@@ -9,9 +9,12 @@ import stat
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
+from .syscalls import start_writing, sync_file_system
+
+ONE_BY_ONE = 128
 CHUNK = 1 << 20
 
 Xattrs = tuple[tuple[str, str], ...]
@@ -84,9 +87,8 @@ def _reuse(status: os.stat_result) -> int | None:
 
 def _is_locked(fd: int) -> bool:
     try:
-        return bool(
-            _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _ANY_LOCK))[0] != fcntl.F_UNLCK
-        )
+        kind: int = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _ANY_LOCK))[0]
+        return kind != fcntl.F_UNLCK
     except OSError:
         return False
 
@@ -177,17 +179,12 @@ def same_bytes(one: BinaryIO, other: BinaryIO) -> bool:
     """Stops at the first difference, and does not read where both files have a hole."""
     fds = one.fileno(), other.fileno()
     size, other_size = (os.fstat(fd).st_size for fd in fds)
-    return size == other_size and all(
-        os.pread(fds[0], CHUNK, position) == os.pread(fds[1], CHUNK, position)
-        for position in sorted(
-            {
-                chunk * CHUNK
-                for fd in fds
-                for start, end in data_ranges(fd, size)
-                for chunk in range(start // CHUNK, (end - 1) // CHUNK + 1)
-            }
-        )
-    )
+    if size != other_size:
+        return False
+    ranges = (found for fd in fds for found in data_ranges(fd, size))
+    chunks = {n for start, end in ranges for n in range(start // CHUNK, (end - 1) // CHUNK + 1)}
+    offsets = (n * CHUNK for n in sorted(chunks))
+    return all(os.pread(fds[0], CHUNK, at) == os.pread(fds[1], CHUNK, at) for at in offsets)
 
 
 def read_xattrs(file: str | int) -> Xattrs:
@@ -226,7 +223,7 @@ def write_xattrs(file: str | int, xattrs: Xattrs) -> None:
 def permitted(file: str | int, bits: int) -> Iterator[None]:
     """Add these bits to the mode of a file of ours for the length of the block."""
     status = os.stat(file, follow_symlinks=isinstance(file, int))
-    if status.st_mode & bits == bits or not status.st_uid == os.geteuid() != 0:
+    if status.st_mode & bits == bits or os.geteuid() == 0 or status.st_uid != os.geteuid():
         yield
         return
     os.chmod(file, status.st_mode | bits)
@@ -234,3 +231,33 @@ def permitted(file: str | int, bits: int) -> Iterator[None]:
         yield
     finally:
         os.chmod(file, status.st_mode)
+
+
+class Flush:
+    """When its block ends, syncs a few files singly, or else their whole file systems.
+
+    Writeback of each starts at once, so that they wait for the disk together.
+    """
+
+    def __init__(self) -> None:
+        self._files: list[int] = []
+        self._systems: dict[int, int] = {}
+
+    def add(self, fd: int) -> None:
+        if len(self._files) < ONE_BY_ONE:
+            self._files.append(os.dup(fd))
+            start_writing(fd)
+        elif (device := os.fstat(fd).st_dev) not in self._systems:
+            self._systems[device] = os.dup(fd)
+
+    def __enter__(self) -> "Flush":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with ExitStack() as stack:
+            for fd in (*self._files, *self._systems.values()):
+                stack.callback(os.close, fd)
+            for fd in self._systems.values():
+                sync_file_system(fd)
+            for fd in self._files:
+                os.fsync(fd)

@@ -33,11 +33,8 @@ def objects_in_use(changes: Sequence[Change], workspace: Workspace, since_ns: in
     """Those of the objects that `changes` would remove which must stay."""
     by_repository: dict[str, list[str]] = {}
     for change in changes:
-        if (
-            change.after is None
-            and ".git/" in change.path
-            and (found := _OBJECT.fullmatch(change.path))
-        ):
+        is_removed_from_git = change.after is None and ".git/" in change.path
+        if is_removed_from_git and (found := _OBJECT.fullmatch(change.path)):
             by_repository.setdefault(found[1], []).append(change.path)
     ours = {workspace.locate(change.path) for change in changes if by_repository}
     return {

@@ -18,29 +18,30 @@ from typing import IO, Any
 
 from fumehood.frozen import frozen
 
-from . import retention
-from .change import Change, Entry, Kind, Workspace
+from .apply.inverse import inverse, through_reversals
+from .apply.journal import Journal, remove_stale_journals
+from .apply.obstacles import find_obstacles
+from .apply.rebase import Equivalent
+from .apply.recovery import recover
+from .apply.transaction import ApplyTransaction
+from .change import Change, Workspace
 from .changesets import ChangeSet, ChangeSets
 from .clock import wait_past
 from .errors import BusyError, ConflictError, NoCheckpointError, RollbackError
-from .inverse import inverse, through_reversals
-from .journal import Journal
-from .ledger import Checkpoint, Ledger, Recoverable
-from .locks import EVERYTHING, Locks
-from .manifest import Manifest
-from .obstacles import find_obstacles
-from .rebase import Equivalent
-from .recovery import recover
-from .store import Source, Store
+from .store import retention
+from .store.checkpoints import Checkpoint, CheckpointLog, Recoverable
+from .store.locks import EVERYTHING, Locks
+from .store.manifest import Manifest
+from .store.objects import ObjectStore, Source
 from .syscalls import folder_identity
-from .transaction import ApplyTransaction
 
 DEFAULT_CAP = 4 << 30
-_JOURNAL_SECONDS = 90 * 86400
 
 
 @frozen
-class Reversal:
+class UndoResult:
+    """What an undo or a redo did."""
+
     checkpoint: Checkpoint
     changes: tuple[Change, ...]
     merged: tuple[str, ...]
@@ -49,6 +50,8 @@ class Reversal:
 
 
 class History:
+    """The entry point of this package: apply, list, undo, redo and forget checkpoints."""
+
     def __init__(
         self,
         folder: Path,
@@ -60,12 +63,12 @@ class History:
         *,
         blobs_for_all: bool = False,
     ) -> None:
-        """`database` gives this thread's connection, in autocommit, with `ledger.SCHEMA`.
+        """`database` gives this thread's connection, in autocommit, with `SCHEMA`.
 
-        With `blobs_for_all`, a checkpoint's new content can be read whatever lands after it.
+        With `blobs_for_all`, a checkpoint's new content can be read whatever is applied later.
         """
         self._database, self._on_recovery, self.cap = database, on_recovery, cap
-        self._store, self._locks = Store(folder, git), Locks(folder / "lock")
+        self._store, self._locks = ObjectStore(folder, git), Locks(folder / "lock")
         self._journals = self._store.journals
         self._journals.mkdir(parents=True, exist_ok=True)
         self._sets = ChangeSets(self._store, equivalent, blobs_for_all=blobs_for_all)
@@ -74,20 +77,20 @@ class History:
         self._may_prune = False
 
     @property
-    def _ledger(self) -> Ledger:
-        return Ledger(self._database())
+    def _log(self) -> CheckpointLog:
+        return CheckpointLog(self._database())
 
     @contextlib.contextmanager
     def lock(self, workspace: str, *, wait: bool = True) -> Iterator[bool]:
-        """Yields whether the lock was had."""
+        """Yields whether the lock was acquired. Recovers from a killed apply first."""
         with self._locks.hold(workspace, wait=wait) as is_held:
             if is_held:
                 self._recover(Workspace(workspace))
             yield is_held
         if is_held and not self._locks.held:
-            self._tidy()
+            self._free_space()
 
-    def _tidy(self) -> None:
+    def _free_space(self) -> None:
         self._store.empty_trash()
         if self._may_prune:
             with self._locks.hold(EVERYTHING, wait=False) as is_alone:
@@ -99,12 +102,12 @@ class History:
     def _recover(self, here: Workspace) -> None:
         for journal in Journal.all_in(self._journals):
             with journal:
-                if said := recover(journal, self._store, here, self._has_landed):
-                    self._on_recovery(said)
+                if message := recover(journal, self._store, here, self._is_committed):
+                    self._on_recovery(message)
 
-    def _has_landed(self, token: str) -> bool:
+    def _is_committed(self, token: str) -> bool:
         """The database is opened only if this is asked: on a full disk, opening it may fail."""
-        return self._ledger.has_landed(token)
+        return self._log.is_committed(token)
 
     def recover(self, workspace: str) -> None:
         """Wait for an apply that is under way here, and finish or reverse any that was killed."""
@@ -136,44 +139,45 @@ class History:
         return self._sets.refit(changes, self.cap // 4)
 
     def drop(self, digest: str) -> None:
-        """Let go of a change set, unless a checkpoint rests on it."""
-        if not self._ledger.needs(digest):
+        """Delete a change set, unless a checkpoint needs it."""
+        if not self._log.needs(digest):
             self._store.drop(digest)
 
     def release(self, call_id: str) -> None:
-        """Let go of the content that was kept for a call, unless it landed or can be recovered."""
+        """Delete the content that was kept for a call, unless it is applied or recoverable."""
         archive = self._store.archive(call_id)
-        if os.path.exists(archive) and call_id not in self._ledger.calls():
+        if os.path.exists(archive) and call_id not in self._log.calls():
             self._store.discard(archive)
 
     def apply(
         self, changes: ChangeSet, call_id: str, label: str, chain: Sequence[str]
     ) -> dict[str, int]:
-        """Land changes as the checkpoint `call_id`, or raise and leave the workspace alone.
+        """Apply changes as the checkpoint `call_id`, or raise and leave the workspace alone.
 
         Returns how many older checkpoints each workspace has lost to the cap.
         """
         manifest, digest = changes.manifest, changes.digest
         root = manifest.workspace.root
-        sides = (change.after or change.before for change in manifest.changes)
-        files = sum(entry.kind is not Kind.FOLDER for entry in sides if entry)
+        files = manifest.count_files()
         size = self._store.size_of(digest, manifest, side="before")
 
         def record(token: str, now: int) -> None:
             facts = (call_id, label, tuple(chain), files, now / 1e9, False, digest, digest, now)
-            self._ledger.add(root, Checkpoint(*facts, size), token)
+            self._log.add(root, Checkpoint(*facts, size), token)
 
         with self.lock(root):
-            self._ledger.follow(root)
-            self._land(changes, self._store.archive(call_id, "before"), record)
-            if self._ledger.total() <= self.cap:
+            self._log.update_location(root)
+            self._run_transaction(changes, self._store.archive(call_id, "before"), record)
+            if self._log.total() <= self.cap:
                 return {}
             self._may_prune = True
-            return retention.evict(self._ledger, self._store, self._locks, self.cap, call_id)
+            return retention.evict(self._log, self._store, self._locks, self.cap, call_id)
 
-    def _land(self, changes: ChangeSet, archive: str, record: Callable[[str, int], None]) -> None:
-        # Opened now: once files have moved, only the ledger can say which way to finish.
-        manifest, token, ledger = changes.manifest, os.urandom(6).hex(), self._ledger
+    def _run_transaction(
+        self, changes: ChangeSet, archive: str, record: Callable[[str, int], None]
+    ) -> None:
+        # Opened now: once files have moved, only the log can say which way to finish.
+        manifest, token, log = changes.manifest, os.urandom(6).hex(), self._log
         workspace = manifest.workspace
 
         def commit() -> None:
@@ -189,28 +193,28 @@ class History:
                 raise ConflictError(obstacles.stale)
             with Journal(self._journals, token) as journal:
                 ApplyTransaction(journal, manifest, self._store, changes.source, archive).run(
-                    changes.encoded or manifest.encode(), commit, partial(ledger.has_landed, token)
+                    changes.encoded or manifest.encode(), commit, partial(log.is_committed, token)
                 )
 
     def has(self, call_id: str) -> bool:
-        return self._ledger.get(call_id) is not None
+        return self._log.get(call_id) is not None
 
     def changes_of(self, call_id: str) -> tuple[Change, ...] | None:
-        checkpoint = self._ledger.get(call_id)
+        checkpoint = self._log.get(call_id)
         return None if checkpoint is None else self._store.manifest(checkpoint.stage).changes
 
     def log(self, workspace: str) -> list[Checkpoint]:
         with contextlib.suppress(sqlite3.OperationalError):  # A full disk need not stop a listing.
-            self._ledger.follow(workspace)
-        return self._ledger.newest_first(workspace)
+            self._log.update_location(workspace)
+        return self._log.newest_first(workspace)
 
     def evicted(self, workspace: str) -> int:
         """How many of its checkpoints were lately forgotten to keep within the cap."""
-        return self._ledger.evictions(workspace)
+        return self._log.evictions(workspace)
 
     def find(self, workspace: str, start: str) -> Checkpoint:
-        """The checkpoint of this workspace whose id begins so."""
-        if exact := self._ledger.get(start, workspace) if start.isascii() else None:
+        """The checkpoint of this workspace whose id has this prefix."""
+        if exact := self._log.get(start, workspace) if start.isascii() else None:
             return exact
         found = [c for c in self.log(workspace) if start and c.id.startswith(start.lower())]
         if len(found) != 1:
@@ -225,7 +229,7 @@ class History:
 
     def reverse(
         self, workspace: str, start: str | None, *, undone: bool, spare_git_objects: bool = False
-    ) -> Reversal:
+    ) -> UndoResult:
         """Undo a checkpoint or, with `undone`, redo one; by default the last."""
         side, other_side = ("after", "before") if undone else ("before", "after")
         with self.lock(workspace):
@@ -233,7 +237,7 @@ class History:
             last = self._sets.load(checkpoint.tip, checkpoint.id, workspace, side)
             unrestored = tuple(sorted(last.manifest.unkept))
             back = inverse(last.manifest, checkpoint.moved_ns, spare_git_objects=spare_git_objects)
-            if later := self._ledger.reversed_after(workspace, checkpoint.id):
+            if later := self._log.reversed_after(workspace, checkpoint.id):
                 back = through_reversals(back, checkpoint, later, self._store)
             last = replace(last, manifest=back)
             changes = self._sets.refit(last, math.inf, reverses=True)
@@ -241,26 +245,26 @@ class History:
                 if changes.conflicts:
                     raise ConflictError(changes.conflicts)
                 size = self._store.size_of(changes.digest, changes.manifest, side="before")
-                flip = partial(self._ledger.flip, checkpoint.id, changes.digest, size)
-                self._land(changes, self._store.archive(checkpoint.id, other_side), flip)
+                record = partial(self._log.toggle_undone, checkpoint.id, changes.digest, size)
+                archive = self._store.archive(checkpoint.id, other_side)
+                self._run_transaction(changes, archive, record)
             except (RollbackError, OSError):
                 self.drop(changes.digest)
                 raise
             if checkpoint.tip != checkpoint.stage:
                 self.drop(checkpoint.tip)
             checkpoint = self.find(workspace, checkpoint.id)
-        return Reversal(checkpoint, changes.manifest.changes, changes.merged, unrestored)
+        return UndoResult(checkpoint, changes.manifest.changes, changes.merged, unrestored)
 
     def _to_reverse(self, workspace: str, start: str | None, undone: bool) -> Checkpoint:
-        self._ledger.follow(workspace)
+        self._log.update_location(workspace)
         if start is not None:
             checkpoint = self.find(workspace, start)
-        elif last := self._ledger.last_moved(workspace, undone=undone):
+        elif last := self._log.last_moved(workspace, undone=undone):
             checkpoint = last
         else:
-            raise self._missing(
-                f"nothing to {'redo' if undone else 'undo'} in {workspace}", workspace
-            )
+            verb = "redo" if undone else "undo"
+            raise self._missing(f"nothing to {verb} in {workspace}", workspace)
         if checkpoint.undone != undone:
             state = "already undone" if checkpoint.undone else "not undone"
             raise NoCheckpointError(f"checkpoint {checkpoint.id} is {state}")
@@ -270,22 +274,21 @@ class History:
         """The caller holds the lock. Past the cap, the workspace's oldest go."""
         manifest, root = changes.manifest, changes.manifest.workspace.root
         self.keep(changes, call_id)
-        sides: list[Entry | None] = [c.after or c.before for c in manifest.changes]
-        files = sum(entry.kind is not Kind.FOLDER for entry in sides if entry)
+        files = manifest.count_files()
         size = self._store.size_of(changes.digest, manifest, side="after")
         kept = Recoverable(call_id, about, files, time.time(), changes.digest, size)
-        self._ledger.add_recoverable(root, kept)
-        if gone := retention.beyond_cap(self._ledger.recoverable(root), self.cap):
-            retention.forget_recoverable(self._ledger, self._store, gone)
+        self._log.add_recoverable(root, kept)
+        if gone := retention.beyond_cap(self._log.recoverable(root), self.cap):
+            retention.forget_recoverable(self._log, self._store, gone)
             self._may_prune = True
 
     def recoverable(self, workspace: str) -> list[Recoverable]:
         """Newest first."""
-        return self._ledger.recoverable(workspace)
+        return self._log.recoverable(workspace)
 
     def forget_recoverable(self, kept: Recoverable, spared: str = "") -> None:
         """Its content stays until the call is released. A question may hold a `spared` digest."""
-        self._ledger.forget("recoverable", [kept.id])
+        self._log.forget("recoverable", [kept.id])
         if kept.stage != spared:
             self.drop(kept.stage)
 
@@ -294,13 +297,8 @@ class History:
 
         `held` has the call of each. The caller holds the lock on `EVERYTHING`.
         """
-        for journal in self._journals.iterdir():  # Their workspaces never turned up again.
-            if (
-                journal.suffix == ".draft"
-                or journal.stat().st_mtime < time.time() - _JOURNAL_SECONDS
-            ):
-                journal.unlink()
-        forgotten, has_garbage = retention.sweep(self._ledger, self._store, held, older_than)
+        remove_stale_journals(self._journals)
+        forgotten, has_garbage = retention.sweep(self._log, self._store, held, older_than)
         self._may_prune = has_garbage or thorough
         return forgotten
 

@@ -1,13 +1,12 @@
 """A workspace reached through directory descriptors.
 
-Guarantees: no link is ever followed, so no path leads out of the workspace; and a folder whose
-mode shuts out its own owner is opened up only until the tree is closed.
+Guarantees: no symlink is ever followed, so no path leads out of the workspace; and a folder whose
+mode denies its owner access is made accessible only until the tree is closed.
 """
 
 import errno
 import os
 import stat
-from types import TracebackType
 from typing import BinaryIO, Self
 
 from .change import (
@@ -30,6 +29,8 @@ _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Tree:
+    """Reads, moves and removes paths below one root."""
+
     def __init__(self, workspace: Workspace, need: int = READ) -> None:
         self.workspace, self._need = workspace, need
         self.modes: dict[str, int] = {}
@@ -40,18 +41,16 @@ class Tree:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         try:
             for path in sorted(self.modes, key=lambda p: p.split("/"), reverse=True):
-                self._settle(path)
+                self._restore_mode(path)
             while self.modes:  # Folders that the loop above had to open up on its way.
-                self._settle(max(self.modes, key=len))
+                self._restore_mode(max(self.modes, key=len))
         finally:
             self._close_from(0)
 
-    def _settle(self, path: str) -> None:
+    def _restore_mode(self, path: str) -> None:
         fd, mode = self.folder(path), self.modes.pop(path)
         if fd is not None and stat.S_IMODE(os.fstat(fd).st_mode) != mode:
             os.chmod(f"/proc/self/fd/{fd}", mode)
@@ -77,7 +76,7 @@ class Tree:
             except (FileNotFoundError, NotADirectoryError):
                 return None
             self._open.append((name, fd))
-            self._open_up(here, fd)
+            self._make_accessible(here, fd)
         self._last = path, self._open[len(parts) - 1][1]
         return self._last[1]
 
@@ -87,7 +86,7 @@ class Tree:
             raise RollbackError(f"{path} now leads somewhere else through a link")
         return os.open(path, _FOLDER)
 
-    def _open_up(self, path: str, fd: int) -> None:
+    def _make_accessible(self, path: str, fd: int) -> None:
         status = os.fstat(fd)
         mode = stat.S_IMODE(status.st_mode)
         if mode & self._need != self._need and status.st_uid == os.geteuid() != 0:

@@ -3,7 +3,7 @@
 Guarantees: if anything can gain by the change, on its own or with any other files beside it, then
 there is a difference that is `looser` or `unknown`. That rests on the verdict being monotonic: it
 gains only where a restriction goes, an allow comes, or an ask takes the place of a deny. Each such
-claim is reported unless a single claim of the other file is certain to imply it.
+clause is reported unless a single clause of the other file is certain to imply it.
 """
 
 import math
@@ -13,18 +13,20 @@ from enum import StrEnum
 from fumehood.frozen import frozen
 
 from ..builtin import SPAWN_DEPTH
-from ..hosts import HostPattern
-from ..paths import PathGlob
+from ..patterns.hosts import HostPattern
+from ..patterns.paths import PathGlob
 from ..rule import DEFAULT_LIMITS, ENV, PolicyFile
 from ..verdict import Action, Terms
-from .claims import Claim, Claims, claims_of
-from .cover import is_private
-from .witness import Witnesses
+from .clauses import Clause, ClauseIndex, clauses_of
+from .containment import is_private
+from .counterexamples import CounterexampleSearch
 
-_OPENING = ("allow", "env")
+_ALLOWING = ("allow", "env")
 
 
 class Direction(StrEnum):
+    """Which way a difference goes."""
+
     LOOSER = "looser"
     UNKNOWN = "unknown"
     """It may be looser: that could be neither shown nor ruled out."""
@@ -33,6 +35,8 @@ class Direction(StrEnum):
 
 @frozen
 class Difference:
+    """One change between two policy files, in words."""
+
     who: str
     direction: Direction
     sentence: str
@@ -49,9 +53,9 @@ def compare(old: PolicyFile, new: PolicyFile) -> list[Difference]:
 def gains(file: PolicyFile) -> list[Difference]:
     """What a project's file says that is honoured only once it is trusted."""
     return [
-        Difference(str(c.party), Direction.LOOSER, _said(c), c.origin)
-        for c in dict.fromkeys(claims_of(file))
-        if c.kind in (*_OPENING, "sandbox")
+        Difference(str(c.selector), Direction.LOOSER, _describe(c), c.origin)
+        for c in dict.fromkeys(clauses_of(file))
+        if c.kind in (*_ALLOWING, "sandbox")
         or _is_above_default(c)
         or (c.kind == "ask" and _may_lift_a_deny(c))
     ]
@@ -60,87 +64,88 @@ def gains(file: PolicyFile) -> list[Difference]:
 class _Comparison:
     def __init__(self, old: PolicyFile, new: PolicyFile) -> None:
         self._old_file, self._new_file = old, new
-        self._old, self._new = Claims(claims_of(old)), Claims(claims_of(new))
-        self._witnesses = Witnesses(old, new)
+        self._old, self._new = (ClauseIndex(clauses_of(old)), ClauseIndex(clauses_of(new)))
+        self._search = CounterexampleSearch(old, new)
 
     def differences(self) -> Iterator[Difference]:
-        for claim in self._old.all:
-            if claim not in self._new.all:
-                yield from self._gone(claim)
-        for claim in self._new.all:
-            if claim not in self._old.all:
-                yield from self._come(claim)
+        for clause in self._old.all:
+            if clause not in self._new.all:
+                yield from self._removed(clause)
+        for clause in self._new.all:
+            if clause not in self._old.all:
+                yield from self._added(clause)
         yield from self._pins()
         yield from self._settings()
 
-    def _gone(self, claim: Claim) -> Iterator[Difference]:
-        sentence = f"no longer {_said(claim)}"
-        if claim.kind == "allow" and _keeps_names_out(claim):
-            yield _of(claim, Direction.UNKNOWN, f"{sentence}, which kept other names from there")
-        if self._new.implying(claim) and claim.kind != "sandbox":
+    def _removed(self, clause: Clause) -> Iterator[Difference]:
+        sentence = f"no longer {_describe(clause)}"
+        if clause.kind == "allow" and _keeps_names_out(clause):
+            effect = f"{sentence}, which kept other names from there"
+            yield _difference(clause, Direction.UNKNOWN, effect)
+        if self._new.implying(clause) and clause.kind != "sandbox":
             return
-        if claim.kind in _OPENING:
-            yield _of(claim, Direction.TIGHTER, sentence)
-        elif claim.kind == "sandbox":
-            yield _of(claim, Direction.UNKNOWN, sentence)
-        elif claim.kind == "only":
-            wider = (c for c in self._new.all if (c.kind, c.topic) == ("only", claim.topic))
-            listed = [text for c in wider for text in c.listed if text not in claim.listed]
-            yield self._suspect(claim, sentence, "**", *listed[:20])
-        elif claim.kind == "deny" or (
-            claim.kind == "ask" and not self._new.implying(claim.restricting())
+        if clause.kind in _ALLOWING:
+            yield _difference(clause, Direction.TIGHTER, sentence)
+        elif clause.kind == "sandbox":
+            yield _difference(clause, Direction.UNKNOWN, sentence)
+        elif clause.kind == "only":
+            wider = (c for c in self._new.all if (c.kind, c.topic) == ("only", clause.topic))
+            listed = [text for c in wider for text in c.listed if text not in clause.listed]
+            yield self._maybe_looser(clause, sentence, "**", *listed[:20])
+        elif clause.kind == "deny" or (
+            clause.kind == "ask" and not self._new.implying(clause.with_effect())
         ):
-            yield self._suspect(claim, sentence, claim.text)
+            yield self._maybe_looser(clause, sentence, clause.text)
         else:
-            yield _of(claim, Direction.LOOSER, sentence)
+            yield _difference(clause, Direction.LOOSER, sentence)
 
-    def _come(self, claim: Claim) -> Iterator[Difference]:
-        sentence = f"now {_said(claim)}"
-        if claim.kind == "ask" and self._may_open(claim):
-            yield self._suspect(claim, f"{sentence}, in place of a deny for some", claim.text)
-        if self._old.implying(claim) and claim.kind != "sandbox":
+    def _added(self, clause: Clause) -> Iterator[Difference]:
+        sentence = f"now {_describe(clause)}"
+        if clause.kind == "ask" and self._may_open(clause):
+            effect = f"{sentence}, in place of a deny for some"
+            yield self._maybe_looser(clause, effect, clause.text)
+        if self._old.implying(clause) and clause.kind != "sandbox":
             return
-        if claim.kind == "allow":
-            if claim.topic in self._old_file.locks or not _is_default(claim):
-                yield self._suspect(claim, sentence, claim.text)
-        elif claim.kind == "env":
-            yield _of(claim, Direction.LOOSER, sentence)
-        elif claim.kind == "sandbox":
-            yield _of(claim, Direction.UNKNOWN, sentence)
-        elif _is_above_default(claim) and not self._had_a_limit(claim):
-            yield _of(claim, Direction.LOOSER, f"{sentence}, which is above the default")
+        if clause.kind == "allow":
+            if clause.topic in self._old_file.locks or not _is_default(clause):
+                yield self._maybe_looser(clause, sentence, clause.text)
+        elif clause.kind == "env":
+            yield _difference(clause, Direction.LOOSER, sentence)
+        elif clause.kind == "sandbox":
+            yield _difference(clause, Direction.UNKNOWN, sentence)
+        elif _is_above_default(clause) and not self._had_a_limit(clause):
+            yield _difference(clause, Direction.LOOSER, f"{sentence}, which is above the default")
         else:
-            yield _of(claim, Direction.TIGHTER, sentence)
+            yield _difference(clause, Direction.TIGHTER, sentence)
 
-    def _suspect(self, claim: Claim, sentence: str, *patterns: str) -> Difference:
-        example = self._witnesses.find(claim, patterns)
+    def _maybe_looser(self, clause: Clause, sentence: str, *patterns: str) -> Difference:
+        example = self._search.find(clause, patterns)
         direction = Direction.LOOSER if example else Direction.UNKNOWN
-        return Difference(str(claim.party), direction, sentence, claim.origin, example or "")
+        return Difference(str(clause.selector), direction, sentence, clause.origin, example or "")
 
-    def _may_open(self, ask: Claim) -> bool:
-        """An ask is heard before the built-in lists and the defaults, and it opens a lock."""
-        plain, before = ask.restricting(), self._old.near(ask)
-        # Under a lock, spelling out a host lets it lead to a private network, as in an allow.
+    def _may_open(self, ask: Clause) -> bool:
+        """An ask outranks the built-in lists and the defaults, and it opens a lock."""
+        plain, before = ask.with_effect(), self._old.candidates(ask)
+        # Under a lock, naming a host literally lets it reach a private network, as in an allow.
         naming = ask.action is Action.NET and ask.topic in self._old_file.locks
-        wanted = ask.restricting("allow") if naming else plain
-        if any(c.kind == "ask" and c.restricting(wanted.kind).implies(wanted) for c in before):
+        wanted = ask.with_effect("allow") if naming else plain
+        if any(c.kind == "ask" and c.with_effect(wanted.kind).implies(wanted) for c in before):
             return False
-        if any(c.kind == "deny" and c.implies(plain) for c in self._new.near(ask)):
+        if any(c.kind == "deny" and c.implies(plain) for c in self._new.candidates(ask)):
             return False
         if _may_lift_a_deny(ask):
             return True
-        # A `run` pattern matches more spellings of a command where it restricts.
-        was_open = ask.action is not Action.RUN and self._old.implying(ask.restricting("allow"))
+        # A `run` pattern matches more forms of a command where it restricts.
+        was_open = ask.action is not Action.RUN and self._old.implying(ask.with_effect("allow"))
         return ask.topic in self._old_file.locks and not was_open
 
-    def _had_a_limit(self, claim: Claim) -> bool:
-        return any(
-            c.kind == "limit" and c.party.includes(claim.party) for c in self._old.near(claim)
-        )
+    def _had_a_limit(self, clause: Clause) -> bool:
+        limits = (c for c in self._old.candidates(clause) if c.kind == "limit")
+        return any(limit.selector.includes(clause.selector) for limit in limits)
 
     def _pins(self) -> Iterator[Difference]:
         before, after = self._old_file.pins, self._new_file.pins
-        favoured = {claim.party.who for claim in self._new.all if claim.kind in _OPENING}
+        favoured = {clause.selector.who for clause in self._new.all if clause.kind in _ALLOWING}
         for name in sorted({*before, *after}):
             old, new = (
                 {text for text in (pin.source, pin.digest) if text} if pin else set()
@@ -170,23 +175,23 @@ class _Comparison:
             yield Difference("*", Direction.UNKNOWN, sentence, new.path)
 
 
-def _of(claim: Claim, direction: Direction, sentence: str) -> Difference:
-    return Difference(str(claim.party), direction, sentence, claim.origin)
+def _difference(clause: Clause, direction: Direction, sentence: str) -> Difference:
+    return Difference(str(clause.selector), direction, sentence, clause.origin)
 
 
-def _is_above_default(claim: Claim) -> bool:
-    return claim.amount > (getattr(DEFAULT_LIMITS, claim.topic, None) or math.inf)
+def _is_above_default(clause: Clause) -> bool:
+    return clause.amount > (getattr(DEFAULT_LIMITS, clause.topic, None) or math.inf)
 
 
-def _is_default(allow: Claim) -> bool:
+def _is_default(allow: Clause) -> bool:
     """Whether it allows only what no rule need allow."""
-    if allow.action is Action.READ or (allow.action, allow.party.who) == (Action.WRITE, "agent"):
+    if allow.action is Action.READ or (allow.action, allow.selector.who) == (Action.WRITE, "agent"):
         glob = PathGlob(allow.text, "/", restricts=False)
         return not glob.is_absolute and not glob.names_a_path
     return allow.action is Action.RUN
 
 
-def _may_lift_a_deny(ask: Claim) -> bool:
+def _may_lift_a_deny(ask: Clause) -> bool:
     """Whether the built-in lists or the defaults could deny something that it matches."""
     match ask.action:
         case Action.WRITE | Action.DELETE:
@@ -194,42 +199,44 @@ def _may_lift_a_deny(ask: Claim) -> bool:
         case Action.NET:
             return is_private(HostPattern(ask.text, denies=False))
         case Action.SPAWN:
-            return ask.party.who in ("agent", "*") and ask.party.depths.stop > SPAWN_DEPTH
-    return ask.action is Action.MEMORY and ask.party.who != "agent"
+            return ask.selector.who in ("agent", "*") and ask.selector.depths.stop > SPAWN_DEPTH
+    return ask.action is Action.MEMORY and ask.selector.who != "agent"
 
 
-def _keeps_names_out(allow: Claim) -> bool:
+def _keeps_names_out(allow: Clause) -> bool:
     """No name may lead to a private address that has a rule with a method or a path."""
     host = HostPattern(allow.text, denies=False) if allow.topic == Action.NET else None
     return bool(host and host.is_detailed and is_private(host))
 
 
-def _said(claim: Claim) -> str:
+def _describe(clause: Clause) -> str:
     """What the file does, as in "it now ..."."""
-    match claim.kind:
+    match clause.kind:
         case "allow":
-            return f"allows {claim.topic} {claim.text}"
+            return f"allows {clause.topic} {clause.text}"
         case "deny":
-            return f"denies {claim.topic} {claim.text}"
+            return f"denies {clause.topic} {clause.text}"
         case "ask":
-            return f"asks about {claim.topic} {claim.text}{_terms(claim.terms)}"
+            return f"asks about {clause.topic} {clause.text}{_terms(clause.terms)}"
         case "only":
-            return f"denies every {claim.topic}" + f" but {', '.join(claim.listed)}" * bool(
-                claim.listed
-            )
+            exceptions = f" but {', '.join(clause.listed)}" if clause.listed else ""
+            return f"denies every {clause.topic}{exceptions}"
         case "env":
-            return f"passes in the real value of ${claim.topic}"
+            return f"passes in the real value of ${clause.topic}"
         case "limit":
-            unit = " bytes" * (claim.topic in ("memory", "disk", "output"))
-            return f"limits {claim.topic} to {claim.amount:,.15g}{unit}"
+            unit = " bytes" if clause.topic in ("memory", "disk", "output") else ""
+            return f"limits {clause.topic} to {clause.amount:,.15g}{unit}"
         case "docker":
             return "demands Docker"
-    return f"sets the {claim.topic} to {claim.text}"
+    return f"sets the {clause.topic} to {clause.text}"
 
 
 def _terms(terms: Terms) -> str:
-    said = ["with no grant" if terms.always == 0 else f"with grants of {terms.always:,.15g} s"]
-    said = said * (terms.always < math.inf)
-    said += [f"for {terms.expires:,.15g} s"] * (terms.expires < math.inf)
-    said += ["of another approver"] * terms.other_approver
-    return f" ({', '.join(said)})" * bool(said)
+    parts = []
+    if terms.always < math.inf:
+        parts.append(f"with grants of {terms.always:,.15g} s" if terms.always else "with no grant")
+    if terms.expires < math.inf:
+        parts.append(f"for {terms.expires:,.15g} s")
+    if terms.other_approver:
+        parts.append("of another approver")
+    return f" ({', '.join(parts)})" if parts else ""

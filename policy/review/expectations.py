@@ -8,19 +8,20 @@ from pydantic import Field
 
 from fumehood.frozen import frozen
 
-from ..context import Context
-from ..document import read_yaml
 from ..errors import PolicyError
-from ..files import parse_policy, read_policy
-from ..models import Model, Text, Texts, validated
+from ..files.document import read_yaml
+from ..files.models import Model, Text, Texts, validated
+from ..files.reader import parse_policy, read_policy
 from ..policy import Policy
-from ..rule import Layer, PolicyFile
+from ..rule import Context, Layer, PolicyFile
 from ..subject import Chain, Subject
 from ..verdict import Action, Decision, Verdict
 
 
 @frozen
 class Expectation:
+    """An expected verdict, and the actual decision."""
+
     origin: str
     who: str
     target: str
@@ -88,7 +89,8 @@ def _policy_files(named: _Files, folder: str) -> Iterator[PolicyFile]:
         if name := getattr(named, layer):
             path = os.path.normpath(os.path.join(folder, name))
             file = parse_policy(read_policy(path, Layer.GIVEN) or b"", path, layer)
-            yield replace(file, vouched=()) if layer is Layer.PROJECT and named.trusted else file
+            is_trusted = layer is Layer.PROJECT and named.trusted
+            yield replace(file, trusted_skills=()) if is_trusted else file
 
 
 def _requests(case: _Case) -> Iterator[tuple[Verdict, Action, int, str]]:

@@ -24,8 +24,8 @@ from fumehood.policy import (
     Terms,
     Verdict,
 )
-from fumehood.policy.index import Index
-from fumehood.policy.paths import glob_matches, literals_of, translate
+from fumehood.policy.patterns.index import LiteralIndex
+from fumehood.policy.patterns.paths import glob_matches, literals_of, translate
 from fumehood.runtime.judge import item_of
 from support.rules import CONTEXT, chain_of, file_of, verdict
 from support.team import SAMPLES, actions, chains, rules_about
@@ -47,7 +47,7 @@ def files_of(rules, lock, trusted):
         file_of(*rules[layer], layer=layer, **{"lock": lock} if layer is Layer.TEAM else {})
         for layer in LAYERS
     )
-    return [team, user, replace(project, vouched=() if trusted else None), extra]
+    return [team, user, replace(project, trusted_skills=() if trusted else None), extra]
 
 
 def queue_granting(action, targets):
@@ -176,10 +176,10 @@ GLOBS = st.lists(PARTS, min_size=1, max_size=4).map("/".join)
 @settings(max_examples=30)
 @given(st.lists(GLOBS, min_size=30, max_size=40), st.randoms(use_true_random=True))
 def test_the_index_and_the_quick_matcher_miss_nothing(globs, random):
-    index = Index([(literals_of(glob), glob) for glob in globs])
+    index = LiteralIndex([(literals_of(glob), glob) for glob in globs])
     for _ in range(20):
         path = "/".join(random.choices(["a", "b", "ab", "abcabc", "[ab]"], k=random.randint(1, 4)))
-        found = {glob for glob in index.near(f"/{path}/") if glob_matches(glob, path)}
+        found = {glob for glob in index.candidates(f"/{path}/") if glob_matches(glob, path)}
         assert found == {glob for glob in globs if re.fullmatch(translate(glob), f"{path}/")}
 
 
@@ -277,19 +277,19 @@ def test_any_file_can_demand_docker_and_the_team_binds_its_image():
 )
 def test_no_name_leads_round_a_rule_for_an_addresss_requests(rule, is_refused):
     file = file_of({"who": "*", "allow": {"net": ["a.test"]}}, {"who": "*", **rule})
-    objection = NetAccess(Policy([file], CONTEXT), Chain()).objection("a.test", 443, "8.8.8.8")
-    assert (objection and objection.origin) == ("/given.yaml:1" if is_refused else None)
+    denial = NetAccess(Policy([file], CONTEXT), Chain()).address_denial("a.test", 443, "8.8.8.8")
+    assert (denial and denial.origin) == ("/given.yaml:1" if is_refused else None)
 
 
 @pytest.mark.parametrize(("effect", "lock"), [("only", []), ("allow", ["net"])])
 def test_within_the_teams_bounds_only_the_team_lets_a_name_lead_to_a_private_address(effect, lock):
     own = file_of({"who": "*", "allow": {"net": ["db.test"]}})
     teams = [team_of({"who": "*", effect: {"net": [host]}}, lock=lock) for host in ("*", "db.test")]
-    reaches = [
+    accesses = [
         NetAccess(Policy([*team, own], CONTEXT), chain_of("skill:s"))
         for team in ([], teams[:1], teams[1:])
     ]
-    assert [bool(reach.objection("db.test", 443, "10.0.0.9")) for reach in reaches] == [
+    assert [bool(access.address_denial("db.test", 443, "10.0.0.9")) for access in accesses] == [
         False,
         True,
         False,
@@ -302,7 +302,7 @@ def test_an_untrusted_project_cannot_raise_a_default_limit():
     )
     cases = [
         [project],
-        [replace(project, vouched=())],
+        [replace(project, trusted_skills=())],
         [project, file_of({"who": "*", "limits": {"seconds": 7200}})],
     ]
     assert [Policy(files, CONTEXT).limits(Chain()) for files in cases] == [
@@ -328,7 +328,7 @@ def test_an_edited_skill_keeps_nothing_of_a_projects_trust():
     rule = {"who": "skill:s", "ask": {"write": ["**"]}, "limits": {"seconds": 5000}}
     trusted = Subject("skill:s", "/ws/s", "one", chosen=True)
     project = file_of(rule | {"sandbox": {"image": "own"}}, layer=Layer.PROJECT)
-    policy = Policy([replace(project, vouched=(trusted,))], CONTEXT)
+    policy = Policy([replace(project, trusted_skills=(trusted,))], CONTEXT)
     assert [
         (policy.decide(c, Action.WRITE, ".env").verdict, policy.limits(c), policy.sandbox(c).image)
         for c in (Chain((trusted,)), Chain((replace(trusted, digest="two"),)))
@@ -339,4 +339,4 @@ def test_what_is_worked_out_for_a_chain_is_kept_for_a_few_chains_only():
     policy = Policy([file_of({"who": "*", "limits": {"seconds": 1}})], CONTEXT)
     for number in range(2000):
         assert policy.limits(Chain((Subject("skill:s", digest=str(number)),))) == Limits(1)
-    assert len(policy.memo._values) < 300
+    assert len(policy.cache._values) < 300

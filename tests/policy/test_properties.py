@@ -82,12 +82,12 @@ def test_the_order_of_rules_never_matters(case, random):
 @given(cases_of("read"))
 def test_what_is_hidden_is_exactly_what_is_denied(case):
     rules, _, chain, _ = case
-    sight = ReadAccess(Policy([file_of(*rules)], CONTEXT), chain)
+    access = ReadAccess(Policy([file_of(*rules)], CONTEXT), chain)
 
     def hidden(path):
         parts = path.split("/")
         folders = ["/".join(["/ws", *parts[:n]]) for n in range(1, len(parts))]
-        in_hidden = any(sight.hides(folder, is_folder=True) for folder in folders)
-        return in_hidden or sight.hides(f"/ws/{path}", is_folder=False)
+        in_hidden = any(access.hides(folder, is_folder=True) for folder in folders)
+        return in_hidden or access.hides(f"/ws/{path}", is_folder=False)
 
     assert [hidden(p) for p in PATHS] == [v is Verdict.DENY for v in verdicts(rules, chain, "read")]

@@ -8,10 +8,10 @@ import tempfile
 import pytest
 
 from fumehood import FumehoodError
+from fumehood.rollback.apply.copier import Copier
+from fumehood.rollback.apply.transaction import ApplyTransaction
 from fumehood.rollback.changesets import BLOB_FILES
-from fumehood.rollback.copier import Copier
-from fumehood.rollback.ledger import Ledger
-from fumehood.rollback.transaction import ApplyTransaction
+from fumehood.rollback.store.checkpoints import CheckpointLog
 from support import in_thread
 
 TREE = f"mkdir -p t/sub; for n in $(seq {BLOB_FILES + 1}); do echo $n > t/sub/$n; done"
@@ -172,7 +172,7 @@ def test_an_undo_that_finds_the_disk_full_can_be_tried_again(hood, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "flip", fills_up)
+        patch.setattr(CheckpointLog, "toggle_undone", fills_up)
         with pytest.raises(FumehoodError):
             records.undo()
     records.undo()

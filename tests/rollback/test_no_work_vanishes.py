@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from fumehood import Records
-from fumehood.rollback import retention
+from fumehood.rollback.store import retention
 from support import in_thread, snapshot, write
 
 WORK = "echo work > a; mkdir d; head -c 2M /dev/urandom > d/large; echo ready; sleep 60"

@@ -1,0 +1,1 @@
+"""Policy files: read from disk, parsed as YAML, validated, turned into rules, and cached."""

@@ -1,0 +1,112 @@
+"""Where a chain may connect: the `net` rules, in the form that a proxy needs."""
+
+import ipaddress
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from .patterns.hosts import LOCAL, HostPattern, HostTarget
+from .patterns.index import LiteralIndex
+from .patterns.pattern_set import PatternSet
+from .policy import Policy
+from .rule import Pattern
+from .subject import Chain
+from .verdict import Action, Basis, Decision, Verdict
+
+
+class _ByHost:
+    """Patterns, found by host and port alone."""
+
+    def __init__(self, sets: Iterable[PatternSet], *, only_detailed: bool) -> None:
+        rows = (row for patterns in sets for row in patterns.hosts)
+        self.rows = [row for row in rows if row[0].is_detailed or not only_detailed]
+        self._index = LiteralIndex([(row[0].host_literals, row) for row in self.rows])
+
+    def of(self, target: HostTarget) -> Iterator[tuple[HostPattern, Pattern]]:
+        candidates = self._index.candidates(target.index_text)
+        return (row for row in candidates if row[0].matches_host(target))
+
+
+class _Hosts:
+    """A chain's `net` patterns, sorted once by what they are needed for."""
+
+    def __init__(self, policy: Policy, chain: Chain) -> None:
+        engines = policy.engines(chain, Action.NET)
+        allowed = [e.allowed for e in engines if not e.rules_only]
+        allowed += [bound for engine in engines for bound in engine.team_bounds]
+        self.allowed = [_ByHost(sets, only_detailed=False) for sets in allowed]
+        """One allowlist for each deciding subject, and for each of the team's bounds."""
+        self.detailed = _ByHost((s for e in engines for s in e.pattern_sets), only_detailed=True)
+        restricting = (s for e in engines for s in (e.denied, e.asked))
+        self.restricting = _ByHost(restricting, only_detailed=True)
+        allowing = [p for e in engines for s in (*e.allowed, e.asked) for p, _ in s.hosts]
+        named = {(p.host, int(p.port)) for p in allowing if p.port and p.port != "*"}
+        self.named = named | {(p.host, n) for p in allowing if not p.port for n in (80, 443)}
+        self.ports = frozenset(port for host, port in self.named if host not in LOCAL)
+        self.host_ports = {port: h for h, port in sorted(self.named, reverse=True) if h in LOCAL}
+
+
+class NetAccess:
+    """A chain's network verdicts, cached by host and port."""
+
+    def __init__(self, policy: Policy, chain: Chain) -> None:
+        self._policy, self._chain = policy, chain
+        self._hosts = hosts = policy.cache(("net", chain), lambda: _Hosts(policy, chain))
+        self.named_ports = hosts.named
+        """Each host and port that a rule names literally, and might let through."""
+        self.ports, self.host_ports = hosts.ports, hosts.host_ports
+        """Of those, the ports of other machines; and this machine's, each with its name."""
+        self.has_detail = bool(hosts.detailed.rows)
+        self.decide = lru_cache(maxsize=256)(self._decide)
+        self.needs_detail = lru_cache(maxsize=256)(self._needs_detail)
+
+    def _needs_detail(self, host: str, port: int) -> bool:
+        """Whether the verdict for this host may depend on a request's method or path."""
+        return self.has_detail and any(self._hosts.detailed.of(_target(host, port)))
+
+    def _decide(self, host: str, port: int, method: str | None = None, path: str = "") -> Decision:
+        place = _place(host, port)
+        target = f"{method} {place}{path}" if method else place
+        return self._policy.decide(self._chain, Action.NET, target)
+
+    def address_denial(self, host: str, port: int, address: str) -> Decision | None:
+        """The denial, if an allowed host name may not resolve to this address.
+
+        A name's owner chooses its address. So a wildcard, `public:` or an approval covers public
+        addresses only; a rule with the literal name also covers a private network; and one with
+        the port as well covers this machine. A link-local address must be named itself.
+        """
+        parsed = ipaddress.ip_address(address.partition("%")[0])
+        ip = getattr(parsed, "ipv4_mapped", None) or parsed
+        decision = self.decide(str(ip), port)
+        if decision.basis is Basis.DENY:
+            return decision
+        target, is_here = _target(host, port), ip.is_loopback or ip.is_unspecified
+        denial = replace(decision, verdict=Verdict.DENY)
+        for pattern, written in self._hosts.restricting.of(_target(str(ip), port)):
+            if not pattern.matches_host(target):
+                why = f"{host} leads to {ip}, and this rule for it cannot be held to under a name."
+                return replace(denial, basis=Basis.DENY, origin=written.origin, why=why)
+
+        def names_exactly(pattern: HostPattern) -> bool:
+            fits = pattern.host == host and not pattern.is_public and not ip.is_link_local
+            return fits and (pattern.port == str(port) or not is_here)
+
+        named = all(
+            any(names_exactly(pattern) for pattern, _ in allowed.of(target))
+            for allowed in self._hosts.allowed
+        )
+        # The address's method and path rules could not be enforced under another name.
+        whole = decision.verdict is Verdict.ALLOW and not self.needs_detail(str(ip), port)
+        if named or whole or ip.is_global:
+            return None
+        why = f"{host} leads to {ip}, a private address, which a rule must name."
+        return replace(denial, basis=Basis.DEFAULT, origin="default", why=why)
+
+
+def _target(host: str, port: int) -> HostTarget:
+    return HostTarget.parse(_place(host, port))
+
+
+def _place(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

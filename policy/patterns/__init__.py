@@ -1,0 +1,1 @@
+"""Matching the patterns of rules against paths, hosts, commands and names."""

@@ -1,0 +1,105 @@
+"""Whether one pattern matches all that another does.
+
+Guarantees: a yes is always right. A no may only mean that it could not be shown.
+"""
+
+import posixpath
+import re
+
+from ..patterns.commands import SHELLS, CommandPattern
+from ..patterns.hosts import HostPattern, HostTarget
+from ..patterns.paths import PathGlob, glob_matches
+from ..patterns.wildcards import name_matches
+from ..verdict import PATH_ACTIONS, Action
+
+
+def covers(action: Action, effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
+    """For an `allow`, that includes what naming a path or a host literally unlocks."""
+    if wide == narrow and effect == narrow_effect:
+        return True
+    if action in PATH_ACTIONS:
+        return _path(wide, narrow, naming=effect == "allow")
+    if action is Action.NET:
+        return _host(effect, wide, narrow_effect, narrow)
+    if action is Action.RUN:
+        return _command(wide, narrow)
+    return name_matches(wide.lower(), narrow.lower())
+
+
+def is_private(pattern: HostPattern) -> bool:
+    host = f"[{pattern.host}]" if ":" in pattern.host else pattern.host
+    return "*" not in host and HostTarget.parse(host).private
+
+
+def _path(wide: str, narrow: str, *, naming: bool) -> bool:
+    # The home folder and the workspace could be anywhere, so patterns for each are kept apart.
+    ours, theirs = (PathGlob(text, "/\0", restricts=True) for text in (wide, narrow))
+    anchors = {(glob.is_absolute, glob.glob.startswith("/\0")) for glob in (ours, theirs)}
+    if len(anchors) > 1 or (theirs.glob.startswith("**") and not ours.glob.startswith("**")):
+        return False
+    if naming and theirs.names_a_path:
+        return ours.names_a_path and _glob(ours.glob[:-3], theirs.glob[:-3])
+    return _glob(ours.glob, theirs.glob)
+
+
+def _glob(wide: str, narrow: str) -> bool:
+    if wide == narrow:
+        return True
+    if re.search(r"[?\[]|[^/]\*\*|\*\*[^/]", wide):
+        return not re.search(r"[*?\[]", narrow) and glob_matches(wide, narrow)
+    # Taken as a path, its wildcards are letters that only a wildcard as wide can match.
+    parts = re.sub(r"\[!?[^\]/]+\]|\?", "\1", narrow).split("/")
+    return _parts(wide.split("/"), ["**" if "**" in part else part for part in parts])
+
+
+def _parts(wide: list[str], narrow: list[str]) -> bool:
+    reached = {0}  # How many parts of `narrow` may have been matched by now.
+    for part in wide:
+        if part == "**":
+            reached = set(range(min(reached, default=len(narrow) + 1), len(narrow) + 1))
+        else:
+            single = (at for at in reached if at < len(narrow) and narrow[at] != "**")
+            reached = {at + 1 for at in single if name_matches(part, narrow[at])}
+    return len(narrow) in reached
+
+
+def _host(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
+    ours = HostPattern(wide, denies=effect == "deny")
+    theirs = HostPattern(narrow, denies=narrow_effect == "deny")
+    if ours.is_public and not theirs.is_public:
+        return False
+    is_literal = "*" not in theirs.host and (effect != "ask" or is_private(theirs))
+    if is_literal and effect != "deny":
+        same_place = (ours.host, ours.port) == (theirs.host, theirs.port)
+    else:
+        our_ports, their_ports = _ports(ours, effect), _ports(theirs, narrow_effect)
+        has_ports = our_ports == {"*"} or their_ports <= our_ports
+        same_place = has_ports and name_matches(ours.host, theirs.host)
+    if not same_place or ours.method not in (None, "*", theirs.method):
+        return False
+    if ours.path in (None, "/**"):
+        return True
+    if ours.path is None or theirs.path is None:
+        return False
+    path = theirs.path
+    if effect != narrow_effect:  # A deny reads a request's path more laxly.
+        if re.search(r"[*?\[;]", ours.path.removesuffix("/**")):
+            return False
+        path = path.lower()
+    return _glob(ours.path.rstrip("/"), path.rstrip("/"))
+
+
+def _ports(pattern: HostPattern, effect: str) -> set[str]:
+    return {pattern.port} if pattern.port else {"*"} if effect == "deny" else {"80", "443"}
+
+
+def _command(wide: str, narrow: str) -> bool:
+    ours, theirs = (CommandPattern(text, restricts=True) for text in (wide, narrow))
+    if theirs.text == "* *":  # This alone matches a command whose name is computed.
+        return ours.text == theirs.text
+    # A leading `*` passes over a shell whose script is judged in its place.
+    first = posixpath.basename(theirs.program.partition(" ")[0])
+    may_be_shell = "*" in first or first in (*SHELLS, "eval")
+    if ours.program == "*" and theirs.program != "*" and may_be_shell:
+        return False
+    return name_matches(ours.text, theirs.text)

@@ -1,0 +1,1 @@
+"""Fitting changes to a workspace, applying them atomically, and recovering from a crash."""

@@ -1,0 +1,1 @@
+"""What is kept outside the workspace: content, manifests, the checkpoint log and locks."""
