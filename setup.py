@@ -30,8 +30,8 @@ setup(
     ext_modules=[
         # It names no C library, so that it can be preloaded over that of any image.
         program(
-            "fumehood.sandbox._rename_shim",
-            "sandbox/rename_shim.c",
+            "fumehood.sandbox.stage._rename_shim",
+            "sandbox/stage/rename_shim.c",
             ["-U_FORTIFY_SOURCE", "-fno-stack-protector"],
             ["-shared", "-nostdlib"],
         ),
@@ -41,8 +41,6 @@ setup(
             [],
             ["-s"],
         ),
-        program(
-            "fumehood.sandbox.docker._porter", "sandbox/docker/porter/*.c", [], ["-static", "-s"]
-        ),
+        program("fumehood.sandbox.docker._init", "sandbox/docker/init/*.c", [], ["-static", "-s"]),
     ],
 )

@@ -1,26 +1,26 @@
-"""What a backend provides: sandboxes that stand ready, each for one command."""
+"""The protocols that a backend implements: it makes sandboxes, each for one command."""
 
 import socket
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from fumehood.frozen import frozen
 
-from .egress.doors import Doors
-from .ends import Ends
+from .egress.listeners import Listeners
 from .errors import SandboxError
-from .outside import Written
-from .plan import Way
-from .site import Site
-from .spec import Limits, Spec, Stop
+from .plan import Strategy
+from .process.pipes import Pipes
+from .spec import Limits, Spec, Stop, Written
+from .stage.area import StagingArea
 
 OnPull = Callable[[str, int, int], None]
 """Takes an image's name, the bytes pulled, and those known of. They are equal only at the end."""
 
 
 @frozen
-class Ending:
+class Termination:
+    """How a command ended, as its backend reports it."""
+
     status: int
     not_found: bool = False
     left_running: bool = False
@@ -34,8 +34,10 @@ class Ending:
 
 
 class Sandbox(Protocol):
-    ends: Ends
-    doors: Doors
+    """A started sandbox that waits for its one command."""
+
+    pipes: Pipes
+    listeners: Listeners
     fd: int
     """Readable once the command has ended."""
 
@@ -43,13 +45,13 @@ class Sandbox(Protocol):
         """Start the command. No sandbox is ever given a second."""
 
     def passed_limit(self) -> Stop | None:
-        """Asked again and again while the command runs, from another thread."""
+        """The limit that the command has exceeded, if any. Polled from another thread."""
 
     def listening(self) -> set[int]:
         """The TCP ports that are open in its network. For a server, from another thread."""
 
     def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
-        """To that port of its own loopback address. For a server, from another thread."""
+        """Connect to that port of its loopback address. For a server, from another thread."""
 
     def signal(self, number: int) -> None: ...
 
@@ -57,11 +59,11 @@ class Sandbox(Protocol):
 
     def kill(self) -> None: ...
 
-    def finish(self) -> Ending:
+    def finish(self) -> Termination:
         """When this returns, no process of the call is alive."""
 
-    def bring_back(self) -> bool:
-        """Make the site's stages show what the call left. False if that passes the disk limit."""
+    def fetch_changes(self) -> bool:
+        """Bring the call's writes into the host's stages. False if they exceed the disk limit."""
 
     def outside_writes(self, with_tmp: bool) -> list[Written]:
         """What it wrote to memory, its home and perhaps /tmp. That can be read until `close`."""
@@ -69,9 +71,23 @@ class Sandbox(Protocol):
     def close(self) -> None: ...
 
 
+@frozen
+class Factory:
+    """Makes sandboxes. Equal factories make the same, so a pre-started sandbox stays valid."""
+
+    make: Callable[[StagingArea, Any], Sandbox]
+    system: object
+    """What the system files come from: a copy of /etc, or an image."""
+
+    def __call__(self, area: StagingArea) -> Sandbox:
+        return self.make(area, self.system)
+
+
 class Backend(Protocol):
-    ways: tuple[Way, ...]
-    """To stage a workspace, best first."""
+    """A way to make sandboxes: bubblewrap or Docker."""
+
+    strategies: tuple[Strategy, ...]
+    """The ways in which it can stage a workspace, best first."""
 
     def describe(self) -> str: ...
 
@@ -79,20 +95,13 @@ class Backend(Protocol):
         """Remove the private homes that it keeps outside the state's folder."""
 
     def holds_memory(self) -> bool:
-        """Whether a cgroup does, which would count a stage in memory against the limit."""
+        """Whether a cgroup limits memory. It would count a stage in memory against the limit."""
 
     def enforcement(self, limits: Limits) -> dict[Stop, str]:
         """How memory and processes are held to their limits, in words."""
 
-    def prepare(self, limits: Limits) -> Callable[[Site], Sandbox]:
-        """What makes sandboxes. Two that are equal make the same, so a spare is still good."""
+    def prepare(self, limits: Limits) -> Factory: ...
 
-    def explain(self, complaint: str) -> SandboxError: ...
+    def explain(self, stderr: str) -> SandboxError: ...
 
     def close(self) -> None: ...
-
-
-def open_docker(state: Path, image: str, runtime: str | None, progress: OnPull | None) -> Backend:
-    from .docker.backend import Docker  # The SDK is slow to import.
-
-    return Docker(state, image, runtime, progress)

@@ -1,4 +1,4 @@
-"""What can go wrong in this package."""
+"""The exceptions that sandboxes raise."""
 
 
 class SandboxError(Exception):
@@ -11,4 +11,4 @@ class SandboxError(Exception):
 
 
 class SetupError(SandboxError):
-    """The sandbox failed before the command began, so another way may still be tried."""
+    """The sandbox failed before the command began, so another strategy may still be tried."""

@@ -1,4 +1,4 @@
-"""All that a sandbox is made of, but its command: a plain value, for either backend.
+"""The mount plan: all that a sandbox is made of but its command, as a value for either backend.
 
 Guarantees: nothing of the host is mounted writable but the stage, the private home and the
 private /tmp; no socket of the host is left alive behind a bind; no mount point is made along a
@@ -20,25 +20,29 @@ from fumehood.frozen import frozen
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
-from .mount_table import has_mount_inside
 from .scratch import open_folder, remove
 from .spec import Limits, Spec, within
-from .toolchain import SYSTEM_FOLDERS
-from .view import Planted, View
+from .view.mount_table import has_mount_inside
+from .view.scanner import InjectedFile, View
+from .view.toolchain import SYSTEM_FOLDERS
 
 MAX_MASKS = 200
 """Each mask is a mount, and bubblewrap's time grows with their square. A mirror needs none."""
 _MAX_MOUNTS = 1500
 
 
-class Way(NamedTuple):
+class Strategy(NamedTuple):
+    """How a workspace is staged."""
+
     stage: str
     """`overlay`; `mirror`; or `copy`, a mirror that is sent to the sandbox and fetched back."""
     layers: bool
     """Whether overlays can be mounted at all."""
 
 
-class Kind(Enum):
+class MountKind(Enum):
+    """What a step of a plan mounts."""
+
     STAGE = auto()
     STAGED = auto()
     """A part of the stage, read-only."""
@@ -55,43 +59,47 @@ class Kind(Enum):
     LINK = auto()
 
 
-class Step(NamedTuple):
-    kind: Kind
+class MountStep(NamedTuple):
+    """One mount or symlink, at its path in the sandbox."""
+
+    kind: MountKind
     place: str
     content: bytes = b""
     """A mask's text, or a link's target."""
 
 
 @frozen
-class Plan:
-    way: Way
+class MountPlan:
+    """The mounts, files, limits and listeners of a sandbox. Equal plans give equal sandboxes."""
+
+    strategy: Strategy
     root: str
-    steps: tuple[Step, ...]
+    steps: tuple[MountStep, ...]
     """Each after those above it. Of two in one place, the later covers the earlier."""
-    planted: Mapping[str, Planted]
+    injected: Mapping[str, InjectedFile]
     """The files to put into the stages, by their absolute paths."""
     absent: tuple[str, ...]
     """What to take out of the stage above the workspace."""
     edited: tuple[str, ...]
-    """The planted files that are not like the hidden ones which they stand in for."""
+    """The injected files that are not like the hidden ones which they stand in for."""
     files: Mapping[str, bytes]
     home: Path
     tmp: Path
     scratch_parent: Path
     limits: Limits
-    doors: tuple[tuple[str, int], ...]
+    listeners: tuple[tuple[str, int], ...]
     pty: bool
     merged: bool
     has_own_files: bool
-    witnesses: Mapping[str, object]
+    identities: Mapping[str, object]
     mounted: tuple[str, ...]
     """The host's mount points within what is shown."""
 
-    def places(self, *kinds: Kind) -> list[str]:
+    def places(self, *kinds: MountKind) -> list[str]:
         return [step.place for step in self.steps if step.kind in kinds]
 
 
-def witness(paths: Iterable[str]) -> dict[str, object]:
+def identify_paths(paths: Iterable[str]) -> dict[str, object]:
     """What each path, and each folder above it, is at this moment.
 
     A mount holds on to what its path led to. All else is looked up when the command asks for it.
@@ -109,8 +117,10 @@ def witness(paths: Iterable[str]) -> dict[str, object]:
     return found
 
 
-def steps_for(spec: Spec, view: View, way: Way, scratch_parent: Path) -> tuple[Step, ...]:
-    steps = [*_shown(spec, view, way, str(scratch_parent)), *_hidden(view, way)]
+def steps_for(
+    spec: Spec, view: View, strategy: Strategy, scratch_parent: Path
+) -> tuple[MountStep, ...]:
+    steps = [*_shown(spec, view, strategy, str(scratch_parent)), *_hidden(view, strategy)]
     if len(steps) > _MAX_MOUNTS:
         cause = f"more than {_MAX_MOUNTS} paths outside the workspace would be shown or hidden"
         raise SandboxError(cause, "allow reading a narrower folder")
@@ -118,55 +128,57 @@ def steps_for(spec: Spec, view: View, way: Way, scratch_parent: Path) -> tuple[S
     for name, path in view.aliases.items():
         taken = view.shows(name) or re.match(r"/etc/|/tmp/[^/]*$", name)
         if not taken and not any(within(p, name) or within(name, p) for p in places):
-            steps.append(Step(Kind.LINK, name, os.fsencode(path)))
+            steps.append(MountStep(MountKind.LINK, name, os.fsencode(path)))
             places.append(name)
     return tuple(sorted([*_pins(spec.tmp, places), *steps], key=lambda s: s.place.count("/")))
 
 
-def _shown(spec: Spec, view: View, way: Way, scratch_parent: str) -> Iterator[Step]:
-    roots = [survey.root for survey in view.trees.values()]
-    yield from (Step(Kind.STAGE, root) for root in roots)
+def _shown(spec: Spec, view: View, strategy: Strategy, scratch_parent: str) -> Iterator[MountStep]:
+    roots = [snapshot.root for snapshot in view.trees.values()]
+    yield from (MountStep(MountKind.STAGE, root) for root in roots)
     if spec.workspace.git_dir and view.trees[""].kind(".git") == "f":  # It must stay a file.
-        yield Step(Kind.STAGED, f"{spec.workspace.root}/.git")
+        yield MountStep(MountKind.STAGED, f"{spec.workspace.root}/.git")
     bound = list(SYSTEM_FOLDERS)
     for mount in view.mounts:
         path = mount.path
-        layerable = not has_mount_inside(path, view.mount_points) and not within(
-            scratch_parent, path
-        )
-        if _is_mirrored(view, way, path):
-            yield Step(Kind.STAGED, path)
-        elif way.stage == "copy" and mount.search_depth is not None:
+        is_busy = has_mount_inside(path, view.mount_points) or within(scratch_parent, path)
+        if _is_mirrored(view, strategy, path):
+            yield MountStep(MountKind.STAGED, path)
+        elif strategy.stage == "copy" and mount.search_depth is not None:
             continue  # Toolchains are large, and built for this machine.
-        elif way.layers and layerable and os.path.isdir(path):
-            yield Step(Kind.LAYERED, path)
+        elif strategy.layers and not is_busy and os.path.isdir(path):
+            yield MountStep(MountKind.LAYERED, path)
         else:
             bound.append(path)
-            yield Step(Kind.BOUND, path)
+            yield MountStep(MountKind.BOUND, path)
     roots += [*(m.path for m in view.mounts), *view.hidden, *SYSTEM_FOLDERS]
     for path in sorted({*view.specials, *_bound_sockets(bound)}):
         nearest = max((root for root in roots if within(path, root)), key=len, default=None)
         if nearest in bound and nearest not in view.hidden:
-            yield Step(Kind.MASK, path)
+            yield MountStep(MountKind.MASK, path)
 
 
-def _is_mirrored(view: View, way: Way, path: str) -> bool:
+def _is_mirrored(view: View, strategy: Strategy, path: str) -> bool:
     """Whether the mirror has this path, or its empty stand-in."""
-    if way.stage == "overlay" or not within(path, view.trees[""].root):
+    if strategy.stage == "overlay" or not within(path, view.trees[""].root):
         return False
     return not any(view.hidden.get(above) for above in ancestors_of(path))
 
 
-def _hidden(view: View, way: Way) -> Iterator[Step]:
-    masked = sorted(item for item in view.hidden.items() if item[0] not in view.planted)
+def _hidden(view: View, strategy: Strategy) -> Iterator[MountStep]:
+    masked = sorted(item for item in view.hidden.items() if item[0] not in view.injected)
     for count, (path, is_folder) in enumerate(masked):
         # In a mirror a mask only makes the stand-in read-only, and tells when it is opened.
-        if count < MAX_MASKS or not _is_mirrored(view, way, path) or path in view.replaced:
-            yield Step(Kind.HIDDEN if is_folder else Kind.MASK, path, view.replaced.get(path, b""))
+        if count < MAX_MASKS or not _is_mirrored(view, strategy, path) or path in view.replaced:
+            yield MountStep(
+                MountKind.HIDDEN if is_folder else MountKind.MASK,
+                path,
+                view.replaced.get(path, b""),
+            )
 
 
-def _pins(tmp: Path, places: list[str]) -> Iterator[Step]:
-    """/tmp outlives a call, so the first step of each path through it is a mount point.
+def _pins(tmp: Path, places: list[str]) -> Iterator[MountStep]:
+    """/tmp outlives a call, so the first folder of each path through it is made a mount point.
 
     A call can neither rename nor replace one, and whatever lies below it is fresh.
     """
@@ -183,9 +195,10 @@ def _pins(tmp: Path, places: list[str]) -> Iterator[Step]:
             elif stat.S_IFMT(os.lstat(point).st_mode) in (stat.S_IFDIR, stat.S_IFLNK):
                 remove(point)
         with contextlib.suppress(FileExistsError):  # Docker would make it as root.
-            os.mkdir(point) if is_folder else os.mknod(point)
+            create = os.mkdir if is_folder else os.mknod
+            create(point)
         if top not in places:
-            yield Step(Kind.PIN, top)
+            yield MountStep(MountKind.PIN, top)
 
 
 def _bound_sockets(roots: list[str]) -> Iterator[str]:

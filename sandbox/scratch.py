@@ -1,4 +1,4 @@
-"""Folders that last as long as the process that holds them, and removing what a call left."""
+"""Temporary folders that are locked by their process, safe removal, and atomic writes."""
 
 import contextlib
 import fcntl
@@ -48,7 +48,7 @@ class Scratch:
 
 
 def abandoned(parent: Path, prefix: str = _PREFIX) -> Iterator[Path]:
-    """The folders that no living process holds. Each is ours until the next is asked for."""
+    """The folders that no living process has locked. Each is locked while it is yielded."""
     for folder in parent.glob(f"{prefix}*"):
         if (lock := try_lock(folder)) is not None:
             try:
@@ -60,7 +60,8 @@ def abandoned(parent: Path, prefix: str = _PREFIX) -> Iterator[Path]:
 def sweep(parent: Path, prefix: str = _PREFIX) -> int:
     """Remove the abandoned folders, as far as they can be. Returns how many there were."""
     count = 0
-    for count, folder in enumerate(abandoned(parent, prefix), 1):  # noqa: B007
+    for folder in abandoned(parent, prefix):
+        count += 1
         with contextlib.suppress(OSError):
             remove(folder)
     return count
@@ -117,7 +118,7 @@ def _removed_empty(name: str, fd: int) -> bool:
 
 
 def open_folder(name: str, dir_fd: int | None = None) -> int:
-    """Open a folder that a call has had its hands on, and make it usable again."""
+    """Open a folder that a call could have changed, and restore its owner's permissions."""
     handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=dir_fd)
     try:
         if os.fstat(handle).st_mode & stat.S_IRWXU != stat.S_IRWXU:

@@ -26,6 +26,8 @@ _OTHER_ABIS = {"x86_64": ("X86", "X32"), "aarch64": ("ARM",)}
 
 @frozen
 class Refusal:
+    """System calls that fail with an error, and the reason for blocking them."""
+
     why: str
     syscalls: str
     error: int = errno.EPERM

@@ -1,22 +1,19 @@
 """What to run and how to confine it, and the report on what happened."""
 
 import os
+import socket
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
 
 from fumehood.frozen import frozen
 from fumehood.rollback.change import Change, Workspace
 
 from .egress.contract import Egress
-from .git_spec import GitDifferences, GitSpec
-
-if TYPE_CHECKING:
-    from .outside import Written
-    from .running import Running
+from .git.spec import GitDifferences, GitSpec
 
 RUNTIME = "/run/fumehood"
 HOME = f"{RUNTIME}/home"
@@ -53,6 +50,8 @@ class Mount:
 
 @frozen
 class Limits:
+    """The resource limits of one command. Sizes are in bytes, and None is no limit."""
+
     seconds: float
     disk: int
     memory: int | None = None
@@ -60,16 +59,46 @@ class Limits:
     output: int | None = None
 
 
+class Closeable(Protocol):
+    """Anything with a `close`."""
+
+    def close(self) -> None: ...
+
+
+class RunningServer(Protocol):
+    """A server's sandbox, as other threads may use it while it runs."""
+
+    follows: bool
+    """Whether it can be shown later edits. A copy lies on another machine."""
+
+    def listening(self) -> set[int]:
+        """The ports that its own processes listen on."""
+
+    def connect(self, port: int) -> socket.socket:
+        """Connect to whatever listens on that port of `localhost` inside."""
+
+    def follow(self) -> str | None:
+        """Sync its workspace. Returns a hidden path elsewhere that it can see by now, if any."""
+
+    def cut_off(self) -> None:
+        """End every connection that it has made to the outside."""
+
+    def publish(self, listener: socket.socket, port: int) -> Closeable:
+        """Forward a host socket's connections to its port, until the result is closed."""
+
+
 @frozen
 class Spec:
+    """A command, and all that its sandbox may see and reach."""
+
     argv: tuple[str, ...]
     workspace: Workspace
     mounts: tuple[Mount, ...]
-    sight: ReadAccess
+    read_access: ReadAccess
     searched: tuple[str, ...]
     """Folders that may hold hidden files, although their mount is not searched that deep."""
     withheld: tuple[str, ...]
-    """Folders to hide, whatever `sight` says."""
+    """Folders to hide, whatever `read_access` says."""
     environment: Mapping[str, str]
     home: Path
     tmp: Path
@@ -84,7 +113,7 @@ class Spec:
     service: bool = False
     """It lives long, and its changes are thrown away. It gets a mirror, since an overlay would
     show it the secrets that the user makes meanwhile."""
-    server: "Callable[[Running], None] | None" = None
+    server: Callable[[RunningServer], None] | None = None
     """Set for a service that others connect to, and told when it runs. If its command succeeds
     and leaves processes behind, it lasts as long as they do."""
 
@@ -103,12 +132,16 @@ class Signals:
         os.close(self._writer)
 
 
+def _discard(_output: bytes) -> None:
+    pass
+
+
 @frozen
 class Streams:
-    """The command never gets these descriptors: it has pipes or a pty, and they are relayed."""
+    """A command's input and output, which are relayed. Output is discarded by default."""
 
-    stdout: Callable[[bytes], object]
-    stderr: Callable[[bytes], object]
+    stdout: Callable[[bytes], object] = _discard
+    stderr: Callable[[bytes], object] = _discard
     stdin: bytes | int = b""
     pty: bool = False
     """Give the command a terminal of its own, set up like the terminal `stdin`."""
@@ -133,6 +166,8 @@ class Stop(StrEnum):
 
 @frozen
 class Exit:
+    """How a command ended."""
+
     status: int
     stop: Stop | None = None
     not_found: bool = False
@@ -140,8 +175,39 @@ class Exit:
     """Processes outlived the command, and were ended."""
 
 
+class FileInfo(NamedTuple):
+    """The status of a path outside the workspace."""
+
+    mode: int
+    size: int
+    allocated: int
+    is_new: bool
+    """It has changed since the call began."""
+
+
+class WritableFolder(Protocol):
+    """A writable folder of a sandbox. Paths are those that the call saw."""
+
+    place: str
+
+    def entries(self, path: str, most: int) -> dict[str, FileInfo]: ...
+
+    def copy(self, path: str, target: int, room: int) -> None:
+        """Raises OSError if it is no regular file, or has over `room` bytes of data."""
+
+
+class Written(NamedTuple):
+    """A file, a symlink, or a folder that could not be searched to its end."""
+
+    folder: WritableFolder
+    path: str
+    entry: FileInfo
+
+
 @dataclass(slots=True)
 class Report:
+    """What a call did: how it ended, what it changed, and which hidden files it touched."""
+
     exit: Exit
     stage: str
     workspace: Workspace
@@ -169,5 +235,5 @@ class Report:
     opened_hidden: list[str] = field(default_factory=list)
     """Of `hidden`, the files that the command opened. Both are absolute."""
     visible: list[Mount] = field(default_factory=list)
-    outside_writes: "Callable[[bool], list[Written]]" = lambda _: []
+    outside_writes: Callable[[bool], list[Written]] = lambda _: []
     """As `Sandbox.outside_writes`, for as long as the stage lasts."""

@@ -1,43 +1,45 @@
-"""From a plan to bubblewrap's arguments, and to a sandbox that stands."""
+"""The bubblewrap backend: turns a plan into bubblewrap's arguments, and starts the sandbox."""
 
 import contextlib
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from fumehood.frozen import frozen
-
-from ..backend import Sandbox
+from ..backend import Factory, Sandbox
+from ..base_system import HOSTNAME, shim_file
 from ..errors import SandboxError
-from ..furnishing import HOSTNAME, shim_file
-from ..overlay import Overlay
-from ..plan import Kind, Step, Way
+from ..plan import MountKind, MountStep, Strategy
 from ..seccomp import compiled_filter
-from ..site import Site
 from ..spec import HOME, OWN_FILES, Limits, Stop
-from .cgroup import Cgroup, Parent, find_parents
+from ..stage.area import StagingArea
+from ..stage.overlay import Overlay
+from ..view.inotify import OpenWatcher
+from .cgroup import Cgroup, ParentCgroup, find_parents
 from .diagnosis import diagnose
-from .joiner import Joiner
-from .process import Process
-from .sandbox import Bubble
+from .process import BubblewrapProcess
+from .sandbox import BubblewrapSandbox, NetworkJoiner
 from .system import etc_folder, etc_sources, root_protection, system_arguments
-from .tripwire import Tripwire
 
 _MOUNT_OVERLAY = next(map(str, Path(__file__).parent.glob("_mount_overlay*.so")), None)
 _QUIETLY = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
 
 
 class Bubblewrap:
-    ways: tuple[Way, ...] = (Way("overlay", layers=True), Way("mirror", layers=False))
+    """Makes sandboxes from the host's own system, in new namespaces."""
+
+    strategies: tuple[Strategy, ...] = (
+        Strategy("overlay", layers=True),
+        Strategy("mirror", layers=False),
+    )
 
     def __init__(self, state: Path, program: str) -> None:
         self._cache, self._program = state / "cache", program
-        self._tripwire, self._joiner = Tripwire(), Joiner()
+        self._open_watcher, self._joiner = OpenWatcher(), NetworkJoiner()
 
     def close(self) -> None:
-        self._tripwire.close()
+        self._open_watcher.close()
         self._joiner.close()
 
     @cached_property
@@ -49,7 +51,7 @@ class Bubblewrap:
         return etc_sources()
 
     @cached_property
-    def _cgroups(self) -> dict[Stop, Parent]:
+    def _cgroups(self) -> dict[Stop, ParentCgroup]:
         return find_parents()
 
     @cached_property
@@ -78,64 +80,56 @@ class Bubblewrap:
         with contextlib.closing(Cgroup(self._cgroups, limits)) as cgroup:
             return {limit: f"cgroup v{self._cgroups[limit].version}" for limit in cgroup.holds}
 
-    def explain(self, complaint: str) -> SandboxError:
-        return diagnose(complaint, self._program)
+    def explain(self, stderr: str) -> SandboxError:
+        return diagnose(stderr, self._program)
 
-    def prepare(self, limits: Limits) -> Callable[[Site], Sandbox]:
-        return _Maker(self, etc_folder(self._cache, self._etc_sources, preload=bool(shim_file())))
+    def prepare(self, limits: Limits) -> Factory:
+        etc = etc_folder(self._cache, self._etc_sources, preload=bool(shim_file()))
+        return Factory(self._make, etc)
 
-    def make(self, site: Site, etc: Path) -> Sandbox:
-        plan = site.plan
+    def _make(self, area: StagingArea, etc: Path) -> Sandbox:
+        plan = area.plan
         prefix, for_root = root_protection(self._cache)
-        overlays = [stage for stage in site.stages.values() if isinstance(stage, Overlay)]
+        overlays = [stage for stage in area.stages.values() if isinstance(stage, Overlay)]
         if is_mounted := bool(overlays and _MOUNT_OVERLAY and self.mounts_volatile):
-            layers = ((o.survey.root, o.folder, o.work, o.merged) for o in overlays)
+            layers = ((o.snapshot.root, o.folder, o.work, o.merged) for o in overlays)
             prefix += [str(_MOUNT_OVERLAY), *(folder for four in layers for folder in four), "--"]
         _make_mount_points(etc, [step.place for step in plan.steps])
         arguments = ["--hostname", HOSTNAME, *system_arguments(etc), *for_root]
         arguments += ["--bind", str(plan.home), HOME, "--bind", str(plan.tmp), "/tmp"]
         if plan.has_own_files:
-            (site.scratch / "own").mkdir()
-            arguments += ["--ro-bind", f"{site.scratch}/own", OWN_FILES]
+            (area.scratch / "own").mkdir()
+            arguments += ["--ro-bind", f"{area.scratch}/own", OWN_FILES]
         for step in plan.steps:
-            arguments += _arguments(site, step, is_mounted)
-        for place in (*plan.places(Kind.HIDDEN), "/"):
+            arguments += _arguments(area, step, is_mounted)
+        for place in (*plan.places(MountKind.HIDDEN), "/"):
             arguments += ["--remount-ro", place]
         arguments += ["--chdir", plan.root]
 
-        def start(stdio: tuple[int, int, int]) -> Process:
-            files = {**plan.files, **shim_file()}
-            return Process([*prefix, self._program], arguments, files, self._seccomp, stdio)
+        def start(stdio: tuple[int, int, int]) -> BubblewrapProcess:
+            program, files = [*prefix, self._program], {**plan.files, **shim_file()}
+            return BubblewrapProcess(program, arguments, files, self._seccomp, stdio)
 
-        limited = plan.limits.memory or plan.limits.processes
-        return Bubble(site, start, self._joiner, self._tripwire, self._cgroups if limited else {})
-
-
-@frozen
-class _Maker:
-    backend: Bubblewrap
-    etc: Path
-
-    def __call__(self, site: Site) -> Sandbox:
-        return self.backend.make(site, self.etc)
+        cgroups = self._cgroups if plan.limits.memory or plan.limits.processes else {}
+        return BubblewrapSandbox(area, start, self._joiner, self._open_watcher, cgroups)
 
 
-def _arguments(site: Site, step: Step, is_mounted: bool) -> Iterator[str]:
+def _arguments(area: StagingArea, step: MountStep, is_mounted: bool) -> Iterator[str]:
     match step.kind:
-        case Kind.STAGE if isinstance(stage := site.stage_at(step.place), Overlay):
+        case MountKind.STAGE if isinstance(stage := area.stage_at(step.place), Overlay):
             if is_mounted:
                 yield from ("--bind", stage.merged)
             else:
                 yield from ("--overlay-src", step.place, "--overlay", stage.folder, stage.work)
-        case Kind.STAGE:
-            yield from ("--bind", site.source_of(step))
-        case Kind.LAYERED:
-            yield from ("--overlay-src", site.empty, "--overlay-src", step.place, "--ro-overlay")
-        case Kind.STAGED | Kind.BOUND | Kind.MASK:
-            yield from ("--ro-bind", site.source_of(step))
-        case Kind.HIDDEN | Kind.PIN:
+        case MountKind.STAGE:
+            yield from ("--bind", area.source_of(step))
+        case MountKind.LAYERED:
+            yield from ("--overlay-src", area.empty, "--overlay-src", step.place, "--ro-overlay")
+        case MountKind.STAGED | MountKind.BOUND | MountKind.MASK:
+            yield from ("--ro-bind", area.source_of(step))
+        case MountKind.HIDDEN | MountKind.PIN:
             yield "--tmpfs"
-        case Kind.LINK:
+        case MountKind.LINK:
             yield from ("--symlink", os.fsdecode(step.content))
     yield step.place
 
@@ -147,4 +141,7 @@ def _make_mount_points(etc: Path, places: list[str]) -> None:
             point = etc / place.removeprefix("/etc/")
             point.parent.mkdir(parents=True, exist_ok=True)
             if not os.path.lexists(point):
-                point.mkdir() if os.path.isdir(place) else point.touch()
+                if os.path.isdir(place):
+                    point.mkdir()
+                else:
+                    point.touch()

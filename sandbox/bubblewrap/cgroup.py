@@ -1,7 +1,7 @@
-"""Having the kernel hold a sandbox to its memory and process limits, where we may make cgroups.
+"""Enforcing a sandbox's memory and process limits with cgroups, where we may make them.
 
 Version 1 lets us make one below our own. In version 2 a cgroup with processes can have no
-children with limits, so the new one stands beside ours, and takes over our own limits too.
+children with limits, so the new one is a sibling of ours, and copies our own limits too.
 """
 
 import contextlib
@@ -12,10 +12,10 @@ from pathlib import Path
 
 from fumehood.frozen import frozen
 
-from ..mount_table import mounts
 from ..scratch import abandoned, new_locked_folder
 from ..spec import Limits, Stop
-from .process import OURS
+from ..view.mount_table import mounts
+from .process import OWN_PROCESSES
 
 _CONTROLLERS = {Stop.MEMORY: "memory", Stop.PROCESSES: "pids"}
 # For each limit and version: the file that sets it, and the file that counts the times it was hit.
@@ -25,66 +25,61 @@ _FILES = {
     (Stop.PROCESSES, 1): ("pids.max", "pids.events"),
     (Stop.PROCESSES, 2): ("pids.max", "pids.events"),
 }
-_HIT = re.compile(r"(?m)^oom_kill [1-9]"), re.compile(r"(?m)^max [1-9]")
+_HIT = {Stop.MEMORY: r"(?m)^oom_kill [1-9]", Stop.PROCESSES: r"(?m)^max [1-9]"}
 
 
 @frozen
-class Parent:
+class ParentCgroup:
+    """A cgroup in which we may make another, and the one that we run in."""
+
     folder: Path
     version: int
     ours: Path
 
 
-def find_parents() -> dict[Stop, Parent]:
+def find_parents() -> dict[Stop, ParentCgroup]:
     """For each limit, a cgroup in which we may make another."""
-    found: dict[Stop, Parent] = {}
+    found: dict[Stop, ParentCgroup] = {}
     with contextlib.suppress(OSError):
         rows = [row.split(":", 2) for row in Path("/proc/self/cgroup").read_text().splitlines()]
         paths = {name: Path(path) for _, names, path in rows for name in names.split(",")}
         for mount in mounts():
             for limit, name in _CONTROLLERS.items():
-                is_first = mount.kind == "cgroup" and name in mount.options.split(",")
-                path = paths.get(name if is_first else "")
-                if (
-                    (is_first or mount.kind == "cgroup2")
-                    and path
-                    and path.is_relative_to(mount.top)
-                ):
+                is_v1 = mount.kind == "cgroup" and name in mount.options.split(",")
+                path = paths.get(name if is_v1 else "")
+                if (is_v1 or mount.kind == "cgroup2") and path and path.is_relative_to(mount.top):
                     ours = Path(mount.point, path.relative_to(mount.top))
-                    for folder in (ours,) if is_first else (ours, ours.parent):
-                        if os.access(folder, os.W_OK) and (is_first or _hands_down(folder, name)):
-                            found.setdefault(limit, Parent(folder, 1 if is_first else 2, ours))
+                    for folder in (ours,) if is_v1 else (ours, ours.parent):
+                        if os.access(folder, os.W_OK) and (is_v1 or _delegates(folder, name)):
+                            found.setdefault(limit, ParentCgroup(folder, 1 if is_v1 else 2, ours))
     return found
 
 
-def _hands_down(folder: Path, controller: str) -> bool:
+def _delegates(folder: Path, controller: str) -> bool:
     control = folder / "cgroup.subtree_control"
     return control.exists() and controller in control.read_text().split()
 
 
 class Cgroup:
-    """One for each sandbox. A limit that it cannot take on is left out of `holds`."""
+    """The cgroups of one sandbox. A limit that cannot be set is left out of `holds`."""
 
-    def __init__(self, parents: Mapping[Stop, Parent], limits: Limits) -> None:
+    def __init__(self, parents: Mapping[Stop, ParentCgroup], limits: Limits) -> None:
         self._made: dict[Path, tuple[Path, int]] = {}  # By parent, each with its lock.
         self._events: dict[Stop, Path] = {}
-        amounts = {
-            Stop.MEMORY: limits.memory,
-            Stop.PROCESSES: limits.processes and limits.processes + OURS,
-        }
+        processes = limits.processes and limits.processes + OWN_PROCESSES
+        amounts = {Stop.MEMORY: limits.memory, Stop.PROCESSES: processes}
         for limit, parent in parents.items():
             if amount := amounts[limit]:
                 with contextlib.suppress(OSError):
                     self._events[limit] = self._set(parent, limit, amount)
 
-    def _set(self, parent: Parent, limit: Stop, amount: int) -> Path:
+    def _set(self, parent: ParentCgroup, limit: Stop, amount: int) -> Path:
         if parent.folder not in self._made:
             self._made[parent.folder] = new_locked_folder(parent.folder)
             for name in ("memory.max", "memory.high", "pids.max", "cpu.max"):
                 if parent.folder != parent.ours and (parent.ours / name).exists():
-                    (self._made[parent.folder][0] / name).write_text(
-                        (parent.ours / name).read_text()
-                    )
+                    inherited = (parent.ours / name).read_text()
+                    (self._made[parent.folder][0] / name).write_text(inherited)
         folder, (setting, events) = self._made[parent.folder][0], _FILES[limit, parent.version]
         taken_over = (folder / setting).read_text().strip()
         values = {setting: min(amount, int(taken_over)) if taken_over.isdigit() else amount}
@@ -109,7 +104,7 @@ class Cgroup:
 
     def passed(self) -> Stop | None:
         for limit, events in self._events.items():
-            if _HIT[limit is Stop.PROCESSES].search(events.read_text()):
+            if re.search(_HIT[limit], events.read_text()):
                 return limit
         return None
 

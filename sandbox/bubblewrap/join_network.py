@@ -22,35 +22,35 @@ def _enter(libc: ctypes.CDLL, *namespaces: int) -> None:
             raise OSError(f"setns: {os.strerror(ctypes.get_errno())}")
 
 
-def _answer(line: _socket.socket, libc: ctypes.CDLL, kinds: bytes, *namespaces: int) -> None:
+def _answer(control: _socket.socket, libc: ctypes.CDLL, kinds: bytes, *namespaces: int) -> None:
     try:
         _enter(libc, *namespaces)
-        doors = [_socket.socket(_FAMILIES[kind >> 7], kind & 127) for kind in kinds]
-        numbers = struct.pack(f"{len(doors)}i", *(door.fileno() for door in doors))
-        line.sendmsg([b"ok"], [(*_RIGHTS, numbers)])
-        for door in doors:
-            door.close()
+        listeners = [_socket.socket(_FAMILIES[kind >> 7], kind & 127) for kind in kinds]
+        numbers = struct.pack(f"{len(listeners)}i", *(listener.fileno() for listener in listeners))
+        control.sendmsg([b"ok"], [(*_RIGHTS, numbers)])
+        for listener in listeners:
+            listener.close()
     except OSError as error:
-        line.send(str(error).encode())
+        control.send(str(error).encode())
 
 
 def _main() -> None:
-    line, libc = _socket.socket(fileno=0), ctypes.CDLL(None, use_errno=True)
+    control, libc = _socket.socket(fileno=0), ctypes.CDLL(None, use_errno=True)
     own = os.open("/proc/self/ns/net", os.O_RDONLY)
     can_return = libc.setns(own, 0) == 0  # Root can come and go with no fork.
     while True:
-        request, rights, _, _ = line.recvmsg(65536, _socket.CMSG_LEN(4))
+        request, rights, _, _ = control.recvmsg(65536, _socket.CMSG_LEN(4))
         if not request:
             os._exit(0)  # fumehood waits for this.
         (network,) = struct.unpack("i", rights[0][2])
         if can_return:
-            _answer(line, libc, request, network)
+            _answer(control, libc, request, network)
             _enter(libc, own)
         elif child := os.fork():
             os.waitpid(child, 0)
         else:
             try:
-                _answer(line, libc, request, fcntl.ioctl(network, _NS_GET_USERNS), network)
+                _answer(control, libc, request, fcntl.ioctl(network, _NS_GET_USERNS), network)
             finally:
                 os._exit(0)
         os.close(network)

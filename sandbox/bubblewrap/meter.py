@@ -1,4 +1,4 @@
-"""Sampling what a sandbox uses, where no cgroup holds it. It can pass a limit for a moment."""
+"""Sampling a sandbox's resource use where no cgroup limits it. It can overshoot briefly."""
 
 import contextlib
 import math
@@ -9,15 +9,17 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 
 from ..spec import Limits, Stop
-from .process import OURS
+from .process import OWN_PROCESSES
 
-_GLANCE = 100  # Names in each of the call's folders.
+_SAMPLE_SIZE = 100  # Names in each of the call's folders.
 _Measure = tuple[str, tuple[bytes, ...]]
 _RESIDENT = ("status", (b"RssAnon:", b"RssShmem:"))
 _PROPORTIONAL = ("smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:"))
 
 
 class Meter:
+    """Tells which of the disk, memory and process limits a sandbox has exceeded."""
+
     def __init__(
         self,
         limits: Limits,
@@ -58,7 +60,7 @@ class Meter:
         if not self._memory and not self._processes:
             return None
         pids = [name for name in os.listdir(self._proc) if name.isdigit()]
-        if self._processes and len(pids) - OURS > self._processes:
+        if self._processes and len(pids) - OWN_PROCESSES > self._processes:
             return Stop.PROCESSES
         # Resident size is quick to read, but counts a page once for each fork that shares it.
         if self._memory and all(
@@ -69,7 +71,7 @@ class Meter:
         return None
 
     def _memory_of(self, pid: str, *measures: _Measure) -> int:
-        """By the first of these that can be read."""
+        """A process's memory, by the first of these measures that can be read."""
         for file, fields in measures:
             with contextlib.suppress(OSError), open(f"{self._proc}/{pid}/{file}", "rb") as rows:
                 return sum(int(row.split()[1]) for row in rows if row.startswith(fields)) * 1024
@@ -83,8 +85,8 @@ class Meter:
             self._growth += max(self._last - was, 0)
             room = self._disk - sum(map(_bytes_used, self._own))
             if self._last != was:  # What others free in the same moment hides a gain.
-                glances = (self._written([folder], _GLANCE) for folder in self._folders)
-                sizes = [*self._unlinked(), *(size for glance in glances for size in glance)]
+                samples = (self._written([folder], _SAMPLE_SIZE) for folder in self._folders)
+                sizes = [*self._unlinked(), *(size for sample in samples for size in sample)]
                 self._growth = max(self._growth, sum(filter(None, sizes)))
             if self._growth > room:
                 sizes = [*self._unlinked(), *self._written(list(self._folders), math.inf)]
@@ -106,7 +108,7 @@ class Meter:
             pending += [path for path, s in found.items() if stat.S_ISDIR(s.st_mode)]
 
     def _unlinked(self) -> Iterator[int | None]:
-        """What is held open under no name."""
+        """The sizes of deleted files that are still open."""
         seen = set()
         for pid in filter(str.isdigit, os.listdir(self._proc)):
             if (found := _statuses(f"{self._proc}/{pid}/fd", math.inf, follow=True)) is None:
@@ -133,7 +135,7 @@ def _statuses(folder: str, most: float, *, follow: bool) -> dict[str, os.stat_re
 
 
 def _names_in(folder: str) -> list[str]:
-    """It leaves the folder's access time alone, which tells the collector of a `touch`."""
+    """List a folder without moving its access time, by which the collector detects `touch`."""
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOATIME)
     try:
         return os.listdir(fd)

@@ -13,12 +13,12 @@ import socket
 import struct
 from collections.abc import Mapping, Sequence
 
-from ..ends import is_readable
 from ..errors import SetupError
+from ..process.pipes import is_readable
 
-# Runs in the sandbox. Descriptor 3 is its line to us, and 4 is the command's standard error,
+# Runs in the sandbox. Descriptor 3 is its control socket, and 4 is the command's standard error,
 # kept apart from bubblewrap's; 8 is a file that will hold the command and its variables. It says
-# S when the sandbox stands, N for no such command, and L if processes are left over. A server
+# S when the sandbox is ready, N for no such command, and L if processes are left over. A server
 # `lingers`: after a command that succeeded, it waits for those.
 _STARTER = """
 printf S >&3; read -r fumehood <&3 || exit 125
@@ -31,7 +31,7 @@ while [ "$fumehood$fumehood_lingers" = 0yes ] && kill -s 0 -- -1; do sleep 0.25;
 kill -s 0 -- -1 && printf L >&3
 exit $fumehood
 """
-OURS = 2
+OWN_PROCESSES = 2
 """Processes in each sandbox that are not the command's: bubblewrap's init, and the starter."""
 _ISOLATION = (
     *("--unshare-user", "--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts"),
@@ -49,7 +49,9 @@ def _memory_file(data: bytes) -> int:
     return fd
 
 
-class Process:
+class BubblewrapProcess:
+    """A bubblewrap process whose starter script waits for the command."""
+
     def __init__(
         self,
         program: Sequence[str],
@@ -64,15 +66,16 @@ class Process:
             options += ["--file", str(number), path]
         encoded = os.fsencode("\0".join((*options, *arguments, "")))
         # On a pty of its own, the command needs it as its controlling terminal.
-        starter = ["setsid", "-c"] * os.isatty(stdio[0]) + ["/bin/sh", "-c", _STARTER, "fumehood"]
+        starter = ["setsid", "-c"] if os.isatty(stdio[0]) else []
+        starter += ["/bin/sh", "-c", _STARTER, "fumehood"]
 
-        self._line, their_line = socket.socketpair()
-        self._line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self._complaints, their_complaints = os.pipe()
+        self._control, their_control = socket.socketpair()
+        self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self._errors, their_errors = os.pipe()
         self._info, their_info = os.pipe()
         data = [_memory_file(part) for part in (encoded, seccomp, b"", *files.values())]
         self._command = os.dup(data[2])
-        theirs = [*stdio[:2], their_complaints, their_line.detach(), stdio[2], their_info, *data]
+        theirs = [*stdio[:2], their_errors, their_control.detach(), stdio[2], their_info, *data]
         self.pid, self._init, self._mounts, self.fd = 0, -1, -1, -1
         self._outer: int | None = None
         try:
@@ -87,20 +90,20 @@ class Process:
                 os.close(fd)
 
     def await_namespaces(self) -> None:
-        """They are there well before the mounts are. Without them, `await_setup` says why."""
+        """Wait for the namespaces, which precede the mounts. On failure `await_setup` says why."""
         if is_readable(self._info, _SETUP_SECONDS * 1000):
             found = re.search(rb'"child-pid": *(\d+)', os.read(self._info, 4096))
             self.pid = int(found[1]) if found else 0
 
     def await_setup(self) -> int:
         """Returns the pid of the starter, from which all of the command will descend."""
-        self._line.settimeout(_SETUP_SECONDS)
+        self._control.settimeout(_SETUP_SECONDS)
         try:
-            said, sender, _, _ = self._line.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
+            said, sender, _, _ = self._control.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
         except TimeoutError:
             raise SetupError(f"bubblewrap did not start within {_SETUP_SECONDS} seconds") from None
         if said != b"S":
-            raise SetupError(os.fsdecode(os.read(self._complaints, 4096)).strip() or "no message")
+            raise SetupError(os.fsdecode(os.read(self._errors, 4096)).strip() or "no message")
         self._init = os.pidfd_open(self.pid)
         # Unmounting takes long. Held like this, it is left until `close`.
         self._mounts = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
@@ -112,8 +115,9 @@ class Process:
         variables = shlex.join(f"{name}={value}" for name, value in environment.items())
         with open(self._command, "wb", closefd=False) as file:
             file.write(os.fsencode(f"command export {variables}\nset -- {shlex.join(argv)}\n"))
-            file.write(b"fumehood_lingers=yes\n" * lingers)
-        self._line.send(b"\n")
+            if lingers:
+                file.write(b"fumehood_lingers=yes\n")
+        self._control.send(b"\n")
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -131,30 +135,28 @@ class Process:
         if self._outer is not None:
             status = os.waitstatus_to_exitcode(os.waitpid(self._outer, 0)[1])
             self._outer = None
-            self._line.setblocking(False)
+            self._control.setblocking(False)
             with contextlib.suppress(OSError):
-                said = self._line.recv(16)
+                said = self._control.recv(16)
         return status if status >= 0 else 128 - status, said
 
     def close(self) -> None:
         self.finish()
-        self._line.close()
-        for fd in (self._complaints, self._info, self._command, self._init, self._mounts, self.fd):
+        self._control.close()
+        for fd in (self._errors, self._info, self._command, self._init, self._mounts, self.fd):
             if fd >= 0:
                 os.close(fd)
 
 
 def _spawn(command: list[str], descriptors: list[int]) -> int:
     """Start a program whose descriptors 0, 1, 2... are these, and which has no others."""
-    spare = max(*descriptors, len(descriptors)) + 1
+    free = max(*descriptors, len(descriptors)) + 1
     steps: list[tuple[int, ...]] = []
     for number, fd in enumerate(descriptors):
-        steps.append((os.POSIX_SPAWN_DUP2, fd, spare + number))
+        steps.append((os.POSIX_SPAWN_DUP2, fd, free + number))
     for number in range(len(descriptors)):
-        steps += [
-            (os.POSIX_SPAWN_DUP2, spare + number, number),
-            (os.POSIX_SPAWN_CLOSE, spare + number),
-        ]
+        steps.append((os.POSIX_SPAWN_DUP2, free + number, number))
+        steps.append((os.POSIX_SPAWN_CLOSE, free + number))
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             if fd >= len(descriptors) and os.get_inheritable(fd):

@@ -1,52 +1,100 @@
-"""One bubblewrap sandbox, with its doors, its cgroup and its meter."""
+"""One bubblewrap sandbox, with its listeners, cgroup and resource meter."""
 
 import contextlib
 import os
 import socket
+import subprocess
+import sys
 import termios
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fumehood.rollback.clock import file_time
 
-from ..backend import Ending
-from ..egress.doors import DNS, LOCAL, Doors
-from ..ends import Ends, is_readable
+from ..backend import Termination
+from ..egress.addresses import CONNECT_SECONDS, DNS, LOCAL, MAX_LISTENERS, listening_ports
+from ..egress.listeners import Listeners
 from ..errors import SandboxError
-from ..outside import HostFolder, Written, find_writes, given_paths, in_memory, uncovered
-from ..ports import CONNECT_SECONDS, listening_ports
-from ..site import Site
-from ..spec import HOME, OWN_FILES, Spec, Stop
-from .cgroup import Cgroup, Parent
-from .joiner import IPV6, Joiner
+from ..process.pipes import Pipes, is_readable, receive_sockets
+from ..spec import HOME, OWN_FILES, Spec, Stop, Written
+from ..stage.area import StagingArea
+from ..stage.outside import HostFolder, find_writes, given_paths, in_memory, uncovered
+from ..view.inotify import OpenWatcher
+from .cgroup import Cgroup, ParentCgroup
 from .meter import Meter
-from .process import Process
-from .tripwire import Tripwire
+from .process import BubblewrapProcess
+
+IPV6 = 128
+"""Added to a socket's type."""
+_ANSWER_SECONDS = 30
 
 
-class Bubble:
+class NetworkJoiner:
+    """The client of the helper process `join_network.py`, which exits when we do."""
+
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control.settimeout(_ANSWER_SECONDS)
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("join_network.py"))]
+        with theirs:
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env={},
+                start_new_session=True,
+            )
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # A fork of ours may hold the socket too.
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._control.close()
+        self._process.wait()
+
+    def sockets_in(self, network: int, kinds: Sequence[int]) -> list[socket.socket]:
+        """`network` is a descriptor of the namespace."""
+        with self._lock:
+            try:
+                socket.send_fds(self._control, [bytes(kinds)], [network])
+                answer, sockets = receive_sockets(self._control, MAX_LISTENERS)
+            except BaseException:
+                # A late answer would be taken for the next call's, with this sandbox's listeners.
+                self._control.shutdown(socket.SHUT_RDWR)
+                raise
+        if answer != b"ok":
+            cause = answer.decode() or "its helper has ended"
+            raise SandboxError(f"the sandbox's network cannot be set up: {cause}")
+        return sockets
+
+
+class BubblewrapSandbox:
+    """Implements `Sandbox` for bubblewrap."""
+
     def __init__(
         self,
-        site: Site,
-        start: Callable[[tuple[int, int, int]], Process],
-        joiner: Joiner,
-        tripwire: Tripwire,
-        cgroups: Mapping[Stop, Parent],
+        area: StagingArea,
+        start: Callable[[tuple[int, int, int]], BubblewrapProcess],
+        joiner: NetworkJoiner,
+        open_watcher: OpenWatcher,
+        cgroups: Mapping[Stop, ParentCgroup],
     ) -> None:
-        plan, self._site, self._tripwire = site.plan, site, tripwire
+        plan, self._area, self._open_watcher = area.plan, area, open_watcher
         self._joiner = joiner
         self._watches: dict[int, str] = {}
-        self._ending: Ending | None = None
+        self._ending: Termination | None = None
         self._given, self._began_ns = frozenset[str](), 0
         with contextlib.ExitStack() as stack:
-            self.ends = Ends(pty=plan.pty, merged=plan.merged)
-            stack.callback(self.ends.close)
+            self.pipes = Pipes(pty=plan.pty, merged=plan.merged)
+            stack.callback(self.pipes.close)
             self._cgroup = stack.enter_context(contextlib.closing(Cgroup(cgroups, plan.limits)))
-            self._process = process = start(self.ends.give_away())
+            self._process = process = start(self.pipes.hand_over())
             stack.callback(process.close)
             self.fd = process.fd
             process.await_namespaces()
-            kinds = [socket.SOCK_DGRAM if a == DNS else socket.SOCK_STREAM for a in plan.doors]
+            kinds = [socket.SOCK_DGRAM if a == DNS else socket.SOCK_STREAM for a in plan.listeners]
             try:  # The sandbox need not be set up yet, so this takes none of the call's time.
                 # Held, since a process id could come to mean a process of the host's network.
                 self._network = os.open(f"/proc/{process.pid}/ns/net", os.O_RDONLY)
@@ -55,17 +103,17 @@ class Bubble:
             except (OSError, SandboxError):
                 process.await_setup()  # If bubblewrap has failed, that is the cause.
                 raise
-            self.doors = Doors(dict(zip(sockets, plan.doors, strict=True)))
-            stack.callback(self.doors.close)
+            self.listeners = Listeners(dict(zip(sockets, plan.listeners, strict=True)))
+            stack.callback(self.listeners.close)
             # The first move waits for the kernel, which it can do while bubblewrap is at work.
             self._cgroup.admit(process.pid)
             self._cgroup.admit(process.await_setup())
             # Once loopback is up: a socket that was bound earlier answers from the wrong address.
-            for door, address in zip(sockets, plan.doors, strict=True):
-                door.bind(address)
-                if door.type == socket.SOCK_STREAM:
-                    door.listen(1024)
-            folders = [*(s.folder for s in site.stages.values()), str(plan.home), str(plan.tmp)]
+            for listener, address in zip(sockets, plan.listeners, strict=True):
+                listener.bind(address)
+                if listener.type == socket.SOCK_STREAM:
+                    listener.listen(1024)
+            folders = [*(s.folder for s in area.stages.values()), str(plan.home), str(plan.tmp)]
             own = in_memory(plan)
             self._meter = Meter(plan.limits, self._cgroup.holds, process.pid, folders, own)
             stack.callback(self._meter.close)
@@ -79,11 +127,12 @@ class Bubble:
 
     def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
         for path, content in spec.files.items():
-            file = self._site.scratch / "own" / Path(path).relative_to(OWN_FILES)
+            file = self._area.scratch / "own" / Path(path).relative_to(OWN_FILES)
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
-        self._watches = self._tripwire.watch({p: self._site.masks[p] for p in self._site.watched})
-        self._given, self._began_ns = given_paths(self._site.plan, spec), file_time()
+        masks = {path: self._area.masks[path] for path in self._area.watched}
+        self._watches = self._open_watcher.watch(masks)
+        self._given, self._began_ns = given_paths(self._area.plan, spec), file_time()
         self._meter.start()
         self._process.release(spec.argv, environment, lingers=spec.server is not None)
 
@@ -95,8 +144,9 @@ class Bubble:
 
     def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
         is_ipv6 = family == socket.AF_INET6
+        kind = socket.SOCK_STREAM + (IPV6 if is_ipv6 else 0)
         try:
-            (made,) = self._joiner.sockets_in(self._network, [socket.SOCK_STREAM + IPV6 * is_ipv6])
+            (made,) = self._joiner.sockets_in(self._network, [kind])
         except SandboxError as error:  # As on a kernel without IPv6.
             raise OSError(error.cause) from None
         with contextlib.ExitStack() as stack:
@@ -107,33 +157,33 @@ class Bubble:
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
-            terminal = self.ends.terminal
+            terminal = self.pipes.terminal
             group = self._process.pid if terminal is None else os.tcgetpgrp(terminal)
             if group > 0:
                 os.killpg(group, number)
 
     def resize(self, size: tuple[int, int]) -> None:
-        if self.ends.terminal is not None:
-            termios.tcsetwinsize(self.ends.terminal, size)
+        if self.pipes.terminal is not None:
+            termios.tcsetwinsize(self.pipes.terminal, size)
 
     def kill(self) -> None:
         self._process.kill()
 
-    def finish(self) -> Ending:
+    def finish(self) -> Termination:
         if self._ending is None:
             status, said = self._process.finish()
-            self._ending = Ending(
+            self._ending = Termination(
                 status,
                 not_found=said == b"N" and status == 127,
                 left_running=b"L" in said,
                 limit=self._cgroup.passed() or self._meter.passed_disk(),
-                unread=self.ends.unread(),
-                opened=tuple(self._tripwire.opened(self._watches)),
+                unread=self.pipes.unread(),
+                opened=tuple(self._open_watcher.opened(self._watches)),
             )
         return self._ending
 
-    def bring_back(self) -> bool:
-        """It has written to the stages themselves."""
+    def fetch_changes(self) -> bool:
+        """Nothing to fetch: the call wrote to the stages directly."""
         return True
 
     def outside_writes(self, with_tmp: bool) -> list[Written]:

@@ -1,4 +1,4 @@
-"""The small, complete system that every sandbox starts from."""
+"""The system folders, /etc and devices that every bubblewrap sandbox starts from."""
 
 import contextlib
 import glob
@@ -10,10 +10,10 @@ import sys
 import time
 from pathlib import Path
 
-from ..furnishing import etc_files
+from ..base_system import etc_files
 from ..scratch import Scratch, remove
 from ..spec import RUNTIME
-from ..toolchain import SYSTEM_FOLDERS
+from ..view.toolchain import SYSTEM_FOLDERS
 
 # Copied from /etc, and only what every user of the machine may read.
 _ETC = (

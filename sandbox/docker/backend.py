@@ -1,43 +1,46 @@
-"""The Docker backend: the image's system, and the same stage, doors and seccomp table."""
+"""The Docker backend: the image's system, and the same stage, listeners and seccomp table."""
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-from fumehood.frozen import frozen
-
-from ..backend import OnPull, Sandbox
+from ..backend import Factory, OnPull, Sandbox
+from ..base_system import etc_files, shim_file
 from ..errors import SandboxError
-from ..furnishing import etc_files, shim_file
-from ..plan import Way
+from ..plan import Strategy
 from ..scratch import write_atomically
 from ..seccomp import compiled_filter
-from ..site import Site
 from ..spec import Limits, Stop
-from .config import PORTER, container_config, host_mounts
+from ..stage.area import StagingArea
+from .config import INIT, container_config, host_mounts
 from .container import Container
+from .copy_stage import CopyStage, forget_homes
 from .daemon import CLAIM, Daemon, Image
 from .image_links import refuse_links
-from .shipping import Shipment, forget_homes
 
-_SHARED = (Way("overlay", layers=True), Way("mirror", layers=False))
-_COPY = Way("copy", layers=False)
+_SHARED = (Strategy("overlay", layers=True), Strategy("mirror", layers=False))
+_COPY = Strategy("copy", layers=False)
 
 
 class Docker:
+    """Makes a fresh container for each call."""
+
     def __init__(
         self, state: Path, image: str, runtime: str | None, progress: OnPull | None
     ) -> None:
         self._state, self._image, self._runtime, self._progress = state, image, runtime, progress
-        self._porter, self._seccomp = _porter(state / "cache"), compiled_filter(state / "cache")
+        self._init_program, self._seccomp = (
+            _init_program(state / "cache"),
+            compiled_filter(state / "cache"),
+        )
         with contextlib.ExitStack() as stack:
             self.daemon = stack.enter_context(contextlib.closing(Daemon(os.environ)))
             self._check()
-            self.ways: tuple[Way, ...] = (*_SHARED * self.daemon.shares_files(), _COPY)
+            shared = _SHARED if self.daemon.shares_files() else ()
+            self.strategies: tuple[Strategy, ...] = (*shared, _COPY)
             self._claim = stack.enter_context(contextlib.closing(self.daemon.claim(state)))
             self._stack = stack.pop_all()
-        self._has_shipped = False
+        self._has_pruned_homes = False
 
     def _check(self) -> None:
         runtimes = self.daemon.info.get("Runtimes") or {}
@@ -52,7 +55,7 @@ class Docker:
         self._stack.close()
 
     def describe(self) -> str:
-        daemon, runtime = self.daemon, f", runtime {self._runtime}" * bool(self._runtime)
+        daemon, runtime = self.daemon, f", runtime {self._runtime}" if self._runtime else ""
         return f"{daemon.info['ServerVersion']} at {daemon.url}, image {self._image}{runtime}"
 
     def forget_homes(self) -> None:
@@ -71,55 +74,45 @@ class Docker:
             limit: f"cgroup v{self.daemon.info['CgroupVersion']}" for limit in held if held[limit]
         }
 
-    def explain(self, complaint: str) -> SandboxError:
-        return SandboxError(complaint, "run `fumehood doctor --backend docker`")
+    def explain(self, stderr: str) -> SandboxError:
+        return SandboxError(stderr, "run `fumehood doctor --backend docker`")
 
-    def prepare(self, limits: Limits) -> Callable[[Site], Sandbox]:
+    def prepare(self, limits: Limits) -> Factory:
         if limits.memory and not self.holds_memory():
             cause = "this Docker has no memory cgroup, so the memory limit cannot be enforced"
             raise SandboxError(cause, "enable it; for a rootless daemon, delegate `memory`")
-        return _Maker(self, self.daemon.image(self._image, self._progress))
+        return Factory(self._make, self.daemon.image(self._image, self._progress))
 
-    def make(self, site: Site, image: Image) -> Sandbox:
-        plan, labels = site.plan, {CLAIM: self._claim.name}
-        etc = etc_files(preload=plan.way.stage == "overlay" and bool(shim_file()))
-        files = {f"/etc/{name}": site.file(name, text.encode()) for name, text in etc.items()}
-        files[PORTER] = self._porter
-        shipment = None
-        if plan.way.stage == "copy":
-            if not self._has_shipped:
+    def _make(self, area: StagingArea, image: Image) -> Sandbox:
+        plan, labels = area.plan, {CLAIM: self._claim.name}
+        etc = etc_files(preload=plan.strategy.stage == "overlay" and bool(shim_file()))
+        files = {f"/etc/{name}": area.file(name, text.encode()) for name, text in etc.items()}
+        files[INIT] = self._init_program
+        copy_stage = None
+        if plan.strategy.stage == "copy":
+            if not self._has_pruned_homes:
                 forget_homes(self.daemon, self._state, self._state.glob("homes/*"))
-                self._has_shipped = True
-            shipment = Shipment(self.daemon, site, image, files, labels, self._state)
-        mounts = shipment.mounts if shipment else host_mounts(site, files, labels)
+                self._has_pruned_homes = True
+            copy_stage = CopyStage(self.daemon, area, image, files, labels, self._state)
+        mounts = copy_stage.mounts if copy_stage else host_mounts(area, files, labels)
         # Our other files in /etc can at worst be covered, or cover something.
-        places = [place for place in mounts if place == PORTER or place not in files]
+        places = [place for place in mounts if place == INIT or place not in files]
         refuse_links(self.daemon, image, places, labels, self._state / "cache")
         config = container_config(
             plan, image, mounts, labels, self._runtime, holds_processes=self._holds_processes()
         )
-        return Container(self.daemon, site, image, config, shipment, self._seccomp)
+        return Container(self.daemon, area, image, config, copy_stage, self._seccomp)
 
 
-@frozen
-class _Maker:
-    backend: Docker
-    image: Image
-
-    def __call__(self, site: Site) -> Sandbox:
-        return self.backend.make(site, self.image)
-
-
-def _porter(cache: Path) -> str:
+def _init_program(cache: Path) -> str:
     """A copy that can be run, whatever mode it was installed with, and that no call can reach."""
-    for built in Path(__file__).parent.glob("_porter*.so"):
+    for built in Path(__file__).parent.glob("_init*.so"):
         status = built.stat()
-        copy = cache / f"porter-{status.st_size}-{status.st_mtime_ns}"
+        copy = cache / f"init-{status.st_size}-{status.st_mtime_ns}"
         if not copy.exists():
             write_atomically(copy, built.read_bytes())
         copy.chmod(0o555)
         return str(copy)
     cause = "the Docker backend needs a small static program, which was not built at install"
-    raise SandboxError(
-        cause, "install gcc and libc6-dev (Fedora: glibc-static), then fumehood again"
-    )
+    fix = "install gcc and libc6-dev (Fedora: glibc-static), then fumehood again"
+    raise SandboxError(cause, fix)

@@ -1,10 +1,11 @@
-"""Our end of the porter's line: it turns each channel into a descriptor of this process.
+"""The host's side of the connection to a container's init process.
 
-So the relay and the proxy serve a container just as they serve bubblewrap. It has a thread of
-its own, which never blocks on a channel; what it holds for each is bounded by the window.
+It turns each channel into a local descriptor, so the relay and the proxy serve a container as they
+serve bubblewrap. Its thread never blocks on a channel, and the window bounds each buffer.
 """
 
 import contextlib
+import itertools
 import math
 import os
 import select
@@ -14,15 +15,68 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ..egress.doors import dns_answer
+from ..egress.addresses import CONNECT_SECONDS, dns_answer
 from ..spec import Stop
-from .frames import ASKER_BYTES, COUNT, INPUT, LIMITS, PAIR, WINDOW, Frame, Reader, frame
-from .inquiries import Inquiries
+from .frames import COUNT, INPUT, LIMITS, PAIR, SENDER_BYTES, WINDOW, Frame, FrameReader, frame
 from .remote_files import WOULD_BLOCK
 
 _BLOCK = 1 << 16
 _MAX_BACKLOG = 4 << 20
 _KILL_SECONDS = 3
+_FIRST_NUMBER = 1 << 31  # The init process numbers its own channels from 0.
+
+
+class ServerQueries:
+    """Blocking requests from other threads to the init process: list ports, or connect to one."""
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send, self._numbers = send, itertools.count(_FIRST_NUMBER)
+        self._replies: dict[int, bytes | socket.socket | None] = {}
+        self._change, self._has_ended = threading.Condition(), False
+
+    def listening(self) -> set[int]:
+        reply = self._ask(Frame.PORTS, b"")
+        assert isinstance(reply, bytes)
+        return {port for (port,) in COUNT.iter_unpack(reply)}
+
+    def connect(self, family: int, port: int) -> socket.socket:
+        if isinstance(reply := self._ask(Frame.DIAL, PAIR.pack(family, port)), bytes):
+            (error,) = COUNT.unpack(reply)
+            raise OSError(error, os.strerror(error))
+        return reply
+
+    def _ask(self, kind: Frame, data: bytes) -> bytes | socket.socket:
+        with self._change:
+            self._replies[number := next(self._numbers)] = None
+            self._send(frame(kind, number, data))
+            self._change.wait_for(
+                lambda: self._has_ended or self._replies[number] is not None, CONNECT_SECONDS
+            )
+            if (reply := self._replies.pop(number)) is None:
+                raise TimeoutError("the container did not answer")
+            return reply
+
+    def reply(self, number: int, reply: bytes | socket.socket) -> None:
+        with self._change:
+            if number in self._replies:
+                self._replies[number] = reply
+                self._change.notify_all()
+
+    def hand(self, number: int, connection: socket.socket) -> None:
+        """Reply with a duplicate of the socket, if a caller still waits for it."""
+        with self._change:
+            if number not in self._replies:
+                raise ConnectionAbortedError
+            self.reply(number, connection.dup())
+
+    def end(self) -> None:
+        with self._change:
+            self._has_ended = True
+            self._change.notify_all()
+
+
+def _events(*, read: bool, write: bool) -> int:
+    return (select.POLLIN if read else 0) | (select.POLLOUT if write else 0)
 
 
 @dataclass(slots=True)
@@ -38,29 +92,31 @@ class _Channel:
 
 
 class Bridge:
+    """Multiplexes a container's stdio and connections over its attach socket."""
+
     def __init__(
         self,
-        line: socket.socket,
-        reader: Reader,
+        control: socket.socket,
+        reader: FrameReader,
         stdio: Mapping[int, int],
-        doors: Mapping[int, socket.socket],
+        listeners: Mapping[int, socket.socket],
     ) -> None:
-        """It takes over `stdio`, by channel. Connections are handed through `doors`, by number."""
-        self._line, self._doors, self._reader = line, doors, reader
+        """It owns `stdio`, by channel. Connections are passed to `listeners`, by number."""
+        self._control, self._listeners, self._reader = control, listeners, reader
         self._channels = {n: _Channel(fd, n == INPUT, n != INPUT) for n, fd in stdio.items()}
         for fd in stdio.values():
             os.set_blocking(fd, False)
-        line.setblocking(False)
+        control.setblocking(False)
         self._outgoing, self._lock, self._deadline = bytearray(), threading.Lock(), math.inf
         self._wake, self.fd = os.eventfd(0, os.EFD_CLOEXEC), os.eventfd(0, os.EFD_CLOEXEC)
-        """Readable once the command has ended, or the porter is gone."""
+        """Readable once the command has ended, or the init process is gone."""
         self._settled, self._is_ready, self.was_killed = threading.Event(), False, False
         self._is_running, self.given = False, 0
         self.ended: tuple[int, ...] | None = None
         self.limit: Stop | None = None
         self.opened: set[int] = set()
-        self.inquiries = Inquiries(self.send)
-        self._thread = threading.Thread(target=self._carry, daemon=True)
+        self.queries = ServerQueries(self.send)
+        self._thread = threading.Thread(target=self._pump, daemon=True)
         self._thread.start()
 
     def await_ready(self, seconds: float) -> bool:
@@ -78,7 +134,7 @@ class Bridge:
         os.eventfd_write(self._wake, 1)
 
     def kill(self) -> None:
-        """If the porter does not answer soon, it counts as gone."""
+        """If the init process does not answer soon, it counts as gone."""
         self.was_killed = True
         self._deadline = min(self._deadline, time.monotonic() + _KILL_SECONDS)
         self.send(frame(Frame.KILL))
@@ -89,7 +145,7 @@ class Bridge:
         self._thread.join()
 
     def unsent(self) -> bytes:
-        """Once it has stopped. Whoever uses the line next must send this first."""
+        """What was still queued at `stop`. The socket's next user must send it first."""
         with self._lock:
             return bytes(self._outgoing)
 
@@ -108,50 +164,52 @@ class Bridge:
         with self._lock:
             self._outgoing += data
 
-    def _carry(self) -> None:
+    def _pump(self) -> None:
         try:
-            with contextlib.suppress(OSError, LookupError):  # It is gone, or talks nonsense.
+            with contextlib.suppress(OSError, LookupError):  # It is gone, or sent bad frames.
                 while self.ended is None and time.monotonic() < self._deadline:
                     self._step()
         finally:
             self._settled.set()
-            self.inquiries.end()
+            self.queries.end()
             os.eventfd_write(self.fd, 1)
 
     def _step(self) -> None:
         with self._lock, contextlib.suppress(*WOULD_BLOCK):
             while self._outgoing:
-                del self._outgoing[: self._line.send(self._outgoing[:_BLOCK])]
+                del self._outgoing[: self._control.send(self._outgoing[:_BLOCK])]
         waiter, numbers = select.poll(), {}
         waiter.register(self._wake, select.POLLIN)
-        waiter.register(self._line, select.POLLIN | select.POLLOUT * bool(self._outgoing))
+        waiter.register(self._control, _events(read=True, write=bool(self._outgoing)))
         for number, channel in list(self._channels.items()):
             wants = channel.reads and channel.credit > 0 and self._is_running
             if not channel.reads and not channel.writes:
                 self._close(number)
-            elif events := select.POLLIN * wants | select.POLLOUT * bool(channel.pending):
+            elif events := _events(read=wants, write=bool(channel.pending)):
                 numbers[channel.fd] = number
                 waiter.register(channel.fd, events)
         for fd, _ in waiter.poll(None if self._deadline == math.inf else 100):
             if fd == self._wake:
                 os.eventfd_read(fd)
             elif fd in numbers:
-                self._take(numbers[fd])
-                self._give(numbers[fd])
+                self._read_channel(numbers[fd])
+                self._write_channel(numbers[fd])
             else:
-                self._hear()
+                self._receive()
 
-    def _hear(self) -> None:
+    def _receive(self) -> None:
         try:
-            data = self._line.recv(4 * _BLOCK)  # More than a TLS record, so none stays half read.
+            data = self._control.recv(
+                4 * _BLOCK
+            )  # More than a TLS record, so none stays half read.
         except WOULD_BLOCK:
             return
         if not data:
             raise ConnectionResetError
         for kind, number, part in self._reader.feed(data):
-            self._obey(kind, number, part)
+            self._handle(kind, number, part)
 
-    def _obey(self, kind: int, number: int, data: bytes) -> None:
+    def _handle(self, kind: int, number: int, data: bytes) -> None:
         channel = self._channels.get(number)
         match kind:
             case Frame.DATA | Frame.END if channel and channel.writes:
@@ -159,24 +217,24 @@ class Bridge:
                 channel.ending = kind == Frame.END
                 if len(channel.pending) > _MAX_BACKLOG:
                     raise ConnectionError("the container sent past its window")
-                self._give(number)
+                self._write_channel(number)
             case Frame.TAKEN if channel:
                 channel.credit += COUNT.unpack(data)[0]
             case Frame.DROP if channel:
                 channel.reads = False
-            case Frame.KNOCK:
-                door = self._doors[COUNT.unpack(data)[0]]
-                self._admit(number, lambda theirs: socket.send_fds(door, [b"k"], [theirs.fileno()]))
+            case Frame.ACCEPTED:
+                listener = self._listeners[COUNT.unpack(data)[0]]
+                self._admit(number, lambda end: socket.send_fds(listener, [b"k"], [end.fileno()]))
             case Frame.DATAGRAM if len(self._outgoing) < _MAX_BACKLOG:
-                if answer := dns_answer(data[ASKER_BYTES:]):
-                    self._queue(frame(Frame.DATAGRAM, 0, data[:ASKER_BYTES] + answer))
+                if answer := dns_answer(data[SENDER_BYTES:]):
+                    self._queue(frame(Frame.DATAGRAM, 0, data[:SENDER_BYTES] + answer))
             case Frame.READY:
                 self._is_ready = True
                 self._settled.set()
             case Frame.DIAL if not COUNT.unpack(data)[0]:
-                self._admit(number, lambda theirs: self.inquiries.hand(number, theirs))
+                self._admit(number, lambda theirs: self.queries.hand(number, theirs))
             case Frame.DIAL | Frame.PORTS:
-                self.inquiries.reply(number, data)
+                self.queries.reply(number, data)
             case Frame.OPENED:
                 self.opened.add(number)
             case Frame.LIMIT:
@@ -196,7 +254,7 @@ class Bridge:
         else:
             self._channels[number] = _Channel(ours.fileno(), True, True, ours)
 
-    def _take(self, number: int) -> None:
+    def _read_channel(self, number: int) -> None:
         channel = self._channels[number]
         if not channel.reads or channel.credit <= 0:
             return
@@ -208,10 +266,11 @@ class Bridge:
             data = b""
         channel.credit -= len(data)
         channel.reads = bool(data)
-        self.given += len(data) * (number == INPUT)
+        if number == INPUT:
+            self.given += len(data)
         self._queue(frame(Frame.DATA if data else Frame.END, number, data))
 
-    def _give(self, number: int) -> None:
+    def _write_channel(self, number: int) -> None:
         channel = self._channels[number]
         try:
             if channel.pending:

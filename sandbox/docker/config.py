@@ -1,4 +1,4 @@
-"""From a plan to a container's settings.
+"""Turning a plan into a container's configuration.
 
 Guarantees: no capabilities and no way to gain any, a read-only root, no network, the shared
 seccomp table and the caller's uid; nothing of the image's own runs, and none of its volumes can
@@ -10,25 +10,27 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ..base_system import HOSTNAME
 from ..errors import SetupError
-from ..furnishing import HOSTNAME
-from ..overlay import Overlay
-from ..plan import Kind, Plan, Step
+from ..plan import MountKind, MountPlan, MountStep
 from ..seccomp import docker_profile
-from ..site import Site
 from ..spec import HOME, RUNTIME, within
+from ..stage.area import StagingArea
+from ..stage.overlay import Overlay
 from .daemon import Image
 
-PORTER = "/etc/fumehood-porter"
+INIT = "/etc/fumehood-init"
 Mounts = dict[str, dict[str, Any]]
 """By their place in the container."""
 
-_SHOWN = (Kind.STAGE, Kind.STAGED, Kind.LAYERED, Kind.BOUND)
+_SHOWN = (MountKind.STAGE, MountKind.STAGED, MountKind.LAYERED, MountKind.BOUND)
 _LEAST_MEMORY = 6 << 20  # Docker takes no less.
-_LEAST_TASKS = 16  # The runtime's own threads need room to start in. The porter counts below that.
+_LEAST_TASKS = (
+    16  # The runtime's own threads need room to start in. The init process counts below that.
+)
 
 
-def placed_steps(plan: Plan) -> dict[str, Step]:
+def placed_steps(plan: MountPlan) -> dict[str, MountStep]:
     """What a container has at each place.
 
     The host's system is not there, so nothing of it is hidden. A read-only root takes no links,
@@ -39,39 +41,33 @@ def placed_steps(plan: Plan) -> dict[str, Step]:
     steps = {
         step.place: step
         for step in plan.steps
-        if step.kind is Kind.PIN or any(within(step.place, place) for place in shown)
+        if step.kind is MountKind.PIN or any(within(step.place, place) for place in shown)
     }
     for point in sorted(plan.mounted):
         above = max((place for place in steps if within(point, place)), key=len, default=point)
-        is_bound = above != point and steps[above].kind is Kind.BOUND
-        if (
-            is_bound
-            and plan.way.stage != "copy"
-            and (os.path.isdir(point) or os.path.isfile(point))
-        ):
-            steps[point] = Step(Kind.BOUND, point)
-    for link in (step for step in plan.steps if step.kind is Kind.LINK):
+        is_bound = above != point and steps[above].kind is MountKind.BOUND
+        is_plain = is_bound and (os.path.isdir(point) or os.path.isfile(point))
+        if is_plain and plan.strategy.stage != "copy":
+            steps[point] = MountStep(MountKind.BOUND, point)
+    for link in (step for step in plan.steps if step.kind is MountKind.LINK):
         target = os.fsdecode(link.content)
         below = {place: step for place, step in steps.items() if within(place, target)}
-        if target in below and all(step.kind is not Kind.STAGE for step in below.values()):
+        if target in below and all(step.kind is not MountKind.STAGE for step in below.values()):
             steps |= {link.place + place.removeprefix(target): s for place, s in below.items()}
     return steps
 
 
 def is_text(path: str) -> bool:
-    """Any other is changed on its way through JSON, and a mask would miss its file."""
+    """Whether a path is UTF-8. JSON would alter any other, and a mask would miss its file."""
     return os.fsencode(path).decode(errors="replace") == path
 
 
 def volume(labels: Mapping[str, str], name: str = "", **options: object) -> dict[str, Any]:
-    return {
-        "Type": "volume",
-        "Source": name,
-        "VolumeOptions": {"NoCopy": True, "Labels": labels, **options},
-    }
+    options = {"NoCopy": True, "Labels": labels, **options}
+    return {"Type": "volume", "Source": name, "VolumeOptions": options}
 
 
-def host_mounts(site: Site, files: Mapping[str, str], labels: Mapping[str, str]) -> Mounts:
+def host_mounts(area: StagingArea, files: Mapping[str, str], labels: Mapping[str, str]) -> Mounts:
     """For a daemon that shares our files. `files` are the host's to show, by their places."""
 
     def bind(source: str, *, writable: bool = False) -> dict[str, Any]:
@@ -82,48 +78,42 @@ def host_mounts(site: Site, files: Mapping[str, str], labels: Mapping[str, str])
     def overlay(lower: str, stage: Overlay | None) -> dict[str, Any]:
         # With no upper layer it is read-only.
         # Through links of ours, since a mount's options cannot take every name.
-        layers = {"lowerdir": lower} | (
-            {"upperdir": stage.folder, "workdir": stage.work} if stage else {}
-        )
-        links = {name: f"{site.scratch}/layer-{len(mounts)}-{name}" for name in layers}
+        layers = {"lowerdir": lower}
+        if stage:
+            layers |= {"upperdir": stage.folder, "workdir": stage.work}
+        links = {name: f"{area.scratch}/layer-{len(mounts)}-{name}" for name in layers}
         for name, path in layers.items():
             os.symlink(path, links[name])
-        if any(mark in str(site.scratch) for mark in ",:\\"):
-            raise SetupError(f"Docker cannot mount an overlay from {site.scratch.parent}")
-        links["lowerdir"] += "" if stage else f":{site.empty}"
+        if any(mark in str(area.scratch) for mark in ",:\\"):
+            raise SetupError(f"Docker cannot mount an overlay from {area.scratch.parent}")
+        links["lowerdir"] += "" if stage else f":{area.empty}"
         options = ",".join(f"{name}={path}" for name, path in links.items())
         options += ",userxattr,nodev,nosuid,index=off" + (",noatime" if stage else "")
         driver = {"type": "overlay", "device": "overlay", "o": options}
         return volume(labels, DriverConfig={"Name": "local", "Options": driver})
 
-    plan = site.plan
+    plan = area.plan
     mounts = {place: bind(source) for place, source in files.items()}
-    mounts |= {
-        HOME: bind(str(plan.home), writable=True),
-        "/tmp": bind(str(plan.tmp), writable=True),
-    }
+    mounts[HOME] = bind(str(plan.home), writable=True)
+    mounts["/tmp"] = bind(str(plan.tmp), writable=True)
     for place, step in placed_steps(plan).items():
-        is_stand_in = step.kind in (Kind.MASK, Kind.HIDDEN) and not step.content
-        if (
-            is_stand_in
-            and plan.way.stage == "mirror"
-            and within(place, plan.root)
-            and not is_text(place)
-        ):
+        is_stand_in = step.kind in (MountKind.MASK, MountKind.HIDDEN) and not step.content
+        is_mirrored = plan.strategy.stage == "mirror" and within(place, plan.root)
+        if is_stand_in and is_mirrored and not is_text(place):
             continue  # The mirror has it empty.
-        if step.kind is Kind.STAGE and isinstance(stage := site.stage_at(place), Overlay):
+        if step.kind is MountKind.STAGE and isinstance(stage := area.stage_at(place), Overlay):
             mounts[place] = overlay(place, stage)
-        elif step.kind is Kind.LAYERED:
+        elif step.kind is MountKind.LAYERED:
             mounts[place] = overlay(step.place, None)
-        elif step.kind in (*_SHOWN, Kind.MASK):
-            mounts[place] = bind(site.source_of(step), writable=step.kind is Kind.STAGE)
+        elif step.kind in (*_SHOWN, MountKind.MASK):
+            mounts[place] = bind(area.source_of(step), writable=step.kind is MountKind.STAGE)
         if not is_text(place + mounts.get(place, {}).get("Source", "")):
             raise SetupError(f"Docker takes no name that is not UTF-8, such as {place}")
     return mounts
 
 
 def container_config(
-    plan: Plan,
+    plan: MountPlan,
     image: Image,
     mounts: Mounts,
     labels: Mapping[str, str],
@@ -139,15 +129,17 @@ def container_config(
     in_memory |= {"/var/tmp": writable, RUNTIME: writable}
     in_memory = {place: options for place, options in in_memory.items() if place not in mounts}
     for place, step in placed_steps(plan).items():
-        if step.kind is Kind.HIDDEN and is_text(place):  # Any other is empty in a mirror anyway.
+        if step.kind is MountKind.HIDDEN and is_text(
+            place
+        ):  # Any other is empty in a mirror anyway.
             in_memory[place] = "ro,mode=755"
-        elif step.kind is Kind.PIN and place not in mounts:
+        elif step.kind is MountKind.PIN and place not in mounts:
             in_memory[place] = writable
     memory = max(limits.memory, _LEAST_MEMORY) if limits.memory else 0
     tasks = max(limits.processes + 1, _LEAST_TASKS) if limits.processes and holds_processes else 0
     host = {
         "NetworkMode": "none",
-        "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},  # For the doors.
+        "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},  # For the listeners.
         "ReadonlyRootfs": True,
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges", f"seccomp={json.dumps(docker_profile())}"],
@@ -166,14 +158,14 @@ def container_config(
     }
     return {
         "Image": image.id,
-        "Entrypoint": [PORTER],
+        "Entrypoint": [INIT],
         "Healthcheck": {"Test": ["NONE"]},
         "WorkingDir": "/",
         "User": f"{uid}:{gid}",
         "Hostname": HOSTNAME,
         "Labels": labels,
         "NetworkDisabled": True,  # It still has loopback, and starts far sooner.
-        # The porter sees its input end when our connection does, however that comes about.
+        # The init process sees its input end when our connection does, however that comes about.
         **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True),
         "HostConfig": host,
     }

@@ -1,6 +1,6 @@
-"""One container, from its making until it is removed.
+"""One container, from its creation to its removal.
 
-Guarantees: it is given one command; and `finish` returns only when the porter, or else the
+Guarantees: it is given one command; and `finish` returns only when the init process, or else the
 daemon, says that every process of the call is dead.
 """
 
@@ -13,20 +13,34 @@ from typing import Any
 
 from fumehood.rollback.clock import file_time
 
-from ..backend import Ending
-from ..egress.doors import DNS, Doors
-from ..ends import Ends
+from ..backend import Termination
+from ..base_system import SHIM, shim_file
+from ..egress.addresses import DNS
+from ..egress.listeners import Listeners
 from ..errors import SandboxError, SetupError
-from ..furnishing import SHIM, shim_file
-from ..outside import Folder, HostFolder, Written, find_writes, given_paths, in_memory, uncovered
-from ..plan import Kind
-from ..site import Site
-from ..spec import HOME, RUNTIME, Spec, Stop, within
+from ..plan import MountKind
+from ..process.pipes import Pipes
+from ..spec import HOME, RUNTIME, Spec, Stop, WritableFolder, Written, within
+from ..stage.area import StagingArea
+from ..stage.outside import HostFolder, find_writes, given_paths, in_memory, uncovered
 from .bridge import Bridge
-from .daemon import Daemon, Image, asking
-from .frames import ERRORS, OUTPUT, PAIR, VERSION, Frame, Reader, frame
+from .copy_stage import CopyStage
+from .daemon import Daemon, Image, docker_errors
+from .frames import (
+    ERRORS,
+    LEFT_RUNNING,
+    LINGERS,
+    MERGED,
+    NOT_FOUND,
+    OUTPUT,
+    PAIR,
+    PTY,
+    VERSION,
+    Frame,
+    FrameReader,
+    frame,
+)
 from .remote_files import RemoteFiles, RemoteFolder
-from .shipping import Shipment
 
 _SETUP_SECONDS = 120
 _DOCKERS_OWN = ("/dev", "/dev/shm", "/sys/fs/cgroup")  # Writable, and in memory.
@@ -34,62 +48,65 @@ _PYTHON = {f"{RUNTIME}/bin/python": b'#!/bin/sh\nexec python3 "$@"\n'}  # Skills
 
 
 class Container:
+    """Implements `Sandbox` for Docker."""
+
     def __init__(
         self,
         daemon: Daemon,
-        site: Site,
+        area: StagingArea,
         image: Image,
         config: Mapping[str, Any],
-        shipment: Shipment | None,
+        copy_stage: CopyStage | None,
         seccomp: bytes,
     ) -> None:
-        plan, api = site.plan, daemon.api
-        self._daemon, self._site, self._image, self._shipment = daemon, site, image, shipment
+        plan, api = area.plan, daemon.api
+        self._daemon, self._area, self._image, self._copy_stage = daemon, area, image, copy_stage
         self._has_own_kernel = daemon.has_own_kernel(config["HostConfig"]["Runtime"])
-        self._ending: Ending | None = None
+        self._ending: Termination | None = None
         self._in_memory: list[Written] | None = None
         self._given, self._began_ns, tmpfs = frozenset[str](), 0, config["HostConfig"]["Tmpfs"]
-        with contextlib.ExitStack() as stack, asking("start a container", error=SetupError):
-            if shipment:
-                stack.callback(shipment.close)
+        with contextlib.ExitStack() as stack, docker_errors("start a container", error=SetupError):
+            if copy_stage:
+                stack.callback(copy_stage.close)
             self._id = api.create_container_from_config(config)["Id"]
             stack.callback(self._remove)
-            if shipment:
-                shipment.send()
+            if copy_stage:
+                copy_stage.send()
             streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
             attached = api.attach_socket(self._id, streams)
-            line: socket.socket = getattr(attached, "_sock", attached)
-            for end in (line, attached, attached._response):
+            control: socket.socket = getattr(attached, "_sock", attached)
+            # The SDK hangs the HTTP response on the socket, and has no public way to close it.
+            for end in (control, attached, attached._response):  # noqa: SLF001, RUF100
                 stack.callback(end.close)
             api.start(self._id)
-            self._reader = Reader()
-            self._files = RemoteFiles(line, self._reader)
+            self._reader = FrameReader()
+            self._files = RemoteFiles(control, self._reader)
             self._check_version()
-            if shipment:  # Another kernel need not move a file's times as Linux does.
-                shipment.complete(self._files, tmpfs, trusts_times=not self._has_own_kernel)
-            self.ends = Ends(pty=False, merged=plan.merged)  # A pty is made inside.
-            stack.callback(self.ends.close)
-            places = {n: address for n, address in enumerate(plan.doors) if address != DNS}
+            if copy_stage:  # Another kernel need not move a file's times as Linux does.
+                copy_stage.complete(self._files, tmpfs, trusts_times=not self._has_own_kernel)
+            self.pipes = Pipes(pty=False, merged=plan.merged)  # A pty is made inside.
+            stack.callback(self.pipes.close)
+            places = {n: address for n, address in enumerate(plan.listeners) if address != DNS}
             pairs = {n: socket.socketpair(type=socket.SOCK_SEQPACKET) for n in places}
             for near, _ in pairs.values():
                 stack.enter_context(near).setblocking(False)
-            self.doors = Doors({pairs[n][1]: address for n, address in places.items()})
-            stack.callback(self.doors.close)
-            stdio = dict(enumerate(self.ends.give_away()))
+            self.listeners = Listeners({pairs[n][1]: address for n, address in places.items()})
+            stack.callback(self.listeners.close)
+            stdio = dict(enumerate(self.pipes.hand_over()))
             if plan.merged:
                 os.close(stdio.pop(ERRORS))
             near_ends = {n: pair[0] for n, pair in pairs.items()}
-            self._bridge = bridge = Bridge(line, self._reader, stdio, near_ends)
+            self._bridge = bridge = Bridge(control, self._reader, stdio, near_ends)
             stack.callback(bridge.close)
             self.fd = bridge.fd
-            furnishing = self._furnishing(tmpfs)
-            bridge.send(frame(Frame.FILTER, 0, seccomp), *furnishing, frame(Frame.READY))
+            setup = self._setup_frames(tmpfs)
+            bridge.send(frame(Frame.FILTER, 0, seccomp), *setup, frame(Frame.READY))
             if not bridge.await_ready(_SETUP_SECONDS):
                 raise self._not_started()
             self._stack = stack.pop_all()
 
     def _not_started(self) -> SetupError:
-        return SetupError(f"the container did not start: {self._reader.complaint or 'no message'}")
+        return SetupError(f"the container did not start: {self._reader.stderr or 'no message'}")
 
     def _check_version(self) -> None:
         try:
@@ -100,23 +117,25 @@ class Container:
             cause = "the program that runs inside containers was built from another fumehood"
             raise SandboxError(cause, "install fumehood again")
 
-    def _furnishing(self, tmpfs: Mapping[str, str]) -> Iterator[bytes]:
-        plan = self._site.plan
-        for address, port in plan.doors:
+    def _setup_frames(self, tmpfs: Mapping[str, str]) -> Iterator[bytes]:
+        plan = self._area.plan
+        for address, port in plan.listeners:
             kind = socket.SOCK_DGRAM if (address, port) == DNS else socket.SOCK_STREAM
-            yield frame(Frame.DOOR, kind, socket.inet_aton(address) + port.to_bytes(2))
+            yield frame(Frame.LISTEN, kind, socket.inet_aton(address) + port.to_bytes(2))
         yield from _paths(Frame.PUT, {**plan.files, **_PYTHON, **shim_file()})
-        yield from _texts(Frame.WATCH, self._site.watched)
-        yield from _texts(Frame.SHARED, dict.fromkeys([*plan.places(Kind.STAGE), HOME, "/tmp"]))
+        yield from _texts(Frame.WATCH, self._area.watched)
+        shared = dict.fromkeys([*plan.places(MountKind.STAGE), HOME, "/tmp"])
+        yield from _texts(Frame.SHARED, shared)
         writable = (place for place, options in tmpfs.items() if "size=" in options)
         yield from _texts(Frame.OWN, (*_DOCKERS_OWN, *writable))
 
     def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
-        plan = self._site.plan
-        flags = plan.pty + 2 * plan.merged + 4 * (spec.server is not None)
+        plan = self._area.plan
+        wanted = {PTY: plan.pty, MERGED: plan.merged, LINGERS: spec.server is not None}
+        flags = sum(flag for flag, is_set in wanted.items() if is_set)
         variables = {**self._image.environment, **environment, "PWD": plan.root}
         variables["PATH"] = self._search_path(spec, environment["PATH"])
-        if plan.way.stage == "overlay":
+        if plan.strategy.stage == "overlay":
             variables["LD_PRELOAD"] = SHIM  # musl does not read /etc/ld.so.preload.
         links = {f"{HOME}/{name}": os.fsencode(to) for name, to in spec.home_links.items()}
         limits = PAIR.pack(plan.limits.disk, plan.limits.processes or 0)
@@ -124,9 +143,9 @@ class Container:
         self._began_ns = file_time()
         self._bridge.run(
             *_paths(Frame.PUT, spec.files),
-            *_paths(Frame.LINK, links if self._shipment else {}),
+            *_paths(Frame.LINK, links if self._copy_stage else {}),
             *_texts(Frame.VARIABLE, (f"{name}={value}" for name, value in variables.items())),
-            *_texts(Frame.WORD, spec.argv),
+            *_texts(Frame.ARGUMENT, spec.argv),
             frame(Frame.RUN, flags, limits + os.fsencode(plan.root)),
         )
 
@@ -141,10 +160,10 @@ class Container:
         return self._bridge.limit
 
     def listening(self) -> set[int]:
-        return self._bridge.inquiries.listening()
+        return self._bridge.queries.listening()
 
     def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
-        return self._bridge.inquiries.connect(family, port)
+        return self._bridge.queries.connect(family, port)
 
     def signal(self, number: int) -> None:
         self._bridge.send(frame(Frame.SIGNAL, number))
@@ -155,46 +174,46 @@ class Container:
     def kill(self) -> None:
         self._bridge.kill()
 
-    def finish(self) -> Ending:
+    def finish(self) -> Termination:
         if self._ending is None:
             self._bridge.stop()
-            self._ending = Ending(137)  # Even if the daemon fails, it is asked only once.
+            self._ending = Termination(137)  # Even if the daemon fails, it is asked only once.
             self._ending = self._ended()
         return self._ending
 
-    def _ended(self) -> Ending:
+    def _ended(self) -> Termination:
         bridge, limit = self._bridge, self._bridge.limit
         self._files.outgoing += bridge.unsent()
         # Another runtime may hold back what was written until it is itself shut down.
-        if bridge.ended is None or (self._has_own_kernel and not self._shipment):
+        if bridge.ended is None or (self._has_own_kernel and not self._copy_stage):
             if bridge.ended is not None:
                 self._writes_in_memory()
-            with asking("end a container"):
+            with docker_errors("end a container"):
                 self._daemon.end(self._id)
                 if self._daemon.api.inspect_container(self._id)["State"]["OOMKilled"]:
                     limit = limit or Stop.MEMORY
             if bridge.ended is None and not limit and not bridge.was_killed:
-                said = f" ({self._reader.complaint})" if self._reader.complaint else ""
+                said = f" ({self._reader.stderr})" if self._reader.stderr else ""
                 raise SandboxError(f"the container was lost before its command ended{said}")
         status, flags, taken = bridge.ended or (137, 0, 0)
-        return Ending(
+        return Termination(
             status,
-            not_found=bool(flags & 1),
-            left_running=bool(flags & 2),
+            not_found=bool(flags & NOT_FOUND),
+            left_running=bool(flags & LEFT_RUNNING),
             limit=limit,
-            unread=self.ends.unread() + bridge.given - taken,
+            unread=self.pipes.unread() + bridge.given - taken,
             rest=(bridge.rest(OUTPUT), bridge.rest(ERRORS)),
-            opened=tuple(p for n, p in enumerate(self._site.watched) if n in bridge.opened),
+            opened=tuple(p for n, p in enumerate(self._area.watched) if n in bridge.opened),
         )
 
-    def bring_back(self) -> bool:
-        return self._shipment is None or self._shipment.fetch()
+    def fetch_changes(self) -> bool:
+        return self._copy_stage is None or self._copy_stage.fetch()
 
     def outside_writes(self, with_tmp: bool) -> list[Written]:
-        plan, found = self._site.plan, self._writes_in_memory()
+        plan, found = self._area.plan, self._writes_in_memory()
         for place in uncovered(plan, (HOME, "/tmp") if with_tmp else (HOME,)):
-            folder: Folder = RemoteFolder(place, self._files)
-            if not self._shipment:
+            folder: WritableFolder = RemoteFolder(place, self._files)
+            if not self._copy_stage:
                 source = plan.home if place == HOME else plan.tmp
                 folder = HostFolder(place, str(source), self._began_ns)
             found = [*found, *find_writes(folder, self._given)]
@@ -203,7 +222,7 @@ class Container:
     def _writes_in_memory(self) -> list[Written]:
         """Remembered, since the container may be ended before they are asked for."""
         if self._in_memory is None:
-            plan = self._site.plan
+            plan = self._area.plan
             places = uncovered(plan, [*in_memory(plan), RUNTIME])
             folders = (RemoteFolder(place, self._files) for place in places)
             self._in_memory = [w for folder in folders for w in find_writes(folder, self._given)]
@@ -213,7 +232,10 @@ class Container:
         self._stack.close()
 
     def _remove(self) -> None:
-        with contextlib.suppress(SandboxError), asking("remove a container"):  # It is swept later.
+        with (
+            contextlib.suppress(SandboxError),
+            docker_errors("remove a container"),
+        ):  # It is swept later.
             self._daemon.remove_container(self._id)
 
 

@@ -1,4 +1,4 @@
-"""The Docker daemon: reaching it, its images, and owning what is made there.
+"""The Docker daemon: connecting, pulling images, and tracking what we create there.
 
 Guarantees: each container and volume bears the label of a claim, which is on disk before it is
 made. So whatever a killed fumehood leaves can be found, and nothing else is ever removed.
@@ -38,7 +38,9 @@ _START = "start Docker, or point DOCKER_HOST at a daemon; you may need to be in 
 
 
 @contextlib.contextmanager
-def asking(doing: str, fix: str = "", error: type[SandboxError] = SandboxError) -> Iterator[None]:
+def docker_errors(
+    doing: str, fix: str = "", error: type[SandboxError] = SandboxError
+) -> Iterator[None]:
     try:
         yield
     except APIError as failure:
@@ -53,19 +55,22 @@ def asking(doing: str, fix: str = "", error: type[SandboxError] = SandboxError) 
 
 @frozen
 class Image:
+    """An image's id, and the environment and volumes that it declares."""
+
     id: str
     environment: Mapping[str, str]
     volumes: tuple[str, ...]
 
 
 class Daemon:
+    """A client of one Docker daemon."""
+
     def __init__(self, settings: Mapping[str, str], seconds: float = _SECONDS) -> None:
         self._settings = {name: settings.get(name, "") for name in _SETTINGS}
-        with asking("run a call"):
+        with docker_errors("run a call"):
             place = kwargs_from_env(self._settings) if self._settings["DOCKER_HOST"] else {}
-            place = place or ContextAPI.kwargs_from_context(
-                self._settings["DOCKER_CONTEXT"] or None
-            )
+            context = self._settings["DOCKER_CONTEXT"] or None
+            place = place or ContextAPI.kwargs_from_context(context)
             self.url: str = place.get("base_url") or "unix:///var/run/docker.sock"
             if self.url.startswith("ssh:"):
                 fix = "forward its socket, with `ssh -L`, and point DOCKER_HOST at that"
@@ -92,15 +97,14 @@ class Daemon:
         remaps = any(o.startswith(("name=userns", "name=rootless")) for o in self.security)
         if remaps or "unix:" not in self.url or self.info["Name"] != socket.gethostname():
             return False
-        with socket.socket(socket.AF_UNIX) as line:
-            line.connect("/" + self.url.partition(":")[2].lstrip("/"))
-            pid, uid, _ = struct.unpack(
-                "iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            )
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect("/" + self.url.partition(":")[2].lstrip("/"))
+            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, uid, _ = struct.unpack("iII", peer)
         return bool(pid != 0 and uid == 0)
 
     def has_own_kernel(self, runtime: str | None) -> bool:
-        """As gVisor has. Any runtime but the usual ones is taken to."""
+        """Whether the runtime has its own kernel, as gVisor has. Assumed of any unusual one."""
         return (runtime or self.info["DefaultRuntime"]) not in ("runc", "crun")
 
     @property
@@ -108,7 +112,9 @@ class Daemon:
         return list(self.info.get("SecurityOptions") or ())
 
     def image(self, name: str, progress: OnPull | None) -> Image:
-        with asking(f"get the image {name}", "check its name, or choose another with --image"):
+        with docker_errors(
+            f"get the image {name}", "check its name, or choose another with --image"
+        ):
             try:
                 found = self.api.inspect_image(name)
             except NotFound:
@@ -126,11 +132,11 @@ class Daemon:
         layers: dict[str, tuple[int, int]] = {}
         if progress:
             progress(name, 0, 1)
-        for news in self.api.pull(name, stream=True, decode=True):
-            if "error" in news:
-                raise APIError(news["error"], explanation=news["error"])
-            detail, layer = news.get("progressDetail") or {}, news.get("id", "")
-            if news.get("status") == "Downloading":
+        for event in self.api.pull(name, stream=True, decode=True):
+            if "error" in event:
+                raise APIError(event["error"], explanation=event["error"])
+            detail, layer = event.get("progressDetail") or {}, event.get("id", "")
+            if event.get("status") == "Downloading":
                 layers[layer] = detail.get("current", 0), detail.get("total", 0)
             elif layer in layers:
                 layers[layer] = layers[layer][1], layers[layer][1]
@@ -181,9 +187,8 @@ class Daemon:
                 # container it would also make mount points, as root, in the private /tmp.
                 mount = {"Type": "volume", "Source": name, "Target": "/fumehood-stage"}
                 mount_only = [mount | {"VolumeOptions": {"NoCopy": True}}]
-                with self.unstarted(
-                    container["Image"], container["Config"]["Labels"], mount_only
-                ) as made:
+                image, labels = container["Image"], container["Config"]["Labels"]
+                with self.unstarted(image, labels, mount_only) as made:
                     self._head(made, "/proc")
 
     def end(self, container: str) -> None:
@@ -213,7 +218,7 @@ class Daemon:
                 self.api.remove_volume(name)
 
     def clear(self, claim: str) -> None:
-        with asking("clear away a call"):
+        with docker_errors("clear away a call"):
             for found in self.api.containers(all=True, filters={"label": f"{CLAIM}={claim}"}):
                 self.remove_container(found["Id"])
             self.remove_volumes(self.volumes(f"{CLAIM}={claim}"))
@@ -223,13 +228,13 @@ class Daemon:
 
     @property
     def _context(self) -> str:
-        """Named, since the current one may be another by the time of a sweep."""
+        """The context's name, since the current one may be another by the time of a sweep."""
         chosen = self._settings["DOCKER_CONTEXT"]
         return chosen or ("" if self._settings["DOCKER_HOST"] else ContextAPI.get_context().name)
 
 
 class Claim:
-    """A folder that we hold, and that says where the daemon is."""
+    """A locked folder that names a daemon. Our containers and volumes carry its name as a label."""
 
     def __init__(self, daemon: Daemon, parent: Path, settings: Mapping[str, str]) -> None:
         parent.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""What fumehood and the porter say to each other. porter/porter.h has the same numbers."""
+"""The wire protocol between fumehood and the init process. init/init.h has the same numbers."""
 
 import struct
 from collections.abc import Iterator
@@ -10,8 +10,10 @@ VERSION = 2
 WINDOW = 1 << 18
 """What may be sent on a channel before it has been TAKEN."""
 INPUT, OUTPUT, ERRORS = range(3)
+PTY, MERGED, LINGERS = 1, 2, 4  # The flags of RUN.
+NOT_FOUND, LEFT_RUNNING = 1, 2  # The flags of ENDED.
 LIMITS = (None, Stop.DISK, Stop.MEMORY, Stop.PROCESSES)
-COUNT, PAIR, ASKER_BYTES = struct.Struct("=I"), struct.Struct("=QQ"), 16
+COUNT, PAIR, SENDER_BYTES = struct.Struct("=I"), struct.Struct("=QQ"), 16
 OFFSET = struct.Struct("=q")
 STATUS = struct.Struct("=2Q9q")
 """Device, inode, mode, size and blocks; then atime, mtime and ctime as seconds and nanoseconds."""
@@ -23,14 +25,16 @@ _MAX_FRAME = 1 << 20
 
 
 class Frame(IntEnum):
+    """The kinds of frame, each with its payload."""
+
     # Both ways. The number is the channel's.
     DATA = 0
     END = auto()
     DROP = auto()  # Nobody reads any more.
     TAKEN = auto()  # COUNT
-    DATAGRAM = auto()  # The asker's address, then a question to DNS, or its answer.
-    # To the porter.
-    DOOR = auto()  # The number is the socket's type; an address and a port follow.
+    DATAGRAM = auto()  # The sender's address, then a DNS query, or its answer.
+    # To the init process.
+    LISTEN = auto()  # The number is the socket's type; an address and a port follow.
     PUT = auto()  # A path, NUL, and its content.
     LINK = auto()  # A path, NUL, and its target.
     WATCH = auto()  # A hidden file.
@@ -38,18 +42,18 @@ class Frame(IntEnum):
     OWN = auto()  # and one that is a file system of the call's own.
     FILTER = auto()  # The seccomp table as BPF. A runtime such as gVisor ignores Docker's.
     VARIABLE = auto()
-    WORD = auto()
-    RUN = auto()  # Flags: 1 for a pty, 2 if merged, 4 to linger; a PAIR of limits, and the folder.
+    ARGUMENT = auto()
+    RUN = auto()  # The number has the flags; a PAIR of limits and the folder follow.
     SIGNAL = auto()
     RESIZE = auto()
     KILL = auto()
-    # From the porter.
-    READY = auto()  # In reply to the same. The number is the porter's VERSION.
-    KNOCK = auto()  # A new channel; the COUNT is its door's.
+    # From the init process.
+    READY = auto()  # In reply to the same. The number is the init process's VERSION.
+    ACCEPTED = auto()  # A new channel; the COUNT is its listener's.
     OPENED = auto()  # The number is the WATCH's.
     LIMIT = auto()  # The number is one of LIMITS.
-    ENDED = auto()  # The status; a PAIR of flags (1 not found, 2 left running) and input taken.
-    # Questions to the porter, and its replies under the same number.
+    ENDED = auto()  # The status; a PAIR of flags and input taken.
+    # Requests to the init process, and its replies under the same number.
     DIAL = auto()  # A new channel; a PAIR of family and port. The reply is a COUNT: the error.
     PORTS = auto()  # The reply has a COUNT for each port that is listened on.
     # Requests about files, before RUN or after ENDED. Each begins with a path and NUL.
@@ -70,15 +74,15 @@ def frame(kind: Frame, number: int = 0, data: bytes = b"") -> bytes:
     return _HEAD.pack(kind, number, len(data)) + data
 
 
-class Reader:
-    """The porter's frames come wrapped in Docker's, which keep its complaints apart."""
+class FrameReader:
+    """Decodes the init process's frames from Docker's stream, and keeps its stderr apart."""
 
     def __init__(self) -> None:
-        self._outer, self._inner, self._complaints = bytearray(), bytearray(), b""
+        self._outer, self._inner, self._errors = bytearray(), bytearray(), b""
 
     @property
-    def complaint(self) -> str:
-        return self._complaints.decode(errors="replace").strip()
+    def stderr(self) -> str:
+        return self._errors.decode(errors="replace").strip()
 
     def feed(self, data: bytes) -> Iterator[tuple[int, int, bytes]]:
         self._outer += data
@@ -86,7 +90,7 @@ class Reader:
             if stream == 1:
                 self._inner += part
             else:
-                self._complaints = (self._complaints + part)[:4096]
+                self._errors = (self._errors + part)[:4096]
         return ((kind, number, part) for (kind, number, _), part in _split(self._inner, _HEAD))
 
 

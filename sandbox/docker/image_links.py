@@ -1,7 +1,7 @@
-"""Refusing an image whose links would lead a mount astray.
+"""Refusing an image whose symlinks would redirect a mount.
 
 Each mount's place is looked up through the image. With links of its own on the way, an image
-could have a mask land beside its file, or put another program in the porter's place.
+could have a mask land beside its file, or put another program in the init process's place.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import SandboxError
 from ..scratch import write_atomically
-from .daemon import Daemon, Image, asking
+from .daemon import Daemon, Image, docker_errors
 
 
 def refuse_links(
@@ -22,10 +22,12 @@ def refuse_links(
     known: dict[str, str] = {}
     with contextlib.suppress(OSError, ValueError):
         known = json.loads(file.read_bytes())
-    with asking("look into the image"), contextlib.ExitStack() as stack:
+    with docker_errors("look into the image"), contextlib.ExitStack() as stack:
         for place in (tops := set(places)):
-            way = [str(path) for path in (*reversed(Path(place).parents), Path(place))][1:]
-            for path in way if tops.isdisjoint(way[:-1]) else ():  # Below one, the way is ours.
+            ancestry = [str(path) for path in (*reversed(Path(place).parents), Path(place))][1:]
+            for path in (
+                ancestry if tops.isdisjoint(ancestry[:-1]) else ()
+            ):  # Not below a mount of ours.
                 if path not in known:
                     probe = probe or stack.enter_context(daemon.unstarted(image.id, labels))
                     known[path] = daemon.kind_of(probe, path)

@@ -1,4 +1,4 @@
-"""The files of a container, read and written through its porter before or after the command.
+"""The files of a container, read and written through its init before or after the command.
 
 Requests are sent ahead of their replies, so a distant daemon costs one round trip for a batch.
 
@@ -18,8 +18,8 @@ from typing import NamedTuple
 from fumehood.rollback.files import CHUNK, Xattrs, is_user_xattr
 
 from ..errors import SandboxError
-from ..outside import Entry
-from .frames import NEW_STATUS, OFFSET, STATUS, Frame, Reader, frame
+from ..spec import FileInfo
+from .frames import NEW_STATUS, OFFSET, STATUS, Frame, FrameReader, frame
 
 _SILENCE_MS = 120_000
 _BLOCK = 1 << 16
@@ -31,7 +31,9 @@ Reply = Iterator[tuple[int, int, bytes]]
 """The frames that answer one request. Read it to its end, which raises OSError if that failed."""
 
 
-class Status(NamedTuple):
+class RemoteStatus(NamedTuple):
+    """The status of a path in a container."""
+
     device: int
     inode: int
     mode: int
@@ -48,36 +50,33 @@ class Status(NamedTuple):
 
 
 class RemoteFiles:
-    def __init__(self, line: socket.socket, reader: Reader) -> None:
-        self._line, self._reader = line, reader
+    """A client for the init process's file requests."""
+
+    def __init__(self, control: socket.socket, reader: FrameReader) -> None:
+        self._control, self._reader = control, reader
         self._unanswered = 0
         self.outgoing = bytearray()
         """What has yet to be sent. The bridge leaves here what it could not."""
-        line.setblocking(False)
+        control.setblocking(False)
 
     def version(self) -> int:
         return next(self._exchange([frame(Frame.READY)], Frame.READY))[1]
 
-    def status(self, path: str) -> Status:
-        found = [
-            _entry(*part)[1] for reply in self._ask([_request(Frame.STAT, path)]) for part in reply
-        ]
+    def status(self, path: str) -> RemoteStatus:
+        replies = self._ask([_request(Frame.STAT, path)])
+        found = [_entry(*part)[1] for reply in replies for part in reply]
         if len(found) != 1:
             raise _damaged()
         return found[0]
 
-    def listings(self, folders: Iterable[str], most: int) -> Iterator[dict[str, Status]]:
+    def listings(self, folders: Iterable[str], most: int) -> Iterator[dict[str, RemoteStatus]]:
         """For each folder, up to `most` of its entries."""
         for reply in self._ask(_request(Frame.LIST, path, number=most) for path in folders):
-            listing: dict[str, Status] = {}
+            listing: dict[str, RemoteStatus] = {}
             for part in reply:
                 name, status = _entry(*part)
-                if (
-                    name in ("", ".", "..")
-                    or "/" in name
-                    or name in listing
-                    or len(listing) >= most
-                ):
+                is_invalid = name in ("", ".", "..") or "/" in name
+                if is_invalid or name in listing or len(listing) >= most:
                     raise _damaged()
                 listing[name] = status
             yield listing
@@ -124,10 +123,10 @@ class RemoteFiles:
         try:
             with contextlib.suppress(*WOULD_BLOCK):
                 while self.outgoing:
-                    del self.outgoing[: self._line.send(self.outgoing[:_BLOCK])]
+                    del self.outgoing[: self._control.send(self.outgoing[:_BLOCK])]
             waiter = select.poll()
-            waiter.register(self._line, select.POLLIN | (select.POLLOUT if self.outgoing else 0))
-            if waiter.poll(_SILENCE_MS) and (data := self._line.recv(4 * _BLOCK)):
+            waiter.register(self._control, select.POLLIN | (select.POLLOUT if self.outgoing else 0))
+            if waiter.poll(_SILENCE_MS) and (data := self._control.recv(4 * _BLOCK)):
                 return list(self._reader.feed(data))
         except WOULD_BLOCK:
             return []
@@ -142,9 +141,11 @@ class RemoteFolder:
     def __init__(self, place: str, files: RemoteFiles) -> None:
         self.place, self._files = place, files
 
-    def entries(self, path: str, most: int) -> dict[str, Entry]:
+    def entries(self, path: str, most: int) -> dict[str, FileInfo]:
         (listing,) = self._files.listings([path], most)
-        return {name: Entry(s.mode, s.size, s.allocated, s.is_new) for name, s in listing.items()}
+        return {
+            name: FileInfo(s.mode, s.size, s.allocated, s.is_new) for name, s in listing.items()
+        }
 
     def copy(self, path: str, target: int, room: int) -> None:
         status = self._files.status(path)
@@ -175,15 +176,15 @@ def receive(reply: Reply, target: int | None = None, size: int = 0, room: int = 
     return tuple(sorted(item for item in xattrs.items() if is_user_xattr(item[0])))
 
 
-def writing(path: str, offset: int, data: bytes) -> bytes:
+def write_request(path: str, offset: int, data: bytes) -> bytes:
     return _request(Frame.WRITE, path, OFFSET.pack(offset) + data)
 
 
-def setting_xattr(path: str, name: str, value: str) -> bytes:
+def set_xattr_request(path: str, name: str, value: str) -> bytes:
     return _request(Frame.SET_XATTR, path, os.fsencode(name) + b"\0" + value.encode("latin-1"))
 
 
-def setting_status(path: str, like: os.stat_result) -> bytes:
+def set_status_request(path: str, like: os.stat_result) -> bytes:
     times = (*divmod(like.st_atime_ns, _BILLION), *divmod(like.st_mtime_ns, _BILLION))
     return _request(Frame.SET_STATUS, path, NEW_STATUS.pack(like.st_mode, like.st_size, *times))
 
@@ -192,20 +193,17 @@ def _request(kind: Frame, path: str, data: bytes = b"", number: int = 0) -> byte
     return frame(kind, number, os.fsencode(path) + b"\0" + data)
 
 
-def _entry(kind: int, flags: int, data: bytes) -> tuple[str, Status]:
+def _entry(kind: int, flags: int, data: bytes) -> tuple[str, RemoteStatus]:
     if kind != Frame.ENTRY or data.count(b"\0", STATUS.size) != 1:
         raise _damaged()
     device, inode, mode, size, blocks, *times = STATUS.unpack_from(data)
-    if (
-        min(size, blocks) < 0
-        or not 0 <= mode < 1 << 16
-        or not all(0 <= n < _BILLION for n in times[1::2])
-    ):
+    has_valid_times = all(0 <= n < _BILLION for n in times[1::2])
+    if min(size, blocks) < 0 or not 0 <= mode < 1 << 16 or not has_valid_times:
         raise _damaged()
     atime, mtime, ctime = (times[n] * _BILLION + times[n + 1] for n in (0, 2, 4))
     name, target = map(os.fsdecode, data[STATUS.size :].split(b"\0"))
     facts = (device, inode, mode, size, blocks * 512, atime, mtime, ctime, target)
-    return name, Status(*facts, is_new=bool(flags & 1), in_memory=bool(flags & 2))
+    return name, RemoteStatus(*facts, is_new=bool(flags & 1), in_memory=bool(flags & 2))
 
 
 def _damaged() -> SandboxError:

@@ -1,4 +1,4 @@
-"""Making a mirror show what a call left in its copy, from replies that are hostile input.
+"""Updating a mirror from a container's copy of it. The container's replies are hostile input.
 
 The copy is listed before the command and after it. A file is fetched unless it has the same inode
 and change time, under the same names, in both lists.
@@ -16,13 +16,12 @@ from pathlib import Path
 
 from fumehood.rollback.files import Xattrs, read_xattrs, write_xattrs
 
-from ..collect import MAX_CHANGES
-from ..copying import digest
 from ..errors import SandboxError
 from ..scratch import open_folder, remove
-from ..stage import Stage, check_depth
-from ..survey import join
-from .remote_files import RemoteFiles, Reply, Status, receive
+from ..stage.base import Stage, check_depth, digest
+from ..stage.collect import MAX_CHANGES
+from ..view.snapshot import join
+from .remote_files import RemoteFiles, RemoteStatus, Reply, receive
 
 _MAX_SENT = 100_000_000  # Paths.
 _INLINE = 1 << 16
@@ -30,6 +29,8 @@ _INLINE = 1 << 16
 
 
 class Unpacker:
+    """Fetches what a call changed in the copy of one stage."""
+
     def __init__(
         self,
         files: RemoteFiles,
@@ -46,7 +47,7 @@ class Unpacker:
         `covered` has the folders on which something else is mounted.
         """
         self._files, self._stage, self._fixed, self._covered = files, stage, fixed, covered
-        self._draft, self._root = f"{scratch}/draft", stage.survey.root
+        self._draft, self._root = f"{scratch}/draft", stage.snapshot.root
         sent = self._listed(_MAX_SENT)
         self._most = len(sent) + MAX_CHANGES
         # A write through mmap in memory moves no time, and whole seconds are too coarse to tell.
@@ -82,14 +83,14 @@ class Unpacker:
         self._finish_folders(folders, tree)
         return self._room
 
-    def _listed(self, most: int) -> dict[str, Status]:
+    def _listed(self, most: int) -> dict[str, RemoteStatus]:
         """Every path of the copy, each after its folder."""
         tree, level = {"": self._files.status(self._root)}, [""]
         if not stat.S_ISDIR(tree[""].mode):
             raise SandboxError("the container has no workspace")
         while level:
             listings = self._files.listings((f"{self._root}/{path}" for path in level), most)
-            found: dict[str, Status] = {}
+            found: dict[str, RemoteStatus] = {}
             for folder, listing in zip(level, listings, strict=True):
                 found |= {join(folder, name): status for name, status in listing.items()}
                 if len(tree) + len(found) > most:
@@ -97,10 +98,10 @@ class Unpacker:
             tree |= found
             level = [p for p, s in found.items() if stat.S_ISDIR(s.mode) and p not in self._covered]
             for folder in level:
-                check_depth(folder, self._stage.survey)
+                check_depth(folder, self._stage.snapshot)
         return tree
 
-    def _inodes(self, tree: Mapping[str, Status]) -> list[list[str]]:
+    def _inodes(self, tree: Mapping[str, RemoteStatus]) -> list[list[str]]:
         """The names of each inode but a folder's. A fixed file is another one on the host."""
         names: dict[object, list[str]] = {}
         for path, status in tree.items():
@@ -109,7 +110,7 @@ class Unpacker:
                 names.setdefault(inode, []).append(path)
         return list(names.values())
 
-    def _is_as_sent(self, names: list[str], tree: Mapping[str, Status]) -> bool:
+    def _is_as_sent(self, names: list[str], tree: Mapping[str, RemoteStatus]) -> bool:
         return all(self._sent.get(p) == (tree[p].inode, tree[p].ctime_ns) for p in names)
 
     def _place(self, path: str) -> str:
@@ -118,7 +119,7 @@ class Unpacker:
     def _sent_as(self, path: str) -> str:
         return self._fixed.get(path) or self._place(path)
 
-    def _looks_alike(self, names: list[str], status: Status) -> bool:
+    def _looks_alike(self, names: list[str], status: RemoteStatus) -> bool:
         """Whether what was sent under these names is one file of that mode, size and time."""
         try:
             found = [os.lstat(self._sent_as(path)) for path in names]
@@ -128,7 +129,7 @@ class Unpacker:
         is_alike = all((s.st_ino, s.st_mode, s.st_size, s.st_mtime_ns) == wanted for s in found)
         return is_alike and (names[0] in self._fixed or found[0].st_nlink == len(names))
 
-    def _prepare_folder(self, folder: str, tree: Mapping[str, Status]) -> None:
+    def _prepare_folder(self, folder: str, tree: Mapping[str, RemoteStatus]) -> None:
         """Afterwards it is a real folder, and has no name that is gone or of another kind."""
         place = self._place(folder)
         with contextlib.suppress(FileExistsError):
@@ -146,7 +147,7 @@ class Unpacker:
         if path == ".git" and path in self._fixed:
             raise _replaced_pointer()
 
-    def _fetch_file(self, names: list[str], status: Status, reply: Reply) -> None:
+    def _fetch_file(self, names: list[str], status: RemoteStatus, reply: Reply) -> None:
         is_alike, sent = self._looks_alike(names, status), self._sent_as(names[0])
         remove(self._draft)
         with open(self._draft, "xb") as draft:
@@ -159,20 +160,18 @@ class Unpacker:
             os.fchmod(draft.fileno(), stat.S_IMODE(status.mode))
         self._put_draft(names, status)
 
-    def _make_other(self, names: list[str], status: Status) -> None:
+    def _make_other(self, names: list[str], status: RemoteStatus) -> None:
+        sent = self._sent_as(names[0])
         remove(self._draft)
         if not stat.S_ISLNK(status.mode):
             os.mkfifo(self._draft)  # It stands for any special file: none of them lands.
-        elif (
-            self._looks_alike(names, status)
-            and os.readlink(self._sent_as(names[0])) == status.target
-        ):
+        elif self._looks_alike(names, status) and os.readlink(sent) == status.target:
             return
         else:
             os.symlink(status.target, self._draft)
         self._put_draft(names, status)
 
-    def _put_draft(self, names: list[str], status: Status) -> None:
+    def _put_draft(self, names: list[str], status: RemoteStatus) -> None:
         os.utime(self._draft, ns=(status.atime_ns, status.mtime_ns), follow_symlinks=False)
         for path in names:
             self._check_replaceable(path)
@@ -182,7 +181,7 @@ class Unpacker:
         for path in names[1:]:
             os.link(first, self._place(path), follow_symlinks=False)
 
-    def _finish_folders(self, folders: list[str], tree: Mapping[str, Status]) -> None:
+    def _finish_folders(self, folders: list[str], tree: Mapping[str, RemoteStatus]) -> None:
         changed = [folder for folder in folders if not self._is_as_sent([folder], tree)]
         replies = self._files.read(f"{self._root}/{folder}" for folder in changed)
         xattrs: dict[str, Xattrs] = dict(zip(changed, map(receive, replies), strict=True))

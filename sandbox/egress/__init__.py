@@ -1,5 +1,5 @@
-"""The one way out of a sandbox's empty network.
+"""The egress proxy: the only way out of a sandbox's empty network.
 
-Its listening sockets, the *doors*, lie inside that network, and are held by fumehood outside it.
-The proxy behind them is started, and imported, only when a connection comes.
+Its listening sockets lie inside that network, and are held by fumehood outside it. The proxy is
+imported and started only when a connection comes.
 """

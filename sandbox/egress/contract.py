@@ -1,4 +1,4 @@
-"""What the proxy asks of whoever knows the policy and the secrets."""
+"""The interface between the egress proxy and the code that knows the policy and the secrets."""
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from fumehood.frozen import frozen
 
-from .trust import Trust
+from .trust import TrustStore
 
 Headers = Sequence[tuple[bytes, bytes]]
 Resolver = Callable[[str, int], list[str]]
@@ -15,7 +15,7 @@ Foreground = Callable[[Callable[[], Any]], Any]
 """Runs a function on the call's own thread, with its terminal and its clock paused."""
 
 
-def place_of(host: str, port: int, usual: Sequence[int] = ()) -> str:
+def host_and_port(host: str, port: int, usual: Sequence[int] = ()) -> str:
     return (f"[{host}]" if ":" in host else host) + ("" if port in usual else f":{port}")
 
 
@@ -40,7 +40,9 @@ class Scrubber(Protocol):
 
 
 @frozen
-class Leave:
+class AllowedRequest:
+    """A request that may be sent, with its secrets filled in."""
+
     target: bytes
     headers: Headers
     secrets: tuple[str, ...] = ()
@@ -49,26 +51,28 @@ class Leave:
 
 
 class RefusedError(Exception):
+    """A request is refused, with the HTTP status for its client."""
+
     def __init__(self, status: int, why: str) -> None:
         super().__init__(why)
         self.status = status
 
 
 class EgressAuthorizer(Protocol):
-    """Each method may raise `RefusedError`. None may block but `admit` with a `foreground`."""
+    """Decides what may be sent. Methods may raise `RefusedError`; only `admit` may block."""
 
     def inspects(self, host: str, port: int) -> bool:
         """Whether each request must be seen, so that TLS has to be opened."""
 
-    def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
-        """None if it would have to wait, and has been given no `foreground`."""
+    def admit(self, outbound: Outbound, foreground: Foreground | None) -> AllowedRequest | None:
+        """It blocks only if given a `foreground`, and otherwise returns None rather than wait."""
 
     def check_address(self, host: str, port: int, address: str) -> None: ...
 
     def connected(self, host: str, port: int, address: str) -> None:
-        """Before the first byte is sent."""
+        """Called before the first byte is sent."""
 
-    def sending(self, outbound: Outbound, leave: Leave) -> None: ...
+    def sending(self, outbound: Outbound, allowed: AllowedRequest) -> None: ...
 
     def failed(self, why: str) -> None:
         """The proxy turned something down, or could not get through, for a reason of its own."""
@@ -81,8 +85,10 @@ def system_resolver(host: str, port: int) -> list[str]:
 
 @frozen
 class Egress:
-    doorkeeper: EgressAuthorizer
-    trust: Trust
+    """The egress proxy's settings for one call."""
+
+    authorizer: EgressAuthorizer
+    trust: TrustStore
     opens_tls: bool
     """Whether any host may be inspected, so that the sandbox must trust our authority."""
     ports: frozenset[int] = frozenset()
@@ -94,5 +100,5 @@ class Egress:
     proxies: Mapping[str, str] = field(default_factory=dict)
     """The host's `http`, `https` and `no` proxy settings."""
     resolver: Resolver = system_resolver
-    patience: float = 30
+    timeout: float = 30
     """Seconds for a request's head, a pause in its body, a handshake, or a connection."""

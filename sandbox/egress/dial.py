@@ -12,65 +12,82 @@ from functools import partial
 from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from .contract import Egress, Foreground, Leave, Outbound, RefusedError, place_of, system_resolver
-from .link import Link, in_thread
+from .contract import (
+    AllowedRequest,
+    Egress,
+    Foreground,
+    Outbound,
+    RefusedError,
+    host_and_port,
+    system_resolver,
+)
 from .naming import is_address, is_loopback
+from .stream import ByteStream, in_thread
 
 _MAX_HEAD = 1 << 16
 
 
-class Dialler:
+class Dialer:
+    """Asks the authorizer, and opens the outgoing connections of one call."""
+
     def __init__(self, egress: Egress, foreground: Foreground) -> None:
-        self.egress, self.keeper, self._foreground = egress, egress.doorkeeper, foreground
+        self.egress, self.authorizer, self._foreground = egress, egress.authorizer, foreground
         self._one_at_a_time = asyncio.Lock()
 
-    async def admit(self, outbound: Outbound) -> Leave:
-        while (leave := self.keeper.admit(outbound, None)) is None:
+    async def admit(self, outbound: Outbound) -> AllowedRequest:
+        while (allowed := self.authorizer.admit(outbound, None)) is None:
             async with self._one_at_a_time:
-                if leave := await in_thread(partial(self.keeper.admit, outbound, self._foreground)):
+                if allowed := await in_thread(
+                    partial(self.authorizer.admit, outbound, self._foreground)
+                ):
                     break
-        return leave
+        return allowed
 
     def upstream(self, host: str, port: int, scheme: str) -> SplitResult | None:
         """The host's own proxy, if this connection goes through it."""
         proxies = self.egress.proxies
         url = proxies.get(scheme) or proxies.get("all")
-        if not url or is_loopback(host) or proxy_bypass_environment(place_of(host, port), proxies):
+        if (
+            not url
+            or is_loopback(host)
+            or proxy_bypass_environment(host_and_port(host, port), proxies)
+        ):
             return None
         return urlsplit(url if "://" in url else f"http://{url}")
 
-    async def dial(self, host: str, port: int, scheme: str, tls_name: str | None = None) -> Link:
-        """With the scheme `http` and an upstream proxy, the link leads to that proxy."""
-        place, link = place_of(host, port), None
+    async def dial(
+        self, host: str, port: int, scheme: str, tls_name: str | None = None
+    ) -> ByteStream:
+        """With the scheme `http` and an upstream proxy, the stream leads to that proxy."""
+        place, stream = host_and_port(host, port), None
         try:
-            async with asyncio.timeout(self.egress.patience):
+            async with asyncio.timeout(self.egress.timeout):
                 via = self.upstream(host, port, scheme)
                 addresses = await self._checked_addresses(host, port, needed=via is None)
                 if via is None:
-                    link, address = await _connect(addresses, port)
+                    stream, address = await _connect(addresses, port)
                 else:
-                    link, address = await self._connect_upstream(via), "upstream proxy"
-                self.keeper.connected(host, port, address)
+                    stream, address = await self._connect_upstream(via), "upstream proxy"
+                self.authorizer.connected(host, port, address)
                 if via and scheme != "http":
-                    await _tunnel(link, place, via)
+                    await _tunnel(stream, place, via)
                 if tls_name:
-                    await link.start_tls(self.egress.trust.client_context, tls_name)
-                return link
+                    await stream.start_tls(self.egress.trust.client_context, tls_name)
+                return stream
         except BaseException as error:
-            if link:
-                link.close()
+            if stream:
+                stream.close()
             if isinstance(error, TimeoutError):
                 raise RefusedError(504, f"{place} did not answer in time") from None
             if isinstance(error, ssl.SSLCertVerificationError):
-                raise RefusedError(
-                    502, f"the certificate of {place} is not trusted: {error.verify_message}"
-                ) from None
+                why = f"the certificate of {place} is not trusted: {error.verify_message}"
+                raise RefusedError(502, why) from None
             if isinstance(error, OSError | UnicodeError):
                 raise RefusedError(502, f"{place} cannot be reached: {error}") from None
             raise
 
     async def _checked_addresses(self, host: str, port: int, *, needed: bool) -> list[str]:
-        if is_address(host) or host == "localhost":  # The name that was judged says it all.
+        if is_address(host) or host == "localhost":  # There is nothing to resolve.
             return ["127.0.0.1", "::1"] if host == "localhost" else [host]
         try:
             addresses = await in_thread(partial(self.egress.resolver, host, port))
@@ -79,10 +96,10 @@ class Dialler:
                 raise
             return []  # Behind a proxy, often only the proxy can resolve names.
         for address in addresses:
-            self.keeper.check_address(host, port, address)
+            self.authorizer.check_address(host, port, address)
         return addresses
 
-    async def _connect_upstream(self, via: SplitResult) -> Link:
+    async def _connect_upstream(self, via: SplitResult) -> ByteStream:
         try:
             host, port = via.hostname, via.port or 80
         except ValueError:
@@ -97,7 +114,7 @@ def credentials_for(via: SplitResult) -> list[tuple[bytes, bytes]]:
     return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(pair))] if via.username else []
 
 
-async def _connect(addresses: list[str], port: int) -> tuple[Link, str]:
+async def _connect(addresses: list[str], port: int) -> tuple[ByteStream, str]:
     failure = OSError("it has no address")
     for address in addresses:
         try:
@@ -109,7 +126,7 @@ async def _connect(addresses: list[str], port: int) -> tuple[Link, str]:
             # An address that swallows packets must leave time for the next.
             async with asyncio.timeout(None if address == addresses[-1] else 3):
                 await asyncio.get_running_loop().sock_connect(connection, (address, port))
-            return Link(connection), address
+            return ByteStream(connection), address
         except BaseException as error:
             connection.close()
             if not isinstance(error, OSError):
@@ -118,15 +135,14 @@ async def _connect(addresses: list[str], port: int) -> tuple[Link, str]:
     raise failure
 
 
-async def _tunnel(link: Link, place: str, via: SplitResult) -> None:
+async def _tunnel(stream: ByteStream, place: str, via: SplitResult) -> None:
     lines = [f"CONNECT {place} HTTP/1.1".encode(), f"Host: {place}".encode()]
-    await link.send(b"\r\n".join([*lines, *map(b": ".join, credentials_for(via)), b"", b""]))
+    await stream.send(b"\r\n".join([*lines, *map(b": ".join, credentials_for(via)), b"", b""]))
     seen = b""
-    while b"\r\n\r\n" not in seen and len(seen) < _MAX_HEAD and (data := await link.receive()):
+    while b"\r\n\r\n" not in seen and len(seen) < _MAX_HEAD and (data := await stream.receive()):
         seen += data
     head, _, rest = seen.partition(b"\r\n\r\n")
     if (status := head[9:12]) != b"200":
-        raise OSError(
-            f"the host's own proxy answered {int(status) if status.isdigit() else 'nonsense'}"
-        )
-    link.unread(rest)
+        answer = int(status) if status.isdigit() else "nonsense"
+        raise OSError(f"the host's own proxy answered {answer}")
+    stream.unread(rest)

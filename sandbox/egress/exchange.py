@@ -11,8 +11,8 @@ from typing import Any
 
 import h11
 
-from .contract import Headers, Leave, RefusedError
-from .link import Link, pump
+from .contract import AllowedRequest, Headers, RefusedError
+from .stream import ByteStream, pump
 
 MAX_HEAD = 1 << 16
 _LONG_BODY = 8 << 20
@@ -26,31 +26,31 @@ _HIDES_ECHO = frozenset({b"accept-encoding", b"sec-websocket-extensions", b"rang
 
 
 class Peer:
-    """One side's link, with its HTTP state."""
+    """The client's or the server's stream, with its HTTP state."""
 
-    def __init__(self, link: Link, role: Any) -> None:
-        self.link, self.http = link, h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+    def __init__(self, stream: ByteStream, role: Any) -> None:
+        self.stream, self.http = stream, h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
 
-    async def next(self, patience: float | None = None) -> Any:
+    async def next(self, timeout: float | None = None) -> Any:
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            if patience is None:
-                self.http.receive_data(await self.link.receive())
+            if timeout is None:
+                self.http.receive_data(await self.stream.receive())
             else:
-                async with asyncio.timeout(patience):
-                    self.http.receive_data(await self.link.receive())
+                async with asyncio.timeout(timeout):
+                    self.http.receive_data(await self.stream.receive())
         return event
 
     async def send(self, *events: h11.Event) -> None:
-        await self.link.send(b"".join(self.http.send(event) or b"" for event in events))
+        await self.stream.send(b"".join(self.http.send(event) or b"" for event in events))
 
     def next_cycle(self) -> bool:
         if reusable := self.http.our_state is self.http.their_state is h11.DONE:
             self.http.start_next_cycle()
         return reusable
 
-    def leave_http(self) -> Link:
-        self.link.unread(self.http.trailing_data[0])
-        return self.link
+    def leave_http(self) -> ByteStream:
+        self.stream.unread(self.http.trailing_data[0])
+        return self.stream
 
 
 def header(headers: Headers, name: bytes) -> bytes | None:
@@ -71,26 +71,28 @@ def _passed_on(
     return kept
 
 
-def request_head(method: bytes, target: bytes, leave: Leave, extra: Headers) -> h11.Request:
-    headers = _passed_on(leave.headers, _HIDES_ECHO if leave.scrubber else frozenset())
-    headers += [(b"Accept-Encoding", b"identity")] * bool(leave.scrubber)
+def request_head(
+    method: bytes, target: bytes, allowed: AllowedRequest, extra: Headers
+) -> h11.Request:
+    headers = _passed_on(allowed.headers, _HIDES_ECHO if allowed.scrubber else frozenset())
+    if allowed.scrubber:
+        headers.append((b"Accept-Encoding", b"identity"))
     return h11.Request(method=method, target=target, headers=[*headers, *extra])
 
 
 async def exchange(
-    client: Peer, server: Peer, head: h11.Request, leave: Leave, patience: float
+    client: Peer, server: Peer, head: h11.Request, allowed: AllowedRequest, timeout: float
 ) -> None:
-    if not header(head.headers, b"transfer-encoding") and header(
-        head.headers, b"content-length"
-    ) in (None, b"0"):
+    length = header(head.headers, b"content-length")
+    if not header(head.headers, b"transfer-encoding") and length in (None, b"0"):
         await client.next()
         await server.send(head, h11.EndOfMessage())
-        await _respond(client, server, leave)
+        await _respond(client, server, allowed)
         return
     # A server may answer before the body is there: with 100 Continue, or with a no.
     await server.send(head)
-    upload = asyncio.create_task(_upload(client, server, patience))
-    response = asyncio.create_task(_respond(client, server, leave))
+    upload = asyncio.create_task(_upload(client, server, timeout))
+    response = asyncio.create_task(_respond(client, server, allowed))
     try:
         await asyncio.wait((upload, response), return_when=asyncio.FIRST_COMPLETED)
         if upload.done():
@@ -102,9 +104,9 @@ async def exchange(
         await asyncio.gather(upload, response, return_exceptions=True)
 
 
-async def _upload(client: Peer, server: Peer, patience: float) -> None:
+async def _upload(client: Peer, server: Peer, timeout: float) -> None:
     while True:
-        event = await client.next(patience)
+        event = await client.next(timeout)
         try:
             await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
         except OSError:
@@ -116,52 +118,47 @@ async def _upload(client: Peer, server: Peer, patience: float) -> None:
 async def _from_server(server: Peer) -> Any:
     try:
         return await server.next()
-    except (
-        h11.RemoteProtocolError,
-        OSError,
-    ):  # The error may quote what it sent, so it is not told.
+    except (h11.RemoteProtocolError, OSError):  # Its text may quote the server, so is dropped.
         raise RefusedError(502, "the server hung up, or its answer is not valid HTTP") from None
 
 
 def _scrubbed(
-    reason: bytes, headers: Headers, leave: Leave
+    reason: bytes, headers: Headers, allowed: AllowedRequest
 ) -> tuple[bytes, list[tuple[bytes, bytes]]]:
-    if not leave.scrubber:
+    if not allowed.scrubber:
         return reason, list(headers)
-    scrubber = leave.scrubber(False)  # Neither a header nor a secret can hold a line break.
+    scrubber = allowed.scrubber(False)  # Neither a header nor a secret can hold a line break.
     text = b"\n".join([reason, *(part for pair in headers for part in pair)])
     reason, *parts = (scrubber.feed(text) + scrubber.flush()).split(b"\n")
     return reason, list(zip(parts[::2], parts[1::2], strict=True))
 
 
-async def _respond(client: Peer, server: Peer, leave: Leave) -> None:
+async def _respond(client: Peer, server: Peer, allowed: AllowedRequest) -> None:
     while True:
         head = await _from_server(server)
         if not isinstance(head, h11.Response | h11.InformationalResponse):
             raise RefusedError(502, "the server hung up without an answer")
-        reason, headers = _scrubbed(head.reason, _passed_on(head.headers.raw_items()), leave)
+        reason, headers = _scrubbed(head.reason, _passed_on(head.headers.raw_items()), allowed)
         status: dict[str, Any] = {"status_code": head.status_code, "reason": reason}
         if isinstance(head, h11.Response):
             break
         await client.send(h11.InformationalResponse(headers=headers, **status))
         if head.status_code == 101:
             near, far = client.leave_http(), server.leave_http()
-            frames = leave.scrubber(True).feed if leave.scrubber else bytes
+            frames = allowed.scrubber(True).feed if allowed.scrubber else bytes
             await both_ways(pump(near, far), pump(far, near, frames))
             return
 
     encoding = (header(headers, b"content-encoding") or b"identity").lower()
     inflater = None
-    if leave.scrubber and encoding != b"identity":
+    if allowed.scrubber and encoding != b"identity":
         if encoding not in (b"gzip", b"x-gzip", b"deflate"):
-            raise RefusedError(
-                502, "the response is compressed in a way that cannot be searched for secrets"
-            )
-        headers = [
-            (n, v) for n, v in headers if n.lower() not in (b"content-encoding", b"content-length")
-        ]
+            why = "the response is compressed in a way that cannot be searched for secrets"
+            raise RefusedError(502, why)
+        stale = (b"content-encoding", b"content-length")
+        headers = [(n, v) for n, v in headers if n.lower() not in stale]
         inflater = _Inflater()
-    scrubber = leave.scrubber(False) if leave.scrubber else None
+    scrubber = allowed.scrubber(False) if allowed.scrubber else None
     ready: list[h11.Event] = [h11.Response(headers=headers, **status)]
     async for received in _body(server, head):
         for piece in inflater.pieces(received) if inflater and received else [received]:
@@ -171,12 +168,13 @@ async def _respond(client: Peer, server: Peer, leave: Leave) -> None:
             if ready and (inflater or not received):
                 await client.send(*ready)
                 ready = []
-    rest = scrubber.flush() if scrubber else b""
-    await client.send(*ready, *[h11.Data(rest)] * bool(rest), h11.EndOfMessage())
+    if scrubber and (rest := scrubber.flush()):
+        ready.append(h11.Data(rest))
+    await client.send(*ready, h11.EndOfMessage())
 
 
 async def _body(server: Peer, head: h11.Response) -> AsyncIterator[bytes]:
-    """Its pieces, with an empty one before each wait for the server."""
+    """The body's chunks, with an empty one before each wait for the server."""
     chunked = header(head.headers, b"transfer-encoding")
     left = 0 if chunked else int(header(head.headers, b"content-length") or 0)
     while True:
@@ -193,9 +191,9 @@ async def _body(server: Peer, head: h11.Response) -> AsyncIterator[bytes]:
             return
         left -= len(event.data)
         yield event.data
-    # h11 copies each byte three times. The price of passing it by is a new connection afterwards.
+    # h11 copies each byte three times. Bypassing it costs a new connection afterwards.
     while left:
-        if not (data := (await server.link.receive())[:left]):
+        if not (data := (await server.stream.receive())[:left]):
             raise RefusedError(502, "the server hung up in the middle of its answer")
         left -= len(data)
         yield data
@@ -212,10 +210,8 @@ class _Inflater:
                 yield (piece := self._state.decompress(data, _PIECE))
                 data = self._state.unconsumed_tail
                 if self._state.eof:  # gzip may go on with another member.
-                    data, self._state = (
-                        self._state.unused_data,
-                        zlib.decompressobj(32 + zlib.MAX_WBITS),
-                    )
+                    data = self._state.unused_data
+                    self._state = zlib.decompressobj(32 + zlib.MAX_WBITS)
                 if not data and len(piece) < _PIECE:
                     return
         except zlib.error:
@@ -223,7 +219,7 @@ class _Inflater:
 
 
 async def both_ways(*directions: Any) -> None:
-    """Until both have ended, or one has failed."""
+    """Run the coroutines until all have ended, or one has failed."""
     tasks = [asyncio.ensure_future(direction) for direction in directions]
     try:
         await asyncio.gather(*tasks)

@@ -1,4 +1,4 @@
-"""The names that a client gives for where it is going: in SNI, or in a request."""
+"""Parsing and checking the host names and paths that a client gives, in SNI or a request."""
 
 import contextlib
 import ipaddress
@@ -9,9 +9,9 @@ import ssl
 from urllib.parse import unquote_to_bytes
 
 from .contract import RefusedError
-from .link import Link
+from .stream import ByteStream
 
-_PLACE = re.compile(
+_HOST_AND_PORT = re.compile(
     r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*)\.?)(?::([0-9]{1,5}))?"
 )
 _MAX_HELLO = 1 << 16
@@ -19,8 +19,8 @@ _LOCAL = frozenset({"localhost", "127.0.0.1"})
 TLS_HANDSHAKE = b"\x16"
 
 
-def parse_place(text: bytes, default_port: int) -> tuple[str, int]:
-    found = _PLACE.fullmatch(text.decode("latin-1").lower()) if len(text) < 262 else None
+def parse_host_and_port(text: bytes, default_port: int) -> tuple[str, int]:
+    found = _HOST_AND_PORT.fullmatch(text.decode("latin-1").lower()) if len(text) < 262 else None
     port = int(found[3] or default_port) if found else 0
     if not found or not 0 < port < 65536:
         raise RefusedError(400, "the request names no valid host and port")
@@ -45,7 +45,7 @@ def is_loopback(host: str) -> bool:
 
 
 def must_agree(said: str, host: str, where: str) -> None:
-    """Or an allowed name would be a front for any other that its server also answers to."""
+    """Prevent domain fronting: an allowed name must not stand in for another on its server."""
     if said != host and {said, host} != _LOCAL:
         raise RefusedError(421, f"the connection is to {host}, but {where} names {said}")
 
@@ -54,22 +54,18 @@ def normal_target(target: bytes) -> bytes:
     """The path without `.` and `..`, so that the rules and the server read it alike."""
     path, mark, query = target.partition(b"?")
     if b"/." in path or b"//" in path:
-        path = (
-            posixpath.normpath(b"/" + path.lstrip(b"/")).rstrip(b"/") + b"/" * path.endswith(b"/")
-            or b"/"
-        )
+        end = b"/" if path.endswith(b"/") else b""
+        path = posixpath.normpath(b"/" + path.lstrip(b"/")).rstrip(b"/") + end or b"/"
     decoded = unquote_to_bytes(unquote_to_bytes(path))
-    if not path.startswith(b"/") or re.search(
-        rb"[\\#\0]|/\.\.?(/|;|$)", decoded.replace(b"#", b"") + b"#" * (b"#" in path)
-    ):
-        raise RefusedError(
-            400, "the path hides a `..`, a backslash or the like, so it cannot be judged"
-        )
+    is_disguised = re.search(rb"[\\\0]|/\.\.?(/|;|$)", decoded.replace(b"#", b""))
+    if not path.startswith(b"/") or b"#" in path or is_disguised:
+        why = "the path hides a `..`, a backslash or the like, so it cannot be judged"
+        raise RefusedError(400, why)
     return path + mark + query
 
 
-async def server_name(client: Link) -> str | None:
-    """From the TLS hello that comes next, which is left to be read again."""
+async def server_name(client: ByteStream) -> str | None:
+    """The SNI name in the TLS hello that comes next. The hello is left to be read again."""
     names: list[str | None] = []
 
     def note(_: object, name: str | None, __: object) -> int:
@@ -91,4 +87,4 @@ async def server_name(client: Link) -> str | None:
     if not names:
         raise RefusedError(400, "this is no TLS hello that can be read")
     client.unread(seen)
-    return names[0] and parse_place(names[0].encode(), 443)[0]
+    return names[0] and parse_host_and_port(names[0].encode(), 443)[0]

@@ -1,4 +1,4 @@
-"""The egress proxy of one call: an event loop on a thread of its own, serving the call's doors."""
+"""The egress proxy's event loop, which serves one call's listeners on its own thread."""
 
 import asyncio
 import contextlib
@@ -8,33 +8,36 @@ import threading
 from collections.abc import Coroutine, Mapping
 from functools import partial
 
-from ..ends import receive_sockets
 from ..errors import SandboxError
-from .connection import Connection
+from ..process.pipes import receive_sockets
+from .addresses import PROXY_HOST, PROXY_PORT, dns_answer
+from .connection import ProxyConnection
 from .contract import Egress, Foreground, RefusedError
-from .dial import Dialler
-from .doors import DOOR, PROXY_PORT, dns_answer
+from .dial import Dialer
 from .exchange import both_ways
-from .link import Link, in_thread, pump
+from .stream import ByteStream, in_thread, pump
 
 MAX_CONNECTIONS = 400
 """Each takes two descriptors, of the 1,024 that a process usually has. More wait their turn."""
 _RELOAD_SECONDS = 5
-_BURST = 512  # Questions for names.
-_Doors = Mapping[socket.socket, tuple[str, int]]
+_BURST = 512  # DNS queries.
+_Listeners = Mapping[socket.socket, tuple[str, int]]
 
 
 class Proxy:
-    def __init__(self, doors: _Doors, egress: Egress, foreground: Foreground) -> None:
-        self._egress, self._dialler = egress, Dialler(egress, foreground)
+    """Accepts a sandbox's connections, and answers its DNS queries."""
+
+    def __init__(self, listeners: _Listeners, egress: Egress, foreground: Foreground) -> None:
+        self._egress, self._dialer = egress, Dialer(egress, foreground)
         self._loop, self._ended = asyncio.new_event_loop(), asyncio.Event()
-        is_handed = any(door.family == socket.AF_UNIX for door in doors)  # That takes a third.
+        is_handed = any(
+            listener.family == socket.AF_UNIX for listener in listeners
+        )  # A third fd each.
         self._room = asyncio.Semaphore(MAX_CONNECTIONS * (2 if is_handed else 3) // 3)
         self._tasks: set[asyncio.Task[None]] = set()
         self._clients: dict[socket.socket, asyncio.Task[None]] = {}
-        self._thread = threading.Thread(
-            target=self._loop.run_until_complete, args=(self._serve(doors),), daemon=True
-        )
+        serve = partial(self._loop.run_until_complete, self._serve(listeners))
+        self._thread = threading.Thread(target=serve, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -60,52 +63,52 @@ class Proxy:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _serve(self, doors: _Doors) -> None:
-        for door, address in doors.items():
-            door.setblocking(False)
-            is_dns = door.type == socket.SOCK_DGRAM
-            self._start(self._names(door) if is_dns else self._accept(door, *address))
+    async def _serve(self, listeners: _Listeners) -> None:
+        for listener, address in listeners.items():
+            listener.setblocking(False)
+            is_dns = listener.type == socket.SOCK_DGRAM
+            self._start(self._serve_dns(listener) if is_dns else self._accept(listener, *address))
         await self._ended.wait()
         while tasks := list(self._tasks):
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=0.1)
 
-    async def _names(self, door: socket.socket) -> None:
+    async def _serve_dns(self, listener: socket.socket) -> None:
         """A burst is answered at once: a resolver gives up while handshakes take their turns."""
-        door.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BURST << 10)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BURST << 10)
         while True:
             for _ in range(_BURST):
                 with contextlib.suppress(OSError):
-                    question, asker = await self._loop.sock_recvfrom(door, 4096)
-                    if answer := dns_answer(question):
-                        door.sendto(answer, asker)
+                    query, sender = await self._loop.sock_recvfrom(listener, 4096)
+                    if answer := dns_answer(query):
+                        listener.sendto(answer, sender)
             await asyncio.sleep(0)
 
-    async def _next(self, door: socket.socket) -> socket.socket:
-        if door.family != socket.AF_UNIX:
-            return (await self._loop.sock_accept(door))[0]
-        knocked = asyncio.Event()
-        self._loop.add_reader(door, knocked.set)
+    async def _next(self, listener: socket.socket) -> socket.socket:
+        if listener.family != socket.AF_UNIX:
+            return (await self._loop.sock_accept(listener))[0]
+        readable = asyncio.Event()
+        self._loop.add_reader(listener, readable.set)
         try:
-            await knocked.wait()
+            await readable.wait()
         finally:
-            self._loop.remove_reader(door)
-        if not (handed := receive_sockets(door, 1)[1]):
+            self._loop.remove_reader(listener)
+        if not (handed := receive_sockets(listener, 1)[1]):
             raise ConnectionAbortedError
         return handed[0]
 
-    async def _accept(self, door: socket.socket, address: str, port: int) -> None:
-        host = None if address == DOOR else self._egress.host_ports.get(port)
-        leads_to_server = address != DOOR and host is None
-        is_proxy_door = (address, port) == (DOOR, PROXY_PORT)
+    async def _accept(self, listener: socket.socket, address: str, port: int) -> None:
+        host = None if address == PROXY_HOST else self._egress.host_ports.get(port)
+        leads_to_server = address != PROXY_HOST and host is None
+        is_proxy_port = (address, port) == (PROXY_HOST, PROXY_PORT)
         while True:
             while self._room.locked():
                 self._end_abandoned()
                 await asyncio.sleep(0.1)
             await self._room.acquire()
             try:
-                connection = await self._next(door)
+                connection = await self._next(listener)
             except OSError:  # Out of descriptors, for now.
                 self._room.release()
                 await asyncio.sleep(0.1)
@@ -113,14 +116,14 @@ class Proxy:
             task = self._start(
                 self._to_server(connection, port)
                 if leads_to_server
-                else self._handle(connection, None if is_proxy_door else port, host)
+                else self._handle(connection, None if is_proxy_port else port, host)
             )
             self._clients[connection] = task
             task.add_done_callback(partial(self._forget, connection))
             await asyncio.sleep(0)
 
     def _end_abandoned(self) -> None:
-        """A client that has only stopped sending may still be waiting, so this is a last resort."""
+        """Drop half-closed clients. One may still await its reply, so this is a last resort."""
         for client, task in self._clients.items():
             hung_up = select.poll()
             hung_up.register(client, select.POLLRDHUP)
@@ -129,7 +132,7 @@ class Proxy:
 
     async def _handle(self, client: socket.socket, port: int | None, host: str | None) -> None:
         with contextlib.suppress(OSError):
-            connection = Connection(Link(client), self._dialler)
+            connection = ProxyConnection(ByteStream(client), self._dialer)
             try:
                 await connection.serve(port, host)
             except Exception as error:  # Only this connection ends. Its text may hold a secret.
@@ -140,14 +143,14 @@ class Proxy:
         try:
             far = await self._server_at(port)
         except (OSError, SandboxError):
-            self._egress.doorkeeper.failed(f"the service on port {port} did not answer")
+            self._egress.authorizer.failed(f"the service on port {port} did not answer")
             return
         with contextlib.suppress(OSError), far:
-            near_link, far_link = Link(client), Link(far)
-            await both_ways(pump(near_link, far_link), pump(far_link, near_link))
+            near_stream, far_stream = ByteStream(client), ByteStream(far)
+            await both_ways(pump(near_stream, far_stream), pump(far_stream, near_stream))
 
     async def _server_at(self, port: int) -> socket.socket:
-        """One that reloads after an edit is gone for a moment, which the client cannot see."""
+        """Connect, with retries: a server that reloads after an edit is down for a moment."""
         connect = partial(self._egress.servers[port], port)
         deadline = self._loop.time() + _RELOAD_SECONDS
         while self._loop.time() < deadline:

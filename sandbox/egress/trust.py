@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import ssl
 
-    from .authority import Authority
+    from .certificates import CertificateAuthority
 
 # One for each client that has its own.
 CA_VARIABLES = (
@@ -25,8 +25,8 @@ _SYSTEM = (
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
 
 
-class Trust:
-    """One for each conversation. Its authority's key is in this process's memory, and no file."""
+class TrustStore:
+    """A conversation's root certificates and its own authority, whose key stays in memory."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._files = [environ[name] for name in CA_VARIABLES if environ.get(name)]
@@ -37,19 +37,15 @@ class Trust:
     def roots(self) -> bytes:
         """The certificates alone: a bundle may also hold a client's key."""
         files = (Path(file) for file in dict.fromkeys(self._files) if os.access(file, os.R_OK))
-        found = (
-            pem
-            for file in files
-            if file.is_file()
-            for pem in _CERTIFICATE.findall(file.read_bytes())
-        )
+        bundles = (file.read_bytes() for file in files if file.is_file())
+        found = (pem for bundle in bundles for pem in _CERTIFICATE.findall(bundle))
         return b"".join(pem + b"\n" for pem in dict.fromkeys(found))
 
     @cached_property
-    def authority(self) -> "Authority":
-        from .authority import Authority
+    def authority(self) -> "CertificateAuthority":
+        from .certificates import CertificateAuthority
 
-        return Authority()
+        return CertificateAuthority()
 
     @cached_property
     def client_context(self) -> "ssl.SSLContext":

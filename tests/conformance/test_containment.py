@@ -8,7 +8,7 @@ import pytest
 from fumehood.runtime.backends import BackendChoice, default_image
 from fumehood.runtime.doctor.lab import Lab
 from fumehood.runtime.doctor.probes import run_probes
-from fumehood.sandbox.ends import receive_sockets
+from fumehood.sandbox.process.pipes import receive_sockets
 from support import write
 
 

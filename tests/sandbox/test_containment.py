@@ -198,16 +198,21 @@ def test_the_main_job_with_any_bubblewrap(any_bubblewrap):
     assert hood.snapshot() == before
 
 
-def test_state_is_hidden_even_inside_the_workspace(hood, monkeypatch):
+@pytest.mark.parametrize(
+    ("stage", "moved"), [("overlay", ("applied", 1)), ("mirror", ("refused", 0))]
+)
+def test_state_is_hidden_even_inside_the_workspace(hood, monkeypatch, stage, moved):
+    """In an overlay `mv` copies, and cannot remove the mask. A mirror's rename is refused."""
+    monkeypatch.setenv("FUMEHOOD_STAGE", stage)
     monkeypatch.setenv("FUMEHOOD_HOME", str(hood.ws / "sub/state"))
     hood.ok("echo 1 > a")
     assert (hood.ws / "sub/state/audit.jsonl").exists()
     assert hood.ok("ls -A sub/state") == ""
     assert hood.call("echo x > sub/state/policy.yaml").status == 1
-    assert (
-        hood.call("mv sub other").outcome == "refused"
-        or not (hood.ws / "other/state/cache").exists()
-    )
+    result = hood.call("mv sub other")
+    assert (result.outcome, result.status) == moved
+    assert (hood.ws / "sub/state/audit.jsonl").exists()
+    assert not (hood.ws / "other/state/cache").exists()
     assert [checkpoint.files for checkpoint in hood.records().log()][-1] == 1
 
 

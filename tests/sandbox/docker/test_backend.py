@@ -12,7 +12,7 @@ import pytest
 from support import FUMEHOOD, with_tmpfs
 from support.docker import Afar, bare_layer, docker_says, registry_of
 
-WHERE = "test -e /etc/fumehood-porter && echo docker || echo bwrap"
+WHERE = "test -e /etc/fumehood-init && echo docker || echo bwrap"
 
 
 def containers(hood):
@@ -48,7 +48,7 @@ def test_each_call_has_a_fresh_container_with_no_rights(docker, monkeypatch):
     assert all(source.startswith(str(docker.state)) for source in writable.values())
 
 
-def test_a_call_can_neither_stop_the_porter_nor_speak_for_it(docker):
+def test_a_call_can_neither_stop_the_init_process_nor_speak_for_it(docker):
     probe = "kill -STOP $1; kill -KILL $1 2>/dev/null; (exec 3>/proc/$2/fd/1) 2>/dev/null && echo line; (exec 3</proc/$2/mem) 2>/dev/null && echo memory; echo end"
     assert docker.ok(f"set -- 1 1; {probe}") == "end\n"
     assert (

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from fumehood.sandbox import SandboxError
-from fumehood.sandbox.docker.frames import OFFSET, STATUS, Frame, Reader, frame
+from fumehood.sandbox.docker.frames import OFFSET, STATUS, Frame, FrameReader, frame
 from fumehood.sandbox.docker.remote_files import RemoteFiles
 from fumehood.sandbox.docker.unpacking import Unpacker
-from fumehood.sandbox.survey import Survey
+from fumehood.sandbox.view.snapshot import TreeSnapshot
 from support import snapshot, write
 
 FILE, FOLDER, LINK = (kind | 0o755 for kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK))
@@ -30,7 +30,7 @@ def extent(offset, data):
 
 
 def serve(line, listings, content):
-    """A porter whose copy is empty at first, and then has these listings."""
+    """An init process whose copy is empty at first, and then has these listings."""
     rounds = 0
     with line, line.makefile("rb") as requests:
         while head := requests.read(12):
@@ -54,15 +54,15 @@ def serve(line, listings, content):
 def unpack(hood, listings, content=None, room=100):
     ours, theirs = socket.socketpair()
     content = content or [extent(0, b"new")]
-    porter = threading.Thread(target=serve, args=(theirs, listings, content))
-    porter.start()
+    init = threading.Thread(target=serve, args=(theirs, listings, content))
+    init.start()
     try:
-        stage = SimpleNamespace(folder=str(hood.ws), survey=Survey("/ws"))
-        files = RemoteFiles(ours, Reader())
+        stage = SimpleNamespace(folder=str(hood.ws), snapshot=TreeSnapshot("/ws"))
+        files = RemoteFiles(ours, FrameReader())
         return Unpacker(files, stage, {}, (), hood.base, trusts_times=True).unpack(room)
     finally:
         ours.shutdown(socket.SHUT_RDWR)
-        porter.join()
+        init.join()
         ours.close()
 
 

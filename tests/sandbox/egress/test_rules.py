@@ -208,7 +208,7 @@ def test_bad_requests_get_a_clear_refusal_and_the_proxy_serves_on(net, hood):
         steps := [(s, t) for s, texts in cases.items() for t in texts]
     ):
         hood.write({f"{n:02}.py": raw(text, wait=status == "408")[2]})
-    output = net.ok("for f in *.py; do python3 $f; done", tuning={"patience": 1})
+    output = net.ok("for f in *.py; do python3 $f; done", tuning={"timeout": 1})
     assert output.split() == [status for status, _ in steps]
 
 

@@ -1,0 +1,58 @@
+"""What every sandbox has on any backend: its user, environment, /etc files and rename shim."""
+
+import grp
+import os
+import pwd
+from functools import cache
+from pathlib import Path
+
+from .egress.addresses import PROXY_HOST
+from .spec import HOME, RUNTIME
+
+SHIM = f"{RUNTIME}/rename.so"
+HOSTNAME = "fumehood"
+
+
+@cache
+def shim_file() -> dict[str, bytes]:
+    """Empty if fumehood was installed without a C compiler."""
+    built = next(Path(__file__).parent.glob("_rename_shim*.so"), None)
+    return {SHIM: built.read_bytes()} if built else {}
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return "user"
+
+
+def base_environment() -> dict[str, str]:
+    user = user_name()
+    return {
+        "HOME": HOME,
+        "USER": user,
+        "LOGNAME": user,
+        "GIT_CONFIG_SYSTEM": "/etc/gitconfig",  # A git built by hand looks elsewhere.
+        "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",  # What lies above the workspace is another mount.
+        "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` would rewrite the index.
+        "ASAN_OPTIONS": "verify_asan_link_order=0",  # It objects to the preloaded shim.
+    }
+
+
+def etc_files(*, preload: bool) -> dict[str, str]:
+    uid, gid, user = os.geteuid(), os.getegid(), user_name()
+    try:
+        group = grp.getgrgid(gid).gr_name
+    except KeyError:
+        group = user
+    return {
+        "passwd": f"{user}:x:{uid}:{gid}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
+        # Node 18 would try ::1 alone for `localhost`, and the listeners are not there.
+        "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n",
+        "hostname": f"{HOSTNAME}\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "resolv.conf": f"nameserver {PROXY_HOST}\n",
+        "gitconfig": f"[include]\n\tpath = {RUNTIME}/gitconfig\n",
+    } | ({"ld.so.preload": SHIM + "\n"} if preload else {})

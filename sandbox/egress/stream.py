@@ -1,0 +1,135 @@
+"""Byte streams, plain or under TLS. Nothing is read ahead, so memory stays flat."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+T = TypeVar("T")
+_BLOCK = 1 << 19
+_RECORD = 1 << 14  # The most that one read of TLS gives.
+
+
+class ByteStream:
+    """An asynchronous socket that can push bytes back and start TLS."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket, self._loop = connection, asyncio.get_running_loop()
+        self._unread = b""
+        self._tls: ssl.SSLObject | None = None
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._sending = asyncio.Lock()
+
+    def unread(self, data: bytes) -> None:
+        self._unread = data + self._unread
+
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        """As a client if a name is given, and as a server if not."""
+        self._incoming.write(self._unread)
+        self._unread = b""
+        tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+        while True:
+            try:
+                tls.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                await self._flush()
+                if not await self._fill():
+                    raise ConnectionResetError("it hung up during the TLS handshake") from None
+        self._tls = tls
+        await self._flush()
+
+    async def receive(self) -> bytes:
+        """Empty at the end."""
+        if self._unread:
+            data, self._unread = self._unread, b""
+            return data
+        if self._tls is None:
+            return await self._from_socket()
+        while True:
+            parts: list[bytes] = []
+            try:
+                while self._incoming.pending or self._tls.pending():
+                    if not (part := self._tls.read(_RECORD)):
+                        return b"".join(parts)
+                    parts.append(part)
+            except ssl.SSLZeroReturnError:
+                return b"".join(parts)
+            except ssl.SSLWantReadError:
+                pass
+            if parts or not await self._fill():
+                return b"".join(parts)
+
+    async def send(self, data: bytes) -> None:
+        if self._tls is None:
+            await self._loop.sock_sendall(self._socket, data)
+        elif data:
+            self._tls.write(data)
+            await self._flush()
+
+    def is_idle(self) -> bool:
+        """Whether it is still open, with nothing to read: fit for another request."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    async def finish(self) -> None:
+        """Say that no more will be sent."""
+        with contextlib.suppress(OSError):
+            if self._tls is not None:
+                with contextlib.suppress(ssl.SSLError):
+                    self._tls.unwrap()
+                await self._flush()
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    async def _from_socket(self) -> bytes:
+        data = await self._loop.sock_recv(self._socket, _BLOCK)
+        if len(data) == _BLOCK:  # A stream that never has to wait must still let others run.
+            await asyncio.sleep(0)
+        return data
+
+    async def _fill(self) -> bool:
+        return bool(self._incoming.write(await self._from_socket()))
+
+    async def _flush(self) -> None:
+        async with self._sending:
+            if data := self._outgoing.read():
+                await self._loop.sock_sendall(self._socket, data)
+
+
+async def pump(
+    source: ByteStream, sink: ByteStream, change: Callable[[bytes], bytes] = bytes
+) -> None:
+    while data := await source.receive():
+        await sink.send(change(data))
+    await sink.finish()
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Run on a daemon thread, since a name server or a keyring may never answer."""
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[T] = loop.create_future()
+
+    def work() -> None:
+        deliver: Callable[[], None]
+        try:
+            deliver = partial(outcome.set_result, function())
+        except Exception as error:
+            deliver = partial(outcome.set_exception, error)
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(lambda: None if outcome.done() else deliver())
+
+    threading.Thread(target=work, daemon=True).start()
+    return await outcome

@@ -1,0 +1,1 @@
+"""A running command's pipes, pty, signals and limits."""

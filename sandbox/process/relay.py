@@ -1,0 +1,223 @@
+"""Carrying input, output and signals between the caller and a running command."""
+
+import contextlib
+import os
+import select
+import signal
+import stat
+import termios
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ..backend import Sandbox
+from ..errors import SandboxError
+from ..spec import Exit, Stop, Streams
+from .pipes import is_readable
+
+_BLOCK = 1 << 16
+_GRACE_SECONDS = 2
+_ENDING = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
+_CTRL_C = b"\x03"
+_MAX_CTRL_C = 3  # So many Ctrl-Cs in a row end a command that takes no notice of them.
+
+
+class ForegroundQueue:
+    """Work that other threads need done on the thread that owns the terminal."""
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+        """Readable while work is queued."""
+        self._waiting: deque[tuple[Callable[[], object], list[object], threading.Event]] = deque()
+        self._lock, self._closed = threading.Lock(), False
+
+    def submit(self, work: Callable[[], object]) -> object:
+        """Wait until it has been done, and give its value, or raise its error."""
+        outcome, done = list[object](), threading.Event()
+        with self._lock:
+            if not self._closed:
+                self._waiting.append((work, outcome, done))
+                os.eventfd_write(self.fd, 1)
+            else:
+                done.set()
+        done.wait()
+        if not outcome:
+            raise SandboxError("the call has ended")
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    def run_one(self) -> None:
+        os.eventfd_read(self.fd)
+        work, outcome, done = self._waiting.popleft()
+        try:
+            outcome.append(work())
+        except Exception as error:
+            outcome.append(error)
+        finally:
+            done.set()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            os.close(self.fd)
+            for _, _, done in self._waiting:
+                done.set()
+
+
+class StreamRelay:
+    """The poll loop that serves one command until it ends."""
+
+    def __init__(self, streams: Streams, output_limit: int | None, sandbox: Sandbox) -> None:
+        self._streams, self._room, self._sandbox = streams, output_limit, sandbox
+        self._source = streams.stdin if isinstance(streams.stdin, int) else None
+        self._pending = memoryview(b"" if isinstance(streams.stdin, int) else streams.stdin)
+        self._is_terminal = streams.pty and self._source is not None
+        is_file = self._source is not None and stat.S_ISREG(os.fstat(self._source).st_mode)
+        self._file = self._source if is_file else None
+        self._input: int | None = sandbox.pipes.input
+        sinks = (streams.stdout, streams.stderr)
+        self._sinks = dict(zip(sandbox.pipes.outputs, sinks, strict=False))
+        self._stop: Stop | None = None
+        self._kill_at: float | None = None
+        self._interrupts = 0
+        self._foreground = ForegroundQueue()
+        self._during = contextlib.ExitStack()
+        self.watched: dict[int, Callable[[], None]] = {
+            self._foreground.fd: self._run_foreground_work
+        }
+        """Further descriptors, each with what to do when it can be read."""
+        self.in_foreground = self._foreground.submit
+
+    def close(self) -> None:
+        self._foreground.close()
+
+    def stop(self, why: Stop) -> None:
+        # A command that ended in time has not timed out because its output is read slowly.
+        if why is Stop.SECONDS and is_readable(self._sandbox.fd):
+            return
+        self._stop = self._stop or why
+        self._sandbox.kill()
+
+    def _run_foreground_work(self) -> None:
+        """Nothing is relayed meanwhile, so the command can neither hide nor read a question."""
+        self._during.close()
+        self._foreground.run_one()
+        self._during.enter_context(self._streams.during())
+
+    def run(self, begin: Callable[[], None]) -> tuple[Exit, tuple[str, ...]]:
+        """Returns how the command ended, and the hidden files that it opened."""
+        with self._during:
+            self._during.enter_context(self._streams.during())
+            self._resize()
+            begin()
+            self._pump()
+            end = self._sandbox.finish()
+            for fd, rest in zip(self._sandbox.pipes.outputs, end.rest, strict=False):
+                while fd in self._sinks and (data := _read(fd)):
+                    self._pass_output(fd, data)
+                if rest and fd in self._sinks:
+                    self._pass_output(fd, rest)
+        if self._file is not None:  # What it left is the next command's, as in `while read < list`.
+            with contextlib.suppress(OSError):
+                os.lseek(self._file, -end.unread - len(self._pending), os.SEEK_CUR)
+        if self._interrupts and end.status != 0:
+            self._stop = self._stop or Stop.INTERRUPT
+        stop = self._stop or end.limit
+        return Exit(end.status, stop, end.not_found, end.left_running), end.opened
+
+    def _pump(self) -> None:
+        while self._sandbox.fd not in (ready := self._wait()):
+            if self._kill_at is not None and time.monotonic() >= self._kill_at:
+                self._kill_at = None
+                self._sandbox.kill()
+            if self._streams.signals and self._streams.signals.fd in ready:
+                for number in os.read(self._streams.signals.fd, 64):
+                    self._signal(number)
+            if self._source is not None and self._source in ready:
+                self._take_input(self._source)
+            if self._input is not None and self._pending:
+                self._give_input(self._input)
+            for fd in ready & self._sinks.keys():
+                if (data := _read(fd)) is not None:
+                    self._pass_output(fd, data)
+            for fd in ready:
+                if action := self.watched.get(fd):
+                    action()
+
+    def _wait(self) -> set[int]:
+        waiter = select.poll()
+        for fd in (self._sandbox.fd, *self._sinks, *self.watched):
+            waiter.register(fd, select.POLLIN)
+        if self._streams.signals:
+            waiter.register(self._streams.signals.fd, select.POLLIN)
+        if self._input is not None:
+            if self._pending:
+                waiter.register(self._input, select.POLLOUT)
+            elif self._source is None:
+                self._close_input()
+            # A terminal is always read, or a command that takes no input would shut out Ctrl-C.
+            if self._source is not None and (self._is_terminal or not self._pending):
+                waiter.register(self._source, select.POLLIN)
+        return {fd for fd, _ in waiter.poll(None if self._kill_at is None else 50)}
+
+    def _take_input(self, source: int) -> None:
+        if (data := _read(source)) is None:  # Another reader of the terminal was quicker.
+            return
+        if not data:
+            self._source = None
+        elif self._is_terminal:
+            self._interrupts = self._interrupts + len(data) if not data.strip(_CTRL_C) else 0
+            if self._interrupts >= _MAX_CTRL_C:
+                self.stop(Stop.INTERRUPT)
+        self._pending = memoryview(bytes(self._pending) + data)
+
+    def _give_input(self, fd: int) -> None:
+        try:
+            self._pending = self._pending[os.write(fd, self._pending[:_BLOCK]) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._close_input()
+
+    def _pass_output(self, fd: int, data: bytes) -> None:
+        if self._room is not None and data:
+            if len(data) > self._room:
+                self.stop(Stop.OUTPUT)
+            data = data[: self._room]
+            self._room -= len(data)
+        if data:
+            with contextlib.suppress(BrokenPipeError):  # Closing ours passes it on, as in `| head`.
+                self._sinks[fd](data)
+                return
+        del self._sinks[fd]
+        self._sandbox.pipes.close_fd(fd)
+
+    def _signal(self, number: int) -> None:
+        if number == signal.SIGWINCH:
+            self._resize()
+            return
+        if number in _ENDING:
+            self._kill_at = time.monotonic() + (0 if self._stop else _GRACE_SECONDS)
+            self._stop = self._stop or Stop.INTERRUPT
+        self._sandbox.signal(number)
+
+    def _resize(self) -> None:
+        if self._is_terminal and self._source is not None:
+            self._sandbox.resize(termios.tcgetwinsize(self._source))
+
+    def _close_input(self) -> None:
+        if self._input is not None:
+            self._sandbox.pipes.close_fd(self._input)
+        self._input = None
+
+
+def _read(fd: int) -> bytes | None:
+    """Empty at the end, and None if there is nothing just now."""
+    try:
+        return os.read(fd, _BLOCK)
+    except BlockingIOError:
+        return None
+    except OSError:  # How a pty ends.
+        return b""

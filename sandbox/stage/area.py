@@ -1,0 +1,113 @@
+"""The host's side of one sandbox."""
+
+import contextlib
+import hashlib
+import os
+import stat
+from pathlib import Path
+
+from ..git.above import ABOVE
+from ..git.view import changing, write
+from ..plan import MountKind, MountPlan, MountStep
+from ..scratch import Scratch
+from ..spec import within
+from ..view.scanner import View
+from .base import Stage
+from .mirror import Mirror
+from .overlay import Overlay
+
+
+class StagingArea:
+    """One sandbox's stages, mask files and scratch folder on the host."""
+
+    def __init__(self, plan: MountPlan, view: View, mirrors: Path) -> None:
+        self.plan = plan
+        self.stages: dict[str, Stage] = {}
+        """By the prefix of their paths in the workspace, as a view's trees are."""
+        self.masks: dict[str, str] = {}
+        """The file that stands in for each hidden one."""
+        with contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(contextlib.closing(Scratch(plan.scratch_parent)))
+            self.scratch = scratch.path
+            for prefix, snapshot in view.trees.items():
+                if plan.strategy.stage == "overlay":
+                    place = self.scratch / f"stage-{len(self.stages)}"
+                    self.stages[prefix] = Overlay(snapshot, place, view.began_ns)
+                else:
+                    name = hashlib.sha256(ascii((snapshot.root, plan.home)).encode()).hexdigest()[
+                        :24
+                    ]
+                    hidden = view.hidden_in(snapshot.root)
+                    self.stages[prefix] = Mirror(snapshot, mirrors / name, hidden)
+                stack.callback(self.stages[prefix].close)
+            if isinstance(above := self.stages.get(ABOVE), Overlay):
+                _cover(above, plan)
+            for path, file in plan.injected.items():
+                with changing(self._stage_holding(path), path) as target:
+                    write(target, file)
+            for path in plan.edited:
+                self.masks[path] = self.stages[""].folder + path.removeprefix(plan.root)
+            for step in plan.steps:
+                if step.kind is MountKind.MASK:
+                    self.masks[step.place] = self.file(f"mask-{len(self.masks)}", step.content)
+            self.empty = str(self.scratch / "empty")
+            """A read-only overlay needs two layers."""
+            os.mkdir(self.empty)
+            self._stack = stack.pop_all()
+
+    @property
+    def collected(self) -> dict[str, Stage]:
+        """The stages whose changes may be applied."""
+        return {prefix: stage for prefix, stage in self.stages.items() if prefix != ABOVE}
+
+    def file(self, name: str, content: bytes) -> str:
+        path = f"{self.scratch}/{name}"
+        with open(path, "xb") as file:
+            file.write(content)
+            os.fchmod(file.fileno(), 0o444)
+        return path
+
+    def stage_at(self, place: str) -> Stage:
+        return next(stage for stage in self.stages.values() if stage.snapshot.root == place)
+
+    def _stage_holding(self, path: str) -> Stage:
+        holding = (stage for stage in self.stages.values() if within(path, stage.snapshot.root))
+        return max(holding, key=lambda stage: len(stage.snapshot.root))
+
+    def source_of(self, step: MountStep) -> str:
+        """The path on the host that a bind of this step shows."""
+        match step.kind:
+            case MountKind.STAGE:
+                return self.stage_at(step.place).folder
+            case MountKind.STAGED:
+                return self.stages[""].source_of(step.place)
+            case MountKind.MASK:
+                return self.masks[step.place]
+        return step.place
+
+    @property
+    def watched(self) -> list[str]:
+        """The hidden files whose opening is reported. A scrubbed git config is not one."""
+        empty = (s.place for s in self.plan.steps if s.kind is MountKind.MASK and not s.content)
+        return [*empty, *self.plan.edited]
+
+    def renew(self, view: View) -> None:
+        """For a pre-started sandbox: conflicts count from the start of its call."""
+        for prefix, stage in self.stages.items():
+            if isinstance(stage, Overlay):
+                stage.snapshot, stage.began_ns = view.trees[prefix], view.began_ns
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _cover(stage: Overlay, plan: MountPlan) -> None:
+    """Make the overlay of the tree above show only what its snapshot has, as a mirror does."""
+    for path in plan.absent:
+        with changing(stage, path) as place:
+            os.mknod(place, stat.S_IFCHR, 0)  # A whiteout.
+    for path, listing in stage.snapshot.folders.items():
+        if path and not listing.kinds:  # A mount point, whose lower folder was never searched.
+            with changing(stage, f"{stage.snapshot.root}/{path}") as place:
+                os.makedirs(place, exist_ok=True)
+                os.setxattr(place, "user.overlay.opaque", b"y")
