@@ -26,23 +26,12 @@ from ..stage.outside import HostFolder, find_writes, given_paths, in_memory, unc
 from .bridge import Bridge
 from .copy_stage import CopyStage
 from .daemon import Daemon, Image, docker_errors
-from .frames import (
-    ERRORS,
-    LEFT_RUNNING,
-    LINGERS,
-    MERGED,
-    NOT_FOUND,
-    OUTPUT,
-    PAIR,
-    PTY,
-    VERSION,
-    Frame,
-    FrameReader,
-    frame,
-)
+from .frames import ERRORS, OUTPUT, PAIR, VERSION, Frame, FrameReader, frame
 from .remote_files import RemoteFiles, RemoteFolder
 
 _SETUP_SECONDS = 120
+_PTY, _MERGED, _LINGERS = 1, 2, 4  # The flags of a RUN frame, as in init/main.c.
+_NOT_FOUND, _LEFT_RUNNING = 1, 2  # Those of ENDED.
 _DOCKERS_OWN = ("/dev", "/dev/shm", "/sys/fs/cgroup")  # Writable, and in memory.
 _PYTHON = {f"{RUNTIME}/bin/python": b'#!/bin/sh\nexec python3 "$@"\n'}  # Skills say `python`.
 
@@ -131,7 +120,7 @@ class Container:
 
     def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
         plan = self._area.plan
-        wanted = {PTY: plan.pty, MERGED: plan.merged, LINGERS: spec.server is not None}
+        wanted = {_PTY: plan.pty, _MERGED: plan.merged, _LINGERS: spec.server is not None}
         flags = sum(flag for flag, is_set in wanted.items() if is_set)
         variables = {**self._image.environment, **environment, "PWD": plan.root}
         variables["PATH"] = self._search_path(spec, environment["PATH"])
@@ -198,8 +187,8 @@ class Container:
         status, flags, taken = bridge.ended or (137, 0, 0)
         return Termination(
             status,
-            not_found=bool(flags & NOT_FOUND),
-            left_running=bool(flags & LEFT_RUNNING),
+            not_found=bool(flags & _NOT_FOUND),
+            left_running=bool(flags & _LEFT_RUNNING),
             limit=limit,
             unread=self.pipes.unread() + bridge.given - taken,
             rest=(bridge.rest(OUTPUT), bridge.rest(ERRORS)),

@@ -10,8 +10,6 @@ VERSION = 2
 WINDOW = 1 << 18
 """What may be sent on a channel before it has been TAKEN."""
 INPUT, OUTPUT, ERRORS = range(3)
-PTY, MERGED, LINGERS = 1, 2, 4  # The flags of RUN.
-NOT_FOUND, LEFT_RUNNING = 1, 2  # The flags of ENDED.
 LIMITS = (None, Stop.DISK, Stop.MEMORY, Stop.PROCESSES)
 COUNT, PAIR, SENDER_BYTES = struct.Struct("=I"), struct.Struct("=QQ"), 16
 OFFSET = struct.Struct("=q")

@@ -16,14 +16,7 @@ import h11
 from .contract import Outbound, RefusedError, host_and_port
 from .dial import Dialer, credentials_for
 from .exchange import MAX_HEAD, Peer, both_ways, exchange, header, request_head
-from .naming import (
-    TLS_HANDSHAKE,
-    is_loopback,
-    must_agree,
-    normal_target,
-    parse_host_and_port,
-    server_name,
-)
+from .naming import TLS_HANDSHAKE, is_loopback, must_agree, normal_target, parse_host, server_name
 from .stream import ByteStream, pump
 
 T = TypeVar("T")
@@ -167,7 +160,7 @@ class ProxyConnection:
                 if not may_tunnel:
                     raise RefusedError(400, "CONNECT is for the proxy, and not for a server")
                 await client.next(self._timeout)
-                await self._tunnel_to(*parse_host_and_port(request.target, 443), by_connect=True)
+                await self._tunnel_to(*parse_host(request.target, 443), by_connect=True)
                 return
             await self._forward(request, *_route(request, fixed, port))
             if not client.next_cycle():
@@ -209,11 +202,11 @@ def _route(request: h11.Request, fixed: Route | None, port: int) -> tuple[Route,
     target, named, route = request.target, header(request.headers, b"host"), fixed
     if absolute := _ABSOLUTE.fullmatch(target):
         secure = absolute[1].lower() == b"https"
-        host, port = parse_host_and_port(absolute[2], 443 if secure else 80)
+        host, port = parse_host(absolute[2], 443 if secure else 80)
         route, target = fixed or Route(host, port, host if secure else None), absolute[3]
         must_agree(host, route.host, "the URL")
         target = target if target.startswith(b"/") else b"/" + target
-    said = parse_host_and_port(named or b"", port)[0] if named or route is None else route.host
+    said = parse_host(named or b"", port)[0] if named or route is None else route.host
     route = route or Route(said, port)
     must_agree(said, route.host, "Host")
     if not target.startswith(b"/"):

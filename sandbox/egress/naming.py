@@ -19,7 +19,7 @@ _LOCAL = frozenset({"localhost", "127.0.0.1"})
 TLS_HANDSHAKE = b"\x16"
 
 
-def parse_host_and_port(text: bytes, default_port: int) -> tuple[str, int]:
+def parse_host(text: bytes, default_port: int) -> tuple[str, int]:
     found = _HOST_AND_PORT.fullmatch(text.decode("latin-1").lower()) if len(text) < 262 else None
     port = int(found[3] or default_port) if found else 0
     if not found or not 0 < port < 65536:
@@ -87,4 +87,4 @@ async def server_name(client: ByteStream) -> str | None:
     if not names:
         raise RefusedError(400, "this is no TLS hello that can be read")
     client.unread(seen)
-    return names[0] and parse_host_and_port(names[0].encode(), 443)[0]
+    return names[0] and parse_host(names[0].encode(), 443)[0]

@@ -198,12 +198,9 @@ def test_the_main_job_with_any_bubblewrap(any_bubblewrap):
     assert hood.snapshot() == before
 
 
-@pytest.mark.parametrize(
-    ("stage", "moved"), [("overlay", ("applied", 1)), ("mirror", ("refused", 0))]
-)
-def test_state_is_hidden_even_inside_the_workspace(hood, monkeypatch, stage, moved):
+def test_state_is_hidden_even_inside_the_workspace(staged, monkeypatch):
     """In an overlay `mv` copies, and cannot remove the mask. A mirror's rename is refused."""
-    monkeypatch.setenv("FUMEHOOD_STAGE", stage)
+    hood, moved = staged, ("applied", 1) if staged.stage == "overlay" else ("refused", 0)
     monkeypatch.setenv("FUMEHOOD_HOME", str(hood.ws / "sub/state"))
     hood.ok("echo 1 > a")
     assert (hood.ws / "sub/state/audit.jsonl").exists()
