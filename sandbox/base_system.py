@@ -16,7 +16,7 @@ HOSTNAME = "fumehood"
 @cache
 def shim_file() -> dict[str, bytes]:
     """Empty if fumehood was installed without a C compiler."""
-    built = next(Path(__file__).parent.glob("_rename_shim*.so"), None)
+    built = next(Path(__file__).parent.glob("stage/_rename_shim*.so"), None)
     return {SHIM: built.read_bytes()} if built else {}
 
 
