@@ -10,7 +10,7 @@ from fumehood.approvals import shortened
 from fumehood.frozen import frozen
 from fumehood.policy import Decision
 from fumehood.rollback import Change, Kind
-from fumehood.sandbox import place_of
+from fumehood.sandbox import host_and_port
 
 _DENIALS_SHOWN = 5
 _KINDS = {kind: str(kind) for kind in Kind}
@@ -98,7 +98,7 @@ class Connection:
 
 
 def hosts_of(connections: Iterable[Connection]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(place_of(c.host, c.port, (80, 443)) for c in connections))
+    return tuple(dict.fromkeys(host_and_port(c.host, c.port, (80, 443)) for c in connections))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,6 +2,7 @@ import fnmatch
 import gc
 import os
 import shutil
+import signal
 import subprocess
 from contextlib import closing
 
@@ -33,6 +34,8 @@ PLACES = ("bwrap-overlay", "bwrap-mirror", "docker-overlay", "docker-mirror", "d
 
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     text = "meets_rights: a conformance test that scripts/test repeats as an ordinary user"
     config.addinivalue_line("markers", text)
 

@@ -16,7 +16,6 @@ import io
 import json
 import os
 import secrets
-import subprocess
 import tempfile
 import time
 import zlib
@@ -26,6 +25,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fumehood.frozen import frozen
+from fumehood.run_git import isolated, run_git
 
 from ..change import Kind, Workspace
 from ..errors import RollbackError
@@ -222,13 +222,12 @@ class ObjectStore:
         """Those that the `.gitignore` files of a workspace name. Nothing else of it is read."""
         self._create()
         names = b"".join(b"./%s\0" % os.fsencode(path) for path in paths)
-        environment = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": str(self._folder)}
         command = [self._git, "--work-tree=.", "check-ignore", "--no-index", "-z", "--stdin"]
         try:
-            found = subprocess.run(
-                command, input=names, cwd=root, env=environment, capture_output=True, timeout=30
+            found = run_git(
+                command, isolated(self._folder), cwd=root, timeout=30, stdin=names
             ).stdout
-        except subprocess.TimeoutExpired:
+        except TimeoutError:
             return set()
         return {os.fsdecode(name[2:]) for name in found.split(b"\0")}
 

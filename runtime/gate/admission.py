@@ -51,7 +51,9 @@ def admit(
     return _enforce(asker, call, policy, verdicts)
 
 
-def admit_permission(asker: Asker, call: Call, policy: Policy, permission: Permission) -> Result | None:
+def admit_permission(
+    asker: Asker, call: Call, policy: Policy, permission: Permission
+) -> Result | None:
     decision = policy.decide(call.chain, permission.action, permission.target)
     scope = Scope(str(permission.action), Shape.EXACT, permission.target)
     return _enforce(asker, call, policy, [(decision, scope)])

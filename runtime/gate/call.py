@@ -95,7 +95,7 @@ class Call:
         for notify in dict.fromkeys(
             file.notify for file in self.policies.last_files if file.notify
         ):
-            state.announcer.announce(notify, question)
+            state.notifier.announce(notify, question)
 
     def ungranted(self, state: State, items: Collection[Item]) -> list[Item]:
         left = state.queue.ungranted(self.identity, self.workspace, items)
@@ -142,7 +142,7 @@ class Call:
         """By the policy and the workspace as they are now."""
         policy, root = self.policies.current(), self.workspace
         read_access = ReadAccess(policy, self.chain)
-        landmarks = state.surveyor.landmarks(root, read_access)
+        landmarks = state.scanner.layout(root, read_access)
         obeyed = dict.fromkeys(
             (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
         )

@@ -7,7 +7,7 @@ import time
 from fumehood import rollback, sandbox
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.state.state import State
-from fumehood.sandbox.kept_files import forget_kept_files
+from fumehood.sandbox.stage.kept_files import forget_kept_files
 
 from .approval.service import ApprovalService
 

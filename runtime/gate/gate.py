@@ -158,7 +158,7 @@ class Gate(CallContext):
 
 
 def _showing(content: bytes) -> Streams:
-    return Streams(len, len, content)
+    return Streams(stdin=content)
 
 
 def _refusal(result: Result) -> Result | None:

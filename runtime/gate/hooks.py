@@ -11,7 +11,7 @@ from .call import Call
 from .request import AnyRequest
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.running import Running
+    from fumehood.sandbox.spec import RunningServer
 
     from .confining.egress import EgressAuthorizer
 
@@ -30,7 +30,7 @@ class CallHooks:
     def before_run(self, call: Call, egress: "EgressAuthorizer") -> None:
         """The command is admitted, and its sandbox is about to start."""
 
-    def on_running(self, sandbox: "Running") -> None:
+    def on_running(self, sandbox: "RunningServer") -> None:
         """A service has started."""
 
     def before_connect(self, call_id: str, place: str) -> None:

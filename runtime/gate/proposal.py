@@ -49,7 +49,9 @@ def put(gate: Gate, proposal: Proposal) -> Question:
     same = (p.kind, p.key) if p.key else (p.kind, call.identity, gate.root, p.lines, p.content)
     fingerprint = hashlib.sha256(ascii(same).encode()).hexdigest()
     states = (Status.WAITING, Status.ALLOWED, Status.DENIED) if p.key else (Status.WAITING,)
-    if twin := next(filter(None, (state.queue.twin(fingerprint, s) for s in states)), None):
+    if twin := next(
+        filter(None, (state.queue.find_duplicate(fingerprint, s) for s in states)), None
+    ):
         return twin
     names = list(dict.fromkeys(subject.name for subject in gate.influences))
     remarks = [f"The conversation was influenced by {listed(names, 50)}."] if names else []

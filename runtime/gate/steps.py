@@ -40,7 +40,7 @@ from .reporting.trace import Trace
 from .request import AnyRequest, InProcessRequest, Request, ServiceRequest, prepares
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.running import Running
+    from fumehood.sandbox.spec import RunningServer
 
 _NOT_AUDITED = ("id", "version", "notes", "command")
 
@@ -143,7 +143,7 @@ class _Steps:
     @property
     def _read_access(self) -> ReadAccess:
         policy, chain = self._policy, self._call.chain
-        return policy.memo((ReadAccess, chain), lambda: ReadAccess(policy, chain))
+        return policy.cache((ReadAccess, chain), lambda: ReadAccess(policy, chain))
 
     def _confine(self, request: Request) -> tuple[Spec, EgressAuthorizer, GitGrant] | Result:
         """The result is the refusal, if git data outside the workspace got no yes."""
@@ -185,13 +185,13 @@ class _Steps:
         output = trace.ran(report.exit.status)
         trace.denials += blocked(report, call, output, self._read_access, user_home())
         if report.exit.status:
-            trace.denials += unreached_ports(call, output, egress.reach)
+            trace.denials += unreached_ports(call, output, egress.net_access)
         trace.notes += notes.notes_on(report, spec, output)
         trace.notes += context.outside_writes.after_call(call.id, request, spec, report)
         trace.notes += [*git.notes, *git_notes(report, spec, output)]
         trace.notes += context.confinements.services.after(egress, report)
         if notes.FOREIGN_OWNER in trace.notes:
-            self._state.surveyor.forget()
+            self._state.scanner.forget()
 
     def _judge_and_apply(self, request: Request, spec: Spec, report: Report) -> Result:
         state, folders = self._state, self._principal.own_folders
@@ -211,7 +211,7 @@ class _Steps:
 
         return settle(state, call, report, self._read_access, conflicts, self._applying)
 
-    def _running(self, sandbox: "Running") -> None:
+    def _running(self, sandbox: "RunningServer") -> None:
         for hooks in self._context.hooks:
             hooks.on_running(sandbox)
 

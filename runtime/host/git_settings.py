@@ -1,9 +1,9 @@
 """What the host's git is set to do. Listing settings runs nothing."""
 
 import os
-import subprocess
 
 from fumehood.frozen import frozen
+from fumehood.run_git import run_git
 
 _ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_CONFIG")
 _NO_REPOSITORY = {"GIT_DIR": os.devnull}
@@ -41,16 +41,12 @@ def _listed(
     command: list[str], folder: str, variables: dict[str, str]
 ) -> tuple[list[Setting] | None, bytes]:
     environment = {k: v for k, v in os.environ.items() if k not in _ELSEWHERE}
+    environment |= variables | {"LC_ALL": "C"}
     try:
-        done = subprocess.run(
-            [*command, "--list", "--show-origin", "-z"],
-            cwd=folder,
-            env=environment | variables | {"LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=5,
+        done = run_git(
+            [*command, "--list", "--show-origin", "-z"], environment, cwd=folder, timeout=5
         )
-    except subprocess.TimeoutExpired:
+    except TimeoutError:
         return None, b""
     if done.returncode != 0:
         return None, done.stderr

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fumehood.policy import Context, Layer, Policy, PolicyError, PolicyFile, Source
+from fumehood.policy import Context, Layer, Policy, PolicyError, PolicyFile, PolicyReader
 from fumehood.sandbox import user_name
 
 from .policy_cache import parsed
@@ -72,8 +72,8 @@ class Policies:
             (path, Layer.PROJECT if path.startswith(f"{state}/{FLEET}/") else Layer.GIVEN)
             for path in given
         ]
-        self._sources = [Source(*place) for place in self.layers]
-        self._trust = state and Source(str(record_path(state, project)), Layer.USER)
+        self._sources = [PolicyReader(*place) for place in self.layers]
+        self._trust = state and PolicyReader(str(record_path(state, project)), Layer.USER)
         self._last: tuple[list[bytes | None], Policy] | None = None
         self._lock = threading.Lock()
 
@@ -103,7 +103,7 @@ class Policies:
         """Those that gave the latest verdicts."""
         return self._last[1].files if self._last else ()
 
-    def _read(self, source: Source) -> bytes | None:
+    def _read(self, source: PolicyReader) -> bytes | None:
         if source.path.startswith(f"{self._state}/{FLEET}/"):
             return self._read_of_job(source)
         if source.layer is not Layer.GIVEN:
@@ -117,7 +117,7 @@ class Policies:
             self.given[path] = source.read()
         return self.given[path]
 
-    def _read_of_job(self, source: Source) -> bytes | None:
+    def _read_of_job(self, source: PolicyReader) -> bytes | None:
         """What is wrong in a file is told to the requester, so none of the worker's may be read."""
         real = os.path.realpath(source.path)
         if real == source.path or real.startswith(f"{self._project}/"):
@@ -131,7 +131,7 @@ class Policies:
             return file
         record = TrustRecord.parse(trust, self._trust.path)
         holds = (record.workspace, record.policy) == (self._project, file.digest)
-        return replace(file, vouched=record.skills) if holds else file
+        return replace(file, trusted_skills=record.skills) if holds else file
 
 
 def _context(workspace: str, files: Sequence[PolicyFile]) -> Context:

@@ -12,7 +12,7 @@ from fumehood.policy import (
     Layer,
     PolicyError,
     PolicyFile,
-    Source,
+    PolicyReader,
     from_compiled,
     parse_policy,
     to_compiled,
@@ -34,7 +34,9 @@ def parsed(data: bytes, path: str, layer: Layer, state: Path | None) -> PolicyFi
     own = state / f"cache/policy-{name}" if state and not (is_team and os.geteuid()) else None
     for place in filter(None, (beside(path) if is_team else None, own)):
         with contextlib.suppress(PolicyError):
-            kept = Source(str(place), Layer.TEAM if is_team else Layer.USER, _MAX_BYTES).read()
+            kept = PolicyReader(
+                str(place), Layer.TEAM if is_team else Layer.USER, _MAX_BYTES
+            ).read()
             if file := kept and from_compiled(kept, data, path, layer):
                 return file
     file = parse_policy(data, path, layer)

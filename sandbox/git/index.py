@@ -9,12 +9,12 @@ import hashlib
 import os
 import re
 import resource
-import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fumehood.rollback.change import ancestors_of
+from fumehood.run_git import isolated, run_git
 
 from ..errors import SandboxError
 from ..scratch import Scratch
@@ -236,34 +236,28 @@ class GitReader:
         return self._run(*arguments, feed=feed, objects=objects)
 
     def _run(self, *arguments: str, feed: bytes = b"", objects: str = "objects") -> bytes | None:
-        environment = {
-            "GIT_DIR": str(self._folder),
+        environment = isolated(self._folder) | {
             "GIT_OBJECT_DIRECTORY": str(self._folder / objects),
             "GIT_WORK_TREE": str(self._folder / "tree"),
-            "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_LITERAL_PATHSPECS": "1",
         }
-        with (
-            open(self._folder / "output", "w+b") as output,
-            subprocess.Popen(
-                [self._git, *arguments],
-                cwd=self._folder / "tree",
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.DEVNULL,
-            ) as git,
-        ):
+        with open(self._folder / "output", "w+b") as output:
             try:
-                _limit(git.pid)
-                git.communicate(feed, _SECONDS)
-            except subprocess.TimeoutExpired:
+                git = run_git(
+                    [self._git, *arguments],
+                    environment,
+                    cwd=self._folder / "tree",
+                    timeout=_SECONDS,
+                    stdin=feed,
+                    stdout=output,
+                    keep_stderr=False,
+                    on_start=_limit,
+                )
+            except TimeoutError:
                 cause = (
                     f"git could not read the repository's index or objects in {_SECONDS} seconds"
                 )
                 raise SandboxError(cause, "check it with `git fsck`") from None
-            finally:
-                git.kill()
             output.seek(0)
             return output.read() if git.returncode == 0 else None
 

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from fumehood.sandbox.process.pipes import receive_sockets
 from fumehood.runtime.api.doctor.lab import Lab
 from fumehood.runtime.api.doctor.probes import run_probes
 from fumehood.runtime.gate.confining.backends import BackendChoice, default_image
+from fumehood.sandbox.process.pipes import receive_sockets
 from support import write
 
 

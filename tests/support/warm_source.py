@@ -14,7 +14,7 @@ from importlib import import_module
 
 # None of them looks at the environment as it is imported. GitPython, for one, does.
 IMPORTED = (
-    "fumehood.runtime.cli.calls fumehood.runtime.api.records fumehood.policy.models "
+    "fumehood.runtime.cli.calls fumehood.runtime.api.records fumehood.policy.files.models "
     "fumehood.credentials.encrypted casbin gitdb pyseccomp rich.console yaml"
 )
 

@@ -38,7 +38,7 @@ def start(hood, method, *arguments, dies_at=None, **options):
     """
     context = multiprocessing.get_context("forkserver")
     modules = ("engine", "execution", "workflows", "planner", "talk")
-    more = ["openai", "fumehood.policy.schema", "fumehood.runtime.agent.providers.openai"]
+    more = ["openai", "fumehood.policy.files.parser", "fumehood.runtime.agent.providers.openai"]
     context.set_forkserver_preload([*(f"fumehood.runtime.workflows.{m}" for m in modules), *more])
     work = (dict(os.environ), hood.base, dies_at, method, arguments, options)
     process = context.Process(target=_work, args=work)
@@ -72,7 +72,7 @@ def _arm(file, dies_at):
 
     from fumehood.approvals import Queue
     from fumehood.rollback import History
-    from fumehood.rollback.ledger import Ledger
+    from fumehood.rollback.store.checkpoints import CheckpointLog
 
     file.touch()
     earlier = file.read_text().splitlines()
@@ -110,7 +110,7 @@ def _arm(file, dies_at):
     )
     around(SystemDatabase, "set_event_from_step", note, "after")
     around(SystemDatabase, "update_workflow_outcome", lambda *_: "ending", "before")
-    around(Ledger, "add", lambda _, made, *__: f"commit {word(made.label)}", "before")
+    around(CheckpointLog, "add", lambda _, made, *__: f"commit {word(made.label)}", "before")
     around(History, "apply", lambda _, __, label, ___: f"changes {word(label)}", "after")
     around(History, "reverse", lambda _, checkpoint: f"undo {checkpoint}", "after")
     around(Queue, "put", lambda question, *_: f"question {question.kind}", "after")

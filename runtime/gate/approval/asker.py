@@ -48,7 +48,10 @@ class Asker:
                 call.chain, call.workspace, call.command, call.content, items
             )
             fingerprint = hashlib.sha256(same.encode()).hexdigest()
-            twins = (queue.twin(fingerprint, state) for state in (Status.ALLOWED, Status.WAITING))
+            twins = (
+                queue.find_duplicate(fingerprint, state)
+                for state in (Status.ALLOWED, Status.WAITING)
+            )
             if (question := next(filter(None, twins), None)) is None:
                 offers = {scope for item in items if item.grantable and (scope := asks[item])}
                 question = call.question(kind, items, sorted(offers))

@@ -104,4 +104,4 @@ class Backends:
         else:
             message = "bubblewrap (bwrap) is not installed, and nothing runs without a sandbox"
             raise SandboxError(message, INSTALL_BUBBLEWRAP)
-        return Runner(backend, state.folder, state.surveyor, state.git_index, self.choice.stage)
+        return Runner(backend, state.folder, state.scanner, state.git_index, self.choice.stage)

@@ -40,12 +40,14 @@ _PASSED = re.compile(
 class Confinement:
     """One for each conversation and chain: its calls share a /tmp."""
 
-    def __init__(self, state: StateFolder, root: str, chain: Chain, services: ServiceRegistry) -> None:
+    def __init__(
+        self, state: StateFolder, root: str, chain: Chain, services: ServiceRegistry
+    ) -> None:
         self.services = services
         self._state, self._root, self._user_home = state, root, user_home()
         self.environ = dict(os.environ)
         self.git = GitAccess(state, root)
-        self._trust = sandbox.Trust(self.environ)
+        self._trust = sandbox.TrustStore(self.environ)
         self.tuning: dict[str, Any] = {}
         """Further fields of `Egress`, such as another resolver."""
         self._toolchain = sandbox.find_toolchain(self.environ, self._user_home, root)
@@ -113,7 +115,7 @@ class Confinement:
             argv=tuple(argv),
             workspace=git.workspace,
             mounts=tuple(mounts),
-            sight=read_access,
+            read_access=read_access,
             searched=tuple(read_access.denied_prefixes),
             # A skill's digest leaves its .git out, so nothing may be run from there.
             withheld=tuple(f"{f}/.git" for f in principal.own_folders if not within(self._root, f)),
@@ -136,7 +138,7 @@ class Confinement:
         )
 
     def _egress(self, egress: EgressAuthorizer, servers: Ports) -> Egress:
-        local, ports = ("localhost", "127.0.0.1"), egress.reach.ports
+        local, ports = ("localhost", "127.0.0.1"), egress.net_access.ports
         bound = (host.rpartition(":") for host in egress.placeholders.hosts)
         ports |= {
             int(port) for host, _, port in bound if host and host not in local and port.isdigit()
@@ -155,7 +157,7 @@ class Confinement:
             self._trust,
             opens_tls=egress.opens_tls,
             ports=frozenset(ports),
-            host_ports=egress.reach.host_ports,
+            host_ports=egress.net_access.host_ports,
             servers=servers,
             proxies=proxies,
             **self.tuning,

@@ -17,7 +17,7 @@ from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, P
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Connection, Denial
 from fumehood.runtime.state.state import State
-from fumehood.sandbox import Foreground, Leave, Outbound, RefusedError, place_of
+from fumehood.sandbox import AllowedRequest, Foreground, Outbound, RefusedError, host_and_port
 
 from ..approval.asker import Asker
 from ..call import Call
@@ -87,7 +87,9 @@ class EgressAuthorizer:
     @property
     def opens_tls(self) -> bool:
         return (
-            bool(self.placeholders) or self.net_access.has_detail or any(s.sent for s in self._secrets)
+            bool(self.placeholders)
+            or self.net_access.has_detail
+            or any(s.sent for s in self._secrets)
         )
 
     @property
@@ -137,7 +139,7 @@ class EgressAuthorizer:
         needs_detail = any(access.needs_detail(host, port) for access in self._net_accesses)
         return needs_detail or bool(self._relevant_secrets(host, port))
 
-    def admit(self, outbound: Outbound, foreground: Foreground | None) -> Leave | None:
+    def admit(self, outbound: Outbound, foreground: Foreground | None) -> AllowedRequest | None:
         """Judge a connection or request, and swap its placeholders for the secrets' values.
 
         None if that takes a question or a password, and there is no `foreground` to ask on.
@@ -180,12 +182,12 @@ class EgressAuthorizer:
         if carried:
             target, headers = self.placeholders.swap(*request, lambda s: values[s.binding.name])
         watched = relevant or (self._proxy_has_password and not out.protected)
-        return Leave(target, headers, tuple(carried), self._scrubber if watched else None)
+        return AllowedRequest(target, headers, tuple(carried), self._scrubber if watched else None)
 
     def _run_connect_hook(self, out: Outbound) -> None:
         if self._before_connect:
             try:
-                self._before_connect(place_of(out.host, out.port, _USUAL_PORTS))
+                self._before_connect(host_and_port(out.host, out.port, _USUAL_PORTS))
             except FumehoodError as error:
                 raise RefusedError(503, str(error)) from None
             self._before_connect = None
@@ -193,7 +195,7 @@ class EgressAuthorizer:
     def _note(self, out: Outbound, decisions: Sequence[Decision]) -> None:
         """For the audit log, where the usual ports are spelt out too."""
         net, *secrets = decisions
-        short, whole = (place_of(out.host, out.port, usual) for usual in (_USUAL_PORTS, ()))
+        short, whole = (host_and_port(out.host, out.port, usual) for usual in (_USUAL_PORTS, ()))
         method, space, rest = net.target.partition(" ") if net.target != short else ("", "", short)
         target = method + space + whole + self._state.redactor.text(rest.removeprefix(short))
         self._call.verdicts.add([replace(net, target=target), *secrets])
@@ -203,7 +205,7 @@ class EgressAuthorizer:
 
     def _decide(self, access: NetAccess, out: Outbound) -> Decision:
         """Its target is the whole request only where a rule about requests has decided."""
-        place = place_of(out.host, out.port, _USUAL_PORTS)
+        place = host_and_port(out.host, out.port, _USUAL_PORTS)
         try:
             if out.method is None or not access.needs_detail(out.host, out.port):
                 return replace(access.decide(out.host, out.port), target=place)
@@ -267,16 +269,18 @@ class EgressAuthorizer:
 
     def check_address(self, host: str, port: int, address: str) -> None:
         for objection in filter(
-            None, (r.objection(host, port, address) for r in self._net_accesses)
+            None, (r.address_denial(host, port, address) for r in self._net_accesses)
         ):
-            self._call.verdicts.add([objection, replace(objection, target=place_of(host, port))])
+            self._call.verdicts.add(
+                [objection, replace(objection, target=host_and_port(host, port))]
+            )
             raise self._refusal(denied_request(objection))
 
     def connected(self, host: str, port: int, address: str) -> None:
         self._log("connect", host=host, port=port, address=address)
         self._connections[host, port] += 1
 
-    def sending(self, outbound: Outbound, leave: Leave) -> None:
+    def sending(self, outbound: Outbound, leave: AllowedRequest) -> None:
         place = outbound.host, outbound.port
         for secret in self._relevant_secrets(*place):
             if (name := secret.binding.name) in leave.secrets and name not in self._marked:

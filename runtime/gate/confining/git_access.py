@@ -31,7 +31,7 @@ from fumehood.sandbox import (
     top_of,
     within,
 )
-from fumehood.sandbox.git_layout import read_index
+from fumehood.sandbox.git.layout import read_index
 
 from ..approval.asker import Asker
 from ..call import Call
@@ -98,7 +98,7 @@ class GitAccess:
             if unanswered := asker.request_approval(call, "call", asks):
                 return asker.service.outcome_of(unanswered)
             asks = {}
-        withheld = {item.target for item in call.ungranted(self._state, asks)} if asks else set()
+        withheld = {item.target for item in call.ungranted(asker.state, asks)} if asks else set()
         if repository and repository.common in withheld:
             repository = above = None
 
@@ -227,7 +227,7 @@ class GitAccess:
         if not (ruled := [read_access for read_access in sights if read_access.has_rules]):
             return False
         above = replace(above, tracked=self._tracked_in(repository, expanded=True) or above.tracked)
-        hidden = self._state.surveyor.hidden_above(above, [root, repository.common])
+        hidden = self._state.scanner.hidden_above(above, [root, repository.common])
         return any(
             read_access.forbids(path) and not read_access.is_only_built_in(path)
             for path in hidden

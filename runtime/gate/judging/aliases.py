@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from fumehood.rollback import Change, Entry, Kind, ancestors_of
-from fumehood.sandbox import Landmarks, within
+from fumehood.sandbox import WorkspaceLayout, within
 
 _MAX_LINK_HOPS = 40
 MAX_NAMES = 100
@@ -23,7 +23,7 @@ def is_link(entry: Entry | None) -> bool:
 class Aliases:
     """Finds the other names of a changed path: through symlinks, and in git folders."""
 
-    def __init__(self, root: str, landmarks: Landmarks, changes: Sequence[Change]) -> None:
+    def __init__(self, root: str, landmarks: WorkspaceLayout, changes: Sequence[Change]) -> None:
         self._root = root
         self._after = {change.path: change.after for change in changes}
         self._ends: dict[str, list[str]] = {}  # The links that lead to each path,

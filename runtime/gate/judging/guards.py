@@ -10,7 +10,7 @@ from pathlib import Path
 from fumehood.policy.builtin import HARMLESS
 from fumehood.rollback import Change, Workspace, folders_above
 from fumehood.runtime.host.git_settings import git_settings
-from fumehood.sandbox import Landmarks, Repository, top_of, within
+from fumehood.sandbox import Repository, WorkspaceLayout, top_of, within
 
 from .git_lfs import is_lfs_setup
 
@@ -29,7 +29,7 @@ class Guards:
         self,
         root: str,
         changes: Sequence[Change],
-        landmarks: Landmarks,
+        landmarks: WorkspaceLayout,
         git: str,
         obeyed: Mapping[str, str],
     ) -> None:

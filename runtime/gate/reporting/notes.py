@@ -4,7 +4,7 @@ from fumehood.approvals import shortened
 from fumehood.policy import Action, Chain, Layer, Policy
 from fumehood.runtime.result import Outcome, Result, listed
 from fumehood.sandbox import Report, Spec, Stop, within
-from fumehood.sandbox.survey import is_too_long
+from fumehood.sandbox.view.snapshot import is_too_long
 
 INTERRUPTED_LATE = "it was interrupted, but its changes had already landed."
 INTERRUPTED = Result(outcome=Outcome.INTERRUPTED, message="interrupted. Nothing was applied.")

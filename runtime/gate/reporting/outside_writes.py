@@ -9,8 +9,9 @@ from fumehood.approvals import new_id, shortened
 from fumehood.progress import step
 from fumehood.runtime.result import listed
 from fumehood.sandbox import HOME, Report, SandboxError, Spec
-from fumehood.sandbox.kept_files import KEPT_DAYS, MAX_KEPT, MAX_KEPT_FILES, keep_files
-from fumehood.sandbox.outside import HostFolder, Written, find_writes
+from fumehood.sandbox.spec import Written
+from fumehood.sandbox.stage.kept_files import KEPT_DAYS, MAX_KEPT, MAX_KEPT_FILES, keep_files
+from fumehood.sandbox.stage.outside import HostFolder, find_writes
 
 from ..request import Request, ServiceRequest
 from .notes import size

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from fumehood import Records
-from fumehood.sandbox import collect
+from fumehood.sandbox.stage import collect
 from support import in_thread, snapshot, with_tmpfs, write
 
 # Dies by SIGKILL just before its nth step that could change something on disk.

@@ -14,7 +14,7 @@ PLUGIN = Subject("plugin:p", "somewhere", "digest")
 
 
 def run(gate, line):
-    return gate.call(Request(line, Streams(bool, bool), 60))
+    return gate.call(Request(line, Streams(), 60))
 
 
 def test_each_chain_has_its_own_folders_variables_home_and_tmp(hood):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from fumehood.runtime.gate import Request
-from fumehood.sandbox import HOME, Streams, kept_files, outside
+from fumehood.sandbox import HOME, Streams
+from fumehood.sandbox.stage import kept_files, outside
 from support import snapshot, write
 from support.model import run_task, shell
 
@@ -24,7 +25,7 @@ echo 1 > gone; rm gone"""
 def execute(hood, command, **options):
     """As `fumehood exec` does."""
     with hood.conversation(**options) as conversation:
-        result = conversation._call(Request(command, Streams(len, len), 60, is_last=True))
+        result = conversation._call(Request(command, Streams(), 60, is_last=True))
     assert result.exit_code == 0, (result.summary(), result.stderr)
     return result
 

@@ -7,7 +7,7 @@ import pytest
 
 from fumehood import Answer, FumehoodError
 from fumehood.approvals import Item
-from fumehood.approvals.sheet import Sheet
+from fumehood.approvals.render import QuestionRenderer
 from fumehood.policy import Subject
 from fumehood.runtime.gate.approval.proposed import content_of
 from fumehood.runtime.gate.proposal import Proposal, propose
@@ -33,7 +33,10 @@ def test_a_proposal_waits_says_who_had_a_say_and_is_answered_once(hood):
         ("note", "The conversation was influenced by skill:sly."),
         ("added", "+deploy"),
     ]
-    assert str(next(Sheet(io.StringIO()).heading(question))) == "fumehood: skill:sly wants to go on"
+    assert (
+        str(next(QuestionRenderer(io.StringIO()).heading(question)))
+        == "fumehood: skill:sly wants to go on"
+    )
 
     assert records.allow(question.id, always=True).outcome == "applied"
     assert records.grants() == []

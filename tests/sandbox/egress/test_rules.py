@@ -84,7 +84,9 @@ def test_which_addresses_a_name_may_lead_to(rule, allowed):
     }
     reach = NetAccess(Policy([file_of({"who": "*", **rule})], CONTEXT), chain_of())
     assert [
-        name for name, address in addresses.items() if not reach.objection("a.test", 443, address)
+        name
+        for name, address in addresses.items()
+        if not reach.address_denial("a.test", 443, address)
     ] == allowed.split()
 
 
@@ -263,7 +265,9 @@ def test_every_plain_request_in_a_tunnel_must_name_its_host(net):
 
 def test_a_name_is_no_way_round_the_rules_for_its_address_or_for_another_subject():
     by_method = file_of({"who": "*", "allow": {"net": ["GET 127.0.0.1:81", "*.test:81"]}})
-    assert NetAccess(Policy([by_method], CONTEXT), chain_of()).objection("a.test", 81, "127.0.0.1")
+    assert NetAccess(Policy([by_method], CONTEXT), chain_of()).address_denial(
+        "a.test", 81, "127.0.0.1"
+    )
     mixed = Policy(
         [
             file_of(
@@ -275,7 +279,7 @@ def test_a_name_is_no_way_round_the_rules_for_its_address_or_for_another_subject
     )
     chains = [chain_of("skill:a"), chain_of("skill:a", "skill:b")]
     assert [
-        bool(NetAccess(mixed, chain).objection("a.test", 443, "10.0.0.9")) for chain in chains
+        bool(NetAccess(mixed, chain).address_denial("a.test", 443, "10.0.0.9")) for chain in chains
     ] == [
         False,
         True,
