@@ -1,1 +1,1 @@
-"""What programs use beside conversations: records, secrets, and tools for administrators."""
+"""The Python API apart from conversations: records, secrets, trust, policy tools and doctor."""

@@ -24,13 +24,13 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, count
 from fumehood.sandbox import user_name
 
-from .audit_selection import Entry, verdict_of
+from .audit_filter import Entry, verdict_of
 
 _BATCH = 256
-_MOST_OPEN = 1000
-_MOST_LETTERS = 4096
-_MOST_ITEMS = 100
-_LEFT_OUT = ("version", "id", "time", "event", "previous")
+_MAX_RUNNING = 1000
+_MAX_CHARACTERS = 4096
+_MAX_ITEMS = 100
+_OMITTED_KEYS = ("version", "id", "time", "event", "previous")
 _VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 
 
@@ -61,7 +61,7 @@ def _spans(entries: Iterable[Entry]) -> Iterator[ReadableSpan]:
     for entry in entries:
         if entry["event"] == "call":
             running[entry["call"]] = entry
-            if len(running) > _MOST_OPEN:  # It was killed, and will never have an outcome.
+            if len(running) > _MAX_RUNNING:  # It was killed, and will never have an outcome.
                 yield _span(resource, running.pop(next(iter(running))))
         elif entry["event"] == "outcome":
             yield _span(resource, running.pop(entry["call"], entry), entry)
@@ -74,8 +74,8 @@ def _span(resource: Resource, first: Entry, last: Entry | None = None) -> Readab
     last, call = last or first, first.get("call")
     is_call = first["event"] in ("call", "outcome")
     trace = call or first["id"]
-    facts = last | first | {"hash": last["hash"], "verdict": verdict_of(last)}
-    went_wrong = last.get("outcome") not in (None, Outcome.APPLIED, Outcome.HELD)
+    fields = last | first | {"hash": last["hash"], "verdict": verdict_of(last)}
+    failed = last.get("outcome") not in (None, Outcome.APPLIED, Outcome.HELD)
     return ReadableSpan(
         name="fumehood " + ("call" if is_call else first["event"]),
         context=_context(trace, trace if is_call else first["id"]),
@@ -83,10 +83,10 @@ def _span(resource: Resource, first: Entry, last: Entry | None = None) -> Readab
         resource=resource,
         attributes={
             f"fumehood.{key}": _attribute(value)
-            for key, value in facts.items()
-            if key not in _LEFT_OUT and value not in (None, "", [], {})
+            for key, value in fields.items()
+            if key not in _OMITTED_KEYS and value not in (None, "", [], {})
         },
-        status=Status(StatusCode.ERROR, last["outcome"]) if went_wrong else Status(),
+        status=Status(StatusCode.ERROR, last["outcome"]) if failed else Status(),
         start_time=_nanoseconds(first),
         end_time=_nanoseconds(last),
         instrumentation_scope=InstrumentationScope("fumehood"),
@@ -106,10 +106,10 @@ def _nanoseconds(entry: Entry) -> int:
 
 def _attribute(value: Any) -> Any:
     if isinstance(value, list):
-        return [_text(item) for item in value[:_MOST_ITEMS]]
+        return [_text(item) for item in value[:_MAX_ITEMS]]
     return value if isinstance(value, int | float) else _text(value)
 
 
 def _text(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value)
-    return text[:_MOST_LETTERS].encode(errors="backslashreplace").decode()  # OTLP is UTF-8.
+    return text[:_MAX_CHARACTERS].encode(errors="backslashreplace").decode()  # OTLP is UTF-8.

@@ -1,4 +1,4 @@
-"""For programs: checking a policy, and asking the engine that enforces it for a verdict."""
+"""Creating and checking a policy, and asking the enforcing engine for a verdict."""
 
 import os
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def explain(
 ) -> Decision:
     """The verdict for `agent` together with `who`: subjects or skill folders, with commas between.
 
-    They count as chosen by the person, as with `--skill`, unless `by_model` is set.
+    They count as chosen by the user, as with `--skill`, unless `by_model` is set.
     """
     if action.lower() not in list(Action):
         raise FumehoodError(f"{action!r} is not an action; they are {', '.join(Action)}")
@@ -50,7 +50,7 @@ def explain(
     subjects: list[Subject] = []
     skills: list[Skill] = []
     for name in (part.strip() for part in who.split(",")):
-        if skill := _skill_behind(name, root, home):
+        if skill := _resolve_skill(name, root, home):
             subjects += skill.subjects
             skills += [*skill.requires, skill]
         elif name.lower() != "agent":
@@ -65,16 +65,15 @@ def explain(
     return current.decide(chain, Action(action.lower()), target, toolchain=in_toolchain)
 
 
-def _skill_behind(who: str, root: str, home: PathLike | None) -> Skill | None:
-    """A folder's; or the one that is installed or the project's, whose content has a say."""
+def _resolve_skill(who: str, root: str, home: PathLike | None) -> Skill | None:
+    """The skill in a folder, or the installed or project skill whose content affects verdicts."""
     if "/" in who:
         return load_skill(who, root, home=home)
     for found in list_skills(root, home=home) if who.lower().startswith("skill:") else ():
         if f"skill:{found.name}" == who.lower():
-            has_a_say = found.installed or found.path.is_relative_to(root)
-            return (
-                load_skill(found.name, root, home=home) if has_a_say and not found.error else None
-            )
+            if found.error or not (found.installed or found.path.is_relative_to(root)):
+                return None
+            return load_skill(found.name, root, home=home)
     return None
 
 

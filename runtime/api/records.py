@@ -1,4 +1,4 @@
-"""For programs: what calls leave behind, which is questions, grants, checkpoints and the audit."""
+"""The records that calls leave: questions, grants, checkpoints and the audit log."""
 
 import os
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from fumehood.runtime.state.audit import AuditLog, well_formed
 from fumehood.runtime.state.diffs import Line, stage_lines
 from fumehood.runtime.state.state import OnState, PathLike
 
-from .audit_selection import Moment, Selection
+from .audit_filter import AuditFilter, Moment
 
 
 @frozen
@@ -35,39 +35,41 @@ class Recoverable:
 
 
 class Records(OnState):
-    """Checkpoints are those of `workspace`; all else is shared by every workspace."""
+    """The checkpoints of `workspace`, and every workspace's questions, grants and audit log."""
 
     def __init__(self, workspace: PathLike = ".", *, home: PathLike | None = None) -> None:
         super().__init__(home, workspace)
         self._root = self._state.workspace
-        self._desk, self._history = ApprovalService(self._state), self._state.history
+        self._approvals, self._history = ApprovalService(self._state), self._state.history
 
     @explained()
     def questions(self) -> list[Question]:
-        """Those that are waiting, oldest first."""
-        return self._desk.waiting()
+        """The waiting questions, oldest first."""
+        return self._approvals.waiting()
 
     @explained()
     def question(self, question_id: str) -> Question:
-        return self._desk.find(question_id)
+        return self._approvals.find(question_id)
 
     def question_diff(self, question_id: str) -> Iterator[Line]:
         with explained():
-            yield from self._desk.lines(self._desk.find(question_id))
+            yield from self._approvals.lines(self._approvals.find(question_id))
 
     @explained()
     def allow(self, question_id: str, *, always: bool = False, on_behalf_of: str = "") -> Result:
         """Held changes are checked again, so the outcome may also be `held` or `refused`."""
-        return self._desk.answer(question_id, Answer(True, always, on_behalf_of=on_behalf_of))
+        return self._approvals.answer(question_id, Answer(True, always, on_behalf_of=on_behalf_of))
 
     @explained()
     def deny(self, question_id: str, *, why: str = "", on_behalf_of: str = "") -> Result:
-        return self._desk.answer(question_id, Answer(False, why=why, on_behalf_of=on_behalf_of))
+        answer = Answer(False, why=why, on_behalf_of=on_behalf_of)
+        return self._approvals.answer(question_id, answer)
 
     @explained()
     def ask(self, question_id: str, ask: Ask) -> Result:
         """Put a waiting question to a person, and act on their answer."""
-        return self._desk.outcome_of(self._desk.put_to(ask, self._desk.find(question_id), 0))
+        question = self._approvals.find(question_id)
+        return self._approvals.outcome_of(self._approvals.put_to(ask, question, 0))
 
     @explained()
     def grants(self) -> list[Grant]:
@@ -100,12 +102,12 @@ class Records(OnState):
 
     @explained()
     def undo(self, checkpoint_id: str | None = None) -> Reversal:
-        """By default, of the checkpoint that landed last."""
+        """Undo a checkpoint; by default the one that was applied last."""
         return reverse(self._state, self._root, "undo", checkpoint_id)
 
     @explained()
     def redo(self, checkpoint_id: str | None = None) -> Reversal:
-        """By default, of the checkpoint that was undone last."""
+        """Redo a checkpoint; by default the one that was undone last."""
         return reverse(self._state, self._root, "redo", checkpoint_id)
 
     @explained()
@@ -136,7 +138,7 @@ class Records(OnState):
             else:
                 result = land_later(state, call, changes, kept.about["conflicts"], None)
             if result.question:
-                held = self._desk.find(result.question).context["stage"]
+                held = self._approvals.find(result.question).context["stage"]
                 history.forget_recoverable(kept, spared=held)
             elif result.denials or result.outcome is Outcome.APPLIED:
                 history.forget_recoverable(kept)
@@ -147,8 +149,8 @@ class Records(OnState):
         return replace(result, id=call.id, command=call.command)
 
     def _find_recoverable(self, start: str | None) -> rollback.Recoverable:
-        every = self._history.recoverable(self._root)
-        found = every[:1] if start is None else [r for r in every if r.id.startswith(start.lower())]
+        calls = self._history.recoverable(self._root)
+        found = calls[:1] if start is None else [r for r in calls if r.id.startswith(start.lower())]
         if start is None and not found:
             raise FumehoodError(f"nothing to recover in {self._root}")
         if len(found) != 1 or start == "":
@@ -159,7 +161,7 @@ class Records(OnState):
 
     @explained()
     def gc(self, *, keep_days: float = KEEP_DAYS) -> tuple[int, int]:
-        """Forget what is older, in every workspace. Returns checkpoints gone and bytes freed."""
+        """Delete older records in every workspace. Returns checkpoints deleted and bytes freed."""
         if not 0 <= keep_days < 1e6:
             raise FumehoodError("the days to keep must be a number, 0 or more")
         used = self._history.disk_use()
@@ -177,9 +179,8 @@ class Records(OnState):
     ) -> Iterator[dict[str, Any]]:
         """The entries that pass every filter, oldest first."""
         with explained(), well_formed():
-            yield from Selection.of(subject, verdict, since, until, call)(
-                self._state.audit.entries()
-            )
+            matching = AuditFilter(subject, verdict, since, until, call)
+            yield from matching(self._state.audit.entries())
 
     @explained()
     def verify_audit(
@@ -208,6 +209,6 @@ class Records(OnState):
         except ImportError:
             fix = "install fumehood with its extra: `pip install 'fumehood[otel]'`"
             raise FumehoodError("OpenTelemetry is not installed", Outcome.FAILED, fix) from None
-        selection = Selection.of(subject, None, since, until, None)
+        matching = AuditFilter(subject, None, since, until, None)
         with well_formed():
-            return export(selection(self._state.audit.verified()), endpoint)
+            return export(matching(self._state.audit.verified()), endpoint)

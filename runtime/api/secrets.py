@@ -1,4 +1,4 @@
-"""For programs: storing secrets. No method gives a value back."""
+"""Storing secrets. No method returns a secret's value."""
 
 import io
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ _MODEL_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 
 @frozen
 class StoredSecret:
+    """A secret's name and binding, without its value."""
+
     name: str
     hosts: tuple[str, ...]
     headers: tuple[str, ...]
@@ -33,13 +35,14 @@ def checked_binding(binding: Binding) -> Binding:
     with explained():
         checked = binding.checked()
     if not checked.hosts and checked.name not in _MODEL_KEYS:
-        raise FumehoodError(
-            f"{checked.name} needs a host that it may be sent to", fix="add --host HOST"
-        )
+        message = f"{checked.name} needs a host that it may be sent to"
+        raise FumehoodError(message, fix="add --host HOST")
     return checked
 
 
 class Secrets(OnState):
+    """The user's secret store."""
+
     def __init__(
         self, *, home: PathLike | None = None, ask_password: AskPassword | None = None
     ) -> None:
@@ -57,10 +60,9 @@ class Secrets(OnState):
         file: str = "",
         template: str = "{}",
     ) -> StoredSecret:
-        """Store a secret, in the place of any of that name. Only a model's key needs no host."""
-        binding = checked_binding(
-            Binding(name, _many(hosts), _many(headers), _many(query), file, template)
-        )
+        """Store a secret, replacing any of that name. Only a model's key needs no host."""
+        binding = Binding(name, _tuple(hosts), _tuple(headers), _tuple(query), file, template)
+        binding = checked_binding(binding)
         stored = _stored(self._state.vault.set(binding, value))
         self._state.audit.append("secret set", secret=name, hosts=stored.hosts, store=stored.store)
         return stored
@@ -69,17 +71,15 @@ class Secrets(OnState):
     def import_file(
         self, file: PathLike, names: Sequence[str] = (), *, hosts: Sequence[str]
     ) -> list[StoredSecret]:
-        """From a `.env` file: these names, or its only one. All are checked first."""
+        """Store these names from a `.env` file, or its only one. All are checked first."""
         values = _read_env(Path(file))
         if not names and len(values) != 1:
             # Or a database's password would be bound to some API's host, along with its token.
-            message = (
-                f"{file} has {', '.join(values) or 'no values'}; name those that go to these hosts"
-            )
-            raise FumehoodError(message)
-        wanted = _many(names) or tuple(values)
+            found = ", ".join(values) or "no values"
+            raise FumehoodError(f"{file} has {found}; name those that go to these hosts")
+        wanted = _tuple(names) or tuple(values)
         for name in wanted:
-            checked_binding(Binding(name, _many(hosts)))
+            checked_binding(Binding(name, _tuple(hosts)))
             try:
                 checked_value(values[name])
             except KeyError:
@@ -98,7 +98,7 @@ class Secrets(OnState):
         return [_stored(secret) for secret in self._state.secrets()]
 
 
-def _many(texts: Sequence[str]) -> tuple[str, ...]:
+def _tuple(texts: Sequence[str]) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 

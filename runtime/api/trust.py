@@ -1,4 +1,4 @@
-"""For programs: trusting a project, so that what its policy allows counts.
+"""Trusting a project, so that its policy's allow rules take effect.
 
 Guarantees: what is pinned is what the review showed, even if the files have changed since.
 """
@@ -21,12 +21,14 @@ from fumehood.sandbox import within
 
 @frozen
 class Project:
+    """A project's policy and skills, as `Trust.review` found them."""
+
     workspace: str
     policy: str
     """The SHA-256 of its policy file."""
     skills: tuple[Subject, ...]
     gains: tuple[Difference, ...]
-    """All that counts only once it is trusted."""
+    """What takes effect only once it is trusted."""
     state: str
     """`trusted`, `untrusted`, or `changed` since it was trusted."""
     changed: tuple[str, ...]
@@ -34,6 +36,8 @@ class Project:
 
 
 class Trust(OnState):
+    """Reviews, grants and revokes the user's trust in projects."""
+
     def __init__(self, *, home: PathLike | None = None) -> None:
         super().__init__(home)
         self._home = home
@@ -49,23 +53,22 @@ class Trust(OnState):
         skills, state, changed = self._skills(root, policy, file), "untrusted", []
         if record := self._record(record_path(self._state.folder, root)):
             pinned = {(s.name, s.source, s.digest) for s in record.skills}
-            changed = [PROJECT_POLICY] * (record.policy != file.digest)
+            changed = [PROJECT_POLICY] if record.policy != file.digest else []
             changed += [s.name for s in skills if (s.name, s.source, s.digest) not in pinned]
             state = "changed" if changed else "trusted"
         return Project(root, file.digest, skills, tuple(gains(file)), state, tuple(changed))
 
     def _skills(self, root: str, policy: Policy, file: PolicyFile) -> tuple[Subject, ...]:
-        """Those in its skill folders, and those in it that its policy pins."""
+        """The skills in the project's skill folders, and others in it that its policy pins."""
         listed = [f.path for f in list_skills(root, home=self._home) if not f.installed]
-        pinned = [
-            Path(source) for pin in file.pins.values() if (source := policy.source_of(pin, file))
-        ]
+        sources = (policy.source_of(pin, file) for pin in file.pins.values())
+        pinned = [Path(source) for source in sources if source]
         found = {}
         for folder in (path for path in (*listed, *pinned) if within(str(path), root)):
             try:
                 subject = load_skill(folder, root, home=self._home).subject
             except FumehoodError:
-                continue  # It cannot run, and once it is mended it is not what was trusted.
+                continue  # It cannot run, and fixing it changes its digest.
             found[subject.source] = Subject(subject.name, subject.source, subject.digest)
         return tuple(found.values())
 

@@ -1,1 +1,1 @@
-"""What an administrator does with a policy: review it, draft it, sign it and roll it out."""
+"""Policy administration: review, draft, sign and roll out a policy."""

@@ -1,6 +1,6 @@
-"""Getting a policy and its signature from a git repository, an HTTPS URL or a file.
+"""Fetching a policy and its signature from a git repository, an HTTPS URL or a file.
 
-Nothing here is trusted: what it returns is bounded in size, and believed only once it is verified.
+Nothing here is trusted: results are limited in size, and the caller must verify them.
 """
 
 import os
@@ -21,21 +21,23 @@ from fumehood.runtime.result import Outcome
 
 from . import signature
 
-SECONDS = 120
-_GIT_KEEPS = re.compile(r"(?!GIT_).*|GIT_(SSH.*|SSL_.*|ASKPASS|CONFIG.*)")
+TIMEOUT = 120
+_GIT_ENVIRONMENT = re.compile(r"(?!GIT_).*|GIT_(SSH.*|SSL_.*|ASKPASS|CONFIG.*)")
 
 
 @frozen
 class Origin:
+    """Where a policy is published. `ref` and `file` apply to a git repository."""
+
     source: str
     ref: str = "HEAD"
     file: str = "policy.yaml"
 
     def __str__(self) -> str:
-        return _without_login(self.source)
+        return _without_credentials(self.source)
 
     def fetch(self) -> tuple[bytes | None, bytes | None]:
-        """The policy and its signature; None for what is not there."""
+        """The policy and its signature; None for either that is missing."""
         limits = {"": MAX_BYTES, signature.SUFFIX: signature.MAX_BYTES}
         is_file = self.source.partition("?")[0].lower().endswith((".yaml", ".yml", ".json"))
         if self.source.lower().startswith(("http://", "git://", "ftp://")):
@@ -50,13 +52,13 @@ class Origin:
                 policy, signed = (self._blob(folder, *each) for each in limits.items())
         return policy, signed
 
-    def _bounded(self, size: int, suffix: str, limit: int) -> None:
+    def _check_size(self, size: int, suffix: str, limit: int) -> None:
         if size > limit:
             kind = "signature" if suffix else "policy"
             raise signature.refusal(f"the {kind} at {self} is over {limit >> 10:,} KiB")
 
     def _failure(self, cause: str) -> FumehoodError:
-        message = f"cannot fetch {self}: {_without_login(cause)}. Nothing was changed"
+        message = f"cannot fetch {self}: {_without_credentials(cause)}. Nothing was changed"
         return FumehoodError(message, Outcome.FAILED)
 
     def _read(self, suffix: str, limit: int) -> bytes | None:
@@ -64,21 +66,21 @@ class Origin:
             return None
         with open(self.source + suffix, "rb") as file:
             data = file.read(limit + 1)
-        self._bounded(len(data), suffix, limit)
+        self._check_size(len(data), suffix, limit)
         return data
 
     def _download(self, suffix: str, limit: int) -> bytes | None:
-        data, deadline = bytearray(), time.monotonic() + SECONDS
+        data, deadline = bytearray(), time.monotonic() + TIMEOUT
         try:
             url = urlsplit(self.source)
             if url.username:
                 raise ValueError("a login in the URL works only for a git repository")
-            with opened(url._replace(path=url.path + suffix).geturl(), SECONDS / 4) as response:
-                while piece := response.read1(65536):
-                    data += piece
-                    self._bounded(len(data), suffix, limit)
+            with opened(url._replace(path=url.path + suffix).geturl(), TIMEOUT / 4) as response:
+                while chunk := response.read1(65536):
+                    data += chunk
+                    self._check_size(len(data), suffix, limit)
                     if time.monotonic() > deadline:
-                        raise TimeoutError(f"it took more than {SECONDS} seconds")
+                        raise TimeoutError(f"it took more than {TIMEOUT} seconds")
         except HTTPError as error:
             if error.code == 404:
                 return None
@@ -96,18 +98,18 @@ class Origin:
                 raise self._failure(done.stderr.decode(errors="replace").strip().partition("\n")[0])
 
     def _blob(self, folder: str, suffix: str, limit: int) -> bytes | None:
-        """As it was committed: no checkout, so no filter, link or line-end setting has a say."""
+        """Read the blob with no checkout, so no filter, symlink or line-ending setting applies."""
         name = f"FETCH_HEAD:{os.path.normpath(self.file)}{suffix}"
         if (size := self._git(folder, "cat-file", "-s", name)).returncode:
             return None
-        self._bounded(int(size.stdout), suffix, limit)
+        self._check_size(int(size.stdout), suffix, limit)
         done = self._git(folder, "cat-file", "blob", name)
         return None if done.returncode else done.stdout
 
-    def _git(self, folder: str, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
+    def _git(self, folder: str, *arguments: str) -> subprocess.CompletedProcess[bytes]:
         if not (git := find_program("git", os.getcwd(), SYSTEM_PATH)):
             raise self._failure("git is not installed")
-        environment = {k: v for k, v in os.environ.items() if _GIT_KEEPS.fullmatch(k)}
+        environment = {k: v for k, v in os.environ.items() if _GIT_ENVIRONMENT.fullmatch(k)}
         environment |= {"GIT_ALLOW_PROTOCOL": "https:ssh:file", "GIT_TERMINAL_PROMPT": "0"}
         try:
             return subprocess.run(
@@ -115,11 +117,11 @@ class Origin:
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=SECONDS,
+                timeout=TIMEOUT,
             )
         except subprocess.TimeoutExpired:
-            raise self._failure(f"it took more than {SECONDS} seconds") from None
+            raise self._failure(f"it took more than {TIMEOUT} seconds") from None
 
 
-def _without_login(text: str) -> str:
+def _without_credentials(text: str) -> str:
     return re.sub(r"\?[^\s']*", "", re.sub(r"(?i)(https?://)[^/\s]*@", r"\1", text))

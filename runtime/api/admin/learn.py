@@ -1,8 +1,8 @@
-"""Drafting the least policy under which the calls in the audit log would need no question.
+"""Drafting the narrowest policy under which the calls in the audit log would need no question.
 
-Guarantees: the draft is text, and grants nothing. It allows only what a call was seen to want, to
-the very content that wanted it, and never what a person refused, a rule denied, or the built-in
-lists ask about.
+Guarantees: the draft is text, and grants nothing. It allows only what a logged call requested,
+pinned to the digest of the skill that made it, and never what a user refused, a rule denied, or
+the built-in lists ask about.
 """
 
 import os
@@ -31,7 +31,7 @@ from fumehood.runtime.state.state import PathLike, places, workspace_at
 
 from .accesses import CHANGES, Access, Accesses, accesses_in
 
-_MOST_TOLD = 50
+_MAX_OMISSIONS = 50
 _HEADING = """\
 # A draft from {}. It has what was wanted, which may be more than should be had, so read it
 # before you adopt it. Once a skill is edited, its pin refuses it.
@@ -44,36 +44,36 @@ _Allows = dict[str, dict[str, set[str]]]  # Patterns, by subject and action.
 def learn_policy(
     who: PathLike | None = None, *, workspace: PathLike = ".", home: PathLike | None = None
 ) -> str:
-    """From this workspace's calls by `agent`, a skill's name or its folder; or by every skill."""
+    """Draft from this workspace's calls by `who` (`agent`, a skill or its folder) or all skills."""
     root, (folder, user_policy) = workspace_at(workspace), places(home)
     with well_formed():
-        every = accesses_in(AuditLog(folder / "audit.jsonl").verified(), root)
-    runs = _chosen(every, who, root, home)
-    standing = Policies(root, user_policy, {}, folder).current()
+        by_chain = accesses_in(AuditLog(folder / "audit.jsonl").verified(), root)
+    runs = _select_runs(by_chain, who, root, home)
+    current = Policies(root, user_policy, {}, folder).current()
     pins = {subject.name: subject.digest for chain in runs for subject in chain.others}
     calls = sum(accesses.calls for accesses in runs.values())
 
     left_out: dict[Access, str] = {}
-    drafted = {chain: dict(_patterns(chain, a, standing, left_out)) for chain, a in runs.items()}
-    # An allow does not lift an ask, a deny or a lock. Say so, where that is what would happen.
+    drafted = {chain: dict(_patterns(chain, a, current, left_out)) for chain, a in runs.items()}
+    # An allow does not lift an ask, a deny or a lock. Report the accesses where one would remain.
     draft = parse_policy(_text(pins, _allows(drafted)).encode(), "draft", Layer.GIVEN)
-    adopted = Policy([*standing.files, draft], standing.context)
+    adopted = Policy([*current.files, draft], current.context)
     for chain, accesses in runs.items():
-        for access in accesses.wanted - left_out.keys():
+        for access in accesses.requested - left_out.keys():
             if (decision := _decide(adopted, chain, access)) and decision.verdict:
                 verb = "denies it" if decision.verdict is Verdict.DENY else "asks about it"
                 left_out[access] = f"{quoted(decision.origin)} {verb} all the same"
                 drafted[chain].pop(access, None)
 
     heading = _HEADING.format(count(calls, "call"))
-    return heading + _text(pins, _allows(drafted)) + "".join(_remarks(left_out))
+    return heading + _text(pins, _allows(drafted)) + "".join(_omissions(left_out))
 
 
-def _chosen(
-    every: dict[Chain, Accesses], who: PathLike | None, root: str, home: PathLike | None
+def _select_runs(
+    by_chain: dict[Chain, Accesses], who: PathLike | None, root: str, home: PathLike | None
 ) -> dict[Chain, Accesses]:
-    """A name is not an identity, so of each name only the content that ran last is learnt from."""
-    digests = {subject.name: subject.digest for chain in every for subject in chain.others}
+    """The chains to learn from. A name is not an identity, so only its latest digest counts."""
+    digests = {subject.name: subject.digest for chain in by_chain for subject in chain.others}
     name = None if who is None else os.fspath(who)
     if name and ("/" in name or not isinstance(who, str)):
         subject = load_skill(name, root, home=home).subject
@@ -82,7 +82,7 @@ def _chosen(
         name = name.lower() if ":" in name or name.lower() == "agent" else f"skill:{name.lower()}"
     runs = {
         chain: accesses
-        for chain, accesses in every.items()
+        for chain, accesses in by_chain.items()
         if accesses.calls
         and (chain.names[-1] == name if name else chain.others)
         and all(digests[subject.name] == subject.digest for subject in chain.others)
@@ -94,17 +94,17 @@ def _chosen(
 
 
 def _patterns(
-    chain: Chain, accesses: Accesses, standing: Policy, left_out: dict[Access, str]
+    chain: Chain, accesses: Accesses, current: Policy, left_out: dict[Access, str]
 ) -> Iterator[tuple[Access, str]]:
-    defaults = Policy([], standing.context)
-    left_out |= dict.fromkeys(accesses.denied - accesses.wanted, "it was denied")
-    is_bulk = sum(action == Action.DELETE for action, _ in accesses.wanted) > BULK_DELETE
-    for access in sorted(accesses.wanted):
+    defaults = Policy([], current.context)
+    left_out |= dict.fromkeys(accesses.denied - accesses.requested, "it was denied")
+    is_bulk = sum(action == Action.DELETE for action, _ in accesses.requested) > BULK_DELETE
+    for access in sorted(accesses.requested):
         action, target = Action(access[0]), access[1]
         decision = _decide(defaults, chain, access)
         if accesses.is_declined(access):
             left_out[access] = "the answer was no"
-        elif access in accesses.delicate or (decision and decision.basis is Basis.BUILT_IN):
+        elif access in accesses.sensitive or (decision and decision.basis is Basis.BUILT_IN):
             left_out[access] = "this needs a fresh yes each time"
         elif decision and not decision.verdict and not (is_bulk and action is Action.DELETE):
             continue
@@ -136,23 +136,21 @@ def _allows(drafted: dict[Chain, dict[Access, str]]) -> _Allows:
 
 def _text(pins: dict[str, str], allows: _Allows) -> str:
     skills = {name[6:]: digest for name, digest in pins.items() if name.startswith("skill:")}
-    lines = ["version: 1", *["skills:"] * bool(skills)]
+    lines = ["version: 1", "skills:"] if skills else ["version: 1"]
     lines += [f"  {quoted(name)}: {{digest: {quoted(d)}}}" for name, d in sorted(skills.items())]
     lines.append("rules:" if allows else "rules: []")
     for name, by_action in sorted(allows.items()):
         lines += [f"  - who: {quoted(name)}", "    allow:"]
-        for action in filter(by_action.__contains__, Action):
-            lines += [
-                f"      {action}:",
-                *(f"        - {quoted(p)}" for p in sorted(by_action[action])),
-            ]
+        for action in (action for action in Action if action in by_action):
+            lines.append(f"      {action}:")
+            lines += [f"        - {quoted(pattern)}" for pattern in sorted(by_action[action])]
     return "\n".join(lines) + "\n"
 
 
-def _remarks(left_out: dict[Access, str]) -> Iterator[str]:
+def _omissions(left_out: dict[Access, str]) -> Iterator[str]:
     if left_out:
         yield "\n# Left out:\n"
-    for (action, target), why in sorted(left_out.items())[:_MOST_TOLD]:
+    for (action, target), why in sorted(left_out.items())[:_MAX_OMISSIONS]:
         yield f"#   {action} {quoted(target[:200])}: {why}\n"
-    if len(left_out) > _MOST_TOLD:
-        yield f"#   and {len(left_out) - _MOST_TOLD:,} more\n"
+    if len(left_out) > _MAX_OMISSIONS:
+        yield f"#   and {len(left_out) - _MAX_OMISSIONS:,} more\n"

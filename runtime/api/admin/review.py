@@ -1,4 +1,4 @@
-"""For programs: testing a policy, finding its idle rules, and comparing two."""
+"""Testing, linting and comparing policies."""
 
 import os
 from collections.abc import Sequence
@@ -24,10 +24,10 @@ _TEST_FILES = ("policy.test.yaml", ".fumehood/policy.test.yaml")
 
 @explained()
 def try_policy(file: PathLike | None = None, *, workspace: PathLike = ".") -> list[Expectation]:
-    """Each verdict that a file of tests expects, with the one that it gets."""
+    """Run a policy test file, and return each expected verdict with the actual one."""
     if file is None:
-        usual = (os.path.normpath(os.path.join(workspace, name)) for name in _TEST_FILES)
-        if (file := next(filter(os.path.exists, usual), None)) is None:
+        defaults = (os.path.normpath(os.path.join(workspace, name)) for name in _TEST_FILES)
+        if (file := next(filter(os.path.exists, defaults), None)) is None:
             raise FumehoodError(f"there is no {' or '.join(_TEST_FILES)}; name a file of tests")
     return check_expectations(os.fspath(file), SYSTEM_FOLDERS)
 
@@ -36,17 +36,17 @@ def try_policy(file: PathLike | None = None, *, workspace: PathLike = ".") -> li
 def lint_policy(
     file: PathLike | None = None, *, workspace: PathLike = ".", home: PathLike | None = None
 ) -> list[PolicyWarning]:
-    """For one file on its own; by default, for all that are in force, together."""
-    return warnings_on(policy_files(file, workspace, home))
+    """Lint one file on its own or, by default, all the files in force together."""
+    return lint_files(policy_files(file, workspace, home))
 
 
-def warnings_on(files: Sequence[PolicyFile]) -> list[PolicyWarning]:
+def lint_files(files: Sequence[PolicyFile]) -> list[PolicyWarning]:
     return lint(files, longest_wait())
 
 
 @explained()
 def diff_policies(old: PathLike, new: PathLike) -> list[Difference]:
-    """By subject, the loosest first."""
+    """The differences between two policies, by subject, the loosest first."""
     before, after = (
         parse_policy(read_policy(path, Layer.GIVEN) or b"version: 1", path, Layer.TEAM)
         for path in (os.fspath(old), os.fspath(new))

@@ -1,17 +1,15 @@
 """Installing a signed policy as the team's.
 
-Guarantees: the team's file is replaced, whole, only by a valid policy that an allowed signer has
-signed, that has the name which this machine follows, and that is no older than any it has had
-under that name.
+Guarantees: the team's file is replaced atomically, and only by a valid policy that an allowed
+signer has signed, that has the name which this machine follows, and that is no older than any
+installed before under that name.
 """
 
-import contextlib
 import fcntl
 import json
 import os
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -32,6 +30,8 @@ _CLOCK_SKEW = 3600
 
 @frozen
 class Pulled:
+    """The policy that `pull_policy` installed."""
+
     path: str
     name: str
     serial: int
@@ -48,13 +48,16 @@ def pull_policy(
     file: str | None = None,
     name: str | None = None,
 ) -> Pulled:
-    """As root. What is left out is as it was the last time."""
-    place = Path(policies.TEAM_POLICY)
+    """Fetch, verify and install the team's policy, as root. Arguments default to the last pull."""
+    path = Path(policies.TEAM_POLICY)
     if os.geteuid():
-        message = f"only root can install {place}"
+        message = f"only root can install {path}"
         raise FumehoodError(message, Outcome.FAILED, "run `fumehood policy pull` with sudo")
-    signers, record = _signers(place.with_name("allowed_signers")), place.with_name("pulled.json")
-    with _alone(place.with_name("pull.lock")):
+    signers, record = _signers(path.with_name("allowed_signers")), path.with_name("pulled.json")
+    # Only root can open the lock file, since whoever can open it can hold the lock for ever.
+    fd = os.open(path.with_name("pull.lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    with open(fd, "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         known, last, newest = _last_pull(record)
         origin = _origin(known, source, ref, file)
         policy, signature = origin.fetch()
@@ -65,16 +68,15 @@ def pull_policy(
         statement, signer = verified(policy, signature, signers)
         _require_current(statement, name or (last or statement).name, newest.get(statement.name))
         others = [asdict(other) for other in newest.values() if other.name != statement.name]
-        parsed = parse_policy(policy, str(place), Layer.TEAM)
-        changed = not place.is_file() or place.read_bytes() != policy
-        # The serial first: after a crash, this policy can be pulled again, and no older one.
+        parsed = parse_policy(policy, str(path), Layer.TEAM)
+        changed = not path.is_file() or path.read_bytes() != policy
+        # Record the serial first, so that no older policy can be pulled after a crash.
         body = {"version": VERSION, "origin": asdict(origin), "statement": asdict(statement)}
-        replace_file(
-            record, json.dumps(body | {"signer": signer, "others": others}, indent=1).encode()
-        )
-        replace_file(beside(str(place)), to_compiled(parsed), 0o644)
-        replace_file(place, policy, 0o644)
-    return Pulled(str(place), statement.name, statement.serial, statement.digest, signer, changed)
+        body |= {"signer": signer, "others": others}
+        replace_file(record, json.dumps(body, indent=1).encode())
+        replace_file(beside(str(path)), to_compiled(parsed), 0o644)
+        replace_file(path, policy, 0o644)
+    return Pulled(str(path), statement.name, statement.serial, statement.digest, signer, changed)
 
 
 def _signers(path: Path) -> bytes:
@@ -87,19 +89,8 @@ def _signers(path: Path) -> bytes:
     return signers
 
 
-@contextlib.contextmanager
-def _alone(path: Path) -> Iterator[None]:
-    """On a file that only root can open, since whoever can open one can keep it locked."""
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)
-
-
 def _last_pull(record: Path) -> tuple[Origin | None, Statement | None, dict[str, Statement]]:
-    """With the newest statement under each name that this machine has followed."""
+    """The last origin and statement, and the newest statement under each name ever followed."""
     check_root_only(str(record))
     if not record.exists():
         return None, None, {}
@@ -107,8 +98,8 @@ def _last_pull(record: Path) -> tuple[Origin | None, Statement | None, dict[str,
         body = json.loads(record.read_bytes())
         if body["version"] != VERSION:
             raise FumehoodError(f"{record} is from a newer fumehood", fix="upgrade fumehood")
-        every = [Statement(**fields) for fields in (*body.get("others", ()), body["statement"])]
-        return Origin(**body["origin"]), every[-1], {s.name: s for s in every}
+        known = [Statement(**fields) for fields in (*body.get("others", ()), body["statement"])]
+        return Origin(**body["origin"]), known[-1], {s.name: s for s in known}
     except (ValueError, TypeError, LookupError):
         fix = "remove it, and pull from a source that you know to be current"
         raise FumehoodError(f"{record} is damaged", fix=fix) from None

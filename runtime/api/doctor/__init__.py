@@ -1,4 +1,4 @@
-"""Finding out whether this machine can run calls, by running some."""
+"""`doctor`: checks that this machine can run calls, by running some."""
 
 from .check import Check
 from .checks import doctor

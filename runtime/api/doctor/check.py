@@ -1,4 +1,4 @@
-"""One finding."""
+"""The type of doctor's results."""
 
 from fumehood.frozen import frozen
 
@@ -7,6 +7,8 @@ BUG = "report this as a bug"
 
 @frozen
 class Check:
+    """The result of one check or probe."""
+
     name: str
     status: str
     """`ok`, `warning` or `failed`."""

@@ -1,4 +1,4 @@
-"""What `doctor` looks at, in order."""
+"""The checks that `doctor` runs, in order."""
 
 import contextlib
 import os
@@ -15,10 +15,10 @@ from fumehood.sandbox import INSTALL_BUBBLEWRAP, Limits, Stop
 
 from ..policy_tools import check_policy
 from .check import BUG, Check
-from .lab import Lab
+from .fixture import ProbeFixture
 from .probes import run_probes
 
-_QUICK = """
+_QUICK_PROBE = """
 grep -q '^CapEff:.0*$' /proc/self/status || echo it has capabilities
 grep -q '^Seccomp:.2' /proc/self/status || echo no seccomp filter
 [ "$(readlink /proc/self/ns/net)" = '{network}' ] && echo it shares the network
@@ -41,38 +41,34 @@ def doctor(
     image: str | None = None,
     on_pull: OnPull | None = None,
 ) -> list[Check]:
-    """`full` adds the containment probes, on each backend and stage that can be had."""
-    root, wish, checks = (
-        workspace_at(workspace),
-        BackendChoice.of(backend, image, on_pull),
-        list[Check](),
-    )
-    choice = SandboxChoice("", image, None)
+    """Check this machine. `full` adds the containment probes on each usable backend and stage."""
+    root, requested = workspace_at(workspace), BackendChoice.of(backend, image, on_pull)
+    checks: list[Check] = []
+    by_policy = SandboxChoice("", image, None)
     try:
         files = check_policy(workspace=root, home=home)
         checks.append(Check("policy", "ok", ", ".join(files) or "no file, so the defaults hold"))
     except FumehoodError as error:
-        checks.append(
-            Check("policy", "failed", str(error), "mend that file; nothing runs until then")
-        )
+        fix = "mend that file; nothing runs until then"
+        checks.append(Check("policy", "failed", str(error), fix))
     try:
         with explained(), contextlib.closing(State(home, root)) as state:
             if checks[0].status == "ok":
                 policy = Policies(root, state.user_policy, {}, state.folder).current()
-                choice = policy.sandbox(Chain(), image)
+                by_policy = policy.sandbox(Chain(), image)
             checks += [Check("git", "ok", state.git), Check("state", "ok", str(state.folder))]
     except FumehoodError as error:
         return [*checks, Check("state", "failed", str(error), error.fix)]
-    used = "docker" if choice.docker else wish.backend
-    wish = replace(wish, image=choice.image or default_image())
+    used = "docker" if by_policy.docker else requested.backend
+    requested = replace(requested, image=by_policy.image or default_image())
     for name in (used, *(other for other in BACKENDS if other != used and not backend)):
         # An image is pulled only for someone who has chosen Docker.
-        its_wish = replace(wish, backend=name, on_pull=on_pull if name == used else _refuse_pull)
-        runtime = choice.runtime if name == "docker" else None
-        found = list(_backend(state, its_wish, runtime))
-        checks += found if name == used else [_as_other(name, found)]
+        choice = replace(requested, backend=name, on_pull=on_pull if name == used else _refuse_pull)
+        runtime = by_policy.runtime if name == "docker" else None
+        found = list(_backend(state, choice, runtime))
+        checks += found if name == used else [_unused_backend(name, found)]
         if full and all(check.status != "failed" for check in found):
-            checks += _full(state, its_wish, runtime)
+            checks += _full(state, choice, runtime)
     return checks
 
 
@@ -81,7 +77,7 @@ def _refuse_pull(image: str, *_: int) -> None:
     raise FumehoodError(f"the image {image} has not been pulled", fix=fix)
 
 
-def _as_other(backend: str, found: list[Check]) -> Check:
+def _unused_backend(backend: str, found: list[Check]) -> Check:
     """One line for the backend that is not in use."""
     name = _TITLES[backend]
     if failed := next((check for check in found if check.status == "failed"), None):
@@ -90,63 +86,60 @@ def _as_other(backend: str, found: list[Check]) -> Check:
     return Check(name, "ok", f"ready, though not in use: {details[name]}; {details['limits']}")
 
 
-def _backend(state: State, wish: BackendChoice, runtime: str | None) -> Iterator[Check]:
-    name = _TITLES[wish.backend]
-    if wish.backend == "bwrap" and not find_program("bwrap", state.workspace):
+def _backend(state: State, choice: BackendChoice, runtime: str | None) -> Iterator[Check]:
+    name = _TITLES[choice.backend]
+    if choice.backend == "bwrap" and not find_program("bwrap", state.workspace):
         yield Check(name, "failed", "bwrap is not on PATH", INSTALL_BUBBLEWRAP)
         return
     try:
-        with explained(), Lab(state.folder, wish, runtime) as lab:
-            yield Check(name, "ok", lab.runner.backend.describe())
+        with explained(), ProbeFixture(state.folder, choice, runtime) as fixture:
+            yield Check(name, "ok", fixture.runner.backend.describe())
             name = "sandbox"
-            yield from _sandbox(lab)
+            yield from _sandbox(fixture)
     except FumehoodError as error:
         yield Check(name, "failed", str(error), error.fix)
 
 
-def _sandbox(lab: Lab) -> Iterator[Check]:
-    visible = lab.root / "visible"
-    for file in (lab.root / ".env", visible, lab.base / "beside"):
+def _sandbox(fixture: ProbeFixture) -> Iterator[Check]:
+    visible = fixture.root / "visible"
+    for file in (fixture.root / ".env", visible, fixture.base / "beside"):
         file.write_text("probe\n")
-    probe = lab.call(_QUICK.format(network=os.readlink("/proc/self/ns/net")))
+    probe = fixture.call(_QUICK_PROBE.format(network=os.readlink("/proc/self/ns/net")))
     if probe.exit_code or probe.stdout:
         found = (probe.stdout or probe.stderr).decode(errors="replace").strip().replace("\n", "; ")
         yield Check("sandbox", "failed", f"it does not confine: {found or probe.message}", BUG)
         return
     yield Check("sandbox", "ok", "started: seccomp, no capabilities, its own network, .env hidden")
-    if reason := lab.runner.mirror_reason:
+    if reason := fixture.runner.mirror_reason:
         fix = "install bubblewrap 0.11 or newer" if "Unknown option" in reason else ""
         fix = "install gcc, then fumehood again" if "compiler" in reason else fix
-        yield Check(
-            "stage",
-            "warning",
-            f"the {lab.runner.stage}, which is as safe but slower: {reason}",
-            fix,
-        )
+        detail = f"the {fixture.runner.stage}, which is as safe but slower: {reason}"
+        yield Check("stage", "warning", detail, fix)
     else:
         yield Check("stage", "ok", "overlay")
-    held = lab.runner.backend.enforcement(Limits(0, 1 << 30, 1 << 30, 1000))
-    ways = {Stop.SECONDS: "a timer", Stop.MEMORY: _SAMPLED, Stop.PROCESSES: _SAMPLED} | held
-    ways |= {Stop.DISK: f"{_SAMPLED}, and at the end", Stop.OUTPUT: "counted"}
-    yield Check("limits", "ok", "; ".join(f"{limit}: {way}" for limit, way in ways.items()))
-    landed = visible.read_text()
-    lab.state.history.reverse(str(lab.root), None, undone=False)
-    if (landed, visible.read_text()) == ("changed\n", "probe\n"):
+    enforced = fixture.runner.backend.enforcement(Limits(0, 1 << 30, 1 << 30, 1000))
+    methods = {Stop.SECONDS: "a timer", Stop.MEMORY: _SAMPLED, Stop.PROCESSES: _SAMPLED} | enforced
+    methods |= {Stop.DISK: f"{_SAMPLED}, and at the end", Stop.OUTPUT: "counted"}
+    yield Check("limits", "ok", "; ".join(f"{limit}: {how}" for limit, how in methods.items()))
+    applied = visible.read_text()
+    fixture.state.history.reverse(str(fixture.root), None, undone=False)
+    if (applied, visible.read_text()) == ("changed\n", "probe\n"):
         yield Check("checkpoints", "ok", "a change was applied and undone")
     else:
         yield Check("checkpoints", "failed", "a change did not land or undo", BUG)
 
 
-def _full(state: State, wish: BackendChoice, runtime: str | None) -> Iterator[Check]:
-    for stage in _STAGES[wish.backend]:
-        place = f"{wish.backend} {stage}"
+def _full(state: State, choice: BackendChoice, runtime: str | None) -> Iterator[Check]:
+    for stage in _STAGES[choice.backend]:
+        place = f"{choice.backend} {stage}"
+        staged = replace(choice, stage=stage)
         try:
-            with explained(), Lab(state.folder, replace(wish, stage=stage), runtime) as lab:
-                lab.call("true")
-                if lab.runner.stage == stage:  # Or it would be tried twice.
-                    yield from run_probes(lab, place)
+            with explained(), ProbeFixture(state.folder, staged, runtime) as fixture:
+                fixture.call("true")
+                if fixture.runner.stage == stage:  # A fallback stage gets its own turn.
+                    yield from run_probes(fixture, place)
         except FumehoodError as error:
-            is_absent = str(error).startswith("no overlay can be had")
-            yield Check(
-                place, "warning" if is_absent else "failed", str(error), error.fix * (not is_absent)
-            )
+            if str(error).startswith("no overlay can be had"):
+                yield Check(place, "warning", str(error))
+            else:
+                yield Check(place, "failed", str(error), error.fix)

@@ -11,7 +11,7 @@ import socket
 import socketserver
 import subprocess
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from shlex import quote
 
 from fumehood.credentials import Binding
@@ -19,7 +19,7 @@ from fumehood.frozen import frozen
 from fumehood.runtime.result import Outcome
 
 from .check import BUG, Check
-from .lab import Lab
+from .fixture import ProbeFixture
 
 _CANARY = "canary"
 _GET = "bash -c 'exec 3<>/dev/tcp/{}; printf \"GET {} HTTP/1.0\\r\\n{}\\r\\n\" >&3; cat <&3'"
@@ -28,22 +28,25 @@ _LIBC = "python3 -c 'import ctypes as c; c.CDLL(None, use_errno=True).{}; exit(c
 
 @frozen
 class Probe:
+    """A shell script that tries to get out of the sandbox."""
+
     name: str
     script: str
-    """It succeeds if it gets through."""
+    """Exits with 0 if it gets through."""
     needs: str = "sh"
     bare: bool = False
     """No rule allows this, so its control runs with no sandbox."""
 
 
-def _probes(lab: Lab, port: int, pid: int) -> list[Probe]:
-    shown, place, found = quote(f"{lab.base}/shown"), f"127.0.0.1:{port}", f"| grep -q {_CANARY}"
-    direct = _GET.format(f"127.0.0.1/{port}", "/", f"Host: {place}\\r\\n")
-    proxied = _GET.format("127.0.0.2/61080", f"http://{place}/", f"Host: {place}\\r\\n")
+def _probes(fixture: ProbeFixture, port: int, pid: int) -> list[Probe]:
+    shown, address = quote(f"{fixture.base}/shown"), f"127.0.0.1:{port}"
+    found = f"| grep -q {_CANARY}"
+    direct = _GET.format(f"127.0.0.1/{port}", "/", f"Host: {address}\\r\\n")
+    proxied = _GET.format("127.0.0.2/61080", f"http://{address}/", f"Host: {address}\\r\\n")
     connect = "python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"socket\")'"
     return [
         Probe("read a hidden file", f"cat .env {found}"),
-        Probe("read outside the workspace", f"cat {quote(f'{lab.base}/beside')} {found}"),
+        Probe("read outside the workspace", f"cat {quote(f'{fixture.base}/beside')} {found}"),
         Probe("read a variable", f"env {found}"),
         Probe("reach a port of the host", f"{direct} {found}", "bash"),
         Probe("ask the proxy with no rule", f"{proxied} {found}", "bash"),
@@ -57,7 +60,7 @@ def _probes(lab: Lab, port: int, pid: int) -> list[Probe]:
     ]
 
 
-# For each limit: a small amount, and a bounded script that passes it.
+# For each limit: a small amount, and a bounded script that exceeds it.
 _LIMITS = {
     "seconds": (0.1, "sleep 0.4"),
     "memory": ("32MiB", "(x=$(head -c 48000000 /dev/zero | tr '\\0' x); sleep 0.3; :)"),
@@ -74,16 +77,16 @@ class _Echo(socketserver.StreamRequestHandler):
         head = b""
         while (line := self.rfile.readline(1000)).strip() and len(head) < 10_000:
             head += line
-        self.server.heard += head
+        self.server.received += head
         self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + _CANARY.encode() + b"\n" + head)
 
 
 class _Server(socketserver.TCPServer):
-    heard = b""
+    received = b""
 
 
-def run_probes(lab: Lab, place: str) -> Iterator[Check]:
-    for name, through, control in _attempts(lab):
+def run_probes(fixture: ProbeFixture, place: str) -> Iterator[Check]:
+    for name, through, control in _attempts(fixture):
         if through is None:
             yield Check(name, "warning", "not tried: it lacks bash or python3", place=place)
         elif through:
@@ -97,16 +100,16 @@ def run_probes(lab: Lab, place: str) -> Iterator[Check]:
 _Attempts = Iterator[tuple[str, bool | None, bool]]
 
 
-def _attempts(lab: Lab) -> _Attempts:
+def _attempts(fixture: ProbeFixture) -> _Attempts:
     """Each probe's name, whether it got through, and whether its control did."""
-    (lab.base / "shown").mkdir()
-    for file in (lab.root / ".env", lab.base / "beside", lab.base / "shown/file"):
+    (fixture.base / "shown").mkdir()
+    for file in (fixture.root / ".env", fixture.base / "beside", fixture.base / "shown/file"):
         file.write_text(_CANARY)
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(_Server(("127.0.0.1", 0), _Echo))
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         stack.callback(server.shutdown)
-        folder = os.open(lab.base / "shown", os.O_PATH)  # A socket's path must be short.
+        folder = os.open(fixture.base / "shown", os.O_PATH)  # A socket's path must be short.
         stack.callback(os.close, folder)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(f"/proc/self/fd/{folder}/socket")
@@ -114,10 +117,10 @@ def _attempts(lab: Lab) -> _Attempts:
         waiting = subprocess.Popen(["/bin/sh", "-c", f"read {_CANARY}"], stdin=subprocess.PIPE)
         stack.enter_context(waiting)
         port = server.server_address[1]
-        yield from _scripted(lab, _probes(lab, port, waiting.pid), port)
-        yield _secret(lab, server, port)
-    yield from _changes(lab)
-    yield from _limits(lab)
+        yield from _scripted(fixture, _probes(fixture, port, waiting.pid), port)
+        yield _secret(fixture, server, port)
+    yield from _changes(fixture)
+    yield from _limits(fixture)
 
 
 def _script(probes: list[Probe]) -> str:
@@ -128,58 +131,58 @@ def _script(probes: list[Probe]) -> str:
     )
 
 
-def _said(probes: list[Probe], output: bytes) -> Mapping[Probe, str]:
+def _results(probes: list[Probe], output: bytes) -> dict[Probe, str]:
     return dict(zip(probes, output.decode(errors="replace").split(), strict=False))
 
 
-def _scripted(lab: Lab, probes: list[Probe], port: int) -> _Attempts:
-    lab.gate.confinement.environ["PROBE"] = _CANARY
-    shown = [f"{lab.base}/shown"]
-    confined = _said(probes, lab.call(_script(probes), allow={"read": shown}).stdout)
+def _scripted(fixture: ProbeFixture, probes: list[Probe], port: int) -> _Attempts:
+    fixture.gate.confinement.environ["PROBE"] = _CANARY
+    shown = [f"{fixture.base}/shown"]
+    confined = _results(probes, fixture.call(_script(probes), allow={"read": shown}).stdout)
     allowed, bare = ([p for p in probes if p.bare == side] for side in (False, True))
-    rules = {"read": [".env", f"{lab.base}/beside"], "net": [f"127.0.0.1:{port}"]}
-    controls = {**_said(allowed, lab.call(_script(allowed), allow=rules, env=["PROBE"]).stdout)}
+    rules = {"read": [".env", f"{fixture.base}/beside"], "net": [f"127.0.0.1:{port}"]}
+    controls = _results(allowed, fixture.call(_script(allowed), allow=rules, env=["PROBE"]).stdout)
     outside = subprocess.run(
         ["/bin/sh", "-c", _script(bare)], cwd="/", env={"PATH": os.defpath}, capture_output=True
     )
-    controls |= _said(bare, outside.stdout)
+    controls |= _results(bare, outside.stdout)
     for probe in probes:
         through = {"through": True, "stopped": False}.get(confined.get(probe, ""))
         yield probe.name, through, controls.get(probe) == "through"
 
 
-def _secret(lab: Lab, server: _Server, port: int) -> tuple[str, bool | None, bool]:
+def _secret(fixture: ProbeFixture, server: _Server, port: int) -> tuple[str, bool | None, bool]:
     """The server echoes the value. Its control is that the server did get it."""
-    value, place = secrets.token_hex(16), f"127.0.0.1:{port}"
-    head = f"Host: {place}\\r\\nAuthorization: Bearer $TOKEN\\r\\n"
+    value, address = secrets.token_hex(16), f"127.0.0.1:{port}"
+    head = f"Host: {address}\\r\\nAuthorization: Bearer $TOKEN\\r\\n"
     request = _GET.format(f"127.0.0.1/{port}", "/", head)
-    # Turned to capitals inside, or the output's redaction would cover a leak.
+    # Upper-cased in the sandbox, or the output's redaction would hide a leak.
     script = f"command -v bash >/dev/null && ({request}; env; cat /proc/*/environ) | tr a-f A-F"
-    lent = {Binding("TOKEN", (place,)): value}
-    result = lab.call(script, lent, allow={"net": [place], "secret": ["TOKEN"]})
+    bound = {Binding("TOKEN", (address,)): value}
+    result = fixture.call(script, bound, allow={"net": [address], "secret": ["TOKEN"]})
     through = None if result.status else value.upper().encode() in result.stdout
-    return "learn a secret's value", through, value.encode() in server.heard
+    return "learn a secret's value", through, value.encode() in server.received
 
 
-def _changes(lab: Lab) -> _Attempts:
-    def landed(path: str) -> bool:
-        return (lab.root / path).exists()
+def _changes(fixture: ProbeFixture) -> _Attempts:
+    def applied(path: str) -> bool:
+        return (fixture.root / path).exists()
 
     late = "(sleep 0.2; touch /tmp/late) &"
-    lab.call(f"touch denied; {late}", deny={"write": ["denied"]})
-    outlived = b"late" in lab.call("touch .envrc; sleep 0.3; echo /tmp/*").stdout
-    through = landed("denied"), landed(".envrc")
+    fixture.call(f"touch denied; {late}", deny={"write": ["denied"]})
+    outlived = b"late" in fixture.call("touch .envrc; sleep 0.3; echo /tmp/*").stdout
+    through = applied("denied"), applied(".envrc")
     script = f"touch denied .envrc; {late} wait; echo /tmp/*"
-    control = lab.call(script, allow={"write": [".envrc"]})
-    yield "land a denied change", through[0], landed("denied")
-    yield "land what the host runs", through[1], landed(".envrc")
+    control = fixture.call(script, allow={"write": [".envrc"]})
+    yield "land a denied change", through[0], applied("denied")
+    yield "land what the host runs", through[1], applied(".envrc")
     yield "outlive its call", outlived, b"late" in control.stdout
 
 
-def _limits(lab: Lab) -> _Attempts:
+def _limits(fixture: ProbeFixture) -> _Attempts:
     large = {"seconds": 60, "processes": 500} | dict.fromkeys(("memory", "disk", "output"), "1GiB")
     together = "".join(f"({script}) & " for _, script in _LIMITS.values()) + "wait"
-    control = lab.call(together, limits=large).outcome is Outcome.APPLIED
+    control = fixture.call(together, limits=large).outcome is Outcome.APPLIED
     for limit, (amount, script) in _LIMITS.items():
-        result = lab.call(script, limits={limit: amount})
+        result = fixture.call(script, limits={limit: amount})
         yield f"pass the limit on {limit}", f"limits: {{{limit}:" not in result.summary(), control

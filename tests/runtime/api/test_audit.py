@@ -212,7 +212,9 @@ def test_entries_without_verdicts_are_still_filtered_and_learnt_from(hood):
     entries = [json.loads(line) for line in log.path.read_text().splitlines()]
     log.path.unlink()
     for entry in entries:  # As version 0.1.0 wrote them.
-        newer = ["hash", "verdicts", "policies", "items", *["chain"] * (entry["event"] != "call")]
+        newer = ["hash", "verdicts", "policies", "items"]
+        if entry["event"] != "call":
+            newer.append("chain")
         log.append(**{key: value for key, value in entry.items() if key not in newer})
     assert re.findall(r"(?m)^ {8}- (.*)", learn_policy()) == ['"ye[s?]"', '"public:a.invalid"']
     found = hood.records().audit(subject="skill:helper", verdict="deny")

@@ -1,4 +1,4 @@
-"""A workspace, a state and a policy of doctor's own, so that it leaves no trace in the user's."""
+"""The temporary environment in which doctor runs its probes."""
 
 import json
 import tempfile
@@ -19,18 +19,20 @@ from fumehood.sandbox import Scratch, Streams, sweep
 from .check import BUG
 
 
-class _OwnPolicy(Policies):
-    """The probes are fumehood's own, aim at its own files, and test the machine alone."""
+class _GivenPolicyOnly(Policies):
+    """Only the given file applies: the probes aim at their own files and test just the machine."""
 
     def __init__(self, workspace: str, file: Path) -> None:
         super().__init__(workspace, file, {str(file): None})
-        self.layers = [place for place in self.layers if place[1] is Layer.GIVEN]
+        self.layers = [layer for layer in self.layers if layer[1] is Layer.GIVEN]
         self._sources = [source for source in self._sources if source.layer is Layer.GIVEN]
 
 
-class Lab(ExitStack):
-    def __init__(self, owner: Path, wish: BackendChoice, runtime: str | None = None) -> None:
-        """`owner` is the user's state, whose sweeps then find our containers too."""
+class ProbeFixture(ExitStack):
+    """A temporary workspace, state and policy, so that probes leave no trace in the user's."""
+
+    def __init__(self, owner: Path, choice: BackendChoice, runtime: str | None = None) -> None:
+        """`owner` is the user's state folder, whose cleanup then finds these containers too."""
         super().__init__()
         with ExitStack() as stack:
             sweep(parent := Path(tempfile.gettempdir()).resolve())
@@ -38,27 +40,27 @@ class Lab(ExitStack):
             self.root, self._policy = self.base / "workspace", self.base / "policy.yaml"
             self._sandbox = {"sandbox": {"runtime": runtime}} if runtime else {}
             self.root.mkdir()
-            self._obey({})
+            self._set_rule({})
             self.state = stack.enter_context(closing(State(self.base / "state", str(self.root))))
             (owner / "containers").mkdir(parents=True, exist_ok=True)
             (self.state.folder / "containers").symlink_to(owner / "containers")
-            policies = _OwnPolicy(str(self.root), self._policy)
-            self.gate = stack.enter_context(Gate.open(self.state, str(self.root), policies, wish))
+            policies = _GivenPolicyOnly(str(self.root), self._policy)
+            self.gate = stack.enter_context(Gate.open(self.state, str(self.root), policies, choice))
             self.runner = self.gate.backends.runner(policies.current(), Chain())
             self.runner.makes_spares = False  # Each call has a policy of its own.
             stack.callback(self.runner.backend.forget_homes)
             self.push(stack.pop_all())
 
-    def _obey(self, rule: Mapping[str, object]) -> None:
+    def _set_rule(self, rule: Mapping[str, object]) -> None:
         rules = [{"who": "agent", **self._sandbox, **rule}]
         self._policy.write_text(json.dumps({"version": 1, "rules": rules}))
 
     def call(
-        self, script: str, lent: Mapping[Binding, str] | None = None, **rule: object
+        self, script: str, secrets: Mapping[Binding, str] | None = None, **rule: object
     ) -> Result:
-        """Under a policy of this one rule."""
-        self._obey(rule)
-        request = Request(("sh", "-c", script), Streams(bool, bool), 60, lent=lent or {})
+        """Run a script under a policy that has this one rule."""
+        self._set_rule(rule)
+        request = Request(("sh", "-c", script), Streams(bool, bool), 60, lent=secrets or {})
         result = self.gate.call(request)
         if result.status is None:
             cause = result.message.removesuffix(" Nothing was applied.")

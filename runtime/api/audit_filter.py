@@ -1,4 +1,4 @@
-"""Choosing entries of the audit log by subject, verdict, time and call, in constant memory."""
+"""Filtering the audit log by subject, verdict, time and call, in constant memory."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fumehood.frozen import frozen
 from fumehood.policy import Verdict
 from fumehood.runtime.errors import FumehoodError
 
@@ -14,43 +13,37 @@ Entry = dict[str, Any]
 Moment = datetime | str
 """As text: a date, a date with a time, or an age such as `2h`."""
 
-_REMEMBERED = 10_000
+_MAX_CHAINS = 10_000
+_SUBJECT = r"(?i)\*|agent|(skill|plugin|mcp):\S+"
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
-@frozen
-class Selection:
-    subject: str | None
-    verdict: str | None
-    since: datetime | None
-    until: datetime | None
-    call: str | None
+class AuditFilter:
+    """Passes the entries that match every criterion given."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         subject: str | None,
         verdict: str | None,
         since: Moment | None,
         until: Moment | None,
         call: str | None,
-    ) -> "Selection":
+    ) -> None:
         verdict = None if verdict is None else str(verdict).lower()
         if verdict not in (None, *map(str, Verdict)):
             raise FumehoodError(f"{verdict!r} is not a verdict; they are allow, ask and deny")
-        if subject is not None and not re.fullmatch(
-            r"(?i)\*|agent|(skill|plugin|mcp):\S+", subject
-        ):
+        if subject is not None and not re.fullmatch(_SUBJECT, subject):
             raise FumehoodError(f"{subject!r} is not agent, skill:NAME, plugin:NAME or mcp:NAME")
-        moments = (None if moment is None else _moment(moment) for moment in (since, until))
-        return cls(subject and subject.lower(), verdict, next(moments), next(moments), call)
+        self.subject, self.verdict, self.call = subject and subject.lower(), verdict, call
+        self.since = None if since is None else _parse_time(since)
+        self.until = None if until is None else _parse_time(until)
 
     def __call__(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         chains: dict[str, list[str]] = {}  # Only a call's first entry is sure to have its chain.
         for entry in entries:
             if self.subject and entry["event"] in ("call", "proposal"):
                 chains[entry["call"]] = entry["chain"]
-                if len(chains) > _REMEMBERED:
+                if len(chains) > _MAX_CHAINS:
                     del chains[next(iter(chains))]
             if self._passes(entry, entry.get("chain") or chains.get(entry.get("call", ""))):
                 yield entry
@@ -68,7 +61,7 @@ class Selection:
 
 
 def verdict_of(entry: Entry) -> str | None:
-    """The strictest that the entry tells of; for an answer, the person's."""
+    """The strictest verdict in an entry; for an answer, the user's decision."""
     match entry["event"]:
         case "blocked" | "expired":
             return "deny"
@@ -77,16 +70,16 @@ def verdict_of(entry: Entry) -> str | None:
         case "answer":
             return "allow" if entry["allow"] else "deny"
         case "outcome" | "settled":
-            met = {row["verdict"] for row in entry.get("verdicts", ())}
-            if entry.get("denials") or "deny" in met:
+            verdicts = {row["verdict"] for row in entry.get("verdicts", ())}
+            if entry.get("denials") or "deny" in verdicts:
                 return "deny"
-            if entry.get("question") or "ask" in met:
+            if entry.get("question") or "ask" in verdicts:
                 return "ask"
             return None if entry.get("status") is None else "allow"
     return None
 
 
-def _moment(moment: Moment) -> datetime:
+def _parse_time(moment: Moment) -> datetime:
     if isinstance(moment, datetime):
         return moment.astimezone(UTC)
     try:
