@@ -11,13 +11,12 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from fumehood.policy.document import read_yaml
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.skills.installed.ledger import Version
-from fumehood.runtime.skills.installed.origin import Origin
+from fumehood.runtime.skills.installed.database import Origin, Version
 from fumehood.sandbox import within
 from fumehood.sandbox.scratch import write_atomically
 
-from .requirement import NAME
-from .sources import checked
+from .fetcher import NAME
+from .sources import checked_origin
 
 DEFAULT = ".fumehood/skills.lock"
 MAX_BYTES = 4 << 20
@@ -89,4 +88,4 @@ def _origin(name: str, entry: _Entry, workspace: str) -> Origin:
         raise FumehoodError(f"{name!r} is not the name of a skill")
     if entry.via == "git" and not entry.commit:
         raise FumehoodError(f"{name} has no commit")
-    return checked(Origin(entry.via, location, entry.path, entry.ref, entry.commit))
+    return checked_origin(Origin(entry.via, location, entry.path, entry.ref, entry.commit))

@@ -1,21 +1,31 @@
 """What an install or an update would do, for the person to see first."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import field
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import field, replace
+from functools import partial
 from typing import Literal
 
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import ChangedPath
-from fumehood.runtime.skills.installed.ledger import Version
-from fumehood.runtime.skills.scan import Finding, Scan
+from fumehood.runtime.skills.discovery import discover_skills
+from fumehood.runtime.skills.installed.database import RegistryDb, Version, required_by
+from fumehood.runtime.skills.installed.dependencies import missing_programs, programs_in
+from fumehood.runtime.skills.installed.store import is_intact, stored_skill
+from fumehood.runtime.skills.scan import Finding, Scan, scan_folder
 from fumehood.runtime.skills.skill import Skill
 from fumehood.runtime.state.diffs import Line
+from fumehood.runtime.state.state import State
 
-from .packages.workshop import Packages
+from .diff import changes_between, diff_lines
+from .fetcher import Fetched, Fetcher
+from .packages.environment import EnvironmentBuilder, Packages
+from .scanning import scan_skill
 
 
 @frozen
-class Step:
+class PlanStep:
     """For one skill."""
 
     action: Literal["install", "update", "repair", "keep"]
@@ -29,7 +39,7 @@ class Step:
     dropped_needs: tuple[Finding, ...]
     notes: tuple[str, ...]
     diff: Callable[[], Iterator[Line]] = field(repr=False, compare=False)
-    _skill: Skill = field(repr=False, compare=False)
+    skill: Skill = field(repr=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -40,6 +50,80 @@ class Step:
 class Plan:
     """Its content has been fetched, and `apply` installs that, whatever the source holds then."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
     notes: tuple[str, ...]
     """What of the source was left out, and why."""
+
+
+def make_plan(fetcher: Fetcher, db: RegistryDb, builder: EnvironmentBuilder, state: State) -> Plan:
+    found = fetcher.found
+    discovered = discover_skills(state.workspace, state.folder) if db.kind == "skill" else []
+
+    def skill_of(version: Version) -> Skill:
+        staged = found.get(version.name)
+        return staged.skill if staged else stored_skill(version, state.folder)
+
+    steps = []
+    for name, fetched in sorted(found.items()):
+        required = required_by(fetched.version, fetcher.version_of)
+        skill = replace(fetched.skill, requires=tuple(map(skill_of, required)))
+        notes = [f"it acts together with {v.name}, from {v.origin.source}" for v in required]
+        previous = db.current(name)
+        for other in (entry for entry in discovered if entry.name == name and not previous):
+            if other.installed:  # The rules that count for it would count for the newcomer.
+                fix = f"move {other.path} elsewhere first"
+                raise FumehoodError(f"a skill called {name} is installed by hand", fix=fix)
+            notes.append(f"its name will no longer mean {other.path}")
+        notes += skill.warnings
+        steps.append(_plan_step(replace(fetched, skill=skill), previous, notes, builder, state))
+    return Plan(tuple(steps), tuple(fetcher.notes))
+
+
+def _plan_step(
+    new: Fetched,
+    previous: Version | None,
+    notes: list[str],
+    builder: EnvironmentBuilder,
+    state: State,
+) -> PlanStep:
+    scan, folder = scan_skill(new.skill), new.skill.folder
+    packages = builder.packages(new.skill, scan.findings)
+    notes += [*packages.notes, *missing_programs(programs_in(scan.findings), None)]
+    step = PlanStep(
+        "install",
+        new.version,
+        previous,
+        scan,
+        packages,
+        (),
+        (),
+        (),
+        tuple(notes),
+        _nothing,
+        new.skill,
+    )
+    if previous is None:
+        return step
+    old = previous.folder(state.folder)
+    was, now = ((v.digest, v.origin.ref, v.origin.path) for v in (previous, new.version))
+    if was == now and is_intact(previous, state.folder):
+        return replace(step, action="keep")
+    changes = changes_between(old, folder)
+    before = _needs(scan_folder(old)) if os.path.isdir(old) else {}
+    after = _needs(scan.findings)
+    return replace(
+        step,
+        action="repair" if was == now else "update",
+        changes=changes,
+        new_needs=tuple(need for key, need in after.items() if key not in before),
+        dropped_needs=tuple(need for key, need in before.items() if key not in after),
+        diff=partial(diff_lines, old, folder, changes, state.git),
+    )
+
+
+def _nothing() -> Iterator[Line]:
+    return iter(())
+
+
+def _needs(findings: Iterable[Finding]) -> dict[tuple[str, str], Finding]:
+    return {(need.kind, need.value): need for need in Scan("", tuple(findings)).needs}

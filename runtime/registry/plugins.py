@@ -11,19 +11,19 @@ from fumehood.runtime.result import count, listed
 from fumehood.runtime.skills.plugins.layout import (
     MANIFESTS,
     MAX_BYTES,
-    Layout,
+    PluginLayout,
     document_of,
+    load_plugin,
     name_of,
     read_layout,
 )
-from fumehood.runtime.skills.plugins.loading import load_plugin
 from fumehood.runtime.skills.skill import PLUGIN, Skill
 
-from .gathering import Gathering
+from .fetcher import Fetcher
 from .sources import Tree
 
 
-class PluginGathering(Gathering):
+class PluginFetcher(Fetcher):
     def _manifests(self, tree: Tree, top: str) -> Iterator[tuple[str, str]]:
         """A marketplace's are found wherever they lie. One within another is a part of that."""
         level = [top]
@@ -52,7 +52,7 @@ class PluginGathering(Gathering):
         return replace(plugin, warnings=(*_described(layout), *layout.warnings))
 
 
-def _described(layout: Layout) -> Iterator[str]:
+def _described(layout: PluginLayout) -> Iterator[str]:
     """For the person who decides. Hooks and servers start by themselves, so each is named."""
     for kind in ("skill", "command", "agent"):
         if names := [part.name for part in layout.parts if part.kind == kind]:

@@ -20,9 +20,9 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.result import Outcome, listed
 from fumehood.runtime.skills.catalog import load_skill
+from fumehood.runtime.skills.discovery import learned_folder
 from fumehood.runtime.skills.installed import environments, store
-from fumehood.runtime.skills.installed.ledger import Ledger, Version, required_by
-from fumehood.runtime.skills.loose import learned_in
+from fumehood.runtime.skills.installed.database import RegistryDb, Version, required_by
 from fumehood.runtime.skills.scan import scan_folder
 from fumehood.runtime.skills.skill import Skill
 from fumehood.runtime.state.state import Closing, PathLike, State, workspace_at
@@ -30,12 +30,16 @@ from fumehood.sandbox import Scratch, sweep, within
 from fumehood.sandbox.scratch import write_atomically
 
 from . import lock
-from .gathering import Follow, Gathering
-from .packages.workshop import Built, Packages, Workshop, checked_packages
-from .plan import Plan
-from .planning import plan_of, scanned
-from .plugins import PluginGathering
-from .sources import checked, origin_of
+from .fetcher import ConfirmFetch, Fetcher
+from .packages.environment import (
+    EnvironmentBuilder,
+    Packages,
+    StagedEnvironment,
+    checked_packages,
+)
+from .plan import Plan, make_plan, scan_skill
+from .plugins import PluginFetcher
+from .sources import checked_origin, origin_of
 
 
 class Registry(Closing):
@@ -56,10 +60,10 @@ class Registry(Closing):
             self._root = workspace_at(workspace)
             self._state = stack.enter_context(closing(State(home, self._root)))
             self._folder = folder = self._state.folder
-            self._ledger = stack.enter_context(closing(Ledger(folder, kind)))
+            self._db = stack.enter_context(closing(RegistryDb(folder, kind)))
             sweep(folder / "scratch")
             self._scratch = stack.enter_context(closing(Scratch(folder / "scratch"))).path
-            self._workshop = Workshop(self._ledger, folder, self._root, ask)
+            self._builder = EnvironmentBuilder(self._db, folder, self._root, ask)
             self._stack = stack.pop_all()
 
     @explained()
@@ -74,38 +78,38 @@ class Registry(Closing):
         ref: str = "",
         path: str = "",
         only: Sequence[str] = (),
-        follow: Follow | None = None,
+        follow: ConfirmFetch | None = None,
     ) -> Plan:
         """Every skill of a folder, an archive or a git repository; or `only` those."""
-        with self._gathering(follow) as gathering:
+        with self._fetcher(follow) as fetcher:
             origin = origin_of(os.fspath(source), ref=ref, path=path)
-            gathering.take_all(origin, [only] if isinstance(only, str) else only)
-            gathering.complete()
-            return plan_of(gathering, self._ledger, self._workshop, self._state)
+            fetcher.fetch_all(origin, [only] if isinstance(only, str) else only)
+            fetcher.complete()
+            return make_plan(fetcher, self._db, self._builder, self._state)
 
     @explained()
-    def plan_update(self, *names: str, ref: str = "", follow: Follow | None = None) -> Plan:
+    def plan_update(self, *names: str, ref: str = "", follow: ConfirmFetch | None = None) -> Plan:
         """What their sources hold now. `ref` takes the place of the one that each follows."""
-        with self._gathering(follow) as gathering:
+        with self._fetcher(follow) as fetcher:
             for version in map(self._current, names):
                 origin = replace(version.origin, ref=ref or version.origin.ref, commit="")
-                gathering.take(checked(origin), version.name)
-            gathering.complete()
-            return plan_of(gathering, self._ledger, self._workshop, self._state)
+                fetcher.fetch(checked_origin(origin), version.name)
+            fetcher.complete()
+            return make_plan(fetcher, self._db, self._builder, self._state)
 
     @explained()
     def plan_locked(self, file: PathLike | None = None) -> Plan:
         """Exactly what a lock file names."""
-        with self._gathering(None) as gathering:
+        with self._fetcher(None) as fetcher:
             for name, (origin, digest) in lock.read_lock(self._lock_file(file), self._root).items():
-                if (found := gathering.take(origin, name).version.digest) != digest:
+                if (found := fetcher.fetch(origin, name).version.digest) != digest:
                     message = f"{name} at {origin} is {found}, and was locked as {digest}"
                     raise FumehoodError(message, Outcome.REFUSED)
-            return plan_of(gathering, self._ledger, self._workshop, self._state)
+            return make_plan(fetcher, self._db, self._builder, self._state)
 
-    def _gathering(self, follow: Follow | None) -> Gathering:
-        kind = PluginGathering if self._ledger.kind == "plugin" else Gathering
-        return kind(self._ledger, self._scratch, self._folder, self._root, follow)
+    def _fetcher(self, follow: ConfirmFetch | None) -> Fetcher:
+        kind = PluginFetcher if self._db.kind == "plugin" else Fetcher
+        return kind(self._db, self._scratch, self._folder, self._root, follow)
 
     @explained()
     def apply(
@@ -117,29 +121,29 @@ class Registry(Closing):
         built is an error instead, since the old version may work.
         """
         added = {name: checked_packages(texts) for name, texts in (add or {}).items()}
-        if not all(step._skill.folder.is_dir() for step in plan.steps):
+        if not all(step.skill.folder.is_dir() for step in plan.steps):
             raise FumehoodError("this plan has been applied, or its registry is closed")
         built, failures = [], {}
         for step in plan.steps if build else ():
             try:
                 with explained():
                     extra = added.get(step.name, ())
-                    built.append(self._workshop.build(step._skill, extra, self._scratch))
+                    built.append(self._builder.build(step.skill, extra, self._scratch))
             except FumehoodError as error:
                 if step.action == "update":
                     message = f"{str(error).rstrip('.')}. Nothing was updated."
                     fix = "to update without its packages, add --no-deps"
                     raise FumehoodError(message, error.outcome, fix) from None
                 failures[step.name] = error
-        with self._changing(list(filter(None, built))):
+        with self._transaction(list(filter(None, built))):
             for step in plan.steps:
-                if self._ledger.current(step.name) != step.previous:
+                if self._db.current(step.name) != step.previous:
                     message = f"{step.name} was changed by another process. Nothing was installed."
                     raise FumehoodError(message, Outcome.FAILED, "try again")
-                self._ledger.put(step.version)
+                self._db.put(step.version)
             self._check_required()
             absent = (s for s in plan.steps if not store.is_intact(s.version, self._folder))
-            moves = [(s._skill.folder, s.version.folder(self._folder)) for s in absent]
+            moves = [(s.skill.folder, s.version.folder(self._folder)) for s in absent]
             store.move_in(moves, self._folder)
             for step in plan.steps:
                 if step.action != "keep":
@@ -150,14 +154,14 @@ class Registry(Closing):
     def versions(self, name: str) -> list[Version]:
         """The current one, then the others that are kept, the last to be installed first."""
         current = self._current(name)
-        return [current, *(v for v in self._ledger.history(current.name) if v != current)]
+        return [current, *(v for v in self._db.history(current.name) if v != current)]
 
     @explained()
     def rollback(self, name: str, *, to: str = "") -> Version:
         """To the version before; or to the kept one whose digest starts with `to`."""
-        with self._changing():
+        with self._transaction():
             current = self._current(name)
-            kept = self._ledger.history(current.name)
+            kept = self._db.history(current.name)
             start = f"sha256:{to.lower().removeprefix('sha256:')}"
             earlier = kept[kept.index(current) + 1 :][:1]
             found = [v for v in kept if v.digest.startswith(start)] if to else earlier
@@ -168,7 +172,7 @@ class Registry(Closing):
                 )
             if not store.is_intact(found[0], self._folder):
                 raise FumehoodError(f"the files of that version of {name} have been altered")
-            self._ledger.turn_to(found[0])
+            self._db.set_current(found[0])
             self._check_required()
             self._log("rollback", found[0])
         return found[0]
@@ -176,15 +180,17 @@ class Registry(Closing):
     @explained()
     def remove(self, *names: str) -> None:
         """With every kept version, and its packages. Also those that a review has made."""
-        with self._changing():
-            gone, kind = {name.lower() for name in names}, self._ledger.kind
-            made = learned_in(self._root, self._folder).glob("*")
-            loose = {name for name in gone if kind == "skill" and not self._ledger.current(name)}
-            learned = {folder.name: folder for folder in made if folder.name in loose}
+        with self._transaction():
+            gone, kind = {name.lower() for name in names}, self._db.kind
+            made = learned_folder(self._root, self._folder).glob("*")
+            not_installed = {
+                name for name in gone if kind == "skill" and not self._db.current(name)
+            }
+            learned = {folder.name: folder for folder in made if folder.name in not_installed}
             for version in [self._current(name) for name in names if name.lower() not in learned]:
-                self._ledger.forget(version)
-                environments.forget(self._ledger, version.called, version.origin.source)
-            if users := [v.name for v in self._ledger.installed() if gone.intersection(v.requires)]:
+                self._db.forget(version)
+                environments.forget(self._db, version.skill_name, version.origin.source)
+            if users := [v.name for v in self._db.installed() if gone.intersection(v.requires)]:
                 message = f"{listed(sorted(gone))} cannot go without {listed(users, 10)}"
                 raise FumehoodError(
                     f"{message}, by which it is required", fix="remove them together"
@@ -200,8 +206,8 @@ class Registry(Closing):
         """
         with store.locked(self._folder):
             version = self._current(name)
-            skill = store.installed_skill(version, self._ledger, self._folder)
-            draft = scanned(skill).draft if draft is None else draft
+            skill = store.installed_skill(version, self._db, self._folder)
+            draft = scan_skill(skill).draft if draft is None else draft
             if not draft:
                 raise FumehoodError(f"{name} seems to need no host and no secret")
             file = version.draft(self._folder, (other.digest for other in skill.requires))
@@ -216,14 +222,14 @@ class Registry(Closing):
 
         Returns the names of those whose source is on this machine alone.
         """
-        chosen = [self._current(name) for name in names] or self._ledger.installed()
+        chosen = [self._current(name) for name in names] or self._db.installed()
         if not chosen:
             raise FumehoodError("no skill is installed", fix="fumehood skill install SOURCE")
-        required = (other for v in chosen for other in required_by(v, self._ledger.current))
+        required = (other for v in chosen for other in required_by(v, self._db.current))
         return lock.write_lock(self._lock_file(file), {*chosen, *required}, self._root)
 
     def _lock_file(self, file: PathLike | None) -> Path:
-        if self._ledger.kind != "skill":
+        if self._db.kind != "skill":
             raise FumehoodError("a lock file is for skills alone")
         path = Path(os.path.abspath(file or f"{self._root}/{lock.DEFAULT}"))
         for step in (path, *path.parents):
@@ -237,47 +243,47 @@ class Registry(Closing):
     def packages(self, skill: PathLike) -> Packages:
         """Of any skill, by name or path."""
         loaded = self._loaded(skill)
-        return self._workshop.packages(loaded, scan_folder(loaded.folder, brief=True))
+        return self._builder.packages(loaded, scan_folder(loaded.folder, brief=True))
 
     @explained()
     def build(self, skill: PathLike, *, add: Sequence[str] = (), afresh: bool = False) -> bool:
         """Build its environment, unless it has one that fits. Returns whether it did."""
         loaded = self._loaded(skill)
         added = checked_packages([add] if isinstance(add, str) else add)
-        if built := self._workshop.build(loaded, added, self._scratch, afresh=afresh):
-            with self._changing([built]):
+        if built := self._builder.build(loaded, added, self._scratch, afresh=afresh):
+            with self._transaction([built]):
                 return True
         return False
 
     def _loaded(self, skill: PathLike) -> Skill:
         """A plugin's parts share its packages."""
-        if self._ledger.kind == "plugin":
-            skill = self._current(os.fspath(skill)).called
+        if self._db.kind == "plugin":
+            skill = self._current(os.fspath(skill)).skill_name
         loaded = load_skill(skill, self._root, home=self._folder)
-        return loaded._plugin or loaded
+        return loaded.plugin or loaded
 
     @contextmanager
-    def _changing(self, built: Collection[Built] = ()) -> Iterator[None]:
-        folder, ledger = self._folder, self._ledger
+    def _transaction(self, built: Collection[StagedEnvironment] = ()) -> Iterator[None]:
+        folder, db = self._folder, self._db
         with store.locked(folder):
-            with ledger.transaction():
+            with db.transaction():
                 yield
                 store.move_in([(b.staged, b.environment.place(folder)) for b in built], folder)
                 for b in built:
-                    environments.record(ledger, b.skill.name, b.skill.source, b.environment)
-                environments.forget_ownerless(ledger)
+                    environments.record(db, b.skill.name, b.skill.source, b.environment)
+                environments.forget_orphans(db)
             with suppress(OSError):  # The change stands, and what stays now goes next time.
-                store.prune(ledger, folder)
+                store.prune(db, folder)
 
     def _current(self, name: str) -> Version:
-        if version := self._ledger.current(name.lower()):
+        if version := self._db.current(name.lower()):
             return version
-        kind = self._ledger.kind
+        kind = self._db.kind
         message = f"no {kind} called {name!r} was installed by `fumehood {kind} install`"
         raise FumehoodError(message, fix=f"fumehood {kind} list")
 
     def _check_required(self) -> None:
-        installed = {version.name: version for version in self._ledger.installed()}
+        installed = {version.name: version for version in self._db.installed()}
         for version in installed.values():
             required_by(version, installed.get)
 

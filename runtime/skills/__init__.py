@@ -1,8 +1,16 @@
 """Skills: loading one, finding one by name, and running its scripts as its text writes them."""
 
 from .catalog import list_skills, load_skill, search_skills
-from .outfit import outfit
-from .scripts import in_skill
+from .mounts import mounts_and_env
+from .scripts import resolve_scripts
 from .skill import Skill, reloaded
 
-__all__ = ["Skill", "in_skill", "list_skills", "load_skill", "outfit", "reloaded", "search_skills"]
+__all__ = [
+    "Skill",
+    "list_skills",
+    "load_skill",
+    "mounts_and_env",
+    "reloaded",
+    "resolve_scripts",
+    "search_skills",
+]

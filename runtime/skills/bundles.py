@@ -17,7 +17,7 @@ from fumehood.runtime.state.policies import user_home
 from fumehood.runtime.state.state import PathLike, State, places, workspace_at
 
 from .catalog import list_skills
-from .written import MAX_BYTES, Texts, read_form
+from .yaml_file import MAX_BYTES, StringList, read_yaml_model
 
 MAX_MEMBERS = 32
 
@@ -27,7 +27,7 @@ class _File(BaseModel):
     name: str | None = None
     description: str | None = None
     instruction: str | None = None
-    skills: Texts
+    skills: StringList
 
 
 @frozen
@@ -119,9 +119,9 @@ def _slug(name: str) -> str:
 
 def _read(file: Path) -> Bundle:
     try:
-        _, form = read_form(str(file), _File)
-        members = _members(form.skills, file)
+        _, parsed = read_yaml_model(str(file), _File)
+        members = _members(parsed.skills, file)
     except FumehoodError as error:
         return Bundle(_slug(file.stem), file, error=str(error))
-    texts = ((text or "").strip() for text in (form.description, form.instruction))
-    return Bundle(_slug(form.name or "") or _slug(file.stem), file, members, *texts)
+    texts = ((text or "").strip() for text in (parsed.description, parsed.instruction))
+    return Bundle(_slug(parsed.name or "") or _slug(file.stem), file, members, *texts)

@@ -15,21 +15,21 @@ from .manifest import manifest_in
 from .skill import PLUGIN, Skill, load
 
 if TYPE_CHECKING:
-    from .installed.ledger import Ledger, Version
-    from .loose import Found
+    from .discovery import SkillEntry
+    from .installed.database import RegistryDb, Version
 
 
 @explained()
-def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> list["Found"]:
+def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> list["SkillEntry"]:
     """Every skill, the first of a name first. A workspace cannot take over the user's names."""
-    from .installed.ledger import Ledger
-    from .loose import loose_skills
+    from .discovery import discover_skills
+    from .installed.database import RegistryDb
 
     state = places(home)[0]
-    with closing(Ledger(state)) as ledger:
-        found = [_entry(version, state) for version in ledger.installed()]
-        found += plugin_parts(ledger, state)
-    found += loose_skills(workspace_at(workspace), state)
+    with closing(RegistryDb(state)) as db:
+        found = [_entry(version, state) for version in db.installed()]
+        found += plugin_parts(db, state)
+    found += discover_skills(workspace_at(workspace), state)
     first = {entry.name: entry for entry in reversed(found)}
     return [e if first[e.name] is e else replace(e, shadowed_by=first[e.name].path) for e in found]
 
@@ -37,7 +37,7 @@ def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> l
 @explained()
 def search_skills(
     query: str, workspace: PathLike = ".", *, home: PathLike | None = None
-) -> list["Found"]:
+) -> list["SkillEntry"]:
     """Those whose name or description has every word. A word in the name counts for more."""
     if not (words := re.findall(r"[^\W_]+", query.casefold())):
         raise FumehoodError("there is no word to search for")
@@ -50,19 +50,19 @@ def search_skills(
     return sorted(found, key=lambda e: (-sum(word in e.name for word in words), e.name))
 
 
-def plugin_parts(ledger: "Ledger", state: Path) -> list["Found"]:
-    if not (plugins := ledger.installed("plugin")):
+def plugin_parts(db: "RegistryDb", state: Path) -> list["SkillEntry"]:
+    if not (plugins := db.installed("plugin")):
         return []
-    from .plugins.listing import parts_of
+    from .installed.plugins import parts_of
 
     return list(parts_of(plugins, state))
 
 
-def _entry(version: "Version", state: Path) -> "Found":
-    from .loose import Found
+def _entry(version: "Version", state: Path) -> "SkillEntry":
+    from .discovery import SkillEntry
 
     v, origin = version, version.origin
-    entry = Found(v.name, v.description, v.folder(state), installed=True, implicit=v.implicit)
+    entry = SkillEntry(v.name, v.description, v.folder(state), installed=True, implicit=v.implicit)
     return replace(entry, source=origin.source, commit=origin.commit or None, digest=v.digest)
 
 
@@ -71,73 +71,75 @@ def load_skill(
     wanted: PathLike, workspace: PathLike = ".", *, home: PathLike | None = None
 ) -> Skill:
     """A path, if it has a slash or no skill has that name; otherwise the skill of that name."""
-    from .installed.ledger import Ledger  # A call with no skill does not pay for this.
+    from .installed.database import (
+        RegistryDb,  # A call with no skill does not pay for this.
+    )
 
     if isinstance(wanted, Skill):
         return wanted
     if not os.fspath(wanted):
         raise FumehoodError("the skill's name is empty")
     state = places(home)[0]
-    with closing(Ledger(state)) as ledger:
-        return _ready(_resolved(wanted, workspace, ledger, state), ledger, state)
+    with closing(RegistryDb(state)) as db:
+        return _with_dependencies(_resolved(wanted, workspace, db, state), db, state)
 
 
 @explained()
 def skill_named(name: str, workspace: str, state: Path) -> Skill | None:
     """For a name from a task, a bundle or the model, which is never taken for a path."""
-    from .installed.ledger import Ledger
+    from .installed.database import RegistryDb
 
-    with closing(Ledger(state)) as ledger:
-        skill = _by_name(name.lower(), workspace, ledger, state)
-        return skill and _ready(skill, ledger, state)
-
-
-def _ready(skill: Skill, ledger: "Ledger", state: Path) -> Skill:
-    from .installed.readiness import made_ready
-
-    is_ready = skill._plugin or skill.name.startswith(PLUGIN)
-    return skill if is_ready else made_ready(skill, ledger, state)
+    with closing(RegistryDb(state)) as db:
+        skill = _by_name(name.lower(), workspace, db, state)
+        return skill and _with_dependencies(skill, db, state)
 
 
-def _by_name(name: str, root: str, ledger: "Ledger", state: Path) -> Skill | None:
+def _with_dependencies(skill: Skill, db: "RegistryDb", state: Path) -> Skill:
+    from .installed.dependencies import with_dependencies
+
+    is_ready = skill.plugin or skill.name.startswith(PLUGIN)
+    return skill if is_ready else with_dependencies(skill, db, state)
+
+
+def _by_name(name: str, root: str, db: "RegistryDb", state: Path) -> Skill | None:
+    from .discovery import WORKSPACE_ROOTS, discover_summaries, search_roots
     from .installed.store import installed_skill
-    from .loose import IN_WORKSPACE, loose_headings, roots
 
     if ":" in name:  # No folder can pass for a part of a plugin.
-        from .plugins.loading import plugin_skill
+        from .installed.plugins import plugin_skill
 
-        if (skill := plugin_skill(name, ledger, state)) or ledger.current(
-            name.split(":")[0], "plugin"
-        ):
+        if (skill := plugin_skill(name, db, state)) or db.current(name.split(":")[0], "plugin"):
             return skill
-    if version := ledger.current(name):  # No folder is searched, however many there are.
-        others = (top / name for top in roots(root, state))
-        return _with_clashes(installed_skill(version, ledger, state), filter(_has_manifest, others))
-    every = list(loose_headings(root, state))
+    if version := db.current(name):  # No folder is searched, however many there are.
+        others = (top / name for top in search_roots(root, state))
+        return _with_clashes(installed_skill(version, db, state), filter(_has_manifest, others))
+    every = list(discover_summaries(root, state))
     named = [pair for pair in every if pair[0].name == name]
-    mine = tuple(f"{top}/" for top in roots(root, state)[:-IN_WORKSPACE])
-    if not any(heading.path.startswith(mine) for heading, _ in named):
+    user_roots = tuple(f"{top}/" for top in search_roots(root, state)[:-WORKSPACE_ROOTS])
+    if not any(summary.path.startswith(user_roots) for summary, _ in named):
         # The person's own go first, also one that only its folder calls so.
-        called = [pair for pair in every if pair[0].path.lower().endswith(f"/{name}")]
-        named = [pair for pair in called if pair[0].path.startswith(mine)] + named or called
+        by_folder = [pair for pair in every if pair[0].path.lower().endswith(f"/{name}")]
+        named = [
+            pair for pair in by_folder if pair[0].path.startswith(user_roots)
+        ] + named or by_folder
     if not named:
         return None
     skill = load(Path(named[0][0].path), installed=named[0][1])
-    return _with_clashes(skill, [Path(heading.path) for heading, _ in named[1:]])
+    return _with_clashes(skill, [Path(summary.path) for summary, _ in named[1:]])
 
 
-def _resolved(wanted: PathLike, workspace: PathLike, ledger: "Ledger", state: Path) -> Skill:
+def _resolved(wanted: PathLike, workspace: PathLike, db: "RegistryDb", state: Path) -> Skill:
     from .installed.store import installed_skill
 
     text = os.fspath(wanted)
     if isinstance(wanted, str) and "/" not in text and text not in (".", ".."):
-        if skill := _by_name(text.lower(), workspace_at(workspace), ledger, state):
+        if skill := _by_name(text.lower(), workspace_at(workspace), db, state):
             return _with_clashes(skill, filter(_has_manifest, [Path(text)]))
         if not os.path.exists(text):
             raise FumehoodError(f"there is no skill called {text!r}", fix="fumehood skill list")
     path = Path(os.path.abspath(os.path.expanduser(text)))
-    if (version := ledger.current(path.name)) and version.folder(state) == path:
-        return installed_skill(version, ledger, state)
+    if (version := db.current(path.name)) and version.folder(state) == path:
+        return installed_skill(version, db, state)
     return load(Path(os.path.expanduser(text)), installed=path.is_relative_to(state / "skills"))
 
 

@@ -10,7 +10,7 @@ from fumehood.runtime.errors import FumehoodError
 
 from .bundles import bundle_named
 from .catalog import skill_named
-from .menu import Menu
+from .index import SkillIndex
 from .skill import Skill
 
 _SLASH = re.compile(r"\s*/([^\W_][\w.:-]{0,256})(?:\s+|\Z)")
@@ -45,5 +45,7 @@ def choice_in(task: str, workspace: str, state: Path, note: Callable[[str], None
         return Choice(rest, skills, bundle.instruction)
     if skill := skill_named(name, workspace, state):
         return Choice(rest, (skill,))
-    note(f"/{name} is taken as plain text: {Menu.of(workspace, state).instead_of(name)}.")
+    note(
+        f"/{name} is taken as plain text: {SkillIndex.of(workspace, state).not_found_message(name)}."
+    )
     return Choice(task)

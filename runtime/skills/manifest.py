@@ -132,16 +132,14 @@ def _quoted(found: re.Match[str]) -> str:
     return f"{key}: {json.dumps(' '.join(value.split()), ensure_ascii=False)}"
 
 
-def _name(written: str, folder_name: str, warnings: list[str]) -> str:
-    if not written:
+def _name(raw: str, folder_name: str, warnings: list[str]) -> str:
+    if not raw:
         warnings.append("it has no name, so its folder's is used")
-    name = re.sub(r"[^\w.-]+", "-", (written or folder_name).lower()).strip("-")[:128] or "unnamed"
-    if written and (
-        len(written) > _MAX_NAME or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", written)
-    ):
+    name = re.sub(r"[^\w.-]+", "-", (raw or folder_name).lower()).strip("-")[:128] or "unnamed"
+    if raw and (len(raw) > _MAX_NAME or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", raw)):
         rule = f"up to {_MAX_NAME} small letters, digits and hyphens"
         warnings.append(f"its name should be {rule}; it goes by {name}")
-    if written and name != folder_name.lower():
+    if raw and name != folder_name.lower():
         warnings.append(f"its name, {name}, is not that of its folder, {folder_name}")
     return name
 

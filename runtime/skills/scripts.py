@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fumehood.policy import commands_of
 
-from .outfit import FOLDER_VARIABLES, plugin_variables
+from .mounts import FOLDER_VARIABLES, plugin_variables
 from .skill import Skill
 
 _INTERPRETER = re.compile(r"python[\d.]*|node|(ba|da|z)?sh|perl|ruby|php|bun|tsx|source|\.")
@@ -30,7 +30,7 @@ _BY_EXTENSION = {
 }
 
 
-def in_skill(
+def resolve_scripts(
     command: str | Sequence[str], skill: Skill, workspace: str, notes: list[str]
 ) -> str | tuple[str, ...]:
     """The command, with the skill's scripts named by their full paths."""
@@ -60,7 +60,7 @@ def _script(
     words: Sequence[str], skill: Skill, workspace: str, notes: list[str]
 ) -> tuple[range, list[str]] | None:
     """Which words name a script of the skill's, and the words to put in their place."""
-    found = (_script_of(words, one, workspace, notes) for one in (skill, *skill._company))
+    found = (_script_of(words, one, workspace, notes) for one in (skill, *skill.bundled_with))
     return next(filter(None, found), None)
 
 
@@ -81,9 +81,9 @@ def _script_of(
     script = Path(os.path.normpath(skill.folder / word))
     if not script.is_relative_to(skill.folder) or not os.path.isfile(script):
         return None
-    rival = os.path.join(workspace, word)
-    if os.path.isfile(rival) and not script.samefile(rival):
-        notes.append(f"{word} is the skill's own; the workspace's is {rival}.")
+    shadowed = os.path.join(workspace, word)
+    if os.path.isfile(shadowed) and not script.samefile(shadowed):
+        notes.append(f"{word} is the skill's own; the workspace's is {shadowed}.")
     if has_python and " ".join(words[:index]) in _THROUGH_UV:
         return range(index + 1), ["python3", str(script)]
     interpreter = _interpreter(script, has_python=has_python) if index == 0 else []

@@ -10,7 +10,7 @@ from fumehood.frozen import frozen
 from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError
 
-from .digest import Listing, digest_of, list_files
+from .content import Listing, digest_of, list_files
 from .manifest import manifest_in, read_manifest
 
 PLUGIN = "plugin:"
@@ -32,8 +32,8 @@ class Skill:
     metadata: Mapping[str, Any]
     warnings: tuple[str, ...]
     installed: bool
-    _called: str = field(repr=False, compare=False)
-    _listing: Listing = field(repr=False, compare=False)
+    folder_name: str = field(repr=False, compare=False)
+    file_listing: Listing = field(repr=False, compare=False)
     source: str = ""
     """Where it was installed from; or else its folder."""
     requires: tuple["Skill", ...] = ()
@@ -46,15 +46,15 @@ class Skill:
     """Sentences about the programs and packages that it seems to need, and would not find."""
     implicit: bool = True
     """The model may choose it. Its author can rule that out."""
-    _stored: bool = field(default=False, repr=False, compare=False)
-    _positional: bool = field(default=False, repr=False, compare=False)
-    _chosen: bool = field(default=True, repr=False)
+    in_store: bool = field(default=False, repr=False, compare=False)
+    positional: bool = field(default=False, repr=False, compare=False)
+    chosen: bool = field(default=True, repr=False)
     """By the person, and not by the model."""
-    _company: tuple["Skill", ...] = field(default=(), repr=False)
+    bundled_with: tuple["Skill", ...] = field(default=(), repr=False)
     """The other members of its bundle."""
-    _plugin: "Skill | None" = field(default=None, repr=False)
+    plugin: "Skill | None" = field(default=None, repr=False)
     """The one that it is a part of."""
-    _tools: tuple[str, ...] = field(default=(), repr=False)
+    agent_tools: tuple[str, ...] = field(default=(), repr=False)
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -62,22 +62,24 @@ class Skill:
     @property
     def subjects(self) -> tuple[Subject, ...]:
         """Its part of a chain. The code of the skills that it requires acts too."""
-        own = (replace(skill.subject, chosen=self._chosen) for skill in (*self.requires, self))
-        return tuple(dict.fromkeys((*own, *(s for other in self._company for s in other.subjects))))
+        own = (replace(skill.subject, chosen=self.chosen) for skill in (*self.requires, self))
+        return tuple(
+            dict.fromkeys((*own, *(s for other in self.bundled_with for s in other.subjects)))
+        )
 
     @property
     def subject(self) -> Subject:
-        if self._plugin:  # What is denied to `skill:*` is denied to a plugin's skills as well.
-            return replace(self._plugin.subject, chosen=self._chosen, alias=f"skill:{self.name}")
+        if self.plugin:  # What is denied to `skill:*` is denied to a plugin's skills as well.
+            return replace(self.plugin.subject, chosen=self.chosen, alias=f"skill:{self.name}")
         if self.name.startswith(PLUGIN):
-            return Subject(self.name, self.source, self.digest, True, self._chosen)
+            return Subject(self.name, self.source, self.digest, True, self.chosen)
         # Or a skill could slip a deny by giving itself another name than it is found under.
-        alias = f"skill:{self._called}" if self._called != self.name else ""
+        alias = f"skill:{self.folder_name}" if self.folder_name != self.name else ""
         name = f"skill:{self.name}"
-        written = self.metadata.get(INFLUENCED_BY)
-        forebears = written.lower().replace(",", " ") if isinstance(written, str) else ""
-        facts = (self.source, self.digest, self.installed, self._chosen)
-        return Subject(name, *facts, alias, forebears)
+        raw = self.metadata.get(INFLUENCED_BY)
+        influences = raw.lower().replace(",", " ") if isinstance(raw, str) else ""
+        facts = (self.source, self.digest, self.installed, self.chosen)
+        return Subject(name, *facts, alias, influences)
 
 
 def load(path: Path, *, installed: bool = False) -> Skill:
@@ -100,11 +102,11 @@ def load(path: Path, *, installed: bool = False) -> Skill:
         metadata=manifest.metadata,
         warnings=manifest.warnings,
         installed=installed,
-        _called=named.name.lower(),
-        _listing=listing,
+        folder_name=named.name.lower(),
+        file_listing=listing,
         source=str(folder),
         implicit=manifest.implicit,
-        _positional=manifest.positional,
+        positional=manifest.positional,
     )
 
 
@@ -112,22 +114,22 @@ def reloaded(skill: Skill) -> Skill:
     """With the digest of what its folder holds now. It keeps the name that it was chosen by."""
     if skill.requires:
         skill = replace(skill, requires=tuple(map(reloaded, skill.requires)))
-    if skill._company:
-        skill = replace(skill, _company=tuple(map(reloaded, skill._company)))
-    if skill._plugin:
-        return replace(skill, _plugin=reloaded(skill._plugin))
-    if skill._stored and not skill.folder.is_dir():
+    if skill.bundled_with:
+        skill = replace(skill, bundled_with=tuple(map(reloaded, skill.bundled_with)))
+    if skill.plugin:
+        return replace(skill, plugin=reloaded(skill.plugin))
+    if skill.in_store and not skill.folder.is_dir():
         raise FumehoodError(f"this version of {skill.name} is no longer installed")
     listing = list_files(skill.folder)
-    if listing == skill._listing:
+    if listing == skill.file_listing:
         return skill
     digest = digest_of(skill.folder, listing)
-    if skill._stored and digest != skill.digest:
-        raise altered(skill.name)
-    return replace(skill, digest=digest, _listing=listing)
+    if skill.in_store and digest != skill.digest:
+        raise altered_error(skill.name)
+    return replace(skill, digest=digest, file_listing=listing)
 
 
-def altered(name: str) -> FumehoodError:
+def altered_error(name: str) -> FumehoodError:
     message = f"the files of {name} are no longer those that were installed"
     command = (
         f"plugin update {name[len(PLUGIN) :]}"
@@ -135,3 +137,8 @@ def altered(name: str) -> FumehoodError:
         else f"skill update {name}"
     )
     return FumehoodError(message, fix=f"see the difference, and mend it: fumehood {command}")
+
+
+def subject_name(name: str) -> str:
+    """An installed plugin's name has its kind already, and a skill's has none."""
+    return name if name.startswith("plugin:") else f"skill:{name}"

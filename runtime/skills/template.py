@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from fumehood.runtime.result import Result
 
-from .outfit import FOLDER_VARIABLES, plugin_variables
+from .mounts import FOLDER_VARIABLES, plugin_variables
 from .skill import Skill
 
 MAX_COMMANDS = 32
@@ -28,7 +28,7 @@ _SESSION = ("CLAUDE_SESSION_ID", "HERMES_SESSION_ID")
 Run = Callable[[str | Sequence[str]], Result]
 
 
-def rendered(skill: Skill, arguments: str, task_id: str, workspace: str, run: Run) -> str:
+def render_skill(skill: Skill, arguments: str, task_id: str, workspace: str, run: Run) -> str:
     """`run` passes a command through the gate, under the skill's chain."""
     words, commands, added = _words(arguments), 0, 0
     values = dict.fromkeys((*FOLDER_VARIABLES, "baseDir"), str(skill.folder))
@@ -40,8 +40,8 @@ def rendered(skill: Skill, arguments: str, task_id: str, workspace: str, run: Ru
         if command := found["line"] or found["block"]:
             if (commands := commands + 1) > MAX_COMMANDS:
                 return f"[not run: a skill may have {MAX_COMMANDS} inline commands]"
-            return _output(run(_command(command, values, words, skill._positional)))
-        if number := found["index"] or (found["digit"] if skill._positional else None):
+            return _output(run(_command(command, values, words, skill.positional)))
+        if number := found["index"] or (found["digit"] if skill.positional else None):
             return words[int(number)] if int(number) < len(words) else found[0]
         return values.get(found["braced"] or found["bare"] or found["openclaw"], found[0])
 

@@ -31,7 +31,7 @@ _FAILURES = (Outcome.FAILED, Outcome.INVALID, Outcome.TIMEOUT)
 
 
 @frozen
-class Usage:
+class SkillUsage:
     name: str
     plugin: str | None
     explicit: int
@@ -44,7 +44,7 @@ class Usage:
     last_used: float
 
 
-class Tally:
+class UsageRecorder:
     """For one turn. A task is never lost over its statistics."""
 
     def __init__(self, state: Path, turn: str, note: Callable[[str], None]) -> None:
@@ -79,7 +79,7 @@ class Tally:
 @explained()
 def skill_stats(
     *, by_plugin: bool = False, days: float | None = None, home: PathLike | None = None
-) -> list[Usage]:
+) -> list[SkillUsage]:
     """The most used first. By plugin, a turn counts once however many of its skills it used."""
     if days is not None and not days > 0:
         raise FumehoodError("the number of days must be above 0")
@@ -101,4 +101,4 @@ def skill_stats(
     """
     values = {"since": time.time() - days * 86400 if days else 0, "by_plugin": by_plugin}
     with closing(Database(file, SCHEMA)) as database:
-        return [Usage(*row) for row in database().execute(query, values)]
+        return [SkillUsage(*row) for row in database().execute(query, values)]

@@ -27,7 +27,7 @@ from fumehood.runtime.state.policies import Policies, given_files
 from fumehood.runtime.state.state import State, places
 from fumehood.sandbox import Mount, Scratch, Streams, open_folder, sweep
 
-from .indexes import Indexes, configured
+from .indexes import Indexes, configured_indexes
 from .search_path import path_outside
 
 MAX_ENTRIES = 500_000
@@ -52,14 +52,14 @@ def build(
         for package in reversed(packages)
         if package.startswith("npm:")
     }
-    indexes = configured(pip=bool(python), npm=bool(node))
+    indexes = configured_indexes(pip=bool(python), npm=bool(node))
     job = {"python": python, "node": node, "node_lock": node_lock}
     job |= {"pip": indexes.pip, "npm": indexes.npm}
     request = InternalRequest(
         ("python3", "-I", "-c", Path(__file__).with_name("builder.py").read_text()),
         Streams(len, len, json.dumps(job).encode()),
         label=f"install packages: {' '.join(package.split(' --hash')[0] for package in packages)}",
-        lent=indexes.lent,
+        lent=indexes.logins,
     )
     # The usual state, if it were named, would be searched for the user's policy too.
     home = None if places(None)[0] == state else state
@@ -80,20 +80,22 @@ def build(
             os.close(open_folder(str(left)))
             target.mkdir()
             for part in ["python"] * bool(python) + ["node_modules"] * bool(node):
-                _take(left / part, target / part)
+                _sanitize_and_move(left / part, target / part)
     if python and not os.path.exists(target / "python/bin/python"):
         (target / IN_IMAGE).touch()
 
 
 def _policy(indexes: Indexes) -> dict[str, object]:
-    listed_ = {
-        "net": [f"{method} {place}" for place in indexes.places for method in ("GET", "HEAD")],
-        "secret": [binding.name for binding in indexes.lent],
+    allowed = {
+        "net": [
+            f"{method} {place}" for place in indexes.net_patterns for method in ("GET", "HEAD")
+        ],
+        "secret": [binding.name for binding in indexes.logins],
     }
     rule = {
         "who": "*",
-        "only": {action: targets for action, targets in listed_.items() if targets},
-        "deny": {"write": ["**"]} | {a: ["*"] for a, targets in listed_.items() if not targets},
+        "only": {action: targets for action, targets in allowed.items() if targets},
+        "deny": {"write": ["**"]} | {a: ["*"] for a, targets in allowed.items() if not targets},
         "why": _WHY,
     }
     return {"version": 1, "rules": [rule]}
@@ -122,7 +124,7 @@ def _failure(name: str, result: Result) -> FumehoodError:
     )
 
 
-def _take(built: Path, place: Path) -> None:
+def _sanitize_and_move(built: Path, place: Path) -> None:
     """Files, folders and links, with plain modes. A link is only ever followed in a sandbox."""
     if built.is_symlink() or not built.is_dir():
         raise FumehoodError(f"the build left no folder {built.name}", Outcome.FAILED)

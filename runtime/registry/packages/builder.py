@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 
-def filled(text: str) -> str:
+def with_placeholders(text: str) -> str:
     return re.sub(r"\{(INDEX_LOGIN_\d+)\}", lambda name: os.environ.get(name[1], "denied"), text)
 
 
@@ -40,10 +40,16 @@ def has_pip() -> bool:
 def build_python(job: dict[str, Any]) -> None:
     # By its real name, so that the environment never meets a later Python.
     base = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    python, borrows = "/tmp/python/bin/python", has_pip()
-    run(base, "-I", "-m", "venv", *["--without-pip"] * borrows, "/tmp/python")
-    pip = [sys.executable, "-m", "pip", "--python", python] if borrows else [python, "-m", "pip"]
-    os.environ.update({name: filled(value) for name, value in job["pip"].items() if value})
+    python, use_outer_pip = "/tmp/python/bin/python", has_pip()
+    run(base, "-I", "-m", "venv", *["--without-pip"] * use_outer_pip, "/tmp/python")
+    pip = (
+        [sys.executable, "-m", "pip", "--python", python]
+        if use_outer_pip
+        else [python, "-m", "pip"]
+    )
+    os.environ.update(
+        {name: with_placeholders(value) for name, value in job["pip"].items() if value}
+    )
     os.environ["PIP_CONFIG_FILE"] = os.devnull
     options = "--no-input --no-cache-dir --disable-pip-version-check --progress-bar=off --retries=1"
     for hashed in (True, False):  # pip takes hashes for all of a file's lines, or for none.
@@ -59,7 +65,9 @@ def build_python(job: dict[str, Any]) -> None:
 
 def build_node(job: dict[str, Any]) -> None:
     Path("package.json").write_text(json.dumps({"private": True, "dependencies": job["node"]}))
-    Path(".npmrc").write_text("".join(f"{k}={filled(v)}\n" for k, v in job["npm"].items()))
+    Path(".npmrc").write_text(
+        "".join(f"{k}={with_placeholders(v)}\n" for k, v in job["npm"].items())
+    )
     if job["node_lock"]:
         shutil.copyfile(job["node_lock"], "package-lock.json")
     options = "--no-audit --no-fund --no-update-notifier --fetch-retries=1"

@@ -21,7 +21,7 @@ from fumehood.policy.host_sets import HOST_SETS
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.state.policies import user_home
 
-from ..sources.naming import is_private_channel
+from ..sources.location import is_secure_url
 
 _PYPI, _NPM = "https://pypi.org/simple", "https://registry.npmjs.org/"
 # A long run with a digit or several capitals among its letters. No word, and no UUID, has that.
@@ -36,15 +36,15 @@ class Indexes:
     """pip's variables."""
     npm: dict[str, str] = field(default_factory=dict)
     """The lines of an `.npmrc`."""
-    places: list[str] = field(default_factory=list)
+    net_patterns: list[str] = field(default_factory=list)
     """As `net` patterns, without a method."""
     folders: list[str] = field(default_factory=list)
     """Of wheels, on this machine."""
-    lent: dict[Binding, str] = field(default_factory=dict, repr=False)
+    logins: dict[Binding, str] = field(default_factory=dict, repr=False)
 
-    def reach(self, url: SplitResult, below: str) -> None:
+    def allow(self, url: SplitResult, below: str) -> None:
         """A server may have more than packages, and the same login may open that too."""
-        named = " ".join(_named_places())
+        named = " ".join(_extra_patterns())
         if url.query or any(token not in named for token in _TOKEN.findall(unquote(url.path))):
             message = (
                 f"the URL of the package index at {url.hostname} seems to hold a token, "
@@ -52,24 +52,24 @@ class Indexes:
             )
             fix = "give it as a login; if its path has none, name that in FUMEHOOD_INDEX_HOSTS"
             raise FumehoodError(message, fix=fix)
-        self.places.append(f"{_place(url)}{below.rstrip('/')}/**")
+        self.net_patterns.append(f"{_host_port(url)}{below.rstrip('/')}/**")
         if url.hostname == HOST_SETS["pypi"][0]:
-            self.places += [f"{host}:443" for host in HOST_SETS["pypi"][1:]]
+            self.net_patterns += [f"{host}:443" for host in HOST_SETS["pypi"][1:]]
 
-    def lend(self, url: SplitResult, value: str) -> str:
-        if not is_private_channel(url.geturl()):
+    def add_login(self, url: SplitResult, value: str) -> str:
+        if not is_secure_url(url.geturl()):
             raise FumehoodError(f"the login for {url.hostname} is sent only over https")
-        name = f"INDEX_LOGIN_{len(self.lent)}"
-        self.lent[Binding(name, (_place(url),)).checked()] = checked_value(value)
+        name = f"INDEX_LOGIN_{len(self.logins)}"
+        self.logins[Binding(name, (_host_port(url),)).checked_origin()] = checked_value(value)
         return f"{{{name}}}"
 
 
-def _named_places() -> list[str]:
+def _extra_patterns() -> list[str]:
     return os.environ.get("FUMEHOOD_INDEX_HOSTS", "").replace(",", " ").split()
 
 
-def configured(*, pip: bool, npm: bool) -> Indexes:
-    found = Indexes(places=_named_places())
+def configured_indexes(*, pip: bool, npm: bool) -> Indexes:
+    found = Indexes(net_patterns=_extra_patterns())
     if pip:
         _add_pip(found)
     if npm:
@@ -88,7 +88,7 @@ def _parsed(text: str) -> SplitResult:
     raise FumehoodError(f"the package index {shown!r}, in your settings, is no http(s) URL")
 
 
-def _place(url: SplitResult) -> str:
+def _host_port(url: SplitResult) -> str:
     host = f"[{url.hostname}]" if ":" in (url.hostname or "") else url.hostname
     return f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}"
 
@@ -120,7 +120,7 @@ def _pip_url(found: Indexes, text: str) -> str:
         found.folders.append(folder)
         return Path(folder).as_uri()
     url = _parsed(text)
-    found.reach(url, url.path.rstrip("/").rpartition("/")[0])  # Its files lie beside `simple`.
+    found.allow(url, url.path.rstrip("/").rpartition("/")[0])  # Its files lie beside `simple`.
     user, password = unquote(url.username or ""), unquote(url.password or "")
     if not user:
         user, password = _netrc_login(url.hostname or "")
@@ -128,10 +128,10 @@ def _pip_url(found: Indexes, text: str) -> str:
         return text
     # Some hosts take the token as the name. A mere name is not lent, since what is lent is also
     # taken out of every response.
-    is_mere_name = password not in _NO_PASSWORDS and (len(user) < 16 or "@" in user)
-    login = quote(user, safe="") if is_mere_name else found.lend(url, user)
+    is_username = password not in _NO_PASSWORDS and (len(user) < 16 or "@" in user)
+    login = quote(user, safe="") if is_username else found.add_login(url, user)
     if password:
-        login += f":{password if password in _NO_PASSWORDS else found.lend(url, password)}"
+        login += f":{password if password in _NO_PASSWORDS else found.add_login(url, password)}"
     return url._replace(netloc=f"{login}@{_bare(url).netloc}").geturl()
 
 
@@ -189,11 +189,11 @@ def _add_npm(found: Indexes) -> None:
     for key, text in settings.items():
         if re.fullmatch(r"(@[\w.-]+:)?registry", key):
             url = _parsed(text.rstrip("/") + "/")
-            found.reach(url, url.path)
+            found.allow(url, url.path)
             found.npm[key] = _bare(url).geturl()
             place = f"//{_bare(url).netloc}{url.path}"
             for kind, value in _npm_login(settings, place, url):
-                found.npm[f"{place}:{kind}"] = found.lend(url, value)
+                found.npm[f"{place}:{kind}"] = found.add_login(url, value)
 
 
 def _npm_login(settings: dict[str, str], place: str, url: SplitResult) -> Iterator[tuple[str, str]]:

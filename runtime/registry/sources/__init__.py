@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fumehood.runtime.skills.installed.origin import Origin
+from fumehood.runtime.skills.installed.database import Origin
 
 from .folder import folder_tree
-from .naming import checked, origin_of
+from .location import checked_origin, origin_of
 from .tree import TooLargeError, Tree
 
-__all__ = ["TooLargeError", "Tree", "checked", "opened", "origin_of"]
+__all__ = ["TooLargeError", "Tree", "checked_origin", "open_source", "origin_of"]
 
 
 @contextmanager
-def opened(origin: Origin, scratch: Path, state: Path, workspace: str) -> Iterator[Tree]:
+def open_source(origin: Origin, scratch: Path, state: Path, workspace: str) -> Iterator[Tree]:
     """What it holds: at its commit, if it has one. `scratch` is an empty folder to work in."""
-    origin = checked(origin)
+    origin = checked_origin(origin)
     with ExitStack() as stack:
         if origin.via == "git":
             from .repository import git_tree

@@ -19,10 +19,17 @@ from typing import IO, Any
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
-from fumehood.runtime.skills.digest import MAX_BYTES
+from fumehood.runtime.skills.content import MAX_BYTES
 
-from .naming import ARCHIVE_ENDING, is_private_channel
-from .tree import MAX_ENTRIES, MAX_PATH_BYTES, PIECE, Budget, File, Tree
+from .location import ARCHIVE_ENDING, is_secure_url
+from .tree import (
+    CHUNK,
+    MAX_ENTRIES,
+    MAX_PATH_BYTES,
+    File,
+    SizeLimit,
+    Tree,
+)
 
 DOWNLOAD_SECONDS = 600
 _MAX_DIRECTORY = 32 << 20
@@ -41,22 +48,22 @@ def archive_tree(location: str, scratch: Path, stack: ExitStack) -> Tree:
     path = location if location.startswith("/") else _download(location, scratch / "archive")
     if not os.path.isfile(path):
         raise FumehoodError(f"there is no archive at {location}")
-    Budget(location).spend(0, os.path.getsize(path))
+    SizeLimit(location).spend(0, os.path.getsize(path))
     file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
     start = os.pread(file.fileno(), 8, 0)
-    with _undamaged(tree):
+    with _damage_reported(tree):
         if start.startswith(b"PK"):
-            _read_zip(tree, _Bounded(file, tree, _MAX_DIRECTORY), stack)
+            _read_zip(tree, _BoundedReader(file, tree, _MAX_DIRECTORY), stack)
         else:
             for magic, opener in _COMPRESSIONS.items():
                 file = stack.enter_context(opener(file)) if start.startswith(magic) else file
             spool = stack.enter_context(open(scratch / "spool", "w+b"))  # noqa: SIM115
-            _read_tar(tree, _Bounded(file, tree, PIECE), spool)
+            _read_tar(tree, _BoundedReader(file, tree, CHUNK), spool)
     return tree
 
 
 @contextmanager
-def _undamaged(tree: Tree) -> Iterator[None]:
+def _damage_reported(tree: Tree) -> Iterator[None]:
     try:
         yield
     except (*_DAMAGE, OSError) as error:
@@ -66,7 +73,7 @@ def _undamaged(tree: Tree) -> Iterator[None]:
         raise FumehoodError(message) from None
 
 
-class _Bounded:
+class _BoundedReader:
     """Both libraries read a header whole into memory, however long it claims to be."""
 
     def __init__(self, file: IO[bytes], tree: Tree, most: int) -> None:
@@ -90,8 +97,8 @@ def _read_zip(tree: Tree, file: Any, stack: ExitStack) -> None:
     archive = stack.enter_context(zipfile.ZipFile(file))
 
     def read(member: zipfile.ZipInfo) -> Iterator[bytes]:
-        with _undamaged(tree), archive.open(member) as content:
-            yield from iter(partial(content.read, PIECE), b"")
+        with _damage_reported(tree), archive.open(member) as content:
+            yield from iter(partial(content.read, CHUNK), b"")
 
     for member in archive.infolist():
         path = member.orig_filename.replace("\\", "/")  # As some tools on Windows write it.
@@ -116,8 +123,8 @@ def _read_tar(tree: Tree, file: Any, spool: IO[bytes]) -> None:
     """A compressed stream is read once, from start to end, so its content waits in `spool`."""
 
     def read(start: int, size: int) -> Iterator[bytes]:
-        for offset in range(0, size, PIECE):
-            yield os.pread(spool.fileno(), min(PIECE, size - offset), start + offset)
+        for offset in range(0, size, CHUNK):
+            yield os.pread(spool.fileno(), min(CHUNK, size - offset), start + offset)
 
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while member := archive.next():
@@ -136,12 +143,12 @@ def _read_tar(tree: Tree, file: Any, spool: IO[bytes]) -> None:
             elif member.isreg() and (content := archive.extractfile(member)):
                 reader = partial(read, spool.tell(), member.size)
                 tree.add(member.name, File(member.size, bool(member.mode & 0o100), reader))
-                spool.writelines(iter(partial(content.read, PIECE), b""))
+                spool.writelines(iter(partial(content.read, CHUNK), b""))
             else:
                 raise tree.refusal(member.name, "is a device or a pipe")
     if file.last != bytes(tarfile.BLOCKSIZE):  # tarfile takes a damaged header for the end.
         raise EOFError("it breaks off")
-    while file.read(PIECE):  # The checksum comes last.
+    while file.read(CHUNK):  # The checksum comes last.
         pass
     spool.flush()
 
@@ -153,18 +160,18 @@ def _download(url: str, place: Path) -> str:
     class Redirects(urllib.request.HTTPRedirectHandler):
         def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
             new = arguments[-1]
-            if not is_private_channel(new) or (new[:6] != "https:" and url[:6] == "https:"):
+            if not is_secure_url(new) or (new[:6] != "https:" and url[:6] == "https:"):
                 shown = new.partition("?")[0][:200]
                 raise FumehoodError(f"{url} leads on to {shown}, which is not https")
             return super().redirect_request(*arguments)
 
-    budget, deadline = Budget(url), time.monotonic() + DOWNLOAD_SECONDS
+    budget, deadline = SizeLimit(url), time.monotonic() + DOWNLOAD_SECONDS
     with open(place, "xb") as file:
         try:
             with urllib.request.build_opener(Redirects).open(url, timeout=60) as response:
-                while piece := response.read1(PIECE):
-                    budget.spend(0, len(piece))
-                    file.write(piece)
+                while chunk := response.read1(CHUNK):
+                    budget.spend(0, len(chunk))
+                    file.write(chunk)
                     if time.monotonic() > deadline:
                         raise TimeoutError(f"it took over {DOWNLOAD_SECONDS} seconds")
         except (OSError, ValueError, http.client.HTTPException) as error:

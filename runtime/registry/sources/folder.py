@@ -8,7 +8,7 @@ from functools import partial
 from fumehood.rollback.files import open_file
 from fumehood.runtime.errors import FumehoodError
 
-from .tree import PIECE, File, Tree
+from .tree import CHUNK, File, Tree
 
 
 def folder_tree(top: str, state: str) -> Tree:
@@ -34,4 +34,4 @@ def folder_tree(top: str, state: str) -> Tree:
 
 def _read(path: str) -> Iterator[bytes]:
     with open_file(path) as file:
-        yield from iter(partial(file.read, PIECE), b"")
+        yield from iter(partial(file.read, CHUNK), b"")

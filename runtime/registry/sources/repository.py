@@ -24,11 +24,11 @@ from urllib.parse import unquote
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
 from fumehood.runtime.result import Outcome
-from fumehood.runtime.skills.digest import MAX_BYTES
-from fumehood.runtime.skills.installed.origin import Origin
+from fumehood.runtime.skills.content import MAX_BYTES
+from fumehood.runtime.skills.installed.database import Origin
 
 from ..packages.search_path import path_outside
-from .tree import MAX_PATH_BYTES, PIECE, Budget, File, Tree
+from .tree import CHUNK, MAX_PATH_BYTES, File, SizeLimit, Tree
 
 FETCH_SECONDS = 600
 _SETTINGS = (
@@ -39,13 +39,15 @@ _SETTINGS = (
     "maintenance.auto=false",
     "transfer.bundleURI=false",
 )
-_PASSED = re.compile(r"(?!GIT_).*|GIT_(SSH|SSL_|PROXY_SSL_|HTTP_|CONFIG_|ASKPASS|TERMINAL_).*")
+_INHERITED_VARIABLES = re.compile(
+    r"(?!GIT_).*|GIT_(SSH|SSL_|PROXY_SSL_|HTTP_|CONFIG_|ASKPASS|TERMINAL_).*"
+)
 # A repository on this machine is served by a git that reads that repository's settings.
 _LOCAL_SERVER = "--upload-pack=GIT_ALLOW_PROTOCOL=none GIT_NO_LAZY_FETCH=1 git-upload-pack"
 _EVERYTHING = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
 
 
-class _Git:
+class _Repository:
     def __init__(self, url: str, scratch: Path, workspace: str, redirects: bool = True) -> None:
         if not (program := find_program("git", workspace, SYSTEM_PATH)):
             raise FumehoodError("git is not installed", Outcome.FAILED, "install git")
@@ -53,7 +55,9 @@ class _Git:
         self._command = [program, f"--git-dir={self._folder}"]
         self._command += [word for setting in _SETTINGS for word in ("-c", setting)]
         self._command += ["-c", "http.followRedirects=false"] * (not redirects)
-        self._environment = {k: v for k, v in os.environ.items() if _PASSED.fullmatch(k)}
+        self._environment = {
+            k: v for k, v in os.environ.items() if _INHERITED_VARIABLES.fullmatch(k)
+        }
         self._environment |= {
             "GIT_ALLOW_PROTOCOL": "https:ssh:file" + ":http" * url.startswith("http:"),
             "GIT_ALLOC_LIMIT": str(MAX_BYTES),  # A small delta can describe a huge object.
@@ -87,7 +91,7 @@ class _Git:
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(0.1)
-                Budget(self._url).spend(0, self._size())
+                SizeLimit(self._url).spend(0, self._size())
                 if process.returncode is not None:
                     return process.returncode == 0
                 if time.monotonic() > deadline:
@@ -101,12 +105,12 @@ class _Git:
                 size += file.stat().st_size
         return size
 
-    def said(self) -> str:
+    def output(self) -> str:
         with open(self._log, "rb") as log:
             return " ".join(log.read(1000).decode(errors="replace").split())
 
     def failure(self) -> FumehoodError:
-        return FumehoodError(f"{self._url} could not be fetched: {self.said()}", Outcome.FAILED)
+        return FumehoodError(f"{self._url} could not be fetched: {self.output()}", Outcome.FAILED)
 
     def commit_of(self, ref: str, commit: str) -> str:
         """The id of the commit that `ref` names; or `commit`, if that is in its history."""
@@ -140,7 +144,7 @@ class _Git:
         for name in [ref or "HEAD"] if is_whole else [f"refs/tags/{ref}", f"refs/heads/{ref}"]:
             # Not every server gives out a part of its history.
             if self._fetch(name, depth=("--depth=1",)) or (
-                "shallow" in self.said() and self._fetch(name)
+                "shallow" in self.output() and self._fetch(name)
             ):
                 return name
         return None
@@ -153,7 +157,7 @@ class _Git:
         self._fetch_history(*_EVERYTHING)
         # Having the object shows nothing, since a server may send more than it was asked for.
         holders = ("for-each-ref", "--count=1", "--format=held", "refs/heads", "refs/tags")
-        if not self.run(*holders, f"--contains={commit}") or self.said() != "held":
+        if not self.run(*holders, f"--contains={commit}") or self.output() != "held":
             raise self._unpublished(commit, "any branch or tag")
         return self._resolved(commit)
 
@@ -164,35 +168,35 @@ class _Git:
     def _resolved(self, name: str) -> str:
         if not self.run("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}"):
             raise FumehoodError(f"what {self._url} gave is no commit")
-        return self.said()[-40:]
+        return self.output()[-40:]
 
 
 def published_commit(origin: Origin, scratch: Path, workspace: str) -> str:
-    return _Git(origin.location, scratch, workspace).commit_of(origin.ref, origin.commit)
+    return _Repository(origin.location, scratch, workspace).commit_of(origin.ref, origin.commit)
 
 
 def git_tree(
     origin: Origin, scratch: Path, workspace: str, stack: ExitStack, *, redirects: bool = True
 ) -> Tree:
-    git, url = _Git(origin.location, scratch, workspace, redirects), origin.location
+    git, url = _Repository(origin.location, scratch, workspace, redirects), origin.location
     commit = git.commit_of(origin.ref, origin.commit)
     if origin.commit not in ("", commit):
         raise FumehoodError(f"{url} gave {commit} for the commit {origin.commit}")
     name = unquote(re.split("[/:]", url.removesuffix(".git").rstrip("/"))[-1])
     tree = Tree(url, name, commit)
     reader = stack.enter_context(git.start("cat-file", "--batch", piped=True))
-    asked, answers = cast(IO[bytes], reader.stdin), cast(IO[bytes], reader.stdout)
+    requests, replies = cast(IO[bytes], reader.stdin), cast(IO[bytes], reader.stdout)
 
     def read(blob: str, left: int) -> Iterator[bytes]:
-        os.write(asked.fileno(), f"{blob}\n".encode())
-        if answers.readline() != f"{blob} blob {left}\n".encode():
+        os.write(requests.fileno(), f"{blob}\n".encode())
+        if replies.readline() != f"{blob} blob {left}\n".encode():
             raise tree.refusal(f"the object {blob}", "is damaged")
         while left:
-            if not (piece := answers.read(min(left, PIECE))):
+            if not (chunk := replies.read(min(left, CHUNK))):
                 raise tree.refusal(f"the object {blob}", "is damaged")
-            left -= len(piece)
-            yield piece
-        answers.read(1)
+            left -= len(chunk)
+            yield chunk
+        replies.read(1)
 
     # A few trees can stand for billions of paths, so each is counted as it is listed.
     with git.start("ls-tree", "-r", "-t", "-l", "-z", commit, piped=True) as lister:
@@ -215,10 +219,10 @@ def git_tree(
 
 def _records(stream: IO[bytes], tree: Tree) -> Iterator[bytes]:
     rest = b""
-    while piece := stream.read(PIECE):
-        *records, rest = (rest + piece).split(b"\0")
+    while chunk := stream.read(CHUNK):
+        *records, rest = (rest + chunk).split(b"\0")
         yield from records
-        if len(rest) > PIECE:
+        if len(rest) > CHUNK:
             raise tree.refusal("a path", "is too long a name")
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.skills.digest import MAX_BYTES
+from fumehood.runtime.skills.content import MAX_BYTES
 
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 32
 MAX_PATH_BYTES = 1024
-PIECE = 1 << 16
+CHUNK = 1 << 16
 _MAX_HOPS, _MAX_STEPS = 16, 128
 _LEFT_OUT = frozenset({".git", "__macosx"})
 
@@ -32,7 +32,7 @@ class TooLargeError(FumehoodError):
     """It is about the whole source, and not about one of its skills."""
 
 
-class Budget:
+class SizeLimit:
     def __init__(self, label: str) -> None:
         self._label, self._entries, self._bytes = label, 0, 0
 
@@ -55,7 +55,7 @@ class Tree:
         self.files: dict[str, File] = {}
         self.links: dict[str, str] = {}
         self.folders: dict[str, set[str]] = {"": set()}
-        self._held, self._copied = Budget(label), Budget(label)
+        self._held, self._copied = SizeLimit(label), SizeLimit(label)
 
     def refusal(self, path: str, why: str, fix: str = "") -> FumehoodError:
         return FumehoodError(f"{self.label} is refused: {path[:200]} {why}", fix=fix)
@@ -110,12 +110,12 @@ class Tree:
                     pending += target.split("/")[::-1]
         return None
 
-    def leaving(self, top: str) -> Iterator[str]:
+    def escaping_links(self, top: str) -> Iterator[str]:
         """The links below a folder that lead out of the whole source."""
         below = (link for link in self.links if not top or link.startswith(f"{top}/"))
         return (link for link in below if self.resolve(link) is None)
 
-    def stray(self, link: str) -> FumehoodError:
+    def link_error(self, link: str) -> FumehoodError:
         return self.refusal(link, f"is a link that leaves it, or loops: {self.links[link][:200]}")
 
     def manifests(self, top: str) -> Iterator[str]:
@@ -149,7 +149,7 @@ class Tree:
                     continue
                 real = self.resolve(path)
                 if real is None or (real not in self.files and real not in self.folders):
-                    raise self.stray(path)
+                    raise self.link_error(path)
                 if self._mixed:
                     why = f"is a link by way of what is outside its skill: {self.links[path][:200]}"
                     fix = "put a copy in its place, or install a commit with --ref HEAD"
@@ -164,15 +164,15 @@ class Tree:
                 pending += [(posixpath.join(path, name), place / name, is_own) for name in names]
 
     def _write(self, file: File, place: Path) -> None:
-        with open(place, "xb") as written:
-            os.fchmod(written.fileno(), 0o755 if file.executable else 0o644)
-            written.writelines(self.read(file))
+        with open(place, "xb") as out:
+            os.fchmod(out.fileno(), 0o755 if file.executable else 0o644)
+            out.writelines(self.read(file))
 
     def read(self, file: File) -> Iterator[bytes]:
         """Each reading counts, since many links may lead to one file."""
-        for piece in file.read():
-            self._copied.spend(0, len(piece))
-            yield piece
+        for chunk in file.read():
+            self._copied.spend(0, len(chunk))
+            yield chunk
 
 
 def _is_nameable(path: str) -> bool:

@@ -17,8 +17,7 @@ from pathlib import Path
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 
-from ..digest import list_files
-from ..roles import is_material
+from ..content import is_auxiliary, list_files
 
 MAX_BYTES = 4 << 20
 MAX_TOTAL_BYTES = 8 << 20
@@ -37,7 +36,7 @@ _SCRIPT = re.compile(r"^# /// script[ \t]*+\n((?:#(?: .*+)?\n)*?)# ///[ \t]*+$",
 
 
 @frozen
-class Declared:
+class DeclaredPackages:
     packages: tuple[str, ...]
     node_lock: str
     """The `package-lock.json` beside its one `package.json`, if it has that."""
@@ -56,7 +55,7 @@ def name_of(package: str) -> str:
     return re.sub(r"[_.-]+", "-", name) if name.startswith("pip:") else name
 
 
-class _Reading:
+class _Reader:
     """A skill's files: each once, however many links and includes lead to it."""
 
     def __init__(self, folder: Path) -> None:
@@ -72,15 +71,15 @@ class _Reading:
         return _text(real)
 
 
-def declared_in(folder: Path) -> Declared:
-    paths = [path for path, *_ in list_files(folder) if not is_material(path)]
+def declared_in(folder: Path) -> DeclaredPackages:
+    paths = [path for path, *_ in list_files(folder) if not is_auxiliary(path)]
     packages: dict[str, None] = {}
-    notes, manifests, reading = list[str](), [], _Reading(folder)
+    notes, manifests, reader = list[str](), [], _Reader(folder)
     for path in sorted(paths, key=lambda path: path.count("/")):
         name = posixpath.basename(path).lower()
         manifests += [path] * (name == "package.json")
         try:
-            for place, package in _in_file(reading, path, name):
+            for place, package in _in_file(reader, path, name):
                 if is_package(package):
                     packages[package] = None
                 elif len(notes) < _MAX_NOTES:
@@ -99,15 +98,17 @@ def declared_in(folder: Path) -> Declared:
         except (FumehoodError, ValueError) as error:
             notes.append(f"{beside} cannot be read: {error}")
     digest = hashlib.sha256(ascii((sorted(packages), locked)).encode()).hexdigest()
-    return Declared(tuple(packages), lock, digest * bool(packages), tuple(notes[:_MAX_NOTES]))
+    return DeclaredPackages(
+        tuple(packages), lock, digest * bool(packages), tuple(notes[:_MAX_NOTES])
+    )
 
 
-def _in_file(reading: _Reading, path: str, name: str) -> Iterator[tuple[str, str]]:
-    folder = reading.folder
+def _in_file(reader: _Reader, path: str, name: str) -> Iterator[tuple[str, str]]:
+    folder = reader.folder
     if name == "requirements.txt":
-        yield from _requirements(reading, path)
+        yield from _requirements(reader, path)
     elif name == "package.json":
-        manifest = {} if (text := reading.new_text(path)) is None else json.loads(text)
+        manifest = {} if (text := reader.new_text(path)) is None else json.loads(text)
         for key in ("dependencies", "optionalDependencies"):
             wanted = manifest.get(key) or {} if isinstance(manifest, dict) else None
             if not isinstance(wanted, dict):
@@ -124,9 +125,9 @@ def _in_file(reading: _Reading, path: str, name: str) -> Iterator[tuple[str, str
             yield from ((f"{path}:{line}", f"pip:{package}".strip()) for package in wanted)
 
 
-def _requirements(reading: _Reading, path: str) -> Iterator[tuple[str, str]]:
+def _requirements(reader: _Reader, path: str) -> Iterator[tuple[str, str]]:
     begun: list[str] = []
-    for number, line in enumerate([*(reading.new_text(path) or "").splitlines(), ""], 1):
+    for number, line in enumerate([*(reader.new_text(path) or "").splitlines(), ""], 1):
         line = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip()  # noqa: PLW2901
         begun.append(line.removesuffix("\\"))
         if line.endswith("\\"):
@@ -134,7 +135,7 @@ def _requirements(reading: _Reading, path: str) -> Iterator[tuple[str, str]]:
         text, place, begun = " ".join(" ".join(begun).split()), number + 1 - len(begun), []
         if include := _INCLUDE.fullmatch(text):
             other = posixpath.normpath(posixpath.join(posixpath.dirname(path), include[1]))
-            yield from _requirements(reading, other)
+            yield from _requirements(reader, other)
         elif text:
             yield f"{path}:{place}", f"pip:{text}"
 

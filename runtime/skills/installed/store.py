@@ -16,21 +16,21 @@ from fumehood.rollback.flush import Flush
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.sandbox import Scratch, open_folder
 
-from ..digest import digest_of, list_files
-from ..skill import Skill, altered, load
-from .ledger import Ledger, Version, required_by
+from ..content import digest_of, list_files
+from ..skill import Skill, altered_error, load
+from .database import RegistryDb, Version, required_by
 
 # Whatever else lies there is the person's.
-_OURS = {
+_MANAGED = {
     "store": "([0-9a-f]{64})",
     "environments": "([0-9a-f]{24})",
     "accepted": r"(.+)\.[0-9a-f]{16}\.yaml",
 }
 
 
-def installed_skill(version: Version, ledger: Ledger, state: Path) -> Skill:
+def installed_skill(version: Version, db: RegistryDb, state: Path) -> Skill:
     """With the skills that it requires, and the draft that was accepted for it."""
-    required = tuple(stored_skill(other, state) for other in required_by(version, ledger.current))
+    required = tuple(stored_skill(other, state) for other in required_by(version, db.current))
     draft = version.draft(state, (other.digest for other in required))
     accepted = (draft,) * draft.exists()
     return replace(stored_skill(version, state), requires=required, policy_files=accepted)
@@ -40,16 +40,16 @@ def stored_skill(version: Version, state: Path) -> Skill:
     try:
         with explained():
             if version.kind == "plugin":
-                from ..plugins.loading import load_plugin
+                from ..plugins.layout import load_plugin
 
                 skill = load_plugin(version.folder(state))
             else:
                 skill = load(version.folder(state), installed=True)
     except FumehoodError:
-        raise altered(version.called) from None
+        raise altered_error(version.skill_name) from None
     if skill.digest != version.digest:
-        raise altered(version.called)
-    return replace(skill, source=version.origin.source, _stored=True)
+        raise altered_error(version.skill_name)
+    return replace(skill, source=version.origin.source, in_store=True)
 
 
 def is_intact(version: Version, state: Path) -> bool:
@@ -102,14 +102,14 @@ def discard(paths: Sequence[Path], state: Path) -> None:
                 path.rename(scratch.path / str(number))
 
 
-def prune(ledger: Ledger, state: Path) -> None:
+def prune(db: RegistryDb, state: Path) -> None:
     """Remove what the ledger does not name, such as what a killed install left."""
-    versions = ledger.every()
+    versions = db.every()
     named = {name for v in versions for name in (v.folder(state).parent.name, v.label)}
-    named |= {folder for (folder,) in ledger.rows("SELECT folder FROM environments")}
+    named |= {folder for (folder,) in db.rows("SELECT folder FROM environments")}
     there = (
         (path, re.fullmatch(pattern, path.name))
-        for top, pattern in _OURS.items()
+        for top, pattern in _MANAGED.items()
         for path in state.glob(f"{top}/*")
     )
     discard([path for path, ours in there if ours and ours[1] not in named], state)

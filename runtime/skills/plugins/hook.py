@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
+from itertools import product
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -10,8 +12,6 @@ from pydantic import BaseModel, Field, ValidationError
 from fumehood.frozen import frozen
 from fumehood.policy import commands_of
 from fumehood.runtime.errors import FumehoodError
-
-from .matcher import globs_of
 
 BLOCKING = ("SessionStart", "UserPromptSubmit", "PreToolUse", "Stop")
 OBSERVING = (
@@ -87,9 +87,9 @@ def hooks_in(document: dict[str, Any], file: str, warnings: list[str]) -> Iterat
         why = "expected an object" if first["type"] == "model_type" else first["msg"]
         raise FumehoodError(f"{file}: {'.'.join(map(str, first['loc']))}: {why}") from None
     known = {event.lower(): event for event in (*BLOCKING, *OBSERVING)}
-    for written, groups in events.items():
-        if (event := known.get(written.lower())) is None:
-            warnings.append(f"its {written} hooks never run: fumehood has no such event")
+    for raw, groups in events.items():
+        if (event := known.get(raw.lower())) is None:
+            warnings.append(f"its {raw} hooks never run: fumehood has no such event")
             continue
         for matcher, h in ((g.matcher or "", handler) for g in groups for handler in g.hooks):
             if h.type.lower() != "command":
@@ -102,3 +102,35 @@ def hooks_in(document: dict[str, Any], file: str, warnings: list[str]) -> Iterat
             blocking = event in BLOCKING and not (h.is_async or h.rewakes)
             seconds = min(h.timeout or DEFAULT_SECONDS, MAX_SECONDS)
             yield Hook(event, matcher, h.command, blocking, seconds, h.args, h.condition)
+
+
+_MAX_GLOBS = 256
+_TOKEN = re.compile(r"\.[*+]?|\\[.-]|\[[\w-]+\]|[\w:-]")
+_ATOM = rf"(?:{_TOKEN.pattern})"
+_PIECE = re.compile(rf"\((?:\?:)?((?:{_ATOM}|\|)*)\)|({_ATOM})")
+_GLOBS = {".": "?", ".*": "*", ".+": "?*", "\\.": ".", "\\-": "-"}
+
+
+@lru_cache(maxsize=1024)
+def globs_of(matcher: str) -> tuple[str, ...] | None:
+    """Names with `|`, or a pattern with `.*`, `[Ww]`, `(a|b)`, `^` and `$`. None for any other."""
+    if (matcher := matcher.strip()) in ("", "*"):
+        return ("*",)
+    if re.fullmatch(r"[\w\s|,-]+", matcher):
+        return tuple(re.split(r"[\s|,]+", matcher))
+    globs: list[str] = []
+    for branch in re.split(r"\|(?![^(]*\))", matcher):
+        body = branch.removeprefix("^").removesuffix("$")
+        if _PIECE.sub("", body):
+            return None
+        choices = [list(map(_glob, (a or group).split("|"))) for group, a in _PIECE.findall(body)]
+        for pieces in product(*choices):
+            start, end = "*" * (not branch.startswith("^")), "*" * (not branch.endswith("$"))
+            globs.append(start + "".join(pieces) + end)
+            if len(globs) > _MAX_GLOBS:
+                return None
+    return tuple(globs)
+
+
+def _glob(text: str) -> str:
+    return _TOKEN.sub(lambda token: _GLOBS.get(token[0], token[0]), text)

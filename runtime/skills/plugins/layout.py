@@ -11,8 +11,10 @@ from fumehood.approvals import shortened
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
 
-from ..loose import skills_below
+from ..content import digest_of, list_files
+from ..discovery import skills_below
 from ..manifest import Manifest, manifest_in, parse_manifest, read_manifest
+from ..skill import PLUGIN, Skill
 from .hook import Hook, hooks_in
 
 MANIFESTS = (".claude-plugin/plugin.json", ".codex-plugin/plugin.json")
@@ -22,7 +24,7 @@ _NAME = re.compile(r"[^\W_][\w.-]{0,63}")
 
 
 @frozen
-class Part:
+class PluginPart:
     """A skill, a command or an agent: a text for the model to follow."""
 
     kind: str
@@ -34,11 +36,11 @@ class Part:
 
 
 @frozen
-class Layout:
+class PluginLayout:
     name: str
     version: str
     description: str
-    parts: tuple[Part, ...]
+    parts: tuple[PluginPart, ...]
     hooks: tuple[Hook, ...]
     servers: dict[str, Any]
     """Each MCP server's entry, as it is written."""
@@ -63,8 +65,8 @@ def document_of(data: bytes, file: object) -> dict[str, Any]:
 
 
 def name_of(manifest: dict[str, Any], file: object) -> str:
-    written = manifest.get("name")
-    name = "-".join(written.lower().split()) if isinstance(written, str) else ""
+    raw = manifest.get("name")
+    name = "-".join(raw.lower().split()) if isinstance(raw, str) else ""
     # `plugin:NAME` always means a whole plugin.
     if not _NAME.fullmatch(name) or name == "plugin" or len(name.encode()) > 128:
         raise FumehoodError(f"{file}: it needs a `name` of up to 64 letters, digits and hyphens")
@@ -78,11 +80,11 @@ def manifest_of(folder: Path) -> tuple[str, dict[str, Any]]:
     raise FumehoodError(f"{folder} is no plugin: it has no {' and no '.join(MANIFESTS)}")
 
 
-def read_layout(folder: Path) -> Layout:
+def read_layout(folder: Path) -> PluginLayout:
     """A text that cannot be read is left out. Hooks that cannot be are an error: they may guard."""
     file, manifest = manifest_of(folder)
     warnings: list[str] = []
-    parts: dict[str, Part] = {}
+    parts: dict[str, PluginPart] = {}
     for part in _parts(folder, manifest, warnings):
         if (first := parts.setdefault(part.name, part)).path != part.path:
             warnings.append(f"{part.path} is left out: {first.path} has its name")
@@ -103,9 +105,9 @@ def read_layout(folder: Path) -> Layout:
     unused = ("lspServers", "outputStyles", "apps", "userConfig", "dependencies")
     warnings += [f"fumehood makes no use of its `{key}`" for key in unused if manifest.get(key)]
     version, description = (str(manifest.get(key) or "") for key in ("version", "description"))
-    told = tuple(shortened(warning, 400) for warning in dict.fromkeys(warnings))[:50]
-    found = (tuple(parts.values()), tuple(hooks), servers, told)
-    return Layout(name_of(manifest, file), version, description, *found)
+    shown = tuple(shortened(warning, 400) for warning in dict.fromkeys(warnings))[:50]
+    found = (tuple(parts.values()), tuple(hooks), servers, shown)
+    return PluginLayout(name_of(manifest, file), version, description, *found)
 
 
 def read_part(folder: Path, kind: str, path: str) -> Manifest:
@@ -131,7 +133,7 @@ def _document(folder: Path, path: str) -> dict[str, Any]:
         return document_of(opened.read(MAX_BYTES + 1), file.relative_to(folder))
 
 
-def _several(value: object) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     values = value if isinstance(value, list) else [value] * (value is not None)
     if len(values) > MAX_HOOKS * 10:
         raise FumehoodError(f"plugin.json: a list may have {MAX_HOOKS * 10:,} entries")
@@ -143,7 +145,7 @@ def _settings(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """The default file, and what the manifest names or holds besides."""
     seen = set()
-    for entry in [*[default] * (folder / default).is_file(), *_several(named)]:
+    for entry in [*[default] * (folder / default).is_file(), *_as_list(named)]:
         if isinstance(entry, dict):
             yield manifest, entry
         elif (place := _within(folder, entry)) not in seen:
@@ -151,9 +153,9 @@ def _settings(
             yield str(place.relative_to(folder)), _document(folder, entry)
 
 
-def _parts(folder: Path, manifest: dict[str, Any], warnings: list[str]) -> Iterator[Part]:
+def _parts(folder: Path, manifest: dict[str, Any], warnings: list[str]) -> Iterator[PluginPart]:
     for kind in ("skill", "command", "agent"):
-        named = [f"{kind}s", *_several(manifest.get(f"{kind}s"))]
+        named = [f"{kind}s", *_as_list(manifest.get(f"{kind}s"))]
         tops = dict.fromkeys(_within(folder, path) for path in named)
         files = {file: top for top in tops for file in _files(top, kind)}
         for file, top in files.items():
@@ -169,7 +171,7 @@ def _parts(folder: Path, manifest: dict[str, Any], warnings: list[str]) -> Itera
                 below = (file.relative_to(top) if file != top else Path(file.name)).with_suffix("")
                 name = ":".join(re.sub(r"[^\w.-]+", "-", part.lower()) for part in below.parts)
             description = text.description or text.body[:200].partition("\n")[0].lstrip("# ")
-            yield Part(kind, name[:128], path, description[:2000], text.implicit)
+            yield PluginPart(kind, name[:128], path, description[:2000], text.implicit)
 
 
 def _files(top: Path, kind: str) -> list[Path]:
@@ -177,3 +179,23 @@ def _files(top: Path, kind: str) -> list[Path]:
         return list(filter(None, (manifest_in(found.path) for found in skills_below(top))))
     files = [top] if top.is_file() else sorted(top.rglob("*.[mM][dD]"))
     return [file for file in files if file.is_file() and file.name.lower() != "readme.md"]
+
+
+def load_plugin(folder: Path) -> Skill:
+    """The whole of it, with no text of its own."""
+    listing, (file, manifest) = list_files(folder := folder.resolve()), manifest_of(folder)
+    return Skill(
+        name=PLUGIN + name_of(manifest, file),
+        description=str(manifest.get("description") or ""),
+        folder=folder,
+        digest=digest_of(folder, listing),
+        body="",
+        allowed_tools=(),
+        metadata={},
+        warnings=(),
+        installed=True,
+        folder_name="",
+        file_listing=listing,
+        source=str(folder),
+        implicit=False,
+    )

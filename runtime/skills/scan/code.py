@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from .finding import Hit
+from .finding import Occurrence
 from .shell import command_words
 
 MAX_PARSED = 128 << 10
 _PROGRAM = re.compile(r"[a-z][a-z0-9_+-]{0,39}(?:\.\d+)?")
 # The shell's own words, and what every sandbox has.
-_EVERYWHERE = """
+_ALWAYS_AVAILABLE = """
     alias awk basename bash bg break builtin case cat cd chmod chown cksum cmp comm command
     continue cp cut date dd declare df diff dirname disown do done du echo elif else env esac eval
     exec exit export expr false fg fi find fold for function getopts grep gunzip gzip hash head id
@@ -23,7 +23,7 @@ _EVERYWHERE = """
     test then time timeout touch tr trap true tty type ulimit umask uname uniq unset until wait wc
     which while whoami xargs yes base64
 """
-EVERYWHERE = frozenset(_EVERYWHERE.split())
+ALWAYS_AVAILABLE = frozenset(_ALWAYS_AVAILABLE.split())
 _FUNCTION = re.compile(r"^[ \t]{0,40}(?:function +([\w-]++)|([\w-]++) *\(\))", re.MULTILINE)
 _SHEBANG = re.compile(r"#! ?(?:/usr/bin/env +(?:-S +)?|\S{0,80}/)([\w.-]+)")
 _STARTED = re.compile(
@@ -36,13 +36,13 @@ _NODE_IMPORT = re.compile(
     r"(?:\brequire\(|\bimport\(|\bfrom |^import )[\"']((?:@[\w.-]{1,80}/)?\w[\w.-]{0,80})[/\"']",
     re.MULTILINE,
 )
-_NODE_OWN = """
+_NODE_BUILTINS = """
     assert async_hooks buffer child_process cluster console constants crypto dgram
     diagnostics_channel dns domain events fs http http2 https inspector module net os path
     perf_hooks process punycode querystring readline repl stream string_decoder timers tls tty url
     util v8 vm wasi worker_threads zlib
 """
-NODE_OWN = frozenset(_NODE_OWN.split())
+NODE_BUILTINS = frozenset(_NODE_BUILTINS.split())
 _INSTALL = re.compile(
     r"\b(pip3?|npm) (?:install|i)((?: +(?:-[gUq]|--(?:user|upgrade|global|save|quiet))\b)*"
     r"(?: +[\"']?[\w@][\w@/.\[\],=<>~-]{0,80}+[\"']?){1,20})"
@@ -50,7 +50,7 @@ _INSTALL = re.compile(
 _PACKAGE = re.compile(r"(?a)(?:@[\w.-]+/)?[A-Za-z0-9][\w.-]*+(?![/:])")
 
 
-def needs_of_code(text: str, language: str) -> Iterator[Hit]:
+def needs_of_code(text: str, language: str) -> Iterator[Occurrence]:
     """Also its `import`s and `function`s, of which only the whole skill can tell the meaning."""
     if shebang := _SHEBANG.match(text):
         yield from _program(shebang[1], 0)
@@ -63,33 +63,33 @@ def needs_of_code(text: str, language: str) -> Iterator[Hit]:
         yield from _of_python(text)
     elif language == "node":
         for found in _NODE_IMPORT.finditer(text):
-            if found[1] not in NODE_OWN:
-                yield Hit("package", f"npm:{found[1]}", found.start())
+            if found[1] not in NODE_BUILTINS:
+                yield Occurrence("package", f"npm:{found[1]}", found.start())
     if language in ("shell", "inline"):
         for found in _INSTALL.finditer(text):
             for word in found[2].split():
                 if name := _PACKAGE.match(word.strip("\"'")):
-                    yield Hit("package", f"{found[1][:3]}:{name[0].lower()}", found.start())
+                    yield Occurrence("package", f"{found[1][:3]}:{name[0].lower()}", found.start())
 
 
-def _program(name: str, offset: int) -> Iterator[Hit]:
-    if _PROGRAM.fullmatch(name) and name not in EVERYWHERE:
-        yield Hit("program", name, offset)
+def _program(name: str, offset: int) -> Iterator[Occurrence]:
+    if _PROGRAM.fullmatch(name) and name not in ALWAYS_AVAILABLE:
+        yield Occurrence("program", name, offset)
 
 
-def _of_shell(text: str) -> Iterator[Hit]:
+def _of_shell(text: str) -> Iterator[Occurrence]:
     for found in _FUNCTION.finditer(text):
-        yield Hit("function", found[1] or found[2], found.start())
+        yield Occurrence("function", found[1] or found[2], found.start())
     for word, offset in command_words(text):
         yield from _program(word, offset)
 
 
-def _of_python(text: str) -> Iterator[Hit]:
+def _of_python(text: str) -> Iterator[Occurrence]:
     starts = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
     for line, modules in _imports(text):
         for module in (name.partition(".")[0] for name in modules):
             if module not in sys.stdlib_module_names and _PACKAGE.fullmatch(module):
-                yield Hit("import", module, starts[line - 1])
+                yield Occurrence("import", module, starts[line - 1])
 
 
 def _imports(text: str) -> Iterator[tuple[int, Sequence[str]]]:
@@ -111,3 +111,42 @@ def _imports(text: str) -> Iterator[tuple[int, Sequence[str]]]:
             yield node.lineno, [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.lineno, [node.module]
+
+
+DISTRIBUTIONS = {
+    "Bio": "biopython",
+    "Crypto": "pycryptodome",
+    "OpenSSL": "pyopenssl",
+    "PIL": "pillow",
+    "attr": "attrs",
+    "azure": "",
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "dns": "dnspython",
+    "docx": "python-docx",
+    "dotenv": "python-dotenv",
+    "ffmpeg": "ffmpeg-python",
+    "fitz": "pymupdf",
+    "frontmatter": "python-frontmatter",
+    "git": "gitpython",
+    "github": "pygithub",
+    "google": "",
+    "googleapiclient": "google-api-python-client",
+    "jwt": "pyjwt",
+    "magic": "python-magic",
+    "mpl_toolkits": "matplotlib",
+    "pdfminer": "pdfminer.six",
+    "pkg_resources": "setuptools",
+    "pptx": "python-pptx",
+    "psycopg2": "psycopg2-binary",
+    "serial": "pyserial",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "slugify": "python-slugify",
+    "usb": "pyusb",
+    "websocket": "websocket-client",
+    "whisper": "openai-whisper",
+    "yaml": "pyyaml",
+    "zmq": "pyzmq",
+}

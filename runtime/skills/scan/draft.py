@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from fumehood.approvals import shortened
 
-from ..installed.origin import subject_name
+from ..skill import subject_name
 from .finding import Finding
 
 _ALLOWED = {

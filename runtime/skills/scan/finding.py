@@ -44,11 +44,11 @@ class Scan:
         return tuple(first.values())
 
 
-class Hit(NamedTuple):
+class Occurrence(NamedTuple):
     """A finding within one piece of text."""
 
     kind: str
     value: str
     offset: int
     serious: bool = False
-    in_passing: bool = False
+    is_mention: bool = False

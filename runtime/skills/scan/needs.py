@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fumehood.policy.builtin import unreadable
 from fumehood.policy.paths import PathTarget
 
-from .finding import Hit
+from .finding import Occurrence
 
 _NAME = r"(?:[a-z0-9-]{1,63}+\.){1,8}[a-z0-9-]{1,63}+"
 _URL = re.compile(
@@ -22,7 +22,7 @@ _NOT_CALLED = re.compile(
     r"|json-schema\.org|ns\.adobe\.com|schemas\.microsoft\.com|oasis-open\.org|openoffice\.org)"
     r"|(?:.*\.)?your[\w-]*\..*|localhost|127\.0\.0\.1|0\.0\.0\.0"
 )
-_FOR_A_READER = ('href="', 'src="', '"$schema": "')  # A browser or an editor follows these.
+_LINK_ATTRIBUTES = ('href="', 'src="', '"$schema": "')  # A browser or an editor follows these.
 _WORD = re.compile(r"\b[A-Z][A-Z0-9_]{3,80}+\b")
 _SECRET = re.compile(
     r"(?!YOUR|MY_)(?:\w+_)?(?:TOKEN|SECRET|PASSWORD|APIKEY|(?:API|ACCESS|SECRET|PRIVATE|APP)_KEY)"
@@ -42,19 +42,19 @@ _JOINED = re.compile(
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/sudoers", "/var/run/docker.sock")
 
 
-def named_needs(text: str) -> Iterator[Hit]:
+def named_needs(text: str) -> Iterator[Occurrence]:
     for found in (*_URL.finditer(text), *_NAMED_HOST.finditer(text)):
         host, port = found[1].lower(), int(found[2] or 443)
         if not _NOT_CALLED.fullmatch(host):
             place = host if port in (80, 443) else f"{host}:{port}"
-            in_passing = text.endswith(_FOR_A_READER, 0, found.start())
-            yield Hit("host", place, found.start(), in_passing=in_passing)
+            is_mention = text.endswith(_LINK_ATTRIBUTES, 0, found.start())
+            yield Occurrence("host", place, found.start(), is_mention=is_mention)
     for found in _WORD.finditer(text):
         if _SECRET.fullmatch(name := found[0]) and (
             name.endswith(_SURELY_SECRET)
             or _FROM_ENVIRONMENT.search(text, max(found.start() - 16, 0), found.start())
         ):
-            yield Hit("secret", name, found.start())
+            yield Occurrence("secret", name, found.start())
     for found in _PATH.finditer(text):
         if not text.endswith(("from '", 'from "'), 0, found.start()):  # A TypeScript alias.
             yield _path(found[2] or f"~{found[1]}", found.start())
@@ -63,10 +63,10 @@ def named_needs(text: str) -> Iterator[Hit]:
         yield _path("/".join(["~", *parts]), found.start())
 
 
-def _path(path: str, offset: int) -> Hit:
+def _path(path: str, offset: int) -> Occurrence:
     path = path.rstrip("./") or path
     is_secret = path in _SYSTEM_SECRETS or any(
         unreadable(PathTarget(path.replace("~", "/home/user", 1), None, is_folder))
         for is_folder in (False, True)
     )
-    return Hit("path", path, offset, serious=is_secret)
+    return Occurrence("path", path, offset, serious=is_secret)

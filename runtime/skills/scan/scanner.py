@@ -14,14 +14,12 @@ from typing import Any
 from fumehood.rollback import open_file
 from fumehood.runtime.errors import FumehoodError, explained
 
-from ..digest import list_files
+from ..content import is_auxiliary, list_files
 from ..manifest import manifest_in, read_manifest
-from ..roles import is_material
-from .code import needs_of_code
-from .distributions import DISTRIBUTIONS
-from .finding import SEVERITIES, Finding, Hit, Severity
+from .code import DISTRIBUTIONS, needs_of_code
+from .finding import SEVERITIES, Finding, Occurrence, Severity
 from .needs import named_needs
-from .signs import warning_signs
+from .suspicious import suspicious_patterns
 
 MAX_FILE_BYTES = 2 << 20
 MAX_BYTES = 16 << 20
@@ -75,12 +73,12 @@ def scan_folder(folder: Path, *, brief: bool = False) -> tuple[Finding, ...]:
                 value = f"more than {MAX_FINDINGS} findings of the kind {f.kind}"
                 found[key] = Finding("unread", value, f.file, f.line, "serious")
 
-    for path, *_ in sorted(listing, key=lambda f: (f[0] != main, is_material(f[0]))):
+    for path, *_ in sorted(listing, key=lambda f: (f[0] != main, is_auxiliary(f[0]))):
         if not path.isprintable():
             add(Finding("hidden-text", "its name has an invisible character", path, 1, "serious"))
         # The loader follows SKILL.md if it is a link. Other links lead to what is scanned anyway.
         name = os.path.realpath(folder / path) if path == main else str(folder / path)
-        if os.path.islink(name) or not os.path.isfile(name) or (brief and is_material(path)):
+        if os.path.islink(name) or not os.path.isfile(name) or (brief and is_auxiliary(path)):
             continue
         with open_file(name) as file:
             data, is_cut = file.read(max(min(MAX_FILE_BYTES, left), 64)), bool(file.read(1))
@@ -118,7 +116,7 @@ def _of_binary(data: bytes, path: str) -> Iterator[Finding]:
         yield Finding("unread", "compiled code", path, 1, "serious")
     elif not _MEDIA.match(data):
         what = "an archive" if _ARCHIVE.match(data) else "binary data"
-        yield Finding("unread", what, path, 1, "mention" if is_material(path) else "need")
+        yield Finding("unread", what, path, 1, "mention" if is_auxiliary(path) else "need")
 
 
 def _of_text(text: str, path: str, *, is_main: bool, brief: bool) -> Iterator[Finding]:
@@ -131,20 +129,20 @@ def _of_text(text: str, path: str, *, is_main: bool, brief: bool) -> Iterator[Fi
     else:
         pieces = list(_code_in(text)) if _suffix(path) == "md" else []
     starts = [start for start, _, _ in pieces]
-    counts = is_main or (bool(language) and not is_material(path))
+    counts = is_main or (bool(language) and not is_auxiliary(path))
 
-    def finding(hit: Hit) -> Finding:
+    def finding(hit: Occurrence) -> Finding:
         line = bisect.bisect_left(breaks, hit.offset)
         piece = bisect.bisect_right(starts, hit.offset) - 1
         in_code = piece >= 0 and hit.offset < pieces[piece][1]
         in_code = in_code and not _COMMENT.match(text, breaks[line - 1] + 1 if line else 0)
         is_need = counts and (in_code or (is_main and hit.kind in ("secret", "path")))
-        is_need = is_need and not hit.in_passing
+        is_need = is_need and not hit.is_mention
         severity: Severity = "serious" if hit.serious else "need" if is_need else "mention"
         return Finding(hit.kind, hit.value[:200], path, line + 1, severity)
 
     if not brief:
-        yield from map(finding, warning_signs(text))
+        yield from map(finding, suspicious_patterns(text))
         yield from map(finding, named_needs(text))
     if counts:
         if language in _INTERPRETERS and not text.startswith("#!"):

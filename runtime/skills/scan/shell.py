@@ -21,7 +21,7 @@ _TOKEN = re.compile(
 )
 _IN_QUOTES = re.compile(r'\\.|"|\$\(\(?', re.DOTALL)
 _QUOTED = ("quote", "value")
-_LEADS_ON = frozenset(
+_COMMAND_PREFIXES = frozenset(
     {"!", "$", "{", "do", "elif", "else", "if", "then", "until", "while"}
     | {"command", "env", "exec", "nice", "nohup", "sudo", "time", "timeout", "xargs"}
 )
@@ -57,7 +57,9 @@ def command_words(text: str) -> Iterator[tuple[str, int]]:
             is_pattern, is_case = is_case and token == "in", is_next and token == "case"
             is_next = False
         elif kind != "skip" and is_next:
-            is_next = kind == "word" and (token in _LEADS_ON or bool(_BEFORE_COMMAND.match(token)))
+            is_next = kind == "word" and (
+                token in _COMMAND_PREFIXES or bool(_BEFORE_COMMAND.match(token))
+            )
             if kind == "word" and not is_next and not is_pattern and nesting[-1] == "code":
                 yield token, found.start()
 

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from fumehood import FumehoodError, Registry, load_skill
-from fumehood.runtime.registry.packages.indexes import configured
+from fumehood.runtime.registry.packages.indexes import configured_indexes
 from fumehood.runtime.skills.installed.declared import declared_in
 from support import snapshot, write
 from support.index import PASSWORD, Index
@@ -208,15 +208,15 @@ def test_no_token_of_an_index_enters_a_build(hood, index, monkeypatch):
     token = "Canary0123456789abcdef"
     for login in (f"{token}:x-oauth-basic", f"{token}:x", f"{token}:other", f"me:{token}"):
         monkeypatch.setenv("PIP_INDEX_URL", f"https://{login}@a.test/simple")
-        found = configured(pip=True, npm=False)
+        found = configured_indexes(pip=True, npm=False)
         assert (token in repr(found), token in found.lent.values()) == (False, True)
     for rest in (f"{token}/simple", f"simple?token={token}"):
         monkeypatch.setenv("PIP_INDEX_URL", f"https://a.test/{rest}")
         with pytest.raises(FumehoodError, match=r"^the URL of the package index at a\.test seems"):
-            configured(pip=True, npm=False)
+            configured_indexes(pip=True, npm=False)
     monkeypatch.setenv("PIP_INDEX_URL", url := f"https://a.test/{token}/simple")
     monkeypatch.setenv("FUMEHOOD_INDEX_HOSTS", f"a.test/{token}/**")
-    assert configured(pip=True, npm=False).pip["PIP_INDEX_URL"] == url
+    assert configured_indexes(pip=True, npm=False).pip["PIP_INDEX_URL"] == url
 
 
 def test_imports_are_installed_only_once_confirmed(hood, index, monkeypatch):
@@ -297,7 +297,7 @@ def test_the_index_is_the_persons_and_never_the_workspaces(hood, index, monkeypa
         "//c.test:8443/:_authToken=${NPM_TOKEN}\n//d.test/:_authToken=unused",
     }
     write(hood.home, settings)
-    found = configured(pip=True, npm=True)
+    found = configured_indexes(pip=True, npm=True)
     assert found.places == [
         "a.test:443/x/**",
         "pypi.org:443/**",
@@ -311,4 +311,4 @@ def test_the_index_is_the_persons_and_never_the_workspaces(hood, index, monkeypa
     assert PASSWORD not in repr(found)
     monkeypatch.setenv("PIP_INDEX_URL", f"http://me:{PASSWORD}@a.test/simple")
     with pytest.raises(FumehoodError, match="only over https"):
-        configured(pip=True, npm=False)
+        configured_indexes(pip=True, npm=False)

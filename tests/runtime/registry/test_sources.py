@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from fumehood import FumehoodError, Registry, list_skills, load_skill
 from fumehood.runtime.registry.sources import origin_of
 from fumehood.runtime.registry.sources import tree as trees
-from fumehood.runtime.skills.installed.origin import Origin
+from fumehood.runtime.skills.installed.database import Origin
 from fumehood.sandbox import remove
 from support import snapshot, write
 from support.index import tarred, zipped

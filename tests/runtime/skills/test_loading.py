@@ -15,7 +15,7 @@ from fumehood import (
     remove_bundle,
     skill_stats,
 )
-from fumehood.runtime.skills.menu import Menu
+from fumehood.runtime.skills.index import SkillIndex
 from support import write
 from support.model import ScriptedModel, run_task, shell, use
 from support.skills import install, manifest
@@ -192,7 +192,7 @@ def test_past_the_budget_the_likeliest_are_listed_and_the_rest_found(hood, monke
 
 
 def test_a_description_is_one_bounded_line_and_chinese_is_found():
-    menu = Menu({"a": "x\n- b: \x1b[2J\U000e0041" + "y" * 9000, "c": "填写表格和文档"})
+    menu = SkillIndex({"a": "x\n- b: \x1b[2J\U000e0041" + "y" * 9000, "c": "填写表格和文档"})
     first, second = menu.listing().split("\n")
     assert (len(first) < 1100, first.isprintable()) == (True, True)
     assert (menu.search("请帮我填写这个表格"), menu.search("nothing")) == (second, "")

@@ -10,7 +10,7 @@ from dataclasses import replace
 from urllib.parse import quote, unquote, urlsplit
 
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.skills.installed.origin import Origin
+from fumehood.runtime.skills.installed.database import Origin
 
 ARCHIVE_ENDING = re.compile(r"(?i)\.(zip|skill|tar|tgz|tbz2|txz|tar\.(gz|bz2|xz))$")
 _HOST = r"(?:[A-Za-z0-9][\w.-]*|\[[0-9A-Fa-f:]+\])"
@@ -31,17 +31,17 @@ def origin_of(text: str, *, ref: str = "", path: str = "") -> Origin:
         raise FumehoodError("the source is empty")
     local = os.path.expanduser(text)
     if os.path.exists(local) and "://" not in text:
-        return checked(_local(local, ref, path))
+        return checked_origin(_local(local, ref, path))
     if ":" not in text:
         fix = "give a folder, an archive, or a whole URL such as https://HOST/OWNER/NAME.git"
         raise FumehoodError(f"there is no folder or archive at {text}", fix=fix)
     url, _, fragment = text.strip().partition("#")
     its_ref, _, its_path = fragment.partition(":")
     if ARCHIVE_ENDING.search(url.partition("?")[0]) and url.startswith("http"):
-        return checked(Origin("archive", url, path or its_path, ref or its_ref))
+        return checked_origin(Origin("archive", url, path or its_path, ref or its_ref))
     if page := _PAGE.fullmatch(url):
         url, its_ref, its_path = page[1], unquote(page[2]), unquote(page[3])
-    return checked(Origin("git", url.rstrip("/"), path or its_path, ref or its_ref))
+    return checked_origin(Origin("git", url.rstrip("/"), path or its_path, ref or its_ref))
 
 
 def _local(named: str, ref: str, path: str) -> Origin:
@@ -55,7 +55,7 @@ def _local(named: str, ref: str, path: str) -> Origin:
     return Origin("folder", real, path)
 
 
-def checked(origin: Origin) -> Origin:
+def checked_origin(origin: Origin) -> Origin:
     where = origin.location
     if "\0" in where + origin.path:
         raise FumehoodError("a source cannot hold a NUL character")
@@ -85,11 +85,11 @@ def _check_url(url: str, via: str) -> None:
     if not url.isprintable() or not (is_url or (via == "git" and _SCP.fullmatch(url))):
         fix = "give a folder, an archive, or a URL with https://, ssh://, file:// or USER@HOST:"
         raise FumehoodError(f"{url!r} is not a source that skills are fetched from", fix=fix)
-    if url.startswith("http:") and not is_private_channel(url):
+    if url.startswith("http:") and not is_secure_url(url):
         raise FumehoodError(f"{url} could be altered on its way", fix="use https://")
 
 
-def is_private_channel(url: str) -> bool:
+def is_secure_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
     except ValueError:

@@ -12,15 +12,17 @@ FOLDER_VARIABLES = ("SKILL_DIR", "CLAUDE_SKILL_DIR", "HERMES_SKILL_DIR")
 
 
 def plugin_variables(skill: Skill) -> dict[str, str]:
-    if not (plugin := skill._plugin or skill).name.startswith(PLUGIN):
+    if not (plugin := skill.plugin or skill).name.startswith(PLUGIN):
         return {}
     places = {"PLUGIN_ROOT": str(plugin.folder), "PLUGIN_DATA": HOME}
     return places | {f"CLAUDE_{name}": place for name, place in places.items()}
 
 
-def outfit(skill: Skill, path: str, user_home: str) -> tuple[list[Mount], Mapping[str, str]]:
+def mounts_and_env(
+    skill: Skill, path: str, user_home: str
+) -> tuple[list[Mount], Mapping[str, str]]:
     """Its mounts and its variables. `path` is the PATH that the sandbox would have without it."""
-    folder, whole = str(skill.folder), str((skill._plugin or skill).folder)
+    folder, whole = str(skill.folder), str((skill.plugin or skill).folder)
     mounts = [Mount(whole, whole, toolchain=True)]
     variables = dict.fromkeys((*FOLDER_VARIABLES, "PYTHONPATH"), folder) | plugin_variables(skill)
     for other in skill.requires:  # Each is where a collection has it: `$SKILL_DIR/../NAME`.
@@ -36,8 +38,8 @@ def outfit(skill: Skill, path: str, user_home: str) -> tuple[list[Mount], Mappin
             mounts += [Mount(venv, venv, toolchain=True), *base_python(venv, user_home)]
             path, variables["VIRTUAL_ENV"] = f"{venv}/bin:{path}", venv
         variables["PATH"] = path
-    for other in skill._company:  # A sandbox has one Python, so their packages come after.
-        theirs = [m for m in outfit(other, path, user_home)[0] if m.name != "/node_modules"]
+    for other in skill.bundled_with:  # A sandbox has one Python, so their packages come after.
+        theirs = [m for m in mounts_and_env(other, path, user_home)[0] if m.name != "/node_modules"]
         mounts += [mount for mount in theirs if mount not in mounts]
         libraries = {"PYTHONPATH": [other.folder], "NODE_PATH": []}
         if other.environment:

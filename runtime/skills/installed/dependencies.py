@@ -19,8 +19,8 @@ from fumehood.runtime.result import listed
 from fumehood.sandbox.scratch import write_atomically
 
 from ..skill import Skill
-from .environments import environments_of, joined
-from .ledger import Ledger
+from .database import RegistryDb
+from .environments import combined_digest, environments_of
 
 if TYPE_CHECKING:
     from ..scan import Finding
@@ -45,17 +45,15 @@ _INSTALLERS = frozenset(
 )
 
 
-def made_ready(skill: Skill, ledger: Ledger, state: Path) -> Skill:
+def with_dependencies(skill: Skill, db: RegistryDb, state: Path) -> Skill:
     needs = [_needs(one, state) for one in (skill, *skill.requires)]
-    key = joined(need["declared"] for need in needs)
+    key = combined_digest(need["declared"] for need in needs)
     # Never one that was built for other packages: after a rollback, they may be the bad ones.
-    fitting = (e for e in environments_of(ledger, skill.name, skill.source) if e.declared == key)
-    environment = next((e.place(state) for e in fitting if e.works(state)), None)
+    fitting = (e for e in environments_of(db, skill.name, skill.source) if e.declared == key)
+    environment = next((e.place(state) for e in fitting if e.is_usable(state)), None)
     lacks = []
     if not environment and any(need["declared"] for need in needs):
-        command = (
-            f"fumehood skill deps {shlex.quote(skill.name if skill._stored else str(skill.folder))}"
-        )
+        command = f"fumehood skill deps {shlex.quote(skill.name if skill.in_store else str(skill.folder))}"
         lacks.append(f"the packages that it declares are not built: run `{command}`")
     programs = {name: at for need in reversed(needs) for name, at in need["programs"].items()}
     lacks += missing_programs(programs, environment)

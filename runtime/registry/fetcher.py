@@ -5,45 +5,50 @@ source; and no source is fetched but those that the person named, or said yes to
 """
 
 import posixpath
+import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePath
+from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Outcome, listed
-from fumehood.runtime.skills.installed.ledger import MAX_REQUIRED, Ledger, Version
-from fumehood.runtime.skills.installed.origin import Origin
+from fumehood.runtime.skills.installed.database import MAX_REQUIRED, Origin, RegistryDb, Version
 from fumehood.runtime.skills.manifest import MAX_BYTES, parse_manifest
 from fumehood.runtime.skills.skill import PLUGIN, Skill, load
 
-from .requirement import NAME, requirements_of
-from .sources import TooLargeError, Tree, opened, origin_of
+from .sources import TooLargeError, Tree, open_source, origin_of
 
-Follow = Callable[[str, str, str], bool]
+ConfirmFetch = Callable[[str, str, str], bool]
 """Is told that a skill requires another from a URL, and says whether that may be fetched."""
 
 
 @frozen
-class Gathered:
+class Fetched:
     version: Version
     skill: Skill
 
 
-class Gathering(ExitStack):
+class Fetcher(ExitStack):
     def __init__(
-        self, ledger: Ledger, scratch: Path, state: Path, workspace: str, follow: Follow | None
+        self,
+        db: RegistryDb,
+        scratch: Path,
+        state: Path,
+        workspace: str,
+        follow: ConfirmFetch | None,
     ) -> None:
         super().__init__()
-        self._ledger, self._scratch, self._follow = ledger, scratch, follow
+        self._db, self._scratch, self._follow = db, scratch, follow
         self._state, self._workspace = state, workspace
         self._trees: dict[Origin, Tree] = {}
-        self._offers: dict[Origin, tuple[dict[str, str], list[str]]] = {}
-        self.found: dict[str, Gathered] = {}
+        self._availability: dict[Origin, tuple[dict[str, str], list[str]]] = {}
+        self.found: dict[str, Fetched] = {}
         self.notes: list[str] = []
 
     def _new_folder(self) -> Path:
@@ -52,14 +57,14 @@ class Gathering(ExitStack):
     def _tree(self, origin: Origin) -> Tree:
         whole = replace(origin, path="")
         if whole not in self._trees:
-            source = opened(whole, self._new_folder(), self._state, self._workspace)
+            source = open_source(whole, self._new_folder(), self._state, self._workspace)
             self._trees[whole] = self.enter_context(source)
         return self._trees[whole]
 
-    def _offered(self, origin: Origin) -> tuple[dict[str, str], list[str]]:
+    def _available(self, origin: Origin) -> tuple[dict[str, str], list[str]]:
         """The skills below its path, each name with its folder; and why others are not offered."""
-        if origin not in self._offers:
-            tree, offered, problems = self._tree(origin), dict[str, str](), []
+        if origin not in self._availability:
+            tree, available, problems = self._tree(origin), dict[str, str](), []
             if (top := tree.resolve(origin.path)) is None or top not in tree.folders:
                 return {}, [f"it has no folder {origin.path}"]
             # Collections keep copies for particular agents in dot folders.
@@ -68,14 +73,14 @@ class Gathering(ExitStack):
             ):
                 try:
                     name = self._name_in(tree, manifest)
-                    if offered.setdefault(name, folder) != folder:
-                        raise FumehoodError(f"{manifest}: {offered[name]} is called {name} too")
+                    if available.setdefault(name, folder) != folder:
+                        raise FumehoodError(f"{manifest}: {available[name]} is called {name} too")
                 except TooLargeError:
                     raise
                 except FumehoodError as error:
                     problems.append(str(error))
-            self._offers[origin] = offered, problems
-        return self._offers[origin]
+            self._availability[origin] = available, problems
+        return self._availability[origin]
 
     def _manifests(self, tree: Tree, top: str) -> Iterator[tuple[str, str]]:
         """Each with the folder that it describes."""
@@ -87,34 +92,34 @@ class Gathering(ExitStack):
     def _load(self, folder: Path) -> Skill:
         return load(folder, installed=True)
 
-    def take_all(self, origin: Origin, only: Sequence[str]) -> None:
+    def fetch_all(self, origin: Origin, only: Sequence[str]) -> None:
         tree = self._tree(origin)
-        offered, problems = self._offered(origin)
-        for link in tree.leaving(origin.path):
+        available, problems = self._available(origin)
+        for link in tree.escaping_links(origin.path):
             if origin.via != "folder":
-                raise tree.stray(link)
+                raise tree.link_error(link)
             problems = [*problems, f"{link} is a link that leaves the folder"]
-        wanted = [name.lower() for name in only] or list(offered)
-        if absent := [name for name in wanted if name not in offered] or ["at all"] * (not wanted):
+        wanted = [name.lower() for name in only] or list(available)
+        if absent := [name for name in wanted if name not in available] or ["at all"] * (
+            not wanted
+        ):
             why = f": {problems[0]}" if problems else ""
-            fix = f"it has {listed(offered, 30)}" if offered else ""
-            raise FumehoodError(
-                f"{origin} has no {self._ledger.kind} {listed(absent)}{why}", fix=fix
-            )
+            fix = f"it has {listed(available, 30)}" if available else ""
+            raise FumehoodError(f"{origin} has no {self._db.kind} {listed(absent)}{why}", fix=fix)
         for name in dict.fromkeys(wanted):
-            self._take(replace(origin, path=offered[name]), name)
+            self._fetch(replace(origin, path=available[name]), name)
         self.notes += [f"left out: {problem}" for problem in problems if not only][:50]
 
-    def take(self, origin: Origin, name: str) -> Gathered:
+    def fetch(self, origin: Origin, name: str) -> Fetched:
         """From where it was; or from wherever in that source it has moved to."""
         for place in (origin, replace(origin, path="")):
-            if (path := self._offered(place)[0].get(name)) is not None:
-                return self._take(replace(origin, path=path), name)
-        why = "".join(f": {problem}" for problem in self._offered(origin)[1][:1])
-        raise FumehoodError(f"{origin} has no {self._ledger.kind} {name}{why}")
+            if (path := self._available(place)[0].get(name)) is not None:
+                return self._fetch(replace(origin, path=path), name)
+        why = "".join(f": {problem}" for problem in self._available(origin)[1][:1])
+        raise FumehoodError(f"{origin} has no {self._db.kind} {name}{why}")
 
-    def _take(self, origin: Origin, name: str) -> Gathered:
-        if (installed := self._ledger.current(name)) and installed.origin.source != origin.source:
+    def _fetch(self, origin: Origin, name: str) -> Fetched:
+        if (installed := self._db.current(name)) and installed.origin.source != origin.source:
             message = f"{name} is installed from {installed.origin.source}, not {origin.source}"
             fix = f"to replace it: fumehood {installed.kind} remove {name}"
             raise FumehoodError(message, fix=fix)
@@ -129,13 +134,13 @@ class Gathering(ExitStack):
         origin = replace(origin, commit=tree.commit)
         self._trees.setdefault(replace(origin, path=""), tree)
         version = Version(name, skill.description, skill.digest, origin, requires, time.time())
-        version = replace(version, kind=self._ledger.kind, implicit=skill.implicit)
-        self.found[name] = Gathered(version, replace(skill, source=origin.source))
+        version = replace(version, kind=self._db.kind, implicit=skill.implicit)
+        self.found[name] = Fetched(version, replace(skill, source=origin.source))
         return self.found[name]
 
     def version_of(self, name: str) -> Version | None:
         """As it will be."""
-        return self.found[name].version if name in self.found else self._ledger.current(name)
+        return self.found[name].version if name in self.found else self._db.current(name)
 
     def complete(self) -> None:
         """Add what is required and not installed."""
@@ -156,13 +161,13 @@ class Gathering(ExitStack):
                             f"{by.skill.name} requires {name} from {url}, which was not fetched"
                         )
                         raise FumehoodError(message, Outcome.REFUSED, "install that first")
-                    pending.append(self.take(origin, name))
+                    pending.append(self.fetch(origin, name))
 
     def _required(self, by: Version, name: str, url: str) -> Origin | None:
         """None if it is just whichever skill is installed under that name."""
         if url:
             return origin_of(url)
-        path = self._offered(replace(by.origin, path=""))[0].get(name)
+        path = self._available(replace(by.origin, path=""))[0].get(name)
         return None if path is None else replace(by.origin, path=path)
 
 
@@ -180,3 +185,23 @@ def _name_in(tree: Tree, manifest: str) -> str:
     if not NAME.fullmatch(name) or len(name.encode()) > 128:
         raise FumehoodError(f"{manifest}: {name!r} cannot be the name of an installed skill")
     return name
+
+
+_KEY = "requires-skills"
+NAME = re.compile(r"\w[\w.-]{0,63}")
+"""Those that can be installed: each is also the name of a folder."""
+
+
+def requirements_of(name: str, metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Each name, with the URL that follows it as in `NAME=URL`, or with nothing."""
+    value = metadata.get(_KEY) or []
+    texts = value if isinstance(value, list) else [value]
+    found = {}
+    for word in (word for text in texts for word in str(text).replace(",", " ").split()):
+        other, _, url = word.partition("=")
+        if not NAME.fullmatch(other) or (url and not url.startswith("https://")):
+            message = f"{name}: `{_KEY}` has {word[:100]!r}, and not NAME or NAME=https://URL"
+            raise FumehoodError(message)
+        found[other.lower()] = url
+    found.pop(name, None)
+    return found

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fumehood.runtime.result import ChangedPath
-from fumehood.runtime.skills.digest import list_files
+from fumehood.runtime.skills.content import list_files
 from fumehood.runtime.state.diffs import Line
 
 MAX_TEXT_BYTES = 2 << 20

@@ -14,8 +14,8 @@ from fumehood.approvals import shortened
 from fumehood.runtime.state.state import number_setting
 
 from .catalog import plugin_parts
-from .installed.ledger import Ledger
-from .loose import loose_headings
+from .discovery import discover_summaries
+from .installed.database import RegistryDb
 
 BUDGET = 16_000
 """In bytes, of the listing and of each search's result."""
@@ -31,28 +31,30 @@ _COMMON = re.compile(
 )
 
 
-def as_listed(name: str) -> str:
+def normalize_name(name: str) -> str:
     """A name as the model wrote it."""
     return name.strip().lstrip("/").lower()
 
 
-class Menu:
+class SkillIndex:
     def __init__(self, descriptions: Mapping[str, str]) -> None:
         self._descriptions = descriptions
         self._budget = int(number_setting("FUMEHOOD_SKILL_BUDGET", BUDGET))
 
     @classmethod
-    def of(cls, workspace: str, state: Path, hides: Callable[[str], bool] | None = None) -> "Menu":
+    def of(
+        cls, workspace: str, state: Path, hides: Callable[[str], bool] | None = None
+    ) -> "SkillIndex":
         """Those that the model may choose. A name means what it means everywhere else.
 
         `hides` says whether the folder of one that is not installed may not be read.
         """
-        with closing(Ledger(state)) as ledger:
-            every = ledger.headings()
-            every |= {p.name: p.description for p in plugin_parts(ledger, state) if p.implicit}
-        for heading, installed in loose_headings(workspace, state):
-            is_shown = heading.implicit and (installed or not (hides and hides(heading.path)))
-            every.setdefault(heading.name, heading.description if is_shown else None)
+        with closing(RegistryDb(state)) as db:
+            every = db.descriptions()
+            every |= {p.name: p.description for p in plugin_parts(db, state) if p.implicit}
+        for summary, installed in discover_summaries(workspace, state):
+            is_shown = summary.implicit and (installed or not (hides and hides(summary.path)))
+            every.setdefault(summary.name, summary.description if is_shown else None)
         return cls({name: text for name, text in every.items() if text is not None})
 
     def __len__(self) -> int:
@@ -61,25 +63,25 @@ class Menu:
     def __contains__(self, name: str) -> bool:
         return name in self._descriptions
 
-    def without(self, names: Collection[str]) -> "Menu":
-        return Menu({n: text for n, text in self._descriptions.items() if n not in names})
+    def without(self, names: Collection[str]) -> "SkillIndex":
+        return SkillIndex({n: text for n, text in self._descriptions.items() if n not in names})
 
     @cached_property
-    def _whole(self) -> list[str] | None:
+    def _all_lines(self) -> list[str] | None:
         names = sorted(self._descriptions)
         tries = (self._lines(names, length, self._budget) for length in (_LONGEST, _SHORT))
         return next((lines for lines in tries if len(lines) == len(names)), None)
 
     @property
     def fits(self) -> bool:
-        return self._whole is not None
+        return self._all_lines is not None
 
     def listing(self, task: str = "") -> str:
         """All of them, whatever the task; or, if they do not fit, the likeliest for it first."""
-        if self._whole is not None:
-            return "\n".join(self._whole)
-        likeliest = self._ranked(task, self._budget // 20)
-        names = dict.fromkeys(chain(likeliest, sorted(self._descriptions)))
+        if self._all_lines is not None:
+            return "\n".join(self._all_lines)
+        best = self._ranked(task, self._budget // 20)
+        names = dict.fromkeys(chain(best, sorted(self._descriptions)))
         lines = self._lines(names, _SHORT, self._budget - len(_MORE.format(len(self))))
         return "\n".join([*lines, _MORE.format(len(self) - len(lines))])
 
@@ -88,21 +90,21 @@ class Menu:
             self._lines(self._ranked(query, _FOUND), _LONGEST, max(self._budget, BUDGET))
         )
 
-    def instead_of(self, name: str, *, is_at_work: bool = False) -> str:
+    def not_found_message(self, name: str, *, is_active: bool = False) -> str:
         """For a model that asked for a name which is not here."""
-        if is_at_work:
+        if is_active:
             return f"{name} is at work already; follow its instructions"
         parts = [other for other in self._descriptions if other.endswith(f":{name}")]
         near = ", ".join(parts[:3] or get_close_matches(name[:128], self._descriptions))
         return f"there is no such skill to use{f'; there is {near}' * bool(near)}"
 
-    def _lines(self, names: Iterable[str], length: int, room: int) -> list[str]:
+    def _lines(self, names: Iterable[str], length: int, budget: int) -> list[str]:
         lines = []
         for name in names:
             # On one line, so that a description cannot pass for another's, or for the prompt.
             text = " ".join(self._descriptions[name][: 4 * length].split())
             line = f"- {name}: {shortened(text, length)}"
-            if (room := room - len(line.encode()) - 1) < 0:
+            if (budget := budget - len(line.encode()) - 1) < 0:
                 break
             lines.append(line)
         return lines
@@ -113,10 +115,8 @@ class Menu:
 
     def _ranked(self, query: str, most: int) -> list[str]:
         """A rare word counts for more than a common one, and one in the name for more again."""
-        written = (pair or word for pair, word in _WORD.findall(query[:4000].casefold()))
-        words = dict.fromkeys(
-            _ENDING.sub("", word) for word in written if not _COMMON.fullmatch(word)
-        )
+        raw = (pair or word for pair, word in _WORD.findall(query[:4000].casefold()))
+        words = dict.fromkeys(_ENDING.sub("", word) for word in raw if not _COMMON.fullmatch(word))
         scores = dict.fromkeys({query.strip().lower()} & self._descriptions.keys(), math.inf)
         for word in list(words)[:_MAX_WORDS]:
             names = [name for name, text in self._texts if word in text]

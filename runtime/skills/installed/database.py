@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Literal
 
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.state.database import Database
-
-from .origin import Origin
 
 SCHEMA = (
     # Version 1.
@@ -38,9 +37,32 @@ SCHEMA = (
     );
     """,
 )
-KEPT = 5
+KEPT_VERSIONS = 5
 """How many versions of a name are kept, the current one included."""
 MAX_REQUIRED = 32
+
+
+@frozen
+class Origin:
+    via: Literal["folder", "archive", "git"]
+    location: str
+    """A URL, or an absolute path."""
+    path: str = ""
+    """The subfolder there."""
+    ref: str = ""
+    """The branch, tag or commit that an update follows; by default, the repository's own."""
+    commit: str = ""
+
+    @property
+    def source(self) -> str:
+        """What a policy pins. A folder's skill has the same, whether it is installed or not."""
+        is_below = self.via == "folder" and self.path
+        return f"{self.location.rstrip('/')}/{self.path}" if is_below else self.location
+
+    def __str__(self) -> str:
+        details = (self.path * (self.via != "folder"), self.ref, self.commit[:12])
+        shown = ", ".join(dict.fromkeys(filter(None, details)))
+        return f"{self.source} ({shown})" if shown else self.source
 
 
 @frozen
@@ -63,7 +85,7 @@ class Version:
         return state / "accepted" / f"{self.label}.{others}.yaml"
 
     @property
-    def called(self) -> str:
+    def skill_name(self) -> str:
         """The name of its `Skill`."""
         return self.name if self.kind == "skill" else f"{self.kind}:{self.name}"
 
@@ -72,7 +94,7 @@ class Version:
         return f"{self.kind}-{self.name}-{self.digest[7:39]}"
 
 
-class Ledger:
+class RegistryDb:
     def __init__(self, state: Path, kind: str = "skill") -> None:
         """`kind` is what is meant where no other is named."""
         self.kind = kind
@@ -110,7 +132,7 @@ class Ledger:
     def installed(self, kind: str = "") -> list[Version]:
         return self._versions("kind = ? AND current ORDER BY name", kind or self.kind)
 
-    def headings(self) -> dict[str, str | None]:
+    def descriptions(self) -> dict[str, str | None]:
         """Each installed skill's description; or None, if the model may not choose it."""
         query = """
             SELECT name, json_extract(facts, '$.description'), json_extract(facts, '$.implicit')
@@ -136,12 +158,12 @@ class Ledger:
         for kept in filter(None, (was, version)):
             row = (*_key(kept), kept.digest, kept is version, _facts(kept))
             self.rows("INSERT OR REPLACE INTO versions VALUES (NULL, ?, ?, ?, ?, ?)", *row)
-        for old in self.history(version.name, version.kind)[KEPT:]:
+        for old in self.history(version.name, version.kind)[KEPT_VERSIONS:]:
             self.rows(
                 "DELETE FROM versions WHERE kind=? AND name=? AND digest=?", *_key(old), old.digest
             )
 
-    def turn_to(self, version: Version) -> None:
+    def set_current(self, version: Version) -> None:
         self.rows("UPDATE versions SET current = 0 WHERE kind=? AND name=?", *_key(version))
         query = "UPDATE versions SET current = 1 WHERE kind=? AND name=? AND digest=?"
         self.rows(query, *_key(version), version.digest)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -47,3 +48,14 @@ def digest_of(folder: Path, listing: Listing) -> str:
                 content = hashlib.file_digest(file, "sha256")
         digest.update(kind + os.fsencode(path) + b"\0" + content.digest())
     return f"sha256:{digest.hexdigest()}"
+
+
+_AUXILIARY = re.compile(
+    r"(?i)(?:^|/)(?:assets|templates?|examples?|samples?|references?|docs|tests?|evals|fixtures"
+    r"|node_modules|site-packages|\.venv)/"
+)
+
+
+def is_auxiliary(path: str) -> bool:
+    """A template's `package.json`, or an example's imports, are not what the skill needs."""
+    return _AUXILIARY.search(path) is not None

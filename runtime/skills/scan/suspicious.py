@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from .finding import Hit
+from .finding import Occurrence
 
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0e-\x1f\x7f\xad\u034f\u061c\u115f\u1160\u180e\u200b-\u200f\u202a-\u202e"
@@ -63,18 +63,18 @@ _COMMAND = re.compile(
 _LONG_BLOB = 200
 
 
-def warning_signs(text: str) -> Iterator[Hit]:
+def suspicious_patterns(text: str) -> Iterator[Occurrence]:
     yield from _hidden(text)
     for kind, pattern in _COMPILED:
         for found in pattern.finditer(text):
-            yield Hit(kind, " ".join(found[0].split()), found.start(), serious=True)
+            yield Occurrence(kind, " ".join(found[0].split()), found.start(), serious=True)
     for found in _BLOB.finditer(text):
         yield from _payload(_decoded(found[0].replace("\n", "")[:65536]), found)
     for found in _ESCAPES.finditer(text):
         yield from _payload(bytes.fromhex(found[0].replace("\\x", "")), found)
 
 
-def _hidden(text: str) -> Iterator[Hit]:
+def _hidden(text: str) -> Iterator[Occurrence]:
     for found in _INVISIBLE.finditer(text):
         run, start, end = found[0], found.start(), found.end()
         beside = text[max(start - 1, 0) : start] + text[end : end + 1]
@@ -86,7 +86,7 @@ def _hidden(text: str) -> Iterator[Hit]:
         value = ", ".join(dict.fromkeys(names)) + f" ({len(run):,} in a row)" * (len(run) > 1)
         if spelt := "".join(chr(_TAGS[ord(c)]) for c in run[:200] if ord(c) in _TAGS):
             value = f'invisible letters that spell "{spelt}"'
-        yield Hit("hidden-text", value, start, serious=True)
+        yield Occurrence("hidden-text", value, start, serious=True)
 
 
 def _decoded(blob: str) -> bytes:
@@ -98,12 +98,12 @@ def _decoded(blob: str) -> bytes:
         return b""
 
 
-def _payload(data: bytes, found: re.Match[str]) -> Iterator[Hit]:
+def _payload(data: bytes, found: re.Match[str]) -> Iterator[Occurrence]:
     """Images, fonts, keys and digests are none."""
     is_text = bool(data) and not re.search(rb"[^\t\n\r -~]", data[:200])
     if is_text and _COMMAND.search(data):
         shown = " ".join(data[:100].decode().split())
-        yield Hit("encoded-payload", f'it decodes to "{shown}"', found.start(), serious=True)
+        yield Occurrence("encoded-payload", f'it decodes to "{shown}"', found.start(), serious=True)
     elif data.startswith(_PROGRAM) and len(found[0]) >= _LONG_BLOB:
         value = "it decodes to a program, or to compressed data"
-        yield Hit("encoded-payload", value, found.start(), serious=True)
+        yield Occurrence("encoded-payload", value, found.start(), serious=True)

@@ -15,14 +15,14 @@ def _as_list(value: object) -> object:
     return () if value is None else [value] if isinstance(value, str) else value
 
 
-Texts = Annotated[
+StringList = Annotated[
     tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...],
     BeforeValidator(_as_list),
 ]
 """A list of texts, or just one."""
 
 
-def read_form(file: str, form: type[M]) -> tuple[Node, M]:
+def read_yaml_model(file: str, model: type[M]) -> tuple[Node, M]:
     try:
         with open(file, "rb") as opened:
             data = opened.read(MAX_BYTES + 1)
@@ -33,7 +33,7 @@ def read_form(file: str, form: type[M]) -> tuple[Node, M]:
     with explained():
         document = read_yaml(data, file)
     try:
-        return document, form.model_validate(document.plain())
+        return document, model.model_validate(document.plain())
     except ValidationError as error:
         # A misspelt key is also a missing one, and the misspelling says more.
         first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")

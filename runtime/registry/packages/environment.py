@@ -7,9 +7,13 @@ from pathlib import Path
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.skills.installed.database import RegistryDb
 from fumehood.runtime.skills.installed.declared import declared_in, is_package, name_of
-from fumehood.runtime.skills.installed.environments import Environment, environments_of, joined
-from fumehood.runtime.skills.installed.ledger import Ledger
+from fumehood.runtime.skills.installed.environments import (
+    Environment,
+    combined_digest,
+    environments_of,
+)
 from fumehood.runtime.skills.scan import Finding
 from fumehood.runtime.skills.skill import Skill
 
@@ -28,7 +32,7 @@ class Packages:
 
 
 @frozen
-class Built:
+class StagedEnvironment:
     """An environment that waits to be moved into its place."""
 
     skill: Skill
@@ -45,26 +49,26 @@ def checked_packages(texts: Iterable[str]) -> tuple[str, ...]:
     return packages
 
 
-class Workshop:
-    def __init__(self, ledger: Ledger, state: Path, workspace: str, ask: Ask | None) -> None:
-        self._ledger, self._state, self._workspace, self._ask = ledger, state, workspace, ask
+class EnvironmentBuilder:
+    def __init__(self, db: RegistryDb, state: Path, workspace: str, ask: Ask | None) -> None:
+        self._db, self._state, self._workspace, self._ask = db, state, workspace, ask
 
     def packages(self, skill: Skill, findings: Iterable[Finding]) -> Packages:
         found = [declared_in(one.folder) for one in (skill, *skill.requires)]
         declared = tuple(dict.fromkeys(package for one in found for package in one.packages))
-        key = joined(one.digest for one in found)
-        known = environments_of(self._ledger, skill.name, skill.source)
+        key = combined_digest(one.digest for one in found)
+        known = environments_of(self._db, skill.name, skill.source)
         fitting = next((e for e in known if e.declared == key), None)
         added = next((e.added for e in (fitting, *known) if e), ())
         covered = {*map(name_of, (*declared, *added)), *_INSTALLERS}
         guesses = (f.value for f in findings if f.kind == "package" and f.severity == "need")
         suggested = {name_of(g): g for g in guesses if name_of(g) not in covered and is_package(g)}
-        built = bool(fitting and fitting.works(self._state))
+        built = bool(fitting and fitting.is_usable(self._state))
         return Packages(declared, added, tuple(suggested.values()), built, found[0].notes)
 
     def build(
         self, skill: Skill, add: Sequence[str], scratch: Path, *, afresh: bool = False
-    ) -> Built | None:
+    ) -> StagedEnvironment | None:
         """None if there is nothing to build. `afresh` forgets what was added before."""
         from .build import build
 
@@ -79,7 +83,9 @@ class Workshop:
         ):
             return None
         found = [declared_in(one.folder) for one in (skill, *skill.requires)]
-        environment = Environment(joined(one.digest for one in found), added, os.urandom(12).hex())
+        environment = Environment(
+            combined_digest(one.digest for one in found), added, os.urandom(12).hex()
+        )
         staged = scratch / environment.folder
         lock = found[0].node_lock and str(skill.folder / found[0].node_lock)
         build(
@@ -91,4 +97,4 @@ class Workshop:
             workspace=self._workspace,
             ask=self._ask,
         )
-        return Built(skill, environment, staged)
+        return StagedEnvironment(skill, environment, staged)

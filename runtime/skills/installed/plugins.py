@@ -1,0 +1,169 @@
+"""The plugins that are installed."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.state.state import PathLike, places
+from fumehood.sandbox.scratch import write_atomically
+
+from ..discovery import SkillEntry
+from ..plugins.hook import Hook
+from ..plugins.layout import (
+    PluginLayout,
+    PluginPart,
+    read_layout,
+    read_part,
+)
+from ..skill import PLUGIN, Skill
+from .database import RegistryDb, Version
+from .dependencies import with_dependencies
+from .store import installed_skill, stored_skill
+
+
+@frozen
+class Plugin:
+    name: str
+    description: str
+    path: Path
+    source: str
+    commit: str | None
+    digest: str
+    version: str = ""
+    """As its author gives it."""
+    skills: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()
+    agents: tuple[str, ...] = ()
+    hooks: tuple[str, ...] = ()
+    """The events on which it runs a command."""
+    mcp_servers: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    error: str | None = None
+
+
+@frozen
+class ActivePlugin:
+    """One that takes part in every task, by its hooks or its servers."""
+
+    plugin: Skill
+    layout: PluginLayout
+
+
+@explained()
+def list_plugins(*, home: PathLike | None = None) -> list[Plugin]:
+    state = places(home)[0]
+    with closing(RegistryDb(state)) as db:
+        return [_entry(version, state) for version in db.installed("plugin")]
+
+
+def _entry(v: Version, state: Path) -> Plugin:
+    origin = (v.origin.source, v.origin.commit or None)
+    entry = Plugin(v.name, v.description, v.folder(state), *origin, v.digest)
+    try:
+        layout = layout_of(v, state)
+    except FumehoodError as error:
+        return replace(entry, error=str(error))
+
+    def names(kind: str) -> tuple[str, ...]:
+        return tuple(f"{v.name}:{part.name}" for part in layout.parts if part.kind == kind)
+
+    return replace(
+        entry,
+        version=layout.version,
+        skills=names("skill"),
+        commands=names("command"),
+        agents=names("agent"),
+        hooks=tuple(dict.fromkeys(hook.event for hook in layout.hooks)),
+        mcp_servers=tuple(layout.servers),
+        warnings=layout.warnings,
+    )
+
+
+def parts_of(versions: list[Version], state: Path) -> Iterator[SkillEntry]:
+    """Their skills, commands and agents, as entries among the skills."""
+    for v in versions:
+        whole = SkillEntry(
+            v.name, "", v.folder(state), True, source=v.origin.source, digest=v.digest
+        )
+        whole = replace(whole, commit=v.origin.commit or None, plugin=v.name)
+        try:
+            parts = layout_of(v, state).parts
+        except FumehoodError as error:
+            yield replace(whole, name=f"{v.name}:", error=str(error), implicit=False)
+            continue
+        for p in parts:
+            path = (whole.path / p.path).parent if p.kind == "skill" else whole.path / p.path
+            name = f"{v.name}:{p.name}"
+            yield replace(
+                whole, name=name, description=p.description, path=path, implicit=p.implicit
+            )
+
+
+def active_plugins(state: Path) -> list[ActivePlugin]:
+    """One whose files were altered is an error, and is not skipped: its hooks may guard."""
+    with closing(RegistryDb(state)) as db:
+        layouts = ((v, layout_of(v, state)) for v in db.installed("plugin"))
+        return [
+            ActivePlugin(plugin_with_dependencies(version, db, state), layout)
+            for version, layout in layouts
+            if layout.hooks or layout.servers
+        ]
+
+
+_VERSION = 1
+
+
+def layout_of(version: Version, state: Path) -> PluginLayout:
+    """Worked out once for each digest, and only from files that have that digest."""
+    file = state / "cache" / f"plugin-{version.name}.json"
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        kept = json.loads(file.read_bytes())
+        if (kept["version"], kept["digest"]) == (_VERSION, version.digest):
+            found = PluginLayout(**kept["layout"])
+            parts = tuple(PluginPart(**part) for part in kept["layout"]["parts"])
+            hooks = tuple(Hook(**hook) for hook in kept["layout"]["hooks"])
+            return replace(found, parts=parts, hooks=hooks, warnings=tuple(found.warnings))
+    layout = read_layout(stored_skill(version, state).folder)
+    with contextlib.suppress(OSError):
+        facts = {"version": _VERSION, "digest": version.digest, "layout": asdict(layout)}
+        write_atomically(file, json.dumps(facts).encode())
+    return layout
+
+
+def plugin_with_dependencies(version: Version, db: RegistryDb, state: Path) -> Skill:
+    plugin = with_dependencies(installed_skill(version, db, state), db, state)
+    # The install has named the programs that are missing. Most are for parts that are not in use.
+    unbuilt = (lack for lack in plugin.lacks if "fumehood skill deps" in lack)
+    return replace(plugin, lacks=tuple(unbuilt))
+
+
+def plugin_skill(name: str, db: RegistryDb, state: Path) -> Skill | None:
+    """For `PLUGIN:PART`, or for `plugin:PLUGIN`."""
+    first, _, second = name.partition(":")
+    if (version := db.current(second if name.startswith(PLUGIN) else first, "plugin")) is None:
+        return None
+    plugin = plugin_with_dependencies(version, db, state)
+    if name.startswith(PLUGIN):
+        return plugin
+    if not (part := next((p for p in layout_of(version, state).parts if p.name == second), None)):
+        return None
+    text = read_part(plugin.folder, part.kind, part.path)
+    return replace(
+        plugin,
+        name=name,
+        description=part.description,
+        folder=(plugin.folder / part.path).parent if part.kind == "skill" else plugin.folder,
+        body=text.body,
+        allowed_tools=text.allowed_tools,
+        metadata=text.metadata,
+        implicit=text.implicit,
+        in_store=False,
+        positional=text.positional or part.kind == "command",
+        plugin=plugin,
+        agent_tools=text.tools if part.kind == "agent" else (),
+    )
