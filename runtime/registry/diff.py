@@ -1,15 +1,16 @@
-"""How two versions of a skill differ in content."""
+"""The differences between two versions of a skill."""
 
 import filecmp
 import os
 import stat
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from fumehood.runtime.result import ChangedPath
 from fumehood.runtime.skills.content import list_files
 from fumehood.runtime.state.diffs import Line
+
+from .git import start_git
 
 MAX_TEXT_BYTES = 2 << 20
 _ROLES = {"+": "added", "-": "removed", "@": "hunk", "\\": "note"}
@@ -36,11 +37,13 @@ def _described(top: Path, path: str) -> str:
     mode = file.lstat().st_mode
     if stat.S_ISLNK(mode):
         return f"link to {os.readlink(file)}"
-    return ("executable file" if mode & stat.S_IXUSR else "file") * stat.S_ISREG(mode)
+    if not stat.S_ISREG(mode):
+        return ""
+    return "executable file" if mode & stat.S_IXUSR else "file"
 
 
 def diff_lines(old: Path, new: Path, changes: tuple[ChangedPath, ...], git: str) -> Iterator[Line]:
-    """The text is raw: whoever shows it makes it safe."""
+    """A unified diff. The text is untrusted and unescaped: the caller must escape it."""
     for path in (change.path for change in changes):
         was, now = _described(old, path), _described(new, path)
         yield "file", f"--- a/{path}" if was else "--- /dev/null"
@@ -55,16 +58,15 @@ def diff_lines(old: Path, new: Path, changes: tuple[ChangedPath, ...], git: str)
         if max(before, after) > MAX_TEXT_BYTES or any(map(_is_binary, sides)):
             yield "note", f"\\ Binary or too large, not shown: {before:,} -> {after:,} bytes"
         elif before or after:
-            done = subprocess.run(
-                [git, *_DIFF, *sides], cwd="/", env=_NO_SETTINGS, capture_output=True
-            )
-            _, mark, hunks = done.stdout.decode(errors="surrogateescape").partition("\n@@")
+            with start_git([git, *_DIFF, *sides], Path("/"), _NO_SETTINGS) as process:
+                output, _ = process.communicate()
+            _, mark, hunks = output.decode(errors="surrogateescape").partition("\n@@")
             for line in (mark + hunks).split("\n")[1:-1]:
                 yield _ROLES.get(line[:1], "context"), line
 
 
 def _is_binary(file: Path) -> bool:
-    """A script still runs with a few NUL bytes in it."""
+    """A few NUL bytes do not make it binary, since a script still runs with them."""
     with file.open("rb") as opened:
         head = opened.read(8000)
     return b"\0" in head and sum(byte < 9 or byte > 126 for byte in head) * 5 > len(head)

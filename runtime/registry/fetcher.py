@@ -1,7 +1,7 @@
-"""Taking skills out of their sources into a scratch folder, with those that they require.
+"""Fetching skills or plugins, and the skills that they require, into a scratch folder.
 
-Guarantees: nothing is installed here; a name that is installed is never taken by another
-source; and no source is fetched but those that the person named, or said yes to.
+Guarantees: nothing is installed here; an installed name is never taken over by another source;
+and only sources that the user named or confirmed are fetched.
 """
 
 import posixpath
@@ -15,26 +15,42 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
+from fumehood.approvals import shortened
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.result import Outcome, listed
+from fumehood.runtime.result import Outcome, count, listed
 from fumehood.runtime.skills.installed.database import MAX_REQUIRED, Origin, RegistryDb, Version
 from fumehood.runtime.skills.manifest import MAX_BYTES, parse_manifest
+from fumehood.runtime.skills.plugins.layout import (
+    MANIFESTS,
+    PluginLayout,
+    document_of,
+    load_plugin,
+    name_of,
+    read_layout,
+)
 from fumehood.runtime.skills.skill import PLUGIN, Skill, load
 
-from .sources import TooLargeError, Tree, open_source, origin_of
+from .sources import SourceTree, TooLargeError, open_source, origin_of
 
 ConfirmFetch = Callable[[str, str, str], bool]
-"""Is told that a skill requires another from a URL, and says whether that may be fetched."""
+"""Given a skill, a skill that it requires and a URL, says whether that URL may be fetched."""
+_KEY = "requires-skills"
+NAME = re.compile(r"\w[\w.-]{0,63}")
+"""The names that can be installed: each is also the name of a folder."""
 
 
 @frozen
 class Fetched:
+    """A skill in the scratch folder, and the version that it would be installed as."""
+
     version: Version
     skill: Skill
 
 
 class Fetcher(ExitStack):
+    """Fetches skills into `found`. Each source is opened once, and stays open until exit."""
+
     def __init__(
         self,
         db: RegistryDb,
@@ -46,7 +62,7 @@ class Fetcher(ExitStack):
         super().__init__()
         self._db, self._scratch, self._follow = db, scratch, follow
         self._state, self._workspace = state, workspace
-        self._trees: dict[Origin, Tree] = {}
+        self._trees: dict[Origin, SourceTree] = {}
         self._availability: dict[Origin, tuple[dict[str, str], list[str]]] = {}
         self.found: dict[str, Fetched] = {}
         self.notes: list[str] = []
@@ -54,7 +70,7 @@ class Fetcher(ExitStack):
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
-    def _tree(self, origin: Origin) -> Tree:
+    def _tree(self, origin: Origin) -> SourceTree:
         whole = replace(origin, path="")
         if whole not in self._trees:
             source = open_source(whole, self._new_folder(), self._state, self._workspace)
@@ -62,7 +78,7 @@ class Fetcher(ExitStack):
         return self._trees[whole]
 
     def _available(self, origin: Origin) -> tuple[dict[str, str], list[str]]:
-        """The skills below its path, each name with its folder; and why others are not offered."""
+        """The skills below the origin's path, as name to folder; and why others are left out."""
         if origin not in self._availability:
             tree, available, problems = self._tree(origin), dict[str, str](), []
             if (top := tree.resolve(origin.path)) is None or top not in tree.folders:
@@ -82,12 +98,36 @@ class Fetcher(ExitStack):
             self._availability[origin] = available, problems
         return self._availability[origin]
 
-    def _manifests(self, tree: Tree, top: str) -> Iterator[tuple[str, str]]:
-        """Each with the folder that it describes."""
-        return ((manifest, posixpath.dirname(manifest)) for manifest in tree.manifests(top))
+    def _manifests(self, tree: SourceTree, top: str) -> Iterator[tuple[str, str]]:
+        """Each manifest and its folder, shallowest first. A nested one is part of the outer one."""
+        level = [top]
+        while level:
+            folders, level = level, []
+            for folder in folders:
+                if manifest := self._manifest_in(tree, folder):
+                    yield manifest, folder
+                else:
+                    names = sorted(tree.folders[folder] - {"node_modules"})
+                    below = (posixpath.join(folder, name) for name in names)
+                    level += (path for path in below if path in tree.folders)
 
-    def _name_in(self, tree: Tree, manifest: str) -> str:
-        return _name_in(tree, manifest)
+    def _manifest_in(self, tree: SourceTree, folder: str) -> str | None:
+        names = (name for name in sorted(tree.folders[folder]) if name.lower() == "skill.md")
+        return next((posixpath.join(folder, name) for name in names), None)
+
+    def _name_in(self, tree: SourceTree, manifest: str) -> str:
+        if (file := tree.files.get(tree.resolve(manifest) or "")) is None:
+            message = "this is not a file, or it is a link that leaves the source"
+            raise FumehoodError(f"{manifest}: {message}")
+        if file.size > MAX_BYTES:
+            raise FumehoodError(f"{manifest}: a SKILL.md may be at most {MAX_BYTES >> 20} MiB")
+        data = b"".join(tree.read(file))
+        folder_name = posixpath.basename(posixpath.dirname(manifest)) or tree.name
+        with explained():
+            name = parse_manifest(data, PurePath(manifest), folder_name).name
+        if not NAME.fullmatch(name) or len(name.encode()) > 128:
+            raise FumehoodError(f"{manifest}: {name!r} cannot be the name of an installed skill")
+        return name
 
     def _load(self, folder: Path) -> Skill:
         return load(folder, installed=True)
@@ -100,9 +140,7 @@ class Fetcher(ExitStack):
                 raise tree.link_error(link)
             problems = [*problems, f"{link} is a link that leaves the folder"]
         wanted = [name.lower() for name in only] or list(available)
-        if absent := [name for name in wanted if name not in available] or ["at all"] * (
-            not wanted
-        ):
+        if absent := [name for name in wanted if name not in available] if wanted else ["at all"]:
             why = f": {problems[0]}" if problems else ""
             fix = f"it has {listed(available, 30)}" if available else ""
             raise FumehoodError(f"{origin} has no {self._db.kind} {listed(absent)}{why}", fix=fix)
@@ -111,7 +149,7 @@ class Fetcher(ExitStack):
         self.notes += [f"left out: {problem}" for problem in problems if not only][:50]
 
     def fetch(self, origin: Origin, name: str) -> Fetched:
-        """From where it was; or from wherever in that source it has moved to."""
+        """Fetch one skill from the origin's path, or from where in that source it has moved to."""
         for place in (origin, replace(origin, path="")):
             if (path := self._available(place)[0].get(name)) is not None:
                 return self._fetch(replace(origin, path=path), name)
@@ -139,11 +177,11 @@ class Fetcher(ExitStack):
         return self.found[name]
 
     def version_of(self, name: str) -> Version | None:
-        """As it will be."""
+        """The version that will be current once the fetched skills are installed."""
         return self.found[name].version if name in self.found else self._db.current(name)
 
     def complete(self) -> None:
-        """Add what is required and not installed."""
+        """Fetch the required skills that are not installed."""
         pending, fetched = list(self.found.values()), 0
         while pending:
             by = pending.pop()
@@ -153,7 +191,7 @@ class Fetcher(ExitStack):
                     message = f"{by.skill.name} requires {name} from {origin.source}"
                     raise FumehoodError(f"{message}, and it is there from {known.origin.source}")
                 if origin and not known:
-                    fetched += bool(url)
+                    fetched += 1 if url else 0
                     if fetched > MAX_REQUIRED:
                         raise FumehoodError(f"more than {MAX_REQUIRED} sources are required")
                     if url and not (self._follow and self._follow(by.skill.name, name, url)):
@@ -164,36 +202,15 @@ class Fetcher(ExitStack):
                     pending.append(self.fetch(origin, name))
 
     def _required(self, by: Version, name: str, url: str) -> Origin | None:
-        """None if it is just whichever skill is installed under that name."""
+        """Where a required skill comes from. None if any installed skill of that name will do."""
         if url:
             return origin_of(url)
         path = self._available(replace(by.origin, path=""))[0].get(name)
         return None if path is None else replace(by.origin, path=path)
 
 
-def _name_in(tree: Tree, manifest: str) -> str:
-    if (file := tree.files.get(tree.resolve(manifest) or "")) is None:
-        raise FumehoodError(
-            f"{manifest}: this is not a file, or it is a link that leaves the source"
-        )
-    if file.size > MAX_BYTES:
-        raise FumehoodError(f"{manifest}: a SKILL.md may be at most {MAX_BYTES >> 20} MiB")
-    data = b"".join(tree.read(file))
-    folder_name = posixpath.basename(posixpath.dirname(manifest)) or tree.name
-    with explained():
-        name = parse_manifest(data, PurePath(manifest), folder_name).name
-    if not NAME.fullmatch(name) or len(name.encode()) > 128:
-        raise FumehoodError(f"{manifest}: {name!r} cannot be the name of an installed skill")
-    return name
-
-
-_KEY = "requires-skills"
-NAME = re.compile(r"\w[\w.-]{0,63}")
-"""Those that can be installed: each is also the name of a folder."""
-
-
 def requirements_of(name: str, metadata: Mapping[str, Any]) -> dict[str, str]:
-    """Each name, with the URL that follows it as in `NAME=URL`, or with nothing."""
+    """Parse `requires-skills`: each name, with its URL if it is written `NAME=URL`."""
     value = metadata.get(_KEY) or []
     texts = value if isinstance(value, list) else [value]
     found = {}
@@ -205,3 +222,40 @@ def requirements_of(name: str, metadata: Mapping[str, Any]) -> dict[str, str]:
         found[other.lower()] = url
     found.pop(name, None)
     return found
+
+
+class PluginFetcher(Fetcher):
+    """A `Fetcher` for plugins, which finds a marketplace's plugins at any depth."""
+
+    def _manifest_in(self, tree: SourceTree, folder: str) -> str | None:
+        paths = (posixpath.join(folder, name) for name in MANIFESTS)
+        return next((path for path in paths if tree.resolve(path) in tree.files), None)
+
+    def _name_in(self, tree: SourceTree, manifest: str) -> str:
+        if (file := tree.files[tree.resolve(manifest) or ""]).size > MAX_BYTES:
+            raise FumehoodError(f"{manifest}: it may be at most {MAX_BYTES >> 20} MiB")
+        return name_of(document_of(b"".join(tree.read(file)), manifest), manifest)
+
+    def _load(self, folder: Path) -> Skill:
+        plugin = load_plugin(folder)
+        try:
+            layout = read_layout(plugin.folder)
+        except FumehoodError as error:
+            raise FumehoodError(f"{plugin.name.removeprefix(PLUGIN)}: {error}") from None
+        return replace(plugin, warnings=(*_described(layout), *layout.warnings))
+
+
+def _described(layout: PluginLayout) -> Iterator[str]:
+    """A summary for the user. Hooks and servers start automatically, so each is listed."""
+    for kind in ("skill", "command", "agent"):
+        if names := [part.name for part in layout.parts if part.kind == kind]:
+            yield f"it has {count(len(names), kind)}: {listed(names, 8)}"
+    if layout.hooks:
+        yield "its hooks run in every task, and see what you, the model and its tools write"
+    for h in layout.hooks:
+        when = " ".join(filter(None, (h.event, shortened(h.matcher, 80))))
+        yield f"on {when}: {' '.join([h.command, *(h.args or ())])}"
+    for name, entry in layout.servers.items():
+        parts = (entry.get(key) for key in ("url", "command", "args") if isinstance(entry, dict))
+        words = (w for p in parts for w in (p if isinstance(p, list) else [p]) if w is not None)
+        yield f"MCP server {shortened(name, 80)}: {' '.join(map(str, words))}"

@@ -1,4 +1,4 @@
-"""The lock file, from which a teammate gets the same bytes. Whoever wrote it may be hostile."""
+"""The lock file, which lets a teammate install the same bytes. Its content is untrusted."""
 
 import json
 import os
@@ -46,7 +46,8 @@ def write_lock(file: Path, versions: Iterable[Version], workspace: str) -> list[
         origin = version.origin
         if within(origin.location, workspace):
             origin = replace(origin, location=f"./{os.path.relpath(origin.location, workspace)}")
-        local += [version.name] * origin.location.startswith(("/", "file:"))
+        if origin.location.startswith(("/", "file:")):
+            local.append(version.name)
         skills[version.name] = {k: v for k, v in asdict(origin).items() if v}
         skills[version.name]["digest"] = version.digest
     text = json.dumps({"version": int(_VERSION), "skills": skills}, indent=2, ensure_ascii=False)
@@ -61,7 +62,7 @@ def read_lock(file: Path, workspace: str) -> dict[str, tuple[Origin, str]]:
     if not file.is_file() or file.stat().st_size > MAX_BYTES:
         message = f"{file} is not a file, or is over {MAX_BYTES >> 20} MiB"
         raise FumehoodError(message, fix="`fumehood skill lock` writes one")
-    document = read_yaml(file.read_bytes(), str(file))  # JSON is YAML, and this tells lines.
+    document = read_yaml(file.read_bytes(), str(file))  # As YAML, to get line numbers.
     plain = document.plain()
     if not isinstance(plain, dict) or plain.get("version") != _VERSION:
         raise FumehoodError(f"{file}:1: this fumehood reads lock files of version {_VERSION}")

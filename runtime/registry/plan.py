@@ -1,4 +1,4 @@
-"""What an install or an update would do, for the person to see first."""
+"""The plan of an install or update: each fetched skill, scanned and compared with the current."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +11,7 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import ChangedPath
 from fumehood.runtime.skills.discovery import discover_skills
 from fumehood.runtime.skills.installed.database import RegistryDb, Version, required_by
-from fumehood.runtime.skills.installed.dependencies import missing_programs, programs_in
+from fumehood.runtime.skills.installed.environments import missing_programs, programs_in
 from fumehood.runtime.skills.installed.store import is_intact, stored_skill
 from fumehood.runtime.skills.scan import Finding, Scan, scan_folder
 from fumehood.runtime.skills.skill import Skill
@@ -19,27 +19,28 @@ from fumehood.runtime.state.diffs import Line
 from fumehood.runtime.state.state import State
 
 from .diff import changes_between, diff_lines
-from .fetcher import Fetched, Fetcher
+from .fetcher import Fetcher
 from .packages.environment import EnvironmentBuilder, Packages
 from .scanning import scan_skill
 
 
 @frozen
 class PlanStep:
-    """For one skill."""
+    """What would happen to one skill."""
 
     action: Literal["install", "update", "repair", "keep"]
     version: Version
     previous: Version | None
     scan: Scan
     packages: Packages
-    changes: tuple[ChangedPath, ...]
-    """From the previous version; for `install` there are none, nor new and dropped needs."""
-    new_needs: tuple[Finding, ...]
-    dropped_needs: tuple[Finding, ...]
     notes: tuple[str, ...]
-    diff: Callable[[], Iterator[Line]] = field(repr=False, compare=False)
     skill: Skill = field(repr=False, compare=False)
+    """The fetched copy, in the scratch folder."""
+    changes: tuple[ChangedPath, ...] = ()
+    """This and the fields below compare with the previous version, and are empty without one."""
+    new_needs: tuple[Finding, ...] = ()
+    dropped_needs: tuple[Finding, ...] = ()
+    diff: Callable[[], Iterator[Line]] = field(default=lambda: iter(()), repr=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -48,7 +49,7 @@ class PlanStep:
 
 @frozen
 class Plan:
-    """Its content has been fetched, and `apply` installs that, whatever the source holds then."""
+    """What `apply` would install. It is fetched already: later changes to a source are ignored."""
 
     steps: tuple[PlanStep, ...]
     notes: tuple[str, ...]
@@ -70,47 +71,27 @@ def make_plan(fetcher: Fetcher, db: RegistryDb, builder: EnvironmentBuilder, sta
         notes = [f"it acts together with {v.name}, from {v.origin.source}" for v in required]
         previous = db.current(name)
         for other in (entry for entry in discovered if entry.name == name and not previous):
-            if other.installed:  # The rules that count for it would count for the newcomer.
+            if other.installed:  # Its policy rules would apply to the new skill.
                 fix = f"move {other.path} elsewhere first"
                 raise FumehoodError(f"a skill called {name} is installed by hand", fix=fix)
             notes.append(f"its name will no longer mean {other.path}")
         notes += skill.warnings
-        steps.append(_plan_step(replace(fetched, skill=skill), previous, notes, builder, state))
+        scan = scan_skill(skill)
+        packages = builder.packages(skill, scan.findings)
+        notes += [*packages.notes, *missing_programs(programs_in(scan.findings), None)]
+        step = PlanStep("install", fetched.version, previous, scan, packages, tuple(notes), skill)
+        steps.append(_compared(step, previous, state) if previous else step)
     return Plan(tuple(steps), tuple(fetcher.notes))
 
 
-def _plan_step(
-    new: Fetched,
-    previous: Version | None,
-    notes: list[str],
-    builder: EnvironmentBuilder,
-    state: State,
-) -> PlanStep:
-    scan, folder = scan_skill(new.skill), new.skill.folder
-    packages = builder.packages(new.skill, scan.findings)
-    notes += [*packages.notes, *missing_programs(programs_in(scan.findings), None)]
-    step = PlanStep(
-        "install",
-        new.version,
-        previous,
-        scan,
-        packages,
-        (),
-        (),
-        (),
-        tuple(notes),
-        _nothing,
-        new.skill,
-    )
-    if previous is None:
-        return step
-    old = previous.folder(state.folder)
-    was, now = ((v.digest, v.origin.ref, v.origin.path) for v in (previous, new.version))
+def _compared(step: PlanStep, previous: Version, state: State) -> PlanStep:
+    old, folder = previous.folder(state.folder), step.skill.folder
+    was, now = ((v.digest, v.origin.ref, v.origin.path) for v in (previous, step.version))
     if was == now and is_intact(previous, state.folder):
         return replace(step, action="keep")
     changes = changes_between(old, folder)
     before = _needs(scan_folder(old)) if os.path.isdir(old) else {}
-    after = _needs(scan.findings)
+    after = _needs(step.scan.findings)
     return replace(
         step,
         action="repair" if was == now else "update",
@@ -119,10 +100,6 @@ def _plan_step(
         dropped_needs=tuple(need for key, need in before.items() if key not in after),
         diff=partial(diff_lines, old, folder, changes, state.git),
     )
-
-
-def _nothing() -> Iterator[Line]:
-    return iter(())
 
 
 def _needs(findings: Iterable[Finding]) -> dict[tuple[str, str], Finding]:

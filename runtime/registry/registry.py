@@ -1,4 +1,4 @@
-"""For programs: installing skills, and keeping them from changing unnoticed.
+"""`Registry`: installing, updating, rolling back and locking skills and plugins.
 
     1. plan    fetch into a scratch folder, scan, and compare; nothing is installed
     2. build   each skill's packages, through the gate
@@ -30,20 +30,20 @@ from fumehood.sandbox import Scratch, sweep, within
 from fumehood.sandbox.scratch import write_atomically
 
 from . import lock
-from .fetcher import ConfirmFetch, Fetcher
+from .fetcher import ConfirmFetch, Fetcher, PluginFetcher
 from .packages.environment import (
     EnvironmentBuilder,
     Packages,
     StagedEnvironment,
     checked_packages,
 )
-from .plan import Plan, make_plan, scan_skill
-from .plugins import PluginFetcher
+from .plan import Plan, make_plan
+from .scanning import scan_skill
 from .sources import checked_origin, origin_of
 
 
 class Registry(Closing):
-    """A plan lasts until `close`."""
+    """Manages the installed skills, or plugins. A plan is valid until `close`."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Registry(Closing):
 
     @explained()
     def plan_update(self, *names: str, ref: str = "", follow: ConfirmFetch | None = None) -> Plan:
-        """What their sources hold now. `ref` takes the place of the one that each follows."""
+        """Plan an update to what their sources hold now. `ref` replaces each one's own ref."""
         with self._fetcher(follow) as fetcher:
             for version in map(self._current, names):
                 origin = replace(version.origin, ref=ref or version.origin.ref, commit="")
@@ -115,7 +115,7 @@ class Registry(Closing):
     def apply(
         self, plan: Plan, *, build: bool = True, add: Mapping[str, Sequence[str]] | None = None
     ) -> dict[str, FumehoodError]:
-        """All of it or none. `add` has the packages that the person confirmed, by skill.
+        """Install a plan atomically. `add` has the packages that the user confirmed, by skill.
 
         Returns why a new skill's packages were not built. An update whose packages cannot be
         built is an error instead, since the old version may work.
@@ -158,7 +158,7 @@ class Registry(Closing):
 
     @explained()
     def rollback(self, name: str, *, to: str = "") -> Version:
-        """To the version before; or to the kept one whose digest starts with `to`."""
+        """Go back to the previous version, or to the kept one whose digest starts with `to`."""
         with self._transaction():
             current = self._current(name)
             kept = self._db.history(current.name)
@@ -179,7 +179,7 @@ class Registry(Closing):
 
     @explained()
     def remove(self, *names: str) -> None:
-        """With every kept version, and its packages. Also those that a review has made."""
+        """Remove installed or learned skills, with all their kept versions and their packages."""
         with self._transaction():
             gone, kind = {name.lower() for name in names}, self._db.kind
             made = learned_folder(self._root, self._folder).glob("*")
@@ -202,7 +202,7 @@ class Registry(Closing):
     def accept(self, name: str, draft: str | None = None) -> str:
         """Put a draft policy in force for this version alone: by default, the one of its scan.
 
-        Returns the file, which the person may edit or delete.
+        Returns the file, which the user may edit or delete.
         """
         with store.locked(self._folder):
             version = self._current(name)
@@ -241,7 +241,7 @@ class Registry(Closing):
 
     @explained()
     def packages(self, skill: PathLike) -> Packages:
-        """Of any skill, by name or path."""
+        """The packages of any skill, by name or path."""
         loaded = self._loaded(skill)
         return self._builder.packages(loaded, scan_folder(loaded.folder, brief=True))
 
@@ -272,7 +272,7 @@ class Registry(Closing):
                 for b in built:
                     environments.record(db, b.skill.name, b.skill.source, b.environment)
                 environments.forget_orphans(db)
-            with suppress(OSError):  # The change stands, and what stays now goes next time.
+            with suppress(OSError):  # The change is committed; the next one prunes again.
                 store.prune(db, folder)
 
     def _current(self, name: str) -> Version:

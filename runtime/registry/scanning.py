@@ -1,4 +1,4 @@
-"""For programs: scanning skills where they lie."""
+"""Scanning skills without installing them."""
 
 import os
 from dataclasses import replace
@@ -39,7 +39,7 @@ def scan_skills(
 
 
 def scan_skill(skill: Skill) -> Scan:
-    """What acts with it in a call needs its leave too, so the draft names the whole chain."""
+    """Scan one skill. The draft also covers the skills that it requires, which join its chain."""
     findings = scan_folder(skill.folder)
     others = (
         replace(finding, file=f"../{other.name}/{finding.file}")

@@ -1,4 +1,4 @@
-"""Skills: loading one, finding one by name, and running its scripts as its text writes them."""
+"""Loading skills, finding them by name, and preparing a sandbox to run their scripts."""
 
 from .catalog import list_skills, load_skill, search_skills
 from .mounts import mounts_and_env

@@ -1,4 +1,4 @@
-"""Bundles: several skills under one `/name`. They are the person's, and never a workspace's."""
+"""Bundles: several skills under one `/name`. Only the user defines them, never a workspace."""
 
 import json
 import re
@@ -32,18 +32,20 @@ class _File(BaseModel):
 
 @frozen
 class Bundle:
+    """A named set of skills, as its YAML file defines it."""
+
     name: str
     path: Path
     skills: tuple[str, ...] = ()
     description: str = ""
     instruction: str = ""
-    """The person's own words, which the model gets after the skills'."""
+    """The user's own text, which the model gets after the skills' texts."""
     error: str | None = None
 
 
 @explained()
 def list_bundles(*, home: PathLike | None = None) -> list[Bundle]:
-    """Also those that cannot be read. Of two with one name, the first counts."""
+    """Every bundle, including unreadable ones. Of two with one name, the first is used."""
     folders = (places(home)[0] / "bundles", Path(user_home(), ".hermes/skill-bundles"))
     files = (file for folder in folders for file in sorted(folder.glob("[!.]*")))
     return [_read(f) for f in files if f.suffix.lower() in (".yaml", ".yml") and f.is_file()]
@@ -83,7 +85,7 @@ def create_bundle(
 
 @explained()
 def remove_bundle(name: str, *, home: PathLike | None = None) -> None:
-    """Its skills stay."""
+    """Delete a bundle's file. Its skills stay installed."""
     if (bundle := bundle_named(name, home)) is None:
         raise FumehoodError(f"there is no bundle called {name!r}", fix="fumehood bundle list")
     if not _is_ours(bundle, home):

@@ -16,18 +16,18 @@ from .skill import PLUGIN, Skill, load
 
 if TYPE_CHECKING:
     from .discovery import SkillEntry
-    from .installed.database import RegistryDb, Version
+    from .installed.database import RegistryDb
 
 
 @explained()
 def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> list["SkillEntry"]:
-    """Every skill, the first of a name first. A workspace cannot take over the user's names."""
+    """Every skill, in order of precedence. A workspace cannot shadow the user's skills."""
     from .discovery import discover_skills
     from .installed.database import RegistryDb
 
     state = places(home)[0]
     with closing(RegistryDb(state)) as db:
-        found = [_entry(version, state) for version in db.installed()]
+        found = [version.entry(state) for version in db.installed()]
         found += plugin_parts(db, state)
     found += discover_skills(workspace_at(workspace), state)
     first = {entry.name: entry for entry in reversed(found)}
@@ -38,7 +38,7 @@ def list_skills(workspace: PathLike = ".", *, home: PathLike | None = None) -> l
 def search_skills(
     query: str, workspace: PathLike = ".", *, home: PathLike | None = None
 ) -> list["SkillEntry"]:
-    """Those whose name or description has every word. A word in the name counts for more."""
+    """The skills whose name or description has every word. Matches in the name rank higher."""
     if not (words := re.findall(r"[^\W_]+", query.casefold())):
         raise FumehoodError("there is no word to search for")
     found = [
@@ -58,22 +58,12 @@ def plugin_parts(db: "RegistryDb", state: Path) -> list["SkillEntry"]:
     return list(parts_of(plugins, state))
 
 
-def _entry(version: "Version", state: Path) -> "SkillEntry":
-    from .discovery import SkillEntry
-
-    v, origin = version, version.origin
-    entry = SkillEntry(v.name, v.description, v.folder(state), installed=True, implicit=v.implicit)
-    return replace(entry, source=origin.source, commit=origin.commit or None, digest=v.digest)
-
-
 @explained()
 def load_skill(
     wanted: PathLike, workspace: PathLike = ".", *, home: PathLike | None = None
 ) -> Skill:
-    """A path, if it has a slash or no skill has that name; otherwise the skill of that name."""
-    from .installed.database import (
-        RegistryDb,  # A call with no skill does not pay for this.
-    )
+    """Load a skill by name; or by path, if `wanted` has a slash or no skill has that name."""
+    from .installed.database import RegistryDb  # Lazy: most calls have no skill.
 
     if isinstance(wanted, Skill):
         return wanted
@@ -86,7 +76,7 @@ def load_skill(
 
 @explained()
 def skill_named(name: str, workspace: str, state: Path) -> Skill | None:
-    """For a name from a task, a bundle or the model, which is never taken for a path."""
+    """Load by name only, never by path: for names from a task, a bundle or the model."""
     from .installed.database import RegistryDb
 
     with closing(RegistryDb(state)) as db:
@@ -95,7 +85,7 @@ def skill_named(name: str, workspace: str, state: Path) -> Skill | None:
 
 
 def _with_dependencies(skill: Skill, db: "RegistryDb", state: Path) -> Skill:
-    from .installed.dependencies import with_dependencies
+    from .installed.environments import with_dependencies
 
     is_ready = skill.plugin or skill.name.startswith(PLUGIN)
     return skill if is_ready else with_dependencies(skill, db, state)
@@ -105,23 +95,22 @@ def _by_name(name: str, root: str, db: "RegistryDb", state: Path) -> Skill | Non
     from .discovery import WORKSPACE_ROOTS, discover_summaries, search_roots
     from .installed.store import installed_skill
 
-    if ":" in name:  # No folder can pass for a part of a plugin.
+    if ":" in name:  # Checked first, so that no folder can impersonate a plugin's skill.
         from .installed.plugins import plugin_skill
 
         if (skill := plugin_skill(name, db, state)) or db.current(name.split(":")[0], "plugin"):
             return skill
-    if version := db.current(name):  # No folder is searched, however many there are.
+    if version := db.current(name):  # An installed skill needs no search of folders.
         others = (top / name for top in search_roots(root, state))
         return _with_clashes(installed_skill(version, db, state), filter(_has_manifest, others))
     every = list(discover_summaries(root, state))
     named = [pair for pair in every if pair[0].name == name]
     user_roots = tuple(f"{top}/" for top in search_roots(root, state)[:-WORKSPACE_ROOTS])
     if not any(summary.path.startswith(user_roots) for summary, _ in named):
-        # The person's own go first, also one that only its folder calls so.
+        # The user's skills take precedence, even those that match only by folder name.
         by_folder = [pair for pair in every if pair[0].path.lower().endswith(f"/{name}")]
-        named = [
-            pair for pair in by_folder if pair[0].path.startswith(user_roots)
-        ] + named or by_folder
+        own = [pair for pair in by_folder if pair[0].path.startswith(user_roots)]
+        named = own + named or by_folder
     if not named:
         return None
     skill = load(Path(named[0][0].path), installed=named[0][1])

@@ -1,4 +1,4 @@
-"""`/name` at the start of a task: the person's choice of a skill or a bundle."""
+"""Parsing `/name` at the start of a task, by which the user chooses a skill or a bundle."""
 
 import os
 import re
@@ -18,6 +18,8 @@ _SLASH = re.compile(r"\s*/([^\W_][\w.:-]{0,256})(?:\s+|\Z)")
 
 @frozen
 class Choice:
+    """The skills that a task's `/name` selects, if any."""
+
     arguments: str
     """The rest of the task."""
     skills: tuple[Skill, ...] = ()
@@ -25,7 +27,7 @@ class Choice:
 
 
 def choice_in(task: str, workspace: str, state: Path, note: Callable[[str], None]) -> Choice:
-    """A task that starts with a path chooses nothing, whatever a skill calls itself."""
+    """Parse a task. One that starts with an existing path never selects a skill."""
     found = _SLASH.match(task)
     if not found or os.path.lexists(f"/{found[1]}"):
         return Choice(task)
@@ -45,7 +47,6 @@ def choice_in(task: str, workspace: str, state: Path, note: Callable[[str], None
         return Choice(rest, skills, bundle.instruction)
     if skill := skill_named(name, workspace, state):
         return Choice(rest, (skill,))
-    note(
-        f"/{name} is taken as plain text: {SkillIndex.of(workspace, state).not_found_message(name)}."
-    )
+    why = SkillIndex.of(workspace, state).not_found_message(name)
+    note(f"/{name} is taken as plain text: {why}.")
     return Choice(task)

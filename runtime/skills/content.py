@@ -1,4 +1,4 @@
-"""The digest of a skill's content: every name, link and byte, and which files are executable."""
+"""A skill's files: listing them, hashing them, and telling code from auxiliary files."""
 
 import hashlib
 import os
@@ -38,6 +38,7 @@ def list_files(folder: Path) -> Listing:
 
 
 def digest_of(folder: Path, listing: Listing) -> str:
+    """A digest of every name, symlink target, byte and executable bit."""
     digest = hashlib.sha256()
     for path, mode, _, _ in listing:
         if stat.S_ISLNK(mode):
@@ -57,5 +58,5 @@ _AUXILIARY = re.compile(
 
 
 def is_auxiliary(path: str) -> bool:
-    """A template's `package.json`, or an example's imports, are not what the skill needs."""
+    """Whether it is a template, example, test or the like, whose dependencies do not count."""
     return _AUXILIARY.search(path) is not None

@@ -1,12 +1,10 @@
-"""Skills that are used where they lie: put in the state by hand, or in an agent's folder.
+"""Finding the skills that the registry did not install: in the state's or an agent's folders.
 
-What a SKILL.md says is kept in `cache`, and counts for as long as the file and its folder have
-not changed. So a warm search reads no file, and is never stale.
+Each SKILL.md's fields are cached until the file or its folder changes. So a warm search reads no
+SKILL.md, and is never stale.
 """
 
-import contextlib
 import hashlib
-import json
 import os
 import stat
 import time
@@ -18,23 +16,24 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import within
-from fumehood.sandbox.scratch import write_atomically
 
+from .cache import read_cache, write_cache
 from .manifest import manifest_in, read_manifest
 
 _AGENT_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".hermes/skills")
 WORKSPACE_ROOTS = len(_AGENT_FOLDERS)
-"""So many of the roots, at their end."""
+"""How many of the search roots, the last ones, are in the workspace."""
 _MAX_DEPTH = 4
 _MAX_FOLDERS = 20_000
-_VERSION = 1
-_TICK_NS = 20_000_000  # A file can change twice within one step of its clock.
+_TICK_NS = 20_000_000  # A file can change twice within one tick of the file system's clock.
 
 Seen = set[tuple[int, int]]
 
 
 @frozen
 class SkillEntry:
+    """A skill as `list_skills` shows it, without loading it."""
+
     name: str
     description: str
     path: Path
@@ -43,7 +42,7 @@ class SkillEntry:
     error: str | None = None
     shadowed_by: Path | None = None
     source: str | None = None
-    """These three are known of a skill that `install` put there; the commit, if it has one."""
+    """This, `commit` and `digest` are set only for a skill that the registry installed."""
     commit: str | None = None
     digest: str | None = None
     implicit: bool = True
@@ -52,7 +51,7 @@ class SkillEntry:
 
 
 class Summary(NamedTuple):
-    """Lighter than a `SkillEntry`, since there may be thousands."""
+    """A skill's front matter. Cheaper than a `SkillEntry`, since there may be thousands."""
 
     path: str
     name: str
@@ -61,13 +60,13 @@ class Summary(NamedTuple):
     implicit: bool = False
     error: str | None = None
 
-    def found(self, installed: bool) -> SkillEntry:
+    def entry(self, installed: bool) -> SkillEntry:
         facts = (self.name, self.description, Path(self.path), installed, tuple(self.warnings))
         return SkillEntry(*facts, self.error, implicit=self.implicit)
 
 
 def learned_folder(workspace: str, state: Path) -> Path:
-    """Where a review's skills go. They are this workspace's, and do not count as installed."""
+    """Where learned skills go. They belong to this workspace, and do not count as installed."""
     return state / "learned" / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
 
 
@@ -78,57 +77,46 @@ def search_roots(workspace: str, state: Path) -> list[Path]:
 
 
 def discover_skills(workspace: str, state: Path) -> list[SkillEntry]:
-    return [summary.found(installed) for summary, installed in discover_summaries(workspace, state)]
+    return [summary.entry(installed) for summary, installed in discover_summaries(workspace, state)]
 
 
 def discover_summaries(workspace: str, state: Path) -> Iterator[tuple[Summary, bool]]:
-    """Each with whether it counts as installed."""
+    """Each skill's summary, with whether it counts as installed."""
     seen: Seen = set()
     for number, root in enumerate(every := search_roots(workspace, state)):
         if not os.path.isdir(root):
             continue
-        file = state / "cache" / f"skills-{hashlib.sha256(bytes(root)).hexdigest()[:24]}.json"
-        cached, fresh = _read_cache(file), dict[str, Any]()
-        in_workspace = number >= len(every) - WORKSPACE_ROOTS
-        summaries = list(_walk(str(root), seen, cached, fresh, workspace if in_workspace else "/"))
-        if (
-            fresh != cached and (state / "scratch").is_dir()
-        ):  # No state is made where there is none.
-            with contextlib.suppress(OSError):
-                write_atomically(file, json.dumps({"version": _VERSION, "skills": fresh}).encode())
+        name = f"skills-{hashlib.sha256(bytes(root)).hexdigest()[:24]}"
+        cached = read_cache(state, name, lambda document: dict(document["skills"])) or {}
+        fresh: dict[str, Any] = {}
+        boundary = workspace if number >= len(every) - WORKSPACE_ROOTS else "/"
+        summaries = list(_walk(str(root), seen, cached, fresh, boundary))
+        if fresh != cached:
+            write_cache(state, name, {"skills": fresh})
         yield from ((summary, number == 0) for summary in summaries)
 
 
 def skills_below(root: Path) -> list[SkillEntry]:
-    return [summary.found(False) for summary in _walk(str(root), set(), {}, {}, "/")]
-
-
-def _read_cache(file: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        cached = json.loads(file.read_bytes())
-        if cached["version"] == _VERSION:
-            return dict(cached["skills"])
-    return {}
+    return [summary.entry(False) for summary in _walk(str(root), set(), {}, {}, "/")]
 
 
 def _walk(
     root: str, seen: Seen, cached: dict[str, Any], fresh: dict[str, Any], boundary: str
 ) -> Iterator[Summary]:
-    """The model may not choose one that links lead to from beyond `bound`.
+    """Find the skills below `root`, reusing the rows of `cached` and filling `fresh`.
 
-    Or a workspace could have any file of the person's read to it.
+    The model may not choose a skill that a symlink brings in from outside `boundary`: a workspace
+    could otherwise have any of the user's files read to the model.
     """
 
     def restricted(summary: Summary, file: str, escapes: bool) -> Summary:
         if boundary != "/" and os.path.islink(file):
             real = os.path.realpath(file)
             escapes |= not within(real, boundary) or os.path.basename(real).lower() != "skill.md"
+        if not escapes:
+            return summary
         why = "a link leads out of the workspace or to another file, so only you can choose it"
-        return (
-            summary._replace(implicit=False, warnings=(*summary.warnings, why))
-            if escapes
-            else summary
-        )
+        return summary._replace(implicit=False, warnings=(*summary.warnings, why))
 
     pending = [(root, 0, False)]
     for _ in range(_MAX_FOLDERS):

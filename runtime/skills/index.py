@@ -1,4 +1,4 @@
-"""The skills as the model is shown them: names and descriptions, within a budget."""
+"""The index of skills that the model is shown: names and descriptions, within a size budget."""
 
 import heapq
 import math
@@ -18,7 +18,7 @@ from .discovery import discover_summaries
 from .installed.database import RegistryDb
 
 BUDGET = 16_000
-"""In bytes, of the listing and of each search's result."""
+"""The most bytes in the listing, and in each search result."""
 _LONGEST, _SHORT = 1024, 250
 _FOUND = 10
 _MAX_WORDS = 32
@@ -32,11 +32,13 @@ _COMMON = re.compile(
 
 
 def normalize_name(name: str) -> str:
-    """A name as the model wrote it."""
+    """The listed form of a name that the model wrote."""
     return name.strip().lstrip("/").lower()
 
 
 class SkillIndex:
+    """The skills that the model may choose, with listing and keyword search."""
+
     def __init__(self, descriptions: Mapping[str, str]) -> None:
         self._descriptions = descriptions
         self._budget = int(number_setting("FUMEHOOD_SKILL_BUDGET", BUDGET))
@@ -45,9 +47,9 @@ class SkillIndex:
     def of(
         cls, workspace: str, state: Path, hides: Callable[[str], bool] | None = None
     ) -> "SkillIndex":
-        """Those that the model may choose. A name means what it means everywhere else.
+        """Build the index. Names have the same precedence as in `load_skill`.
 
-        `hides` says whether the folder of one that is not installed may not be read.
+        `hides` says whether the caller may not read the folder of a skill that is not installed.
         """
         with closing(RegistryDb(state)) as db:
             every = db.descriptions()
@@ -77,7 +79,7 @@ class SkillIndex:
         return self._all_lines is not None
 
     def listing(self, task: str = "") -> str:
-        """All of them, whatever the task; or, if they do not fit, the likeliest for it first."""
+        """Every skill if all fit the budget; otherwise the best matches for `task` come first."""
         if self._all_lines is not None:
             return "\n".join(self._all_lines)
         best = self._ranked(task, self._budget // 20)
@@ -91,17 +93,17 @@ class SkillIndex:
         )
 
     def not_found_message(self, name: str, *, is_active: bool = False) -> str:
-        """For a model that asked for a name which is not here."""
+        """What to tell a model that asked for a name which is not in the index."""
         if is_active:
             return f"{name} is at work already; follow its instructions"
         parts = [other for other in self._descriptions if other.endswith(f":{name}")]
         near = ", ".join(parts[:3] or get_close_matches(name[:128], self._descriptions))
-        return f"there is no such skill to use{f'; there is {near}' * bool(near)}"
+        return "there is no such skill to use" + (f"; there is {near}" if near else "")
 
     def _lines(self, names: Iterable[str], length: int, budget: int) -> list[str]:
         lines = []
         for name in names:
-            # On one line, so that a description cannot pass for another's, or for the prompt.
+            # One line each, so that a description cannot forge another entry or the prompt.
             text = " ".join(self._descriptions[name][: 4 * length].split())
             line = f"- {name}: {shortened(text, length)}"
             if (budget := budget - len(line.encode()) - 1) < 0:
@@ -114,7 +116,7 @@ class SkillIndex:
         return [(n, f"{n} {text[:_LONGEST].casefold()}") for n, text in self._descriptions.items()]
 
     def _ranked(self, query: str, most: int) -> list[str]:
-        """A rare word counts for more than a common one, and one in the name for more again."""
+        """The best matches. Rare words weigh more, and so do words in the name."""
         raw = (pair or word for pair, word in _WORD.findall(query[:4000].casefold()))
         words = dict.fromkeys(_ENDING.sub("", word) for word in raw if not _COMMON.fullmatch(word))
         scores = dict.fromkeys({query.strip().lower()} & self._descriptions.keys(), math.inf)

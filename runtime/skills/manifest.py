@@ -1,9 +1,10 @@
-"""SKILL.md, read as people really write it. What breaks the Agent Skills format only warns."""
+"""A lenient parser for SKILL.md. Most violations of the Agent Skills format are only warnings."""
 
 import io
 import json
 import os
 import re
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,7 +20,9 @@ _TOOL = re.compile(r"([^\s,()]+)(?:\(((?:[^()]|\([^()]*\))*)\))?")
 
 
 @frozen
-class Manifest:
+class SkillManifest:
+    """The front matter and body of a SKILL.md."""
+
     name: str
     description: str
     body: str
@@ -29,9 +32,9 @@ class Manifest:
     implicit: bool = True
     """The model may choose it."""
     positional: bool = False
-    """It takes arguments, so that `$1` in its text is one, and not a price or a shell's."""
+    """It takes arguments, so `$1` in its text is an argument, not a price or a shell variable."""
     tools: tuple[str, ...] = ()
-    """Those to which an agent keeps itself."""
+    """The tools that a plugin's agent is limited to."""
 
 
 def manifest_in(folder: Path) -> Path | None:
@@ -42,7 +45,7 @@ def manifest_in(folder: Path) -> Path | None:
     return folder / names[0] if names else None
 
 
-def read_manifest(file: Path, folder_name: str) -> Manifest:
+def read_manifest(file: Path, folder_name: str) -> SkillManifest:
     if not file.is_file():
         raise FumehoodError(f"{file}: this is not a file, or it is a link that leads nowhere")
     with file.open("rb") as opened:
@@ -51,13 +54,14 @@ def read_manifest(file: Path, folder_name: str) -> Manifest:
 
 def parse_manifest(
     data: bytes, file: PurePath, folder_name: str, *, bare: bool = False
-) -> Manifest:
-    """`bare` lets it do without the fields at its head, as a plugin's command may."""
-    warnings = [f"the file should be called SKILL.md, not {file.name}"] * (file.name != "SKILL.md")
+) -> SkillManifest:
+    """With `bare`, the front matter is optional, as it is for a plugin's command."""
+    misnamed = f"the file should be called SKILL.md, not {file.name}"
+    warnings = [] if file.name == "SKILL.md" else [misnamed]
     text = _text_of(data, file)
     if bare and not _FENCE.match(text.lstrip()):
         text = f"---\nname:\n---\n{text}"
-    fences = [fence for fence, _ in zip(_FENCE.finditer(text), range(2), strict=False)]
+    fences = list(islice(_FENCE.finditer(text), 2))
     if not fences or text[: fences[0].start()].strip():
         raise FumehoodError(
             f"{file}:1: it must start with `---`, a name and a description, and `---`"
@@ -83,7 +87,7 @@ def parse_manifest(
     metadata = fields.get("metadata") or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         warnings.append("its metadata should map names to text alone")
-    return Manifest(
+    return SkillManifest(
         name,
         description,
         text[fences[1].end() :].strip(),

@@ -1,4 +1,4 @@
-"""What a skill brings into its sandbox, all of it read-only."""
+"""The read-only mounts and the environment variables that a skill adds to its sandbox."""
 
 import os
 from collections.abc import Mapping
@@ -21,11 +21,11 @@ def plugin_variables(skill: Skill) -> dict[str, str]:
 def mounts_and_env(
     skill: Skill, path: str, user_home: str
 ) -> tuple[list[Mount], Mapping[str, str]]:
-    """Its mounts and its variables. `path` is the PATH that the sandbox would have without it."""
+    """`path` is the PATH that the sandbox would have without the skill."""
     folder, whole = str(skill.folder), str((skill.plugin or skill).folder)
     mounts = [Mount(whole, whole, toolchain=True)]
     variables = dict.fromkeys((*FOLDER_VARIABLES, "PYTHONPATH"), folder) | plugin_variables(skill)
-    for other in skill.requires:  # Each is where a collection has it: `$SKILL_DIR/../NAME`.
+    for other in skill.requires:  # Mounted as a sibling, as in a collection: `$SKILL_DIR/../NAME`.
         beside = str(skill.folder.with_name(other.name))
         mounts.append(Mount(str(other.folder), beside, toolchain=True))
     if skill.environment:
@@ -38,7 +38,7 @@ def mounts_and_env(
             mounts += [Mount(venv, venv, toolchain=True), *base_python(venv, user_home)]
             path, variables["VIRTUAL_ENV"] = f"{venv}/bin:{path}", venv
         variables["PATH"] = path
-    for other in skill.bundled_with:  # A sandbox has one Python, so their packages come after.
+    for other in skill.bundled_with:  # A sandbox has one Python, so their packages are appended.
         theirs = [m for m in mounts_and_env(other, path, user_home)[0] if m.name != "/node_modules"]
         mounts += [mount for mount in theirs if mount not in mounts]
         libraries = {"PYTHONPATH": [other.folder], "NODE_PATH": []}
@@ -48,7 +48,6 @@ def mounts_and_env(
             mounts += [Mount(str(m), str(m), toolchain=True) for m in libraries["NODE_PATH"]]
         for name, folders in libraries.items():
             if folders:
-                variables[name] = ":".join(
-                    [*filter(None, [variables.get(name)]), *map(str, folders)]
-                )
+                earlier = [variables[name]] if variables.get(name) else []
+                variables[name] = ":".join([*earlier, *map(str, folders)])
     return mounts, variables

@@ -1,7 +1,7 @@
-"""`python scripts/x.py in.pdf`, as a SKILL.md writes it.
+"""Resolving a skill's scripts in a command such as `python scripts/x.py in.pdf`.
 
 The command runs in the workspace, where `in.pdf` is, but the script is the skill's. Only the
-program, or an interpreter's script, is ever looked for there: never an input or an output.
+program, or an interpreter's script, is looked up in the skill: never an input or an output.
 """
 
 import os
@@ -20,14 +20,8 @@ _VARIABLE = re.compile(r"^\"?\$\{?(\w+)\}?\"?/")
 _RUNNERS = (("uv", "run"), ("deno", "run"), ("bun", "run"), ("npx", "tsx"))
 # uv would fetch the script's packages again, and its environment has them already.
 _THROUGH_UV = ("uv run", "uv run --script", "uv run --quiet", "uv run python", "uv run python3")
-_BY_EXTENSION = {
-    ".py": "python3",
-    ".js": "node",
-    ".mjs": "node",
-    ".cjs": "node",
-    ".pl": "perl",
-    ".rb": "ruby",
-}
+_BY_EXTENSION = {".py": "python3", ".pl": "perl", ".rb": "ruby"}
+_BY_EXTENSION |= dict.fromkeys((".js", ".mjs", ".cjs"), "node")
 
 
 def resolve_scripts(

@@ -1,4 +1,4 @@
-"""A skill: its name, its source and the digest of its content."""
+"""The `Skill` type, and loading one from its folder."""
 
 import os
 from collections.abc import Mapping
@@ -14,46 +14,50 @@ from .content import Listing, digest_of, list_files
 from .manifest import manifest_in, read_manifest
 
 PLUGIN = "plugin:"
-"""A whole plugin is a `Skill` too, whose name starts so."""
+"""A whole plugin is a `Skill` too, whose name has this prefix."""
 INFLUENCED_BY = "influenced-by"
-"""In a learned skill's metadata. Any skill may say it, since it only restricts."""
+"""A key in a learned skill's metadata. Any skill may set it, since it only restricts."""
 
 
 @frozen
 class Skill:
+    """A loaded skill: its text, its source and the digest of its content."""
+
     name: str
     description: str
     folder: Path
-    """With every link resolved."""
+    """With symlinks resolved."""
     digest: str
     body: str = field(repr=False)
     allowed_tools: tuple[str, ...]
-    """What it asks for, which is never a grant."""
+    """The tools that it requests. This grants nothing."""
     metadata: Mapping[str, Any]
     warnings: tuple[str, ...]
     installed: bool
     folder_name: str = field(repr=False, compare=False)
+    """The name of the folder that it was found under, before symlinks are resolved."""
     file_listing: Listing = field(repr=False, compare=False)
     source: str = ""
     """Where it was installed from; or else its folder."""
     requires: tuple["Skill", ...] = ()
-    """The installed skills that it works through, directly or not."""
+    """The installed skills that it depends on, directly or not."""
     environment: Path | None = None
     """The folder of its packages, if they have been built."""
     policy_files: tuple[Path, ...] = ()
-    """The draft policy that the person accepted for this very content, if they did."""
+    """The draft policy that the user accepted for this exact content, if any."""
     lacks: tuple[str, ...] = ()
     """Sentences about the programs and packages that it seems to need, and would not find."""
     implicit: bool = True
     """The model may choose it. Its author can rule that out."""
     in_store: bool = field(default=False, repr=False, compare=False)
+    """It is in the registry's store, so its content must not change."""
     positional: bool = field(default=False, repr=False, compare=False)
     chosen: bool = field(default=True, repr=False)
-    """By the person, and not by the model."""
+    """The user chose it, not the model."""
     bundled_with: tuple["Skill", ...] = field(default=(), repr=False)
     """The other members of its bundle."""
     plugin: "Skill | None" = field(default=None, repr=False)
-    """The one that it is a part of."""
+    """The plugin that it is a part of."""
     agent_tools: tuple[str, ...] = field(default=(), repr=False)
 
     def __fspath__(self) -> str:
@@ -61,7 +65,7 @@ class Skill:
 
     @property
     def subjects(self) -> tuple[Subject, ...]:
-        """Its part of a chain. The code of the skills that it requires acts too."""
+        """What it adds to a chain: itself, the skills that it requires, and its bundle."""
         own = (replace(skill.subject, chosen=self.chosen) for skill in (*self.requires, self))
         return tuple(
             dict.fromkeys((*own, *(s for other in self.bundled_with for s in other.subjects)))
@@ -73,7 +77,7 @@ class Skill:
             return replace(self.plugin.subject, chosen=self.chosen, alias=f"skill:{self.name}")
         if self.name.startswith(PLUGIN):
             return Subject(self.name, self.source, self.digest, True, self.chosen)
-        # Or a skill could slip a deny by giving itself another name than it is found under.
+        # The alias stops a skill from evading a deny by declaring a name other than its folder's.
         alias = f"skill:{self.folder_name}" if self.folder_name != self.name else ""
         name = f"skill:{self.name}"
         raw = self.metadata.get(INFLUENCED_BY)
@@ -83,7 +87,7 @@ class Skill:
 
 
 def load(path: Path, *, installed: bool = False) -> Skill:
-    """From a skill's folder, or its SKILL.md."""
+    """Load a skill from its folder or its SKILL.md."""
     named = Path(os.path.abspath(path))
     named = named.parent if named.name.lower() == "skill.md" and not named.is_dir() else named
     if not os.path.isdir(named):
@@ -111,7 +115,7 @@ def load(path: Path, *, installed: bool = False) -> Skill:
 
 
 def reloaded(skill: Skill) -> Skill:
-    """With the digest of what its folder holds now. It keeps the name that it was chosen by."""
+    """The skill with the digest of its current content. Its name stays the same."""
     if skill.requires:
         skill = replace(skill, requires=tuple(map(reloaded, skill.requires)))
     if skill.bundled_with:
@@ -131,14 +135,11 @@ def reloaded(skill: Skill) -> Skill:
 
 def altered_error(name: str) -> FumehoodError:
     message = f"the files of {name} are no longer those that were installed"
-    command = (
-        f"plugin update {name[len(PLUGIN) :]}"
-        if name.startswith(PLUGIN)
-        else f"skill update {name}"
-    )
+    kind = "plugin" if name.startswith(PLUGIN) else "skill"
+    command = f"{kind} update {name.removeprefix(PLUGIN)}"
     return FumehoodError(message, fix=f"see the difference, and mend it: fumehood {command}")
 
 
 def subject_name(name: str) -> str:
-    """An installed plugin's name has its kind already, and a skill's has none."""
-    return name if name.startswith("plugin:") else f"skill:{name}"
+    """The name in a policy's `who`. A plugin's name has its prefix already."""
+    return name if name.startswith(PLUGIN) else f"skill:{name}"

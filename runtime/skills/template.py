@@ -1,4 +1,4 @@
-"""A skill's text, with its variables filled in and its inline shell run.
+"""Rendering a skill's text: substituting its variables and running its inline commands.
 
 Guarantees: the text is read once, so nothing that is put into it is expanded or run in turn; and
 an argument reaches a command as a value, never as a part of its text.
@@ -74,7 +74,8 @@ def _command(
 
 
 def _output(result: Result) -> str:
-    text = (result.stdout + result.stderr * bool(result.status)).decode(errors="replace").strip()
+    output = result.stdout + result.stderr if result.status else result.stdout
+    text = output.decode(errors="replace").strip()
     text = text if len(text) <= MAX_OUTPUT else f"{text[:MAX_OUTPUT]}[cut short]"
     if result.exit_code:
         text += f"[the command failed: {result.message or f'exit status {result.status}'}]"

@@ -1,4 +1,4 @@
-"""How skills are used: `usage.db`. It holds names and counts, and no word of any task."""
+"""Usage statistics of skills, in `usage.db`. It holds names and counts, and no text of any task."""
 
 import sqlite3
 import time
@@ -32,10 +32,12 @@ _FAILURES = (Outcome.FAILED, Outcome.INVALID, Outcome.TIMEOUT)
 
 @frozen
 class SkillUsage:
+    """The usage counts of one skill or plugin."""
+
     name: str
     plugin: str | None
     explicit: int
-    """The turns in which the person chose it; `implicit`, those in which the model did."""
+    """The turns in which the user chose it; `implicit`, those in which the model did."""
     implicit: int
     failures: int
     """The turns in which it could not be loaded, or did not get to its answer."""
@@ -45,7 +47,7 @@ class SkillUsage:
 
 
 class UsageRecorder:
-    """For one turn. A task is never lost over its statistics."""
+    """Records the skills used in one turn. A failure to record never fails the task."""
 
     def __init__(self, state: Path, turn: str, note: Callable[[str], None]) -> None:
         self._database, self._turn, self._note = Database(state / "usage.db", SCHEMA), turn, note
@@ -63,7 +65,7 @@ class UsageRecorder:
                 denials = denials + ? WHERE turn = ? AND name = ?
         """
         failed = sum(bool(call.status) or call.outcome in _FAILURES for call in calls)
-        # A person's no is a refusal with no denial in it.
+        # A call that the user rejected is refused, but lists no denial.
         denials = sum(
             len(call.denials) or bool(call.id and call.outcome is Outcome.REFUSED) for call in calls
         )

@@ -1,4 +1,4 @@
-"""Reading a small YAML file that a person wrote, into a checked form."""
+"""Reading a small, user-written YAML file into a pydantic model."""
 
 from typing import Annotated, TypeVar
 
@@ -19,7 +19,7 @@ StringList = Annotated[
     tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...],
     BeforeValidator(_as_list),
 ]
-"""A list of texts, or just one."""
+"""A list of strings, or a single string."""
 
 
 def read_yaml_model(file: str, model: type[M]) -> tuple[Node, M]:
@@ -35,7 +35,7 @@ def read_yaml_model(file: str, model: type[M]) -> tuple[Node, M]:
     try:
         return document, model.model_validate(document.plain())
     except ValidationError as error:
-        # A misspelt key is also a missing one, and the misspelling says more.
+        # A misspelt key is also reported as a missing one, which is less helpful.
         first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
         why = {
             "extra_forbidden": "there is no such key",
@@ -46,4 +46,5 @@ def read_yaml_model(file: str, model: type[M]) -> tuple[Node, M]:
         }.get(first["type"], first["msg"].removeprefix("Value error, "))
         where = ".".join(map(str, first["loc"]))
         line = document.line_of(first["loc"])
-        raise FumehoodError(f"{file}:{line}: {where}{': ' * bool(where)}{why}") from None
+        problem = f"{where}: {why}" if where else why
+        raise FumehoodError(f"{file}:{line}: {problem}") from None

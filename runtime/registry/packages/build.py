@@ -1,9 +1,8 @@
-"""Building one skill's environment: a call like any other, under that skill's chain and
-the policy of the person's workspace.
+"""Building one skill's environment, as a gate call under the skill's chain and the user's policy.
 
 Guarantees: the sandbox has an empty workspace and a new home, so no two builds share a file; it
-can only read from the person's indexes, and never holds their logins; and what it leaves is
-taken as hostile, once it is dead.
+can only read from the user's indexes, and never holds their logins; and its output is treated as
+untrusted, and touched only after it has exited.
 """
 
 import json
@@ -40,7 +39,6 @@ def build(
     packages: Sequence[str],
     node_lock: str,
     target: Path,
-    *,
     state: Path,
     workspace: str,
     ask: Ask | None,
@@ -56,12 +54,12 @@ def build(
     job = {"python": python, "node": node, "node_lock": node_lock}
     job |= {"pip": indexes.pip, "npm": indexes.npm}
     request = InternalRequest(
-        ("python3", "-I", "-c", Path(__file__).with_name("builder.py").read_text()),
+        ("python3", "-I", "-c", Path(__file__).with_name("in_sandbox.py").read_text()),
         Streams(len, len, json.dumps(job).encode()),
         label=f"install packages: {' '.join(package.split(' --hash')[0] for package in packages)}",
         lent=indexes.logins,
     )
-    # The usual state, if it were named, would be searched for the user's policy too.
+    # Naming the default state folder would make `State` look for the user's policy there too.
     home = None if places(None)[0] == state else state
     sweep(temporary := Path(tempfile.gettempdir()))
     with closing(Scratch(temporary)) as scratch:
@@ -79,8 +77,9 @@ def build(
                 raise _failure(skill.name, result)
             os.close(open_folder(str(left)))
             target.mkdir()
-            for part in ["python"] * bool(python) + ["node_modules"] * bool(node):
-                _sanitize_and_move(left / part, target / part)
+            for part, wanted in (("python", python), ("node_modules", node)):
+                if wanted:
+                    _sanitize_and_move(left / part, target / part)
     if python and not os.path.exists(target / "python/bin/python"):
         (target / IN_IMAGE).touch()
 
@@ -125,7 +124,7 @@ def _failure(name: str, result: Result) -> FumehoodError:
 
 
 def _sanitize_and_move(built: Path, place: Path) -> None:
-    """Files, folders and links, with plain modes. A link is only ever followed in a sandbox."""
+    """Keep only files, folders and symlinks, with plain modes. No symlink is followed here."""
     if built.is_symlink() or not built.is_dir():
         raise FumehoodError(f"the build left no folder {built.name}", Outcome.FAILED)
     pending, seen = [(built, 0)], 0

@@ -1,4 +1,4 @@
-"""Deciding what a skill's environment should hold, and having it built if none does."""
+"""Deciding which packages a skill's environment needs, and building it if none fits."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -22,18 +22,20 @@ _INSTALLERS = frozenset({"pip:pip", "pip:uv", "npm:npm"})
 
 @frozen
 class Packages:
+    """A skill's packages, and whether they are built."""
+
     declared: tuple[str, ...]
     added: tuple[str, ...]
-    """Those that the person has confirmed besides."""
+    """Further packages that the user confirmed."""
     suggested: tuple[str, ...]
-    """Guesses from its imports and its prose. A name on an index may be anybody's."""
+    """Guesses from its imports and text. They need confirming: anybody may own such a name."""
     built: bool
     notes: tuple[str, ...]
 
 
 @frozen
 class StagedEnvironment:
-    """An environment that waits to be moved into its place."""
+    """A built environment that has not yet been moved into the state."""
 
     skill: Skill
     environment: Environment
@@ -50,6 +52,8 @@ def checked_packages(texts: Iterable[str]) -> tuple[str, ...]:
 
 
 class EnvironmentBuilder:
+    """Reports and builds the package environments of skills."""
+
     def __init__(self, db: RegistryDb, state: Path, workspace: str, ask: Ask | None) -> None:
         self._db, self._state, self._workspace, self._ask = db, state, workspace, ask
 
@@ -76,11 +80,8 @@ class EnvironmentBuilder:
         replaced = set(map(name_of, add))
         kept = (p for p in now.added if not afresh and name_of(p) not in replaced)
         added = tuple(dict.fromkeys((*kept, *add)))
-        if (
-            not afresh
-            and set(added) == set(now.added)
-            and (now.built or not (now.declared or added))
-        ):
+        is_current = set(added) == set(now.added) and (now.built or not (now.declared or added))
+        if is_current and not afresh:
             return None
         found = [declared_in(one.folder) for one in (skill, *skill.requires)]
         environment = Environment(
@@ -88,13 +89,5 @@ class EnvironmentBuilder:
         )
         staged = scratch / environment.folder
         lock = found[0].node_lock and str(skill.folder / found[0].node_lock)
-        build(
-            skill,
-            (*now.declared, *added),
-            lock,
-            staged,
-            state=self._state,
-            workspace=self._workspace,
-            ask=self._ask,
-        )
+        build(skill, (*now.declared, *added), lock, staged, self._state, self._workspace, self._ask)
         return StagedEnvironment(skill, environment, staged)

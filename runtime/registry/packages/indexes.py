@@ -1,6 +1,6 @@
-"""The package indexes that the person has configured: never a skill, and never a workspace.
+"""The package indexes that the user has configured. No skill or workspace can set them.
 
-Guarantees: a login appears only in `lent`. Everywhere else there is `{NAME}`, which the builder
+Guarantees: a login appears only in `logins`. Everywhere else there is `{NAME}`, which the build
 replaces with the placeholder of that name. No placeholder can stand in a path or a query, so a URL
 that seems to have a token there is refused.
 """
@@ -32,6 +32,8 @@ _YES = ("1", "true", "yes", "on")
 
 @dataclass(slots=True)
 class Indexes:
+    """The settings, network access and logins that a build gets."""
+
     pip: dict[str, str] = field(default_factory=dict)
     """pip's variables."""
     npm: dict[str, str] = field(default_factory=dict)
@@ -39,11 +41,11 @@ class Indexes:
     net_patterns: list[str] = field(default_factory=list)
     """As `net` patterns, without a method."""
     folders: list[str] = field(default_factory=list)
-    """Of wheels, on this machine."""
+    """Local folders of wheels."""
     logins: dict[Binding, str] = field(default_factory=dict, repr=False)
 
     def allow(self, url: SplitResult, below: str) -> None:
-        """A server may have more than packages, and the same login may open that too."""
+        """Allow only the paths under `below`: the same login may open more than packages."""
         named = " ".join(_extra_patterns())
         if url.query or any(token not in named for token in _TOKEN.findall(unquote(url.path))):
             message = (
@@ -60,7 +62,7 @@ class Indexes:
         if not is_secure_url(url.geturl()):
             raise FumehoodError(f"the login for {url.hostname} is sent only over https")
         name = f"INDEX_LOGIN_{len(self.logins)}"
-        self.logins[Binding(name, (_host_port(url),)).checked_origin()] = checked_value(value)
+        self.logins[Binding(name, (_host_port(url),)).checked()] = checked_value(value)
         return f"{{{name}}}"
 
 
@@ -109,7 +111,7 @@ def _add_pip(found: Indexes) -> None:
         name: " ".join(_pip_url(found, t) for t in text.split()) for name, text in wanted.items()
     }
     found.pip |= {
-        "PIP_NO_INDEX": "1" * offline,
+        "PIP_NO_INDEX": "1" if offline else "",
         "PIP_TRUSTED_HOST": settings.get("trusted-host", ""),
     }
 
@@ -120,14 +122,14 @@ def _pip_url(found: Indexes, text: str) -> str:
         found.folders.append(folder)
         return Path(folder).as_uri()
     url = _parsed(text)
-    found.allow(url, url.path.rstrip("/").rpartition("/")[0])  # Its files lie beside `simple`.
+    found.allow(url, url.path.rstrip("/").rpartition("/")[0])  # Files are beside `simple`.
     user, password = unquote(url.username or ""), unquote(url.password or "")
     if not user:
         user, password = _netrc_login(url.hostname or "")
     if not user and not password:
         return text
-    # Some hosts take the token as the name. A mere name is not lent, since what is lent is also
-    # taken out of every response.
+    # Some hosts take the token as the username. An ordinary username is not made a secret, since
+    # secrets are redacted from every response.
     is_username = password not in _NO_PASSWORDS and (len(user) < 16 or "@" in user)
     login = quote(user, safe="") if is_username else found.add_login(url, user)
     if password:
@@ -139,7 +141,7 @@ def _netrc_login(host: str) -> tuple[str, str]:
     file = os.environ.get("NETRC") or f"{user_home()}/.netrc"
     try:
         user, _, password = netrc.netrc(file).hosts.get(host, ("", "", ""))
-    except (OSError, netrc.NetrcParseError):  # As pip takes it.
+    except (OSError, netrc.NetrcParseError):  # pip ignores these too.
         return "", ""
     return user, password or ""
 
@@ -197,7 +199,7 @@ def _add_npm(found: Indexes) -> None:
 
 
 def _npm_login(settings: dict[str, str], place: str, url: SplitResult) -> Iterator[tuple[str, str]]:
-    """That of the longest part of its path that has one."""
+    """The login for the longest prefix of the URL's path that has one."""
     if url.username:
         login = f"{unquote(url.username)}:{unquote(url.password or '')}"
         yield "_auth", base64.b64encode(login.encode()).decode()

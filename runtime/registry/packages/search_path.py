@@ -1,4 +1,4 @@
-"""The person's PATH, for what must not be run from the workspace."""
+"""The user's PATH, filtered so that no program is run from the workspace."""
 
 import os
 from pathlib import Path

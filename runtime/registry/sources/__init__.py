@@ -6,16 +6,15 @@ from pathlib import Path
 
 from fumehood.runtime.skills.installed.database import Origin
 
-from .folder import folder_tree
 from .location import checked_origin, origin_of
-from .tree import TooLargeError, Tree
+from .tree import SourceTree, TooLargeError, folder_tree
 
-__all__ = ["TooLargeError", "Tree", "checked_origin", "open_source", "origin_of"]
+__all__ = ["SourceTree", "TooLargeError", "checked_origin", "open_source", "origin_of"]
 
 
 @contextmanager
-def open_source(origin: Origin, scratch: Path, state: Path, workspace: str) -> Iterator[Tree]:
-    """What it holds: at its commit, if it has one. `scratch` is an empty folder to work in."""
+def open_source(origin: Origin, scratch: Path, state: Path, workspace: str) -> Iterator[SourceTree]:
+    """Open a source, at the origin's commit if it has one. `scratch` is an empty folder."""
     origin = checked_origin(origin)
     with ExitStack() as stack:
         if origin.via == "git":

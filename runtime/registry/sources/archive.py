@@ -1,4 +1,4 @@
-"""A zip or tar archive as a source. The libraries only read it: they extract nothing."""
+"""A zip or tar archive as a source. `zipfile` and `tarfile` only read it, and extract nothing."""
 
 import bz2
 import gzip
@@ -28,7 +28,7 @@ from .tree import (
     MAX_PATH_BYTES,
     File,
     SizeLimit,
-    Tree,
+    SourceTree,
 )
 
 DOWNLOAD_SECONDS = 600
@@ -42,9 +42,9 @@ _DAMAGE = (
 )
 
 
-def archive_tree(location: str, scratch: Path, stack: ExitStack) -> Tree:
+def archive_tree(location: str, scratch: Path, stack: ExitStack) -> SourceTree:
     name = ARCHIVE_ENDING.sub("", posixpath.basename(location.partition("?")[0]))
-    tree = Tree(location, name)
+    tree = SourceTree(location, name)
     path = location if location.startswith("/") else _download(location, scratch / "archive")
     if not os.path.isfile(path):
         raise FumehoodError(f"there is no archive at {location}")
@@ -63,7 +63,7 @@ def archive_tree(location: str, scratch: Path, stack: ExitStack) -> Tree:
 
 
 @contextmanager
-def _damage_reported(tree: Tree) -> Iterator[None]:
+def _damage_reported(tree: SourceTree) -> Iterator[None]:
     try:
         yield
     except (*_DAMAGE, OSError) as error:
@@ -74,9 +74,9 @@ def _damage_reported(tree: Tree) -> Iterator[None]:
 
 
 class _BoundedReader:
-    """Both libraries read a header whole into memory, however long it claims to be."""
+    """Limits each read: both libraries read a header whole, however long it claims to be."""
 
-    def __init__(self, file: IO[bytes], tree: Tree, most: int) -> None:
+    def __init__(self, file: IO[bytes], tree: SourceTree, most: int) -> None:
         self._file, self._tree, self._most = file, tree, most
         self.tell, self.seekable = file.tell, file.seekable
         self.last = b""
@@ -93,7 +93,7 @@ class _BoundedReader:
         return self._file.seek(offset, whence)
 
 
-def _read_zip(tree: Tree, file: Any, stack: ExitStack) -> None:
+def _read_zip(tree: SourceTree, file: Any, stack: ExitStack) -> None:
     archive = stack.enter_context(zipfile.ZipFile(file))
 
     def read(member: zipfile.ZipInfo) -> Iterator[bytes]:
@@ -119,8 +119,8 @@ def _read_zip(tree: Tree, file: Any, stack: ExitStack) -> None:
             raise tree.refusal(path, "is a device or a pipe")
 
 
-def _read_tar(tree: Tree, file: Any, spool: IO[bytes]) -> None:
-    """A compressed stream is read once, from start to end, so its content waits in `spool`."""
+def _read_tar(tree: SourceTree, file: Any, spool: IO[bytes]) -> None:
+    """A compressed stream can be read only once, so the members' content is copied to `spool`."""
 
     def read(start: int, size: int) -> Iterator[bytes]:
         for offset in range(0, size, CHUNK):

@@ -1,7 +1,7 @@
-"""A source as a person, a skill or a lock file names it.
+"""Parsing and validating a source's location, as a user, a skill or a lock file gives it.
 
-Guarantees: what passes `checked` cannot be taken for an option, names no transport that runs a
-program, travels encrypted or not at all, and holds no login and no unknown parameter.
+Guarantees: what passes `checked_origin` cannot be taken for an option, names no transport that
+runs a program, is encrypted unless it is local, and holds no login and no unknown parameter.
 """
 
 import os
@@ -18,7 +18,7 @@ _URL = re.compile(rf"(?a)(?:https?://|ssh://(?:\w[\w.-]*@)?){_HOST}(?::\d{{1,5}}
 _SCP = re.compile(rf"(?a)\w[\w.-]*@{_HOST}:[\w/~.][^\s:]*")
 _REF = re.compile(r"(?!.*\.\.)\w[\w./+@-]{0,254}")
 _PAGE = re.compile(r"(https://[^/]+/[^/]+/.+?)(?:/-)?/(?:tree|blob)/([^/]+)/?(.*?)(?:/SKILL\.md)?")
-# What hosts take to choose a version or a form. Any other parameter may be a token.
+# Query parameters that select a version or a format. Any other parameter may be a token.
 _PLAIN_PARAMETER = re.compile(
     r"(?:at|dl|download|format|inline|path|raw|ref|ref_type|sha|version)(?:=[^;?]*)?"
 )
@@ -74,7 +74,7 @@ def checked_origin(origin: Origin) -> Origin:
 
 
 def _check_url(url: str, via: str) -> None:
-    if re.match(r"(?i)https?://[^/]*@|\w+://[^/@]*:[^/@]*@", url):  # So it is not repeated.
+    if re.match(r"(?i)https?://[^/]*@|\w+://[^/@]*:[^/@]*@", url):  # Never echo this URL.
         message = "a source's URL may not hold a login, since it is recorded and shown"
         raise FumehoodError(message, fix="give the login to a git credential helper")
     if not all(map(_PLAIN_PARAMETER.fullmatch, filter(None, url.partition("?")[2].split("&")))):

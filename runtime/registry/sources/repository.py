@@ -3,19 +3,17 @@
 Guarantees: one commit is fetched into a bare repository of our own, and read as objects. It is in
 the history of a branch or a tag, and of the named one if there is one: a host also serves the
 commits of strangers' forks and pull requests under a repository's URL. With no checkout there is
-no filter, attribute or submodule, and hooks are off. The person's own git settings hold, as their
+no filter, attribute or submodule, and hooks are off. The user's own git settings apply, as their
 logins and proxies are there.
 """
 
 import contextlib
 import os
 import re
-import select
-import signal
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import IO, cast
@@ -27,8 +25,9 @@ from fumehood.runtime.result import Outcome
 from fumehood.runtime.skills.content import MAX_BYTES
 from fumehood.runtime.skills.installed.database import Origin
 
+from ..git import GitProcess, start_git
 from ..packages.search_path import path_outside
-from .tree import CHUNK, MAX_PATH_BYTES, File, SizeLimit, Tree
+from .tree import CHUNK, MAX_PATH_BYTES, File, SizeLimit, SourceTree
 
 FETCH_SECONDS = 600
 _SETTINGS = (
@@ -48,18 +47,22 @@ _EVERYTHING = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
 
 
 class _Repository:
+    """A bare repository in a scratch folder, into which one URL is fetched."""
+
     def __init__(self, url: str, scratch: Path, workspace: str, redirects: bool = True) -> None:
         if not (program := find_program("git", workspace, SYSTEM_PATH)):
             raise FumehoodError("git is not installed", Outcome.FAILED, "install git")
         self._url, self._folder, self._log = url, scratch / "git", scratch / "log"
         self._command = [program, f"--git-dir={self._folder}"]
         self._command += [word for setting in _SETTINGS for word in ("-c", setting)]
-        self._command += ["-c", "http.followRedirects=false"] * (not redirects)
+        if not redirects:
+            self._command += ["-c", "http.followRedirects=false"]
+        protocols = "https:ssh:file:http" if url.startswith("http:") else "https:ssh:file"
         self._environment = {
             k: v for k, v in os.environ.items() if _INHERITED_VARIABLES.fullmatch(k)
         }
         self._environment |= {
-            "GIT_ALLOW_PROTOCOL": "https:ssh:file" + ":http" * url.startswith("http:"),
+            "GIT_ALLOW_PROTOCOL": protocols,
             "GIT_ALLOC_LIMIT": str(MAX_BYTES),  # A small delta can describe a huge object.
             "GIT_NO_REPLACE_OBJECTS": "1",
             "PATH": path_outside(workspace),  # Git looks for ssh and its helpers there.
@@ -67,23 +70,9 @@ class _Repository:
         if not self.run("init", "--quiet", "--bare", "--template=", "--object-format=sha1"):
             raise self.failure()
 
-    @contextlib.contextmanager
-    def start(self, *words: str, piped: bool = False) -> Iterator["subprocess.Popen[bytes]"]:
-        with open(self._log, "wb") as log:
-            process = subprocess.Popen(
-                [*self._command, *words],
-                cwd=self._folder.parent,
-                env=self._environment,
-                stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
-                stdout=subprocess.PIPE if piped else log,
-                stderr=log,
-            )
-        with process:
-            try:
-                yield process
-            finally:
-                if process.poll() is None:
-                    _kill_tree(process.pid)
+    def start(self, *words: str, piped: bool = False) -> AbstractContextManager[GitProcess]:
+        command = [*self._command, *words]
+        return start_git(command, self._folder.parent, self._environment, self._log, piped=piped)
 
     def run(self, *words: str) -> bool:
         deadline = time.monotonic() + FETCH_SECONDS
@@ -126,7 +115,7 @@ class _Repository:
         tip = self._resolved("FETCH_HEAD")
         if commit in ("", tip):
             return tip
-        if not ref:  # The repository's own branch may have been another one then.
+        if not ref:  # The default branch may have changed since.
             return self._published(commit)
         self._fetch_history(name)
         if not self.run("merge-base", "--is-ancestor", commit, "FETCH_HEAD"):
@@ -135,14 +124,15 @@ class _Repository:
 
     def _fetch(self, *refs: str, depth: tuple[str, ...] = ()) -> bool:
         options = ["--quiet", "--no-tags", "--no-recurse-submodules", *depth]
-        options += [_LOCAL_SERVER] * self._url.startswith("file:")
+        if self._url.startswith("file:"):
+            options.append(_LOCAL_SERVER)
         return self.run("fetch", *options, "--", self._url, *refs)
 
     def _fetch_tip(self, ref: str) -> str | None:
-        """Returns its whole name. Git would also take `pull/1/head` for one."""
+        """Fetch a branch or a tag, never a ref such as `pull/1/head`. Returns its full name."""
         is_whole = ref in ("", "HEAD") or ref.startswith(("refs/heads/", "refs/tags/"))
         for name in [ref or "HEAD"] if is_whole else [f"refs/tags/{ref}", f"refs/heads/{ref}"]:
-            # Not every server gives out a part of its history.
+            # Not every server supports shallow fetches.
             if self._fetch(name, depth=("--depth=1",)) or (
                 "shallow" in self.output() and self._fetch(name)
             ):
@@ -150,12 +140,13 @@ class _Repository:
         return None
 
     def _fetch_history(self, *refs: str) -> None:
-        if not self._fetch(*refs, depth=("--unshallow",) * (self._folder / "shallow").exists()):
+        depth = ("--unshallow",) if (self._folder / "shallow").exists() else ()
+        if not self._fetch(*refs, depth=depth):
             raise self.failure()
 
     def _published(self, commit: str) -> str:
         self._fetch_history(*_EVERYTHING)
-        # Having the object shows nothing, since a server may send more than it was asked for.
+        # Having the object proves nothing, since a server may send more than it was asked for.
         holders = ("for-each-ref", "--count=1", "--format=held", "refs/heads", "refs/tags")
         if not self.run(*holders, f"--contains={commit}") or self.output() != "held":
             raise self._unpublished(commit, "any branch or tag")
@@ -177,13 +168,13 @@ def published_commit(origin: Origin, scratch: Path, workspace: str) -> str:
 
 def git_tree(
     origin: Origin, scratch: Path, workspace: str, stack: ExitStack, *, redirects: bool = True
-) -> Tree:
+) -> SourceTree:
     git, url = _Repository(origin.location, scratch, workspace, redirects), origin.location
     commit = git.commit_of(origin.ref, origin.commit)
     if origin.commit not in ("", commit):
         raise FumehoodError(f"{url} gave {commit} for the commit {origin.commit}")
     name = unquote(re.split("[/:]", url.removesuffix(".git").rstrip("/"))[-1])
-    tree = Tree(url, name, commit)
+    tree = SourceTree(url, name, commit)
     reader = stack.enter_context(git.start("cat-file", "--batch", piped=True))
     requests, replies = cast(IO[bytes], reader.stdin), cast(IO[bytes], reader.stdout)
 
@@ -205,7 +196,8 @@ def git_tree(
             mode, kind, blob, size = facts.split()
             if kind != "blob":
                 tree.add(path, None)
-                tree.notes |= {path: "is a submodule, and was left out"} if kind != "tree" else {}
+                if kind != "tree":
+                    tree.notes[path] = "is a submodule, and was left out"
             elif not size.isdigit() or (mode == "120000" and int(size) > MAX_PATH_BYTES):
                 raise tree.refusal(path, "is damaged")
             elif mode == "120000":
@@ -217,25 +209,10 @@ def git_tree(
     return tree
 
 
-def _records(stream: IO[bytes], tree: Tree) -> Iterator[bytes]:
+def _records(stream: IO[bytes], tree: SourceTree) -> Iterator[bytes]:
     rest = b""
     while chunk := stream.read(CHUNK):
         *records, rest = (rest + chunk).split(b"\0")
         yield from records
         if len(rest) > CHUNK:
             raise tree.refusal("a path", "is too long a name")
-
-
-def _kill_tree(pid: int) -> None:
-    """git's helpers would go on writing. They share our process group, to ask at the terminal."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        stack.callback(os.close, handle := os.pidfd_open(pid))
-        try:
-            signal.pidfd_send_signal(handle, signal.SIGSTOP)
-            for children in Path(f"/proc/{pid}/task").glob("*/children"):
-                for child in children.read_text().split():
-                    _kill_tree(int(child))
-        finally:
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
-            (waiter := select.poll()).register(handle, select.POLLIN)
-            waiter.poll()

@@ -1,15 +1,18 @@
-"""A source's files, as a table. Only a skill's own part of it is ever written out.
+"""An in-memory listing of a source's files. Only a skill's own folder is ever written to disk.
 
-Guarantees: links are followed in the table and never on the disk; a copy holds files, folders
+Guarantees: links are followed in the listing and never on the disk; a copy holds files, folders
 and links that stay within it; and the limits count what is really written.
 """
 
 import os
 import posixpath
+import stat
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from fumehood.frozen import frozen
+from fumehood.rollback.files import open_file
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.skills.content import MAX_BYTES
 
@@ -23,16 +26,20 @@ _LEFT_OUT = frozenset({".git", "__macosx"})
 
 @frozen
 class File:
+    """A file of a source, which is read on demand."""
+
     size: int
     executable: bool
     read: Callable[[], Iterable[bytes]]
 
 
 class TooLargeError(FumehoodError):
-    """It is about the whole source, and not about one of its skills."""
+    """The whole source is over a limit, so no skill of it can be used."""
 
 
 class SizeLimit:
+    """Counts entries and bytes, and raises `TooLargeError` past the limits."""
+
     def __init__(self, label: str) -> None:
         self._label, self._entries, self._bytes = label, 0, 0
 
@@ -43,11 +50,13 @@ class SizeLimit:
             raise TooLargeError(f"{self._label} is too large: a source may hold {most}")
 
 
-class Tree:
-    def __init__(self, label: str, name: str, commit: str = "", *, mixed: bool = False) -> None:
-        """`name` stands in for the name of its top folder.
+class SourceTree:
+    """The files, symlinks and folders of a source, by path."""
 
-        A `mixed` source may hold the person's own files beside its author's, as a folder does.
+    def __init__(self, label: str, name: str, commit: str = "", *, mixed: bool = False) -> None:
+        """`name` is used as the name of its top folder.
+
+        A `mixed` source may hold the user's own files beside its author's, as a folder does.
         """
         self.label, self.name, self.commit, self._mixed = label, name, commit, mixed
         self.notes: dict[str, str] = {}
@@ -79,7 +88,7 @@ class Tree:
             if place in self.files or place in self.links:
                 raise self.refusal(place, "is in it twice, or is written through")
             if place not in self.folders and (number < len(parts) or entry is None):
-                self._held.spend(number < len(parts), 0)
+                self._held.spend(1 if number < len(parts) else 0, 0)
                 self.folders[place] = set()
         if entry is not None and place in self.folders:
             raise self.refusal(path, "is in it twice, or is written through")
@@ -118,24 +127,10 @@ class Tree:
     def link_error(self, link: str) -> FumehoodError:
         return self.refusal(link, f"is a link that leaves it, or loops: {self.links[link][:200]}")
 
-    def manifests(self, top: str) -> Iterator[str]:
-        """The SKILL.md of each skill, shallowest first. One within another is a part of that."""
-        level = [top]
-        while level:
-            folders, level = level, []
-            for folder in folders:
-                paths = [posixpath.join(folder, name) for name in sorted(self.folders[folder])]
-                named = (p for p in paths if posixpath.basename(p).lower() == "skill.md")
-                if manifest := next(named, None):
-                    yield manifest
-                else:
-                    below = (p for p in paths if posixpath.basename(p) != "node_modules")
-                    level += filter(self.folders.__contains__, below)
-
     def copy(self, top: str, target: Path) -> None:
-        """A link to another part of the source becomes a copy of what it leads to.
+        """Write the folder `top` to `target`, copying what symlinks to other folders lead to.
 
-        Not in a mixed source: under the link's name, no rule would know that file any more.
+        A mixed source refuses such a link: path rules would not match the copy under its new name.
         """
         pending = [(top, target, True)]
         while pending:
@@ -169,7 +164,7 @@ class Tree:
             out.writelines(self.read(file))
 
     def read(self, file: File) -> Iterator[bytes]:
-        """Each reading counts, since many links may lead to one file."""
+        """Read a file. Each read counts towards the limit, as many links may lead to it."""
         for chunk in file.read():
             self._copied.spend(0, len(chunk))
             yield chunk
@@ -182,3 +177,30 @@ def _is_nameable(path: str) -> bool:
         return False
     fits = len(data) <= MAX_PATH_BYTES and max(map(len, data.split(b"/"))) <= 255
     return fits and b"\0" not in data
+
+
+def folder_tree(top: str, state: str) -> SourceTree:
+    """List a folder, skipping special files and fumehood's state folder."""
+    if not os.path.isdir(top):
+        raise FumehoodError(f"there is no folder at {top}")
+    tree, pending = SourceTree(top, os.path.basename(top), mixed=True), [""]
+    while pending:
+        below = pending.pop()
+        with os.scandir(os.path.join(top, below)) as entries:
+            for entry in entries:
+                path, status = below + entry.name, entry.stat(follow_symlinks=False)
+                if stat.S_ISLNK(status.st_mode):
+                    tree.add(path, os.readlink(entry.path))
+                elif stat.S_ISREG(status.st_mode):
+                    executable = bool(status.st_mode & stat.S_IXUSR)
+                    tree.add(path, File(status.st_size, executable, partial(_read, entry.path)))
+                elif stat.S_ISDIR(status.st_mode) and entry.path != state:
+                    tree.add(path, None)
+                    if path in tree.folders:
+                        pending.append(f"{path}/")
+    return tree
+
+
+def _read(path: str) -> Iterator[bytes]:
+    with open_file(path) as file:
+        yield from iter(partial(file.read, CHUNK), b"")

@@ -1,1 +1,1 @@
-"""What is installed, and the packages built for it."""
+"""Installed skills and plugins: their database, their content and their package environments."""

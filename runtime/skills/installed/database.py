@@ -1,4 +1,4 @@
-"""What is installed: `registry.db`. A change stands once its transaction does, and not before."""
+"""`registry.db`: the installed versions. A change takes effect when its transaction commits."""
 
 import hashlib
 import json
@@ -12,6 +12,8 @@ from typing import Literal
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.state.database import Database
+
+from ..discovery import SkillEntry
 
 SCHEMA = (
     # Version 1.
@@ -44,6 +46,8 @@ MAX_REQUIRED = 32
 
 @frozen
 class Origin:
+    """Where an installed skill came from."""
+
     via: Literal["folder", "archive", "git"]
     location: str
     """A URL, or an absolute path."""
@@ -55,18 +59,20 @@ class Origin:
 
     @property
     def source(self) -> str:
-        """What a policy pins. A folder's skill has the same, whether it is installed or not."""
+        """What a policy pins. A folder's skill has the same source, installed or not."""
         is_below = self.via == "folder" and self.path
         return f"{self.location.rstrip('/')}/{self.path}" if is_below else self.location
 
     def __str__(self) -> str:
-        details = (self.path * (self.via != "folder"), self.ref, self.commit[:12])
+        details = ("" if self.via == "folder" else self.path, self.ref, self.commit[:12])
         shown = ", ".join(dict.fromkeys(filter(None, details)))
         return f"{self.source} ({shown})" if shown else self.source
 
 
 @frozen
 class Version:
+    """One installed version of a skill or plugin."""
+
     name: str
     description: str
     digest: str
@@ -79,8 +85,15 @@ class Version:
     def folder(self, state: Path) -> Path:
         return state / "store" / self.digest.removeprefix("sha256:") / self.name
 
+    def entry(self, state: Path) -> SkillEntry:
+        entry = SkillEntry(self.name, self.description, self.folder(state), True)
+        source, commit = self.origin.source, self.origin.commit or None
+        return replace(
+            entry, source=source, commit=commit, digest=self.digest, implicit=self.implicit
+        )
+
     def draft(self, state: Path, required: Iterable[str]) -> Path:
-        """Where its accepted draft policy is. It also rests on the digests of what it requires."""
+        """The path of its accepted draft policy, which also depends on the `required` digests."""
         others = hashlib.sha256(" ".join(sorted(required)).encode()).hexdigest()[:16]
         return state / "accepted" / f"{self.label}.{others}.yaml"
 
@@ -95,8 +108,9 @@ class Version:
 
 
 class RegistryDb:
+    """Queries on `registry.db`. `kind` is the default for the methods that take one."""
+
     def __init__(self, state: Path, kind: str = "skill") -> None:
-        """`kind` is what is meant where no other is named."""
         self.kind = kind
         self._file = state / "registry.db"
         self._database = Database(self._file, SCHEMA)
@@ -105,7 +119,7 @@ class RegistryDb:
         self._database.close()
 
     def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
-        """Reading makes no file."""
+        """Run a query. If there is no database yet, none is created."""
         return self._database().execute(query, values).fetchall() if self._file.exists() else []
 
     @contextmanager
@@ -141,14 +155,14 @@ class RegistryDb:
         return {name: None if implicit == 0 else text for name, text, implicit in self.rows(query)}
 
     def history(self, name: str, kind: str = "") -> list[Version]:
-        """The last to be installed comes first."""
+        """The kept versions, the most recently installed first."""
         return self._versions("kind = ? AND name = ? ORDER BY number DESC", kind or self.kind, name)
 
     def every(self) -> list[Version]:
         return self._versions("1")
 
     def put(self, version: Version) -> None:
-        """It becomes the current one, and the one that was current comes right after it."""
+        """Make it the current version, with the formerly current one next in the history."""
         was = self.current(version.name, version.kind)
         if was and was.digest == version.digest:  # It keeps its place among the others.
             query = "UPDATE versions SET facts = ? WHERE kind=? AND name=? AND current"
@@ -169,7 +183,7 @@ class RegistryDb:
         self.rows(query, *_key(version), version.digest)
 
     def forget(self, version: Version) -> None:
-        """Every version of its name."""
+        """Forget every version that has its name."""
         self.rows("DELETE FROM versions WHERE kind=? AND name=?", *_key(version))
 
 
@@ -184,7 +198,7 @@ def _key(version: Version) -> tuple[str, str]:
 
 
 def required_by(version: Version, find: Callable[[str], Version | None]) -> list[Version]:
-    """Directly or not. Skills may require each other."""
+    """The versions that it requires, directly or not. Cycles are allowed."""
     found = {version.name: version}
     pending: list[Iterable[str]] = [version.requires]
     while pending:

@@ -1,7 +1,7 @@
 """The packages that a skill declares, in `requirements.txt`, PEP 723 or `package.json`.
 
-Guarantees: only packages by name are taken. Where they come from is the person's to say, so a
-URL, a path or an option is left out, with a note.
+Guarantees: only packages by name are accepted. The user decides where they come from, so a URL,
+a path or an option is left out, with a note.
 """
 
 import codecs
@@ -37,6 +37,8 @@ _SCRIPT = re.compile(r"^# /// script[ \t]*+\n((?:#(?: .*+)?\n)*?)# ///[ \t]*+$",
 
 @frozen
 class DeclaredPackages:
+    """The packages that one skill declares, and a digest of them."""
+
     packages: tuple[str, ...]
     node_lock: str
     """The `package-lock.json` beside its one `package.json`, if it has that."""
@@ -49,14 +51,14 @@ def is_package(text: str) -> bool:
 
 
 def name_of(package: str) -> str:
-    """Without its version, and spelt as the index compares it."""
+    """A package's name without its version, normalized as its index does."""
     found = re.match(rf"(?a)pip:{_NAME}|npm:{_NODE_NAME}", package)
     name = found[0].lower() if found else package
     return re.sub(r"[_.-]+", "-", name) if name.startswith("pip:") else name
 
 
 class _Reader:
-    """A skill's files: each once, however many links and includes lead to it."""
+    """Reads each file of a skill once, however many symlinks and includes lead to it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._seen, self._left = folder, set[Path](), MAX_TOTAL_BYTES
@@ -77,7 +79,8 @@ def declared_in(folder: Path) -> DeclaredPackages:
     notes, manifests, reader = list[str](), [], _Reader(folder)
     for path in sorted(paths, key=lambda path: path.count("/")):
         name = posixpath.basename(path).lower()
-        manifests += [path] * (name == "package.json")
+        if name == "package.json":
+            manifests.append(path)
         try:
             for place, package in _in_file(reader, path, name):
                 if is_package(package):
@@ -99,7 +102,7 @@ def declared_in(folder: Path) -> DeclaredPackages:
             notes.append(f"{beside} cannot be read: {error}")
     digest = hashlib.sha256(ascii((sorted(packages), locked)).encode()).hexdigest()
     return DeclaredPackages(
-        tuple(packages), lock, digest * bool(packages), tuple(notes[:_MAX_NOTES])
+        tuple(packages), lock, digest if packages else "", tuple(notes[:_MAX_NOTES])
     )
 
 
@@ -141,7 +144,7 @@ def _requirements(reader: _Reader, path: str) -> Iterator[tuple[str, str]]:
 
 
 def _real(folder: Path, path: str) -> Path:
-    """A file outside the skill would have its lines sent to the index, as names of packages."""
+    """Resolve a path within the skill. An outside file's lines would be sent to the index."""
     real = Path(os.path.realpath(folder / path))
     if not real.is_relative_to(folder) or not os.path.isfile(real):
         raise FumehoodError(f"{path} is no file of the skill's")

@@ -1,33 +1,29 @@
-"""The plugins that are installed."""
+"""Installed plugins: listing them, and loading a plugin or one of its parts as a `Skill`."""
 
-import contextlib
-import json
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.state.state import PathLike, places
-from fumehood.sandbox.scratch import write_atomically
 
+from ..cache import read_cache, write_cache
 from ..discovery import SkillEntry
 from ..plugins.hook import Hook
-from ..plugins.layout import (
-    PluginLayout,
-    PluginPart,
-    read_layout,
-    read_part,
-)
+from ..plugins.layout import PluginLayout, PluginPart, read_layout, read_part
 from ..skill import PLUGIN, Skill
 from .database import RegistryDb, Version
-from .dependencies import with_dependencies
+from .environments import with_dependencies
 from .store import installed_skill, stored_skill
 
 
 @frozen
 class Plugin:
+    """An installed plugin, as `list_plugins` shows it."""
+
     name: str
     description: str
     path: Path
@@ -48,7 +44,7 @@ class Plugin:
 
 @frozen
 class ActivePlugin:
-    """One that takes part in every task, by its hooks or its servers."""
+    """A plugin that takes part in every task, because it has hooks or MCP servers."""
 
     plugin: Skill
     layout: PluginLayout
@@ -85,12 +81,9 @@ def _entry(v: Version, state: Path) -> Plugin:
 
 
 def parts_of(versions: list[Version], state: Path) -> Iterator[SkillEntry]:
-    """Their skills, commands and agents, as entries among the skills."""
+    """The plugins' skills, commands and agents, as entries of the list of skills."""
     for v in versions:
-        whole = SkillEntry(
-            v.name, "", v.folder(state), True, source=v.origin.source, digest=v.digest
-        )
-        whole = replace(whole, commit=v.origin.commit or None, plugin=v.name)
+        whole = replace(v.entry(state), description="", plugin=v.name)
         try:
             parts = layout_of(v, state).parts
         except FumehoodError as error:
@@ -98,14 +91,12 @@ def parts_of(versions: list[Version], state: Path) -> Iterator[SkillEntry]:
             continue
         for p in parts:
             path = (whole.path / p.path).parent if p.kind == "skill" else whole.path / p.path
-            name = f"{v.name}:{p.name}"
-            yield replace(
-                whole, name=name, description=p.description, path=path, implicit=p.implicit
-            )
+            entry = replace(whole, name=f"{v.name}:{p.name}", path=path)
+            yield replace(entry, description=p.description, implicit=p.implicit)
 
 
 def active_plugins(state: Path) -> list[ActivePlugin]:
-    """One whose files were altered is an error, and is not skipped: its hooks may guard."""
+    """A plugin whose files were altered raises, and is not skipped: its hooks may be guards."""
     with closing(RegistryDb(state)) as db:
         layouts = ((v, layout_of(v, state)) for v in db.installed("plugin"))
         return [
@@ -115,35 +106,33 @@ def active_plugins(state: Path) -> list[ActivePlugin]:
         ]
 
 
-_VERSION = 1
-
-
 def layout_of(version: Version, state: Path) -> PluginLayout:
-    """Worked out once for each digest, and only from files that have that digest."""
-    file = state / "cache" / f"plugin-{version.name}.json"
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        kept = json.loads(file.read_bytes())
-        if (kept["version"], kept["digest"]) == (_VERSION, version.digest):
-            found = PluginLayout(**kept["layout"])
-            parts = tuple(PluginPart(**part) for part in kept["layout"]["parts"])
-            hooks = tuple(Hook(**hook) for hook in kept["layout"]["hooks"])
-            return replace(found, parts=parts, hooks=hooks, warnings=tuple(found.warnings))
+    """Cached by digest, and read only from files that match that digest."""
+    name = f"plugin-{version.name}"
+    if cached := read_cache(state, name, _cached_layout, version.digest):
+        return cached
     layout = read_layout(stored_skill(version, state).folder)
-    with contextlib.suppress(OSError):
-        facts = {"version": _VERSION, "digest": version.digest, "layout": asdict(layout)}
-        write_atomically(file, json.dumps(facts).encode())
+    write_cache(state, name, {"digest": version.digest, "layout": asdict(layout)})
     return layout
+
+
+def _cached_layout(document: dict[str, Any]) -> PluginLayout:
+    layout = document["layout"]
+    parts = tuple(PluginPart(**part) for part in layout["parts"])
+    hooks = tuple(Hook(**hook) for hook in layout["hooks"])
+    warnings = tuple(layout["warnings"])
+    return replace(PluginLayout(**layout), parts=parts, hooks=hooks, warnings=warnings)
 
 
 def plugin_with_dependencies(version: Version, db: RegistryDb, state: Path) -> Skill:
     plugin = with_dependencies(installed_skill(version, db, state), db, state)
-    # The install has named the programs that are missing. Most are for parts that are not in use.
+    # Missing programs were reported at install, and most are for parts that are not in use.
     unbuilt = (lack for lack in plugin.lacks if "fumehood skill deps" in lack)
     return replace(plugin, lacks=tuple(unbuilt))
 
 
 def plugin_skill(name: str, db: RegistryDb, state: Path) -> Skill | None:
-    """For `PLUGIN:PART`, or for `plugin:PLUGIN`."""
+    """Load `PLUGIN:PART`, or the whole plugin for `plugin:PLUGIN`."""
     first, _, second = name.partition(":")
     if (version := db.current(second if name.startswith(PLUGIN) else first, "plugin")) is None:
         return None

@@ -1,7 +1,7 @@
-"""The content of installed skills, each under its digest.
+"""The content-addressed store of installed skills.
 
-Guarantees: a folder appears whole and on the disk, or not at all; and none is used whose
-content no longer has its digest.
+Guarantees: a folder appears atomically and durably; and none is used whose content no longer
+matches its digest.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ from ..content import digest_of, list_files
 from ..skill import Skill, altered_error, load
 from .database import RegistryDb, Version, required_by
 
-# Whatever else lies there is the person's.
+# The names that `prune` may delete. Anything else in these folders is the user's.
 _MANAGED = {
     "store": "([0-9a-f]{64})",
     "environments": "([0-9a-f]{24})",
@@ -29,10 +29,10 @@ _MANAGED = {
 
 
 def installed_skill(version: Version, db: RegistryDb, state: Path) -> Skill:
-    """With the skills that it requires, and the draft that was accepted for it."""
+    """Load a version, with the skills that it requires and its accepted draft policy."""
     required = tuple(stored_skill(other, state) for other in required_by(version, db.current))
     draft = version.draft(state, (other.digest for other in required))
-    accepted = (draft,) * draft.exists()
+    accepted = (draft,) if draft.exists() else ()
     return replace(stored_skill(version, state), requires=required, policy_files=accepted)
 
 
@@ -59,7 +59,7 @@ def is_intact(version: Version, state: Path) -> bool:
 
 @contextmanager
 def locked(state: Path) -> Iterator[None]:
-    """Held from the first new folder until the ledger names it, and while unnamed ones go."""
+    """Lock the store: from adding a folder until the database refers to it, and while pruning."""
     (state / "store").mkdir(exist_ok=True)
     lock = open_folder(str(state / "store"))
     try:
@@ -70,7 +70,7 @@ def locked(state: Path) -> Iterator[None]:
 
 
 def move_in(moves: Sequence[tuple[Path, Path]], state: Path) -> None:
-    """Each staged folder takes its place, and whatever was there goes."""
+    """Durably move each staged folder to its destination, replacing whatever is there."""
     with Flush() as flush:
         for staged, _ in moves:
             for folder, _, names in os.walk(staged):
@@ -79,7 +79,8 @@ def move_in(moves: Sequence[tuple[Path, Path]], state: Path) -> None:
     with Flush() as flush:
         for staged, place in moves:
             place.parent.mkdir(parents=True, exist_ok=True)
-            discard([place] * os.path.lexists(place), state)
+            if os.path.lexists(place):
+                discard([place], state)
             staged.rename(place)
             for above in place.relative_to(state).parents:
                 _flush(flush, state / above)
@@ -95,7 +96,7 @@ def _flush(flush: Flush, path: str | Path) -> None:
 
 
 def discard(paths: Sequence[Path], state: Path) -> None:
-    """By way of a rename, so that a kill leaves none of them half there."""
+    """Delete by renaming first, so that a kill leaves no path half deleted."""
     if paths:
         with closing(Scratch(state / "scratch")) as scratch:
             for number, path in enumerate(paths):
@@ -103,7 +104,7 @@ def discard(paths: Sequence[Path], state: Path) -> None:
 
 
 def prune(db: RegistryDb, state: Path) -> None:
-    """Remove what the ledger does not name, such as what a killed install left."""
+    """Remove what the database does not refer to, such as the leftovers of a killed install."""
     versions = db.every()
     named = {name for v in versions for name in (v.folder(state).parent.name, v.label)}
     named |= {folder for (folder,) in db.rows("SELECT folder FROM environments")}

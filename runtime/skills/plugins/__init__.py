@@ -1,1 +1,1 @@
-"""Reading plugins, as data."""
+"""Parsing a plugin's files. Nothing here runs any of them."""

@@ -1,4 +1,8 @@
-"""A hook, as `hooks.json` declares it."""
+"""Parsing the hooks in `hooks.json`, and matching them against events.
+
+A matcher is an untrusted regular expression, which could hang this process. So it is never
+compiled: the subset of the syntax that matchers use is translated to globs.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -14,20 +18,16 @@ from fumehood.policy import commands_of
 from fumehood.runtime.errors import FumehoodError
 
 BLOCKING = ("SessionStart", "UserPromptSubmit", "PreToolUse", "Stop")
-OBSERVING = (
-    "PostToolUse",
-    "PostToolUseFailure",
-    "SubagentStart",
-    "SubagentStop",
-    "StreamDelta",
-    "SessionEnd",
-)
+_AFTER_TOOLS = ("PostToolUse", "PostToolUseFailure")
+OBSERVING = (*_AFTER_TOOLS, "SubagentStart", "SubagentStop", "StreamDelta", "SessionEnd")
 DEFAULT_SECONDS, MAX_SECONDS = 60, 600
 _CONDITION = re.compile(r"(\w+)(?:\((.*)\))?", re.DOTALL)
 
 
 @frozen
 class Hook:
+    """A command that a plugin runs on an event."""
+
     event: str
     matcher: str
     command: str
@@ -35,12 +35,12 @@ class Hook:
     """The agent waits for it."""
     seconds: float
     args: list[str] | None = None
-    """If it has them, `command` is a program, and no shell reads it."""
+    """If set, `command` is a program that is run without a shell."""
     condition: str = ""
     """As in `Bash(git commit *)`."""
 
     def matches(self, name: str | None, arguments: Mapping[str, Any]) -> bool:
-        """`name` is what this event's matchers are about, if there is such a thing."""
+        """`name` is what this event's matchers apply to, such as a tool; None if nothing is."""
         if name is None:
             return True
         globs = globs_of(self.matcher)
@@ -52,7 +52,7 @@ class Hook:
             return True
         if found[1] != tool or not found[2]:
             return found[1] == tool
-        if tool != "Bash":  # Where in doubt the hook runs, and sees for itself.
+        if tool != "Bash":  # When in doubt, run the hook and let it decide.
             return True
         glob, line = re.sub(r"[: ]\*$", "*", found[2]), str(arguments.get("command") or "")
         texts = (line, *(" ".join(part.words) for part in commands_of(line)))
@@ -124,8 +124,8 @@ def globs_of(matcher: str) -> tuple[str, ...] | None:
         if _PIECE.sub("", body):
             return None
         choices = [list(map(_glob, (a or group).split("|"))) for group, a in _PIECE.findall(body)]
+        start, end = "" if branch.startswith("^") else "*", "" if branch.endswith("$") else "*"
         for pieces in product(*choices):
-            start, end = "*" * (not branch.startswith("^")), "*" * (not branch.endswith("$"))
             globs.append(start + "".join(pieces) + end)
             if len(globs) > _MAX_GLOBS:
                 return None

@@ -1,4 +1,4 @@
-"""What a plugin's folder holds. No path in its files is followed out of that folder."""
+"""Reading a plugin's folder. No path in its files is followed out of that folder."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from fumehood.runtime.errors import FumehoodError, explained
 
 from ..content import digest_of, list_files
 from ..discovery import skills_below
-from ..manifest import Manifest, manifest_in, parse_manifest, read_manifest
+from ..manifest import SkillManifest, manifest_in, parse_manifest, read_manifest
 from ..skill import PLUGIN, Skill
 from .hook import Hook, hooks_in
 
@@ -37,6 +37,8 @@ class PluginPart:
 
 @frozen
 class PluginLayout:
+    """Everything that a plugin contains."""
+
     name: str
     version: str
     description: str
@@ -81,7 +83,7 @@ def manifest_of(folder: Path) -> tuple[str, dict[str, Any]]:
 
 
 def read_layout(folder: Path) -> PluginLayout:
-    """A text that cannot be read is left out. Hooks that cannot be are an error: they may guard."""
+    """An unreadable part is left out. Unreadable hooks are an error, as they may be guards."""
     file, manifest = manifest_of(folder)
     warnings: list[str] = []
     parts: dict[str, PluginPart] = {}
@@ -110,7 +112,7 @@ def read_layout(folder: Path) -> PluginLayout:
     return PluginLayout(name_of(manifest, file), version, description, *found)
 
 
-def read_part(folder: Path, kind: str, path: str) -> Manifest:
+def read_part(folder: Path, kind: str, path: str) -> SkillManifest:
     file = folder / path
     if kind == "skill":
         return read_manifest(file, file.parent.name)
@@ -134,7 +136,7 @@ def _document(folder: Path, path: str) -> dict[str, Any]:
 
 
 def _as_list(value: object) -> list[Any]:
-    values = value if isinstance(value, list) else [value] * (value is not None)
+    values = value if isinstance(value, list) else [] if value is None else [value]
     if len(values) > MAX_HOOKS * 10:
         raise FumehoodError(f"plugin.json: a list may have {MAX_HOOKS * 10:,} entries")
     return values
@@ -143,9 +145,9 @@ def _as_list(value: object) -> list[Any]:
 def _settings(
     folder: Path, manifest: str, named: object, default: str
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The default file, and what the manifest names or holds besides."""
-    seen = set()
-    for entry in [*[default] * (folder / default).is_file(), *_as_list(named)]:
+    """The default file's settings, then those that the manifest names or holds inline."""
+    seen, defaults = set[Path](), [default] if (folder / default).is_file() else []
+    for entry in [*defaults, *_as_list(named)]:
         if isinstance(entry, dict):
             yield manifest, entry
         elif (place := _within(folder, entry)) not in seen:
@@ -167,7 +169,7 @@ def _parts(folder: Path, manifest: dict[str, Any], warnings: list[str]) -> Itera
                 warnings.append(f"left out: {str(error).replace(f'{folder}/', '')}")
                 continue
             name = text.name
-            if kind == "command":  # It goes by the name of its file.
+            if kind == "command":  # A command is named after its file.
                 below = (file.relative_to(top) if file != top else Path(file.name)).with_suffix("")
                 name = ":".join(re.sub(r"[^\w.-]+", "-", part.lower()) for part in below.parts)
             description = text.description or text.body[:200].partition("\n")[0].lstrip("# ")
@@ -182,7 +184,7 @@ def _files(top: Path, kind: str) -> list[Path]:
 
 
 def load_plugin(folder: Path) -> Skill:
-    """The whole of it, with no text of its own."""
+    """Load a whole plugin as a `Skill` with no body."""
     listing, (file, manifest) = list_files(folder := folder.resolve()), manifest_of(folder)
     return Skill(
         name=PLUGIN + name_of(manifest, file),

@@ -1,4 +1,4 @@
-"""What a skill seems to need, and what looks wrong. The scan advises; the sandbox enforces."""
+"""Static scan of a skill for its needs and for suspicious content. The scan is only advisory."""
 
 from .draft import draft_policy
 from .finding import Finding, Scan

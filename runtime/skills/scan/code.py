@@ -12,7 +12,7 @@ from .shell import command_words
 
 MAX_PARSED = 128 << 10
 _PROGRAM = re.compile(r"[a-z][a-z0-9_+-]{0,39}(?:\.\d+)?")
-# The shell's own words, and what every sandbox has.
+# Shell keywords and builtins, and the programs that every sandbox has.
 _ALWAYS_AVAILABLE = """
     alias awk basename bash bg break builtin case cat cd chmod chown cksum cmp comm command
     continue cp cut date dd declare df diff dirname disown do done du echo elif else env esac eval
@@ -48,10 +48,22 @@ _INSTALL = re.compile(
     r"(?: +[\"']?[\w@][\w@/.\[\],=<>~-]{0,80}+[\"']?){1,20})"
 )
 _PACKAGE = re.compile(r"(?a)(?:@[\w.-]+/)?[A-Za-z0-9][\w.-]*+(?![/:])")
+# Python modules whose package has another name. It is empty where many packages share a module.
+_DISTRIBUTIONS = """
+    Bio=biopython Crypto=pycryptodome OpenSSL=pyopenssl PIL=pillow attr=attrs azure=
+    bs4=beautifulsoup4 cv2=opencv-python-headless dateutil=python-dateutil dns=dnspython
+    docx=python-docx dotenv=python-dotenv ffmpeg=ffmpeg-python fitz=pymupdf
+    frontmatter=python-frontmatter git=gitpython github=pygithub google=
+    googleapiclient=google-api-python-client jwt=pyjwt magic=python-magic mpl_toolkits=matplotlib
+    pdfminer=pdfminer.six pkg_resources=setuptools pptx=python-pptx psycopg2=psycopg2-binary
+    serial=pyserial skimage=scikit-image sklearn=scikit-learn slugify=python-slugify usb=pyusb
+    websocket=websocket-client whisper=openai-whisper yaml=pyyaml zmq=pyzmq
+"""
+DISTRIBUTIONS = dict(pair.split("=") for pair in _DISTRIBUTIONS.split())
 
 
 def needs_of_code(text: str, language: str) -> Iterator[Occurrence]:
-    """Also its `import`s and `function`s, of which only the whole skill can tell the meaning."""
+    """Also yields `import`s and `function`s, which the scanner resolves against the whole skill."""
     if shebang := _SHEBANG.match(text):
         yield from _program(shebang[1], 0)
     if language == "shell":
@@ -111,42 +123,3 @@ def _imports(text: str) -> Iterator[tuple[int, Sequence[str]]]:
             yield node.lineno, [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.lineno, [node.module]
-
-
-DISTRIBUTIONS = {
-    "Bio": "biopython",
-    "Crypto": "pycryptodome",
-    "OpenSSL": "pyopenssl",
-    "PIL": "pillow",
-    "attr": "attrs",
-    "azure": "",
-    "bs4": "beautifulsoup4",
-    "cv2": "opencv-python-headless",
-    "dateutil": "python-dateutil",
-    "dns": "dnspython",
-    "docx": "python-docx",
-    "dotenv": "python-dotenv",
-    "ffmpeg": "ffmpeg-python",
-    "fitz": "pymupdf",
-    "frontmatter": "python-frontmatter",
-    "git": "gitpython",
-    "github": "pygithub",
-    "google": "",
-    "googleapiclient": "google-api-python-client",
-    "jwt": "pyjwt",
-    "magic": "python-magic",
-    "mpl_toolkits": "matplotlib",
-    "pdfminer": "pdfminer.six",
-    "pkg_resources": "setuptools",
-    "pptx": "python-pptx",
-    "psycopg2": "psycopg2-binary",
-    "serial": "pyserial",
-    "skimage": "scikit-image",
-    "sklearn": "scikit-learn",
-    "slugify": "python-slugify",
-    "usb": "pyusb",
-    "websocket": "websocket-client",
-    "whisper": "openai-whisper",
-    "yaml": "pyyaml",
-    "zmq": "pyzmq",
-}

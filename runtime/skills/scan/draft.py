@@ -1,4 +1,4 @@
-"""A policy that allows what a skill seems to need, for the person to accept or not.
+"""Drafting a policy that allows what a skill seems to need, for the user to accept or not.
 
 Guarantees: it allows only single public hosts and single secrets, each by a name that has been
 checked; and none from a line with a serious finding. Paths are only ever comments.
@@ -14,7 +14,7 @@ from ..skill import subject_name
 from .finding import Finding
 
 _ALLOWED = {
-    # An address, a port or a name of the local network is for the person to write.
+    # An address, a port or a name of the local network is never drafted.
     "host": re.compile(
         r"(?:[a-z0-9][a-z0-9-]{0,62}\.)+(?!(?:localhost|local|internal|lan|home|corp|arpa)$)"
         r"[a-z]{2,63}"
@@ -25,7 +25,7 @@ _ACTIONS = {"host": "net", "secret": "secret"}
 
 
 def draft_policy(names: Sequence[str], findings: Sequence[Finding]) -> str:
-    """`names` are the skill's, and those of the skills that act with it in its calls."""
+    """`names` are the skill and the skills that it requires, which are all in its calls' chain."""
     tainted = {(f.file, f.line) for f in findings if f.severity == "serious"}
     needs = [f for f in findings if f.severity == "need" and (f.file, f.line) not in tainted]
     allowed = []
@@ -44,7 +44,7 @@ def draft_policy(names: Sequence[str], findings: Sequence[Finding]) -> str:
             f"  - who: {json.dumps(list(map(subject_name, names)), ensure_ascii=False)}",
             "    allow:",
             *allowed,
-            *["      # read:"] * bool(paths),
+            *(["      # read:"] if paths else []),
             *(f"      #   {_row(finding)}" for _, finding in sorted(paths.items())),
             "",
         ]
@@ -52,5 +52,5 @@ def draft_policy(names: Sequence[str], findings: Sequence[Finding]) -> str:
 
 
 def _row(finding: Finding) -> str:
-    pattern = "public:" * (finding.kind == "host") + finding.value
+    pattern = f"public:{finding.value}" if finding.kind == "host" else finding.value
     return f"- {json.dumps(pattern)}  # {shortened(finding.file, 80)}:{finding.line}"

@@ -1,4 +1,4 @@
-"""What a scan finds."""
+"""The result types of a scan."""
 
 from typing import Literal, NamedTuple
 
@@ -10,6 +10,8 @@ SEVERITIES: tuple[Severity, ...] = ("serious", "need", "mention")
 
 @frozen
 class Finding:
+    """One thing that a scan found, and where."""
+
     kind: str
     """`host`, `secret`, `program`, `path` or `package`; `hidden-text`, `piped-installer`,
     `encoded-payload` or `unread`."""
@@ -23,6 +25,8 @@ class Finding:
 
 @frozen
 class Scan:
+    """The findings for one skill, with a draft policy."""
+
     name: str
     findings: tuple[Finding, ...]
     draft: str = ""
@@ -45,7 +49,7 @@ class Scan:
 
 
 class Occurrence(NamedTuple):
-    """A finding within one piece of text."""
+    """A finding at an offset in a text, before it is given a file, a line and a severity."""
 
     kind: str
     value: str

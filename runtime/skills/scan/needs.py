@@ -1,4 +1,4 @@
-"""The hosts, secrets and paths that a text names."""
+"""Finding the hosts, secrets and paths that a text mentions."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _URL = re.compile(
 _NAMED_HOST = re.compile(
     rf"(?ai)(?:\bhost(?:name)?[\"']?\s{{0,2}}[:=]\s{{0,2}}|HTTPS?Connection\()[\"']({_NAME})[\"']()"
 )
-# These stand in examples, or name an XML namespace, and are never called.
+# Hosts in examples and XML namespaces, which are never contacted.
 _NOT_CALLED = re.compile(
     r"(?:.*\.)?(?:example(?:\.\w+)?|test|invalid|w3\.org|openxmlformats\.org|purl\.org"
     r"|json-schema\.org|ns\.adobe\.com|schemas\.microsoft\.com|oasis-open\.org|openoffice\.org)"

@@ -1,4 +1,4 @@
-"""Going through a skill's files. What cannot be read, and could be run, is said to be unread."""
+"""Scanning a skill's files. A file that could be run but cannot be read is reported as `unread`."""
 
 import bisect
 import codecs
@@ -24,7 +24,7 @@ from .suspicious import suspicious_patterns
 MAX_FILE_BYTES = 2 << 20
 MAX_BYTES = 16 << 20
 MAX_FINDINGS = 500
-"""Of each kind and severity, so that a flood of one cannot bury another."""
+"""Per kind and severity, so that a flood of one cannot hide another."""
 _LANGUAGES = {
     **dict.fromkeys(("sh", "bash", "zsh", "shell", "console"), "shell"),
     **dict.fromkeys(("py", "python", "python3"), "python"),
@@ -47,7 +47,7 @@ _ARCHIVE = re.compile(rb"PK\x03\x04|\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!")
 
 
 def scan_folder(folder: Path, *, brief: bool = False) -> tuple[Finding, ...]:
-    """The serious ones come first. `brief` looks only for programs and packages that are needed."""
+    """The findings, serious ones first. `brief` looks only for needed programs and packages."""
     listing, manifest = list_files(folder), manifest_in(folder)
     main = manifest.name if manifest else ""
     own = {part.partition(".")[0] for path, *_ in listing for part in path.split("/")}
@@ -86,8 +86,12 @@ def scan_folder(folder: Path, *, brief: bool = False) -> tuple[Finding, ...]:
             findings = list(_of_binary(data, path))
         else:
             left -= len(data)
-            cut = Finding("unread", "too much text to scan", path, text.count("\n") + 1, "serious")
-            findings = [*[cut] * is_cut, *_of_text(text, path, is_main=path == main, brief=brief)]
+            findings = list(_of_text(text, path, is_main=path == main, brief=brief))
+            if is_cut:
+                last = text.count("\n") + 1
+                findings.insert(
+                    0, Finding("unread", "too much text to scan", path, last, "serious")
+                )
         for finding in findings:
             add(finding)
     for finding in _declared(manifest) if manifest else ():
@@ -97,7 +101,7 @@ def scan_folder(folder: Path, *, brief: bool = False) -> tuple[Finding, ...]:
 
 
 def _text_of(data: bytes, path: str) -> str | None:
-    """A script still runs, and a model still reads, with a few odd bytes in the file."""
+    """Decode leniently: a script still runs with a few odd bytes in it. None if it is binary."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     is_named_text = _suffix(path) in (*_LANGUAGES, "md", "txt") or data.startswith(b"#!")
     is_known = _MEDIA.match(data) or _COMPILED.match(data) or _ARCHIVE.match(data)
@@ -180,9 +184,9 @@ def _declared(manifest: Path) -> Iterator[Finding]:
         lines = manifest.read_text(encoding="utf-8-sig").split("\n")
         section = _part(metadata, "openclaw") or _part(metadata, "clawdbot")
         requires = _part(section, "requires")
-        choices = _names(requires.get("anybins"))
+        any_of = ["|".join(choices)] if (choices := _names(requires.get("anybins"))) else []
         for kind, names in (
-            ("program", [*_names(requires.get("bins")), *["|".join(choices)] * bool(choices)]),
+            ("program", [*_names(requires.get("bins")), *any_of]),
             ("secret", _names(requires.get("env")) + _names(section.get("primaryenv"))),
         ):
             for name in names:

@@ -1,4 +1,4 @@
-"""The words of a shell script that stand where a command does.
+"""Finding the words in command position in a shell script.
 
 This is one pass over the tokens, and no parse: on a hostile script, a real parser's time and
 memory grow with the square of its length.
@@ -43,7 +43,7 @@ def command_words(text: str) -> Iterator[tuple[str, int]]:
         elif kind in ("data", "open", "quote"):
             # After `NAME="value"`, the command is still to come.
             opened = "value" if is_next and token.endswith('="') else kind.replace("open", "code")
-            nesting += [opened] * (1 + token.endswith("(("))
+            nesting += [opened, opened] if token.endswith("((") else [opened]
             is_next = kind == "open"
         elif kind == "close":
             if not is_pattern and len(nesting) > 1:

@@ -1,4 +1,4 @@
-"""Signs that a skill hides something from its reader, or runs code that is not in it.
+"""Detecting hidden text, piped installers and encoded payloads.
 
 The text is hostile, so no expression here may take more than linear time.
 """
@@ -39,7 +39,7 @@ _INTO_RUNNER = rf"(?<!\|)\|\s{{0,40}}{_RUNNER}"
 
 
 def _then(first: str, second: str, most: int) -> str:
-    """On one line, which may be continued. It stops at another `first`, so none is read twice."""
+    """A pattern for `first` then `second` on one logical line. No `first` is scanned twice."""
     return rf"{first}(?:(?!{first})[^\n]|(?<=[\\|])\n){{0,{most}}}?{second}"
 
 
@@ -83,7 +83,8 @@ def _hidden(text: str) -> Iterator[Occurrence]:
         if is_spelling or _FLAG.fullmatch(text, max(start - 1, 0), end) or run == "\ufe0f":
             continue
         names = (f"U+{ord(c):04X} {unicodedata.name(c, '')}".strip() for c in run[:3])
-        value = ", ".join(dict.fromkeys(names)) + f" ({len(run):,} in a row)" * (len(run) > 1)
+        repeats = f" ({len(run):,} in a row)" if len(run) > 1 else ""
+        value = ", ".join(dict.fromkeys(names)) + repeats
         if spelt := "".join(chr(_TAGS[ord(c)]) for c in run[:200] if ord(c) in _TAGS):
             value = f'invisible letters that spell "{spelt}"'
         yield Occurrence("hidden-text", value, start, serious=True)
@@ -93,13 +94,13 @@ def _decoded(blob: str) -> bytes:
     try:
         if re.fullmatch(r"(?:[0-9a-fA-F]{2})+", blob):
             return bytes.fromhex(blob)
-        return base64.b64decode(blob[: len(blob) - (len(blob) % 4 == 1)] + "==")
+        return base64.b64decode((blob[:-1] if len(blob) % 4 == 1 else blob) + "==")
     except binascii.Error:
         return b""
 
 
 def _payload(data: bytes, found: re.Match[str]) -> Iterator[Occurrence]:
-    """Images, fonts, keys and digests are none."""
+    """Report decoded commands and programs, but not images, fonts, keys or digests."""
     is_text = bool(data) and not re.search(rb"[^\t\n\r -~]", data[:200])
     if is_text and _COMMAND.search(data):
         shown = " ".join(data[:100].decode().split())

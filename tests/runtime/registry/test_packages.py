@@ -209,7 +209,7 @@ def test_no_token_of_an_index_enters_a_build(hood, index, monkeypatch):
     for login in (f"{token}:x-oauth-basic", f"{token}:x", f"{token}:other", f"me:{token}"):
         monkeypatch.setenv("PIP_INDEX_URL", f"https://{login}@a.test/simple")
         found = configured_indexes(pip=True, npm=False)
-        assert (token in repr(found), token in found.lent.values()) == (False, True)
+        assert (token in repr(found), token in found.logins.values()) == (False, True)
     for rest in (f"{token}/simple", f"simple?token={token}"):
         monkeypatch.setenv("PIP_INDEX_URL", f"https://a.test/{rest}")
         with pytest.raises(FumehoodError, match=r"^the URL of the package index at a\.test seems"):
@@ -298,14 +298,14 @@ def test_the_index_is_the_persons_and_never_the_workspaces(hood, index, monkeypa
     }
     write(hood.home, settings)
     found = configured_indexes(pip=True, npm=True)
-    assert found.places == [
+    assert found.net_patterns == [
         "a.test:443/x/**",
         "pypi.org:443/**",
         "files.pythonhosted.org:443",
         "b.test:443/**",
         "c.test:8443/n/**",
     ]
-    assert {b.hosts: v for b, v in found.lent.items()} == dict.fromkeys(
+    assert {b.hosts: v for b, v in found.logins.items()} == dict.fromkeys(
         [("a.test:443",), ("c.test:8443",)], PASSWORD
     )
     assert PASSWORD not in repr(found)

@@ -1,4 +1,4 @@
-"""How skills reach the model: the menu, `use_skill`, `/name`, bundles, templates and counts."""
+"""How skills reach the model: the index, `use_skill`, `/name`, bundles, templates and counts."""
 
 import json
 import os
@@ -192,10 +192,10 @@ def test_past_the_budget_the_likeliest_are_listed_and_the_rest_found(hood, monke
 
 
 def test_a_description_is_one_bounded_line_and_chinese_is_found():
-    menu = SkillIndex({"a": "x\n- b: \x1b[2J\U000e0041" + "y" * 9000, "c": "填写表格和文档"})
-    first, second = menu.listing().split("\n")
+    index = SkillIndex({"a": "x\n- b: \x1b[2J\U000e0041" + "y" * 9000, "c": "填写表格和文档"})
+    first, second = index.listing().split("\n")
     assert (len(first) < 1100, first.isprintable()) == (True, True)
-    assert (menu.search("请帮我填写这个表格"), menu.search("nothing")) == (second, "")
+    assert (index.search("请帮我填写这个表格"), index.search("nothing")) == (second, "")
 
 
 def test_the_cache_is_used_and_is_never_stale(hood):

@@ -1,7 +1,7 @@
-"""Runs inside the build's sandbox, on the person's Python, with its job on standard input.
+"""The script that installs packages inside the build's sandbox. It reads its job from stdin.
 
-It leaves `/tmp/python` and `/tmp/node_modules`. Nothing rests on its good behaviour: the setup
-scripts that it starts can do all that it can.
+It runs on the user's Python, and creates `/tmp/python` and `/tmp/node_modules`. It is not
+trusted: the setup scripts that it starts can do all that it can.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def run(*command: str) -> None:
 
 
 def has_pip() -> bool:
-    """One that can install into another environment, which then needs none of its own."""
+    """Whether pip has `--python`, so that the new environment needs no pip of its own."""
     try:
         return [int(n) for n in re.findall(r"\d+", metadata.version("pip"))[:2]] >= [22, 3]
     except metadata.PackageNotFoundError:
@@ -38,10 +38,10 @@ def has_pip() -> bool:
 
 
 def build_python(job: dict[str, Any]) -> None:
-    # By its real name, so that the environment never meets a later Python.
+    # Resolve symlinks, so that a later upgrade does not switch the environment's Python.
     base = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     python, use_outer_pip = "/tmp/python/bin/python", has_pip()
-    run(base, "-I", "-m", "venv", *["--without-pip"] * use_outer_pip, "/tmp/python")
+    run(base, "-I", "-m", "venv", *(["--without-pip"] if use_outer_pip else []), "/tmp/python")
     pip = (
         [sys.executable, "-m", "pip", "--python", python]
         if use_outer_pip
