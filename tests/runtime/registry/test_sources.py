@@ -173,7 +173,7 @@ _PATHS = st.lists(st.sampled_from(["s", "a", "b", "..", "."]), min_size=1, max_s
 @settings(max_examples=150)
 @given(st.dictionaries(st.sampled_from(["a", "b", "s/a", "s/b", "s/s/a"]), st.none() | _PATHS))
 def test_no_copy_has_a_link_that_the_kernel_would_follow_out(tmp_path, entries):
-    tree, target = trees.Tree("t", "t"), tmp_path / "copy"
+    tree, target = trees.SourceTree("t", "t"), tmp_path / "copy"
     remove(target)
     tree.add("s/x", trees.File(1, False, lambda: [b"x"]))
     for path, entry in entries.items():
