@@ -1,4 +1,4 @@
-"""Bundles: several skills under one `/name`. They are the person's, and never a workspace's."""
+"""Bundles: several skills under one `/name`. Only the user defines them, never a workspace."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from fumehood.runtime.state.policies import user_home
 from fumehood.runtime.state.state import PathLike, State, places, workspace_at
 
 from .catalog import list_skills
-from .written import MAX_BYTES, Texts, read_form
+from .yaml_file import MAX_BYTES, StringList, read_yaml_model
 
 MAX_MEMBERS = 32
 
@@ -27,23 +27,25 @@ class _File(BaseModel):
     name: str | None = None
     description: str | None = None
     instruction: str | None = None
-    skills: Texts
+    skills: StringList
 
 
 @frozen
 class Bundle:
+    """A named set of skills, as its YAML file defines it."""
+
     name: str
     path: Path
     skills: tuple[str, ...] = ()
     description: str = ""
     instruction: str = ""
-    """The person's own words, which the model gets after the skills'."""
+    """The user's own text, which the model gets after the skills' texts."""
     error: str | None = None
 
 
 @explained()
 def list_bundles(*, home: PathLike | None = None) -> list[Bundle]:
-    """Also those that cannot be read. Of two with one name, the first counts."""
+    """Every bundle, including unreadable ones. Of two with one name, the first is used."""
     folders = (places(home)[0] / "bundles", Path(user_home(), ".hermes/skill-bundles"))
     files = (file for folder in folders for file in sorted(folder.glob("[!.]*")))
     return [_read(f) for f in files if f.suffix.lower() in (".yaml", ".yml") and f.is_file()]
@@ -83,7 +85,7 @@ def create_bundle(
 
 @explained()
 def remove_bundle(name: str, *, home: PathLike | None = None) -> None:
-    """Its skills stay."""
+    """Delete a bundle's file. Its skills stay installed."""
     if (bundle := bundle_named(name, home)) is None:
         raise FumehoodError(f"there is no bundle called {name!r}", fix="fumehood bundle list")
     if not _is_ours(bundle, home):
@@ -119,9 +121,9 @@ def _slug(name: str) -> str:
 
 def _read(file: Path) -> Bundle:
     try:
-        _, form = read_form(str(file), _File)
-        members = _members(form.skills, file)
+        _, parsed = read_yaml_model(str(file), _File)
+        members = _members(parsed.skills, file)
     except FumehoodError as error:
         return Bundle(_slug(file.stem), file, error=str(error))
-    texts = ((text or "").strip() for text in (form.description, form.instruction))
-    return Bundle(_slug(form.name or "") or _slug(file.stem), file, members, *texts)
+    texts = ((text or "").strip() for text in (parsed.description, parsed.instruction))
+    return Bundle(_slug(parsed.name or "") or _slug(file.stem), file, members, *texts)

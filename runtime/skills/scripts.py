@@ -1,7 +1,7 @@
-"""`python scripts/x.py in.pdf`, as a SKILL.md writes it.
+"""Resolving a skill's scripts in a command such as `python scripts/x.py in.pdf`.
 
 The command runs in the workspace, where `in.pdf` is, but the script is the skill's. Only the
-program, or an interpreter's script, is ever looked for there: never an input or an output.
+program, or an interpreter's script, is looked up in the skill: never an input or an output.
 """
 
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fumehood.policy import commands_of
 
-from .outfit import FOLDER_VARIABLES, plugin_variables
+from .mounts import FOLDER_VARIABLES, plugin_variables
 from .skill import Skill
 
 _INTERPRETER = re.compile(r"python[\d.]*|node|(ba|da|z)?sh|perl|ruby|php|bun|tsx|source|\.")
@@ -20,17 +20,11 @@ _VARIABLE = re.compile(r"^\"?\$\{?(\w+)\}?\"?/")
 _RUNNERS = (("uv", "run"), ("deno", "run"), ("bun", "run"), ("npx", "tsx"))
 # uv would fetch the script's packages again, and its environment has them already.
 _THROUGH_UV = ("uv run", "uv run --script", "uv run --quiet", "uv run python", "uv run python3")
-_BY_EXTENSION = {
-    ".py": "python3",
-    ".js": "node",
-    ".mjs": "node",
-    ".cjs": "node",
-    ".pl": "perl",
-    ".rb": "ruby",
-}
+_BY_EXTENSION = {".py": "python3", ".pl": "perl", ".rb": "ruby"}
+_BY_EXTENSION |= dict.fromkeys((".js", ".mjs", ".cjs"), "node")
 
 
-def in_skill(
+def resolve_scripts(
     command: str | Sequence[str], skill: Skill, workspace: str, notes: list[str]
 ) -> str | tuple[str, ...]:
     """The command, with the skill's scripts named by their full paths."""
@@ -60,7 +54,7 @@ def _script(
     words: Sequence[str], skill: Skill, workspace: str, notes: list[str]
 ) -> tuple[range, list[str]] | None:
     """Which words name a script of the skill's, and the words to put in their place."""
-    found = (_script_of(words, one, workspace, notes) for one in (skill, *skill._company))
+    found = (_script_of(words, one, workspace, notes) for one in (skill, *skill.bundled_with))
     return next(filter(None, found), None)
 
 
@@ -81,9 +75,9 @@ def _script_of(
     script = Path(os.path.normpath(skill.folder / word))
     if not script.is_relative_to(skill.folder) or not os.path.isfile(script):
         return None
-    rival = os.path.join(workspace, word)
-    if os.path.isfile(rival) and not script.samefile(rival):
-        notes.append(f"{word} is the skill's own; the workspace's is {rival}.")
+    shadowed = os.path.join(workspace, word)
+    if os.path.isfile(shadowed) and not script.samefile(shadowed):
+        notes.append(f"{word} is the skill's own; the workspace's is {shadowed}.")
     if has_python and " ".join(words[:index]) in _THROUGH_UV:
         return range(index + 1), ["python3", str(script)]
     interpreter = _interpreter(script, has_python=has_python) if index == 0 else []

@@ -1,4 +1,4 @@
-"""How skills are used: `usage.db`. It holds names and counts, and no word of any task."""
+"""Usage statistics of skills, in `usage.db`. It holds names and counts, and no text of any task."""
 
 import sqlite3
 import time
@@ -31,11 +31,13 @@ _FAILURES = (Outcome.FAILED, Outcome.INVALID, Outcome.TIMEOUT)
 
 
 @frozen
-class Usage:
+class SkillUsage:
+    """The usage counts of one skill or plugin."""
+
     name: str
     plugin: str | None
     explicit: int
-    """The turns in which the person chose it; `implicit`, those in which the model did."""
+    """The turns in which the user chose it; `implicit`, those in which the model did."""
     implicit: int
     failures: int
     """The turns in which it could not be loaded, or did not get to its answer."""
@@ -44,8 +46,8 @@ class Usage:
     last_used: float
 
 
-class Tally:
-    """For one turn. A task is never lost over its statistics."""
+class UsageRecorder:
+    """Records the skills used in one turn. A failure to record never fails the task."""
 
     def __init__(self, state: Path, turn: str, note: Callable[[str], None]) -> None:
         self._database, self._turn, self._note = Database(state / "usage.db", SCHEMA), turn, note
@@ -63,7 +65,7 @@ class Tally:
                 denials = denials + ? WHERE turn = ? AND name = ?
         """
         failed = sum(bool(call.status) or call.outcome in _FAILURES for call in calls)
-        # A person's no is a refusal with no denial in it.
+        # A call that the user rejected is refused, but lists no denial.
         denials = sum(
             len(call.denials) or bool(call.id and call.outcome is Outcome.REFUSED) for call in calls
         )
@@ -79,7 +81,7 @@ class Tally:
 @explained()
 def skill_stats(
     *, by_plugin: bool = False, days: float | None = None, home: PathLike | None = None
-) -> list[Usage]:
+) -> list[SkillUsage]:
     """The most used first. By plugin, a turn counts once however many of its skills it used."""
     if days is not None and not days > 0:
         raise FumehoodError("the number of days must be above 0")
@@ -101,4 +103,4 @@ def skill_stats(
     """
     values = {"since": time.time() - days * 86400 if days else 0, "by_plugin": by_plugin}
     with closing(Database(file, SCHEMA)) as database:
-        return [Usage(*row) for row in database().execute(query, values)]
+        return [SkillUsage(*row) for row in database().execute(query, values)]

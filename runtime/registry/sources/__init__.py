@@ -4,19 +4,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fumehood.runtime.skills.installed.origin import Origin
+from fumehood.runtime.skills.installed.database import Origin
 
-from .folder import folder_tree
-from .naming import checked, origin_of
-from .tree import TooLargeError, Tree
+from .location import checked_origin, origin_of
+from .tree import SourceTree, TooLargeError, folder_tree
 
-__all__ = ["TooLargeError", "Tree", "checked", "opened", "origin_of"]
+__all__ = ["SourceTree", "TooLargeError", "checked_origin", "open_source", "origin_of"]
 
 
 @contextmanager
-def opened(origin: Origin, scratch: Path, state: Path, workspace: str) -> Iterator[Tree]:
-    """What it holds: at its commit, if it has one. `scratch` is an empty folder to work in."""
-    origin = checked(origin)
+def open_source(origin: Origin, scratch: Path, state: Path, workspace: str) -> Iterator[SourceTree]:
+    """Open a source, at the origin's commit if it has one. `scratch` is an empty folder."""
+    origin = checked_origin(origin)
     with ExitStack() as stack:
         if origin.via == "git":
             from .repository import git_tree

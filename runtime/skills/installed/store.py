@@ -1,7 +1,7 @@
-"""The content of installed skills, each under its digest.
+"""The content-addressed store of installed skills.
 
-Guarantees: a folder appears whole and on the disk, or not at all; and none is used whose
-content no longer has its digest.
+Guarantees: a folder appears atomically and durably; and none is used whose content no longer
+matches its digest.
 """
 
 import fcntl
@@ -16,23 +16,23 @@ from fumehood.rollback.flush import Flush
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.sandbox import Scratch, open_folder
 
-from ..digest import digest_of, list_files
-from ..skill import Skill, altered, load
-from .ledger import Ledger, Version, required_by
+from ..content import digest_of, list_files
+from ..skill import Skill, altered_error, load
+from .database import RegistryDb, Version, required_by
 
-# Whatever else lies there is the person's.
-_OURS = {
+# The names that `prune` may delete. Anything else in these folders is the user's.
+_MANAGED = {
     "store": "([0-9a-f]{64})",
     "environments": "([0-9a-f]{24})",
     "accepted": r"(.+)\.[0-9a-f]{16}\.yaml",
 }
 
 
-def installed_skill(version: Version, ledger: Ledger, state: Path) -> Skill:
-    """With the skills that it requires, and the draft that was accepted for it."""
-    required = tuple(stored_skill(other, state) for other in required_by(version, ledger.current))
+def installed_skill(version: Version, db: RegistryDb, state: Path) -> Skill:
+    """Load a version, with the skills that it requires and its accepted draft policy."""
+    required = tuple(stored_skill(other, state) for other in required_by(version, db.current))
     draft = version.draft(state, (other.digest for other in required))
-    accepted = (draft,) * draft.exists()
+    accepted = (draft,) if draft.exists() else ()
     return replace(stored_skill(version, state), requires=required, policy_files=accepted)
 
 
@@ -40,16 +40,16 @@ def stored_skill(version: Version, state: Path) -> Skill:
     try:
         with explained():
             if version.kind == "plugin":
-                from ..plugins.loading import load_plugin
+                from ..plugins.layout import load_plugin
 
                 skill = load_plugin(version.folder(state))
             else:
                 skill = load(version.folder(state), installed=True)
     except FumehoodError:
-        raise altered(version.called) from None
+        raise altered_error(version.skill_name) from None
     if skill.digest != version.digest:
-        raise altered(version.called)
-    return replace(skill, source=version.origin.source, _stored=True)
+        raise altered_error(version.skill_name)
+    return replace(skill, source=version.origin.source, in_store=True)
 
 
 def is_intact(version: Version, state: Path) -> bool:
@@ -59,7 +59,7 @@ def is_intact(version: Version, state: Path) -> bool:
 
 @contextmanager
 def locked(state: Path) -> Iterator[None]:
-    """Held from the first new folder until the ledger names it, and while unnamed ones go."""
+    """Lock the store: from adding a folder until the database refers to it, and while pruning."""
     (state / "store").mkdir(exist_ok=True)
     lock = open_folder(str(state / "store"))
     try:
@@ -70,7 +70,7 @@ def locked(state: Path) -> Iterator[None]:
 
 
 def move_in(moves: Sequence[tuple[Path, Path]], state: Path) -> None:
-    """Each staged folder takes its place, and whatever was there goes."""
+    """Durably move each staged folder to its destination, replacing whatever is there."""
     with Flush() as flush:
         for staged, _ in moves:
             for folder, _, names in os.walk(staged):
@@ -79,7 +79,8 @@ def move_in(moves: Sequence[tuple[Path, Path]], state: Path) -> None:
     with Flush() as flush:
         for staged, place in moves:
             place.parent.mkdir(parents=True, exist_ok=True)
-            discard([place] * os.path.lexists(place), state)
+            if os.path.lexists(place):
+                discard([place], state)
             staged.rename(place)
             for above in place.relative_to(state).parents:
                 _flush(flush, state / above)
@@ -95,21 +96,21 @@ def _flush(flush: Flush, path: str | Path) -> None:
 
 
 def discard(paths: Sequence[Path], state: Path) -> None:
-    """By way of a rename, so that a kill leaves none of them half there."""
+    """Delete by renaming first, so that a kill leaves no path half deleted."""
     if paths:
         with closing(Scratch(state / "scratch")) as scratch:
             for number, path in enumerate(paths):
                 path.rename(scratch.path / str(number))
 
 
-def prune(ledger: Ledger, state: Path) -> None:
-    """Remove what the ledger does not name, such as what a killed install left."""
-    versions = ledger.every()
+def prune(db: RegistryDb, state: Path) -> None:
+    """Remove what the database does not refer to, such as the leftovers of a killed install."""
+    versions = db.every()
     named = {name for v in versions for name in (v.folder(state).parent.name, v.label)}
-    named |= {folder for (folder,) in ledger.rows("SELECT folder FROM environments")}
+    named |= {folder for (folder,) in db.rows("SELECT folder FROM environments")}
     there = (
         (path, re.fullmatch(pattern, path.name))
-        for top, pattern in _OURS.items()
+        for top, pattern in _MANAGED.items()
         for path in state.glob(f"{top}/*")
     )
     discard([path for path, ours in there if ours and ours[1] not in named], state)

@@ -1,8 +1,14 @@
-"""A hook, as `hooks.json` declares it."""
+"""Parsing the hooks in `hooks.json`, and matching them against events.
+
+A matcher is an untrusted regular expression, which could hang this process. So it is never
+compiled: the subset of the syntax that matchers use is translated to globs.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
+from itertools import product
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -11,23 +17,17 @@ from fumehood.frozen import frozen
 from fumehood.policy import commands_of
 from fumehood.runtime.errors import FumehoodError
 
-from .matcher import globs_of
-
 BLOCKING = ("SessionStart", "UserPromptSubmit", "PreToolUse", "Stop")
-OBSERVING = (
-    "PostToolUse",
-    "PostToolUseFailure",
-    "SubagentStart",
-    "SubagentStop",
-    "StreamDelta",
-    "SessionEnd",
-)
+_AFTER_TOOLS = ("PostToolUse", "PostToolUseFailure")
+OBSERVING = (*_AFTER_TOOLS, "SubagentStart", "SubagentStop", "StreamDelta", "SessionEnd")
 DEFAULT_SECONDS, MAX_SECONDS = 60, 600
 _CONDITION = re.compile(r"(\w+)(?:\((.*)\))?", re.DOTALL)
 
 
 @frozen
 class Hook:
+    """A command that a plugin runs on an event."""
+
     event: str
     matcher: str
     command: str
@@ -35,12 +35,12 @@ class Hook:
     """The agent waits for it."""
     seconds: float
     args: list[str] | None = None
-    """If it has them, `command` is a program, and no shell reads it."""
+    """If set, `command` is a program that is run without a shell."""
     condition: str = ""
     """As in `Bash(git commit *)`."""
 
     def matches(self, name: str | None, arguments: Mapping[str, Any]) -> bool:
-        """`name` is what this event's matchers are about, if there is such a thing."""
+        """`name` is what this event's matchers apply to, such as a tool; None if nothing is."""
         if name is None:
             return True
         globs = globs_of(self.matcher)
@@ -52,7 +52,7 @@ class Hook:
             return True
         if found[1] != tool or not found[2]:
             return found[1] == tool
-        if tool != "Bash":  # Where in doubt the hook runs, and sees for itself.
+        if tool != "Bash":  # When in doubt, run the hook and let it decide.
             return True
         glob, line = re.sub(r"[: ]\*$", "*", found[2]), str(arguments.get("command") or "")
         texts = (line, *(" ".join(part.words) for part in commands_of(line)))
@@ -87,9 +87,9 @@ def hooks_in(document: dict[str, Any], file: str, warnings: list[str]) -> Iterat
         why = "expected an object" if first["type"] == "model_type" else first["msg"]
         raise FumehoodError(f"{file}: {'.'.join(map(str, first['loc']))}: {why}") from None
     known = {event.lower(): event for event in (*BLOCKING, *OBSERVING)}
-    for written, groups in events.items():
-        if (event := known.get(written.lower())) is None:
-            warnings.append(f"its {written} hooks never run: fumehood has no such event")
+    for raw, groups in events.items():
+        if (event := known.get(raw.lower())) is None:
+            warnings.append(f"its {raw} hooks never run: fumehood has no such event")
             continue
         for matcher, h in ((g.matcher or "", handler) for g in groups for handler in g.hooks):
             if h.type.lower() != "command":
@@ -102,3 +102,35 @@ def hooks_in(document: dict[str, Any], file: str, warnings: list[str]) -> Iterat
             blocking = event in BLOCKING and not (h.is_async or h.rewakes)
             seconds = min(h.timeout or DEFAULT_SECONDS, MAX_SECONDS)
             yield Hook(event, matcher, h.command, blocking, seconds, h.args, h.condition)
+
+
+_MAX_GLOBS = 256
+_TOKEN = re.compile(r"\.[*+]?|\\[.-]|\[[\w-]+\]|[\w:-]")
+_ATOM = rf"(?:{_TOKEN.pattern})"
+_PIECE = re.compile(rf"\((?:\?:)?((?:{_ATOM}|\|)*)\)|({_ATOM})")
+_GLOBS = {".": "?", ".*": "*", ".+": "?*", "\\.": ".", "\\-": "-"}
+
+
+@lru_cache(maxsize=1024)
+def globs_of(matcher: str) -> tuple[str, ...] | None:
+    """Names with `|`, or a pattern with `.*`, `[Ww]`, `(a|b)`, `^` and `$`. None for any other."""
+    if (matcher := matcher.strip()) in ("", "*"):
+        return ("*",)
+    if re.fullmatch(r"[\w\s|,-]+", matcher):
+        return tuple(re.split(r"[\s|,]+", matcher))
+    globs: list[str] = []
+    for branch in re.split(r"\|(?![^(]*\))", matcher):
+        body = branch.removeprefix("^").removesuffix("$")
+        if _PIECE.sub("", body):
+            return None
+        choices = [list(map(_glob, (a or group).split("|"))) for group, a in _PIECE.findall(body)]
+        start, end = "" if branch.startswith("^") else "*", "" if branch.endswith("$") else "*"
+        for pieces in product(*choices):
+            globs.append(start + "".join(pieces) + end)
+            if len(globs) > _MAX_GLOBS:
+                return None
+    return tuple(globs)
+
+
+def _glob(text: str) -> str:
+    return _TOKEN.sub(lambda token: _GLOBS.get(token[0], token[0]), text)

@@ -1,7 +1,8 @@
-"""The digest of a skill's content: every name, link and byte, and which files are executable."""
+"""A skill's files: listing them, hashing them, and telling code from auxiliary files."""
 
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def list_files(folder: Path) -> Listing:
 
 
 def digest_of(folder: Path, listing: Listing) -> str:
+    """A digest of every name, symlink target, byte and executable bit."""
     digest = hashlib.sha256()
     for path, mode, _, _ in listing:
         if stat.S_ISLNK(mode):
@@ -47,3 +49,14 @@ def digest_of(folder: Path, listing: Listing) -> str:
                 content = hashlib.file_digest(file, "sha256")
         digest.update(kind + os.fsencode(path) + b"\0" + content.digest())
     return f"sha256:{digest.hexdigest()}"
+
+
+_AUXILIARY = re.compile(
+    r"(?i)(?:^|/)(?:assets|templates?|examples?|samples?|references?|docs|tests?|evals|fixtures"
+    r"|node_modules|site-packages|\.venv)/"
+)
+
+
+def is_auxiliary(path: str) -> bool:
+    """Whether it is a template, example, test or the like, whose dependencies do not count."""
+    return _AUXILIARY.search(path) is not None

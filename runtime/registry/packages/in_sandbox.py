@@ -1,7 +1,7 @@
-"""Runs inside the build's sandbox, on the person's Python, with its job on standard input.
+"""The script that installs packages inside the build's sandbox. It reads its job from stdin.
 
-It leaves `/tmp/python` and `/tmp/node_modules`. Nothing rests on its good behaviour: the setup
-scripts that it starts can do all that it can.
+It runs on the user's Python, and creates `/tmp/python` and `/tmp/node_modules`. It is not
+trusted: the setup scripts that it starts can do all that it can.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 
-def filled(text: str) -> str:
+def with_placeholders(text: str) -> str:
     return re.sub(r"\{(INDEX_LOGIN_\d+)\}", lambda name: os.environ.get(name[1], "denied"), text)
 
 
@@ -30,7 +30,7 @@ def run(*command: str) -> None:
 
 
 def has_pip() -> bool:
-    """One that can install into another environment, which then needs none of its own."""
+    """Whether pip has `--python`, so that the new environment needs no pip of its own."""
     try:
         return [int(n) for n in re.findall(r"\d+", metadata.version("pip"))[:2]] >= [22, 3]
     except metadata.PackageNotFoundError:
@@ -38,12 +38,18 @@ def has_pip() -> bool:
 
 
 def build_python(job: dict[str, Any]) -> None:
-    # By its real name, so that the environment never meets a later Python.
+    # Resolve symlinks, so that a later upgrade does not switch the environment's Python.
     base = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    python, borrows = "/tmp/python/bin/python", has_pip()
-    run(base, "-I", "-m", "venv", *["--without-pip"] * borrows, "/tmp/python")
-    pip = [sys.executable, "-m", "pip", "--python", python] if borrows else [python, "-m", "pip"]
-    os.environ.update({name: filled(value) for name, value in job["pip"].items() if value})
+    python, use_outer_pip = "/tmp/python/bin/python", has_pip()
+    run(base, "-I", "-m", "venv", *(["--without-pip"] if use_outer_pip else []), "/tmp/python")
+    pip = (
+        [sys.executable, "-m", "pip", "--python", python]
+        if use_outer_pip
+        else [python, "-m", "pip"]
+    )
+    os.environ.update(
+        {name: with_placeholders(value) for name, value in job["pip"].items() if value}
+    )
     os.environ["PIP_CONFIG_FILE"] = os.devnull
     options = "--no-input --no-cache-dir --disable-pip-version-check --progress-bar=off --retries=1"
     for hashed in (True, False):  # pip takes hashes for all of a file's lines, or for none.
@@ -59,7 +65,9 @@ def build_python(job: dict[str, Any]) -> None:
 
 def build_node(job: dict[str, Any]) -> None:
     Path("package.json").write_text(json.dumps({"private": True, "dependencies": job["node"]}))
-    Path(".npmrc").write_text("".join(f"{k}={filled(v)}\n" for k, v in job["npm"].items()))
+    Path(".npmrc").write_text(
+        "".join(f"{k}={with_placeholders(v)}\n" for k, v in job["npm"].items())
+    )
     if job["node_lock"]:
         shutil.copyfile(job["node_lock"], "package-lock.json")
     options = "--no-audit --no-fund --no-update-notifier --fetch-retries=1"

@@ -1,4 +1,4 @@
-"""Reading a small YAML file that a person wrote, into a checked form."""
+"""Reading a small, user-written YAML file into a pydantic model."""
 
 from typing import Annotated, TypeVar
 
@@ -15,14 +15,14 @@ def _as_list(value: object) -> object:
     return () if value is None else [value] if isinstance(value, str) else value
 
 
-Texts = Annotated[
+StringList = Annotated[
     tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...],
     BeforeValidator(_as_list),
 ]
-"""A list of texts, or just one."""
+"""A list of strings, or a single string."""
 
 
-def read_form(file: str, form: type[M]) -> tuple[Node, M]:
+def read_yaml_model(file: str, model: type[M]) -> tuple[Node, M]:
     try:
         with open(file, "rb") as opened:
             data = opened.read(MAX_BYTES + 1)
@@ -33,9 +33,9 @@ def read_form(file: str, form: type[M]) -> tuple[Node, M]:
     with explained():
         document = read_yaml(data, file)
     try:
-        return document, form.model_validate(document.plain())
+        return document, model.model_validate(document.plain())
     except ValidationError as error:
-        # A misspelt key is also a missing one, and the misspelling says more.
+        # A misspelt key is also reported as a missing one, which is less helpful.
         first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
         why = {
             "extra_forbidden": "there is no such key",
@@ -46,4 +46,5 @@ def read_form(file: str, form: type[M]) -> tuple[Node, M]:
         }.get(first["type"], first["msg"].removeprefix("Value error, "))
         where = ".".join(map(str, first["loc"]))
         line = document.line_of(first["loc"])
-        raise FumehoodError(f"{file}:{line}: {where}{': ' * bool(where)}{why}") from None
+        problem = f"{where}: {why}" if where else why
+        raise FumehoodError(f"{file}:{line}: {problem}") from None
