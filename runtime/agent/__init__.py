@@ -1,8 +1,8 @@
 """The agent loop, its tools, and the two providers' protocols."""
 
-from .offer import Offer
+from .messages import format_result
 from .progress import Observer, TaskResult, ended
 from .providers.provider import Provider
-from .telling import told
+from .tool_provider import FunctionTool
 
-__all__ = ["Observer", "Offer", "Provider", "TaskResult", "ended", "told"]
+__all__ = ["FunctionTool", "Observer", "Provider", "TaskResult", "ended", "format_result"]

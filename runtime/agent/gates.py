@@ -1,4 +1,4 @@
-"""Between a task and the gate: a gate for some skills, and a gate as the tools see it."""
+"""Adapters between the agent and the gate: skill menus, gates for skills, and tool callers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from fumehood.runtime.skills.manifest import manifest_in
 from fumehood.runtime.skills.menu import Menu
 from fumehood.runtime.state.policies import Policies, given_files
 
-from . import Observer
+from .progress import Observer
 from .tools import Caller
 
 
@@ -36,7 +36,7 @@ def _is_hidden(policy: Policy, chain: Chain, folder: str | Path) -> bool:
 
 @explained()
 def picked_by_model(name: str, gate: Gate) -> Skill:
-    """For a name from the menu. Using a skill must not be a way to read what the chain may not."""
+    """Load a skill from the menu, unless that would reveal files that the chain may not read."""
     skill = skill_named(name, gate.root, gate.state.folder)
     if skill is None or skill.name != name or not skill.implicit:
         raise FumehoodError("it has changed since it was offered")
@@ -52,11 +52,10 @@ def is_hidden_from(gate: Gate, skill: Skill) -> bool:
 def gate_for(
     parent: Gate, skills: Sequence[Skill], variables: Mapping[str, str] | None = None
 ) -> Gate:
-    """For the parent's chain and all of these, with the drafts that were accepted for them."""
+    """Derive a gate whose chain adds these skills, with their accepted draft policies."""
     lead = replace(skills[0], _company=tuple(skills[1:]))
-    gate = parent.derive(
-        Principal(lead, variables={"CLAUDE_PROJECT_DIR": parent.root, **(variables or {})})
-    )
+    variables = {"CLAUDE_PROJECT_DIR": parent.root, **(variables or {})}
+    gate = parent.derive(Principal(lead, variables=variables))
     return gate.with_policies(with_drafts(parent, skills))
 
 

@@ -1,7 +1,7 @@
-"""The loop: ask the model, run its tool calls through the gate, tell it what came of them.
+"""The agent loop: ask the model, run its tool calls through the gate, return the results to it.
 
-It knows nothing of sandboxes or policies, and it trusts nothing that the model says. All that it
-knows is in its course, so it can be stopped at any point, and begun again from there.
+It knows nothing of sandboxes or policies, and trusts nothing that the model says. All its state
+is in its session, so it can be stopped at any point and resumed from there.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,71 +11,77 @@ from typing import Protocol
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result
 
-from .halt import INTERRUPTED
 from .messages import Reply, ToolCall
-from .offer import Offer, nothing_ran
-from .progress import Progress, StopError, TaskResult, ended
+from .progress import Progress, TaskResult, ended
 from .providers.provider import parsed_arguments
+from .stop import INTERRUPTED, StopError
+from .tool_provider import FunctionTool, nothing_ran
+
+_CUT_OFF = "the model's answer was cut off at its length limit."
 
 
-class Course(Protocol):
-    """A history, with the model that adds to it."""
+class ModelSession(Protocol):
+    """A message history, and the model that extends it."""
 
     @property
-    def last_word(self) -> Reply | None:
-        """The reply that the history ends in, if that has no call."""
+    def final_reply(self) -> Reply | None:
+        """The last message, if it is a reply without tool calls."""
 
     def next_call(self) -> ToolCall | None:
-        """The first one that has no result."""
+        """The first tool call that has no result."""
 
-    def begun(self) -> Result | None:
-        """What became of that call, if an earlier loop had let it into the gate."""
+    def earlier_result(self) -> Result | None:
+        """The outcome of that call, if an earlier run had already sent it to the gate."""
 
     def answer(self, result: Result) -> None:
-        """Give that call its one result."""
+        """Store that call's result."""
 
     def hold(self, result: Result) -> None:
-        """That call waits on a question, and has no result yet."""
+        """Record that the call waits for approval, and has no result yet."""
 
     def ask_model(self) -> None: ...
 
-    def goes_on(self, answer: str) -> bool:
-        """The model thinks that it is done. True if it has now been told of more."""
+    def add_pending_input(self, answer: str) -> bool:
+        """After a final answer: add any pending input, and return whether there was any."""
 
 
-def run_loop(course: Course, offers: Sequence[Offer], progress: Progress) -> TaskResult:
-    by_name = {offer.name: offer for offer in offers}
+def run_loop(
+    session: ModelSession, tools: Sequence[FunctionTool], progress: Progress
+) -> TaskResult:
+    by_name = {tool.name: tool for tool in tools}
     try:
         while True:
             progress.check()
-            if call := course.next_call():
-                _take(call, course, by_name, progress)
-            elif (reply := course.last_word) is None:
+            if call := session.next_call():
+                _take(call, session, by_name, progress)
+            elif (reply := session.final_reply) is None:
                 progress.budget.take_turn()
-                course.ask_model()
-            elif not course.goes_on(reply.text):
-                notes = ("the model's answer was cut off at its length limit.",) * reply.cut_off
+                session.ask_model()
+            elif not session.add_pending_input(reply.text):
+                notes = (_CUT_OFF,) if reply.cut_off else ()
                 ending = Result(outcome=Outcome.APPLIED, status=0, notes=notes)
                 return ended(ending, progress.done, reply.text)
-    except StopError as stop:
-        return ended(stop.ending, progress.done)
+    except StopError as stopped:
+        return ended(stopped.ending, progress.done)
     except FumehoodError as error:
         return ended(error.result, progress.done)
     except KeyboardInterrupt:
-        return ended(progress.halt.ending if progress.halt.cause else INTERRUPTED, progress.done)
+        return ended(progress.stop.ending if progress.stop.cause else INTERRUPTED, progress.done)
 
 
-def _take(call: ToolCall, course: Course, offers: Mapping[str, Offer], progress: Progress) -> None:
-    offer = offers.get(call.name)
-    resumes = offer is not None and offer.resumes
-    earlier = None if resumes else course.begun()
-    result = earlier or use_tool(call, offers)
+def _take(
+    call: ToolCall, session: ModelSession, tools: Mapping[str, FunctionTool], progress: Progress
+) -> None:
+    tool = tools.get(call.name)
+    resumes = tool is not None and tool.resumes
+    earlier = None if resumes else session.earlier_result()
+    result = earlier or use_tool(call, tools)
     progress.add(result := replace(result, command=result.command or call.name[:100]))
-    stops = result.outcome is Outcome.HELD or (not earlier and _needs_a_person(result))
+    stops = result.outcome is Outcome.HELD or (not earlier and _needs_user(result))
     if result.outcome is Outcome.HELD and not (resumes or earlier):
-        course.hold(result)
+        session.hold(result)
     elif result.outcome is not Outcome.HELD and not (stops and resumes):
-        course.answer(result)
+        session.answer(result)
     if stops:
         progress.check()
         raise StopError(stopped_by(result))
@@ -86,15 +92,15 @@ def stopped_by(result: Result) -> Result:
     return replace(result, message=message, hints=(), notes=())
 
 
-def _needs_a_person(result: Result) -> bool:
+def _needs_user(result: Result) -> bool:
     """After a refusal or a limit the model can try something else; after these it cannot."""
     never_ran = result.status is None and result.outcome in (Outcome.FAILED, Outcome.INVALID)
     return never_ran or result.outcome is Outcome.INTERRUPTED
 
 
-def use_tool(call: ToolCall, offers: Mapping[str, Offer]) -> Result:
-    if call.name not in offers:
-        return nothing_ran(f"there is no such tool. The tools are {', '.join(offers)}")
+def use_tool(call: ToolCall, tools: Mapping[str, FunctionTool]) -> Result:
+    if call.name not in tools:
+        return nothing_ran(f"there is no such tool. The tools are {', '.join(tools)}")
     if (arguments := parsed_arguments(call.arguments)) is None:
         return nothing_ran("the arguments are not whole JSON. If they were cut off, send less")
-    return offers[call.name].use(arguments)
+    return tools[call.name].use(arguments)

@@ -1,14 +1,20 @@
-"""A conversation, in no provider's format."""
+"""Messages in a provider-neutral format, and the text in which a model gets a tool's result."""
 
 from collections.abc import Mapping
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 from fumehood.frozen import frozen
+from fumehood.runtime.host.output import clipped
+from fumehood.runtime.result import Outcome, Result
+
+RESULT_BYTES = 30_000
 
 
 @frozen
 class Tool:
+    """A tool's definition, as the model is sent it."""
+
     name: str
     description: str
     schema: Mapping[str, Any]
@@ -16,10 +22,11 @@ class Tool:
 
 @frozen
 class ToolCall:
+    """A model's request to use a tool. `arguments` is its raw text, and may be invalid JSON."""
+
     id: str
     name: str
     arguments: str
-    """As the model wrote them, which need not be JSON."""
 
 
 @frozen
@@ -27,7 +34,7 @@ class Usage:
     """What replies have cost. Where a server reports no tokens, they are estimated."""
 
     input_tokens: int = 0
-    """All that the model was sent, whether it came from its cache or not."""
+    """Includes the cached tokens."""
     output_tokens: int = 0
     cached_tokens: int = 0
     turns: int = 0
@@ -42,6 +49,8 @@ class Usage:
 
 @frozen
 class Reply:
+    """One message from the model."""
+
     text: str
     calls: tuple[ToolCall, ...] = ()
     cut_off: bool = False
@@ -50,11 +59,13 @@ class Reply:
     """Blocks that the provider wants to see again, unchanged."""
     usage: Usage = Usage()
     model: str = ""
-    """Who wrote it, as PROVIDER:NAME."""
+    """PROVIDER:NAME."""
 
 
 @frozen
 class ToolResult:
+    """The answer to one tool call."""
+
     call_id: str
     text: str
     is_error: bool = False
@@ -62,3 +73,16 @@ class ToolResult:
 
 Message = str | Reply | tuple[ToolResult, ...]
 """From the person, from the model, or the results of the model's last calls."""
+
+
+def format_result(result: Result, room: int = RESULT_BYTES) -> str:
+    for_model = replace(result, hints=()) if result.outcome is Outcome.APPLIED else result
+    share = max(room // 2, room - min(len(result.stdout), len(result.stderr)))
+    parts = [clipped(out, share).decode(errors="replace") for out in (result.stdout, result.stderr)]
+    parts += [f"[exit status {result.status}]" if result.status else "", for_model.summary()]
+    return valid_utf8("\n".join(part for part in parts if part) or "[no output]")
+
+
+def valid_utf8(text: str) -> str:
+    """Replace lone surrogates: file names need not be UTF-8, but a request must."""
+    return text.encode(errors="replace").decode()

@@ -1,18 +1,16 @@
-"""How far a task has come: who follows it, what it may still spend, and what it has done."""
+"""A task's progress: its observer, its budget, and the results of its calls."""
 
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.runtime.result import Outcome, Result, count
 
-from .halt import Halt
 from .messages import Usage
-
-if TYPE_CHECKING:
-    from fumehood.runtime.conversations.subagents.roster import Agent
+from .stop import StopError, StopToken
+from .subagent import Agent
 
 
 class Observer:
@@ -25,23 +23,24 @@ class Observer:
         """A call is about to pass the gate."""
 
     def result(self, result: Result) -> None:
-        """It has passed."""
+        """A call has ended."""
 
     def note(self, sentence: str) -> None:
-        """The person should know this, as about a skill or a plugin. It is safe to print."""
+        """A notice for the user, such as a skill's warning. It is safe to print."""
 
-    def agent(self, agent: "Agent") -> None:
+    def agent(self, agent: Agent) -> None:
         """A subagent has a new state."""
 
-    def within(self, agent: "Agent") -> "Observer":
+    def within(self, agent: Agent) -> "Observer":
         """The observer of that subagent's calls."""
         return self
 
 
 @frozen
 class TaskResult:
+    """The outcome of a task: the model's final answer, and every call that was made."""
+
     answer: str
-    """The model's last words."""
     calls: tuple[Result, ...]
     ending: Result
     """How the task ended, with the changes and denials of all its calls."""
@@ -62,15 +61,8 @@ def ended(ending: Result, calls: Sequence[Result], answer: str = "") -> TaskResu
     return TaskResult(answer, tuple(calls), whole)
 
 
-class StopError(Exception):
-    """The loop cannot go on just now. Whatever it was doing is taken up when it does."""
-
-    def __init__(self, ending: Result) -> None:
-        self.ending = ending
-
-
 class Budget:
-    """One for a task, with all its skills and subagents."""
+    """The turns and tokens that a task may spend, shared with its skills and subagents."""
 
     def __init__(self, turns: int, tokens: int | None = None) -> None:
         self._turns, self._tokens = turns, tokens
@@ -98,11 +90,11 @@ class Budget:
 
 @dataclass(slots=True)
 class Progress:
-    """Of one loop, and those that run within it."""
+    """The results of one loop, including those of the loops nested in it."""
 
     observer: Observer
     budget: Budget
-    halt: Halt = field(default_factory=Halt)
+    stop: StopToken = field(default_factory=StopToken)
     above: "Progress | None" = None
     done: list[Result] = field(default_factory=list)
 
@@ -117,5 +109,5 @@ class Progress:
         self.observer.result(result)
 
     def check(self) -> None:
-        if self.halt.cause:
-            raise StopError(self.halt.ending)
+        if self.stop.cause:
+            raise StopError(self.stop.ending)

@@ -30,7 +30,7 @@ record of what you changed. Others may be editing the same files, so prefer `edi
 
 
 def subagent_prompt(folder: str) -> str:
-    return _SUBAGENT + f" You may change only files in {folder}." * bool(folder)
+    return f"{_SUBAGENT} You may change only files in {folder}." if folder else _SUBAGENT
 
 
 def system_prompt(workspace: str, listing: str, *instructions: str) -> str:
@@ -40,5 +40,5 @@ def system_prompt(workspace: str, listing: str, *instructions: str) -> str:
 
 def instructions_of(skill: Skill, body: str, *, leads: bool = True) -> str:
     who = "The user" if skill._chosen else "Another agent, which gets only your last words,"
-    also = " and is also $SKILL_DIR" * leads
+    also = " and is also $SKILL_DIR" if leads else ""
     return _SKILL.format(who=who, name=skill.name, folder=skill.folder, also=also, body=body)

@@ -13,15 +13,13 @@ from fumehood.runtime.skills.menu import Menu, as_listed
 from fumehood.runtime.skills.written import Texts, read_form
 
 from .gates import menu_for
-from .halt import Halt
 from .loop import use_tool
-from .messages import Message, Tool, ToolResult
-from .offer import Offer, nothing_ran
+from .messages import Message, ToolResult, format_result, valid_utf8
 from .prompt import system_prompt
 from .providers.provider import Provider
-from .replies import Haltable
 from .skill_tools import UseSkill, may_use_skills, skill_tools
-from .telling import sendable, told
+from .stop import StoppableProvider, StopToken
+from .tool_provider import FunctionTool, definitions_of, nothing_ran
 from .tools import definitions
 
 MAX_PROMPTS = 1000
@@ -44,8 +42,9 @@ class _File(BaseModel):
 
 @frozen
 class Routing:
+    """The result of the routing check for one prompt, which is about the skill `name`."""
+
     name: str
-    """The skill that the prompt is about."""
     prompt: str
     should: bool
     picked: str | None
@@ -73,7 +72,7 @@ def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
 
 
 def _pick(prompt: str, menu: Menu, workspace: str, provider: Provider) -> str | None:
-    """Every other tool is offered, and does nothing."""
+    """The skill that the model picks. The built-in tools are offered too, but do nothing."""
     picked: list[str] = []
 
     def use(asked: UseSkill) -> Result:
@@ -84,15 +83,16 @@ def _pick(prompt: str, menu: Menu, workspace: str, provider: Provider) -> str | 
     def idle(_: object) -> Result:
         return nothing_ran("this tool is not available just now")
 
-    offers = {t.name: Offer(t.name, t.description, t.schema, idle) for t in definitions()}
-    offers |= {offer.name: offer for offer in skill_tools(menu, use)}
-    tools = [Tool(o.name, o.description, o.schema) for o in offers.values()]
-    system, history = sendable(system_prompt(workspace, menu.listing(prompt))), list[Message]()
-    history.append(sendable(prompt))
+    tools = {t.name: FunctionTool(t.name, t.description, t.schema, idle) for t in definitions()}
+    tools |= {tool.name: tool for tool in skill_tools(menu, use)}
+    offered = definitions_of(tools.values())
+    system = valid_utf8(system_prompt(workspace, menu.listing(prompt)))
+    history: list[Message] = [valid_utf8(prompt)]
+    provider = StoppableProvider(provider, StopToken())
     for _ in range(_TURNS):
-        reply = Haltable(provider, Halt()).reply(system, history, tools, len)
-        results = tuple(ToolResult(call.id, told(use_tool(call, offers))) for call in reply.calls)
+        reply = provider.reply(system, history, offered, lambda _: None)
+        results = tuple(ToolResult(c.id, format_result(use_tool(c, tools))) for c in reply.calls)
         if picked or not results:
             break
-        history += [replace(reply, text=sendable(reply.text)), results]
+        history += [replace(reply, text=valid_utf8(reply.text)), results]
     return picked[0] if picked else None

@@ -10,7 +10,7 @@ from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills.menu import Menu
 
-from .offer import Offer, offer_of
+from .tool_provider import FunctionTool, function_tool
 
 
 class UseSkill(BaseModel):
@@ -32,12 +32,12 @@ def may_use_skills(gate: Gate) -> bool:
     return decision.verdict is not Verdict.DENY
 
 
-def skill_tools(menu: Menu, use: Callable[[UseSkill], Result]) -> list[Offer]:
-    """A search shows only what the prompt would, given room, and so has nothing to be judged."""
+def skill_tools(menu: Menu, use: Callable[[UseSkill], Result]) -> list[FunctionTool]:
+    """A search needs no verdict: it shows only what the prompt would list, given room."""
 
     def search(arguments: SearchSkills) -> Result:
         found = menu.search(arguments.query) or "No skill matches."
         return Result(outcome=Outcome.APPLIED, status=0, stdout=found.encode(errors="replace"))
 
-    tools = [replace(offer_of("use_skill", UseSkill, use), resumes=True)] if menu else []
-    return tools + ([] if menu.fits else [offer_of("search_skills", SearchSkills, search)])
+    tools = [replace(function_tool("use_skill", UseSkill, use), resumes=True)] if menu else []
+    return tools + ([] if menu.fits else [function_tool("search_skills", SearchSkills, search)])

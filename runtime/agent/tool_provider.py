@@ -1,42 +1,95 @@
-"""How a family of tools joins a conversation."""
+"""The interfaces for adding tools: a tool, a provider of tools, and the context that they get."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from fumehood.frozen import frozen
+from fumehood.policy import Subject
 from fumehood.runtime.gate import Gate
+from fumehood.runtime.result import Outcome, Result
 
-from .offer import Offer
+from .messages import Tool
 from .progress import Observer
 from .providers.profile import Endpoint
 
+A = TypeVar("A", bound=BaseModel)
+
 
 @frozen
-class Seat:
-    """The place of one loop: the conversation's own, a skill's, or a subagent's."""
+class FunctionTool:
+    """A tool's definition, with the function that runs it."""
+
+    name: str
+    description: str
+    schema: Mapping[str, Any]
+    use: Callable[[dict[str, Any]], Result]
+    """Takes the arguments as the model wrote them. The result's `stdout` is for the model."""
+    subjects: tuple[Subject, ...] = ()
+    """The authors of its output. Once it has been used, they influence the conversation."""
+    resumes: bool = False
+    """If it was stopped midway, it is called again and continues where it was."""
+
+
+def definitions_of(tools: Iterable[FunctionTool]) -> list[Tool]:
+    return [Tool(t.name, t.description, t.schema) for t in {t.name: t for t in tools}.values()]
+
+
+def nothing_ran(why: str) -> Result:
+    return Result(outcome=Outcome.REFUSED, message=f"nothing ran: {why}.")
+
+
+@cache  # Making a schema takes milliseconds, and each loop offers a dozen tools.
+def defined(name: str, arguments: type[BaseModel]) -> Tool:
+    schema = arguments.model_json_schema()
+    description = " ".join(schema.pop("description").split())
+    for part in (schema, *schema["properties"].values()):
+        del part["title"]
+    return Tool(name, description, schema)
+
+
+def function_tool(name: str, arguments: type[A], run: Callable[[A], Result]) -> FunctionTool:
+    def use(written: dict[str, Any]) -> Result:
+        try:
+            checked = arguments.model_validate(written)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            return nothing_ran("; ".join(problems))
+        return run(checked)
+
+    kind: type = arguments
+    tool = defined(name, kind)
+    return FunctionTool(name, tool.description, tool.schema, use)
+
+
+@frozen
+class ToolContext:
+    """What a tool knows of its loop: the conversation's own, a skill's, or a subagent's."""
 
     gate: Gate
-    """Before a tool hands the model somebody's text, it tells this gate of their influence."""
+    """Before a tool returns a subject's text, it must record that influence on this gate."""
     conversation: str
     observer: Observer
     timeout: float | None
     """For each call."""
     note: Callable[[str], None]
-    is_halted: Callable[[], object] = bool
+    is_stopped: Callable[[], object] = lambda: False
     """A tool that waits outside the gate gives up once this is true."""
-    is_cancelled: Callable[[], bool] = bool
-    """Its subagent is, whether the loop runs or not. What that has started must end too."""
-    has_tool: Callable[[str], bool] = bool
+    is_cancelled: Callable[[], bool] = lambda: False
+    """Its subagent was cancelled, even while idle. Whatever that started must end too."""
+    has_tool: Callable[[str], bool] = lambda _: True
     models: Sequence[Endpoint] = ()
 
 
-class Kit(Protocol):
-    """It lasts as long as the conversation is open. Loops in several threads share it."""
+class ToolProvider(Protocol):
+    """A family of tools. It lives while the conversation is open, and threads share it."""
 
-    def offers(self, seat: Seat) -> list[Offer]:
-        """The same names and words each time, since they are part of the prompt's prefix."""
+    def tools(self, context: ToolContext) -> list[FunctionTool]:
+        """Must return the same definitions each time: they are in the cached prompt prefix."""
 
-    def briefing(self, seat: Seat) -> str:
-        """For the system prompt. It is asked for when a loop first begins, and then stored."""
+    def system_text(self, context: ToolContext) -> str:
+        """Text for the system prompt. It is requested when a loop first starts, and stored."""
 
     def close(self) -> None: ...

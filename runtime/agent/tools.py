@@ -14,7 +14,7 @@ from fumehood.runtime.host.output import KEPT_BYTES
 from fumehood.runtime.result import Outcome, Result
 
 from .messages import Tool
-from .offer import Offer, defined, nothing_ran, offer_of
+from .tool_provider import FunctionTool, defined, function_tool, nothing_ran
 
 SHELL_SECONDS = 600
 _READ_LINES = 2000
@@ -41,13 +41,13 @@ def _script(text: str, *arguments: object) -> tuple[str, ...]:
 
 
 class Arguments(BaseModel):
+    """The validated arguments of a built-in tool. A subclass's docstring is for the model."""
+
     model_config = ConfigDict(extra="ignore")
 
     def problem(self) -> str | None:
-        """Why these could not be the arguments of a command. File content is not one."""
-        words = [
-            v for k, v in self if isinstance(v, str) and k in ("command", "path", "pattern", "glob")
-        ]
+        """Why these cannot be a command's arguments, if so. File content is not checked."""
+        words = [value for name, value in self if name in ("command", "path", "pattern", "glob")]
         try:
             checked([words[0] if isinstance(self, Shell) else "sh", *words])
         except FumehoodError as error:
@@ -107,28 +107,21 @@ class Edit(Arguments):
 
     def run(self, call: Caller) -> Result:
         label = f"edit {self.path}"
-        read = call(
-            _script('cat < "$1"', self.path),
-            tool="edit",
-            label=label,
-            seconds=SHELL_SECONDS,
-            prepares=True,
-        )
+        argv = _script('cat < "$1"', self.path)
+        read = call(argv, tool="edit", label=label, seconds=SHELL_SECONDS, prepares=True)
         if read.outcome is not Outcome.APPLIED or read.status or read.denials:
             return replace(read, stdout=b"")
         content, old, new = read.stdout, self.old.encode(), self.new.encode()
         if b"\r\n" in content and old.replace(b"\n", b"\r\n") in content and b"\r" not in old + new:
             old, new = (text.replace(b"\n", b"\r\n") for text in (old, new))
-        found = content.count(old)
-        if len(content) > KEPT_BYTES or not found or (found > 1 and not self.all):
-            why = (
-                "the file is too large; use the shell"
-                if len(content) > KEPT_BYTES
-                else f"`old` occurs {found} times"
-            )
-            return replace(
-                read, status=1, stdout=b"", stderr=f"Nothing was edited: {why}.".encode()
-            )
+        found, why = content.count(old), ""
+        if len(content) > KEPT_BYTES:
+            why = "the file is too large; use the shell"
+        elif not found or (found > 1 and not self.all):
+            why = f"`old` occurs {found} times"
+        if why:
+            stderr = f"Nothing was edited: {why}.".encode()
+            return replace(read, status=1, stdout=b"", stderr=stderr)
         script = """
             [ "$(sha256sum < "$1")" = "$2  -" ] ||
                 { echo "The file just changed; read it again." >&2; exit 1; }
@@ -156,18 +149,17 @@ class Search(Arguments):
         return call(argv, tool="search", label=label, seconds=SHELL_SECONDS)
 
 
-TOOLS: dict[str, type[Arguments]] = {
-    t.__name__.lower(): t for t in (Shell, Read, Write, Edit, Search)
-}
+_BUILT_IN: tuple[type[Arguments], ...] = (Shell, Read, Write, Edit, Search)
+TOOLS = {tool.__name__.lower(): tool for tool in _BUILT_IN}
 
 
 def definitions() -> list[Tool]:
     return [defined(name, arguments) for name, arguments in TOOLS.items()]
 
 
-def built_in(caller: Caller) -> list[Offer]:
+def built_in(caller: Caller) -> list[FunctionTool]:
     def run(arguments: Arguments) -> Result:
         problem = arguments.problem()
         return arguments.run(caller) if problem is None else nothing_ran(problem)
 
-    return [offer_of(name, arguments, run) for name, arguments in TOOLS.items()]
+    return [function_tool(name, arguments, run) for name, arguments in TOOLS.items()]

@@ -1,4 +1,4 @@
-"""For programs: calls and tasks in one workspace, under one chain."""
+"""The `Conversation` API: calls and tasks in one workspace under one chain; and `resume`."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Unpack
 from urllib.parse import urlsplit
 from weakref import WeakSet
 
@@ -32,10 +32,7 @@ if TYPE_CHECKING:
     from .chat import Chat
     from .settings import Options
 
-_PROVIDERS = {
-    "OPENAI_API_KEY": "https://api.openai.com",
-    "ANTHROPIC_API_KEY": "https://api.anthropic.com",
-}
+_PROVIDERS = {"OPENAI_API_KEY": "api.openai.com", "ANTHROPIC_API_KEY": "api.anthropic.com"}
 _SHORTEST_KEY = 12  # Local servers take keys such as "test", which must not be redacted everywhere.
 
 
@@ -52,7 +49,11 @@ def _bad_limit() -> FumehoodError:
 
 
 class Conversation(Closing):
-    """Its calls share a private /tmp, which `close` removes. Threads may share one."""
+    """Calls through one gate, sharing a private /tmp that `close` removes. It is thread-safe.
+
+    `gate`, `submit`, `on_gate` and `model_key` are internal: they serve the CLI, workflows and
+    MCP, and may change.
+    """
 
     def __init__(
         self,
@@ -69,38 +70,37 @@ class Conversation(Closing):
         on_pull: OnPull | None = None,
     ) -> None:
         """Questions go to the queue, and to `ask`. Without `ask`, a call waits `wait` seconds."""
-        wish = BackendChoice.of(backend, image, on_pull)
+        choice = BackendChoice.of(backend, image, on_pull)
         with explained(), ExitStack() as stack:
-            self._root = workspace_at(workspace)
-            self._state = state = State(home, self._root, ask_password)
+            state = State(home, root := workspace_at(workspace), ask_password)
             stack.callback(state.close)
-            loaded = None if skill is None else load_skill(skill, self._root, home=home)
+            loaded = None if skill is None else load_skill(skill, root, home=home)
             given = given_files(policy) | given_files(loaded.policy_files if loaded else ())
-            policies = Policies(self._root, state.user_policy, given, state.folder)
-            self._gate = stack.enter_context(
-                Gate.open(state, self._root, policies, wish, skill=loaded, ask=ask, wait=wait)
-            )
-            self._begin(stack.pop_all())
+            policies = Policies(root, state.user_policy, given, state.folder)
+            opening = Gate.open(state, root, policies, choice, skill=loaded, ask=ask, wait=wait)
+            gate = stack.enter_context(opening)
+            self._begin(gate, stack.pop_all())
 
-    def _begin(self, stack: ExitStack) -> None:
-        self._stack = stack
+    def _begin(self, gate: Gate, stack: ExitStack) -> None:
+        self._gate, self._state, self._stack = gate, gate.state, stack
         self._lanes: Lanes | None = None
         self._services: Services | None = None
         self._chats: WeakSet[Chat] = WeakSet()
         self._lock = threading.Lock()
 
-    @classmethod
-    def _on(cls, gate: Gate) -> Self:
-        """Through a gate that is another's to close."""
-        made = cls.__new__(cls)
-        made._root, made._state, made._gate = gate.root, gate.state, gate
-        made._begin(ExitStack())
-        return made
+    @staticmethod
+    def on_gate(gate: Gate) -> "Conversation":
+        """Wrap a gate that the caller owns and closes."""
+        return _OnGate(gate)
+
+    @property
+    def gate(self) -> Gate:
+        return self._gate
 
     def close(self) -> None:
         with explained(), self._stack:
             for chat in list(self._chats):
-                chat._release()
+                chat.release()
 
     @property
     def skill(self) -> Skill | None:
@@ -117,9 +117,9 @@ class Conversation(Closing):
     ) -> Result:
         """Pass a shell line, or an argument vector, through the gate.
 
-        Whatever happens is told in the result, Ctrl-C too: nothing is raised.
+        Nothing is raised: the result reports every failure, and Ctrl-C.
         """
-        return self._call(Request(command, Streams(on_stdout, on_stderr, stdin), timeout))
+        return self.submit(Request(command, Streams(on_stdout, on_stderr, stdin), timeout))
 
     @property
     def services(self) -> "Services":
@@ -131,10 +131,12 @@ class Conversation(Closing):
                 self._services = Services(self._gate, self._stack.enter_context(closing(Roster())))
             return self._services
 
-    def _call(self, request: Request) -> Result:
+    def submit(self, request: Request) -> Result:
         if not _is_limit(request.seconds):
             return _bad_limit().result
         return self._gate.call(request)
+
+    _call = submit
 
     def run(
         self, task: str, *, observer: "Observer | None" = None, **options: "Unpack[Options]"
@@ -144,19 +146,17 @@ class Conversation(Closing):
         from fumehood.runtime.skills.choice import choice_in
 
         from .chat import Chat
-        from .place import tell
+        from .context import notify
 
         if not task.strip():
             raise FumehoodError("the task is empty")
         if not _is_limit(options.get("timeout")):
             return ended(_bad_limit().result, ())
         observer = Observer() if observer is None else observer
-        state, note = self._state, partial(tell, observer)
-        choice = choice_in(state.redactor.text(task), self._root, state.folder, note)
-        began_ns = time.time_ns()
-        with Chat(
-            self._gate, self._own_lanes(), self._model_key, None, observer, options, choice
-        ) as chat:
+        state, note = self._state, partial(notify, observer)
+        choice = choice_in(state.redactor.text(task), self._gate.root, state.folder, note)
+        began_ns, lanes = time.time_ns(), self._own_lanes()
+        with Chat(self._gate, lanes, self.model_key, None, observer, options, choice) as chat:
             done = chat.say(task)
         is_idle = done.ending.outcome is Outcome.APPLIED and not done.calls
         notes = (*done.ending.notes, *self._gate.outside_writes.after_task(began_ns))
@@ -170,10 +170,10 @@ class Conversation(Closing):
         observer: "Observer | None" = None,
         **options: "Unpack[Options]",
     ) -> "Chat":
-        """A stored conversation of many tasks. The one with that `id` is taken up, or else made."""
+        """Open the stored conversation with that `id`, or create it."""
         from .chat import Chat
 
-        chat = Chat(self._gate, self._own_lanes(), self._model_key, id, observer, options)
+        chat = Chat(self._gate, self._own_lanes(), self.model_key, id, observer, options)
         with self._lock:
             self._chats.add(chat)
         return chat
@@ -190,28 +190,28 @@ class Conversation(Closing):
         self, file: PathLike, *, model: str | None = None, base_url: str | None = None
     ) -> "list[Routing]":
         """Ask a model which skill it would use for each prompt of a file. Nothing is run."""
-        from fumehood.runtime.agent.providers.provider import connect_all
+        from fumehood.runtime.agent.providers.fallback import connect_all
         from fumehood.runtime.agent.routing import check_routing
 
         from .settings import profile_for
 
         with explained():
             profile = profile_for({"model": model, "base_url": base_url}, None, self._state)
-            with closing(connect_all(profile.models, self._model_key, lambda _: None)) as provider:
+            with closing(connect_all(profile.models, self.model_key, lambda _: None)) as provider:
                 return check_routing(os.fspath(file), self._gate, provider)
 
     @property
     def influences(self) -> tuple[str, ...]:
-        """The subjects whose words its model has heard. They bind what cannot be undone."""
+        """Subjects whose output its model has read. Their rules apply to irreversible actions."""
         return tuple(dict.fromkeys(subject.name for subject in self._gate.influences))
 
     @explained()
-    def _model_key(self, name: str, base_url: str | None) -> str:
-        """A stored key goes only to a host that it is bound to; or, with none, to its provider."""
+    def model_key(self, name: str, base_url: str | None) -> str:
+        """An API key. A stored one goes only to a host it is bound to, or else to its provider."""
         key = os.environ.get(name, "").strip()
         secret = next((s for s in self._state.secrets() if s.binding.name == name), None)
         if not key and secret:
-            url = urlsplit(base_url or _PROVIDERS[name])
+            url = urlsplit(base_url or f"https://{_PROVIDERS[name]}")
             port = url.port or (443 if url.scheme == "https" else 80)
             is_safe = url.scheme == "https" or url.hostname in ("localhost", "127.0.0.1")
             is_bound = is_safe and secret.binding.covers(url.hostname or "", port)
@@ -220,3 +220,54 @@ class Conversation(Closing):
         if len(key) >= _SHORTEST_KEY:
             self._state.redactor.learn(name, key)
         return key
+
+
+class _OnGate(Conversation):
+    def __init__(self, gate: Gate) -> None:
+        self._begin(gate, ExitStack())
+
+
+def resume(
+    conversation_id: str | None = None,
+    workspace: PathLike = ".",
+    *,
+    home: PathLike | None = None,
+    policy: PathLike | Sequence[PathLike] = (),
+    ask: Ask | None = None,
+    wait: float = 0,
+    backend: str | None = None,
+    image: str | None = None,
+    ask_password: AskPassword | None = None,
+    on_pull: OnPull | None = None,
+    observer: "Observer | None" = None,
+    **options: "Unpack[Options]",
+) -> "Chat":
+    """Reopen a stored conversation in its own workspace; by default, the newest of `workspace`.
+
+    Its skills, policy files, backend, model and influence are as they were. `policy` adds files.
+    """
+    from .catalog import Conversations
+    from .settings import Settings
+
+    with explained(), Conversations(workspace, home=home) as stored:
+        store = stored.store_of(conversation_id)
+        key, root = store.id, os.fsdecode(store.get("workspace"))
+        earlier = Settings.parse(store.get("settings"))
+    if backend is None and earlier.backend == "docker":
+        backend, image = earlier.backend, image or earlier.image
+    with ExitStack() as stack:
+        conversation = Conversation(
+            root,
+            policy=policy,
+            home=home,
+            ask=ask,
+            wait=wait,
+            backend=backend,
+            ask_password=ask_password,
+            image=image,
+            on_pull=on_pull,
+        )
+        stack.enter_context(conversation)
+        chat = conversation.chat(key, observer=observer, **options)
+        chat.owned.push(stack.pop_all())
+    return chat

@@ -17,7 +17,7 @@ from fumehood.runtime.state.state import State
 
 
 class Options(TypedDict, total=False):
-    """Each takes the place of the profile's setting."""
+    """Keyword arguments that override the profile's settings."""
 
     profile: str | None
     model: str | None
@@ -32,6 +32,8 @@ class Options(TypedDict, total=False):
 
 @frozen
 class Settings:
+    """The `settings` column of a stored conversation."""
+
     profile: Profile
     given: Mapping[str, bytes | None]
     """The `--policy` files. Their content binds even if they are gone."""
@@ -59,7 +61,7 @@ class Settings:
 
 
 def _located(endpoint: Endpoint) -> Endpoint:
-    """Or a resume in another shell would send the whole history to another host."""
+    """Pin the base URL, or a resume in another shell could send the history to another host."""
     variable = f"{_protocol(endpoint.model)}_BASE_URL"
     return replace(endpoint, base_url=endpoint.base_url or os.environ.get(variable) or None)
 
@@ -74,14 +76,14 @@ def _without_login(url: str) -> str:
 
 def _named(model: str, url: str | None, known: Sequence[Endpoint], *, stays: bool) -> Endpoint:
     """A known server keeps its key. With `stays`, another model is sought on the same server."""
-    kin = [e for e in known if _protocol(e.model) == _protocol(model)]
-    kin.sort(key=lambda endpoint: endpoint.model != model)
+    similar = [e for e in known if _protocol(e.model) == _protocol(model)]
+    similar.sort(key=lambda endpoint: endpoint.model != model)
     if url:
         place = _without_login(url).rstrip("/")
-        keys = (e.key for e in kin if _without_login(e.base_url or "").rstrip("/") == place)
+        keys = (e.key for e in similar if _without_login(e.base_url or "").rstrip("/") == place)
         return Endpoint(model, url, next(keys, None))
-    if kin and (stays or kin[0].model == model):
-        return replace(kin[0], model=model)
+    if similar and (stays or similar[0].model == model):
+        return replace(similar[0], model=model)
     return _located(Endpoint(model))
 
 
@@ -101,9 +103,8 @@ def profile_for(options: Options, earlier: Profile | None, state: State) -> Prof
     for key in given.keys() & set(limits) - {"max_turns"}:  # With no turn, the task just ends.
         if not (isinstance(value := given[key], int | float) and 0 < value < math.inf):
             what = "a time limit" if key in ("timeout", "max_seconds") else key
-            raise FumehoodError(
-                f"{what} must be a number{' of seconds' * ('time' in what)} above 0"
-            )
+            unit = " of seconds" if "time" in what else ""
+            raise FumehoodError(f"{what} must be a number{unit} above 0")
     if (tools := options.get("tools")) is not None:
         given["tools"] = (tools,) if isinstance(tools, str) else tuple(tools)
     changed = {key: given[key] for key in given.keys() & {*limits, "tools", "learn"}}

@@ -1,180 +1,188 @@
-"""One task: which loops are at work in it, under which chains, and with which tools.
+"""One task: which loops run in it, under which chains, and with which tools and system prompts.
 
 Guarantees: a skill's text enters only a loop whose chain has that skill, and the skill influences
-the conversation before that loop says a word; no loop ends before its subagents have stopped.
+the conversation before that loop's first reply; no loop ends before its subagents have stopped.
 """
 
-import contextlib
+import shlex
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import count
 
 from fumehood.runtime.agent.gates import caller_for, gate_for, picked_by_model
-from fumehood.runtime.agent.halt import Halt
-from fumehood.runtime.agent.loop import run_loop
-from fumehood.runtime.agent.offer import Offer, nothing_ran
-from fumehood.runtime.agent.progress import Budget, Progress, StopError, TaskResult, ended
+from fumehood.runtime.agent.loop import run_loop, stopped_by
+from fumehood.runtime.agent.progress import Budget, Progress, TaskResult, ended
+from fumehood.runtime.agent.prompt import instructions_of, subagent_prompt, system_prompt
 from fumehood.runtime.agent.skill_tools import UseSkill, may_use_skills, skill_tools
-from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.agent.stop import StopError, StopToken
+from fumehood.runtime.agent.subagent import Agent
+from fumehood.runtime.agent.tool_provider import FunctionTool, ToolContext, nothing_ran
 from fumehood.runtime.agent.tools import built_in
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.menu import Menu, as_listed
 from fumehood.runtime.skills.plugins.listing import active_plugins
+from fumehood.runtime.skills.template import rendered
 from fumehood.runtime.skills.usage import Tally
 from fumehood.runtime.tools.hooks.hooks import Hooks
 
-from .brief import Brief
-from .course import StoredCourse
-from .place import Means, Post, Shift, tell
-from .store import Book
-from .subagents.crew import Parent, SubagentPool
-from .subagents.roster import Agent, Roster
+from .context import ActiveLoop, LoopContext, notify
+from .loop_spec import LoopSpec
+from .session import StoredSession
+from .storage.transcript import Transcript
+from .subagents.pool import Parent, SubagentPool
+from .subagents.store import SubagentStore
 from .subagents.tools import AgentTools
-from .system import system_for
-from .transcript import Transcript
 
+_INLINE_SECONDS = 60
 MAX_NESTING = 3
 
 
 class Task:
-    def __init__(self, means: Means, book: Book) -> None:
-        state, profile = means.gate.state, means.profile
-        self._means, self._book = means, book
+    """Runs the loops of one task, which share a budget and a pool of subagents."""
+
+    def __init__(self, top: LoopContext) -> None:
+        self._shared, self._store = shared, store = top.shared, top.store
+        state, profile = shared.gate.state, shared.profile
         self.budget = Budget(profile.max_turns, profile.max_tokens)
         self.plugins = active_plugins(state.folder)
         self.all_hooks: list[Hooks] = []
-        self._tally = Tally(state.folder, f"{book.id}-{book.turn}", means.note)
-        self._teller = ThreadPoolExecutor(1)  # An observer that waits must hold up no subagent.
-        roster = Roster(book, state, self._tell)
-        self._crew = SubagentPool(roster, profile.max_agents, self.budget, state.queue.is_waiting)
+        self._tally = Tally(state.folder, f"{store.id}-{store.turn}", shared.note)
+        self._notifier = ThreadPoolExecutor(1)  # A slow observer must not block a subagent.
+        subagents, slots = SubagentStore(store, state, self._notify), profile.max_agents
+        self._pool = SubagentPool(subagents, slots, self.budget, state.queue.is_waiting)
 
     def close(self) -> None:
-        self._teller.shutdown()
+        self._notifier.shutdown()
         self._tally.close()
 
-    def _tell(self, agent: Agent) -> None:
-        if hears := getattr(self._means.observer, "agent", None):
-            self._teller.submit(hears, agent)
+    def _notify(self, agent: Agent) -> None:
+        if callback := getattr(self._shared.observer, "agent", None):
+            self._notifier.submit(callback, agent)
 
     def hooks(self) -> Hooks:
-        """One for each thread."""
-        means = self._means
-        facts = (self._book.id, means.profile.timeout, means.note)
-        self.all_hooks.append(hooks := Hooks(self.plugins, means.lanes, means.gate, *facts))
+        """New plugin hooks. Each thread needs its own."""
+        shared = self._shared
+        facts = (self._store.id, shared.profile.timeout, shared.note)
+        self.all_hooks.append(hooks := Hooks(self.plugins, shared.lanes, shared.gate, *facts))
         return hooks
 
-    def run(self, shift: Shift, arguments: str = "") -> TaskResult:
-        """Begin a loop, or go on with it."""
-        post, progress = shift.post, shift.progress
-        for skill in post.skills:
+    def run(self, active: ActiveLoop, arguments: str = "") -> TaskResult:
+        """Start or resume a loop."""
+        context, progress = active.context, active.progress
+        for skill in context.skills:
             self._tally.used(skill.name, explicit=skill._chosen)
         try:
-            with self.course(shift, arguments) as (course, offers, parent):
-                self._crew.reconnect(parent)
-                done = run_loop(course, offers, progress)
-                if done.ending.outcome is Outcome.HELD:  # They have no part in that question.
-                    self._crew.wait(parent)
-        except StopError as stop:
-            done = ended(stop.ending, ())
+            with self.session(active, arguments) as (session, tools, parent):
+                self._pool.reconnect(parent)
+                done = run_loop(session, tools, progress)
+                if done.ending.outcome is Outcome.HELD:  # Its subagents may still finish.
+                    self._pool.wait(parent)
+        except StopError as stopped:
+            done = ended(stopped.ending, ())
         done = ended(done.ending, progress.done, done.answer)
-        for skill in post.skills:
+        for skill in context.skills:
             self._tally.ended(skill.name, done.ending.outcome, done.calls)
         return done
 
-    @contextlib.contextmanager
-    def course(
-        self, shift: Shift, arguments: str = ""
-    ) -> Iterator[tuple[StoredCourse, list[Offer], Parent]]:
-        means, post, progress = self._means, shift.post, shift.progress
-        gate, transcript = post.gate, post.transcript
-        is_open = means.menu and post.nesting < MAX_NESTING and "use_skill" in post.tools
-        menu = means.menu.without(post.at_work) if is_open and may_use_skills(gate) else Menu({})
-        parent = Parent(transcript.id, post.agent, progress.halt, partial(self._work, shift))
-        agents, seat = AgentTools(self._crew, parent, post, progress, menu), self.seat(shift)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(post.journal.under(progress.halt))
-            stack.callback(self._crew.recall, transcript.id)
+    @contextmanager
+    def session(
+        self, active: ActiveLoop, arguments: str = ""
+    ) -> Iterator[tuple[StoredSession, list[FunctionTool], Parent]]:
+        shared, context, progress = self._shared, active.context, active.progress
+        gate, transcript = context.gate, context.transcript
+        is_open = shared.menu and context.nesting < MAX_NESTING and "use_skill" in context.tools
+        is_open = is_open and may_use_skills(gate)
+        menu = shared.menu.without(context.chain_skills) if is_open else Menu({})
+        parent = Parent(transcript.id, context.agent, progress.stop, partial(self._work, active))
+        agents = AgentTools(self._pool, parent, context, progress, menu)
+        tool_context = self.tool_context(active)
+        with ExitStack() as stack:
+            stack.enter_context(context.journal.under(progress.stop))
+            stack.callback(self._pool.suspend_children, transcript.id)
             if transcript.system is None:
-                transcript.fix_system(system_for(means, shift, seat, menu, arguments))
-            offers = built_in(caller_for(gate, progress.observer, means.profile.timeout))
-            offers += skill_tools(menu, partial(self._use, shift, menu))
-            offers += agents.offers()
-            offers += [offer for kit in means.kits for offer in kit.offers(seat)]
-            if transcript.id != self._book.id:
-                stack.callback(means.servers.release, gate)
-            offers = [o for o in offers + means.servers.to(gate) if o.name in post.tools]
-            course = StoredCourse(means, shift, offers, agents.reports)
-            offers = [shift.hooks.around(course.serving(offer), gate) for offer in offers]
-            if not transcript.next_call() and (remarks := shift.hooks.remarks(gate)):
+                transcript.set_system(system_for(active, tool_context, menu, arguments))
+            tools = built_in(caller_for(gate, progress.observer, shared.profile.timeout))
+            tools += skill_tools(menu, partial(self._use, active, menu))
+            tools += agents.tools()
+            tools += [tool for each in shared.tool_providers for tool in each.tools(tool_context)]
+            if transcript.id != self._store.id:
+                stack.callback(shared.servers.release, gate)
+            tools = [t for t in tools + shared.servers.to(gate) if t.name in context.tools]
+            session = StoredSession(active, tools, agents.reports)
+            tools = [active.hooks.around(session.serving(tool), gate) for tool in tools]
+            if not transcript.next_call() and (remarks := active.hooks.remarks(gate)):
                 transcript.add(remarks)
-            yield course, offers, parent
+            yield session, tools, parent
 
-    def review(self, shift: Shift) -> None:
+    def review(self, active: ActiveLoop) -> None:
         """Let the model propose what to learn from the task that the top loop has finished."""
         from .learning.review import review
 
-        transcript = shift.post.transcript
-        with contextlib.suppress(StopError, KeyboardInterrupt), self.course(shift) as (course, *_):
-            parts = (transcript.system, transcript.messages, course.tools)
-            self.budget.spend(usage := review(self.seat(shift), course.provider, *parts))
+        transcript = active.context.transcript
+        with suppress(StopError, KeyboardInterrupt), self.session(active) as (session, *_):
+            parts = (transcript.system, transcript.messages, session.tools)
+            self.budget.spend(usage := review(self.tool_context(active), session.provider, *parts))
             transcript.count(usage)
 
-    def seat(self, shift: Shift) -> Seat:
-        post, progress, roster = shift.post, shift.progress, self._crew.roster
-        return Seat(
-            post.gate,
-            self._book.id,
+    def tool_context(self, active: ActiveLoop) -> ToolContext:
+        context, progress, subagents = active.context, active.progress, self._pool.subagents
+        return ToolContext(
+            context.gate,
+            self._store.id,
             progress.observer,
-            self._means.profile.timeout,
-            partial(tell, progress.observer),
-            is_halted=lambda: progress.halt.cause,
-            is_cancelled=lambda: post.agent is not None and roster.is_gone(post.agent),
-            has_tool=post.tools.__contains__,
-            models=post.models,
+            self._shared.profile.timeout,
+            partial(notify, progress.observer),
+            is_stopped=lambda: progress.stop.cause,
+            is_cancelled=lambda: context.agent is not None and subagents.is_gone(context.agent),
+            has_tool=context.tools.__contains__,
+            models=context.models,
         )
 
-    def _work(self, above: Shift, agent: Agent, halt: Halt) -> TaskResult:
-        """On the subagent's own thread."""
-        transcript, observer = Transcript(self._book, agent.id), above.progress.observer
-        post = Post.of(self._means, transcript, above.post, is_agent=True)
+    def _work(self, above: ActiveLoop, agent: Agent, stop: StopToken) -> TaskResult:
+        """Run a subagent, on its own thread."""
+        transcript, observer = Transcript(self._store, agent.id), above.progress.observer
+        context = LoopContext.of(self._shared, transcript, above.context, is_agent=True)
         observer = within(agent) if (within := getattr(observer, "within", None)) else observer
-        progress = Progress(observer, self.budget, halt, above.progress)
-        seconds = transcript.brief.seconds
-        with halt.after(seconds, f"it was not done in {seconds or 0:g} seconds."):
-            return self._run_within(Shift(post, progress, self.hooks(), False), agent.role)
+        progress = Progress(observer, self.budget, stop, above.progress)
+        seconds = transcript.spec.seconds
+        with stop.after(seconds, f"it was not done in {seconds or 0:g} seconds."):
+            return self._run_within(ActiveLoop(context, progress, self.hooks(), False), agent.role)
 
-    def _run_within(self, shift: Shift, kind: str) -> TaskResult:
-        post, hooks = shift.post, shift.hooks
-        facts = {"agent_id": post.transcript.id, "agent_type": kind}
-        post.gate.influence(s for skill in post.skills for s in skill.subjects)
-        with post.journal.under(shift.progress.halt):
-            if post.transcript.system is None:
-                hooks.notify("SubagentStart", post.gate, kind, **facts)
-            done = self.run(shift)
+    def _run_within(self, active: ActiveLoop, kind: str) -> TaskResult:
+        context, hooks = active.context, active.hooks
+        facts = {"agent_id": context.transcript.id, "agent_type": kind}
+        context.gate.influence(s for skill in context.skills for s in skill.subjects)
+        with context.journal.under(active.progress.stop):
+            if context.transcript.system is None:
+                hooks.notify("SubagentStart", context.gate, kind, **facts)
+            done = self.run(active)
             if done.ending.outcome is Outcome.APPLIED:
                 facts["last_assistant_message"] = done.answer
-                hooks.notify("SubagentStop", post.gate, kind, **facts)
+                hooks.notify("SubagentStop", context.gate, kind, **facts)
         return done
 
-    def _use(self, shift: Shift, menu: Menu, asked: UseSkill) -> Result:
-        post, name, skills = shift.post, as_listed(asked.name), None
-        label, slot = f"use_skill {name}", post.transcript.slot
-        if not (loop := post.transcript.child(slot)) and name not in menu:
-            return nothing_ran(menu.instead_of(name, is_at_work=name in post.at_work))
-        shift.progress.observer.call("use_skill", f"{label}: {asked.task}")
+    def _use(self, active: ActiveLoop, menu: Menu, asked: UseSkill) -> Result:
+        context, name, skills = active.context, as_listed(asked.name), None
+        label, slot = f"use_skill {name}", context.transcript.slot
+        if not (loop := context.transcript.child(slot)) and name not in menu:
+            return nothing_ran(menu.instead_of(name, is_at_work=name in context.chain_skills))
+        active.progress.observer.call("use_skill", f"{label}: {asked.task}")
         if loop:
-            transcript = Transcript(self._book, loop)
-        elif refusal := post.gate.admit("use_skill", label, content=asked.task.encode()):
+            transcript = Transcript(self._store, loop)
+        elif refusal := context.gate.admit("use_skill", label, content=asked.task.encode()):
             return refusal
-        elif skills := self._picked(name, post):
-            brief = Brief.of(gate_for(post.gate, skills), skills, arguments=asked.task)
-            transcript = Transcript.begin(self._book, post.transcript, slot, brief, [asked.task])
+        elif skills := self._picked(name, context):
+            spec = LoopSpec.of(gate_for(context.gate, skills), skills, arguments=asked.task)
+            transcript = Transcript.begin(self._store, context.transcript, slot, spec, [asked.task])
         else:
             return nothing_ran(f"{name} cannot be loaded, and the user has been told why")
-        own = Post.of(self._means, transcript, post, skills)
-        done = self._run_within(Shift(own, shift.progress.within(), shift.hooks, False), name)
+        own = LoopContext.of(self._shared, transcript, context, skills)
+        nested = ActiveLoop(own, active.progress.within(), active.hooks, False)
+        done = self._run_within(nested, name)
         if (ending := done.ending).outcome is Outcome.APPLIED:
             answer = done.answer.encode(errors="replace")
             return Result(outcome=Outcome.APPLIED, command=label, status=0, stdout=answer)
@@ -183,13 +191,60 @@ class Task:
         message, question = f"in the skill {name}, {ending.message}", ending.question
         return Result(outcome=ending.outcome, command=label, message=message, question=question)
 
-    def _picked(self, name: str, post: Post) -> Sequence[Skill]:
+    def _picked(self, name: str, context: LoopContext) -> Sequence[Skill]:
         try:
-            skill = picked_by_model(name, post.gate)
-        except FumehoodError as error:  # Its words may be the skill's, so they are not the model's.
-            self._means.note(f"the skill {name} cannot be used: {error}")
+            skill = picked_by_model(name, context.gate)
+        except FumehoodError as error:  # It may quote the skill, so the model is not sent it.
+            self._shared.note(f"the skill {name} cannot be used: {error}")
             self._tally.used(name, explicit=False)
             self._tally.ended(name, error.outcome, ())
             return []
-        self._means.warn(skill)
+        self._shared.warn(skill)
         return [skill]
+
+
+def system_for(active: ActiveLoop, tool_context: ToolContext, menu: Menu, arguments: str) -> str:
+    """Build a loop's system prompt. It is stored, so that the cached prefix stays the same."""
+    context, transcript = active.context, active.context.transcript
+    spec, slots = transcript.spec, (f"inline:{number}" for number in count())
+    arguments = spec.arguments or arguments
+
+    def text_of(skill: Skill) -> str:
+        def run(command: str | Sequence[str]) -> Result:
+            return _inline(active, skill, command, next(slots))
+
+        body = rendered(skill, arguments, context.store.id, context.gate.root, run)
+        return instructions_of(skill, body, leads=skill is context.skills[0])
+
+    texts = [text_of(skill) for skill in context.skills]
+    extras = [each.system_text(tool_context) for each in context.shared.tool_providers]
+    role = subagent_prompt(context.gate.authority.folder) if context.agent == transcript.id else ""
+    task = next((m for m in reversed(transcript.messages) if isinstance(m, str)), "")
+    parts = (*extras, role, *texts, spec.instruction)
+    return system_prompt(context.gate.root, menu.listing(task), *parts)
+
+
+def _inline(active: ActiveLoop, skill: Skill, command: str | Sequence[str], slot: str) -> Result:
+    """Run a skill's inline command, unless it ran before the task was stopped."""
+    context, progress = active.context, active.progress
+    gate, journal = context.gate, context.journal
+    if not context.has_inline_shell:
+        return nothing_ran("this task has no shell")
+    if skill is not context.skills[0]:
+        others = (other for other in context.skills if other is not skill)
+        gate = gate_for(gate, [skill, *others])
+    call = caller_for(gate, progress.observer, context.shared.profile.timeout)
+
+    def use(_: object) -> Result:
+        with journal.serving(slot, keeps_output=True):
+            return call(command, tool="shell", seconds=_INLINE_SECONDS)
+
+    line = command if isinstance(command, str) else shlex.join(command)
+    earlier = journal.outcome(slot, gate)
+    tool = FunctionTool("shell", "", {}, use)
+    result = earlier or active.hooks.around(tool, gate).use({"command": line})
+    progress.add(result)
+    if result.outcome is Outcome.HELD or (not earlier and result.outcome is Outcome.INTERRUPTED):
+        progress.check()
+        raise StopError(stopped_by(result))
+    return result

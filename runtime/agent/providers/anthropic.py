@@ -12,28 +12,30 @@ from collections.abc import Sequence
 import anthropic
 
 from ..messages import Reply, Tool, ToolCall, ToolResult, Usage
+from .client import Json, conforming, tokens
 from .provider import Address, parsed_arguments
-from .wire import Json, fitting, tokens
 
 _MAX_TOKENS = 16_000
 _STREAMED = ("text", "partial_json", "thinking", "signature")
 _WORD = r"[\w-]{1,64}"
 
 
-class Dialect:
+class AnthropicAdapter:
+    """Encodes requests for Anthropic's API, and decodes its stream."""
+
     def __init__(self, address: Address) -> None:
         self.extras: Json = {"cache_control": {"type": "ephemeral"}}
         # The SDK adds /v1 itself, and people type it as they do for other servers.
         url = address.base_url.rstrip("/").removesuffix("/v1")
-        self._client = anthropic.Anthropic(api_key=address.key, base_url=url, max_retries=0)
+        self._sdk = anthropic.Anthropic(api_key=address.key, base_url=url, max_retries=0)
         if not address.has_usual_key:
-            self._client._custom_headers = {}
+            self._sdk._custom_headers = {}  # noqa: SLF001, RUF100 (the SDK has no public way)
 
     def close(self) -> None:
-        self._client.close()
+        self._sdk.close()
 
     def post(self, body: bytes) -> anthropic.Stream[object]:
-        return self._client.post(
+        return self._sdk.post(
             "/v1/messages",
             cast_to=object,
             content=body,
@@ -43,10 +45,10 @@ class Dialect:
             stream_cls=anthropic.Stream[object],
         )
 
-    def draft(self) -> "_Draft":
-        return _Draft()
+    def builder(self) -> "_ReplyBuilder":
+        return _ReplyBuilder()
 
-    def opening(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
+    def preamble(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
         fields: Json = {"max_tokens": _MAX_TOKENS}
         if tools:
             fields["tools"] = [
@@ -57,25 +59,26 @@ class Dialect:
             fields["system"] = [_text(system) | {"cache_control": {"type": "ephemeral"}}]
         return fields, []
 
-    def asking(self, results: Sequence[ToolResult], text: str) -> list[Json]:
-        told = [
+    def user_turn(self, results: Sequence[ToolResult], text: str) -> list[Json]:
+        outputs = [
             {
                 "type": "tool_result",
-                "tool_use_id": fitting(r.call_id, _WORD),
+                "tool_use_id": conforming(r.call_id, _WORD),
                 "content": r.text or "[no output]",
                 "is_error": r.is_error,
             }
             for r in results
         ]
-        return [{"role": "user", "content": told + [_text(text)] * bool(text) if told else text}]
+        blocks = [*outputs, _text(text)] if text else outputs
+        return [{"role": "user", "content": blocks if outputs else text}]
 
     def reply(self, reply: Reply) -> list[Json]:
         text = [_text(reply.text)] if reply.text.strip() else []
         calls = [
             {
                 "type": "tool_use",
-                "id": fitting(c.id, _WORD),
-                "name": fitting(c.name, _WORD),
+                "id": conforming(c.id, _WORD),
+                "name": conforming(c.name, _WORD),
                 "input": parsed_arguments(c.arguments) or {},
             }
             for c in reply.calls
@@ -83,11 +86,16 @@ class Dialect:
         return [{"role": "assistant", "content": [*map(dict, reply.reasoning), *text, *calls]}]
 
 
+def _call(block: Json) -> ToolCall:
+    arguments = block.get("partial_json") or json.dumps(block.get("input", {}))
+    return ToolCall(str(block["id"]), str(block["name"]), arguments)
+
+
 def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-class _Draft:
+class _ReplyBuilder:
     def __init__(self) -> None:
         self.size = 0
         self._blocks: dict[int, Json] = {}
@@ -117,15 +125,7 @@ class _Draft:
             block = self._blocks.setdefault(index, {"type": "text"})
             block[field] = block.get(field, "") + "".join(pieces)
         blocks = self._blocks.values()
-        calls = tuple(
-            ToolCall(
-                str(b["id"]),
-                str(b["name"]),
-                b.get("partial_json") or json.dumps(b.get("input", {})),
-            )
-            for b in blocks
-            if b["type"] == "tool_use"
-        )
+        calls = tuple(_call(b) for b in blocks if b["type"] == "tool_use")
         text = "".join(b.get("text", "") for b in blocks if b["type"] == "text")
         reasoning = tuple(b for b in blocks if b["type"].endswith("thinking"))
         fresh, stored, cached, written = (

@@ -6,25 +6,27 @@ from collections.abc import Sequence
 import openai
 
 from ..messages import Reply, Tool, ToolCall, ToolResult, Usage
+from .client import Json, conforming, tokens
 from .provider import Address, parsed_arguments
-from .wire import Json, fitting, tokens
 
 _ID, _NAME = r".{1,40}", r"[\w-]{1,64}"
 
 
-class Dialect:
+class OpenAIAdapter:
+    """Encodes requests for OpenAI's API, and decodes its stream."""
+
     def __init__(self, address: Address) -> None:
         self.extras: Json = {"stream_options": {"include_usage": True}}
-        self._client = openai.OpenAI(api_key=address.key, base_url=address.base_url, max_retries=0)
+        self._sdk = openai.OpenAI(api_key=address.key, base_url=address.base_url, max_retries=0)
         if not address.has_usual_key:
-            self._client._custom_headers = {}
-            self._client.organization = self._client.project = None
+            self._sdk._custom_headers = {}  # noqa: SLF001, RUF100 (the SDK has no public way)
+            self._sdk.organization = self._sdk.project = None
 
     def close(self) -> None:
-        self._client.close()
+        self._sdk.close()
 
     def post(self, body: bytes) -> openai.Stream[object]:
-        return self._client.post(
+        return self._sdk.post(
             "/chat/completions",
             cast_to=object,
             content=body,
@@ -33,10 +35,10 @@ class Dialect:
             stream_cls=openai.Stream[object],
         )
 
-    def draft(self) -> "_Draft":
-        return _Draft()
+    def builder(self) -> "_ReplyBuilder":
+        return _ReplyBuilder()
 
-    def opening(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
+    def preamble(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
         offered = [
             {
                 "type": "function",
@@ -46,32 +48,31 @@ class Dialect:
         ]
         return {"tools": offered} if offered else {}, [{"role": "system", "content": system}]
 
-    def asking(self, results: Sequence[ToolResult], text: str) -> list[Json]:
-        told = [
-            {"role": "tool", "tool_call_id": fitting(r.call_id, _ID), "content": r.text}
+    def user_turn(self, results: Sequence[ToolResult], text: str) -> list[Json]:
+        outputs = [
+            {"role": "tool", "tool_call_id": conforming(r.call_id, _ID), "content": r.text}
             for r in results
         ]
-        return told + [{"role": "user", "content": text}] * bool(text)
+        return [*outputs, {"role": "user", "content": text}] if text else outputs
 
     def reply(self, reply: Reply) -> list[Json]:
         calls = [
             {
-                "id": fitting(call.id, _ID),
+                "id": conforming(call.id, _ID),
                 "type": "function",
                 # Servers refuse a history with broken JSON in it.
                 "function": {
-                    "name": fitting(call.name, _NAME),
+                    "name": conforming(call.name, _NAME),
                     "arguments": call.arguments if parsed_arguments(call.arguments) else "{}",
                 },
             }
             for call in reply.calls
         ]
-        return [
-            {"role": "assistant", "content": reply.text} | ({"tool_calls": calls} if calls else {})
-        ]
+        message: Json = {"role": "assistant", "content": reply.text}
+        return [message | {"tool_calls": calls} if calls else message]
 
 
-class _Draft:
+class _ReplyBuilder:
     def __init__(self) -> None:
         self.size = 0
         self._text: list[str] = []

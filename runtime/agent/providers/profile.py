@@ -5,8 +5,9 @@ from fumehood.frozen import frozen
 
 @frozen
 class Endpoint:
+    """A model, as PROVIDER:NAME, and where to reach it."""
+
     model: str
-    """PROVIDER:NAME."""
     base_url: str | None = None
     key: str | None = None
     """The variable or secret that holds its key. None: the provider's usual one. "": no key."""
@@ -14,11 +15,12 @@ class Endpoint:
 
 @frozen
 class Profile:
+    """The models of a conversation, in the order in which they are tried, and its limits."""
+
     name: str = ""
     models: tuple[Endpoint, ...] = ()
-    """In the order in which they are tried."""
     context: int = 128_000
-    """The tokens that the smallest of them has room for."""
+    """The smallest context window among the models, in tokens."""
     max_turns: int = 100
     """This and the next two are for one task, with all its skills and subagents."""
     max_tokens: int | None = None
@@ -29,5 +31,5 @@ class Profile:
     max_agents: int = 32
     """How many subagents work at once."""
     agent_silence: float = 300
-    """The seconds for which a subagent may wait for a word from its model."""
+    """The seconds for which a subagent may wait for output from its model."""
     learn: bool = False

@@ -106,6 +106,6 @@ def profile_named(name: str | None, home: PathLike | None) -> Profile:
     wanted = (name or os.environ.get("FUMEHOOD_PROFILE", "")).strip().lower() or "default"
     if wanted in known or wanted == "default":
         return known.get(wanted, Profile())
-    others = f"; it has {listed(list(known))}" * bool(known)
+    others = f"; it has {listed(list(known))}" if known else ""
     message = f"there is no profile called {wanted!r} in {profiles_file(home)}{others}"
     raise FumehoodError(message, fix="fumehood profile list")

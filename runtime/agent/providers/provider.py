@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import field
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -16,7 +17,8 @@ from .profile import Endpoint
 
 KeyFor = Callable[[str, str | None], str]
 """Takes a key's name and the base URL that it would go to."""
-_HOMES = {"openai": "https://api.openai.com", "anthropic": "https://api.anthropic.com"}
+OnText = Callable[[str], object]
+_ORIGINS = {"openai": "https://api.openai.com", "anthropic": "https://api.anthropic.com"}
 
 
 class ContextFullError(FumehoodError):
@@ -24,17 +26,14 @@ class ContextFullError(FumehoodError):
 
 
 class Provider(Protocol):
-    def reply(
-        self,
-        system: str,
-        history: Sequence[Message],
-        tools: Sequence[Tool],
-        on_text: Callable[[str], object],
-    ) -> Reply:
-        """Threads may ask at once.
+    """A model that replies to a history."""
 
-        `on_text` is called for each chunk, and often while a retry is waited for, maybe with "".
-        Whatever it raises ends the reply, and comes out unchanged.
+    def reply(
+        self, system: str, history: Sequence[Message], tools: Sequence[Tool], on_text: OnText
+    ) -> Reply:
+        """Thread-safe. `on_text` gets each chunk, and "" often while a retry is awaited.
+
+        An exception that it raises aborts the reply, and propagates unchanged.
         """
 
     def close(self) -> None: ...
@@ -56,58 +55,40 @@ class Address:
         return f"{self.protocol}:{self.name}"
 
 
-def connect_all(
-    endpoints: Sequence[Endpoint], key_for: KeyFor, note: Callable[[str], None]
-) -> Provider:
-    """The first that answers does. `note` gets a printable sentence on each retry and fallback.
-
-    Names and keys are checked now. An SDK is imported when its first reply is asked for.
-    """
-    from .fallback import Fallback
-
-    return Fallback([_address(each, key_for) for each in endpoints or [Endpoint("")]], note)
-
-
 def split_model(model: str) -> tuple[str, str]:
     protocol, _, name = (part.strip() for part in model.partition(":"))
-    if protocol.lower() not in _HOMES or not name:
+    if protocol.lower() not in _ORIGINS or not name:
         message = "name a model as openai:NAME or anthropic:NAME"
         raise FumehoodError(message, fix="pass --model, set FUMEHOOD_MODEL, or write a profile")
     return protocol.lower(), name
 
 
 def checked_url(base_url: str) -> str:
-    if not _is_url(base_url):
-        raise FumehoodError(f"the base URL {base_url!r} is not like http://HOST:PORT/v1")
-    return base_url
+    with suppress(ValueError):
+        parts = urlsplit(base_url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return base_url
+    raise FumehoodError(f"the base URL {base_url!r} is not like http://HOST:PORT/v1")
 
 
-def _address(endpoint: Endpoint, key_for: KeyFor) -> Address:
+def address_of(endpoint: Endpoint, key_for: KeyFor) -> Address:
     protocol, name = split_model(endpoint.model or os.environ.get("FUMEHOOD_MODEL", ""))
     base_url = checked_url(endpoint.base_url) if endpoint.base_url else None
     usual = f"{protocol.upper()}_API_KEY"
     key_name = usual if endpoint.key is None else endpoint.key
-    toward = base_url if key_name == usual else base_url or _HOMES[protocol]
+    toward = base_url if key_name == usual else base_url or _ORIGINS[protocol]
     key = key_for(key_name, toward) if key_name else ""
     if not key and (endpoint.key or not base_url):
         store = f"fumehood secret set {key_name}"
         if endpoint.key:
-            fix = f"set it, or `{store} --host {urlsplit(toward or _HOMES[protocol]).netloc}`"
+            fix = f"set it, or `{store} --host {urlsplit(toward or _ORIGINS[protocol]).netloc}`"
         else:
             fix = f"set it, or `{store}`; or give a --base-url"
         raise FumehoodError(f"{key_name} is not set", fix=fix)
     if not (key.isascii() and key.isprintable()):
         raise FumehoodError(f"{key_name} holds characters that no key has")
-    url = base_url or f"{_HOMES[protocol]}/v1"  # With none, an SDK would ask the environment.
+    url = base_url or f"{_ORIGINS[protocol]}/v1"  # With none, an SDK would ask the environment.
     return Address(protocol, name, url, key or "none", key_name == usual)
-
-
-def _is_url(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
 
 
 def failure(cause: object) -> FumehoodError:
@@ -117,7 +98,7 @@ def failure(cause: object) -> FumehoodError:
 def parsed_arguments(text: str) -> dict[str, Any] | None:
     try:
         value = json.loads(text or "{}")
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # It must go back as well.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # It is sent back later.
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from fumehood.runtime.agent.messages import Message, Reply, Tool, Usage
 from fumehood.runtime.agent.providers.provider import Provider, parsed_arguments
-from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.agent.tool_provider import ToolContext
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome, Result
@@ -47,34 +47,38 @@ class _Lessons(BaseModel):
 
 
 def review(
-    seat: Seat, provider: Provider, system: str, history: Sequence[Message], tools: Sequence[Tool]
+    context: ToolContext,
+    provider: Provider,
+    system: str,
+    history: Sequence[Message],
+    tools: Sequence[Tool],
 ) -> Usage:
     """`system`, `history` and `tools` are sent as they are, so that the provider's cache serves.
 
     The task has ended well, so a failure here is only a note.
     """
     try:
-        reply = provider.reply(system, [*history, _REQUEST], tools, len)
+        reply = provider.reply(system, [*history, _REQUEST], tools, lambda _: None)
     except FumehoodError as error:
-        seat.note(f"the review was left out: {error}")
+        context.note(f"the review was left out: {error}")
         return Usage()
     try:
-        proposals = list(_proposals(seat.gate, reply))
+        proposals = list(_proposals(context.gate, reply))
     except (ValueError, RecursionError) as error:
         cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else "it is not JSON"
-        seat.note(f"the review's answer could not be read: {cause}")
+        context.note(f"the review's answer could not be read: {cause}")
         return reply.usage
     for proposal in proposals:
         try:
             with explained():
                 result = proposal()
         except FumehoodError as error:
-            seat.note(f"the review's proposal was dropped: {error}")
+            context.note(f"the review's proposal was dropped: {error}")
             continue
         if result and result.outcome is Outcome.HELD:
-            seat.note(f"the review has a proposal: fumehood approvals show {result.question}")
+            context.note(f"the review has a proposal: fumehood approvals show {result.question}")
         elif result:
-            seat.note(result.message)
+            context.note(result.message)
     return reply.usage
 
 
@@ -82,7 +86,7 @@ def _proposals(gate: Gate, reply: Reply) -> Iterator[Callable[[], Result | None]
     start = reply.text.find("{")  # Models put it in a fence, or after a sentence.
     written = json.JSONDecoder().raw_decode(reply.text, start)[0] if start >= 0 else {}
     lessons = _Lessons.model_validate(written)
-    # One that calls `remember` all the same means the same by it.
+    # A model may call `remember` despite the request. That counts as a proposal too.
     called = (parsed_arguments(call.arguments) for call in reply.calls if call.name == "remember")
     memories = [*(lessons.memories or ()), *map(Remember.model_validate, called)]
     yield from (partial(_propose_memory, gate, one) for one in islice(memories, MAX_MEMORIES))

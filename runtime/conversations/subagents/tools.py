@@ -12,27 +12,25 @@ from pydantic import BaseModel, Field
 
 from fumehood.policy import Action
 from fumehood.runtime.agent.gates import gate_for, picked_by_model
-from fumehood.runtime.agent.halt import Cause
 from fumehood.runtime.agent.loop import stopped_by
-from fumehood.runtime.agent.offer import Offer, nothing_ran, offer_of
-from fumehood.runtime.agent.progress import Progress, StopError
+from fumehood.runtime.agent.progress import Progress
+from fumehood.runtime.agent.stop import StopCause, StopError
+from fumehood.runtime.agent.subagent import ACTIVE, PAUSED, Agent, AgentEvent, AgentState
+from fumehood.runtime.agent.tool_provider import FunctionTool, function_tool, nothing_ran
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Permission
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills.menu import Menu, as_listed
 from fumehood.sandbox import within
 
-from ..brief import Brief
-from ..place import Post
-from ..transcript import Transcript, post, waiting_mail
-from .crew import Parent, SubagentPool
-from .report import heading
-from .roster import Agent
-from .states import ACTIVE, PAUSED, Event, State, after
+from ..context import LoopContext
+from ..loop_spec import LoopSpec
+from ..storage.transcript import Transcript, enqueue, undelivered
+from .pool import Parent, SubagentPool
+from .store import heading
 
 MAX_DEPTH = 8
-MAX_AGENTS = 256
-"""That have not ended, in one conversation."""
+MAX_AGENTS = 256  # Unfinished ones, in one conversation.
 _TEXT = 100_000
 _MESSAGE = "[A message from the agent that you work for]\n{}"
 
@@ -79,54 +77,54 @@ def _said(text: str, label: str) -> Result:
 
 
 class AgentTools:
-    def __init__(
-        self, crew: SubagentPool, parent: Parent, own: Post, progress: Progress, menu: Menu
-    ) -> None:
-        self._crew, self._roster, self._parent = crew, crew.roster, parent
-        self._post, self._progress, self._menu = own, progress, menu
+    """`spawn_agent`, `wait_agent` and `steer_agent`, for one loop."""
 
-    def offers(self) -> list[Offer]:
+    def __init__(
+        self, pool: SubagentPool, parent: Parent, own: LoopContext, progress: Progress, menu: Menu
+    ) -> None:
+        self._pool, self._subagents, self._parent = pool, pool.subagents, parent
+        self._context, self._progress, self._menu = own, progress, menu
+
+    def tools(self) -> list[FunctionTool]:
         return [
-            replace(offer_of("spawn_agent", SpawnAgent, self._spawn), resumes=True),
-            replace(offer_of("wait_agent", WaitAgent, self._wait), resumes=True),
-            offer_of("steer_agent", SteerAgent, self._steer),
+            replace(function_tool("spawn_agent", SpawnAgent, self._spawn), resumes=True),
+            replace(function_tool("wait_agent", WaitAgent, self._wait), resumes=True),
+            function_tool("steer_agent", SteerAgent, self._steer),
         ]
 
     def _admit(self, tool: str, label: str, text: str = "", *needs: Permission) -> Result | None:
         self._progress.observer.call(tool, f"{label}: {text}" if text else label)
-        return self._post.gate.admit(tool, label, content=text.encode(), permissions=needs)
+        return self._context.gate.admit(tool, label, content=text.encode(), permissions=needs)
 
     def _spawn(self, asked: SpawnAgent) -> Result:
-        own, role = self._post, as_listed(asked.role)
+        own, role = self._context, as_listed(asked.role)
         label, slot = f"spawn_agent {role}", own.transcript.slot
         if key := own.transcript.child(slot):
             return _said(f"Subagent {key} has started.", label)
         try:
-            brief = self._brief(asked, role)
+            spec = self._spec(asked, role)
         except FumehoodError as error:
             return nothing_ran(str(error))
         opening = "\n\n".join(filter(None, (asked.task, asked.context)))
-        needs = [
-            Permission(Action.SPAWN, role),
-            *[Permission(Action.TOOL, "use_skill")] * bool(brief.skills),
-        ]
+        needs = [Permission(Action.SPAWN, role)]
+        if spec.skills:
+            needs.append(Permission(Action.TOOL, "use_skill"))
         if refusal := self._admit("spawn_agent", label, opening, *needs):
             return refusal
-        chain = ("agent", *(subject.name for subject in brief.subjects))
+        chain = ("agent", *(subject.name for subject in spec.subjects))
         facts = {"goal": asked.task[:2000], "role": role, "priority": asked.priority}
-        with own.book.together():
-            key = Transcript.begin(own.book, own.transcript, slot, brief, [opening]).id
-            self._roster.enrol(
-                key, own.transcript.id, parent=own.agent, chain=chain, depth=brief.depth, **facts
-            )
-        self._crew.start(self._parent, key)
+        facts = {"parent": own.agent, "chain": chain, "depth": spec.depth, **facts}
+        with own.store.transaction():
+            key = Transcript.begin(own.store, own.transcript, slot, spec, [opening]).id
+            self._subagents.add(key, own.transcript.id, **facts)
+        self._pool.start(self._parent, key)
         return _said(f"Subagent {key} has started.", label)
 
-    def _brief(self, asked: SpawnAgent, role: str) -> Brief:
-        gate = self._post.gate
+    def _spec(self, asked: SpawnAgent, role: str) -> LoopSpec:
+        gate = self._context.gate
         if gate.authority.depth >= MAX_DEPTH:
             raise FumehoodError(f"subagents never go below depth {MAX_DEPTH}")
-        if self._roster.unended() >= MAX_AGENTS:
+        if self._subagents.count_unfinished() >= MAX_AGENTS:
             raise FumehoodError(f"{MAX_AGENTS} subagents are at work; wait for some")
         skills = []
         if ":" in role:
@@ -134,12 +132,12 @@ class AgentTools:
                 raise FumehoodError(self._menu.instead_of(role))
             try:
                 skills.append(picked_by_model(role, gate))
-            except FumehoodError:  # Its words may be the plugin's.
+            except FumehoodError:  # It may quote the plugin, so the model is not sent it.
                 raise FumehoodError(f"{role} cannot be loaded") from None
             gate = gate_for(gate, skills)
             if (most := gate.policies.current().max_depth(gate.chain())) <= gate.authority.depth:
                 raise FumehoodError(f"{role} has a max_depth of {most}")
-        return Brief.of(
+        return LoopSpec.of(
             gate,
             skills,
             depth=gate.authority.depth + 1,
@@ -152,22 +150,22 @@ class AgentTools:
         )
 
     def _folder(self, name: str) -> str:
-        """By its name alone: through a link, a change has another path, and is refused."""
-        gate = self._post.gate
+        """Resolve it lexically: a change through a symlink has another path, and is refused."""
+        gate = self._context.gate
         own = os.path.join(gate.root, gate.authority.folder).rstrip("/") or "/"
         if not within(path := os.path.normpath(os.path.join(gate.root, name or own)), own):
             raise FumehoodError(f"the folder must lie in {own}")
         return "" if path == gate.root else os.path.relpath(path, gate.root)
 
     def _model(self, name: str) -> str | None:
-        known = [endpoint.model for endpoint in self._post.models]
+        known = [endpoint.model for endpoint in self._context.models]
         found = next((model for model in known if name in (model, model.partition(":")[2])), None)
         if name and not found:
             raise FumehoodError(f"the model must be one of {', '.join(dict.fromkeys(known))}")
         return found
 
     def _own(self, keys: list[str]) -> list[Agent]:
-        own = {agent.id: agent for agent in self._roster.of(self._parent.loop)}
+        own = {agent.id: agent for agent in self._subagents.of(self._parent.loop)}
         if unknown := next((key for key in keys if key not in own), None):
             raise FumehoodError(f"you have no subagent {unknown[:40]}")
         return [own[key] for key in keys or own]
@@ -180,37 +178,37 @@ class AgentTools:
         if refusal := self._admit("wait_agent", "wait_agent"):
             return refusal
 
-        def has_news() -> bool:
-            senders = (sender for _, sender, _ in waiting_mail(self._post.book, self._parent.loop))
-            return any(sender and sender in (asked.ids or (sender,)) for sender in senders)
+        def has_report() -> bool:
+            inbox = undelivered(self._context.store, self._parent.loop)
+            return any(sender and (not asked.ids or sender in asked.ids) for _, sender, _ in inbox)
 
-        self._crew.wait(self._parent, asked.ids, asked.timeout, has_news if asked.first else bool)
+        self._pool.wait(self._parent, asked.ids, asked.timeout, has_report if asked.first else None)
         self._progress.check()
-        with self._crew.holding():
+        with self._pool.locked():
             agents = self._own(asked.ids)
-            if asked.timeout is None and not has_news():
+            if asked.timeout is None and not has_report():
                 self._stop_for(agents)
-            texts = self._post.take_reports(asked.ids)
+            texts = self._context.take_reports(asked.ids)
         busy = [heading(a, a.state) for a in agents if a.state in ACTIVE | PAUSED]
         nothing = "No subagent is at work, and you have had every report."
         return _said("\n\n".join([*texts, *busy]) or nothing, "wait_agent")
 
     def _stop_for(self, agents: list[Agent]) -> None:
-        """Those that are paused cannot go on without the person, and so neither can this loop."""
+        """Stop this loop too if one of these is paused until the user acts."""
         for agent in agents:
-            if agent.state is State.HELD:
+            if agent.state is AgentState.HELD:
                 held = stopped_by(Result(outcome=Outcome.HELD, question=agent.question))
                 message = f"the task stops here: the subagent {agent.id} waits for an answer."
                 raise StopError(replace(held, message=message))
-        if self._progress.budget.ending and any(a.state is State.SUSPENDED for a in agents):
+        if self._progress.budget.ending and any(a.state is AgentState.SUSPENDED for a in agents):
             raise StopError(self._progress.budget.ending)
 
     def reports(self) -> str:
-        """For a loop whose model is done."""
-        self._crew.wait(self._parent)
+        """Wait for all subagents after the model's final answer, and return their reports."""
+        self._pool.wait(self._parent)
         self._progress.check()
-        if texts := self._post.take_reports():
-            return as_news(texts)
+        if texts := self._context.take_reports():
+            return reports_message(texts)
         self._stop_for(self._own([]))
         return ""
 
@@ -220,32 +218,32 @@ class AgentTools:
             (agent,) = self._own([asked.id or "?"])
             if action in ("message", "follow_up") and not asked.text.strip():
                 raise FumehoodError("there is no text to send")
-            needs = [Permission(Action.SPAWN, agent.role)] * (action in ("follow_up", "resume"))
+            restarts = action in ("follow_up", "resume")
+            needs = [Permission(Action.SPAWN, agent.role)] if restarts else []
             if refusal := self._admit("steer_agent", label, asked.text, *needs):
                 return refusal
-            with self._crew.holding():
-                self._act(self._roster.get(agent.id), action, asked.text)
+            with self._pool.locked():
+                self._act(self._subagents.get(agent.id), action, asked.text)
         except FumehoodError as error:
             return nothing_ran(str(error))
-        return _said(heading(agent, self._roster.get(agent.id).state), label)
+        return _said(heading(agent, self._subagents.get(agent.id).state), label)
 
     def _act(self, agent: Agent, action: str, text: str) -> None:
         if action in ("interrupt", "cancel"):
-            self._crew.stop(agent.id, Cause(action))
+            self._pool.stop(agent.id, StopCause(action))
             return
-        is_fit = (
-            agent.state in ACTIVE | PAUSED
-            if action == "message"
-            else after(agent.state, Event(action))
-        )
-        if not is_fit:
-            hint = "; use follow_up" * bool(after(agent.state, Event.FOLLOW_UP))
+        if action == "message":
+            is_allowed = agent.state in ACTIVE | PAUSED
+        else:
+            is_allowed = agent.state.after(AgentEvent(action)) is not None
+        if not is_allowed:
+            hint = "; use follow_up" if agent.state.after(AgentEvent.FOLLOW_UP) else ""
             raise FumehoodError(f"it is {agent.state}{hint}")
         if text.strip():
-            post(self._post.book, agent.id, _MESSAGE.format(text))
+            enqueue(self._context.store, agent.id, _MESSAGE.format(text))
         if action != "message":
-            self._crew.start(self._parent, agent.id, Event(action))
+            self._pool.start(self._parent, agent.id, AgentEvent(action))
 
 
-def as_news(reports: list[str]) -> str:
+def reports_message(reports: list[str]) -> str:
     return "\n\n".join(["[From fumehood, not the user] Your subagents report:", *reports])

@@ -9,9 +9,10 @@ import pytest
 
 from fumehood import FumehoodError
 from fumehood.runtime.agent.messages import Reply, Tool, ToolCall, ToolResult, Usage
+from fumehood.runtime.agent.providers.fallback import connect_all
 from fumehood.runtime.agent.providers.profile import Endpoint, Profile
 from fumehood.runtime.agent.providers.profiles import profile_named
-from fumehood.runtime.agent.providers.provider import ContextFullError, connect_all
+from fumehood.runtime.agent.providers.provider import ContextFullError
 from fumehood.runtime.conversations.settings import Settings, profile_for
 from support.model import ScriptedModel, shell
 
@@ -249,7 +250,7 @@ def test_a_resumed_conversation_stays_with_its_host_and_its_key(hood, monkeypatc
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:2/v1")
     provider = connect_all(again(at_home), lambda *_: "sk-GIVEN", len)
     with closing(provider):  # Nothing is sent.
-        client = provider._wire(provider._current)._dialect._client
+        client = provider._client(provider._current)._adapter._sdk
         assert str(client.base_url) == "https://api.openai.com/v1/"
     local = Profile(models=(Endpoint("openai:m", url, "OWN_KEY"),))
     assert again(local, model="openai:n") == (Endpoint("openai:n", url, "OWN_KEY"),)

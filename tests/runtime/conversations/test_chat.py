@@ -352,7 +352,7 @@ def test_its_server_and_backend_are_stored_but_no_login(hood, monkeypatch):
         monkeypatch.setenv("OPENAI_BASE_URL", "not a URL")
         with resume() as chat:
             assert chat.say("more").answer == "Two."
-            chat._book.set("settings", chat._book.get("settings").replace('"bwrap"', '"docker"'))
+            chat.store.set("settings", chat.store.get("settings").replace('"bwrap"', '"docker"'))
     assert not any(b"CANARY" in file.read_bytes() for file in hood.state.glob("conversations.db*"))
     with pytest.raises(FumehoodError, match="is closed"):
         chat.say("late")

@@ -12,15 +12,15 @@ from support.troupe import Troupe, spawn, wait
 
 SCRIPT = """
 import fumehood, itertools, os, sys
-from fumehood.runtime.conversations.store import Store
-rows, writes = Store.rows, itertools.count(1)
+from fumehood.runtime.conversations.storage.store import ConversationDatabase
+rows, writes = ConversationDatabase.rows, itertools.count(1)
 def counting(store, query, *values):
     found = rows(store, query, *values)
     if not store._connection.in_transaction and not query.lstrip().startswith("SELECT"):
         if next(writes) == int(sys.argv[1]):
             os.kill(os.getpid(), int(sys.argv[2]))
     return found
-Store.rows = counting
+ConversationDatabase.rows = counting
 fumehood.Conversation(policy=sys.argv[5]).run("go", model=sys.argv[3], base_url=sys.argv[4])
 print(next(writes))
 """

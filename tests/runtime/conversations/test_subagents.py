@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from fumehood import Answer, Conversations, Observer, resume
-from fumehood.runtime.conversations.subagents.states import MOVES, State
+from fumehood.runtime.agent.subagent import TRANSITIONS, AgentState
 from support import in_thread, processes_with, until, write
 from support.model import shell, use
 from support.plugins import hooked, install, plugin
@@ -37,9 +37,9 @@ class Moves(Observer):
 
 
 def test_every_state_can_be_reached_and_only_two_are_for_good():
-    reached = {State.QUEUED} | {then for _, then in MOVES.values()}
-    left = {state for before, _ in MOVES.values() for state in before}
-    assert (reached, set(State) - left) == (set(State), {State.CANCELLED})
+    reached = {AgentState.QUEUED} | {then for _, then in TRANSITIONS.values()}
+    left = {state for before, _ in TRANSITIONS.values() for state in before}
+    assert (reached, set(AgentState) - left) == (set(AgentState), {AgentState.CANCELLED})
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
@@ -233,17 +233,22 @@ def test_cancelling_ends_the_whole_subtree_with_its_questions(hood):
     assert (processes_with(f"sleep\0{mark}"), records.questions(), hood.snapshot()) == ([], [], {})
 
 
-def test_a_silent_or_slow_child_is_timed_out_and_a_failed_one_reported(hood):
+def test_a_silent_or_slow_child_is_timed_out(hood):
     profile(hood, agent_silence=1)
-    go = [spawn("silent") + spawn("slow", seconds=0.5) + spawn("broken"), wait(), "Done."]
-    with Troupe(go=go, slow=[shell("sleep 99")], broken=[401]) as model:
+    go = [spawn("silent") + spawn("slow", seconds=0.5), wait(), "Done."]
+    with Troupe(go=go, slow=[shell("sleep 99")]) as model:
         model.scripts["silent"] = [model.once(threading.Event(), "Late.")]
         chat = hood.conversation().chat(**model.options())
         assert chat.say("go").answer == "Done."
-    silent, slow, broken = chat.agents()
+    silent, slow = chat.agents()
     assert (silent.state, silent.summary) == ("timed out", "its model was silent for 1 s.")
     assert (slow.state, slow.summary) == ("timed out", "it was not done in 0.5 seconds.")
-    assert broken.state == "failed" or broken.summary == silent.summary  # On a very busy machine.
+
+
+def test_a_child_whose_model_fails_is_reported_as_failed(hood):
+    with Troupe(go=[spawn("broken"), wait(), "Done."], broken=[401]) as model:
+        chat = hood.conversation().chat(**model.options())
+        assert (chat.say("go").answer, states(chat)) == ("Done.", {"broken": "failed"})
 
 
 def test_the_budget_is_shared_and_all_go_on_with_a_new_one(hood):

@@ -1,16 +1,17 @@
-"""What the loops of an open conversation work with: all of them, and each."""
+"""What the loops of an open conversation work with: shared resources, and each loop's context."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing
 
 from fumehood.approvals import Answer, Question, shortened
 from fumehood.frozen import frozen
 from fumehood.policy.builtin import TOOLS
 from fumehood.runtime.agent.gates import menu_for
 from fumehood.runtime.agent.progress import Observer, Progress
+from fumehood.runtime.agent.providers.fallback import connect_all
 from fumehood.runtime.agent.providers.profile import Endpoint, Profile
-from fumehood.runtime.agent.providers.provider import KeyFor, Provider, connect_all
+from fumehood.runtime.agent.providers.provider import KeyFor, Provider
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.approval.answerer import Relay
 from fumehood.runtime.gate.approval.service import Ask
@@ -21,26 +22,26 @@ from fumehood.runtime.tools.hooks.posts import Lanes
 from fumehood.runtime.tools.hooks.wire import is_among
 from fumehood.runtime.tools.mcp.offers import Offers
 
-from .brief import Toolset, cast, own_tools
-from .journal import Journal
-from .store import Book
-from .tool_providers import kits_for
-from .transcript import Transcript, unseen_in, waiting_mail
+from .loop_spec import Toolset, derive_gate, own_tools
+from .storage.journal import Journal
+from .storage.store import ConversationStore
+from .storage.transcript import Transcript, undelivered, unseen_in
+from .tool_providers import providers_for
 
 
-class Means:
-    """They last as long as the conversation is open."""
+class SharedResources:
+    """The providers, tools and skill menu that all loops share while the conversation is open."""
 
     def __init__(
         self, gate: Gate, lanes: Lanes, key_for: KeyFor, profile: Profile, observer: Observer
     ) -> None:
         self.gate = gate.asking(_one_at_a_time(gate.asker.ask))
         self.lanes, self.profile, self.observer = lanes, profile, observer
-        self.context = profile.context
-        """Less than the profile says, once a model has refused that much."""
+        self.window = profile.context
+        """The context window: less than the profile's, once a model has refused that much."""
         self._key_for, self._lock = key_for, threading.Lock()
         self._providers: dict[tuple[Endpoint, ...], Provider] = {}
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             self._stack = stack
             self.provider(profile.models)
             for name in (n for n in profile.tools or () if not n.lower().startswith("mcp__")):
@@ -49,7 +50,7 @@ class Means:
             self.menu = menu_for(gate)
             self.servers = Offers(observer, profile.timeout)
             self._stack.callback(self.servers.close)
-            self.kits = [self._stack.enter_context(contextlib.closing(k)) for k in kits_for(gate)]
+            self.tool_providers = [stack.enter_context(closing(p)) for p in providers_for(gate)]
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -67,10 +68,10 @@ class Means:
             self.note(f"warning: {skill.name}: {warning}")
 
     def note(self, sentence: str) -> None:
-        tell(self.observer, sentence)
+        notify(self.observer, sentence)
 
 
-def tell(observer: Observer, sentence: str) -> None:
+def notify(observer: Observer, sentence: str) -> None:
     if note := getattr(observer, "note", None):  # It need not be a subclass.
         note(shortened(sentence, 600))
 
@@ -95,9 +96,10 @@ def _one_at_a_time(ask: Ask | None) -> Ask | None:
 
 
 @frozen
-class Post:
-    """One loop's history, with the gate that its brief makes."""
+class LoopContext:
+    """One loop's transcript, with the gate, tools and models that its spec allows."""
 
+    shared: SharedResources
     transcript: Transcript
     gate: Gate
     journal: Journal
@@ -107,71 +109,58 @@ class Post:
     tools: Toolset
     has_inline_shell: bool
     models: tuple[Endpoint, ...]
-    at_work: tuple[str, ...]
-    """The names of the skills in its chain."""
+    chain_skills: tuple[str, ...]
     nesting: int
     """How many loops above it are those of skills that a model chose."""
 
     @classmethod
     def of(
         cls,
-        means: Means,
+        shared: SharedResources,
         transcript: Transcript,
-        above: "Post | None",
+        above: "LoopContext | None",
         skills: Sequence[Skill] | None = None,
         *,
         is_agent: bool = False,
-    ) -> "Post":
-        brief, book = transcript.brief, transcript.book
-        gate, skills = cast(above.gate if above else means.gate, brief, skills)
-        gate.influence(unseen_in(book, transcript.id))
+    ) -> "LoopContext":
+        spec, store = transcript.spec, transcript.store
+        gate, skills = derive_gate(above.gate if above else shared.gate, spec, skills)
+        gate.influence(unseen_in(store, transcript.id))
         agent = transcript.id if is_agent else above.agent if above else None
-        journal = Journal(book, gate.state, transcript.id, agent or book.id)
-        gate = gate.with_hooks(*means.gate.hooks, journal)
-        gate = gate.with_asker(gate.asker.until(lambda: bool(journal.halt.cause)))
+        journal = Journal(store, gate.state, transcript.id, agent or store.id)
+        gate = gate.with_hooks(*shared.gate.hooks, journal)
+        gate = gate.with_asker(gate.asker.until(lambda: bool(journal.stop.cause)))
         if is_agent:
-            gate = gate.with_remark(
-                f"This is from the subagent {agent}, at depth {gate.authority.depth}."
-            )
-        tools = above.tools if above else Toolset().narrowed(means.profile.tools)
-        given = tools.narrowed(brief.allowed, brief.blocked)
-        tools = given.narrowed(brief.own_tools or None).narrowed(own_tools(skills) or None)
-        models = above.models if above else means.profile.models
-        models = tuple(sorted(models, key=lambda endpoint: endpoint.model != brief.model))
-        at_work = (*(above.at_work if above else ()), *(named.name for named in brief.skills))
-        is_nested = any(not named.chosen for named in brief.skills)
-        nesting = above.nesting + is_nested if above else 0
-        return cls(
-            transcript,
-            gate,
-            journal,
-            skills,
-            agent,
-            tools,
-            "shell" in given,
-            models,
-            at_work,
-            nesting,
-        )
+            depth = gate.authority.depth
+            gate = gate.with_remark(f"This is from the subagent {agent}, at depth {depth}.")
+        tools = above.tools if above else Toolset().narrowed(shared.profile.tools)
+        given = tools.narrowed(spec.allowed, spec.blocked)
+        tools = given.narrowed(spec.own_tools or None).narrowed(own_tools(skills) or None)
+        models = above.models if above else shared.profile.models
+        models = tuple(sorted(models, key=lambda endpoint: endpoint.model != spec.model))
+        names = (*(above.chain_skills if above else ()), *(ref.name for ref in spec.skills))
+        is_nested = any(not ref.chosen for ref in spec.skills)
+        nesting = above.nesting + int(is_nested) if above else 0
+        limits = (tools, "shell" in given, models)
+        return cls(shared, transcript, gate, journal, skills, agent, *limits, names, nesting)
 
     def take_reports(self, senders: Collection[str] = ()) -> list[str]:
-        """The next entry must hold what this returns."""
-        for _, sender, _ in waiting_mail(self.book, self.transcript.id):
+        """Take subagents' reports, with their influence. The next entry must contain them."""
+        for _, sender, _ in undelivered(self.store, self.transcript.id):
             if sender and (not senders or sender in senders):
-                self.gate.influence(unseen_in(self.book, sender))
-        return self.transcript.take_mail(reports=True, senders=senders)
+                self.gate.influence(unseen_in(self.store, sender))
+        return self.transcript.take_inbox(reports=True, senders=senders)
 
     @property
-    def book(self) -> Book:
-        return self.transcript.book
+    def store(self) -> ConversationStore:
+        return self.transcript.store
 
 
 @frozen
-class Shift:
-    """A loop while it runs."""
+class ActiveLoop:
+    """A running loop. `is_user_facing` if its text is for the user, not for another loop."""
 
-    post: Post
+    context: LoopContext
     progress: Progress
     hooks: Hooks
-    is_heard: bool
-    """Its words are for the person, and not for another loop."""
+    is_user_facing: bool

@@ -17,8 +17,8 @@ from typing import Any
 from fumehood.approvals import new_id
 from fumehood.frozen import frozen
 from fumehood.rollback import ChangeSet
-from fumehood.runtime.agent.halt import INTERRUPTED, Cause, Halt
-from fumehood.runtime.agent.telling import RESULT_BYTES
+from fumehood.runtime.agent.messages import RESULT_BYTES
+from fumehood.runtime.agent.stop import INTERRUPTED, StopCause, StopToken
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import AnyRequest, CallHooks, Gate, Request, ServiceRequest
 from fumehood.runtime.gate.applying.held import applied
@@ -31,38 +31,39 @@ from fumehood.runtime.state.state import State
 from fumehood.sandbox import Signals, Streams
 
 from .overwrites import overwrites
-from .store import Book
+from .store import ConversationStore
 
 WHOLE_BYTES = 16 << 20
 _LOST = "fumehood was stopped during this call, and its output is lost."
 
 
 @frozen
-class Entry:
+class CallRecord:
+    """A row of the `calls` table. `result` is None if the call has not ended."""
+
     id: str
     turn: int
     result: dict[str, Any] | None
-    """None if it has not ended."""
 
 
 class Journal(CallHooks):
-    """Records the calls of one loop and of its plugins' hooks, and ends them when it is halted."""
+    """Records the calls of one loop and its plugins' hooks, and ends them when it is stopped."""
 
-    def __init__(self, book: Book, state: State, loop: str, actor: str) -> None:
-        self._book, self._state, self._loop, self._actor = book, state, loop, actor
-        self.halt = Halt()
+    def __init__(self, store: ConversationStore, state: State, loop: str, actor: str) -> None:
+        self._store, self._state, self._loop, self._actor = store, state, loop, actor
+        self.stop = StopToken()
         self._slots: dict[str, str] = {}  # Of the calls that are under way.
         self._slot, self._thread, self._keeps_output = "", 0, False
         self._output = Output()
 
     @contextlib.contextmanager
-    def under(self, halt: Halt) -> Iterator[None]:
-        """While the loop runs. Once it is halted, its call is ended, and no other begins."""
-        earlier, self.halt = self.halt, halt
+    def under(self, stop: StopToken) -> Iterator[None]:
+        """During the block, a stop ends the running call, and no other starts."""
+        earlier, self.stop = self.stop, stop
         try:
             yield
         finally:
-            self.halt = earlier
+            self.stop = earlier
 
     @contextlib.contextmanager
     def serving(self, slot: str, *, keeps_output: bool = False) -> Iterator[None]:
@@ -74,7 +75,7 @@ class Journal(CallHooks):
             self._slot = ""
 
     def take_output(self) -> bytes:
-        """Of the slot that was last served: far more than a result keeps."""
+        """The output of the last tool call, with a far higher limit than a result's."""
         output, self._output = self._output, Output()
         return bytes(output)
 
@@ -82,7 +83,7 @@ class Journal(CallHooks):
         streams = request.streams
         if isinstance(request, ServiceRequest):  # It changes no file, and ends with its owner.
             return request
-        if self.halt.cause and not streams.signals:
+        if self.stop.cause and not streams.signals:
             return INTERRUPTED
         is_tool = request.tool and not prepares(request) and threading.get_ident() == self._thread
         slot, call = self._slot if is_tool else "", request.id or new_id()
@@ -94,7 +95,7 @@ class Journal(CallHooks):
         self._slots[call] = slot
         if not streams.signals and isinstance(request, Request):
             signals = cleanup.enter_context(contextlib.closing(Signals()))
-            cleanup.enter_context(self.halt.calling(lambda: signals.send(signal.SIGTERM)))
+            cleanup.enter_context(self.stop.on_stop(lambda: signals.send(signal.SIGTERM)))
             streams = replace(streams, signals=signals)
         return replace(request, id=call, streams=self._tee(streams, slot))
 
@@ -102,19 +103,19 @@ class Journal(CallHooks):
         if (slot := self._slots.pop(result.id, None)) is None:
             return
         if INTERRUPTED_LATE in result.notes:
-            self.halt.set(Cause.SUSPEND)
+            self.stop.set(StopCause.SUSPEND)
         with contextlib.suppress(FumehoodError), explained():  # What has happened stands.
             self._write(result.id, result, keeps_output=bool(slot) and self._keeps_output)
 
     def _begin(self, call: str, slot: str, text: str) -> None:
         label = json.dumps(self._state.redactor.text(text)[:1000])
         facts = {"loop": self._loop, "actor": self._actor, "slot": slot, "label": label}
-        self._book.insert("calls", id=call, began=time.time(), **facts)
+        self._store.insert("calls", id=call, began=time.time(), **facts)
 
     def hold(self, slot: str, result: Result) -> None:
-        """For a tool that has put its question by another way than a call."""
-        if not self._book.rows("SELECT 1 FROM calls WHERE id = ?", result.id):
-            with self._book.together():
+        """Record a question that a tool has asked without making a call."""
+        if not self._store.rows("SELECT 1 FROM calls WHERE id = ?", result.id):
+            with self._store.transaction():
                 self._begin(call := new_id(), slot, result.command)
                 self._write(call, result, keeps_output=True)
 
@@ -146,17 +147,17 @@ class Journal(CallHooks):
         if is_held or keeps_output:
             outputs = (clipped(data, RESULT_BYTES) for data in (result.stdout, result.stderr))
             facts["output"] = [data.decode(errors="replace") for data in outputs]
-        self._book.rows("UPDATE calls SET result = ? WHERE id = ?", json.dumps(facts), call)
+        self._store.rows("UPDATE calls SET result = ? WHERE id = ?", json.dumps(facts), call)
 
     def conflicts(self, request: AnyRequest, changes: ChangeSet) -> Collection[str]:
         if request.tool == "edit":  # It has quoted all that it replaces.
             return ()
-        return overwrites(self._book, self._state.history, self._actor, changes)
+        return overwrites(self._store, self._state.history, self._actor, changes)
 
     def outcome(self, slot: str, gate: Gate) -> Result | None:
-        """Of a slot whose result was never stored. None if nothing had been begun for it."""
+        """Recover the result of a tool call that has none stored. None if it never started."""
         query = "SELECT id, label, result FROM calls WHERE loop = ? AND slot = ? ORDER BY rowid"
-        if not (rows := self._book.rows(query, self._loop, slot)):
+        if not (rows := self._store.rows(query, self._loop, slot)):
             return None
         call, label, text = rows[-1]
         kept, history = json.loads(text or "{}"), self._state.history
@@ -169,7 +170,7 @@ class Journal(CallHooks):
         history.recover(gate.root)
         if (changes := history.changes_of(call)) is not None:
             now = applied(call, changes)
-        elif question := question_of(Entry(call, 0, kept or None), self._state):
+        elif question := question_of(CallRecord(call, 0, kept or None), self._state):
             now = answered(gate.asker, result, question)
         elif "output" in kept and not kept["question"]:
             now = Result(outcome=Outcome(kept["outcome"]), message=kept["message"])
@@ -180,26 +181,25 @@ class Journal(CallHooks):
         return replace(result, outcome=now.outcome, changes=now.changes, **facts)  # type: ignore[arg-type]
 
 
-def entries(book: Book, lineage: str = "", since_turn: int = 0) -> list[Entry]:
+def entries(store: ConversationStore, lineage: str = "", since: int = 0) -> list[CallRecord]:
     """The calls of a loop and all below it, oldest first."""
     query = """
         SELECT calls.id, calls.turn, result FROM loops JOIN calls ON loop = loops.id
         WHERE loops.conversation = ? AND substr(lineage, 1, ?) = ? AND calls.turn >= ?
         ORDER BY calls.rowid
     """
-    rows = book.rows(query, book.id, len(lineage), lineage, since_turn)
-    return [Entry(call, turn, text and json.loads(text)) for call, turn, text in rows]
+    rows = store.rows(query, store.id, len(lineage), lineage, since)
+    return [CallRecord(call, turn, text and json.loads(text)) for call, turn, text in rows]
 
 
-def question_of(entry: Entry, state: State) -> str | None:
-    """The one that its changes were held for, if the queue still knows it."""
+def question_of(entry: CallRecord, state: State) -> str | None:
+    """The question that the call's changes were held for, if the queue still has it."""
     if entry.result is None:
-        return next(
-            (q.id for q in state.queue.waiting() if q.call == entry.id and q.holds_stage), None
-        )
+        waiting = state.queue.waiting()
+        return next((q.id for q in waiting if q.call == entry.id and q.holds_stage), None)
     question: str | None = entry.result["question"]
     return question if question and state.queue.find(question) else None
 
 
-def may_have_landed(entry: Entry) -> bool:
+def may_have_applied(entry: CallRecord) -> bool:
     return entry.result is None or entry.result["changed"]

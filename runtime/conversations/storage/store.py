@@ -1,19 +1,29 @@
-"""The file in which conversations are kept.
+"""The SQLite database of conversations, and the lock that gives each one a single owner.
 
 A conversation is a tree of *loops*: its own, whose id is the conversation's, and one for each
-skill and subagent at work in it. Every row has the number of the person's *turn* in which it was
-made, which is what a rewind goes by.
+skill and subagent in it. Every row has the number of the user's *turn* in which it was made,
+which a rewind goes by.
 """
 
+import contextlib
+import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fumehood.runtime.agent.messages import Usage
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.host.kept_folder import drop
+from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.database import Database
+from fumehood.sandbox import try_lock
 
+TMP_DAYS = 7
+_LOCK_SECONDS = 0.5  # `is_owned` takes the lock too, for a moment.
 SCHEMA = (
     # Version 1.
     """
@@ -41,7 +51,7 @@ SCHEMA = (
         parent TEXT NOT NULL,        -- empty for the conversation's own
         lineage TEXT NOT NULL,       -- the ids from the top down to it, each followed by a slash
         origin TEXT NOT NULL,        -- the slot of the parent's tool call that began it
-        brief TEXT NOT NULL,         -- JSON: see brief.py
+        brief TEXT NOT NULL,         -- JSON: see loop_spec.py
         system TEXT,                 -- fixed when it first runs
         unseen TEXT NOT NULL DEFAULT '[]',  -- JSON: cleared subjects whose words it may hold
         input_tokens INTEGER NOT NULL DEFAULT 0,
@@ -113,11 +123,11 @@ SCHEMA = (
 BY_TURN = ("turns", "loops", "entries", "calls", "agents", "ends", "mail")
 
 
-class Store:
-    """Threads take turns at one connection, since SQLite's own way of waiting is to sleep."""
+class ConversationDatabase:
+    """One connection that threads share under a lock, since SQLite's busy handler sleeps."""
 
     def __init__(self, state: Path) -> None:
-        self._database = Database(state / "conversations.db", SCHEMA)
+        self._file = Database(state / "conversations.db", SCHEMA)
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
 
@@ -129,12 +139,12 @@ class Store:
 
     def rows(self, query: str, *values: object) -> list[Any]:
         with self._lock:
-            self._connection = self._connection or self._database.open()
+            self._connection = self._connection or self._file.open()
             return self._connection.execute(query, values).fetchall()
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """All of it is stored, or none. One block may lie within another."""
+    def transaction(self) -> Iterator[None]:
+        """A transaction. It may be nested."""
         with self._lock:
             if self._connection and self._connection.in_transaction:
                 yield
@@ -148,11 +158,11 @@ class Store:
                     self._connection.rollback()
 
 
-class Book:
-    """One conversation's part of the store."""
+class ConversationStore:
+    """The rows of one conversation."""
 
-    def __init__(self, store: Store, conversation: str) -> None:
-        self.id, self.rows, self.together = conversation, store.rows, store.together
+    def __init__(self, database: ConversationDatabase, conversation: str) -> None:
+        self.id, self.rows, self.transaction = conversation, database.rows, database.transaction
         self.reload()
 
     def reload(self) -> None:
@@ -163,9 +173,14 @@ class Book:
         """Returns the row's id."""
         values = {"conversation": self.id, "turn": self.turn, **values}
         query = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({','.join('?' * len(values))})"
-        with self.together():
+        with self.transaction():
             self.rows(query, *values.values())
             return int(self.rows("SELECT last_insert_rowid()")[0][0])
+
+    def usage(self) -> Usage:
+        sums = "total(input_tokens), total(output_tokens), total(cached_tokens), total(replies)"
+        (row,) = self.rows(f"SELECT {sums} FROM loops WHERE conversation = ?", self.id)
+        return Usage(*map(int, row))
 
     def remove(self) -> None:
         for table in BY_TURN:
@@ -177,3 +192,40 @@ class Book:
 
     def get(self, column: str) -> Any:
         return self.rows(f"SELECT {column} FROM conversations WHERE id = ?", self.id)[0][0]
+
+
+def folder_of(state: Path, conversation: str) -> Path:
+    return state / "conversations" / conversation
+
+
+@contextlib.contextmanager
+def owning(state: Path, conversation: str) -> Iterator[None]:
+    """Lock the conversation's folder: it has one owning process at a time."""
+    folder, deadline = folder_of(state, conversation), time.monotonic() + _LOCK_SECONDS
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        if (lock := try_lock(folder)) is not None:
+            break
+        if time.monotonic() > deadline:
+            message = f"the conversation {conversation} is open elsewhere"
+            raise FumehoodError(message, Outcome.REFUSED, "leave it there first")
+        time.sleep(0.02)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        os.close(lock)
+
+
+def is_owned(state: Path, conversation: str) -> bool:
+    if (lock := try_lock(folder := folder_of(state, conversation))) is not None:
+        os.close(lock)
+    return lock is None and folder.exists()
+
+
+def drop_old_tmp(state: Path) -> None:
+    for folder in state.glob("conversations/*"):
+        with contextlib.suppress(FileNotFoundError):
+            if folder.stat().st_mtime < time.time() - TMP_DAYS * 86400:
+                drop(folder)

@@ -1,10 +1,10 @@
-"""One loop's history, which only grows, and what of it the model is sent.
+"""One loop's append-only history, and the part of it that the model is sent.
 
-An entry is `user` text, a `reply`, the `result` of one tool call, or a `digest` that stands for
-all before some earlier entry.
+An entry is `user` text, a `reply`, the `result` of one tool call, or a `digest` that replaces
+all before some earlier entry. The `mail` table is each loop's inbox of messages and reports.
 
-Guarantees: each tool call gets exactly one result, before anything else is added; and mail counts
-as delivered exactly if the entry that holds it is stored.
+Guarantees: each tool call gets exactly one result, before anything else is added; and an inbox
+message counts as delivered exactly if the entry that contains it is stored.
 """
 
 import json
@@ -14,60 +14,62 @@ from typing import Any
 
 from fumehood.approvals import new_id
 from fumehood.policy import Subject
-from fumehood.runtime.agent.messages import Message, Reply, ToolCall, ToolResult, Usage
-from fumehood.runtime.agent.telling import sendable
+from fumehood.runtime.agent.messages import Message, Reply, ToolCall, ToolResult, Usage, valid_utf8
 from fumehood.runtime.host.output import clipped
 
-from .brief import Brief, plain_subjects, subjects_in
-from .store import Book
+from ..loop_spec import LoopSpec, subjects_in, subjects_to_json
+from .store import ConversationStore
 
 _INDEXED = 100_000
 
 
 class Transcript:
-    def __init__(self, book: Book, loop: str) -> None:
-        self.book, self.id = book, loop
-        self.lineage, brief = book.rows("SELECT lineage, brief FROM loops WHERE id = ?", loop)[0]
-        self.brief = Brief.parse(brief)
+    """The stored messages of one loop."""
+
+    def __init__(self, store: ConversationStore, loop: str) -> None:
+        self.store, self.id = store, loop
+        self.lineage, spec = store.rows("SELECT lineage, brief FROM loops WHERE id = ?", loop)[0]
+        self.spec = LoopSpec.parse(spec)
         self.reload()
 
     @classmethod
     def begin(
         cls,
-        book: Book,
+        store: ConversationStore,
         parent: "Transcript | None",
         origin: str,
-        brief: Brief,
+        spec: LoopSpec,
         opening: Iterable[str | Reply] = (),
     ) -> "Transcript":
-        loop = new_id() if parent else book.id
+        loop = new_id() if parent else store.id
         above, lineage = (parent.id, parent.lineage) if parent else ("", "")
         facts = {"parent": above, "lineage": f"{lineage}{loop}/", "origin": origin}
-        with book.together():
-            book.insert("loops", id=loop, brief=brief.plain(), **facts)
-            made = cls(book, loop)
+        with store.transaction():
+            store.insert("loops", id=loop, brief=spec.plain(), **facts)
+            made = cls(store, loop)
             for message in opening:
                 made.add(message)
         return made
 
     def child(self, origin: str) -> str | None:
         query = "SELECT id FROM loops WHERE conversation = ? AND parent = ? AND origin = ?"
-        return next((row[0] for row in self.book.rows(query, self.book.id, self.id, origin)), None)
+        rows = self.store.rows(query, self.store.id, self.id, origin)
+        return rows[0][0] if rows else None
 
     def reload(self) -> None:
         """From the last digest on, so that the cost is bounded by the model's context."""
-        self.system = self.book.rows("SELECT system FROM loops WHERE id = ?", self.id)[0][0]
+        self.system = self.store.rows("SELECT system FROM loops WHERE id = ?", self.id)[0][0]
         self.messages: list[Message] = []
         self.entries: list[int] = []
         """For each message, the id of its first entry."""
         self._taken: list[int] = []
         query = "SELECT id, body FROM entries WHERE loop = ? AND kind = 'digest' ORDER BY id DESC"
         self.digested, self.digest = 0, dict[str, Any]()
-        for entry, body in self.book.rows(f"{query} LIMIT 1", self.id):
+        for entry, body in self.store.rows(f"{query} LIMIT 1", self.id):
             self.digested, self.digest = entry, json.loads(body)
             self._fold(0, "user", self.digest["text"])
         query = "SELECT id, kind, body FROM entries WHERE loop = ? AND id >= ? ORDER BY id"
-        for entry, kind, body in self.book.rows(query, self.id, self.digest.get("kept", 0)):
+        for entry, kind, body in self.store.rows(query, self.id, self.digest.get("kept", 0)):
             value = json.loads(body)
             if kind == "result" and entry < self.digested:
                 text = clipped(value["text"].encode(), self.digest["room"])
@@ -87,12 +89,13 @@ class Transcript:
         self.messages.append((ToolResult(**value),) if kind == "result" else value)
         self.entries.append(entry)
 
-    def fix_system(self, text: str) -> None:
-        self.book.rows("UPDATE loops SET system = ? WHERE id = ?", text := sendable(text), self.id)
+    def set_system(self, text: str) -> None:
+        text = valid_utf8(text)
+        self.store.rows("UPDATE loops SET system = ? WHERE id = ?", text, self.id)
         self.system = text
 
     @property
-    def last_word(self) -> Reply | None:
+    def final_reply(self) -> Reply | None:
         last = self.messages[-1] if self.messages else None
         return last if isinstance(last, Reply) and not last.calls else None
 
@@ -110,7 +113,7 @@ class Transcript:
 
     @property
     def slot(self) -> str:
-        """Names the call that is next. A model's own ids need not be unique."""
+        """A key for the next tool call. A model's own ids need not be unique."""
         _, answered, entry = self.open_reply()
         return f"{entry}:{answered}"
 
@@ -118,32 +121,32 @@ class Transcript:
         if self.next_call():
             raise RuntimeError("a tool call has no result")
         if isinstance(message, str):
-            self._store("user", text := sendable(message), text)
+            self._append("user", text := valid_utf8(message), text)
             return
-        reply = replace(message, text=sendable(message.text))
-        with self.book.together():
+        reply = replace(message, text=valid_utf8(message.text))
+        with self.store.transaction():
             words = "\n".join((reply.text, *(call.arguments for call in reply.calls)))
-            self._store("reply", asdict(reply), sendable(words))
+            self._append("reply", asdict(reply), valid_utf8(words))
             self.count(reply.usage)
 
     def answer(self, text: str, *, is_error: bool) -> None:
         if (call := self.next_call()) is None:
             raise RuntimeError("no tool call is waiting for a result")
-        self._store("result", asdict(ToolResult(call.id, sendable(text), is_error)), "")
+        self._append("result", asdict(ToolResult(call.id, valid_utf8(text), is_error)), "")
 
     def add_digest(self, digest: dict[str, Any]) -> None:
-        self.book.insert("entries", loop=self.id, kind="digest", body=json.dumps(digest))
+        self.store.insert("entries", loop=self.id, kind="digest", body=json.dumps(digest))
         self.reload()
 
-    def _store(self, kind: str, value: Any, words: str) -> None:
-        book = self.book
-        with book.together():
-            entry = book.insert("entries", loop=self.id, kind=kind, body=json.dumps(value))
+    def _append(self, kind: str, value: Any, words: str) -> None:
+        store = self.store
+        with store.transaction():
+            entry = store.insert("entries", loop=self.id, kind=kind, body=json.dumps(value))
             if words.strip():
                 query = "INSERT INTO words (rowid, text) VALUES (?, ?)"
-                book.rows(query, entry, words[:_INDEXED].replace("\0", " "))
-            for letter in self._taken:
-                book.rows("UPDATE mail SET delivered = ? WHERE id = ?", book.turn, letter)
+                store.rows(query, entry, words[:_INDEXED].replace("\0", " "))
+            for message_id in self._taken:
+                store.rows("UPDATE mail SET delivered = ? WHERE id = ?", store.turn, message_id)
         self._taken = []
         self._fold(entry, kind, value)
 
@@ -152,37 +155,37 @@ class Transcript:
             UPDATE loops SET input_tokens = input_tokens + ?, output_tokens = output_tokens + ?,
                 cached_tokens = cached_tokens + ?, replies = replies + ? WHERE id = ?
         """
-        self.book.rows(query, *astuple(usage), self.id)
+        self.store.rows(query, *astuple(usage), self.id)
 
-    def take_mail(self, *, reports: bool, senders: Iterable[str] = ()) -> list[str]:
-        """The next entry must hold what this returns."""
+    def take_inbox(self, *, reports: bool, senders: Iterable[str] = ()) -> list[str]:
+        """The next entry must contain what this returns."""
         wanted = set(senders)
-        letters = [
-            (letter, text)
-            for letter, sender, text in waiting_mail(self.book, self.id)
+        messages = [
+            (message_id, text)
+            for message_id, sender, text in undelivered(self.store, self.id)
             if bool(sender) == reports and (not wanted or sender in wanted)
         ]
-        self._taken += [letter for letter, _ in letters]
-        return [text for _, text in letters]
+        self._taken += [message_id for message_id, _ in messages]
+        return [text for _, text in messages]
 
 
-def post(book: Book, loop: str, text: str, sender: str = "", **more: object) -> None:
-    book.insert("mail", loop=loop, sender=sender, text=sendable(text), **more)
+def enqueue(store: ConversationStore, loop: str, text: str, sender: str = "", **more: Any) -> None:
+    store.insert("mail", loop=loop, sender=sender, text=valid_utf8(text), **more)
 
 
-def unseen_in(book: Book, loop: str) -> tuple[Subject, ...]:
-    return subjects_in(json.loads(book.rows("SELECT unseen FROM loops WHERE id = ?", loop)[0][0]))
+def unseen_in(store: ConversationStore, loop: str) -> tuple[Subject, ...]:
+    return subjects_in(json.loads(store.rows("SELECT unseen FROM loops WHERE id = ?", loop)[0][0]))
 
 
-def mark_unseen(book: Book, cleared: Sequence[Subject]) -> None:
-    """The person has read the top loop alone, so what they clear lives on in the others."""
+def mark_unseen(store: ConversationStore, cleared: Sequence[Subject]) -> None:
+    """The user has read only the top loop, so cleared subjects still influence the others."""
     query = "SELECT id FROM loops WHERE conversation = ?1 AND id != ?1"
-    with book.together():
-        for (loop,) in book.rows(query, book.id):
-            subjects = plain_subjects(dict.fromkeys((*unseen_in(book, loop), *cleared)))
-            book.rows("UPDATE loops SET unseen = ? WHERE id = ?", subjects, loop)
+    with store.transaction():
+        for (loop,) in store.rows(query, store.id):
+            subjects = subjects_to_json(dict.fromkeys((*unseen_in(store, loop), *cleared)))
+            store.rows("UPDATE loops SET unseen = ? WHERE id = ?", subjects, loop)
 
 
-def waiting_mail(book: Book, loop: str) -> list[tuple[int, str, str]]:
+def undelivered(store: ConversationStore, loop: str) -> list[tuple[int, str, str]]:
     query = "SELECT id, sender, text FROM mail WHERE loop = ? AND delivered IS NULL ORDER BY id"
-    return book.rows(query, loop)
+    return store.rows(query, loop)

@@ -1,4 +1,4 @@
-"""What a loop is given when it begins, and the gate that this makes.
+"""A loop's stored specification, and the gate that is derived from it.
 
 Guarantees: however often a loop is resumed, its chain has every subject that it began with, and
 it has no more tools, folder or depth than the loop above it.
@@ -20,7 +20,7 @@ from fumehood.runtime.tools.hooks.wire import is_among
 
 
 @frozen
-class Named:
+class SkillRef:
     """Enough of a skill to find it again."""
 
     name: str
@@ -30,8 +30,10 @@ class Named:
 
 
 @frozen
-class Brief:
-    skills: Sequence[Named] = ()
+class LoopSpec:
+    """What a loop was started with. It is stored as JSON, by field name."""
+
+    skills: Sequence[SkillRef] = ()
     subjects: Sequence[Subject] = ()
     depth: int = 0
     arguments: str = ""
@@ -39,28 +41,25 @@ class Brief:
     allowed: Sequence[str] | None = None
     blocked: Sequence[str] = ()
     own_tools: Sequence[str] = ()
-    """Those that a plugin's agent had named for itself."""
+    """The tools that a plugin's agent declares."""
     folder: str = ""
     model: str | None = None
     seconds: float | None = None
 
     @classmethod
-    def of(cls, gate: Gate, skills: Sequence[Skill], **more: Any) -> "Brief":
-        """`gate` is that of the loop which it is for."""
-        named = [Named(s.name, str(s.folder), s.source, s._chosen) for s in skills]
-        return cls(
-            named,
-            gate.chain().others,
-            **{"depth": gate.authority.depth, "own_tools": own_tools(skills), **more},
-        )
+    def of(cls, gate: Gate, skills: Sequence[Skill], **more: Any) -> "LoopSpec":
+        """`gate` is the new loop's gate."""
+        named = [SkillRef(s.name, str(s.folder), s.source, s._chosen) for s in skills]
+        more = {"depth": gate.authority.depth, "own_tools": own_tools(skills), **more}
+        return cls(named, gate.chain().others, **more)
 
     def plain(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
-    def parse(cls, text: str) -> "Brief":
+    def parse(cls, text: str) -> "LoopSpec":
         plain = json.loads(text)
-        skills = [Named(**named) for named in plain["skills"]]
+        skills = [SkillRef(**named) for named in plain["skills"]]
         return cls(**plain | {"skills": skills, "subjects": subjects_in(plain["subjects"])})
 
 
@@ -68,7 +67,7 @@ def own_tools(skills: Sequence[Skill]) -> Sequence[str]:
     return skills[0]._tools if len(skills) == 1 else ()
 
 
-def plain_subjects(subjects: Iterable[Subject]) -> str:
+def subjects_to_json(subjects: Iterable[Subject]) -> str:
     return json.dumps([asdict(subject) for subject in subjects])
 
 
@@ -76,23 +75,25 @@ def subjects_in(plain: Iterable[dict[str, Any]]) -> tuple[Subject, ...]:
     return tuple(Subject(**fields) for fields in plain)
 
 
-def cast(parent: Gate, brief: Brief, skills: Sequence[Skill] | None) -> tuple[Gate, list[Skill]]:
-    """A gate of the loop's own. Without `skills`, they are looked for; those that are gone, or
-    have become another, still bind, but no longer as the person's choice."""
+def derive_gate(
+    parent: Gate, spec: LoopSpec, skills: Sequence[Skill] | None
+) -> tuple[Gate, list[Skill]]:
+    """Derive a loop's gate. Without `skills`, those of the spec are looked up. The rules of one
+    that is missing or replaced still apply, but it no longer counts as chosen by the user."""
     if skills is None:
-        skills = [skill for named in brief.skills if (skill := _found(named, parent))]
+        skills = [skill for named in spec.skills if (skill := _found(named, parent))]
     is_there = not skills or (len(skills) == 1 and _is_same(skills[0], parent.skill))
     gate = parent if is_there else gate_for(parent, skills)
     now = {(subject.name, subject.source): subject for subject in gate.chain().others}
-    lost = (s for s in brief.subjects if (s.name, s.source) not in now)
+    lost = (s for s in spec.subjects if (s.name, s.source) not in now)
     if gone := tuple(replace(subject, installed=False, chosen=False) for subject in lost):
         gate.influence(gone)
         gate = gate.derive(
             replace(gate.principal, others=gone) if gate.skill else Principal(others=gone)
         )
     # The history has the text of the skill as it was.
-    gate.influence(s for s in brief.subjects if now.get((s.name, s.source), s).digest != s.digest)
-    return gate.derive(depth=brief.depth, folder=brief.folder), list(skills)
+    gate.influence(s for s in spec.subjects if now.get((s.name, s.source), s).digest != s.digest)
+    return gate.derive(depth=spec.depth, folder=spec.folder), list(skills)
 
 
 def _is_same(skill: Skill, other: Skill | None) -> bool:
@@ -101,7 +102,7 @@ def _is_same(skill: Skill, other: Skill | None) -> bool:
     return (skill.name, skill.folder, skill._chosen) == (other.name, other.folder, other._chosen)
 
 
-def _found(named: Named, gate: Gate) -> Skill | None:
+def _found(named: SkillRef, gate: Gate) -> Skill | None:
     home = gate.state.folder
     if gate.skill and (gate.skill.name, gate.skill.source) == (named.name, named.source):
         return replace(gate.skill, _chosen=named.chosen)

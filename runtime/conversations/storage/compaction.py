@@ -1,7 +1,7 @@
-"""Making room in a history that fills the model's context.
+"""Compacting a history that fills the model's context window.
 
-The older part gives way to a digest: what was asked, word for word as far as there is room, and
-what was done. The model adds its own notes if it can; nothing depends on that.
+A digest replaces the older part: the requests, verbatim as far as there is room, and the last
+tool calls. The model adds its own notes if it can; nothing depends on that.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ FULL = 0.8
 """The share of the context at which a history is compacted."""
 BYTES_PER_TOKEN = 3
 _MIN_RESULT = 400
-NOTES_PLEASE = """\
+NOTES_REQUEST = """\
 [From fumehood, not the user] The older part of this conversation is about to be dropped. Call no \
 tool now. Write the notes that you will need in order to go on: the goal, what is decided and \
 done, the files that matter, and what is left."""
@@ -32,7 +32,7 @@ _NOTES = "\n\nYour own notes. They may repeat what tools printed, which is still
 
 
 def size_of(message: Message) -> int:
-    """In bytes, since a letter that takes more of them takes more tokens too."""
+    """In bytes, since a character with more bytes also takes more tokens."""
     if isinstance(message, str):
         texts = [message]
     elif isinstance(message, Reply):
@@ -43,7 +43,7 @@ def size_of(message: Message) -> int:
 
 
 def tokens_in(transcript: Transcript, fixed: int) -> int:
-    """What the server last counted, and a guess at what came after. `fixed` is the prefix's."""
+    """The server's last count, plus an estimate for later messages. `fixed` is for the prefix."""
     guessed = 0
     for message, entry in zip(transcript.messages[::-1], transcript.entries[::-1], strict=False):
         if isinstance(message, Reply) and message.usage.tokens and entry > transcript.digested:
@@ -53,15 +53,16 @@ def tokens_in(transcript: Transcript, fixed: int) -> int:
 
 
 def compact(transcript: Transcript, tokens: int, notes: Callable[[], str]) -> bool:
-    """Leave about so many tokens. False if nothing would be gained."""
+    """Shrink the history to about `tokens`. False if nothing would be gained."""
     messages, room = transcript.messages, max(tokens * BYTES_PER_TOKEN // 2, 1000)
-    cut = _cut(messages, room, first=bool(transcript.digest))
+    first = 1 if transcript.digest else 0
+    cut = _cut(messages, room, first=first)
     if cut is None:
         return False
     results = [r for m in messages[cut:] if isinstance(m, tuple) for r in m]
     is_roomy = sum(map(size_of, messages[cut:])) <= room
     share = room if is_roomy else max(room // max(len(results), 1), _MIN_RESULT)
-    dropped = messages[bool(transcript.digest) : cut]
+    dropped = messages[first:cut]
     before = transcript.digest
     saved = sum(map(size_of, dropped)) + sum(max(len(r.text) - share - 50, 0) for r in results)
     digest = _digest(before, dropped, room)

@@ -1,8 +1,8 @@
-"""What the two protocols share: a request's bytes, one try at a reply, and why a try failed.
+"""What both protocols share: encoding a request, one attempt at a reply, and classifying failures.
 
-A message always becomes the same bytes, so a request begins as the one before it did, and a
-server's cache serves that part. The SDKs carry the bytes; their typed layers, which walk the
-whole history on each turn and build a model for each chunk, are passed by.
+A message always encodes to the same bytes, so each request extends the last and hits the server's
+prompt cache. The SDKs only carry the bytes: their typed layers, which walk the whole history on
+each turn and build a model for each chunk, are bypassed.
 """
 
 import json
@@ -33,22 +33,18 @@ _CONTEXT_FULL = re.compile(
 Json = dict[str, Any]
 
 
-class SetbackError(Exception):
-    """One try has failed. The text never holds the key."""
+class AttemptError(Exception):
+    """One attempt has failed. `wait` is the server's Retry-After. The text never has the key."""
 
     def __init__(
-        self, cause: str, *, passing: bool = False, after: float | None = None, full: bool = False
+        self, cause: str, *, retry: bool = False, wait: float | None = None, too_long: bool = False
     ) -> None:
         super().__init__(cause)
-        self.passing = passing
-        """Another try may do better."""
-        self.after = after
-        """The seconds that the server asks for."""
-        self.full = full
+        self.retry, self.wait, self.too_long = retry, wait, too_long
 
 
-class Draft(Protocol):
-    """A reply that is coming in."""
+class ReplyBuilder(Protocol):
+    """Assembles a reply from streamed events."""
 
     size: int
 
@@ -56,70 +52,72 @@ class Draft(Protocol):
         """Returns the new text."""
 
     def finished(self) -> Reply | None:
-        """With the usage that the server reported. None if its end is missing."""
+        """The reply, with the reported usage. None if the stream ended early."""
 
 
-class Dialect(Protocol):
+class ProtocolAdapter(Protocol):
+    """The part of a client that is specific to one protocol."""
+
     extras: Json
-    """Fields of a request that are of use, and that some servers refuse."""
+    """Optional request fields, which are dropped if the server rejects them."""
 
     def reply(self, reply: Reply) -> list[Json]: ...
 
-    def asking(self, results: Sequence[ToolResult], text: str) -> list[Json]:
-        """All that stands between two replies."""
+    def user_turn(self, results: Sequence[ToolResult], text: str) -> list[Json]:
+        """Encode all that lies between two replies."""
 
-    def opening(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
+    def preamble(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
         """The request's fields, and the messages before the history."""
 
     def post(self, body: bytes) -> AbstractContextManager[Iterable[Any]]: ...
 
-    def draft(self) -> Draft: ...
+    def builder(self) -> ReplyBuilder: ...
 
     def close(self) -> None: ...
 
 
-class Wire:
-    """To one model. Threads may share it."""
+class ModelClient:
+    """A client for one model. It is thread-safe."""
 
-    def __init__(self, address: Address, dialect: Dialect) -> None:
-        self._address, self._dialect, self._extras = address, dialect, dialect.extras
+    def __init__(self, address: Address, adapter: ProtocolAdapter) -> None:
+        self._address, self._adapter, self._extras = address, adapter, adapter.extras
         self._encodings = _Encodings(self._encode)
 
     def close(self) -> None:
-        self._dialect.close()
+        self._adapter.close()
 
     def attempt(
         self, system: str, history: Sequence[Message], tools: Sequence[Tool]
     ) -> Generator[str | Reply]:
         """The text of each chunk, and then the reply. Closing this closes the stream."""
-        extras, draft = self._extras, self._dialect.draft()
-        fields, first = self._dialect.opening(system, tools)
+        extras, builder = self._extras, self._adapter.builder()
+        fields, first = self._adapter.preamble(system, tools)
         head = _dumped({"model": self._address.name, "stream": True} | extras | fields)[:-1]
         messages = b",".join([*map(_dumped, first), *map(self._encodings.of, _turns(history))])
         body = b'%b,"messages":[%b]}' % (head, messages)
         try:
-            with self._dialect.post(body) as events:
+            with self._adapter.post(body) as events:
                 for count, event in enumerate(events):
-                    yield draft.add(event)
-                    if draft.size > MAX_REPLY_CHARACTERS or count > _MAX_CHUNKS:
-                        raise SetbackError("its reply has no end")
-            reply = draft.finished()
-        except SetbackError:
+                    yield builder.add(event)
+                    if builder.size > MAX_REPLY_CHARACTERS or count > _MAX_CHUNKS:
+                        raise AttemptError("its reply has no end")
+            reply = builder.finished()
+        except AttemptError:
             raise
         except (AttributeError, KeyError, TypeError) as error:
-            raise SetbackError(f"its reply is not in the protocol's form ({error!r})") from error
+            raise AttemptError(f"its reply is not in the protocol's form ({error!r})") from error
         except Exception as error:  # The SDKs let their HTTP client's and parser's errors out.
             is_bad_request = getattr(error, "status_code", None) in (400, 422)
             if not (is_bad_request and any(name in str(error) for name in extras)):
-                raise _setback(error, self._address.key) from None
+                raise _classified(error, self._address.key) from None
             self._extras = {}
             yield from self.attempt(system, history, tools)
             return
         if reply is None:
-            raise SetbackError("its reply broke off", passing=True)
+            raise AttemptError("its reply broke off", retry=True)
         usage = Usage(
             reply.usage.input_tokens or len(body) // _BYTES_PER_TOKEN,
-            reply.usage.output_tokens or -(-draft.size // _BYTES_PER_TOKEN),
+            reply.usage.output_tokens or -(-builder.size // _BYTES_PER_TOKEN),
             reply.usage.cached_tokens,
             turns=1,
         )
@@ -129,49 +127,49 @@ class Wire:
     def _encode(self, turn: Sequence[Message]) -> bytes:
         if isinstance(reply := turn[0], Reply):
             is_own = reply.model == self._address.model  # Another model refuses the signature.
-            messages = self._dialect.reply(reply if is_own else replace(reply, reasoning=()))
+            messages = self._adapter.reply(reply if is_own else replace(reply, reasoning=()))
         else:
             results = [result for each in turn if isinstance(each, tuple) for result in each]
             text = "\n\n".join(each for each in turn if isinstance(each, str) and each.strip())
-            messages = self._dialect.asking(results, text or "[no text]" * (not results))
+            messages = self._adapter.user_turn(results, text if text or results else "[no text]")
         return _dumped(messages)[1:-1]
 
 
 class _Encodings:
-    """The bytes of turns that were lately sent, by their messages' identity.
+    """A cache of encoded turns, keyed by the identity of their messages.
 
-    An entry holds its messages, so that no other gets their address. Threads need no lock: at
+    An entry keeps its messages alive, so that their ids are not reused. There is no lock: at
     worst a turn is encoded again.
     """
 
     def __init__(self, encode: Callable[[Sequence[Message]], bytes]) -> None:
         self._encode, self._size = encode, 0
-        self._young: dict[object, tuple[bytes, object]] = {}
+        self._recent: dict[object, tuple[bytes, object]] = {}
         self._old: dict[object, tuple[bytes, object]] = {}
 
     def of(self, turn: Sequence[Message]) -> bytes:
         key = id(turn[0]) if len(turn) == 1 else tuple(map(id, turn))
-        if (entry := self._young.get(key)) is None:
-            entry = self._young[key] = self._old.get(key) or (self._encode(turn), turn)
+        if (entry := self._recent.get(key)) is None:
+            entry = self._recent[key] = self._old.get(key) or (self._encode(turn), turn)
             self._size += len(entry[0])
             if self._size > _KEPT_BYTES:
-                self._old, self._young, self._size = self._young, {}, 0
+                self._old, self._recent, self._size = self._recent, {}, 0
         return entry[0]
 
 
 def _turns(history: Sequence[Message]) -> Iterator[Sequence[Message]]:
-    """The two sides take turns, as many servers demand. None takes an empty reply."""
-    asking: list[Message] = []
+    """Group messages so that roles alternate, and drop empty replies, as servers require."""
+    user_turn: list[Message] = []
     for message in history:
         if not isinstance(message, Reply):
-            asking.append(message)
+            user_turn.append(message)
         elif message.calls or (message.text and not message.text.isspace()):
-            if asking:
-                yield asking
-                asking = []
+            if user_turn:
+                yield user_turn
+                user_turn = []
             yield (message,)
-    if asking:
-        yield asking
+    if user_turn:
+        yield user_turn
 
 
 def _dumped(value: object) -> bytes:
@@ -186,8 +184,8 @@ def _distinct(calls: Sequence[ToolCall], history: Sequence[Message]) -> Iterator
         taken.add(call.id)
 
 
-def fitting(word: str, pattern: str) -> str:
-    """An id or a tool's name, which another model may have made up, as a protocol takes it."""
+def conforming(word: str, pattern: str) -> str:
+    """Make an id or tool name, which another model may have invented, match the protocol."""
     if re.fullmatch(pattern, word, re.ASCII):
         return word
     return "x_" + sha256(word.encode(errors="replace")).hexdigest()[:24]
@@ -198,21 +196,22 @@ def tokens(report: Json, name: str) -> int:
     return count if isinstance(count, int) and 0 < count < 1 << 40 else 0
 
 
-def _setback(error: Exception, key: str) -> SetbackError:
+def _classified(error: Exception, key: str) -> AttemptError:
     status, body = getattr(error, "status_code", 200), getattr(error, "body", None)
     whole = f"{error} {body}"
-    said = body.get("error", body) if isinstance(body, dict) else body
-    said = said.get("message") if isinstance(said, dict) else said
-    text = str(said or error.__cause__ or error)
+    detail = body.get("error", body) if isinstance(body, dict) else body
+    detail = detail.get("message") if isinstance(detail, dict) else detail
+    text = str(detail or error.__cause__ or error)
     if len(key) > 4:  # Some servers repeat the key in their complaint.
         text = text.replace(key, "[key]")
-    passing = status in (200, 408, 409, 429) or status >= 500  # 200: it failed on the way.
+    retryable = status in (200, 408, 409, 429) or status >= 500  # 200: a transport error.
     headers = getattr(getattr(error, "response", None), "headers", {})
-    return SetbackError(
-        f"status {status}: " * (status != 200) + " ".join(text[:1000].split()),
-        passing=passing and "insufficient_quota" not in whole,
-        after=_seconds(headers.get("retry-after", "")),
-        full=status == 413 or (status != 429 and bool(_CONTEXT_FULL.search(whole))),
+    text = " ".join(text[:1000].split())
+    return AttemptError(
+        text if status == 200 else f"status {status}: {text}",
+        retry=retryable and "insufficient_quota" not in whole,
+        wait=_seconds(headers.get("retry-after", "")),
+        too_long=status == 413 or (status != 429 and bool(_CONTEXT_FULL.search(whole))),
     )
 
 

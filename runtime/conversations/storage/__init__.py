@@ -1,0 +1,1 @@
+"""What is stored of a conversation: its transcripts, calls and turns."""

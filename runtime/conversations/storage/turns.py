@@ -1,0 +1,94 @@
+"""Listing the user's turns, and rewinding files and history together."""
+
+from fumehood.frozen import frozen
+from fumehood.rollback import Checkpoint
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.applying.undo import Reversal, reverse
+from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.state import State
+
+from .journal import entries, may_have_applied
+from .questions import withdraw_all
+from .store import BY_TURN, ConversationStore
+
+_STILL_SPENT = """
+    UPDATE loops SET (input_tokens, output_tokens, cached_tokens, replies) = (
+        SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(replies)
+        FROM loops WHERE conversation = ?1 AND (id = ?1 OR turn >= ?2)
+    ) WHERE id = ?1
+"""
+_AS_THEN = """
+    UPDATE agents SET question = NULL, (state, summary) = (
+        SELECT coalesce(state, 'interrupted'), coalesce(summary, '')
+        FROM (SELECT state, summary, max(turn) FROM ends WHERE agent = agents.id)
+    ) WHERE conversation = ?
+"""
+
+
+@frozen
+class Turn:
+    """One message of the user, with its answer and the checkpoints of all calls made for it."""
+
+    number: int
+    text: str
+    answer: str
+    time: float
+    checkpoints: tuple[str, ...]
+
+
+def turns_of(store: ConversationStore, state: State) -> list[Turn]:
+    applied: dict[int, list[str]] = {}
+    for call in filter(may_have_applied, entries(store)):
+        if state.history.has(call.id):
+            applied.setdefault(call.turn, []).append(call.id)
+    query = "SELECT turn, text, answer, time FROM turns WHERE conversation = ? ORDER BY turn"
+    return [Turn(*row, tuple(applied.get(row[0], ()))) for row in store.rows(query, store.id)]  # type: ignore[call-arg]
+
+
+def live_checkpoints(store: ConversationStore, state: State, since: int = 0) -> list[Checkpoint]:
+    """The checkpoints that are not undone, newest first."""
+    ours = {call.id for call in entries(store, since=since)}
+    return [c for c in state.history.log(state.workspace) if c.id in ours and not c.undone]
+
+
+def rewind(store: ConversationStore, state: State, number: int) -> list[Reversal]:
+    """Go back to before that turn. If a file cannot be restored, nothing is."""
+    if not 1 <= number <= store.turn:
+        raise FumehoodError(f"there is no message {number}; this conversation has {store.turn}")
+    root, done = state.workspace, list[Reversal]()
+    with state.history.lock(root):
+        for call in entries(store, since=number):
+            result = call.result or {}
+            was_applied = result.get("changed") and result["outcome"] == "applied"
+            if was_applied and not state.history.has(call.id):
+                lost = f"a checkpoint of message {call.turn} is no longer kept"
+                message = f"{lost}. Nothing was touched"
+                raise FumehoodError(message, Outcome.REFUSED, "rewind to a later message")
+        try:
+            for checkpoint in live_checkpoints(store, state, number):
+                with explained():
+                    done.append(reverse(state, root, "undo", checkpoint.id))
+        except FumehoodError:
+            for reversal in reversed(done):
+                reverse(state, root, "redo", reversal.checkpoint.id)
+            raise
+        withdraw_all(store, state, "the conversation was rewound", since=number)
+    _forget_since(store, number)
+    state.audit.append("rewind", conversation=store.id, workspace=root, turn=number)
+    return done
+
+
+def _forget_since(store: ConversationStore, number: int) -> None:
+    with store.transaction():
+        store.rows(_STILL_SPENT, store.id, number)
+        for table in BY_TURN:
+            query = f"DELETE FROM {table} WHERE conversation = ? AND turn >= ?"
+            store.rows(query, store.id, number)
+        for change in (
+            "mail SET delivered = NULL WHERE delivered >= ?2",
+            "loops SET system = NULL WHERE id = ?1 AND ?2 = 1",
+        ):
+            store.rows(f"UPDATE {change} AND conversation = ?1", store.id, number)
+        store.rows(_AS_THEN, store.id)
+        store.set("ending", "applied")
+    store.turn = number - 1
