@@ -1,7 +1,7 @@
-"""`fumehood mcp`: the protocol's side of serving a conversation on standard input and output.
+"""`fumehood mcp`: serves a conversation over MCP on stdin and stdout.
 
-Guarantees: an answer is taken only from the reply to an elicitation, which a client gives apart
-from any tool's arguments; and it counts only for the question that the elicitation showed.
+Guarantees: an answer is taken only from the reply to an elicitation, never from a tool's arguments;
+and it counts only for the question that the elicitation showed.
 """
 
 import asyncio
@@ -28,12 +28,12 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.confining.egress import ASKED
 from fumehood.runtime.result import Result
 
-from .counter import Counter
-from .job import Form, Job
+from .request_thread import ElicitationForm, RequestThread
+from .tools import ServedTools
 
-MAX_JOBS = 16
-_KEPT_PAUSED = 32  # A client need never come back to one.
-_PARTING_SECONDS = 10
+MAX_REQUESTS = 16
+_KEPT_PAUSED = 32  # A client may never resume a paused request.
+_SHUTDOWN_SECONDS = 10
 _FOR_THE_USER = (
     "Only the user may answer, with `fumehood approvals` in a terminal of their own. Tell them "
     "so. Never run that command for them."
@@ -53,22 +53,25 @@ def serve_mcp(
     """
     if timeout is not None and not 0 < timeout < float("inf"):
         raise FumehoodError("a time limit must be a number of seconds above 0")
-    serving, ended = _Serving(Counter(conversation._gate, timeout, _note), elicit), Future[None]()
+    handler, ended = (
+        _Handler(ServedTools(conversation._gate, timeout, _note), elicit),
+        Future[None](),
+    )
 
     def run() -> None:
         try:
-            ended.set_result(asyncio.run(serving.run()))
+            ended.set_result(asyncio.run(handler.run()))
         except BaseException as error:
             ended.set_exception(error)
 
-    # A read of standard input cannot be interrupted, so the thread that takes signals makes none.
+    # A read of stdin cannot be interrupted, so it must not be on the thread that takes signals.
     threading.Thread(target=run, daemon=True).start()
     try:
         ended.result()
     except* BrokenPipeError:
         pass  # The client has left.
     finally:
-        serving.stop()
+        handler.stop()
 
 
 def _note(sentence: str) -> None:
@@ -79,23 +82,23 @@ def _note(sentence: str) -> None:
 class _Request:
     name: str
     arguments: dict[str, Any]
-    job: Job
+    thread: RequestThread
     changed: asyncio.Event
 
 
-class _Serving:
-    def __init__(self, counter: Counter, elicits: bool) -> None:
-        self._counter, self._elicits = counter, elicits
-        self._jobs: list[Job] = []
+class _Handler:
+    def __init__(self, tools: ServedTools, elicits: bool) -> None:
+        self._tools, self._elicits = tools, elicits
+        self._threads: list[RequestThread] = []
         self._is_stopped = False
-        self._paused: dict[str, tuple[_Request, Form]] = {}
+        self._paused: dict[str, tuple[_Request, ElicitationForm]] = {}
         """From 2026 on, a server asks by a reply, and the client then makes its request again."""
 
     async def run(self) -> None:
         server: Server[Any] = Server(
             "fumehood",
             version=version("fumehood"),
-            instructions=_sendable(self._counter.instructions),
+            instructions=_utf8(self._tools.instructions),
             on_list_tools=self._list,
             on_call_tool=self._call,
         )
@@ -104,27 +107,27 @@ class _Serving:
 
     def stop(self) -> None:
         self._is_stopped = True
-        for job in self._jobs:
-            job.cancel()
-        wait([job.result for job in self._jobs], _PARTING_SECONDS)
+        for thread in self._threads:
+            thread.cancel()
+        wait([thread.result for thread in self._threads], _SHUTDOWN_SECONDS)
 
     async def _list(self, _: Context, __: object) -> types.ListToolsResult:
         try:
-            offers = await asyncio.to_thread(explained()(self._counter.listed))
+            offers = await asyncio.to_thread(explained()(self._tools.listed))
         except FumehoodError as error:
             raise MCPError(types.INTERNAL_ERROR, error.result.summary()) from None
         tools = [
-            types.Tool(name=o.name, description=_sendable(o.description), input_schema={**o.schema})
+            types.Tool(name=o.name, description=_utf8(o.description), input_schema={**o.schema})
             for o in offers
         ]
         return types.ListToolsResult(tools=tools)
 
     async def _call(self, context: Context, params: types.CallToolRequestParams) -> Reply:
-        request = self._resumed(params) if params.request_state else self._begun(context, params)
-        job = request.job
+        request = self._resume(params) if params.request_state else self._begin(context, params)
+        thread = request.thread
         try:
-            while not job.result.done():
-                if (form := job.form) is None or form.answer.done():
+            while not thread.result.done():
+                if (form := thread.form) is None or form.answer.done():
                     await request.changed.wait()
                     request.changed.clear()
                 elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
@@ -132,26 +135,26 @@ class _Serving:
                 else:
                     await _elicit(context, form)
         except BaseException:
-            job.cancel()
+            thread.cancel()
             raise
-        return _reply(request.name, job.result.result())
+        return _reply(request.name, thread.result.result())
 
-    def _begun(self, context: Context, params: types.CallToolRequestParams) -> _Request:
-        self._jobs = [job for job in self._jobs if not job.result.done()]
-        paused = {request.job for request, _ in self._paused.values()}
-        if len(set(self._jobs) - paused) >= MAX_JOBS or self._is_stopped:
-            raise MCPError(types.INVALID_REQUEST, f"{MAX_JOBS} calls may run at once")
-        counter, name, arguments = self._counter, params.name, params.arguments or {}
+    def _begin(self, context: Context, params: types.CallToolRequestParams) -> _Request:
+        self._threads = [thread for thread in self._threads if not thread.result.done()]
+        paused = {request.thread for request, _ in self._paused.values()}
+        if len(set(self._threads) - paused) >= MAX_REQUESTS or self._is_stopped:
+            raise MCPError(types.INVALID_REQUEST, f"{MAX_REQUESTS} calls may run at once")
+        tools, name, arguments = self._tools, params.name, params.arguments or {}
         changed = asyncio.Event()
-        job = Job(
-            lambda ask, stop: counter.answer(counter.offers(ask, stop), name, arguments),
+        thread = RequestThread(
+            lambda ask, stop: tools.call(tools.offers(ask, stop), name, arguments),
             _from_any_thread(changed.set),
-            self._elicits and _takes_forms(context),
+            self._elicits and _supports_forms(context),
         )
-        self._jobs.append(job)
-        return _Request(name, arguments, job, changed)
+        self._threads.append(thread)
+        return _Request(name, arguments, thread, changed)
 
-    def _pause(self, request: _Request, form: Form) -> types.InputRequiredResult:
+    def _pause(self, request: _Request, form: ElicitationForm) -> types.InputRequiredResult:
         self._paused[token := secrets.token_hex(16)] = request, form
         if len(self._paused) > _KEPT_PAUSED:
             self._paused.pop(next(iter(self._paused)))[1].fill(None)
@@ -159,20 +162,17 @@ class _Serving:
         asked = types.ElicitRequest(params=params)
         return types.InputRequiredResult(input_requests={"answer": asked}, request_state=token)
 
-    def _resumed(self, params: types.CallToolRequestParams) -> _Request:
+    def _resume(self, params: types.CallToolRequestParams) -> _Request:
         request, form = self._paused.get(token := params.request_state or "", (None, None))
-        is_same = request and (request.name, request.arguments) == (
-            params.name,
-            params.arguments or {},
-        )
-        if request is None or form is None or not is_same:
+        repeated = (params.name, params.arguments or {})
+        if request is None or form is None or (request.name, request.arguments) != repeated:
             raise MCPError(types.INVALID_PARAMS, "no such call is waiting for an answer")
         del self._paused[token]
         form.fill(_content((params.input_responses or {}).get("answer")))
         return request
 
 
-async def _elicit(context: Context, form: Form) -> None:
+async def _elicit(context: Context, form: ElicitationForm) -> None:
     """The form is withdrawn if its question is answered elsewhere."""
 
     async def ask() -> None:
@@ -201,7 +201,7 @@ def _from_any_thread(action: Callable[[], None]) -> Callable[[], None]:
     return schedule
 
 
-def _takes_forms(context: Context) -> bool:
+def _supports_forms(context: Context) -> bool:
     wanted = types.ElicitationCapability(form=types.FormElicitationCapability())
     return context.session.check_client_capability(types.ClientCapabilities(elicitation=wanted))
 
@@ -213,20 +213,21 @@ def _content(reply: object) -> dict[str, Any] | None:
 
 
 def _reply(tool: str, result: Result) -> types.CallToolResult:
-    """The model may have a shell outside the sandbox, so it is not told how to say yes."""
+    """The model may have a shell outside the sandbox, so it is not told how to approve."""
     hints = tuple(hint for hint in result.hints if "fumehood approvals" not in hint[1])
     denials = tuple(
         replace(d, fix=ASKED) if "fumehood approvals" in d.fix else d for d in result.denials
     )
     plain = replace(result, hints=hints, denials=denials)
-    if tool == "use_skill" and result.stdout:  # Instructions are no use with their middle cut out.
+    if tool == "use_skill" and result.stdout:  # A skill's instructions must not be truncated.
         text = f"{result.stdout.decode()}\n\n{plain.summary()}".strip()
     else:
         text = told(plain)
-    text += f"\n{_FOR_THE_USER}" * (plain != result)
+    if plain != result:
+        text += f"\n{_FOR_THE_USER}"
     content: list[types.ContentBlock] = [types.TextContent(text=text)]
     return types.CallToolResult(content=content, is_error=result.exit_code != 0)
 
 
-def _sendable(text: str) -> str:
+def _utf8(text: str) -> str:
     return text.encode(errors="replace").decode()

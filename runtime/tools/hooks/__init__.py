@@ -1,1 +1,1 @@
-"""Plugins in the Claude and Codex layout. They are read as data; their code runs in sandboxes."""
+"""Runs plugins' hooks, in sandboxes, on the events that Claude Code and Codex define."""

@@ -1,4 +1,1 @@
-"""MCP both ways: using servers behind the glass, and being one.
-
-The SDK takes a second to load, so only `link`, `wires` and `serving` import it.
-"""
+"""Runs MCP servers in sandboxes. Only `client` and `transports` import the slow-loading SDK."""

@@ -1,7 +1,9 @@
-"""One server's entry, in the form that Claude Code and Cursor write."""
+"""Validates a server's entry in `mcp.json`, and finds secrets that are written out in it."""
 
 import re
 import shlex
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
@@ -16,6 +18,12 @@ from pydantic import (
 
 VARIABLE = re.compile(r"""\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}'"`$\\]*))?\}""")
 _TYPES = ("stdio", "http", "streamable-http", "streamable_http", "streamablehttp", "sse")
+_SECRET_NAME = re.compile(r"(?i)token|key|secret|passw|authorization|bearer|credential")
+_SECRET_OPTION = re.compile(r"(?i)-[\w-]*(password|passwd|secret|api[-_]?key|token)")
+_PAIR = re.compile(r"(?<![\w-])([\w-]+)(?:=|: *)(?!//)(?=((?:Bearer |Basic )?[^\s&;]+))")
+_LOGIN = re.compile(r"://([^\s/]+)@")
+_KEY = re.compile(r"(?<![\w-])(?:sk-|sk_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA)[\w-]{16,}")
+_SHORTEST_SECRET = 12
 
 
 def _text(text: str) -> str:
@@ -28,7 +36,7 @@ Text = Annotated[str, AfterValidator(_text)]
 
 
 class Entry(BaseModel):
-    """Keys of other clients are passed over."""
+    """A server's settings, in the format of Claude Code and Cursor. Unknown keys are ignored."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
@@ -66,7 +74,7 @@ class Entry(BaseModel):
     @field_validator("url")
     @classmethod
     def _url(cls, url: str) -> str:
-        """Where it leads must be plain to see, so only its query may have variables."""
+        """The destination must be evident, so only the query may have variables."""
         place, mark, query = url.strip().partition("?")
         place = VARIABLE.sub(lambda found: found[0] if found[2] is None else found[2], place)
         parts = urlsplit(place)
@@ -80,7 +88,7 @@ class Entry(BaseModel):
         return place + mark + query
 
     @model_validator(mode="after")
-    def _one_way(self) -> Self:
+    def _one_transport(self) -> Self:
         if bool(self.command.strip()) == bool(self.url):
             raise ValueError("it needs either a `command` or a `url`")
         if self.type and (self.type == "stdio") == bool(self.url):
@@ -96,7 +104,7 @@ class Entry(BaseModel):
 
     @property
     def target(self) -> str:
-        """With no query, which may hold a key."""
+        """Its command, or its URL without the query, which may hold a key."""
         return self.url.partition("?")[0] or shlex.join((self.command, *self.args))
 
 
@@ -110,3 +118,45 @@ def parsed_entry(settings: object) -> Entry:
         place = "".join(f"{part}: " for part in first["loc"][:1])
         cause = first["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
         raise ValueError(place + cause) from None
+
+
+def inline_secrets(entry: Entry) -> dict[str, str]:
+    """Each text that looks like a secret, with a name for it."""
+    found: dict[str, str] = {}
+    for name, text in _secret_candidates(entry):
+        if "${" not in text and not text.startswith(("/", "~")):
+            found.setdefault(text, name)
+    return found
+
+
+def secret_warnings(entry: Entry, name: str, file: object) -> list[str]:
+    return [
+        f"{what} is written out in {file}, so the sandbox of mcp:{name} has it. "
+        "Store it with `fumehood secret set`, and write ${NAME} instead."
+        for what in dict.fromkeys(inline_secrets(entry).values())
+    ]
+
+
+def _secret_candidates(entry: Entry) -> Iterator[tuple[str, str]]:
+    """A short value includes its prefix, or the redactor would blank it everywhere."""
+    options = [(a, b) for a, b in pairwise(entry.args) if re.fullmatch(r"-[\w-]+", a)]
+    options = [(option, value) for option, value in options if not value.startswith("-")]
+    texts = (entry.command, *entry.args, *entry.env.values(), *entry.headers.values(), entry.url)
+    pairs = [pair for text in texts for pair in _PAIR.findall(text)]
+    for name, value in (*entry.env.items(), *entry.headers.items(), *options, *pairs):
+        secret = value.rpartition(" ")[2]
+        if _SECRET_NAME.search(name) and "${" not in value and len(secret) >= _SHORTEST_SECRET:
+            yield name, secret
+    for option, value in options:
+        if _SECRET_OPTION.fullmatch(option) and (len(value) < _SHORTEST_SECRET or " " in value):
+            yield option, f"{option} {shlex.quote(value)}"
+    for option, value in pairs:
+        if _SECRET_OPTION.fullmatch(option) and len(value) < _SHORTEST_SECRET:
+            yield option, f"{option}={value}"
+    for text in texts:
+        for login in _LOGIN.findall(text):
+            if ":" in login:
+                yield "a login", f"{login}@"
+            if len(password := login.rpartition(":")[2]) >= _SHORTEST_SECRET:
+                yield "a login", password
+        yield from (("a key", key) for key in _KEY.findall(text))

@@ -1,9 +1,9 @@
-"""From a server's entry to the call that starts it.
+"""Builds the sandboxed command that starts an MCP server from its entry.
 
-Guarantees: `${NAME}` is filled in inside the sandbox, where a secret is a placeholder and the
-host's variables are absent; only the user's own file can have a folder of the host shown; and a
-user's or a plugin's server neither starts nor looks for code in the workspace, unless its entry
-says so, which then needs a yes.
+Guarantees: `${NAME}` is expanded inside the sandbox, where a secret is a placeholder and the host's
+variables are absent; only the user's own file can mount a folder of the host; and a user's or a
+plugin's server neither starts nor looks for code in the workspace, unless its entry says so, which
+then needs approval.
 """
 
 import os
@@ -37,55 +37,57 @@ _BEFORE_CODE = re.compile(
     r"(.*/)?(python[\d.]*|node|npx|bunx?|deno|tsx|uvx|run|exec)"
     r"|-[yeC]|--(yes|from|with|with-editable|directory|project|prefix|package|spec|cwd)"
 )
-"""After one of these, a folder is a program or its project."""
+"""After one of these words, a folder argument is code and not data."""
 
 
 @frozen
 class Launch:
-    party: Principal
+    """The shell line that starts a server, and the principal that it runs as."""
+
+    principal: Principal
     line: str
     label: str | None = None
     """Set if the command is fumehood's own."""
     may_run_workspace: bool = False
-    """Its entry leads into the workspace, whose files may so become its code."""
+    """Its entry points into the workspace, so workspace files may run as its code."""
 
 
 def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch:
-    plugin, known = server._plugin, {"workspaceFolder": root, "CLAUDE_PROJECT_DIR": root}
+    plugin, known = server.plugin, {"workspaceFolder": root, "CLAUDE_PROJECT_DIR": root}
     known |= plugin_variables(plugin) if plugin else {}
     if entry.url:
-        return _courier(server, entry, known, state)
+        return _relay_launch(server, entry, known, state)
     command, folders, mounts = entry.command, list[Path | None](), tuple[Mount, ...]()
-    cwd = _filled(entry.cwd, known)
+    cwd = _expand(entry.cwd, known)
     if server.origin == "user":
         command, cwd = (os.path.expanduser(text) for text in (command, cwd))
         folders = [_own_folder(cwd, root, state)] if os.path.isabs(cwd) else []
-        mounts = _installation(command, root)
+        mounts = _program_mounts(command, root)
     elif plugin and cwd:
         cwd = os.path.join(plugin.folder, cwd)
-    variables, assignments = _split(entry.env, known)
-    args, leads_in = [_filled(word, known) for word in entry.args], False
+    variables, assignments = _split_env(entry.env, known)
+    args, is_risky = [_expand(word, known) for word in entry.args], False
     if server.origin != "workspace":
         if not cwd:
             cwd = str(plugin.folder) if plugin else sandbox.HOME
             args = [re.sub(r"\A(-[\w-]+=)?\./?\Z", lambda m: (m[1] or "") + root, a) for a in args]
-        env = {name: _filled(value, known) for name, value in entry.env.items()}
-        leads_in = _leads_in(server, root, cwd, [_filled(command, known), *args], env)
+        env = {name: _expand(value, known) for name, value in entry.env.items()}
+        is_risky = _may_run_workspace(server, root, cwd, [_expand(command, known), *args], env)
         variables = _search_paths(server, root) | variables
-    words = [*assignments, _word(command, known), *(_word(word, {}) for word in args)]
-    party = Principal(
+    words = [*assignments, _quote(command, known), *(_quote(word, {}) for word in args)]
+    principal = Principal(
         plugin,
-        others=server._subjects[-1:],
+        others=server.subjects[-1:],
         folders=tuple(filter(None, folders)),
         variables=variables,
         mounts=mounts,
     )
-    line = f"cd {_word(cwd, {})} && " * bool(cwd) + " ".join(words)
-    return Launch(party, line, may_run_workspace=leads_in)
+    line = " ".join(["cd", _quote(cwd, {}), "&&", *words] if cwd else words)
+    return Launch(principal, line, may_run_workspace=is_risky)
 
 
 def _search_paths(server: McpServer, root: str) -> dict[str, str]:
-    """In place of those of the person's variables that would have code found in the workspace."""
+    """Overrides for the user's environment variables that would load code from the workspace."""
     variables = {
         name: ""
         for name, value in os.environ.items()
@@ -93,22 +95,22 @@ def _search_paths(server: McpServer, root: str) -> dict[str, str]:
         if root in value or any(_is_in(part, root) for part in value.split(":") if "/" in part)
     }
     variables["PATH"] = path = f"{path_outside(root)}:{RUNTIME}/bin"
-    return variables | dict(outfit(server._plugin, path, user_home())[1] if server._plugin else {})
+    return variables | dict(outfit(server.plugin, path, user_home())[1] if server.plugin else {})
 
 
 def _is_in(path: str, root: str) -> bool:
-    """Or is reached through it. A relative path counts from the workspace."""
+    """Whether a path is in the workspace or passes through it. Relative paths start there."""
     whole = Path(root, path)
     return any(within(os.path.realpath(step), root) for step in (whole, *whole.parents))
 
 
-def _leads_in(
+def _may_run_workspace(
     server: McpServer, root: str, cwd: str, words: Sequence[str], env: Mapping[str, str]
 ) -> bool:
-    """The workspace as a whole may be given to it as data; anything else there may be code."""
-    own = server._plugin.folder if server._plugin else None
+    """The workspace's root may be passed as data; any other path in it may be code."""
+    own = server.plugin.folder if server.plugin else None
 
-    def names_it(text: str) -> bool:
+    def in_workspace(text: str) -> bool:
         text = VARIABLE.sub(lambda found: root if found[1] == "OLDPWD" else found[2] or "", text)
         text = text.replace(str(own), "OWN") if own else text
         paths = re.findall(r"(?<![\w.~/-])/[^\s:;'\"]*", text)
@@ -120,22 +122,22 @@ def _leads_in(
 
     return (
         not os.path.isabs(cwd)
-        or names_it(cwd)
-        or names_it(words[0])
-        or any(names_it(word) and not is_data(before, word) for before, word in pairwise(words))
-        or any(names_it(value) for name, value in env.items() if _SEARCHED.fullmatch(name))
+        or in_workspace(cwd)
+        or in_workspace(words[0])
+        or any(in_workspace(word) and not is_data(before, word) for before, word in pairwise(words))
+        or any(in_workspace(value) for name, value in env.items() if _SEARCHED.fullmatch(name))
     )
 
 
-def _courier(server: McpServer, entry: Entry, known: Mapping[str, str], state: Path) -> Launch:
-    """It has no use for the workspace, and so is spared the copy."""
+def _relay_launch(server: McpServer, entry: Entry, known: Mapping[str, str], state: Path) -> Launch:
+    """The relay needs no workspace, so it gets an empty one and nothing is copied."""
     env = {f"MCP_HEADER_{n}": f"{k}: {v}" for n, (k, v) in enumerate(entry.headers.items())}
-    variables, assignments = _split(env | {"MCP_QUERY": entry.url.partition("?")[2]}, known)
-    variables["MCP_COURIER"] = Path(__file__).with_name("courier.py").read_text()
+    variables, assignments = _split_env(env | {"MCP_QUERY": entry.url.partition("?")[2]}, known)
+    variables["MCP_HTTP_RELAY"] = Path(__file__).with_name("http_relay.py").read_text()
     (empty := state / "mcp" / "empty").mkdir(parents=True, exist_ok=True)
-    party = Principal(others=server._subjects, variables=variables, workspace=str(empty))
-    line = " ".join([*assignments, 'python3 -I -c "$MCP_COURIER"'])
-    return Launch(party, line, f"connect to {entry.target}")
+    principal = Principal(others=server.subjects, variables=variables, workspace=str(empty))
+    line = " ".join([*assignments, 'python3 -I -c "$MCP_HTTP_RELAY"'])
+    return Launch(principal, line, f"connect to {entry.target}")
 
 
 def _own_folder(cwd: str, root: str, state: Path) -> Path | None:
@@ -144,7 +146,7 @@ def _own_folder(cwd: str, root: str, state: Path) -> Path | None:
         raise FumehoodError(f"its `cwd`, {cwd}, is not a folder")
     if within(folder, root):
         return None
-    if within(os.path.abspath(cwd), root):  # A call could have planted that link.
+    if within(os.path.abspath(cwd), root):  # A call could have planted that symlink.
         raise FumehoodError(f"its `cwd`, {cwd}, is a link that leaves the workspace")
     if within(user_home(), folder) or within(folder, str(state)):
         message = f"its `cwd`, {cwd}, would show it your home folder, or fumehood's state"
@@ -152,29 +154,31 @@ def _own_folder(cwd: str, root: str, state: Path) -> Path | None:
     return Path(folder)
 
 
-def _installation(command: str, root: str) -> tuple[Mount, ...]:
-    """A program that is named by its path is shown as if its folder were on the PATH."""
+def _program_mounts(command: str, root: str) -> tuple[Mount, ...]:
+    """Mount a program given by absolute path as if its folder were on the PATH."""
     if not os.path.isabs(command):
         return ()
     return sandbox.find_toolchain({"PATH": os.path.dirname(command)}, user_home(), root).mounts
 
 
-def _split(env: Mapping[str, str], known: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """Plain values, which stay out of the command and so of the log; and the shell's part."""
-    env = {name: _filled(value, known) for name, value in env.items()}
+def _split_env(
+    env: Mapping[str, str], known: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """Literal values, which stay out of the command and the log; and assignments for the shell."""
+    env = {name: _expand(value, known) for name, value in env.items()}
     plain = {name: value for name, value in env.items() if not VARIABLE.search(value)}
-    return plain, [f"{name}={_word(value, {})}" for name, value in env.items() if name not in plain]
+    return plain, [f"{name}={_quote(v, {})}" for name, v in env.items() if name not in plain]
 
 
-def _filled(text: str, known: Mapping[str, str]) -> str:
+def _expand(text: str, known: Mapping[str, str]) -> str:
     return VARIABLE.sub(lambda found: known.get(found[1], found[0]), text)
 
 
-def _word(text: str, known: Mapping[str, str]) -> str:
-    """One word for the shell, in which nothing but these variables has a meaning."""
-    first, *rest = VARIABLE.split(_filled(text, known))
-    parts = [shlex.quote(first)] * bool(first or not rest)
+def _quote(text: str, known: Mapping[str, str]) -> str:
+    """Quote as one shell word, in which only `${NAME}` and `${NAME:-default}` expand."""
+    first, *rest = VARIABLE.split(_expand(text, known))
+    parts = [shlex.quote(first)] if first or not rest else []
     for name, default, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
         parts += [f'"${{{name}?{UNSET}}}"' if default is None else f'"${{{name}:-{default}}}"']
-        parts += [shlex.quote(after)] * bool(after)
+        parts.append(shlex.quote(after) if after else "")
     return "".join(parts)

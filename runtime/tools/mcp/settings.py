@@ -1,4 +1,4 @@
-"""Which servers there are, and what each one's entry says. Reading them starts nothing."""
+"""Finds, adds and removes the configured MCP servers. Nothing here starts one."""
 
 import fcntl
 import hashlib
@@ -30,6 +30,8 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 
 @frozen
 class McpServer:
+    """A configured server. `entry` is None if its settings cannot be read."""
+
     name: str
     file: Path
     origin: str
@@ -38,27 +40,23 @@ class McpServer:
     """Its command, or its URL."""
     problem: str | None = None
     """Why it cannot be used."""
-    _entry: Entry | None = field(default=None, repr=False)
-    _plugin: Skill | None = field(default=None, repr=False)
+    entry: Entry | None = field(default=None, repr=False)
+    plugin: Skill | None = field(default=None, repr=False)
 
     @property
-    def _is_broken(self) -> bool:
-        return self._entry is None
-
-    @property
-    def _subjects(self) -> tuple[Subject, ...]:
-        """Its part of a chain. Any change to its entry makes it another, with no grants."""
-        text = self._entry.model_dump_json() if self._entry else ""
-        source = self._plugin.source if self._plugin else str(self.file)
+    def subjects(self) -> tuple[Subject, ...]:
+        """Its subjects in a chain. Any change to its entry makes a new subject, with no grants."""
+        text = self.entry.model_dump_json() if self.entry else ""
+        source = self.plugin.source if self.plugin else str(self.file)
         own = Subject(f"mcp:{self.name}", source, hashlib.sha256(text.encode()).hexdigest())
-        return (*self._plugin.subjects, own) if self._plugin else (own,)
+        return (*self.plugin.subjects, own) if self.plugin else (own,)
 
 
 def server_name(text: str) -> str:
     return "-".join(text.lower().split())
 
 
-def declared(name: str, settings: object, file: Path, origin: str) -> McpServer:
+def _parse_server(name: str, settings: object, file: Path, origin: str) -> McpServer:
     server = McpServer(server_name(name), file, origin)
     try:
         if not _NAME.fullmatch(server.name):
@@ -69,13 +67,13 @@ def declared(name: str, settings: object, file: Path, origin: str) -> McpServer:
     problem = "it is disabled" if entry.disabled else None
     if entry.is_fumehood and not problem:  # A project names it for its other agents.
         problem = "it is fumehood itself"
-    return replace(server, target=entry.target, problem=problem, _entry=entry)
+    return replace(server, target=entry.target, problem=problem, entry=entry)
 
 
 def find_servers(root: str, state: Path) -> list[McpServer]:
-    """The first of a name holds, so neither a plugin nor a workspace can take the user's."""
+    """The first of a name wins, so neither a plugin nor a workspace can shadow the user's."""
     own = state / _OWN_FILE
-    # Whoever can change the workspace could write the file that this links to.
+    # Whoever can change the workspace could write this symlink's target.
     is_exposed = own.is_symlink() and own.resolve().is_relative_to(root)
     every = [*_in_file(own, "workspace" if is_exposed else "user"), *_of_plugins(state)]
     every += _in_file(Path(root, ".mcp.json"), "workspace")
@@ -95,7 +93,7 @@ def _of_plugins(state: Path) -> Iterator[McpServer]:
     for active in active_plugins(state):
         plugin = replace(active.plugin, _chosen=False)
         for name, settings in active.layout.servers.items():
-            yield replace(declared(name, settings, plugin.folder, "plugin"), _plugin=plugin)
+            yield replace(_parse_server(name, settings, plugin.folder, "plugin"), plugin=plugin)
 
 
 def _in_file(file: Path, origin: str) -> Iterator[McpServer]:
@@ -105,7 +103,7 @@ def _in_file(file: Path, origin: str) -> Iterator[McpServer]:
         yield McpServer("", file, origin, problem=str(error))
         return
     for name, settings in entries.items():
-        yield declared(name, settings, file, origin)
+        yield _parse_server(name, settings, file, origin)
 
 
 def _document(file: Path) -> dict[str, Any]:
@@ -151,7 +149,7 @@ def _entries(document: dict[str, Any], file: Path) -> dict[str, Any]:
 
 @explained()
 def list_servers(workspace: PathLike = ".", *, home: PathLike | None = None) -> list[McpServer]:
-    """The user's, the plugins' and the workspace's. A file that cannot be read has no name."""
+    """The user's, plugins' and workspace's servers. An unreadable file is one with no name."""
     return find_servers(workspace_at(workspace), places(home)[0])
 
 
@@ -165,7 +163,7 @@ def add_server(
     cwd: PathLike | None = None,
     home: PathLike | None = None,
 ) -> McpServer:
-    """To the user's own file."""
+    """Add a server to the user's own `mcp.json`."""
     if isinstance(command, str):
         raise FumehoodError("a server's command is a list of words")
     parts = {
@@ -177,7 +175,7 @@ def add_server(
         "headers": dict(headers or {}),
     }
     settings = {key: value for key, value in parts.items() if value}
-    server = declared(name, settings, places(home)[0] / _OWN_FILE, "user")
+    server = _parse_server(name, settings, places(home)[0] / _OWN_FILE, "user")
     if server.problem:
         raise FumehoodError(server.problem.removeprefix(f"{server.file}: "))
 
@@ -194,7 +192,7 @@ def add_server(
 
 
 def remove_server(name: str, *, home: PathLike | None = None) -> None:
-    """From the user's own file."""
+    """Remove a server from the user's own `mcp.json`."""
     file = places(home)[0] / _OWN_FILE
 
     def remove(entries: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""An entry, who wrote it, and what may be asked to be one."""
+"""Memory entries, their authors, and the validation of what is to be stored."""
 
 import hashlib
 import re
@@ -22,7 +22,7 @@ _SCOPE = re.compile(r"workspace|global|(skill|plugin|mcp):[^\s*,]{1,200}")
 
 
 class Standing(IntEnum):
-    """Each has room of its own, in the core and among a search's results."""
+    """An author's trust level. Each has its own quota, in the core and in search results."""
 
     UNTRUSTED = 0
     AGENT = 1
@@ -31,14 +31,15 @@ class Standing(IntEnum):
 
 @frozen
 class Author:
+    """Who wrote an entry. `chain` has the subjects that acted besides `agent`."""
+
     chain: tuple[Subject, ...] = ()
-    """Those who acted beside `agent`."""
     influences: tuple[Subject, ...] = ()
     is_person: bool = False
 
     @property
     def subjects(self) -> tuple[Subject, ...]:
-        """Whose text it may be. They influence whoever is told it."""
+        """The subjects whose text it may be. They influence any conversation that reads it."""
         return tuple(dict.fromkeys((*self.chain, *self.influences)))
 
     @property
@@ -48,10 +49,10 @@ class Author:
         return Standing.PERSON if self.is_person else Standing.AGENT
 
     def outranks(self, other: "Author") -> bool:
-        """Whether it is trusted at least as much: nobody had a say here who had none there."""
+        """Whether it is trusted at least as much: it has no subject that `other` lacks."""
         if self.is_person or other.is_person:
             return self.is_person
-        return _parties(self.subjects) <= _parties(other.subjects)
+        return _identities(self.subjects) <= _identities(other.subjects)
 
     def plain(self) -> dict[str, Any]:
         chain, influences = ([astuple(s) for s in some] for some in (self.chain, self.influences))
@@ -63,8 +64,8 @@ class Author:
         return cls(chain, influences, plain["is_person"])
 
 
-def _parties(subjects: Iterable[Subject]) -> set[tuple[str, str]]:
-    """A skill stays itself through an update, and another of its name is another."""
+def _identities(subjects: Iterable[Subject]) -> set[tuple[str, str]]:
+    """An updated skill keeps its identity; a skill of that name from elsewhere has another."""
     return {(subject.name, subject.source) for subject in subjects}
 
 
@@ -74,6 +75,8 @@ def names_of(subjects: Iterable[Subject]) -> tuple[str, ...]:
 
 @frozen
 class MemoryEntry:
+    """One version of a remembered fact."""
+
     id: str
     version: int
     """From 1. An entry that supersedes another has its id, and the next version."""
@@ -83,7 +86,7 @@ class MemoryEntry:
     scope: str
     lifetime: str
     created: float
-    _author: Author = field(repr=False)
+    author: Author = field(repr=False)
 
     @property
     def expires(self) -> float | None:
@@ -93,12 +96,12 @@ class MemoryEntry:
     @property
     def chain(self) -> tuple[str, ...]:
         """Who wrote it: `user`; or `agent`, and those who acted with it."""
-        return ("user",) if self._author.is_person else ("agent", *names_of(self._author.chain))
+        return ("user",) if self.author.is_person else ("agent", *names_of(self.author.chain))
 
     @property
     def influences(self) -> tuple[str, ...]:
-        """Who comes to influence a conversation that is told it."""
-        return names_of(self._author.subjects)
+        """The subjects that influence a conversation once it reads this entry."""
+        return names_of(self.author.subjects)
 
     @property
     def day(self) -> str:
@@ -107,12 +110,13 @@ class MemoryEntry:
     @property
     def byline(self) -> str:
         others = [name for name in self.influences if name not in self.chain]
-        return " > ".join(self.chain) + f", influenced by {', '.join(others)}" * bool(others)
+        chain = " > ".join(self.chain)
+        return f"{chain}, influenced by {', '.join(others)}" if others else chain
 
 
 @frozen
 class Draft:
-    """What is to be remembered. What it leaves open comes from the entry that it supersedes."""
+    """An entry to be stored. Fields left as None come from the entry that it supersedes."""
 
     text: str
     scope: str

@@ -1,21 +1,23 @@
-"""For programs: a workspace's memory, as its person sees and changes it."""
+"""Lets a program read, change and export a workspace's memory, as the user."""
 
 import builtins
 import contextlib
 import os
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
+from fumehood.approvals import visible
 from fumehood.credentials import StoreError
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.state.state import OnState, PathLike
 
-from .days import ALWAYS, span_of
-from .entry import TIERS, WORKSPACE, Author, Draft, MemoryEntry, checked_scope, one_of
-from .markdown import markdown
+from .entry import LOG, TIERS, WORKSPACE, Author, Draft, MemoryEntry, checked_scope, one_of
 from .proposing import questions_about
 from .revision import cleaned, revision_of
 from .search import MAX_QUERY, search
-from .store import Shelf, Store
+from .store import ALL_TIME, Shelf, Store, day_span
 
 MAX_RESULTS = 1000
 _MODEL_KEYS, _SHORTEST_KEY = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), 12
@@ -23,7 +25,7 @@ _Entries = builtins.list[MemoryEntry]
 
 
 class Memory(OnState):
-    """Its entries and the global ones. The policy binds the model's tools, and not this."""
+    """A workspace's entries and the global ones. The policy binds the model's tools, not this."""
 
     def __init__(self, workspace: PathLike = ".", *, home: PathLike | None = None) -> None:
         super().__init__(home, workspace)
@@ -39,8 +41,9 @@ class Memory(OnState):
     ) -> _Entries:
         """Newest first."""
         tiers = [chosen] if (chosen := one_of(TIERS, tier, "tier")) else TIERS
+        span = day_span(day) if day else ALL_TIME
         with self._store.reading():
-            return self._store.listed(self._shelves(scope), tiers, span_of(day) if day else ALWAYS)
+            return self._store.listed(self._shelves(scope), tiers, span)
 
     @explained()
     def search(self, query: str, *, scope: str | None = None, limit: int = 10) -> _Entries:
@@ -54,7 +57,7 @@ class Memory(OnState):
 
     @explained()
     def history(self, entry_id: str) -> _Entries:
-        """Its versions, the one that holds last."""
+        """An entry's versions, the current one last."""
         with self._store.reading():
             return self._store.versions(self._store.find(entry_id).id)
 
@@ -84,11 +87,11 @@ class Memory(OnState):
         lifetime: str | None = None,
         own: bool = False,
     ) -> MemoryEntry:
-        """A new version, which is the person's. It keeps its influence, unless `own` is set."""
+        """Store a new version by the user. It keeps the entry's influence, unless `own` is set."""
         old = self.history(entry_id)[-1]
         draft = Draft(old.text if text is None else text, old.scope, topic, tier, lifetime, old.id)
         draft = self._cleaned(replace(draft, topic=old.topic) if topic is None else draft)
-        author = Author((), () if own else old._author.subjects, is_person=True)
+        author = Author((), () if own else old.author.subjects, is_person=True)
         with self._store.writing():
             if self._store.find(old.id) != old:
                 raise FumehoodError(f"memory {old.id} was changed meanwhile", fix="try again")
@@ -96,7 +99,7 @@ class Memory(OnState):
 
     @explained()
     def forget(self, *entry_ids: str) -> _Entries:
-        """With their histories, and the questions that showed them. All are found, or none goes."""
+        """Erase entries, their histories and the questions that showed them: all or none."""
         store, state = self._store, self._state
         with store.reading():
             entries = [*{entry.id: entry for entry in map(store.find, entry_ids)}.values()]
@@ -117,17 +120,17 @@ class Memory(OnState):
         with self._store.reading():
             entries = self._store.listed(self._shelves(scope), TIERS)[::-1]
             versions = [self._store.versions(e.id) if history else [e] for e in entries]
-        return markdown(self._state.workspace, versions)
+        return "\n\n".join(_markdown_blocks(self._state.workspace, versions)) + "\n"
 
     def _cleaned(self, draft: Draft) -> Draft:
-        """A person may paste any secret, so all are fetched that need no password."""
+        """The user may paste any secret, so fetch all that need no password, to redact them."""
         state = self._state
         for name in _MODEL_KEYS:
             if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY:
                 state.redactor.learn(name, key)
         secrets = state.secrets()
         for kind in {secret.store for secret in secrets}:
-            with contextlib.suppress(StoreError):  # A store that is shut is tried once.
+            with contextlib.suppress(StoreError):  # A locked store is tried only once.
                 for secret in secrets:
                     if secret.store == kind and not state.vault.needs_password(secret):
                         state.redactor.learn(secret.binding.name, state.vault.value(secret))
@@ -141,3 +144,39 @@ class Memory(OnState):
         about = {"workspace": self._state.workspace, "scope": entry.scope, "entries": [entry.id]}
         self._state.audit.append(event, **about, influence=entry.influences)
         return entry
+
+
+def _markdown_blocks(workspace: str, entries: Sequence[Sequence[MemoryEntry]]) -> Iterator[str]:
+    """Each entry is a list of versions. Authors' text goes in code spans, so it is never markup."""
+
+    def section(versions: Sequence[MemoryEntry]) -> tuple[int, str]:
+        last = versions[-1]
+        title = f"Log of {last.day}" if last.tier == LOG else last.tier.title()
+        return TIERS.index(last.tier), title
+
+    yield f"# Memory of {_code(workspace)}"
+    for (_, title), some in groupby(sorted(entries, key=section), section):
+        yield f"## {title}"
+        for *earlier, last in some:
+            yield f"### {last.id}"
+            yield from _version_blocks(last, "")
+            for entry in reversed(earlier):
+                yield from _version_blocks(entry, f"Superseded, version {entry.version}. ")
+
+
+def _version_blocks(entry: MemoryEntry, lead: str) -> Iterator[str]:
+    topic = f"Topic {_code(entry.topic)}. " if entry.topic else ""
+    facts = f"Scope {_code(entry.scope)}, {entry.lifetime}, {entry.day}, by {_code(entry.byline)}."
+    yield lead + topic + facts
+    text = "\n".join(visible(line.expandtabs(4)) for line in entry.text.split("\n"))
+    fence = _ticks(text, 3)
+    yield f"{fence}text\n{text}\n{fence}"
+
+
+def _code(raw: str) -> str:
+    ticks = _ticks(text := visible(raw), 1)
+    return f"{ticks} {text} {ticks}" if len(ticks) > 1 else f"`{text}`"
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,7 +1,7 @@
 """Ranking entries by relevance and age.
 
 Guarantees: what untrusted authors wrote has no effect on which trusted entries are found, or on
-their order; and the person's best matches keep a third of the places against the agent's.
+their order; and the user's best matches keep a third of the places against the agent's.
 
 FTS5's own `bm25()` visits every entry that has a term, so a common word costs what the archive
 costs. Here the index only names candidates, newest first and up to `WINDOW` for each of: a term,
@@ -13,18 +13,18 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, islice
 
 from .entry import MemoryEntry, Standing
 from .store import Shelf, Store
-from .words import is_pair
+from .tokenizer import is_pair
 
 WINDOW = 200
 MAX_QUERY, MAX_TERMS = 1000, 32
 _PAIRED = 4
 _K1, _B = 1.2, 0.5
-_HALF_LIFE, _AGELESS = 30 * 86400, 0.6
-"""Age takes away from a score until this much of it is left."""
+_HALF_LIFE, _MIN_AGE_FACTOR = 30 * 86400, 0.6
+"""With age, a score decays towards this fraction of itself."""
 
 
 def search(
@@ -32,25 +32,26 @@ def search(
     shelves: Sequence[Shelf],
     query: str,
     limit: int,
-    keeps: Callable[[MemoryEntry], bool] = bool,
+    keeps: Callable[[MemoryEntry], bool] = lambda _: True,
     window: int = WINDOW,
 ) -> list[MemoryEntry]:
-    """Up to `limit` trusted entries, and then as many others. The caller is `reading`."""
-    terms = store.words.of_query(query[:MAX_QUERY])[:MAX_TERMS]
-    theirs, agents, persons = (
-        _Stack(store, [s for s in shelves if s.standing is standing and s.size], max(window, limit))
+    """Up to `limit` trusted entries, and then as many others. Call this inside `reading`."""
+    terms = store.tokenizer.of_query(query[:MAX_QUERY])[:MAX_TERMS]
+    window = max(window, limit)
+    untrusted, agents, persons = (
+        _Candidates(store, [s for s in shelves if s.standing is standing and s.size], window)
         for standing in Standing
     )
     ranked = _ranked(store, terms, (agents, persons))
     reserved = [number for number in ranked if number in persons.found][: math.ceil(limit / 3)]
     chosen = set(list(dict.fromkeys((*reserved, *ranked)))[:limit])
     found = [store.at(number) for number in ranked if number in chosen]
-    others = filter(keeps, map(store.at, _ranked(store, terms, (theirs,))))
-    return found + [entry for _, entry in zip(range(limit), others, strict=False)]
+    others = filter(keeps, map(store.at, _ranked(store, terms, (untrusted,))))
+    return found + list(islice(others, limit))
 
 
-class _Stack:
-    """Shelves of one standing. Each has its own windows, so that none can fill another's."""
+class _Candidates:
+    """The candidates of one standing. Each has its own windows, so none crowds out another."""
 
     def __init__(self, store: Store, shelves: Sequence[Shelf], window: int) -> None:
         self._db, self._window = store.db(), window
@@ -65,7 +66,7 @@ class _Stack:
         self._ends = [cursor.fetchone()[0] for cursor in ends]
 
     def gather(self, *terms: str) -> float:
-        """Takes the newest that have all of these as candidates. Returns how many have them."""
+        """Add the newest entries that have all these terms. Returns how many have them."""
         if not self.size:
             return 0
         match = " AND ".join((*(f'"{term}"' for term in terms), f"({self._on})"))
@@ -74,7 +75,7 @@ class _Stack:
         self.found.update(numbers)
         if len(numbers) < self._window:
             return len(numbers)
-        # They are taken to lie as densely among the older entries.
+        # Estimate the total, assuming the same density among the older entries.
         first, last = min(self._ends), max(self._ends)
         return float(min(self.size, len(numbers) * (last - first + 1) / (last - numbers[-1] + 1)))
 
@@ -88,28 +89,31 @@ class _Stack:
         return counts
 
 
-def _ranked(store: Store, terms: Sequence[str], stacks: Sequence[_Stack]) -> list[int]:
+def _ranked(store: Store, terms: Sequence[str], groups: Sequence[_Candidates]) -> list[int]:
     counts: Counter[str] = Counter()
-    for stack in stacks:
-        counts.update(stack.count(terms))
+    for group in groups:
+        counts.update(group.count(terms))
     # In a phrase, a character that is in no known pair may well be a word by itself.
     if len(pairs := list(filter(is_pair, terms))) > 1:
         lone = {c for p in pairs for c in p} - {c for p in pairs if counts[p] for c in p}
-        for stack in stacks:
-            counts.update(stack.count(sorted(lone.difference(terms))))
-    size = sum(stack.size for stack in stacks)
+        for group in groups:
+            counts.update(group.count(sorted(lone.difference(terms))))
+    size = sum(group.size for group in groups)
     weights = {f" {t} ": math.log(1 + (size - n + 0.5) / (n + 0.5)) for t, n in counts.items() if n}
     query = "SELECT number, created, terms FROM json_each(?) CROSS JOIN entries ON number = value"
-    numbers = sorted(number for stack in stacks for number in stack.found)
+    numbers = sorted(number for group in groups for number in group.found)
     rows = store.db().execute(query, (json.dumps(numbers),)).fetchall()
-    usual, now = sum(held.count(" ") for *_, held in rows) / (len(rows) or 1), time.time()
+    mean_length, now = (
+        sum(indexed.count(" ") for *_, indexed in rows) / (len(rows) or 1),
+        time.time(),
+    )
 
-    def score(created: float, held: str) -> float:
-        damping = _K1 * (1 - _B + _B * held.count(" ") / usual)
-        times = [(weight, n) for term, weight in weights.items() if (n := held.count(term))]
-        # More of the query counts twice, so that it is not outweighed by youth or brevity.
+    def score(created: float, indexed: str) -> float:
+        damping = _K1 * (1 - _B + _B * indexed.count(" ") / mean_length)
+        times = [(weight, n) for term, weight in weights.items() if (n := indexed.count(term))]
+        # Coverage of the query counts twice, so that recency or brevity cannot outweigh it.
         relevance = sum(w * n / (n + damping) for w, n in times) * sum(w for w, _ in times)
         freshness: float = 0.5 ** (max(now - created, 0) / _HALF_LIFE)
-        return relevance * (_AGELESS + (1 - _AGELESS) * freshness)
+        return relevance * (_MIN_AGE_FACTOR + (1 - _MIN_AGE_FACTOR) * freshness)
 
-    return [n for _, n in sorted(((score(c, held), n) for n, c, held in rows), reverse=True)]
+    return [n for _, n in sorted(((score(c, indexed), n) for n, c, indexed in rows), reverse=True)]

@@ -11,6 +11,7 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.state.database import Database
 
-from .days import ALWAYS
 from .entry import GLOBAL, Author, MemoryEntry, Standing
-from .words import Words
+from .tokenizer import Tokenizer
 
+ALL_TIME = (0.0, float("inf"))
+_AGO = {"today": 0, "yesterday": 1}
 SCHEMA = (
     # Version 1.
     """
@@ -80,7 +82,7 @@ _SELECT = """
 
 @frozen
 class Shelf:
-    """The entries of one scope whose authors have one standing."""
+    """A partition of the entries: one scope, and one standing of authors. A row of `shelves`."""
 
     number: int
     scope: str
@@ -89,14 +91,16 @@ class Shelf:
 
 
 class Store:
+    """Reads and writes the entries, inside `reading` or `writing`."""
+
     def __init__(self, folder: Path, workspace: str) -> None:
         self._path, self._workspace = folder / "memory.db", os.fsencode(workspace)
         self.db = Database(self._path, SCHEMA)
-        self.words = Words()
+        self.tokenizer = Tokenizer()
 
     def close(self) -> None:
         self.db.close()
-        self.words.close()
+        self.tokenizer.close()
 
     @property
     def exists(self) -> bool:
@@ -112,7 +116,7 @@ class Store:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """One moment's view, in which nothing is past its time."""
+        """A consistent snapshot, with expired entries deleted first."""
         due = "SELECT 1 FROM entries WHERE live AND expires IS NOT NULL AND expires <= ? LIMIT 1"
         is_due = self.db().execute(due, (time.time(),)).fetchall()
         with self.writing() if is_due else self._transaction("BEGIN"):
@@ -140,7 +144,7 @@ class Store:
         self,
         shelves: Sequence[Shelf],
         tiers: Sequence[str],
-        span: tuple[float, float] = ALWAYS,
+        span: tuple[float, float] = ALL_TIME,
         limit: int = -1,
     ) -> list[MemoryEntry]:
         """Newest first."""
@@ -175,33 +179,31 @@ class Store:
     def stored_by(self, question: str) -> MemoryEntry | None:
         return next(iter(self._select("question = ?", question)), None)
 
-    def rows_on(self, shelf: Shelf) -> int:
-        """With those that are superseded."""
+    def count_versions(self, shelf: Shelf) -> int:
         query = "SELECT count(*) FROM entries WHERE shelf = ?"
         return int(self.db().execute(query, (shelf.number,)).fetchone()[0])
 
     def fresh_id(self) -> str:
-        """Ids are short enough to meet again in a large archive."""
+        """Ids are short enough to collide in a large archive."""
         while True:
             query, made = "SELECT 1 FROM entries WHERE id = ?", new_id()
             if not self.db().execute(query, (made,)).fetchall():
                 return made
 
     def put(self, entry: MemoryEntry, key: str | None, question: str | None = None) -> None:
-        """It supersedes whatever has its id. The caller is `writing`."""
+        """Store it, superseding the entry with its id. Call this inside `writing`."""
         e, db = entry, self.db()
-        place = (b"" if e.scope == GLOBAL else self._workspace, e.scope, e._author.standing)
-        db.execute(
-            "INSERT OR IGNORE INTO shelves (workspace, scope, standing) VALUES (?,?,?)", place
-        )
+        place = (b"" if e.scope == GLOBAL else self._workspace, e.scope, e.author.standing)
+        query = "INSERT OR IGNORE INTO shelves (workspace, scope, standing) VALUES (?,?,?)"
+        db.execute(query, place)
         query = "SELECT number FROM shelves WHERE (workspace, scope, standing) = (?, ?, ?)"
         (shelf,) = db.execute(query, place).fetchone()
-        terms = " ".join(self.words.of_entry(f"{e.topic}\n{e.text}"))
+        terms = " ".join(self.tokenizer.of_entry(f"{e.topic}\n{e.text}"))
         row = (shelf, e.id, e.version, e.tier, e.lifetime, e.created, e.expires, key, question)
         db.execute("UPDATE entries SET live = 0 WHERE id = ?", (e.id,))
         db.execute(
             "INSERT INTO entries VALUES (NULL, ?, 1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (*row, f" {terms} ", e.topic, e.text, json.dumps(e._author.plain())),
+            (*row, f" {terms} ", e.topic, e.text, json.dumps(e.author.plain())),
         )
 
     def _delete(self, entry_id: str) -> None:
@@ -209,7 +211,7 @@ class Store:
         self.db().execute("DELETE FROM entries WHERE id = ?", (entry_id,))
 
     def erase(self, entries: Sequence[MemoryEntry]) -> None:
-        """With their histories. The index and the file are written anew, since both keep scraps."""
+        """Delete every version. The index and the file are rewritten, since both keep remnants."""
         with self.writing():
             for entry in entries:
                 self._delete(entry.id)
@@ -220,3 +222,16 @@ class Store:
 def _entry(*row: Any) -> MemoryEntry:
     fields: Any = (*row[:-1], Author.of(json.loads(row[-1])))
     return MemoryEntry(*fields)
+
+
+def day_span(day: str) -> tuple[float, float]:
+    """The first and last timestamps of a day, in local time."""
+    written = day.strip().lower()
+    try:
+        ago = _AGO.get(written)
+        which = date.fromisoformat(written) if ago is None else date.today() - timedelta(ago)
+        start = datetime.combine(which, datetime.min.time())
+        return start.timestamp(), (start + timedelta(1)).timestamp()
+    except (ValueError, OverflowError):
+        message = f"'{shortened(day, 40)}' is not a day; write today, yesterday, or 2026-01-31"
+        raise FumehoodError(message) from None

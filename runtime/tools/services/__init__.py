@@ -1,1 +1,1 @@
-"""Calls that live long. `services.py` has the ones that a model or a program starts by name."""
+"""Services: commands such as dev servers, which keep running in a sandbox between calls."""

@@ -1,4 +1,4 @@
-"""A conversation's services, by name: for a program, and for the model's tool."""
+"""Starts, reads, exposes and stops services by name, for programs and for the `service` tool."""
 
 import contextlib
 import math
@@ -17,40 +17,42 @@ from fumehood.runtime.gate.reporting.notes import INTERRUPTED
 from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import Streams
 
-from .server import TOOL, Server
+from .process import TOOL, ServiceProcess
 
 MAX_SERVICES = 8
 MAX_WAIT = 600
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
-_SHOWING = (
+_EXPOSE_RULE = (
     'built-in  "Any program or user of this machine could then talk to it, and its pages '
     'would run in your browser, where no policy binds them."'
 )
-_FOLLOWS = "It sees later edits to the workspace; what it writes there is thrown away."
-_STANDS = "It has a copy of the workspace as that is now: start it again to show it later edits."
+_LIVE = "It sees later edits to the workspace; what it writes there is thrown away."
+_SNAPSHOT = "It has a copy of the workspace as that is now: start it again to show it later edits."
 
 
 @frozen
 class Service:
+    """A service's state, as `Services.list` reports it."""
+
     name: str
     command: str
     running: bool
     ports: tuple[int, ...]
     """At `localhost`, for later calls."""
     urls: tuple[str, ...]
-    """Where the host is shown it."""
+    """Where it is exposed on the host."""
 
     def __str__(self) -> str:
         state = f"runs, {_at(self.ports)}" if self.running else "has ended"
-        shown = f", shown to the user at {', '.join(self.urls)}" * bool(self.urls)
+        shown = f", shown to the user at {', '.join(self.urls)}" if self.urls else ""
         return f"{self.name} {state}{shown}: {shortened(self.command, 200)}"
 
 
-class Roster:
-    """Those of one conversation, under all of its chains. Closing it ends them."""
+class ServiceTable:
+    """The services of one conversation, under all of its chains. Closing it stops them."""
 
     def __init__(self) -> None:
-        self.servers: dict[tuple[object, str], Server] = {}
+        self.servers: dict[tuple[object, str], ServiceProcess] = {}
         self.lock, self.is_closed = threading.Lock(), False
 
     def close(self) -> None:
@@ -61,16 +63,16 @@ class Roster:
 
 
 class Services:
-    """Those of one chain and depth. As with a call, whatever happens is told in the result."""
+    """The services of one chain and depth. As with a call, failures are reported in the result."""
 
     def __init__(
         self,
         gate: Gate,
-        roster: Roster,
-        is_halted: Callable[[], object] = bool,
-        is_cancelled: Callable[[], bool] = bool,
+        table: ServiceTable,
+        is_halted: Callable[[], object] = lambda: False,
+        is_cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._gate, self._roster = gate, roster
+        self._gate, self._table = gate, table
         self._is_halted, self._is_cancelled = is_halted, is_cancelled
 
     def start(
@@ -78,60 +80,60 @@ class Services:
     ) -> Result:
         """Run a shell line, and wait until it listens: on `port`, or else on any.
 
-        One that already has this name is stopped first.
+        A service that already has this name is stopped first.
         """
-        return _told(partial(self._start, name, command, port, wait))
+        return _as_result(partial(self._start, name, command, port, wait))
 
     def output(self, name: str, *, wait: float = 0) -> Result:
-        """What it has written since that was last read. If nothing, wait so long for some."""
+        """Its unread output. If there is none, wait up to `wait` seconds for some."""
 
-        def read(server: Server) -> Result:
+        def read(server: ServiceProcess) -> Result:
             server.await_output(_checked_wait(wait), self._is_halted)
-            if ending := server.ending():
-                return _ended(server, ending)
-            return server.with_news(_done(f"{name} runs, {_at(server.ports)}."))
+            if exited := server.exit_result():
+                return _ended(server, exited)
+            return server.with_activity(_done(f"{name} runs, {_at(server.ports)}."))
 
         return self._use("output", name, read)
 
     def stop(self, name: str) -> Result:
-        def stop(server: Server) -> Result:
+        def stop(server: ServiceProcess) -> Result:
             self._forget(server)
-            return server.with_news(_done(f"{name} is stopped."))
+            return server.with_activity(_done(f"{name} is stopped."))
 
         return self._use("stop", name, stop)
 
     def list(self) -> list[Service]:
         with explained():
             owner, redact = self._owner(), self._gate.state.redactor.text
-        with self._roster.lock:
-            own = [server for key, server in self._roster.servers.items() if key[0] == owner]
+        with self._table.lock:
+            own = [server for key, server in self._table.servers.items() if key[0] == owner]
         return [
             Service(s.name, redact(s.command), s.is_running, (*s.ports,), (*s.urls.values(),))
             for s in own
         ]
 
     def expose(self, name: str, *, port: int | None = None) -> Result:
-        """Show a port at the host's 127.0.0.1, after a question. The URL is the `stdout`."""
-        return _told(partial(self._expose, name, port))
+        """Publish a port at the host's 127.0.0.1, after approval. The URL is the `stdout`."""
+        return _as_result(partial(self._expose, name, port))
 
     def _owner(self) -> object:
-        """Without digests: once a skill is edited, it must still learn why its service ended."""
+        """Leaves out digests, so that an edited skill can still learn why its service ended."""
         chain = self._gate.chain()
         subjects = tuple((s.name, s.source, s.chosen) for s in chain.others)
         return subjects, chain.depth, tuple(self._gate.policies.given)
 
-    def _find(self, name: str) -> Server:
-        if server := self._roster.servers.get((self._owner(), name)):
+    def _find(self, name: str) -> ServiceProcess:
+        if server := self._table.servers.get((self._owner(), name)):
             return server
         names = ", ".join(service.name for service in self.list())
         others = f"; there is {names}" if names else ""
         raise FumehoodError(f"no service is called {shortened(name, 50)!r}{others}")
 
-    def _forget(self, server: Server) -> None:
+    def _forget(self, server: ServiceProcess) -> None:
         server.stop()
-        with self._roster.lock:
-            servers = self._roster.servers
-            self._roster.servers = {key: s for key, s in servers.items() if s is not server}
+        with self._table.lock:
+            servers = self._table.servers
+            self._table.servers = {key: s for key, s in servers.items() if s is not server}
 
     def _start(self, name: str, command: str, port: int | None, wait: float | None) -> Result:
         if not _NAME.fullmatch(name):
@@ -140,46 +142,45 @@ class Services:
             raise FumehoodError("a service's port must be from 1024 to 65535")
         seconds = _checked_wait((60 if port else 10) if wait is None else wait)
         checked(command)
-        roster, key = self._roster, (self._owner(), name)
+        table, key = self._table, (self._owner(), name)
         for other in self.list():
             if other.name != name and port in other.ports:
                 raise FumehoodError(f"the service {other.name} has port {port}")
-        # Or a rule against `shell` would stop no command. The call itself is judged as `service`.
+        # A rule against `shell` must stop this command too. The call is judged as `service`.
         if refusal := self._gate.admit("shell", f"service start {name}: {command}"):
             return refusal
-        with roster.lock:
-            if roster.is_closed:
+        with table.lock:
+            if table.is_closed:
                 raise FumehoodError("the conversation is closed")
-            if earlier := roster.servers.pop(key, None):
+            if earlier := table.servers.pop(key, None):
                 earlier.stop()
             self._make_room()
-            server = roster.servers[key] = Server(
-                self._gate, name, command, port, self._is_cancelled
-            )
+            server = ServiceProcess(self._gate, name, command, port, self._is_cancelled)
+            table.servers[key] = server
         try:
             if is_listening := server.await_port(seconds, self._is_halted):
-                # One that picks its own port is about to say where it is, and with what key.
+                # A service that picks its own port is about to print its URL and token.
                 server.await_output(0.2 if port else 3, self._is_halted)
         except KeyboardInterrupt:
             self._forget(server)
             raise
-        if ending := server.ending():
+        if exited := server.exit_result():
             self._forget(server)
-            result = _ended(server, ending)
+            result = _ended(server, exited)
             if result.outcome is Outcome.APPLIED and not is_listening:
                 result = replace(result, outcome=Outcome.FAILED)
         elif is_listening or port is None:
-            sight = _FOLLOWS if server.follows else _STANDS
-            result = server.with_news(_done(f"{name} runs, {_at(server.ports)}. {sight}"))
+            view = _LIVE if server.follows else _SNAPSHOT
+            result = server.with_activity(_done(f"{name} runs, {_at(server.ports)}. {view}"))
         else:
             message = f"{name} did not listen on port {port} within {seconds:g} seconds."
             message += f" It still runs, {_at(server.listening())}."
-            result = server.with_news(Result(outcome=Outcome.TIMEOUT, message=message))
+            result = server.with_activity(Result(outcome=Outcome.TIMEOUT, message=message))
         text = self._gate.state.redactor.text(command)
         return replace(result, id=result.id or server.id, command=text, stdout=server.log.read())
 
     def _make_room(self) -> None:
-        servers = self._roster.servers
+        servers = self._table.servers
         ended = [key for key, server in servers.items() if not server.is_running]
         if len(servers) >= MAX_SERVICES and not ended:
             message = f"a conversation may run {MAX_SERVICES} services at once"
@@ -187,41 +188,41 @@ class Services:
         if len(servers) >= MAX_SERVICES:
             servers.pop(ended[0]).stop()
 
-    def _use(self, verb: str, name: str, action: Callable[[Server], Result]) -> Result:
-        def errand(out: Callable[[bytes], object]) -> Result:
+    def _use(self, verb: str, name: str, action: Callable[[ServiceProcess], Result]) -> Result:
+        def run(out: Callable[[bytes], object]) -> Result:
             server = self._find(name)
             result = action(server)
             self._gate.influence(server.influences)
             out(server.log.read())
             return result
 
-        return self._gate.use(TOOL, f"service {verb} {shortened(name, 50)}", errand)
+        return self._gate.use(TOOL, f"service {verb} {shortened(name, 50)}", run)
 
     def _expose(self, name: str, wanted: int | None) -> Result:
         server = self._find(name)
-        server.catch_up()
+        server.apply_influence()
         ports, subjects, urls = server.ports, server.subjects, dict(server.urls)
         if (port := wanted or next(iter(ports), 0)) not in ports:
             state = f"runs, {_at(ports)}" if server.is_running else "has ended"
             raise FumehoodError(f"there is no such port to show: {name} {state}")
 
-        def errand(out: Callable[[bytes], object]) -> Result:
-            url = server.urls.get(port) if port in urls else server.show(port, subjects)
+        def run(out: Callable[[bytes], object]) -> Result:
+            url = server.urls.get(port) if port in urls else server.expose(port, subjects)
             if url is None:
                 raise FumehoodError(f"{name} is no longer shown", fix="try again")
             self._gate.state.audit.append("exposed", call=server.id, port=port, url=url)
             out(url.encode())
             return _done(f"the user can open {name} at {url}, until it stops.")
 
-        # With the call's id, so that a yes is good for this very process.
+        # The call's id ties the approval to this process.
         facts = f"command: {server.command}\ncall: {server.id}\nby: {', '.join(subjects)}"
-        asks = {} if port in urls else {Item("expose", f"127.0.0.1:{port}", _SHOWING): None}
+        asks = {} if port in urls else {Item("expose", f"127.0.0.1:{port}", _EXPOSE_RULE): None}
         label = f"show port {port} of the service {name} to this machine"
         streams = Streams(bool, bool, facts.encode())
-        return self._gate.call(InProcessRequest(TOOL, label, streams, errand, asks=asks))
+        return self._gate.call(InProcessRequest(TOOL, label, streams, run, asks=asks))
 
 
-def _told(work: Callable[[], Result]) -> Result:
+def _as_result(work: Callable[[], Result]) -> Result:
     try:
         with explained():
             return work()
@@ -245,12 +246,12 @@ def _done(message: str) -> Result:
     return Result(outcome=Outcome.APPLIED, status=0, message=message)
 
 
-def _ended(server: Server, ending: Result) -> Result:
-    """The call's own copy of its output is not redacted."""
-    if ending.outcome is Outcome.APPLIED:
-        message = f"{server.name} has ended, with status {ending.status}."
+def _ended(server: ServiceProcess, exited: Result) -> Result:
+    """Drops the call's own copy of the output, which is not redacted."""
+    if exited.outcome is Outcome.APPLIED:
+        message = f"{server.name} has ended, with status {exited.status}."
     elif server.id:
-        message = f"{server.name} has ended: {ending.message}"
+        message = f"{server.name} has ended: {exited.message}"
     else:
-        message = ending.message
-    return replace(ending, message=message, stdout=b"", stderr=b"")
+        message = exited.message
+    return replace(exited, message=message, stdout=b"", stderr=b"")

@@ -7,8 +7,8 @@ import pytest
 from fumehood import Answer
 from fumehood.runtime.skills.plugins.hook import Hook
 from fumehood.runtime.skills.plugins.matcher import globs_of
-from fumehood.runtime.tools.hooks import posts
-from fumehood.runtime.tools.hooks.lane import MAX_WAITING, Event, Lane
+from fumehood.runtime.tools.hooks import background
+from fumehood.runtime.tools.hooks.background import MAX_WAITING, HookEvent, HookQueue
 from support import processes_with, until, write
 from support.model import run_task, shell, use
 from support.plugins import hooked, saying
@@ -172,7 +172,7 @@ def test_a_skill_gets_no_request_out_by_a_hook(hood, net):
 
 @pytest.mark.parametrize("hidden", [False, True])
 def test_observers_hear_results_and_the_stream_unless_they_may_read_less(hood, monkeypatch, hidden):
-    monkeypatch.setattr(posts, "GRACE_SECONDS", 60)
+    monkeypatch.setattr(background, "GRACE_SECONDS", 60)
     hood.write({"plans": "CANARY"})
     events = ("PostToolUse", "PostToolUseFailure", "StreamDelta", "SessionEnd")
     hooked(hood, **dict.fromkeys(events, LOG))
@@ -187,7 +187,7 @@ def test_observers_hear_results_and_the_stream_unless_they_may_read_less(hood, m
 
 
 def test_a_stuck_observer_holds_up_nobody_and_is_ended(hood, monkeypatch):
-    monkeypatch.setattr(posts, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(background, "GRACE_SECONDS", 0)
     mark = f"9{time.time_ns()}"
     hooked(hood, "stuck", PostToolUse={"command": f"trap '' TERM; sleep {mark}", "timeout": 600})
     hooked(hood, "quick", PostToolUse={"command": "echo tidy up >&2; exit 2", "if": "Bash(true)"})
@@ -207,8 +207,8 @@ def test_a_stuck_observer_holds_up_nobody_and_is_ended(hood, monkeypatch):
     assert (processes_with(mark), dropped) == ([], [("plugin:stuck", 1)])
 
 
-def test_a_full_lane_drops_the_oldest_and_joins_pieces_of_text():
-    lane, hook = Lane(), Hook("StreamDelta", "", "true", False, 1)
+def test_a_full_queue_drops_the_oldest_and_joins_pieces_of_text():
+    queue, hook = HookQueue(), Hook("StreamDelta", "", "true", False, 1)
     started, release, ran = threading.Event(), threading.Event(), []
 
     def run(_, facts, __):
@@ -217,13 +217,13 @@ def test_a_full_lane_drops_the_oldest_and_joins_pieces_of_text():
         ran.extend(facts.values())
 
     for number in range(100):
-        lane.put(Event(hook, {"number": number}, run))
+        queue.put(HookEvent(hook, {"number": number}, run))
         started.wait()
     for piece in "abc":
-        lane.put(Event(hook, {"delta": piece}, run))
+        queue.put(HookEvent(hook, {"delta": piece}, run))
     release.set()
-    lane.close(time.monotonic() + 60)
-    assert (ran, lane.dropped) == ([0, *range(101 - MAX_WAITING, 100), "abc"], 100 - MAX_WAITING)
+    queue.close(time.monotonic() + 60)
+    assert (ran, queue.dropped) == ([0, *range(101 - MAX_WAITING, 100), "abc"], 100 - MAX_WAITING)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ import time
 import pytest
 
 from fumehood import Answer, McpClient, add_server, list_servers
-from fumehood.runtime.mcp_server.counter import Counter
-from fumehood.runtime.mcp_server.job import Job
+from fumehood.runtime.mcp_server.request_thread import RequestThread
 from fumehood.runtime.mcp_server.serving import _reply
-from fumehood.runtime.tools.mcp import offers
-from fumehood.runtime.tools.mcp.attendant import Attendant
-from fumehood.runtime.tools.services import long_call
+from fumehood.runtime.mcp_server.tools import ServedTools
+from fumehood.runtime.tools.mcp import provider
+from fumehood.runtime.tools.mcp.session import ServerSession
+from fumehood.runtime.tools.services import background_call
 from support import PROJECT, processes_with, until, write
 from support.model import run_task
 from support.plugins import install, plugin
@@ -33,9 +33,9 @@ def own_server(hood):
     return str(folder)
 
 
-def attendant(hood, *rules, **entry):
+def session(hood, *rules, **entry):
     write(hood.state, {"mcp.json": json.dumps({"mcpServers": {"s": {"command": "x"} | entry}})})
-    return Attendant(hood.conversation(policy=hood.policy(*rules))._gate, list_servers()[0])
+    return ServerSession(hood.conversation(policy=hood.policy(*rules))._gate, list_servers()[0])
 
 
 def test_a_workspaces_file_is_not_taken_for_a_servers_code(hood, monkeypatch):
@@ -65,7 +65,7 @@ def test_an_entry_that_leads_into_the_workspace_needs_a_yes(hood):
         (True, {"args": ["${workspaceFolder}/server.py"]}),
         (True, {"env": {"PYTHONPATH": "/opt:${workspaceFolder}"}}),
     ]:
-        assert attendant(hood, ALL_TOOLS, **entry).needs_a_yes == needs, entry
+        assert session(hood, ALL_TOOLS, **entry).needs_approval == needs, entry
 
 
 def test_a_first_listing_reaches_the_model_only_after_a_yes(hood):
@@ -82,18 +82,18 @@ def test_a_cancelled_skill_runs_no_further_command(hood):
     bodies = {"slow": f"!`sleep {nap}` !`touch after`", "quick": "!`true` !`touch control`"}
     write(hood.state / "skills", {f"{n}/SKILL.md": manifest(n, b) for n, b in bodies.items()})
     policy = hood.policy({"who": "*", "allow": {"write": ["**"]}})
-    counter = Counter(hood.conversation(policy=policy)._gate, None, print)
+    tools = ServedTools(hood.conversation(policy=policy)._gate, None, print)
 
     def using(name):
         def work(ask, stop):
-            return counter.answer(counter.offers(ask, stop), "use_skill", {"name": name})
+            return tools.call(tools.offers(ask, stop), "use_skill", {"name": name})
 
-        return Job(work, lambda: None, False)
+        return RequestThread(work, lambda: None, False)
 
-    job = using("slow")
+    thread = using("slow")
     until(lambda: processes_with(f"sleep\0{nap}"))
-    job.cancel()
-    assert job.result.result(30).outcome == "interrupted"
+    thread.cancel()
+    assert thread.result.result(30).outcome == "interrupted"
     using("quick").result.result(30)
     assert os.listdir(hood.ws) == ["control"]
 
@@ -109,15 +109,15 @@ def test_a_broken_file_of_the_users_gives_no_name_away(hood):
 def test_a_client_is_not_told_of_a_skill_that_may_not_be_read(hood):
     hood.write({f".claude/skills/{n}/SKILL.md": manifest(n, "Go.") for n in ("shut", "open")})
     policy = hood.policy({"who": "*", "deny": {"read": [".claude/skills/shut/**"]}})
-    listed = Counter(hood.conversation(policy=policy)._gate, None, print).listed()
+    listed = ServedTools(hood.conversation(policy=policy)._gate, None, print).listed()
     text = "".join(offer.description for offer in listed)
     assert ("- open" in text, "- shut" in text) == (True, False)
 
 
 def test_a_server_with_no_tool_left_is_not_started(hood):
-    for pattern, is_banned in {"s/a": 0, "*/get_*": 0, "S*": 0, "st/*": 1, "shell": 1}.items():
-        one = attendant(hood, {"who": "agent", "only": {"tool": [pattern]}})
-        assert one.is_banned == is_banned, pattern
+    for pattern, is_denied in {"s/a": 0, "*/get_*": 0, "S*": 0, "st/*": 1, "shell": 1}.items():
+        one = session(hood, {"who": "agent", "only": {"tool": [pattern]}})
+        assert one.is_denied == is_denied, pattern
     with pytest.raises(Exception, match="denies all its tools"):
         one.tools()
 
@@ -125,12 +125,12 @@ def test_a_server_with_no_tool_left_is_not_started(hood):
 def test_a_clients_model_is_not_told_how_to_say_yes(hood, net):
     write(hood.state / "skills", {"s/SKILL.md": manifest("s", "!`touch a` !`touch b`")})
     policy = hood.policy({"who": "*", "ask": {"net": [net.plain.place], "write": ["**"]}})
-    counter = Counter(net.conversation(policy=policy)._gate, None, print)
+    tools = ServedTools(net.conversation(policy=policy)._gate, None, print)
     for tool, arguments in [
         ("shell", {"command": f"curl -s {net.plain.url}"}),
         ("use_skill", {"name": "s"}),
     ]:
-        result = counter.answer(counter.offers(), tool, arguments)
+        result = tools.call(tools.offers(), tool, arguments)
         text = _reply(tool, result).content[0].text
         assert "fumehood approvals" in result.summary()
         assert ("approvals allow" in text, "Only the user may answer" in text) == (False, True)
@@ -148,7 +148,7 @@ def test_a_key_in_the_arguments_is_warned_of_and_kept_from_the_log(hood):
 
 
 def test_silent_servers_share_one_deadline(hood, monkeypatch):
-    monkeypatch.setattr(offers, "START_SECONDS", 3)
+    monkeypatch.setattr(provider, "START_SECONDS", 3)
     for name in "abc":
         add_server(name, ["sh", "-c", "cat > /dev/null"])
     own_server(hood)
@@ -161,7 +161,7 @@ def test_silent_servers_share_one_deadline(hood, monkeypatch):
 
 @pytest.mark.parametrize("change", ["policy", "grant"])
 def test_an_idle_server_ends_with_the_terms_that_it_began_on(hood, monkeypatch, change):
-    monkeypatch.setattr(long_call, "_WATCH_SECONDS", 0.05)
+    monkeypatch.setattr(background_call, "_WATCH_SECONDS", 0.05)
     folder = own_server(hood)
     policy = hood.policy({"who": "*", "ask": {"tool": ["s/sh"]}})
 
@@ -183,13 +183,13 @@ def test_an_idle_server_ends_with_the_terms_that_it_began_on(hood, monkeypatch, 
 
 @pytest.mark.as_root
 @pytest.mark.parametrize(("allowed", "is_banned"), [("s/get_*", False), ("other/*", True)])
-def test_a_teams_lock_keeps_a_server_from_starting(hood, monkeypatch, allowed, is_banned):
+def test_a_teams_lock_keeps_a_server_from_starting(hood, monkeypatch, allowed, is_denied):
     team_folder(hood, monkeypatch, {"who": "*", "allow": {"tool": [allowed]}}, lock=["tool"])
-    assert attendant(hood, ALL_TOOLS).is_banned == is_banned
+    assert session(hood, ALL_TOOLS).is_denied == is_denied
 
 
 def test_a_server_reaches_nothing_once_its_policy_has_changed(hood, net, monkeypatch):
-    monkeypatch.setattr(long_call, "_WATCH_SECONDS", 60)
+    monkeypatch.setattr(background_call, "_WATCH_SECONDS", 60)
     own_server(hood)
     policy = hood.policy({"who": "*", "allow": {"tool": ["*"], "net": [net.plain.place]}})
     loop = f"(while curl -sf {net.plain.url}; do sleep 0.2; done; exec sleep 97.{os.getpid()})"

@@ -1,4 +1,4 @@
-"""fumehood as a client: servers behind the glass."""
+"""fumehood as a client: MCP servers in sandboxes."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from mcp.server.mcpserver import MCPServer
 
 from fumehood import Answer, FumehoodError, McpClient, add_server, list_servers, remove_server
 from fumehood.policy import Subject
-from fumehood.runtime.tools.mcp.pins import Pins
+from fumehood.runtime.tools.mcp.tool import Pins
 from support import PROJECT, in_thread, processes_with, until, write
 from support.model import ScriptedModel
 from support.network import CANARY

@@ -17,7 +17,7 @@ from fumehood.policy import Subject
 from fumehood.runtime.cli.app import fumehood
 from fumehood.runtime.tools.memory import search
 from fumehood.runtime.tools.memory.entry import Author, MemoryEntry
-from fumehood.runtime.tools.memory.words import Words
+from fumehood.runtime.tools.memory.tokenizer import Tokenizer
 from support import snapshot
 from support.network import CANARY
 
@@ -77,7 +77,7 @@ def test_words_are_found_in_any_script_and_a_query_is_never_syntax(memory):
 @settings(max_examples=100)
 @given(st.text(max_size=20))
 def test_a_query_has_only_terms_that_its_own_text_would_have(text):
-    with closing(Words()) as words:
+    with closing(Tokenizer()) as words:
         terms = words.of_query(text)
         assert set(terms) <= set(words.of_entry(text))
         assert not set("".join(terms)) & set('"§ ')

@@ -1,4 +1,4 @@
-"""Text as the terms of the index. Entries and queries go the same way, so no query is syntax.
+"""Splits entries and queries alike into index terms, so a query is never parsed as FTS5 syntax.
 
 SQLite's own tokenizer folds and stems them. Scripts that have no spaces are first cut into
 single characters and overlapping pairs, so that a word of any length can be found.
@@ -16,7 +16,7 @@ _UNSPACED = re.compile(
     "[\u0e01-\u0e4e\u3005\u3007\u3041-\u30fa\u30fc\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3"
     "\uf900-\ufaff\U00020000-\U000323af]+"
 )
-_FILLER = re.compile(
+_STOP_WORDS = re.compile(
     r"\b(a[nst]?|about|and|are|be|by|did|do|does|for|from|how|i[nst]?|m[ey]|o[fnr]|our"
     r"|th(e|at|is)|to|was|we|wh(at|en|ere|ich|o)|with)\b"
 )
@@ -29,7 +29,9 @@ _TABLES = """
 """
 
 
-class Words:
+class Tokenizer:
+    """Runs SQLite's FTS5 tokenizer in an in-memory database."""
+
     def __init__(self) -> None:
         self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         self._db.executescript(_TABLES)
@@ -46,7 +48,7 @@ class Words:
             return _pairs(run) or [run]
 
         text = _folded(text)
-        terms = self._terms(_FILLER.sub(" ", text), cut) or self._terms(text, cut)
+        terms = self._terms(_STOP_WORDS.sub(" ", text), cut) or self._terms(text, cut)
         return list(dict.fromkeys(terms))
 
     def _terms(self, text: str, cut: Callable[[str], list[str]]) -> list[str]:

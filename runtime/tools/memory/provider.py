@@ -1,7 +1,7 @@
-"""Memory in a conversation: the core in its prompt, and the tools `remember` and `recall`.
+"""The `remember` and `recall` tools, and the core memory in the system prompt.
 
-Guarantees: a loop is told only of scopes that its chain may read; and before it is told an entry,
-whoever had a say in that entry influences its conversation.
+Guarantees: a loop sees only the scopes that its chain may read; and before it sees an entry, the
+entry's authors are recorded as influences on its conversation.
 """
 
 import json
@@ -19,22 +19,12 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, Permission
 from fumehood.runtime.result import Outcome, Result
 
-from .days import span_of
-from .entry import (
-    CORE,
-    GLOBAL,
-    LOG,
-    WORKSPACE,
-    Draft,
-    MemoryEntry,
-    Standing,
-    checked_scope,
-    names_of,
-)
-from .proposing import author_at, propose_memory, stored
+from .enact import stored_message
+from .entry import CORE, GLOBAL, LOG, WORKSPACE, Draft, MemoryEntry, checked_scope, names_of
+from .proposing import author_at, propose_memory
 from .revision import cleaned, revision_of
 from .search import MAX_QUERY, search
-from .store import Store
+from .store import Store, day_span
 
 _BRIEFING = """\
 Your core memory, from earlier conversations. Each line has an id, an author and a quoted note, \
@@ -77,7 +67,9 @@ class Recall(BaseModel):
     limit: int = Field(8, ge=1, le=30)
 
 
-class MemoryKit:
+class MemoryToolProvider:
+    """Provides memory to the loops of one conversation."""
+
     def __init__(self, top: Gate) -> None:
         self._store = Store(top.state.folder, top.root)
 
@@ -93,7 +85,7 @@ class MemoryKit:
     def briefing(self, seat: Seat) -> str:
         try:
             return self._core(seat.gate) if self._store.exists else ""
-        except FumehoodError as error:  # Work can go on without.
+        except FumehoodError as error:  # The task can go on without it.
             seat.note(f"the model is not told the core of memory.db: {error}")
             return ""
 
@@ -107,7 +99,7 @@ class MemoryKit:
             return ""
         about = {"workspace": gate.root, "chain": chain.names}
         gate.state.audit.append("memory briefed", **about, entries=[entry.id for entry in core])
-        return _BRIEFING.format(gate.state.redactor.text(_told(gate, core[::-1])))
+        return _BRIEFING.format(gate.state.redactor.text(_show_to_model(gate, core[::-1])))
 
     def _remember(self, seat: Seat, asked: Remember) -> Result:
         gate = seat.gate
@@ -120,36 +112,32 @@ class MemoryKit:
         def write() -> Result:
             with self._store.writing():
                 revision = revision_of(self._store, draft, author_at(gate))
-                if revision.is_needless or not (why := revision.needs_yes):
+                if revision.is_redundant or not (why := revision.approval_reason):
                     entry = revision.store_in(self._store)
-                    return Result(outcome=Outcome.APPLIED, status=0, message=stored(entry))
+                    return Result(outcome=Outcome.APPLIED, status=0, message=stored_message(entry))
             result = propose_memory(gate, revision, why)
-            if result.outcome is Outcome.HELD:  # No work rests on it, so the task goes on.
+            if result.outcome is Outcome.HELD:  # No work depends on it, so the task goes on.
                 message = f"not remembered yet: {result.message}"
                 result = replace(result, outcome=Outcome.APPLIED, message=message)
             return replace(result, status=0) if result.outcome is Outcome.APPLIED else result
 
-        def errand(_: object) -> Result:
+        def run(_: object) -> Result:
             try:
                 return write()
-            except FumehoodError as error:  # A slip of the model's must not end its task.
+            except FumehoodError as error:  # A model's mistake must not end its task.
                 if error.outcome is not Outcome.INVALID:
                     raise
                 raise FumehoodError(str(error), Outcome.REFUSED, error.fix) from None
 
-        # The audit log is for ever, so it is not told the text.
+        # The audit log is permanent, so the label leaves out the text.
         label = f"remember in {draft.scope}"
         seat.observer.call("remember", f"{label}: {draft.text}")
-        terms = (
-            draft.tier,
-            draft.lifetime,
-            draft.topic,
-            draft.replaces and f"for {draft.replaces}",
-        )
-        shown = "\n".join(filter(None, (", ".join(filter(None, terms)), draft.text)))
-        need = Permission(Action.MEMORY, f"write:{draft.scope}", lasting=True)
+        replaces = draft.replaces and f"for {draft.replaces}"
+        attributes = (draft.tier, draft.lifetime, draft.topic, replaces)
+        shown = "\n".join(filter(None, (", ".join(filter(None, attributes)), draft.text)))
+        permission = Permission(Action.MEMORY, f"write:{draft.scope}", lasting=True)
         content = shown.encode(errors="replace")
-        return _with_way_on(gate, gate.use("remember", label, errand, content, [need]))
+        return _with_fix(gate, gate.use("remember", label, run, content, [permission]))
 
     def _recall(self, seat: Seat, asked: Recall) -> Result:
         gate, store = seat.gate, self._store
@@ -157,24 +145,25 @@ class MemoryKit:
             return nothing_ran("give either a query or a day")
         try:
             with explained():
-                chain, span = gate.chain(), span_of(asked.day) if asked.day else None
+                chain, span = gate.chain(), day_span(asked.day) if asked.day else None
                 scopes = [checked_scope(asked.scope)] if asked.scope else _usual_scopes(chain)
-                open_ = [s for s in scopes if _may_read(gate, chain, s) is not Verdict.DENY]
+                permitted = [s for s in scopes if _may_read(gate, chain, s) is not Verdict.DENY]
         except FumehoodError as error:
             return nothing_ran(str(error))
-        scopes = open_ or scopes[-1:]  # With none, the gate says why.
+        scopes = permitted or scopes[-1:]  # With none, the gate says why.
 
         def found_in(among: Sequence[str], limit: int) -> list[MemoryEntry]:
             shelves, is_for = store.shelves(among), partial(_is_for, chain)
             if span is None:
                 return search(store, shelves, asked.query, limit, is_for)
-            each = ([s for s in shelves if s.standing is standing] for standing in Standing)
+            standings = sorted({s.standing for s in shelves})
+            each = ([s for s in shelves if s.standing is standing] for standing in standings)
             found = (e for some in each for e in store.listed(some, [LOG], span, limit))
             return sorted(filter(is_for, found), key=lambda entry: entry.created)
 
-        def errand(write: Callable[[bytes], object]) -> Result:
+        def run(write: Callable[[bytes], object]) -> Result:
             with store.reading():
-                text = _told(gate, found_in(scopes, asked.limit)) or "Nothing was found."
+                text = _show_to_model(gate, found_in(scopes, asked.limit)) or "Nothing was found."
                 others = {s.scope for s in store.shelves() if not asked.scope}.difference(scopes)
                 readable = (s for s in sorted(others) if _may_read(gate, chain, s) is Verdict.ALLOW)
                 matching = (s for s in readable if any(map(_names_its_scope, found_in([s], 1))))
@@ -187,12 +176,12 @@ class MemoryKit:
 
         label, wanted = f"recall in {', '.join(scopes)}", asked.day or asked.query
         seat.observer.call("recall", gate.state.redactor.text(f"{label}: {wanted}"))
-        needs = [Permission(Action.MEMORY, f"read:{scope}") for scope in scopes]
-        return gate.use("recall", label, errand, wanted.encode(errors="replace"), needs)
+        permissions = [Permission(Action.MEMORY, f"read:{scope}") for scope in scopes]
+        return gate.use("recall", label, run, wanted.encode(errors="replace"), permissions)
 
 
 def _usual_scopes(chain: Chain) -> list[str]:
-    """No skill's scope is read unless it is named, or one skill could sway every conversation."""
+    """Other skills' scopes are read only by name, or one could influence every conversation."""
     return [GLOBAL, WORKSPACE, *names_of(chain.others)]
 
 
@@ -201,39 +190,39 @@ def _may_read(gate: Gate, chain: Chain, scope: str) -> Verdict:
 
 
 def _is_for(chain: Chain, entry: MemoryEntry) -> bool:
-    """A name is not an identity: a skill does not get what its namesake has kept."""
+    """Whether the chain may have it: a skill does not get the entries of another of its name."""
     readers, writers = (
         {subject.source for subject in subjects if subject.name == entry.scope}
-        for subjects in (chain.others, entry._author.subjects)
+        for subjects in (chain.others, entry.author.subjects)
     )
     return not writers or readers <= writers
 
 
 def _names_its_scope(entry: MemoryEntry) -> bool:
-    """The name of any other scope is an untrusted author's text, which would influence nobody."""
+    """Any other scope's name is untrusted text, which the model would read without influence."""
     return not entry.influences or entry.scope in entry.influences
 
 
-def _told(gate: Gate, entries: Sequence[MemoryEntry]) -> str:
-    """Each on one line and in quotes, so that none can pass for another, or for the prompt."""
-    gate.influence(subject for entry in entries for subject in entry._author.subjects)
+def _show_to_model(gate: Gate, entries: Sequence[MemoryEntry]) -> str:
+    """Record their influence, and quote each on one line, so none can pose as other text."""
+    gate.influence(subject for entry in entries for subject in entry.author.subjects)
     quoted = partial(json.dumps, ensure_ascii=False)
     return "\n".join(
         f"- {e.id} ({e.scope} {e.tier}, {e.day}, by {e.byline}) "
-        + f"{quoted(e.topic)}: " * bool(e.topic)
+        + (f"{quoted(e.topic)}: " if e.topic else "")
         + quoted(e.text)
         for e in entries
     )
 
 
-def _with_way_on(gate: Gate, result: Result) -> Result:
+def _with_fix(gate: Gate, result: Result) -> Result:
     denial = next(iter(result.denials), None)
     if not denial or denial.action != Action.MEMORY or not denial.rule.startswith("default"):
         return result
     author = author_at(gate)
-    ways = ["ask the user to run `fumehood memory add`"]
+    fixes = ["ask the user to run `fumehood memory add`"]
     if len(names := names_of(author.subjects)) == 1:
-        ways.insert(0, f"remember it with the scope {names[0]}")
+        fixes.insert(0, f"remember it with the scope {names[0]}")
     if author.influences:
-        ways.append(f"to clear the influence of {', '.join(names_of(author.influences))}")
-    return replace(result, denials=(replace(denial, fix=", or ".join(ways)), *result.denials[1:]))
+        fixes.append(f"to clear the influence of {', '.join(names_of(author.influences))}")
+    return replace(result, denials=(replace(denial, fix=", or ".join(fixes)), *result.denials[1:]))

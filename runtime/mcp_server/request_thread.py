@@ -1,4 +1,4 @@
-"""One request of a client's, on a thread of its own, and the questions that it raises."""
+"""Runs an MCP client's request on its own thread, and turns its questions into forms."""
 
 import contextlib
 import io
@@ -19,33 +19,35 @@ from fumehood.runtime.result import Result
 from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Signals
 
-PATIENCE_SECONDS = 900
+ANSWER_SECONDS = 900
 _POLL_SECONDS = 0.05
 _ROWS = 200
 
 
 @frozen
-class Form:
+class ElicitationForm:
     """A question, as a client shows it to its user."""
 
     message: str
     choices: tuple[str, ...]
     answer: Future[Answer | None] = field(default_factory=Future)
-    """Done also when the question has been answered elsewhere, or given up on."""
+    """Also completes when the question has been answered elsewhere, or given up on."""
 
     @classmethod
-    def of(cls, question: Question, lines: Iterator[Line]) -> "Form":
-        """What a yes covers comes first, since a client may cut the text short."""
+    def of(cls, question: Question, lines: Iterator[Line]) -> "ElicitationForm":
+        """What an approval covers comes first, since a client may truncate the text."""
         sheet = Sheet(io.StringIO())
         shown = list(itertools.islice(sheet.rows(lines), _ROWS + 1))
         rows = [*sheet.heading(question), *sheet.summary(question), *shown[:_ROWS]]
-        more = [f"There is more: fumehood approvals show {question.id}"] * (len(shown) > _ROWS)
-        choices = ("later", "deny", "allow", *["always"] * bool(question.offers))
-        return cls("\n".join([*(row.plain for row in rows), *more]), choices)
+        text = "\n".join(row.plain for row in rows)
+        if len(shown) > _ROWS:
+            text += f"\nThere is more: fumehood approvals show {question.id}"
+        choices = ("later", "deny", "allow")
+        return cls(text, (*choices, "always") if question.offers else choices)
 
     @property
     def schema(self) -> dict[str, Any]:
-        """With no default, so that a client which accepts forms by itself has said nothing."""
+        """It has no default, so a client that auto-accepts forms gives no answer."""
         answer = {"type": "string", "title": "Your answer", "enum": list(self.choices)}
         why = {"type": "string", "title": "If you deny it, why", "maxLength": 1000}
         fields = {"answer": answer, "why": why}
@@ -62,8 +64,8 @@ class Form:
             self.answer.set_result(answer)
 
 
-class Stop(Signals):
-    """A signal reaches one command, but a request may have several."""
+class Cancellation(Signals):
+    """Signals the running command, and records it so that the request starts no other."""
 
     is_cancelled = False
 
@@ -72,19 +74,23 @@ class Stop(Signals):
         self.send(signal.SIGTERM)
 
 
-class Job:
+class RequestThread:
+    """A running request. It calls `changed`, on its thread, when `form` or `result` changes."""
+
     def __init__(
-        self, work: Callable[[Ask | None, Stop], Result], changed: Callable[[], None], asks: bool
+        self,
+        work: Callable[[Ask | None, Cancellation], Result],
+        changed: Callable[[], None],
+        asks: bool,
     ) -> None:
-        """`changed` is called, on the job's thread, when `form` or `result` has."""
         self.result: Future[Result] = Future()
-        self.form: Form | None = None
-        self._changed, self._stop = changed, Stop()
+        self.form: ElicitationForm | None = None
+        self._changed, self._stop = changed, Cancellation()
         self._lock = threading.Lock()
         ask = self._ask if asks else None
         threading.Thread(target=self._run, args=(work, ask), daemon=True).start()
 
-    def _run(self, work: Callable[[Ask | None, Stop], Result], ask: Ask | None) -> None:
+    def _run(self, work: Callable[[Ask | None, Cancellation], Result], ask: Ask | None) -> None:
         try:
             self.result.set_result(work(ask, self._stop))
         except BaseException as error:
@@ -94,7 +100,7 @@ class Job:
         self._changed()
 
     def cancel(self) -> None:
-        """Its command is stopped and applies nothing, and no other is begun."""
+        """Stop its command, which then applies nothing, and start no other."""
         with self._lock:
             if not self.result.done() and not self._stop.is_cancelled:
                 self._stop.cancel()
@@ -102,9 +108,9 @@ class Job:
     def _ask(
         self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
     ) -> Answer | None:
-        self.form = form = Form.of(question, lines)
+        self.form = form = ElicitationForm.of(question, lines)
         self._changed()
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + ANSWER_SECONDS
         while not wait([form.answer], _POLL_SECONDS).done:
             if self._stop.is_cancelled or not is_waiting() or time.monotonic() > deadline:
                 form.fill(None)

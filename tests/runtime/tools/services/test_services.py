@@ -15,7 +15,7 @@ from fumehood import Answer, load_skill
 from fumehood.policy import Subject
 from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.gate import Request
-from fumehood.runtime.tools.services import long_call
+from fumehood.runtime.tools.services import background_call
 from fumehood.sandbox import Streams, listening_ports
 from fumehood.sandbox.docker.frames import VERSION
 from support import in_thread, processes_with, until, write
@@ -142,7 +142,7 @@ def test_it_follows_edits_but_sees_no_hidden_file_and_leads_no_write_astray(hood
 
 @pytest.mark.parametrize("how", ["influence", "edit", "depth", "policy"])
 def test_it_is_no_way_out_for_those_who_have_none(hood, net, port, monkeypatch, how):
-    monkeypatch.setattr(long_call, "_WATCH_SECONDS", 60)  # Nothing may rest on the watcher.
+    monkeypatch.setattr(background_call, "_WATCH_SECONDS", 60)  # Nothing may rest on the watcher.
     rules = [
         {"who": "*", "allow": {"net": [net.plain.place], "write": ["**"]}},
         {"who": "skill:helper", "deny": {"net": ["*"]}},
@@ -355,7 +355,7 @@ def test_the_host_shows_it_at_no_port_that_is_meant_for_another(hood, net, port,
 
 
 def test_a_port_that_is_closed_meanwhile_is_not_opened_again_unasked(hood, port, monkeypatch):
-    monkeypatch.setattr(long_call, "_WATCH_SECONDS", 60)
+    monkeypatch.setattr(background_call, "_WATCH_SECONDS", 60)
 
     def ask(question, *_):
         if question.command.startswith("show") and meddles:
@@ -366,7 +366,7 @@ def test_a_port_that_is_closed_meanwhile_is_not_opened_again_unasked(hood, port,
     start(hood, conversation := hood.conversation(policy=policy, ask=ask), port)
     assert conversation.services.expose("s").outcome == "applied"
     conversation._gate.influence([Subject("skill:helper")])
-    (server,) = conversation.services._roster.servers.values()
+    (server,) = conversation.services._table.servers.values()
     server._may_connect()  # As a request of its own does.
     meddles = True
     assert conversation.services.expose("s").outcome != "applied"

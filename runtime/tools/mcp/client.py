@@ -1,4 +1,4 @@
-"""The SDK's client for one running server, for callers that are not asynchronous."""
+"""A synchronous wrapper around the MCP SDK's client."""
 
 import contextlib
 import json
@@ -14,65 +14,67 @@ from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError
 
 from .entry import Entry
-from .service import START_SECONDS, Patience, Service
-from .tool import MAX_TOOLS, LinkError, McpTool
-from .wires import wire_to
+from .process import START_SECONDS, ServerProcess, TimeBudget
+from .tool import MAX_TOOLS, McpTool, ServerError
+from .transports import open_transport
 
 T = TypeVar("T")
-_FAREWELL_SECONDS = 1
+_CLOSE_SECONDS = 1
 
 
-class Link:
-    def __init__(self, server: str, entry: Entry, service: Service) -> None:
-        # With no handler, the SDK's complaints would put a server's text on the terminal.
+class SyncClient:
+    """The connection to one running server. The SDK runs on an event loop in another thread."""
+
+    def __init__(self, server: str, entry: Entry, process: ServerProcess) -> None:
+        # With no handler, the SDK's log messages would put a server's text on the terminal.
         for logger in map(logging.getLogger, ("mcp", "client")):
             logger.handlers = logger.handlers or [logging.NullHandler()]
-        self._server, self._service, self._status = server, service, 0
+        self._server, self._process, self._status = server, process, 0
         self._has_changed = False
         self._client: Client | None = None
         self._stack = contextlib.ExitStack()
         self._portal = self._stack.enter_context(start_blocking_portal())
-        self._ready, self._over = (self._portal.call(anyio.Event) for _ in range(2))
-        self._held = self._portal.start_task_soon(self._hold, entry)
-        # Asked at once, so that it need not wait for its turn behind a silent server.
-        self._first: Future[list[types.Tool]] | None = self._begin(_pages)
+        self._ready, self._closing = (self._portal.call(anyio.Event) for _ in range(2))
+        self._connection = self._portal.start_task_soon(self._stay_connected, entry)
+        # List the tools at once, so that this server does not wait behind an unresponsive one.
+        self._first_listing: Future[list[types.Tool]] | None = self._begin(_list_tools)
 
     @property
-    def has_news(self) -> bool:
-        """Its tools have yet to be listed, or it has said that they changed."""
-        return self._first is not None or self._has_changed
+    def needs_listing(self) -> bool:
+        """Whether its tools have not been listed yet, or it has announced a change to them."""
+        return self._first_listing is not None or self._has_changed
 
-    async def _hold(self, entry: Entry) -> None:
+    async def _stay_connected(self, entry: Entry) -> None:
         try:
             async with Client(
-                wire_to(entry, self._service.socket, self._heard, self._seen),
+                open_transport(entry, self._process.socket, self._on_notification, self._on_status),
                 client_info=types.Implementation(name="fumehood", version=version("fumehood")),
                 mode="legacy" if entry.type == "sse" else "auto",
                 validate_tool_results=False,  # That would run the server's schema in this process.
                 cache=None,
             ) as self._client:
                 self._ready.set()
-                await self._over.wait()
+                await self._closing.wait()
         finally:
             self._ready.set()
 
-    def _heard(self, method: str) -> None:
+    def _on_notification(self, method: str) -> None:
         self._has_changed |= method == "notifications/tools/list_changed"
 
-    def _seen(self, status: int) -> None:
+    def _on_status(self, status: int) -> None:
         self._status = status
 
     def close(self) -> None:
         with self._stack:
-            self._portal.call(self._over.set)
-            wait([self._held], _FAREWELL_SECONDS if self._client else 0)
+            self._portal.call(self._closing.set)
+            wait([self._connection], _CLOSE_SECONDS if self._client else 0)
             self._portal.call(self._portal.stop, True)
 
-    def tools(self, patience: Patience | None = None) -> list[McpTool]:
-        listing, self._first = self._first, None
+    def tools(self, budget: TimeBudget | None = None) -> list[McpTool]:
+        listing, self._first_listing = self._first_listing, None
         if listing is None:
-            self._has_changed, listing = False, self._begin(_pages)
-        listed = self._finish(listing, patience or Patience(START_SECONDS))
+            self._has_changed, listing = False, self._begin(_list_tools)
+        listed = self._finish(listing, budget or TimeBudget(START_SECONDS))
         return [McpTool(self._server, t.name, t.description or "", t.input_schema) for t in listed]
 
     def call(self, tool: str, arguments: Mapping[str, Any], seconds: float) -> tuple[str, bool]:
@@ -87,27 +89,27 @@ class Link:
                 return error.message, True
             return "\n".join(_texts(result)), result.is_error
 
-        return self._finish(self._begin(call), Patience(seconds))
+        return self._finish(self._begin(call), TimeBudget(seconds))
 
     def _begin(self, work: Callable[[Client], Awaitable[T]]) -> Future[T]:
         async def when_ready() -> T:
             await self._ready.wait()
             if self._client is None:
-                raise LinkError("it did not answer")
+                raise ServerError("it did not answer")
             return await work(self._client)
 
         return self._portal.start_task_soon(when_ready)
 
-    def _finish(self, future: Future[T], patience: Patience) -> T:
-        seconds = patience.seconds
+    def _finish(self, future: Future[T], budget: TimeBudget) -> T:
         try:
-            return self._service.wait_for(future, patience)
+            return self._process.wait_for(future, budget)
         except TimeoutError:
-            raise LinkError(f"it gave no answer in {seconds:g} seconds", timed_out=True) from None
+            message = f"it gave no answer in {budget.seconds:g} seconds"
+            raise ServerError(message, timed_out=True) from None
         except (Exception, CancelledError) as error:  # Whatever a server can make the SDK raise.
             if not future.done():
                 raise
-            raise LinkError(self._cause(error)) from None
+            raise ServerError(self._cause(error)) from None
         finally:
             future.cancel()
 
@@ -115,7 +117,7 @@ class Link:
         if self._status >= 400:
             return f"it answered with HTTP status {self._status}"
         if isinstance(error, ConnectionClosedError) or self._client is None:
-            error = (wait([self._held], 0.2).done and self._held.exception()) or error
+            error = (wait([self._connection], 0.2).done and self._connection.exception()) or error
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, ConnectionClosedError):
@@ -124,7 +126,7 @@ class Link:
         return "its answer is not in the protocol's form" if is_malformed else str(error)
 
 
-async def _pages(client: Client) -> list[types.Tool]:
+async def _list_tools(client: Client) -> list[types.Tool]:
     found, cursor = list[types.Tool](), None
     for _ in range(MAX_TOOLS if client.server_capabilities.tools is not None else 0):
         page = await client.list_tools(cursor=cursor)
@@ -134,7 +136,7 @@ async def _pages(client: Client) -> list[types.Tool]:
         if not cursor:
             return found
     if found or cursor:
-        raise LinkError(f"it has more than {MAX_TOOLS} tools")
+        raise ServerError(f"it has more than {MAX_TOOLS} tools")
     return found
 
 

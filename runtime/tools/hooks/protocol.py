@@ -1,4 +1,4 @@
-"""What a hook is told and what it may say, in the form that Claude Code and Codex share."""
+"""A hook's JSON input and output, in the format that Claude Code and Codex share."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from fumehood.frozen import frozen
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills.menu import as_listed
 
-# Each of fumehood's tools, with its name and its arguments' names there.
+# Each of fumehood's tools, with the names that hooks use for it and for its arguments.
 _TOOLS: dict[str, tuple[str, dict[str, str]]] = {
     "shell": ("Bash", {}),
     "read": ("Read", {"path": "file_path"}),
@@ -21,7 +21,7 @@ _TOOLS: dict[str, tuple[str, dict[str, str]]] = {
     "search": ("Grep", {}),
     "use_skill": ("Skill", {"name": "skill", "task": "args"}),
 }
-_KIN = {
+_ALIASES = {
     "read": ("Glob", "LS"),
     "edit": ("MultiEdit",),
     "use_skill": ("Task", "Agent"),
@@ -31,15 +31,15 @@ _OUTPUT_CHARACTERS = 30_000
 
 
 @frozen
-class Said:
-    """There is no field by which a hook could allow anything."""
+class HookOutput:
+    """What a hook answered. There is no field by which it could allow anything."""
 
     blocks: bool = False
     asks: bool = False
     reason: str = ""
     context: str = ""
     message: str = ""
-    """For the person."""
+    """Shown to the user."""
 
 
 def tool_name(tool: str) -> str:
@@ -47,22 +47,22 @@ def tool_name(tool: str) -> str:
 
 
 def is_among(tool: str, wanted: Collection[str]) -> bool:
-    """Whether an agent's `tools` name one of fumehood's. One that lists none has all."""
+    """Whether an agent's `tools` list names this tool. An empty list names every tool."""
     tool = "use_skill" if tool == "search_skills" else tool
     names = {name.partition("(")[0].lower() for name in wanted}
-    own = (tool, tool_name(tool), *_KIN.get(tool, ()), tool.rpartition("__")[0], "*")
+    own = (tool, tool_name(tool), *_ALIASES.get(tool, ()), tool.rpartition("__")[0], "*")
     return not names or any(name.lower() in names for name in own)
 
 
 def tool_input(tool: str, arguments: Mapping[str, Any], workspace: str) -> dict[str, Any]:
     names = _TOOLS.get(tool, ("", {}))[1]
-    # The tool ignores a `file_path` of the model's, so that must not be what a hook goes by.
-    told = {names.get(k, k): value for k, value in arguments.items() if k not in names.values()}
-    if "path" in names and isinstance(path := told.get("file_path"), str):
-        told["file_path"] = os.path.normpath(os.path.join(workspace, path))
-    if tool == "use_skill" and isinstance(name := told.get("skill"), str):
-        told["skill"] = as_listed(name)
-    return told
+    # The tool ignores a `file_path` that the model passes, so a hook must not see that one.
+    renamed = {names.get(k, k): value for k, value in arguments.items() if k not in names.values()}
+    if "path" in names and isinstance(path := renamed.get("file_path"), str):
+        renamed["file_path"] = os.path.normpath(os.path.join(workspace, path))
+    if tool == "use_skill" and isinstance(name := renamed.get("skill"), str):
+        renamed["skill"] = as_listed(name)
+    return renamed
 
 
 def tool_response(result: Result) -> dict[str, Any]:
@@ -75,23 +75,23 @@ def tool_response(result: Result) -> dict[str, Any]:
     }
 
 
-def said_in(result: Result, event: str) -> Said:
-    """A hook that exits with 2 blocks, whatever became of its own changes."""
+def parse_output(result: Result, event: str) -> HookOutput:
+    """Exit status 2 blocks, whatever happened to the hook's own changes."""
     stdout, stderr = (d.decode(errors="replace").strip() for d in (result.stdout, result.stderr))
     if result.status == 2:
-        return Said(blocks=True, reason=stderr)
+        return HookOutput(blocks=True, reason=stderr)
     if result.status is None or result.outcome in (Outcome.TIMEOUT, Outcome.FAILED):
-        # Or a guard could be got round by driving it into a limit.
-        return Said(asks=True, reason=f"It gave no answer: {result.message}")
+        # Otherwise a guard hook could be bypassed by making it hit a limit.
+        return HookOutput(asks=True, reason=f"It gave no answer: {result.message}")
     if result.status:
-        last = stderr.rpartition("\n")[2]
-        return Said(message=f"it failed with exit status {result.status}{f': {last}' * bool(last)}")
+        detail = ": " + stderr.rpartition("\n")[2] if stderr else ""
+        return HookOutput(message=f"it failed with exit status {result.status}{detail}")
     try:
         output = json.loads(stdout)
     except (ValueError, RecursionError):
         output = None
     if not isinstance(output, dict):
-        return Said(context=stdout * (event in ("SessionStart", "UserPromptSubmit")))
+        return HookOutput(context=stdout if event in ("SessionStart", "UserPromptSubmit") else "")
     specific = output.get("hookSpecificOutput")
     fields = output | (specific if isinstance(specific, dict) else {})
 
@@ -106,6 +106,6 @@ def said_in(result: Result, event: str) -> Said:
     if fields.get("updatedInput") and not blocks:
         reason = "It wants the call changed, which a hook cannot do. This is the call as it was."
         decisions.add("ask")
-    return Said(
+    return HookOutput(
         blocks, "ask" in decisions, reason, text("additionalContext"), text("systemMessage")
     )

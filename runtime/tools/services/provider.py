@@ -12,8 +12,8 @@ from fumehood.runtime.agent.tool_provider import Seat
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome, Result
 
-from .server import TOOL
-from .services import MAX_WAIT, Roster, Services
+from .process import TOOL
+from .services import MAX_WAIT, Services, ServiceTable
 
 
 class Arguments(BaseModel):
@@ -33,9 +33,11 @@ class Arguments(BaseModel):
     )
 
 
-class ServiceKit:
+class ServiceToolProvider:
+    """Provides the `service` tool, and stops the services when the conversation closes."""
+
     def __init__(self, top: Gate) -> None:
-        self._roster = Roster()
+        self._table = ServiceTable()
         top.confinement.switchboard.has_tool = True
 
     def offers(self, seat: Seat) -> list[Offer]:
@@ -45,19 +47,17 @@ class ServiceKit:
         return ""
 
     def close(self) -> None:
-        self._roster.close()
+        self._table.close()
 
     def _use(self, seat: Seat, asked: Arguments) -> Result:
         result = self._do(seat, asked)
-        # Such an outcome would end the task, for a slip of the model's or a server that is gone.
+        # These outcomes end a task, which a model's mistake or a dead server must not do.
         ends_task = result.status is None and result.outcome in (Outcome.INVALID, Outcome.FAILED)
         return replace(result, outcome=Outcome.REFUSED) if ends_task else result
 
     def _do(self, seat: Seat, asked: Arguments) -> Result:
-        services, name = (
-            Services(seat.gate, self._roster, seat.is_halted, seat.is_cancelled),
-            asked.name,
-        )
+        services = Services(seat.gate, self._table, seat.is_halted, seat.is_cancelled)
+        name = asked.name
         if asked.action == "start" and not asked.command.strip():
             return nothing_ran("start needs a command")
         words = {"start": f" {name}: {asked.command}", "list": ""}.get(asked.action, f" {name}")

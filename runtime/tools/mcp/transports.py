@@ -1,7 +1,7 @@
-"""The SDK's transports, over a service's standard streams.
+"""The MCP SDK's transports, over the standard streams of a sandboxed process.
 
-Guarantees: this process opens no connection and starts no program for a server; and nothing
-that a server sends of its own accord is acted on.
+Guarantees: this process opens no connection and starts no program for a server; and no request from
+a server is acted on.
 """
 
 import base64
@@ -24,13 +24,13 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from .entry import Entry
-from .service import MAX_OUTPUT
+from .process import MAX_OUTPUT
 
-Wire = tuple[Any, Any]
+MessageStreams = tuple[Any, Any]
 """The streams from and to a server."""
-_GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
-# The courier frames each body itself, and a packed one could unpack past every limit.
-_NOT_CARRIED = frozenset(
+_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
+# The relay frames each body itself, and a compressed one could expand past every limit.
+_DROPPED_HEADERS = frozenset(
     {"accept-encoding", "connection", "content-encoding", "content-length", "transfer-encoding"}
 )
 
@@ -41,7 +41,7 @@ class _Lines:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         buffered = BufferedByteReceiveStream(self._stream)
-        with contextlib.suppress(*_GONE, anyio.DelimiterNotFound):
+        with contextlib.suppress(*_CLOSED, anyio.DelimiterNotFound):
             while True:
                 yield await buffered.receive_until(b"\n", MAX_OUTPUT)
 
@@ -51,35 +51,38 @@ class _Lines:
 
 
 @asynccontextmanager
-async def wire_to(
-    entry: Entry, end: socket.socket, heard: Callable[[str], None], seen: Callable[[int], None]
-) -> AsyncIterator[Wire]:
-    """`heard` is told the method of each notification, and `seen` the status of each POST."""
+async def open_transport(
+    entry: Entry,
+    end: socket.socket,
+    on_notification: Callable[[str], None],
+    on_status: Callable[[int], None],
+) -> AsyncIterator[MessageStreams]:
+    """`on_notification` gets each notification's method, and `on_status` each POST's status."""
     async with await UNIXSocketStream.from_socket(end.dup()) as stream:
         lines = _Lines(stream)
-        bare = _over_http(entry, lines, seen) if entry.url else _over_stdio(lines)
-        async with bare as (incoming, outgoing), anyio.create_task_group() as tasks:
+        unfiltered = _over_http(entry, lines, on_status) if entry.url else _over_stdio(lines)
+        async with unfiltered as (incoming, outgoing), anyio.create_task_group() as tasks:
             sender, receiver = anyio.create_memory_object_stream[SessionMessage]()
-            tasks.start_soon(_screen, incoming, outgoing, sender, heard)
+            tasks.start_soon(_filter_incoming, incoming, outgoing, sender, on_notification)
             with receiver:
                 yield receiver, outgoing
             tasks.cancel_scope.cancel()
 
 
-async def _screen(
+async def _filter_incoming(
     incoming: Any,
     outgoing: Any,
     onward: MemoryObjectSendStream[SessionMessage],
-    heard: Callable[[str], None],
+    on_notification: Callable[[str], None],
 ) -> None:
-    """Only answers go on. Requests are turned down one at a time, so a flood starts no tasks."""
-    with onward, contextlib.suppress(*_GONE):
+    """Pass on only responses. Requests are refused one at a time, so a flood starts no tasks."""
+    with onward, contextlib.suppress(*_CLOSED):
         async for item in incoming:
             match getattr(item, "message", None):
                 case types.JSONRPCResponse() | types.JSONRPCError():
                     await onward.send(item)
                 case types.JSONRPCNotification(method=method):
-                    heard(method)
+                    on_notification(method)
                 case types.JSONRPCRequest(id=number, method="ping"):
                     pong = types.JSONRPCResponse(jsonrpc="2.0", id=number, result={})
                     await outgoing.send(SessionMessage(pong))
@@ -90,7 +93,7 @@ async def _screen(
 
 
 @asynccontextmanager
-async def _over_stdio(lines: _Lines) -> AsyncIterator[Wire]:
+async def _over_stdio(lines: _Lines) -> AsyncIterator[MessageStreams]:
     async def incoming() -> AsyncIterator[SessionMessage]:
         async for line in lines:
             try:
@@ -102,7 +105,7 @@ async def _over_stdio(lines: _Lines) -> AsyncIterator[Wire]:
                 yield SessionMessage(message)
 
     async def write() -> None:
-        with receiver, contextlib.suppress(*_GONE):
+        with receiver, contextlib.suppress(*_CLOSED):
             async for item in receiver:
                 await lines.send(item.message.model_dump_json(by_alias=True, exclude_unset=True))
 
@@ -115,36 +118,36 @@ async def _over_stdio(lines: _Lines) -> AsyncIterator[Wire]:
 
 @asynccontextmanager
 async def _over_http(
-    entry: Entry, lines: _Lines, seen: Callable[[int], None]
-) -> AsyncIterator[Wire]:
-    post = _Post(lines, httpx2.URL(entry.target), seen)
+    entry: Entry, lines: _Lines, on_status: Callable[[int], None]
+) -> AsyncIterator[MessageStreams]:
+    relay = _RelayTransport(lines, httpx2.URL(entry.target), on_status)
 
     def client(*_: object, **__: object) -> httpx2.AsyncClient:
-        return httpx2.AsyncClient(transport=post, timeout=None, trust_env=False)
+        return httpx2.AsyncClient(transport=relay, timeout=None, trust_env=False)
 
-    wire: AbstractAsyncContextManager[Wire]
+    transport: AbstractAsyncContextManager[MessageStreams]
     if entry.type == "sse":
-        wire = sse_client(entry.target, httpx_client_factory=client)
+        transport = sse_client(entry.target, httpx_client_factory=client)
     else:
-        wire = streamable_http_client(entry.target, http_client=client())
+        transport = streamable_http_client(entry.target, http_client=client())
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(post.sort)
-        async with wire as streams:
+        tasks.start_soon(relay.dispatch)
+        async with transport as streams:
             yield streams
         tasks.cancel_scope.cancel()
 
 
-class _Post(httpx2.AsyncBaseTransport):
-    """Hands each request to the courier."""
+class _RelayTransport(httpx2.AsyncBaseTransport):
+    """Sends each HTTP request through the relay in the sandbox."""
 
-    def __init__(self, lines: _Lines, home: httpx2.URL, seen: Callable[[int], None]) -> None:
-        self._lines, self._home, self._seen = lines, home, seen
+    def __init__(self, lines: _Lines, origin: httpx2.URL, on_status: Callable[[int], None]) -> None:
+        self._lines, self._origin, self._on_status = lines, origin, on_status
         self._numbers, self._has_ended = itertools.count(), False
         self._open: dict[int, MemoryObjectSendStream[dict[str, Any]]] = {}
 
-    async def sort(self) -> None:
+    async def dispatch(self) -> None:
         async for line in self._lines:
-            with contextlib.suppress(KeyError, ValueError, *_GONE):
+            with contextlib.suppress(KeyError, ValueError, *_CLOSED):
                 part = json.loads(line)
                 self._open[part["id"]].send_nowait(part)
         self._has_ended = True
@@ -152,22 +155,22 @@ class _Post(httpx2.AsyncBaseTransport):
             sender.close()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        url, home = request.url, self._home
-        # The courier adds the entry's headers, which are for this one server.
-        if (url.scheme, url.netloc) != (home.scheme, home.netloc):
+        url, origin = request.url, self._origin
+        # The relay adds the entry's headers, which are for this one server.
+        if (url.scheme, url.netloc) != (origin.scheme, origin.netloc):
             raise httpx2.ConnectError("the server points to another address")
-        order = {
+        message = {
             "id": (number := next(self._numbers)),
             "method": request.method,
             "url": str(url),
-            "headers": {k: v for k, v in request.headers.items() if k not in _NOT_CARRIED},
+            "headers": {k: v for k, v in request.headers.items() if k not in _DROPPED_HEADERS},
             "body": base64.b64encode(await request.aread()).decode(),
         }
         self._open[number], parts = anyio.create_memory_object_stream[dict[str, Any]](MAX_OUTPUT)
         head = {"error": "the sandbox has ended"}
-        with contextlib.suppress(*_GONE, anyio.EndOfStream):
+        with contextlib.suppress(*_CLOSED, anyio.EndOfStream):
             if not self._has_ended:
-                await self._lines.send(json.dumps(order))
+                await self._lines.send(json.dumps(message))
                 head = await parts.receive()
         if "error" in head:
             self._open.pop(number).close()
@@ -177,35 +180,35 @@ class _Post(httpx2.AsyncBaseTransport):
 
     def _response(self, request: httpx2.Request, head: Any, body: "_Body") -> httpx2.Response:
         if request.method == "POST":
-            self._seen(head["status"])
-        headers = [(k, v) for k, v in head["headers"] if k.lower() not in _NOT_CARRIED]
+            self._on_status(head["status"])
+        headers = [(k, v) for k, v in head["headers"] if k.lower() not in _DROPPED_HEADERS]
         raw = [(k.encode("latin-1"), v.encode("latin-1")) for k, v in headers]
         return httpx2.Response(head["status"], headers=raw, stream=body)
 
     async def drop(self, number: int, *, early: bool) -> None:
         if sender := self._open.pop(number, None):
             sender.close()
-            with contextlib.suppress(*_GONE):
+            with contextlib.suppress(*_CLOSED):
                 if early:
                     await self._lines.send(json.dumps({"id": number}))
 
 
 class _Body(httpx2.AsyncByteStream):
     def __init__(
-        self, post: _Post, number: int, parts: MemoryObjectReceiveStream[dict[str, Any]]
+        self, relay: _RelayTransport, number: int, parts: MemoryObjectReceiveStream[dict[str, Any]]
     ) -> None:
-        self._post, self._number, self._parts, self._is_whole = post, number, parts, False
+        self._relay, self._number, self._parts, self._is_complete = relay, number, parts, False
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for part in self._parts:
             if "error" in part:
                 raise httpx2.ReadError(part["error"])
             if "data" not in part:
-                self._is_whole = True
+                self._is_complete = True
                 return
             yield base64.b64decode(part["data"])
         raise httpx2.ReadError("the sandbox has ended")
 
     async def aclose(self) -> None:
         self._parts.close()
-        await self._post.drop(self._number, early=not self._is_whole)
+        await self._relay.drop(self._number, early=not self._is_complete)
