@@ -182,7 +182,7 @@ def test_an_idle_server_ends_with_the_terms_that_it_began_on(hood, monkeypatch, 
 
 
 @pytest.mark.as_root
-@pytest.mark.parametrize(("allowed", "is_banned"), [("s/get_*", False), ("other/*", True)])
+@pytest.mark.parametrize(("allowed", "is_denied"), [("s/get_*", False), ("other/*", True)])
 def test_a_teams_lock_keeps_a_server_from_starting(hood, monkeypatch, allowed, is_denied):
     team_folder(hood, monkeypatch, {"who": "*", "allow": {"tool": [allowed]}}, lock=["tool"])
     assert session(hood, ALL_TOOLS).is_denied == is_denied

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from fumehood import Answer, Memory
-from fumehood.runtime.tools.memory import proposing, revision
+from fumehood.runtime.tools.memory import enact, proposing, revision
 from support import snapshot, until, write
 from support.memory import Sitter
 from support.model import ScriptedModel, run_task, shell, use
@@ -168,7 +168,7 @@ def test_a_late_yes_stores_what_was_shown_once_and_keeps_its_influence(hood, mem
         *(("removed", "-topic: t"), ("removed", "-zqx old")),
         *(("added", "+topic: t"), ("added", "+zqx new")),
     ]
-    proposing.enact(sly.gate.state, first)  # As if whoever answered had been killed just then.
+    enact.enact(sly.gate.state, first)  # As if whoever answered had been killed just then.
     assert hood.cli("approvals", "allow", first.id, "--always", cwd=hood.home).returncode == 0
     assert "has changed since" in records.allow(second.id).message
     assert ([e.text for e in memory.history(old.id)], records.grants()) == (
