@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fumehood import Conversation, Registry, load_skill
-from fumehood.runtime.skills.menu import BUDGET
+from fumehood.runtime.skills.index import BUDGET
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.model import ScriptedModel

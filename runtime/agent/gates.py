@@ -12,8 +12,8 @@ from fumehood.runtime.gate.request import prepares
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.catalog import skill_named
+from fumehood.runtime.skills.index import SkillIndex
 from fumehood.runtime.skills.manifest import manifest_in
-from fumehood.runtime.skills.menu import Menu
 from fumehood.runtime.state.policies import Policies, given_files
 
 from .progress import Observer
@@ -21,10 +21,10 @@ from .tools import Caller
 
 
 @explained()
-def menu_for(gate: Gate) -> Menu:
+def menu_for(gate: Gate) -> SkillIndex:
     policy, chain = gate.policies.current(), gate.chain()
     hides = partial(_is_hidden, policy, chain) if policy.restricts(chain, Action.READ) else None
-    return Menu.of(gate.root, gate.state.folder, hides)
+    return SkillIndex.of(gate.root, gate.state.folder, hides)
 
 
 def _is_hidden(policy: Policy, chain: Chain, folder: str | Path) -> bool:
@@ -42,7 +42,7 @@ def picked_by_model(name: str, gate: Gate) -> Skill:
         raise FumehoodError("it has changed since it was offered")
     if is_hidden_from(gate, skill):
         raise FumehoodError("its files may not be read here", Outcome.REFUSED)
-    return replace(skill, _chosen=False)
+    return replace(skill, chosen=False)
 
 
 def is_hidden_from(gate: Gate, skill: Skill) -> bool:
@@ -53,7 +53,7 @@ def gate_for(
     parent: Gate, skills: Sequence[Skill], variables: Mapping[str, str] | None = None
 ) -> Gate:
     """Derive a gate whose chain adds these skills, with their accepted draft policies."""
-    lead = replace(skills[0], _company=tuple(skills[1:]))
+    lead = replace(skills[0], bundled_with=tuple(skills[1:]))
     variables = {"CLAUDE_PROJECT_DIR": parent.root, **(variables or {})}
     gate = parent.derive(Principal(lead, variables=variables))
     return gate.with_policies(with_drafts(parent, skills))
@@ -89,7 +89,7 @@ def caller_through(
         prepares: bool = False,
     ) -> Result:
         limit = min((s for s in (seconds, timeout) if s is not None), default=None)
-        streams = Streams(len, len, stdin, signals=signals)
+        streams = Streams(stdin=stdin, signals=signals)
         if label is None:
             return call(Request(command, streams, limit, tool))
         return call(InternalRequest(command, streams, limit, tool, label=label, prepares=prepares))

@@ -39,6 +39,6 @@ def system_prompt(workspace: str, listing: str, *instructions: str) -> str:
 
 
 def instructions_of(skill: Skill, body: str, *, leads: bool = True) -> str:
-    who = "The user" if skill._chosen else "Another agent, which gets only your last words,"
+    who = "The user" if skill.chosen else "Another agent, which gets only your last words,"
     also = " and is also $SKILL_DIR" if leads else ""
     return _SKILL.format(who=who, name=skill.name, folder=skill.folder, also=also, body=body)

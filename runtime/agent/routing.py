@@ -9,8 +9,8 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Result
-from fumehood.runtime.skills.menu import Menu, as_listed
-from fumehood.runtime.skills.written import Texts, read_form
+from fumehood.runtime.skills.index import SkillIndex, normalize_name
+from fumehood.runtime.skills.yaml_file import StringList, read_yaml_model
 
 from .gates import menu_for
 from .loop import use_tool
@@ -29,8 +29,8 @@ _TURNS = 4
 class _Prompts(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    should: Texts = ()
-    should_not: Texts = ()
+    should: StringList = ()
+    should_not: StringList = ()
 
 
 class _File(BaseModel):
@@ -52,8 +52,8 @@ class Routing:
 
 
 def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
-    document, written = read_form(file, _File)
-    menu = menu_for(gate) if may_use_skills(gate) else Menu({})
+    document, written = read_yaml_model(file, _File)
+    menu = menu_for(gate) if may_use_skills(gate) else SkillIndex({})
     cases = []
     for name, prompts in written.skills.items():
         if name.lower() not in menu:  # Or every `should_not` of a misspelt name would pass.
@@ -71,14 +71,14 @@ def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
     ]
 
 
-def _pick(prompt: str, menu: Menu, workspace: str, provider: Provider) -> str | None:
+def _pick(prompt: str, menu: SkillIndex, workspace: str, provider: Provider) -> str | None:
     """The skill that the model picks. The built-in tools are offered too, but do nothing."""
     picked: list[str] = []
 
     def use(asked: UseSkill) -> Result:
-        if (name := as_listed(asked.name)) in menu:
+        if (name := normalize_name(asked.name)) in menu:
             picked.append(name)
-        return nothing_ran(menu.instead_of(name))
+        return nothing_ran(menu.not_found_message(name))
 
     def idle(_: object) -> Result:
         return nothing_ran("this tool is not available just now")

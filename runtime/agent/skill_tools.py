@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from fumehood.policy import Action, Verdict
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.skills.menu import Menu
+from fumehood.runtime.skills.index import SkillIndex
 
 from .tool_provider import FunctionTool, function_tool
 
@@ -32,7 +32,7 @@ def may_use_skills(gate: Gate) -> bool:
     return decision.verdict is not Verdict.DENY
 
 
-def skill_tools(menu: Menu, use: Callable[[UseSkill], Result]) -> list[FunctionTool]:
+def skill_tools(menu: SkillIndex, use: Callable[[UseSkill], Result]) -> list[FunctionTool]:
     """A search needs no verdict: it shows only what the prompt would list, given room."""
 
     def search(arguments: SearchSkills) -> Result:

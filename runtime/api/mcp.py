@@ -20,7 +20,7 @@ class McpClient(Closing):
     """Calls MCP tools, starting each server on first use. Close it before its conversation."""
 
     def __init__(self, conversation: Conversation) -> None:
-        self._gate, self._lock = conversation._gate, threading.Lock()
+        self._gate, self._lock = conversation.gate, threading.Lock()
         self._sessions: dict[str, ServerSession] = {}
         self._stack = contextlib.ExitStack()
 

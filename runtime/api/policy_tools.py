@@ -97,7 +97,7 @@ def policy_files(
     guess = Layer.PROJECT if path.endswith(f"/{PROJECT_POLICY}") else Layer.TEAM
     layer = dict(policies.layers).get(path, guess)
     parsed = parse_policy(read_policy(str(file), Layer.GIVEN) or b"", str(file), layer)
-    return [replace(parsed, vouched=()) if layer is Layer.PROJECT else parsed]
+    return [replace(parsed, trusted_skills=()) if layer is Layer.PROJECT else parsed]
 
 
 @explained()

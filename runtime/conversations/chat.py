@@ -17,7 +17,7 @@ from fumehood.runtime.gate.applying.undo import Reversal, reverse
 from fumehood.runtime.result import Outcome, described
 from fumehood.runtime.skills.choice import Choice, choice_in
 from fumehood.runtime.state.state import Closing
-from fumehood.runtime.tools.hooks.posts import Lanes
+from fumehood.runtime.tools.hooks.background import HookQueues
 
 from .opening import opened
 from .settings import Options
@@ -40,7 +40,7 @@ class Chat(Closing):
     def __init__(
         self,
         gate: Gate,
-        lanes: Lanes,
+        lanes: HookQueues,
         key_for: KeyFor,
         key: str | None,
         observer: Observer | None,
@@ -182,7 +182,7 @@ class Chat(Closing):
                 self._end(runner, task, done)
             if self._sole:
                 hooks.end(self._top.gate)
-            hooked = [result for each in task.all_hooks for result in each.gathered()]
+            hooked = [result for each in task.all_hooks for result in each.results()]
             whole = ended(done.ending, (*progress.done, *hooked), done.answer or self._last_text())
             return replace(whole, usage=task.budget.usage, conversation=self.id)
 

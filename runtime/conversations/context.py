@@ -17,10 +17,10 @@ from fumehood.runtime.gate.approval.answerer import Relay
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.state.diffs import Line
+from fumehood.runtime.tools.hooks.background import HookQueues
 from fumehood.runtime.tools.hooks.hooks import Hooks
-from fumehood.runtime.tools.hooks.posts import Lanes
-from fumehood.runtime.tools.hooks.wire import is_among
-from fumehood.runtime.tools.mcp.offers import Offers
+from fumehood.runtime.tools.hooks.protocol import is_among
+from fumehood.runtime.tools.mcp.provider import McpToolProvider
 
 from .loop_spec import Toolset, derive_gate, own_tools
 from .storage.journal import Journal
@@ -33,7 +33,7 @@ class SharedResources:
     """The providers, tools and skill menu that all loops share while the conversation is open."""
 
     def __init__(
-        self, gate: Gate, lanes: Lanes, key_for: KeyFor, profile: Profile, observer: Observer
+        self, gate: Gate, lanes: HookQueues, key_for: KeyFor, profile: Profile, observer: Observer
     ) -> None:
         self.gate = gate.asking(_one_at_a_time(gate.asker.ask))
         self.lanes, self.profile, self.observer = lanes, profile, observer
@@ -48,7 +48,7 @@ class SharedResources:
                 if not any(is_among(tool, [name]) for tool in TOOLS):
                     self.note(f"warning: no tool is called {name}.")
             self.menu = menu_for(gate)
-            self.servers = Offers(observer, profile.timeout)
+            self.servers = McpToolProvider(observer, profile.timeout)
             self._stack.callback(self.servers.close)
             self.tool_providers = [stack.enter_context(closing(p)) for p in providers_for(gate)]
             self._stack = stack.pop_all()

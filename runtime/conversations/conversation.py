@@ -20,13 +20,13 @@ from fumehood.runtime.gate.confining.backends import BackendChoice, OnPull
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill, load_skill
 from fumehood.runtime.state.policies import Policies, given_files
-from fumehood.runtime.state.state import Closing, PathLike, State, workspace_at
+from fumehood.runtime.state.state import Closing, PathLike, open_state, workspace_at
 from fumehood.sandbox import Streams
 
 if TYPE_CHECKING:
     from fumehood.runtime.agent import Observer, TaskResult
     from fumehood.runtime.agent.routing import Routing
-    from fumehood.runtime.tools.hooks.posts import Lanes
+    from fumehood.runtime.tools.hooks.background import HookQueues
     from fumehood.runtime.tools.services.services import Services
 
     from .chat import Chat
@@ -72,7 +72,7 @@ class Conversation(Closing):
         """Questions go to the queue, and to `ask`. Without `ask`, a call waits `wait` seconds."""
         choice = BackendChoice.of(backend, image, on_pull)
         with explained(), ExitStack() as stack:
-            state = State(home, root := workspace_at(workspace), ask_password)
+            state = open_state(home, root := workspace_at(workspace), ask_password)
             stack.callback(state.close)
             loaded = None if skill is None else load_skill(skill, root, home=home)
             given = given_files(policy) | given_files(loaded.policy_files if loaded else ())
@@ -83,7 +83,7 @@ class Conversation(Closing):
 
     def _begin(self, gate: Gate, stack: ExitStack) -> None:
         self._gate, self._state, self._stack = gate, gate.state, stack
-        self._lanes: Lanes | None = None
+        self._lanes: HookQueues | None = None
         self._services: Services | None = None
         self._chats: WeakSet[Chat] = WeakSet()
         self._lock = threading.Lock()
@@ -124,11 +124,13 @@ class Conversation(Closing):
     @property
     def services(self) -> "Services":
         """Background servers, which its later calls reach at localhost. `close` ends them."""
-        from fumehood.runtime.tools.services.services import Roster, Services
+        from fumehood.runtime.tools.services.services import Services, ServiceTable
 
         with self._lock:
             if self._services is None:
-                self._services = Services(self._gate, self._stack.enter_context(closing(Roster())))
+                self._services = Services(
+                    self._gate, self._stack.enter_context(closing(ServiceTable()))
+                )
             return self._services
 
     def submit(self, request: Request) -> Result:
@@ -178,12 +180,12 @@ class Conversation(Closing):
             self._chats.add(chat)
         return chat
 
-    def _own_lanes(self) -> "Lanes":
-        from fumehood.runtime.tools.hooks.posts import Lanes
+    def _own_lanes(self) -> "HookQueues":
+        from fumehood.runtime.tools.hooks.background import HookQueues
 
         with self._lock:
             if self._lanes is None:
-                self._lanes = self._stack.enter_context(closing(Lanes(self._state.audit)))
+                self._lanes = self._stack.enter_context(closing(HookQueues(self._state.audit)))
             return self._lanes
 
     def check_routing(

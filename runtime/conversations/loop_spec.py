@@ -16,7 +16,7 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate, Principal
 from fumehood.runtime.skills import Skill, load_skill
 from fumehood.runtime.skills.catalog import skill_named
-from fumehood.runtime.tools.hooks.wire import is_among
+from fumehood.runtime.tools.hooks.protocol import is_among
 
 
 @frozen
@@ -49,7 +49,7 @@ class LoopSpec:
     @classmethod
     def of(cls, gate: Gate, skills: Sequence[Skill], **more: Any) -> "LoopSpec":
         """`gate` is the new loop's gate."""
-        named = [SkillRef(s.name, str(s.folder), s.source, s._chosen) for s in skills]
+        named = [SkillRef(s.name, str(s.folder), s.source, s.chosen) for s in skills]
         more = {"depth": gate.authority.depth, "own_tools": own_tools(skills), **more}
         return cls(named, gate.chain().others, **more)
 
@@ -64,7 +64,7 @@ class LoopSpec:
 
 
 def own_tools(skills: Sequence[Skill]) -> Sequence[str]:
-    return skills[0]._tools if len(skills) == 1 else ()
+    return skills[0].agent_tools if len(skills) == 1 else ()
 
 
 def subjects_to_json(subjects: Iterable[Subject]) -> str:
@@ -97,15 +97,15 @@ def derive_gate(
 
 
 def _is_same(skill: Skill, other: Skill | None) -> bool:
-    if other is None or other._company:
+    if other is None or other.bundled_with:
         return False
-    return (skill.name, skill.folder, skill._chosen) == (other.name, other.folder, other._chosen)
+    return (skill.name, skill.folder, skill.chosen) == (other.name, other.folder, other.chosen)
 
 
 def _found(named: SkillRef, gate: Gate) -> Skill | None:
     home = gate.state.folder
     if gate.skill and (gate.skill.name, gate.skill.source) == (named.name, named.source):
-        return replace(gate.skill, _chosen=named.chosen)
+        return replace(gate.skill, chosen=named.chosen)
     try:
         skill = skill_named(named.name, gate.root, home)
         if skill is None or skill.source != named.source:
@@ -113,7 +113,7 @@ def _found(named: SkillRef, gate: Gate) -> Skill | None:
     except FumehoodError:
         return None
     is_it = (skill.name, skill.source) == (named.name, named.source)
-    return replace(skill, _chosen=named.chosen) if is_it else None
+    return replace(skill, chosen=named.chosen) if is_it else None
 
 
 @frozen

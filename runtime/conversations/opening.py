@@ -16,7 +16,7 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.skills.choice import Choice
 from fumehood.runtime.state.policies import Policies
-from fumehood.runtime.tools.hooks.posts import Lanes
+from fumehood.runtime.tools.hooks.background import HookQueues
 
 from .context import LoopContext, SharedResources
 from .loop_spec import LoopSpec, derive_gate, subjects_in, subjects_to_json
@@ -30,7 +30,7 @@ from .turn_runner import with_given
 def opened(
     stack: ExitStack,
     gate: Gate,
-    lanes: Lanes,
+    lanes: HookQueues,
     key_for: KeyFor,
     key: str,
     observer: Observer,
@@ -40,16 +40,16 @@ def opened(
     """Lock it until `stack` closes, and return its top loop. A new one has `choice`'s skills."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,99}", key):
         raise FumehoodError("an id has up to 100 small letters, digits, hyphens and underscores")
-    talks = gate.state.talks
-    drop_old_tmp(talks)
-    stack.enter_context(owning(talks, key))
-    store = ConversationStore(stack.enter_context(closing(ConversationDatabase(talks))), key)
+    root = gate.state.conversations_root
+    drop_old_tmp(root)
+    stack.enter_context(owning(root, key))
+    store = ConversationStore(stack.enter_context(closing(ConversationDatabase(root))), key)
     gate, earlier = _restore_gate(store, gate)
     profile = profile_for(options, earlier.profile if earlier else None, gate.state)
     shared = stack.enter_context(closing(SharedResources(gate, lanes, key_for, profile, observer)))
     gate.policies.current()  # Reads the content of the given policy files.
-    backend = gate.backends.wish
-    wanted = folder_of(talks, earlier.tmp if earlier else f"tmp.{new_id()}")
+    backend = gate.backends.choice
+    wanted = folder_of(root, earlier.tmp if earlier else f"tmp.{new_id()}")
     tmp = gate.confinements.keep_tmp_in(wanted, key).name
     settings = Settings(profile, gate.policies.given, backend.backend, backend.image, tmp)
     top = _reopen(store, shared, settings) if earlier else _new(store, shared, settings, choice)
@@ -67,7 +67,7 @@ def _restore_gate(store: ConversationStore, gate: Gate) -> tuple[Gate, Settings 
     workspace, settings, influence = rows[0]
     if (workspace := os.fsdecode(workspace)) != gate.root:
         raise FumehoodError(f"the conversation {store.id} has the workspace {workspace}")
-    earlier, state, choice = Settings.parse(settings), gate.state, gate.backends.wish
+    earlier, state, choice = Settings.parse(settings), gate.state, gate.backends.choice
     if earlier.backend == "docker" != choice.backend and not choice.is_named:
         message = f"the conversation {store.id} was begun on Docker"
         raise FumehoodError(message, fix="name a backend, or take it up with `resume`")

@@ -77,7 +77,7 @@ class StoredSession:
         """Save long output in the sandbox's /tmp, which only a call through the gate may write."""
         path = f"/tmp/fumehood-output-{new_id()}.txt"
         argv = ("sh", "-c", 'cat > "$1"', "fumehood", path)
-        streams, label = Streams(len, len, output), f"keep output in {path}"
+        streams, label = Streams(stdin=output), f"keep output in {path}"
         done = self._context.gate.call(InternalRequest(argv, streams, 60, label=label))
         return "" if done.exit_code else f"[The output is in {path}. Search it, or read a part.]"
 

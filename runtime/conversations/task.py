@@ -23,10 +23,10 @@ from fumehood.runtime.agent.tools import built_in
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
-from fumehood.runtime.skills.menu import Menu, as_listed
-from fumehood.runtime.skills.plugins.listing import active_plugins
-from fumehood.runtime.skills.template import rendered
-from fumehood.runtime.skills.usage import Tally
+from fumehood.runtime.skills.index import SkillIndex, normalize_name
+from fumehood.runtime.skills.installed.plugins import active_plugins
+from fumehood.runtime.skills.template import render_skill
+from fumehood.runtime.skills.usage import UsageRecorder
 from fumehood.runtime.tools.hooks.hooks import Hooks
 
 from .context import ActiveLoop, LoopContext, notify
@@ -50,7 +50,7 @@ class Task:
         self.budget = Budget(profile.max_turns, profile.max_tokens)
         self.plugins = active_plugins(state.folder)
         self.all_hooks: list[Hooks] = []
-        self._tally = Tally(state.folder, f"{store.id}-{store.turn}", shared.note)
+        self._tally = UsageRecorder(state.folder, f"{store.id}-{store.turn}", shared.note)
         self._notifier = ThreadPoolExecutor(1)  # A slow observer must not block a subagent.
         subagents, slots = SubagentStore(store, state, self._notify), profile.max_agents
         self._pool = SubagentPool(subagents, slots, self.budget, state.queue.is_waiting)
@@ -74,7 +74,7 @@ class Task:
         """Start or resume a loop."""
         context, progress = active.context, active.progress
         for skill in context.skills:
-            self._tally.used(skill.name, explicit=skill._chosen)
+            self._tally.used(skill.name, explicit=skill.chosen)
         try:
             with self.session(active, arguments) as (session, tools, parent):
                 self._pool.reconnect(parent)
@@ -96,7 +96,7 @@ class Task:
         gate, transcript = context.gate, context.transcript
         is_open = shared.menu and context.nesting < MAX_NESTING and "use_skill" in context.tools
         is_open = is_open and may_use_skills(gate)
-        menu = shared.menu.without(context.chain_skills) if is_open else Menu({})
+        menu = shared.menu.without(context.chain_skills) if is_open else SkillIndex({})
         parent = Parent(transcript.id, context.agent, progress.stop, partial(self._work, active))
         agents = AgentTools(self._pool, parent, context, progress, menu)
         tool_context = self.tool_context(active)
@@ -111,7 +111,7 @@ class Task:
             tools += [tool for each in shared.tool_providers for tool in each.tools(tool_context)]
             if transcript.id != self._store.id:
                 stack.callback(shared.servers.release, gate)
-            tools = [t for t in tools + shared.servers.to(gate) if t.name in context.tools]
+            tools = [t for t in tools + shared.servers.tools_for(gate) if t.name in context.tools]
             session = StoredSession(active, tools, agents.reports)
             tools = [active.hooks.around(session.serving(tool), gate) for tool in tools]
             if not transcript.next_call() and (remarks := active.hooks.remarks(gate)):
@@ -165,11 +165,11 @@ class Task:
                 hooks.notify("SubagentStop", context.gate, kind, **facts)
         return done
 
-    def _use(self, active: ActiveLoop, menu: Menu, asked: UseSkill) -> Result:
-        context, name, skills = active.context, as_listed(asked.name), None
+    def _use(self, active: ActiveLoop, menu: SkillIndex, asked: UseSkill) -> Result:
+        context, name, skills = active.context, normalize_name(asked.name), None
         label, slot = f"use_skill {name}", context.transcript.slot
         if not (loop := context.transcript.child(slot)) and name not in menu:
-            return nothing_ran(menu.instead_of(name, is_at_work=name in context.chain_skills))
+            return nothing_ran(menu.not_found_message(name, is_active=name in context.chain_skills))
         active.progress.observer.call("use_skill", f"{label}: {asked.task}")
         if loop:
             transcript = Transcript(self._store, loop)
@@ -203,7 +203,9 @@ class Task:
         return [skill]
 
 
-def system_for(active: ActiveLoop, tool_context: ToolContext, menu: Menu, arguments: str) -> str:
+def system_for(
+    active: ActiveLoop, tool_context: ToolContext, menu: SkillIndex, arguments: str
+) -> str:
     """Build a loop's system prompt. It is stored, so that the cached prefix stays the same."""
     context, transcript = active.context, active.context.transcript
     spec, slots = transcript.spec, (f"inline:{number}" for number in count())
@@ -213,7 +215,7 @@ def system_for(active: ActiveLoop, tool_context: ToolContext, menu: Menu, argume
         def run(command: str | Sequence[str]) -> Result:
             return _inline(active, skill, command, next(slots))
 
-        body = rendered(skill, arguments, context.store.id, context.gate.root, run)
+        body = render_skill(skill, arguments, context.store.id, context.gate.root, run)
         return instructions_of(skill, body, leads=skill is context.skills[0])
 
     texts = [text_of(skill) for skill in context.skills]

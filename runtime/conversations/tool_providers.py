@@ -2,13 +2,13 @@
 
 from fumehood.runtime.agent.tool_provider import ToolProvider
 from fumehood.runtime.gate import Gate
-from fumehood.runtime.tools.memory.kit import MemoryKit
-from fumehood.runtime.tools.services.kit import ServiceKit
+from fumehood.runtime.tools.memory.provider import MemoryToolProvider
+from fumehood.runtime.tools.services.provider import ServiceToolProvider
 
 
 def providers_for(top: Gate) -> list[ToolProvider]:
     from fumehood.runtime.schedules.kit import ScheduleKit  # From a higher layer.
 
     if not top.state.is_lasting:
-        return [ServiceKit(top)]
-    return [MemoryKit(top), ServiceKit(top), ScheduleKit()]
+        return [ServiceToolProvider(top)]
+    return [MemoryToolProvider(top), ServiceToolProvider(top), ScheduleKit()]

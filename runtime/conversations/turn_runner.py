@@ -111,7 +111,7 @@ class TurnRunner:
                     Transcript.begin(store, top.transcript, self._origin, spec, opening)
         if (loop := top.transcript.child(self._origin)) is None:
             return self._task.run(active, text)
-        self._shared.servers.to(top.gate)  # Or the skill would decide which are ever listed.
+        self._shared.servers.tools_for(top.gate)  # Or the skill would decide which are ever listed.
         own = LoopContext.of(self._shared, Transcript(store, loop), top, skills)
         own.gate.influence(subject for skill in own.skills for subject in skill.subjects)
         return self._task.run(ActiveLoop(own, active.progress, active.hooks, True))

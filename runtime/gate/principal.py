@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fumehood.frozen import frozen
 from fumehood.policy import Subject
-from fumehood.runtime.skills import Skill, outfit, reloaded
+from fumehood.runtime.skills import Skill, mounts_and_env, reloaded
 from fumehood.sandbox import Mount
 
 
@@ -50,6 +50,6 @@ class Principal:
 
     def outfit(self, path: str, user_home: str) -> tuple[list[Mount], dict[str, str]]:
         """Its mounts and its variables. `path` is the PATH that the sandbox would have without."""
-        mounts, variables = outfit(self.skill, path, user_home) if self.skill else ([], {})
+        mounts, variables = mounts_and_env(self.skill, path, user_home) if self.skill else ([], {})
         mounts += [Mount(str(folder), str(folder), toolchain=True) for folder in self.folders]
         return [*mounts, *self.mounts], {**variables, **self.variables}

@@ -23,7 +23,7 @@ from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.rollback import ChangeSet
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.skills import in_skill
+from fumehood.runtime.skills import resolve_scripts
 from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import Report, Spec
 
@@ -157,7 +157,9 @@ class _Steps:
         if request.is_internal:
             principal = principal.bare()
         elif principal.skill:
-            command = checked(in_skill(command, principal.skill, call.workspace, self._trace.notes))
+            command = checked(
+                resolve_scripts(command, principal.skill, call.workspace, self._trace.notes)
+            )
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         argv = (shell, "-c", command) if isinstance(command, str) else command
         is_service = isinstance(request, ServiceRequest)

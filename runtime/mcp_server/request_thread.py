@@ -12,7 +12,7 @@ from dataclasses import field
 from typing import Any
 
 from fumehood.approvals import Answer, Question
-from fumehood.approvals.sheet import Sheet
+from fumehood.approvals.render import QuestionRenderer
 from fumehood.frozen import frozen
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.result import Result
@@ -36,9 +36,9 @@ class ElicitationForm:
     @classmethod
     def of(cls, question: Question, lines: Iterator[Line]) -> "ElicitationForm":
         """What an approval covers comes first, since a client may truncate the text."""
-        sheet = Sheet(io.StringIO())
-        shown = list(itertools.islice(sheet.rows(lines), _ROWS + 1))
-        rows = [*sheet.heading(question), *sheet.summary(question), *shown[:_ROWS]]
+        renderer = QuestionRenderer(io.StringIO())
+        shown = list(itertools.islice(renderer.rows(lines), _ROWS + 1))
+        rows = [*renderer.heading(question), *renderer.summary(question), *shown[:_ROWS]]
         text = "\n".join(row.plain for row in rows)
         if len(shown) > _ROWS:
             text += f"\nThere is more: fumehood approvals show {question.id}"

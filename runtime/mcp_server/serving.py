@@ -22,7 +22,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from fumehood.approvals import shortened
 from fumehood.frozen import frozen
-from fumehood.runtime.agent import told
+from fumehood.runtime.agent import format_result
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.confining.egress import ASKED
@@ -54,7 +54,7 @@ def serve_mcp(
     if timeout is not None and not 0 < timeout < float("inf"):
         raise FumehoodError("a time limit must be a number of seconds above 0")
     handler, ended = (
-        _Handler(ServedTools(conversation._gate, timeout, _note), elicit),
+        _Handler(ServedTools(conversation.gate, timeout, _note), elicit),
         Future[None](),
     )
 
@@ -222,7 +222,7 @@ def _reply(tool: str, result: Result) -> types.CallToolResult:
     if tool == "use_skill" and result.stdout:  # A skill's instructions must not be truncated.
         text = f"{result.stdout.decode()}\n\n{plain.summary()}".strip()
     else:
-        text = told(plain)
+        text = format_result(plain)
     if plain != result:
         text += f"\n{_FOR_THE_USER}"
     content: list[types.ContentBlock] = [types.TextContent(text=text)]

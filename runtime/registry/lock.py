@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
-from fumehood.policy.document import read_yaml
+from fumehood.policy.files.document import read_yaml
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.skills.installed.database import Origin, Version
 from fumehood.sandbox import within

@@ -25,7 +25,7 @@ from fumehood.runtime.skills.installed import environments, store
 from fumehood.runtime.skills.installed.database import RegistryDb, Version, required_by
 from fumehood.runtime.skills.scan import scan_folder
 from fumehood.runtime.skills.skill import Skill
-from fumehood.runtime.state.state import Closing, PathLike, State, workspace_at
+from fumehood.runtime.state.state import Closing, PathLike, open_state, workspace_at
 from fumehood.sandbox import Scratch, sweep, within
 from fumehood.sandbox.scratch import write_atomically
 
@@ -58,7 +58,7 @@ class Registry(Closing):
             raise FumehoodError(f"a registry is of the kind skill or plugin, not {kind!r}")
         with explained(), ExitStack() as stack:
             self._root = workspace_at(workspace)
-            self._state = stack.enter_context(closing(State(home, self._root)))
+            self._state = stack.enter_context(closing(open_state(home, self._root)))
             self._folder = folder = self._state.folder
             self._db = stack.enter_context(closing(RegistryDb(folder, kind)))
             sweep(folder / "scratch")

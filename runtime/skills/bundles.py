@@ -14,7 +14,7 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.runtime.result import listed
 from fumehood.runtime.state.policies import user_home
-from fumehood.runtime.state.state import PathLike, State, places, workspace_at
+from fumehood.runtime.state.state import PathLike, open_state, places, workspace_at
 
 from .catalog import list_skills
 from .yaml_file import MAX_BYTES, StringList, read_yaml_model
@@ -68,7 +68,7 @@ def create_bundle(
     known = {entry.name for entry in list_skills(workspace, home=home)}
     if absent := [member for member in members if member not in known]:
         raise FumehoodError(f"there is no skill called {listed(absent)}", fix="fumehood skill list")
-    with closing(State(home, workspace_at(workspace))) as state:
+    with closing(open_state(home, workspace_at(workspace))) as state:
         old = [b.path for b in list_bundles(home=home) if b.name == name and _is_ours(b, home)]
         file = old[0] if old else state.folder / "bundles" / f"{name}.yaml"
         if file.exists() and not (replace and old):

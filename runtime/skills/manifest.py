@@ -111,7 +111,7 @@ def _text_of(data: bytes, file: PurePath) -> str:
 
 
 def _fields(head: str, file: str, first_line: int, warnings: list[str]) -> dict[str, Any]:
-    from fumehood.policy.document import read_yaml
+    from fumehood.policy.files.document import read_yaml
 
     try:
         node = read_yaml(head, file, first_line)

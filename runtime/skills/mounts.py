@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from fumehood.sandbox import HOME, Mount
-from fumehood.sandbox.toolchain import base_python
+from fumehood.sandbox.view.toolchain import base_python
 
 from .skill import PLUGIN, Skill
 

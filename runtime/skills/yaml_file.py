@@ -4,7 +4,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, StringConstraints, ValidationError
 
-from fumehood.policy.document import Node, read_yaml
+from fumehood.policy.files.document import Node, read_yaml
 from fumehood.runtime.errors import FumehoodError, explained
 
 MAX_BYTES = 1 << 20

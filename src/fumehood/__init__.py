@@ -11,47 +11,51 @@ if TYPE_CHECKING:
     from fumehood.approvals import Answer, Grant, Question
     from fumehood.policy import Decision, Verdict
     from fumehood.runtime.agent import Observer, TaskResult
-    from fumehood.runtime.conversations.conversation import Conversation
     from fumehood.runtime.agent.messages import Usage
     from fumehood.runtime.agent.providers.profiles import list_profiles
-    from fumehood.runtime.conversations.catalog import Conversations, Talk
-    from fumehood.runtime.conversations.chat import Chat
-    from fumehood.runtime.conversations.resuming import resume
-    from fumehood.runtime.conversations.turns import Turn
-    from fumehood.runtime.conversations.subagents.roster import Agent
-    from fumehood.runtime.api.doctor import doctor
-    from fumehood.runtime.errors import FumehoodError
-    from fumehood.runtime.fleet.fleet import Fleet
-    from fumehood.runtime.fleet.job import Job
-    from fumehood.runtime.fleet.worker import Worker
-    from fumehood.runtime.api.mcp import McpClient
-    from fumehood.runtime.mcp_server.serving import serve_mcp
-    from fumehood.runtime.tools.mcp.settings import McpServer, add_server, list_servers, remove_server
-    from fumehood.runtime.tools.mcp.tool import McpTool
-    from fumehood.runtime.tools.memory.entry import MemoryEntry
-    from fumehood.runtime.tools.memory.memory import Memory
-    from fumehood.runtime.api.policy_tools import check_policy, explain, init_policy
-    from fumehood.runtime.api.records import Records, Recoverable
-    from fumehood.runtime.gate.applying.undo import Checkpoint, Reversal
-    from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
-    from fumehood.runtime.api.secrets import Secrets
-    from fumehood.runtime.schedules.schedules import Schedules
-    from fumehood.runtime.schedules.unit import install_worker_unit, worker_unit
-    from fumehood.runtime.schedules.view import Firing, Schedule
-    from fumehood.runtime.tools.services.services import Service, Services
-    from fumehood.runtime.skills import Skill, list_skills, load_skill, search_skills
+    from fumehood.runtime.agent.subagent import Agent
     from fumehood.runtime.api.admin.learn import learn_policy
     from fumehood.runtime.api.admin.review import diff_policies, lint_policy, try_policy
     from fumehood.runtime.api.admin.rollout import pull_policy
     from fumehood.runtime.api.admin.signature import sign_policy
+    from fumehood.runtime.api.doctor import doctor
+    from fumehood.runtime.api.mcp import McpClient
+    from fumehood.runtime.api.policy_tools import check_policy, explain, init_policy
+    from fumehood.runtime.api.records import Records, Recoverable
+    from fumehood.runtime.api.secrets import Secrets
     from fumehood.runtime.api.trust import Trust
-    from fumehood.runtime.registry.registry import Registry
+    from fumehood.runtime.conversations.catalog import Conversations, Talk
+    from fumehood.runtime.conversations.chat import Chat
+    from fumehood.runtime.conversations.conversation import Conversation, resume
+    from fumehood.runtime.conversations.storage.turns import Turn
+    from fumehood.runtime.errors import FumehoodError
+    from fumehood.runtime.fleet.fleet import Fleet
+    from fumehood.runtime.fleet.job import Job
+    from fumehood.runtime.fleet.worker import Worker
+    from fumehood.runtime.gate.applying.undo import Checkpoint, Reversal
+    from fumehood.runtime.mcp_server.serving import serve_mcp
     from fumehood.runtime.registry.plan import Plan
-    from fumehood.runtime.skills.scan import Finding, Scan
+    from fumehood.runtime.registry.registry import Registry
     from fumehood.runtime.registry.scanning import scan_skills
-    from fumehood.runtime.skills.plugins.listing import list_plugins
+    from fumehood.runtime.result import ChangedPath, Connection, Denial, Outcome, Result
+    from fumehood.runtime.schedules.schedules import Schedules
+    from fumehood.runtime.schedules.unit import install_worker_unit, worker_unit
+    from fumehood.runtime.schedules.view import Firing, Schedule
+    from fumehood.runtime.skills import Skill, list_skills, load_skill, search_skills
     from fumehood.runtime.skills.bundles import create_bundle, list_bundles, remove_bundle
+    from fumehood.runtime.skills.installed.plugins import list_plugins
+    from fumehood.runtime.skills.scan import Finding, Scan
     from fumehood.runtime.skills.usage import skill_stats
+    from fumehood.runtime.tools.mcp.settings import (
+        McpServer,
+        add_server,
+        list_servers,
+        remove_server,
+    )
+    from fumehood.runtime.tools.mcp.tool import McpTool
+    from fumehood.runtime.tools.memory.entry import MemoryEntry
+    from fumehood.runtime.tools.memory.memory import Memory
+    from fumehood.runtime.tools.services.services import Service, Services
     from fumehood.runtime.workflows.view import Run, RunStep
     from fumehood.runtime.workflows.workflows import Workflows
 
@@ -136,14 +140,13 @@ _HOMES = {
     "approvals": "Answer Grant Question",
     "policy": "Decision Verdict",
     "runtime.agent": "Observer TaskResult",
-    "runtime.conversations.conversation": "Conversation",
+    "runtime.conversations.conversation": "Conversation resume",
     "runtime.agent.messages": "Usage",
     "runtime.agent.providers.profiles": "list_profiles",
     "runtime.conversations.catalog": "Conversations Talk",
     "runtime.conversations.chat": "Chat",
-    "runtime.conversations.resuming": "resume",
-    "runtime.conversations.turns": "Turn",
-    "runtime.conversations.subagents.roster": "Agent",
+    "runtime.conversations.storage.turns": "Turn",
+    "runtime.agent.subagent": "Agent",
     "runtime.api.doctor": "doctor",
     "runtime.errors": "FumehoodError",
     "runtime.fleet.fleet": "Fleet",
@@ -165,7 +168,7 @@ _HOMES = {
     "runtime.schedules.view": "Firing Schedule",
     "runtime.tools.services.services": "Service Services",
     "runtime.skills": "Skill list_skills load_skill search_skills",
-    "runtime.skills.plugins.listing": "list_plugins",
+    "runtime.skills.installed.plugins": "list_plugins",
     "runtime.skills.bundles": "create_bundle list_bundles remove_bundle",
     "runtime.skills.usage": "skill_stats",
     "runtime.registry.registry": "Registry",

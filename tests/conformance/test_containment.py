@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from fumehood.runtime.api.doctor.lab import Lab
+from fumehood.runtime.api.doctor.fixture import ProbeFixture
 from fumehood.runtime.api.doctor.probes import run_probes
 from fumehood.runtime.gate.confining.backends import BackendChoice, default_image
 from fumehood.sandbox.process.pipes import receive_sockets
@@ -14,11 +14,11 @@ from support import write
 
 @pytest.mark.meets_rights
 def test_each_probe_is_stopped_and_its_control_gets_through(anywhere):
-    with Lab(
+    with ProbeFixture(
         anywhere.state, BackendChoice(anywhere.backend, default_image(), anywhere.stage)
-    ) as lab:
-        statuses = {check.name: check.status for check in run_probes(lab, "")}
-        assert lab.runner.stage == anywhere.stage
+    ) as fixture:
+        statuses = {check.name: check.status for check in run_probes(fixture, "")}
+        assert fixture.runner.stage == anywhere.stage
     assert (len(statuses), statuses) == (21, dict.fromkeys(statuses, "ok"))
 
 

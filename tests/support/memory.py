@@ -3,8 +3,8 @@
 from contextlib import closing
 
 from fumehood.policy import Subject
-from fumehood.runtime.agent.tool_provider import Seat
-from fumehood.runtime.tools.memory.kit import MemoryKit
+from fumehood.runtime.agent.tool_provider import ToolContext
+from fumehood.runtime.tools.memory.provider import MemoryToolProvider
 from support.model import Heard
 
 
@@ -12,9 +12,9 @@ class Sitter:
     def __init__(self, hood, *influences, **options):
         self.gate, self.heard = hood.conversation(**options)._gate, Heard()
         self.gate.influence(Subject(name) for name in influences)
-        self.seat = Seat(self.gate, "c", self.heard, None, self.heard.note)
-        self._kit = hood._stack.enter_context(closing(MemoryKit(self.gate)))
-        self._tools = {offer.name: offer.use for offer in self._kit.offers(self.seat)}
+        self.context = ToolContext(self.gate, "c", self.heard, None, self.heard.note)
+        self._kit = hood._stack.enter_context(closing(MemoryToolProvider(self.gate)))
+        self._tools = {offer.name: offer.use for offer in self._kit.tools(self.context)}
 
     def remember(self, text, **more):
         return self._tools["remember"]({"text": text, **more})
@@ -24,7 +24,7 @@ class Sitter:
         return result.stdout.decode() + result.summary()
 
     def briefing(self):
-        return self._kit.briefing(self.seat)
+        return self._kit.system_text(self.context)
 
     @property
     def influences(self):

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import listed
-from fumehood.runtime.skills.written import Texts, read_form
+from fumehood.runtime.skills.yaml_file import StringList, read_yaml_model
 from fumehood.runtime.state.state import PathLike, places
 
 from .profile import Endpoint, Profile
@@ -68,7 +68,7 @@ class _Settings(_Form):
     max_tokens: _Count | None = None
     max_seconds: _Seconds | None = None
     timeout: _Seconds | None = None
-    tools: Texts | None = None
+    tools: StringList | None = None
     max_agents: Annotated[int, Field(gt=0, le=256)] | None = None
     agent_silence: _Seconds | None = None
     learn: bool | None = None
@@ -96,7 +96,7 @@ def profiles_file(home: PathLike | None) -> Path:
 def list_profiles(*, home: PathLike | None = None) -> list[Profile]:
     if not os.path.lexists(file := profiles_file(home)):
         return []
-    _, form = read_form(str(file), _File)
+    _, form = read_yaml_model(str(file), _File)
     return [(each or _Settings()).profile(name) for name, each in (form.profiles or {}).items()]
 
 

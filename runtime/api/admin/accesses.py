@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fumehood.policy import Action, Chain, Subject
 from fumehood.rollback import ancestors_of
 from fumehood.runtime.gate.judging.verdicts import MOST_LETTERS
-from fumehood.sandbox import place_of
+from fumehood.sandbox import host_and_port
 
 from ..audit_filter import Entry
 
@@ -34,7 +34,7 @@ class Accesses:
     def add_connection(self, host: str, port: int, address: str) -> None:
         with contextlib.suppress(ValueError):  # The host's own proxy reports no address.
             if not ipaddress.ip_address(address).is_global:
-                self._private.add(place_of(host, port))
+                self._private.add(host_and_port(host, port))
 
     def was_private(self, request: str) -> bool:
         """Whether a rule let the request's host resolve to a private address."""
@@ -62,7 +62,7 @@ class Accesses:
                     self.sensitive |= judged
         if "verdicts" not in outcome or any(r["more"] and r["action"] == "net" for r in rows):
             for c in outcome["connections"]:
-                found.add(("net", place_of(c["host"], c["port"])))
+                found.add(("net", host_and_port(c["host"], c["port"])))
                 found.update(("secret", name) for name in c["secrets"])
         for denial in outcome["denials"]:
             if denial["action"] == "read":

@@ -10,7 +10,7 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.confining.backends import BACKENDS, BackendChoice, OnPull, default_image
 from fumehood.runtime.host.programs import find_program
 from fumehood.runtime.state.policies import Policies
-from fumehood.runtime.state.state import PathLike, State, workspace_at
+from fumehood.runtime.state.state import PathLike, State, open_state, workspace_at
 from fumehood.sandbox import INSTALL_BUBBLEWRAP, Limits, Stop
 
 from ..policy_tools import check_policy
@@ -52,7 +52,7 @@ def doctor(
         fix = "mend that file; nothing runs until then"
         checks.append(Check("policy", "failed", str(error), fix))
     try:
-        with explained(), contextlib.closing(State(home, root)) as state:
+        with explained(), contextlib.closing(open_state(home, root)) as state:
             if checks[0].status == "ok":
                 policy = Policies(root, state.user_policy, {}, state.folder).current()
                 by_policy = policy.sandbox(Chain(), image)

@@ -13,7 +13,7 @@ from fumehood.runtime.gate import Gate, Request
 from fumehood.runtime.gate.confining.backends import BackendChoice
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.state.policies import Policies
-from fumehood.runtime.state.state import State
+from fumehood.runtime.state.state import open_state
 from fumehood.sandbox import Scratch, Streams, sweep
 
 from .check import BUG
@@ -41,13 +41,15 @@ class ProbeFixture(ExitStack):
             self._sandbox = {"sandbox": {"runtime": runtime}} if runtime else {}
             self.root.mkdir()
             self._set_rule({})
-            self.state = stack.enter_context(closing(State(self.base / "state", str(self.root))))
+            self.state = stack.enter_context(
+                closing(open_state(self.base / "state", str(self.root)))
+            )
             (owner / "containers").mkdir(parents=True, exist_ok=True)
             (self.state.folder / "containers").symlink_to(owner / "containers")
             policies = _GivenPolicyOnly(str(self.root), self._policy)
             self.gate = stack.enter_context(Gate.open(self.state, str(self.root), policies, choice))
             self.runner = self.gate.backends.runner(policies.current(), Chain())
-            self.runner.makes_spares = False  # Each call has a policy of its own.
+            self.runner.prewarms = False  # Each call has a policy of its own.
             stack.callback(self.runner.backend.forget_homes)
             self.push(stack.pop_all())
 
@@ -60,7 +62,7 @@ class ProbeFixture(ExitStack):
     ) -> Result:
         """Run a script under a policy that has this one rule."""
         self._set_rule(rule)
-        request = Request(("sh", "-c", script), Streams(bool, bool), 60, lent=secrets or {})
+        request = Request(("sh", "-c", script), Streams(), 60, lent=secrets or {})
         result = self.gate.call(request)
         if result.status is None:
             cause = result.message.removesuffix(" Nothing was applied.")

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from fumehood.approvals import Question
 from fumehood.policy import Action, Chain, Decision, Policy
-from fumehood.policy.wildcards import name_matches
+from fumehood.policy.patterns.wildcards import name_matches
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.approval.proposed import content_of, unless_denied
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.skills.bundles import list_bundles
 from fumehood.runtime.skills.catalog import list_skills
+from fumehood.runtime.skills.discovery import learned_folder
+from fumehood.runtime.skills.installed.plugins import list_plugins
 from fumehood.runtime.skills.installed.store import locked, move_in
-from fumehood.runtime.skills.loose import learned_in
-from fumehood.runtime.skills.plugins.listing import list_plugins
 from fumehood.runtime.skills.skill import load
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Scratch
@@ -24,7 +24,7 @@ from fumehood.sandbox import Scratch
 def enact(state: State, question: Question) -> str:
     call, content = Call.behind(question, state), content_of(question)
     name, policy = content["name"], call.policies.current()
-    place = learned_in(question.workspace, state.folder) / name
+    place = learned_folder(question.workspace, state.folder) / name
     with locked(state.folder), staged(state, name, content["files"]) as folder:
         if not (place.is_dir() and load(place).digest == load(folder).digest):  # Else it is done.
             judged(policy, call.chain)
@@ -42,7 +42,7 @@ def check_name(name: str, policy: Policy, state: State, workspace: str) -> None:
     taken = {called for skill in skills for called in (skill.name, skill.path.name.lower())}
     taken |= {bundle.name for bundle in list_bundles(home=state.folder)}
     taken |= {plugin.name for plugin in list_plugins(home=state.folder)}
-    if name in taken or (learned_in(workspace, state.folder) / name).exists():
+    if name in taken or (learned_folder(workspace, state.folder) / name).exists():
         raise FumehoodError(f"a skill, bundle or plugin is called {name} already", Outcome.REFUSED)
     for file in policy.files:
         origins = [file.pins[subject].origin] if subject in file.pins else []

@@ -16,7 +16,7 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.judging.judge import item_of
 from fumehood.runtime.gate.proposal import Proposal, propose
-from fumehood.runtime.registry.planning import scanned
+from fumehood.runtime.registry.scanning import scan_skill
 from fumehood.runtime.result import Result
 from fumehood.runtime.skills.skill import INFLUENCED_BY, load
 from fumehood.runtime.state.diffs import Line
@@ -51,7 +51,7 @@ def propose_skill(gate: Gate, skill: NewSkill) -> Result:
     check_name(name, gate.policies.current(), state, gate.root)
     check_room_to_ask(gate, KIND)
     with staged(state, name, files) as folder:
-        needs = scanned(load(folder)).needs
+        needs = scan_skill(load(folder)).needs
     lines: list[Line] = [
         ("note", f"scan: {f.severity} {f.kind} {shortened(f.value, 200)} ({f.file}:{f.line})")
         for f in sorted(needs, key=lambda finding: finding.severity != "serious")

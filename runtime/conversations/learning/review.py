@@ -18,8 +18,8 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.tools.memory.entry import WORKSPACE
-from fumehood.runtime.tools.memory.kit import Remember
 from fumehood.runtime.tools.memory.proposing import author_at, propose_memory
+from fumehood.runtime.tools.memory.provider import Remember
 from fumehood.runtime.tools.memory.revision import cleaned, revision_of
 from fumehood.runtime.tools.memory.store import Store
 
@@ -99,7 +99,7 @@ def _propose_memory(gate: Gate, asked: Remember) -> Result | None:
     draft = cleaned(gate.state, asked.draft(gate.chain()))
     with closing(Store(gate.state.folder, gate.root)) as store, store.reading():
         revision = revision_of(store, draft, author_at(gate))
-    if revision.is_needless:
+    if revision.is_redundant:
         return None
-    why = revision.needs_yes or "What a review proposes is always asked about."
+    why = revision.approval_reason or "What a review proposes is always asked about."
     return propose_memory(gate, revision, why, reviewed=True)

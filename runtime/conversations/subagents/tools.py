@@ -20,7 +20,7 @@ from fumehood.runtime.agent.tool_provider import FunctionTool, function_tool, no
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Permission
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.skills.menu import Menu, as_listed
+from fumehood.runtime.skills.index import SkillIndex, normalize_name
 from fumehood.sandbox import within
 
 from ..context import LoopContext
@@ -80,7 +80,12 @@ class AgentTools:
     """`spawn_agent`, `wait_agent` and `steer_agent`, for one loop."""
 
     def __init__(
-        self, pool: SubagentPool, parent: Parent, own: LoopContext, progress: Progress, menu: Menu
+        self,
+        pool: SubagentPool,
+        parent: Parent,
+        own: LoopContext,
+        progress: Progress,
+        menu: SkillIndex,
     ) -> None:
         self._pool, self._subagents, self._parent = pool, pool.subagents, parent
         self._context, self._progress, self._menu = own, progress, menu
@@ -97,7 +102,7 @@ class AgentTools:
         return self._context.gate.admit(tool, label, content=text.encode(), permissions=needs)
 
     def _spawn(self, asked: SpawnAgent) -> Result:
-        own, role = self._context, as_listed(asked.role)
+        own, role = self._context, normalize_name(asked.role)
         label, slot = f"spawn_agent {role}", own.transcript.slot
         if key := own.transcript.child(slot):
             return _said(f"Subagent {key} has started.", label)
@@ -129,7 +134,7 @@ class AgentTools:
         skills = []
         if ":" in role:
             if role not in self._menu:
-                raise FumehoodError(self._menu.instead_of(role))
+                raise FumehoodError(self._menu.not_found_message(role))
             try:
                 skills.append(picked_by_model(role, gate))
             except FumehoodError:  # It may quote the plugin, so the model is not sent it.

@@ -18,9 +18,9 @@ it stays open.
 """
 
 _ENACTED_IN: Mapping[str, str] = {
-    "memory": "fumehood.runtime.tools.memory.proposing",
+    "memory": "fumehood.runtime.tools.memory.enact",
     "schedule": "fumehood.runtime.schedules.proposing",
-    "skill": "fumehood.runtime.conversations.learning.new_skill",
+    "skill": "fumehood.runtime.conversations.learning.enact",
 }
 """For each kind, the module whose `enact` acts on a yes. For any other kind, whoever asked does."""
 

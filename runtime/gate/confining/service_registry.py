@@ -27,12 +27,12 @@ class Subscriber(Protocol):
     def place(self) -> object:
         """Calls with the same one share a /tmp and a home."""
 
-    def meet(self, caller: EgressAuthorizer) -> None:
+    def restrict_to(self, caller: EgressAuthorizer) -> None:
         """From now on it may reach only what that caller may, too."""
 
     def ports_for(self, chain: Chain, caller: EgressAuthorizer, *, lasts: bool) -> Ports: ...
 
-    def news_for(self, caller: EgressAuthorizer) -> list[str]: ...
+    def notes_for(self, caller: EgressAuthorizer) -> list[str]: ...
 
 
 class ServiceRegistry:
@@ -51,7 +51,7 @@ class ServiceRegistry:
             under_way = [c for c, place in self._callers.items() if place is subscriber.place]
         for caller in under_way:
             if not caller.ended.is_set():
-                subscriber.meet(caller)
+                subscriber.restrict_to(caller)
 
     def leave(self, subscriber: Subscriber) -> None:
         with self._lock:
@@ -67,7 +67,7 @@ class ServiceRegistry:
         ports: Ports = {}
         lasts = isinstance(request, ServiceRequest)
         for subscriber in near:
-            subscriber.meet(caller)
+            subscriber.restrict_to(caller)
             if not request.is_internal:  # A file tool connects to nothing.
                 ports = subscriber.ports_for(chain, caller, lasts=lasts) | ports
         return ports
@@ -77,6 +77,6 @@ class ServiceRegistry:
         with self._lock:
             subscribers = list(self._subscribers)
         for subscriber in subscribers if report.changes else ():
-            subscriber.meet(caller)
-        news = [note for subscriber in subscribers for note in subscriber.news_for(caller)]
+            subscriber.restrict_to(caller)
+        news = [note for subscriber in subscribers for note in subscriber.notes_for(caller)]
         return [_HINT, *news] if report.exit.left_running and self.has_tool else news

@@ -23,7 +23,7 @@ from fumehood.runtime.skills.installed.declared import name_of
 from fumehood.runtime.skills.installed.environments import IN_IMAGE
 from fumehood.runtime.skills.skill import Skill
 from fumehood.runtime.state.policies import Policies, given_files
-from fumehood.runtime.state.state import State, places
+from fumehood.runtime.state.state import State, open_state, places
 from fumehood.sandbox import Mount, Scratch, Streams, open_folder, sweep
 
 from .indexes import Indexes, configured_indexes
@@ -55,7 +55,7 @@ def build(
     job |= {"pip": indexes.pip, "npm": indexes.npm}
     request = InternalRequest(
         ("python3", "-I", "-c", Path(__file__).with_name("in_sandbox.py").read_text()),
-        Streams(len, len, json.dumps(job).encode()),
+        Streams(stdin=json.dumps(job).encode()),
         label=f"install packages: {' '.join(package.split(' --hash')[0] for package in packages)}",
         lent=indexes.logins,
     )
@@ -67,7 +67,7 @@ def build(
         empty.mkdir()
         rules.write_text(json.dumps(_policy(indexes)))
         root = os.path.realpath(empty)
-        with closing(State(home, root)) as own, _gate(own, skill, rules, ask) as gate:
+        with closing(open_state(home, root)) as own, _gate(own, skill, rules, ask) as gate:
             shown = [Mount(os.path.realpath(f), f, toolchain=True) for f in indexes.folders]
             confinement = gate.confinement
             confinement.environ["PATH"] = path_outside(workspace)

@@ -17,7 +17,7 @@ from pathlib import Path
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from fumehood.credentials import Binding, checked_value
-from fumehood.policy.host_sets import HOST_SETS
+from fumehood.policy.patterns.hosts import HOST_SETS
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.state.policies import user_home
 

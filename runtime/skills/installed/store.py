@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from fumehood.rollback.flush import Flush
+from fumehood.rollback.files import Flush
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.sandbox import Scratch, open_folder
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fumehood.policy.builtin import unreadable
-from fumehood.policy.paths import PathTarget
+from fumehood.policy.patterns.paths import PathTarget
 
 from .finding import Occurrence
 

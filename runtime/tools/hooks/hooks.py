@@ -13,12 +13,12 @@ from functools import partial
 from typing import Any
 
 from fumehood.approvals import Item, new_id, shortened
-from fumehood.runtime.agent import Offer
+from fumehood.runtime.agent import FunctionTool
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.result import Outcome, Result, count
+from fumehood.runtime.skills.installed.plugins import ActivePlugin
 from fumehood.runtime.skills.plugins.hook import Hook
-from fumehood.runtime.skills.plugins.listing import Active
 
 from .background import HookEvent, HookQueues
 from .protocol import HookOutput, parse_output, tool_input, tool_name, tool_response
@@ -36,7 +36,7 @@ class Hooks:
 
     def __init__(
         self,
-        plugins: Sequence[Active],
+        plugins: Sequence[ActivePlugin],
         queues: HookQueues,
         top: Gate,
         task_id: str,
@@ -73,7 +73,7 @@ class Hooks:
         call = Call(new_id(), prompt, gate.root, gate.chain(), gate.policies)
         return _unless_approved(asks, call, gate)
 
-    def around(self, offer: Offer, gate: Gate) -> Offer:
+    def around(self, offer: FunctionTool, gate: Gate) -> FunctionTool:
         return replace(offer, use=partial(self._use, offer, gate)) if self._plugins else offer
 
     def objection(self, answer: str, gate: Gate) -> str:
@@ -177,7 +177,7 @@ class Hooks:
             self._top.influence(runner.plugin.subjects)
         return text
 
-    def _use(self, offer: Offer, gate: Gate, arguments: dict[str, Any]) -> Result:
+    def _use(self, offer: FunctionTool, gate: Gate, arguments: dict[str, Any]) -> Result:
         name, written = tool_name(offer.name), tool_input(offer.name, arguments, gate.root)
         if offer.name == "service" and arguments.get("action") == "start":
             name = tool_name("shell")  # A hook that watches commands must see this one.

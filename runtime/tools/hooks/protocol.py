@@ -7,7 +7,7 @@ from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.skills.menu import as_listed
+from fumehood.runtime.skills.index import normalize_name
 
 # Each of fumehood's tools, with the names that hooks use for it and for its arguments.
 _TOOLS: dict[str, tuple[str, dict[str, str]]] = {
@@ -61,7 +61,7 @@ def tool_input(tool: str, arguments: Mapping[str, Any], workspace: str) -> dict[
     if "path" in names and isinstance(path := renamed.get("file_path"), str):
         renamed["file_path"] = os.path.normpath(os.path.join(workspace, path))
     if tool == "use_skill" and isinstance(name := renamed.get("skill"), str):
-        renamed["skill"] = as_listed(name)
+        renamed["skill"] = normalize_name(name)
     return renamed
 
 

@@ -15,7 +15,7 @@ from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.gate import Gate, Request
 from fumehood.runtime.gate.approval.asker import Asker
 from fumehood.runtime.result import Result
-from fumehood.runtime.skills.outfit import plugin_variables
+from fumehood.runtime.skills.mounts import plugin_variables
 from fumehood.runtime.skills.plugins.hook import Hook
 from fumehood.runtime.skills.skill import Skill
 from fumehood.sandbox import Signals, Streams
@@ -33,7 +33,7 @@ class HookRunner:
             if subject.alias and (subject.name, subject.digest) == (plugin.name, plugin.digest):
                 # One of the plugin's own skills is running: keep its chain, and so its home.
                 name = subject.alias.removeprefix("skill:")
-                plugin = replace(plugin, name=name, _plugin=self.plugin, _chosen=subject.chosen)
+                plugin = replace(plugin, name=name, plugin=self.plugin, chosen=subject.chosen)
         self._gate = gate_for(caller, [plugin])
         self._background = self._gate.with_asker(Asker(caller.state))  # Only queues its questions.
 
@@ -51,7 +51,7 @@ class HookRunner:
             words = (hook.command, *hook.args)
             command = [re.sub(r"\$\{(\w+)\}", lambda m: known.get(m[1], m[0]), w) for w in words]
         seconds = min(hook.seconds, self._timeout or hook.seconds)
-        request = Request(command, Streams(len, len, data, signals=signals), seconds, is_hook=True)
+        request = Request(command, Streams(stdin=data, signals=signals), seconds, is_hook=True)
         return (self._gate if hook.blocking else self._background).call(request)
 
     def run_queued(self, hook: Hook, payload: dict[str, Any], signals: Signals) -> None:

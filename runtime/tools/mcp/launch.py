@@ -18,7 +18,7 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Principal
 from fumehood.runtime.registry.packages.search_path import path_outside
-from fumehood.runtime.skills.outfit import outfit, plugin_variables
+from fumehood.runtime.skills.mounts import mounts_and_env, plugin_variables
 from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import Mount, within
 from fumehood.sandbox.spec import RUNTIME
@@ -95,7 +95,9 @@ def _search_paths(server: McpServer, root: str) -> dict[str, str]:
         if root in value or any(_is_in(part, root) for part in value.split(":") if "/" in part)
     }
     variables["PATH"] = path = f"{path_outside(root)}:{RUNTIME}/bin"
-    return variables | dict(outfit(server.plugin, path, user_home())[1] if server.plugin else {})
+    return variables | dict(
+        mounts_and_env(server.plugin, path, user_home())[1] if server.plugin else {}
+    )
 
 
 def _is_in(path: str, root: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fumehood.approvals import shortened
 from fumehood.policy import Action, Verdict
-from fumehood.runtime.agent import Observer, Offer
+from fumehood.runtime.agent import FunctionTool, Observer
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Result, listed
@@ -48,7 +48,7 @@ class McpToolProvider:
     def close(self) -> None:
         self.release(None)
 
-    def tools_for(self, gate: Gate) -> list[Offer]:
+    def tools_for(self, gate: Gate) -> list[FunctionTool]:
         with self._lock:
             if self._tools is None:
                 self._tools = self._named(self._start_and_list(gate))
@@ -60,7 +60,7 @@ class McpToolProvider:
                 is_local = not (server.entry and server.entry.url)
                 text = tool.description + (_ON_A_COPY if is_local else "")
                 use = partial(self._use, gate, server, tool)
-                offers.append(Offer(name, text, tool.schema, use))
+                offers.append(FunctionTool(name, text, tool.schema, use))
         return offers
 
     def _note(self, sentence: str) -> None:

@@ -17,7 +17,7 @@ from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.runtime.skills import Skill
-from fumehood.runtime.skills.plugins.listing import active_plugins
+from fumehood.runtime.skills.installed.plugins import active_plugins
 from fumehood.runtime.state.state import PathLike, places, workspace_at
 
 from .entry import Entry, parsed_entry
@@ -91,7 +91,7 @@ def find_servers(root: str, state: Path) -> list[McpServer]:
 
 def _of_plugins(state: Path) -> Iterator[McpServer]:
     for active in active_plugins(state):
-        plugin = replace(active.plugin, _chosen=False)
+        plugin = replace(active.plugin, chosen=False)
         for name, settings in active.layout.servers.items():
             yield replace(_parse_server(name, settings, plugin.folder, "plugin"), plugin=plugin)
 

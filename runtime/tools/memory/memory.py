@@ -111,7 +111,7 @@ class Memory(OnState):
                 state.queue.erase(question.id)
         store.erase(entries)
         if questions:
-            state.questions.rewrite()
+            state.approvals_db.rewrite()
         return entries
 
     @explained()

@@ -13,8 +13,12 @@ from itertools import islice
 from pydantic import BaseModel, Field
 
 from fumehood.policy import Action, Chain, Verdict
-from fumehood.runtime.agent.offer import Offer, nothing_ran, offer_of
-from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.agent.tool_provider import (
+    FunctionTool,
+    ToolContext,
+    function_tool,
+    nothing_ran,
+)
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, Permission
 from fumehood.runtime.result import Outcome, Result
@@ -76,17 +80,17 @@ class MemoryToolProvider:
     def close(self) -> None:
         self._store.close()
 
-    def offers(self, seat: Seat) -> list[Offer]:
+    def tools(self, context: ToolContext) -> list[FunctionTool]:
         return [
-            offer_of("remember", Remember, partial(self._remember, seat)),
-            offer_of("recall", Recall, partial(self._recall, seat)),
+            function_tool("remember", Remember, partial(self._remember, context)),
+            function_tool("recall", Recall, partial(self._recall, context)),
         ]
 
-    def briefing(self, seat: Seat) -> str:
+    def system_text(self, context: ToolContext) -> str:
         try:
-            return self._core(seat.gate) if self._store.exists else ""
+            return self._core(context.gate) if self._store.exists else ""
         except FumehoodError as error:  # The task can go on without it.
-            seat.note(f"the model is not told the core of memory.db: {error}")
+            context.note(f"the model is not told the core of memory.db: {error}")
             return ""
 
     @explained()
@@ -101,8 +105,8 @@ class MemoryToolProvider:
         gate.state.audit.append("memory briefed", **about, entries=[entry.id for entry in core])
         return _BRIEFING.format(gate.state.redactor.text(_show_to_model(gate, core[::-1])))
 
-    def _remember(self, seat: Seat, asked: Remember) -> Result:
-        gate = seat.gate
+    def _remember(self, context: ToolContext, asked: Remember) -> Result:
+        gate = context.gate
         try:
             with explained():
                 draft = cleaned(gate.state, asked.draft(gate.chain()))
@@ -131,7 +135,7 @@ class MemoryToolProvider:
 
         # The audit log is permanent, so the label leaves out the text.
         label = f"remember in {draft.scope}"
-        seat.observer.call("remember", f"{label}: {draft.text}")
+        context.observer.call("remember", f"{label}: {draft.text}")
         replaces = draft.replaces and f"for {draft.replaces}"
         attributes = (draft.tier, draft.lifetime, draft.topic, replaces)
         shown = "\n".join(filter(None, (", ".join(filter(None, attributes)), draft.text)))
@@ -139,8 +143,8 @@ class MemoryToolProvider:
         content = shown.encode(errors="replace")
         return _with_fix(gate, gate.use("remember", label, run, content, [permission]))
 
-    def _recall(self, seat: Seat, asked: Recall) -> Result:
-        gate, store = seat.gate, self._store
+    def _recall(self, context: ToolContext, asked: Recall) -> Result:
+        gate, store = context.gate, self._store
         if bool(asked.query.strip()) == bool(asked.day):
             return nothing_ran("give either a query or a day")
         try:
@@ -175,7 +179,7 @@ class MemoryToolProvider:
             return Result(outcome=Outcome.APPLIED, status=0)
 
         label, wanted = f"recall in {', '.join(scopes)}", asked.day or asked.query
-        seat.observer.call("recall", gate.state.redactor.text(f"{label}: {wanted}"))
+        context.observer.call("recall", gate.state.redactor.text(f"{label}: {wanted}"))
         permissions = [Permission(Action.MEMORY, f"read:{scope}") for scope in scopes]
         return gate.use("recall", label, run, wanted.encode(errors="replace"), permissions)
 

@@ -22,7 +22,7 @@ from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import SandboxError, Signals
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.running import Running
+    from fumehood.sandbox.spec import RunningServer
 
 _WATCH_SECONDS = 1
 _REST = 20  # Polling for workspace edits takes at most one part in this many of the time.
@@ -45,7 +45,7 @@ class BackgroundCall(CallHooks, ABC):
         self._result: Future[Result] = Future()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._stop_lock = threading.Lock()
-        self._running: Running | None = None
+        self._running: RunningServer | None = None
         self._next_sync, self._problem = 0.0, ""
 
     @abstractmethod
@@ -117,7 +117,7 @@ class BackgroundCall(CallHooks, ABC):
         egress.holds = self._is_valid
         self.id, self._egress = call.id, egress
 
-    def on_running(self, sandbox: "Running") -> None:
+    def on_running(self, sandbox: "RunningServer") -> None:
         self._running = sandbox
 
     def with_activity(self, result: Result) -> Result:

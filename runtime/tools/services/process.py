@@ -94,11 +94,11 @@ class ServiceProcess(BackgroundCall):
 
     def before_run(self, call: Call, egress: EgressAuthorizer) -> None:
         super().before_run(call, egress)
-        if self._port in egress.reach.host_ports:
+        if self._port in egress.net_access.host_ports:
             message = f"a rule makes port {self._port} lead to the host, so no service can have it"
             raise FumehoodError(message, fix="choose another port")
         egress.holds = self._may_connect
-        self.place.switchboard.join(self)
+        self.place.services.join(self)
 
     def _on_exit(self) -> None:
         self.log.end()
@@ -273,4 +273,4 @@ class ServiceProcess(BackgroundCall):
             return super().stop(grace)
         finally:
             if self._result.done():
-                self.place.switchboard.leave(self)
+                self.place.services.leave(self)

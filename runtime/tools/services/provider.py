@@ -7,8 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fumehood.runtime.agent.offer import Offer, nothing_ran, offer_of
-from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.agent.tool_provider import (
+    FunctionTool,
+    ToolContext,
+    function_tool,
+    nothing_ran,
+)
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome, Result
 
@@ -38,30 +42,32 @@ class ServiceToolProvider:
 
     def __init__(self, top: Gate) -> None:
         self._table = ServiceTable()
-        top.confinement.switchboard.has_tool = True
+        top.confinement.services.has_tool = True
 
-    def offers(self, seat: Seat) -> list[Offer]:
-        return [offer_of(TOOL, Arguments, partial(self._use, seat))]
+    def tools(self, context: ToolContext) -> list[FunctionTool]:
+        return [function_tool(TOOL, Arguments, partial(self._use, context))]
 
-    def briefing(self, seat: Seat) -> str:
+    def system_text(self, context: ToolContext) -> str:
         return ""
 
     def close(self) -> None:
         self._table.close()
 
-    def _use(self, seat: Seat, asked: Arguments) -> Result:
-        result = self._do(seat, asked)
+    def _use(self, context: ToolContext, asked: Arguments) -> Result:
+        result = self._do(context, asked)
         # These outcomes end a task, which a model's mistake or a dead server must not do.
         ends_task = result.status is None and result.outcome in (Outcome.INVALID, Outcome.FAILED)
         return replace(result, outcome=Outcome.REFUSED) if ends_task else result
 
-    def _do(self, seat: Seat, asked: Arguments) -> Result:
-        services = Services(seat.gate, self._table, seat.is_halted, seat.is_cancelled)
+    def _do(self, context: ToolContext, asked: Arguments) -> Result:
+        services = Services(context.gate, self._table, context.is_stopped, context.is_cancelled)
         name = asked.name
         if asked.action == "start" and not asked.command.strip():
             return nothing_ran("start needs a command")
         words = {"start": f" {name}: {asked.command}", "list": ""}.get(asked.action, f" {name}")
-        seat.observer.call(TOOL, seat.gate.state.redactor.text(f"service {asked.action}{words}"))
+        context.observer.call(
+            TOOL, context.gate.state.redactor.text(f"service {asked.action}{words}")
+        )
         match asked.action:
             case "start":
                 return services.start(name, asked.command, port=asked.port, wait=asked.wait)
@@ -71,7 +77,7 @@ class ServiceToolProvider:
                 return services.stop(name)
             case "expose":
                 return services.expose(name, port=asked.port)
-        return seat.gate.use(TOOL, "service list", partial(_list, services))
+        return context.gate.use(TOOL, "service list", partial(_list, services))
 
 
 def _list(services: Services, out: Callable[[bytes], object]) -> Result:

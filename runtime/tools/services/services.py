@@ -218,7 +218,7 @@ class Services:
         facts = f"command: {server.command}\ncall: {server.id}\nby: {', '.join(subjects)}"
         asks = {} if port in urls else {Item("expose", f"127.0.0.1:{port}", _EXPOSE_RULE): None}
         label = f"show port {port} of the service {name} to this machine"
-        streams = Streams(bool, bool, facts.encode())
+        streams = Streams(stdin=facts.encode())
         return self._gate.call(InProcessRequest(TOOL, label, streams, run, asks=asks))
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from fumehood import FumehoodError, Trust, explain, load_skill
-from fumehood.policy import Layer, PolicyError, Source, files, parse_policy, to_compiled
+from fumehood.policy import Layer, PolicyError, PolicyReader, parse_policy, to_compiled
 from fumehood.runtime.state import policies, policy_cache
 from support import PROJECT, write
 from support.team import team_folder
@@ -148,9 +148,9 @@ def test_an_unchanged_policy_is_not_parsed_again(hood):
 def test_an_edit_that_keeps_size_and_time_is_still_seen(tmp_path, monkeypatch, settled):
     path = tmp_path / "policy.yaml"
     path.write_text("a")
-    source, before = Source(str(path), Layer.USER), path.stat()
+    source, before = PolicyReader(str(path), Layer.USER), path.stat()
     if settled:
-        monkeypatch.setattr(files, "_SETTLED_NS", 0)
+        monkeypatch.setattr("fumehood.policy.files.reader._SETTLED_NS", 0)
     assert source.read() is source.read()
     while path.read_text() == "a" or (settled and path.stat().st_ctime_ns == before.st_ctime_ns):
         path.write_text("b")

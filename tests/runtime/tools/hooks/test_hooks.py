@@ -5,8 +5,7 @@ import time
 import pytest
 
 from fumehood import Answer
-from fumehood.runtime.skills.plugins.hook import Hook
-from fumehood.runtime.skills.plugins.matcher import globs_of
+from fumehood.runtime.skills.plugins.hook import Hook, globs_of
 from fumehood.runtime.tools.hooks import background
 from fumehood.runtime.tools.hooks.background import MAX_WAITING, HookEvent, HookQueue
 from support import processes_with, until, write

@@ -7,9 +7,9 @@ import pytest
 
 from fumehood import Answer, Memory, Registry, create_bundle, list_skills, load_skill
 from fumehood.runtime.agent.messages import Reply
+from fumehood.runtime.agent.providers.fallback import connect_all
 from fumehood.runtime.agent.providers.profile import Endpoint
-from fumehood.runtime.agent.providers.provider import connect_all
-from fumehood.runtime.conversations.learning import new_skill
+from fumehood.runtime.conversations.learning.enact import enact
 from fumehood.runtime.conversations.learning.review import review
 from support import snapshot, write
 from support.memory import Sitter
@@ -33,7 +33,7 @@ def reviewed():
                 f"Here:\n```json\n{json.dumps(step)}\n```" if isinstance(step, dict) else step
             )
             sitter.heard.notes.clear()
-            review(sitter.seat, provider, "system", ["a task", Reply("Done.")], [])
+            review(sitter.context, provider, "system", ["a task", Reply("Done.")], [])
             return " ".join(sitter.heard.notes)
 
         yield reviewed
@@ -74,7 +74,7 @@ def test_a_proposed_skill_is_shown_scanned_and_starts_untrusted(hood, reviewed):
     assert lines[1][1].startswith("scan: serious piped-installer")
     assert list_skills() == []
 
-    new_skill.enact(records._state, question)  # As if whoever answered had been killed just then.
+    enact(records._state, question)  # As if whoever answered had been killed just then.
     assert hood.records(hood.home).allow(question.id).outcome == "applied"
     skill = load_skill("ship-it")
     on_disk = "".join((skill.folder / name).read_text() for name in ("SKILL.md", "scripts/go.sh"))

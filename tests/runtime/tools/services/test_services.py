@@ -57,11 +57,11 @@ def told(port, line):
 
 
 def call(gate, command):
-    return gate.call(Request(command, Streams(bool, bool), 60))
+    return gate.call(Request(command, Streams(), 60))
 
 
 def skill_gate(hood, conversation):
-    return gate_for(conversation._gate, [replace(load_skill(hood.skill()), _chosen=False)])
+    return gate_for(conversation._gate, [replace(load_skill(hood.skill()), chosen=False)])
 
 
 def test_later_calls_reach_it_and_nobody_else(anywhere, port):
