@@ -1,4 +1,4 @@
-"""Where a fleet's database is.
+"""The address of a fleet's database.
 
 Guarantees: no error raised here, and no text made from an address, holds its password.
 """
@@ -17,23 +17,25 @@ _HIDDEN = ("password", "sslpassword")
 
 
 class UnreachableError(FumehoodError):
-    """Trying again may help."""
+    """The database cannot be reached. Trying again may help."""
 
 
 @frozen
-class Address:
+class DbAddress:
+    """A validated PostgreSQL URL, and a form of it without the password."""
+
     shown: str
     url: str = field(repr=False)
     passwords: tuple[str, ...] = field(repr=False)
 
     @classmethod
-    def find(cls, url: str | None) -> "Address | None":
+    def find(cls, url: str | None) -> "DbAddress | None":
         """By default from the environment."""
         text = (os.environ.get(VARIABLE, "") if url is None else url).strip()
         return cls.of(text) if text or url is not None else None
 
     @classmethod
-    def of(cls, url: str) -> "Address":
+    def of(cls, url: str) -> "DbAddress":
         # A `/`, `?` or `#` in a password ends the host early, and the rest would be shown.
         try:
             parts = urlsplit(url)
@@ -49,22 +51,21 @@ class Address:
         passwords = [unquote(parts.password or ""), *(v for k, v in options if k in _HIDDEN)]
         if not "".join(passwords).isprintable():
             raise FumehoodError("the database's URL cannot be read", fix=_FORM)
-        place = parts.netloc.rpartition("@")[2]
+        server = parts.netloc.rpartition("@")[2]
         role = f"{parts.username}@" if parts.username else ""
         # Written anew, since libpq quotes a password that it cannot decode.
         secret = f":{quote(passwords[0], safe='')}@"
         login = f"{parts.username}{secret}" if passwords[0] else role
-        query = "?" * bool(options) + urlencode(options, quote_via=quote)
+        query = f"?{urlencode(options, quote_via=quote)}" if options else ""
         return cls(
-            f"postgresql://{role}{place}{parts.path}",
-            f"postgresql://{login}{place}{parts.path}{query}",
+            f"postgresql://{role}{server}{parts.path}",
+            f"postgresql://{login}{server}{parts.path}{query}",
             tuple(filter(None, passwords)),
         )
 
 
 def queue_name(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name := text.strip().lower()):
-        raise FumehoodError(
-            f"a queue's name has up to 40 letters, digits, - and _, unlike {text!r}"
-        )
+        message = f"a queue's name has up to 40 letters, digits, - and _, unlike {text!r}"
+        raise FumehoodError(message)
     return name

@@ -1,4 +1,4 @@
-"""For programs: all that `fumehood jobs` does, and the fleet's part of `fumehood approvals`."""
+"""The Python API behind `fumehood jobs`, and the fleet's part of `fumehood approvals`."""
 
 import json
 import logging
@@ -18,20 +18,20 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import Closing, PathLike, workspace_at
-from fumehood.runtime.workflows.order import order_for
-from fumehood.runtime.workflows.parsing import read_source
-from fumehood.runtime.workflows.view import Run
+from fumehood.runtime.workflows.definition.parsing import read_source
+from fumehood.runtime.workflows.run_spec import spec_for
+from fumehood.runtime.workflows.view import Run, only_match
 
-from .address import VARIABLE, Address, UnreachableError, queue_name
-from .inbox import Inbox
+from .address import VARIABLE, DbAddress, UnreachableError, queue_name
+from .connection import DbConnection, Row
+from .git import commit_of, git_folder, make_branch
 from .job import Job, WorkerStatus, checked
-from .link import Link, Row
-from .patch import commit_of, git_folder, make_branch
+from .questions import Inbox
 from .schema import ALIVE, check_version
 from .sources import pinned, source_url
 
 if TYPE_CHECKING:
-    from fumehood.runtime.workflows.store import Store
+    from fumehood.runtime.workflows.store import RunStore
 
 _POLL_SECONDS = 0.25
 # What the engine raises over values that a member or a worker has made up.
@@ -59,29 +59,28 @@ _FORGET = """
 
 
 class Fleet(Inbox, Closing):
-    """As the role that `url` logs in with, by default that of FUMEHOOD_DATABASE_URL."""
+    """A fleet's client, logged in with `url`, by default FUMEHOOD_DATABASE_URL."""
 
     def __init__(self, url: str | None = None, *, home: PathLike | None = None) -> None:
-        if (address := Address.find(url)) is None:
+        if (address := DbAddress.find(url)) is None:
             fix = f"set {VARIABLE} to postgresql://ROLE@HOST/NAME"
             raise FumehoodError("jobs need the fleet's database", fix=fix)
         self._home = home
         with ExitStack() as stack:
-            self._link = Link(address)
-            stack.callback(self._link.close)
-            check_version(self._link)
+            self._db = DbConnection(address)
+            stack.callback(self._db.close)
+            check_version(self._db)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
         self._stack.close()
 
     @cached_property
-    def _store(self) -> "Store":
-        from fumehood.runtime.workflows.store import (
-            Store,
-        )  # Submitting and answering do without DBOS.
+    def _store(self) -> "RunStore":
+        """Opened on first use, since submitting and answering do without DBOS."""
+        from fumehood.runtime.workflows.store import RunStore
 
-        store = self._stack.enter_context(Store(self._home, self._link.address.url, migrate=False))
+        store = self._stack.enter_context(RunStore(self._home, self._db.address.url, migrate=False))
         logging.getLogger("dbos").setLevel(logging.ERROR)  # Its warnings quote rows as they are.
         return store
 
@@ -103,25 +102,25 @@ class Fleet(Inbox, Closing):
             parse_policy(rules := Source(path, Layer.GIVEN).read() or b"", path, Layer.PROJECT)
         with tempfile.TemporaryDirectory() as empty:
             where: dict[str, Any] = {"workspace": empty, "home": self._home}
-            order = order_for(text, os.fspath(file), inputs=inputs, with_skills=False, **where)
+            spec = spec_for(text, os.fspath(file), inputs=inputs, with_skills=False, **where)
             commit = pinned(url, revision.strip(), Path(empty), os.getcwd())
-        self._link.rows(
+        self._db.rows(
             "SELECT fumehood.submit(%(id)s, %(name)s, %(queue)s, %(url)s, %(commit)s, %(rules)s, "
             "%(order)s::jsonb, %(priority)s::int)",
-            id=order.id,
-            name=order.name,
+            id=spec.id,
+            name=spec.name,
             queue=queue_name(queue),
             url=url,
             commit=commit,
             rules=rules,
-            order=json.dumps(order.plain() | {"workspace": "", "file": os.path.basename(file)}),
-            priority=order.priority,
+            order=json.dumps(spec.plain() | {"workspace": "", "file": os.path.basename(file)}),
+            priority=spec.priority,
         )
-        return order.id
+        return spec.id
 
     def jobs(self, most: int = 100) -> list[Job]:
-        """The newest, first, and without their steps."""
-        rows = self._link.rows(_JOBS, start="", most=most)
+        """The latest jobs, newest first, without their steps."""
+        rows = self._db.rows(_JOBS, start="", most=most)
         runs = self._runs([row[0] for row in rows]) if rows else {}
         return [_job(row, runs.get(row[0])) for row in rows]
 
@@ -138,11 +137,8 @@ class Fleet(Inbox, Closing):
         return self._runs(ids[:half]) | self._runs(ids[half:]) if half else {}
 
     def _row(self, job_id: str) -> Row:
-        rows = self._link.rows(_JOBS, start=job_id.lower() if job_id.isalnum() else "none", most=2)
-        if len(rows) != 1:
-            which = "more than one job" if rows else "no job"
-            raise FumehoodError(f"{which} has the id {job_id!r}", fix="fumehood jobs list")
-        return rows[0]
+        rows = self._db.rows(_JOBS, start=job_id.lower() if job_id.isalnum() else "none", most=2)
+        return only_match(rows, "job", job_id, "fumehood jobs list")
 
     def job(self, job_id: str) -> Job:
         key = self._row(job_id)[0]
@@ -165,13 +161,13 @@ class Fleet(Inbox, Closing):
         """A worker ends its running steps. None of its changes come back."""
         if (job := self.job(job_id)).has_ended:
             raise FumehoodError(f"job {job.id} has ended already: {job.state}", Outcome.REFUSED)
-        self._link.rows("SELECT fumehood.cancel(%(id)s)", id=job.id)
+        self._db.rows("SELECT fumehood.cancel(%(id)s)", id=job.id)
         return self.job(job.id)
 
     def patch(self, job_id: str) -> bytes:
         """Its changes, for `git apply` on its commit. A job that failed has those made so far."""
         query = "SELECT patch FROM fumehood.jobs WHERE id = %(id)s"
-        if (patch := self._link.rows(query, id=self._row(job_id)[0])[0][0]) is None:
+        if (patch := self._db.rows(query, id=self._row(job_id)[0])[0][0]) is None:
             job = self.job(job_id)
             outcome = Outcome.FAILED if job.has_ended else Outcome.HELD
             message = f"job {job.id} has no result; its state is {job.state}"
@@ -190,29 +186,27 @@ class Fleet(Inbox, Closing):
         root = workspace_at(repository)
         if not (git := find_program("git", root, SYSTEM_PATH)):
             raise FumehoodError("git is not installed", Outcome.FAILED, "install git")
-        folder, message = (
-            git_folder(root),
-            f"{shortened(name, 200)}\n\nFumehood-Job: {shortened(key, 40)}",
-        )
+        folder = git_folder(root)
+        message = f"{shortened(name, 200)}\n\nFumehood-Job: {shortened(key, 40)}"
         commit = commit_of(git, folder, parent, patch, message, requester, int(created))
         make_branch(git, folder, branch or f"job/{key}", commit)
         return commit
 
     def workers(self) -> list[WorkerStatus]:
-        return [WorkerStatus(*row) for row in self._link.rows(_WORKERS)]
+        return [WorkerStatus(*row) for row in self._db.rows(_WORKERS)]
 
     def admit(self, role: str) -> None:
         """Lets a role submit, see and answer. Only the workers' role may do this."""
-        self._link.rows("SELECT fumehood.admit(%(role)s)", role=role)
+        self._db.rows("SELECT fumehood.admit(%(role)s)", role=role)
 
     def gc(self, *, keep_days: float = 30) -> int:
         """Forgets the jobs that have ended and are older, and says how many. As for `admit`."""
         if not 0 <= keep_days < 1e5:
             raise FumehoodError("the days to keep must be a number, 0 or more")
         count = 0
-        while ids := [row[0] for row in self._link.rows(_FORGET, days=keep_days)]:
+        while ids := [row[0] for row in self._db.rows(_FORGET, days=keep_days)]:
             self._store.client.delete_workflows(ids)
-            self._link.rows("DELETE FROM fumehood.jobs WHERE id = ANY(%(ids)s)", ids=ids)
+            self._db.rows("DELETE FROM fumehood.jobs WHERE id = ANY(%(ids)s)", ids=ids)
             count += len(ids)
         return count
 

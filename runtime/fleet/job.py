@@ -1,4 +1,4 @@
-"""Jobs and workers, as programs and people see them."""
+"""The public, read-only view of jobs and workers."""
 
 import json
 from dataclasses import asdict, dataclass, replace
@@ -30,6 +30,8 @@ class Job(Run):
 
 @frozen
 class WorkerStatus:
+    """A worker, as of its last heartbeat."""
+
     id: str
     host: str
     queue: str
@@ -41,7 +43,7 @@ class WorkerStatus:
 
 def checked(run: Run) -> Run:
     """Raises `ValueError` unless each field is of its type, and is not nested too deeply."""
-    plain = asdict(replace(run, workspace="", origin={}))  # Only the requester's word.
+    plain = asdict(replace(run, workspace="", origin={}))  # The requester sets these.
     run = _shape().validate_json(json.dumps(plain, ensure_ascii=False).encode(errors="replace"))
     if not (0 <= run.created < 1e11 and 0 <= run.exit_code < 256):
         raise ValueError("no time, or no exit code")

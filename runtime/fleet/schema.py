@@ -8,7 +8,7 @@ them. A member can read, and call the three functions that act for it. These rec
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
 
-from .link import Link
+from .connection import DbConnection
 
 ALIVE = "greatest(seen, pg_postmaster_start_time()) + lease > now()"
 """Of a row of `workers`."""
@@ -144,14 +144,14 @@ END $step$
 """
 
 
-def migrate(link: Link) -> None:
+def migrate(connection: DbConnection) -> None:
     """Several workers may do this at once."""
     for number, script in enumerate(_MIGRATIONS):
-        link.rows(_STEP.format(number=number, script=script))
-    check_version(link)
+        connection.rows(_STEP.format(number=number, script=script))
+    check_version(connection)
 
 
-def check_version(link: Link) -> None:
-    if link.rows("SELECT number FROM fumehood.version")[0][0] > len(_MIGRATIONS):
-        message = f"{link.address.shown} was written by a newer fumehood"
+def check_version(connection: DbConnection) -> None:
+    if connection.rows("SELECT number FROM fumehood.version")[0][0] > len(_MIGRATIONS):
+        message = f"{connection.address.shown} was written by a newer fumehood"
         raise FumehoodError(message, Outcome.FAILED, "upgrade fumehood")

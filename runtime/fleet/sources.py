@@ -23,7 +23,7 @@ from fumehood.sandbox.scratch import Scratch
 
 from .git import plain_git
 
-_KEPT = 8
+_MAX_CACHED = 8
 # Whatever git, ssh or a server could decode or resolve into another place is left out.
 _PLAIN = re.compile(r"(?a)(?!.*[/:]\.\.?(/|$))[\w.+~@:/\[\]-]+")
 _SETTINGS = "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
@@ -33,7 +33,7 @@ def source_url(text: str) -> str:
     """As a person gives it: a URL, or a folder."""
     local = os.path.expanduser(text := text.strip())
     if "://" not in text and os.path.isdir(local):
-        text = f"file://{os.path.realpath(local)}" + "/" * text.endswith("/")
+        text = f"file://{os.path.realpath(local)}" + ("/" if text.endswith("/") else "")
     try:
         checked(Origin("git", text))
     except FumehoodError as error:
@@ -49,7 +49,7 @@ def _resolved(url: str) -> str:
     if not url.startswith("file://"):
         return url
     real = os.path.realpath(url.removeprefix("file://"))
-    return f"file://{real.rstrip('/')}" + "/" * url.endswith("/")
+    return f"file://{real.rstrip('/')}" + ("/" if url.endswith("/") else "")
 
 
 def pinned(url: str, revision: str, parent: Path, workspace: str) -> str:
@@ -59,7 +59,7 @@ def pinned(url: str, revision: str, parent: Path, workspace: str) -> str:
         return published_commit(checked(Origin("git", url, ref=revision)), scratch.path, workspace)
 
 
-class _Kept:
+class _Cached:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.scratch: Scratch | None = None
@@ -67,11 +67,13 @@ class _Kept:
 
 
 class Sources:
+    """Checks commits out of the accepted repositories, and caches the latest ones."""
+
     def __init__(self, accepted: Sequence[str], parent: Path, git: str) -> None:
         """Each of `accepted` is a repository, or, if it ends in `/`, all that lies below."""
         self._accepted = [source_url(text) for text in accepted]
         self._parent, self._git = parent, git
-        self._kept: OrderedDict[tuple[str, str], _Kept] = OrderedDict()
+        self._cached: OrderedDict[tuple[str, str], _Cached] = OrderedDict()
         self._lock = threading.Lock()
 
     def close(self) -> None:
@@ -83,18 +85,18 @@ class Sources:
             fix = "start the worker with that --source, or submit to another --queue"
             raise FumehoodError(f"this worker takes no jobs from {url}", Outcome.REFUSED, fix)
         with self._lock:
-            kept = self._kept.setdefault((url, commit), _Kept())
-            self._kept.move_to_end((url, commit))
-            kept.users += 1
+            cached = self._cached.setdefault((url, commit), _Cached())
+            self._cached.move_to_end((url, commit))
+            cached.users += 1
         try:
-            with kept.lock:
-                kept.scratch = scratch = kept.scratch or self._fetch(url, commit)
+            with cached.lock:
+                cached.scratch = scratch = cached.scratch or self._fetch(url, commit)
             shutil.copytree(scratch.path / "tree", workspace, symlinks=True)
             shutil.copytree(scratch.path / "tree/.git", base, copy_function=os.link)
         finally:
             with self._lock:
-                kept.users -= 1
-            self._trim(_KEPT)
+                cached.users -= 1
+            self._trim(_MAX_CACHED)
 
     def _accepts(self, url: str) -> bool:
         def bare(text: str) -> str:
@@ -102,7 +104,7 @@ class Sources:
 
         if not _PLAIN.fullmatch(url):
             return False
-        url = _resolved(url)  # A link must not lead out of what is accepted.
+        url = _resolved(url)  # A symlink must not lead out of what is accepted.
         return any(
             url.startswith(own) or f"{url}/" == own if own.endswith("/") else bare(url) == bare(own)
             for own in map(_resolved, self._accepted)
@@ -110,11 +112,11 @@ class Sources:
 
     def _trim(self, most: int) -> None:
         with self._lock:
-            idle = [key for key, kept in self._kept.items() if not kept.users]
-            gone = [self._kept.pop(key) for key in idle[: max(len(self._kept) - most, 0)]]
-        for kept in gone:
-            if kept.scratch:
-                kept.scratch.close()
+            idle = [key for key, cached in self._cached.items() if not cached.users]
+            gone = [self._cached.pop(key) for key in idle[: max(len(self._cached) - most, 0)]]
+        for cached in gone:
+            if cached.scratch:
+                cached.scratch.close()
 
     def _fetch(self, url: str, commit: str) -> Scratch:
         with ExitStack() as undo:

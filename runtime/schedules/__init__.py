@@ -1,1 +1,1 @@
-"""Work that begins by the clock. DBOS keeps the time; `timetable.py` has the rules around it."""
+"""Scheduled runs. DBOS fires the due times, and `scheduler.py` decides what each one starts."""

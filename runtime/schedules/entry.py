@@ -1,20 +1,19 @@
-"""A schedule as it is stored: when it is due, and the order that each of its runs is a copy of."""
+"""A stored schedule: when it is due, and the spec that each of its runs copies."""
 
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from fumehood.approvals import new_id
 from fumehood.policy.builtin import TOOLS
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.result import Outcome
-from fumehood.runtime.workflows.order import Order
-from fumehood.runtime.workflows.parsing import parse
+from fumehood.runtime.workflows.definition.parsing import parse
+from fumehood.runtime.workflows.run_spec import RunSpec, StoredModel
 
 from .timing import Timing
 
@@ -25,8 +24,10 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _MCP_TOOL = re.compile(r"mcp__[A-Za-z0-9_-]{1,200}")
 
 
-class Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+class StoredSchedule(StoredModel):
+    """The context of a DBOS schedule."""
+
+    _DAMAGED = "a schedule is damaged, or was added by a newer fumehood"
 
     version: Literal[1] = 1
     id: str = Field(default_factory=new_id)
@@ -37,21 +38,10 @@ class Entry(BaseModel):
     overlap: Overlap
     since: float
     """When it was added or last resumed. No earlier time counts as missed."""
-    order: Order
+    order: RunSpec
     chain: tuple[str, ...]
 
-    @classmethod
-    def of(cls, plain: object) -> "Entry":
-        try:
-            return cls.model_validate(plain)
-        except ValidationError:
-            message = "a schedule is damaged, or was added by a newer fumehood"
-            raise FumehoodError(message, Outcome.FAILED, "upgrade fumehood") from None
-
-    def plain(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
-
-    def order_for(self, stamp: str, due: float | None) -> Order:
+    def spec_for(self, stamp: str, due: float | None) -> RunSpec:
         origin = {"schedule": self.name, "due": due}
         return self.order.model_copy(update={"id": f"{self.id}-{stamp}", "origin": origin})
 
@@ -60,23 +50,24 @@ class Entry(BaseModel):
         return tuple(dict.fromkeys(fields[0] for fields in self.order.influence))
 
     def facts(self) -> Iterator[tuple[str, str]]:
-        """All that it will do, but the workflow's text."""
-        order, coming = self.order, islice(self.timing.coming(time.time()), 3)
+        """Labelled lines that describe it in full, except for the workflow's text."""
+        spec, coming = self.order, islice(self.timing.coming(time.time()), 3)
         yield "when", str(self.timing)
         yield "next", ", ".join(moment.strftime("%a %Y-%m-%d %H:%M %Z") for moment in coming)
         yield "rules", f"missed: {self.missed}; overlap: {self.overlap}"
-        yield "in", order.workspace
-        yield "chain", " > ".join(self.chain) + f", at depth {order.depth}" * bool(order.depth)
+        yield "in", spec.workspace
+        chain = " > ".join(self.chain)
+        yield "chain", f"{chain}, at depth {spec.depth}" if spec.depth else chain
         if self.influences:
             yield "influence", ", ".join(self.influences)
-        yield "tools", ", ".join(order.tools or ())
-        yield from (("policy", file) for file in order.given)
-        yield from (("input", f"{name}={value}") for name, value in order.inputs.items())
-        if order.backend or order.image:
-            yield "backend", " ".join(filter(None, (order.backend, order.image)))
-        if parse(order.source, order.file).uses_model:
-            model = order.model or "the worker's FUMEHOOD_MODEL"
-            yield "model", " at ".join(filter(None, (model, order.base_url)))
+        yield "tools", ", ".join(spec.tools or ())
+        yield from (("policy", file) for file in spec.given)
+        yield from (("input", f"{name}={value}") for name, value in spec.inputs.items())
+        if spec.backend or spec.image:
+            yield "backend", " ".join(filter(None, (spec.backend, spec.image)))
+        if parse(spec.source, spec.file).uses_model:
+            model = spec.model or "the worker's FUMEHOOD_MODEL"
+            yield "model", " at ".join(filter(None, (model, spec.base_url)))
 
 
 def checked_name(name: str) -> str:
@@ -105,31 +96,30 @@ def source_of(
 def entry_for(
     name: str,
     timing: Timing,
-    order: Order,
+    spec: RunSpec,
     chain: Sequence[str],
     tools: tuple[str, ...],
     missed: str,
     overlap: str | None,
-) -> Entry:
+) -> StoredSchedule:
     missed = missed.strip().lower()
-    overlap = (
-        ("wait" if missed == "all" else "skip") if overlap is None else overlap.strip().lower()
-    )
+    default = "wait" if missed == "all" else "skip"
+    overlap = default if overlap is None else overlap.strip().lower()
     for what, value, kind in (("missed", missed, Missed), ("overlap", overlap, Overlap)):
         if value not in get_args(kind):
             raise FumehoodError(f"`{what}` must be one of {', '.join(get_args(kind))}")
     if missed == "all" and overlap in ("skip", "replace"):
         message = f"with `overlap` {overlap}, only one of the missed runs would be made up for"
         raise FumehoodError(message, fix="choose wait or allow")
-    order = order.model_copy(update={"tools": tools})
+    spec = spec.model_copy(update={"tools": tools})
     fields = {"name": name, "timing": timing, "missed": missed, "overlap": overlap}
-    return Entry.of(fields | {"since": timing.anchor, "order": order, "chain": chain})
+    return StoredSchedule.of(fields | {"since": timing.anchor, "order": spec, "chain": chain})
 
 
 def tools_for(
-    order: Order, wanted: Sequence[str] | None, may_have: Callable[[str], bool] = bool
+    spec: RunSpec, wanted: Sequence[str] | None, may_have: Callable[[str], bool] = lambda _: True
 ) -> tuple[str, ...]:
-    steps = parse(order.source, order.file).steps
+    steps = parse(spec.source, spec.file).steps
     if wanted is None:
         usual = [tool for tool in USUAL_TOOLS if may_have(tool)]
         wanted = usual if any(step.agent for step in steps) else ["shell"]

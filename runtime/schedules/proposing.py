@@ -9,28 +9,24 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fumehood.approvals import Question
-from fumehood.policy import Action, Chain, Decision, Policy
 from fumehood.runtime.agent.tool_provider import Seat
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
-from fumehood.runtime.gate.approval.proposed import content_of, unless_denied
-from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.judging.judge import item_of
 from fumehood.runtime.gate.proposal import Proposal, propose
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.state.diffs import Line, lines_of
 from fumehood.runtime.state.policies import given_as_text
-from fumehood.runtime.state.state import State
 from fumehood.runtime.tools.memory.proposing import check_room_to_ask
-from fumehood.runtime.workflows.order import Link, Order, order_for
 from fumehood.runtime.workflows.record import influence_of
-from fumehood.runtime.workflows.store import Store
+from fumehood.runtime.workflows.run_spec import RunSpec, SkillRef, spec_for
+from fumehood.runtime.workflows.store import RunStore
 
-from .book import Book
-from .entry import Entry, checked_name, entry_for, source_of, tools_for
-from .kit import TOOL, Arguments
+from .arguments import TOOL, Arguments
+from .enact import decided
+from .entry import checked_name, entry_for, source_of, tools_for
+from .table import ScheduleTable
 from .timing import Timing
 
 KIND = "schedule"
@@ -39,24 +35,24 @@ _RULE = 'built-in  "It would run again and again, with nobody watching, until yo
 
 def propose_schedule(seat: Seat, asked: Arguments) -> Result:
     gate = seat.gate
-    decision = _decided(gate.policies.current(), gate.influenced_chain())
+    decision = decided(gate.policies.current(), gate.influenced_chain())
     check_room_to_ask(gate, KIND)
     name = checked_name(asked.name)
     timing = Timing.of(asked.cron, asked.every, asked.zone, time.time())
     source = source_of(name, asked.workflow, asked.command, asked.task, None)
-    order = _order(seat, name, gate.state.redactor.text(source))
-    tools = tools_for(order, asked.tools, seat.has_tool)
-    entry = entry_for(name, timing, order, gate.chain().names, tools, asked.missed, asked.overlap)
-    with Store(gate.state.folder) as store:
-        Book(store).check_room(name)
+    spec = _spec(seat, name, gate.state.redactor.text(source))
+    tools = tools_for(spec, asked.tools, seat.has_tool)
+    entry = entry_for(name, timing, spec, gate.chain().names, tools, asked.missed, asked.overlap)
+    with RunStore(gate.state.folder) as store:
+        ScheduleTable(store).check_room(name)
     lines: list[Line] = [("", f"{label:<9} {text}") for label, text in entry.facts()]
-    lines += [("added", f"+{line}") for line in lines_of(order.source)]
+    lines += [("added", f"+{line}") for line in lines_of(spec.source)]
     item = replace(item_of(decision), action=KIND, target=f"{name}, {timing}", rule=_RULE)
-    wish = "wants to add a schedule"
-    return propose(gate, Proposal(KIND, wish, f"{TOOL} {name}", [item], lines, entry.plain()))
+    heading = "wants to add a schedule"
+    return propose(gate, Proposal(KIND, heading, f"{TOOL} {name}", [item], lines, entry.plain()))
 
 
-def _order(seat: Seat, name: str, source: str) -> Order:
+def _spec(seat: Seat, name: str, source: str) -> RunSpec:
     gate = seat.gate
     skills, chain = list(_skills_of(gate)), gate.chain()
     subjects = {subject.name for skill in skills for subject in skill.subjects}
@@ -65,19 +61,19 @@ def _order(seat: Seat, name: str, source: str) -> Order:
         raise FumehoodError(message, Outcome.REFUSED, "leave it to the conversation above")
     chosen = {subject.name for subject in chain.others if subject.chosen}
     given = given_as_text(gate.policies.given)
-    wish = gate.backends.wish
-    # An order has no place for a key's name, and the usual key must not go to another server.
+    choice = gate.backends.wish
+    # A run spec has no field for a key's name, and the usual key must not go to another server.
     endpoint = next((e for e in seat.models if e.key is None), None)
-    return order_for(
+    return spec_for(
         source,
         f"schedule {name}",
         workspace=gate.root,
         home=gate.state.folder,
-        skills=[Link.to(replace(s, _chosen=s.subject.name in chosen)) for s in skills],
+        skills=[SkillRef.to(replace(s, _chosen=s.subject.name in chosen)) for s in skills],
         influence=influence_of(gate.influences),
         depth=chain.depth,
-        backend=wish.backend if wish.backend == "docker" else None,
-        image=wish.image,
+        backend=choice.backend if choice.backend == "docker" else None,
+        image=choice.image,
         model=endpoint and (endpoint.model or os.environ.get("FUMEHOOD_MODEL") or None),
         base_url=endpoint and endpoint.base_url,
     ).model_copy(update={"given": given})
@@ -87,22 +83,3 @@ def _skills_of(gate: Gate) -> Iterator[Skill]:
     for principal in gate.authority.principals:
         if skill := principal.latest.skill:
             yield from (replace(skill, _company=()), *skill._company)
-
-
-def enact(state: State, question: Question) -> str:
-    """An interval counts from the yes, and no time before it was missed."""
-    entry, call, now = Entry.of(content_of(question)), Call.behind(question, state), time.time()
-    _decided(call.policies.current(), call.chain)
-    timing = entry.timing.model_copy(update={"anchor": int(now)})
-    with Store(state.folder) as store:
-        book = Book(store)
-        if (found := book.get(entry.name)) is None or found[0].id != entry.id:
-            added = entry.model_copy(update={"timing": timing, "since": now})
-            book.add(added, question=question.id)
-        idle = "" if book.has_worker else " It runs only while `fumehood worker` does."
-    return f"the schedule {entry.name} was added.{idle}"
-
-
-def _decided(policy: Policy, chain: Chain) -> Decision:
-    """A schedule cannot be undone, so `chain` has those who influence the conversation."""
-    return unless_denied(policy.decide(chain, Action.TOOL, TOOL))

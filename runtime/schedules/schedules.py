@@ -1,4 +1,4 @@
-"""For programs: all that `fumehood schedule` does."""
+"""The Python API behind `fumehood schedule`."""
 
 import os
 import time
@@ -6,58 +6,31 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import new_id
-from fumehood.credentials import AskPassword
 from fumehood.runtime.agent.providers.provider import checked_url, split_model
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.gate.approval.service import Ask
-from fumehood.runtime.gate.confining.backends import BackendChoice, OnPull
+from fumehood.runtime.gate.confining.backends import BackendChoice
 from fumehood.runtime.skills import load_skill
-from fumehood.runtime.state.state import Closing, PathLike, workspace_at
-from fumehood.runtime.workflows.order import Link, order_for
-from fumehood.runtime.workflows.parsing import read_source
-from fumehood.runtime.workflows.site import OnEvent
+from fumehood.runtime.state.state import PathLike
+from fumehood.runtime.workflows.definition.parsing import read_source
+from fumehood.runtime.workflows.run_spec import SkillRef, spec_for
 from fumehood.runtime.workflows.view import Run
-from fumehood.runtime.workflows.workflows import Workflows
+from fumehood.runtime.workflows.workflows import RunClient
 
 from .view import Firing, Schedule
 
 if TYPE_CHECKING:
-    from .book import Book
+    from .table import ScheduleTable
 
 
-class Schedules(Closing):
-    """New ones work in `workspace`; the others are those of every workspace."""
-
-    def __init__(
-        self,
-        workspace: PathLike = ".",
-        *,
-        home: PathLike | None = None,
-        ask: Ask | None = None,
-        on_event: OnEvent | None = None,
-        ask_password: AskPassword | None = None,
-        on_pull: OnPull | None = None,
-    ) -> None:
-        """All but the first two are for `run`."""
-        self._root, self._home = workspace_at(workspace), home
-        self._workflows = Workflows(
-            self._root,
-            home=home,
-            ask=ask,
-            on_event=on_event,
-            ask_password=ask_password,
-            on_pull=on_pull,
-        )
-
-    def close(self) -> None:
-        self._workflows.close()
+class Schedules(RunClient):
+    """Adds schedules in `workspace`, and manages those of every workspace."""
 
     @property
-    def _book(self) -> "Book":
-        store = self._workflows._store()  # Without DBOS, this says what to install.
-        from .book import Book
+    def _table(self) -> "ScheduleTable":
+        store = self._store()  # Without DBOS, this says what to install.
+        from .table import ScheduleTable
 
-        return Book(store)
+        return ScheduleTable(store)
 
     @explained()
     def add(
@@ -83,7 +56,7 @@ class Schedules(Closing):
         image: str | None = None,
     ) -> Schedule:
         """It needs `cron` or `every`, and one of `workflow`, `command` and `task`."""
-        book = self._book
+        table = self._table
         from .entry import checked_name, entry_for, source_of, tools_for
         from .timing import Timing
 
@@ -94,55 +67,55 @@ class Schedules(Closing):
         if model := model or os.environ.get("FUMEHOOD_MODEL") or None:
             split_model(model)
         skills = [] if skill is None else [load_skill(skill, self._root, home=self._home)]
-        order = order_for(
+        spec = spec_for(
             source,
             f"schedule {name}" if workflow is None else os.fspath(workflow),
             workspace=self._root,
             home=self._home,
             inputs=inputs,
             policy=policy,
-            skills=[Link.to(skill) for skill in skills],
+            skills=[SkillRef.to(skill) for skill in skills],
             model=model,
             base_url=base_url and checked_url(base_url),
             backend=backend,
             image=image,
         )
         chain = ["agent", *(subject.name for skill in skills for subject in skill.subjects)]
-        entry = entry_for(name, timing, order, chain, tools_for(order, tools), missed, overlap)
-        book.add(entry)
-        return Schedule._of(entry, False)
+        entry = entry_for(name, timing, spec, chain, tools_for(spec, tools), missed, overlap)
+        table.add(entry)
+        return Schedule.of(entry, False)
 
     def get(self, name: str) -> Schedule:
-        return Schedule._of(*self._book.find(name))
+        return Schedule.of(*self._table.find(name))
 
     def pause(self, name: str) -> None:
         """A run that has begun goes on."""
-        self._book.pause(name)
+        self._table.pause(name)
 
     def resume(self, name: str) -> None:
         """The times of the pause are not made up for."""
-        self._book.resume(name)
+        self._table.resume(name)
 
     def remove(self, name: str) -> None:
         """Its runs stay among the workflows', and those that have begun go on."""
-        self._book.remove(name)
+        self._table.remove(name)
 
     def run(self, name: str) -> Run:
         """Once, now and in this process, also while it is paused."""
-        entry, _ = self._book.find(name)
-        return self._workflows._engine().drive(entry.order_for(new_id(), None))
+        entry, _ = self._table.find(name)
+        return self._engine().drive(entry.spec_for(new_id(), None))
 
     def history(self, name: str, *, limit: int = 200) -> list[Firing]:
         """Newest first."""
         if limit < 1:
             raise FumehoodError("the limit must be 1 or more")
-        return self._book.history(self._book.find(name)[0], min(limit, 10**6))
+        return self._table.history(self._table.find(name)[0], min(limit, 10**6))
 
     @property
     @explained()
     def has_worker(self) -> bool:
         """Without one, nothing is run."""
-        return self._book.has_worker
+        return self._table.has_worker
 
     def list(self) -> list[Schedule]:
-        return [Schedule._of(*found) for found in self._book.entries()]
+        return [Schedule.of(*found) for found in self._table.entries()]

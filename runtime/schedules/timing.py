@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import count, islice
-from pathlib import Path
 from zoneinfo import ZoneInfo, available_timezones
 
 from croniter import CroniterError, croniter
@@ -25,6 +24,8 @@ _CRON_FIX = 'write five fields, as in "30 2 * * mon-fri": minute, hour, day, mon
 
 
 class Timing(BaseModel):
+    """A cron line or an interval, stored by field name."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     cron: str = ""
@@ -136,11 +137,8 @@ def _own_zone() -> str:
     """By name, so that a schedule keeps it when the machine travels."""
     named = os.environ.get("TZ", "").removeprefix(":") or "/etc/localtime"
     if named.startswith("/"):
-        named = (
-            str(Path(named).resolve()).rpartition("/zoneinfo/")[2]
-            if os.path.exists(named)
-            else "UTC"
-        )
+        file = os.path.realpath(named)
+        named = file.rpartition("/zoneinfo/")[2] if os.path.exists(named) else "UTC"
     try:
         return _zone(named)
     except FumehoodError:

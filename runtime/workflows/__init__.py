@@ -1,1 +1,1 @@
-"""Durable workflows on DBOS. It is an extra, and reading a workflow does not need it."""
+"""Durable workflows on DBOS, an optional extra that parsing a workflow does not need."""

@@ -1,13 +1,13 @@
-"""DBOS, launched: the one place where it is configured, for SQLite and PostgreSQL alike.
+"""Configures and launches DBOS, for SQLite and PostgreSQL alike.
 
-Guarantees: a launch takes up no run by itself, unless it is given an executor's id that had some;
-and on one machine a run has one owner at a time.
+Guarantees: a launch resumes no run by itself, unless it is given the id of an executor that had
+some; and on one machine a run has one owner at a time.
 """
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import cache
@@ -22,40 +22,40 @@ from fumehood.runtime.result import EXIT_CODES, Outcome
 from fumehood.runtime.state.policies import Policies, given_from_text
 from fumehood.runtime.state.state import Closing, State, places
 
-from .course import Course
+from .cleanup import close_questions, fail_run
+from .environment import Parked, RunEnv, RunWorkspace
 from .extra import dbos
-from .order import Order
-from .pace import Pace
-from .post import Works
-from .site import Parked, Place, Site
-from .store import APPLICATION, UNFINISHED, VERSION, WORKFLOW, Store, database_explained, order_in
-from .undoing import given_up
+from .run_spec import RunSpec
+from .run_state import RunState
+from .steps.context import RunContext
+from .steps.control import RunControl
+from .store import APPLICATION, UNFINISHED, VERSION, WORKFLOW, RunStore, database_explained, spec_in
 from .view import Run
 
 _OWN = "own-"
 
 
 @dataclass
-class _Turn:
+class _ActiveRun:
     """One execution, as the engine sees it."""
 
     is_driven: bool
-    pace: Pace = field(default_factory=Pace)
+    control: RunControl = field(default_factory=RunControl)
     has_begun: bool = False
     over: threading.Event = field(default_factory=threading.Event)
 
 
-class Engine(Closing):
-    """DBOS is one to a process, and so is this."""
+class RunEngine(Closing):
+    """Executes runs. Like DBOS itself, there is at most one per process."""
 
     @database_explained()
     def __init__(
         self,
-        store: Store,
-        site: Site,
-        *,
+        store: RunStore,
+        env: RunEnv,
         executor: str | None = None,
         queues: Mapping[str, Mapping[str, Any]] | None = None,
+        *,
         prepare: Callable[[], object] | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> None:
@@ -63,14 +63,14 @@ class Engine(Closing):
 
         `prepare` is called before the launch, to register further DBOS workflows.
         """
-        if dbos._dbos._dbos_global_instance is not None:
+        if dbos._dbos._dbos_global_instance is not None:  # noqa: SLF001
             message = "DBOS is in use in this process; close the other `Workflows` first"
             raise FumehoodError(message, Outcome.FAILED)
-        if places(site.home) != (store.home, store.user_policy):  # Or another policy would bind.
-            raise ValueError("give the site the `home` that the store was given")
-        self.store, self.site = store, site
+        if places(env.home) != (store.home, store.user_policy):  # Or another policy would bind.
+            raise ValueError("give the environment the `home` that the store was given")
+        self.store, self.env = store, env
         self.executor = executor or new_id()
-        self._queue, self._turns = _OWN + self.executor, dict[str, _Turn]()
+        self._queue, self._active = _OWN + self.executor, dict[str, _ActiveRun]()
         self._is_closing = False
         with ExitStack() as stack:
             stack.enter_context(store.owners.own(f"executor {self.executor}"))
@@ -94,8 +94,8 @@ class Engine(Closing):
             dbos.DBOS(config=settings)
 
             @dbos.DBOS.workflow(name=WORKFLOW)
-            def run(order: dict[str, Any]) -> dict[str, Any]:
-                own = Order.of(order | {"id": dbos.DBOS.workflow_id})
+            def run(spec: dict[str, Any]) -> dict[str, Any]:
+                own = RunSpec.of(spec | {"id": dbos.DBOS.workflow_id})
                 return Context().run(self._execute, own, copy_context())
 
             if prepare:
@@ -115,83 +115,80 @@ class Engine(Closing):
 
     @property
     def running(self) -> int:
-        """How many runs it has in hand."""
-        return len(self._turns)
+        """How many runs it is executing."""
+        return len(self._active)
 
     def close(self) -> None:
-        """Running steps are ended, and their runs can be taken up again."""
+        """Stops the running steps. Their runs can be resumed."""
         self._is_closing = True
-        turns = list(self._turns.values())
-        for turn in turns:
-            turn.pace.halt(Parked())
-            turn.pace.stop_calls()  # Its own thread may be waiting for the database.
-        for turn in turns:
-            turn.over.wait(None if turn.has_begun else 0)
+        turns = list(self._active.values())
+        for active in turns:
+            active.control.halt(Parked())
+            active.control.stop_calls()  # Its own thread may be waiting for the database.
+        for active in turns:
+            active.over.wait(None if active.has_begun else 0)
         self._stack.close()
 
     @database_explained()
-    def drive(self, what: Order | str) -> Run:
-        """Begins an order, or takes up the run with this id, and stays until it ends or parks."""
-        store, turn = self.store, _Turn(is_driven=True)
-        run_id = what.id if isinstance(what, Order) else order_in(store.row(what)).id
+    def drive(self, what: RunSpec | str) -> Run:
+        """Starts a run, or resumes the one with this id, and blocks until it ends or parks."""
+        store, active = self.store, _ActiveRun(is_driven=True)
+        run_id = what.id if isinstance(what, RunSpec) else spec_in(store.row(what)).id
         with store.owners.own(run_id) as is_ours:
             if not is_ours:
                 message = f"run {run_id} is being run by another process"
                 raise FumehoodError(message, Outcome.REFUSED, f"fumehood workflow status {run_id}")
-            if not isinstance(what, Order) and store.row(run_id).status not in UNFINISHED:
+            if not isinstance(what, RunSpec) and store.row(run_id).status not in UNFINISHED:
                 return store.run(run_id)
-            self._turns[run_id] = turn
+            self._active[run_id] = active
             try:
-                if isinstance(what, Order):
+                if isinstance(what, RunSpec):
                     store.submit(what, self._queue)
                 else:
                     store.client.resume_workflow(run_id, queue_name=self._queue)
                 dbos.DBOS.wake_queue(self._queue)
-                self._stay(run_id, turn)
+                self._await(run_id, active)
             finally:
-                del self._turns[run_id]
-        cause = turn.pace.cause
+                del self._active[run_id]
+        cause = active.control.cause
         if isinstance(cause, Exception) and not isinstance(cause, FumehoodError):
             raise cause
         return store.run(run_id)
 
-    def _stay(self, run_id: str, turn: _Turn) -> None:
+    def _await(self, run_id: str, active: _ActiveRun) -> None:
         while True:
             try:
-                is_over = turn.over.wait(0.5)
-                if is_over and turn.pace.halted.is_set():
+                is_over = active.over.wait(0.5)
+                if is_over and active.control.halted.is_set():
                     return
-                if is_over or not turn.has_begun:
+                if is_over or not active.has_begun:
                     # DBOS stores the ending only after the workflow's function has returned.
                     if not self.store.rows(workflow_ids=[run_id], status=UNFINISHED):
                         return
                     time.sleep(0.002)
             except KeyboardInterrupt as error:
-                turn.pace.halt(error)
+                active.control.halt(error)
 
     @database_explained()
-    def wake(self, queue: str, is_open: Callable[[str], bool] | None = None) -> list[str]:
-        """Puts the runs that can go on and have no owner on a queue. Returns their ids.
+    def wake(self, queue: str) -> list[str]:
+        """Enqueues the unowned runs that can continue, and returns their ids.
 
-        Those are the parked ones with a question that `is_open` no longer; and, with SQLite, those
-        whose process has died. In a shared database it looks at this executor's alone.
+        Those are parked runs with a closed question and, with SQLite, runs whose process has died.
+        In a shared database it looks only at this executor's.
         """
         store, woken = self.store, []
         own = {"executor_id": self.executor} if store.is_shared else {}
-        with ExitStack() as stack:
-            if is_open is None:
-                stack.callback((state := State(store.home, "/")).close)
-                is_open = state.queue.is_waiting
+        with closing(State(store.home, "/")) as state:
             for row in store.rows(status=UNFINISHED, load_input=False, load_output=False, **own):
                 with store.owners.own(run_id := row.workflow_id) as is_ours:
-                    if is_ours and self._can_go_on(run_id, is_open):
+                    if is_ours and self._can_resume(run_id, state.queue.is_waiting):
                         store.client.resume_workflow(run_id, queue_name=queue)
                         woken.append(run_id)
         if woken:
             dbos.DBOS.wake_queue(queue)
         return woken
 
-    def _can_go_on(self, run_id: str, is_open: Callable[[str], bool]) -> bool:
+    def _can_resume(self, run_id: str, is_open: Callable[[str], bool]) -> bool:
         row = self.store.rows(workflow_ids=[run_id], load_input=False, load_output=False)[0]
         activity = row.attributes or {}
         if row.status != "PENDING":
@@ -204,83 +201,82 @@ class Engine(Closing):
         is_dead = is_elsewhere and not self.store.owners.is_owned(f"executor {row.executor_id}")
         return is_dead and "stopped" not in activity
 
-    def _execute(self, order: Order, context: Context) -> dict[str, Any]:
+    def _execute(self, spec: RunSpec, context: Context) -> dict[str, Any]:
         with ExitStack() as stack:
-            turn = self._turns.get(order.id)
-            if turn is None or turn.has_begun:
-                turn = stack.enter_context(self._undriven(order.id))
-            turn.has_begun = True
-            stack.callback(turn.over.set)
+            active = self._active.get(spec.id)
+            if active is None or active.has_begun:
+                active = stack.enter_context(self._undriven(spec.id))
+            active.has_begun = True
+            stack.callback(active.over.set)
             try:
                 if self._is_closing:
                     raise Parked
                 with database_explained():
-                    return self._carry_out(order, turn, context)
+                    return self._run_steps(spec, active, context)
             except BaseException as error:
-                turn.pace.halt(error)
-            return self._after_halt(order, turn)
+                active.control.halt(error)
+            return self._after_halt(spec, active)
 
     @contextmanager
-    def _undriven(self, run_id: str) -> Iterator[_Turn]:
+    def _undriven(self, run_id: str) -> Iterator[_ActiveRun]:
         while True:  # An execution that has lost the run, or whoever woke it, may still hold it.
             with self.store.owners.own(run_id) as is_ours:
                 if is_ours:
-                    self._turns[run_id] = turn = _Turn(is_driven=False)
+                    self._active[run_id] = active = _ActiveRun(is_driven=False)
                     try:
-                        yield turn
+                        yield active
                     finally:
-                        del self._turns[run_id]
+                        del self._active[run_id]
                     return
             mine = {"workflow_ids": [run_id], "executor_id": self.executor, "status": "PENDING"}
             if self._is_closing or not self.store.rows(**mine):
                 raise Parked
             time.sleep(0.05)
 
-    def _carry_out(self, order: Order, turn: _Turn, context: Context) -> dict[str, Any]:
+    def _run_steps(self, spec: RunSpec, active: _ActiveRun, context: Context) -> dict[str, Any]:
         from .execution import Execution
 
-        records = self.store.records(order.id)
-        with self.site.enter(order) as place:
-            place.take_up([r.handed for r in records.values() if r.handed is not None])
-            with self._works(place, turn) as works:
-                state = works.gate.state
-                state.audit.append("run", run=order.id, state="running", workflow=order.name)
-                course = Course(place.order, records)
-                try:
-                    return Execution(works, self.store, course, context).run()
-                except Parked:
-                    if self.store.rows(workflow_ids=[order.id], status="CANCELLED"):
-                        self.store.close_questions(state, order, "the run was cancelled")
-                    elif isinstance(turn.pace.cause, Exception) and self.store.is_shared:
-                        self.store.close_questions(state, order, "the run has failed")
-                    raise
+        records = self.store.records(spec.id)
+        with self.env.enter(spec) as workspace, self._run_context(workspace, active) as shared:
+            state = shared.gate.state
+            state.audit.append("run", run=spec.id, state="running", workflow=spec.name)
+            run_state = RunState(workspace.spec, records)
+            try:
+                return Execution(shared, self.store, run_state, context).run()
+            except Parked:
+                if self.store.rows(workflow_ids=[spec.id], status="CANCELLED"):
+                    close_questions(self.store, state, spec, "the run was cancelled")
+                elif isinstance(active.control.cause, Exception) and self.store.is_shared:
+                    close_questions(self.store, state, spec, "the run has failed")
+                raise
 
     @contextmanager
-    def _works(self, place: Place, turn: _Turn) -> Iterator[Works]:
-        order, site = place.order, self.site
-        state, wish = place.state, BackendChoice.of(order.backend, order.image, site.on_pull)
-        given = given_from_text(order.given)
-        policies = Policies(order.workspace, state.user_policy, given, state.folder)
-        with Gate.open(state, order.workspace, policies, wish) as gate:
-            inner = gate.derive(depth=order.depth)
-            for link in order.skills:
-                inner = gate_for(inner, [link.skill(gate.root, site.home)])
-            yield Works(site, place, inner, turn.pace, turn.is_driven, cache(place.skill))
+    def _run_context(self, workspace: RunWorkspace, active: _ActiveRun) -> Iterator[RunContext]:
+        spec, env = workspace.spec, self.env
+        state, choice = workspace.state, BackendChoice.of(spec.backend, spec.image, env.on_pull)
+        given = given_from_text(spec.given)
+        policies = Policies(spec.workspace, state.user_policy, given, state.folder)
+        with Gate.open(state, spec.workspace, policies, choice) as gate:
+            inner = gate.derive(depth=spec.depth)
+            for ref in spec.skills:
+                inner = gate_for(inner, [ref.skill(gate.root, env.home)])
+            skill = cache(workspace.skill)
+            yield RunContext(env, workspace, inner, active.control, active.is_driven, skill)
 
-    def _after_halt(self, order: Order, turn: _Turn) -> dict[str, Any]:
-        cause = turn.pace.cause
+    def _after_halt(self, spec: RunSpec, active: _ActiveRun) -> dict[str, Any]:
+        cause = active.control.cause
         if not isinstance(cause, Exception | KeyboardInterrupt):
             raise Parked
         outcome = cause.outcome if isinstance(cause, FumehoodError) else Outcome.FAILED
         why, code = str(cause), EXIT_CODES.get(outcome, 125)
         if isinstance(cause, KeyboardInterrupt):
             why, code = "it was interrupted", 130
-        elif not turn.is_driven:
-            more = given_up(self.store, self.site, order)
-            if self.site.on_event:
-                self.site.on_event(f"run {order.id}", "stopped" if more is None else "failed", why)
+        elif not active.is_driven:
+            more = fail_run(self.store, self.env, spec)
+            if self.env.on_event:
+                self.env.on_event(f"run {spec.id}", "stopped" if more is None else "failed", why)
             if more is not None:
                 return {"state": "failed", "why": why + more, "code": code}
         stopped = {"stopped": why, "code": code, "idle": False}
-        self.store.client.update_workflow_attributes(order.id, stopped, merge=True)
+        self.store.client.update_workflow_attributes(spec.id, stopped, merge=True)
         raise Parked

@@ -1,4 +1,4 @@
-"""DBOS, or how to get it."""
+"""Imports DBOS, or says how to install it."""
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
@@ -8,8 +8,7 @@ try:
     import sqlalchemy
 except ImportError:
     _FIX = "install fumehood with its extra: `pip install 'fumehood[workflows]'`"
-    raise FumehoodError(
-        "workflows need DBOS, which is not installed", Outcome.FAILED, _FIX
-    ) from None
+    _MESSAGE = "workflows need DBOS, which is not installed"
+    raise FumehoodError(_MESSAGE, Outcome.FAILED, _FIX) from None
 
 __all__ = ["dbos", "sqlalchemy"]

@@ -1,7 +1,7 @@
-"""What came of a step, and how far an unfinished one has come. Both are stored as JSON."""
+"""The result of a finished step and the progress of an unfinished one, stored by field name."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, astuple, field
 from typing import Any
 
@@ -27,6 +27,8 @@ def influence_of(subjects: Iterable[Subject]) -> list[list[Any]]:
 
 @frozen
 class Record:
+    """The result of a unit."""
+
     state: str
     """`done`, `failed` or `skipped`."""
     why: str = ""
@@ -41,8 +43,11 @@ class Record:
     checkpoints: Sequence[str] = ()
     hosts: Sequence[str] = ()
     influence: Influence = ()
-    handed: Any = None
-    """From `Place.hand_on`."""
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> "Record":
+        """Older records have an unused key, `handed`."""
+        return cls(**{key: value for key, value in stored.items() if key != "handed"})
 
     @classmethod
     def failed(cls, why: str, outcome: str = "failed") -> "Record":
@@ -50,7 +55,7 @@ class Record:
 
     @classmethod
     def of(cls, result: Result, kept: int) -> "Record":
-        """As it will be if the command's changes land."""
+        """The record that holds if the command's changes are applied."""
         return cls(
             "failed" if result.status else "done",
             f"it exited with {result.status}" if result.status else "",
@@ -62,7 +67,7 @@ class Record:
         )
 
     def plain(self) -> dict[str, Any]:
-        """Without what is not UTF-8, which no database takes."""
+        """As JSON data, without invalid UTF-8, which no database takes."""
         text = json.dumps(asdict(self), ensure_ascii=False)
         return dict(json.loads(text.encode(errors="replace")))
 
@@ -78,7 +83,9 @@ class _WithoutOutput(dict[str, Any]):
 
 
 @frozen
-class Progress:
+class StepProgress:
+    """How far an unfinished unit has come, so that it can resume."""
+
     serial: int = 0
     """Counts the step's commands, and so gives each its id."""
     round: int = 1
@@ -97,8 +104,8 @@ class Progress:
     dialled: str = ""
     """The host to which the current call may have connected."""
     ran: dict[str, Any] | None = None
-    """The record of the current call, whose changes may have landed."""
+    """The record of the current call, whose changes may have been applied."""
     calls: Sequence[str] = ()
-    """All that came as far as landing."""
+    """The calls that came as far as applying changes."""
     asked: Sequence[str] = ()
     influence: Influence = ()

@@ -1,19 +1,23 @@
-"""Runs as programs and people see them."""
+"""The public, read-only view of a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
 
-from .course import DRAFT, REVIEW, Course
 from .record import Record
+from .run_state import DRAFT, REVIEW, RunState
 
+T = TypeVar("T")
 _CODES = {"waiting": 75, "stopped": 130, "cancelled": 130}
 
 
 @frozen
 class RunStep:
+    """The status of one step, or of one item of a step with `each`."""
+
     id: str
     kind: str
     """`run`, `agent` or `approve`; or `plan` for the planner's draft and its review."""
@@ -33,6 +37,8 @@ class RunStep:
 
 @frozen
 class Run:
+    """The status of a run."""
+
     id: str
     name: str
     state: str
@@ -58,15 +64,15 @@ class Run:
         return {key: value for key, value in plain.items() if key != "code"}
 
 
-def steps_of(course: Course, state: str, activity: Mapping[str, Any]) -> Iterator[RunStep]:
+def steps_of(run_state: RunState, state: str, activity: Mapping[str, Any]) -> Iterator[RunStep]:
     """`activity` names the units that were last seen running or waiting."""
     waiting, running = activity.get("waiting", {}), set(activity.get("running", ()))
 
     def shown(name: str, kind: str, needs: tuple[str, ...], record: Record | None) -> RunStep:
         if record:
             r = record
-            heard = tuple(dict.fromkeys(fields[0] for fields in r.influence))
-            facts = (r.status, r.output, r.tail, r.tries, tuple(r.checkpoints), heard)
+            names = tuple(dict.fromkeys(fields[0] for fields in r.influence))
+            facts = (r.status, r.output, r.tail, r.tries, tuple(r.checkpoints), names)
             return RunStep(name, kind, needs, r.state, r.why, None, *facts)
         if state == "cancelled":
             return RunStep(name, kind, needs, "cancelled")
@@ -75,16 +81,23 @@ def steps_of(course: Course, state: str, activity: Mapping[str, Any]) -> Iterato
         is_running = state == "running" and name in running
         return RunStep(name, kind, needs, "running" if is_running else "pending")
 
-    if board := course.board:
-        for step in board.workflow.steps:
-            whole = shown(step.id, step.kind, step.needs, board.ended.get(step.id))
-            units = board.units.get(step.id, []) if step.each is not None else []
-            items = tuple(shown(u.name, step.kind, (), board.records.get(u.name)) for u in units)
+    if graph := run_state.graph:
+        for step in graph.workflow.steps:
+            whole = shown(step.id, step.kind, step.needs, graph.ended.get(step.id))
+            units = graph.units.get(step.id, []) if step.each is not None else []
+            items = tuple(shown(u.name, step.kind, (), graph.records.get(u.name)) for u in units)
             states = {item.state for item in items}
             own = next((s for s in ("running", "waiting") if s in states), whole.state)
             yield replace(whole, state=own, items=items)
-    if course.revision or not course.order.source:
+    if run_state.revision or not run_state.spec.source:
         for name in (DRAFT, REVIEW):
-            record = course.records.get(course.key(name))
-            if course.key(name) in course.pending or (record and record.state != "done"):
+            record = run_state.records.get(run_state.key(name))
+            if run_state.key(name) in run_state.pending or (record and record.state != "done"):
                 yield shown(name, "plan", (), record)
+
+
+def only_match(found: Sequence[T], what: str, prefix: str, fix: str) -> T:
+    if len(found) != 1:
+        which = "more than one" if found else "no"
+        raise FumehoodError(f"{which} {what} has the id {prefix!r}", fix=fix)
+    return found[0]

@@ -1,4 +1,4 @@
-"""For programs: all that `fumehood workflow` does."""
+"""The Python API behind `fumehood workflow`."""
 
 import os
 import threading
@@ -16,23 +16,20 @@ from fumehood.runtime.gate.confining.backends import BackendChoice, OnPull
 from fumehood.runtime.skills import load_skill
 from fumehood.runtime.state.state import Closing, PathLike, places, workspace_at
 
-from .order import Link, Order, order_for, step_skill
-from .parsing import parse, read_source
-from .site import OnEvent, Site
+from .definition.parsing import parse, read_source
+from .environment import OnEvent, RunEnv
+from .run_spec import RunSpec, SkillRef, spec_for, step_skill
 from .view import Run, RunStep
 
 if TYPE_CHECKING:
-    from .engine import Engine
-    from .store import Store
+    from .engine import RunEngine
+    from .store import RunStore
 
 MAX_GOAL = 100_000
 
 
-class Workflows(Closing):
-    """New runs are in `workspace`; the others are those of every workspace. Threads may share one.
-
-    From its first run until it is closed, it is the only one in its process that can run any.
-    """
+class RunClient(Closing):
+    """The base of `Workflows` and `Schedules`. It opens the store and the engine on first use."""
 
     def __init__(
         self,
@@ -46,29 +43,36 @@ class Workflows(Closing):
         on_pull: OnPull | None = None,
     ) -> None:
         self._root, self._home = workspace_at(workspace), home
-        self._site = Site(home, ask, wait, ask_password, on_pull, on_event)
+        self._env = RunEnv(home, ask, wait, ask_password, on_pull, on_event)
         self._stack, self._lock = ExitStack(), threading.RLock()
-        self._opened: Store | None = None
-        self._launched: Engine | None = None
+        self._opened: RunStore | None = None
+        self._launched: RunEngine | None = None
 
     def close(self) -> None:
         self._stack.close()
         self._opened = self._launched = None
 
-    def _store(self) -> "Store":
-        from .store import Store
+    def _store(self) -> "RunStore":
+        from .store import RunStore
 
         with self._lock:
-            self._opened = self._opened or self._stack.enter_context(Store(self._home))
+            self._opened = self._opened or self._stack.enter_context(RunStore(self._home))
             return self._opened
 
-    def _engine(self) -> "Engine":
-        from .engine import Engine
+    def _engine(self) -> "RunEngine":
+        from .engine import RunEngine
 
         with self._lock:
             if self._launched is None:
-                self._launched = self._stack.enter_context(Engine(self._store(), self._site))
+                self._launched = self._stack.enter_context(RunEngine(self._store(), self._env))
             return self._launched
+
+
+class Workflows(RunClient):
+    """Starts runs in `workspace`, and manages those of every workspace. Threads may share one.
+
+    From its first run until it is closed, it is the only one in its process that can run any.
+    """
 
     @explained()
     def check(self, file: PathLike) -> tuple[RunStep, ...]:
@@ -81,17 +85,17 @@ class Workflows(Closing):
         self, file: PathLike, inputs: Mapping[str, object] | None = None, **options: Any
     ) -> Run:
         """Returns once the run has ended, can only wait, or is interrupted."""
-        order = self._order(read_source(file), os.fspath(file), inputs=inputs, **options)
-        return self._engine().drive(order)
+        spec = self._spec(read_source(file), os.fspath(file), inputs=inputs, **options)
+        return self._engine().drive(spec)
 
     def plan(self, goal: str, **options: Any) -> Run:
         """The model drafts a workflow, which runs once a person has said yes to it."""
         if not 0 < len(goal.strip()) <= MAX_GOAL:
             raise FumehoodError(f"a goal has between 1 and {MAX_GOAL:,} characters")
-        order = self._order("", "plan", goal=goal, **options)
-        return self._engine().drive(order)
+        spec = self._spec("", "plan", goal=goal, **options)
+        return self._engine().drive(spec)
 
-    def _order(
+    def _spec(
         self,
         source: str,
         file: str,
@@ -104,26 +108,21 @@ class Workflows(Closing):
         base_url: str | None = None,
         backend: str | None = None,
         image: str | None = None,
-    ) -> Order:
+    ) -> RunSpec:
         BackendChoice.of(backend, image, None)
         skills = []
         if skill is not None:
-            link = Link.to(load_skill(skill, self._root, home=self._home))
-            skills.append(link.model_copy(update={"chosen": True, "digest": ""}))
-        more: dict[str, Any] = {
-            "model": model,
-            "base_url": base_url,
-            "backend": backend,
-            "image": image,
-        }
-        where: dict[str, Any] = {"workspace": self._root, "home": self._home, "policy": policy}
-        order = order_for(source, file, inputs=inputs, goal=goal, skills=skills, **where | more)
+            ref = SkillRef.to(load_skill(skill, self._root, home=self._home))
+            skills.append(ref.model_copy(update={"chosen": True, "digest": ""}))
+        more: dict[str, Any] = {"workspace": self._root, "home": self._home, "policy": policy}
+        more |= {"model": model, "base_url": base_url, "backend": backend, "image": image}
+        spec = spec_for(source, file, inputs=inputs, goal=goal, skills=skills, **more)
         if goal or parse(source, file).uses_model:
-            return order.model_copy(update={"model": self._model(model, base_url)})
-        return order
+            return spec.model_copy(update={"model": self._model(model, base_url)})
+        return spec
 
     def _model(self, model: str | None, base_url: str | None) -> str | None:
-        """The variable's is kept with the run, since whoever resumes it may have none."""
+        """FUMEHOOD_MODEL is stored with the run, since whoever resumes it may not have it set."""
         from fumehood.runtime.agent.providers.profiles import profile_named
         from fumehood.runtime.agent.providers.provider import checked_url, split_model
 
@@ -147,17 +146,20 @@ class Workflows(Closing):
         store = self._store()
         run_id = store.row(run_id).workflow_id
         while retry and store.runs(workflow_ids=[run_id])[0].state == "failed":
-            course = store.course(store.row(run_id))
-            if not store.rows(workflow_ids=[run_id := course.retry(is_forced=True).id]):
-                return self._engine().drive(course.retry(is_forced=force))
+            run_state = store.run_state(store.row(run_id))
+            if not store.rows(workflow_ids=[run_id := run_state.retry(is_forced=True).id]):
+                return self._engine().drive(run_state.retry(is_forced=force))
         return self._engine().drive(run_id)
 
     def status(self, run_id: str) -> Run:
         return self._store().run(run_id)
 
     def cancel(self, run_id: str) -> Run:
-        """Ends its running steps, and closes its questions. What has landed stays."""
-        return self._store().cancel(run_id)
+        """Ends its running steps, and closes its questions. Applied changes stay."""
+        store = self._store()
+        from .cleanup import cancel
+
+        return cancel(store, run_id)
 
     def runs(self) -> list[Run]:
         """Newest first, and without their steps."""

@@ -12,10 +12,10 @@ import pytest
 
 from fumehood import FumehoodError
 from fumehood.rollback import Workspace
-from fumehood.runtime.fleet import patch
-from fumehood.runtime.fleet.address import Address
-from fumehood.runtime.fleet.parcel import packed, unpacked
+from fumehood.runtime.fleet.address import DbAddress
+from fumehood.runtime.fleet.git import commit_of, patch_of
 from fumehood.runtime.fleet.sources import Sources, source_url
+from fumehood.runtime.fleet.worker.changeset_zip import packed, unpacked
 from support import snapshot
 
 GIT = shutil.which("git")
@@ -58,8 +58,8 @@ def test_changes_of_every_kind_travel_and_come_back_with_nothing_run(hood):
     history.apply(unpacked(history, Workspace(str(second)), packed(history, digest)), "ab", "", ())
     assert snapshot(second) == snapshot(root)
 
-    made = patch.patch_of(GIT, base, commit, str(root), history.load(digest).manifest.changes)
-    result = patch.commit_of(GIT, repository / ".git", commit, made, "A job", "alice", 1)
+    made = patch_of(GIT, base, commit, str(root), history.load(digest).manifest.changes)
+    result = commit_of(GIT, repository / ".git", commit, made, "A job", "alice", 1)
     assert not ran.exists()
     listed = subprocess.check_output([GIT, "ls-tree", "-rz", result], cwd=repository).split(b"\0")[
         :-1
@@ -99,9 +99,9 @@ def test_a_patch_has_a_limit(hood, monkeypatch):
     history = conversation._state.history
     changes = history.load(history.log(str(root))[0].stage).manifest.changes
     for limit in (1000, 2100):  # The file is over the first, and only its patch over the second.
-        monkeypatch.setattr(patch, "MAX_BYTES", limit)
+        monkeypatch.setattr("fumehood.runtime.fleet.git.MAX_BYTES", limit)
         with pytest.raises(FumehoodError, match="patch, and the files in it, may hold"):
-            patch.patch_of(GIT, base, commit, str(root), changes)
+            patch_of(GIT, base, commit, str(root), changes)
 
 
 def test_a_worker_fetches_only_from_where_it_was_told(hood):
@@ -137,7 +137,7 @@ def test_a_worker_fetches_only_from_where_it_was_told(hood):
         7,
     ],
 )
-def test_a_parcel_that_is_not_as_it_must_be_is_refused(hood, changes):
+def test_a_changeset_zip_that_is_not_as_it_must_be_is_refused(hood, changes):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(
@@ -154,13 +154,13 @@ def test_an_address_keeps_its_password_to_itself():
         "postgres://w:hunter%402@db:5/fleet?sslmode=require",
         "postgresql://w@db:5/fleet?password=hunter%402",
     ):
-        address = Address.of(url)
+        address = DbAddress.of(url)
         assert (address.shown, address.passwords, "hunter" in repr(address)) == (
             "postgresql://w@db:5/fleet",
             ("hunter@2",),
             False,
         )
-    assert Address.of("postgresql://w:5%zz@db/x").url == "postgresql://w:5%25zz@db/x"
+    assert DbAddress.of("postgresql://w:5%zz@db/x").url == "postgresql://w:5%25zz@db/x"
     for password in (
         "hunter/2",
         "2/hunter",
@@ -171,7 +171,7 @@ def test_an_address_keeps_its_password_to_itself():
         "hunter%00",
     ):
         with pytest.raises(FumehoodError, match="cannot be read") as caught:
-            Address.of(f"postgresql://w:{password}@db/fleet")
+            DbAddress.of(f"postgresql://w:{password}@db/fleet")
         assert "hunter" not in caught.value.result.summary()
 
 
@@ -193,8 +193,8 @@ def test_a_hostile_patch_becomes_no_commit(hood, path):
     parent = hood.git("rev-parse", "HEAD", cwd=repository).strip()
 
     def commit(name):
-        text = f"diff --git a/{name} b/{name}\nnew file mode 100755\n--- /dev/null\n+++ b/{name}\n@@ -0,0 +1 @@\n+x\n"
-        return patch.commit_of(GIT, repository / ".git", parent, text.encode(), "m", "e\x9b2J", 1)
+        text = f"diff --git a/{name} b/{name}\nnew file mode 100755\n--- /dev/null\n+++ b/{name}\n -0,0 +1 \n+x\n"
+        return commit_of(GIT, repository / ".git", parent, text.encode(), "m", "e\x9b2J", 1)
 
     assert "\x9b" not in hood.git("cat-file", "commit", commit("fine"), cwd=repository)
     with pytest.raises(FumehoodError, match="invalid path"):

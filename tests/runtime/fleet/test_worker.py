@@ -11,10 +11,10 @@ from contextlib import closing
 import pytest
 
 from fumehood import FumehoodError, Secrets
-from fumehood.runtime.fleet.address import Address
-from fumehood.runtime.fleet.link import Link
-from fumehood.runtime.fleet.tenure import HELD, Tenure
-from fumehood.runtime.workflows.site import Parked
+from fumehood.runtime.fleet.address import DbAddress
+from fumehood.runtime.fleet.connection import DbConnection
+from fumehood.runtime.fleet.worker.lease import HELD, Lease
+from fumehood.runtime.workflows.environment import Parked
 from support import until, write
 from support.fleet import added, ended, question_of, step
 from support.network import CANARY
@@ -185,10 +185,10 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
             and all(alice.job(key).steps[1].state == "running" for key in jobs)
         )
     )
-    link = yard.enter_context(closing(Link(Address.of(yard.url("worker")))))
-    tenure = Tenure(link, quiet, one.id, threading.Event())
+    connection = yard.enter_context(closing(DbConnection(DbAddress.of(yard.url("worker")))))
+    lease = Lease(connection, quiet, one.id, threading.Event())
     mark = f"UPDATE fumehood.jobs SET name = %(name)s WHERE id = %(job)s AND {HELD}"
-    tenure.write(mark, name="in time")
+    lease.write(mark, name="in time")
     one.process.send_signal(signal.SIGSTOP)
     flag.write_text("go")
     two = yard.start(yard.machine(rule), "--grace", 0, "--lease", 600)
@@ -205,7 +205,7 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
             lines,
         )
     with pytest.raises(Parked):  # As if it had been paused right before a write.
-        tenure.write(mark, name="too late")
+        lease.write(mark, name="too late")
     assert yard.sql("SELECT name FROM fumehood.jobs WHERE id = %s", quiet) == [("in time",)]
     assert "repeatable" in before[once][0].why
     assert paths() == ["/again", "/again", "/later", "/once"]

@@ -9,7 +9,7 @@ import pytest
 from dbos import _scheduler
 
 from fumehood import Schedules, Worker
-from fumehood.runtime.schedules import book, timetable
+from fumehood.runtime.schedules import scheduler, table
 from fumehood.runtime.schedules import schedules as api
 from support import in_thread, until
 
@@ -24,17 +24,17 @@ class Clock:
                 return datetime.fromtimestamp(clock.now(), tz)
 
         shifted = SimpleNamespace(time=self.now, monotonic=time.monotonic)
-        for module in (_scheduler, book, timetable, api):
+        for module in (_scheduler, table, scheduler, api):
             monkeypatch.setattr(module, "time", shifted)
         monkeypatch.setattr(_scheduler, "datetime", Shifted)
-        monkeypatch.setattr(timetable, "_POLL_SECONDS", 0.1)
-        monkeypatch.setattr(timetable, "_WAIT_SECONDS", 0.1)
-        monkeypatch.setattr(timetable, "_ROUND_SECONDS", 0.5)
+        monkeypatch.setattr(scheduler, "_POLL_SECONDS", 0.1)
+        monkeypatch.setattr(scheduler, "_WAIT_SECONDS", 0.1)
+        monkeypatch.setattr(scheduler, "_ROUND_SECONDS", 0.5)
         monkeypatch.setattr(
-            timetable, "_ROUNDS", 10**6
+            scheduler, "_ROUNDS", 10**6
         )  # The clock may jump before DBOS has looked.
-        monkeypatch.setitem(book.TICK_QUEUE, "polling_interval_sec", 0.05)
-        monkeypatch.setattr("fumehood.runtime.fleet.worker._ROUND_SECONDS", 0.2)
+        monkeypatch.setitem(table.TICK_QUEUE, "polling_interval_sec", 0.05)
+        monkeypatch.setattr("fumehood.runtime.fleet.worker.worker._ROUND_SECONDS", 0.2)
         self.schedules = hood._stack.enter_context(Schedules(hood.ws))
 
     def now(self):
@@ -72,7 +72,7 @@ def clock(hood, monkeypatch):
 
 
 def test_a_time_that_the_clocks_skip_or_repeat_is_run_once(hood, clock, monkeypatch):
-    monkeypatch.setattr(timetable, "_ROUNDS", 0)  # All is fired by DBOS, as the times come.
+    monkeypatch.setattr(scheduler, "_ROUNDS", 0)  # All is fired by DBOS, as the times come.
     add, berlin = clock.schedules.add, {"zone": "Europe/Berlin", "overlap": "wait"}
     clock.set("2043-03-28T12:00+01:00")
     add("spring", cron="30 2 29,30 3 *", command="echo >> spring", **berlin)
@@ -124,8 +124,8 @@ def test_so_it_is_when_no_worker_saw_the_change(hood, clock, added, back, wanted
 
 
 def test_missed_times_a_pause_and_a_restart(hood, clock, monkeypatch):
-    monkeypatch.setattr(timetable, "MAX_MADE_UP", 2)
-    monkeypatch.setattr(book, "KEPT_TICKS", 2)
+    monkeypatch.setattr(scheduler, "MAX_MADE_UP", 2)
+    monkeypatch.setattr(table, "KEPT_TICKS", 2)
     schedules = clock.schedules
     clock.set("2043-06-01T00:00:00Z")
     for name in ("all", "skip", "once"):
@@ -168,7 +168,7 @@ def test_a_run_that_waits_for_a_yes_overlaps_with_the_next(hood, clock, monkeypa
     records.allow(next(q.id for q in records.questions() if run in q.command))
     with clock.worker():
         clock.expect("wait", (one, "done"), (two, "waiting"))
-        monkeypatch.setattr(timetable, "MAX_OVERLAPPING", 2)
+        monkeypatch.setattr(scheduler, "MAX_OVERLAPPING", 2)
         clock.set("2043-06-01T03:01Z")
         clock.expect("allow", (one, "waiting"), (two, "waiting"), ("01 03:00+00", "skipped"))
 
@@ -183,9 +183,9 @@ def test_a_worker_that_is_killed_while_a_time_waits_for_an_earlier_run_loses_nei
     def states():
         return [state for _, state in clock.history("all")]
 
-    worker, client = hood.start("worker"), clock.schedules._book.store.client
+    worker, client = hood.start("worker"), clock.schedules._table.store.client
     until(lambda: states() == ["waiting", "due"])
-    until(lambda: client.list_workflows(name=book.TICK, status="PENDING"))
+    until(lambda: client.list_workflows(name=table.TICK, status="PENDING"))
     worker.kill()
     worker.wait()
     with clock.worker():

@@ -136,22 +136,24 @@ def test_a_proposal_is_always_a_question_and_keeps_influence_and_depth(hood, net
         {"who": "*", "depth": ">=1", "deny": {"net": ["*"]}},
     ]
     command = f"curl -fsS http://{place}/x"
-    for name in ("plain", "swayed", "deep"):
+    for name in ("plain", "influenced", "deep"):
         conversation = hood.conversation(policy=hood.policy(*rules))
-        conversation._gate.influence([Subject("skill:helper")] * (name == "swayed"))
+        conversation._gate.influence([Subject("skill:helper")] if name == "influenced" else [])
         conversation._gate = conversation._gate.derive(depth=int(name == "deep"))
         model = run_task(conversation, proposing(name=name, command=command), "Done.")
         assert "not scheduled yet" in model.tool_results()[0]
     records = hood.records()
-    plain, swayed, deep = records.questions()
-    shown = "\n".join(text for _, text in records.question_diff(swayed.id))
+    plain, influenced, deep = records.questions()
+    shown = "\n".join(text for _, text in records.question_diff(influenced.id))
     assert ("influence skill:helper" in shown, command in shown) == (True, True)
     assert (schedules.list(), plain.offers) == ([], ())
 
     assert "was added" in hood.cli("approvals", "allow", plain.id, "--always").stderr
     assert ([s.name for s in schedules.list()], records.grants()) == (["plain"], [])
-    assert [records.allow(question.id).outcome for question in (swayed, deep)] == ["applied"] * 2
-    states = [schedules.run(name).state for name in ("plain", "swayed", "deep")]
+    assert [records.allow(question.id).outcome for question in (influenced, deep)] == [
+        "applied"
+    ] * 2
+    states = [schedules.run(name).state for name in ("plain", "influenced", "deep")]
     assert (states, len(net.plain.requests)) == (["done", "failed", "failed"], 1)
 
 
@@ -162,12 +164,18 @@ def test_a_proposal_can_be_refused_forbidden_or_wrong(hood, schedules):
         ask=lambda *_: answers.pop(0), policy=policy, skill=hood.skill()
     )
 
-    def swayed():
+    def influenced():
         conversation._gate.influence([Subject("skill:other")])
         return proposing(name="other", task="t")
 
     wider = proposing(task="t", tools=["write"])
-    steps = [proposing(cron="soon", task="t"), wider, *[proposing(task="t")] * 3, swayed, "Done."]
+    steps = [
+        proposing(cron="soon", task="t"),
+        wider,
+        *[proposing(task="t")] * 3,
+        influenced,
+        "Done.",
+    ]
     wanted = [
         "no cron line",
         "cannot have write",
@@ -188,7 +196,7 @@ def test_a_proposal_can_be_refused_forbidden_or_wrong(hood, schedules):
         ("agent", "skill:helper"),
         ("read",),
     )
-    assert dict(added._entry.facts())["model"] == f"openai:m at {model.url}"
+    assert dict(added.facts())["model"] == f"openai:m at {model.url}"
 
 
 def test_the_unit_is_for_this_installation(hood, monkeypatch):

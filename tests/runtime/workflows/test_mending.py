@@ -3,9 +3,9 @@
 import pytest
 
 from fumehood import FumehoodError, Worker
-from fumehood.runtime.workflows.engine import Engine
-from fumehood.runtime.workflows.site import Site
-from fumehood.runtime.workflows.store import Store
+from fumehood.runtime.workflows.engine import RunEngine
+from fumehood.runtime.workflows.environment import RunEnv
+from fumehood.runtime.workflows.store import RunStore
 from support import in_thread, until
 from support.plugins import install, plugin
 from support.workflows import flow, opened, states
@@ -88,5 +88,5 @@ def test_a_question_shows_all_of_a_long_value(hood):
 
 def test_an_engine_cannot_be_left_without_the_users_policy(hood, monkeypatch):
     monkeypatch.delenv("FUMEHOOD_HOME")
-    with Store() as store, pytest.raises(ValueError, match="give the site the `home`"):
-        Engine(store, Site(store.home))
+    with RunStore() as store, pytest.raises(ValueError, match="give the environment the `home`"):
+        RunEngine(store, RunEnv(store.home))

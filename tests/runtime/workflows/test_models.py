@@ -114,8 +114,8 @@ def test_an_agent_step_has_no_more_than_a_model_has(net):
     model, named = scripted(hood, shell(f"curl -sf {server.url}/events"), fetch, "Again.")
     stopped = in_thread(lambda: workflows.run(file, policy=net.allowing(), **named))
     until(lambda: server.connections == 4)
-    for turn in workflows._engine()._turns.values():
-        turn.pace.halt(KeyboardInterrupt())
+    for active in workflows._engine()._active.values():
+        active.control.halt(KeyboardInterrupt())
     assert ("cut short" in workflows.resume(stopped().id).why, len(model.requests)) == (True, 1)
 
 

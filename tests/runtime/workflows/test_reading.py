@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fumehood import FumehoodError, Workflows
-from fumehood.runtime.workflows.course import Course
-from fumehood.runtime.workflows.expressions import ExpressionError, Template
-from fumehood.runtime.workflows.order import Order
-from fumehood.runtime.workflows.parsing import parse
+from fumehood.runtime.workflows.definition.expressions import ExpressionError, Template
+from fumehood.runtime.workflows.definition.parsing import parse
 from fumehood.runtime.workflows.record import Record
+from fumehood.runtime.workflows.run_spec import RunSpec
+from fumehood.runtime.workflows.run_state import RunState
 from support import PROJECT
 
 EXAMPLE = PROJECT / "examples/workflows/release.yaml"
@@ -122,19 +122,19 @@ def test_steps_keep_their_numbers_and_states_in_whatever_order_they_end(data):
         needs = data.draw(st.lists(st.sampled_from(range(n)), max_size=2)) if n else []
         each = data.draw(st.sampled_from(["", ", each: [1, 2]"]))
         steps.append(f"{{id: s{n}, run: x, needs: {[f's{m}' for m in needs]}{each}}}")
-    order = Order(name="w", workspace="/", source=f"name: w\nsteps: [{', '.join(steps)}]")
+    spec = RunSpec(name="w", workspace="/", source=f"name: w\nsteps: [{', '.join(steps)}]")
     failing = data.draw(st.sets(st.sampled_from(range(6)), max_size=2))
 
     def play():
-        course, numbers = Course(order, {}), {}
-        while course.pending:
-            unit = course.pending[data.draw(st.sampled_from(sorted(course.pending)))]
-            assert all(course.board.ended[need].state == "done" for need in unit.step.needs)
-            numbers[unit.name] = course.number(unit)
-            course.record(unit, Record("failed" if int(unit.name[1]) in failing else "done"))
-            assert Course(order, course.records).pending == course.pending
+        run_state, numbers = RunState(spec, {}), {}
+        while run_state.pending:
+            unit = run_state.pending[data.draw(st.sampled_from(sorted(run_state.pending)))]
+            assert all(run_state.graph.ended[need].state == "done" for need in unit.step.needs)
+            numbers[unit.name] = run_state.number(unit)
+            run_state.record(unit, Record("failed" if int(unit.name[1]) in failing else "done"))
+            assert RunState(spec, run_state.records).pending == run_state.pending
         assert len(set(numbers.values())) == len(numbers)
-        return numbers, course.board.ended, course.ending()
+        return numbers, run_state.graph.ended, run_state.ending()
 
     assert play() == play()
 
@@ -152,3 +152,8 @@ main()
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (125, "5\n")
     assert "pip install 'fumehood[workflows]'" in done.stderr
+
+
+def test_a_stored_record_with_a_handed_key_still_loads():
+    record = Record("done", output="text", checkpoints=["ab"], hosts=[], influence=[])
+    assert Record.load(record.plain() | {"handed": None}) == record

@@ -1,7 +1,7 @@
-"""A stage in a form that travels: a ZIP file with what each path becomes.
+"""A change set as a ZIP file, which carries it between workers.
 
-Guarantees: a parcel is hostile. All that it can do is change paths within the workspace, which it
-does as every stage does, through the history.
+Guarantees: an archive is untrusted. It can only change paths within the workspace, and does so
+through the history, as every change set does.
 """
 
 import io
@@ -63,7 +63,7 @@ _Rows = list[tuple[Annotated[str, AfterValidator(_inside)], _After | _FirstForma
 
 
 def packed(history: History, digest: str) -> bytes:
-    """`history` keeps blobs for all."""
+    """`history` must keep a blob for every file."""
     changes, buffer = history.load(digest), io.BytesIO()
     rows = [(change.path, _row(change)) for change in changes.manifest.changes]
     files = {
@@ -91,10 +91,10 @@ def _row(change: Change) -> tuple[object, ...] | None:
     return (after.kind, after.mode & 0o777, after.content, *more)
 
 
-def unpacked(history: History, workspace: Workspace, parcel: bytes) -> ChangeSet:
-    """Frozen, against the workspace as it is now."""
+def unpacked(history: History, workspace: Workspace, data: bytes) -> ChangeSet:
+    """The archive as a frozen change set against the current workspace."""
     try:
-        with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
             afters = _extract(archive, history)
     except (ValueError, LookupError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error):
         message = "the job's earlier changes are damaged, or a newer fumehood stored them"

@@ -1,13 +1,13 @@
-"""Where a worker carries a job out: a checkout of its own, under this machine's rules.
+"""The workspace in which a worker runs a job: a private checkout, under this machine's policy.
 
-Guarantees: of a job, only its workflow, inputs, source and policy are heeded. The workspace, the
-model, the backend and the skills are the worker's, and the job's policy is one that is not trusted.
+Guarantees: only a job's workflow, inputs, source and policy are used. The workspace, the model, the
+backend and the skills are the worker's, and the job's policy is untrusted.
 """
 
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,20 +21,20 @@ from fumehood.runtime.skills.loose import loose_headings
 from fumehood.runtime.skills.manifest import manifest_in
 from fumehood.runtime.state.policies import given_as_text
 from fumehood.runtime.state.state import State
-from fumehood.runtime.workflows.order import Order, step_skill
-from fumehood.runtime.workflows.site import Parked, Place, Site
+from fumehood.runtime.workflows.environment import Parked, RunEnv, RunWorkspace
+from fumehood.runtime.workflows.run_spec import RunSpec, step_skill
 from fumehood.sandbox import remove, try_lock, within
 
-from .job_state import JobState
-from .link import Link
-from .patch import patch_of
+from ..connection import DbConnection
+from ..git import patch_of
+from ..job_state import JobState
+from ..sources import Sources
+from .lease import HELD, Lease
 from .replica import Replica
-from .sources import Sources
-from .tenure import HELD, Tenure
 
 PARKED = "parked"
 """In place of a worker's id, for a run that waits for an answer and is nobody's."""
-HOUSE_RULES = """version: 1
+JOB_POLICY = """version: 1
 rules:
   - who: "*"
     deny: {memory: ["*"], tool: [remember, recall, propose_schedule]}
@@ -73,9 +73,8 @@ _FINISH = (
 )
 
 
-@contextmanager
-def _folder_for(path: Path) -> Iterator[Path]:
-    """It is the same each time, since virtual environments and builds remember where they are.
+def _folder_for(path: Path, stack: ExitStack) -> Path:
+    """An empty, locked folder. Its path is stable, since virtual environments record theirs.
 
     The engine gives a run one owner for each home, so whatever is there was left by a dead one.
     """
@@ -84,38 +83,28 @@ def _folder_for(path: Path) -> Iterator[Path]:
             remove(path)
         path.mkdir(0o700)
         if (lock := try_lock(path)) is not None:
-            break
-    try:
-        yield path
-    finally:
-        try:
-            remove(path)
-        finally:
-            os.close(lock)
+            stack.callback(os.close, lock)
+            stack.callback(remove, path)
+            return path
 
 
-class Berth(Place):
-    def __init__(
-        self,
-        order: Order,
-        state: JobState,
-        tenure: Tenure,
-        replica: Replica,
-        base: Path,
-        commit: str,
-        report: Callable[[str], object],
-    ) -> None:
-        super().__init__(order, state)
-        self._tenure, self._replica, self._report = tenure, replica, report
-        self._git, self._base, self._commit = state.git, base, commit
+@dataclass
+class JobWorkspace(RunWorkspace):
+    """A job's checkout, whose checkpoints and questions are replicated to the database."""
+
+    lease: Lease
+    replica: Replica
+    base: Path
+    commit: str
+    report: Callable[[str], object]
 
     def skill(self, wanted: str) -> Skill:
-        """The worker's own, or one that lies in the checkout with no link leading out of it."""
-        elsewhere, home = str(self._base), self.state.folder
+        """The worker's own, or one that lies in the checkout with no symlink leading out of it."""
+        elsewhere, home = str(self.base), self.state.folder
         if "/" not in wanted and skill_named(wanted, elsewhere, home):
             return step_skill(wanted, elsewhere, home)
         # Before it is loaded too, since what is wrong in a file would be told to the requester.
-        for heading, _ in loose_headings(self.order.workspace, home):
+        for heading, _ in loose_headings(self.spec.workspace, home):
             if heading.error and heading.name == wanted.lower():
                 self._check_inside(wanted, Path(heading.path))
         skill = super().skill(wanted)
@@ -124,88 +113,87 @@ class Berth(Place):
 
     def _check_inside(self, wanted: str, folder: Path) -> None:
         for path in (folder, manifest_in(folder) or "/"):
-            if not within(os.path.realpath(path), self.order.workspace):
+            if not within(os.path.realpath(path), self.spec.workspace):
                 raise FumehoodError(f"the skill {wanted} lies outside the job's source")
 
-    def settled(self) -> None:
-        self._replica.store()
-
-    def hand_on(self, checkpoints: Sequence[str]) -> None:
-        self._replica.store()
+    def sync(self) -> None:
+        self.replica.store()
 
     def waiting(self, question: Question) -> None:
-        self._replica.relay(question)
+        self.replica.relay(question)
 
     def finish(self, state: str) -> None:
-        changes = self._replica.changes()
-        patch = patch_of(self._git, self._base, self._commit, self.order.workspace, changes)
-        self._tenure.write(*_FINISH, patch=patch)
-        self._report(f"job {self.order.id} has ended: {state}")
+        changes = self.replica.changes()
+        patch = patch_of(self.state.git, self.base, self.commit, self.spec.workspace, changes)
+        self.lease.write(*_FINISH, patch=patch)
+        self.report(f"job {self.spec.id} has ended: {state}")
 
 
 @dataclass(kw_only=True)
-class Berths(Site):
+class FleetEnv(RunEnv):
+    """Takes the lease on each job, and prepares its workspace."""
+
     worker: str
     state: State
-    link: Link
+    connection: DbConnection
     sources: Sources
     folder: Path
-    """It has the house rules, in `jobs.yaml`."""
+    """Holds `JOB_POLICY`, as `jobs.yaml`."""
     stopping: threading.Event
     base_url: str | None
     model: str | None
     report: Callable[[str], object]
-    on_leave: Callable[[], object]
+    on_exit: Callable[[], object]
 
     @contextmanager
-    def enter(self, order: Order) -> Iterator[Place]:
+    def enter(self, spec: RunSpec) -> Iterator[RunWorkspace]:
         try:
             with ExitStack() as stack:
-                tenure = Tenure(self.link, order.id, self.worker, self.stopping)
-                tenure.write(_BEGIN, worker=self.worker)
-                berth, replica = self._prepare(order, tenure, stack)
+                lease = Lease(self.connection, spec.id, self.worker, self.stopping)
+                lease.write(_BEGIN, worker=self.worker)
+                workspace = self._prepare(spec, lease, stack)
                 try:
-                    yield berth
+                    yield workspace
                 except Parked:
-                    self._park(tenure, replica)
+                    self._park(lease, workspace.replica)
                     raise
         except FumehoodError as error:
-            self.report(f"job {order.id} has failed: {error}")
+            self.report(f"job {spec.id} has failed: {error}")
             raise
         finally:
-            self.on_leave()
+            self.on_exit()
 
-    def _prepare(self, order: Order, tenure: Tenure, stack: ExitStack) -> tuple[Berth, Replica]:
-        # The id names a folder, and the table's own check is the database's word only.
-        if not order.id.isalnum() or not (found := tenure.read(_JOB)):
+    def _prepare(self, spec: RunSpec, lease: Lease, stack: ExitStack) -> JobWorkspace:
+        # The id names a folder, and the database's own check is not trusted.
+        if not spec.id.isalnum() or not (found := lease.read(_JOB)):
             raise FumehoodError("this run is no job of the fleet", Outcome.REFUSED)
         requester, source, commit, policy, is_cancelled, is_finished = found[0]
         if is_cancelled:
             raise Parked
-        if not order.source:  # Or the worker's model would draft one.
+        if not spec.source:  # Or the worker's model would draft one.
             raise FumehoodError("a job needs a workflow")
         facts = {"requester": requester, "source": source, "commit": commit}
-        self.state.audit.append("job", run=order.id, worker=self.worker, **facts)
-        self.report(f"job {order.id} of {requester}: {order.name}")
-        folder = stack.enter_context(_folder_for(self.folder.parent / f"job-{order.id}"))
-        root, rules = folder / "workspace", {self.folder / "jobs.yaml": HOUSE_RULES.encode()}
+        self.state.audit.append("job", run=spec.id, worker=self.worker, **facts)
+        self.report(f"job {spec.id} of {requester}: {spec.name}")
+        folder = _folder_for(self.folder.parent / f"job-{spec.id}", stack)
+        root, rules = folder / "workspace", {self.folder / "jobs.yaml": JOB_POLICY.encode()}
         self._check_out(source, commit, root, folder / "base")
         if policy is not None:
             (folder / "requester.yaml").write_bytes(policy)
             rules[folder / "requester.yaml"] = policy
         given = given_as_text({os.fspath(path): data for path, data in rules.items()})
         state = stack.enter_context(closing(JobState(self.state, folder, str(root))))
-        replica = Replica(tenure, state, folder, requester)
+        replica = Replica(lease, state, folder, requester)
         if not is_finished:
             replica.restore(given)
-        own = Order(
-            **{name: getattr(order, name) for name in ("id", "name", "source", "file", "inputs")},
+        own = RunSpec(
+            **{name: getattr(spec, name) for name in ("id", "name", "source", "file", "inputs")},
             workspace=str(root),
             given=given,
             model=self.model,
             base_url=self.base_url,
         )
-        return Berth(own, state, tenure, replica, folder / "base", commit, self.report), replica
+        return JobWorkspace(own, state, lease, replica, folder / "base", commit, self.report)
 
     def _check_out(self, source: str, commit: str, root: Path, base: Path) -> None:
         """A job that has waited for days must not fail over a moment's trouble at its source."""
@@ -219,11 +207,11 @@ class Berths(Site):
                 if self.stopping.wait(pause):
                     raise Parked from None
 
-    def _park(self, tenure: Tenure, replica: Replica) -> None:
+    def _park(self, lease: Lease, replica: Replica) -> None:
         """A worker that is stopping leaves its runs to be adopted instead."""
         if not self.stopping.is_set():
             awaited = replica.awaited()
             with contextlib.suppress(Parked):
-                tenure.write(*_PARK, awaited=awaited)
+                lease.write(*_PARK, awaited=awaited)
                 for question in awaited:
-                    self.report(f"job {tenure.job} waits for question {question}")
+                    self.report(f"job {lease.job} waits for question {question}")

@@ -4,9 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Literal
-
-from pydantic import BaseModel, ConfigDict, Field
 
 from fumehood.approvals import shortened
 from fumehood.runtime.agent.offer import Offer, offer_of
@@ -14,29 +11,12 @@ from fumehood.runtime.agent.tool_provider import Seat
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result
 
-TOOL = "propose_schedule"
+from .arguments import TOOL, Arguments
 
 
-class Arguments(BaseModel):
-    """Ask the user to have something run again and again, unattended, in this workspace and with
-    no more rights than you have. Give `cron` or `every`, and one of `command`, `task` and
-    `workflow`."""
+class ScheduleTools:
+    """Provides `propose_schedule`, if DBOS is installed."""
 
-    model_config = ConfigDict(extra="ignore")
-
-    name: str
-    cron: str | None = Field(None, description='Five fields, as in "30 2 * * mon-fri".')
-    every: str | None = Field(None, description="As in 15m, 6h or 1d.")
-    zone: str | None = Field(None, description="As in Europe/Berlin; by default the user's.")
-    command: str | None = Field(None, description="A bash command line.")
-    task: str | None = Field(None, description="For an agent that knows nothing of this talk.")
-    workflow: str | None = Field(None, description="The YAML text of a fumehood workflow.")
-    tools: list[str] | None = Field(None, description="The task's; by default shell and files.")
-    missed: Literal["once", "skip", "all"] = "once"
-    overlap: Literal["skip", "wait", "replace", "allow"] | None = None
-
-
-class ScheduleKit:
     def offers(self, seat: Seat) -> list[Offer]:
         return [offer_of(TOOL, Arguments, partial(_use, seat))] if find_spec("dbos") else []
 
@@ -48,7 +28,7 @@ class ScheduleKit:
 
 
 def _use(seat: Seat, asked: Arguments) -> Result:
-    def errand(_: Callable[[bytes], object]) -> Result:
+    def run(_: Callable[[bytes], object]) -> Result:
         from .proposing import propose_schedule
 
         try:
@@ -62,4 +42,4 @@ def _use(seat: Seat, asked: Arguments) -> Result:
 
     label = seat.gate.state.redactor.text(f"{TOOL} {shortened(asked.name, 80)}")
     seat.observer.call(TOOL, label)
-    return seat.gate.use(TOOL, label, errand)
+    return seat.gate.use(TOOL, label, run)

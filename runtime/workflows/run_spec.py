@@ -1,11 +1,11 @@
-"""An order: all that is fixed when a run begins, as plain data."""
+"""The specification of a run: all that is fixed when it starts, as plain data."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -19,13 +19,28 @@ from fumehood.runtime.skills.manifest import manifest_in
 from fumehood.runtime.state.policies import Policies, given_as_text, given_files
 from fumehood.runtime.state.state import PathLike, places, workspace_at
 
-from .parsing import parse
+from .definition.parsing import parse
 
 
-class Link(BaseModel):
-    """A skill in the chain of every step."""
+class StoredModel(BaseModel):
+    """A frozen value that is stored as JSON, by field name."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
+    _DAMAGED: ClassVar[str] = "a stored value is damaged"
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @classmethod
+    def of(cls, plain: object) -> Self:
+        try:
+            return cls.model_validate(plain)
+        except ValidationError:
+            raise FumehoodError(cls._DAMAGED, Outcome.FAILED, "upgrade fumehood") from None
+
+
+class SkillRef(StoredModel):
+    """A reference to a skill that is in the chain of every step."""
 
     name: str
     """Or its path."""
@@ -36,26 +51,28 @@ class Link(BaseModel):
     """For a path: the two names that rules know it by, and whether it is among the user's own."""
 
     @classmethod
-    def to(cls, skill: Skill) -> "Link":
-        """With the content that it has now."""
-        link = cls(name=skill.name, chosen=skill._chosen, digest=skill.digest)
+    def to(cls, skill: Skill) -> "SkillRef":
+        """Pins the skill's current content."""
+        ref = cls(name=skill.name, chosen=skill._chosen, digest=skill.digest)
         if skill._stored or skill._plugin:
-            return link
+            return ref
         found_as = (skill.name, skill._called, skill.installed)
-        return link.model_copy(update={"name": str(skill.folder), "found_as": found_as})
+        return ref.model_copy(update={"name": str(skill.folder), "found_as": found_as})
 
     def skill(self, workspace: str, home: PathLike | None) -> Skill:
-        """Whatever it calls itself by now, the same rules bind it."""
+        """Loads it under its recorded names, so the same rules apply if it has renamed itself."""
         skill = load_skill(self.name, workspace, home=home)
         is_another = "/" not in self.name and not (skill._stored or skill._plugin)
         if is_another or self.digest not in ("", skill.digest):
-            raise FumehoodError(f"the skill {skill.name} has changed since this was ordered")
+            raise FumehoodError(f"the skill {skill.name} has changed since this was set up")
         name, called, installed = self.found_as or (skill.name, skill._called, skill.installed)
         return replace(skill, name=name, _called=called, installed=installed, _chosen=self.chosen)
 
 
-class Order(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+class RunSpec(StoredModel):
+    """The input of a run's DBOS workflow."""
+
+    _DAMAGED = "this run is damaged, or was begun by a newer fumehood"
 
     version: Literal[1] = 1
     id: str = Field(default_factory=new_id)
@@ -69,7 +86,7 @@ class Order(BaseModel):
     workspace: str
     given: dict[str, str] = {}
     """Each `--policy` file, with its content in Base64 for when the file is gone."""
-    skills: tuple[Link, ...] = ()
+    skills: tuple[SkillRef, ...] = ()
     influence: list[list[Any]] = []
     depth: int = 0
     tools: tuple[str, ...] | None = None
@@ -78,27 +95,16 @@ class Order(BaseModel):
     backend: str | None = None
     image: str | None = None
     origin: dict[str, Any] = {}
-    """For whoever placed the order, such as a schedule."""
+    """Metadata of what started the run, such as a schedule."""
     kept: dict[str, dict[str, Any]] = {}
     """The records of the units that were done in the failed run that this one retries."""
 
-    def plain(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
-
-    @classmethod
-    def of(cls, plain: object) -> "Order":
-        try:
-            return cls.model_validate(plain)
-        except ValidationError:
-            message = "this run is damaged, or was begun by a newer fumehood"
-            raise FumehoodError(message, Outcome.FAILED, "upgrade fumehood") from None
-
 
 def step_skill(wanted: str, workspace: str, state: Path) -> Skill:
-    """Anyone may have written the workflow, so naming a skill there is not the person's choice.
+    """Loads a step's skill. It does not count as chosen by the user: anyone may write a workflow.
 
-    A skill's folder is shown to its calls and its text to a model, so a path must not lead out
-    of the workspace.
+    A skill's folder is shown to its calls and its text to a model, so a path must not lead out of
+    the workspace.
     """
     if "/" in wanted or wanted == ".":
         folder = Path(os.path.realpath(Path(workspace, wanted)))
@@ -116,7 +122,7 @@ def step_skill(wanted: str, workspace: str, state: Path) -> Skill:
 
 
 @explained()
-def order_for(
+def spec_for(
     source: str,
     file: str,
     *,
@@ -126,7 +132,7 @@ def order_for(
     policy: PathLike | Sequence[PathLike] = (),
     with_skills: bool = True,
     **more: Any,
-) -> Order:
+) -> RunSpec:
     """Checks the workflow, its skills, its inputs and the policies. `more` has further fields."""
     root, (state, user_policy) = workspace_at(workspace), places(home)
     policies = Policies(root, user_policy, given_files(policy), state if state.is_dir() else None)
@@ -147,8 +153,13 @@ def order_for(
             raise FumehoodError(f"{file}: {error}") from None
         fields = {"name": workflow.name, "priority": workflow.priority, "inputs": values}
     try:
-        order = Order(source=source, file=file, workspace=root, given=given, **fields | more)
-        order.model_dump_json()
+        spec = RunSpec(source=source, file=file, workspace=root, given=given, **fields | more)
+        spec.model_dump_json()
     except ValueError:
         raise FumehoodError("the paths and the goal of a run must be UTF-8 text") from None
-    return order
+    return spec
+
+
+def conversations_in(state: Path) -> Path:
+    """Each run keeps its conversations in a folder here, so that nothing else resumes them."""
+    return state / "runs"

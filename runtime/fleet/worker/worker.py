@@ -1,4 +1,4 @@
-"""For programs: a worker, of a fleet or of this machine alone."""
+"""The Python API behind `fumehood worker`."""
 
 import logging
 import os
@@ -18,31 +18,31 @@ from fumehood.runtime.gate.confining.backends import BackendChoice
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.policies import FLEET, Policies
 from fumehood.runtime.state.state import PathLike, State
-from fumehood.runtime.workflows.engine import Engine
+from fumehood.runtime.workflows.engine import RunEngine
+from fumehood.runtime.workflows.environment import RunEnv
 from fumehood.runtime.workflows.extra import dbos
-from fumehood.runtime.workflows.site import Site
-from fumehood.runtime.workflows.store import Store
+from fumehood.runtime.workflows.store import RunStore
 from fumehood.sandbox import sweep
 from fumehood.sandbox.scratch import Scratch
 
-from .address import Address, queue_name
-from .berth import HOUSE_RULES, Berths
-from .job_state import JobState
-from .link import TIMEOUTS, Link
-from .schema import migrate
-from .sources import Sources
-from .watch import Heart, make_round
+from ..address import DbAddress, queue_name
+from ..connection import TIMEOUTS, DbConnection
+from ..job_state import JobState
+from ..schema import migrate
+from ..sources import Sources
+from .heartbeat import Heartbeat, recover_jobs
+from .job_workspace import JOB_POLICY, FleetEnv
 
 LOCAL_QUEUE = "local"
 MAX_CONCURRENCY = 256
-_ROUND_SECONDS, _GLANCE_SECONDS = 1.0, 0.05
-_LEAVE_SECONDS = 60
-_TRUST_SECONDS = 2  # Each running job costs the database a query so often.
+_ROUND_SECONDS, _POLL_SECONDS = 1.0, 0.05
+_SHUTDOWN_SECONDS = 60
+_RECHECK_SECONDS = 2  # Each running job costs the database a query so often.
 Report = Callable[[str], object]
 
 
 class Worker:
-    """With no database's `url`, here or in the environment, it serves this machine's own runs."""
+    """Runs a fleet's jobs or, with no database URL, this machine's own runs and schedules."""
 
     def __init__(
         self,
@@ -58,19 +58,18 @@ class Worker:
         model: str | None = None,
         base_url: str | None = None,
         ask_password: AskPassword | None = None,
-        report: Report = bool,
+        report: Report = lambda _: None,
     ) -> None:
         """`report` is given a line of raw text for each event, from any thread."""
-        self.id, self._address = new_id(), Address.find(url)
+        self.id, self._address = new_id(), DbAddress.find(url)
         self._sources = [sources] if isinstance(sources, str) else list(sources)
         if self._address and not self._sources:
             fix = "name each repository, or a folder of them: --source https://HOST/OWNER/"
             raise FumehoodError("a fleet's worker must be told where jobs may come from", fix=fix)
         if self._sources and not self._address:
             fix = "give --database, or set FUMEHOOD_DATABASE_URL"
-            raise FumehoodError(
-                "sources are for a fleet's worker, and there is no database", fix=fix
-            )
+            message = "sources are for a fleet's worker, and there is no database"
+            raise FumehoodError(message, fix=fix)
         if not 1 <= concurrency <= MAX_CONCURRENCY:
             raise FumehoodError(f"the concurrency must be between 1 and {MAX_CONCURRENCY}")
         if not (1 <= lease <= 86400 and 0 <= wait <= 86400 and 0 <= grace <= 86400):
@@ -80,7 +79,7 @@ class Worker:
         self._model, self._base_url = model or os.environ.get("FUMEHOOD_MODEL") or None, base_url
         self._ask_password, self._report = ask_password, report
         self._stopping = threading.Event()
-        self._stop_by = self._eager_until = 0.0
+        self._stop_by = self._fast_until = 0.0
         self.is_stuck = False
         """Threads are left that would keep Python from exiting; `os._exit` does not wait."""
 
@@ -91,9 +90,9 @@ class Worker:
         self._stop_by = time.monotonic() + (0 if self._stop_by else self._grace)
 
     def run(self) -> None:
-        """Until `stop`. DBOS is one to a process, so nothing else in it can run workflows.
+        """Blocks until `stop`. There is one DBOS per process, so nothing else can run workflows.
 
-        If its jobs cannot be put down, as with the database away, it raises, and `is_stuck`.
+        If its jobs cannot be stopped, as when the database is down, it raises and sets `is_stuck`.
         """
         if self._address is None:
             self._run()
@@ -104,21 +103,21 @@ class Worker:
         pool.shutdown(wait=False)
         try:
             while not running.done() and not 0 < self._stop_by < time.monotonic():
-                futures.wait([running], _GLANCE_SECONDS)
+                futures.wait([running], _POLL_SECONDS)
         except KeyboardInterrupt:
             self._stop_by = time.monotonic()
-            self._see_out(running, self._address)
+            self._await_shutdown(running, self._address)
             raise
-        self._see_out(running, self._address)
+        self._await_shutdown(running, self._address)
 
-    def _see_out(self, running: "futures.Future[None]", address: Address) -> None:
-        deadline = time.monotonic() + _LEAVE_SECONDS
+    def _await_shutdown(self, running: "futures.Future[None]", address: DbAddress) -> None:
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
         try:
             while not futures.wait([running], _ROUND_SECONDS).done:
-                with closing(Link(address)) as link:  # Only connecting has a time limit.
-                    link.rows("SELECT")
+                with closing(DbConnection(address)) as probe:  # Only connecting has a timeout.
+                    probe.rows("SELECT")
                 if time.monotonic() > deadline:
-                    raise FumehoodError(f"its jobs have not ended in {_LEAVE_SECONDS} s")
+                    raise FumehoodError(f"its jobs have not ended in {_SHUTDOWN_SECONDS} s")
         except FumehoodError as error:
             self.is_stuck = True
             message = f"{error}; the worker has stopped, and its jobs are adopted after its lease"
@@ -132,18 +131,18 @@ class Worker:
             stack.enter_context(_logging_to(lambda text: self._report(state.redactor.text(text))))
             if self._address:
                 name = f"jobs.{self._queue}"
-                engine, each_round = self._join(self._address, name, state, stack)
+                engine, each_round = self._join_fleet(self._address, name, state, stack)
             else:
                 name = LOCAL_QUEUE
-                engine, each_round = self._stay_local(stack)
+                engine, each_round = self._start_local(stack)
             stack.callback(self._stopping.set)
             where = self._address.shown if self._address else str(state.folder)
             self._report(f"worker {self.id} is ready, on {where}")
             self._serve(name, each_round)
-            self._limit(name)._worker_concurrency = 0
+            self._limit(name)._worker_concurrency = 0  # noqa: SLF001
             self._report(f"stopping; runs in hand: {engine.running}")
             while engine.running and time.monotonic() < self._stop_by:
-                time.sleep(_GLANCE_SECONDS)
+                time.sleep(_POLL_SECONDS)
 
     def _serve(self, name: str, each_round: Callable[[], object]) -> None:
         next_round, trouble = 0.0, ""
@@ -153,32 +152,32 @@ class Worker:
                 try:
                     trouble = ""
                     if each_round():
-                        self._be_eager()
+                        self._poll_fast()
                 except FumehoodError as error:
                     trouble = str(error)
                 if bool(trouble) != bool(before):
                     self._report(f"{trouble}; trying again" if trouble else "the database is back")
-            if now < self._eager_until and not trouble:
+            if now < self._fast_until and not trouble:
                 dbos.DBOS.wake_queue(name)
-            time.sleep(_GLANCE_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
-    def _be_eager(self) -> None:
-        """A slot is about to be free, so for a moment the queue is not left to its slow polling."""
-        self._eager_until = time.monotonic() + 5 * _GLANCE_SECONDS
+    def _poll_fast(self) -> None:
+        """Polls the queue quickly for a moment, since a slot is about to be free."""
+        self._fast_until = time.monotonic() + 5 * _POLL_SECONDS
 
     def _limit(self, name: str) -> dbos.Queue:
-        """A queue in the database has one limit for all workers, which any of them can change.
+        """Registers an in-process queue with this worker's own concurrency limit.
 
-        This one stands in for it, in this process.
+        A queue in the database has one limit for all workers, which any of them can change.
         """
-        registry = dbos._dbos._get_or_create_dbos_registry()
-        return registry._register_internal_queue(name, worker_concurrency=self._slots)
+        registry = dbos._dbos._get_or_create_dbos_registry()  # noqa: SLF001
+        return registry._register_internal_queue(name, worker_concurrency=self._slots)  # noqa: SLF001
 
-    def _stay_local(self, stack: ExitStack) -> tuple[Engine, Callable[[], object]]:
-        from fumehood.runtime.schedules.timetable import Timetable
+    def _start_local(self, stack: ExitStack) -> tuple[RunEngine, Callable[[], object]]:
+        from fumehood.runtime.schedules.scheduler import Scheduler
 
-        store = stack.enter_context(Store(self._home))
-        timetable = Timetable(store, LOCAL_QUEUE, self._report)
+        store = stack.enter_context(RunStore(self._home))
+        scheduler = Scheduler(store, LOCAL_QUEUE, self._report)
 
         def on_event(step: str, event: str, text: str) -> None:
             if event != "output":
@@ -186,24 +185,22 @@ class Worker:
 
         def prepare() -> None:
             self._limit(LOCAL_QUEUE)
-            timetable.prepare()
+            scheduler.prepare()
 
         def each_round() -> object:
-            timetable.tend()
+            scheduler.poll()
             return engine.wake(LOCAL_QUEUE)
 
-        site = Site(self._home, None, self._wait, self._ask_password, on_event=on_event)
-        queues, config = {LOCAL_QUEUE: {}, **timetable.queues}, timetable.config
-        engine = Engine(
-            store, site, executor=self.id, queues=queues, prepare=prepare, config=config
-        )
+        env = RunEnv(self._home, None, self._wait, self._ask_password, on_event=on_event)
+        queues, config = {LOCAL_QUEUE: {}, **scheduler.queues}, scheduler.config
+        engine = RunEngine(store, env, self.id, queues, prepare=prepare, config=config)
         stack.enter_context(engine)
-        stack.callback(timetable.close)
+        stack.callback(scheduler.close)
         return engine, each_round
 
-    def _join(
-        self, address: Address, name: str, state: State, stack: ExitStack
-    ) -> tuple[Engine, Callable[[], object]]:
+    def _join_fleet(
+        self, address: DbAddress, name: str, state: State, stack: ExitStack
+    ) -> tuple[RunEngine, Callable[[], object]]:
         for number, password in enumerate(address.passwords):
             state.redactor.learn(f"DATABASE_PASSWORD{number or ''}", password)
         (parent := state.folder / FLEET).mkdir(exist_ok=True)
@@ -212,29 +209,29 @@ class Worker:
             raise FumehoodError(f"{parent} may not be a link", fix=fix)
         sweep(parent, "")
         folder = stack.enter_context(closing(Scratch(parent))).path
-        (folder / "jobs.yaml").write_text(HOUSE_RULES)
+        (folder / "jobs.yaml").write_text(JOB_POLICY)
         _check_machine(state, folder)
         sources = stack.enter_context(closing(Sources(self._sources, folder, state.git)))
-        link = stack.enter_context(closing(Link(address, is_shared=True)))
-        rounds = stack.enter_context(closing(Link(address)))
+        connection = stack.enter_context(closing(DbConnection(address, is_shared=True)))
+        rounds = stack.enter_context(closing(DbConnection(address)))
         rounds.rows("SELECT")  # DBOS would try for ever.
-        store = stack.enter_context(Store(self._home, address.url))
+        store = stack.enter_context(RunStore(self._home, address.url))
         migrate(rounds)
-        stack.enter_context(closing(Heart(address, self.id, self._queue, self._slots, self._lease)))
-        site = Berths(
+        stack.callback(Heartbeat(address, self.id, self._queue, self._slots, self._lease).close)
+        env = FleetEnv(
             self._home,
-            patience=self._wait,
-            trust_seconds=_TRUST_SECONDS,
+            wait_seconds=self._wait,
+            recheck_seconds=_RECHECK_SECONDS,
             worker=self.id,
             state=state,
-            link=link,
+            connection=connection,
             sources=sources,
             folder=folder,
             stopping=self._stopping,
             model=self._model,
             base_url=self._base_url,
             report=self._report,
-            on_leave=self._be_eager,
+            on_exit=self._poll_fast,
         )
         config = {
             "sys_db_pool_size": min(self._slots + 2, 10),
@@ -243,11 +240,9 @@ class Worker:
             "sys_db_idle_transaction_timeout_sec": self._lease,
         }
         prepare = partial(self._limit, name)
-        engine = Engine(
-            store, site, executor=self.id, queues={name: {}}, prepare=prepare, config=config
-        )
+        engine = RunEngine(store, env, self.id, {name: {}}, prepare=prepare, config=config)
         stack.enter_context(engine)
-        return engine, partial(make_round, rounds, store, self.id, self._lease, self._report)
+        return engine, partial(recover_jobs, rounds, store, self.id, self._lease, self._report)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""From a workflow's text to its definition, or to an error with file and line."""
+"""Parses a workflow's text into its definition, or raises an error with file and line."""
 
 import graphlib
 import os
@@ -12,8 +12,8 @@ from fumehood.policy.document import read_yaml
 from fumehood.policy.models import unknown
 from fumehood.runtime.errors import FumehoodError, explained
 
-from .definition import MAX_FAN_OUTS, Input, Step, Until, Workflow
 from .expressions import Template
+from .schema import MAX_FAN_OUTS, Input, Step, Until, Workflow
 
 MAX_BYTES = 1 << 20
 _MAX_VALUES = 50_000
@@ -53,8 +53,8 @@ def parse(source: str, file: str, find_skill: Callable[[str], object] | None = N
         # A misspelt key is also a missing one, and the misspelling is the cause.
         first = min(error.errors(), key=lambda e: e["type"] == "missing")
         raise PolicyError(_cause(first), file, document.line_of(first["loc"])) from None
-    for place, cause in _faults(workflow, find_skill):
-        raise PolicyError(cause, file, document.line_of(place))
+    for location, cause in _faults(workflow, find_skill):
+        raise PolicyError(cause, file, document.line_of(location))
     return workflow
 
 
@@ -65,8 +65,8 @@ def _characters(value: object) -> int:
 
 
 def _cause(error: Any) -> str:
-    place = error["loc"][:-2] if "[key]" in error["loc"] else error["loc"]
-    *above, name = ["", *(key for key in place if isinstance(key, str))]
+    location = error["loc"][:-2] if "[key]" in error["loc"] else error["loc"]
+    *above, name = ["", *(key for key in location if isinstance(key, str))]
     match error["type"]:
         case "extra_forbidden" if name == "env":
             return 'there is no `env`: with: {name: VALUE} gives a command "$INPUT_NAME"'
@@ -89,7 +89,7 @@ def _cause(error: Any) -> str:
 
 
 def ancestors(workflow: Workflow) -> dict[str, set[str]]:
-    """For each step, all that it waits for. Each step comes after those."""
+    """Each step's transitive dependencies, in topological order."""
     needs = {step.id: step.needs for step in workflow.steps}
     found: dict[str, set[str]] = {}
     for name in graphlib.TopologicalSorter(needs).static_order():
@@ -118,10 +118,10 @@ def _faults(workflow: Workflow, find_skill: Callable[[str], object] | None) -> I
         return
     known: dict[str, Sequence[str] | None] = {"inputs": list(workflow.inputs), "steps": ids}
     for index, step in enumerate(steps):
-        for place, template in step.templates():
-            names = known | _own_names(step, place[0])
+        for location, template in step.templates():
+            names = known | _own_names(step, location[0])
             for cause in _misnamed(template, names, above[step.id]):
-                yield ("steps", index, *place), cause
+                yield ("steps", index, *location), cause
     for name, template in workflow.outputs.items():
         yield from ((("outputs", name), cause) for cause in _misnamed(template, known, set(ids)))
     for skill, index in {step.skill: index for index, step in enumerate(steps)}.items():

@@ -1,4 +1,4 @@
-"""The planner: the model drafts a workflow, or mends one, and a person says yes to all of it.
+"""The planner: the model drafts or revises a workflow, and a person approves all of it.
 
 Guarantees: the model has no tools here; and no draft runs before a yes to a question that showed
 its whole text.
@@ -24,12 +24,11 @@ from fumehood.runtime.gate.proposal import Proposal
 from fumehood.runtime.result import Outcome, listed
 from fumehood.runtime.state.diffs import Line, lines_of
 
-from .board import Board
-from .course import Course
-from .parsing import parse
-from .post import OUT_OF_TIME, Post
-from .record import Record
-from .tries import approval, gate_of
+from ..definition.parsing import parse
+from ..record import Record
+from ..run_state import RunState, StepGraph
+from .context import OUT_OF_TIME, StepContext
+from .runner import approval, gate_of
 
 MAX_DRAFTS = 4
 _FENCED = re.compile(r"^```[a-z]*[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -57,93 +56,93 @@ The text of `agent` and `approve` may hold ${{ steps.ID.output }} of a step that
 """
 
 
-def _connected(post: Post, conversation: Conversation) -> Provider:
-    named: Options = {"model": post.order.model, "base_url": post.order.base_url}
+def _connected(ctx: StepContext, conversation: Conversation) -> Provider:
+    named: Options = {"model": ctx.spec.model, "base_url": ctx.spec.base_url}
     try:
-        models = profile_for(named, None, post.state).models
-        return connect_all(models, conversation._model_key, partial(post.tell, "note"))
+        models = profile_for(named, None, ctx.state).models
+        return connect_all(models, conversation._model_key, partial(ctx.emit, "note"))
     except FumehoodError as error:
-        post.troubled(error)
+        ctx.machine_fault(error)
         raise
 
 
-def draft(post: Post, course: Course) -> Record:
-    gate, order = gate_of(post), post.order
-    skills = menu_for(gate).listing(order.goal)
-    system = _SYSTEM + f"\nThe skills:\n{skills}\n" * bool(skills)
-    history: list[Message] = [post.state.redactor.text(_request(course))]
+def draft(ctx: StepContext, run_state: RunState) -> Record:
+    gate, spec = gate_of(ctx), ctx.spec
+    skills = menu_for(gate).listing(spec.goal)
+    system = f"{_SYSTEM}\nThe skills:\n{skills}\n" if skills else _SYSTEM
+    history: list[Message] = [ctx.state.redactor.text(_request(run_state))]
 
     halt = Halt()
     with (
         Conversation._on(gate) as conversation,
-        closing(provider := _connected(post, conversation)),
-        post.pace.stoppable(partial(halt.set, Cause.SUSPEND)),
-        halt.after(post.seconds(), OUT_OF_TIME),
+        closing(provider := _connected(ctx, conversation)),
+        ctx.control.stoppable(partial(halt.set, Cause.SUSPEND)),
+        halt.after(ctx.seconds(), OUT_OF_TIME),
     ):
         for _ in range(MAX_DRAFTS):
             try:
-                reply = Haltable(provider, halt).reply(system, history, (), len)
+                reply = Haltable(provider, halt).reply(system, history, (), lambda _: None)
             except StopError as stop:
                 raise FumehoodError(stop.ending.message, stop.ending.outcome) from None
-            text = post.state.redactor.text(reply.text).encode(errors="replace").decode()
+            text = ctx.state.redactor.text(reply.text).encode(errors="replace").decode()
             source = blocks[-1] if (blocks := _FENCED.findall(text)) else text
             try:
-                _check(post, course, source)
+                _check(ctx, run_state, source)
             except FumehoodError as error:
-                post.tell("again", fault := str(error))
+                ctx.emit("again", fault := str(error))
                 history += [replace(reply, text=text or "…", calls=()), f"{fault}\nMend that."]
             else:
                 return Record("done", output=source)
     return Record.failed(f"{MAX_DRAFTS} drafts were invalid; the last: {fault}", Outcome.INVALID)
 
 
-def _finished(board: Board) -> list[str]:
-    failures = board.failures()
-    return [name for name in board.units if name not in failures]
+def _finished(graph: StepGraph) -> list[str]:
+    failures = graph.failures()
+    return [name for name in graph.units if name not in failures]
 
 
-def _request(course: Course) -> str:
-    parts = [f"The goal: {course.order.goal}"] * bool(course.order.goal)
-    if board := course.board:
-        parts.append(f"This workflow has failed. Revise it.\n```yaml\n{course.source}\n```")
-        for name, record in board.failures().items():
+def _request(run_state: RunState) -> str:
+    parts = [f"The goal: {run_state.spec.goal}"] if run_state.spec.goal else []
+    if graph := run_state.graph:
+        parts.append(f"This workflow has failed. Revise it.\n```yaml\n{run_state.source}\n```")
+        for name, record in graph.failures().items():
             parts.append(f"Step {name} failed: {record.why}. Its output ends:\n{record.tail}")
-        if done := _finished(board):
+        if done := _finished(graph):
             parts.append(f"These are done, and will not run again: {', '.join(done)}. Keep them.")
     return "\n\n".join(parts)
 
 
-def _check(post: Post, course: Course, source: str) -> None:
-    workflow = parse(source, "draft", post.works.place.skill)
+def _check(ctx: StepContext, run_state: RunState, source: str) -> None:
+    workflow = parse(source, "draft", ctx.shared.workspace.skill)
     try:
-        workflow.filled(course.order.inputs)
+        workflow.filled(run_state.spec.inputs)
     except ValueError:
         raise FumehoodError("draft: every new input needs a default of its type") from None
-    if board := course.board:
-        if workflow == board.workflow:
+    if graph := run_state.graph:
+        if workflow == graph.workflow:
             raise FumehoodError("draft: it is the workflow that has failed")
-        before = {unit.step.id: unit.step for unit, _ in board.done.values() if unit.step}
-        unfinished = board.failures()
+        before = {unit.step.id: unit.step for unit, _ in graph.done.values() if unit.step}
+        unfinished = graph.failures()
         for step in workflow.steps:
-            if step.id in before.keys() - unfinished and not step.does_as(before[step.id]):
+            if step.id in before.keys() - unfinished and not step.same_work_as(before[step.id]):
                 raise FumehoodError(f"draft: step {step.id} is done; give new work a new id")
 
 
-def review(post: Post, course: Course) -> Record:
-    source, goal = course.draft.output, course.order.goal
-    lines: list[Line] = [("note", f"The goal: {goal}")] * bool(goal)
-    if board := course.board:
-        for name, record in board.failures().items():
+def review(ctx: StepContext, run_state: RunState) -> Record:
+    source, goal = run_state.draft.output, run_state.spec.goal
+    lines: list[Line] = [("note", f"The goal: {goal}")] if goal else []
+    if graph := run_state.graph:
+        for name, record in graph.failures().items():
             lines.append(("note", f"Step {name} failed: {record.why}"))
             if record.hosts:
                 lines.append(("note", f"It had reached {listed(record.hosts)}, and may again."))
-        if done := _finished(board):
+        if done := _finished(graph):
             lines.append(("note", f"Done, and not run again: {listed(done, 50)}"))
-    old, new = lines_of(course.source), lines_of(source)
+    old, new = lines_of(run_state.source), lines_of(source)
     whole = difflib.unified_diff(old, new, lineterm="", n=len(old) + len(new))
     roles = {"+": "added", "-": "removed", " ": "context"}
     lines += [(roles[line[0]], line) for line in list(whole)[3:]]
     rule = 'planner  "A yes starts these steps, and grants nothing: each passes the gate."'
     item = Item("approve", parse(source, "draft").name, rule)
-    wish = "wants to go on with this revision" if board else "wants to run this plan"
-    return approval(post, Proposal("plan", wish, f"run {post.order.id}", [item], lines))
+    heading = "wants to go on with this revision" if graph else "wants to run this plan"
+    return approval(ctx, Proposal("plan", heading, f"run {ctx.spec.id}", [item], lines))

@@ -1,8 +1,8 @@
-"""A job's checkpoints and questions, kept equal here and in the fleet's database.
+"""Replicates a job's checkpoints and questions to the fleet's database.
 
-Guarantees: checkpoints are stored in the order in which they landed, under their calls' ids, so
-whoever takes the job up has the same workspace, and knows which calls not to repeat. An answer
-reaches a question through the desk, which judges held changes again by this machine's policy.
+Guarantees: checkpoints are stored in the order in which they were applied, under their calls' ids,
+so whoever resumes the job has the same workspace, and knows which calls not to repeat. An answer
+goes through the approval service, which judges held changes again by this machine's policy.
 """
 
 import os
@@ -19,13 +19,13 @@ from fumehood.runtime.gate.approval.answerer import Vouched
 from fumehood.runtime.gate.approval.service import ApprovalService
 from fumehood.runtime.skills.catalog import skill_named
 
-from .job_state import JobState
-from .parcel import packed, unpacked
-from .tenure import HELD, Tenure
-from .ticket import Ticket, lines_text
+from ..job_state import JobState
+from ..questions import StoredQuestion, lines_text
+from .changeset_zip import packed, unpacked
+from .lease import HELD, Lease
 
 _FOR_EVER = 1e9  # It is the database that says when a question has expired.
-_LAND = f"""
+_CHECKPOINT = f"""
     INSERT INTO fumehood.landings SELECT %(job)s, %(number)s, %(call)s, %(parcel)s WHERE {HELD}
     ON CONFLICT DO NOTHING
 """
@@ -48,51 +48,53 @@ _ANSWER = """
 
 
 class Replica:
-    def __init__(self, tenure: Tenure, state: JobState, scratch: Path, requester: str) -> None:
-        self._tenure, self._state, self._scratch = tenure, state, scratch
+    """Keeps one job's local state and its rows in the database equal."""
+
+    def __init__(self, lease: Lease, state: JobState, scratch: Path, requester: str) -> None:
+        self._lease, self._state, self._scratch = lease, state, scratch
         self._requester, self._history = requester, state.history
         self._workspace = Workspace(state.workspace)
         self._stored: set[tuple[str, bool]] = set()
-        """Each call whose landing the database has, and with True its undoing."""
+        """The calls that the database has, each with False for its changes or True for its undo."""
         self._asked, self._unused = set[str](), set[str]()
         self._awaited: set[str] = set()
         self._lock = threading.Lock()
 
     def restore(self, given: Mapping[str, str]) -> None:
         """`given` are the job's policy files. Held changes go where they stood among the rest."""
-        read = self._tenure.read
+        read = self._lease.read
         calls = read("SELECT call FROM fumehood.landings WHERE job = %(job)s ORDER BY number")
-        asked = read(
-            "SELECT id, follows FROM fumehood.questions WHERE job = %(job)s ORDER BY created"
-        )
+        query = "SELECT id, follows FROM fumehood.questions WHERE job = %(job)s ORDER BY created"
+        asked = read(query)
         for number in range(len(calls) + 1):
             for key in (key for key, follows in asked if follows == number):
                 self._restore_question(key, given)
             if number < len(calls):
-                self._restore_landing(number, calls[number][0])
+                self._restore_checkpoint(number, calls[number][0])
 
-    def _restore_landing(self, number: int, call: str) -> None:
+    def _restore_checkpoint(self, number: int, call: str) -> None:
         query = "SELECT parcel FROM fumehood.landings WHERE job = %(job)s AND number = %(number)s"
-        parcel = self._tenure.read(query, number=number)[0][0]
-        if parcel is None:
+        zipped = self._lease.read(query, number=number)[0][0]
+        if zipped is None:
             self._history.reverse(self._workspace.root, call, undone=False)
         else:
-            stage = unpacked(self._history, self._workspace, parcel)
-            self._history.apply(stage, call, "an earlier call of the job", ())
-        self._stored.add((call, parcel is None))
+            changes = unpacked(self._history, self._workspace, zipped)
+            self._history.apply(changes, call, "an earlier call of the job", ())
+        self._stored.add((call, zipped is None))
 
     def _restore_question(self, key: str, given: Mapping[str, str]) -> None:
-        body, parcel, age, used = self._tenure.read(_ASKED, id=key)[0]
-        ticket, now = Ticket.read(body), time.time()
-        question = ticket.question(key, self._workspace.root, now - age, now + _FOR_EVER)
-        given = {**given, **self._accepted(ticket.chain)}
+        body, zipped, age, used = self._lease.read(_ASKED, id=key)[0]
+        stored, now = StoredQuestion.read(body), time.time()
+        question = stored.question(key, self._workspace.root, now - age, now + _FOR_EVER)
+        given = {**given, **self._accepted(stored.chain)}
         context = {**question.context, "given": given, "requester": [self._requester]}
         if question.holds_stage:
-            context["stage"] = unpacked(self._history, self._workspace, parcel).digest
+            context["stage"] = unpacked(self._history, self._workspace, zipped).digest
         status = Status.USED if used else Status.WAITING
-        self._state.queue.put(replace(question, context=context, state=status), ticket.fingerprint)
+        self._state.queue.put(replace(question, context=context, state=status), stored.fingerprint)
         self._asked.add(key)
-        self._unused |= set() if used else {key}
+        if not used:
+            self._unused.add(key)
 
     def _accepted(self, chain: Sequence[str]) -> dict[str, str]:
         """The draft policies of those of its skills that are installed here."""
@@ -101,43 +103,38 @@ class Replica:
         return {os.fspath(path): "" for skill in skills if skill for path in skill.policy_files}
 
     def store(self) -> None:
-        """Whatever has landed here, or been undone, and is not in the database yet."""
+        """Writes the checkpoints and undos that the database does not have yet."""
         with self._lock:
             checkpoints = self._history.log(self._workspace.root)[::-1]
             undone = sorted((c for c in checkpoints if c.undone), key=lambda c: c.moved_ns)
-            for checkpoint, is_undoing in (
-                *((c, False) for c in checkpoints),
-                *((c, True) for c in undone),
-            ):
+            events = [(c, False) for c in checkpoints] + [(c, True) for c in undone]
+            for checkpoint, is_undoing in events:
                 if (checkpoint.id, is_undoing) not in self._stored:
-                    parcel = None if is_undoing else packed(self._history, checkpoint.stage)
+                    zipped = None if is_undoing else packed(self._history, checkpoint.stage)
                     number = len(self._stored)
-                    self._tenure.write(_LAND, number=number, call=checkpoint.id, parcel=parcel)
+                    self._lease.write(_CHECKPOINT, number=number, call=checkpoint.id, parcel=zipped)
                     self._stored.add((checkpoint.id, is_undoing))
             for key in list(self._unused):
                 if self._state.queue.find(key)[0].state is Status.USED:
-                    self._tenure.write(_USE, id=key)
+                    self._lease.write(_USE, id=key)
                     self._unused.remove(key)
 
     def changes(self) -> list[Change]:
-        stages = (self._history.load(c.stage) for c in self._history.log(self._workspace.root))
-        return [change for stage in stages for change in stage.manifest.changes]
+        applied = (self._history.load(c.stage) for c in self._history.log(self._workspace.root))
+        return [change for changes in applied for change in changes.manifest.changes]
 
     def relay(self, question: Question) -> None:
         """Put a waiting question to the fleet, and act on its answer if there is one."""
         if question.id not in self._asked:
             self._put(question)
         self._awaited.add(question.id)
-        found = self._tenure.read(_ANSWER, id=question.id)
+        found = self._lease.read(_ANSWER, id=question.id)
         allow, why, on_behalf_of, by, is_late = found[0] if found else (None, "", "", "", True)
-        if allow is not None and self._state.queue.is_waiting(question.id):
+        queue = self._state.queue
+        if allow is not None and queue.is_waiting(question.id):
             answer = Vouched(allow, False, why, on_behalf_of, f"role {by}", by != self._requester)
             ApprovalService(self._state).answer(question.id, answer)
-        elif (
-            is_late
-            and allow is None
-            and self._state.queue.move(question.id, Status.WAITING, Status.EXPIRED)
-        ):
+        elif is_late and allow is None and queue.move(question.id, Status.WAITING, Status.EXPIRED):
             about = {"call": question.call, "question": question.id, "chain": question.chain}
             self._state.audit.append("expired", **about)
 
@@ -149,18 +146,18 @@ class Replica:
         state, redact = self._state, self._state.redactor.text
         stage = question.context["stage"] if question.holds_stage else None
         self.store()
-        landed = self._history.log(self._workspace.root)
-        self._tenure.write(
+        applied = self._history.log(self._workspace.root)
+        self._lease.write(
             _ASK,
             id=question.id,
-            body=Ticket.of(question, state.queue.fingerprint(question.id), redact).text(),
+            body=StoredQuestion.of(question, state.queue.fingerprint(question.id), redact).text(),
             lines=lines_text(ApprovalService(state).lines(question), redact),
             parcel=stage and packed(self._history, stage),
-            follows=sum(checkpoint.time <= question.created for checkpoint in landed),
+            follows=sum(checkpoint.time <= question.created for checkpoint in applied),
             other=question.needs_other_approver,
             seconds=question.expires - question.created,
         )
         with self._lock:
             self._asked.add(question.id)
             self._unused.add(question.id)
-        state.deferred.release(replace(question, workspace=f"job {self._tenure.job}"))
+        state.deferred.release(replace(question, workspace=f"job {self._lease.job}"))

@@ -1,4 +1,4 @@
-"""One connection to a fleet's database, which comes back after the server does.
+"""The connection to a fleet's database.
 
 Each statement is a transaction of its own, so a process that is paused holds no lock.
 """
@@ -10,7 +10,7 @@ from typing import Any
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
 
-from .address import Address, UnreachableError
+from .address import DbAddress, UnreachableError
 
 try:
     import psycopg
@@ -20,7 +20,7 @@ except ImportError:
     raise FumehoodError("PostgreSQL's driver is not installed", Outcome.FAILED, _FIX) from None
 
 Row = tuple[Any, ...]
-# Without these, a server that has vanished is waited for during hours.
+# Without these, a server that has vanished is waited on for hours.
 TIMEOUTS: Mapping[str, Any] = {
     "connect_timeout": 10,
     "keepalives_idle": 10,
@@ -30,9 +30,11 @@ TIMEOUTS: Mapping[str, Any] = {
 _RETRY_SECONDS = 0.5
 
 
-class Link:
-    def __init__(self, address: Address, *, is_shared: bool = False) -> None:
-        """One that jobs share waits for no lock for long: any member can hold one of a job's."""
+class DbConnection:
+    """A thread-safe connection that reconnects after an outage."""
+
+    def __init__(self, address: DbAddress, *, is_shared: bool = False) -> None:
+        """One that jobs share has a short lock timeout: any member can hold a lock on a job."""
         self.address, self._is_shared = address, is_shared
         self._connection: psycopg.Connection[Row] | None = None
         self._lock = threading.Lock()
@@ -58,8 +60,8 @@ class Link:
             except UnicodeEncodeError:
                 raise FumehoodError("only valid text can be sent to the fleet") from None
 
-    def insist(self, until: threading.Event, statement: str, **values: object) -> list[Row]:
-        """For a statement that can be repeated: it may have committed with its reply lost."""
+    def rows_retrying(self, until: threading.Event, statement: str, **values: object) -> list[Row]:
+        """Retries through an outage. The statement must be idempotent: a reply may be lost."""
         while True:
             try:
                 return self.rows(statement, **values)

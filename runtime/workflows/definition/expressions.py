@@ -15,17 +15,17 @@ from typing import Any
 import simpleeval
 
 MAX_LENGTH = 1000
-MAX_HOLES = 50
+MAX_EMBEDDED = 50
 MAX_TEXT = 1 << 20
 MAX_HANDLED = 4 << 20
 MAX_DEPTH = 50
 _MAX_NUMBER = 1e18
-_HOLE = re.compile(r"\$\{\{(.*?)(\}\}|\Z)", re.DOTALL)
+_EMBEDDED = re.compile(r"\$\{\{(.*?)(\}\}|\Z)", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 class ExpressionError(ValueError):
-    pass
+    """An expression is invalid, or cannot be evaluated."""
 
 
 def as_text(value: object) -> str:
@@ -45,7 +45,7 @@ def _joined(pieces: Iterator[str]) -> str:
 
 
 def decoded(text: str) -> Any:
-    """From JSON. Whatever stores or prints a value goes through it by recursion."""
+    """Parses JSON. The depth is limited, since storing and printing a value recurse."""
     level = [value := json.loads(text)]
     for _ in range(MAX_DEPTH + 1):
         holders = (v.values() if isinstance(v, dict) else v for v in level)
@@ -119,6 +119,8 @@ class _Evaluator(simpleeval.EvalWithCompoundTypes):  # type: ignore[misc,no-any-
 
 
 class Expression:
+    """One parsed and validated expression."""
+
     def __init__(self, text: str) -> None:
         self.text = text = text.strip()
         if len(text) > MAX_LENGTH:
@@ -127,10 +129,10 @@ class Expression:
             with warnings.catch_warnings(action="ignore"):
                 self._tree = _Keys().visit(ast.parse(f"({text}\n)", mode="eval").body)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
-            hint = "; write and, or, not" * bool(re.search(r"&&|\|\||!(?!=)", text))
+            hint = "; write and, or, not" if re.search(r"&&|\|\||!(?!=)", text) else ""
             raise ExpressionError(f"{text!r} is not an expression{hint}") from None
         self.paths: list[tuple[str, ...]] = []
-        """What it names, as far as that is spelt out: `("steps", "test", "output")`."""
+        """The names and constant keys that it reads: `("steps", "test", "output")`."""
         try:
             self._check(self._tree, ())
         except RecursionError:
@@ -141,7 +143,8 @@ class Expression:
             case ast.Subscript(value=value, slice=ast.Constant(value=str(key))):
                 self._check(value, (key, *keys))
             case ast.Name(id=name):
-                self.paths += [(name, *keys)] * (name not in _CONSTANTS)
+                if name not in _CONSTANTS:
+                    self.paths.append((name, *keys))
             case ast.Call(func=ast.Name(id=name), keywords=[]) if name in FUNCTIONS:
                 for argument in node.args:
                     self._check(argument, ())
@@ -172,10 +175,12 @@ _FAULTS = (
 
 
 class Template:
+    """Text with `${{ expressions }}` in it."""
+
     def __init__(self, text: str) -> None:
         self._parts: list[str | Expression] = []
-        if len(pieces := _HOLE.split(text, MAX_HOLES + 1)) > 3 * MAX_HOLES + 1:
-            raise ExpressionError(f"a text may have {MAX_HOLES} expressions")
+        if len(pieces := _EMBEDDED.split(text, MAX_EMBEDDED + 1)) > 3 * MAX_EMBEDDED + 1:
+            raise ExpressionError(f"a text may have {MAX_EMBEDDED} expressions")
         for plain, inner, end in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
             if not end:
                 raise ExpressionError("a ${{ is never closed with }}")

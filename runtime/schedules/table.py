@@ -1,4 +1,4 @@
-"""This machine's schedules, in DBOS's own table, with the ticks and the runs that came of them."""
+"""This machine's schedules, in DBOS's own table, with their ticks and runs."""
 
 import time
 from collections.abc import Iterator
@@ -10,40 +10,42 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import State
 from fumehood.runtime.workflows.extra import dbos
-from fumehood.runtime.workflows.store import UNFINISHED, Store, database_explained
+from fumehood.runtime.workflows.store import UNFINISHED, RunStore, database_explained
 
-from .entry import Entry
+from .entry import StoredSchedule
 from .view import Firing
 
 TICK, TICKS = "tick", "ticks"
 """The DBOS workflow that each due time begins, and its queue."""
 TICK_QUEUE: dict[str, Any] = {"partition_concurrency": 1}
-KEEPER = "timetable"
+WORKER_LOCK = "timetable"
 """The lock that a worker holds, so that others can tell that there is one."""
 MAX_SCHEDULES = 100
 KEPT_TICKS = 200
 
 
-class Book:
-    def __init__(self, store: Store) -> None:
+class ScheduleTable:
+    """Adds, changes and reads stored schedules."""
+
+    def __init__(self, store: RunStore) -> None:
         self.store, self._client = store, store.client
 
     @property
     def has_worker(self) -> bool:
-        return self.store.owners.is_owned(KEEPER)
+        return self.store.owners.is_owned(WORKER_LOCK)
 
     @database_explained()
-    def entries(self) -> list[tuple[Entry, bool]]:
+    def entries(self) -> list[tuple[StoredSchedule, bool]]:
         """Each with whether it is paused."""
         rows = sorted(self._client.list_schedules(), key=lambda row: row["schedule_name"])
-        return [(Entry.of(row["context"]), row["status"] != "ACTIVE") for row in rows]
+        return [(StoredSchedule.of(row["context"]), row["status"] != "ACTIVE") for row in rows]
 
     @database_explained()
-    def get(self, name: str) -> tuple[Entry, bool] | None:
+    def get(self, name: str) -> tuple[StoredSchedule, bool] | None:
         row = self._client.get_schedule(name) if name.isascii() and name.isprintable() else None
-        return (Entry.of(row["context"]), row["status"] != "ACTIVE") if row else None
+        return (StoredSchedule.of(row["context"]), row["status"] != "ACTIVE") if row else None
 
-    def find(self, name: str) -> tuple[Entry, bool]:
+    def find(self, name: str) -> tuple[StoredSchedule, bool]:
         if found := self.get(name.strip().lower()):
             return found
         raise FumehoodError(f"there is no schedule {name[:80]!r}", fix="fumehood schedule list")
@@ -57,7 +59,7 @@ class Book:
             raise FumehoodError(f"there may be {MAX_SCHEDULES} schedules", Outcome.REFUSED)
 
     @database_explained()
-    def add(self, entry: Entry, **facts: object) -> None:
+    def add(self, entry: StoredSchedule, **facts: object) -> None:
         self.check_room(entry.name)
         self._client.register_queue(TICKS, **TICK_QUEUE)
         facts |= {"chain": entry.chain, "when": str(entry.timing), "tools": entry.order.tools}
@@ -86,29 +88,29 @@ class Book:
         ended = [tick.workflow_id for tick in self._ticks(entry) if tick.status not in UNFINISHED]
         self._client.delete_workflows(ended)  # The others end by themselves, with nothing.
 
-    def _log(self, event: str, entry: Entry, **facts: object) -> None:
+    def _log(self, event: str, entry: StoredSchedule, **facts: object) -> None:
         with closing(State(self.store.home, "/")) as state:
             where = entry.order.workspace
             state.audit.append(event, schedule=entry.name, workspace=where, **facts)
 
-    def _ticks(self, entry: Entry) -> list[dbos.WorkflowStatus]:
+    def _ticks(self, entry: StoredSchedule) -> list[dbos.WorkflowStatus]:
         """Newest first."""
         ticks = self._client.list_workflows(name=TICK, schedule_name=entry.name, load_input=False)
         return sorted(ticks, key=lambda tick: -_due(entry, tick))
 
     @database_explained()
-    def unfinished(self, entry: Entry) -> list[str]:
-        """Not those that were stopped by hand, which go on only by hand."""
+    def unfinished(self, entry: StoredSchedule) -> list[str]:
+        """The ids of its unfinished runs, except those stopped by hand, which resume by hand."""
         rows = self.store.rows(
             workflow_id_prefix=f"{entry.id}-", status=UNFINISHED, load_input=False
         )
         return [row.workflow_id for row in rows if "stopped" not in (row.attributes or {})]
 
     @database_explained()
-    def history(self, entry: Entry, most: int) -> list[Firing]:
+    def history(self, entry: StoredSchedule, most: int) -> list[Firing]:
         return sorted(self._firings(entry, most), key=lambda f: -f.time.timestamp())[:most]
 
-    def _firings(self, entry: Entry, most: int) -> Iterator[Firing]:
+    def _firings(self, entry: StoredSchedule, most: int) -> Iterator[Firing]:
         local = entry.timing.local
         for run in self.store.runs(workflow_id_prefix=f"{entry.id}-", limit=most):
             why = run.why or ("run by hand" if run.origin["due"] is None else "")
@@ -123,8 +125,8 @@ class Book:
                 yield Firing(local(due), "failed", None, str(tick.error or tick.status))
 
     @database_explained()
-    def prune(self, entry: Entry) -> None:
-        """Forget the ticks that came to nothing, and the oldest with their finished runs."""
+    def prune(self, entry: StoredSchedule) -> None:
+        """Deletes the ticks that did nothing, and the oldest ones with their finished runs."""
         ended = [tick for tick in self._ticks(entry) if tick.status not in UNFINISHED]
         idle = [tick for tick in ended if tick.status == "SUCCESS" and not tick.output]
         old = [tick for tick in ended if tick.status != "SUCCESS" or tick.output][KEPT_TICKS:]
@@ -136,18 +138,18 @@ class Book:
             self._client.delete_workflows(ids)
 
     @database_explained()
-    def fire(self, entry: Entry, due: float) -> None:
-        """Have DBOS enqueue the tick of that time, unless it has."""
+    def fire(self, entry: StoredSchedule, due: float) -> None:
+        """Has DBOS enqueue the tick for that time, unless it already has."""
         start, end = (datetime.fromtimestamp(due + side, UTC) for side in (-1, 1))
         self._client.backfill_schedule(entry.name, start, end)
 
 
-def _due(entry: Entry, tick: dbos.WorkflowStatus) -> float:
+def _due(entry: StoredSchedule, tick: dbos.WorkflowStatus) -> float:
     written = tick.workflow_id.removeprefix(f"sched-{entry.name}-")
     return datetime.fromisoformat(written).timestamp()
 
 
-def _row(entry: Entry) -> Any:
+def _row(entry: StoredSchedule) -> Any:
     """DBOS's own backfill is off: it has no bound, and forgets a first run that was missed."""
     line, zone = entry.timing.crontab
     return {

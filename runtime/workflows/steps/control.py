@@ -1,4 +1,4 @@
-"""What the steps of one execution share: room to run, the prompt, and the word to stop."""
+"""Synchronises the step threads of one execution."""
 
 import math
 import threading
@@ -6,17 +6,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .site import Parked
+from ..environment import Parked
 
 
-class Pace:
+class RunControl:
+    """The limit on parallel steps, the lock on the prompt, and the signal to stop."""
+
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.room = 1
+        self.slots = 1
         self.deadline = math.inf
         self.busy: set[str] = set()
-        self.resting: dict[str, str] = {}
-        """Each step that has given up its room, with its question if it waits for one."""
+        self.paused: dict[str, str] = {}
+        """The steps that have freed their slots, each with the question it waits for, if any."""
         self.shown: set[str] = set()
         self.prompt = threading.Lock()
         self.halted = threading.Event()
@@ -32,7 +34,7 @@ class Pace:
             self.changed.notify_all()
 
     def stop_calls(self) -> None:
-        """Again and again once halted, since a step may be just about to begin its call."""
+        """Called repeatedly once halted, since a step may be about to start its call."""
         with self.changed:
             for stop in self._stoppers:
                 stop()
@@ -61,17 +63,18 @@ class Pace:
                 self._stoppers.remove(stop)
 
     @contextmanager
-    def rest(self, name: str, question: str = "", *, is_shown: bool = False) -> Iterator[None]:
-        """While a question `is_shown`, or is in line for the prompt, the run is not parked."""
+    def pause(self, name: str, question: str = "", *, is_shown: bool = False) -> Iterator[None]:
+        """Frees the step's slot. The run is not parked while its question `is_shown` or queued."""
         with self.changed:
             self.busy.remove(name)
-            self.resting[name] = question
-            self.shown |= {name} if is_shown else set()
+            self.paused[name] = question
+            if is_shown:
+                self.shown.add(name)
             self.changed.notify_all()
         yield
         with self.changed:
-            del self.resting[name]
+            del self.paused[name]
             self.shown.discard(name)
-            self.changed.wait_for(lambda: len(self.busy) < self.room or self.halted.is_set())
+            self.changed.wait_for(lambda: len(self.busy) < self.slots or self.halted.is_set())
             self.busy.add(name)
         self.check()

@@ -1,8 +1,8 @@
-"""A worker's heartbeat, and its rounds: the dead are adopted, and answered jobs go on.
+"""A worker's heartbeat, and the recovery of dead workers' jobs and of answered ones.
 
 Guarantees: every time that is compared is the database's. After the database has restarted, each
-worker has a whole lease to be heard from. To take a living worker for dead costs work, and no more:
-its hold on each job ends before another's begins.
+worker has a whole lease in which to send a heartbeat. Mistaking a live worker for dead only wastes
+work: its lease on each job ends before another's begins.
 """
 
 import contextlib
@@ -12,12 +12,12 @@ from collections.abc import Callable
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.workflows.extra import dbos
-from fumehood.runtime.workflows.store import Store, database_explained
+from fumehood.runtime.workflows.store import RunStore, database_explained
 
-from .address import Address
-from .berth import PARKED
-from .link import Link
-from .schema import ALIVE
+from ..address import DbAddress
+from ..connection import DbConnection
+from ..schema import ALIVE
+from .job_workspace import PARKED
 
 _BEATS_IN_A_LEASE = 5
 _BEAT = """
@@ -47,40 +47,46 @@ _DUE = f"""
 """
 
 
-class Heart:
-    """It beats on a thread and a connection of its own, so that no work can hold it up."""
+class Heartbeat:
+    """Renews a worker's row, on its own thread and connection so that no work can delay it."""
 
-    def __init__(self, address: Address, worker: str, queue: str, slots: int, lease: float) -> None:
-        self._link, self._worker, self._stopped = Link(address), worker, threading.Event()
+    def __init__(
+        self, address: DbAddress, worker: str, queue: str, slots: int, lease: float
+    ) -> None:
+        self._db, self._worker, self._stopped = (DbConnection(address), worker, threading.Event())
         self._values = {"host": os.uname().nodename, "queue": queue, "slots": slots, "lease": lease}
-        self._link.rows(_BEAT, id=worker, **self._values)
+        self._db.rows(_BEAT, id=worker, **self._values)
         self._thread = threading.Thread(target=self._beat, args=(lease,), daemon=True)
         self._thread.start()
 
     def _beat(self, lease: float) -> None:
         while not self._stopped.wait(lease / _BEATS_IN_A_LEASE):
             with contextlib.suppress(FumehoodError):
-                self._link.insist(self._stopped, _BEAT, id=self._worker, **self._values)
+                self._db.rows_retrying(self._stopped, _BEAT, id=self._worker, **self._values)
 
     def close(self) -> None:
         """With its row gone, what it has left unfinished is adopted without waiting."""
         self._stopped.set()
         self._thread.join()
         with contextlib.suppress(FumehoodError):
-            self._link.rows("DELETE FROM fumehood.workers WHERE id = %(id)s", id=self._worker)
-        self._link.close()
+            self._db.rows("DELETE FROM fumehood.workers WHERE id = %(id)s", id=self._worker)
+        self._db.close()
 
 
 @database_explained()
-def make_round(
-    link: Link, store: Store, worker: str, lease: float, report: Callable[[str], object]
+def recover_jobs(
+    connection: DbConnection,
+    store: RunStore,
+    worker: str,
+    lease: float,
+    report: Callable[[str], object],
 ) -> bool:
-    """Whether anything was put on a queue."""
-    dead = [row[0] for row in link.rows(_ORPHANED, id=worker)]
+    """Requeues orphaned and due jobs. Returns whether there were any."""
+    dead = [row[0] for row in connection.rows(_ORPHANED, id=worker)]
     for other in dead:
         jobs = dbos.DBOS.recover_workflows([other])
         report(f"worker {other} is gone; its jobs are queued again: {len(jobs)}")
-    due = link.rows(_DUE, lease=lease)
+    due = connection.rows(_DUE, lease=lease)
     for job, is_open, status, is_cancelled in due:
         if is_open and is_cancelled:
             store.client.cancel_workflow(job)

@@ -1,4 +1,4 @@
-"""A step from its beginning to its record: its gate, its retries and its loop."""
+"""Runs one step from start to record: its gate, its retries and its `until` loop."""
 
 import time
 from collections.abc import Mapping
@@ -15,43 +15,42 @@ from fumehood.runtime.gate.call import longest_wait
 from fumehood.runtime.gate.proposal import Proposal, put
 from fumehood.runtime.result import Denial, Outcome, count, listed
 
-from .command import Command, unrepeated
-from .definition import MAX_COMMAND, Step
-from .expressions import as_text
-from .post import Post, withdraw
-from .record import Record, influence_of, merged
+from ..definition.expressions import as_text
+from ..definition.schema import MAX_COMMAND, Step
+from ..record import Record, influence_of, merged
+from .command import CommandStep, unrepeated
+from .context import StepContext, withdraw
 
 _LONGEST_BACKOFF = 3600
 
 
-def gate_of(post: Post, variables: Mapping[str, str] | None = None) -> Gate:
-    """For the run's chain, the step's skill, and all whose words have reached the step."""
-    gate, step = post.works.gate, post.unit.step
+def gate_of(ctx: StepContext, variables: Mapping[str, str] | None = None) -> Gate:
+    """The gate for the run's chain, the step's skill and the subjects that influence the step."""
+    gate, step = ctx.shared.gate, ctx.unit.step
     skill = gate.skill
     if step and step.skill:
-        named = post.works.skill(step.skill)
+        named = ctx.shared.skill(step.skill)
         if is_hidden_from(gate, named):
             raise FumehoodError(f"the files of {step.skill} may not be read here", Outcome.REFUSED)
         skill = skill if skill and skill.folder == named.folder else named
-    gate = (
-        gate_for(gate, [skill], variables)
-        if skill
-        else gate.derive(Principal(None, (), (), variables or {}))
-    )
+    if skill:
+        gate = gate_for(gate, [skill], variables)
+    else:
+        gate = gate.derive(Principal(None, (), (), variables or {}))
     gate = gate.derive(own_influence=True)
-    gate.influence(Subject(*fields) for fields in (*post.unit.influence, *post.progress.influence))
+    gate.influence(Subject(*fields) for fields in (*ctx.unit.influence, *ctx.progress.influence))
     return gate
 
 
-def approval(post: Post, proposal: Proposal) -> Record:
-    """The policy is that of now and here, which may be stricter than where the question was put."""
-    gate = gate_of(post)
+def approval(ctx: StepContext, proposal: Proposal) -> Record:
+    """Asks under the current local policy, which may be stricter than where it was first asked."""
+    gate = gate_of(ctx)
     decision = gate.policies.current().decide(gate.chain(), Action.TOOL, "approve")
     if decision.verdict is Verdict.DENY:
         denial = Denial.of(decision)
         return Record.failed(f"{denial.sentence} {denial.rule}", Outcome.REFUSED)
     terms = decision.terms
-    question = post.question(post.progress.leave) if post.progress.leave else None
+    question = ctx.question(ctx.progress.leave) if ctx.progress.leave else None
     if question is None or terms.other_approver > question.needs_other_approver:
         if question:
             withdraw(gate.asker.service, question.id, "the policy now wants another approver")
@@ -63,59 +62,57 @@ def approval(post: Post, proposal: Proposal) -> Record:
             )
             for item in proposal.items
         ]
-        key = post.key + " other" * terms.other_approver
-        question = put(
-            gate, replace(proposal, items=items, key=key, content={"run": post.order.id})
-        )
-        post.note_more("asked", question.id, leave=question.id)
-    question = post.answered(question)
+        key = f"{ctx.key} other" if terms.other_approver else ctx.key
+        question = put(gate, replace(proposal, items=items, key=key, content={"run": ctx.spec.id}))
+        ctx.save_append("asked", question.id, leave=question.id)
+    question = ctx.answered(question)
     if question.state is Status.ALLOWED:
         return Record("done", status=0, output=question.answered_by)
-    why = f"question {question.id} was {question.state}" + f': "{question.why}"' * bool(
-        question.why
-    )
-    return Record.failed(why, Outcome.REFUSED)
+    why = f"question {question.id} was {question.state}"
+    return Record.failed(f'{why}: "{question.why}"' if question.why else why, Outcome.REFUSED)
 
 
-class Tries:
-    def __init__(self, post: Post, step: Step) -> None:
-        self._post, self._step = post, step
+class StepRunner:
+    """Attempts a step until it succeeds, or has no retries or rounds left."""
+
+    def __init__(self, ctx: StepContext, step: Step) -> None:
+        self._ctx, self._step = ctx, step
 
     def run(self) -> Record:
-        post = self._post
+        ctx = self._ctx
         while True:
-            post.rest_until(post.progress.not_before)
-            record = Record(**post.progress.body) if post.progress.body else self._work()
+            ctx.pause_until(ctx.progress.not_before)
+            record = Record.load(ctx.progress.body) if ctx.progress.body else self._work()
             # In a loop it is the check that judges a command, and not its own status.
             goes_on = record.state == "done" or (self._step.until and record.outcome == "applied")
             if ending := self._check(record) if goes_on else self._retry(record):
                 return ending
 
     def _names(self, **more: Record) -> dict[str, Any]:
-        progress = self._post.progress
-        before = {n: Record(**progress.before.get(n, {"state": ""})) for n in ("last", "check")}
+        progress = self._ctx.progress
+        before = {n: Record.load(progress.before.get(n, {"state": ""})) for n in ("last", "check")}
         own = {name: record.fields() for name, record in (before | more).items()}
-        return {**self._post.unit.names, **own, "round": progress.round}
+        return {**self._ctx.unit.names, **own, "round": progress.round}
 
     def _work(self) -> Record:
-        post, step, names = self._post, self._step, self._names()
+        ctx, step, names = self._ctx, self._step, self._names()
         if step.run:
             return self._command(step.run, step.stdin.text(names) if step.stdin else "")
         if step.agent:
-            from .talk import Talk
+            from .agent import AgentStep
 
-            return Talk(post, gate_of(post), step.agent.text(names)).run()
+            return AgentStep(ctx, gate_of(ctx), step.agent.text(names)).run()
         assert step.approve
         lines = [("", line) for line in step.approve.text(names).splitlines()]
-        target = f"{post.order.name}/{post.unit.name}"
-        rule = f'{post.order.file}  "The workflow asks. A yes lets it go on, and grants nothing."'
+        target = f"{ctx.spec.name}/{ctx.unit.name}"
+        rule = f'{ctx.spec.file}  "The workflow asks. A yes lets it go on, and grants nothing."'
         item = Item("approve", target, rule, open_seconds=step.timeout)
-        label = f"step {post.unit.name} of run {post.order.id}"
-        return approval(post, Proposal("approve", "asks whether to go on", label, [item], lines))
+        label = f"step {ctx.unit.name} of run {ctx.spec.id}"
+        return approval(ctx, Proposal("approve", "asks whether to go on", label, [item], lines))
 
     def _command(self, text: str, stdin: str = "") -> Record:
-        post, names = self._post, self._names()
-        if post.order.tools is not None and "shell" not in post.order.tools:
+        ctx, names = self._ctx, self._names()
+        if ctx.spec.tools is not None and "shell" not in ctx.spec.tools:
             raise FumehoodError("this run's tools do not include shell", Outcome.REFUSED)
         values = {"INPUT_ITEM": as_text(names["item"])} if "item" in names else {}
         values |= {f"INPUT_{name.upper()}": t.text(names) for name, t in self._step.values.items()}
@@ -123,31 +120,30 @@ class Tries:
         if "\0" in joined or len(joined.encode()) > MAX_COMMAND:
             message = f"`with` takes {MAX_COMMAND:,} bytes, and no NUL; use `stdin`"
             raise FumehoodError(message)
-        gate = gate_of(post, values)
-        record = Command(post, gate, text, values, stdin).run()
+        gate = gate_of(ctx, values)
+        record = CommandStep(ctx, gate, text, values, stdin).run()
         return replace(record, influence=influence_of(gate.influenced_chain().others))
 
     def _so_far(self, *records: Record) -> dict[str, Any]:
-        progress = self._post.progress
+        progress = self._ctx.progress
         hosts = [*progress.reached, *(host for record in records for host in record.hosts)]
         influence = merged(progress.influence, *(record.influence for record in records))
         return {"reached": list(dict.fromkeys(hosts)), "influence": influence}
 
     def _again(self, record: Record, seconds: float, **changes: Any) -> Record | None:
         """None if there is another try, and otherwise the step's record."""
-        post = self._post
+        ctx = self._ctx
         # With the same conversation, and with no request of it left in doubt.
-        goes_on = self._step.agent and "round" not in changes and not post.progress.dialled
+        goes_on = self._step.agent and "round" not in changes and not ctx.progress.dialled
         if changes["reached"] and not (self._step.repeatable or goes_on):
             return replace(record, why=f"{record.why}; {unrepeated(listed(changes['reached']))}")
-        post.advance(
-            **changes, body=None, not_before=time.time() + seconds, tries=post.progress.tries + 1
-        )
-        post.tell("again", record.why + f"; again in {seconds:g} s" * bool(seconds))
+        tries = ctx.progress.tries + 1
+        ctx.advance(**changes, body=None, not_before=time.time() + seconds, tries=tries)
+        ctx.emit("again", f"{record.why}; again in {seconds:g} s" if seconds else record.why)
         return None
 
     def _retry(self, record: Record) -> Record | None:
-        step, failures = self._step, self._post.progress.failures
+        step, failures = self._step, self._ctx.progress.failures
         # The policy and the person would say the same again.
         is_final = record.outcome in (Outcome.REFUSED, Outcome.INVALID)
         if is_final or failures >= step.retries:
@@ -156,28 +152,25 @@ class Tries:
         return self._again(record, seconds, failures=failures + 1, **self._so_far(record))
 
     def _check(self, record: Record) -> Record | None:
-        post, until = self._post, self._step.until
+        ctx, until = self._ctx, self._step.until
         if until is None:
             return record
         if until.condition:
             check = Record("done" if until.condition.value(self._names(last=record)) else "failed")
         else:
-            if not post.progress.body:
-                post.advance(body=record.plain(), **self._so_far(record))
+            if not ctx.progress.body:
+                ctx.advance(body=record.plain(), **self._so_far(record))
             check = self._command(until.run or "")
-        so_far, number = self._so_far(record, check), post.progress.round
-        before = {"last": record.plain(), "check": check.plain()}
+        so_far, number = self._so_far(record, check), ctx.progress.round
+        so_far["before"] = {"last": record.plain(), "check": check.plain()}
         record = replace(record, hosts=so_far["reached"], influence=so_far["influence"])
         if check.state == "done":
             return replace(record, state="done", why="")
-        record = replace(
-            record, state="failed", outcome=check.outcome, tail=check.tail or record.tail
-        )
+        tail = check.tail or record.tail
+        record = replace(record, state="failed", outcome=check.outcome, tail=tail)
         if check.outcome != "applied":
             return replace(record, why=f"its check: {check.why}")
         record = replace(record, why=f"its check has not passed in {count(number, 'round')}")
         if number == until.max:
             return record
-        return self._again(
-            record, until.delay, round=number + 1, failures=0, before=before, **so_far
-        )
+        return self._again(record, until.delay, round=number + 1, failures=0, **so_far)

@@ -1,4 +1,4 @@
-"""The shape of a workflow file."""
+"""The schema of a workflow file."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -34,10 +34,10 @@ def _text(value: object) -> str:
     return value
 
 
-def _matching(pattern: str, told: str) -> PlainValidator:
+def _matching(pattern: str, allowed: str) -> PlainValidator:
     def check(value: object) -> str:
         if not re.fullmatch(pattern, name := _text(value).strip().lower()):
-            raise ValueError(f"{name[:80]!r} is no name: use up to 64 {told}")
+            raise ValueError(f"{name[:80]!r} is no name: use up to 64 {allowed}")
         return name
 
     return PlainValidator(check)
@@ -127,6 +127,8 @@ _TYPES: dict[str, tuple[Callable[[object], Any], str]] = {
 
 
 class Input(_Model):
+    """A declared input of a workflow."""
+
     type: Annotated[Literal["text", "number", "boolean", "list"], _Lower] = "text"
     default: Any = None
     description: str = ""
@@ -154,6 +156,8 @@ class Input(_Model):
 
 
 class Until(_Model):
+    """A step's loop: it repeats until this check passes."""
+
     run: _Command | None = None
     condition: _Condition | None = Field(None, alias="if")
     max: int = Field(ge=1, le=100)
@@ -167,6 +171,8 @@ class Until(_Model):
 
 
 class Step(_Model):
+    """One step, as the file defines it."""
+
     id: _Id
     needs: Annotated[tuple[_Id, ...], BeforeValidator(_listed)] = ()
     run: _Command | None = None
@@ -205,7 +211,7 @@ class Step(_Model):
         return "run" if self.run else "agent" if self.agent else "approve"
 
     def data(self) -> Iterator[tuple[tuple[str, ...], Template]]:
-        """The templates whose values reach a command, a model or a person, each with its place."""
+        """The templates whose values reach a command, a model or a person, with their keys."""
         for key in ("agent", "approve", "stdin", "each"):
             if isinstance(template := getattr(self, key), Template):
                 yield (key,), template
@@ -218,11 +224,13 @@ class Step(_Model):
         if self.until and self.until.condition:
             yield ("until", "if"), self.until.condition
 
-    def does_as(self, other: "Step") -> bool:
+    def same_work_as(self, other: "Step") -> bool:
         return all(value == getattr(other, key) for key, value in self if key != "needs")
 
 
 class Workflow(_Model):
+    """A validated workflow file."""
+
     version: Literal["1"] = "1"
     name: Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_text)]
     description: str = ""

@@ -1,0 +1,1 @@
+"""The worker process, and how it holds, runs and replicates a job."""

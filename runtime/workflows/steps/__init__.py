@@ -1,0 +1,1 @@
+"""Running one step: a command, an agent, an approval or the planner."""
