@@ -4,7 +4,7 @@ import io
 import os
 import signal
 import sys
-from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
 import click
@@ -12,48 +12,76 @@ import click
 from fumehood.progress import display
 from fumehood.runtime.errors import FumehoodError, explained
 
-from .common import say, workspace_option
+from .options import workspace_option
+from .output import say
 from .progress import StatusLine
 
-# Each module, with the names of its commands. Only the one that is run gets imported.
-_COMMANDS = {
-    "agents": "agents",
-    "approvals": "approvals grants",
-    "audit": "audit",
-    "bundles": "bundle",
-    "calls": "exec run",
-    "chat": "chat resume",
-    "checkpoints": "log diff undo redo recover gc",
-    "conversations": "conversations",
-    "doctor": "doctor",
-    "jobs": "jobs",
-    "mcp": "mcp",
-    "memory": "memory",
-    "plugins": "plugin",
-    "policy": "policy",
-    "profiles": "profile",
-    "schedules": "schedule",
-    "secrets": "secret",
-    "skills": "skill",
-    "trust": "trust",
-    "worker": "worker",
-    "workflows": "workflow",
-}
+_COMMANDS = (
+    "agents approvals audit bundle chat conversations diff doctor exec gc grants jobs log mcp "
+    "memory plugin policy profile recover redo resume run schedule secret skill trust undo "
+    "worker workflow"
+)
 
 
-class _Commands(click.Group):
+def _module_of(command: str) -> ModuleType | None:
+    """Import only the module that defines this command, to keep startup fast."""
+    module: ModuleType | None = None
+    match command:
+        case "agents":
+            from .chat import agents as module
+        case "approvals" | "grants":
+            from .changes import approvals as module
+        case "audit":
+            from .admin import audit as module
+        case "bundle":
+            from .skills import bundles as module
+        case "exec" | "run":
+            from . import calls as module
+        case "chat" | "resume":
+            from .chat import command as module
+        case "log" | "diff" | "undo" | "redo" | "recover" | "gc":
+            from .changes import checkpoints as module
+        case "conversations":
+            from .chat import conversations as module
+        case "doctor":
+            from .admin import doctor as module
+        case "jobs":
+            from .workflows import jobs as module
+        case "mcp":
+            from .skills import mcp as module
+        case "memory":
+            from .chat import memory as module
+        case "plugin":
+            from .skills import plugins as module
+        case "policy":
+            from .admin import policy as module
+        case "profile":
+            from .chat import profiles as module
+        case "schedule":
+            from .workflows import schedules as module
+        case "secret":
+            from .admin import secrets as module
+        case "skill":
+            from .skills import command as module
+        case "trust":
+            from .admin import trust as module
+        case "worker":
+            from .workflows import worker as module
+        case "workflow":
+            from .workflows import command as module
+    return module
+
+
+class _LazyGroup(click.Group):
     def list_commands(self, _: click.Context) -> list[str]:
-        return sorted(" ".join(_COMMANDS.values()).split())
+        return _COMMANDS.split()
 
     def get_command(self, _: click.Context, name: str) -> click.Command | None:
-        for module, names in _COMMANDS.items():
-            if name in names.split():
-                found = vars(import_module(f"{__package__}.{module}")).values()
-                return next(c for c in found if isinstance(c, click.Command) and c.name == name)
-        return None
+        found = vars(module).values() if (module := _module_of(name)) else ()
+        return next((c for c in found if isinstance(c, click.Command) and c.name == name), None)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fumehood")
 @workspace_option
 def fumehood() -> None:

@@ -16,12 +16,13 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Request
 from fumehood.runtime.gate.confining.backends import BACKENDS
 
-from .common import F, policy_option, say, workspace, workspace_option
-from .pulling import pull_progress
+from .options import F, policy_option, workspace, workspace_option
+from .output import say
+from .progress import pull_progress
 from .terminal import own_streams, password_prompt, prompt
 
 if TYPE_CHECKING:
-    from .narrator import Narrator
+    from .reporter import Narrator
 
 _SECONDS = click.FloatRange(min=0)
 
@@ -160,7 +161,7 @@ def exec_(command: tuple[str, ...], **options: Any) -> int:
 @click.argument("task")
 def run(task: str, **options: Any) -> int:
     """Let a model do a task. Each of its tool calls is treated like an `exec`."""
-    from .narrator import Narrator
+    from .reporter import Narrator
 
     write, narrator = result_writer(options["result"]), Narrator()
     try:

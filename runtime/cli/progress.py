@@ -1,10 +1,22 @@
-"""A status line on the terminal, for steps that take long."""
+"""Progress on the terminal: a status line for slow steps, and a bar for image pulls."""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from fumehood.approvals import shortened
+
+from .output import say
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from fumehood.runtime.gate.confining.backends import OnPull
 
 _QUIET_SECONDS = 1.0
 _REFRESH_SECONDS = 0.2
@@ -63,3 +75,29 @@ class StatusLine:
     def _write(data: bytes) -> None:
         with suppress(OSError):
             os.write(2, data)
+
+
+def pull_progress() -> "OnPull":
+    """A bar on a terminal, and one line anywhere else."""
+    bars: dict[str, Progress | None] = {}
+
+    def show(image: str, done: int, total: int) -> None:
+        if image not in bars:
+            say(f"fumehood: pulling the image {shortened(image, 200)}")
+            bars[image] = _bar() if os.isatty(2) else None
+        if bar := bars[image]:
+            bar.update(bar.task_ids[0], completed=done, total=total)
+            if done == total:
+                bar.stop()
+
+    return show
+
+
+def _bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    click.get_current_context().with_resource(bar).add_task("", total=None)
+    return bar

@@ -16,8 +16,8 @@ from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Signals, Streams
 
-from .common import say
-from .screen import Screen
+from .escape_filter import Screen
+from .output import say
 
 _FORWARDED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),

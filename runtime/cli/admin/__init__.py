@@ -1,0 +1,1 @@
+"""Commands for policy, trust, secrets, the audit log and diagnostics."""

@@ -1,0 +1,118 @@
+"""`secret set`, `import`, `list` and `remove`."""
+
+import sys
+from dataclasses import asdict
+
+import click
+
+from fumehood.approvals import visible
+from fumehood.credentials import Binding
+from fumehood.runtime.api.secrets import Secrets, StoredSecret, checked_binding
+from fumehood.runtime.errors import FumehoodError
+
+from ..options import json_option, workspace_option
+from ..output import print_json, print_table, say
+from ..terminal import password_prompt
+
+_MAX_INPUT = 1 << 17
+_host_option = click.option(
+    "--host",
+    "hosts",
+    metavar="HOST[:PORT]",
+    multiple=True,
+    help="Where it may be sent; may be repeated.",
+)
+
+
+def _secrets() -> Secrets:
+    return click.get_current_context().with_resource(Secrets(ask_password=password_prompt()))
+
+
+def _tell(stored: StoredSecret) -> None:
+    hosts = ", ".join(stored.hosts) or "the model alone"
+    say(visible(f"fumehood: {stored.name} is in the {stored.store} store, for {hosts}."))
+
+
+@click.group()
+@workspace_option
+def secret() -> None:
+    """Keep API keys outside the sandbox, each bound to its hosts."""
+
+
+@secret.command("set", context_settings={"allow_extra_args": True})
+@workspace_option
+@click.argument("name")
+@_host_option
+@click.option(
+    "--header", "headers", metavar="NAME", multiple=True, help="Its header, if not a usual one."
+)
+@click.option("--query", metavar="NAME", multiple=True, help="Its query parameter.")
+@click.option("--file", metavar="~/PATH", default="", help="Also put the placeholder in this file.")
+@click.option("--template", default="{}", help="That file's text, with {} for the placeholder.")
+def set_(
+    name: str,
+    hosts: tuple[str, ...],
+    headers: tuple[str, ...],
+    query: tuple[str, ...],
+    file: str,
+    template: str,
+) -> None:
+    """Store a secret. Its value is read from standard input."""
+    if click.get_current_context().args:
+        raise FumehoodError(
+            "a value is never an argument, where others could see it; give it on standard input"
+        )
+    checked_binding(Binding(name, hosts, headers, query, file, template))
+    if sys.stdin.isatty():
+        value = click.prompt(f"Value of {name}", hide_input=True, err=True)
+    else:
+        try:
+            value = sys.stdin.buffer.read(_MAX_INPUT).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise FumehoodError("the value is not UTF-8 text") from None
+    _tell(
+        _secrets().set(
+            name, value, hosts=hosts, headers=headers, query=query, file=file, template=template
+        )
+    )
+
+
+@secret.command("import")
+@workspace_option
+@click.argument("file")
+@click.argument("names", metavar="[NAME...]", nargs=-1)
+@_host_option
+def import_(file: str, names: tuple[str, ...], hosts: tuple[str, ...]) -> None:
+    """Store secrets from a .env file, which is left as it is."""
+    for stored in _secrets().import_file(file, names, hosts=hosts):
+        _tell(stored)
+
+
+@secret.command("list")
+@workspace_option
+@json_option
+def list_(as_json: bool) -> None:
+    """List the secrets, without their values."""
+    found = _secrets().stored()
+    if as_json:
+        print_json([asdict(stored) for stored in found])
+        return
+    rows = (
+        (
+            s.name,
+            " ".join(s.hosts),
+            " ".join([*s.headers, *(f"?{q}" for q in s.query)]) or "usual headers",
+            s.store,
+        )
+        for s in found
+    )
+    print_table(("NAME", "HOSTS", "PLACE", "STORE"), rows, "there are no secrets.")
+
+
+@secret.command()
+@workspace_option
+@click.argument("name")
+def remove(name: str) -> None:
+    """Remove a secret, value and all."""
+    _secrets().remove(name)
+    say(visible(f"fumehood: removed {name}."))

@@ -1,0 +1,1 @@
+"""Commands that approve, list, undo and recover changes."""

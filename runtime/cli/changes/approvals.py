@@ -1,0 +1,188 @@
+"""`approvals` and `grants`."""
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fumehood.approvals import Question, shortened
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.fleet.address import UnreachableError
+from fumehood.runtime.result import listed
+
+from ..options import F, json_option, records, workspace_option
+from ..output import print_json, print_table, say, when
+from ..terminal import prompt
+from ..workflows.database import database, database_option, fleet
+
+if TYPE_CHECKING:
+    from fumehood.runtime.api.records import Records
+    from fumehood.runtime.fleet.fleet import Fleet
+
+_POLL_SECONDS = 0.2
+
+
+def _holder(question_id: str) -> "Records | Fleet":
+    """This machine's queue, unless it has no such question and there is a fleet."""
+    store = records()
+    try:
+        store.question(question_id)
+    except FumehoodError as error:
+        if database() and str(error).startswith("no question"):
+            return fleet()
+    return store
+
+
+def _holders() -> "list[Records | Fleet]":
+    return [records(), fleet()] if database() else [records()]
+
+
+def _waiting(store: "Records | Fleet") -> list[Question]:
+    """A database that is away is waited for."""
+    try:
+        return store.questions()
+    except UnreachableError:
+        return []
+
+
+def _plain(question: Question) -> dict[str, Any]:
+    fields = ("id", "kind", "state", "call", "workspace", "chain", "command", "created", "expires")
+    return {name: getattr(question, name) for name in fields} | {
+        "items": [{"action": i.action, "target": i.target, "rule": i.rule} for i in question.items],
+        "always": [str(scope) for scope in question.offers],
+    }
+
+
+def _row(question: Question) -> tuple[str, ...]:
+    about = listed(f"{item.action} {item.target}" for item in question.items)
+    return question.id, when(question.created), question.chain[-1], question.workspace, about
+
+
+def _behalf_option(command: F) -> F:
+    text = "For the audit log: whose answer a script passes on."
+    return click.option("--on-behalf-of", metavar="NAME", default="", help=text)(command)
+
+
+@click.group()
+@workspace_option
+@database_option
+def approvals() -> None:
+    """See and answer the questions that are waiting."""
+
+
+@approvals.command("list")
+@workspace_option
+@database_option
+@json_option
+def list_(as_json: bool) -> None:
+    """List the waiting questions, of every workspace, and of the fleet if there is one."""
+    questions, trouble = records().questions(), None
+    try:
+        questions += fleet().questions() if database() else []
+    except FumehoodError as error:
+        trouble = error
+    if as_json:
+        print_json([_plain(question) for question in questions])
+    else:
+        header = ("ID", "ASKED", "WHO", "WORKSPACE", "ABOUT")
+        print_table(
+            header, map(_row, questions), f"no question is waiting{' here' * bool(trouble)}."
+        )
+    if trouble:
+        raise trouble
+
+
+@approvals.command()
+@workspace_option
+@database_option
+@click.argument("question_id", metavar="ID")
+def show(question_id: str) -> None:
+    """Show a question with its whole diff."""
+    from fumehood.approvals.sheet import Sheet
+
+    store, sheet = _holder(question_id), Sheet(sys.stdout)
+    question = store.question(question_id)
+    sheet.write(sheet.heading(question))
+    sheet.write(sheet.rows(store.question_diff(question.id)))
+    sheet.write(sheet.summary(question))
+
+
+@approvals.command()
+@workspace_option
+@database_option
+@click.argument("question_id", metavar="ID")
+@click.option("--always", is_flag=True, help="Also grant the pattern that the question shows.")
+@_behalf_option
+def allow(question_id: str, always: bool, on_behalf_of: str) -> int:
+    """Say yes. Held changes are checked again, and applied."""
+    result = _holder(question_id).allow(question_id, always=always, on_behalf_of=on_behalf_of)
+    say(result.summary() or "fumehood: allowed; the workspace already has these changes.")
+    return result.exit_code
+
+
+@approvals.command()
+@workspace_option
+@database_option
+@click.argument("question_id", metavar="ID")
+@click.option("--why", metavar="TEXT", default="", help="The model and the audit log are told.")
+@_behalf_option
+def deny(question_id: str, why: str, on_behalf_of: str) -> None:
+    """Say no. Held changes are thrown away."""
+    say(_holder(question_id).deny(question_id, why=why, on_behalf_of=on_behalf_of).summary())
+
+
+@approvals.command()
+@workspace_option
+@database_option
+def watch() -> None:
+    """Stay open, and ask each question as it comes. With no terminal, print them."""
+    stores, ask, seen = _holders(), prompt(), set[str]()
+    say("fumehood: waiting for questions; Ctrl-C ends.")
+    while True:
+        waiting = ((store, q) for store in stores for q in _waiting(store) if q.id not in seen)
+        if (found := next(waiting, None)) is None:
+            time.sleep(_POLL_SECONDS)
+            continue
+        store, question = found
+        seen.add(question.id)
+        if ask is None:
+            click.echo("  ".join(shortened(cell, 200) for cell in _row(question)))
+            continue
+        try:
+            result = store.ask(question.id, ask)
+        except FumehoodError as error:
+            result = error.result
+        seen.add(result.question or question.id)
+        say(result.summary())
+
+
+@click.group()
+@workspace_option
+def grants() -> None:
+    """See and forget what was answered with "always"."""
+
+
+@grants.command("list")
+@workspace_option
+@json_option
+def list_grants(as_json: bool) -> None:
+    """List the grants, of every workspace."""
+    found = records().grants()
+    if as_json:
+        fields = ("id", "chain", "workspace", "created")
+        print_json(
+            [{name: getattr(g, name) for name in fields} | {"pattern": str(g.scope)} for g in found]
+        )
+    else:
+        rows = ((g.id, g.chain[-1], str(g.scope), g.workspace) for g in found)
+        print_table(("ID", "WHO", "MAY", "WORKSPACE"), rows, "there are no grants.")
+
+
+@grants.command()
+@workspace_option
+@click.argument("grant_id", metavar="ID")
+def forget(grant_id: str) -> None:
+    """Forget a grant, so that it is asked about again."""
+    grant = records().forget(grant_id)
+    say(f"fumehood: forgot that {shortened(f'{grant.chain[-1]} may {grant.scope}', 400)}")

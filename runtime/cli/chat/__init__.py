@@ -1,0 +1,1 @@
+"""The interactive chat, and commands for conversations, subagents, profiles and memory."""

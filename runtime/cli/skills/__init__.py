@@ -1,0 +1,1 @@
+"""Commands for skills, bundles, plugins and MCP servers."""

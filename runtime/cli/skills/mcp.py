@@ -1,0 +1,169 @@
+"""`mcp`: being a server, and the servers that a task may use."""
+
+import json
+import sys
+from typing import Any
+
+import click
+
+from fumehood.approvals import shortened, visible
+from fumehood.runtime.api.mcp import McpClient
+from fumehood.runtime.conversations.conversation import Conversation
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.tools.mcp.exposure import warnings_about
+from fumehood.runtime.tools.mcp.settings import add_server, list_servers, remove_server
+
+from ..calls import backend_options
+from ..options import F, json_option, policy_option, workspace, workspace_option
+from ..output import print_json, print_table, say
+from ..progress import pull_progress
+from ..terminal import password_prompt, prompt
+
+_SECONDS = click.FloatRange(min=0)
+_timeout_option = click.option(
+    "--timeout", type=_SECONDS, metavar="S", help="Stop a call after so long."
+)
+
+
+def _conversation_options(command: F) -> F:
+    text = "With nobody to ask, wait so long for an answer from the queue."
+    for option in (
+        click.option("--wait", type=_SECONDS, default=0, metavar="S", help=text),
+        backend_options,
+        policy_option,
+        click.option("--skill", metavar="NAME|PATH", help="The skill on whose behalf to act."),
+        workspace_option,
+    ):
+        command = option(command)
+    return command
+
+
+def _client(options: dict[str, Any]) -> McpClient:
+    context = click.get_current_context()
+    conversation = Conversation(
+        workspace(),
+        ask=prompt(),
+        ask_password=password_prompt(),
+        on_pull=pull_progress(),
+        **options,
+    )
+    return context.with_resource(McpClient(context.with_resource(conversation)))
+
+
+@click.group(invoke_without_command=True)
+@_conversation_options
+@_timeout_option
+@click.option("--no-elicit", is_flag=True, help="Put questions to the queue alone.")
+@click.pass_context
+def mcp(context: click.Context, /, timeout: float | None, no_elicit: bool, **options: Any) -> None:
+    """Serve your skills and a sandboxed shell to an MCP client; or manage the servers you use.
+
+    With no command, it speaks MCP on standard input and output, as in
+
+        claude mcp add fumehood -- fumehood mcp
+    """
+    if name := context.invoked_subcommand:
+        if timeout is not None or no_elicit or any(options.values()):
+            raise click.UsageError(f"options for `{name}` go after that word")
+        return
+    from fumehood.runtime.mcp_server.serving import serve_mcp
+
+    with Conversation(workspace(), **options) as conversation:
+        if sys.stdin.isatty():
+            say("fumehood: waiting for an MCP client on standard input; see `fumehood mcp --help`.")
+        serve_mcp(conversation, timeout=timeout, elicit=not no_elicit)
+
+
+@mcp.command("list")
+@workspace_option
+@json_option
+def list_(as_json: bool) -> None:
+    """The servers that you, your plugins and the workspace name. None is started."""
+    servers = list_servers(workspace())
+    if as_json:
+        keys = ("name", "origin", "target", "problem")
+        print_json([{k: getattr(s, k) for k in keys} | {"file": str(s.file)} for s in servers])
+        return
+    rows = [(server.name, server.origin, server.target) for server in servers if server.target]
+    empty = "no server can be used." if servers else "there is no server; `mcp add` adds one."
+    print_table(("NAME", "FROM", "COMMAND OR URL"), rows, empty)
+    for server in (server for server in servers if server.problem):
+        name = f"{server.name} is not used: " * bool(server.target)
+        say(f"fumehood: {shortened(f'{name}{server.problem}', 600)}.")
+
+
+def _pairs(given: tuple[str, ...], mark: str, form: str) -> dict[str, str]:
+    if not all(mark in text for text in given):
+        raise click.UsageError(f"write it as {form}")
+    parts = (text.partition(mark) for text in given)
+    return {name.strip(): value.strip() for name, _, value in parts}
+
+
+@mcp.command()
+@click.argument("name")
+@click.argument("command", nargs=-1)
+@click.option("--url", help="Where a remote server is.")
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="'${NAME}' stands for a secret.")
+@click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="For a remote server.")
+@click.option("--cwd", metavar="DIR", help="The server's own folder, which it may read.")
+def add(
+    name: str, command: tuple[str, ...], env: tuple[str, ...], header: tuple[str, ...], **more: Any
+) -> None:
+    """Add a server: `add NAME -- COMMAND...`, or `add NAME --url URL`."""
+    variables, headers = _pairs(env, "=", "NAME=VALUE"), _pairs(header, ":", "'NAME: VALUE'")
+    server = add_server(name, command, env=variables, headers=headers, **more)
+    say(f"fumehood: added {server.name} to {visible(str(server.file))}.")
+    for sentence in (
+        warnings_about(server._entry, server.name, server.file) if server._entry else ()
+    ):
+        say(f"fumehood: {shortened(sentence, 600)}")
+    say(f"  try   fumehood mcp tools {server.name}")
+
+
+@mcp.command()
+@click.argument("name")
+def remove(name: str) -> None:
+    """Remove a server that you added."""
+    remove_server(name)
+    say(f"fumehood: removed {visible(name)}.")
+
+
+@mcp.command()
+@_conversation_options
+@json_option
+@click.argument("server")
+def tools(server: str, as_json: bool, **options: Any) -> None:
+    """Start a server in a sandbox, and list its tools. New descriptions need your yes."""
+    found = (client := _client(options)).tools(server)
+    for sentence in client._attendant(server).remarks:
+        say(f"fumehood: {shortened(sentence, 600)}")
+    if as_json:
+        keys = ("server", "name", "description", "schema", "problem")
+        print_json([{key: getattr(tool, key) for key in keys} for tool in found])
+        return
+    rows = [
+        (tool.target, f"({tool.problem})" if tool.problem else " ".join(tool.description.split()))
+        for tool in found
+    ]
+    print_table(("TOOL", "DESCRIPTION"), rows, "it has no tool.")
+
+
+@mcp.command()
+@_conversation_options
+@_timeout_option
+@click.argument("tool", metavar="SERVER/TOOL")
+@click.argument("arguments", metavar="[JSON]", default="{}")
+def call(tool: str, arguments: str, timeout: float | None, **options: Any) -> int:
+    """Use one tool, as a model would, and print its answer."""
+    try:
+        given = json.loads(arguments)
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        raise FumehoodError("""the arguments must be a JSON object, as in '{"path": "."}'""")
+    result = _client(options).call(tool, given, timeout=timeout)
+    if text := result.stdout.decode(errors="replace").removesuffix("\n"):
+        safe = "\n".join(map(visible, text.expandtabs(4).split("\n")))
+        click.echo(safe if sys.stdout.isatty() else text.encode())
+    say(result.summary())
+    return result.exit_code

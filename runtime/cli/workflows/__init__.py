@@ -1,0 +1,1 @@
+"""Commands for workflows, schedules and the worker fleet."""

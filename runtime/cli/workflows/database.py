@@ -1,0 +1,43 @@
+"""What the commands that reach a fleet's database share."""
+
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.fleet.address import VARIABLE, Address
+
+from ..options import F
+
+if TYPE_CHECKING:
+    from fumehood.runtime.fleet.fleet import Fleet
+
+
+def _remember(context: click.Context, _: click.Parameter, url: str | None) -> None:
+    if url is None:
+        return
+    if Address.of(url).passwords:
+        fix = f"put the whole URL in {VARIABLE}, or the password in ~/.pgpass"
+        raise FumehoodError("--database takes no password: any user can list processes", fix=fix)
+    context.meta["database"] = url
+
+
+def database_option(command: F) -> F:
+    """It is taken both before and after the command's name."""
+    text = f"The fleet's PostgreSQL, with no password. By default ${VARIABLE}."
+    option = click.option(
+        "--database", metavar="URL", expose_value=False, callback=_remember, help=text
+    )
+    return option(command)
+
+
+def database() -> str | None:
+    url: str | None = click.get_current_context().meta.get("database")
+    return url or os.environ.get(VARIABLE, "").strip() or None
+
+
+def fleet() -> "Fleet":
+    from fumehood.runtime.fleet.fleet import Fleet
+
+    return click.get_current_context().with_resource(Fleet(database()))

@@ -1,0 +1,208 @@
+"""`jobs`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from fumehood.approvals import shortened, visible
+from fumehood.runtime.result import count
+
+from ..options import F, json_option, workspace, workspace_option
+from ..output import print_diff, print_json, print_table, say, when
+from .command import inputs_from
+from .database import database_option, fleet
+from .graph import drawn
+
+if TYPE_CHECKING:
+    from fumehood.runtime.fleet.fleet import Fleet
+    from fumehood.runtime.fleet.job import Job
+
+
+def _job_argument(command: F) -> F:
+    return database_option(click.argument("job_id", metavar="ID")(command))
+
+
+def _headline(job: "Job") -> str:
+    state = "failed" if job.state == "failed" else f"is {job.state}"
+    return shortened(f"job {job.id} ({job.name}) {state}" + f": {job.why}" * bool(job.why), 2000)
+
+
+def _next_steps(job: "Job") -> Iterator[str]:
+    for question in job.questions[:5]:
+        for label, verb in (("see", "show"), ("yes", "allow"), ("no", "deny")):
+            yield f"  {label:<5} fumehood approvals {verb} {shortened(question, 40)}"
+    if job.has_changes and job.has_ended:
+        yield f"  see   fumehood jobs patch {shortened(job.id, 40)}"
+        yield f"  get   fumehood jobs fetch {shortened(job.id, 40)}"
+
+
+def _follow(joined: "Fleet", job_id: str) -> int:
+    from fumehood.runtime.workflows.expressions import as_text
+
+    told: dict[str, str] = {}
+    for job in joined.watch(job_id):
+        lines = {
+            step.id: shortened(f"{step.id} {step.state}" + f": {step.why}" * bool(step.why), 600)
+            for step in job.steps
+            if step.state != "pending"
+        }
+        for key, line in (lines | {"": "\n".join([_headline(job), *_next_steps(job)])}).items():
+            if told.get(key) != line:
+                say(f"fumehood: {line}")
+            told[key] = line
+    for name, value in job.outputs.items():
+        click.echo(shortened(f"{name}={as_text(value)}", 2 << 20))
+    return job.exit_code
+
+
+@click.group()
+@database_option
+@workspace_option
+def jobs() -> None:
+    """Give workflows to a fleet of workers, and get their changes back."""
+
+
+@jobs.command()
+@database_option
+@click.argument("file")
+@click.option("--source", metavar="URL", required=True, help="The git repository to work on.")
+@click.option("--revision", metavar="REF", default="", help="A branch, tag or commit of it.")
+@click.option("--input", "-i", "given", metavar="NAME=VALUE", multiple=True, help="Set an input.")
+@click.option("--queue", metavar="NAME", default="default", help="Which workers it is for.")
+@click.option("--policy", metavar="FILE", help="Rules that bind it besides the worker's.")
+@click.option("--watch", "follows", is_flag=True, help="Stay until it ends.")
+def submit(
+    file: str,
+    source: str,
+    revision: str,
+    given: tuple[str, ...],
+    queue: str,
+    policy: str | None,
+    follows: bool,
+) -> int:
+    """Queue a workflow, and print the job's id."""
+    inputs, joined = inputs_from(given), fleet()
+    click.echo(
+        job_id := joined.submit(file, source, revision, inputs=inputs, queue=queue, policy=policy)
+    )
+    if not any(w.alive and w.queue == queue.strip().lower() for w in joined.workers()):
+        say(f"fumehood: no worker serves the queue {queue} just now; the job waits for one.")
+    return _follow(joined, job_id) if follows else 0
+
+
+@jobs.command("list")
+@database_option
+@json_option
+@click.option("--most", type=click.IntRange(1, 10_000), default=100, show_default=True, metavar="N")
+def list_(as_json: bool, most: int) -> None:
+    """List the newest jobs, of every requester."""
+    found = fleet().jobs(most)
+    if as_json:
+        print_json([job.to_json() for job in found])
+    else:
+        rows = ((j.id, when(j.created), j.state, j.requester, j.name, j.repository) for j in found)
+        print_table(("ID", "QUEUED", "STATE", "BY", "NAME", "SOURCE"), rows, "there are no jobs.")
+
+
+@jobs.command()
+@json_option
+@_job_argument
+def status(job_id: str, as_json: bool) -> None:
+    """Draw a job's graph, with each step's state."""
+    job = fleet().job(job_id)
+    if as_json:
+        print_json(job.to_json())
+        return
+    facts = f"by {job.requester}, on {job.repository} at {job.commit[:12]}"
+    facts = shortened(facts + f", last with worker {job.worker}" * bool(job.worker), 2000)
+    click.echo("\n".join([_headline(job), facts, *map(visible, drawn(job.steps))]))
+    for line in _next_steps(job):
+        click.echo(line)
+
+
+@jobs.command()
+@_job_argument
+def watch(job_id: str) -> int:
+    """Follow a job until it ends, and exit as its workflow would."""
+    return _follow(fleet(), job_id)
+
+
+@jobs.command()
+@_job_argument
+def cancel(job_id: str) -> None:
+    """End a job of your own. None of its changes come back."""
+    say(f"fumehood: {_headline(fleet().cancel(job_id))}")
+
+
+@jobs.command()
+@_job_argument
+def patch(job_id: str) -> None:
+    """Print a job's changes, for `git apply`."""
+    data = fleet().patch(job_id)
+    if not data:
+        say("fumehood: the job has changed nothing.")
+    elif os.isatty(1):
+        roles = {"+": "added", "-": "removed", "@": "hunk", "d": "file"}
+        lines = data.decode(errors="surrogateescape").removesuffix("\n").split("\n")
+        print_diff((roles.get(line[:1], ""), line) for line in lines)
+    else:
+        sys.stdout.buffer.write(data)
+
+
+@jobs.command()
+@workspace_option
+@_job_argument
+@click.option("--branch", metavar="NAME", help="A new branch. By default job/ID.")
+def fetch(job_id: str, branch: str | None) -> None:
+    """Make a job's changes a commit in this repository, and print its id."""
+    commit = (joined := fleet()).fetch(job_id, workspace(), branch=branch)
+    job = joined.job(job_id)
+    click.echo(commit)
+    name = shortened(branch or f"job/{job.id}", 400)
+    say(f"fumehood: {_headline(job)}\n  see   git show {name}")
+
+
+@jobs.command()
+@database_option
+@json_option
+def workers(as_json: bool) -> None:
+    """List the fleet's workers."""
+    found = fleet().workers()
+    if as_json:
+        print_json([asdict(worker) for worker in found])
+        return
+    rows = (
+        (
+            w.id,
+            w.host,
+            w.queue,
+            f"{w.running}/{w.concurrency}",
+            "alive" if w.alive else "dead",
+            when(w.seen),
+        )
+        for w in found
+    )
+    print_table(("ID", "HOST", "QUEUE", "JOBS", "STATE", "SEEN"), rows, "there are no workers.")
+
+
+@jobs.command()
+@database_option
+@click.argument("role")
+def admit(role: str) -> None:
+    """As the workers' role: let another submit, see and answer."""
+    fleet().admit(role)
+    say(
+        f"fumehood: {shortened(role, 100)} may now submit jobs, see them all, and answer questions."
+    )
+
+
+@jobs.command()
+@database_option
+@click.option("--keep-days", type=float, default=30, show_default=True, metavar="N")
+def gc(keep_days: float) -> None:
+    """As the workers' role: forget old jobs that have ended, with their patches."""
+    say(f"fumehood: forgot {count(fleet().gc(keep_days=keep_days), 'job')}.")
