@@ -1,4 +1,4 @@
-"""The command line. It parses and prints; the rest is the API's."""
+"""The command line: it parses arguments, calls the API and prints the results."""
 
 from .app import main
 

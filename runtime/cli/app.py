@@ -94,11 +94,11 @@ def main() -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # Not under nohup.
             signal.signal(number, signal.default_int_handler)
-    for fd in (0, 1, 2):  # Or a file of ours would take the place of a closed stream.
+    for fd in (0, 1, 2):  # Reopen a closed stream, or the next file opened would get its number.
         if not os.path.exists(f"/proc/self/fd/{fd}"):
             os.open(os.devnull, os.O_RDWR)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="replace")  # For a locale that has not every character.
+        sys.stdout.reconfigure(errors="replace")  # The locale may not encode every character.
     try:
         with explained():
             code = fumehood.main(prog_name="fumehood", standalone_mode=False)

@@ -1,4 +1,4 @@
-"""A command's output on its way to a terminal.
+"""Filtering the escape sequences in a command's output before it reaches the terminal.
 
 Guarantees: what passes can colour text and redraw its own line, and on the alternate screen it
 can draw anywhere. It cannot make the terminal reply, conceal or rewrite what is already there,
@@ -26,7 +26,9 @@ _ENTER = "\x1b[?1049h"
 _LEAVE = "\x1b[r\x1b[?1l\x1b>\x1b[?7h\x1b[?1049l"
 
 
-class Screen:
+class EscapeFilter:
+    """An incremental filter that passes only allowlisted escape sequences."""
+
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unfinished = ""
@@ -40,10 +42,10 @@ class Screen:
         return passed.encode()
 
     def close(self) -> bytes:
-        """What puts the terminal back in order, at the start of a line."""
-        ending = (
-            _LEAVE * self._alternate + "\x1b[0m\x1b[?25h" * self._styled + "\r\n" * self._mid_line
-        )
+        """The bytes that reset the terminal's modes and move to the start of a line."""
+        ending = _LEAVE if self._alternate else ""
+        ending += "\x1b[0m\x1b[?25h" if self._styled else ""
+        ending += "\r\n" if self._mid_line else ""
         self._alternate = self._styled = self._mid_line = False
         return ending.encode()
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from fumehood.approvals import shortened
+from fumehood.approvals import shortened, visible
 from fumehood.runtime.state.diffs import Line
 
 
 def say(text: str) -> None:
-    """fumehood's own words, which the caller has made safe."""
+    """Print a message on stderr. The caller must have escaped any untrusted text in it."""
     if text:
         click.echo(text, err=True)
 
@@ -36,6 +36,15 @@ def print_diff(lines: Iterable[Line]) -> None:
 
     sheet = Sheet(sys.stdout)
     sheet.write(sheet.rows(lines, barred=False))
+
+
+def one_line(text: str, length: int) -> str:
+    return shortened(" ".join(text[: 4 * length].split()), length)
+
+
+def escape_lines(text: str) -> str:
+    """Escape control characters, but keep the line breaks."""
+    return "\n".join(map(visible, text.replace("\r\n", "\n").replace("\t", "    ").split("\n")))
 
 
 def when(moment: float) -> str:

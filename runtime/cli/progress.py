@@ -24,7 +24,7 @@ _ERASE = b"\r\x1b[K"
 
 
 class StatusLine:
-    """Appears once steps have run for a second with no pause. The innermost one is shown."""
+    """Shows the innermost running step, once steps have run for a second without a pause."""
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], str]] = []

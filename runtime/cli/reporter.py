@@ -1,7 +1,7 @@
-"""Showing a task as it goes: the model's words on standard output, the rest on standard error.
+"""Live output of a task or workflow: the model's text on stdout, everything else on stderr.
 
-Guarantees: the model's words reach the terminal as plain characters. While a question or the
-input line has the terminal, nothing else is written: it is kept, and shown afterwards.
+Guarantees: control characters in the model's text are escaped. While a question or the input
+line holds the terminal, all other output is buffered, and shown afterwards.
 """
 
 import threading
@@ -18,145 +18,163 @@ from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.result import Result
 from fumehood.runtime.state.diffs import Line
 
+from .output import escape_lines
+
 if TYPE_CHECKING:
     from fumehood.runtime.conversations.subagents.roster import Agent
 
 _OUTPUT_LINES = 6
 _POLL_SECONDS = 0.05
+_MAX_BUFFERED_EVENTS = 10_000
 
 
 class _WithdrawnError(KeyboardInterrupt):
-    """Nobody waits for the answer any more. To the prompt, it is a Ctrl-C on its own thread."""
-
-
-def plain(text: str) -> str:
-    return "\n".join(map(visible, text.replace("\r\n", "\n").replace("\t", "    ").split("\n")))
+    """The answer is no longer needed. The prompt handles this like Ctrl-C on its own thread."""
 
 
 def _label(agent: "Agent") -> str:
     return click.style(f"[{shortened(agent.id, 40)}] ", fg="magenta")
 
 
-class _Calls(Observer):
-    """Of one thread. `label` starts each of its lines."""
+class _CallPrinter(Observer):
+    """Prints the tool calls of one agent's thread, with `label` before each line."""
 
     def __init__(self, say: Callable[[str], None], label: str = "") -> None:
         self._say, self._label, self._tool = say, label, ""
 
-    def _tell(self, *lines: str) -> None:
+    def _print(self, *lines: str) -> None:
         if lines:
             self._say("\n".join(self._label + line for line in lines))
 
     def call(self, tool: str, command: str) -> None:
         self._tool, mark = tool, "$" if tool == "shell" else ">"
-        self._tell(click.style(f"{mark} {shortened(command, 300)}", bold=True))
+        self._print(click.style(f"{mark} {shortened(command, 300)}", bold=True))
 
     def within(self, agent: "Agent") -> Observer:
-        return _Calls(self._say, _label(agent))
+        return _CallPrinter(self._say, _label(agent))
 
     def note(self, sentence: str) -> None:
-        self._tell(f"fumehood: {sentence}")
+        self._print(f"fumehood: {sentence}")
 
     def result(self, result: Result) -> None:
-        output = result.stdout * (self._tool == "shell") + result.stderr
+        output = result.stdout + result.stderr if self._tool == "shell" else result.stderr
         self._tool = ""
         lines = output.decode(errors="replace").splitlines()
         if len(lines) > _OUTPUT_LINES:
-            lines = [
-                f"({len(lines) - _OUTPUT_LINES:,} lines before these)",
-                *lines[-_OUTPUT_LINES:],
-            ]
-        lines += [f"(exit status {result.status})"] * bool(result.status)
+            lines[:-_OUTPUT_LINES] = [f"({len(lines) - _OUTPUT_LINES:,} lines before these)"]
+        if result.status:
+            lines.append(f"(exit status {result.status})")
         shown = (click.style(f"  {shortened(line.expandtabs(4), 200)}", dim=True) for line in lines)
-        self._tell(*shown, *result.summary().splitlines())
+        self._print(*shown, *result.summary().splitlines())
 
 
-class Narrator(_Calls):
+class Reporter(_CallPrinter):
+    """Prints the events of tasks and workflows, and lets one prompt at a time use the terminal."""
+
     def __init__(self) -> None:
         super().__init__(self.say)
         self.interrupted = False
-        """While this is set, questions leave the terminal, and stay in the queue."""
+        """While set, prompts are dismissed and their questions stay in the queue."""
         self.waiting: list[object] = []
-        """One for each question that has the terminal, or waits for it."""
-        self.before_question: Callable[[Callable[[], object]], object] = bool
-        """Gets a check to call while it waits."""
+        """One entry for each prompt that holds the terminal or waits for it."""
+        self.before_question: Callable[[Callable[[], object]], object] | None = None
+        """Runs before each prompt. If it blocks, it must poll its argument, which may raise."""
         self._mid_line = False
-        self._told: dict[str, str] = {}
-        self._kept: list[tuple[str, bool]] | None = None
-        self._writing, self._floor = threading.RLock(), threading.RLock()
+        self._last_state: dict[str, str] = {}
+        self._buffer: list[tuple[str, bool]] | None = None
+        self._write_lock, self._terminal_lock = threading.RLock(), threading.RLock()
 
     def text(self, piece: str) -> None:
         if piece:
-            with self._writing:
+            with self._write_lock:
                 self._mid_line = not piece.endswith("\n")
-                self._write(plain(piece), err=False)
+                self._write(escape_lines(piece), err=False)
 
     def say(self, text: str = "") -> None:
-        """fumehood's own words, which the caller has made safe. It ends the model's line."""
-        with self._writing:
-            self.text("\n" * self._mid_line)
+        """End the model's line, and print a message that the caller has escaped."""
+        with self._write_lock:
+            if self._mid_line:
+                self.text("\n")
             if text:
                 self._write(text + "\n", err=True)
 
     def _write(self, text: str, *, err: bool) -> None:
-        if self._kept is None:
+        if self._buffer is None:
             click.echo(text, nl=False, err=err)
         else:
-            self._kept.append((text, err))
+            self._buffer.append((text, err))
 
     def agent(self, agent: "Agent") -> None:
-        if agent.state in ("queued", "waiting") or self._told.get(agent.id) == agent.state:
+        if agent.state in ("queued", "waiting") or self._last_state.get(agent.id) == agent.state:
             return
-        self._told[agent.id] = agent.state
+        self._last_state[agent.id] = agent.state
         about = agent.goal if agent.state == "running" else agent.summary
-        line = f"{agent.state}{': ' * bool(about)}{' '.join(about[:400].split())}"
+        line = f"{agent.state}: {' '.join(about[:400].split())}" if about else agent.state
         self.say(_label(agent) + click.style(shortened(line, 100), fg="magenta"))
 
+    def step_event(self, step: str, event: str, text: str) -> None:
+        """Print an event of a workflow step."""
+        if event == "output":
+            message = f"{step} | {shortened(text.expandtabs(), 20_000)}"
+        elif event == "note":
+            lines = map(visible, text.split("\n"))
+            message = "\n".join(
+                line.replace("fumehood:", f"fumehood: {step}:", 1) for line in lines
+            )
+        else:
+            verbs = {"waiting": "waits for question", "again": "did not succeed:", "calls": "calls"}
+            verb = verbs.get(event, f"{event}:" if text else event)
+            message = f"fumehood: {step} {verb} {shortened(text, 600)}".rstrip()
+        with self._write_lock:
+            self.say(message)
+            if self._buffer:
+                del self._buffer[:-_MAX_BUFFERED_EVENTS]
+
     @contextmanager
-    def alone(self, check: Callable[[], object] = bool) -> Iterator[None]:
-        """Have the terminal. `check` is called while another has it, and may raise."""
-        while not self._floor.acquire(timeout=_POLL_SECONDS):
+    def hold_terminal(self, check: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """Hold the terminal. `check` is polled while another thread holds it, and may raise."""
+        while not self._terminal_lock.acquire(timeout=_POLL_SECONDS):
             check()
         with ExitStack() as stack:
-            stack.callback(self._floor.release)
-            with self._writing:
-                if self._kept is None:  # Else it is a password, asked for within a question.
+            stack.callback(self._terminal_lock.release)
+            with self._write_lock:
+                if self._buffer is None:  # Otherwise this is a password prompt inside a question.
                     self.say()
-                    stack.callback(self._catch_up)
-                    self._kept = []
+                    stack.callback(self._flush)
+                    self._buffer = []
             yield
 
-    def _catch_up(self) -> None:
-        with self._writing:
-            kept, self._kept = self._kept or [], None
-            for text, err in kept:
+    def _flush(self) -> None:
+        with self._write_lock:
+            buffered, self._buffer = self._buffer or [], None
+            for text, err in buffered:
                 self._write(text, err=err)
 
-    def around_password(self, ask: AskPassword | None) -> AskPassword | None:
+    def wrap_password_prompt(self, ask: AskPassword | None) -> AskPassword | None:
         if ask is None:
             return None
 
-        def ask_alone(is_new: bool) -> str:
-            with self._in_line():
+        def ask_exclusively(is_new: bool) -> str:
+            with self._queued():
                 return ask(is_new)
 
-        return ask_alone
+        return ask_exclusively
 
     @contextmanager
-    def _in_line(self, check: Callable[[], object] = bool) -> Iterator[None]:
+    def _queued(self, check: Callable[[], object] = lambda: None) -> Iterator[None]:
         self.waiting.append(ticket := object())
         try:
-            with self.alone(check):
+            with self.hold_terminal(check):
                 yield
         finally:
             self.waiting.remove(ticket)
 
-    def around(self, ask: Ask | None) -> Ask | None:
-        """The same prompt, with the terminal to itself."""
+    def wrap_prompt(self, ask: Ask | None) -> Ask | None:
+        """Wrap a prompt so that it holds the terminal while it asks."""
         if ask is None:
             return None
 
-        def ask_alone(
+        def ask_exclusively(
             question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
         ) -> Answer | None:
             def is_wanted() -> bool:
@@ -169,11 +187,12 @@ class Narrator(_Calls):
                     raise _WithdrawnError
 
             try:
-                with self._in_line(check):
+                with self._queued(check):
                     check()
-                    self.before_question(check)
+                    if self.before_question:
+                        self.before_question(check)
                     return ask(question, lines, is_wanted)
             except _WithdrawnError:
                 return None
 
-        return ask_alone
+        return ask_exclusively

@@ -1,4 +1,4 @@
-"""The person's terminal: lending it to a command by relay, and asking at it."""
+"""The user's terminal: prompts, and relaying our standard streams to a command."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Signals, Streams
 
-from .escape_filter import Screen
+from .escape_filter import EscapeFilter
 from .output import say
 
 _FORWARDED = (
@@ -25,23 +25,23 @@ _FORWARDED = (
 )
 
 
-def _is_ours(fd: int) -> bool:
+def _is_foreground_tty(fd: int) -> bool:
     """Whether this is a terminal that we may read: a background job may not."""
     try:
         return os.isatty(fd) and os.tcgetpgrp(fd) == os.getpgrp()
-    except OSError:  # It is not our controlling terminal, so job control does not come into it.
+    except OSError:  # It is not our controlling terminal, so job control does not apply.
         return True
 
 
 def prompt() -> Ask | None:
-    """The prompt, if there is a person to see it."""
+    """The approval prompt, or None if there is no terminal to ask at."""
     if not os.isatty(2):
         return None
     try:
         fd = os.open("/dev/tty", os.O_RDWR)
     except OSError:
         fd = 0
-    if not _is_ours(fd):
+    if not _is_foreground_tty(fd):
         return None
 
     def ask(
@@ -79,11 +79,11 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def own_streams() -> Iterator[Streams]:
-    """Our standard streams and our signals, for a command to feel like the bare one."""
-    screen, signals = Screen(), Signals()
+def relayed_streams() -> Iterator[Streams]:
+    """Relay our standard streams and signals, so the command behaves as if run directly."""
+    screen, signals = EscapeFilter(), Signals()
     terminals = [fd for fd in (1, 2) if os.isatty(fd)]
-    pty = _is_ours(0) and 1 in terminals
+    pty = _is_foreground_tty(0) and 1 in terminals
 
     def sink(fd: int) -> Callable[[bytes], None]:
         return lambda data: write_all(fd, screen.feed(data) if fd in terminals else data)
@@ -97,23 +97,25 @@ def own_streams() -> Iterator[Streams]:
                     stack.callback(signal.signal, number, earlier)
             if pty:
                 stack.callback(
-                    _quietly, termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0)
+                    _ignoring_hangup, termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0)
                 )
                 tty.setraw(0, termios.TCSANOW)
             if terminals:
-                stack.callback(lambda: _quietly(write_all, terminals[0], screen.close()))
+                stack.callback(lambda: _ignoring_hangup(write_all, terminals[0], screen.close()))
             yield
 
     merged = os.path.sameopenfile(1, 2)
     with contextlib.closing(signals), contextlib.ExitStack() as stack:
-        stdin: bytes | int = b"" if os.isatty(0) and not _is_ours(0) else 0
-        if _is_ours(0):  # In `exec ... | less` there is a second reader, so reads must not block.
+        stdin: bytes | int = b"" if os.isatty(0) and not _is_foreground_tty(0) else 0
+        if _is_foreground_tty(
+            0
+        ):  # In `exec ... | less` there is a second reader, so reads must not block.
             with contextlib.suppress(OSError):
                 stdin = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
                 stack.callback(os.close, stdin)
         yield Streams(sink(1), sink(2), stdin, pty, merged, signals, during)
 
 
-def _quietly(action: Callable[..., object], *arguments: object) -> None:
+def _ignoring_hangup(action: Callable[..., object], *arguments: object) -> None:
     with contextlib.suppress(OSError, termios.error):  # The terminal may have been hung up.
         action(*arguments)

@@ -1,4 +1,4 @@
-"""`audit`."""
+"""`fumehood audit`."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ from fumehood.approvals import shortened
 from fumehood.runtime.result import count
 from fumehood.runtime.state.audit import well_formed
 
-from ..options import F, json_option, records, workspace_option
+from ..options import WorkspaceGroup, combine, json_option, records
 from ..output import print_json, say
 
 _SHOWN = (
@@ -17,18 +17,11 @@ _SHOWN = (
     "run workflow state requester schedule conversation skill plugin url "
     "secret method host port path target to error"
 )
-
-
-def _filters(command: F) -> F:
-    for option in (
-        click.option("--until", metavar="TIME", help="Before this time."),
-        click.option(
-            "--since", metavar="TIME", help="From 2026-01-31, 2026-01-31T09:30 or 2h ago."
-        ),
-        click.option("--subject", metavar="WHO", help="agent, or a name such as skill:acme-*."),
-    ):
-        command = option(command)
-    return command
+_filters = combine(
+    click.option("--subject", metavar="WHO", help="agent, or a name such as skill:acme-*."),
+    click.option("--since", metavar="TIME", help="From 2026-01-31, 2026-01-31T09:30 or 2h ago."),
+    click.option("--until", metavar="TIME", help="Before this time."),
+)
 
 
 @well_formed()
@@ -46,7 +39,7 @@ def _line(entry: dict[str, Any]) -> str:
         if row["rule"] != "default" or row["verdict"] != "allow":
             about = f"{row['action']} {', '.join(row['targets'])}"
             lines.append(f"    {row['verdict']} by {row['rule']}: {about}")
-    # A blocked read, for one, is a denial with no verdict.
+    # Some denials, such as a blocked read, have no verdict.
     judged = {row["action"] for row in entry.get("verdicts", ()) if row["verdict"] == "deny"}
     for denial in entry.get("denials", ()):
         if denial["action"] not in judged:
@@ -55,8 +48,7 @@ def _line(entry: dict[str, Any]) -> str:
     return "\n".join(shortened(line, 300) for line in lines)
 
 
-@click.group(invoke_without_command=True)
-@workspace_option
+@click.group(cls=WorkspaceGroup, invoke_without_command=True)
 @_filters
 @click.option("--verdict", type=click.Choice(["allow", "ask", "deny"], case_sensitive=False))
 @click.option("--call", metavar="ID", help="One call's entries.")
@@ -83,7 +75,6 @@ def audit(context: click.Context, /, as_json: bool, jsonl: bool, **filters: str 
 
 
 @audit.command()
-@workspace_option
 @click.option("--head", metavar="HASH", help="An earlier last hash, which must still be there.")
 @click.option("--file", metavar="FILE", help="Check this copy of a log instead of your own.")
 @json_option
@@ -97,7 +88,6 @@ def verify(head: str | None, file: str | None, as_json: bool) -> None:
 
 
 @audit.command()
-@workspace_option
 @click.argument("endpoint", metavar="[URL]", required=False)
 @_filters
 def export(endpoint: str | None, **filters: str | None) -> None:

@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""`fumehood doctor`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -11,7 +11,7 @@ from fumehood.runtime.api.doctor import doctor as examine
 from fumehood.runtime.result import EXIT_CODES, Outcome
 
 from ..calls import backend_options
-from ..options import json_option, workspace, workspace_option
+from ..options import WorkspaceCommand, json_option, workspace
 from ..output import print_json
 from ..progress import pull_progress
 
@@ -19,8 +19,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 _CELLS = {"ok": "stopped", "warning": "unproven", "failed": "GOT THROUGH"}
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @json_option
 @backend_options
 @click.option(

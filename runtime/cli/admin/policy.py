@@ -1,4 +1,4 @@
-"""`policy`."""
+"""`fumehood policy`."""
 
 from dataclasses import asdict
 from itertools import groupby
@@ -10,18 +10,16 @@ from fumehood.policy import STARTERS, json_schema
 from fumehood.runtime.api import policy_tools
 from fumehood.runtime.result import count
 
-from ..options import json_option, policy_option, workspace, workspace_option
+from ..options import WorkspaceGroup, json_option, policy_option, skill_option, workspace
 from ..output import print_json, say
 
 
-@click.group()
-@workspace_option
+@click.group(cls=WorkspaceGroup)
 def policy() -> None:
     """Write, check, question and roll out the policy."""
 
 
 @policy.command()
-@workspace_option
 @click.argument("file", required=False)
 @click.option("--template", type=click.Choice(STARTERS, case_sensitive=False), default=STARTERS[0])
 @click.option("--team", is_flag=True, help="With locks, and by default as policy.yaml here.")
@@ -31,7 +29,6 @@ def init(file: str | None, template: str, team: bool) -> None:
 
 
 @policy.command()
-@workspace_option
 @click.argument("files", metavar="[FILE...]", nargs=-1)
 @click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
 def check(files: tuple[str, ...], strict: bool) -> int:
@@ -40,7 +37,7 @@ def check(files: tuple[str, ...], strict: bool) -> int:
 
     warned = False
     for file in files or (None,):
-        found = policy_tools.policy_files(file, workspace(), None)  # Once: it may be a pipe.
+        found = policy_tools.policy_files(file, workspace(), None)  # Read once: may be a pipe.
         for each in found:
             click.echo(f"{visible(each.path)}: valid, {count(len(each.rules), 'rule')}")
         for warning in warnings_on(found):
@@ -54,7 +51,6 @@ def check(files: tuple[str, ...], strict: bool) -> int:
 
 
 @policy.command()
-@workspace_option
 @click.argument("files", metavar="[FILE...]", nargs=-1)
 def test(files: tuple[str, ...]) -> int:
     """Check the verdicts that policy.test.yaml expects. Exits with 1 if any is another."""
@@ -69,11 +65,10 @@ def test(files: tuple[str, ...]) -> int:
         )
         click.echo(visible(f"  rule  {e.decision.rule}"))
     click.echo(f"{len(every) - len(unmet):,} passed, {len(unmet):,} failed")
-    return int(bool(unmet))
+    return 1 if unmet else 0
 
 
 @policy.command()
-@workspace_option
 @click.argument("old")
 @click.argument("new")
 @click.option("--check", "checks", is_flag=True, help="Exit with 1 if anything may be looser.")
@@ -84,9 +79,10 @@ def diff(old: str, new: str, checks: bool, as_json: bool) -> int:
 
     found = diff_policies(old, new)
     looser, unknown = (sum(d.direction == way for d in found) for way in ("looser", "unknown"))
+    code = 1 if checks and (looser or unknown) else 0
     if as_json:
         print_json([{"name": d.who, **asdict(d)} for d in found])
-        return int(checks and looser + unknown > 0)
+        return code
     for who, differences in groupby(found, lambda d: d.who):
         click.echo(visible(who))
         for d in differences:
@@ -95,16 +91,15 @@ def diff(old: str, new: str, checks: bool, as_json: bool) -> int:
             if d.example:
                 click.echo(visible(f"  {'':<12} e.g. {d.example}"))
     if looser or unknown:
-        click.echo(f"{looser:,} looser" + f", and {unknown:,} that may be" * bool(unknown))
+        click.echo(f"{looser:,} looser" + (f", and {unknown:,} that may be" if unknown else ""))
     else:
         click.echo("nothing is loosened" if found else "no verdict changes")
-    return int(checks and looser + unknown > 0)
+    return code
 
 
 @policy.command()
-@workspace_option
 @click.argument("who", required=False)
-@click.option("--skill", metavar="NAME|PATH", help="The same as WHO.")
+@skill_option("The same as WHO.")
 def learn(who: str | None, skill: str | None) -> None:
     """Print the least policy under which this workspace's calls would have needed no question.
 
@@ -116,14 +111,12 @@ def learn(who: str | None, skill: str | None) -> None:
 
 
 @policy.command()
-@workspace_option
 def schema() -> None:
     """Print the JSON Schema of a policy file, for editors."""
     click.echo(json_schema(), nl=False)
 
 
 @policy.command()
-@workspace_option
 @click.argument("file", default="policy.yaml")
 @click.option(
     "--key", metavar="FILE", required=True, help="An SSH key; or its .pub, with ssh-agent."
@@ -144,7 +137,6 @@ def sign(file: str, key: str, name: str, valid_days: float | None) -> None:
 
 
 @policy.command()
-@workspace_option
 @click.argument("source", required=False)
 @click.option("--ref", metavar="REF", help="The repository's branch or tag.")
 @click.option("--file", metavar="PATH", help="The file in the repository, if not policy.yaml.")
@@ -162,7 +154,6 @@ def pull(source: str | None, ref: str | None, file: str | None, name: str | None
 
 
 @policy.command()
-@workspace_option
 @click.argument("who")
 @click.argument("action")
 @click.argument("target")

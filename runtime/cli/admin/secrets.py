@@ -1,4 +1,4 @@
-"""`secret set`, `import`, `list` and `remove`."""
+"""`fumehood secret`."""
 
 import sys
 from dataclasses import asdict
@@ -10,7 +10,7 @@ from fumehood.credentials import Binding
 from fumehood.runtime.api.secrets import Secrets, StoredSecret, checked_binding
 from fumehood.runtime.errors import FumehoodError
 
-from ..options import json_option, workspace_option
+from ..options import WorkspaceGroup, json_option
 from ..output import print_json, print_table, say
 from ..terminal import password_prompt
 
@@ -28,19 +28,17 @@ def _secrets() -> Secrets:
     return click.get_current_context().with_resource(Secrets(ask_password=password_prompt()))
 
 
-def _tell(stored: StoredSecret) -> None:
+def _print_stored(stored: StoredSecret) -> None:
     hosts = ", ".join(stored.hosts) or "the model alone"
     say(visible(f"fumehood: {stored.name} is in the {stored.store} store, for {hosts}."))
 
 
-@click.group()
-@workspace_option
+@click.group(cls=WorkspaceGroup)
 def secret() -> None:
     """Keep API keys outside the sandbox, each bound to its hosts."""
 
 
 @secret.command("set", context_settings={"allow_extra_args": True})
-@workspace_option
 @click.argument("name")
 @_host_option
 @click.option(
@@ -70,7 +68,7 @@ def set_(
             value = sys.stdin.buffer.read(_MAX_INPUT).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise FumehoodError("the value is not UTF-8 text") from None
-    _tell(
+    _print_stored(
         _secrets().set(
             name, value, hosts=hosts, headers=headers, query=query, file=file, template=template
         )
@@ -78,18 +76,16 @@ def set_(
 
 
 @secret.command("import")
-@workspace_option
 @click.argument("file")
 @click.argument("names", metavar="[NAME...]", nargs=-1)
 @_host_option
 def import_(file: str, names: tuple[str, ...], hosts: tuple[str, ...]) -> None:
     """Store secrets from a .env file, which is left as it is."""
     for stored in _secrets().import_file(file, names, hosts=hosts):
-        _tell(stored)
+        _print_stored(stored)
 
 
 @secret.command("list")
-@workspace_option
 @json_option
 def list_(as_json: bool) -> None:
     """List the secrets, without their values."""
@@ -110,7 +106,6 @@ def list_(as_json: bool) -> None:
 
 
 @secret.command()
-@workspace_option
 @click.argument("name")
 def remove(name: str) -> None:
     """Remove a secret, value and all."""

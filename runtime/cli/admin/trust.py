@@ -1,4 +1,4 @@
-"""`trust`."""
+"""`fumehood trust`."""
 
 import os
 import sys
@@ -11,12 +11,11 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.policies import PROJECT_POLICY
 
-from ..options import json_option, workspace, workspace_option
+from ..options import WorkspaceCommand, json_option, workspace
 from ..output import print_json, print_table, say
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @click.option("--show", is_flag=True, help="Only show what it would gain.")
 @click.option("--yes", is_flag=True, help="Do not ask first. With no terminal, nothing is asked.")
 @click.option("--list", "listing", is_flag=True, help="List the projects that you have trusted.")
@@ -50,8 +49,8 @@ def trust(show: bool, yes: bool, listing: bool, revoke: bool, as_json: bool) -> 
 
 
 def _show(project: Project) -> None:
-    """Nothing is shortened: the end of a pattern counts as much as its start."""
-    changed = f": {', '.join(project.changed)}" * bool(project.changed)
+    """Nothing is shortened: the end of a pattern matters as much as its start."""
+    changed = f": {', '.join(project.changed)}" if project.changed else ""
     lines = [f"{project.workspace} is {project.state}{changed}"]
     lines.append(f"  {PROJECT_POLICY}  sha256:{project.policy}")
     for skill in project.skills:

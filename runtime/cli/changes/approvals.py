@@ -1,4 +1,4 @@
-"""`approvals` and `grants`."""
+"""`fumehood approvals` and `grants`."""
 
 import sys
 import time
@@ -11,7 +11,7 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.fleet.address import UnreachableError
 from fumehood.runtime.result import listed
 
-from ..options import F, json_option, records, workspace_option
+from ..options import WorkspaceGroup, json_option, records
 from ..output import print_json, print_table, say, when
 from ..terminal import prompt
 from ..workflows.database import database, database_option, fleet
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.2
 
 
-def _holder(question_id: str) -> "Records | Fleet":
+def _queue_of(question_id: str) -> "Records | Fleet":
     """This machine's queue, unless it has no such question and there is a fleet."""
     store = records()
     try:
@@ -34,19 +34,15 @@ def _holder(question_id: str) -> "Records | Fleet":
     return store
 
 
-def _holders() -> "list[Records | Fleet]":
-    return [records(), fleet()] if database() else [records()]
-
-
 def _waiting(store: "Records | Fleet") -> list[Question]:
-    """A database that is away is waited for."""
+    """The waiting questions; none while the database is unreachable."""
     try:
         return store.questions()
     except UnreachableError:
         return []
 
 
-def _plain(question: Question) -> dict[str, Any]:
+def _to_json(question: Question) -> dict[str, Any]:
     fields = ("id", "kind", "state", "call", "workspace", "chain", "command", "created", "expires")
     return {name: getattr(question, name) for name in fields} | {
         "items": [{"action": i.action, "target": i.target, "rule": i.rule} for i in question.items],
@@ -59,49 +55,48 @@ def _row(question: Question) -> tuple[str, ...]:
     return question.id, when(question.created), question.chain[-1], question.workspace, about
 
 
-def _behalf_option(command: F) -> F:
-    text = "For the audit log: whose answer a script passes on."
-    return click.option("--on-behalf-of", metavar="NAME", default="", help=text)(command)
+_behalf_option = click.option(
+    "--on-behalf-of",
+    metavar="NAME",
+    default="",
+    help="For the audit log: whose answer a script passes on.",
+)
 
 
-@click.group()
-@workspace_option
+@click.group(cls=WorkspaceGroup)
 @database_option
 def approvals() -> None:
     """See and answer the questions that are waiting."""
 
 
 @approvals.command("list")
-@workspace_option
 @database_option
 @json_option
 def list_(as_json: bool) -> None:
     """List the waiting questions, of every workspace, and of the fleet if there is one."""
-    questions, trouble = records().questions(), None
+    questions, fleet_error = records().questions(), None
     try:
         questions += fleet().questions() if database() else []
     except FumehoodError as error:
-        trouble = error
+        fleet_error = error
     if as_json:
-        print_json([_plain(question) for question in questions])
+        print_json([_to_json(question) for question in questions])
     else:
         header = ("ID", "ASKED", "WHO", "WORKSPACE", "ABOUT")
-        print_table(
-            header, map(_row, questions), f"no question is waiting{' here' * bool(trouble)}."
-        )
-    if trouble:
-        raise trouble
+        empty = "no question is waiting here." if fleet_error else "no question is waiting."
+        print_table(header, map(_row, questions), empty)
+    if fleet_error:
+        raise fleet_error
 
 
 @approvals.command()
-@workspace_option
 @database_option
 @click.argument("question_id", metavar="ID")
 def show(question_id: str) -> None:
     """Show a question with its whole diff."""
     from fumehood.approvals.sheet import Sheet
 
-    store, sheet = _holder(question_id), Sheet(sys.stdout)
+    store, sheet = _queue_of(question_id), Sheet(sys.stdout)
     question = store.question(question_id)
     sheet.write(sheet.heading(question))
     sheet.write(sheet.rows(store.question_diff(question.id)))
@@ -109,35 +104,33 @@ def show(question_id: str) -> None:
 
 
 @approvals.command()
-@workspace_option
 @database_option
 @click.argument("question_id", metavar="ID")
 @click.option("--always", is_flag=True, help="Also grant the pattern that the question shows.")
 @_behalf_option
 def allow(question_id: str, always: bool, on_behalf_of: str) -> int:
     """Say yes. Held changes are checked again, and applied."""
-    result = _holder(question_id).allow(question_id, always=always, on_behalf_of=on_behalf_of)
+    result = _queue_of(question_id).allow(question_id, always=always, on_behalf_of=on_behalf_of)
     say(result.summary() or "fumehood: allowed; the workspace already has these changes.")
     return result.exit_code
 
 
 @approvals.command()
-@workspace_option
 @database_option
 @click.argument("question_id", metavar="ID")
 @click.option("--why", metavar="TEXT", default="", help="The model and the audit log are told.")
 @_behalf_option
 def deny(question_id: str, why: str, on_behalf_of: str) -> None:
     """Say no. Held changes are thrown away."""
-    say(_holder(question_id).deny(question_id, why=why, on_behalf_of=on_behalf_of).summary())
+    say(_queue_of(question_id).deny(question_id, why=why, on_behalf_of=on_behalf_of).summary())
 
 
 @approvals.command()
-@workspace_option
 @database_option
 def watch() -> None:
     """Stay open, and ask each question as it comes. With no terminal, print them."""
-    stores, ask, seen = _holders(), prompt(), set[str]()
+    stores: list[Records | Fleet] = [records(), fleet()] if database() else [records()]
+    ask, seen = prompt(), set[str]()
     say("fumehood: waiting for questions; Ctrl-C ends.")
     while True:
         waiting = ((store, q) for store in stores for q in _waiting(store) if q.id not in seen)
@@ -157,14 +150,12 @@ def watch() -> None:
         say(result.summary())
 
 
-@click.group()
-@workspace_option
+@click.group(cls=WorkspaceGroup)
 def grants() -> None:
     """See and forget what was answered with "always"."""
 
 
 @grants.command("list")
-@workspace_option
 @json_option
 def list_grants(as_json: bool) -> None:
     """List the grants, of every workspace."""
@@ -180,7 +171,6 @@ def list_grants(as_json: bool) -> None:
 
 
 @grants.command()
-@workspace_option
 @click.argument("grant_id", metavar="ID")
 def forget(grant_id: str) -> None:
     """Forget a grant, so that it is asked about again."""

@@ -1,4 +1,4 @@
-"""`log`, `diff`, `undo`, `redo`, `recover` and `gc`."""
+"""`fumehood log`, `diff`, `undo`, `redo`, `recover` and `gc`."""
 
 from dataclasses import asdict
 
@@ -9,14 +9,13 @@ from fumehood.runtime.gate.cleanup import KEEP_DAYS
 from fumehood.runtime.gate.reporting.notes import size
 from fumehood.runtime.result import count, described, listed
 
-from ..options import json_option, records, workspace_option
+from ..options import WorkspaceCommand, json_option, records
 from ..output import print_diff, print_json, print_table, say, when
 
 _checkpoint_argument = click.argument("checkpoint_id", metavar="[ID]", required=False)
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @json_option
 def log(as_json: bool) -> None:
     """List this workspace's checkpoints, newest first."""
@@ -42,32 +41,28 @@ def log(as_json: bool) -> None:
     print_table(("ID", "TIME", "STATE", "WHO", "FILES", "COMMAND"), rows, "no checkpoints yet.")
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @_checkpoint_argument
 def diff(checkpoint_id: str | None) -> None:
     """Show what a checkpoint changed; by default the newest."""
     print_diff(records().diff(checkpoint_id))
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @_checkpoint_argument
 def undo(checkpoint_id: str | None) -> None:
     """Take a checkpoint back, keeping your own edits; by default the last."""
-    tell_reversal("undid", records().undo(checkpoint_id))
+    print_reversal("undid", records().undo(checkpoint_id))
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @_checkpoint_argument
 def redo(checkpoint_id: str | None) -> None:
     """Apply an undone checkpoint again; by default the last."""
-    tell_reversal("redid", records().redo(checkpoint_id))
+    print_reversal("redid", records().redo(checkpoint_id))
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @click.option("--list", "lists", is_flag=True, help="List the calls that can be recovered.")
 @json_option
 @click.argument("call_id", metavar="[ID]", required=False)
@@ -96,7 +91,7 @@ def recover(call_id: str | None, lists: bool, as_json: bool) -> int:
     return 0
 
 
-def tell_reversal(verb: str, done: Reversal) -> None:
+def print_reversal(verb: str, done: Reversal) -> None:
     say(f"fumehood: {verb} {done.checkpoint.id}: {described(done.changes)}.")
     if done.merged:
         say(f"fumehood: your later edits were kept in {listed(done.merged)}.")
@@ -104,8 +99,7 @@ def tell_reversal(verb: str, done: Reversal) -> None:
         say(f"fumehood: not restored, as it could not be kept: {listed(done.unrestored)}.")
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @click.option("--keep-days", type=click.FloatRange(min=0), default=KEEP_DAYS, show_default=True)
 def gc(keep_days: float) -> None:
     """Free disk space: forget old checkpoints and private homes, and all mirrors."""

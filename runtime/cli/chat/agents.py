@@ -10,9 +10,9 @@ import click
 from fumehood.approvals import shortened
 from fumehood.runtime.result import count
 
-from ..options import json_option, workspace_option
-from ..output import print_json, say
-from .conversations import one_line, stored
+from ..options import WorkspaceCommand, json_option
+from ..output import one_line, print_json, say
+from .conversations import open_catalog
 
 if TYPE_CHECKING:
     from fumehood.runtime.conversations.subagents.roster import Agent
@@ -31,7 +31,8 @@ def print_tree(agents: Sequence["Agent"]) -> None:
     branches: dict[str | None, Tree] = {}
     for agent in sorted(agents, key=lambda agent: agent.depth):
         facts = [agent.role, " > ".join(agent.chain), count(agent.usage.tokens, "token")]
-        facts += [f"question {agent.question}"] * bool(agent.question)
+        if agent.question:
+            facts.append(f"question {agent.question}")
         label = Text.assemble(
             (f"{shortened(agent.id, 100)} ", "bold"),
             (f"{agent.state} ", colours.get(agent.state, "yellow")),
@@ -43,8 +44,7 @@ def print_tree(agents: Sequence["Agent"]) -> None:
     Console(file=sys.stdout, width=None if sys.stdout.isatty() else 500).print(tree)
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @json_option
 @click.argument("words", metavar="[ID] | cancel AGENT", nargs=-1)
 def agents(words: tuple[str, ...], as_json: bool) -> None:
@@ -56,10 +56,10 @@ def agents(words: tuple[str, ...], as_json: bool) -> None:
     if len(words) != 2 if cancels else len(words) > 1:
         raise click.UsageError("give a conversation's ID, or `cancel` and an agent's")
     if cancels:
-        agent = stored().cancel_agent(words[1])
-        below = ", and so is all below it" * (agent.state == "cancelled")
+        agent = open_catalog().cancel_agent(words[1])
+        below = ", and so is all below it" if agent.state == "cancelled" else ""
         say(f"fumehood: subagent {agent.id} is {agent.state}{below}.")
     elif as_json:
-        print_json([asdict(agent) for agent in stored().agents(*words)])
+        print_json([asdict(agent) for agent in open_catalog().agents(*words)])
     else:
-        print_tree(stored().agents(*words))
+        print_tree(open_catalog().agents(*words))

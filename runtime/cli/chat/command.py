@@ -1,4 +1,4 @@
-"""`chat` and `resume`."""
+"""`fumehood chat` and `resume`."""
 
 import os
 from functools import partial
@@ -12,13 +12,13 @@ from fumehood.runtime.result import Outcome, Result, count, listed
 
 from ..calls import (
     call_options,
-    conversation_for,
     finish,
+    open_conversation,
+    print_resume_hint,
     prompts,
     result_writer,
-    settings_in,
     task_options,
-    tell_how_to_resume,
+    task_settings,
 )
 from ..options import workspace
 from ..output import say
@@ -29,7 +29,7 @@ from .conversations import print_turn
 if TYPE_CHECKING:
     from fumehood.runtime.conversations.chat import Chat
 
-    from ..reporter import Narrator
+    from ..reporter import Reporter
 
 _SHOWN_TURNS, _SHOWN_LINES = 3, 12
 
@@ -42,7 +42,7 @@ def chat(**options: Any) -> int:
 
     With standard input from a pipe, each line is a message or a /command.
     """
-    return _sit(options, None)
+    return _run_chat(options, None)
 
 
 @click.command()
@@ -54,42 +54,44 @@ def resume(conversation_id: str, **options: Any) -> int:
 
     It goes on with what is unfinished. At a terminal a chat follows; with none, it then exits.
     """
-    return _sit(options, conversation_id)
+    return _run_chat(options, conversation_id)
 
 
-def _sit(options: dict[str, Any], resumed: str | None) -> int:
+def _run_chat(options: dict[str, Any], resumed: str | None) -> int:
     from fumehood.runtime.api.records import Records
 
-    from ..reporter import Narrator
+    from ..reporter import Reporter
     from .loop import ChatLoop
 
-    write, narrator = result_writer(options["result"]), Narrator()
+    write, reporter = result_writer(options["result"]), Reporter()
     keep = click.get_current_context().with_resource
     try:
         if resumed is None:
-            conversation = keep(conversation_for(options, narrator))
-            talk = keep(conversation.chat(**settings_in(options), observer=narrator))
+            conversation = keep(open_conversation(options, reporter))
+            session = keep(conversation.chat(**task_settings(options), observer=reporter))
         else:
-            talk = keep(_resumed(resumed, options, narrator))
+            session = keep(_resume_chat(resumed, options, reporter))
     except FumehoodError as error:
         say(error.result.summary())
         return finish(write, error.result.to_json(), error.result.exit_code)
-    loop = ChatLoop(talk, keep(Records(talk.workspace)), narrator, partial(finish, write, code=0))
+    loop = ChatLoop(
+        session, keep(Records(session.workspace)), reporter, partial(finish, write, code=0)
+    )
     if os.isatty(0) and prompt():
-        _greet(talk)
-        code = loop.at_terminal(going_on=talk.unfinished)
-        if talk.turns():
-            say(f"fumehood: to come back: fumehood resume {talk.id}")
+        _print_banner(session)
+        code = loop.at_terminal(continuing=session.unfinished)
+        if session.turns():
+            say(f"fumehood: to come back: fumehood resume {session.id}")
         return code
-    if resumed is not None and not talk.unfinished:
-        return finish(write, _as_finished(talk), 0)
-    code = loop.from_pipe(going_on=resumed is not None)
-    if talk.unfinished:
-        tell_how_to_resume(talk.id)
+    if resumed is not None and not session.unfinished:
+        return finish(write, _finished_result(session), 0)
+    code = loop.from_pipe(continuing=resumed is not None)
+    if session.unfinished:
+        print_resume_hint(session.id)
     return code
 
 
-def _resumed(conversation_id: str, options: dict[str, Any], narrator: "Narrator") -> "Chat":
+def _resume_chat(conversation_id: str, options: dict[str, Any], reporter: "Reporter") -> "Chat":
     from fumehood.runtime.conversations.resuming import resume
 
     if options["skill"]:
@@ -98,30 +100,32 @@ def _resumed(conversation_id: str, options: dict[str, Any], narrator: "Narrator"
         conversation_id or None,
         workspace(),
         **{name: options[name] for name in ("policy", "wait", "backend", "image")},
-        **settings_in(options),
-        **prompts(narrator),
+        **task_settings(options),
+        **prompts(reporter),
         on_pull=pull_progress(),
-        observer=narrator,
+        observer=reporter,
     )
 
 
-def _greet(talk: "Chat") -> None:
-    place = shortened(talk.workspace, 200)
-    say(f"fumehood: conversation {talk.id} in {place}. /help lists the commands.")
-    turns = talk.turns()
+def _print_banner(session: "Chat") -> None:
+    place = shortened(session.workspace, 200)
+    say(f"fumehood: conversation {session.id} in {place}. /help lists the commands.")
+    turns = session.turns()
     if (earlier := len(turns) - _SHOWN_TURNS) > 0:
-        say(f"({count(earlier, 'earlier message')}: fumehood conversations show {talk.id})")
+        say(f"({count(earlier, 'earlier message')}: fumehood conversations show {session.id})")
     for turn in turns[-_SHOWN_TURNS:]:
         print_turn(turn, _SHOWN_LINES)
-    if talk.influences:
-        say(f"fumehood: it is influenced by {listed(talk.influences)}; see /influence.")
+    if session.influences:
+        say(f"fumehood: it is influenced by {listed(session.influences)}; see /influence.")
 
 
-def _as_finished(talk: "Chat") -> object:
-    """A script that resumes once too often gets the answer, and nothing runs."""
+def _finished_result(session: "Chat") -> object:
+    """The result of resuming a finished conversation: its last answer. Nothing is run."""
     from fumehood.runtime.agent import TaskResult
 
-    ending = Result(outcome=Outcome.APPLIED, status=0, message=f"{talk.id} has nothing unfinished.")
+    ending = Result(
+        outcome=Outcome.APPLIED, status=0, message=f"{session.id} has nothing unfinished."
+    )
     say(ending.summary())
-    answer = "".join(turn.answer for turn in talk.turns()[-1:])
-    return TaskResult(answer, (), ending, conversation=talk.id).to_json()
+    answer = "".join(turn.answer for turn in session.turns()[-1:])
+    return TaskResult(answer, (), ending, conversation=session.id).to_json()

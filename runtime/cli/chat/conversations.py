@@ -9,7 +9,7 @@ from fumehood.approvals import shortened
 from fumehood.runtime.result import count
 
 from ..options import json_option, workspace, workspace_option
-from ..output import print_json, print_table, say, when
+from ..output import escape_lines, one_line, print_json, print_table, say, when
 
 if TYPE_CHECKING:
     from fumehood.runtime.agent.messages import Usage
@@ -19,36 +19,31 @@ if TYPE_CHECKING:
 _everywhere = click.option("--all", "everywhere", is_flag=True, help="In every workspace.")
 
 
-def stored() -> "Conversations":
+def open_catalog() -> "Conversations":
     from fumehood.runtime.conversations.catalog import Conversations
 
     return click.get_current_context().with_resource(Conversations(workspace()))
 
 
-def one_line(text: str, length: int) -> str:
-    return shortened(" ".join(text[: 4 * length].split()), length)
-
-
-def spent(usage: "Usage") -> str:
-    cached = f" ({usage.cached_tokens:,} cached)" * bool(usage.cached_tokens)
+def format_usage(usage: "Usage") -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
     sent = f"{count(usage.input_tokens, 'token')} in{cached}"
     return f"{count(usage.turns, 'turn')}, {sent}, {usage.output_tokens:,} out"
 
 
-def print_turn(turn: "Turn", most_lines: int | None = None) -> None:
-    from ..reporter import plain
-
+def print_turn(turn: "Turn", max_lines: int | None = None) -> None:
     def shown(text: str) -> list[str]:
-        lines = plain(text.strip()).split("\n")
-        if most_lines is None:
+        lines = escape_lines(text.strip()).split("\n")
+        if max_lines is None:
             return lines
-        more = [f"({count(len(lines) - most_lines, 'more line')})"] * (len(lines) > most_lines)
-        return [shortened(line, 1000) for line in lines[:most_lines]] + more
+        hidden = len(lines) - max_lines
+        more = [f"({count(hidden, 'more line')})"] if hidden > 0 else []
+        return [shortened(line, 1000) for line in lines[:max_lines]] + more
 
-    made = f", {count(len(turn.checkpoints), 'checkpoint')}" * bool(turn.checkpoints)
+    made = f", {count(len(turn.checkpoints), 'checkpoint')}" if turn.checkpoints else ""
     click.secho(f"message {turn.number}, {when(turn.time)}{made}", dim=True)
     click.secho("\n".join(f"you> {line}" for line in shown(turn.text)), bold=True)
-    # Set in, so that no line of the model's can pass for one of the person's.
+    # Indented, so that the model's lines cannot be mistaken for the user's.
     click.echo("".join(f"  {line}\n" for line in shown(turn.answer) if turn.answer))
 
 
@@ -63,20 +58,19 @@ def conversations() -> None:
 @json_option
 def list_(everywhere: bool, as_json: bool) -> None:
     """This workspace's conversations, newest first."""
-    talks = stored().list(everywhere=everywhere)
+    found = open_catalog().list(everywhere=everywhere)
     if as_json:
-        print_json([asdict(talk) for talk in talks])
+        print_json([asdict(conversation) for conversation in found])
         return
-    header = ("ID", "TIME", "STATE", "TOKENS", "INFLUENCE", *["WORKSPACE"] * everywhere, "TITLE")
-    rows = (
-        (
-            *(t.id, when(t.updated), str(t.state), f"{t.usage.tokens:,}"),
-            ",".join(t.influences) or "-",
-            *[t.workspace] * everywhere,
-            one_line(t.title, 50),
-        )
-        for t in talks
-    )
+    header = ["ID", "TIME", "STATE", "TOKENS", "INFLUENCE"]
+    header += ["WORKSPACE", "TITLE"] if everywhere else ["TITLE"]
+    rows = []
+    for t in found:
+        row = [t.id, when(t.updated), str(t.state), f"{t.usage.tokens:,}"]
+        row.append(",".join(t.influences) or "-")
+        if everywhere:
+            row.append(t.workspace)
+        rows.append([*row, one_line(t.title, 50)])
     print_table(header, rows, "no conversations yet.")
 
 
@@ -87,9 +81,9 @@ def list_(everywhere: bool, as_json: bool) -> None:
 @click.argument("words", nargs=-1, required=True)
 def search(words: tuple[str, ...], everywhere: bool, as_json: bool) -> None:
     """Those in which these words were said."""
-    found = stored().search(" ".join(words), everywhere=everywhere)
+    found = open_catalog().search(" ".join(words), everywhere=everywhere)
     if as_json:
-        print_json([asdict(talk) | {"snippet": snippet} for talk, snippet in found])
+        print_json([asdict(conversation) | {"snippet": snippet} for conversation, snippet in found])
         return
     rows = ((t.id, when(t.updated), one_line(t.title, 30), one_line(s, 100)) for t, s in found)
     print_table(("ID", "TIME", "TITLE", "FOUND"), rows, "no conversation has these words.")
@@ -101,7 +95,7 @@ def search(words: tuple[str, ...], everywhere: bool, as_json: bool) -> None:
 @click.argument("conversation_id", metavar="ID")
 def show(conversation_id: str, as_json: bool) -> None:
     """Your messages, each with its answer."""
-    turns = stored().turns(conversation_id)
+    turns = open_catalog().turns(conversation_id)
     if as_json:
         print_json([{"id": turn.number} | asdict(turn) for turn in turns])
         return
@@ -114,7 +108,7 @@ def show(conversation_id: str, as_json: bool) -> None:
 @click.argument("conversation_ids", metavar="ID...", nargs=-1, required=True)
 def remove(conversation_ids: tuple[str, ...]) -> None:
     """Forget what was said, by subagents too. Checkpoints and the audit log stay."""
-    store = stored()
+    store = open_catalog()
     for each in conversation_ids:
         store.remove(each)
         say(f"fumehood: removed conversation {shortened(each, 100)}.")

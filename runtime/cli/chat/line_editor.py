@@ -1,7 +1,7 @@
-"""The line at which the person types: history, completion, and a bar that tells how things stand.
+"""The chat's input line: history, completion and a status toolbar.
 
-History has no file of its own. It is read from the stored conversations, so it holds nothing
-that they do not, and what is removed there is gone here too.
+History is read from the stored conversations and has no file of its own, so removing a
+conversation removes its history too.
 """
 
 import asyncio
@@ -21,11 +21,11 @@ from prompt_toolkit.output import create_output
 from fumehood.approvals import shortened, visible
 
 _POLL_SECONDS = 0.25
-Words = Callable[[str], Mapping[str, str]]
-"""What may follow a command, or with "" the commands and skills; each with a description."""
+Completions = Callable[[str], Mapping[str, str]]
+"""Maps a command to its completions and their descriptions; "" gives the commands and skills."""
 
 
-class _Earlier(History):
+class _StoredHistory(History):
     def __init__(self, texts: Callable[[], Iterable[str]]) -> None:
         super().__init__()
         self._texts = texts
@@ -37,8 +37,8 @@ class _Earlier(History):
         """The conversation stores it."""
 
 
-class _Slashes(Completer):
-    def __init__(self, words: Words) -> None:
+class _SlashCompleter(Completer):
+    def __init__(self, words: Completions) -> None:
         self._words = words
 
     def get_completions(self, document: Document, _: CompleteEvent) -> Iterator[Completion]:
@@ -64,7 +64,7 @@ def _enter(event: KeyPressEvent) -> None:
 
 
 def _tab(event: KeyPressEvent) -> None:
-    """The stock key is lost if it comes while the menu is being filled."""
+    """The default binding loses a Tab that is pressed while the menu is loading."""
     buffer = event.current_buffer
     if buffer.complete_state and buffer.complete_state.current_completion:
         buffer.complete_next()
@@ -79,11 +79,13 @@ def _tab(event: KeyPressEvent) -> None:
         buffer.start_completion(select_first=True)
 
 
-class Keyboard:
+class LineEditor:
+    """Reads one message at a time with prompt_toolkit."""
+
     def __init__(
         self,
-        earlier: Callable[[], Iterable[str]],
-        words: Words,
+        history: Callable[[], Iterable[str]],
+        words: Completions,
         bar: Callable[[], str],
         on_edit: Callable[[str], None],
     ) -> None:
@@ -95,7 +97,7 @@ class Keyboard:
         self._line = PromptSession[str | None](
             [("bold ansicyan", "you> ")],
             prompt_continuation="     ",
-            history=ThreadedHistory(_Earlier(earlier)),
+            history=ThreadedHistory(_StoredHistory(history)),
             key_bindings=keys,
             bottom_toolbar=lambda: self._shown,
             reserve_space_for_menu=5,
@@ -104,14 +106,14 @@ class Keyboard:
         )
         self._line.default_buffer.on_text_changed += lambda buffer: on_edit(buffer.text)
 
-    def read(self, draft: str, is_due: Callable[[], bool]) -> str | None:
-        """None as soon as something else is due while nothing is typed. EOFError at Ctrl-D."""
+    def read(self, draft: str, should_stop: Callable[[], bool]) -> str | None:
+        """Return None once `should_stop()` holds and nothing is typed. Raise EOFError on Ctrl-D."""
         app, self._shown = self._line.app, self._bar()
 
         async def watch() -> None:
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
-                if is_due() and not app.current_buffer.text and not app.is_done:
+                if should_stop() and not app.current_buffer.text and not app.is_done:
                     app.exit(result=None)
                 elif (bar := self._bar()) != self._shown:
                     self._shown = bar
@@ -120,7 +122,7 @@ class Keyboard:
         def start() -> None:
             app.create_background_task(watch())
 
-        completer = ThreadedCompleter(_Slashes(cache(self._words)))
+        completer = ThreadedCompleter(_SlashCompleter(cache(self._words)))
         return self._line.prompt(
             default=draft, completer=completer, pre_run=start, handle_sigint=False
         )

@@ -1,8 +1,8 @@
-"""The chat's own `/commands`. They are looked up first, so no skill or bundle can take a name."""
+"""The chat's built-in slash commands. They take precedence over skills and bundles."""
 
 from collections.abc import Callable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import click
 
@@ -11,13 +11,14 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import count
 
-from ..changes.checkpoints import tell_reversal
-from ..output import print_diff, print_table, say, when
+from ..changes.checkpoints import print_reversal
+from ..output import one_line, print_diff, print_table, say, when
 from .agents import print_tree
-from .conversations import one_line, spent
+from .conversations import format_usage
 
 if TYPE_CHECKING:
-    from .loop import ChatLoop
+    from fumehood.runtime.api.records import Records
+    from fumehood.runtime.conversations.chat import Chat
 
 _KEYS = """\
 /NAME TASK uses a skill or a bundle; Tab completes.
@@ -25,22 +26,35 @@ Alt-Enter, or \\ and Enter, starts a new line.
 Ctrl-C stops the call or the reply. Ctrl-D leaves."""
 
 
+class ChatState(Protocol):
+    """The part of `ChatLoop` that slash commands use."""
+
+    chat: "Chat"
+    records: "Records"
+    draft: str
+    held: str | None
+
+    def go_on(self) -> None: ...
+    def words(self, before: str) -> dict[str, str]: ...
+
+
 @frozen
-class Command:
-    act: Callable[..., None]
+class SlashCommand:
+    """A handler with its help text. All of its arguments are optional."""
+
+    run: Callable[..., None]
     about: str
-    takes: str = ""
-    """Its arguments, which are all optional."""
+    arguments: str = ""
 
 
-def _undo(loop: "ChatLoop", checkpoint_id: str | None = None) -> None:
-    tell_reversal("undid", loop.chat.undo(checkpoint_id))
+def _undo(loop: ChatState, checkpoint_id: str | None = None) -> None:
+    print_reversal("undid", loop.chat.undo(checkpoint_id))
 
 
-def _diff(loop: "ChatLoop", which: str = "") -> None:
+def _diff(loop: ChatState, which: str = "") -> None:
     turns, log = loop.chat.turns(), loop.records.log()
-    standing = {checkpoint.id for checkpoint in log if not checkpoint.undone}
-    by_turn = {str(t.number): [c for c in t.checkpoints if c in standing] for t in turns}
+    applied = {checkpoint.id for checkpoint in log if not checkpoint.undone}
+    by_turn = {str(t.number): [c for c in t.checkpoints if c in applied] for t in turns}
     if which.lower() == "all":
         ids = [each for ids in by_turn.values() for each in ids]
     elif not which:
@@ -56,7 +70,7 @@ def _diff(loop: "ChatLoop", which: str = "") -> None:
         say("fumehood: there are no changes to show.")
 
 
-def _rewind(loop: "ChatLoop", number: str = "") -> None:
+def _rewind(loop: ChatState, number: str = "") -> None:
     turns = {str(turn.number): turn for turn in loop.chat.turns()}
     if not number:
         rows = [
@@ -64,23 +78,24 @@ def _rewind(loop: "ChatLoop", number: str = "") -> None:
             for n, t in turns.items()
         ]
         print_table(("N", "TIME", "CHECKPOINTS", "YOU SAID"), rows, "nothing was said yet.")
-        say("/rewind N takes files and talk back to before that message." * bool(rows))
+        if rows:
+            say("/rewind N takes files and talk back to before that message.")
         return
     if number not in turns:
         raise FumehoodError(f"there is no message {number}", fix="/rewind lists them")
     for reversal in loop.chat.rewind(turns[number].number):
-        tell_reversal("undid", reversal)
+        print_reversal("undid", reversal)
     say(f"fumehood: back to before message {number}.")
     loop.draft, loop.held = turns[number].text, None
 
 
-def _usage(loop: "ChatLoop") -> None:
+def _usage(loop: ChatState) -> None:
     click.echo(f"conversation {loop.chat.id}, {shortened(loop.chat.model, 100)}")
-    click.echo(spent(loop.chat.usage))
+    click.echo(format_usage(loop.chat.usage))
     click.echo(f"context: about {loop.chat.context:,} of {loop.chat.profile.context:,} tokens")
 
 
-def _influence(loop: "ChatLoop", verb: str = "", name: str | None = None) -> None:
+def _influence(loop: ChatState, verb: str = "", name: str | None = None) -> None:
     if verb.lower() == "clear":
         loop.chat.clear_influence(name)
     elif verb:
@@ -93,56 +108,58 @@ def _influence(loop: "ChatLoop", verb: str = "", name: str | None = None) -> Non
     click.echo("If you have read and trust what they said: /influence clear [NAME]")
 
 
-def _agents(loop: "ChatLoop") -> None:
+def _agents(loop: ChatState) -> None:
     print_tree(loop.chat.agents())
 
 
-def _compact(loop: "ChatLoop") -> None:
+def _compact(loop: ChatState) -> None:
     say(f"fumehood: {'compacted' if loop.chat.compact() else 'there is nothing to compact'}.")
 
 
-def _continue(loop: "ChatLoop") -> None:
+def _continue(loop: ChatState) -> None:
     if loop.chat.unfinished:
         loop.go_on()
     else:
         say("fumehood: nothing is unfinished.")
 
 
-def _help(_: "ChatLoop") -> None:
+def _help(_: ChatState) -> None:
     for name, command in commands().items():
-        click.echo(f"{f'{name} {command.takes}':<27}{command.about}")
+        click.echo(f"{f'{name} {command.arguments}':<27}{command.about}")
     click.echo(_KEYS)
 
 
-def _exit(_: "ChatLoop") -> None:
+def _exit(_: ChatState) -> None:
     raise EOFError
 
 
-def commands() -> dict[str, Command]:
+def commands() -> dict[str, SlashCommand]:
     return {
-        "/undo": Command(_undo, "take back the last checkpoint", "[ID]"),
-        "/diff": Command(_diff, "show the last changes, or those of message N", "[N|ID|all]"),
-        "/rewind": Command(_rewind, "take files and talk back to before message N", "[N]"),
-        "/usage": Command(_usage, "show turns and tokens"),
-        "/influence": Command(_influence, "show or clear who has been heard", "[clear [NAME]]"),
-        "/agents": Command(_agents, "draw the tree of subagents"),
-        "/compact": Command(_compact, "shorten what the model is sent"),
-        "/continue": Command(_continue, "go on with what is unfinished"),
-        "/help": Command(_help, "show this"),
-        "/exit": Command(_exit, "leave; `fumehood resume` comes back"),
+        "/undo": SlashCommand(_undo, "take back the last checkpoint", "[ID]"),
+        "/diff": SlashCommand(_diff, "show the last changes, or those of message N", "[N|ID|all]"),
+        "/rewind": SlashCommand(_rewind, "take files and talk back to before message N", "[N]"),
+        "/usage": SlashCommand(_usage, "show turns and tokens"),
+        "/influence": SlashCommand(
+            _influence, "show or clear who has been heard", "[clear [NAME]]"
+        ),
+        "/agents": SlashCommand(_agents, "draw the tree of subagents"),
+        "/compact": SlashCommand(_compact, "shorten what the model is sent"),
+        "/continue": SlashCommand(_continue, "go on with what is unfinished"),
+        "/help": SlashCommand(_help, "show this"),
+        "/exit": SlashCommand(_exit, "leave; `fumehood resume` comes back"),
     }
 
 
-def obeyed(loop: "ChatLoop", line: str) -> bool:
-    """Whether the line was a command, and so is not for the model."""
+def run_slash_command(loop: ChatState, line: str) -> bool:
+    """Run the line if it is a built-in command. False means that it is for the model."""
     first, *words = line.split()
     name, known = first.lower(), commands()
     if not name.startswith("/"):
         return False
     if command := known.get("/exit" if name == "/quit" else name):
-        if len(words) > (most := len(command.takes.split())):
-            raise FumehoodError(f"{name} takes {command.takes or count(most, 'argument')}")
-        command.act(loop, *words)
+        if len(words) > (most := len(command.arguments.split())):
+            raise FumehoodError(f"{name} takes {command.arguments or count(most, 'argument')}")
+        command.run(loop, *words)
         return True
     near = get_close_matches(name[:100], known, 1, 0.75)
     if near and len(words) < 2 and name not in loop.words(""):

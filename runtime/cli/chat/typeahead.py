@@ -1,4 +1,4 @@
-"""What the person types while a task runs, when a question comes up in the middle of it."""
+"""Saving what the user has typed during a task, before a prompt reads from the terminal."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ _POLL_SECONDS = 0.1
 
 
 def typed_ahead(check: Callable[[], object]) -> str:
-    """Let a half-typed line be finished, or its next `y` or `a` would answer. `check` may raise."""
+    """Wait for a partial line to end, or its next `y` or `a` would answer. `check` may raise."""
     typed = b""
     with contextlib.suppress(OSError, termios.error):  # The terminal may have been hung up.
         typed = _unread()
@@ -25,7 +25,7 @@ def typed_ahead(check: Callable[[], object]) -> str:
 
 
 def _unread() -> bytes:
-    """In line mode, the terminal keeps back what has no Enter yet."""
+    """Read pending input, leaving canonical mode so that a partial line is included."""
     saved, changed = termios.tcgetattr(0), termios.tcgetattr(0)
     changed[3] &= ~termios.ICANON
     changed[6][termios.VMIN] = changed[6][termios.VTIME] = 0

@@ -1,4 +1,4 @@
-"""`bundle`."""
+"""`fumehood bundle`."""
 
 from dataclasses import asdict
 
@@ -7,18 +7,16 @@ import click
 from fumehood.approvals import shortened, visible
 from fumehood.runtime.skills.bundles import create_bundle, list_bundles, remove_bundle
 
-from ..options import json_option, workspace, workspace_option
+from ..options import WorkspaceGroup, json_option, workspace
 from ..output import print_json, print_table, say
 
 
-@click.group()
-@workspace_option
+@click.group(cls=WorkspaceGroup)
 def bundle() -> None:
     """Put several skills under one /name."""
 
 
 @bundle.command()
-@workspace_option
 @click.option("--description", default="", metavar="TEXT", help="For the list.")
 @click.option("--instruction", default="", metavar="TEXT", help="For the model, with the skills.")
 @click.option("--replace", is_flag=True, help="Overwrite a bundle of that name.")
@@ -35,7 +33,6 @@ def create(
 
 
 @bundle.command("list")
-@workspace_option
 @json_option
 def list_(as_json: bool) -> None:
     """List them, with any that cannot be read."""
@@ -54,7 +51,6 @@ def list_(as_json: bool) -> None:
 
 
 @bundle.command()
-@workspace_option
 @click.argument("name")
 def remove(name: str) -> None:
     """Remove a bundle. Its skills stay."""

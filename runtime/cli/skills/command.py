@@ -1,4 +1,4 @@
-"""`skill`."""
+"""`fumehood skill`. Its subcommands that change what is installed are in `install`."""
 
 import json
 from collections.abc import Sequence
@@ -11,21 +11,19 @@ from fumehood.runtime.result import count
 from fumehood.runtime.skills import list_skills, load_skill, search_skills
 from fumehood.runtime.skills.loose import Found
 
-from ..options import json_option, policy_option, workspace, workspace_option
+from ..options import WorkspaceGroup, json_option, model_options, policy_option, workspace
 from ..output import print_json, print_table, say, when
 from ..terminal import password_prompt
 from . import install
 from .formatting import scan_lines
 
 
-@click.group(commands=install.COMMANDS)
-@workspace_option
+@click.group(cls=WorkspaceGroup, commands=install.COMMANDS)
 def skill() -> None:
     """Install, scan and find skills."""
 
 
 @skill.command("list")
-@workspace_option
 @json_option
 def list_(as_json: bool) -> None:
     """List them, with any that cannot be loaded."""
@@ -33,7 +31,6 @@ def list_(as_json: bool) -> None:
 
 
 @skill.command()
-@workspace_option
 @json_option
 @click.argument("words", nargs=-1, required=True)
 def search(words: tuple[str, ...], as_json: bool) -> None:
@@ -58,17 +55,13 @@ def _print(found: Sequence[Found], as_json: bool) -> None:
         if entry.error:
             say(f"fumehood: error: {shortened(entry.error, 600)}")
         if entry.shadowed_by:
-            say(
-                visible(
-                    f"fumehood: clash: {entry.name} means {entry.shadowed_by}, not {entry.path}"
-                )
-            )
+            clash = f"{entry.name} means {entry.shadowed_by}, not {entry.path}"
+            say(visible(f"fumehood: clash: {clash}"))
         for warning in entry.warnings:
             say(f"fumehood: warning: skill {shortened(f'{entry.name}: {warning}', 400)}")
 
 
 @skill.command()
-@workspace_option
 @json_option
 @click.argument("name", metavar="NAME|PATH")
 def show(name: str, as_json: bool) -> None:
@@ -105,7 +98,6 @@ def show(name: str, as_json: bool) -> None:
 
 
 @skill.command()
-@workspace_option
 @json_option
 @click.option("--all", "everything", is_flag=True, help="Every finding, with mere mentions.")
 @click.option("--draft", is_flag=True, help="Print only the draft policy, for --policy.")
@@ -129,7 +121,6 @@ def scan(name: str, as_json: bool, everything: bool, draft: bool) -> None:
 
 
 @skill.command()
-@workspace_option
 @json_option
 @click.option("--by-plugin", is_flag=True, help="One row for each plugin.")
 @click.option("--days", type=float, metavar="N", help="Only the last so many.")
@@ -154,11 +145,9 @@ def stats(as_json: bool, by_plugin: bool, days: float | None) -> None:
 
 
 @skill.command()
-@workspace_option
 @json_option
 @policy_option
-@click.option("--model", metavar="PROVIDER:NAME", help="openai:NAME or anthropic:NAME.")
-@click.option("--base-url", metavar="URL", help="Another server that speaks that protocol.")
+@model_options()
 @click.argument("file")
 def route(
     file: str, model: str | None, base_url: str | None, policy: tuple[str, ...], as_json: bool
@@ -171,9 +160,10 @@ def route(
     failed = [routing for routing in routings if not routing.passed]
     if as_json:
         print_json([asdict(routing) for routing in routings])
-    for r in () if as_json else failed:
-        wrong = f"should pick {r.name}, and picked {r.picked or 'none'}"
-        wrong = wrong if r.should else f"should not pick {r.name}, and did"
-        click.echo(f'"{shortened(r.prompt, 100)}" {shortened(wrong, 400)}')
+    else:
+        for r in failed:
+            wrong = f"should pick {r.name}, and picked {r.picked or 'none'}"
+            wrong = wrong if r.should else f"should not pick {r.name}, and did"
+            click.echo(f'"{shortened(r.prompt, 100)}" {shortened(wrong, 400)}')
     say(f"fumehood: {len(routings) - len(failed):,} of {count(len(routings), 'prompt')} passed.")
-    return int(bool(failed))
+    return 1 if failed else 0

@@ -1,4 +1,4 @@
-"""Scans and plans, as lines for a person. Every piece of a skill's own text is made safe here."""
+"""Formatting scans and install plans as lines of text. All text from a skill is escaped here."""
 
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,24 +13,26 @@ if TYPE_CHECKING:
     from fumehood.runtime.skills.scan import Finding, Scan
 
 _KINDS = ("host", "secret", "program", "path", "package", "unread")
-_MOST = 40
+_MAX_ROWS = 40
 
 
 def row(label: str, text: str) -> str:
     return f"  {label:<9} {shortened(text, 1000)}"
 
 
-def _rows(findings: Iterable["Finding"], sign: str = "", most: int | None = _MOST) -> Iterator[str]:
+def _rows(
+    findings: Iterable["Finding"], sign: str = "", limit: int | None = _MAX_ROWS
+) -> Iterator[str]:
     ordered = sorted(
         findings, key=lambda f: -1 if f.severity == "serious" else _KINDS.index(f.kind)
     )
     for number, f in enumerate(ordered):
-        if most is not None and number >= most and f.severity != "serious":
+        if limit is not None and number >= limit and f.severity != "serious":
             yield row("", f"and {len(ordered) - number:,} more; see `fumehood skill scan --all`")
             return
         label, text = ("SERIOUS", f"{f.kind}: ") if f.severity == "serious" else (f.kind, "")
         text += f"{shortened(f.value, 160)}  ({shortened(f.file, 100)}:{f.line}"
-        yield row(sign + label, text + ", a mention" * (f.severity == "mention") + ")")
+        yield row(sign + label, text + (", a mention)" if f.severity == "mention" else ")"))
 
 
 def scan_lines(scan: "Scan", *, everything: bool) -> Iterator[str]:
@@ -38,7 +40,7 @@ def scan_lines(scan: "Scan", *, everything: bool) -> Iterator[str]:
     if scan.error:
         yield row("error", scan.error)
     needs = [*scan.serious, *(f for f in scan.needs if f.severity == "need")]
-    yield from _rows(scan.findings, most=None) if everything else _rows(needs)
+    yield from _rows(scan.findings, limit=None) if everything else _rows(needs)
 
 
 def package_lines(packages: "Packages") -> Iterator[str]:
@@ -47,7 +49,7 @@ def package_lines(packages: "Packages") -> Iterator[str]:
 
 
 def package_rows(label: str, packages: Sequence[str]) -> Iterator[str]:
-    """All of them, since all would be installed."""
+    """Never truncated, since every package would be installed."""
     for number, line in enumerate(textwrap.wrap(joined(packages), 86, break_on_hyphens=False)):
         yield row("" if number else label, line)
 
@@ -60,9 +62,8 @@ def step_lines(step: "Step") -> Iterator[str]:
     version, previous = step.version, step.previous
     yield f"{step.action} {shortened(step.name, 100)}"
     yield row("from", str(version.origin))
-    yield from (
-        [row("was", str(previous.origin))] if previous and previous.origin != version.origin else []
-    )
+    if previous and previous.origin != version.origin:
+        yield row("was", str(previous.origin))
     yield row("digest", version.digest)
     if step.action == "install" or (previous and previous.description != version.description):
         yield row("says", shortened(" ".join(version.description.split()), 200))
@@ -71,6 +72,7 @@ def step_lines(step: "Step") -> Iterator[str]:
     else:
         yield from _rows(step.new_needs, "+")
         yield from _rows(step.dropped_needs, "-")
-        yield from [row("needs", "seem the same")] * (not step.new_needs + step.dropped_needs)
+        if not step.new_needs and not step.dropped_needs:
+            yield row("needs", "seem the same")
     yield from package_lines(step.packages)
     yield from (row("note", note) for note in step.notes)

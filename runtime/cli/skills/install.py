@@ -1,4 +1,4 @@
-"""The `skill` commands that change what is installed."""
+"""The `skill` and `plugin` subcommands that change what is installed."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from fumehood.approvals import shortened, visible
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, count, listed
 
-from ..options import workspace, workspace_option
+from ..options import WorkspaceCommand, workspace
 from ..output import print_diff, say
 from ..terminal import prompt
 from .formatting import joined, package_lines, package_rows, row, step_lines
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _yes = click.option("--yes", "-y", is_flag=True, help="Go ahead without asking.")
 _ref = click.option("--ref", default="", help="The branch, tag or commit of a git repository.")
+_path = click.option("--path", default="", metavar="FOLDER", help="The subfolder of the source.")
 _no_deps = click.option("--no-deps", is_flag=True, help="Do not build packages.")
 
 
@@ -34,7 +35,7 @@ def registry() -> "Registry":
 
 
 def _kind() -> str:
-    """`plugin` has these commands too."""
+    """`skill` or `plugin`: the group under which the command was run."""
     return str(click.get_current_context().meta.get("kind", "skill"))
 
 
@@ -42,15 +43,15 @@ def _has_terminal() -> bool:
     return os.isatty(0) and os.isatty(2)
 
 
-def _agrees(question: str) -> bool:
+def _confirm(question: str) -> bool:
     if not _has_terminal():
         return False
     termios.tcflush(0, termios.TCIFLUSH)  # Keys typed before the question do not answer it.
     return click.confirm(question, default=False, err=True)
 
 
-def _insist(question: str, yes: bool) -> None:
-    if not yes and not _agrees(question):
+def _require_confirmation(question: str, yes: bool) -> None:
+    if not yes and not _confirm(question):
         fix = "" if _has_terminal() else "there is no terminal to ask at; to go ahead, add --yes"
         raise FumehoodError("nothing was changed.", Outcome.REFUSED, fix)
 
@@ -61,11 +62,11 @@ def _print(lines: Iterable[str]) -> None:
     sys.stdout.flush()
 
 
-def _follow(yes: bool) -> Callable[[str, str, str], bool]:
-    return lambda by, name, url: yes or _agrees(visible(f"{by} requires {name}. Fetch {url}?"))
+def _confirm_fetch(yes: bool) -> Callable[[str, str, str], bool]:
+    return lambda by, name, url: yes or _confirm(visible(f"{by} requires {name}. Fetch {url}?"))
 
 
-def _carry_out(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> None:
+def _apply_plan(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> None:
     steps = [step for step in plan.steps if step.action != "keep"]
     for step in steps:
         print_diff(step.diff())
@@ -77,10 +78,12 @@ def _carry_out(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> N
     if steps:
         serious = sum(len(step.scan.serious) for step in steps)
         what = f"{listed(step.name for step in steps)}, with {count(serious, 'serious finding')}"
-        _insist(f"Install {what}?", yes)
+        _require_confirmation(f"Install {what}?", yes)
     build, add = build and (yes or bool(steps)), {}
     for step in steps if build and not yes else ():
-        if step.packages.suggested and _agrees(_about_guesses(step.name, step.packages.suggested)):
+        if step.packages.suggested and _confirm(
+            _guesses_question(step.name, step.packages.suggested)
+        ):
             add[step.name] = step.packages.suggested
     unbuilt = (
         s for s in plan.steps if (s.packages.declared and not s.packages.built) or s.name in add
@@ -88,42 +91,40 @@ def _carry_out(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> N
     if build and (names := [step.name for step in unbuilt]):
         say(f"fumehood: building the packages of {listed(names, 10)}, in a sandbox.")
     failures = skills.apply(plan, build=build, add=add)
-    say(f"fumehood: installed {listed((step.name for step in steps), 30)}." * bool(steps))
+    if steps:
+        say(f"fumehood: installed {listed((step.name for step in steps), 30)}.")
     for name, error in failures.items():
         say(f"fumehood: warning: {shortened(str(error), 1500)}")
-        say(
-            visible(f"  fix   {error.fix or 'mend that'}; then run: fumehood {_kind()} deps {name}")
-        )
+        fix = f"{error.fix or 'mend that'}; then run: fumehood {_kind()} deps {name}"
+        say(visible(f"  fix   {fix}"))
     drafts = {s.name: s.scan.draft for s in steps if s.scan.draft and s.action != "repair"}
     if len(drafts) == 1 and not yes:
         ((name, draft),) = drafts.items()
         _print(draft.splitlines())
-        if _agrees("Allow this? Otherwise each is asked about when it is used."):
+        if _confirm("Allow this? Otherwise each is asked about when it is used."):
             _accept(skills, name, drafts.pop(name))
-    for command, what, names in (
-        (
-            "deps",
-            "undeclared packages",
-            [s.name for s in steps if s.packages.suggested and s.name not in add],
-        ),
-        ("accept", "hosts or secrets", list(drafts)),
-    ):
+    guessed = [s.name for s in steps if s.packages.suggested and s.name not in add]
+    _suggest("deps", "undeclared packages", guessed)
+    _suggest("accept", "hosts or secrets", list(drafts))
+
+
+def _suggest(command: str, what: str, names: list[str]) -> None:
+    if names:
         see = f"fumehood {_kind()} {command} {names[0] if len(names) == 1 else 'NAME'}"
-        say(f"fumehood: {listed(names, 30)} may need {what}; see `{see}`." * bool(names))
+        say(f"fumehood: {listed(names, 30)} may need {what}; see `{see}`.")
 
 
 def _accept(skills: "Registry", name: str, draft: str) -> None:
     say(visible(f"fumehood: accepted; to change that, edit or delete {skills.accept(name, draft)}"))
 
 
-def _about_guesses(name: str, packages: tuple[str, ...]) -> str:
+def _guesses_question(name: str, packages: tuple[str, ...]) -> str:
     return f"{name} seems to import {joined(packages)}. These names are guesses. Add them?"
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @_ref
-@click.option("--path", default="", metavar="FOLDER", help="The subfolder of the source.")
+@_path
 @click.option("--only", multiple=True, metavar="NAME", help="This skill of a collection.")
 @click.option("--locked", is_flag=True, help="SOURCE is a lock file; by default, the workspace's.")
 @_no_deps
@@ -147,12 +148,13 @@ def install(
     if locked or source is None:
         plan = skills.plan_locked(source)
     else:
-        plan = skills.plan_install(source, ref=ref, path=path, only=only, follow=_follow(yes))
-    _carry_out(skills, plan, yes=yes, build=not no_deps)
+        plan = skills.plan_install(
+            source, ref=ref, path=path, only=only, follow=_confirm_fetch(yes)
+        )
+    _apply_plan(skills, plan, yes=yes, build=not no_deps)
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @_ref
 @_no_deps
 @_yes
@@ -160,12 +162,11 @@ def install(
 def update(names: tuple[str, ...], ref: str, no_deps: bool, yes: bool) -> None:
     """Show how its source has changed, in content and in needs, and install that."""
     skills = registry()
-    plan = skills.plan_update(*names, ref=ref, follow=_follow(yes))
-    _carry_out(skills, plan, yes=yes, build=not no_deps)
+    plan = skills.plan_update(*names, ref=ref, follow=_confirm_fetch(yes))
+    _apply_plan(skills, plan, yes=yes, build=not no_deps)
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @click.option("--to", default="", metavar="DIGEST", help="Another of the versions that are kept.")
 @click.argument("name")
 def rollback(name: str, to: str) -> None:
@@ -174,8 +175,7 @@ def rollback(name: str, to: str) -> None:
     say(visible(f"fumehood: {version.name} is now {version.digest[:19]}, from {version.origin}."))
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def remove(names: tuple[str, ...]) -> None:
     """Remove them, with their kept versions and their packages."""
@@ -183,8 +183,7 @@ def remove(names: tuple[str, ...]) -> None:
     say(f"fumehood: removed {listed(names, 30)}.")
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @_yes
 @click.argument("name")
 def accept(name: str, yes: bool) -> None:
@@ -195,12 +194,11 @@ def accept(name: str, yes: bool) -> None:
     (scan,) = scan_skills(skills.versions(name)[0].called, workspace())
     if scan.draft:
         _print(scan.draft.splitlines())
-        _insist("Allow this?", yes)
+        _require_confirmation("Allow this?", yes)
     _accept(skills, name, scan.draft)
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @click.option("--file", metavar="FILE", help="In the place of .fumehood/skills.lock.")
 @click.argument("names", metavar="[NAME...]", nargs=-1)
 def lock(names: tuple[str, ...], file: str | None) -> None:
@@ -210,8 +208,7 @@ def lock(names: tuple[str, ...], file: str | None) -> None:
     say(visible(f"fumehood: wrote {file or '.fumehood/skills.lock'}."))
 
 
-@click.command()
-@workspace_option
+@click.command(cls=WorkspaceCommand)
 @click.option("--add", multiple=True, metavar="PACKAGE", help="This one, and no guesses.")
 @click.option("--afresh", is_flag=True, help="Build again, without what was added before.")
 @_yes
@@ -223,7 +220,7 @@ def deps(name: str, add: tuple[str, ...], afresh: bool, yes: bool) -> None:
     guesses = () if add or afresh else packages.suggested
     _print([*package_lines(packages), *(row("note", note) for note in packages.notes)])
     _print(package_rows("guessed", guesses))
-    if guesses and (yes or _agrees(_about_guesses(visible(name), guesses))):
+    if guesses and (yes or _confirm(_guesses_question(visible(name), guesses))):
         add = guesses
     elif guesses:
         say("fumehood: the guesses are left out; confirm all with --yes, or some with --add.")
@@ -233,10 +230,9 @@ def deps(name: str, add: tuple[str, ...], afresh: bool, yes: bool) -> None:
         say(f"fumehood: {'they are built already' if packages.built else 'nothing to build'}.")
 
 
-@click.command("install")
-@workspace_option
+@click.command("install", cls=WorkspaceCommand)
 @_ref
-@click.option("--path", default="", metavar="FOLDER", help="The subfolder of the source.")
+@_path
 @click.option("--only", multiple=True, metavar="NAME", help="This plugin of a marketplace.")
 @_no_deps
 @_yes
@@ -247,7 +243,7 @@ def install_plugins(
     """Install the plugins of a folder, an archive or a git URL. None of their code is run."""
     plugins = registry()
     plan = plugins.plan_install(source, ref=ref, path=path, only=only)
-    _carry_out(plugins, plan, yes=yes, build=not no_deps)
+    _apply_plan(plugins, plan, yes=yes, build=not no_deps)
 
 
 PLUGIN_COMMANDS = (install_plugins, update, rollback, remove, accept, deps)

@@ -1,4 +1,4 @@
-"""`mcp`: being a server, and the servers that a task may use."""
+"""`fumehood mcp`: run as an MCP server, or manage the servers that a task may use."""
 
 import json
 import sys
@@ -13,29 +13,16 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.tools.mcp.exposure import warnings_about
 from fumehood.runtime.tools.mcp.settings import add_server, list_servers, remove_server
 
-from ..calls import backend_options
-from ..options import F, json_option, policy_option, workspace, workspace_option
+from ..calls import conversation_options
+from ..options import combine, json_option, timeout_option, wait_option, workspace, workspace_option
 from ..output import print_json, print_table, say
 from ..progress import pull_progress
 from ..terminal import password_prompt, prompt
 
-_SECONDS = click.FloatRange(min=0)
-_timeout_option = click.option(
-    "--timeout", type=_SECONDS, metavar="S", help="Stop a call after so long."
+_session_options = combine(
+    conversation_options,
+    wait_option("With nobody to ask, wait so long for an answer from the queue."),
 )
-
-
-def _conversation_options(command: F) -> F:
-    text = "With nobody to ask, wait so long for an answer from the queue."
-    for option in (
-        click.option("--wait", type=_SECONDS, default=0, metavar="S", help=text),
-        backend_options,
-        policy_option,
-        click.option("--skill", metavar="NAME|PATH", help="The skill on whose behalf to act."),
-        workspace_option,
-    ):
-        command = option(command)
-    return command
 
 
 def _client(options: dict[str, Any]) -> McpClient:
@@ -51,8 +38,8 @@ def _client(options: dict[str, Any]) -> McpClient:
 
 
 @click.group(invoke_without_command=True)
-@_conversation_options
-@_timeout_option
+@_session_options
+@timeout_option
 @click.option("--no-elicit", is_flag=True, help="Put questions to the queue alone.")
 @click.pass_context
 def mcp(context: click.Context, /, timeout: float | None, no_elicit: bool, **options: Any) -> None:
@@ -88,7 +75,7 @@ def list_(as_json: bool) -> None:
     empty = "no server can be used." if servers else "there is no server; `mcp add` adds one."
     print_table(("NAME", "FROM", "COMMAND OR URL"), rows, empty)
     for server in (server for server in servers if server.problem):
-        name = f"{server.name} is not used: " * bool(server.target)
+        name = f"{server.name} is not used: " if server.target else ""
         say(f"fumehood: {shortened(f'{name}{server.problem}', 600)}.")
 
 
@@ -129,7 +116,7 @@ def remove(name: str) -> None:
 
 
 @mcp.command()
-@_conversation_options
+@_session_options
 @json_option
 @click.argument("server")
 def tools(server: str, as_json: bool, **options: Any) -> None:
@@ -149,8 +136,8 @@ def tools(server: str, as_json: bool, **options: Any) -> None:
 
 
 @mcp.command()
-@_conversation_options
-@_timeout_option
+@_session_options
+@timeout_option
 @click.argument("tool", metavar="SERVER/TOOL")
 @click.argument("arguments", metavar="[JSON]", default="{}")
 def call(tool: str, arguments: str, timeout: float | None, **options: Any) -> int:

@@ -1,4 +1,4 @@
-"""`plugin`."""
+"""`fumehood plugin`."""
 
 from dataclasses import asdict
 
@@ -9,20 +9,18 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import count
 from fumehood.runtime.skills.plugins.listing import list_plugins
 
-from ..options import json_option, workspace_option
+from ..options import WorkspaceGroup, json_option
 from ..output import print_json, print_table, say
 from . import install
 
 
-@click.group(commands=install.PLUGIN_COMMANDS)
-@workspace_option
+@click.group(cls=WorkspaceGroup, commands=install.PLUGIN_COMMANDS)
 def plugin() -> None:
     """Install plugins in the Claude or Codex layout."""
     click.get_current_context().meta["kind"] = "plugin"
 
 
 @plugin.command("list")
-@workspace_option
 @json_option
 def list_(as_json: bool) -> None:
     """List them, with what each brings."""
@@ -42,7 +40,6 @@ def list_(as_json: bool) -> None:
 
 
 @plugin.command()
-@workspace_option
 @json_option
 @click.argument("name")
 def show(name: str, as_json: bool) -> None:

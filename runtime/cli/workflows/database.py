@@ -1,4 +1,4 @@
-"""What the commands that reach a fleet's database share."""
+"""The `--database` option, and the fleet that it selects."""
 
 import os
 from typing import TYPE_CHECKING
@@ -8,13 +8,11 @@ import click
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.fleet.address import VARIABLE, Address
 
-from ..options import F
-
 if TYPE_CHECKING:
     from fumehood.runtime.fleet.fleet import Fleet
 
 
-def _remember(context: click.Context, _: click.Parameter, url: str | None) -> None:
+def _store_database(context: click.Context, _: click.Parameter, url: str | None) -> None:
     if url is None:
         return
     if Address.of(url).passwords:
@@ -23,13 +21,14 @@ def _remember(context: click.Context, _: click.Parameter, url: str | None) -> No
     context.meta["database"] = url
 
 
-def database_option(command: F) -> F:
-    """It is taken both before and after the command's name."""
-    text = f"The fleet's PostgreSQL, with no password. By default ${VARIABLE}."
-    option = click.option(
-        "--database", metavar="URL", expose_value=False, callback=_remember, help=text
-    )
-    return option(command)
+# Kept in the context, so that it is accepted both before and after the command's name.
+database_option = click.option(
+    "--database",
+    metavar="URL",
+    expose_value=False,
+    callback=_store_database,
+    help=f"The fleet's PostgreSQL, with no password. By default ${VARIABLE}.",
+)
 
 
 def database() -> str | None:

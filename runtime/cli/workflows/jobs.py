@@ -1,4 +1,4 @@
-"""`jobs`."""
+"""`fumehood jobs`."""
 
 import os
 import sys
@@ -11,49 +11,50 @@ import click
 from fumehood.approvals import shortened, visible
 from fumehood.runtime.result import count
 
-from ..options import F, json_option, workspace, workspace_option
+from ..options import combine, input_option, json_option, workspace, workspace_option
 from ..output import print_diff, print_json, print_table, say, when
-from .command import inputs_from
+from .command import approval_hints, parse_inputs
 from .database import database_option, fleet
-from .graph import drawn
+from .graph import draw_graph
 
 if TYPE_CHECKING:
     from fumehood.runtime.fleet.fleet import Fleet
     from fumehood.runtime.fleet.job import Job
 
 
-def _job_argument(command: F) -> F:
-    return database_option(click.argument("job_id", metavar="ID")(command))
+_job_argument = combine(database_option, click.argument("job_id", metavar="ID"))
 
 
 def _headline(job: "Job") -> str:
     state = "failed" if job.state == "failed" else f"is {job.state}"
-    return shortened(f"job {job.id} ({job.name}) {state}" + f": {job.why}" * bool(job.why), 2000)
+    return shortened(
+        f"job {job.id} ({job.name}) {state}" + (f": {job.why}" if job.why else ""), 2000
+    )
 
 
 def _next_steps(job: "Job") -> Iterator[str]:
-    for question in job.questions[:5]:
-        for label, verb in (("see", "show"), ("yes", "allow"), ("no", "deny")):
-            yield f"  {label:<5} fumehood approvals {verb} {shortened(question, 40)}"
+    yield from approval_hints(job.questions)
     if job.has_changes and job.has_ended:
         yield f"  see   fumehood jobs patch {shortened(job.id, 40)}"
         yield f"  get   fumehood jobs fetch {shortened(job.id, 40)}"
 
 
-def _follow(joined: "Fleet", job_id: str) -> int:
+def _follow(client: "Fleet", job_id: str) -> int:
     from fumehood.runtime.workflows.expressions import as_text
 
-    told: dict[str, str] = {}
-    for job in joined.watch(job_id):
+    printed: dict[str, str] = {}
+    for job in client.watch(job_id):
         lines = {
-            step.id: shortened(f"{step.id} {step.state}" + f": {step.why}" * bool(step.why), 600)
+            step.id: shortened(
+                f"{step.id} {step.state}" + (f": {step.why}" if step.why else ""), 600
+            )
             for step in job.steps
             if step.state != "pending"
         }
         for key, line in (lines | {"": "\n".join([_headline(job), *_next_steps(job)])}).items():
-            if told.get(key) != line:
+            if printed.get(key) != line:
                 say(f"fumehood: {line}")
-            told[key] = line
+            printed[key] = line
     for name, value in job.outputs.items():
         click.echo(shortened(f"{name}={as_text(value)}", 2 << 20))
     return job.exit_code
@@ -71,7 +72,7 @@ def jobs() -> None:
 @click.argument("file")
 @click.option("--source", metavar="URL", required=True, help="The git repository to work on.")
 @click.option("--revision", metavar="REF", default="", help="A branch, tag or commit of it.")
-@click.option("--input", "-i", "given", metavar="NAME=VALUE", multiple=True, help="Set an input.")
+@input_option
 @click.option("--queue", metavar="NAME", default="default", help="Which workers it is for.")
 @click.option("--policy", metavar="FILE", help="Rules that bind it besides the worker's.")
 @click.option("--watch", "follows", is_flag=True, help="Stay until it ends.")
@@ -85,13 +86,12 @@ def submit(
     follows: bool,
 ) -> int:
     """Queue a workflow, and print the job's id."""
-    inputs, joined = inputs_from(given), fleet()
-    click.echo(
-        job_id := joined.submit(file, source, revision, inputs=inputs, queue=queue, policy=policy)
-    )
-    if not any(w.alive and w.queue == queue.strip().lower() for w in joined.workers()):
+    inputs, client = parse_inputs(given), fleet()
+    job_id = client.submit(file, source, revision, inputs=inputs, queue=queue, policy=policy)
+    click.echo(job_id)
+    if not any(w.alive and w.queue == queue.strip().lower() for w in client.workers()):
         say(f"fumehood: no worker serves the queue {queue} just now; the job waits for one.")
-    return _follow(joined, job_id) if follows else 0
+    return _follow(client, job_id) if follows else 0
 
 
 @jobs.command("list")
@@ -118,8 +118,8 @@ def status(job_id: str, as_json: bool) -> None:
         print_json(job.to_json())
         return
     facts = f"by {job.requester}, on {job.repository} at {job.commit[:12]}"
-    facts = shortened(facts + f", last with worker {job.worker}" * bool(job.worker), 2000)
-    click.echo("\n".join([_headline(job), facts, *map(visible, drawn(job.steps))]))
+    facts = shortened(f"{facts}, last with worker {job.worker}" if job.worker else facts, 2000)
+    click.echo("\n".join([_headline(job), facts, *map(visible, draw_graph(job.steps))]))
     for line in _next_steps(job):
         click.echo(line)
 
@@ -159,8 +159,8 @@ def patch(job_id: str) -> None:
 @click.option("--branch", metavar="NAME", help="A new branch. By default job/ID.")
 def fetch(job_id: str, branch: str | None) -> None:
     """Make a job's changes a commit in this repository, and print its id."""
-    commit = (joined := fleet()).fetch(job_id, workspace(), branch=branch)
-    job = joined.job(job_id)
+    commit = (client := fleet()).fetch(job_id, workspace(), branch=branch)
+    job = client.job(job_id)
     click.echo(commit)
     name = shortened(branch or f"job/{job.id}", 400)
     say(f"fumehood: {_headline(job)}\n  see   git show {name}")

@@ -1,4 +1,4 @@
-"""`schedule`."""
+"""`fumehood schedule`."""
 
 import shlex
 from dataclasses import asdict, fields
@@ -12,11 +12,17 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.state.diffs import lines_of
 
 from ..calls import backend_options
-from ..options import json_option, policy_option, workspace, workspace_option
+from ..options import (
+    WorkspaceGroup,
+    input_option,
+    json_option,
+    model_options,
+    policy_option,
+    skill_option,
+    workspace,
+)
 from ..output import print_json, print_table, say
-from ..progress import pull_progress
-from ..terminal import password_prompt, prompt
-from .command import Teller, ended, inputs_from
+from .command import callbacks, parse_inputs, report_run
 
 if TYPE_CHECKING:
     from fumehood.runtime.schedules.schedules import Schedules
@@ -26,22 +32,14 @@ if TYPE_CHECKING:
 def _schedules() -> "Schedules":
     from fumehood.runtime.schedules.schedules import Schedules
 
-    teller = Teller(ask := prompt())
-    made = Schedules(
-        workspace(),
-        ask=ask and teller.ask,
-        on_event=teller.event,
-        ask_password=password_prompt(),
-        on_pull=pull_progress(),
-    )
-    return click.get_current_context().with_resource(made)
+    return click.get_current_context().with_resource(Schedules(workspace(), **callbacks()))
 
 
 def _time(moment: datetime | None) -> str:
     return moment.strftime("%Y-%m-%d %H:%M %Z") if moment else "paused"
 
 
-def _plain(found: "Schedule") -> dict[str, object]:
+def _to_json(found: "Schedule") -> dict[str, object]:
     facts = {f.name: getattr(found, f.name) for f in fields(found) if not f.name.startswith("_")}
     return facts | {"next": found.next and found.next.isoformat()}
 
@@ -54,35 +52,32 @@ def _facts(found: "Schedule") -> list[str]:
     return [f"  {label:<9} {shortened(text, 1000)}" for label, text in facts]
 
 
-def _remind(schedules: "Schedules") -> None:
+def _warn_if_no_worker(schedules: "Schedules") -> None:
     if not schedules.has_worker:
         say("fumehood: no worker is running, and schedules run only while one is.")
         say("  now   fumehood worker\n  keep  fumehood schedule unit --install")
 
 
-@click.group()
-@workspace_option
+@click.group(cls=WorkspaceGroup)
 def schedule() -> None:
     """Run a workflow, a command or a task by the clock."""
 
 
 @schedule.command()
-@workspace_option
 @click.option("--cron", metavar="LINE", help='When, in five fields: "30 2 * * mon-fri".')
 @click.option("--every", metavar="TIME", help="Or how often, from now on: 15m, 6h, 1d.")
 @click.option("--zone", metavar="NAME", help="As in Europe/Berlin. By default this machine's.")
 @click.option("--workflow", metavar="FILE", help="Run this workflow, as it is now.")
 @click.option("--task", metavar="TEXT", help="Or let a model do this task.")
-@click.option("--input", "-i", "given", metavar="NAME=VALUE", multiple=True, help="Set an input.")
+@input_option
 @click.option("--missed", metavar="once|skip|all", default="once", help="Times that no worker saw.")
 @click.option("--overlap", metavar="skip|wait|replace|allow", help="If the last run has not ended.")
 @click.option("--tool", "tools", metavar="NAME", multiple=True, help="Allow only these tools.")
 @click.option("--timeout", type=float, metavar="S", help="For the command or the task.")
-@click.option("--skill", metavar="NAME|PATH", help="On whose behalf it acts.")
+@skill_option("On whose behalf it acts.")
 @policy_option
 @backend_options
-@click.option("--model", metavar="PROVIDER:NAME", help="For a task, or `agent` steps.")
-@click.option("--base-url", metavar="URL", help="Another server that speaks that protocol.")
+@model_options("For a task, or `agent` steps.")
 @click.argument("name")
 @click.argument("words", metavar="[-- COMMAND [ARG...]]", nargs=-1)
 def add(
@@ -92,21 +87,20 @@ def add(
     command = (words[0] if len(words) == 1 else shlex.join(words)) if words else None
     schedules = _schedules()
     added = schedules.add(
-        name, command=command, inputs=inputs_from(given), tools=tools or None, **more
+        name, command=command, inputs=parse_inputs(given), tools=tools or None, **more
     )
     say("\n".join([f"fumehood: added the schedule {added.name}.", *_facts(added)]))
-    _remind(schedules)
+    _warn_if_no_worker(schedules)
 
 
 @schedule.command("list")
-@workspace_option
 @json_option
 def list_(as_json: bool) -> None:
     """List the schedules, of every workspace."""
     schedules = _schedules()
     found = schedules.list()
     if as_json:
-        print_json([_plain(one) for one in found])
+        print_json([_to_json(one) for one in found])
         return
     last = ([f.state for f in schedules.history(one.name, limit=1)] or ["-"] for one in found)
     rows = [
@@ -115,11 +109,10 @@ def list_(as_json: bool) -> None:
     ]
     print_table(("NAME", "WHEN", "NEXT", "LAST", "WORKSPACE"), rows, "there are no schedules.")
     if not all(one.paused for one in found):
-        _remind(schedules)
+        _warn_if_no_worker(schedules)
 
 
 @schedule.command()
-@workspace_option
 @click.argument("name")
 def show(name: str) -> None:
     """Show all that a schedule does."""
@@ -129,7 +122,6 @@ def show(name: str) -> None:
 
 
 @schedule.command()
-@workspace_option
 @click.argument("name")
 def pause(name: str) -> None:
     """Begin no more runs, until it is resumed."""
@@ -138,17 +130,15 @@ def pause(name: str) -> None:
 
 
 @schedule.command()
-@workspace_option
 @click.argument("name")
 def resume(name: str) -> None:
     """Go on after a pause, whose times are not made up for."""
     (schedules := _schedules()).resume(name)
     say(f"fumehood: {visible(name)} is next due at {_time(schedules.get(name).next)}.")
-    _remind(schedules)
+    _warn_if_no_worker(schedules)
 
 
 @schedule.command()
-@workspace_option
 @json_option
 @click.option("--limit", "-n", type=int, default=20, metavar="N", help="How many; by default 20.")
 @click.argument("name")
@@ -163,16 +153,14 @@ def history(name: str, limit: int, as_json: bool) -> None:
 
 
 @schedule.command()
-@workspace_option
 @json_option
 @click.argument("name")
 def run(name: str, as_json: bool) -> int:
     """Run it once, now and here."""
-    return ended(_schedules().run(name), as_json)
+    return report_run(_schedules().run(name), as_json)
 
 
 @schedule.command()
-@workspace_option
 @click.argument("name")
 def remove(name: str) -> None:
     """Remove a schedule. Runs that have begun go on."""
@@ -180,7 +168,7 @@ def remove(name: str) -> None:
     say(f"fumehood: removed the schedule {visible(name)}.")
 
 
-@schedule.command()
+@schedule.command(cls=click.Command)
 @click.option("--install", is_flag=True, help="Write it among this user's units.")
 @click.option("--force", is_flag=True, help="Even over one that differs.")
 def unit(install: bool, force: bool) -> None:

@@ -1,4 +1,4 @@
-"""`worker`."""
+"""`fumehood worker`."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from fumehood.approvals import shortened
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.fleet.address import VARIABLE
 
-from ..options import F
+from ..options import F, model_options
 from ..output import say
 from ..terminal import password_prompt
 from .database import database, database_option
@@ -39,8 +39,7 @@ def _seconds(name: str, default: float, text: str) -> Callable[[F], F]:
 @_seconds("--lease", 30, "After so long a silence, its jobs are adopted.")
 @_seconds("--wait", 0, "How long a run waits for an answer before it gives up its slot.")
 @_seconds("--grace", 30, "How long runs get to finish after SIGTERM.")
-@click.option("--model", metavar="PROVIDER:NAME", help="For the `agent` steps of jobs.")
-@click.option("--base-url", metavar="URL", help="Another server that speaks that protocol.")
+@model_options("For the `agent` steps of jobs.")
 def worker(**options: Any) -> None:
     """Run a fleet's jobs; or, with no database, this machine's schedules and waiting runs."""
     from fumehood.runtime.fleet.worker import Worker
@@ -48,25 +47,25 @@ def worker(**options: Any) -> None:
     def report(text: str) -> None:
         say(f"fumehood: {shortened(text, 1000)}")
 
-    made = Worker(database(), ask_password=password_prompt(), report=report, **options)
-    os.environ.pop(VARIABLE, None)  # git and its helpers have no use for it.
+    process = Worker(database(), ask_password=password_prompt(), report=report, **options)
+    os.environ.pop(VARIABLE, None)  # Keep the database URL from git and its helpers.
     if options["sources"]:  # A job must not wait at a prompt that nobody watches.
         os.environ.setdefault("GIT_TERMINAL_PROMPT", "0")
-    heard = itertools.count(1)
+    signal_count = itertools.count(1)
 
     def on_signal(number: int, _: object) -> None:
-        """The third is fatal."""
-        made.stop()
-        if next(heard) > 1:
+        """Stop gracefully. The third signal kills the process."""
+        process.stop()
+        if next(signal_count) > 1:
             signal.signal(number, signal.SIG_DFL)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, on_signal)
     try:
-        made.run()
+        process.run()
     except FumehoodError as error:
-        if made.is_stuck:
+        if process.is_stuck:
             say(error.result.summary())
             os._exit(error.result.exit_code)
         raise

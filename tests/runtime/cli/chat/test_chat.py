@@ -11,7 +11,7 @@ import pexpect
 import pytest
 
 from fumehood import FumehoodError, Secrets
-from fumehood.runtime.cli.reporter import Narrator
+from fumehood.runtime.cli.reporter import Reporter
 from support import FUMEHOOD, in_thread, snapshot, until, write
 from support.model import ScriptedModel, shell
 from support.skills import manifest
@@ -245,18 +245,18 @@ def test_a_key_goes_only_where_a_profile_names_it_and_its_binding_lets_it(hood, 
 
 
 def test_a_question_waits_while_the_input_line_has_the_terminal(capsys):
-    narrator = Narrator()
+    reporter = Reporter()
 
     def ask(*_):
-        password = narrator.around_password(lambda _: "secret")(False)  # As its diff may need.
-        narrator.note("after")
+        password = reporter.wrap_password_prompt(lambda _: "secret")(False)  # As its diff may need.
+        reporter.note("after")
         print("question", file=sys.stderr)
         return password
 
-    with narrator.alone():
-        answer = in_thread(lambda: narrator.around(ask)(None, iter(()), lambda: True))
-        until(lambda: narrator.waiting)
-        narrator.note("meanwhile")
+    with reporter.hold_terminal():
+        answer = in_thread(lambda: reporter.wrap_prompt(ask)(None, iter(()), lambda: True))
+        until(lambda: reporter.waiting)
+        reporter.note("meanwhile")
         assert capsys.readouterr().err == ""
-    assert (answer(), narrator.waiting) == ("secret", [])
+    assert (answer(), reporter.waiting) == ("secret", [])
     assert capsys.readouterr().err == "fumehood: meanwhile\nquestion\nfumehood: after\n"
