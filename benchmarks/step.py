@@ -18,10 +18,10 @@ from bench import SKILL, Bench, Row, call
 from dbos import DBOS
 
 from fumehood import Conversation
-from fumehood.runtime.workflows.engine import Engine
-from fumehood.runtime.workflows.order import order_for
-from fumehood.runtime.workflows.site import Site
-from fumehood.runtime.workflows.store import Store
+from fumehood.runtime.workflows.engine import RunEngine
+from fumehood.runtime.workflows.environment import RunEnv
+from fumehood.runtime.workflows.run_spec import spec_for
+from fumehood.runtime.workflows.store import RunStore
 
 STREAK = 40
 COMMANDS = {"`true`": "true", "one edit": "echo $RANDOM$RANDOM > src/d0/d0/f0.txt"}
@@ -50,8 +50,8 @@ def measure(bench: Bench, rounds: int) -> Iterator[Row]:
     def on_event(_: str, event: str, __: str) -> None:
         ends.extend([time.perf_counter()] * (event == "done"))
 
-    store = bench.enter_context(Store())
-    engine = bench.enter_context(Engine(store, Site(on_event=on_event), prepare=register))
+    store = bench.enter_context(RunStore())
+    engine = bench.enter_context(RunEngine(store, RunEnv(on_event=on_event), prepare=register))
     where = {"workspace": workspace, "policy": bench.policy}
 
     def ours(command: str) -> float:
@@ -59,7 +59,7 @@ def measure(bench: Bench, rounds: int) -> Iterator[Row]:
         steps = [{"id": f"s{n}", "needs": [f"s{n - 1}"][:n], **work} for n in range(STREAK)]
         source = json.dumps({"name": "bench", "steps": steps})
         ends.clear()
-        engine.drive(order_for(source, "bench", **where))
+        engine.drive(spec_for(source, "bench", **where))
         return _pace(ends)
 
     for name, command in COMMANDS.items():

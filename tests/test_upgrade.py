@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from fumehood.rollback import Workspace
-from fumehood.runtime.fleet.parcel import unpacked
+from fumehood.runtime.fleet.worker.changeset_zip import unpacked
 from support import PROJECT, snapshot, write
 
 RELEASE = "c1412d2"

@@ -135,7 +135,9 @@ def exec_(command: tuple[str, ...], **options: Any) -> int:
     write = result_writer(options["result"])
     try:
         with open_conversation(options) as conversation, relayed_streams() as streams:
-            result = conversation._call(Request(command, streams, options["timeout"], is_last=True))
+            result = conversation.submit(
+                Request(command, streams, options["timeout"], is_last=True)
+            )
     except FumehoodError as error:
         result = error.result
     say(result.summary())

@@ -32,10 +32,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], empty: str
 
 
 def print_diff(lines: Iterable[Line]) -> None:
-    from fumehood.approvals.sheet import Sheet
+    from fumehood.approvals.render import QuestionRenderer
 
-    sheet = Sheet(sys.stdout)
-    sheet.write(sheet.rows(lines, barred=False))
+    renderer = QuestionRenderer(sys.stdout)
+    renderer.write(renderer.rows(lines, barred=False))
 
 
 def one_line(text: str, length: int) -> str:

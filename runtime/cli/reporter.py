@@ -21,7 +21,7 @@ from fumehood.runtime.state.diffs import Line
 from .output import escape_lines
 
 if TYPE_CHECKING:
-    from fumehood.runtime.conversations.subagents.roster import Agent
+    from fumehood.runtime.agent.subagent import Agent
 
 _OUTPUT_LINES = 6
 _POLL_SECONDS = 0.05

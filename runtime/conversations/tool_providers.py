@@ -7,8 +7,8 @@ from fumehood.runtime.tools.services.provider import ServiceToolProvider
 
 
 def providers_for(top: Gate) -> list[ToolProvider]:
-    from fumehood.runtime.schedules.kit import ScheduleKit  # From a higher layer.
+    from fumehood.runtime.schedules.tool import ScheduleTools  # From a higher layer.
 
     if not top.state.is_lasting:
         return [ServiceToolProvider(top)]
-    return [MemoryToolProvider(top), ServiceToolProvider(top), ScheduleKit()]
+    return [MemoryToolProvider(top), ServiceToolProvider(top), ScheduleTools()]

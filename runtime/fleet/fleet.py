@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fumehood.approvals import shortened
-from fumehood.policy import Layer, Source, parse_policy
+from fumehood.policy import Layer, PolicyReader, parse_policy
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
 from fumehood.runtime.result import Outcome
@@ -99,7 +99,9 @@ class Fleet(Inbox, Closing):
         url, text, rules = source_url(os.fspath(source)), read_source(file), None
         if policy is not None:
             path = os.path.abspath(os.path.expanduser(policy))
-            parse_policy(rules := Source(path, Layer.GIVEN).read() or b"", path, Layer.PROJECT)
+            parse_policy(
+                rules := PolicyReader(path, Layer.GIVEN).read() or b"", path, Layer.PROJECT
+            )
         with tempfile.TemporaryDirectory() as empty:
             where: dict[str, Any] = {"workspace": empty, "home": self._home}
             spec = spec_for(text, os.fspath(file), inputs=inputs, with_skills=False, **where)

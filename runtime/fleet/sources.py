@@ -15,10 +15,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.registry.sources.naming import checked
+from fumehood.runtime.registry.sources.location import checked_origin
 from fumehood.runtime.registry.sources.repository import git_tree, published_commit
 from fumehood.runtime.result import Outcome
-from fumehood.runtime.skills.installed.origin import Origin
+from fumehood.runtime.skills.installed.database import Origin
 from fumehood.sandbox.scratch import Scratch
 
 from .git import plain_git
@@ -35,7 +35,7 @@ def source_url(text: str) -> str:
     if "://" not in text and os.path.isdir(local):
         text = f"file://{os.path.realpath(local)}" + ("/" if text.endswith("/") else "")
     try:
-        checked(Origin("git", text))
+        checked_origin(Origin("git", text))
     except FumehoodError as error:
         message = str(error).replace("that skills are fetched from", "of jobs")
         fix = "give a folder, or a URL with https://, ssh://, file:// or USER@HOST:"
@@ -56,7 +56,9 @@ def pinned(url: str, revision: str, parent: Path, workspace: str) -> str:
     if re.fullmatch(r"[0-9a-fA-F]{40}", revision):
         return revision.lower()
     with closing(Scratch(parent)) as scratch:
-        return published_commit(checked(Origin("git", url, ref=revision)), scratch.path, workspace)
+        return published_commit(
+            checked_origin(Origin("git", url, ref=revision)), scratch.path, workspace
+        )
 
 
 class _Cached:
@@ -121,7 +123,7 @@ class Sources:
     def _fetch(self, url: str, commit: str) -> Scratch:
         with ExitStack() as undo:
             scratch = undo.enter_context(closing(Scratch(self._parent)))
-            top, origin = scratch.path / "tree", checked(Origin("git", url, commit=commit))
+            top, origin = scratch.path / "tree", checked_origin(Origin("git", url, commit=commit))
             with ExitStack() as stack:
                 tree = git_tree(origin, scratch.path, str(top), stack, redirects=False)
                 for path in sorted(tree.folders):

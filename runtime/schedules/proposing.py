@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fumehood.runtime.agent.tool_provider import Seat
+from fumehood.runtime.agent.tool_provider import ToolContext
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.judging.judge import item_of
@@ -33,15 +33,15 @@ KIND = "schedule"
 _RULE = 'built-in  "It would run again and again, with nobody watching, until you remove it."'
 
 
-def propose_schedule(seat: Seat, asked: Arguments) -> Result:
-    gate = seat.gate
+def propose_schedule(context: ToolContext, asked: Arguments) -> Result:
+    gate = context.gate
     decision = decided(gate.policies.current(), gate.influenced_chain())
     check_room_to_ask(gate, KIND)
     name = checked_name(asked.name)
     timing = Timing.of(asked.cron, asked.every, asked.zone, time.time())
     source = source_of(name, asked.workflow, asked.command, asked.task, None)
-    spec = _spec(seat, name, gate.state.redactor.text(source))
-    tools = tools_for(spec, asked.tools, seat.has_tool)
+    spec = _spec(context, name, gate.state.redactor.text(source))
+    tools = tools_for(spec, asked.tools, context.has_tool)
     entry = entry_for(name, timing, spec, gate.chain().names, tools, asked.missed, asked.overlap)
     with RunStore(gate.state.folder) as store:
         ScheduleTable(store).check_room(name)
@@ -52,8 +52,8 @@ def propose_schedule(seat: Seat, asked: Arguments) -> Result:
     return propose(gate, Proposal(KIND, heading, f"{TOOL} {name}", [item], lines, entry.plain()))
 
 
-def _spec(seat: Seat, name: str, source: str) -> RunSpec:
-    gate = seat.gate
+def _spec(context: ToolContext, name: str, source: str) -> RunSpec:
+    gate = context.gate
     skills, chain = list(_skills_of(gate)), gate.chain()
     subjects = {subject.name for skill in skills for subject in skill.subjects}
     if gate.authority.folder or not subjects.issuperset(subject.name for subject in chain.others):
@@ -61,15 +61,15 @@ def _spec(seat: Seat, name: str, source: str) -> RunSpec:
         raise FumehoodError(message, Outcome.REFUSED, "leave it to the conversation above")
     chosen = {subject.name for subject in chain.others if subject.chosen}
     given = given_as_text(gate.policies.given)
-    choice = gate.backends.wish
+    choice = gate.backends.choice
     # A run spec has no field for a key's name, and the usual key must not go to another server.
-    endpoint = next((e for e in seat.models if e.key is None), None)
+    endpoint = next((e for e in context.models if e.key is None), None)
     return spec_for(
         source,
         f"schedule {name}",
         workspace=gate.root,
         home=gate.state.folder,
-        skills=[SkillRef.to(replace(s, _chosen=s.subject.name in chosen)) for s in skills],
+        skills=[SkillRef.to(replace(s, chosen=s.subject.name in chosen)) for s in skills],
         influence=influence_of(gate.influences),
         depth=chain.depth,
         backend=choice.backend if choice.backend == "docker" else None,
@@ -82,4 +82,4 @@ def _spec(seat: Seat, name: str, source: str) -> RunSpec:
 def _skills_of(gate: Gate) -> Iterator[Skill]:
     for principal in gate.authority.principals:
         if skill := principal.latest.skill:
-            yield from (replace(skill, _company=()), *skill._company)
+            yield from (replace(skill, bundled_with=()), *skill.bundled_with)

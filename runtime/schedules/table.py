@@ -8,7 +8,7 @@ from typing import Any
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
-from fumehood.runtime.state.state import State
+from fumehood.runtime.state.state import open_state
 from fumehood.runtime.workflows.extra import dbos
 from fumehood.runtime.workflows.store import UNFINISHED, RunStore, database_explained
 
@@ -89,7 +89,7 @@ class ScheduleTable:
         self._client.delete_workflows(ended)  # The others end by themselves, with nothing.
 
     def _log(self, event: str, entry: StoredSchedule, **facts: object) -> None:
-        with closing(State(self.store.home, "/")) as state:
+        with closing(open_state(self.store.home, "/")) as state:
             where = entry.order.workspace
             state.audit.append(event, schedule=entry.name, workspace=where, **facts)
 

@@ -8,7 +8,7 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.applying.undo import reverse
 from fumehood.runtime.gate.approval.service import ApprovalService
 from fumehood.runtime.result import Outcome, count
-from fumehood.runtime.state.state import State
+from fumehood.runtime.state.state import State, open_state
 
 from .environment import RunEnv, RunWorkspace
 from .record import Record, StepProgress
@@ -83,7 +83,7 @@ def cancel(store: RunStore, start: str) -> Run:
         if is_owned := store.owners.is_owned(row.workflow_id):
             time.sleep(0.05)
     store.client.cancel_workflow(row.workflow_id)
-    with closing(State(store.home, "/")) as state:
+    with closing(open_state(store.home, "/")) as state:
         state.audit.append("run", run=row.workflow_id, state="cancelled")
         close_questions(store, state, spec_in(row), "the run was cancelled")
     store.drop_conversations()

@@ -20,7 +20,7 @@ from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.confining.backends import BackendChoice
 from fumehood.runtime.result import EXIT_CODES, Outcome
 from fumehood.runtime.state.policies import Policies, given_from_text
-from fumehood.runtime.state.state import Closing, State, places
+from fumehood.runtime.state.state import Closing, open_state, places
 
 from .cleanup import close_questions, fail_run
 from .environment import Parked, RunEnv, RunWorkspace
@@ -178,7 +178,7 @@ class RunEngine(Closing):
         """
         store, woken = self.store, []
         own = {"executor_id": self.executor} if store.is_shared else {}
-        with closing(State(store.home, "/")) as state:
+        with closing(open_state(store.home, "/")) as state:
             for row in store.rows(status=UNFINISHED, load_input=False, load_output=False, **own):
                 with store.owners.own(run_id := row.workflow_id) as is_ours:
                     if is_ours and self._can_resume(run_id, state.queue.is_waiting):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fumehood.approvals import Question
@@ -11,7 +11,7 @@ from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.gate.confining.backends import OnPull
 from fumehood.runtime.host.kept_folder import drop
 from fumehood.runtime.skills import Skill
-from fumehood.runtime.state.state import PathLike, State, workspace_at
+from fumehood.runtime.state.state import PathLike, State, open_state, workspace_at
 
 from .run_spec import RunSpec, conversations_in, step_skill
 
@@ -62,6 +62,9 @@ class RunEnv:
     @contextmanager
     def enter(self, spec: RunSpec) -> Iterator[RunWorkspace]:
         """Called each time a run is started, resumed or adopted."""
-        with closing(State(self.home, workspace_at(spec.workspace), self.ask_password)) as state:
-            state.talks = conversations_in(state.folder) / spec.id
-            yield RunWorkspace(spec, state)
+        with closing(
+            open_state(self.home, workspace_at(spec.workspace), self.ask_password)
+        ) as state:
+            yield RunWorkspace(
+                spec, replace(state, conversations_root=conversations_in(state.folder) / spec.id)
+            )

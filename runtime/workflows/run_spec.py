@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fumehood.approvals import new_id
-from fumehood.policy.models import unknown
+from fumehood.policy.files.models import unknown
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.skills import Skill, load_skill
@@ -53,20 +53,22 @@ class SkillRef(StoredModel):
     @classmethod
     def to(cls, skill: Skill) -> "SkillRef":
         """Pins the skill's current content."""
-        ref = cls(name=skill.name, chosen=skill._chosen, digest=skill.digest)
-        if skill._stored or skill._plugin:
+        ref = cls(name=skill.name, chosen=skill.chosen, digest=skill.digest)
+        if skill.in_store or skill.plugin:
             return ref
-        found_as = (skill.name, skill._called, skill.installed)
+        found_as = (skill.name, skill.folder_name, skill.installed)
         return ref.model_copy(update={"name": str(skill.folder), "found_as": found_as})
 
     def skill(self, workspace: str, home: PathLike | None) -> Skill:
         """Loads it under its recorded names, so the same rules apply if it has renamed itself."""
         skill = load_skill(self.name, workspace, home=home)
-        is_another = "/" not in self.name and not (skill._stored or skill._plugin)
+        is_another = "/" not in self.name and not (skill.in_store or skill.plugin)
         if is_another or self.digest not in ("", skill.digest):
             raise FumehoodError(f"the skill {skill.name} has changed since this was set up")
-        name, called, installed = self.found_as or (skill.name, skill._called, skill.installed)
-        return replace(skill, name=name, _called=called, installed=installed, _chosen=self.chosen)
+        name, called, installed = self.found_as or (skill.name, skill.folder_name, skill.installed)
+        return replace(
+            skill, name=name, folder_name=called, installed=installed, chosen=self.chosen
+        )
 
 
 class RunSpec(StoredModel):
@@ -118,7 +120,7 @@ def step_skill(wanted: str, workspace: str, state: Path) -> Skill:
         skill = skill_named(wanted, workspace, state)
     if skill is None:
         raise FumehoodError(f"there is no skill called {wanted!r}; see `fumehood skill list`")
-    return replace(skill, _chosen=False)
+    return replace(skill, chosen=False)
 
 
 @explained()

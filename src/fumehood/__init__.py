@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from fumehood.runtime.errors import FumehoodError
     from fumehood.runtime.fleet.fleet import Fleet
     from fumehood.runtime.fleet.job import Job
-    from fumehood.runtime.fleet.worker import Worker
+    from fumehood.runtime.fleet.worker.worker import Worker
     from fumehood.runtime.gate.applying.undo import Checkpoint, Reversal
     from fumehood.runtime.mcp_server.serving import serve_mcp
     from fumehood.runtime.registry.plan import Plan
@@ -151,7 +151,7 @@ _HOMES = {
     "runtime.errors": "FumehoodError",
     "runtime.fleet.fleet": "Fleet",
     "runtime.fleet.job": "Job",
-    "runtime.fleet.worker": "Worker",
+    "runtime.fleet.worker.worker": "Worker",
     "runtime.api.mcp": "McpClient",
     "runtime.mcp_server.serving": "serve_mcp",
     "runtime.tools.mcp.settings": "McpServer add_server list_servers remove_server",

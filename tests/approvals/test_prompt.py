@@ -6,7 +6,7 @@ import time
 import pexpect
 import pytest
 
-from fumehood.runtime.cli.screen import Screen
+from fumehood.runtime.cli.escape_filter import EscapeFilter
 from support import FUMEHOOD, until
 from support.terminal import Terminal
 
@@ -163,7 +163,7 @@ def test_ctrl_c_interrupts_and_applies_nothing(hood, terminal, trap, presses):
 def test_what_output_may_do_however_it_is_cut_up(given, passed):
     data = given.encode()
     for size in (1, 3, len(data)):
-        screen = Screen()
+        screen = EscapeFilter()
         pieces = [screen.feed(data[start : start + size]) for start in range(0, len(data), size)]
         assert b"".join(pieces) + screen.close() == passed.encode()
 

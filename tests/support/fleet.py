@@ -15,7 +15,7 @@ from .postgres import password_of
 _MACHINE = """
 import sys
 from fumehood.__main__ import main
-from fumehood.runtime import policies
+from fumehood.runtime.state import policies
 policies.TEAM_POLICY = sys.argv.pop(1) or policies.TEAM_POLICY
 main()
 """

@@ -37,7 +37,7 @@ def start(hood, method, *arguments, dies_at=None, **options):
     It kills itself at the first moment whose name has `dies_at` in it, and is not yet in `deaths`.
     """
     context = multiprocessing.get_context("forkserver")
-    modules = ("engine", "execution", "workflows", "planner", "talk")
+    modules = ("engine", "execution", "workflows", "steps.planner", "steps.agent")
     more = ["openai", "fumehood.policy.files.parser", "fumehood.runtime.agent.providers.openai"]
     context.set_forkserver_preload([*(f"fumehood.runtime.workflows.{m}" for m in modules), *more])
     work = (dict(os.environ), hood.base, dies_at, method, arguments, options)

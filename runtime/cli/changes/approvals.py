@@ -94,13 +94,13 @@ def list_(as_json: bool) -> None:
 @click.argument("question_id", metavar="ID")
 def show(question_id: str) -> None:
     """Show a question with its whole diff."""
-    from fumehood.approvals.sheet import Sheet
+    from fumehood.approvals.render import QuestionRenderer
 
-    store, sheet = _queue_of(question_id), Sheet(sys.stdout)
+    store, renderer = _queue_of(question_id), QuestionRenderer(sys.stdout)
     question = store.question(question_id)
-    sheet.write(sheet.heading(question))
-    sheet.write(sheet.rows(store.question_diff(question.id)))
-    sheet.write(sheet.summary(question))
+    renderer.write(renderer.heading(question))
+    renderer.write(renderer.rows(store.question_diff(question.id)))
+    renderer.write(renderer.summary(question))
 
 
 @approvals.command()

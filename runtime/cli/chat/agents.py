@@ -15,7 +15,7 @@ from ..output import one_line, print_json, say
 from .conversations import open_catalog
 
 if TYPE_CHECKING:
-    from fumehood.runtime.conversations.subagents.roster import Agent
+    from fumehood.runtime.agent.subagent import Agent
 
 
 def print_tree(agents: Sequence["Agent"]) -> None:

@@ -92,7 +92,7 @@ def _run_chat(options: dict[str, Any], resumed: str | None) -> int:
 
 
 def _resume_chat(conversation_id: str, options: dict[str, Any], reporter: "Reporter") -> "Chat":
-    from fumehood.runtime.conversations.resuming import resume
+    from fumehood.runtime.conversations.conversation import resume
 
     if options["skill"]:
         raise FumehoodError("a conversation keeps the skill that it began with", fix="drop --skill")

@@ -14,7 +14,7 @@ from ..output import escape_lines, one_line, print_json, print_table, say, when
 if TYPE_CHECKING:
     from fumehood.runtime.agent.messages import Usage
     from fumehood.runtime.conversations.catalog import Conversations
-    from fumehood.runtime.conversations.turns import Turn
+    from fumehood.runtime.conversations.storage.turns import Turn
 
 _everywhere = click.option("--all", "everywhere", is_flag=True, help="In every workspace.")
 

@@ -14,6 +14,7 @@ import click
 
 from fumehood.approvals import State, shortened
 from fumehood.runtime.agent import TaskResult
+from fumehood.runtime.agent.providers.fallback import load_adapter
 from fumehood.runtime.agent.providers.provider import split_model
 from fumehood.runtime.api.records import Records
 from fumehood.runtime.conversations.catalog import Conversations
@@ -137,7 +138,7 @@ class ChatLoop:
         """Import the provider's SDK, which takes seconds, while the first message is typed."""
         if self._preloading is None and " " in typed and typed.split(" ")[0] not in commands():
             protocol = split_model(self.chat.model)[0]
-            self._preloading = threading.Thread(target=_import_provider, args=(protocol,))
+            self._preloading = threading.Thread(target=load_adapter, args=(protocol,))
             self._preloading.start()
 
     def _run_line(self, line: str) -> None:
@@ -221,13 +222,6 @@ class ChatLoop:
                 if len(texts) >= _HISTORY_SIZE:
                     break
         return list(texts)
-
-
-def _import_provider(protocol: str) -> None:
-    if protocol == "anthropic":
-        from fumehood.runtime.agent.providers import anthropic  # noqa: F401
-    else:
-        from fumehood.runtime.agent.providers import openai  # noqa: F401
 
 
 def _piped_line() -> str:

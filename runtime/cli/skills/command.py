@@ -9,7 +9,7 @@ import click
 from fumehood.approvals import shortened, visible
 from fumehood.runtime.result import count
 from fumehood.runtime.skills import list_skills, load_skill, search_skills
-from fumehood.runtime.skills.loose import Found
+from fumehood.runtime.skills.discovery import SkillEntry
 
 from ..options import WorkspaceGroup, json_option, model_options, policy_option, workspace
 from ..output import print_json, print_table, say, when
@@ -38,7 +38,7 @@ def search(words: tuple[str, ...], as_json: bool) -> None:
     _print(search_skills(" ".join(words), workspace()), as_json)
 
 
-def _print(found: Sequence[Found], as_json: bool) -> None:
+def _print(found: Sequence[SkillEntry], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([asdict(entry) for entry in found], indent=2, default=str))
         return
@@ -81,7 +81,7 @@ def show(name: str, as_json: bool) -> None:
         "lacks": found.lacks,
     }
     versions = (
-        install.registry().versions(found.name) if found._stored and ":" not in found.name else []
+        install.registry().versions(found.name) if found.in_store and ":" not in found.name else []
     )
     for key in ("path", "ref", "commit"):
         facts[key] = getattr(versions[0].origin, key) if versions else ""

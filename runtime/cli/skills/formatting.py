@@ -8,8 +8,8 @@ from fumehood.approvals import shortened
 from fumehood.runtime.result import count
 
 if TYPE_CHECKING:
-    from fumehood.runtime.registry.packages.workshop import Packages
-    from fumehood.runtime.registry.plan import Step
+    from fumehood.runtime.registry.packages.environment import Packages
+    from fumehood.runtime.registry.plan import PlanStep
     from fumehood.runtime.skills.scan import Finding, Scan
 
 _KINDS = ("host", "secret", "program", "path", "package", "unread")
@@ -58,7 +58,7 @@ def joined(packages: Sequence[str]) -> str:
     return ", ".join(package.split(" --hash")[0] for package in packages)
 
 
-def step_lines(step: "Step") -> Iterator[str]:
+def step_lines(step: "PlanStep") -> Iterator[str]:
     version, previous = step.version, step.previous
     yield f"{step.action} {shortened(step.name, 100)}"
     yield row("from", str(version.origin))

@@ -191,7 +191,7 @@ def accept(name: str, yes: bool) -> None:
     from fumehood.runtime.registry.scanning import scan_skills
 
     skills = registry()
-    (scan,) = scan_skills(skills.versions(name)[0].called, workspace())
+    (scan,) = scan_skills(skills.versions(name)[0].skill_name, workspace())
     if scan.draft:
         _print(scan.draft.splitlines())
         _require_confirmation("Allow this?", yes)

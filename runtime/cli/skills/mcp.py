@@ -10,7 +10,7 @@ from fumehood.approvals import shortened, visible
 from fumehood.runtime.api.mcp import McpClient
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.tools.mcp.exposure import warnings_about
+from fumehood.runtime.tools.mcp.entry import secret_warnings
 from fumehood.runtime.tools.mcp.settings import add_server, list_servers, remove_server
 
 from ..calls import conversation_options
@@ -100,9 +100,7 @@ def add(
     variables, headers = _pairs(env, "=", "NAME=VALUE"), _pairs(header, ":", "'NAME: VALUE'")
     server = add_server(name, command, env=variables, headers=headers, **more)
     say(f"fumehood: added {server.name} to {visible(str(server.file))}.")
-    for sentence in (
-        warnings_about(server._entry, server.name, server.file) if server._entry else ()
-    ):
+    for sentence in secret_warnings(server.entry, server.name, server.file) if server.entry else ():
         say(f"fumehood: {shortened(sentence, 600)}")
     say(f"  try   fumehood mcp tools {server.name}")
 
@@ -122,7 +120,7 @@ def remove(name: str) -> None:
 def tools(server: str, as_json: bool, **options: Any) -> None:
     """Start a server in a sandbox, and list its tools. New descriptions need your yes."""
     found = (client := _client(options)).tools(server)
-    for sentence in client._attendant(server).remarks:
+    for sentence in client.warnings(server):
         say(f"fumehood: {shortened(sentence, 600)}")
     if as_json:
         keys = ("server", "name", "description", "schema", "problem")

@@ -7,7 +7,7 @@ import click
 from fumehood.approvals import shortened, visible
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import count
-from fumehood.runtime.skills.plugins.listing import list_plugins
+from fumehood.runtime.skills.installed.plugins import list_plugins
 
 from ..options import WorkspaceGroup, json_option
 from ..output import print_json, print_table, say

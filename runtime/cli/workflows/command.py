@@ -91,7 +91,7 @@ def parse_inputs(given: tuple[str, ...]) -> dict[str, str]:
 
 
 def report_run(run: "Run", as_json: bool) -> int:
-    from fumehood.runtime.workflows.expressions import as_text
+    from fumehood.runtime.workflows.definition.expressions import as_text
 
     say("\n".join([f"fumehood: {_headline(run)}", *_next_steps(run)]))
     if run.state == "failed":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.fleet.address import VARIABLE, Address
+from fumehood.runtime.fleet.address import VARIABLE, DbAddress
 
 if TYPE_CHECKING:
     from fumehood.runtime.fleet.fleet import Fleet
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def _store_database(context: click.Context, _: click.Parameter, url: str | None) -> None:
     if url is None:
         return
-    if Address.of(url).passwords:
+    if DbAddress.of(url).passwords:
         fix = f"put the whole URL in {VARIABLE}, or the password in ~/.pgpass"
         raise FumehoodError("--database takes no password: any user can list processes", fix=fix)
     context.meta["database"] = url

@@ -40,7 +40,7 @@ def _next_steps(job: "Job") -> Iterator[str]:
 
 
 def _follow(client: "Fleet", job_id: str) -> int:
-    from fumehood.runtime.workflows.expressions import as_text
+    from fumehood.runtime.workflows.definition.expressions import as_text
 
     printed: dict[str, str] = {}
     for job in client.watch(job_id):

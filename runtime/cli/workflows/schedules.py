@@ -47,7 +47,7 @@ def _to_json(found: "Schedule") -> dict[str, object]:
 def _facts(found: "Schedule") -> list[str]:
     facts = (
         (label, "paused" if found.paused and label == "next" else text)
-        for label, text in found._entry.facts()
+        for label, text in found.facts()
     )
     return [f"  {label:<9} {shortened(text, 1000)}" for label, text in facts]
 

@@ -42,7 +42,7 @@ def _seconds(name: str, default: float, text: str) -> Callable[[F], F]:
 @model_options("For the `agent` steps of jobs.")
 def worker(**options: Any) -> None:
     """Run a fleet's jobs; or, with no database, this machine's schedules and waiting runs."""
-    from fumehood.runtime.fleet.worker import Worker
+    from fumehood.runtime.fleet.worker.worker import Worker
 
     def report(text: str) -> None:
         say(f"fumehood: {shortened(text, 1000)}")

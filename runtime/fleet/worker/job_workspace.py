@@ -17,7 +17,7 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.catalog import skill_named
-from fumehood.runtime.skills.loose import loose_headings
+from fumehood.runtime.skills.discovery import discover_summaries
 from fumehood.runtime.skills.manifest import manifest_in
 from fumehood.runtime.state.policies import given_as_text
 from fumehood.runtime.state.state import State
@@ -27,7 +27,7 @@ from fumehood.sandbox import remove, try_lock, within
 
 from ..connection import DbConnection
 from ..git import patch_of
-from ..job_state import JobState
+from ..job_state import open_job_state
 from ..sources import Sources
 from .lease import HELD, Lease
 from .replica import Replica
@@ -104,7 +104,7 @@ class JobWorkspace(RunWorkspace):
         if "/" not in wanted and skill_named(wanted, elsewhere, home):
             return step_skill(wanted, elsewhere, home)
         # Before it is loaded too, since what is wrong in a file would be told to the requester.
-        for heading, _ in loose_headings(self.spec.workspace, home):
+        for heading, _ in discover_summaries(self.spec.workspace, home):
             if heading.error and heading.name == wanted.lower():
                 self._check_inside(wanted, Path(heading.path))
         skill = super().skill(wanted)
@@ -182,7 +182,7 @@ class FleetEnv(RunEnv):
             (folder / "requester.yaml").write_bytes(policy)
             rules[folder / "requester.yaml"] = policy
         given = given_as_text({os.fspath(path): data for path, data in rules.items()})
-        state = stack.enter_context(closing(JobState(self.state, folder, str(root))))
+        state = stack.enter_context(closing(open_job_state(self.state, folder, str(root))))
         replica = Replica(lease, state, folder, requester)
         if not is_finished:
             replica.restore(given)

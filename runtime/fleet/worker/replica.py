@@ -160,4 +160,4 @@ class Replica:
         with self._lock:
             self._asked.add(question.id)
             self._unused.add(question.id)
-        state.deferred.release(replace(question, workspace=f"job {self._lease.job}"))
+        state.notifier.release(replace(question, workspace=f"job {self._lease.job}"))

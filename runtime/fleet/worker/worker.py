@@ -17,7 +17,7 @@ from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.confining.backends import BackendChoice
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.policies import FLEET, Policies
-from fumehood.runtime.state.state import PathLike, State
+from fumehood.runtime.state.state import PathLike, State, open_state
 from fumehood.runtime.workflows.engine import RunEngine
 from fumehood.runtime.workflows.environment import RunEnv
 from fumehood.runtime.workflows.extra import dbos
@@ -27,7 +27,7 @@ from fumehood.sandbox.scratch import Scratch
 
 from ..address import DbAddress, queue_name
 from ..connection import TIMEOUTS, DbConnection
-from ..job_state import JobState
+from ..job_state import open_job_state
 from ..schema import migrate
 from ..sources import Sources
 from .heartbeat import Heartbeat, recover_jobs
@@ -127,7 +127,7 @@ class Worker:
     @explained()
     def _run(self) -> None:
         with ExitStack() as stack:
-            state = stack.enter_context(closing(State(self._home, "/", self._ask_password)))
+            state = stack.enter_context(closing(open_state(self._home, "/", self._ask_password)))
             stack.enter_context(_logging_to(lambda text: self._report(state.redactor.text(text))))
             if self._address:
                 name = f"jobs.{self._queue}"
@@ -263,7 +263,7 @@ def _logging_to(report: Report) -> Iterator[None]:
 
 def _check_machine(shared: State, folder: Path) -> None:
     """A worker with a broken policy or no sandbox would take each job, only to fail it."""
-    with closing(JobState(shared, folder, root := str(folder))) as state:
+    with closing(open_job_state(shared, folder, root := str(folder))) as state:
         policies = Policies(root, state.user_policy, {}, state.folder)
         with Gate.open(state, root, policies, BackendChoice.of(None, None)):
             pass

@@ -19,7 +19,7 @@ it stays open.
 
 _ENACTED_IN: Mapping[str, str] = {
     "memory": "fumehood.runtime.tools.memory.enact",
-    "schedule": "fumehood.runtime.schedules.proposing",
+    "schedule": "fumehood.runtime.schedules.enact",
     "skill": "fumehood.runtime.conversations.learning.enact",
 }
 """For each kind, the module whose `enact` acts on a yes. For any other kind, whoever asked does."""

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from fumehood.policy import PolicyError
-from fumehood.policy.document import read_yaml
-from fumehood.policy.models import unknown
+from fumehood.policy.files.document import read_yaml
+from fumehood.policy.files.models import unknown
 from fumehood.runtime.errors import FumehoodError, explained
 
 from .expressions import Template

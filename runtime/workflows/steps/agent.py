@@ -66,8 +66,8 @@ class AgentStep(CallHooks):
         options: Options = {"model": spec.model, "base_url": spec.base_url, "tools": spec.tools}
         options["max_seconds"] = seconds
         # A conversation keeps its /tmp, which the steps beside it must not share.
-        gate.state.talks.mkdir(parents=True, exist_ok=True)
-        with gate.with_own_tmp() as gate, Conversation._on(gate) as conversation:
+        gate.state.conversations_root.mkdir(parents=True, exist_ok=True)
+        with gate.with_own_tmp() as gate, Conversation.on_gate(gate) as conversation:
             try:
                 chat = conversation.chat(key, observer=reporter, **options)
             except FumehoodError as error:
@@ -91,7 +91,7 @@ class AgentStep(CallHooks):
         elif chat.unfinished:
             done = self._attempt(chat.go_on)
         else:
-            ending = Result(outcome=Outcome(chat._book.get("ending")), message="it was refused")
+            ending = Result(outcome=Outcome(chat.store.get("ending")), message="it was refused")
             done = TaskResult(turns[0].answer, (), ending)
         while done.ending.outcome is Outcome.HELD:
             if question := ctx.question(done.ending.question or ""):

@@ -12,11 +12,10 @@ from functools import partial
 
 from fumehood.approvals import Item
 from fumehood.runtime.agent.gates import menu_for
-from fumehood.runtime.agent.halt import Cause, Halt
 from fumehood.runtime.agent.messages import Message
-from fumehood.runtime.agent.progress import StopError
-from fumehood.runtime.agent.providers.provider import Provider, connect_all
-from fumehood.runtime.agent.replies import Haltable
+from fumehood.runtime.agent.providers.fallback import connect_all
+from fumehood.runtime.agent.providers.provider import Provider
+from fumehood.runtime.agent.stop import StopCause, StopError, StoppableProvider, StopToken
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.conversations.settings import Options, profile_for
 from fumehood.runtime.errors import FumehoodError
@@ -60,7 +59,7 @@ def _connected(ctx: StepContext, conversation: Conversation) -> Provider:
     named: Options = {"model": ctx.spec.model, "base_url": ctx.spec.base_url}
     try:
         models = profile_for(named, None, ctx.state).models
-        return connect_all(models, conversation._model_key, partial(ctx.emit, "note"))
+        return connect_all(models, conversation.model_key, partial(ctx.emit, "note"))
     except FumehoodError as error:
         ctx.machine_fault(error)
         raise
@@ -72,16 +71,18 @@ def draft(ctx: StepContext, run_state: RunState) -> Record:
     system = f"{_SYSTEM}\nThe skills:\n{skills}\n" if skills else _SYSTEM
     history: list[Message] = [ctx.state.redactor.text(_request(run_state))]
 
-    halt = Halt()
+    stop_token = StopToken()
     with (
-        Conversation._on(gate) as conversation,
+        Conversation.on_gate(gate) as conversation,
         closing(provider := _connected(ctx, conversation)),
-        ctx.control.stoppable(partial(halt.set, Cause.SUSPEND)),
-        halt.after(ctx.seconds(), OUT_OF_TIME),
+        ctx.control.stoppable(partial(stop_token.set, StopCause.SUSPEND)),
+        stop_token.after(ctx.seconds(), OUT_OF_TIME),
     ):
         for _ in range(MAX_DRAFTS):
             try:
-                reply = Haltable(provider, halt).reply(system, history, (), lambda _: None)
+                reply = StoppableProvider(provider, stop_token).reply(
+                    system, history, (), lambda _: None
+                )
             except StopError as stop:
                 raise FumehoodError(stop.ending.message, stop.ending.outcome) from None
             text = ctx.state.redactor.text(reply.text).encode(errors="replace").decode()
