@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fumehood.frozen import frozen
-from fumehood.run_git import isolated, run_git
+from fumehood.git_process import isolated, run_git
 
 from ..change import Kind, Workspace
 from ..errors import RollbackError

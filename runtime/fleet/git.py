@@ -6,13 +6,13 @@ Guarantees: the workspace is read as plain files, through no symlink. git is nev
 
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import IO
 
 from fumehood.approvals import shortened
+from fumehood.git_process import isolated, run_git
 from fumehood.rollback import Change, Kind, Tree, Workspace, ancestors_of, is_folder
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
@@ -33,25 +33,22 @@ def plain_git(
 ) -> bytes:
     """Runs git on the git `folder`, with no hooks, no network and only that folder's config."""
     command = [program, "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *words]
-    variables |= {"GIT_DIR": str(folder), "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
-    variables |= {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"}
     try:
-        done = subprocess.run(
+        done = run_git(
             command,
+            variables | isolated(folder),
             cwd=variables.get("GIT_WORK_TREE", folder.parent),
-            env=variables,
-            input=given,
-            stdout=into or subprocess.PIPE,
-            stderr=subprocess.PIPE,
             timeout=_SECONDS,
+            stdin=given,
+            stdout=into,
             process_group=0,  # Ctrl-C lets a worker's jobs finish.
         )
-    except subprocess.TimeoutExpired:
+    except TimeoutError:
         raise FumehoodError(f"git {words[0]} took over {_SECONDS} s", Outcome.TIMEOUT) from None
     if done.returncode not in fine:
         said = " ".join(done.stderr[:1000].decode(errors="replace").split())
         raise FumehoodError(f"git {words[0]} failed: {said}", Outcome.FAILED)
-    return done.stdout or b""
+    return done.stdout
 
 
 def patch_of(git: str, base: Path, commit: str, root: str, changes: Sequence[Change]) -> bytes:

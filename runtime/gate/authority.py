@@ -43,7 +43,11 @@ class Authority:
         if own_influence:
             influence = Influence()
             influence.add(self.influence.subjects)
-        principals = (*self.principals, principal) if principal else self.principals
+        principals = self.principals
+        if principal:
+            if _reorders(principal.subjects, principals[-1].latest.subjects):
+                principals = principals[:-1]  # The same bundle, led by another of its skills.
+            principals = (*principals, principal)
         return Authority(principals, influence, max(depth, self.depth), folder or self.folder)
 
     def chain(self) -> Chain:
@@ -55,3 +59,8 @@ class Authority:
                 own = tuple(replace(subject, chosen=False) for subject in own)
             subjects |= dict.fromkeys(own)
         return Chain(tuple(subjects), self.depth)
+
+
+def _reorders(new: tuple[Subject, ...], old: tuple[Subject, ...]) -> bool:
+    """Order makes no difference to a verdict among subjects that were all chosen, or all not."""
+    return new != old and set(new) == set(old) and len({s.chosen for s in new}) == 1

@@ -1,6 +1,7 @@
 """All that the steps of a call depend on."""
 
-from fumehood.frozen import frozen
+from dataclasses import dataclass
+
 from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import State
 
@@ -12,7 +13,7 @@ from .hooks import CallHooks
 from .reporting.outside_writes import OutsideWrites
 
 
-@frozen
+@dataclass(frozen=True, eq=False)
 class CallContext:
     """The fields of a `Gate`."""
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from fumehood.frozen import frozen
 from fumehood.policy import Chain, Subject
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result
@@ -27,7 +26,7 @@ from .request import AnyRequest, Asks, InProcessRequest, InProcessTool, Permissi
 from .steps import run_call
 
 
-@frozen
+@dataclass(frozen=True, eq=False)
 class Gate(CallContext):
     """Runs calls under one authority. It is immutable, and several threads may call at once."""
 

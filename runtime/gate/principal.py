@@ -48,7 +48,7 @@ class Principal:
         """A package must not stand in for the programs of the runtime's own command."""
         return replace(self, skill=replace(self.skill, environment=None)) if self.skill else self
 
-    def outfit(self, path: str, user_home: str) -> tuple[list[Mount], dict[str, str]]:
+    def mounts_and_env(self, path: str, user_home: str) -> tuple[list[Mount], dict[str, str]]:
         """Its mounts and its variables. `path` is the PATH that the sandbox would have without."""
         mounts, variables = mounts_and_env(self.skill, path, user_home) if self.skill else ([], {})
         mounts += [Mount(str(folder), str(folder), toolchain=True) for folder in self.folders]

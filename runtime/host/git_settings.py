@@ -3,7 +3,7 @@
 import os
 
 from fumehood.frozen import frozen
-from fumehood.run_git import run_git
+from fumehood.git_process import run_git
 
 _ELSEWHERE = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_CONFIG")
 _NO_REPOSITORY = {"GIT_DIR": os.devnull}

@@ -6,11 +6,10 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from fumehood.git_process import start_git
 from fumehood.runtime.result import ChangedPath
 from fumehood.runtime.skills.content import list_files
 from fumehood.runtime.state.diffs import Line
-
-from .git import start_git
 
 MAX_TEXT_BYTES = 2 << 20
 _ROLES = {"+": "added", "-": "removed", "@": "hunk", "\\": "note"}

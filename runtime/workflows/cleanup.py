@@ -14,7 +14,6 @@ from .environment import RunEnv, RunWorkspace
 from .record import Record, StepProgress
 from .run_spec import RunSpec
 from .run_state import RunState
-from .steps.context import withdraw
 from .store import UNFINISHED, RunStore, database_explained, spec_in
 from .view import Run
 
@@ -97,4 +96,4 @@ def close_questions(store: RunStore, state: State, spec: RunSpec, why: str) -> N
     for question in service.waiting():
         content = question.context.get("proposal", {}).get("content")
         if question.id in ids or question.call in ids or content == {"run": spec.id}:
-            withdraw(service, question.id, why)
+            service.withdraw(question.id, why)

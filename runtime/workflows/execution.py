@@ -23,7 +23,7 @@ from .definition.schema import MAX_PARALLEL
 from .environment import Parked
 from .record import Record, StepProgress, merged
 from .run_state import DRAFT, FINISH, UNDO, RunState, Unit
-from .steps.context import RunContext, StepContext, withdraw
+from .steps.context import RunContext, StepContext
 from .steps.runner import StepRunner
 from .store import RunStore
 
@@ -179,7 +179,7 @@ class Execution:
         if record.state == "failed":  # No held changes, such as a subagent's, may apply later.
             for question in filter(None, map(ctx.question, progress.asked)):
                 if question.holds_stage and question.state == "waiting":
-                    withdraw(self._shared.gate.asker.service, question.id, "its step has failed")
+                    self._shared.gate.asker.service.withdraw(question.id, "its step has failed")
         checkpoints = [call for call in progress.calls if state.history.has(call)]
         self._shared.workspace.sync()
         return replace(

@@ -65,7 +65,7 @@ class Container:
             attached = api.attach_socket(self._id, streams)
             control: socket.socket = getattr(attached, "_sock", attached)
             # The SDK hangs the HTTP response on the socket, and has no public way to close it.
-            for end in (control, attached, attached._response):  # noqa: SLF001, RUF100
+            for end in (control, attached, attached._response):  # noqa: SLF001
                 stack.callback(end.close)
             api.start(self._id)
             self._reader = FrameReader()

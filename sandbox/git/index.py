@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fumehood.git_process import isolated, run_git
 from fumehood.rollback.change import ancestors_of
-from fumehood.run_git import isolated, run_git
 
 from ..errors import SandboxError
 from ..scratch import Scratch

@@ -29,7 +29,7 @@ class AnthropicAdapter:
         url = address.base_url.rstrip("/").removesuffix("/v1")
         self._sdk = anthropic.Anthropic(api_key=address.key, base_url=url, max_retries=0)
         if not address.has_usual_key:
-            self._sdk._custom_headers = {}  # noqa: SLF001, RUF100 (the SDK has no public way)
+            self._sdk._custom_headers = {}  # noqa: SLF001 (the SDK has no public way)
 
     def close(self) -> None:
         self._sdk.close()

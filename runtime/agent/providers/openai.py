@@ -19,7 +19,7 @@ class OpenAIAdapter:
         self.extras: Json = {"stream_options": {"include_usage": True}}
         self._sdk = openai.OpenAI(api_key=address.key, base_url=address.base_url, max_retries=0)
         if not address.has_usual_key:
-            self._sdk._custom_headers = {}  # noqa: SLF001, RUF100 (the SDK has no public way)
+            self._sdk._custom_headers = {}  # noqa: SLF001 (the SDK has no public way)
             self._sdk.organization = self._sdk.project = None
 
     def close(self) -> None:

@@ -5,7 +5,6 @@ Nothing here is trusted: results are limited in size, and the caller must verify
 
 import os
 import re
-import subprocess
 import tempfile
 import time
 from http.client import HTTPException
@@ -13,6 +12,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
 from fumehood.frozen import frozen
+from fumehood.git_process import GitResult, run_git
 from fumehood.policy import MAX_BYTES
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
@@ -106,20 +106,16 @@ class Origin:
         done = self._git(folder, "cat-file", "blob", name)
         return None if done.returncode else done.stdout
 
-    def _git(self, folder: str, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+    def _git(self, folder: str, *arguments: str) -> GitResult:
         if not (git := find_program("git", os.getcwd(), SYSTEM_PATH)):
             raise self._failure("git is not installed")
         environment = {k: v for k, v in os.environ.items() if _GIT_ENVIRONMENT.fullmatch(k)}
         environment |= {"GIT_ALLOW_PROTOCOL": "https:ssh:file", "GIT_TERMINAL_PROMPT": "0"}
         try:
-            return subprocess.run(
-                [git, f"--git-dir={folder}", *arguments],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=TIMEOUT,
+            return run_git(
+                [git, f"--git-dir={folder}", *arguments], environment, cwd=None, timeout=TIMEOUT
             )
-        except subprocess.TimeoutExpired:
+        except TimeoutError:
             raise self._failure(f"it took more than {TIMEOUT} seconds") from None
 
 

@@ -1,10 +1,8 @@
 """Finding and withdrawing the questions that held changes wait on."""
 
-import contextlib
 from collections.abc import Iterator
 
-from fumehood.approvals import Answer, Question
-from fumehood.runtime.errors import FumehoodError
+from fumehood.approvals import Question
 from fumehood.runtime.gate.approval.service import ApprovalService
 from fumehood.runtime.state.state import State
 
@@ -25,14 +23,8 @@ def open_questions(
             yield question
 
 
-def withdraw(approvals: ApprovalService, question_id: str, why: str) -> None:
-    """Deny a question that is no longer needed, unless somebody has answered it first."""
-    with contextlib.suppress(FumehoodError):
-        approvals.answer(question_id, Answer(allow=False, why=why))
-
-
 def withdraw_all(
     store: ConversationStore, state: State, why: str, lineage: str = "", since: int = 0
 ) -> None:
     for question in open_questions(store, state, lineage, since):
-        withdraw(ApprovalService(state), question.id, why)
+        ApprovalService(state).withdraw(question.id, why)

@@ -1,7 +1,6 @@
 """Acting on a yes to a proposal."""
 
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from fumehood.approvals import Question
 from fumehood.approvals import State as Status
@@ -17,19 +16,24 @@ raises a `FumehoodError` whose outcome is `refused`, the question closes as deni
 it stays open.
 """
 
-_ENACTED_IN: Mapping[str, str] = {
-    "memory": "fumehood.runtime.tools.memory.enact",
-    "schedule": "fumehood.runtime.schedules.enact",
-    "skill": "fumehood.runtime.conversations.learning.enact",
-}
-"""For each kind, the module whose `enact` acts on a yes. For any other kind, whoever asked does."""
+
+def _enact_for(kind: str) -> Enact | None:
+    """For any other kind, whoever asked acts on the yes."""
+    if kind == "memory":
+        from fumehood.runtime.tools.memory.enact import enact
+    elif kind == "schedule":
+        from fumehood.runtime.schedules.enact import enact
+    elif kind == "skill":
+        from fumehood.runtime.conversations.learning.enact import enact
+    else:
+        return None
+    return enact
 
 
 def enacted(state: State, question: Question) -> tuple[Status, str]:
     """Acts on a yes. Returns the state in which the question closes, and why."""
-    if (module := _ENACTED_IN.get(question.kind)) is None:
+    if (enact := _enact_for(question.kind)) is None:
         return Status.ALLOWED, ""
-    enact: Enact = importlib.import_module(module).enact
     try:
         return Status.ALLOWED, enact(state, question)
     except FumehoodError as error:

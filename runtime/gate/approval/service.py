@@ -111,6 +111,11 @@ class ApprovalService:
         question = self.find(question_id)
         return self.latest(question.why) if question.state is Status.REPLACED else question
 
+    def withdraw(self, question_id: str, why: str) -> None:
+        """Deny a question that is no longer needed, unless somebody has answered it first."""
+        with contextlib.suppress(FumehoodError):
+            self.answer(question_id, Answer(allow=False, why=why))
+
     def answer(self, start: str, answer: Answer) -> Result:
         question = self.find(start)
         with self._history.lock(question.workspace):

@@ -102,7 +102,7 @@ class Confinement:
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
         if is_service:  # Its output is read while it runs.
             environment["PYTHONUNBUFFERED"] = "1"
-        its_mounts, its_variables = principal.outfit(environment["PATH"], self._user_home)
+        its_mounts, its_variables = principal.mounts_and_env(environment["PATH"], self._user_home)
         mounts += its_mounts
         environment |= its_variables
         files = {Path(path): text.encode() for path, text in egress.placeholders.files.items()}

@@ -45,7 +45,7 @@ class Hooks:
     ) -> None:
         self._plugins, self._queues, self._top, self._note = plugins, queues, top, note
         self._timeout = timeout
-        self._runners: dict[tuple[str, int], HookRunner] = {}  # By plugin, and the id of a gate.
+        self._runners: dict[tuple[str, Gate], HookRunner] = {}  # By plugin and gate.
         self._common = {"session_id": task_id, "turn_id": task_id, "cwd": top.root}
         self._common |= {"transcript_path": "", "permission_mode": "default"}
         self._finished: deque[tuple[HookRunner, Hook, Result]] = deque(maxlen=256)
@@ -126,7 +126,7 @@ class Hooks:
             hooks = (h for h in active.layout.hooks if h.event == event)
             if not (due := [h for h in hooks if h.matches(name, fields.get("tool_input", {}))]):
                 continue
-            if (key := (active.plugin.name, id(gate))) not in self._runners:
+            if (key := (active.plugin.name, gate)) not in self._runners:
                 self._runners[key] = HookRunner(active.plugin, gate, self._timeout, self._finished)
             runner, queue = self._runners[key], self._queues.of(key[0])
             payload = self._common | fields

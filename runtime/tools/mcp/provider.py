@@ -36,13 +36,13 @@ class McpToolProvider:
     def __init__(self, observer: Observer, timeout: float | None) -> None:
         self._observer, self._timeout = observer, timeout
         self._tools: dict[str, _ServerTool] | None = None
-        self._sessions: dict[tuple[int, str], ServerSession] = {}  # By a gate's id, and the server.
+        self._sessions: dict[tuple[Gate, str], ServerSession] = {}  # By gate and server.
         self._lock = threading.Lock()
 
     def release(self, gate: Gate | None) -> None:
         """Stop the servers of one loop, or of all."""
         with contextlib.ExitStack() as stack:
-            for key in [key for key in list(self._sessions) if gate is None or id(gate) == key[0]]:
+            for key in [key for key in list(self._sessions) if gate is None or gate is key[0]]:
                 stack.callback(self._sessions.pop(key).close)
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class McpToolProvider:
         self._observer.note(shortened(sentence, 600))
 
     def _session(self, gate: Gate, server: McpServer) -> ServerSession:
-        if (key := (id(gate), server.name)) not in self._sessions:
+        if (key := (gate, server.name)) not in self._sessions:
             self._sessions[key] = ServerSession(gate, server)
         return self._sessions[key]
 

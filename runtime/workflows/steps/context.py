@@ -4,7 +4,6 @@ Guarantees: progress is stored before a call connects and before its changes are
 cannot be, as when the run was cancelled or has another owner, neither happens.
 """
 
-import contextlib
 import hashlib
 import threading
 import time
@@ -17,7 +16,6 @@ from fumehood.approvals import State as Status
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
-from fumehood.runtime.gate.approval.service import ApprovalService
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.state.diffs import Line
@@ -175,7 +173,7 @@ class StepContext:
             self.emit("waiting", question.id)
             self._wait(question)
             if self.control.seconds_left <= 0:
-                withdraw(self._approvals, question.id, OUT_OF_TIME)
+                self._approvals.withdraw(question.id, OUT_OF_TIME)
             question = self._approvals.latest(question.id)
         return question
 
@@ -199,8 +197,3 @@ class StepContext:
             raise FumehoodError(OUT_OF_TIME, Outcome.TIMEOUT)
         own = self.unit.step and self.unit.step.timeout
         return min(own or left, left) if own or left < float("inf") else None
-
-
-def withdraw(service: ApprovalService, question_id: str, why: str) -> None:
-    with contextlib.suppress(FumehoodError):  # Somebody has answered it first.
-        service.answer(question_id, Answer(False, why=why))

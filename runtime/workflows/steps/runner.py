@@ -19,7 +19,7 @@ from ..definition.expressions import as_text
 from ..definition.schema import MAX_COMMAND, Step
 from ..record import Record, influence_of, merged
 from .command import CommandStep, unrepeated
-from .context import StepContext, withdraw
+from .context import StepContext
 
 _LONGEST_BACKOFF = 3600
 
@@ -53,7 +53,7 @@ def approval(ctx: StepContext, proposal: Proposal) -> Record:
     question = ctx.question(ctx.progress.leave) if ctx.progress.leave else None
     if question is None or terms.other_approver > question.needs_other_approver:
         if question:
-            withdraw(gate.asker.service, question.id, "the policy now wants another approver")
+            gate.asker.service.withdraw(question.id, "the policy now wants another approver")
         items = [
             replace(
                 item,

@@ -38,7 +38,7 @@ rules = st.one_of(
 
 def principals(chosen):
     subjects = st.builds(Subject, st.sampled_from(NAMES), installed=st.just(True), chosen=chosen)
-    return st.builds(Principal, others=st.tuples(subjects))
+    return st.builds(Principal, others=st.lists(subjects, min_size=1, max_size=2).map(tuple))
 
 
 derivations = st.fixed_dictionaries(
@@ -83,6 +83,16 @@ def test_no_sequence_of_derivations_loosens_a_verdict(hood):
         hood.close()
 
     check()
+
+
+def test_a_bundle_led_by_another_member_keeps_its_subjects():
+    def names_after(*subjects):
+        parent = Authority((Principal(others=subjects),))
+        return parent.derive(Principal(others=subjects[::-1])).chain().names[1:]
+
+    chosen, picked = Subject("skill:a", chosen=True), Subject("skill:b")
+    assert names_after(Subject("skill:a"), picked) == ("skill:b", "skill:a")
+    assert names_after(picked, chosen)[:2] == ("skill:b", "skill:a")
 
 
 def test_a_gate_and_its_authority_cannot_be_assigned_to(hood):
