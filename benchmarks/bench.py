@@ -39,7 +39,9 @@ class Row:
     def __str__(self) -> str:
         figures = f"{self.ours:9.4g} /{self.theirs:8.4g} {self.unit:<3}{self.ratio:7.2f}x"
         verdict = "met" if self.target and self.ratio <= self.target else "MISSED"
-        return f"{self.name:<62}{figures}" + f"  {verdict} ({self.target}x)" * bool(self.target)
+        return f"{self.name:<62}{figures}" + (
+            f"  {verdict} ({self.target}x)" if self.target else ""
+        )
 
 
 class Bench(ExitStack):
@@ -101,13 +103,13 @@ def in_turns(
 ) -> dict[str, float]:
     """The median milliseconds of each. A turn is a `streak` of runs with no time between.
 
-    The `pause` after a turn lets spares be made, so that they do not slow the next contestant.
+    The `pause` after a turn lets the warm pool refill, so that they do not slow the next contestant.
     """
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for turn in range(-max(WARM_UP // streak, 1), rounds):
         for name, contestant in contestants.items():
             found = [milliseconds(contestant) for _ in range(streak)]
-            # The first of a streak had spares waiting, which is not the rate that can be kept up.
+            # The first of a streak had warm sandboxes waiting, which is not the rate that can be kept up.
             times[name] += [statistics.mean(found[streak // 4 :])] * (turn >= 0)
             time.sleep(pause)
     return {name: statistics.median(found) for name, found in times.items()}

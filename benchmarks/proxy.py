@@ -48,7 +48,7 @@ def serve(listener: socket.socket, folder: Path) -> None:
                 blocks = int(head.split()[1][1:].partition(b"?")[0])
                 status = b"200 OK" if SECRET.encode() in head else b"401 Unauthorized"
                 start = b"HTTP/1.1 %s\r\nContent-Length: %d\r\n\r\n" % (status, blocks * MIB or 2)
-                client.sendall(start + b"ok" * (not blocks))
+                client.sendall(start + (b"" if blocks else b"ok"))
                 for _ in range(blocks):
                     client.sendall(block)
 

@@ -142,14 +142,14 @@ class Call:
         """By the policy and the workspace as they are now."""
         policy, root = self.policies.current(), self.workspace
         read_access = ReadAccess(policy, self.chain)
-        landmarks = state.scanner.layout(root, read_access)
+        layout = state.scanner.layout(root, read_access)
         obeyed = dict.fromkeys(
             (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
         )
         for notify in (file.notify for file in policy.files if file.notify):
             obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
-        guards = Guards(root, changes, landmarks, state.git, obeyed)
-        aliases = Aliases(root, landmarks, changes)
+        guards = Guards(root, changes, layout, state.git, obeyed)
+        aliases = Aliases(root, layout, changes)
         verdicts = PathVerdicts(policy, self.chain, read_access, guards, aliases, self.toolchain)
         ungranted, ignored = partial(self.ungranted, state), partial(state.history.ignored, root)
         judgement = judge(changes, verdicts, self.verdicts, ungranted, ignored)

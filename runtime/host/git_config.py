@@ -89,13 +89,18 @@ class Copier:
     """Makes one `Copy`."""
 
     def __init__(
-        self, settings: UserSettings, places: Sequence[str], sight: ReadAccess, *, for_owner: bool
+        self,
+        settings: UserSettings,
+        places: Sequence[str],
+        read_access: ReadAccess,
+        *,
+        for_owner: bool,
     ) -> None:
         """`places` are where calls can write: the workspace first, then any git folder.
 
         `for_owner` is for the user's own commands, with no skill or plugin at work.
         """
-        self._settings, self._places, self._sight = settings, places, sight
+        self._settings, self._places, self._read_access = settings, places, read_access
         self._for_owner, self._includes = for_owner, 0
         self._untrusted: set[str] = set()  # Files that the workspace's own files include.
         self._copy = Copy()
@@ -202,7 +207,9 @@ class Copier:
         real = os.path.realpath(path)
         is_named = self._is_trusted(setting) and not self._is_steered(path)
         is_wide = is_folder and (within(self._settings.home, real) or real in SYSTEM_FOLDERS)
-        hides = (self._sight.hides(p, is_folder=is_folder, on_purpose=True) for p in (path, real))
+        hides = (
+            self._read_access.hides(p, is_folder=is_folder, on_purpose=True) for p in (path, real)
+        )
         if is_named and not is_wide and not any(hides):
             return True
         self._copy.notes.append(

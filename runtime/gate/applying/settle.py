@@ -162,8 +162,8 @@ def _keep_within_folder(call: Call, judgement: Judgement) -> list[Denial]:
 
 def answered(asker: Asker, held: Result, question_id: str) -> Result:
     """What has become of held changes, once the person has had their chance."""
-    desk = asker.service
+    service = asker.service
     with contextlib.suppress(KeyboardInterrupt):  # The changes are safe, and can wait.
-        asker.put(desk.latest(question_id))
-    result = replace(desk.outcome_of(desk.latest(question_id)), notes=held.notes)
+        asker.put(service.latest(question_id))
+    result = replace(service.outcome_of(service.latest(question_id)), notes=held.notes)
     return replace(result, changes=held.changes) if result.outcome is Outcome.REFUSED else result

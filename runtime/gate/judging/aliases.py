@@ -23,14 +23,14 @@ def is_link(entry: Entry | None) -> bool:
 class Aliases:
     """Finds the other names of a changed path: through symlinks, and in git folders."""
 
-    def __init__(self, root: str, landmarks: WorkspaceLayout, changes: Sequence[Change]) -> None:
+    def __init__(self, root: str, layout: WorkspaceLayout, changes: Sequence[Change]) -> None:
         self._root = root
         self._after = {change.path: change.after for change in changes}
         self._ends: dict[str, list[str]] = {}  # The links that lead to each path,
         self._ways: dict[str, list[str]] = {}  # and those that lead through it.
-        for folder in landmarks.git_folders:
+        for folder in layout.git_folders:
             self._ends[folder] = [os.path.join(folder, ".git")]
-        for link in landmarks.links:
+        for link in layout.links:
             if not _IN_PACKAGES.search(link):
                 end, way = _follow(f"{root}/{link}", root, {})
                 if end is not None and within(end, root):

@@ -29,7 +29,7 @@ class Guards:
         self,
         root: str,
         changes: Sequence[Change],
-        landmarks: WorkspaceLayout,
+        layout: WorkspaceLayout,
         git: str,
         obeyed: Mapping[str, str],
     ) -> None:
@@ -47,7 +47,7 @@ class Guards:
         tops = {folder for folder in folders if os.path.lexists(f"{root}/{folder}/.git")}
         self._has_lfs = False
         outermost = top_of(root) or root
-        for top in {outermost, *(f"{root}/{t}" for t in {*tops, *landmarks.hooked} if t)}:
+        for top in {outermost, *(f"{root}/{t}" for t in {*tops, *layout.hooked} if t)}:
             self._guard_git(git, top)
         workspace = Workspace(root, Repository.at(outermost).common)
         self._harmless = {c.path for c in changes if self._has_lfs and is_lfs_setup(c, workspace)}

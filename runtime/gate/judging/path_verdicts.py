@@ -35,7 +35,7 @@ class PathVerdicts:
         aliases: Aliases,
         toolchain: Sequence[str],
     ) -> None:
-        self.policy, self.chain, self.sight = policy, chain, read_access
+        self.policy, self.chain, self.read_access = policy, chain, read_access
         self.guards, self.aliases, self.toolchain = guards, aliases, toolchain
         self._classes = PathClasses(policy, chain)
         self._folders: dict[str, tuple[bool, bool]] = {}
@@ -74,8 +74,10 @@ class PathVerdicts:
         before, after, root = change.before, change.after, self.policy.context.workspace
         names = [change.path, *self.aliases.of(change)]
         for name in names if before and not is_folder(before) else ():
-            if self.sight.hides(f"{root}/{name}", is_folder=False, on_purpose=name != change.path):
-                read = self.sight.decide(f"{root}/{name}")
+            if self.read_access.hides(
+                f"{root}/{name}", is_folder=False, on_purpose=name != change.path
+            ):
+                read = self.read_access.decide(f"{root}/{name}")
                 return [
                     _renamed(replace(read, action=Action.WRITE if after else Action.DELETE), change)
                 ]
@@ -140,7 +142,7 @@ class PathVerdicts:
             in_toolchain = any(within(end, top) for top in (*SYSTEM_FOLDERS, *self.toolchain))
             return None if in_toolchain else f"It is a link to {end}, outside the workspace."
         inside = end[len(root) + 1 :]
-        if inside and self.sight.hides(end, is_folder=False, on_purpose=True):
+        if inside and self.read_access.hides(end, is_folder=False, on_purpose=True):
             return f"It is a link to {inside}, which the call may not read."
         why = always_asked(inside) or self.guards.why(inside)
         return why and f"It is a link to {inside}. {why}"
