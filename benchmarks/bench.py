@@ -103,13 +103,14 @@ def in_turns(
 ) -> dict[str, float]:
     """The median milliseconds of each. A turn is a `streak` of runs with no time between.
 
-    The `pause` after a turn lets the warm pool refill, so that they do not slow the next contestant.
+    The `pause` after a turn lets the warm pool refill, so as not to slow the next contestant.
     """
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for turn in range(-max(WARM_UP // streak, 1), rounds):
         for name, contestant in contestants.items():
             found = [milliseconds(contestant) for _ in range(streak)]
-            # The first of a streak had warm sandboxes waiting, which is not the rate that can be kept up.
-            times[name] += [statistics.mean(found[streak // 4 :])] * (turn >= 0)
+            # The first of a streak found a full warm pool, and so ran above the lasting rate.
+            if turn >= 0:
+                times[name].append(statistics.mean(found[streak // 4 :]))
             time.sleep(pause)
     return {name: statistics.median(found) for name, found in times.items()}

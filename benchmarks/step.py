@@ -28,7 +28,7 @@ COMMANDS = {"`true`": "true", "one edit": "echo $RANDOM$RANDOM > src/d0/d0/f0.tx
 
 
 def _pace(ends: list[float]) -> float:
-    """Milliseconds from one end to the next, without the first quarter, which found a full warm pool."""
+    """Milliseconds from one end to the next, once the warm pool is drained."""
     if len(ends) != STREAK:
         raise SystemExit(f"only {len(ends)} steps were done")
     return (ends[-1] - ends[STREAK // 4]) / (STREAK - 1 - STREAK // 4) * 1000

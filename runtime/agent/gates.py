@@ -53,10 +53,15 @@ def gate_for(
     parent: Gate, skills: Sequence[Skill], variables: Mapping[str, str] | None = None
 ) -> Gate:
     """Derive a gate whose chain adds these skills, with their accepted draft policies."""
-    lead = replace(skills[0], bundled_with=tuple(skills[1:]))
-    variables = {"CLAUDE_PROJECT_DIR": parent.root, **(variables or {})}
-    gate = parent.derive(Principal(lead, variables=variables))
+    gate = parent.derive(principal_for(parent.root, skills, variables))
     return gate.with_policies(with_drafts(parent, skills))
+
+
+def principal_for(
+    root: str, skills: Sequence[Skill], variables: Mapping[str, str] | None = None
+) -> Principal:
+    lead = replace(skills[0], bundled_with=tuple(skills[1:]))
+    return Principal(lead, variables={"CLAUDE_PROJECT_DIR": root, **(variables or {})})
 
 
 def with_drafts(gate: Gate, skills: Sequence[Skill]) -> Policies:

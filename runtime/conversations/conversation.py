@@ -18,7 +18,6 @@ from fumehood.runtime.gate import Gate, Request
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.gate.confining.backends import BackendChoice, OnPull
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.skills import Skill, load_skill
 from fumehood.runtime.state.policies import Policies, given_files
 from fumehood.runtime.state.state import Closing, PathLike, open_state, workspace_at
 from fumehood.sandbox import Streams
@@ -26,6 +25,7 @@ from fumehood.sandbox import Streams
 if TYPE_CHECKING:
     from fumehood.runtime.agent import Observer, TaskResult
     from fumehood.runtime.agent.routing import Routing
+    from fumehood.runtime.skills import Skill
     from fumehood.runtime.tools.hooks.background import HookQueues
     from fumehood.runtime.tools.services.services import Services
 
@@ -74,7 +74,11 @@ class Conversation(Closing):
         with explained(), ExitStack() as stack:
             state = open_state(home, root := workspace_at(workspace), ask_password)
             stack.callback(state.close)
-            loaded = None if skill is None else load_skill(skill, root, home=home)
+            loaded = None
+            if skill is not None:
+                from fumehood.runtime.skills import load_skill
+
+                loaded = load_skill(skill, root, home=home)
             given = given_files(policy) | given_files(loaded.policy_files if loaded else ())
             policies = Policies(root, state.user_policy, given, state.folder)
             opening = Gate.open(state, root, policies, choice, skill=loaded, ask=ask, wait=wait)
@@ -103,7 +107,7 @@ class Conversation(Closing):
                 chat.release()
 
     @property
-    def skill(self) -> Skill | None:
+    def skill(self) -> "Skill | None":
         return self._gate.skill
 
     def call(

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 
-from fumehood.runtime.agent.gates import caller_for, gate_for, picked_by_model
+from fumehood.runtime.agent.gates import caller_for, gate_for, picked_by_model, principal_for
 from fumehood.runtime.agent.loop import run_loop, stopped_by
 from fumehood.runtime.agent.progress import Budget, Progress, TaskResult, ended
 from fumehood.runtime.agent.prompt import instructions_of, subagent_prompt, system_prompt
@@ -234,7 +234,7 @@ def _inline(active: ActiveLoop, skill: Skill, command: str | Sequence[str], slot
         return nothing_ran("this task has no shell")
     if skill is not context.skills[0]:
         others = (other for other in context.skills if other is not skill)
-        gate = gate_for(gate, [skill, *others])
+        gate = gate.led_by(principal_for(gate.root, [skill, *others]))
     call = caller_for(gate, progress.observer, context.shared.profile.timeout)
 
     def use(_: object) -> Result:

@@ -43,12 +43,20 @@ class Authority:
         if own_influence:
             influence = Influence()
             influence.add(self.influence.subjects)
-        principals = self.principals
-        if principal:
-            if _reorders(principal.subjects, principals[-1].latest.subjects):
-                principals = principals[:-1]  # The same bundle, led by another of its skills.
-            principals = (*principals, principal)
+        principals = (*self.principals, principal) if principal else self.principals
         return Authority(principals, influence, max(depth, self.depth), folder or self.folder)
+
+    def led_by(self, principal: Principal) -> "Authority":
+        """For a bundle: the same subjects in another order, which changes no verdict.
+
+        If `principal` has other subjects than the one that acts now, this is `derive`.
+        """
+        old, new = (
+            {(s.name, s.source, s.chosen) for s in each.subjects}
+            for each in (self.principals[-1], principal)
+        )
+        above = replace(self, principals=self.principals[:-1]) if new == old else self
+        return above.derive(principal)
 
     def chain(self) -> Chain:
         """With the digests of what its skills' folders hold now."""
@@ -59,8 +67,3 @@ class Authority:
                 own = tuple(replace(subject, chosen=False) for subject in own)
             subjects |= dict.fromkeys(own)
         return Chain(tuple(subjects), self.depth)
-
-
-def _reorders(new: tuple[Subject, ...], old: tuple[Subject, ...]) -> bool:
-    """Order makes no difference to a verdict among subjects that were all chosen, or all not."""
-    return new != old and set(new) == set(old) and len({s.chosen for s in new}) == 1

@@ -17,10 +17,7 @@ from fumehood.runtime.state.policies import Policies, given_as_text, given_from_
 from fumehood.runtime.state.state import State, number_setting
 
 from .approval.answerer import Answerer
-from .judging.aliases import Aliases
-from .judging.guards import Guards
 from .judging.judge import Judgement, judge
-from .judging.path_verdicts import PathVerdicts
 from .judging.verdicts import Verdicts
 
 
@@ -140,6 +137,10 @@ class Call:
 
     def judge(self, state: State, changes: Sequence[Change]) -> Judgement:
         """By the policy and the workspace as they are now."""
+        from .judging.aliases import Aliases  # A call that changes nothing needs none of these.
+        from .judging.guards import Guards
+        from .judging.path_verdicts import PathVerdicts
+
         policy, root = self.policies.current(), self.workspace
         read_access = ReadAccess(policy, self.chain)
         layout = state.scanner.layout(root, read_access)

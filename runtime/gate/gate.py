@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from fumehood.policy import Chain, Subject
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.skills import Skill
 from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Streams
@@ -18,12 +18,14 @@ from .authority import Authority
 from .cleanup import clean_if_due
 from .confining.backends import BackendChoice, Backends
 from .confining.confinement import Confinement, Confinements
-from .context import CallContext
 from .hooks import CallHooks
 from .principal import Principal
 from .reporting.outside_writes import OutsideWrites
 from .request import AnyRequest, Asks, InProcessRequest, InProcessTool, Permission
-from .steps import run_call
+from .steps import CallContext, run_call
+
+if TYPE_CHECKING:
+    from fumehood.runtime.skills import Skill
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class Gate(CallContext):
         policies: Policies,
         choice: BackendChoice,
         *,
-        skill: Skill | None = None,
+        skill: "Skill | None" = None,
         ask: Ask | None = None,
         wait: float = 0,
     ) -> Iterator["Gate"]:
@@ -73,6 +75,10 @@ class Gate(CallContext):
             self.confinements.of(authority.chain())
         return replace(self, authority=authority)
 
+    def led_by(self, principal: Principal) -> "Gate":
+        """See `Authority.led_by`."""
+        return replace(self, authority=self.authority.led_by(principal))
+
     def with_policies(self, policies: Policies) -> "Gate":
         """For further files that the person has given or accepted."""
         return replace(self, policies=policies)
@@ -101,7 +107,7 @@ class Gate(CallContext):
         return self.authority.principals[-1].latest
 
     @property
-    def skill(self) -> Skill | None:
+    def skill(self) -> "Skill | None":
         return self.principal.skill
 
     @property

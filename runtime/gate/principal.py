@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fumehood.frozen import frozen
 from fumehood.policy import Subject
-from fumehood.runtime.skills import Skill, mounts_and_env, reloaded
 from fumehood.sandbox import Mount
+
+if TYPE_CHECKING:
+    from fumehood.runtime.skills import Skill
 
 
 @frozen
 class Principal:
     """A skill, plugin or MCP server, with the folders and variables that its sandbox gets."""
 
-    skill: Skill | None = None
+    skill: "Skill | None" = None
     others: tuple[Subject, ...] = ()
     """A plugin or a server. They come after the skill in the chain."""
     folders: tuple[Path, ...] = ()
@@ -23,7 +26,7 @@ class Principal:
     mounts: tuple[Mount, ...] = ()
     workspace: str | None = None
     """For a service that has no use for the real one: the folder that it sees instead."""
-    _reloaded: list[Skill] = field(default_factory=list, init=False, compare=False, repr=False)
+    _reloaded: "list[Skill]" = field(default_factory=list, init=False, compare=False, repr=False)
 
     @property
     def subjects(self) -> tuple[Subject, ...]:
@@ -36,6 +39,8 @@ class Principal:
     def reloaded(self) -> "Principal":
         """With the digest of what its skill's folder holds now."""
         if skill := self.latest.skill:
+            from fumehood.runtime.skills import reloaded
+
             self._reloaded[:] = [reloaded(skill)]  # Unchanged files are then not hashed again.
         return self.latest
 
@@ -50,6 +55,11 @@ class Principal:
 
     def mounts_and_env(self, path: str, user_home: str) -> tuple[list[Mount], dict[str, str]]:
         """Its mounts and its variables. `path` is the PATH that the sandbox would have without."""
-        mounts, variables = mounts_and_env(self.skill, path, user_home) if self.skill else ([], {})
+        mounts: list[Mount] = []
+        variables: Mapping[str, str] = {}
+        if self.skill:
+            from fumehood.runtime.skills import mounts_and_env
+
+            mounts, variables = mounts_and_env(self.skill, path, user_home)
         mounts += [Mount(str(folder), str(folder), toolchain=True) for folder in self.folders]
         return [*mounts, *self.mounts], {**variables, **self.variables}

@@ -13,7 +13,7 @@ Guarantees: only the outcome `applied` changes a file, and no error ends in it.
 
 import os
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import new_id
@@ -23,19 +23,24 @@ from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.rollback import ChangeSet
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.skills import resolve_scripts
-from fumehood.runtime.state.policies import user_home
+from fumehood.runtime.state.policies import Policies, user_home
+from fumehood.runtime.state.state import State
 from fumehood.sandbox import Report, Spec
 
 from .admission import admit, admit_permission, checked
 from .applying.held import landed
 from .applying.settle import answered, keep_for_recovery, settle
+from .approval.asker import Asker
+from .authority import Authority
 from .call import Call
+from .confining.backends import Backends
+from .confining.confinement import Confinements
 from .confining.egress import EgressAuthorizer
 from .confining.git_access import GitGrant
-from .context import CallContext
+from .hooks import CallHooks
 from .reporting import notes
 from .reporting.blocked import blocked, git_notes, unreached_ports
+from .reporting.outside_writes import OutsideWrites
 from .reporting.trace import Trace
 from .request import AnyRequest, InProcessRequest, Request, ServiceRequest, prepares
 
@@ -43,6 +48,24 @@ if TYPE_CHECKING:
     from fumehood.sandbox.spec import RunningServer
 
 _NOT_AUDITED = ("id", "version", "notes", "command")
+
+
+@dataclass(frozen=True, eq=False)
+class CallContext:
+    """All that the steps of a call depend on. These are the fields of a `Gate`."""
+
+    authority: Authority
+    root: str
+    policies: Policies
+    state: State
+    asker: Asker
+    backends: Backends
+    confinements: Confinements
+    outside_writes: OutsideWrites
+    hooks: tuple[CallHooks, ...] = ()
+    """Innermost first."""
+    remarks: tuple[str, ...] = ()
+    """For whoever is asked about any of its calls."""
 
 
 def run_call(context: CallContext, request: AnyRequest) -> Result:
@@ -157,6 +180,8 @@ class _Steps:
         if request.is_internal:
             principal = principal.bare()
         elif principal.skill:
+            from fumehood.runtime.skills import resolve_scripts
+
             command = checked(
                 resolve_scripts(command, principal.skill, call.workspace, self._trace.notes)
             )

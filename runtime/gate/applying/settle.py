@@ -23,7 +23,6 @@ from ..approval.asker import Asker
 from ..call import Call
 from ..judging.database_reads import drop_database_reads
 from ..judging.judge import Judgement
-from ..judging.markers import overwritten_secrets
 from ..reporting.blocked import touched_hidden
 from ..reporting.notes import INTERRUPTED
 from .conflicts import MOVED, SPLIT_LINK, Conflicts
@@ -115,6 +114,8 @@ def _judge(
     denials = [*touched_hidden(report, call, read_access), *_keep_within_folder(call, judgement)]
     names, redactor = [secret.binding.name for secret in state.secrets()], state.redactor
     if names or redactor.values:
+        from ..judging.markers import overwritten_secrets
+
         denials += overwritten_secrets(report, redactor, names, call.chain.names[-1])
     return judgement, denials
 

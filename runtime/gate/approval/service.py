@@ -18,7 +18,6 @@ from fumehood.runtime.state.state import State
 from ..applying.held import answer_hints, applied, conflicts_in, held, land_later
 from ..call import Call
 from .answerer import Answerer, Relay, may_allow
-from .enactment import enacted
 
 _POLL_SECONDS = 0.05
 
@@ -156,6 +155,8 @@ class ApprovalService:
         status, why = Status.ALLOWED if answer.allow else Status.DENIED, answer.why
         if question.proposes:
             if answer.allow:
+                from .enactment import enacted
+
                 status, why = enacted(self._state, question)
             result = self.outcome_of(replace(question, state=status, why=why))
         elif not question.holds_stage:

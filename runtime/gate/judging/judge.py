@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from fumehood.approvals import Item
 from fumehood.policy import Decision, Verdict, is_bytecode, is_tool_cache
@@ -17,8 +18,10 @@ from fumehood.progress import counted
 from fumehood.rollback import Change, ancestors_of, folders_above, in_order, is_folder
 from fumehood.runtime.result import Denial
 
-from .path_verdicts import PathVerdicts
 from .verdicts import MOST_TARGETS, Verdicts
+
+if TYPE_CHECKING:
+    from .path_verdicts import PathVerdicts
 
 _MOVED_TO_CACHE = 'built-in  "It was moved to the name of a cache, and caches are dropped."'
 
@@ -55,7 +58,7 @@ def item_of(decision: Decision) -> Item:
 
 def judge(
     changes: Sequence[Change],
-    verdicts: PathVerdicts,
+    verdicts: "PathVerdicts",
     met: Verdicts,
     ungranted: Ungranted,
     ignored: Ignored,
@@ -105,7 +108,7 @@ def _losses(deleted: list[Change], changes: Sequence[Change], ignored: Ignored) 
 def _judge_singly(
     changes: list[Change],
     judgement: Judgement,
-    verdicts: PathVerdicts,
+    verdicts: "PathVerdicts",
     met: Verdicts,
     deletions: int,
 ) -> None:
@@ -145,7 +148,7 @@ def _judge_singly(
 def _judge_times(
     changes: list[Change],
     judgement: Judgement,
-    verdicts: PathVerdicts,
+    verdicts: "PathVerdicts",
     met: Verdicts,
     ungranted: Ungranted,
 ) -> None:

@@ -85,14 +85,14 @@ def test_no_sequence_of_derivations_loosens_a_verdict(hood):
     check()
 
 
-def test_a_bundle_led_by_another_member_keeps_its_subjects():
-    def names_after(*subjects):
-        parent = Authority((Principal(others=subjects),))
-        return parent.derive(Principal(others=subjects[::-1])).chain().names[1:]
-
-    chosen, picked = Subject("skill:a", chosen=True), Subject("skill:b")
-    assert names_after(Subject("skill:a"), picked) == ("skill:b", "skill:a")
-    assert names_after(picked, chosen)[:2] == ("skill:b", "skill:a")
+def test_only_the_same_subjects_can_be_led_in_another_order():
+    a, b = Subject("skill:a"), Subject("skill:b")
+    bundle = Authority((Principal(others=(a, b)),))
+    assert bundle.led_by(Principal(others=(b, a))).chain().others == (b, a)
+    assert bundle.led_by(Principal(others=(b,))).chain().others == (a, b)
+    assert bundle.derive(Principal(others=(b, a))).chain().others == (a, b)
+    chosen = [dataclasses.replace(subject, chosen=True) for subject in (b, a)]
+    assert bundle.led_by(Principal(others=tuple(chosen))).chain().others == (a, b)
 
 
 def test_a_gate_and_its_authority_cannot_be_assigned_to(hood):
