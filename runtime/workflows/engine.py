@@ -107,7 +107,7 @@ class RunEngine(Closing):
     def _make_own_queue(self, stack: ExitStack) -> None:
         store = self.store
         stack.enter_context(store.owners.own(self._queue))
-        for queue in () if store.is_shared else store.client.list_queues():
+        for queue in store.client.list_queues():
             if queue.name.startswith(_OWN) and not store.owners.is_owned(queue.name):
                 store.client.delete_queue(queue.name)
         store.client.register_queue(self._queue)
@@ -173,13 +173,12 @@ class RunEngine(Closing):
     def wake(self, queue: str) -> list[str]:
         """Enqueues the unowned runs that can continue, and returns their ids.
 
-        Those are parked runs with a closed question and, with SQLite, runs whose process has died.
-        In a shared database it looks only at this executor's.
+        Those are parked runs with a closed question, and runs whose process has died. It is for
+        this machine's SQLite: a fleet's jobs are woken by `recover_jobs`.
         """
         store, woken = self.store, []
-        own = {"executor_id": self.executor} if store.is_shared else {}
         with closing(open_state(store.home, "/")) as state:
-            for row in store.rows(status=UNFINISHED, load_input=False, load_output=False, **own):
+            for row in store.rows(status=UNFINISHED, load_input=False, load_output=False):
                 with store.owners.own(run_id := row.workflow_id) as is_ours:
                     if is_ours and self._can_resume(run_id, state.queue.is_waiting):
                         store.client.resume_workflow(run_id, queue_name=queue)
@@ -197,7 +196,7 @@ class RunEngine(Closing):
             is_late = time.time() > (activity.get("deadline") or float("inf"))
             return is_late or not all(map(is_open, activity["waiting"].values()))
         # A live executor may have yet to lock the run, or to store its ending.
-        is_elsewhere = row.executor_id != self.executor and not self.store.is_shared
+        is_elsewhere = row.executor_id != self.executor
         is_dead = is_elsewhere and not self.store.owners.is_owned(f"executor {row.executor_id}")
         return is_dead and "stopped" not in activity
 
