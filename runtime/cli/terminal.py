@@ -107,9 +107,8 @@ def relayed_streams() -> Iterator[Streams]:
     merged = os.path.sameopenfile(1, 2)
     with contextlib.closing(signals), contextlib.ExitStack() as stack:
         stdin: bytes | int = b"" if os.isatty(0) and not _is_foreground_tty(0) else 0
-        if _is_foreground_tty(
-            0
-        ):  # In `exec ... | less` there is a second reader, so reads must not block.
+        # In `exec ... | less` there is a second reader, so reads must not block.
+        if _is_foreground_tty(0):
             with contextlib.suppress(OSError):
                 stdin = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
                 stack.callback(os.close, stdin)

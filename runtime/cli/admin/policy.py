@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from itertools import groupby
+from typing import Any
 
 import click
 
@@ -161,22 +162,12 @@ def pull(source: str | None, ref: str | None, file: str | None, name: str | None
 @click.option("--by-model", is_flag=True, help="As if the model, not you, had chosen WHO.")
 @policy_option
 @json_option
-def explain(
-    who: str,
-    action: str,
-    target: str,
-    depth: int,
-    by_model: bool,
-    policy: tuple[str, ...],
-    as_json: bool,
-) -> None:
+def explain(who: str, action: str, target: str, as_json: bool, **options: Any) -> None:
     """Give the verdict, and the rule behind it.
 
     WHO is agent, skill:NAME, plugin:NAME, mcp:NAME or a skill's folder; or several, with commas.
     """
-    d = policy_tools.explain(
-        who, action, target, depth=depth, policy=policy, workspace=workspace(), by_model=by_model
-    )
+    d = policy_tools.explain(who, action, target, workspace=workspace(), **options)
     if as_json:
         fields = ("verdict", "subject", "action", "target", "basis", "origin", "why")
         print_json({name: str(getattr(d, name)) for name in fields})

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import asdict
+from typing import Any
 
 import click
 
@@ -47,20 +48,13 @@ def secret() -> None:
 @click.option("--query", metavar="NAME", multiple=True, help="Its query parameter.")
 @click.option("--file", metavar="~/PATH", default="", help="Also put the placeholder in this file.")
 @click.option("--template", default="{}", help="That file's text, with {} for the placeholder.")
-def set_(
-    name: str,
-    hosts: tuple[str, ...],
-    headers: tuple[str, ...],
-    query: tuple[str, ...],
-    file: str,
-    template: str,
-) -> None:
+def set_(name: str, **binding: Any) -> None:
     """Store a secret. Its value is read from standard input."""
     if click.get_current_context().args:
         raise FumehoodError(
             "a value is never an argument, where others could see it; give it on standard input"
         )
-    checked_binding(Binding(name, hosts, headers, query, file, template))
+    checked_binding(Binding(name, **binding))
     if sys.stdin.isatty():
         value = click.prompt(f"Value of {name}", hide_input=True, err=True)
     else:
@@ -68,11 +62,7 @@ def set_(
             value = sys.stdin.buffer.read(_MAX_INPUT).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise FumehoodError("the value is not UTF-8 text") from None
-    _print_stored(
-        _secrets().set(
-            name, value, hosts=hosts, headers=headers, query=query, file=file, template=template
-        )
-    )
+    _print_stored(_secrets().set(name, value, **binding))
 
 
 @secret.command("import")

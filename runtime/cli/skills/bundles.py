@@ -1,6 +1,7 @@
 """`fumehood bundle`."""
 
 from dataclasses import asdict
+from typing import Any
 
 import click
 
@@ -22,13 +23,9 @@ def bundle() -> None:
 @click.option("--replace", is_flag=True, help="Overwrite a bundle of that name.")
 @click.argument("name")
 @click.argument("skills", metavar="SKILL...", nargs=-1, required=True)
-def create(
-    name: str, skills: tuple[str, ...], description: str, instruction: str, replace: bool
-) -> None:
+def create(name: str, skills: tuple[str, ...], **options: Any) -> None:
     """Make a bundle of skills that are there."""
-    made = create_bundle(
-        name, skills, workspace(), description=description, instruction=instruction, replace=replace
-    )
+    made = create_bundle(name, skills, workspace(), **options)
     say(visible(f'fumehood: wrote {made.path}. Use it: fumehood run "/{made.name} TASK"'))
 
 

@@ -13,11 +13,10 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.tools.mcp.entry import secret_warnings
 from fumehood.runtime.tools.mcp.settings import add_server, list_servers, remove_server
 
-from ..calls import conversation_options
+from ..calls import conversation_options, prompts
 from ..options import combine, json_option, timeout_option, wait_option, workspace, workspace_option
 from ..output import print_json, print_table, say
 from ..progress import pull_progress
-from ..terminal import password_prompt, prompt
 
 _session_options = combine(
     conversation_options,
@@ -27,13 +26,7 @@ _session_options = combine(
 
 def _client(options: dict[str, Any]) -> McpClient:
     context = click.get_current_context()
-    conversation = Conversation(
-        workspace(),
-        ask=prompt(),
-        ask_password=password_prompt(),
-        on_pull=pull_progress(),
-        **options,
-    )
+    conversation = Conversation(workspace(), **prompts(None), on_pull=pull_progress(), **options)
     return context.with_resource(McpClient(context.with_resource(conversation)))
 
 

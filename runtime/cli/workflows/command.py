@@ -90,9 +90,14 @@ def parse_inputs(given: tuple[str, ...]) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in given)
 
 
-def report_run(run: "Run", as_json: bool) -> int:
+def print_outputs(run: "Run") -> None:
     from fumehood.runtime.workflows.definition.expressions import as_text
 
+    for name, value in run.outputs.items():
+        click.echo(shortened(f"{name}={as_text(value)}", 2 << 20))
+
+
+def report_run(run: "Run", as_json: bool) -> int:
     say("\n".join([f"fumehood: {_headline(run)}", *_next_steps(run)]))
     if run.state == "failed":
         say(f"  see   fumehood workflow status {shortened(run.id, 200)}")
@@ -101,8 +106,7 @@ def report_run(run: "Run", as_json: bool) -> int:
     if as_json:
         print_json(run.to_json())
     else:
-        for name, value in run.outputs.items():
-            click.echo(shortened(f"{name}={as_text(value)}", 2 << 20))
+        print_outputs(run)
     return run.exit_code
 
 

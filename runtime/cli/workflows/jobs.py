@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,7 +13,7 @@ from fumehood.runtime.result import count
 
 from ..options import combine, input_option, json_option, workspace, workspace_option
 from ..output import print_diff, print_json, print_table, say, when
-from .command import approval_hints, parse_inputs
+from .command import approval_hints, parse_inputs, print_outputs
 from .database import database_option, fleet
 from .graph import draw_graph
 
@@ -40,8 +40,6 @@ def _next_steps(job: "Job") -> Iterator[str]:
 
 
 def _follow(client: "Fleet", job_id: str) -> int:
-    from fumehood.runtime.workflows.definition.expressions import as_text
-
     printed: dict[str, str] = {}
     for job in client.watch(job_id):
         lines = {
@@ -55,8 +53,7 @@ def _follow(client: "Fleet", job_id: str) -> int:
             if printed.get(key) != line:
                 say(f"fumehood: {line}")
             printed[key] = line
-    for name, value in job.outputs.items():
-        click.echo(shortened(f"{name}={as_text(value)}", 2 << 20))
+    print_outputs(job)
     return job.exit_code
 
 
@@ -76,18 +73,10 @@ def jobs() -> None:
 @click.option("--queue", metavar="NAME", default="default", help="Which workers it is for.")
 @click.option("--policy", metavar="FILE", help="Rules that bind it besides the worker's.")
 @click.option("--watch", "follows", is_flag=True, help="Stay until it ends.")
-def submit(
-    file: str,
-    source: str,
-    revision: str,
-    given: tuple[str, ...],
-    queue: str,
-    policy: str | None,
-    follows: bool,
-) -> int:
+def submit(file: str, given: tuple[str, ...], queue: str, follows: bool, **options: Any) -> int:
     """Queue a workflow, and print the job's id."""
     inputs, client = parse_inputs(given), fleet()
-    job_id = client.submit(file, source, revision, inputs=inputs, queue=queue, policy=policy)
+    job_id = client.submit(file, inputs=inputs, queue=queue, **options)
     click.echo(job_id)
     if not any(w.alive and w.queue == queue.strip().lower() for w in client.workers()):
         say(f"fumehood: no worker serves the queue {queue} just now; the job waits for one.")
