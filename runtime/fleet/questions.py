@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from fumehood.approvals import Answer, Item, Question
 from fumehood.approvals import State as Status
@@ -83,7 +83,7 @@ class StoredQuestion(BaseModel):
     def read(cls, text: str) -> "StoredQuestion":
         try:
             return cls.model_validate(json.loads(text))
-        except (ValidationError, ValueError, RecursionError):
+        except (ValueError, RecursionError):
             raise damaged() from None
 
     def text(self) -> str:

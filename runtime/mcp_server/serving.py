@@ -53,10 +53,8 @@ def serve_mcp(
     """
     if timeout is not None and not 0 < timeout < float("inf"):
         raise FumehoodError("a time limit must be a number of seconds above 0")
-    handler, ended = (
-        _Handler(ServedTools(conversation.gate, timeout, _note), elicit),
-        Future[None](),
-    )
+    handler = _Handler(ServedTools(conversation.gate, timeout, _note), elicit)
+    ended = Future[None]()
 
     def run() -> None:
         try:

@@ -16,11 +16,8 @@ from .table import ScheduleTable
 
 def enact(state: State, question: Question) -> str:
     """An interval counts from the approval, and no earlier time counts as missed."""
-    entry, call, now = (
-        StoredSchedule.of(content_of(question)),
-        Call.behind(question, state),
-        time.time(),
-    )
+    entry = StoredSchedule.of(content_of(question))
+    call, now = Call.behind(question, state), time.time()
     decided(call.policies.current(), call.chain)
     timing = entry.timing.model_copy(update={"anchor": int(now)})
     with RunStore(state.folder) as store:

@@ -39,12 +39,8 @@ class Execution:
         self, shared: RunContext, store: RunStore, run_state: RunState, context: Context
     ) -> None:
         """`context` is that of the DBOS workflow."""
-        self._shared, self._control, self._store, self._context = (
-            shared,
-            shared.control,
-            store,
-            context,
-        )
+        self._shared, self._control = shared, shared.control
+        self._store, self._context = store, context
         self._run_state, self._id = run_state, run_state.spec.id
         self._progress = DBOS.get_all_events(self._id)
         self._reserved: list[StepReservation] = []

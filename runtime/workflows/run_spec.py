@@ -145,7 +145,7 @@ def spec_for(
     fields: dict[str, Any] = {"name": "plan"}
     if not more.get("goal"):
         find = partial(step_skill, workspace=root, state=state)
-        workflow = parse(source, file, find) if with_skills else parse(source, file)
+        workflow = parse(source, file, find if with_skills else None)
         values = {name.strip().lower(): value for name, value in (inputs or {}).items()}
         for name in values.keys() - workflow.inputs.keys():
             raise FumehoodError(f"{file}: {unknown('input', name, list(workflow.inputs))}")

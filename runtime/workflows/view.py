@@ -60,8 +60,7 @@ class Run:
         return _CODES.get(self.state, 75) if self.code is None else self.code
 
     def to_json(self) -> dict[str, Any]:
-        plain = asdict(self)
-        return {key: value for key, value in plain.items() if key != "code"}
+        return {key: value for key, value in asdict(self).items() if key != "code"}
 
 
 def steps_of(run_state: RunState, state: str, activity: Mapping[str, Any]) -> Iterator[RunStep]:

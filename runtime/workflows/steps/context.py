@@ -55,11 +55,8 @@ class StepContext:
         store: Callable[[dict[str, Any]], object],
     ) -> None:
         self.shared, self.unit, self.progress = shared, unit, progress
-        self.spec, self.control, self.state = (
-            shared.workspace.spec,
-            shared.control,
-            shared.gate.state,
-        )
+        self.spec, self.state = shared.workspace.spec, shared.gate.state
+        self.control = shared.control
         self.key, self._store = f"{self.spec.id}/{key}", store
         self._approvals = shared.gate.asker.service
         self._lock, self._shown = threading.RLock(), set[str]()
