@@ -2,7 +2,6 @@
 
 from .messages import format_result
 from .progress import Observer, TaskResult, ended
-from .providers.provider import Provider
 from .tool_provider import FunctionTool
 
-__all__ = ["FunctionTool", "Observer", "Provider", "TaskResult", "ended", "format_result"]
+__all__ = ["FunctionTool", "Observer", "TaskResult", "ended", "format_result"]

@@ -7,7 +7,6 @@ from typing import Any, Protocol, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from fumehood.frozen import frozen
-from fumehood.policy import Subject
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome, Result
 
@@ -27,8 +26,6 @@ class FunctionTool:
     schema: Mapping[str, Any]
     use: Callable[[dict[str, Any]], Result]
     """Takes the arguments as the model wrote them. The result's `stdout` is for the model."""
-    subjects: tuple[Subject, ...] = ()
-    """The authors of its output. Once it has been used, they influence the conversation."""
     resumes: bool = False
     """If it was stopped midway, it is called again and continues where it was."""
 
@@ -70,17 +67,14 @@ class ToolContext:
 
     gate: Gate
     """Before a tool returns a subject's text, it must record that influence on this gate."""
-    conversation: str
     observer: Observer
-    timeout: float | None
-    """For each call."""
     note: Callable[[str], None]
-    is_stopped: Callable[[], object] = lambda: False
+    is_stopped: Callable[[], object]
     """A tool that waits outside the gate gives up once this is true."""
-    is_cancelled: Callable[[], bool] = lambda: False
+    is_cancelled: Callable[[], bool]
     """Its subagent was cancelled, even while idle. Whatever that started must end too."""
-    has_tool: Callable[[str], bool] = lambda _: True
-    models: Sequence[Endpoint] = ()
+    has_tool: Callable[[str], bool]
+    models: Sequence[Endpoint]
 
 
 class ToolProvider(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.admission import checked
@@ -42,8 +42,6 @@ def _script(text: str, *arguments: object) -> tuple[str, ...]:
 
 class Arguments(BaseModel):
     """The validated arguments of a built-in tool. A subclass's docstring is for the model."""
-
-    model_config = ConfigDict(extra="ignore")
 
     def problem(self) -> str | None:
         """Why these cannot be a command's arguments, if so. File content is not checked."""

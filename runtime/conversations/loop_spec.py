@@ -130,5 +130,5 @@ class Toolset:
     def __contains__(self, tool: str) -> bool:
         if tool == "service" and "shell" not in self:  # It runs any command, too.
             return False
-        is_blocked = self.blocked and is_among(tool, self.blocked)
-        return not is_blocked and all(names and is_among(tool, names) for names in self.lists)
+        is_blocked = is_among(tool, self.blocked)
+        return not is_blocked and all(is_among(tool, names) for names in self.lists)

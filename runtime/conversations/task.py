@@ -132,9 +132,7 @@ class Task:
         context, progress, subagents = active.context, active.progress, self._pool.subagents
         return ToolContext(
             context.gate,
-            self._store.id,
             progress.observer,
-            self._shared.profile.timeout,
             partial(notify, progress.observer),
             is_stopped=lambda: progress.stop.cause,
             is_cancelled=lambda: context.agent is not None and subagents.is_gone(context.agent),

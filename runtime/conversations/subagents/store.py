@@ -99,7 +99,7 @@ class SubagentStore:
         summary = valid_utf8(summary)
         report = self._report(agent, state, summary) if state in REPORTED else ""
         query = """
-            UPDATE agents SET state = ?, summary = ?, question = ?, doomed = doomed * ?
+            UPDATE agents SET state = ?, summary = ?, question = ?, doomed = doomed AND ?
             WHERE id = ? AND state = ? RETURNING parent
         """
         values = (state, summary, question, state not in REPORTED, key, agent.state)

@@ -47,11 +47,11 @@ def tool_name(tool: str) -> str:
 
 
 def is_among(tool: str, wanted: Collection[str]) -> bool:
-    """Whether an agent's `tools` list names this tool. An empty list names every tool."""
+    """Whether an agent's `tools` list names this tool."""
     tool = "use_skill" if tool == "search_skills" else tool
     names = {name.partition("(")[0].lower() for name in wanted}
     own = (tool, tool_name(tool), *_ALIASES.get(tool, ()), tool.rpartition("__")[0], "*")
-    return not names or any(name.lower() in names for name in own)
+    return any(name.lower() in names for name in own)
 
 
 def tool_input(tool: str, arguments: Mapping[str, Any], workspace: str) -> dict[str, Any]:

@@ -66,15 +66,16 @@ def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch
     elif plugin and cwd:
         cwd = os.path.join(plugin.folder, cwd)
     variables, assignments = _split_env(entry.env, known)
+    program = _expand(command, known)
     args, is_risky = [_expand(word, known) for word in entry.args], False
     if server.origin != "workspace":
         if not cwd:
             cwd = str(plugin.folder) if plugin else sandbox.HOME
             args = [re.sub(r"\A(-[\w-]+=)?\./?\Z", lambda m: (m[1] or "") + root, a) for a in args]
         env = {name: _expand(value, known) for name, value in entry.env.items()}
-        is_risky = _may_run_workspace(server, root, cwd, [_expand(command, known), *args], env)
+        is_risky = _may_run_workspace(server, root, cwd, [program, *args], env)
         variables = _search_paths(server, root) | variables
-    words = [*assignments, _quote(command, known), *(_quote(word, {}) for word in args)]
+    words = [*assignments, *map(_quote, (program, *args))]
     principal = Principal(
         plugin,
         others=server.subjects[-1:],
@@ -82,7 +83,7 @@ def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch
         variables=variables,
         mounts=mounts,
     )
-    line = " ".join(["cd", _quote(cwd, {}), "&&", *words] if cwd else words)
+    line = " ".join(["cd", _quote(cwd), "&&", *words] if cwd else words)
     return Launch(principal, line, may_run_workspace=is_risky)
 
 
@@ -169,16 +170,16 @@ def _split_env(
     """Literal values, which stay out of the command and the log; and assignments for the shell."""
     env = {name: _expand(value, known) for name, value in env.items()}
     plain = {name: value for name, value in env.items() if not VARIABLE.search(value)}
-    return plain, [f"{name}={_quote(v, {})}" for name, v in env.items() if name not in plain]
+    return plain, [f"{name}={_quote(v)}" for name, v in env.items() if name not in plain]
 
 
 def _expand(text: str, known: Mapping[str, str]) -> str:
     return VARIABLE.sub(lambda found: known.get(found[1], found[0]), text)
 
 
-def _quote(text: str, known: Mapping[str, str]) -> str:
+def _quote(text: str) -> str:
     """Quote as one shell word, in which only `${NAME}` and `${NAME:-default}` expand."""
-    first, *rest = VARIABLE.split(_expand(text, known))
+    first, *rest = VARIABLE.split(text)
     parts = [shlex.quote(first)] if first or not rest else []
     for name, default, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
         parts += [f'"${{{name}?{UNSET}}}"' if default is None else f'"${{{name}:-{default}}}"']

@@ -98,11 +98,11 @@ class Pins:
 
     def changed(self, tools: list[McpTool]) -> list[McpTool]:
         """The tools that are new, or whose definition has changed."""
-        known = self._read() or {}
+        known = self._read()
         return [tool for tool in tools if tool.definition not in known.get(tool.name, ())]
 
     def difference(self, tools: Iterable[McpTool]) -> str:
-        known, lines = self._read() or {}, []
+        known, lines = self._read(), []
         for tool in tools:
             before = "".join(known.get(tool.name, [])[-1:]).split("\n")
             diff = difflib.unified_diff(before, tool.definition.split("\n"), lineterm="")
@@ -111,17 +111,17 @@ class Pins:
         return "\n".join(lines)
 
     def accept(self, tools: Iterable[McpTool]) -> None:
-        known = self._read() or {}
+        known = self._read()
         for tool in tools:
             known[tool.name] = [*known.get(tool.name, ()), tool.definition][-_KEPT:]
         self._file.parent.mkdir(exist_ok=True)
         replace_file(self._file, json.dumps({"version": 1, "tools": known}).encode())
 
-    def _read(self) -> dict[str, list[str]] | None:
+    def _read(self) -> dict[str, list[str]]:
         try:
             return _Record.model_validate_json(self._file.read_bytes()).tools
         except FileNotFoundError:
-            return None
+            return {}
         except ValidationError:
             fix = "upgrade fumehood; or delete the file, which accepts the tools as they now are"
             raise FumehoodError(f"{self._file} is damaged, or too new", fix=fix) from None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from fumehood.runtime.agent.tool_provider import (
     FunctionTool,
@@ -25,8 +25,6 @@ class Arguments(BaseModel):
     calls reach it at localhost, and share its /tmp. Its changes to the workspace are thrown away.
     `start` waits until it listens, and restarts one of the same name. `output` gives what it has
     written since. `expose` asks the user to open its port to their browser."""
-
-    model_config = ConfigDict(extra="ignore")
 
     action: Literal["start", "output", "stop", "list", "expose"]
     name: str = "server"

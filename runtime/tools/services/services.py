@@ -1,7 +1,6 @@
 """Starts, reads, exposes and stops services by name, for programs and for the `service` tool."""
 
 import contextlib
-import math
 import re
 import threading
 from collections.abc import Callable
@@ -233,7 +232,7 @@ def _as_result(work: Callable[[], Result]) -> Result:
 
 
 def _checked_wait(seconds: float) -> float:
-    if math.isnan(seconds) or not 0 <= seconds <= MAX_WAIT:
+    if not 0 <= seconds <= MAX_WAIT:  # Also true of NaN.
         raise FumehoodError(f"a wait must be from 0 to {MAX_WAIT} seconds")
     return seconds
 
