@@ -19,8 +19,8 @@ from .prompt import system_prompt
 from .providers.provider import Provider
 from .skill_tools import UseSkill, may_use_skills, skill_tools
 from .stop import StoppableProvider, StopToken
-from .tool_provider import FunctionTool, definitions_of, nothing_ran
-from .tools import definitions
+from .tool_provider import FunctionTool, defined, definitions_of, nothing_ran
+from .tools import TOOLS
 
 MAX_PROMPTS = 1000
 _TURNS = 4
@@ -83,7 +83,8 @@ def _pick(prompt: str, menu: SkillIndex, workspace: str, provider: Provider) -> 
     def idle(_: object) -> Result:
         return nothing_ran("this tool is not available just now")
 
-    tools = {t.name: FunctionTool(t.name, t.description, t.schema, idle) for t in definitions()}
+    built_in = (defined(name, arguments) for name, arguments in TOOLS.items())
+    tools = {t.name: FunctionTool(t.name, t.description, t.schema, idle) for t in built_in}
     tools |= {tool.name: tool for tool in skill_tools(menu, use)}
     offered = definitions_of(tools.values())
     system = valid_utf8(system_prompt(workspace, menu.listing(prompt)))

@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 
 from fumehood.policy import Action, Verdict
 from fumehood.runtime.gate import Gate
-from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.result import Result
 from fumehood.runtime.skills.index import SkillIndex
 
-from .tool_provider import FunctionTool, function_tool
+from .tool_provider import FunctionTool, function_tool, text_result
 
 
 class UseSkill(BaseModel):
@@ -36,8 +36,7 @@ def skill_tools(menu: SkillIndex, use: Callable[[UseSkill], Result]) -> list[Fun
     """A search needs no verdict: it shows only what the prompt would list, given room."""
 
     def search(arguments: SearchSkills) -> Result:
-        found = menu.search(arguments.query) or "No skill matches."
-        return Result(outcome=Outcome.APPLIED, status=0, stdout=found.encode(errors="replace"))
+        return text_result(menu.search(arguments.query) or "No skill matches.")
 
     tools = [replace(function_tool("use_skill", UseSkill, use), resumes=True)] if menu else []
     return tools + ([] if menu.fits else [function_tool("search_skills", SearchSkills, search)])

@@ -34,6 +34,11 @@ def definitions_of(tools: Iterable[FunctionTool]) -> list[Tool]:
     return [Tool(t.name, t.description, t.schema) for t in {t.name: t for t in tools}.values()]
 
 
+def text_result(text: str, label: str = "") -> Result:
+    stdout = text.encode(errors="replace")
+    return Result(outcome=Outcome.APPLIED, command=label, status=0, stdout=stdout)
+
+
 def nothing_ran(why: str) -> Result:
     return Result(outcome=Outcome.REFUSED, message=f"nothing ran: {why}.")
 

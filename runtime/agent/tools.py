@@ -13,8 +13,7 @@ from fumehood.runtime.gate.admission import checked
 from fumehood.runtime.host.output import KEPT_BYTES
 from fumehood.runtime.result import Outcome, Result
 
-from .messages import Tool
-from .tool_provider import FunctionTool, defined, function_tool, nothing_ran
+from .tool_provider import FunctionTool, function_tool, nothing_ran
 
 SHELL_SECONDS = 600
 _READ_LINES = 2000
@@ -149,10 +148,6 @@ class Search(Arguments):
 
 _BUILT_IN: tuple[type[Arguments], ...] = (Shell, Read, Write, Edit, Search)
 TOOLS = {tool.__name__.lower(): tool for tool in _BUILT_IN}
-
-
-def definitions() -> list[Tool]:
-    return [defined(name, arguments) for name, arguments in TOOLS.items()]
 
 
 def built_in(caller: Caller) -> list[FunctionTool]:

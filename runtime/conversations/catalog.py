@@ -40,21 +40,6 @@ class Talk:
     influences: tuple[str, ...]
 
 
-def find(database: ConversationDatabase, start: str | None, workspace: str) -> str:
-    """Resolve an id prefix, or return the id of the workspace's newest conversation."""
-    if start is None:
-        query = """
-            SELECT id FROM conversations JOIN turns ON conversation = id AND turn = 1
-            WHERE workspace = ?
-            ORDER BY updated DESC LIMIT 1
-        """
-        if not (found := database.rows(query, os.fsencode(workspace))):
-            message = f"there is no conversation in {workspace} yet"
-            raise FumehoodError(message, fix="fumehood conversations list --all")
-        return str(found[0][0])
-    return _one(database, "conversations", "conversation", start)
-
-
 def _one(database: ConversationDatabase, table: str, noun: str, start: str) -> str:
     start = valid_utf8(start.strip().lower())
     query = f"SELECT id FROM {table} WHERE substr(id, 1, ?) = ? ORDER BY length(id) LIMIT 2"
@@ -79,7 +64,19 @@ class Conversations(OnState):
 
     def store_of(self, start: str | None) -> ConversationStore:
         """Internal: the rows of the conversation with this id prefix, or of the newest."""
-        return ConversationStore(self._database, find(self._database, start, self._state.workspace))
+        database, workspace = self._database, self._state.workspace
+        if start is not None:
+            key = _one(database, "conversations", "conversation", start)
+            return ConversationStore(database, key)
+        query = """
+            SELECT id FROM conversations JOIN turns ON conversation = id AND turn = 1
+            WHERE workspace = ?
+            ORDER BY updated DESC LIMIT 1
+        """
+        if not (found := database.rows(query, os.fsencode(workspace))):
+            message = f"there is no conversation in {workspace} yet"
+            raise FumehoodError(message, fix="fumehood conversations list --all")
+        return ConversationStore(database, found[0][0])
 
     @explained()
     def list(self, *, everywhere: bool = False) -> _Listed[Talk]:

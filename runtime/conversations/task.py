@@ -18,7 +18,7 @@ from fumehood.runtime.agent.prompt import instructions_of, subagent_prompt, syst
 from fumehood.runtime.agent.skill_tools import UseSkill, may_use_skills, skill_tools
 from fumehood.runtime.agent.stop import StopError, StopToken
 from fumehood.runtime.agent.subagent import Agent
-from fumehood.runtime.agent.tool_provider import FunctionTool, ToolContext, nothing_ran
+from fumehood.runtime.agent.tool_provider import FunctionTool, ToolContext, nothing_ran, text_result
 from fumehood.runtime.agent.tools import built_in
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result
@@ -182,8 +182,7 @@ class Task:
         nested = ActiveLoop(own, active.progress.within(), active.hooks, False)
         done = self._run_within(nested, name)
         if (ending := done.ending).outcome is Outcome.APPLIED:
-            answer = done.answer.encode(errors="replace")
-            return Result(outcome=Outcome.APPLIED, command=label, status=0, stdout=answer)
+            return text_result(done.answer, label)
         if ending.outcome is Outcome.TIMEOUT:
             raise StopError(ending)
         message, question = f"in the skill {name}, {ending.message}", ending.question

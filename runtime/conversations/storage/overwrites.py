@@ -74,15 +74,11 @@ def _knowledge(store: ConversationStore, actor: str, root: str) -> tuple[float, 
         for label, began in labels
         if label.startswith("read ")
     }
-    return _spawned(store, actor), reads
-
-
-def _spawned(store: ConversationStore, actor: str) -> float:
     query = """
         SELECT began FROM loops JOIN calls ON calls.loop = parent AND slot = origin
         WHERE loops.id = ?
     """
-    return float(min((row[0] for row in store.rows(query, actor)), default=0))
+    return float(min((row[0] for row in store.rows(query, actor)), default=0)), reads
 
 
 def _lines(

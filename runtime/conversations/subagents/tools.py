@@ -16,7 +16,12 @@ from fumehood.runtime.agent.loop import stopped_by
 from fumehood.runtime.agent.progress import Progress
 from fumehood.runtime.agent.stop import StopCause, StopError
 from fumehood.runtime.agent.subagent import ACTIVE, PAUSED, Agent, AgentEvent, AgentState
-from fumehood.runtime.agent.tool_provider import FunctionTool, function_tool, nothing_ran
+from fumehood.runtime.agent.tool_provider import (
+    FunctionTool,
+    function_tool,
+    nothing_ran,
+    text_result,
+)
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Permission
 from fumehood.runtime.result import Outcome, Result
@@ -71,11 +76,6 @@ class SteerAgent(BaseModel):
     text: str = Field("", max_length=_TEXT)
 
 
-def _said(text: str, label: str) -> Result:
-    stdout = text.encode(errors="replace")
-    return Result(outcome=Outcome.APPLIED, command=label, status=0, stdout=stdout)
-
-
 class AgentTools:
     """`spawn_agent`, `wait_agent` and `steer_agent`, for one loop."""
 
@@ -105,7 +105,7 @@ class AgentTools:
         own, role = self._context, normalize_name(asked.role)
         label, slot = f"spawn_agent {role}", own.transcript.slot
         if key := own.transcript.child(slot):
-            return _said(f"Subagent {key} has started.", label)
+            return text_result(f"Subagent {key} has started.", label)
         try:
             spec = self._spec(asked, role)
         except FumehoodError as error:
@@ -123,7 +123,7 @@ class AgentTools:
             key = Transcript.begin(own.store, own.transcript, slot, spec, [opening]).id
             self._subagents.add(key, own.transcript.id, **facts)
         self._pool.start(self._parent, key)
-        return _said(f"Subagent {key} has started.", label)
+        return text_result(f"Subagent {key} has started.", label)
 
     def _spec(self, asked: SpawnAgent, role: str) -> LoopSpec:
         gate = self._context.gate
@@ -196,7 +196,7 @@ class AgentTools:
             texts = self._context.take_reports(asked.ids)
         busy = [heading(a, a.state) for a in agents if a.state in ACTIVE | PAUSED]
         nothing = "No subagent is at work, and you have had every report."
-        return _said("\n\n".join([*texts, *busy]) or nothing, "wait_agent")
+        return text_result("\n\n".join([*texts, *busy]) or nothing, "wait_agent")
 
     def _stop_for(self, agents: list[Agent]) -> None:
         """Stop this loop too if one of these is paused until the user acts."""
@@ -231,7 +231,7 @@ class AgentTools:
                 self._act(self._subagents.get(agent.id), action, asked.text)
         except FumehoodError as error:
             return nothing_ran(str(error))
-        return _said(heading(agent, self._subagents.get(agent.id).state), label)
+        return text_result(heading(agent, self._subagents.get(agent.id).state), label)
 
     def _act(self, agent: Agent, action: str, text: str) -> None:
         if action in ("interrupt", "cancel"):

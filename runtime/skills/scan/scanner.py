@@ -56,8 +56,7 @@ def scan_folder(folder: Path, *, brief: bool = False) -> tuple[Finding, ...]:
     functions: set[str] = set()
     left = MAX_BYTES
 
-    def add(finding: Finding) -> None:
-        f = finding
+    def add(f: Finding) -> None:
         if f.kind == "function":
             functions.add(f.value)
             return

@@ -167,7 +167,7 @@ class _RelayTransport(httpx2.AsyncBaseTransport):
             "body": base64.b64encode(await request.aread()).decode(),
         }
         self._open[number], parts = anyio.create_memory_object_stream[dict[str, Any]](MAX_OUTPUT)
-        head = {"error": "the sandbox has ended"}
+        head: dict[str, Any] = {"error": "the sandbox has ended"}
         with contextlib.suppress(*_CLOSED, anyio.EndOfStream):
             if not self._has_ended:
                 await self._lines.send(json.dumps(message))
@@ -176,14 +176,11 @@ class _RelayTransport(httpx2.AsyncBaseTransport):
             self._open.pop(number).close()
             parts.close()
             raise httpx2.ConnectError(head["error"])
-        return self._response(request, head, _Body(self, number, parts))
-
-    def _response(self, request: httpx2.Request, head: Any, body: "_Body") -> httpx2.Response:
         if request.method == "POST":
             self._on_status(head["status"])
         headers = [(k, v) for k, v in head["headers"] if k.lower() not in _DROPPED_HEADERS]
         raw = [(k.encode("latin-1"), v.encode("latin-1")) for k, v in headers]
-        return httpx2.Response(head["status"], headers=raw, stream=body)
+        return httpx2.Response(head["status"], headers=raw, stream=_Body(self, number, parts))
 
     async def drop(self, number: int, *, early: bool) -> None:
         if sender := self._open.pop(number, None):
