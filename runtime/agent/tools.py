@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.admission import checked
 from fumehood.runtime.host.output import KEPT_BYTES
 from fumehood.runtime.result import Outcome, Result
 
-from .messages import Tool
-from .tool_provider import FunctionTool, defined, function_tool, nothing_ran
+from .tool_provider import FunctionTool, function_tool, nothing_ran
 
 SHELL_SECONDS = 600
 _READ_LINES = 2000
@@ -42,8 +41,6 @@ def _script(text: str, *arguments: object) -> tuple[str, ...]:
 
 class Arguments(BaseModel):
     """The validated arguments of a built-in tool. A subclass's docstring is for the model."""
-
-    model_config = ConfigDict(extra="ignore")
 
     def problem(self) -> str | None:
         """Why these cannot be a command's arguments, if so. File content is not checked."""
@@ -151,10 +148,6 @@ class Search(Arguments):
 
 _BUILT_IN: tuple[type[Arguments], ...] = (Shell, Read, Write, Edit, Search)
 TOOLS = {tool.__name__.lower(): tool for tool in _BUILT_IN}
-
-
-def definitions() -> list[Tool]:
-    return [defined(name, arguments) for name, arguments in TOOLS.items()]
 
 
 def built_in(caller: Caller) -> list[FunctionTool]:
