@@ -41,9 +41,9 @@ class _Hosts:
         self.restricting = _ByHost(restricting, only_detailed=True)
         allowing = [p for e in engines for s in (*e.allowed, e.asked) for p, _ in s.hosts]
         named = {(p.host, int(p.port)) for p in allowing if p.port and p.port != "*"}
-        self.named = named | {(p.host, n) for p in allowing if not p.port for n in (80, 443)}
-        self.ports = frozenset(port for host, port in self.named if host not in LOCAL)
-        self.host_ports = {port: h for h, port in sorted(self.named, reverse=True) if h in LOCAL}
+        named |= {(p.host, n) for p in allowing if not p.port for n in (80, 443)}
+        self.ports = frozenset(port for host, port in named if host not in LOCAL)
+        self.host_ports = {port: h for h, port in sorted(named, reverse=True) if h in LOCAL}
 
 
 class NetAccess:
@@ -52,10 +52,9 @@ class NetAccess:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         self._policy, self._chain = policy, chain
         self._hosts = hosts = policy.cache(("net", chain), lambda: _Hosts(policy, chain))
-        self.named_ports = hosts.named
-        """Each host and port that a rule names literally, and might let through."""
         self.ports, self.host_ports = hosts.ports, hosts.host_ports
-        """Of those, the ports of other machines; and this machine's, each with its name."""
+        """The ports that a rule names literally and might let through: those of other machines,
+        and this machine's, each with its name."""
         self.has_detail = bool(hosts.detailed.rows)
         self.decide = lru_cache(maxsize=256)(self._decide)
         self.needs_detail = lru_cache(maxsize=256)(self._needs_detail)

@@ -11,8 +11,6 @@ from .change import (
     in_order,
     is_file,
     is_folder,
-    is_same,
-    parent_of,
     with_xattrs_of,
 )
 from .changesets import ChangeSet
@@ -33,6 +31,6 @@ __all__ = [
     "Checkpoint", "ConflictError", "Entry", "History", "Kind", "Manifest", "NoCheckpointError",
     "Recoverable", "RollbackError", "Source", "Tree", "Workspace", "ancestors_of", "database_of",
     "files_of", "find_obstacles", "folder_identity", "folders_above", "in_order", "is_file",
-    "is_folder", "is_git_object", "is_never_overwritten", "is_same", "open_file", "parent_of",
-    "was_only_read", "with_xattrs_of",
+    "is_folder", "is_git_object", "is_never_overwritten", "open_file", "was_only_read",
+    "with_xattrs_of",
 ]  # fmt: skip

@@ -21,11 +21,11 @@ from fumehood.policy import (
     PolicyError,
     SandboxChoice,
     Subject,
-    Terms,
     Verdict,
 )
 from fumehood.policy.patterns.index import LiteralIndex
 from fumehood.policy.patterns.paths import glob_matches, literals_of, translate
+from fumehood.policy.verdict import Terms
 from fumehood.runtime.gate.judging.judge import item_of
 from support.rules import CONTEXT, chain_of, file_of, verdict
 from support.team import SAMPLES, actions, chains, rules_about
