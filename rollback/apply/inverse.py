@@ -32,7 +32,8 @@ def through_reversals(
 
     Such a file is known by its size and times alone, and putting it back gave it new ones.
     """
-    expected = {c.path: c.before for c in changes.changes if c.before and _is_unhashed(c.before)}
+    befores = ((c.path, c.before) for c in changes.changes if c.before)
+    expected = {path: e for path, e in befores if e.kind is Kind.FILE and not e.content}
     first = {change.path: change for change in store.manifest(checkpoint.stage).changes}
     for other in later if expected else ():
         origins = {c.path: c for c in store.manifest(other.stage).changes if c.path in expected}
@@ -64,7 +65,3 @@ def _expecting(change: Change, before: Entry) -> Change:
     if in_place and old and after and old.mtime_ns == after.mtime_ns:
         after = after._replace(mtime_ns=before.mtime_ns)
     return Change(path, before, after, in_place)
-
-
-def _is_unhashed(entry: Entry) -> bool:
-    return entry.kind is Kind.FILE and not entry.content

@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from ..backend import Factory, Sandbox
@@ -37,6 +37,7 @@ class Bubblewrap:
     def __init__(self, state: Path, program: str) -> None:
         self._cache, self._program = state / "cache", program
         self._open_watcher, self._joiner = OpenWatcher(), NetworkJoiner()
+        self._etc_sources = cache(etc_sources)
 
     def close(self) -> None:
         self._open_watcher.close()
@@ -45,10 +46,6 @@ class Bubblewrap:
     @cached_property
     def _seccomp(self) -> bytes:
         return compiled_filter(self._cache)
-
-    @cached_property
-    def _etc_sources(self) -> list[str]:
-        return etc_sources()
 
     @cached_property
     def _cgroups(self) -> dict[Stop, ParentCgroup]:
@@ -84,7 +81,7 @@ class Bubblewrap:
         return diagnose(stderr, self._program)
 
     def prepare(self, limits: Limits) -> Factory:
-        etc = etc_folder(self._cache, self._etc_sources, preload=bool(shim_file()))
+        etc = etc_folder(self._cache, self._etc_sources(), preload=bool(shim_file()))
         return Factory(self._make, etc)
 
     def _make(self, area: StagingArea, etc: Path) -> Sandbox:

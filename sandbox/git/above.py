@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection
 from functools import cached_property
 
-from fumehood.rollback.change import ancestors_of
+from fumehood.rollback.change import folders_above
 
 from ..spec import within
 from ..view.snapshot import Listing, TreeSnapshot, join
@@ -33,7 +33,7 @@ class TreeAbove:
 
     @cached_property
     def _on_the_way(self) -> set[str]:
-        return {above for path in self.mount_points for above in ancestors_of(path)}
+        return folders_above(self.mount_points)
 
     def _is_kept(self, path: str, is_folder: bool) -> bool:
         tracked = self._above.tracked

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fumehood.frozen import frozen
+from fumehood.rollback.change import folders_above
 
 
 class TrackedPaths:
@@ -23,11 +24,7 @@ class TrackedPaths:
 
     @cached_property
     def folders(self) -> frozenset[str]:
-        found: set[str] = set()
-        level = self.files
-        while level := frozenset(path.rpartition("/")[0] for path in level) - {""}:
-            found |= level
-        return frozenset(found)
+        return frozenset(folders_above(self.files))
 
 
 @frozen

@@ -294,7 +294,7 @@ def _needed(mounts: list[Mount], workspace: str, state: str) -> list[Mount]:
     """Without those that are gone, and the installations that something else shows anyway."""
     kept: list[Mount] = []
     for mount in sorted(mounts, key=lambda m: (len(m.path), m.search_depth is not None)):
-        above = [m.path for m in kept] + [workspace, state] * (mount.search_depth is not None)
+        above = (workspace, state, *(m.path for m in kept))
         shown = mount.search_depth is not None and any(within(mount.path, p) for p in above)
         usable = os.path.isdir(mount.path) or os.path.isfile(mount.path)
         if usable and not shown and mount.path not in (workspace, *(m.path for m in kept)):
