@@ -1,4 +1,4 @@
-"""The placeholders that a call sees instead of secrets, and their substitution in requests.
+"""The placeholders that a call sees instead of secrets. The gate decides when to swap them.
 
 Guarantees: a placeholder is random, and good for this call alone; and it is swapped only toward
 its secret's hosts, and only in the place that the binding names. Never in a body or a path.

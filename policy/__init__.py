@@ -24,11 +24,3 @@ from .root_only import check_root_only
 from .rule import Context, Layer, Limits, Notify, PolicyFile
 from .subject import Chain, Subject
 from .verdict import Action, Basis, Decision, Verdict
-
-__all__ = [
-    "BULK_DELETE", "MAX_BYTES", "STARTERS", "Action", "Basis", "Chain", "Context",
-    "Decision", "Layer", "Limits", "NetAccess", "Notify", "PathClasses", "Policy", "PolicyError",
-    "PolicyFile", "PolicyReader", "ReadAccess", "SandboxChoice", "Subject", "Verdict",
-    "always_asked", "check_root_only", "commands_of", "from_compiled", "is_bytecode",
-    "is_tool_cache", "json_schema", "parse_policy", "read_policy", "starter_policy", "to_compiled",
-]  # fmt: skip

@@ -25,12 +25,3 @@ from .store.manifest import Manifest
 from .store.objects import Source
 from .syscalls import folder_identity
 from .tree import Tree
-
-__all__ = [
-    "DEFAULT_CAP", "EVERYTHING", "SCHEMA", "SIDE_FILES", "BusyError", "Change", "ChangeSet",
-    "Checkpoint", "ConflictError", "Entry", "History", "Kind", "Manifest", "NoCheckpointError",
-    "Recoverable", "RollbackError", "Source", "Tree", "Workspace", "ancestors_of", "database_of",
-    "files_of", "find_obstacles", "folder_identity", "folders_above", "in_order", "is_file",
-    "is_folder", "is_git_object", "is_never_overwritten", "open_file", "was_only_read",
-    "with_xattrs_of",
-]  # fmt: skip

@@ -1,50 +1,38 @@
 """Run one command as a spec says; report its output and its changes."""
 
-from .backend import OnPull as OnPull
-from .base_system import user_name as user_name
-from .bubblewrap.backend import Bubblewrap as Bubblewrap
-from .bubblewrap.diagnosis import INSTALL_BUBBLEWRAP as INSTALL_BUBBLEWRAP
-from .cleanup import sweep_all as sweep_all
-from .egress.addresses import listening_ports as listening_ports
-from .egress.contract import AllowedRequest as AllowedRequest
-from .egress.contract import Egress as Egress
-from .egress.contract import Foreground as Foreground
-from .egress.contract import Outbound as Outbound
-from .egress.contract import RefusedError as RefusedError
-from .egress.contract import host_and_port as host_and_port
-from .egress.trust import TrustStore as TrustStore
-from .errors import SandboxError as SandboxError
-from .git.index import GitIndex as GitIndex
-from .git.layout import Repository as Repository
-from .git.layout import alternates as alternates
-from .git.layout import read_file as read_file
-from .git.layout import top_of as top_of
-from .git.spec import Above as Above
-from .git.spec import GitSpec as GitSpec
-from .git.spec import TrackedPaths as TrackedPaths
-from .git.view import DEFAULT_IGNORE as DEFAULT_IGNORE
-from .git.view import USER_SETTINGS as USER_SETTINGS
-from .runner import STAGES as STAGES
-from .runner import Runner as Runner
-from .runner import open_docker as open_docker
-from .scratch import Scratch as Scratch
-from .scratch import open_folder as open_folder
-from .scratch import remove as remove
-from .scratch import sweep as sweep
-from .scratch import try_lock as try_lock
-from .spec import HOME as HOME
-from .spec import OWN_FILES as OWN_FILES
-from .spec import RUNTIME as RUNTIME
-from .spec import Limits as Limits
-from .spec import Mount as Mount
-from .spec import Report as Report
-from .spec import Signals as Signals
-from .spec import Spec as Spec
-from .spec import Stop as Stop
-from .spec import Streams as Streams
-from .spec import within as within
-from .view.scanner import TreeScanner as TreeScanner
-from .view.scanner import WorkspaceLayout as WorkspaceLayout
-from .view.toolchain import SYSTEM_FOLDERS as SYSTEM_FOLDERS
-from .view.toolchain import find_toolchain as find_toolchain
-from .view.toolchain import leads_through as leads_through
+from .backend import OnPull
+from .base_system import user_name
+from .bubblewrap.backend import INSTALL_BUBBLEWRAP, Bubblewrap
+from .cleanup import sweep_all
+from .egress.addresses import listening_ports
+from .egress.contract import (
+    AllowedRequest,
+    Egress,
+    Foreground,
+    Outbound,
+    RefusedError,
+    host_and_port,
+)
+from .egress.trust import TrustStore
+from .errors import SandboxError
+from .git.index import GitIndex
+from .git.layout import Repository, alternates, read_file, top_of
+from .git.spec import Above, GitSpec, TrackedPaths
+from .git.view import DEFAULT_IGNORE, USER_SETTINGS
+from .runner import STAGES, Runner, open_docker
+from .scratch import Scratch, open_folder, remove, sweep, try_lock
+from .spec import (
+    HOME,
+    OWN_FILES,
+    RUNTIME,
+    Limits,
+    Mount,
+    Report,
+    Signals,
+    Spec,
+    Stop,
+    Streams,
+    within,
+)
+from .view.scanner import TreeScanner, WorkspaceLayout
+from .view.toolchain import SYSTEM_FOLDERS, find_toolchain, leads_through

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from fumehood.sandbox import remove
 from fumehood.sandbox.bubblewrap.system import etc_folder
-from fumehood.sandbox.docker.image_links import refuse_links
+from fumehood.sandbox.docker.backend import refuse_links
 from fumehood.sandbox.egress.trust import CA_VARIABLES
 from fumehood.sandbox.seccomp import compiled_filter
 from support import PROJECT, Hood

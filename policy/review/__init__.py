@@ -4,8 +4,3 @@ from .compare import Difference, Direction, compare, gains
 from .expectations import Expectation, check_expectations
 from .lint import PolicyWarning, lint
 from .quoting import exact_pattern, quoted
-
-__all__ = [
-    "Difference", "Direction", "Expectation", "PolicyWarning", "check_expectations", "compare",
-    "exact_pattern", "gains", "lint", "quoted",
-]  # fmt: skip

@@ -3,5 +3,3 @@
 from .messages import format_result
 from .progress import Observer, TaskResult, ended
 from .tool_provider import FunctionTool
-
-__all__ = ["FunctionTool", "Observer", "TaskResult", "ended", "format_result"]

@@ -1,4 +1,4 @@
-"""The model's tools. Each is a call through the gate: none opens a file in this process."""
+"""The shell and file tools. Each is a call through the gate: none opens a file in this process."""
 
 import hashlib
 from abc import abstractmethod

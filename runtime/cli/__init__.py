@@ -1,5 +1,3 @@
 """The command line: it parses arguments, calls the API and prints the results."""
 
 from .app import main
-
-__all__ = ["main"]

@@ -142,8 +142,6 @@ class Conversation(Closing):
             return _bad_limit().result
         return self._gate.call(request)
 
-    _call = submit
-
     def run(
         self, task: str, *, observer: "Observer | None" = None, **options: "Unpack[Options]"
     ) -> "TaskResult":

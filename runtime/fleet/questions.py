@@ -13,8 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fumehood.approvals import Answer, Item, Question
-from fumehood.approvals import State as Status
+from fumehood.approvals import Answer, Item, Question, State as Status
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.result import Outcome, Result

@@ -14,18 +14,3 @@ from .request import (
     Request,
     ServiceRequest,
 )
-
-__all__ = [
-    "AnyRequest",
-    "Authority",
-    "CallHooks",
-    "Gate",
-    "InProcessRequest",
-    "InternalRequest",
-    "Permission",
-    "Principal",
-    "Request",
-    "ServiceRequest",
-    "Signals",
-    "Streams",
-]

@@ -1,11 +1,16 @@
-"""On whose behalf a call acts.
+"""On whose behalf a call acts. This is what keeps a subagent or skill from widening its rights.
 
 Guarantees: a derived authority has every subject and influence of its parent, at least its depth,
-and at most its writable folder. The strictest verdict in a chain holds, so a skill, plugin or
-subagent gains nothing by being derived. Only a skill that the person chose brings its own rights
-in place of `agent`'s, and only if the person also chose every subject before it.
+and at most its writable folder. The strictest verdict in a chain holds, so deriving gains nothing.
+Only a person can give a child more: by choosing a skill, which then brings its own rights in place
+of `agent`'s if they also chose every subject before it; or by a policy rule for certain depths.
+A conversation shares one influence with its skills and subagents, since they share files; and
+whoever stores it has done so before `Influence.add` returns.
 """
 
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import field, replace
 
 from fumehood.frozen import frozen
@@ -13,8 +18,57 @@ from fumehood.policy import Chain, Subject
 from fumehood.runtime.errors import FumehoodError
 from fumehood.sandbox import within
 
-from .influence import Influence
 from .principal import Principal
+
+Storer = Callable[[tuple[Subject, ...]], object]
+
+
+class Influence:
+    """The subjects whose output the model has read. Their rules bind what cannot be undone."""
+
+    def __init__(self) -> None:
+        self.subjects: tuple[Subject, ...] = ()
+        self._lock, self._storers = threading.Lock(), list[Storer]()
+
+    def add(self, subjects: Iterable[Subject]) -> None:
+        # A chosen subject would lift the defaults of `agent`.
+        more = [replace(subject, chosen=False) for subject in subjects if not subject.is_agent]
+        with self._lock:
+            self._become(tuple(dict.fromkeys((*self.subjects, *more))))
+
+    def clear(self, names: Iterable[str]) -> None:
+        """Only the person may."""
+        with self._lock:
+            cleared = set(names)
+            self._become(tuple(s for s in self.subjects if s.name not in cleared))
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self._storers) > 1
+
+    def _become(self, subjects: tuple[Subject, ...]) -> None:
+        if subjects != self.subjects:
+            for store in self._storers:
+                store(subjects)
+            self.subjects = subjects
+
+    @contextmanager
+    def kept_by(self, store: Storer) -> Iterator[None]:
+        with self._lock:
+            store(self.subjects)
+            self._storers.append(store)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._storers.remove(store)
+
+    def over(self, chain: Chain) -> Chain:
+        """The chain that what cannot be undone is judged for."""
+        if not (influence := self.subjects):
+            return chain
+        acting = {replace(subject, chosen=False) for subject in chain.others}
+        return replace(chain, others=(*(s for s in influence if s not in acting), *chain.others))
 
 
 @frozen

@@ -17,8 +17,7 @@ from fumehood.runtime.state.policies import Policies, given_as_text, given_from_
 from fumehood.runtime.state.state import State, number_setting
 
 from .approval.answerer import Answerer
-from .judging.judge import Judgement, judge
-from .judging.verdicts import Verdicts
+from .judging.judge import Judgement, Verdicts, judge
 
 
 def longest_wait() -> float:

@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from typing import Any
 
-from fumehood.approvals import Item, Question, new_id
-from fumehood.approvals import State as Status
+from fumehood.approvals import Item, Question, State as Status, new_id
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import explained
 from fumehood.runtime.result import Result, listed

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 from fumehood.sandbox import within
 
@@ -16,3 +17,15 @@ def find_program(name: str, workspace: str, first: tuple[str, ...] = ()) -> str 
         if found and (folder in SYSTEM_PATH or not any(within(p, workspace) for p in places)):
             return found
     return None
+
+
+def path_outside(workspace: str) -> str:
+    """The user's PATH without the folders that lie in the workspace, or are reached through it."""
+
+    def is_outside(folder: Path) -> bool:
+        steps = (folder, *folder.parents)
+        return not any(within(os.path.realpath(step), workspace) for step in steps)
+
+    named = (f for f in os.environ.get("PATH", "").split(":") if f.startswith("/"))
+    kept = (f for f in named if f in SYSTEM_PATH or is_outside(Path(f)))
+    return ":".join(dict.fromkeys((*kept, *SYSTEM_PATH)))

@@ -1,7 +1,9 @@
 """The Docker backend: the image's system, and the same stage, listeners and seccomp table."""
 
 import contextlib
+import json
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..backend import Factory, OnPull, Sandbox
@@ -15,8 +17,7 @@ from ..stage.area import StagingArea
 from .config import INIT, container_config, host_mounts
 from .container import Container
 from .copy_stage import CopyStage, forget_homes
-from .daemon import CLAIM, Daemon, Image
-from .image_links import refuse_links
+from .daemon import CLAIM, Daemon, Image, docker_errors
 
 _SHARED = (Strategy("overlay", layers=True), Strategy("mirror", layers=False))
 _COPY = Strategy("copy", layers=False)
@@ -116,3 +117,32 @@ def _init_program(cache: Path) -> str:
     cause = "the Docker backend needs a small static program, which was not built at install"
     fix = "install gcc and libc6-dev (Fedora: glibc-static), then fumehood again"
     raise SandboxError(cause, fix)
+
+
+def refuse_links(
+    daemon: Daemon, image: Image, places: Iterable[str], labels: Mapping[str, str], cache: Path
+) -> None:
+    """An image's id is a digest of its content, so what is learnt of it holds for good.
+
+    By its own symlinks, an image could make a mask miss its file, or replace the init process.
+    """
+    file, probe = cache / f"image-1-{image.id.rpartition(':')[2]}.json", ""
+    known: dict[str, str] = {}
+    with contextlib.suppress(OSError, ValueError):
+        known = json.loads(file.read_bytes())
+    with docker_errors("look into the image"), contextlib.ExitStack() as stack:
+        for place in (tops := set(places)):
+            ancestry = [str(path) for path in (*reversed(Path(place).parents), Path(place))][1:]
+            for path in (
+                ancestry if tops.isdisjoint(ancestry[:-1]) else ()
+            ):  # Not below a mount of ours.
+                if path not in known:
+                    probe = probe or stack.enter_context(daemon.unstarted(image.id, labels))
+                    known[path] = daemon.kind_of(probe, path)
+                if known[path] == "link":
+                    cause = f"the image has a link at {path}, on the way to {place}"
+                    raise SandboxError(cause, "use an image that has a plain folder there")
+                if known[path] != "folder":
+                    break
+    if probe:
+        write_atomically(file, json.dumps(known).encode())

@@ -1,8 +1,7 @@
 import base64
 import itertools
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood.credentials import Redactor, Stream
 

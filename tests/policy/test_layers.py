@@ -6,8 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood.approvals import SCHEMA, Question, Queue, Scope, Shape
 from fumehood.policy import (

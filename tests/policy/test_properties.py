@@ -1,5 +1,4 @@
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood.policy import Action, Chain, Policy, ReadAccess, Subject, Verdict
 from support.rules import CONTEXT, file_of

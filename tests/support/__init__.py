@@ -113,7 +113,7 @@ class Hood:
 
         with open(reader), open(writer, "w"):
             streams = Streams(on_stdout, bool, reader)
-            return conversation._call(Request(f"{command}; echo ready; read -r _", streams, 60))
+            return conversation.submit(Request(f"{command}; echo ready; read -r _", streams, 60))
 
 
 def write(folder, files):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from fumehood.policy import Action, Chain, Subject
 from fumehood.rollback import ancestors_of
-from fumehood.runtime.gate.judging.verdicts import MOST_LETTERS
+from fumehood.runtime.gate.judging.judge import MOST_LETTERS
 from fumehood.sandbox import host_and_port
 
 from ..audit_filter import Entry

@@ -19,7 +19,7 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state import policies
-from fumehood.runtime.state.policy_cache import beside
+from fumehood.runtime.state.policies import beside
 
 from .fetch import Origin
 from .signature import Statement, refusal, serial_at, verified

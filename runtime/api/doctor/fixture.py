@@ -1,4 +1,4 @@
-"""The temporary environment in which doctor runs its probes."""
+"""A check's result, and the temporary environment in which doctor runs its probes."""
 
 import json
 import tempfile
@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from fumehood.credentials import Binding
+from fumehood.frozen import frozen
 from fumehood.policy import Chain, Layer
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate, Request
@@ -16,7 +17,7 @@ from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import open_state
 from fumehood.sandbox import Scratch, Streams, sweep
 
-from .check import BUG
+from .probes import BUG
 
 
 class _GivenPolicyOnly(Policies):
@@ -26,6 +27,19 @@ class _GivenPolicyOnly(Policies):
         super().__init__(workspace, file, {str(file): None})
         self.layers = [layer for layer in self.layers if layer[1] is Layer.GIVEN]
         self._sources = [source for source in self._sources if source.layer is Layer.GIVEN]
+
+
+@frozen
+class Check:
+    """The result of one check or probe."""
+
+    name: str
+    status: str
+    """`ok`, `warning` or `failed`."""
+    detail: str
+    fix: str = ""
+    place: str = ""
+    """For a probe of `full`: the backend and the stage, as in `docker overlay`."""
 
 
 class ProbeFixture(ExitStack):

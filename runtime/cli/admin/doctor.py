@@ -6,8 +6,7 @@ from dataclasses import asdict
 import click
 
 from fumehood.approvals import visible
-from fumehood.runtime.api.doctor import Check
-from fumehood.runtime.api.doctor import doctor as examine
+from fumehood.runtime.api.doctor import Check, doctor as examine
 from fumehood.runtime.result import EXIT_CODES, Outcome
 
 from ..calls import backend_options

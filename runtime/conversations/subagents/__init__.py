@@ -1,1 +1,1 @@
-"""Subagents: loops that work beside their parent's, one level deeper, and can only narrow."""
+"""Subagents: loops beside their parent's. `gate/authority.py` keeps them within its rights."""

@@ -12,8 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fumehood.approvals import Question
-from fumehood.approvals import State as Status
+from fumehood.approvals import Question, State as Status
 from fumehood.rollback import Change, Workspace
 from fumehood.runtime.gate.approval.answerer import Vouched
 from fumehood.runtime.gate.approval.service import ApprovalService

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from threading import Event
 
-from fumehood.approvals import Item, Question, Scope
-from fumehood.approvals import State as Status
+from fumehood.approvals import Item, Question, Scope, State as Status
 from fumehood.frozen import frozen
 from fumehood.runtime.state.state import State
 

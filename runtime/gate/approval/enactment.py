@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from fumehood.approvals import Question
-from fumehood.approvals import State as Status
+from fumehood.approvals import Question, State as Status
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import State

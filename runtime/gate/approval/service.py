@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fumehood.approvals import Answer, Question, shortened
-from fumehood.approvals import State as Status
+from fumehood.approvals import Answer, Question, State as Status, shortened
 from fumehood.rollback import Change, ChangeSet, folder_identity
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result

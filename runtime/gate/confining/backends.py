@@ -17,11 +17,11 @@ from fumehood.sandbox import (
     INSTALL_BUBBLEWRAP,
     STAGES,
     Bubblewrap,
+    OnPull as OnPull,
     Runner,
     SandboxError,
     open_docker,
 )
-from fumehood.sandbox import OnPull as OnPull
 
 BACKENDS = ("bwrap", "docker")
 DEFAULT_IMAGE = "python:3.13-bookworm"

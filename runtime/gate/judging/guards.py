@@ -1,5 +1,6 @@
 """Paths that the host runs or obeys, although no built-in list could know their names."""
 
+import hashlib
 import os
 import re
 import sys
@@ -8,11 +9,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from fumehood.policy.builtin import HARMLESS
-from fumehood.rollback import Change, Workspace, folders_above
+from fumehood.rollback import Change, Kind, Workspace, folders_above
 from fumehood.runtime.host.git_settings import git_settings
-from fumehood.sandbox import Repository, WorkspaceLayout, top_of, within
-
-from .git_lfs import is_lfs_setup
+from fumehood.sandbox import Repository, WorkspaceLayout, read_file, top_of, within
 
 _MODULE = re.compile(r"(\w+)(?:/__init__)?(?:\.[\w-]+)?\.(?:py|so)")
 _GIT_RUNS = re.compile(
@@ -112,3 +111,45 @@ def _shadows(path: str, folder: str) -> bool:
     # Python also tries the modules of other platforms, such as msvcrt.
     known = found[1] == "fumehood" or found[1] in sys.stdlib_module_names
     return known or (spec is not None and spec.origin is not None)
+
+
+_PATH = r"(?:.*/)?\.git/(?:modules/.+/)?(?:config|hooks/(pre-push|post-(?:checkout|commit|merge)))"
+_SETTING = b"[lfs]\n\trepositoryformatversion = 0\n"
+_MISSING = (
+    "This repository is configured for Git LFS but 'git-lfs' was not found on your path. "
+    "If you no longer wish to use Git LFS, remove this hook by deleting"
+)
+_WHERE = "the 'NAME' file in the hooks directory (set by 'core.hookspath'; usually '.git/hooks')"
+_COMPLAINTS = (
+    rf'echo >&2 "\n{_MISSING} .git/hooks/NAME.\n"',
+    rf'''echo >&2 "\n{_MISSING} '.git/hooks/NAME'.\n"''',
+    rf'echo >&2 "\n{_MISSING} {_WHERE}.\n"',
+    rf'printf >&2 "\n%s\n\n" "{_MISSING} {_WHERE}."',
+)
+_HOOK = '#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 || { %s; exit 2; }\ngit lfs NAME "$@"\n'
+
+
+def is_lfs_setup(change: Change, workspace: Workspace) -> bool:
+    """Whether it is one of the four hooks or the setting, exactly as git-lfs writes it.
+
+    They only run the user's own git-lfs, and without them a push would omit the large files.
+    """
+    before, after = change.before, change.after
+    if not after or not after.content or after.kind is not Kind.FILE:
+        return False
+    if not (found := re.fullmatch(_PATH, change.path)):
+        return False
+    if before and before.kind is not Kind.FILE:
+        return False
+    usual = before.mode if before else 0o775
+    if after.mode & ~usual:
+        return False
+    old = read_file(workspace.locate(change.path), 1 << 20) if before else b""
+    if not found[1]:
+        return bool(before) and old.endswith(b"\n") and after.content == _blob_id(old + _SETTING)
+    hooks = [(_HOOK % complaint).replace("NAME", found[1]).encode() for complaint in _COMPLAINTS]
+    return (not before or old in hooks) and after.content in map(_blob_id, hooks)
+
+
+def _blob_id(content: bytes) -> str:
+    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()

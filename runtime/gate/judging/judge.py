@@ -1,4 +1,4 @@
-"""Judging what a call really changed, path by path.
+"""Collecting the verdicts on a call's changes. `path_verdicts.py` takes each path's own.
 
 Guarantees: every change that is kept has a verdict, its own or that of the files inside it; no
 change is kept that touches a file which the chain may not read; and a change of time alone neither
@@ -6,8 +6,9 @@ refuses a call nor raises a question.
 """
 
 import math
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -18,10 +19,46 @@ from fumehood.progress import counted
 from fumehood.rollback import Change, ancestors_of, folders_above, in_order, is_folder
 from fumehood.runtime.result import Denial
 
-from .verdicts import MOST_TARGETS, Verdicts
-
 if TYPE_CHECKING:
     from .path_verdicts import PathVerdicts
+
+MOST_TARGETS = 100  # For each rule. Changes and connections are also logged one by one.
+MOST_LETTERS = 1000
+GRANT = "grant"
+"""Stands in the place of the rule, where an earlier "always" was the answer."""
+
+
+class Verdicts:
+    """Collects the verdicts of one call, from any thread."""
+
+    def __init__(self) -> None:
+        self._targets: dict[tuple[str, ...], dict[str, None]] = {}
+        self._cut: set[tuple[str, ...]] = set()
+        self._lock = threading.Lock()  # The proxy adds to them from its own thread.
+
+    def add(self, decisions: Iterable[Decision]) -> None:
+        for d in decisions:
+            self._add((str(d.verdict), d.subject, str(d.action), d.origin), d.target)
+
+    def add_granted(self, subject: str, action: str, target: str) -> None:
+        self._add(("allow", subject, action, GRANT), target)
+
+    def _add(self, key: tuple[str, ...], target: str) -> None:
+        with self._lock:
+            targets, target = self._targets.setdefault(key, {}), target[:MOST_LETTERS]
+            if len(targets) < MOST_TARGETS:
+                targets[target] = None
+            elif target not in targets:
+                self._cut.add(key)
+
+    def plain(self) -> list[dict[str, object]]:
+        with self._lock:
+            return [
+                dict(zip(("verdict", "subject", "action", "rule"), key, strict=True))
+                | {"targets": list(targets), "more": key in self._cut}
+                for key, targets in self._targets.items()
+            ]
+
 
 _MOVED_TO_CACHE = 'built-in  "It was moved to the name of a cache, and caches are dropped."'
 

@@ -18,6 +18,7 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate, InternalRequest
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.gate.confining.backends import BackendChoice
+from fumehood.runtime.host.programs import path_outside
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills.installed.declared import name_of
 from fumehood.runtime.skills.installed.environments import IN_IMAGE
@@ -27,7 +28,6 @@ from fumehood.runtime.state.state import State, open_state, places
 from fumehood.sandbox import Mount, Scratch, Streams, open_folder, sweep
 
 from .indexes import Indexes, configured_indexes
-from .search_path import path_outside
 
 MAX_ENTRIES = 500_000
 MAX_DEPTH = 64

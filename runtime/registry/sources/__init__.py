@@ -9,8 +9,6 @@ from fumehood.runtime.skills.installed.database import Origin
 from .location import checked_origin, origin_of
 from .tree import SourceTree, TooLargeError, folder_tree
 
-__all__ = ["SourceTree", "TooLargeError", "checked_origin", "open_source", "origin_of"]
-
 
 @contextmanager
 def open_source(origin: Origin, scratch: Path, state: Path, workspace: str) -> Iterator[SourceTree]:

@@ -21,12 +21,11 @@ from urllib.parse import unquote
 
 from fumehood.git_process import GitProcess, start_git
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
+from fumehood.runtime.host.programs import SYSTEM_PATH, find_program, path_outside
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.skills.content import MAX_BYTES
 from fumehood.runtime.skills.installed.database import Origin
 
-from ..packages.search_path import path_outside
 from .tree import CHUNK, MAX_PATH_BYTES, File, SizeLimit, SourceTree
 
 FETCH_SECONDS = 600

@@ -17,7 +17,7 @@ from fumehood import sandbox
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Principal
-from fumehood.runtime.registry.packages.search_path import path_outside
+from fumehood.runtime.host.programs import path_outside
 from fumehood.runtime.skills.mounts import mounts_and_env, plugin_variables
 from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import Mount, within

@@ -12,8 +12,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from fumehood.approvals import Answer, Question
-from fumehood.approvals import State as Status
+from fumehood.approvals import Answer, Question, State as Status
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import CallHooks, Gate, Request

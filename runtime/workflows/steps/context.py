@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from fumehood.approvals import Answer, Question
-from fumehood.approvals import State as Status
+from fumehood.approvals import Answer, Question, State as Status
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fumehood.approvals import Item
-from fumehood.approvals import State as Status
+from fumehood.approvals import Item, State as Status
 from fumehood.policy import Action, Subject, Verdict
 from fumehood.runtime.agent.gates import gate_for, is_hidden_from
 from fumehood.runtime.errors import FumehoodError

@@ -8,8 +8,7 @@ from dataclasses import replace
 import jsonschema
 import pytest
 import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood import FumehoodError, init_policy, lint_policy, try_policy
 from fumehood.policy import (

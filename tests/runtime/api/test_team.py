@@ -10,7 +10,7 @@ import pytest
 
 from fumehood import FumehoodError, Trust, explain, load_skill
 from fumehood.policy import Layer, PolicyError, PolicyReader, parse_policy, to_compiled
-from fumehood.runtime.state import policies, policy_cache
+from fumehood.runtime.state import policies
 from support import PROJECT, write
 from support.team import team_folder
 
@@ -108,9 +108,9 @@ def test_no_link_or_variable_shows_what_the_team_hides(hood, monkeypatch):
 def test_a_users_cache_never_stands_in_for_the_teams_file(hood, monkeypatch):
     path = team_folder(hood, monkeypatch, NO_WRITES) / "policy.yaml"
     hood.records()
-    real = policy_cache.parsed(path.read_bytes(), str(path), Layer.TEAM, hood.state)
+    real = policies.parsed(path.read_bytes(), str(path), Layer.TEAM, hood.state)
     forged, (own,) = to_compiled(replace(real, rules=())), hood.state.glob("cache/policy-*")
-    for place in (own, policy_cache.beside(str(path))):
+    for place in (own, policies.beside(str(path))):
         place.write_bytes(forged)
         assert str(explain("agent", "write", "locked").verdict) == "allow"  # Root may do that.
         os.chown(place, 1000, 1000)

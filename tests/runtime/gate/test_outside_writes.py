@@ -25,7 +25,7 @@ echo 1 > gone; rm gone"""
 def execute(hood, command, **options):
     """As `fumehood exec` does."""
     with hood.conversation(**options) as conversation:
-        result = conversation._call(Request(command, Streams(), 60, is_last=True))
+        result = conversation.submit(Request(command, Streams(), 60, is_last=True))
     assert result.exit_code == 0, (result.summary(), result.stderr)
     return result
 

@@ -2,8 +2,7 @@
 
 import os
 
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 
 from fumehood.policy import builtin
 from fumehood.rollback import Change, Entry, Kind

@@ -9,12 +9,10 @@ import tracemalloc
 import zipfile
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood import FumehoodError, Registry, list_skills, load_skill
-from fumehood.runtime.registry.sources import origin_of
-from fumehood.runtime.registry.sources import tree as trees
+from fumehood.runtime.registry.sources import origin_of, tree as trees
 from fumehood.runtime.skills.installed.database import Origin
 from fumehood.sandbox import remove
 from support import snapshot, write

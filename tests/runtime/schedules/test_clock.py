@@ -9,8 +9,7 @@ import pytest
 from dbos import _scheduler
 
 from fumehood import Schedules, Worker
-from fumehood.runtime.schedules import scheduler, table
-from fumehood.runtime.schedules import schedules as api
+from fumehood.runtime.schedules import scheduler, schedules as api, table
 from support import in_thread, until
 
 

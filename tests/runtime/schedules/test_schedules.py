@@ -10,8 +10,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from croniter import croniter
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood import Answer, FumehoodError, Schedules, install_worker_unit, worker_unit
 from fumehood.policy import Subject

@@ -3,13 +3,12 @@ import json
 import zlib
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood import load_skill, scan_skills
 from fumehood.policy import Layer, parse_policy
 from fumehood.runtime.skills.scan import scanner
-from fumehood.runtime.skills.scan.shell import command_words
+from fumehood.runtime.skills.scan.code import command_words
 from support import write
 from support.skills import manifest
 

@@ -5,8 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood import FumehoodError, Workflows
 from fumehood.runtime.workflows.definition.expressions import ExpressionError, Template

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from fumehood.sandbox.bubblewrap.diagnosis import diagnose
+from fumehood.sandbox.bubblewrap.backend import diagnose
 from support import whole_machine, write
 
 UID_MAP = "bwrap: setting up uid map: Permission denied"

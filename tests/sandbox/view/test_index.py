@@ -8,8 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fumehood.sandbox.view.index import TreeIndex
 from support import write

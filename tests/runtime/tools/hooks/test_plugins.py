@@ -8,8 +8,7 @@ from fumehood import FumehoodError, Registry, list_plugins, list_skills, load_sk
 from support import write
 from support.model import run_task, shell, use
 from support.plugins import hooked, install, plugin
-from support.skills import install as install_skill
-from support.skills import manifest
+from support.skills import install as install_skill, manifest
 
 PARTS = {
     "skills/pdf/SKILL.md": manifest("pdf", "PDF ${CLAUDE_PLUGIN_ROOT}"),
