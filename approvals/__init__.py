@@ -5,5 +5,5 @@
 
 from .question import Answer, Item, Question, State
 from .queue import DEFAULT_EXPIRY, SCHEMA, Grant, Queue, new_id
-from .render import shortened, visible
 from .scope import Scope, Shape, scope_for_command, scopes_for_paths
+from .text import shortened, visible

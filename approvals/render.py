@@ -4,7 +4,6 @@ Guarantees: no text from a call is read as markup or reaches the terminal as a c
 every row of it is prefixed with a bar, so that none can pass for a row of the question.
 """
 
-import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,30 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from .question import Question
-
-_SUSPECT = re.compile(r"[^\x20-\x7e]")
-# Letters and marks by their category, but drawn as nothing at all.
-_BLANK = re.compile("[\u034f\u115f\u1160\u2800\u3164\uffa0\U000e0100-\U000e01ef]")
-
-
-def visible(text: str) -> str:
-    """One line, in which every control or invisible character is escaped."""
-    return _SUSPECT.sub(_escape, text)
-
-
-def _escape(found: re.Match[str]) -> str:
-    character = found[0]
-    if character.isprintable() and not _BLANK.match(character):
-        return character
-    if "\udc80" <= character <= "\udcff":  # A byte that was not UTF-8.
-        return f"\\x{ord(character) - 0xDC00:02x}"
-    return character.encode("unicode_escape").decode()
-
-
-def shortened(text: str, length: int) -> str:
-    text = visible(text[: length + 1])
-    return text if len(text) <= length else text[: length - 1] + "…"
-
+from .text import shortened, visible
 
 Line = tuple[str, str]
 """A role, and raw text."""

@@ -170,12 +170,10 @@ class _Steps:
 
     def _confine(self, request: Request) -> tuple[Spec, EgressAuthorizer, GitGrant] | Result:
         """The result is the refusal, if git data outside the workspace got no yes."""
-        context, call, principal, access = (
-            self._context,
-            self._call,
-            self._principal,
-            self._read_access,
-        )
+        context = self._context
+        call = self._call
+        principal = self._principal
+        access = self._read_access
         command = checked(request.command)
         if request.is_internal:
             principal = principal.bare()

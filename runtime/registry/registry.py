@@ -31,12 +31,7 @@ from fumehood.sandbox.scratch import write_atomically
 
 from . import lock
 from .fetcher import ConfirmFetch, Fetcher, PluginFetcher
-from .packages.environment import (
-    EnvironmentBuilder,
-    Packages,
-    StagedEnvironment,
-    checked_packages,
-)
+from .packages.environment import EnvironmentBuilder, Packages, StagedEnvironment, checked_packages
 from .plan import Plan, make_plan
 from .scanning import scan_skill
 from .sources import checked_origin, origin_of

@@ -125,10 +125,8 @@ def _walk(
         folder, depth, escapes = pending.pop()
         try:
             if stat.S_ISLNK((status := os.lstat(folder)).st_mode) or not depth:
-                status, escapes = (
-                    os.stat(folder),
-                    not Path(folder).resolve().is_relative_to(boundary),
-                )
+                status = os.stat(folder)
+                escapes = not Path(folder).resolve().is_relative_to(boundary)
         except OSError:
             continue
         if not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in seen:

@@ -35,10 +35,8 @@ def places(home: PathLike | None) -> tuple[Path, Path]:
         return folder, folder / "policy.yaml"
     import platformdirs
 
-    state, settings = (
-        platformdirs.user_data_path("fumehood"),
-        platformdirs.user_config_path("fumehood"),
-    )
+    state = platformdirs.user_data_path("fumehood")
+    settings = platformdirs.user_config_path("fumehood")
     return state.resolve(), settings / "policy.yaml"
 
 

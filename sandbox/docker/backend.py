@@ -30,10 +30,8 @@ class Docker:
         self, state: Path, image: str, runtime: str | None, progress: OnPull | None
     ) -> None:
         self._state, self._image, self._runtime, self._progress = state, image, runtime, progress
-        self._init_program, self._seccomp = (
-            _init_program(state / "cache"),
-            compiled_filter(state / "cache"),
-        )
+        self._init_program = _init_program(state / "cache")
+        self._seccomp = compiled_filter(state / "cache")
         with contextlib.ExitStack() as stack:
             self.daemon = stack.enter_context(contextlib.closing(Daemon(os.environ)))
             self._check()

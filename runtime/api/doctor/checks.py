@@ -14,8 +14,8 @@ from fumehood.runtime.state.state import PathLike, State, open_state, workspace_
 from fumehood.sandbox import INSTALL_BUBBLEWRAP, Limits, Stop
 
 from ..policy_tools import check_policy
-from .fixture import ProbeFixture
-from .probes import BUG, Check, run_probes
+from .fixture import BUG, Check, ProbeFixture
+from .probes import run_probes
 
 _QUICK_PROBE = """
 grep -q '^CapEff:.0*$' /proc/self/status || echo it has capabilities

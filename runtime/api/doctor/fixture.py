@@ -17,7 +17,7 @@ from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import open_state
 from fumehood.sandbox import Scratch, Streams, sweep
 
-from .probes import BUG
+BUG = "report this as a bug"
 
 
 class _GivenPolicyOnly(Policies):

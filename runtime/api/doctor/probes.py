@@ -18,10 +18,7 @@ from fumehood.credentials import Binding
 from fumehood.frozen import frozen
 from fumehood.runtime.result import Outcome
 
-from .fixture import Check, ProbeFixture
-
-BUG = "report this as a bug"
-
+from .fixture import BUG, Check, ProbeFixture
 
 _CANARY = "canary"
 _GET = "bash -c 'exec 3<>/dev/tcp/{}; printf \"GET {} HTTP/1.0\\r\\n{}\\r\\n\" >&3; cat <&3'"

@@ -28,13 +28,15 @@ from ..reporting.notes import INTERRUPTED
 from .conflicts import MOVED, SPLIT_LINK, Conflicts
 from .held import land_or_hold, overwriting, refused, with_notes
 
+Clashes = Callable[[ChangeSet], Collection[str]]
+
 
 def settle(
     state: State,
     call: Call,
     report: Report,
     read_access: ReadAccess,
-    clashes: Callable[[ChangeSet], Collection[str]],
+    clashes: Clashes,
     before_landing: Callable[[], None],
 ) -> Result:
     notes = drop_database_reads(report)
@@ -43,7 +45,14 @@ def settle(
     if report.unlinked:
         notes += (f"{listed(report.unlinked)}: hard links outside the workspace were not changed.",)
     try:
-        result = _settle(state, call, report, read_access, clashes, before_landing)
+        judgement, own_denials = _judge(state, call, report, read_access)
+        if denials := [*own_denials, *judgement.denials]:
+            result = refused(denials, judgement.changes, ran=True)
+        elif judgement.changes:
+            before_landing()
+            result = with_notes(_apply_or_hold(state, call, report, judgement, clashes), judgement)
+        else:
+            result = with_notes(Result(outcome=Outcome.APPLIED), judgement)
     except KeyboardInterrupt:
         if state.history.has(call.id) or state.queue.about(call.id):
             raise
@@ -51,34 +60,20 @@ def settle(
     return replace(result, notes=(*notes, *result.notes))
 
 
-def _settle(
-    state: State,
-    call: Call,
-    report: Report,
-    read_access: ReadAccess,
-    clashes: Callable[[ChangeSet], Collection[str]],
-    before_landing: Callable[[], None],
+def _apply_or_hold(
+    state: State, call: Call, report: Report, judgement: Judgement, clashes: Clashes
 ) -> Result:
-    # 5. Judge.
-    judgement, own_denials = _judge(state, call, report, read_access)
-    if denials := [*own_denials, *judgement.denials]:
-        return refused(denials, judgement.changes, ran=True)
-    if not judgement.changes:
-        return with_notes(Result(outcome=Outcome.APPLIED), judgement)
-    # 6. Apply, or hold.
-    before_landing()
     conflicts, history = _conflicts(call, report, judgement.changes), state.history
     call = call.moved_to(state, report.workspace.root)
     with history.lock(call.workspace):
         changes = _freeze(state, report, judgement.changes)
         try:
             conflicts = {**overwriting(report.workspace, clashes(changes)), **conflicts}
-            result = land_or_hold(state, call, changes, judgement.asks, conflicts)
+            return land_or_hold(state, call, changes, judgement.asks, conflicts)
         except OSError:
             history.drop(changes.digest)
             history.release(call.id)
             raise
-    return with_notes(result, judgement)
 
 
 def keep_for_recovery(

@@ -22,14 +22,7 @@ from fumehood.runtime.result import Outcome
 from fumehood.runtime.skills.content import MAX_BYTES
 
 from .location import ARCHIVE_ENDING, is_secure_url
-from .tree import (
-    CHUNK,
-    MAX_ENTRIES,
-    MAX_PATH_BYTES,
-    File,
-    SizeLimit,
-    SourceTree,
-)
+from .tree import CHUNK, MAX_ENTRIES, MAX_PATH_BYTES, File, SizeLimit, SourceTree
 
 DOWNLOAD_SECONDS = 600
 _MAX_DIRECTORY = 32 << 20

@@ -103,10 +103,8 @@ def _ranked(store: Store, terms: Sequence[str], groups: Sequence[_Candidates]) -
     query = "SELECT number, created, terms FROM json_each(?) CROSS JOIN entries ON number = value"
     numbers = sorted(number for group in groups for number in group.found)
     rows = store.db().execute(query, (json.dumps(numbers),)).fetchall()
-    mean_length, now = (
-        sum(indexed.count(" ") for *_, indexed in rows) / (len(rows) or 1),
-        time.time(),
-    )
+    mean_length = sum(indexed.count(" ") for *_, indexed in rows) / (len(rows) or 1)
+    now = time.time()
 
     def score(created: float, indexed: str) -> float:
         damping = _K1 * (1 - _B + _B * indexed.count(" ") / mean_length)

@@ -33,11 +33,9 @@ class BackgroundCall(CallHooks, ABC):
 
     def __init__(self, gate: Gate) -> None:
         self._gate, self._chain = gate, gate.chain()
-        self._first_conditions, self._grants, self._is_outdated = (
-            self._conditions(),
-            self._granted(),
-            False,
-        )
+        self._first_conditions = self._conditions()
+        self._grants = self._granted()
+        self._is_outdated = False
         self._signals, self._stopping = Signals(), threading.Event()
         self._egress: EgressAuthorizer | None = None
         self.id = ""  # The call's, once the gate has admitted it.
