@@ -8,12 +8,15 @@ import signal
 import stat
 import struct
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
 from .syscalls import start_writing, sync_file_system
 
+_CLOCK_REALTIME_COARSE = 5  # File times come from this clock, which ticks every few milliseconds.
+_LONGEST_TICK_NS = 50_000_000
 ONE_BY_ONE = 128
 CHUNK = 1 << 20
 
@@ -24,6 +27,24 @@ _FLOCK = struct.Struct("hhqqi")
 _ANY_LOCK = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _locked_files: dict[tuple[int, int], list[int]] = {}
 _locked_files_guard = threading.Lock()
+
+
+def file_time() -> int:
+    """No change to a file gets an earlier time than this from now on."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+
+
+def wait_past(moment_ns: int) -> None:
+    """Return once any change to a file gets a later time than `moment_ns`."""
+    while 0 <= moment_ns - file_time() < _LONGEST_TICK_NS:
+        time.sleep(0.0005)
+
+
+def is_settled(ctime_ns: int) -> bool:
+    """Whether a further change is sure to alter this time."""
+    whole_seconds = ctime_ns % 1_000_000_000 == 0  # Some file systems keep no more than that.
+    margin = 2_000_000_000 if whole_seconds else _LONGEST_TICK_NS
+    return ctime_ns + margin < time.time_ns()
 
 
 def open_file(name: str, dir_fd: int | None = None) -> BinaryIO:

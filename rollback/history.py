@@ -26,8 +26,8 @@ from .apply.recovery import recover
 from .apply.transaction import ApplyTransaction
 from .change import Change, Workspace
 from .changesets import ChangeSet, ChangeSets
-from .clock import wait_past
 from .errors import BusyError, ConflictError, NoCheckpointError, RollbackError
+from .files import wait_past
 from .store import retention
 from .store.checkpoints import Checkpoint, CheckpointLog, Recoverable
 from .store.locks import EVERYTHING, Locks

@@ -14,7 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from fumehood.progress import step
-from fumehood.rollback.clock import wait_past
+from fumehood.rollback.files import wait_past
 
 from .backend import Backend, Factory, OnPull
 from .base_system import base_environment, shim_file

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from ..clock import wait_past
 from ..errors import RollbackError
+from ..files import wait_past
 from ..store.manifest import Manifest
 
 _MAX_AGE_SECONDS = 90 * 86400

@@ -11,9 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..change import Change, Entry, Kind, Workspace, is_folder, is_same, parent_of, path_of
-from ..clock import file_time
 from ..errors import RollbackError
-from ..files import write_xattrs
+from ..files import file_time, write_xattrs
 from ..store.manifest import Manifest, Move, moves_of, one_by_one
 from ..store.objects import ObjectStore, Source
 from ..tree import WRITE, Tree

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from fumehood.rollback.clock import file_time
+from fumehood.rollback.files import file_time
 
 from ..backend import Termination
 from ..egress.addresses import CONNECT_SECONDS, DNS, LOCAL, MAX_LISTENERS, listening_ports

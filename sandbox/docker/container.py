@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fumehood.rollback.clock import file_time
+from fumehood.rollback.files import file_time
 
 from ..backend import Termination
 from ..base_system import SHIM, shim_file

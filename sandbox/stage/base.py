@@ -10,13 +10,13 @@ import stat
 from collections.abc import Iterator
 from typing import Protocol
 
-from fumehood.rollback.clock import wait_past
 from fumehood.rollback.files import (
     CHUNK,
     copy_data,
     data_ranges,
     open_file,
     read_xattrs,
+    wait_past,
     write_xattrs,
 )
 

@@ -19,8 +19,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from fumehood.rollback.clock import wait_past
-from fumehood.rollback.files import Xattrs, read_xattrs, write_xattrs
+from fumehood.rollback.files import Xattrs, read_xattrs, wait_past, write_xattrs
 
 from ..errors import SandboxError
 from ..scratch import open_folder, remove, try_lock, write_atomically

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from fumehood.rollback.clock import is_settled
+from fumehood.rollback.files import is_settled
 
 from ..scratch import write_atomically
 from .snapshot import Listing, TreeSnapshot, is_too_long, join

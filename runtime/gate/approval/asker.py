@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from threading import Event
 
 from fumehood.approvals import Item, Question, Scope, State as Status
@@ -47,11 +48,8 @@ class Asker:
                 call.chain, call.workspace, call.command, call.content, items
             )
             fingerprint = hashlib.sha256(same.encode()).hexdigest()
-            twins = (
-                queue.find_duplicate(fingerprint, state)
-                for state in (Status.ALLOWED, Status.WAITING)
-            )
-            if (question := next(filter(None, twins), None)) is None:
+            earlier = partial(queue.find_duplicate, fingerprint)
+            if (question := earlier(Status.ALLOWED) or earlier(Status.WAITING)) is None:
                 offers = {scope for item in items if item.grantable and (scope := asks[item])}
                 question = call.question(kind, items, sorted(offers))
                 call.put(self.state, question, fingerprint)
@@ -63,6 +61,6 @@ class Asker:
             question = self.put(question, ended)
             if queue.move(question.id, Status.ALLOWED, Status.USED):
                 break
-            if question.state not in (Status.ALLOWED, Status.USED):  # Else a twin used the yes.
+            if question.state not in (Status.ALLOWED, Status.USED):  # Or a duplicate used it.
                 return question
         return None
