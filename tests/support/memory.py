@@ -12,7 +12,9 @@ class Sitter:
     def __init__(self, hood, *influences, **options):
         self.gate, self.heard = hood.conversation(**options)._gate, Heard()
         self.gate.influence(Subject(name) for name in influences)
-        self.context = ToolContext(self.gate, "c", self.heard, None, self.heard.note)
+        self.context = ToolContext(
+            self.gate, self.heard, self.heard.note, lambda: False, lambda: False, lambda _: True, ()
+        )
         self._kit = hood._stack.enter_context(closing(MemoryToolProvider(self.gate)))
         self._tools = {offer.name: offer.use for offer in self._kit.tools(self.context)}
 

@@ -40,7 +40,7 @@ def agreed(monkeypatch):
     changed = Pins.changed
 
     def after_the_first(pins, tools):
-        if pins._read() is None:
+        if not pins._file.exists():
             pins.accept(tools)
         return changed(pins, tools)
 
