@@ -95,7 +95,8 @@ def _empty_into(top: int, name: str) -> list[str]:
         moved = []
         for entry in list(os.scandir(fd)):
             if not entry.is_dir(follow_symlinks=False):
-                os.unlink(entry.name, dir_fd=fd)
+                with contextlib.suppress(FileNotFoundError):  # As a database's log, once closed.
+                    os.unlink(entry.name, dir_fd=fd)
             elif _removed_empty(entry.name, fd):
                 continue
             elif name == ".":
