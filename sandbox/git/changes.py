@@ -312,7 +312,8 @@ def _wrong_in_indexes(
     was = {p: e[:3] for p, e in hidden.tracked.items() if is_among(p, masked)}
     for path, source in staged.items():
         if os.path.dirname(path) == repository.own and read_file(source, 4) == b"DIRC":
-            entries = reader.entries(read_index(source), masked) or {}
+            if (entries := reader.entries(read_index(source), masked)) is None:
+                raise SandboxError(f"the call left .git/{os.path.basename(path)} unreadable to git")
             now = {name: entry[:3] for name, entry in entries.items()}
             changed = (name for name in {*was, *now} if was.get(name) != now.get(name))
             if path == repository.index:

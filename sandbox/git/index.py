@@ -180,8 +180,8 @@ class GitReader:
     def new_commits(self, fetched: Collection[str]) -> list[str]:
         """Those among the staged objects that the host lacks, and no `fetched` commit leads to."""
         options = ("--batch-all-objects", "--batch-check", "--unordered")
-        listing = self._run("cat-file", *options, objects="new/objects")
-        commits = set(re.findall(r"(\w+) commit ", os.fsdecode(listing or b"")))
+        listing = _required(self._run("cat-file", *options, objects="new/objects"))
+        commits = set(re.findall(r"(\w+) commit ", os.fsdecode(listing)))
         if commits:
             alternates = (self._folder / "objects/info/alternates").read_bytes()
             (self._folder / "old/objects/info").mkdir(parents=True)
@@ -199,7 +199,7 @@ class GitReader:
         That is "" where the commit deletes it.
         """
         options = ("--stdin", "--root", "-r", "-c", "--raw", "--no-renames", "--no-commit-id", "-z")
-        listing = self._run("diff-tree", *options, *_only(paths), feed=_lines(commits)) or b""
+        listing = _required(self._run("diff-tree", *options, *_only(paths), feed=_lines(commits)))
         return {
             (os.fsdecode(path), blob.decode() if blob.strip(b"0") else "")
             for blob, path in re.findall(_DIFFERENCE, listing)
@@ -272,6 +272,14 @@ def _limit(pid: int) -> None:
     for kind, most in limits.items():
         with contextlib.suppress(OSError):  # It has ended, or has a lower limit.
             resource.prlimit(pid, kind, (most, most))
+
+
+def _required(output: bytes | None) -> bytes:
+    """A check that git could not make has not passed."""
+    if output is None:
+        cause = "git cannot read the objects that the call wrote, so they may harm a hidden file"
+        raise SandboxError(cause, "run that git command outside the sandbox")
+    return output
 
 
 def _lines(ids: Collection[str]) -> bytes:

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from fumehood.sandbox import Repository
+from fumehood.sandbox import Repository, SandboxError
 from fumehood.sandbox.git.index import GitIndex
 from support import snapshot, write
 
@@ -353,7 +353,8 @@ def test_git_on_the_host_is_stopped_at_trees_that_multiply(hood, monkeypatch, li
     with GitIndex("/usr/bin/git", hood.base).reader(Repository.at(str(hood.ws))) as reader:
         assert len(reader.committed([commit], folders)) == 100_000
         monkeypatch.setattr(f"fumehood.sandbox.git.index.{limit}", 4 << 20)
-        assert reader.committed([commit], folders) == set()
+        with pytest.raises(SandboxError, match="cannot read the objects"):
+            reader.committed([commit], folders)
 
 
 def test_blank_lines_in_the_settings_take_no_time(hood):
