@@ -30,6 +30,7 @@ from fumehood.policy import (
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.sandbox import user_name
 
+from .team_file import read_team_policy
 from .trust_record import TrustRecord, record_path
 
 _KEPT = 64
@@ -153,6 +154,8 @@ class Policies:
     def _read(self, source: PolicyReader) -> bytes | None:
         if source.path.startswith(f"{self._state}/{FLEET}/"):
             return self._read_of_job(source)
+        if source.layer is Layer.TEAM:
+            return read_team_policy(source)
         if source.layer is not Layer.GIVEN:
             return source.read()
         path = source.path
