@@ -4,13 +4,10 @@ Globs here match at any depth, and in any letter case because some file systems 
 """
 
 import re
-from collections.abc import Callable, Iterable
-from functools import cached_property
-
-from fumehood.frozen import frozen
 
 from .patterns.hosts import HostTarget
-from .patterns.paths import PathTarget, translate
+from .patterns.paths import PathTarget
+from .patterns.tables import Row, Table, originals
 from .subject import Subject
 from .verdict import Action, Verdict
 
@@ -27,19 +24,35 @@ TOOLS = frozenset(
 )
 
 
-@frozen
-class Row:
-    """Space-separated globs, their exceptions, and the reason that they are listed."""
-
-    why: str
-    globs: str
-    unless: str = ""
-
-
 _PACKAGED = "site-packages/** dist-packages/** node_modules/**"
 
+_SHIPPED = f"{_PACKAGED} vendor/*/*/*/** pkg/mod/** .cargo/registry/** .yarn/unplugged/**"
+_TEMPLATES = " ".join(
+    f"{word}.env *[._-]{word} *[._-]{word}.env *[._-]{word}.json *[._-]{word}.tfvars "
+    f"*[._-]{word}.y*ml .env.{word}.local"
+    for word in ("example", "sample", "template", "dist", "tmpl", "tpl", "j2", "schema")
+)
+_SOURCE = " ".join(
+    f"*.{extension}"
+    for extension in re.findall(
+        r"\w+",
+        "py pyi pyc go rs c h cc cpp hpp o d js mjs cjs jsx ts tsx map java class kt scala cs rb "
+        "php pl pm lua swift dart ex exs sh bash ps1 bat tf nix md rst html",
+    )
+)
+_SSH_KEYS = " ".join(
+    f"id_{kind} id_{kind}[0-9._-]* *[._-]id_{kind}" for kind in ("rsa", "dsa", "ecdsa", "ed25519")
+)
+
+# A backup or swap file counts as its original: see `originals`.
 UNREADABLE = (
-    Row("Environment files hold secrets.", ".env .env.*", ".env.example .env.sample .env.template"),
+    Row(
+        "Environment files hold secrets.",
+        ".env .env[._-]* *.env *.env.local .envrc.local .envrc.private .dev.vars .dev.vars.* "
+        ".envs/.production/** .Renviron cypress.env.json *.private.env.json local.settings.json",
+        # Go's toolchain and React Native's template each have one, with no secret in it.
+        unless=f"{_TEMPLATES} *.d.ts *.md go.env .xcode.env .xcode.env.local {_SHIPPED}",
+    ),
     Row(
         "Environment files hold secrets.",
         ".env/*/**",
@@ -49,15 +62,19 @@ UNREADABLE = (
     ),
     Row(
         "Private keys stay outside.",
-        ".ssh/** .gnupg/** id_rsa id_dsa id_ecdsa id_ecdsa_sk id_ed25519 id_ed25519_sk *.ppk "
-        ".password-store/** .local/share/keyrings/**",
+        ".ssh/** .gnupg/** *.ppk .password-store/** .local/share/keyrings/** .config/sops/age/**",
+    ),
+    Row(
+        "Private keys stay outside.",
+        f"{_SSH_KEYS} ssh_host_*_key AuthKey_*.p8 *.kdbx *.keytab *.ovpn",
+        unless=f"*.pub {_SOURCE} {_TEMPLATES} {_SHIPPED}",
     ),
     Row(
         "Private keys stay outside.",
         "*.pem *.key *.p12 *.pfx *.jks *.keystore",
         # Certificates are public, and so is whatever a published package ships.
         unless="cacert.pem ca.pem cert.pem chain.pem fullchain.pem public.pem *.pub.pem "
-        f"ca-bundle.pem {_PACKAGED}",
+        f"public[_-]key.pem publickey.pem pubkey.pem public.key ca-bundle.pem {_PACKAGED}",
     ),
     Row(
         "Cloud credentials stay outside.",
@@ -66,8 +83,25 @@ UNREADABLE = (
         "application_default_credentials.json .claude/.credentials.json .codex/auth.json",
     ),
     Row(
+        "Cloud credentials stay outside.",
+        "service[_-]account*.json *[._-]service[_-]account.json serviceaccount.json "
+        "serviceaccountkey*.json *firebase-adminsdk*.json client_secret*.json credentials.json "
+        "gha-creds-*.json *accessKeys.csv *.publishsettings kaggle.json rclone.conf .dockercfg "
+        ".databrickscfg .cache/huggingface/token kubeconfig kubeconfig.y*ml *.kubeconfig "
+        "*.tfstate terraform.tfvars terraform.tfvars.json *secret*.tfvars",
+        # `terraform init` writes a .tfstate of its own, which describes no resource.
+        unless=f"{_TEMPLATES} .terraform/** locales/** i18n/** {_SHIPPED}",
+    ),
+    Row(
+        "An application's passwords stay outside.",
+        ".streamlit/secrets.toml .secrets .secrets.toml secrets.json .htpasswd .my.cnf "
+        ".vault[_-]pass .vault[_-]pass.txt .vault[_-]password key.properties keystore.properties "
+        ".sentryclirc",
+        unless=f"locales/** i18n/** {_SHIPPED}",
+    ),
+    Row(
         "Package-manager and git credentials stay outside.",
-        ".npmrc .pypirc .netrc .git-credentials .config/git/credentials .cargo/credentials "
+        ".npmrc .pypirc .netrc _netrc .git-credentials .config/git/credentials .cargo/credentials "
         ".cargo/credentials.toml .gem/credentials .m2/settings.xml .config/pypoetry/auth.toml "
         ".composer/auth.json",
         unless=_PACKAGED,
@@ -142,34 +176,8 @@ _PLAIN = (
 )
 
 
-class _Table:
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self._rows = [(row.why, row.globs, row.unless) for row in rows]
-
-    @cached_property
-    def search(self) -> Callable[[str], object]:
-        """A fast filter for `/path/`, with false positives. Compiled only when needed."""
-        return re.compile(_anywhere(" ".join(globs for _, globs, _ in self._rows))).search
-
-    def why(self, path: str) -> str | None:
-        if not self.search(f"/{path}/"):
-            return None
-        for why, globs, unless in self._rows:
-            if _found(_anywhere(globs), path) and not (unless and _found(_anywhere(unless), path)):
-                return why
-        return None
-
-
-def _anywhere(globs: str) -> str:
-    return "(?is:/(?:" + "|".join(map(translate, globs.split())) + r")\Z)"
-
-
-def _found(expression: str, path: str) -> bool:
-    return re.search(expression, f"/{path}/") is not None
-
-
-_UNREADABLE, _ALWAYS_ASKED = _Table(UNREADABLE), _Table(ALWAYS_ASKED)
-_BYTECODE, _TOOL_CACHES = _Table(BYTECODE), _Table(TOOL_CACHES)
+_UNREADABLE, _ALWAYS_ASKED = Table(UNREADABLE, backups=True), Table(ALWAYS_ASKED)
+_BYTECODE, _TOOL_CACHES = Table(BYTECODE), Table(TOOL_CACHES)
 
 
 _LISTED_FOLDERS = frozenset(
@@ -188,7 +196,7 @@ def _path_forms(target: PathTarget) -> list[str]:
 
 
 def may_be_unreadable(absolute: str) -> bool:
-    return bool(_UNREADABLE.search(absolute + "/"))
+    return _UNREADABLE.may_list(absolute)
 
 
 def unreadable(target: PathTarget) -> str | None:
@@ -202,7 +210,7 @@ def why_always_asked(target: PathTarget) -> str | None:
 
 def has_listed_paths_below(path: str) -> bool:
     """Whether a built-in list names paths below this one, as it does for `.github`."""
-    parts = path.lower().split("/")
+    parts = originals(path)[-1].lower().split("/")
     return not _LISTED_FOLDERS.isdisjoint(parts[-2:])
 
 

@@ -9,6 +9,7 @@ from functools import cache
 
 from . import builtin
 from .patterns.paths import PathTarget
+from .patterns.tables import folded, originals
 from .policy import Policy
 from .subject import Chain
 from .verdict import PATH_ACTIONS
@@ -17,20 +18,22 @@ _LOOSE_OBJECTS = re.compile(r"/\.git/objects/[0-9a-f]{2}\Z")
 
 
 @cache
-def _listed_names() -> tuple[frozenset[str], tuple[str, ...], tuple[str, ...]]:
-    """Whole names, beginnings and endings. Each path on a built-in list has a part with one."""
-    names, starts, ends = {".git"}, set(), set()
+def _listed_names() -> tuple[frozenset[str], tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+    """Whole names, beginnings, middles and endings. Each listed path has a part with one."""
+    names, starts, middles, ends = {".git"}, set(), set(), set()
     tables = (builtin.UNREADABLE, builtin.ALWAYS_ASKED, builtin.BYTECODE, builtin.TOOL_CACHES)
     for glob in " ".join(row.globs for table in tables for row in table).lower().split():
         parts = glob.split("/")
         pieces = re.split(r"[*?]+|\[.*?\]", next((p for p in parts if p[0] == "."), parts[0]))
         if len(pieces) == 1:
             names.add(pieces[0])
-        elif pieces[-1]:
-            ends.add(pieces[-1])
+        elif (longest := max(pieces, key=len)) == pieces[-1]:
+            ends.add(longest)
+        elif longest == pieces[0]:
+            starts.add(longest)
         else:
-            starts.add(pieces[0])
-    return frozenset(names), tuple(starts), tuple(ends)
+            middles.add(longest)
+    return frozenset(names), tuple(starts), tuple(middles), tuple(ends)
 
 
 class PathClasses:
@@ -41,12 +44,17 @@ class PathClasses:
         self._asked = [engine.asked for engine in engines if engine.asked]
         self._sets = [patterns for e in engines for patterns in e.pattern_sets if patterns]
         self._root = policy.context.workspace
-        self._names, self._starts, self._ends = _listed_names()
+        self._names, self._starts, self._middles, self._ends = _listed_names()
 
     def is_plain_name(self, name: str) -> bool:
-        """The lists ignore letter case, also where Unicode folds another letter into ASCII."""
-        low = name.lower() if name.isascii() else _folded(name)
-        return not (low in self._names or low.endswith(self._ends) or low.startswith(self._starts))
+        """Whether neither it nor what it is a backup of can be on a built-in list."""
+        low = folded(name)
+        return not any(map(self._is_listed, {low, *originals(low)}))
+
+    def _is_listed(self, low: str) -> bool:
+        if low in self._names or low.endswith(self._ends) or low.startswith(self._starts):
+            return True
+        return any(map(low.__contains__, self._middles))
 
     def is_plain_folder(self, folder: str) -> bool:
         """Whether a path with a plain name in this folder is on no built-in list."""
@@ -61,7 +69,3 @@ class PathClasses:
         if any(patterns.find(target) for patterns in self._asked):
             return None
         return tuple([id(patterns.find(target)) for patterns in self._sets])
-
-
-def _folded(name: str) -> str:
-    return name.replace("\u0130", "i").replace("\u0131", "i").casefold()

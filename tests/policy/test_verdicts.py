@@ -116,7 +116,7 @@ WIDE = file_of({"who": "*", "allow": {"read": ["**"], "write": ["**"], "delete":
         ),
         (
             "allow",
-            ".env.example .env/bin/python a.env v/lib/site-packages/certifi/cacert.pem id_rsa.pub "
+            ".env.example .env/bin/python env.py v/lib/site-packages/certifi/cacert.pem id_rsa.pub "
             ".git/index .git/HEAD .git/refs/heads/config .git/logs/HEAD .git/objects/ab/cdef "
             ".git/COMMIT_EDITMSG .git/modules/m/index .git/worktrees/w/HEAD .gitignore",
         ),
