@@ -243,6 +243,8 @@ def default(subject: Subject, action: Action, target: object, depth: int) -> tup
             return Verdict.ASK, "Changes by a skill or plugin are asked about."
         case Action.RUN:
             return Verdict.ALLOW, "Any command may run inside the sandbox."
+        case Action.MODEL:
+            return Verdict.ALLOW, "A conversation may go to the model that you name."
         case Action.NET if isinstance(target, HostTarget) and target.private:
             return Verdict.DENY, "A private address must be named in a rule."
         case Action.TOOL if target in TOOLS:

@@ -94,6 +94,7 @@ class RuleEngine:
             for b in bindings
             if action is Action.SPAWN and b.rule.max_depth is not None and depth >= b.rule.max_depth
         ]
+        self.asked_of_another = [some for terms, some in self._terms if terms.other_approver]
         self.has_rules = bool(self.denied or self.asked or self.only or lock)
 
         rows: list[tuple[int, Basis, Verdict, _Test]] = [
@@ -115,6 +116,11 @@ class RuleEngine:
     @cached_property
     def restricting_globs(self) -> list[PathGlob]:
         return self.denied.globs + self.asked.globs
+
+    @property
+    def bounds(self) -> list[list[PatternSet]]:
+        """Allowlists that a target must all match: each `only`, whoever wrote it, and a lock."""
+        return [*([patterns] for _, patterns in self.only), *self.team_bounds]
 
     @property
     def pattern_sets(self) -> list[PatternSet]:

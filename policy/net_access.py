@@ -39,6 +39,8 @@ class _Hosts:
         self.detailed = _ByHost((s for e in engines for s in e.pattern_sets), only_detailed=True)
         restricting = (s for e in engines for s in (e.denied, e.asked))
         self.restricting = _ByHost(restricting, only_detailed=True)
+        of_another = (s for e in engines for s in e.asked_of_another)
+        self.asked_of_another = _ByHost(of_another, only_detailed=False)
         allowing = [p for e in engines for s in (*e.allowed, e.asked) for p, _ in s.hosts]
         named = {(p.host, int(p.port)) for p in allowing if p.port and p.port != "*"}
         named |= {(p.host, n) for p in allowing if not p.port for n in (80, 443)}
@@ -56,12 +58,17 @@ class NetAccess:
         """The ports that a rule names literally and might let through: those of other machines,
         and this machine's, each with its name."""
         self.has_detail = bool(hosts.detailed.rows)
+        self.has_other_approver = bool(hosts.asked_of_another.rows)
         self.decide = lru_cache(maxsize=256)(self._decide)
         self.needs_detail = lru_cache(maxsize=256)(self._needs_detail)
 
     def _needs_detail(self, host: str, port: int) -> bool:
         """Whether the verdict for this host may depend on a request's method or path."""
         return self.has_detail and any(self._hosts.detailed.of(_target(host, port)))
+
+    def asks_another(self, host: str, port: int) -> bool:
+        """Whether a request to this host may need a second approver."""
+        return self.has_other_approver and any(self._hosts.asked_of_another.of(_target(host, port)))
 
     def _decide(self, host: str, port: int, method: str | None = None, path: str = "") -> Decision:
         place = _place(host, port)

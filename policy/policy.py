@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -12,21 +11,26 @@ from typing import Any, TypeVar
 
 from fumehood.frozen import frozen
 
-from . import builtin
+from . import builtin, pins
 from .engine import BoundRule, Query, RuleEngine
 from .errors import PolicyError
 from .patterns.commands import Command, commands_of
+from .patterns.destinations import SecretTarget
 from .patterns.hosts import LOCAL, HostPattern, HostTarget
 from .patterns.paths import PathTarget
 from .patterns.wildcards import name_matches
-from .rule import DEFAULT_LIMITS, ENV, Context, Layer, Limits, Pin, PolicyFile
+from .rule import DEFAULT_LIMITS, ENV, SKILLS, Context, Layer, Limits, Pin, PolicyFile
 from .subject import AGENT, Chain, Subject
 from .verdict import PATH_ACTIONS, Action, Basis, Decision, Verdict
 
 T = TypeVar("T")
 
 _CACHE_SIZE = 256
-_URL = re.compile(r".*://|[\w.-]+@[\w.-]+:")  # The second is git's short form for SSH.
+_PARSERS: dict[Action, Callable[[str], HostTarget | SecretTarget | str]] = {
+    Action.NET: HostTarget.parse,
+    Action.MODEL: HostTarget.parse,
+    Action.SECRET: SecretTarget.parse,
+}
 
 
 class Policy:
@@ -56,8 +60,21 @@ class Policy:
         if action is Action.RUN:
             parts = commands_of(target) or [Command((":",), runs_script=True)]
             return _strictest([self.decide_command(chain, part) for part in parts])
-        parsed = HostTarget.parse(target) if action is Action.NET else target.lower()
+        parsed = _PARSERS.get(action, str.lower)(target)
         return _strictest(list(self._decide_each(chain, action, Query(parsed, target))))
+
+    def decide_secret(self, chain: Chain, name: str, place: str) -> Decision:
+        """Its target has the host only where that makes a difference, and so has a grant."""
+        bare, there = (self.decide(chain, Action.SECRET, t) for t in (name, f"{name}@{place}"))
+        return bare if replace(there, target=name) == bare else there
+
+    def withholds_secret(self, chain: Chain, name: str) -> bool:
+        """Whether its name alone shows that it is denied toward every host."""
+        decision = self.decide(chain, Action.SECRET, name)
+        if decision.verdict is not Verdict.DENY or decision.basis is Basis.DENY:
+            return decision.verdict is Verdict.DENY
+        bounds = (bound for e in self.engines(chain, Action.SECRET) for bound in e.bounds)
+        return not all(any(some.names_secret(name) for some in bound) for bound in bounds)
 
     def decide_command(self, chain: Chain, command: Command) -> Decision:
         return _strictest(list(self._decide_each(chain, Action.RUN, Query(command, str(command)))))
@@ -156,9 +173,14 @@ class Policy:
         for subject in chain.others:
             for file in self.files:
                 for pin in (file.pins.get(subject.name), file.pins.get(subject.alias)):
-                    if pin and not self._fits(pin, file, subject):
+                    if pin and not pins.fits(pin, file, subject, self.context):
                         return subject, pin
         return None
+
+    def unapproved(self, chain: Chain) -> list[Subject]:
+        """The subjects that `lock: [skills]` keeps out, since the team's file does not pin them."""
+        locking = (f for f in self.files if f.layer is Layer.TEAM and SKILLS in f.locks)
+        return [s for file in locking for s in pins.unpinned(chain, file, self.context)]
 
     def ignored_allows(self, chain: Chain, action: Action) -> list[BoundRule]:
         """The rules whose `allow` or `only` for this action does not count."""
@@ -170,6 +192,11 @@ class Policy:
         def engine(subject: Subject) -> RuleEngine:
             bound, lock = self._bound(subject, chain.depth), self.locks.get(action)
             rules_only = _rules_only(subject, chain)
+            if action is Action.MODEL:  # The user picks the model, so the others only restrict.
+                rules_only = not subject.is_agent
+                chosen = (s for s in chain.others if s.chosen and subject.is_agent)
+                own = (b for s in chosen for b in self._bound(s, chain.depth) if b.counts)
+                bound = [*bound, *own]
             return RuleEngine(
                 subject, action, chain.depth, bound, lock, self.context, rules_only=rules_only
             )
@@ -194,7 +221,7 @@ class Policy:
                 not subject.name.startswith("skill:")
                 or subject.installed
                 or unchanged
-                or (pin is not None and self._fits(pin, file, subject))
+                or (pin is not None and pins.fits(pin, file, subject, self.context))
                 or (file.layer is Layer.GIVEN and subject.chosen)
             )
             for rule in file.rules:
@@ -220,20 +247,8 @@ class Policy:
             return (subject.name, subject.digest) in known
         return None
 
-    def _fits(self, pin: Pin, file: PolicyFile, subject: Subject) -> bool:
-        if not subject.source:  # A bare name, as in `policy explain`, stands for the pinned skill.
-            return True
-        source = self.source_of(pin, file)
-        return source in (None, subject.source) and pin.digest in (None, subject.digest)
-
     def source_of(self, pin: Pin, file: PolicyFile) -> str | None:
-        """A URL as it is, or a path with every symlink resolved."""
-        source = pin.source
-        if not source or _URL.match(source):
-            return source
-        if source[:2] == "~/":
-            source = self.context.home_for(file.layer) + source[1:]
-        return os.path.realpath(os.path.join(os.path.dirname(file.path), source))
+        return pins.source_of(pin, file, self.context)
 
 
 def _smallest(bindings: Sequence[BoundRule], by_subject: Iterable[Sequence[BoundRule]]) -> Limits:

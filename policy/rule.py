@@ -9,8 +9,10 @@ from fumehood.frozen import frozen
 from .subject import Subject
 from .verdict import Action, Terms
 
-ENV = "env"
+ENV, SKILLS = "env", "skills"
 """What `lock` takes besides actions."""
+PIN_KEYS = {"skill": "skills", "plugin": "plugins", "mcp": "mcp"}
+"""For each kind of subject, the key of a file that has its pins."""
 
 
 class Layer(StrEnum):
@@ -105,7 +107,7 @@ class Rule:
 
 @frozen
 class Pin:
-    """The source or digest that a skill of a given name must have."""
+    """The source or digest that a subject of a given name must have."""
 
     origin: str
     source: str | None
@@ -123,7 +125,7 @@ class PolicyFile:
     pins: Mapping[str, Pin] = field(default_factory=dict)
     """By subject name, such as `skill:triage`."""
     locks: Mapping[str, str] = field(default_factory=dict)
-    """Each locked action, or `ENV`, with the place that locks it."""
+    """Each locked action, `ENV` or `SKILLS`, with the place that locks or implies it."""
     notify: Notify | None = None
     trusted_skills: tuple[Subject, ...] | None = None
     """For a trusted project's file: the project's skills, as they were when it was trusted."""

@@ -20,6 +20,7 @@ class Action(StrEnum):
     TOOL = "tool"
     SPAWN = "spawn"
     MEMORY = "memory"
+    MODEL = "model"
 
 
 PATH_ACTIONS = frozenset({Action.READ, Action.WRITE, Action.DELETE})

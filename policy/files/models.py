@@ -26,6 +26,7 @@ from .document import Node
 
 VERSION = "1"
 EFFECTS = ("allow", "ask", "deny", "only")
+_DIGEST = r"^(?i)(sha256:)?[0-9a-f]{64}$"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -105,13 +106,17 @@ class RuleModel(Model):
 
 class _Pin(Model):
     source: Text | None = None
-    digest: str | None = Field(None, pattern=r"^(?i)(sha256:)?[0-9a-f]{64}$")
+    digest: str | None = Field(None, pattern=_DIGEST)
 
     @model_validator(mode="after")
     def _pins_something(self) -> "_Pin":
         if self.source is None and self.digest is None:
             raise ValueError("a pin needs a source or a digest")
         return self
+
+
+class _ServerPin(Model):
+    digest: str = Field(pattern=_DIGEST)
 
 
 class _Notify(Model):
@@ -124,6 +129,8 @@ class FileModel(Model):
 
     version: str
     skills: dict[str, _Pin] | None = None
+    plugins: dict[str, _Pin] | None = None
+    mcp: dict[str, _ServerPin] | None = None
     roles: dict[str, Texts] | None = None
     rules: list[RuleModel] | None = None
     lock: Texts | None = None

@@ -6,11 +6,14 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from ..errors import PolicyError
+from ..patterns.destinations import split_secret
 from ..patterns.hosts import HOST_SETS
 from ..patterns.pattern_set import check_pattern
 from ..patterns.wildcards import name_matches
 from ..rule import (
     ENV,
+    PIN_KEYS,
+    SKILLS,
     Layer,
     Limits,
     Notify,
@@ -26,6 +29,7 @@ from .document import Node, read_yaml
 from .models import EFFECTS, FileModel, RuleModel, unknown, validated
 
 _WHO = re.compile(r"\*|agent|(skill|plugin|mcp|role):[^\s,]+")
+_LOCKS = (*Action, ENV, SKILLS)
 _RESERVED_VARIABLES = re.compile(r"(OPENAI|ANTHROPIC|FUMEHOOD)_.*|HOME|PATH|LD_.*")
 
 
@@ -51,15 +55,16 @@ class _Parser:
         for role in self._roles:
             self._role(role, ())
         pins = {
-            f"skill:{name}": Pin(
-                self._origin("skills", name),
-                pin.source,
+            f"{kind}:{name}": Pin(
+                self._origin(key, name),
+                getattr(pin, "source", None),
                 pin.digest and "sha256:" + pin.digest.lower().removeprefix("sha256:"),
             )
-            for name, pin in (self._file.skills or {}).items()
+            for kind, key in PIN_KEYS.items()
+            for name, pin in (getattr(self._file, key) or {}).items()
         }
         rules = tuple(self._rule(rule, i) for i, rule in enumerate(self._file.rules or ()))
-        locks = dict(self._locks(layer))
+        locks = _with_implied(dict(self._locks(layer)), rules)
         return PolicyFile(self._path, layer, digest, rules, pins, locks, self._notify(layer))
 
     def _notify(self, layer: Layer) -> Notify | None:
@@ -77,8 +82,8 @@ class _Parser:
         for index, name in enumerate(self._file.lock or ()):
             if layer is not Layer.TEAM:
                 raise self._error("only the team's policy file may have `lock`", "lock")
-            if name.lower() not in [*Action, ENV]:
-                raise self._error(unknown("action", name, [*Action, ENV]), "lock", index)
+            if name.lower() not in _LOCKS:
+                raise self._error(unknown("action", name, _LOCKS), "lock", index)
             yield name.lower(), self._origin("lock", index)
 
     def _role(self, role: str, within: tuple[str, ...]) -> tuple[str, ...]:
@@ -168,8 +173,25 @@ class _Parser:
         return ranges.get(found[1], range(n, n + 1))
 
 
+def _with_implied(locks: dict[str, str], rules: Sequence[Rule]) -> dict[str, str]:
+    """A variable carries a key as a secret does, and a model's server is a host like any other.
+
+    A file whose `model` rules are all denials has chosen to allow the other servers.
+    """
+    implied = {ENV: locks[Action.SECRET]} if Action.SECRET in locks else {}
+    denies = any(Action.MODEL in rule.deny for rule in rules)
+    lists = any(Action.MODEL in some for r in rules for some in (r.allow, r.ask, r.only))
+    if Action.NET in locks and (lists or not denies):
+        implied[str(Action.MODEL)] = locks[Action.NET]
+    return implied | locks
+
+
 def _checked(action: Action, effect: str, text: str) -> Sequence[str]:
-    if action is Action.NET and text.lower().startswith("set:"):
+    secret, place = split_secret(text)
+    if action is Action.SECRET and place.lower().startswith("set:"):
+        check_pattern(action, effect, f"{secret}@*")
+        return [f"{secret}@{host}" for host in _checked(Action.NET, effect, place)]
+    if action in (Action.NET, Action.MODEL) and text.lower().startswith("set:"):
         name = text[4:].strip().lower()
         if name not in HOST_SETS:
             raise PolicyError(unknown("set of hosts", name, list(HOST_SETS)))

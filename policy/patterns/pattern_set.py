@@ -11,12 +11,13 @@ from ..root_only import is_root_only
 from ..rule import Context, Layer, Pattern
 from ..verdict import PATH_ACTIONS, Action
 from .commands import Command, CommandPattern
+from .destinations import Destination, SecretPattern, SecretTarget
 from .hosts import HostPattern, HostTarget
 from .index import LiteralIndex
 from .paths import PathGlob, PathTarget, check_glob
 from .wildcards import name_matches
 
-Target = PathTarget | HostTarget | Command | str
+Target = PathTarget | HostTarget | SecretTarget | Command | str
 
 
 class Matcher(Protocol):
@@ -57,6 +58,10 @@ def matcher_for(action: Action, effect: str, text: str, home: str) -> Matcher:
         return PathGlob(text, home, restricts=restricts)
     if action is Action.NET:
         return HostPattern(text, denies=effect == "deny")
+    if action is Action.MODEL:
+        return Destination(text, restricts=restricts)
+    if action is Action.SECRET:
+        return SecretPattern(text, restricts=restricts)
     return CommandPattern(text, restricts=restricts) if action is Action.RUN else _Name(text)
 
 
@@ -111,6 +116,11 @@ class PatternSet:
     @cached_property
     def hosts(self) -> list[tuple[HostPattern, Pattern]]:
         return [(m, pattern) for m, pattern in self._rows if isinstance(m, HostPattern)]
+
+    def names_secret(self, name: str) -> bool:
+        """Whether a pattern matches this secret toward some host."""
+        secrets = (m for m, _ in self._rows if isinstance(m, SecretPattern))
+        return any(name_matches(secret.name, name.lower()) for secret in secrets)
 
     def _candidates(self, target: Target) -> Iterator[tuple[Matcher, Pattern]]:
         text = f"<{target}>" if isinstance(target, str) else target.index_text

@@ -15,13 +15,15 @@ from fumehood.frozen import frozen
 from ..builtin import SPAWN_DEPTH
 from ..patterns.hosts import HostPattern
 from ..patterns.paths import PathGlob
-from ..rule import DEFAULT_LIMITS, ENV, PolicyFile
+from ..rule import DEFAULT_LIMITS, ENV, SKILLS, PolicyFile
 from ..verdict import Action, Terms
 from .clauses import Clause, ClauseIndex, clauses_of
 from .containment import is_private
 from .counterexamples import CounterexampleSearch
 
 _ALLOWING = ("allow", "env")
+_WIDER_ASKS = (Action.RUN, Action.MODEL, Action.SECRET)
+"""A pattern for these matches more where it restricts: forms of a command, or ports."""
 
 
 class Direction(StrEnum):
@@ -135,8 +137,7 @@ class _Comparison:
             return False
         if _may_lift_a_deny(ask):
             return True
-        # A `run` pattern matches more forms of a command where it restricts.
-        was_open = ask.action is not Action.RUN and self._old.implying(ask.with_effect("allow"))
+        was_open = ask.action not in _WIDER_ASKS and self._old.implying(ask.with_effect("allow"))
         return ask.topic in self._old_file.locks and not was_open
 
     def _had_a_limit(self, clause: Clause) -> bool:
@@ -151,28 +152,41 @@ class _Comparison:
                 {text for text in (pin.source, pin.digest) if text} if pin else set()
                 for pin in (before.get(name), after.get(name))
             )
+            if old and not new and SKILLS in self._new_file.locks:
+                sentence = "may no longer be used"
+                yield Difference(name, Direction.TIGHTER, sentence, before[name].origin)
+                continue
             for text in sorted(old - new):
                 sentence = f"is no longer pinned to {text}"
                 yield Difference(name, Direction.LOOSER, sentence, before[name].origin)
-            for text in sorted(new - old):
+            is_approval = not old and SKILLS in self._old_file.locks
+            for text in () if is_approval else sorted(new - old):
                 sentence = f"is now pinned to {text}"
                 yield Difference(name, Direction.TIGHTER, sentence, after[name].origin)
+            if is_approval:
+                sentence = f"may now be used, pinned to {' and '.join(sorted(new))}"
+                yield Difference(name, Direction.LOOSER, sentence, after[name].origin)
             if new and not old and name in favoured:
                 sentence = "now gets what this file allows it even where it is not installed"
                 yield Difference(name, Direction.LOOSER, sentence, after[name].origin)
 
     def _settings(self) -> Iterator[Difference]:
         old, new = self._old_file, self._new_file
-        for topic in sorted(old.locks.keys() - new.locks.keys()):
+        for topic in _more_locks(old, new):
             sentence = f"{topic} is no longer locked, so other files and answers can allow it"
             yield Difference("*", Direction.LOOSER, sentence, old.locks[topic])
-        for topic in sorted(new.locks.keys() - old.locks.keys()):
-            rest = "passes in" if topic == ENV else "allows or asks about"
+        for topic in _more_locks(new, old):
+            rest = {ENV: "passes in", SKILLS: "pins"}.get(topic, "allows or asks about")
             sentence = f"{topic} is now locked to what this file {rest}"
             yield Difference("*", Direction.TIGHTER, sentence, new.locks[topic])
         if old.notify != new.notify:
             sentence = "`notify` has changed, and it acts outside every sandbox"
             yield Difference("*", Direction.UNKNOWN, sentence, new.path)
+
+
+def _more_locks(file: PolicyFile, other: PolicyFile) -> list[str]:
+    more = file.locks.keys() - other.locks.keys()
+    return sorted(more - {ENV} if Action.SECRET in more else more)  # That is a part of it.
 
 
 def _difference(clause: Clause, direction: Direction, sentence: str) -> Difference:
@@ -188,7 +202,7 @@ def _is_default(allow: Clause) -> bool:
     if allow.action is Action.READ or (allow.action, allow.selector.who) == (Action.WRITE, "agent"):
         glob = PathGlob(allow.text, "/", restricts=False)
         return not glob.is_absolute and not glob.names_a_path
-    return allow.action is Action.RUN
+    return allow.action in (Action.RUN, Action.MODEL)
 
 
 def _may_lift_a_deny(ask: Clause) -> bool:

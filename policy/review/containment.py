@@ -7,6 +7,7 @@ import posixpath
 import re
 
 from ..patterns.commands import SHELLS, CommandPattern
+from ..patterns.destinations import EVERY_HOST, Destination, split_secret
 from ..patterns.hosts import HostPattern, HostTarget
 from ..patterns.paths import PathGlob, glob_matches
 from ..patterns.wildcards import name_matches
@@ -21,6 +22,11 @@ def covers(action: Action, effect: str, wide: str, narrow_effect: str, narrow: s
         return _path(wide, narrow, naming=effect == "allow")
     if action is Action.NET:
         return _host(effect, wide, narrow_effect, narrow)
+    if action is Action.MODEL:
+        return _destination(effect, wide, narrow_effect, narrow)
+    if action is Action.SECRET:
+        (names, here), (name, there) = map(split_secret, (wide, narrow))
+        return name_matches(names, name) and _destination(effect, here, narrow_effect, there)
     if action is Action.RUN:
         return _command(wide, narrow)
     return name_matches(wide.lower(), narrow.lower())
@@ -87,6 +93,20 @@ def _host(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
             return False
         path = path.lower()
     return _glob(ours.path.rstrip("/"), path.rstrip("/"))
+
+
+def _destination(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
+    if EVERY_HOST in (wide, narrow):
+        return wide == EVERY_HOST
+    ours, theirs = (
+        Destination(text, restricts=kind in ("deny", "ask"))
+        for text, kind in ((wide, effect), (narrow, narrow_effect))
+    )
+    if theirs.is_wide and not ours.is_wide:
+        return False
+    return _host(
+        "deny" if ours.is_wide else "allow", wide, "deny" if theirs.is_wide else "allow", narrow
+    )
 
 
 def _ports(pattern: HostPattern, effect: str) -> set[str]:

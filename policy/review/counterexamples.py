@@ -68,6 +68,9 @@ def _examples(action: Action, pattern: str) -> list[str]:
         pattern = re.sub(r"^\*\s+", "PUT ", pattern).replace(":*", ":8443")
         plain = re.sub(r"\*+", "example", re.sub(r"\bpublic:(?!\d+(/|$))", "", pattern))
         return [plain, f"PUT {plain}", f"PUT {plain}/other", f"{plain}:8443"]
+    if action is Action.MODEL or (action is Action.SECRET and "@" in pattern):
+        plain = re.sub(r"\*+", "other", pattern.replace(":*", ":8443"))
+        return [plain, f"{plain}:8443"]
     if action is Action.MEMORY:
         pattern = re.sub(r"^\*(:|$)", lambda found: "write:" if found[1] else "write:*", pattern)
     if action is Action.RUN:

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from fumehood.frozen import frozen
 
+from ..patterns.destinations import split_secret
 from ..patterns.hosts import HostPattern, HostTarget, names_of
 from ..patterns.wildcards import name_matches
-from ..rule import ENV, Layer, PolicyFile
+from ..rule import ENV, SKILLS, Layer, PolicyFile
 from ..verdict import Action
 from .clauses import Clause, ClauseIndex, clauses_of, selectors_of
 
-_NAMED = (Action.SECRET, Action.TOOL, Action.SPAWN, Action.MEMORY)
+_NAMED = (Action.TOOL, Action.SPAWN, Action.MEMORY)
 
 
 @frozen
@@ -30,7 +31,7 @@ def lint(files: Sequence[PolicyFile], longest_wait: float) -> list[PolicyWarning
     allowing = [c for c in clauses_of(team) if c.kind in ("allow", "ask")] if team else []
     found: list[PolicyWarning] = []
     for file in files:
-        own = list(_useless_rules(file, longest_wait))
+        own = [*_useless_rules(file, longest_wait), *_forgeable_pins(file)]
         for clause in clauses_of(file):
             topic = ENV if clause.kind == "env" else clause.topic
             lock = team.locks.get(topic) if team and file is not team else None
@@ -62,6 +63,13 @@ def _useless_rules(file: PolicyFile, longest_wait: float) -> Iterator[PolicyWarn
         if longest_wait < rule.terms.expires < math.inf:
             days = f"{longest_wait / 86400:g} days"
             yield PolicyWarning(rule.origin, f"`expires` only shortens the usual {days}")
+
+
+def _forgeable_pins(file: PolicyFile) -> Iterator[PolicyWarning]:
+    for name, pin in file.pins.items() if SKILLS in file.locks else ():
+        if not pin.digest:
+            cause = "so the lock admits any content that a user's own records trace to it"
+            yield PolicyWarning(pin.origin, f"{name} is pinned by source, {cause}; add `digest`")
 
 
 def _why_unreachable(clause: Clause, every: ClauseIndex) -> str | None:
@@ -100,7 +108,11 @@ def _locked_out(clause: Clause, allowing: Sequence[Clause], lock: str) -> str | 
 def _may_overlap(clause: Clause, text: str) -> bool:
     """False only if no target can match both."""
     ours, theirs = clause.text, text
-    if clause.action is Action.NET:
+    if clause.action is Action.SECRET:
+        (name, ours), (other, theirs) = split_secret(ours), split_secret(theirs)
+        if not _may_both_match(name, other):
+            return False
+    if clause.action in (Action.NET, Action.MODEL, Action.SECRET):
         ours, theirs = (HostPattern(t, denies=False).host for t in (ours, theirs))
         return any(_may_both_match(a, b) for a in names_of(ours) for b in names_of(theirs))
     if clause.action in _NAMED:

@@ -30,6 +30,10 @@ rules:
     expires: 1h
     why: Each host is asked about, once a working day.
 
+  - who: agent
+    allow: {model: [api.anthropic.com, api.openai.com]}
+    why: Where conversations may be sent. The lock on net keeps them from every other server.
+
   - who: "*"
     max_depth: 1
     limits: {seconds: 600, memory: 4GiB, processes: 512, disk: 2GiB}

@@ -39,7 +39,14 @@ SAMPLES = {
         ["*", "*.example", "a.example", "a.example:22", "*:*", "POST a.example/**", "a.example/x/**", "10.0.0.1", "localhost", "*localhost"],
         ["a.example", "b.example:80", "a.example:22", "POST a.example/y", "a.example/x/1", "a.example/X/1", "10.0.0.1", "127.0.0.1"],
     ),
-    "secret": (["*", "A*", "AB", "C"], ["AB", "AC", "C"]),
+    "secret": (
+        ["*", "A*", "AB", "C", "*@a.example", "A*@*.example", "AB@a.example:22", "C@*:*", "*@localhost"],
+        ["AB", "AC", "C", "AB@a.example", "AB@a.example:22", "AC@b.example", "C@127.0.0.1:22"],
+    ),
+    "model": (
+        ["*", "*.example", "a.example", "a.example:22", "*:22", "localhost", "10.*"],
+        ["a.example", "b.example:80", "a.example:22", "127.0.0.1", "localhost:22", "10.0.0.1"],
+    ),
     "spawn": (["*", "x"], ["x", "y"]),
     "memory": (["*", "read:*", "write:core"], ["read:core", "write:core", "write:skill:a"]),
 }  # fmt: skip

@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 
 from fumehood.approvals import Item, Scope, Shape, shortened
 from fumehood.credentials import Binding, Placeholders, Secret, StoreError, Stream
-from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
+from fumehood.policy import Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Connection, Denial
 from fumehood.runtime.state.state import State
@@ -50,13 +50,10 @@ class EgressAuthorizer:
         self._net_accesses, self._narrowing = [self.net_access], threading.Lock()
         self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
         self._secrets += [Secret(binding, "", "lent", "", sent=True) for binding in lent]
-        names = (secret.binding.name for secret in self._secrets)
-        self._verdicts = {name: [policy.decide(call.chain, Action.SECRET, name)] for name in names}
         self.placeholders = Placeholders(
-            s
-            for s in self._secrets
-            if self._verdicts[s.binding.name][0].verdict is not Verdict.DENY
+            s for s in self._secrets if not policy.withholds_secret(call.chain, s.binding.name)
         )
+        self._decide_secret = lru_cache(maxsize=256)(Policy.decide_secret)
         self._relevant_secrets = lru_cache(maxsize=256)(self._find_relevant_secrets)
         self._values: dict[str, str | StoreError] = {}
         for binding, value in lent.items():
@@ -110,8 +107,6 @@ class EgressAuthorizer:
                 others = (s for s in chain.others if (s.name, s.source, s.digest) not in named)
                 more = (replace(s, chosen=False) for s in others)
                 self._call = replace(self._call, chain=replace(own, others=(*more, *own.others)))
-                for name, decisions in self._verdicts.items():
-                    decisions.append(policy.decide(chain, Action.SECRET, name))
                 self._net_accesses.append(NetAccess(policy, chain))
                 self.terms, self._answers = (*self.terms, (policy, chain)), {}
             return bool(new)
@@ -150,7 +145,8 @@ class EgressAuthorizer:
         request = (out.host, out.port, out.target, out.headers)
         carried = self.placeholders.carried(*request) if out.protected and relevant else {}
         answers, nets = self._answers, [self._decide(access, out) for access in self._net_accesses]
-        uses = [decision for name in carried for decision in self._verdicts[name]]
+        place = host_and_port(out.host, out.port, (443,))
+        uses = [self._decide_secret(*own, name, place) for name in carried for own in self.terms]
         decisions = [*nets, *uses]
         self._note(out, [max(nets, key=lambda decision: decision.verdict), *uses])
         for decision in decisions:

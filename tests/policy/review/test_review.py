@@ -259,8 +259,10 @@ def test_the_starting_points_differ_as_their_names_say():
 FULL = {
     "version": 1,
     "skills": {"a": {"source": "/a", "digest": "0" * 64}},
+    "plugins": {"p": {"source": "/p"}},
+    "mcp": {"m": {"digest": "0" * 64}},
     "roles": {"r": ["skill:a"]},
-    "lock": ["net", "env"],
+    "lock": ["net", "env", "model", "skills"],
     "notify": {"command": ["x", "y"], "webhook": "https://a.example/x"},
     "rules": [
         {
