@@ -1,8 +1,9 @@
 """Fires plugins' hooks on the events of a task, and acts on their output.
 
 Guarantees: a hook can refuse a call or add a question to it, and the call still passes the gate
-unchanged; the agent never waits for a non-blocking hook; and the text that a plugin gives the model
-is bounded, and makes the plugin an influence on the conversation.
+unchanged; a hook that guards a call or a task, and fails, refuses it; the agent never waits for a
+non-blocking hook; and the text that a plugin gives the model is bounded, and makes the plugin an
+influence on the conversation.
 """
 
 import json
@@ -67,9 +68,10 @@ class Hooks:
         for runner, output in self.fire("UserPromptSubmit", gate, prompt=prompt):
             if output.asks:
                 asks[_item("start", "this task", runner, output)] = None
-            if output.blocks:
-                message = f"a hook of {runner.plugin.name} blocked the task: {output.reason}"
-                return Result(outcome=Outcome.REFUSED, message=shortened(message, 1000))
+            if output.blocks or output.failure:
+                refusal = _refusal(runner, output, "the task")
+                message = shortened(f"{refusal.message} {output.reason}".strip(), 1000)
+                return replace(refusal, message=message)
         call = Call(new_id(), prompt, gate.root, gate.chain(), gate.policies)
         return _unless_approved(asks, call, gate)
 
@@ -156,6 +158,8 @@ class Hooks:
         if result.changes or result.denials or result.connections:
             self._results.append(replace(result, stdout=b"", stderr=b""))
         failure = result.message if result.exit_code else ""
+        if output.failure:
+            failure = f"it {output.failure}{output.reason and ': '}{output.reason}"
         for text in (output.message, failure, *(d.sentence for d in result.denials)):
             self._note_once(runner, text and f"its {hook.event} hook: {text}")
         if output.context:
@@ -184,7 +188,7 @@ class Hooks:
         fields = {"tool_name": name, "tool_input": written, "tool_use_id": new_id()}
         asks: dict[Item, None] = {}
         for runner, output in self.fire("PreToolUse", gate, name, **fields):
-            if output.blocks:
+            if output.blocks or output.failure:
                 return self._blocked(runner, output, _call(offer.name, arguments, gate))
             if output.asks:
                 asks[_item("tool", offer.name, runner, output)] = None
@@ -204,15 +208,26 @@ class Hooks:
     def _blocked(self, runner: HookRunner, output: HookOutput, call: Call) -> Result:
         plugin, what = runner.plugin.name, shortened(call.command, 200)
         record = {"call": call.id, "workspace": call.workspace, "chain": call.chain.names}
-        record |= {"command": call.command, "plugin": plugin, "why": output.reason[:400]}
+        why = f"{output.failure} {output.reason}".strip()[:400]
+        record |= {"command": call.command, "plugin": plugin, "why": why}
         self._top.state.audit.append("hook blocked", **record)
-        return Result(
-            outcome=Outcome.REFUSED,
-            id=call.id,
-            command=call.command,
-            message=f"a hook of {plugin} blocked `{what}`. Nothing was run.",
-            stderr=self._for_model(runner, output.reason).encode(),
-        )
+        stderr = self._for_model(runner, output.reason).encode()
+        refusal = _refusal(runner, output, f"`{what}`")
+        return replace(refusal, id=call.id, command=call.command, stderr=stderr)
+
+
+def _refusal(runner: HookRunner, output: HookOutput, what: str) -> Result:
+    plugin = runner.plugin.name
+    if not output.failure:
+        message = f"a hook of {plugin} blocked {what}. Nothing was run."
+        return Result(outcome=Outcome.REFUSED, message=message)
+    name = plugin.removeprefix("plugin:")
+    message = (
+        f"a hook of {plugin} must check {what}, but it {output.failure}. Nothing was run. "
+        f"To go on, mend the hook and `fumehood plugin update {name}`, or "
+        f"`fumehood plugin remove {name}`."
+    )
+    return Result(outcome=Outcome.REFUSED, message=message)
 
 
 def _item(action: str, target: str, runner: HookRunner, output: HookOutput) -> Item:

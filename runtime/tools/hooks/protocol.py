@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -28,6 +29,14 @@ _ALIASES = {
     **dict.fromkeys(("spawn_agent", "wait_agent", "steer_agent"), ("Task", "Agent")),
 }
 _OUTPUT_CHARACTERS = 30_000
+_CUT_SHORT = (Outcome.TIMEOUT, Outcome.FAILED)
+_DECISION_KEYS = ("decision", "permissionDecision")
+_DECISIONS = ("", "allow", "approve", "ask", "block", "deny")
+# Output that is not one JSON object, and yet was meant as an answer. Other text is only a log.
+_ATTEMPTED_ANSWER = re.compile(
+    r"""\A\[?\s*\{|\0|permissionDecision|["'](decision|continue)["']\s*:"""
+    r"|(?i:\A\W*(ask|block|blocked|deny|denied|false)\s*(\W*\Z|:))"
+)
 
 
 @frozen
@@ -40,6 +49,8 @@ class HookOutput:
     context: str = ""
     message: str = ""
     """Shown to the user."""
+    failure: str = ""
+    """Why it gave no usable answer. This is our own text; `reason` has the hook's."""
 
 
 def tool_name(tool: str) -> str:
@@ -76,32 +87,55 @@ def tool_response(result: Result) -> dict[str, Any]:
 
 
 def parse_output(result: Result, event: str) -> HookOutput:
-    """Exit status 2 blocks, whatever happened to the hook's own changes."""
-    stdout, stderr = (d.decode(errors="replace").strip() for d in (result.stdout, result.stderr))
+    """A refusal stands however the hook ended. Anything else counts only if it succeeded."""
+    stdout, stderr = (
+        data.decode("utf-8-sig", "replace").strip() for data in (result.stdout, result.stderr)
+    )
     if result.status == 2:
         return HookOutput(blocks=True, reason=stderr)
-    if result.status is None or result.outcome in (Outcome.TIMEOUT, Outcome.FAILED):
-        # Otherwise a guard hook could be bypassed by making it hit a limit.
-        return HookOutput(asks=True, reason=f"It gave no answer: {result.message}")
-    if result.status:
-        detail = ": " + stderr.rpartition("\n")[2] if stderr else ""
-        return HookOutput(message=f"it failed with exit status {result.status}{detail}")
+    answer = _answer(stdout, event)
+    if answer.blocks or not (failure := _failure(result)):
+        return answer
+    has_exited = result.status is not None and result.outcome not in _CUT_SHORT
+    reason = stderr.rpartition("\n")[2] if has_exited else result.summary()
+    return HookOutput(reason=reason.removeprefix("fumehood: "), failure=failure)
+
+
+def _failure(result: Result) -> str:
+    if result.outcome is Outcome.TIMEOUT:
+        return "timed out"
+    if result.status is None:
+        return "could not start" if result.outcome is Outcome.FAILED else "was not allowed to run"
+    if result.outcome is Outcome.FAILED:
+        return "was stopped"
+    return f"failed with exit status {result.status}" if result.status else ""
+
+
+def _answer(stdout: str, event: str) -> HookOutput:
+    unclear = HookOutput(reason=stdout[:200], failure="printed an answer that cannot be understood")
     try:
         output = json.loads(stdout)
     except (ValueError, RecursionError):
         output = None
     if not isinstance(output, dict):
+        if event != "SessionStart" and _ATTEMPTED_ANSWER.search(stdout):
+            return unclear
         return HookOutput(context=stdout if event in ("SessionStart", "UserPromptSubmit") else "")
     specific = output.get("hookSpecificOutput")
-    fields = output | (specific if isinstance(specific, dict) else {})
+    parts = (output, specific) if isinstance(specific, dict) else (output,)
+    fields = output | parts[-1]
 
     def text(*keys: str) -> str:
         return next((v.strip() for key in keys if isinstance(v := fields.get(key), str)), "")
 
-    decisions = {text(key).lower() for key in ("decision", "permissionDecision")}
+    stated = (part.get(key) for part in parts for key in _DECISION_KEYS)
+    decisions = {str(value).strip().lower() for value in stated if value is not None}
     blocks = not decisions.isdisjoint(("block", "deny"))
     if fields.get("continue") is False:
         blocks = event != "Stop"
+    is_typed = isinstance(specific, dict | None) and isinstance(fields.get("continue"), bool | None)
+    if not blocks and not (is_typed and decisions.issubset(_DECISIONS)):
+        return unclear
     reason = text("permissionDecisionReason", "reason", "stopReason", "systemMessage")
     if fields.get("updatedInput") and not blocks:
         reason = "It wants the call changed, which a hook cannot do. This is the call as it was."

@@ -74,34 +74,28 @@ def test_a_hook_tightens_and_never_loosens(hood):
     [
         saying(permissionDecision="ask"),
         saying(permissionDecision="allow", updatedInput={"command": "touch other"}),
-        {"command": "sleep 60", "timeout": 0.05},
-        "id",
     ],
-    ids=["asks", "rewrites", "is slow", "may not run"],
+    ids=["asks", "rewrites"],
 )
 def test_a_hook_that_does_not_simply_pass_costs_a_question(hood, hook):
     hooked(hood, PreToolUse=hook)
     answers = [Answer(allow=False), Answer(allow=True)]
-    policy = hood.policy({"who": "plugin:kit", "deny": {"run": ["id"]}})
-    conversation = hood.conversation(policy=policy, ask=lambda *_: answers.pop(0))
+    conversation = hood.conversation(ask=lambda *_: answers.pop(0))
     run_task(conversation, shell("touch a") + shell("touch b"), "Done.")
     assert (list(hood.snapshot()), answers) == (["b"], [])
 
 
-def test_a_guard_holds_within_a_skill_and_a_crashed_one_is_told_once(hood):
+def test_a_guard_holds_within_a_skill(hood):
     write(
         hood.state,
         {f"skills/{name}/SKILL.md": manifest(name, "!`echo a`") for name in ("pdf", "bad")},
     )
     guards = [{"command": "exit 2", "matcher": "Bash"}, """! grep -q '"bad"' || exit 2"""]
-    hooked(hood, PreToolUse=["echo oops >&2; exit 1", *guards])
+    hooked(hood, PreToolUse=guards)
     model = run_task(
         hood.conversation(), use(" /BAD") + use("pdf"), shell("echo a"), "No.", "Done."
     )
     assert [call.outcome for call in model.done.calls] == ["refused"] * 3 + ["applied"]
-    assert model.heard.notes == [
-        "plugin:kit: its PreToolUse hook: it failed with exit status 1: oops"
-    ]
 
 
 def test_a_skill_reads_and_writes_nothing_by_a_hook(hood):
@@ -129,14 +123,6 @@ def test_a_plugins_command_and_its_hooks_share_a_home(hood):
     files = {"commands/go.md": '!`cat "$CLAUDE_PLUGIN_DATA/kept"`'}
     hooked(hood, "kit", files, SessionStart='echo KEPT > "$CLAUDE_PLUGIN_DATA/kept"')
     assert run_task(hood.conversation(), "Done.", task="/kit:go").system(0).endswith("KEPT")
-
-
-def test_a_task_whose_guard_gave_no_answer_needs_a_yes(hood):
-    hooked(hood, UserPromptSubmit="sleep 60")
-    model = run_task(hood.conversation(), timeout=0.05)
-    assert (model.done.ending.exit_code, model.requests) == (77, [])
-    hood.records().allow(model.done.ending.question)
-    assert run_task(hood.conversation(), "Done.", timeout=0.05).done.answer == "Done."
 
 
 def test_a_task_can_be_blocked_and_an_end_objected_to_only_so_often(hood):
