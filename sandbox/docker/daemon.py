@@ -18,19 +18,18 @@ from typing import Any
 import docker
 import requests
 import urllib3
-from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
-from docker.utils import decode_json_header, kwargs_from_env
+from docker.utils import decode_json_header
 
 from fumehood.frozen import frozen
 
 from ..backend import OnPull
 from ..errors import SandboxError
 from ..scratch import new_locked_folder, remove
+from .endpoint import client_options, resolved
 
 CLAIM = "fumehood.claim"
 
-_SETTINGS = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 _SECONDS, _SWEEP_SECONDS = 600, 5
 _OLDEST_API = (1, 41)  # Docker 20.10.
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -66,12 +65,10 @@ class Daemon:
     """A client of one Docker daemon."""
 
     def __init__(self, settings: Mapping[str, str], seconds: float = _SECONDS) -> None:
-        self._settings = {name: settings.get(name, "") for name in _SETTINGS}
+        self._settings = resolved(settings)
         with docker_errors("run a call"):
-            place = kwargs_from_env(self._settings) if self._settings["DOCKER_HOST"] else {}
-            context = self._settings["DOCKER_CONTEXT"] or None
-            place = place or ContextAPI.kwargs_from_context(context)
-            self.url: str = place.get("base_url") or "unix:///var/run/docker.sock"
+            place = client_options(self._settings)
+            self.url: str = place["base_url"]
             if self.url.startswith("ssh:"):
                 fix = "forward its socket, with `ssh -L`, and point DOCKER_HOST at that"
                 raise SandboxError("Docker cannot be used over ssh://", fix)
@@ -224,13 +221,7 @@ class Daemon:
             self.remove_volumes(self.volumes(f"{CLAIM}={claim}"))
 
     def claim(self, state: Path) -> "Claim":
-        return Claim(self, state / "containers", self._settings | {"DOCKER_CONTEXT": self._context})
-
-    @property
-    def _context(self) -> str:
-        """The context's name, since the current one may be another by the time of a sweep."""
-        chosen = self._settings["DOCKER_CONTEXT"]
-        return chosen or ("" if self._settings["DOCKER_HOST"] else ContextAPI.get_context().name)
+        return Claim(self, state / "containers", self._settings)
 
 
 class Claim:
