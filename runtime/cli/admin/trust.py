@@ -1,23 +1,21 @@
 """`fumehood trust`."""
 
 import os
-import sys
 
 import click
 
 from fumehood.approvals import visible
 from fumehood.runtime.api.trust import Project, Trust
-from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.policies import PROJECT_POLICY
 
+from ..confirm import require_confirmation
 from ..options import WorkspaceCommand, json_option, workspace
 from ..output import print_json, print_table, say
 
 
 @click.command(cls=WorkspaceCommand)
 @click.option("--show", is_flag=True, help="Only show what it would gain.")
-@click.option("--yes", is_flag=True, help="Do not ask first. With no terminal, nothing is asked.")
+@click.option("--yes", is_flag=True, help="Do not ask first. It is needed with no terminal.")
 @click.option("--list", "listing", is_flag=True, help="List the projects that you have trusted.")
 @click.option("--revoke", is_flag=True, help="End the trust in this project.")
 @json_option
@@ -42,8 +40,7 @@ def trust(show: bool, yes: bool, listing: bool, revoke: bool, as_json: bool) -> 
         _show(project)
         if show:
             return
-        if not yes and sys.stdin.isatty() and not click.confirm("Trust it?", err=True):
-            raise FumehoodError("nothing was pinned.", Outcome.REFUSED)
+        require_confirmation("Trust it?", yes)
         store.trust(project)
         say("fumehood: trusted, until the policy is edited. An edited or new skill gains nothing.")
 

@@ -1,17 +1,15 @@
 """The `skill` and `plugin` subcommands that change what is installed."""
 
-import os
 import sys
-import termios
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import click
 
 from fumehood.approvals import shortened, visible
-from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.result import Outcome, count, listed
+from fumehood.runtime.result import count, listed
 
+from ..confirm import confirm, require_confirmation
 from ..options import WorkspaceCommand, workspace
 from ..output import print_diff, say
 from ..terminal import prompt
@@ -39,23 +37,6 @@ def _kind() -> str:
     return str(click.get_current_context().meta.get("kind", "skill"))
 
 
-def _has_terminal() -> bool:
-    return os.isatty(0) and os.isatty(2)
-
-
-def _confirm(question: str) -> bool:
-    if not _has_terminal():
-        return False
-    termios.tcflush(0, termios.TCIFLUSH)  # Keys typed before the question do not answer it.
-    return click.confirm(question, default=False, err=True)
-
-
-def _require_confirmation(question: str, yes: bool) -> None:
-    if not yes and not _confirm(question):
-        fix = "" if _has_terminal() else "there is no terminal to ask at; to go ahead, add --yes"
-        raise FumehoodError("nothing was changed.", Outcome.REFUSED, fix)
-
-
 def _print(lines: Iterable[str]) -> None:
     for line in lines:
         click.echo(line)
@@ -63,7 +44,7 @@ def _print(lines: Iterable[str]) -> None:
 
 
 def _confirm_fetch(yes: bool) -> Callable[[str, str, str], bool]:
-    return lambda by, name, url: yes or _confirm(visible(f"{by} requires {name}. Fetch {url}?"))
+    return lambda by, name, url: yes or confirm(visible(f"{by} requires {name}. Fetch {url}?"))
 
 
 def _apply_plan(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> None:
@@ -78,10 +59,10 @@ def _apply_plan(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> 
     if steps:
         serious = sum(len(step.scan.serious) for step in steps)
         what = f"{listed(step.name for step in steps)}, with {count(serious, 'serious finding')}"
-        _require_confirmation(f"Install {what}?", yes)
+        require_confirmation(f"Install {what}?", yes)
     build, add = build and (yes or bool(steps)), {}
     for step in steps if build and not yes else ():
-        if step.packages.suggested and _confirm(
+        if step.packages.suggested and confirm(
             _guesses_question(step.name, step.packages.suggested)
         ):
             add[step.name] = step.packages.suggested
@@ -101,7 +82,7 @@ def _apply_plan(skills: "Registry", plan: "Plan", *, yes: bool, build: bool) -> 
     if len(drafts) == 1 and not yes:
         ((name, draft),) = drafts.items()
         _print(draft.splitlines())
-        if _confirm("Allow this? Otherwise each is asked about when it is used."):
+        if confirm("Allow this? Otherwise each is asked about when it is used."):
             _accept(skills, name, drafts.pop(name))
     guessed = [s.name for s in steps if s.packages.suggested and s.name not in add]
     _suggest("deps", "undeclared packages", guessed)
@@ -194,7 +175,7 @@ def accept(name: str, yes: bool) -> None:
     (scan,) = scan_skills(skills.versions(name)[0].skill_name, workspace())
     if scan.draft:
         _print(scan.draft.splitlines())
-        _require_confirmation("Allow this?", yes)
+        require_confirmation("Allow this?", yes)
     _accept(skills, name, scan.draft)
 
 
@@ -220,7 +201,7 @@ def deps(name: str, add: tuple[str, ...], afresh: bool, yes: bool) -> None:
     guesses = () if add or afresh else packages.suggested
     _print([*package_lines(packages), *(row("note", note) for note in packages.notes)])
     _print(package_rows("guessed", guesses))
-    if guesses and (yes or _confirm(_guesses_question(visible(name), guesses))):
+    if guesses and (yes or confirm(_guesses_question(visible(name), guesses))):
         add = guesses
     elif guesses:
         say("fumehood: the guesses are left out; confirm all with --yes, or some with --add.")

@@ -177,7 +177,10 @@ def verdicts(who="skill:docs"):
 def test_trust_shows_the_gain_and_holds_from_the_next_call_until_revoked(hood, project):
     conversation = hood.conversation(skill="docs")
     assert conversation.call("touch any").outcome == "held"
-    shown = hood.cli("trust").stdout
+    for unasked in (hood.cli("trust"), hood.cli("trust", input="y\n")):
+        assert (unasked.returncode, "add --yes" in unasked.stderr) == (77, True)
+    assert hood.json("trust", "--list") == []
+    shown = hood.cli("trust", "--yes").stdout
     assert "for skill:docs, line 4 allows write docs/**" in shown
     assert load_skill("docs").digest in shown
     assert conversation.call("touch any").outcome == "applied"
