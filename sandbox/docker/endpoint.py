@@ -78,7 +78,7 @@ def _read_object(file: Path) -> dict[str, Any]:
     return found
 
 
-def _tls(folder: Path, *, verify: bool) -> TLSConfig | None:
+def _tls(folder: Path, *, verify: bool) -> object:
     ca, cert, key = (folder / f"{name}.pem" for name in ("ca", "cert", "key"))
     if not ca.exists() and not cert.exists():
         return None
