@@ -6,7 +6,6 @@ narrows; and it is exposed to the host only while its subjects are those that we
 """
 
 import contextlib
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +27,7 @@ from fumehood.runtime.host.output import Output
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Streams
+from fumehood.sandbox.egress.own_user import OwnUserListener
 
 from .background_call import BackgroundCall
 
@@ -248,9 +248,9 @@ class ServiceProcess(BackgroundCall):
                 raise FumehoodError(f"{self.name} has changed since the question was put")
             if port not in self.urls:
                 try:
-                    listener = socket.create_server(("127.0.0.1", wanted), backlog=128)
+                    listener = OwnUserListener.at(wanted)
                 except OSError:
-                    listener = socket.create_server(("127.0.0.1", 0), backlog=128)
+                    listener = OwnUserListener.at(0)
                 self._listeners.enter_context(listener)
                 self._listeners.callback(self._running.publish(listener, port).close)
                 self._exposed_for = subjects

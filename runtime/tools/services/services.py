@@ -22,7 +22,7 @@ MAX_SERVICES = 8
 MAX_WAIT = 600
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
 _EXPOSE_RULE = (
-    'built-in  "Any program or user of this machine could then talk to it, and its pages '
+    'built-in  "Any program of yours could then talk to it, and its pages '
     'would run in your browser, where no policy binds them."'
 )
 _LIVE = "It sees later edits to the workspace; what it writes there is thrown away."
