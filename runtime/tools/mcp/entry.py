@@ -121,7 +121,7 @@ def parsed_entry(settings: object) -> Entry:
 
 
 def inline_secrets(entry: Entry) -> dict[str, str]:
-    """Each text that looks like a secret, with a name for it."""
+    """Each text that looks like a secret, with what it is: an option, a variable, "a login"."""
     found: dict[str, str] = {}
     for name, text in _secret_candidates(entry):
         if "${" not in text and not text.startswith(("/", "~")):
@@ -129,9 +129,14 @@ def inline_secrets(entry: Entry) -> dict[str, str]:
     return found
 
 
+def secret_name(what: str) -> str:
+    """The name by which the policy and the redactor know one of `inline_secrets`."""
+    return re.sub(r"\W", "_", what.lstrip("-")).upper()
+
+
 def secret_warnings(entry: Entry, name: str, file: object) -> list[str]:
     return [
-        f"{what} is written out in {file}, so the sandbox of mcp:{name} has it. "
+        f"{what} is written out in {file}, so mcp:{name} would get its real value. "
         "Store it with `fumehood secret set`, and write ${NAME} instead."
         for what in dict.fromkeys(inline_secrets(entry).values())
     ]

@@ -3,7 +3,7 @@
 Guarantees: `${NAME}` is expanded inside the sandbox, where a secret is a placeholder and the host's
 variables are absent; only the user's own file can mount a folder of the host; and a user's or a
 plugin's server neither starts nor looks for code in the workspace, unless its entry says so, which
-then needs approval.
+then needs approval; and no argument that could be a key is recorded.
 """
 
 import os
@@ -38,6 +38,8 @@ _BEFORE_CODE = re.compile(
     r"|-[yeC]|--(yes|from|with|with-editable|directory|project|prefix|package|spec|cwd)"
 )
 """After one of these words, a folder argument is code and not data."""
+_OPTION = re.compile(r"--[a-z][a-z-]{0,30}(?==|$)|-[A-Za-z]$")
+_CODE_NAME = re.compile(r"[\w@/.-]+")
 
 
 @frozen
@@ -46,8 +48,10 @@ class Launch:
 
     principal: Principal
     line: str
-    label: str | None = None
-    """Set if the command is fumehood's own."""
+    shown: str
+    """What questions and the audit log have in its place."""
+    is_own: bool = False
+    """The command is fumehood's own."""
     may_run_workspace: bool = False
     """Its entry points into the workspace, so workspace files may run as its code."""
 
@@ -73,7 +77,7 @@ def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch
             cwd = str(plugin.folder) if plugin else sandbox.HOME
             args = [re.sub(r"\A(-[\w-]+=)?\./?\Z", lambda m: (m[1] or "") + root, a) for a in args]
         env = {name: _expand(value, known) for name, value in entry.env.items()}
-        is_risky = _may_run_workspace(server, root, cwd, [program, *args], env)
+        is_risky = _may_run_workspace(root, cwd, [program, *args], env)
         variables = _search_paths(server, root) | variables
     words = [*assignments, *map(_quote, (program, *args))]
     principal = Principal(
@@ -84,7 +88,19 @@ def launch_of(server: McpServer, entry: Entry, root: str, state: Path) -> Launch
         mounts=mounts,
     )
     line = " ".join(["cd", _quote(cwd), "&&", *words] if cwd else words)
-    return Launch(principal, line, may_run_workspace=is_risky)
+    return Launch(principal, line, _without_values([program, *args]), may_run_workspace=is_risky)
+
+
+def _without_values(words: Sequence[str]) -> str:
+    """The program, its options' names, and the script or package that it launches."""
+
+    def shown(before: str, word: str) -> str:
+        if option := _OPTION.match(word):
+            return word if option[0] == word else f"{option[0]}=..."
+        is_code = _BEFORE_CODE.fullmatch(before) and _CODE_NAME.fullmatch(word)
+        return word if is_code else "..."
+
+    return " ".join([shlex.quote(words[0]), *(shown(*pair) for pair in pairwise(words))])
 
 
 def _search_paths(server: McpServer, root: str) -> dict[str, str]:
@@ -107,17 +123,19 @@ def _is_in(path: str, root: str) -> bool:
     return any(within(os.path.realpath(step), root) for step in (whole, *whole.parents))
 
 
-def _may_run_workspace(
-    server: McpServer, root: str, cwd: str, words: Sequence[str], env: Mapping[str, str]
-) -> bool:
-    """The workspace's root may be passed as data; any other path in it may be code."""
-    own = server.plugin.folder if server.plugin else None
+def _may_run_workspace(root: str, cwd: str, words: Sequence[str], env: Mapping[str, str]) -> bool:
+    """The workspace's root may be passed as data; any other path in it may be code.
+
+    So may a plugin's folder there: Node, uv and git search the folders above for code and settings.
+    """
+    passed = {**os.environ, "OLDPWD": root, "PWD": cwd, "HOME": sandbox.HOME, "PATH": ""}
 
     def in_workspace(text: str) -> bool:
-        text = VARIABLE.sub(lambda found: root if found[1] == "OLDPWD" else found[2] or "", text)
-        text = text.replace(str(own), "OWN") if own else text
+        """Whether or not the policy passes the variables that it names."""
+        unset = VARIABLE.sub(lambda found: found[2] or "", text)
+        text = f"{VARIABLE.sub(lambda found: passed.get(found[1], ''), text)}/ {unset}/"
         paths = re.findall(r"(?<![\w.~/-])/[^\s:;'\"]*", text)
-        return f"{root}/" in f"{text}/" or any(_is_in(path, root) for path in paths)
+        return f"{root}/" in text or any(_is_in(path, root) for path in paths)
 
     def is_data(before: str, word: str) -> bool:
         option, _, value = word.partition("=") if word.startswith("-") else (before, "", word)
@@ -140,7 +158,7 @@ def _relay_launch(server: McpServer, entry: Entry, known: Mapping[str, str], sta
     (empty := state / "mcp" / "empty").mkdir(parents=True, exist_ok=True)
     principal = Principal(others=server.subjects, variables=variables, workspace=str(empty))
     line = " ".join([*assignments, 'python3 -I -c "$MCP_HTTP_RELAY"'])
-    return Launch(principal, line, f"connect to {entry.target}")
+    return Launch(principal, line, f"connect to {entry.target}", is_own=True)
 
 
 def _own_folder(cwd: str, root: str, state: Path) -> Path | None:

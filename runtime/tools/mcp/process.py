@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fumehood.approvals import Answer, Question
+from fumehood.frozen import frozen
 from fumehood.runtime.gate import Gate, ServiceRequest
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.gate.reporting.notes import size
@@ -31,6 +32,15 @@ MAX_OUTPUT = 16 << 20
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
 START_SECONDS = 120  # `npx` and `uvx` fetch the server first.
+
+
+@frozen
+class _Request(ServiceRequest):
+    shown: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.shown
 
 
 class TimeBudget:
@@ -53,7 +63,8 @@ class ServerProcess(BackgroundCall):
         self._asks = queue.SimpleQueue[tuple[Callable[[], Answer | None], Future[Any]]]()
         stdin, during = self._server_end.fileno(), self._while_running
         streams = Streams(self._relay, lambda _: None, stdin, signals=self._signals, during=during)
-        request = ServiceRequest(launch.line, streams, label=launch.label)
+        label = launch.shown if launch.is_own else None
+        request = _Request(launch.line, streams, label=label, shown=launch.shown)
         self._launch(request, gate.asker.ask and partial(self._ask_on_waiter, gate.asker.ask))
 
     def _conditions(self) -> object:

@@ -84,10 +84,13 @@ class McpToolProvider:
         budget = TimeBudget(START_SECONDS)
 
         def start(server: McpServer) -> None:
-            if (session := self._session(gate, server)).needs_approval:
-                if not session.is_denied:
-                    unapproved.append(server.name)
-            elif not session.is_denied:
+            if (session := self._session(gate, server)).is_denied:
+                return
+            if session.needs_approval:
+                unapproved.append(server.name)
+                for sentence in session.warnings:
+                    self._note(sentence)
+            else:
                 if len(started) == MAX_STARTED:
                     raise FumehoodError(f"a task starts at most {MAX_STARTED} servers")
                 session.start()
@@ -112,8 +115,7 @@ class McpToolProvider:
             self._try_step(session.server, partial(ask_for_tools, session))
         if unapproved:
             self._note(
-                f"MCP servers that may run the workspace's code were not started: "
-                f"{listed(unapproved)}. "
+                f"MCP servers that need your approval were not started: {listed(unapproved)}. "
                 'To have one, run `fumehood mcp tools NAME`, and answer "always".'
             )
         return found

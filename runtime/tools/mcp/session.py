@@ -1,12 +1,12 @@
 """Starts an MCP server, reviews its tools, and calls them.
 
-Guarantees: a workspace's server starts only after its exact entry is approved; a tool whose
+Guarantees: a workspace's server starts only after its exact entry is approved; a key written
+out in the user's entry enters a server only as its `secret` verdict allows; a tool whose
 description is new or changed is neither offered nor used until that is approved; each use passes
 the gate; and the process that serves it is confined by the caller's current chain and influence.
 """
 
 import json
-import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.request import Asks
 from fumehood.runtime.result import Outcome, Result, count
 
-from .entry import inline_secrets, secret_warnings
+from .inline_keys import InlineKeys
 from .launch import UNSET, launch_of
 from .process import ServerProcess, TimeBudget
 from .settings import McpServer
@@ -52,7 +52,8 @@ class ServerSession:
         policies = with_drafts(caller, [server.plugin] if server.plugin else [])
         self._gate = caller.derive(self._launch.principal).with_policies(policies)
         self._pins = Pins(state.folder, server.subjects[-1])
-        self._may_start = server.origin != "workspace" and not self._launch.may_run_workspace
+        self._is_own_code = server.origin != "workspace" and not self._launch.may_run_workspace
+        self._approved: set[Item] = set()
         why = _FROM_WORKSPACE if server.origin == "workspace" else _RUNS_WORKSPACE
         rule = f"{server.file}  {why.format(name=self._name)}"
         self._start = Item("run", self._name, rule, grantable=True)
@@ -61,20 +62,13 @@ class ServerSession:
         self._tools: dict[str, McpTool] = {}
         self._withheld: dict[str, Result] = {}
         self._lock = threading.RLock()
-        # Only the user's own file may choose what is redacted from a diff.
-        self._secret_warnings: list[str] = []
-        if server.origin == "user":
-            self._secret_warnings = secret_warnings(self._entry, server.name, server.file)
-            for text, name in inline_secrets(self._entry).items():
-                # The first form is how it appears in a shell-quoted command.
-                for form in (text.replace("'", "'\"'\"'"), text):
-                    state.redactor.learn(re.sub(r"\W", "_", name.lstrip("-")).upper(), form)
+        self._keys = InlineKeys(server, state.redactor)
 
     @property
     def warnings(self) -> list[str]:
         """For the user, once the server has been started."""
         lost = (f"{t.target} is left out: {t.problem}." for t in self._tools.values() if t.problem)
-        return [*self._secret_warnings, *lost][:8]
+        return [*self._keys.warnings, *lost][:8]
 
     @property
     def is_denied(self) -> bool:
@@ -85,7 +79,12 @@ class ServerSession:
     def needs_approval(self) -> bool:
         gate = self._gate
         call = Call("", "", gate.root, Chain(self.server.subjects), gate.policies)
-        return not self._may_start and bool(call.ungranted(gate.state, [self._start]))
+        return bool(call.ungranted(gate.state, self._unapproved()))
+
+    def _unapproved(self) -> list[Item]:
+        items = [] if self._is_own_code else [self._start]
+        items += self._keys.to_approve(self._gate.policies.current(), self._gate.chain())
+        return [item for item in items if item not in self._approved]
 
     def start(self) -> "tuple[ServerProcess, SyncClient]":
         """Returns at once, so that several servers can start in parallel."""
@@ -95,12 +94,12 @@ class ServerSession:
             if self._process is None and self.is_denied:
                 message = f"{self._name} is not started: the policy denies all its tools"
                 raise FumehoodError(message, Outcome.REFUSED)
-            if not self._may_start:
+            if items := self._unapproved():
                 entry = self._entry.model_dump_json(indent=1, exclude_defaults=True)
-                scope = Scope("run", Shape.EXACT, self._name)
-                if refusal := self._confirm(f"start {self._name}", entry, {self._start: scope}):
+                asks = dict.fromkeys(items, Scope("run", Shape.EXACT, self._name))
+                if refusal := self._confirm(f"start {self._name}", entry, asks):
                     raise ResultError(refusal)
-                self._may_start = True
+                self._approved.update(items)
             self._process = self._process or ServerProcess(self._gate, self._launch)
             from .client import SyncClient
 

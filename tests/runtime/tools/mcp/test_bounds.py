@@ -53,8 +53,14 @@ def test_a_workspaces_file_is_not_taken_for_a_servers_code(hood, monkeypatch):
     assert outcomes == ["failed", "failed", "applied"]
 
 
-def test_an_entry_that_leads_into_the_workspace_needs_a_yes(hood):
+def test_an_entry_that_leads_into_the_workspace_needs_a_yes(hood, monkeypatch):
+    monkeypatch.setenv("HERE", str(hood.ws))
+    monkeypatch.setenv("THERE", str(hood.base / "elsewhere"))
     for needs, entry in [
+        (False, {"args": ["${THERE}/server.py"]}),
+        (True, {"args": ["${HERE}/server.py"]}),
+        (True, {"args": [f"${{THERE:-{hood.ws}}}/server.py"]}),
+        (True, {"env": {"NODE_PATH": "${HERE}"}}),
         (False, {"args": ["--repository", ".", "--root=${workspaceFolder}"]}),
         (False, {"command": "npx", "args": ["-y", "files", "."], "env": {"A": str(hood.ws)}}),
         (True, {"cwd": "."}),
@@ -142,8 +148,9 @@ def test_a_key_in_the_arguments_is_warned_of_and_kept_from_the_log(hood):
     args += ["db://me:CANARY@db.test/x", "--header", "Authorization: Bearer CANARY-ijklmnop"]
     add_server("s", ["true", *args, "--max-tokens", "4096"])
     notes = "".join(run_task(hood.conversation(), "Done.").heard.notes)
+    assert hood.cli("mcp", "tools", "s").returncode == 77
     logged = (hood.state / "audit.jsonl").read_text()
-    assert ("CANARY" in logged + notes, "--max-tokens 4096" in logged) == (False, True)
+    assert ("CANARY" in logged + notes, "were not started: s." in notes) == (False, True)
     assert all(f"{what} is written out" in notes for what in ("--api-key", "a login"))
 
 
