@@ -158,3 +158,10 @@ def test_a_fleet_parcel(hood, release, trees):
     stage = unpacked(history, Workspace(str(hood.ws)), parcel.read_bytes())
     history.apply(stage, "0123abcd", "an earlier call of the job", ())
     check_the_checkpoint(hood, *trees)
+
+
+def test_an_installed_skill_is_still_there_and_can_be_removed(hood, release):
+    script = "registry = fumehood.Registry(); registry.apply(registry.plan_install(arguments[0]))"
+    release(script, hood.skill("s"))
+    assert "name: s" in hood.ok("cat $SKILL_DIR/SKILL.md", skill="s")
+    assert (hood.cli("skill", "remove", "s").returncode, hood.json("skill", "list")) == (0, [])

@@ -24,6 +24,7 @@ from fumehood.runtime.state.diffs import Line
 from fumehood.runtime.state.state import State
 
 from .fetcher import Fetcher
+from .names import check_name, policies_in_force
 from .packages.environment import EnvironmentBuilder, Packages
 from .scanning import scan_skill
 
@@ -127,7 +128,7 @@ def make_plan(fetcher: Fetcher, db: RegistryDb, builder: EnvironmentBuilder, sta
         staged = found.get(version.name)
         return staged.skill if staged else stored_skill(version, state.folder)
 
-    steps = []
+    steps, policies = [], list(policies_in_force(state))
     for name, fetched in sorted(found.items()):
         required = required_by(fetched.version, fetcher.version_of)
         skill = replace(fetched.skill, requires=tuple(map(skill_of, required)))
@@ -138,6 +139,7 @@ def make_plan(fetcher: Fetcher, db: RegistryDb, builder: EnvironmentBuilder, sta
                 fix = f"move {other.path} elsewhere first"
                 raise FumehoodError(f"a skill called {name} is installed by hand", fix=fix)
             notes.append(f"its name will no longer mean {other.path}")
+        notes += [] if previous else check_name(fetched.version, policies, db)
         notes += skill.warnings
         scan = scan_skill(skill)
         packages = builder.packages(skill, scan.findings)

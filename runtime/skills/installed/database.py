@@ -38,6 +38,15 @@ SCHEMA = (
         UNIQUE (subject, source, declared)
     );
     """,
+    # Version 2.
+    """
+    CREATE TABLE removed (
+        kind TEXT NOT NULL,
+        name TEXT NOT NULL,
+        source TEXT NOT NULL,      -- JSON: of the last one that had this name
+        PRIMARY KEY (kind, name)
+    );
+    """,
 )
 KEPT_VERSIONS = 5
 """How many versions of a name are kept, the current one included."""
@@ -182,8 +191,14 @@ class RegistryDb:
         query = "UPDATE versions SET current = 1 WHERE kind=? AND name=? AND digest=?"
         self.rows(query, *_key(version), version.digest)
 
+    def former_source(self, name: str) -> str | None:
+        found = self.rows("SELECT source FROM removed WHERE kind=? AND name=?", self.kind, name)
+        return json.loads(found[0][0]) if found else None
+
     def forget(self, version: Version) -> None:
-        """Forget every version that has its name."""
+        """Forget every version that has its name, but not where they came from."""
+        source = json.dumps(version.origin.source)
+        self.rows("INSERT OR REPLACE INTO removed VALUES (?, ?, ?)", *_key(version), source)
         self.rows("DELETE FROM versions WHERE kind=? AND name=?", *_key(version))
 
 
