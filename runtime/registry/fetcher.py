@@ -6,6 +6,7 @@ and only sources that the user named or confirmed are fetched.
 
 import posixpath
 import re
+import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from fumehood.approvals import shortened
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Outcome, count, listed
+from fumehood.runtime.skills.content import list_files
 from fumehood.runtime.skills.installed.database import MAX_REQUIRED, Origin, RegistryDb, Version
 from fumehood.runtime.skills.manifest import MAX_BYTES, parse_manifest
 from fumehood.runtime.skills.plugins.layout import (
@@ -36,6 +38,7 @@ from .sources import SourceTree, TooLargeError, open_source, origin_of
 ConfirmFetch = Callable[[str, str, str], bool]
 """Given a skill, a skill that it requires and a URL, says whether that URL may be fetched."""
 _KEY = "requires-skills"
+_LFS_POINTER, _LFS_POINTER_SIZES = b"version https://git-lfs.github.com/spec/", range(100, 1024)
 NAME = re.compile(r"\w[\w.-]{0,63}")
 """The names that can be installed: each is also the name of a folder."""
 
@@ -168,6 +171,8 @@ class Fetcher(ExitStack):
             raise FumehoodError(f"{origin} changed while it was being read", Outcome.FAILED)
         inside = (p for p in tree.notes if p.startswith(f"{origin.path}/".lstrip("/")))
         self.notes += [f"{name}: {path} {tree.notes[path]}" for path in islice(inside, 20)]
+        if pointers := _lfs_pointers(folder):
+            self.notes.append(f"{name}: Git LFS content was not fetched for {listed(pointers, 5)}")
         requires = tuple(requirements_of(name, skill.metadata))
         origin = replace(origin, commit=tree.commit)
         self._trees.setdefault(replace(origin, path=""), tree)
@@ -259,3 +264,12 @@ def _described(layout: PluginLayout) -> Iterator[str]:
         parts = (entry.get(key) for key in ("url", "command", "args") if isinstance(entry, dict))
         words = (w for p in parts for w in (p if isinstance(p, list) else [p]) if w is not None)
         yield f"MCP server {shortened(name, 80)}: {' '.join(map(str, words))}"
+
+
+def _lfs_pointers(folder: Path) -> list[str]:
+    return [
+        path
+        for path, mode, size, _ in list_files(folder)
+        if stat.S_ISREG(mode) and size in _LFS_POINTER_SIZES
+        if (folder / path).read_bytes().startswith(_LFS_POINTER)
+    ]

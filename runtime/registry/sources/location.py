@@ -1,7 +1,8 @@
 """Parsing and validating a source's location, as a user, a skill or a lock file gives it.
 
 Guarantees: what passes `checked_origin` cannot be taken for an option, names no transport that
-runs a program, is encrypted unless it is local, and holds no login and no unknown parameter.
+runs a program, is encrypted unless it is local, and holds no login, no unknown parameter and
+nothing that looks like a token.
 """
 
 import os
@@ -22,6 +23,13 @@ _PAGE = re.compile(r"(https://[^/]+/[^/]+/.+?)(?:/-)?/(?:tree|blob)/([^/]+)/?(.*
 _PLAIN_PARAMETER = re.compile(
     r"(?:at|dl|download|format|inline|path|raw|ref|ref_type|sha|version)(?:=[^;?]*)?"
 )
+_KEY = re.compile(
+    r"\b(?:gh[pousr]_|github_pat_|glpat-|gldt-|hf_|npm_|xox[a-z]-)[\w-]{16}|\beyJ\w{16}"
+)
+_UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+")
+_FORGES = re.compile(r"(?i)https://((gist\.|codeload\.)?github\.com|gitlab\.com|bitbucket\.org)/")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -80,6 +88,9 @@ def _check_url(url: str, via: str) -> None:
     if not all(map(_PLAIN_PARAMETER.fullmatch, filter(None, url.partition("?")[2].split("&")))):
         message = "a source's URL may not hold such a query, since it is recorded and shown"
         raise FumehoodError(message, fix="download it and install the file, or install by git")
+    if _holds_token(url):
+        message = "a source's URL seems to hold a token, and a URL is recorded and shown"
+        raise FumehoodError(message, fix="download or clone it, and install that copy")
     kinds = {"git": ("https:", "http:", "ssh:", "file:"), "archive": ("https:", "http:")}
     is_url = _URL.fullmatch(url) and url.startswith(kinds.get(via, ()))
     if not url.isprintable() or not (is_url or (via == "git" and _SCP.fullmatch(url))):
@@ -87,6 +98,18 @@ def _check_url(url: str, via: str) -> None:
         raise FumehoodError(f"{url!r} is not a source that skills are fetched from", fix=fix)
     if url.startswith("http:") and not is_secure_url(url):
         raise FumehoodError(f"{url} could be altered on its way", fix="use https://")
+
+
+def _holds_token(url: str) -> bool:
+    """Random text changes between letters, capitals and digits far more often than a name does."""
+    if not re.match(r"(?i)https?://", url):
+        return False
+    path = unquote(url.partition("://")[2].partition("/")[2])
+    if _FORGES.match(url):  # Their paths have ids, and take no token.
+        return bool(_KEY.search(path))
+    runs = (run for run in re.findall(r"[A-Za-z0-9]{16,}", path) if not _DIGEST.fullmatch(run))
+    is_random = any(len(_WORD.findall(run)) * 3 > len(run) for run in runs)
+    return is_random or bool(_KEY.search(path) or _UUID.search(path))
 
 
 def is_secure_url(url: str) -> bool:
