@@ -79,6 +79,10 @@ class Denial:
         verb = {"net": "reach", "tool": "use the tool", "secret": "use the secret"}.get(
             self.action, self.action
         )
+        if self.action == "skills":
+            return f"{self.subject} is not approved by the team."
+        if self.action == "model":
+            verb = "send the conversation to"
         if self.action == "memory":
             verb, _, scope = self.target.partition(":")
             return f"{self.subject} may not {verb} the memory of {shortened(scope, 200)}."
@@ -151,7 +155,8 @@ class Result:
             lines += [f"  rule  {shortened(denial.rule, 400)}"]
             if denial.fix:
                 lines.append(f"  fix   {shortened(denial.fix, 400)}")
-            if len(denial.target) <= 200 and not denial.rule.startswith("sandbox"):
+            has_verdict = denial.action != "skills" and not denial.rule.startswith("sandbox")
+            if len(denial.target) <= 200 and has_verdict:
                 see = f"{denial.subject} {denial.action} {quote(denial.target)}"
                 see += "".join(f" --policy {quote(file)}" for file in self.policy_files)
                 lines.append(f"  see   fumehood policy explain {shortened(see, 1000)}")

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.judging.model_access import ModelAccess
 from fumehood.runtime.result import Result
 from fumehood.runtime.skills.index import SkillIndex, normalize_name
 from fumehood.runtime.skills.yaml_file import StringList, read_yaml_model
@@ -16,6 +17,7 @@ from .gates import menu_for
 from .loop import use_tool
 from .messages import Message, ToolResult, format_result, valid_utf8
 from .prompt import system_prompt
+from .providers.fallback import Fallback
 from .providers.provider import Provider
 from .skill_tools import UseSkill, may_use_skills, skill_tools
 from .stop import StoppableProvider, StopToken
@@ -51,7 +53,7 @@ class Routing:
     passed: bool
 
 
-def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
+def check_routing(file: str, gate: Gate, models: Fallback) -> list[Routing]:
     document, written = read_yaml_model(file, _File)
     menu = menu_for(gate) if may_use_skills(gate) else SkillIndex({})
     cases = []
@@ -64,6 +66,7 @@ def check_routing(file: str, gate: Gate, provider: Provider) -> list[Routing]:
     if not 0 < len(cases) <= MAX_PROMPTS:
         raise FumehoodError(f"{file}: it must have from 1 to {MAX_PROMPTS:,} prompts")
     prompts_once = dict.fromkeys(prompt for _, prompt, _ in cases)
+    provider = StoppableProvider(models, ModelAccess(gate).admit, StopToken())
     picks = {p: _pick(gate.state.redactor.text(p), menu, gate.root, provider) for p in prompts_once}
     return [
         Routing(name, prompt, should, picks[prompt], (picks[prompt] == name) == should)
@@ -89,7 +92,6 @@ def _pick(prompt: str, menu: SkillIndex, workspace: str, provider: Provider) -> 
     offered = definitions_of(tools.values())
     system = valid_utf8(system_prompt(workspace, menu.listing(prompt)))
     history: list[Message] = [valid_utf8(prompt)]
-    provider = StoppableProvider(provider, StopToken())
     for _ in range(_TURNS):
         reply = provider.reply(system, history, offered, lambda _: None)
         results = tuple(ToolResult(c.id, format_result(use_tool(c, tools))) for c in reply.calls)

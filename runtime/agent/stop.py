@@ -5,11 +5,16 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
+from typing import TYPE_CHECKING
 
 from fumehood.runtime.result import Outcome, Result
 
 from .messages import Message, Reply, Tool
-from .providers.provider import OnText, Provider, failure
+from .providers.provider import Admit, OnText, failure
+
+if TYPE_CHECKING:
+    from .providers.fallback import Fallback
 
 
 class StopCause(StrEnum):
@@ -22,7 +27,7 @@ class StopCause(StrEnum):
     CANCEL = "cancel"
 
 
-_Event = str | Reply | Exception
+_Event = str | Reply | Exception | Callable[[], None]
 INTERRUPTED = Result(outcome=Outcome.INTERRUPTED, message="interrupted.")
 
 
@@ -83,10 +88,15 @@ class _AbandonedError(BaseException):
 
 
 class StoppableProvider:
-    """Wraps a provider so that a reply can be aborted. `on_text` runs on the caller's thread."""
+    """A provider whose requests are judged, and whose replies can be aborted.
 
-    def __init__(self, provider: Provider, stop: StopToken, silence: float | None = None) -> None:
-        self._provider, self._stop, self._silence = provider, stop, silence
+    `on_text` runs on the caller's thread. So does `admit`, since it may ask at the terminal.
+    """
+
+    def __init__(
+        self, provider: "Fallback", admit: Admit, stop: StopToken, silence: float | None = None
+    ) -> None:
+        self._provider, self._admit, self._stop, self._silence = provider, admit, stop, silence
 
     def close(self) -> None:
         """The wrapped provider is closed by its owner."""
@@ -95,6 +105,7 @@ class StoppableProvider:
         self, system: str, history: Sequence[Message], tools: Sequence[Tool], on_text: OnText
     ) -> Reply:
         events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
+        verdicts: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         abandoned, stop = threading.Event(), self._stop
 
         def pass_on(piece: str) -> None:
@@ -102,9 +113,22 @@ class StoppableProvider:
                 raise _AbandonedError
             events.put(piece)
 
+        def judge(model: str, base_url: str, size: int) -> None:
+            try:
+                self._admit(model, base_url, size)
+            except Exception as error:
+                verdicts.put(error)
+            else:
+                verdicts.put(None)
+
+        def admit(model: str, base_url: str, size: int) -> None:
+            events.put(partial(judge, model, base_url, size))
+            if refusal := verdicts.get():
+                raise refusal
+
         def work() -> None:
             try:
-                events.put(self._provider.reply(system, history, tools, pass_on))
+                events.put(self._provider.reply(system, history, tools, pass_on, admit))
             except (AttributeError, KeyError, TypeError) as error:
                 events.put(failure(f"its reply is not in the protocol's form ({error!r})"))
             except Exception as error:
@@ -115,13 +139,16 @@ class StoppableProvider:
         threading.Thread(target=work, daemon=True).start()
         try:
             with stop.on_stop(lambda: events.put("")):
-                while isinstance(item := self._next(events), str):
+                while not isinstance(item := self._next(events), Reply | Exception):
                     if stop.cause:
                         raise StopError(stop.ending)
-                    if item:
+                    if callable(item):
+                        item()
+                    elif item:
                         on_text(item)
         finally:
             abandoned.set()
+            verdicts.put(_AbandonedError())
         if isinstance(item, Exception):
             raise item
         return item

@@ -67,6 +67,8 @@ def verdict_of(entry: Entry) -> str | None:
             return "deny"
         case "connect" | "secret":
             return "allow"
+        case "model":
+            return str(entry["verdict"])
         case "answer":
             return "allow" if entry["allow"] else "deny"
         case "outcome" | "settled":

@@ -4,14 +4,14 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 
-from fumehood.approvals import Answer, Question, shortened
+from fumehood.approvals import Answer, Item, Question, shortened
 from fumehood.frozen import frozen
 from fumehood.policy.builtin import TOOLS
 from fumehood.runtime.agent.gates import menu_for
 from fumehood.runtime.agent.progress import Observer, Progress
-from fumehood.runtime.agent.providers.fallback import connect_all
+from fumehood.runtime.agent.providers.fallback import Fallback, connect_all
 from fumehood.runtime.agent.providers.profile import Endpoint, Profile
-from fumehood.runtime.agent.providers.provider import KeyFor, Provider
+from fumehood.runtime.agent.providers.provider import KeyFor
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.approval.answerer import Relay
 from fumehood.runtime.gate.approval.service import Ask
@@ -40,7 +40,8 @@ class SharedResources:
         self.window = profile.context
         """The context window: less than the profile's, once a model has refused that much."""
         self._key_for, self._lock = key_for, threading.Lock()
-        self._providers: dict[tuple[Endpoint, ...], Provider] = {}
+        self._providers: dict[tuple[Endpoint, ...], Fallback] = {}
+        self.allowed_models: set[Item] = set()
         with ExitStack() as stack:
             self._stack = stack
             self.provider(profile.models)
@@ -56,7 +57,7 @@ class SharedResources:
     def close(self) -> None:
         self._stack.close()
 
-    def provider(self, models: tuple[Endpoint, ...]) -> Provider:
+    def provider(self, models: tuple[Endpoint, ...]) -> Fallback:
         with self._lock:
             if models not in self._providers:
                 self._providers[models] = made = connect_all(models, self._key_for, self.note)

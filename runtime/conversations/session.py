@@ -12,6 +12,7 @@ from fumehood.runtime.agent.stop import StoppableProvider
 from fumehood.runtime.agent.tool_provider import FunctionTool, definitions_of
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import InternalRequest
+from fumehood.runtime.gate.judging.model_access import ModelAccess
 from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import Streams
 
@@ -42,7 +43,9 @@ class StoredSession:
         self._context, self._transcript = active.context, active.context.transcript
         self.tools = definitions_of(tools)
         silence = shared.profile.agent_silence if active.context.agent else None
-        self.provider = StoppableProvider(shared.provider(active.context.models), stop, silence)
+        access = ModelAccess(active.context.gate, active.context.store.id, shared.allowed_models)
+        models = shared.provider(active.context.models)
+        self.provider = StoppableProvider(models, access.admit, stop, silence)
 
     @property
     def final_reply(self) -> Reply | None:

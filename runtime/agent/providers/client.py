@@ -17,7 +17,7 @@ from hashlib import sha256
 from typing import Any, Protocol
 
 from ..messages import Message, Reply, Tool, ToolCall, ToolResult, Usage
-from .provider import Address
+from .provider import Address, Admit
 
 MAX_REPLY_CHARACTERS = 8_000_000
 _MAX_CHUNKS = 2_000_000
@@ -69,7 +69,8 @@ class ProtocolAdapter(Protocol):
     def preamble(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
         """The request's fields, and the messages before the history."""
 
-    def post(self, body: bytes) -> AbstractContextManager[Iterable[Any]]: ...
+    def post(self, body: bytes) -> AbstractContextManager[Iterable[Any]]:
+        """It must follow no redirect, since only the base URL has been judged."""
 
     def builder(self) -> ReplyBuilder: ...
 
@@ -87,7 +88,7 @@ class ModelClient:
         self._adapter.close()
 
     def attempt(
-        self, system: str, history: Sequence[Message], tools: Sequence[Tool]
+        self, system: str, history: Sequence[Message], tools: Sequence[Tool], admit: Admit
     ) -> Generator[str | Reply]:
         """The text of each chunk, and then the reply. Closing this closes the stream."""
         extras, builder = self._extras, self._adapter.builder()
@@ -95,6 +96,7 @@ class ModelClient:
         head = _dumped({"model": self._address.name, "stream": True} | extras | fields)[:-1]
         messages = b",".join([*map(_dumped, first), *map(self._encodings.of, _turns(history))])
         body = b'%b,"messages":[%b]}' % (head, messages)
+        admit(self._address.model, self._address.base_url, len(body))
         try:
             with self._adapter.post(body) as events:
                 for count, event in enumerate(events):
@@ -111,7 +113,7 @@ class ModelClient:
             if not (is_bad_request and any(name in str(error) for name in extras)):
                 raise _classified(error, self._address.key) from None
             self._extras = {}
-            yield from self.attempt(system, history, tools)
+            yield from self.attempt(system, history, tools, admit)
             return
         if reply is None:
             raise AttemptError("its reply broke off", retry=True)
@@ -202,10 +204,13 @@ def _classified(error: Exception, key: str) -> AttemptError:
     detail = body.get("error", body) if isinstance(body, dict) else body
     detail = detail.get("message") if isinstance(detail, dict) else detail
     text = str(detail or error.__cause__ or error)
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    if 300 <= status < 400:
+        place = headers.get("location", "").partition("?")[0]
+        text = f"it redirects to {place}, and no redirect is followed; correct the base URL"
     if len(key) > 4:  # Some servers repeat the key in their complaint.
         text = text.replace(key, "[key]")
     retryable = status in (200, 408, 409, 429) or status >= 500  # 200: a transport error.
-    headers = getattr(getattr(error, "response", None), "headers", {})
     text = " ".join(text[:1000].split())
     return AttemptError(
         text if status == 200 else f"status {status}: {text}",

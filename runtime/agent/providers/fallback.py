@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from fumehood.approvals import shortened
+from fumehood.runtime.gate.judging.model_access import ModelRefusedError
 from fumehood.runtime.result import Outcome
 
 from ..messages import Message, Reply, Tool
 from .client import AttemptError, ModelClient, ProtocolAdapter
 from .profile import Endpoint
-from .provider import Address, ContextFullError, KeyFor, OnText, Provider, address_of, failure
+from .provider import Address, Admit, ContextFullError, KeyFor, OnText, address_of, failure
 
 RETRIES = 4
 LONGEST_WAIT = 60
@@ -21,7 +22,7 @@ _FIRST_WAIT = 0.5
 _COOLDOWN = 300
 """For this many seconds, a model that has failed is tried last."""
 _POLL_SECONDS = 0.1
-_Prompt = tuple[str, Sequence[Message], Sequence[Tool]]
+_Prompt = tuple[str, Sequence[Message], Sequence[Tool], Admit]
 
 
 def load_adapter(protocol: str) -> Callable[[Address], ProtocolAdapter]:
@@ -37,13 +38,13 @@ def load_adapter(protocol: str) -> Callable[[Address], ProtocolAdapter]:
 
 def connect_all(
     endpoints: Sequence[Endpoint], key_for: KeyFor, note: Callable[[str], None]
-) -> Provider:
+) -> "Fallback":
     """Check names and keys now; load SDKs on first use. `note` hears of retries and fallbacks."""
     return Fallback([address_of(each, key_for) for each in endpoints or [Endpoint("")]], note)
 
 
 class Fallback:
-    """A provider that tries several models in order."""
+    """Tries several models in order. One that the policy refuses is passed over."""
 
     def __init__(self, addresses: Sequence[Address], note: Callable[[str], None]) -> None:
         self._addresses, self._note = tuple(dict.fromkeys(addresses)), note
@@ -57,15 +58,23 @@ class Fallback:
             client.close()
 
     def reply(
-        self, system: str, history: Sequence[Message], tools: Sequence[Tool], on_text: OnText
+        self,
+        system: str,
+        history: Sequence[Message],
+        tools: Sequence[Tool],
+        on_text: OnText,
+        admit: Admit = lambda *_: None,
     ) -> Reply:
-        now, causes = time.monotonic(), list[str]()
+        """As `Provider.reply`. A loop comes through `StoppableProvider`, which demands `admit`."""
+        now, causes, refusals = time.monotonic(), list[str](), list[ModelRefusedError]()
         for address in sorted(self._addresses, key=lambda a: self._cooldowns.get(a, now) > now):
             self._switch_to(address, causes[-1] if causes else "")
             try:
-                reply = self._with_retries(address, (system, history, tools), on_text)
-            except AttemptError as error:
-                if error.too_long:
+                reply = self._with_retries(address, (system, history, tools, admit), on_text)
+            except (AttemptError, ModelRefusedError) as error:
+                if isinstance(error, ModelRefusedError):
+                    refusals.append(error)
+                elif error.too_long:
                     message = f"the conversation is too long for {address.model}: {error}"
                     raise ContextFullError(message, Outcome.FAILED) from None
                 self._cooldowns[address] = time.monotonic() + _COOLDOWN
@@ -74,14 +83,14 @@ class Fallback:
             else:
                 self._cooldowns.pop(address, None)
                 return reply
-        raise failure("; ".join(causes))
+        raise refusals[0] if len(refusals) == len(causes) else failure("; ".join(causes))
 
     def _switch_to(self, address: Address, cause: str) -> None:
         """Note a change of model once, however many threads make it."""
         with self._lock:
             is_new, self._current = self._current != address, address
         if is_new:
-            start = f"no answer from {shortened(cause, 300)}. Now" if cause else "now"
+            start = f"no answer from {shortened(cause, 300).rstrip('.')}. Now" if cause else "now"
             self._note(f"{start} asking {shortened(address.model, 100)}.")
 
     def _with_retries(self, address: Address, prompt: _Prompt, on_text: OnText) -> Reply:

@@ -30,7 +30,7 @@ class OpenAIAdapter:
             "/chat/completions",
             cast_to=object,
             content=body,
-            options={"security": {"bearer_auth": True}},
+            options={"security": {"bearer_auth": True}, "follow_redirects": False},
             stream=True,
             stream_cls=openai.Stream[object],
         )

@@ -18,6 +18,8 @@ from .profile import Endpoint
 KeyFor = Callable[[str, str | None], str]
 """Takes a key's name and the base URL that it would go to."""
 OnText = Callable[[str], object]
+Admit = Callable[[str, str, int], None]
+"""Takes a request's model, base URL and size, and raises if it may not be sent."""
 _ORIGINS = {"openai": "https://api.openai.com", "anthropic": "https://api.anthropic.com"}
 
 
@@ -66,9 +68,11 @@ def split_model(model: str) -> tuple[str, str]:
 def checked_url(base_url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(base_url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+        # IDNA has two versions, so the policy and the SDK could read another name differently.
+        is_named = parts.hostname and parts.netloc.rpartition("@")[2].isascii()
+        if parts.scheme in ("http", "https") and is_named and parts.port != 0:
             return base_url
-    raise FumehoodError(f"the base URL {base_url!r} is not like http://HOST:PORT/v1")
+    raise FumehoodError(f"the base URL {base_url!r} is not like http://HOST:PORT/v1, in ASCII")
 
 
 def address_of(endpoint: Endpoint, key_for: KeyFor) -> Address:

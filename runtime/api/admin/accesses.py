@@ -28,6 +28,8 @@ class Accesses:
     sensitive: set[Access] = field(default_factory=set)
     """Those that the built-in lists ask about."""
     denied: set[Access] = field(default_factory=set)
+    models: set[str] = field(default_factory=set)
+    """The servers that its conversations were sent to."""
     _declined: set[Access] = field(default_factory=set)
     _private: set[str] = field(default_factory=set)
 
@@ -101,11 +103,14 @@ def accesses_in(entries: Iterable[Entry], workspace: str) -> dict[Chain, Accesse
     calls: dict[str, tuple[Accesses, set[Access]]] = {}
     for entry in entries:
         event, call = entry["event"], entry.get("call", "")
-        if event == "call" and entry["workspace"] == workspace:
+        if event in ("call", "model") and entry["workspace"] == workspace:
             named = zip(entry["chain"][1:], entry["digests"], strict=True)
             chain = Chain(tuple(Subject(name, digest=d, chosen=True) for name, d in named))
             found[chain] = found.pop(chain, Accesses())
-            calls[call] = found[chain], set()
+            if event == "model":
+                found[chain].models.add(host_and_port(entry["host"], entry["port"], (443,)))
+            else:
+                calls[call] = found[chain], set()
         elif event == "connect" and call in calls:
             calls[call][0].add_connection(entry["host"], entry["port"], entry["address"])
         elif event == "outcome" and call in calls:

@@ -83,7 +83,7 @@ def _select_runs(
     runs = {
         chain: accesses
         for chain, accesses in by_chain.items()
-        if accesses.calls
+        if (accesses.calls or accesses.models)
         and (chain.names[-1] == name if name else chain.others)
         and all(digests[subject.name] == subject.digest for subject in chain.others)
     }
@@ -98,7 +98,11 @@ def _patterns(
 ) -> Iterator[tuple[Access, str]]:
     defaults = Policy([], current.context)
     left_out |= dict.fromkeys(accesses.denied - accesses.requested, "it was denied")
+    # Models are allowed by default, but a team's file that locks `net` has to name them.
+    if not chain.others or current.restricts(chain, Action.MODEL):
+        accesses.requested |= {(Action.MODEL, place) for place in accesses.models}
     is_bulk = sum(action == Action.DELETE for action, _ in accesses.requested) > BULK_DELETE
+    drafted_anyway = (Action.MODEL, Action.DELETE) if is_bulk else (Action.MODEL,)
     for access in sorted(accesses.requested):
         action, target = Action(access[0]), access[1]
         decision = _decide(defaults, chain, access)
@@ -106,7 +110,7 @@ def _patterns(
             left_out[access] = "the answer was no"
         elif access in accesses.sensitive or (decision and decision.basis is Basis.BUILT_IN):
             left_out[access] = "this needs a fresh yes each time"
-        elif decision and not decision.verdict and not (is_bulk and action is Action.DELETE):
+        elif decision and not decision.verdict and action not in drafted_anyway:
             continue
         elif action in CHANGES and target.startswith(".git/"):
             yield access, ".git/**"  # Git never writes the same few files twice.

@@ -15,7 +15,7 @@ from ..output import print_json, say
 _SHOWN = (
     "time call event outcome command question by on_behalf_of why scope "
     "run workflow state requester schedule conversation skill plugin url "
-    "secret method host port path target to error"
+    "secret model method host port path target to error"
 )
 _filters = combine(
     click.option("--subject", metavar="WHO", help="agent, or a name such as skill:acme-*."),
@@ -28,7 +28,7 @@ _filters = combine(
 def _line(entry: dict[str, Any]) -> str:
     words = [str(entry[key]) for key in _SHOWN.split() if entry.get(key)]
     if chain := entry.get("chain"):
-        words.insert(3, str(chain[-1]))
+        words.insert(3 if entry.get("call") else 2, str(chain[-1]))
     if "allow" in entry:
         words.append("allow" if entry["allow"] else "deny")
     words += [entry["workspace"]] if str(entry.get("event")).startswith("trust") else []

@@ -13,12 +13,12 @@ from functools import partial
 from fumehood.approvals import Item
 from fumehood.runtime.agent.gates import menu_for
 from fumehood.runtime.agent.messages import Message
-from fumehood.runtime.agent.providers.fallback import connect_all
-from fumehood.runtime.agent.providers.provider import Provider
+from fumehood.runtime.agent.providers.fallback import Fallback, connect_all
 from fumehood.runtime.agent.stop import StopCause, StopError, StoppableProvider, StopToken
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.conversations.settings import Options, profile_for
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.judging.model_access import ModelAccess
 from fumehood.runtime.gate.proposal import Proposal
 from fumehood.runtime.result import Outcome, listed
 from fumehood.runtime.state.diffs import Line, lines_of
@@ -55,7 +55,7 @@ The text of `agent` and `approve` may hold ${{ steps.ID.output }} of a step that
 """
 
 
-def _connected(ctx: StepContext, conversation: Conversation) -> Provider:
+def _connected(ctx: StepContext, conversation: Conversation) -> Fallback:
     named: Options = {"model": ctx.spec.model, "base_url": ctx.spec.base_url}
     try:
         models = profile_for(named, None, ctx.state).models
@@ -74,15 +74,14 @@ def draft(ctx: StepContext, run_state: RunState) -> Record:
     stop_token = StopToken()
     with (
         Conversation.on_gate(gate) as conversation,
-        closing(provider := _connected(ctx, conversation)),
+        closing(models := _connected(ctx, conversation)),
         ctx.control.stoppable(partial(stop_token.set, StopCause.SUSPEND)),
         stop_token.after(ctx.seconds(), OUT_OF_TIME),
     ):
+        provider = StoppableProvider(models, ModelAccess(gate).admit, stop_token)
         for _ in range(MAX_DRAFTS):
             try:
-                reply = StoppableProvider(provider, stop_token).reply(
-                    system, history, (), lambda _: None
-                )
+                reply = provider.reply(system, history, (), lambda _: None)
             except StopError as stop:
                 raise FumehoodError(stop.ending.message, stop.ending.outcome) from None
             text = ctx.state.redactor.text(reply.text).encode(errors="replace").decode()

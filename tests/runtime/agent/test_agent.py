@@ -161,7 +161,8 @@ def test_bad_calls_run_nothing_and_the_model_is_told(hood, run):
     ]
     done, model = run(calls, "Sorry.")
     assert ["nothing ran" in text for text in model.tool_results()] == [True] * len(calls)
-    assert (len(done.calls), hood.snapshot(), list(hood.records().audit())) == (len(calls), {}, [])
+    events = {entry["event"] for entry in hood.records().audit()}
+    assert (len(done.calls), hood.snapshot(), events) == (len(calls), {}, {"model"})
 
 
 def test_huge_results_are_capped_and_the_rest_is_in_files(run):

@@ -359,7 +359,7 @@ def test_the_routing_check_asks_the_model_and_runs_nothing(hood):
             ("c", "pdf", False),
             ("d", None, True),
         ]
-        assert (list(hood.records().audit()), skill_stats()) == ([], [])
+        assert ({e["event"] for e in hood.records().audit()}, skill_stats()) == ({"model"}, [])
         for text, cause in (
             ("pdff: {should_not: c}", "no skill called"),
             ("pdf: {shuld: a}", "no such key"),
