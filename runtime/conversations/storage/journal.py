@@ -26,10 +26,11 @@ from fumehood.runtime.gate.applying.settle import answered
 from fumehood.runtime.gate.reporting.notes import INTERRUPTED_LATE
 from fumehood.runtime.gate.request import prepares
 from fumehood.runtime.host.output import Output, clipped
-from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.result import Outcome, Result, listed
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Signals, Streams
 
+from .known_files import KnownFiles
 from .overwrites import overwrites
 from .store import ConversationStore
 
@@ -53,6 +54,7 @@ class Journal(CallHooks):
         self._store, self._state, self._loop, self._actor = store, state, loop, actor
         self.stop = StopToken()
         self._slots: dict[str, str] = {}  # Of the calls that are under way.
+        self._files: dict[str | None, KnownFiles] = {}  # Likewise.
         self._slot, self._thread, self._keeps_output = "", 0, False
         self._output = Output()
 
@@ -93,6 +95,8 @@ class Journal(CallHooks):
         except FumehoodError as error:
             return error.result
         self._slots[call] = slot
+        if slot:
+            self._files[call] = KnownFiles(self._store, self._actor, self._state.workspace, request)
         if not streams.signals and isinstance(request, Request):
             signals = cleanup.enter_context(contextlib.closing(Signals()))
             cleanup.enter_context(self.stop.on_stop(lambda: signals.send(signal.SIGTERM)))
@@ -144,15 +148,25 @@ class Journal(CallHooks):
             "hosts": result.hosts,
             "denials": [denial.sentence for denial in result.denials[:5]],
         }
+        if files := self._files.pop(call, None):
+            facts |= files.facts(result)
         if is_held or keeps_output:
             outputs = (clipped(data, RESULT_BYTES) for data in (result.stdout, result.stderr))
             facts["output"] = [data.decode(errors="replace") for data in outputs]
         self._store.rows("UPDATE calls SET result = ? WHERE id = ?", json.dumps(facts), call)
 
     def conflicts(self, request: AnyRequest, changes: ChangeSet) -> Collection[str]:
+        """A file that the agent wrote back is refused instead: it can read it, and try again."""
+        history, files = self._state.history, self._files.get(request.id)
+        stale, rewritten = (files.stale(history, changes), files.rewritten) if files else ((), ())
         if request.tool == "edit":  # It has quoted all that it replaces.
             return ()
-        return overwrites(self._store, self._state.history, self._actor, changes)
+        found = overwrites(self._store, history, self._actor, changes, rewritten)
+        if reverted := sorted(found.intersection(rewritten).union(stale)):
+            message = f"this write is stale: it would revert another's edit of {listed(reverted)}"
+            fix = "read it again, all of it, and redo your change; or use `edit`"
+            raise FumehoodError(message, Outcome.REFUSED, fix)
+        return found
 
     def outcome(self, slot: str, gate: Gate) -> Result | None:
         """Recover the result of a tool call that has none stored. None if it never started."""

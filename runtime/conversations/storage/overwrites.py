@@ -6,10 +6,11 @@ minute, and writes all of it back.
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from fumehood.rollback import Change, ChangeSet, History, is_folder
 
+from .known_files import key_of
 from .store import ConversationStore
 
 # Subagents that are unfinished, or whose report has not reached their parent.
@@ -19,12 +20,18 @@ _UNREPORTED = """
         OR id IN (SELECT sender FROM mail WHERE delivered IS NULL)
     )
 """
+_Lines = tuple[set[str], set[str]]
 _NO_DIFF = ("\\ Too large", "\\ Binary", "\\ What it was", "\\ Not shown")
 
 
 def overwrites(
-    store: ConversationStore, history: History, actor: str, changes: ChangeSet
+    store: ConversationStore,
+    history: History,
+    actor: str,
+    changes: ChangeSet,
+    rewritten: Collection[str],
 ) -> set[str]:
+    """The paths in which `changes` revert another agent's checkpoint."""
     mine = {
         change.path: change
         for change in changes.manifest.changes
@@ -33,7 +40,7 @@ def overwrites(
     }
     root, found = changes.manifest.workspace.root, set[str]()
     calls = list(_unknown_calls(store, actor, set(mine))) if mine else []
-    born, reads = _knowledge(store, actor, root) if calls else (0, {})
+    born, reads = _knowledge(store, actor, root, rewritten) if calls else (0, {})
     for call in filter(history.has, calls):
         checkpoint = history.find(root, call)
         if checkpoint.undone or checkpoint.time < born:
@@ -43,7 +50,7 @@ def overwrites(
             path = change.path
             if path in mine and path not in found and reads.get(path, 0) < checkpoint.time:
                 own, other = _lines(history, changes, mine[path]), _lines(history, theirs, change)
-                if own is None or other is None or own[0] & other[1] or own[1] & other[0]:
+                if own is None or other is None or _reverts(own, other):
                     found.add(path)
     return found
 
@@ -65,15 +72,18 @@ def _unknown_calls(store: ConversationStore, actor: str, paths: set[str]) -> Ite
             yield call
 
 
-def _knowledge(store: ConversationStore, actor: str, root: str) -> tuple[float, dict[str, float]]:
-    """When it was spawned, and when it last began to read each file with the tool."""
-    rows = store.rows("SELECT label, began FROM calls WHERE actor = ? ORDER BY rowid", actor)
-    labels = ((json.loads(label), began) for label, began in rows)
-    reads = {
-        os.path.relpath(os.path.join(root, label.removeprefix("read ")), root): began
-        for label, began in labels
-        if label.startswith("read ")
-    }
+def _knowledge(
+    store: ConversationStore, actor: str, root: str, rewritten: Collection[str]
+) -> tuple[float, dict[str, float]]:
+    """When it was spawned, and when it last began to read each file: all of a `rewritten` one."""
+    query = "SELECT label, began, json_extract(result, '$.read') FROM calls WHERE actor = ?"
+    reads = {}
+    for text, began, whole in store.rows(f"{query} ORDER BY rowid", actor):
+        if (label := json.loads(text)).startswith("read "):
+            path = os.path.relpath(os.path.join(root, label.removeprefix("read ")), root)
+            if path not in rewritten:
+                reads[path] = began
+        reads |= {path: began for path in rewritten if key_of(path) in json.loads(whole or "[]")}
     query = """
         SELECT began FROM loops JOIN calls ON calls.loop = parent AND slot = origin
         WHERE loops.id = ?
@@ -81,14 +91,21 @@ def _knowledge(store: ConversationStore, actor: str, root: str) -> tuple[float, 
     return float(min((row[0] for row in store.rows(query, actor)), default=0)), reads
 
 
-def _lines(
-    history: History, changes: ChangeSet, change: Change
-) -> tuple[set[str], set[str]] | None:
+def _reverts(own: _Lines, other: _Lines) -> bool:
+    """It brings back a line exactly as it was, or drops a new one. Re-indenting drops none."""
+    mine, theirs = ([{line.strip() for line in side} for side in pair] for pair in (own, other))
+    added, removed = mine[0] - mine[1], mine[1] - mine[0]
+    return bool(
+        own[0] & other[1] or added & (theirs[1] - theirs[0]) or removed & (theirs[0] - theirs[1])
+    )
+
+
+def _lines(history: History, changes: ChangeSet, change: Change) -> _Lines | None:
     """The lines that a change adds and removes. None if there is no text diff."""
     added, removed = set[str](), set[str]()
     for role, text in history.diff(changes, [change]):
         if role == "note" and text.startswith(_NO_DIFF):
             return None
         if role in ("added", "removed") and any(map(str.isalnum, text)):
-            (added if role == "added" else removed).add(text[1:].strip())
+            (added if role == "added" else removed).add(text[1:])
     return added - removed, removed - added

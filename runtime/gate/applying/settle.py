@@ -70,7 +70,7 @@ def _apply_or_hold(
         try:
             conflicts = {**overwriting(report.workspace, clashes(changes)), **conflicts}
             return land_or_hold(state, call, changes, judgement.asks, conflicts)
-        except OSError:
+        except (OSError, FumehoodError):
             history.drop(changes.digest)
             history.release(call.id)
             raise

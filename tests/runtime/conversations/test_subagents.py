@@ -372,7 +372,7 @@ def test_two_children_that_edit_one_file_lose_neither_edit_silently(hood, way):
     )
     assert (ending.exit_code, kinds, lines[0], lines[-1]) == {
         "overlaps": (75, ["conflict"], "A", "nine"),
-        "stale": (75, ["conflict"], "A", "nine"),
+        "stale": (0, [], "A", "nine"),
         "rereads": (0, [], "one", "B"),  # It has seen the other's edit, and means to undo it.
     }.get(way, (0, [], "A", "B"))
 
