@@ -5,17 +5,20 @@ import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from fumehood.frozen import frozen
 
 from ..errors import PolicyError
+from .arguments import Arguments, Words, git_alias, program_of, started_by
 from .wildcards import name_matches
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_NESTING = 8
+MAX_READINGS = 64
 MAX_SECONDS = 1
 """Of CPU, for one line with all that it nests. The parser is quadratic on some hostile text."""
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh"})
@@ -54,7 +57,8 @@ class Command:
     @property
     def index_text(self) -> str:
         """Contains the literals of every pattern that matches."""
-        return f"{self} "
+        text = " ".join([str(self), *map(" ".join, _readings(self.words))])
+        return f"{text} {text.lower()} "
 
 
 def commands_of(command: str | Sequence[str]) -> list[Command]:
@@ -169,8 +173,29 @@ def _wrapped_from(command: Command) -> int | None:
     return None
 
 
+@lru_cache(maxsize=16)
+def _readings(words: Words) -> tuple[Words, ...]:
+    """A command, and the others that it may amount to, each under its program's usual name."""
+    found, deadline = [words], time.thread_time() + MAX_SECONDS
+    for reading in found:
+        more = [*started_by(reading), *_aliased(reading, deadline)]
+        found += [new for new in more[:MAX_READINGS] if new and new not in found]
+        del found[MAX_READINGS:]
+    return tuple((program_of(reading[0]), *reading[1:]) for reading in found)
+
+
+def _aliased(words: Words, deadline: float) -> Iterator[Words]:
+    if alias := git_alias(words):
+        before, text, after = alias
+        line = text[1:] if text[:1] == "!" else f"{shlex.join(before)} {text}"
+        yield from (c.words for c in _parse(f"{line} {shlex.join(after)}", 1, deadline))
+
+
 class CommandPattern:
-    """Matches a command that starts with its words; `*` is any text."""
+    """Matches a command that starts with its words; `*` is any text.
+
+    One that restricts also matches with options between its words, and in another order.
+    """
 
     def __init__(self, text: str, *, restricts: bool) -> None:
         try:
@@ -183,7 +208,8 @@ class CommandPattern:
             words.pop()
         self.program = words[0]
         self.text = " ".join(words) + " *"
-        self.literals = self.text.split("*")
+        self.arguments = Arguments.of(tuple(words)) if restricts else None
+        self.literals = self.arguments.literals if self.arguments else self.text.split("*")
         self._restricts = restricts
 
     def matches(self, command: Command) -> bool:
@@ -195,4 +221,7 @@ class CommandPattern:
         # `./git` is not git where that would allow it.
         if self._restricts or posixpath.dirname(command.words[0]) in _SYSTEM_FOLDERS:
             forms.append((command.program, *command.words[1:]))
-        return any(name_matches(self.text, " ".join(w) + " ") for w in forms)
+        readings = _readings(command.words) if self._restricts else ()
+        if self.arguments and any(map(self.arguments.fit, readings)):
+            return True
+        return any(name_matches(self.text, " ".join(w) + " ") for w in (*forms, *readings))

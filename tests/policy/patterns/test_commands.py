@@ -85,3 +85,61 @@ def test_a_long_word_is_read_whole():
         ("echo", word, "b"),
         ("ls",),
     ]
+
+
+# For each pattern: the lines that it restricts, and those that it leaves alone.
+SPELLINGS = {
+    "git push": (
+        ["git -C . push", "git -c a.b=c push", "git --no-pager -C a --git-dir x push -u", "git -C stash push",
+         "git --git-dir=x push", "/usr/lib/git-core/git-push", "git -c alias.p=push p", "git -c alias.P='push -f' p",
+         "git -c alias.a=b -c alias.b=push a", "git -c 'alias.p=!cd x && git -C . push' p", "git submodule foreach git push",
+         "timeout --signal KILL 5 git -C . push", "env --chdir x A=1 git push", "find . -exec git push ';'", "flock x git push"],
+        ["git commit -m push", "git stash push", "git log --grep push", "git --no-pager stash push", "git -C push status",
+         "git -c alias.p=push status", "git -c alias.p=p p", "git help push", "env echo git push", "find git push"],
+    ),
+    "git reset --hard": (
+        ["git reset HEAD~1 --hard", "git -C . reset -q --hard", "git reset --har"],
+        ["git reset HEAD~1", "git reset -- --hard", "git reset --soft", "git log reset --hard", "git reset --help"],
+    ),
+    "git push --force": (
+        ["git push origin main -f", "git push -uf", "git push --force-with-lease=a", "git push origin +main"],
+        ["git push origin main", "git push --follow-tags", "git fetch --force"],
+    ),
+    "git commit -n": (["git commit -anm x"], ["git commit -m -n", "git commit -mnew"]),
+    "rm -rf": (
+        ["rm -r -f a", "rm -fr a", "rm a -Rvf", "rm --recursive --force a", "rm --rec -f a", "busybox rm -fr a"],
+        ["rm -r a", "rm -f a", "rm -f -- -r", "git rm -rf a"],
+    ),
+    "rm -rf /": (["rm -fr a /"], ["rm -rf /tmp/a"]),
+    "twine upload": (
+        ["python -m twine upload", "python3.11 -I -W ignore -mtwine upload a", "uvx twine@6 upload", "uv run --with twine twine upload",
+         "uv tool run twine upload", "pipx run twine upload", "poetry run python -m twine --no-color upload"],
+        ["python -m twine check upload", "python a.py -m twine upload", "uv add twine upload", "python -m"],
+    ),
+    "cargo publish": (
+        ["cargo +nightly publish", "cargo --color never publish", "cargo -v publish", "rustup run nightly cargo publish"],
+        ["cargo test publish", "cargo +nightly test publish", "cargo -q test publish"],
+    ),
+    "npm publish": (["npm -w a publish", "npm pub", "npx npm publish"], ["npm run publish", "npm --silent run publish"]),
+    "pip3 install": (["pip install a", "python -m pip -q install a"], ["pip list"]),
+    "Git push": (["git push"], ["git pull"]),
+    "find -delete": (["find . -name a -delete"], ["find . -depth -type l -ls"]),
+    "kubectl delete ns *prod*": (["kubectl -n a delete --wait ns my-prod"], ["kubectl delete ns test"]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("pattern", SPELLINGS)
+def test_a_restriction_sees_through_options_and_an_allow_does_not(pattern):
+    others = [f"other{number} run" for number in range(30)]  # So many that they are indexed.
+    caught, spared = SPELLINGS[pattern]
+    for effect in ("deny", "ask"):
+        file = file_of({"who": "*", effect: {"run": [pattern, *others]}})
+        found = {line: verdict(file, "agent", "run", line) for line in caught + spared}
+        assert found == dict.fromkeys(caught, effect) | dict.fromkeys(spared, "allow")
+    listed = file_of({"who": "*", "only": {"run": [pattern]}})
+    assert {verdict(listed, "agent", "run", line) for line in caught} == {"deny"}
+
+
+def test_endless_wrappers_and_options_take_bounded_work():
+    assert verdict(NO_PUSH, "agent", "run", "git " + "-c a=b " * 1900 + "push") == "deny"
+    assert verdict(NO_PUSH, "agent", "run", "npx -a " * 1900 + "ls") == "allow"
