@@ -13,11 +13,11 @@ from fumehood.frozen import frozen
 
 from . import builtin
 from .patterns.commands import Command
-from .patterns.paths import PathGlob, PathTarget
+from .patterns.paths import PathGlob, PathTarget, below
 from .patterns.pattern_set import PatternSet, Target
 from .rule import Context, Layer, Pattern, Rule
 from .subject import Subject
-from .verdict import Action, Basis, Decision, Terms, Verdict
+from .verdict import PATH_ACTIONS, Action, Basis, Decision, Terms, Verdict
 
 
 @frozen
@@ -32,6 +32,8 @@ class BoundRule:
     """False in a project's file that the person has not trusted, for this subject as it is."""
     by_alias: bool = False
     """It matches the subject's alias or one of its forebears, and not its own name."""
+    folder: str = ""
+    """As its file's."""
 
 
 @frozen
@@ -66,9 +68,12 @@ class RuleEngine:
         """With `rules_only`, only the subject's own `deny`, `only` and `ask` rules apply."""
         self._subject, self._action, self._depth, self._lock = subject, action, depth, lock
 
-        def gather(effect: str, among: Sequence[BoundRule]) -> PatternSet:
-            found = ((p, b.layer) for b in among for p in getattr(b.rule, effect).get(action, ()))
-            return PatternSet(action, effect, found, context)
+        def gather(effect: str, among: Sequence[BoundRule], *, opens: bool = False) -> PatternSet:
+            """An `ask` that `opens` a lock matches no more commands and paths than an `allow`."""
+            lists = ((b, getattr(b.rule, effect).get(action, ())) for b in among)
+            found = ((p, b.layer, b.folder) for b, patterns in lists for p in patterns)
+            is_exact = opens and action in (*PATH_ACTIONS, Action.RUN)
+            return PatternSet(action, "allow" if is_exact else effect, found, context)
 
         counting = [b for b in bindings if b.counts]
         team_bound = [b for b in bindings if b.layer is Layer.TEAM]
@@ -76,7 +81,12 @@ class RuleEngine:
         self.denied, self.asked = gather("deny", bindings), gather("ask", bindings)
         self.only = [(b.rule, gather("only", [b])) for b in bindings if action in b.rule.only]
         self.allowed = [gather("allow", counting), gather("only", counting)]
-        self._unlocked = [gather(effect, team) for effect in ("allow", "only", "ask") if lock]
+        self._unlocked = [gather(e, team, opens=True) for e in ("allow", "only", "ask") if lock]
+        self._team_origins = {lock, *(b.rule.origin for b in team_bound)}
+        self._below = {
+            b.rule.origin: b.folder for b in bindings if below(context.workspace, b.folder)
+        }
+        """The rules of projects below the workspace, each with the only folder that it binds."""
         self.team_bounds = [[gather("only", [b])] for b in team_bound if action in b.rule.only]
         """Allowlists that a target must all match: each team `only`, and what a lock leaves."""
         if lock and not rules_only:
@@ -148,7 +158,10 @@ class RuleEngine:
         is_built_in = any(source == "built-in" for source, _ in facts.values())
         grantable = verdict is Verdict.ASK and terms.always > 0 and not is_built_in
         subject, action, text = self._subject.name, self._action, query.text
-        return Decision(verdict, subject, action, text, basis, origin, why, grantable, terms)
+        by_team = verdict is Verdict.DENY and origin in self._team_origins
+        return Decision(
+            verdict, subject, action, text, basis, origin, why, grantable, terms, by_team
+        )
 
     def forbids(self, query: Query) -> Basis | None:
         """Whether a deny or the built-in list matches the target, ignoring all other rules."""
@@ -171,9 +184,15 @@ class RuleEngine:
     def _outside_only(self, query: Query) -> _Reason | None:
         if not _exempt(query.target):
             for rule, listed in self.only:
-                if not listed.find(query.target):
+                if self._binds(rule, query.target) and not listed.find(query.target):
                     return rule.origin, rule.why or "It is not in this rule's `only` list."
         return None
+
+    def _binds(self, rule: Rule, target: Target) -> bool:
+        folder = self._below.get(rule.origin)
+        return not folder or (
+            isinstance(target, PathTarget) and bool(below(folder, target.absolute))
+        )
 
     def _locked(self, query: Query) -> _Reason | None:
         if not self._lock or _exempt(query.target):

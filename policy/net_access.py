@@ -33,8 +33,9 @@ class _Hosts:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         engines = policy.engines(chain, Action.NET)
         allowed = [e.allowed for e in engines if not e.rules_only]
-        allowed += [bound for engine in engines for bound in engine.team_bounds]
-        self.allowed = [_ByHost(sets, only_detailed=False) for sets in allowed]
+        bounds = (bound for engine in engines for bound in engine.team_bounds)
+        self.team_bounds = [_ByHost(sets, only_detailed=False) for sets in bounds]
+        self.allowed = [_ByHost(sets, only_detailed=False) for sets in allowed] + self.team_bounds
         """One allowlist for each deciding subject, and for each of the team's bounds."""
         self.detailed = _ByHost((s for e in engines for s in e.pattern_sets), only_detailed=True)
         restricting = (s for e in engines for s in (e.denied, e.asked))
@@ -92,22 +93,23 @@ class NetAccess:
         for pattern, written in self._hosts.restricting.of(_target(str(ip), port)):
             if not pattern.matches_host(target):
                 why = f"{host} leads to {ip}, and this rule for it cannot be held to under a name."
+                denial = replace(denial, by_team=self._policy.is_teams(written.origin))
                 return replace(denial, basis=Basis.DENY, origin=written.origin, why=why)
 
         def names_exactly(pattern: HostPattern) -> bool:
             fits = pattern.host == host and not pattern.is_public and not ip.is_link_local
             return fits and (pattern.port == str(port) or not is_here)
 
-        named = all(
-            any(names_exactly(pattern) for pattern, _ in allowed.of(target))
-            for allowed in self._hosts.allowed
-        )
+        def is_named(lists: Iterable[_ByHost]) -> bool:
+            return all(any(names_exactly(p) for p, _ in some.of(target)) for some in lists)
+
         # The address's method and path rules could not be enforced under another name.
         whole = decision.verdict is Verdict.ALLOW and not self.needs_detail(str(ip), port)
-        if named or whole or ip.is_global:
+        if is_named(self._hosts.allowed) or whole or ip.is_global:
             return None
         why = f"{host} leads to {ip}, a private address, which a rule must name."
-        return replace(denial, basis=Basis.DEFAULT, origin="default", why=why)
+        by_team = not is_named(self._hosts.team_bounds)
+        return replace(denial, basis=Basis.DEFAULT, origin="default", why=why, by_team=by_team)
 
 
 def _target(host: str, port: int) -> HostTarget:

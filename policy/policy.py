@@ -40,6 +40,7 @@ class Policy:
         self.files, self.context = tuple(files), context
         digests = sorted(
             f"{f.layer}:{f.digest}{'' if f.trusted_skills is None else ascii(f.trusted_skills)}"
+            + (f.folder and ascii(f.folder))
             for f in files
         )
         self.digest = hashlib.sha256(" ".join(digests).encode()).hexdigest()
@@ -114,6 +115,10 @@ class Policy:
             writes = self._decide_each(chain, Action.WRITE, query)
             found += [replace(d, action=action) for d in writes if d.verdict is Verdict.DENY]
         return _strictest(found)
+
+    def is_teams(self, origin: str) -> bool:
+        """Whether a `file:line` is in the team's file."""
+        return any(f.layer is Layer.TEAM and origin.startswith(f"{f.path}:") for f in self.files)
 
     def restricts(self, chain: Chain, action: Action) -> bool:
         """Whether any rule could deny or ask about this action."""
@@ -226,7 +231,7 @@ class Policy:
             )
             for rule in file.rules:
                 matching = [who for who in rule.who if name_matches(who, subject.name)]
-                is_own = matching or _is_for(rule.who, [subject.alias])
+                is_own = matching or _is_for(rule.who, [subject.alias, subject.name])
                 if (
                     (is_own or _is_for(rule.who, subject.forebears.split()))
                     and depth in rule.depths
@@ -235,14 +240,14 @@ class Policy:
                 ):
                     counts = honoured and any(identified or "*" in who for who in matching)
                     bound = rule if is_own else rule.denials()
-                    yield BoundRule(bound, file.layer, counts, honoured, not matching)
+                    yield BoundRule(bound, file.layer, counts, honoured, not matching, file.folder)
 
     def _is_still_trusted(self, file: PolicyFile, subject: Subject) -> bool | None:
         """Whether a trusted project's skill is still what was trusted. None for any other."""
         if file.trusted_skills is None or subject.installed:
             return None
         known = [(s.name, s.digest) for s in file.trusted_skills if s.source == subject.source]
-        project = self.context.project or self.context.workspace
+        project = file.folder or self.context.project or self.context.workspace
         if known or f"{subject.source}/".startswith(f"{project}/"):
             return (subject.name, subject.digest) in known
         return None
@@ -262,7 +267,9 @@ def _smallest(bindings: Sequence[BoundRule], by_subject: Iterable[Sequence[Bound
 
 
 def _is_for(who: Sequence[str], names: Iterable[str]) -> bool:
-    return any(name and name_matches(pattern, name) for name in names for pattern in who)
+    """For restrictions, to which `skill:code_review` and `skill:code-review` are one name."""
+    dashed = [name.replace("_", "-") for name in names if name]
+    return any(name_matches(pattern.replace("_", "-"), name) for name in dashed for pattern in who)
 
 
 def _rules_only(subject: Subject, chain: Chain) -> bool:
@@ -271,10 +278,10 @@ def _rules_only(subject: Subject, chain: Chain) -> bool:
 
 
 def _strictest(decisions: Sequence[Decision]) -> Decision:
-    """Ties go to one that no grant may lift, then to a rule's, then to the last subject's."""
+    """Ties go to the team's, to one that no grant may lift, to a rule's, and then to the last."""
     return max(
         reversed(decisions),
-        key=lambda d: (d.verdict, not d.grantable, d.basis is not Basis.DEFAULT),
+        key=lambda d: (d.verdict, d.by_team, not d.grantable, d.basis is not Basis.DEFAULT),
     ).on_terms_of(decisions)
 
 

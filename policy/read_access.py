@@ -43,6 +43,7 @@ class _Globs:
             context.home,
             context.account_home,
             context.user,
+            context.tops if self.has_rules else (),
             self.denied_prefixes,
         )
         who = (chain, sorted(context.groups)) if self.has_rules or allowed else ()

@@ -129,6 +129,8 @@ class PolicyFile:
     notify: Notify | None = None
     trusted_skills: tuple[Subject, ...] | None = None
     """For a trusted project's file: the project's skills, as they were when it was trusted."""
+    folder: str = ""
+    """Where its relative paths start, for a project above or below the workspace."""
 
     @property
     def trusted(self) -> bool:
@@ -147,6 +149,9 @@ class Context:
     """The home folder in the password database, which $HOME cannot change."""
     project: str = ""
     """The folder that the project's file belongs to, if that is not the workspace."""
+    tops: tuple[str, ...] = ()
+    """The repositories and projects above the workspace. Outside a project's own file, a relative
+    path that restricts starts at each of them too."""
 
     def home_for(self, layer: Layer) -> str:
         """What `~` is in a file of this layer."""

@@ -80,6 +80,8 @@ class Decision:
     grantable: bool = True
     """False if "always" may not be offered."""
     terms: Terms = Terms()
+    by_team: bool = False
+    """The team's file refuses it, so no rule of the user's can allow it."""
 
     def on_terms_of(self, others: "Iterable[Decision]") -> "Decision":
         """With the strictest terms of all, since one question covers every ask."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ..errors import PolicyError
 from ..patterns.destinations import split_secret
 from ..patterns.hosts import HOST_SETS
+from ..patterns.mistakes import check_restriction
 from ..patterns.pattern_set import check_pattern
 from ..patterns.wildcards import name_matches
 from ..rule import (
@@ -30,6 +31,7 @@ from .models import EFFECTS, FileModel, RuleModel, unknown, validated
 
 _WHO = re.compile(r"\*|agent|(skill|plugin|mcp|role):[^\s,]+")
 _LOCKS = (*Action, ENV, SKILLS)
+_HOST_SET = re.compile(r"(?i)(?P<method>\S+\s+)?set:\s*(?P<name>[^/]*)(?P<path>/.*)?")
 _RESERVED_VARIABLES = re.compile(r"(OPENAI|ANTHROPIC|FUMEHOOD)_.*|HOME|PATH|LD_.*")
 
 
@@ -191,10 +193,15 @@ def _checked(action: Action, effect: str, text: str) -> Sequence[str]:
     if action is Action.SECRET and place.lower().startswith("set:"):
         check_pattern(action, effect, f"{secret}@*")
         return [f"{secret}@{host}" for host in _checked(Action.NET, effect, place)]
-    if action in (Action.NET, Action.MODEL) and text.lower().startswith("set:"):
-        name = text[4:].strip().lower()
-        if name not in HOST_SETS:
+    if action in (Action.NET, Action.MODEL) and (found := _HOST_SET.fullmatch(text)):
+        method, name, path = found.groups("")
+        if (hosts := HOST_SETS.get(name.lower())) is None:
             raise PolicyError(unknown("set of hosts", name, list(HOST_SETS)))
-        return HOST_SETS[name]
+        return [each for host in hosts for each in _checked(action, effect, method + host + path)]
     check_pattern(action, effect, text)
+    if effect not in ("deny", "ask"):
+        return [text]
+    check_restriction(action, text)
+    if action is Action.NET and re.search(r"/$|^(\S+\s+)?(\w+://)?[^/]+/\*$", text):
+        return [text.rstrip("*") + "**"]  # As pasted from a browser, it means the whole site.
     return [text]

@@ -15,12 +15,16 @@ from ..errors import PolicyError
 from .paths import glob_matches, literals_of
 from .wildcards import name_matches
 
-HOST_SETS = {
+_REGISTRIES = {
     "pypi": ("pypi.org", "files.pythonhosted.org"),
     "npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
     "crates": ("crates.io", "index.crates.io", "static.crates.io"),
     "go": ("proxy.golang.org", "sum.golang.org"),
     "rubygems": ("rubygems.org", "index.rubygems.org"),
+}
+HOST_SETS = {
+    **_REGISTRIES,
+    "packages": tuple(host for hosts in _REGISTRIES.values() for host in hosts),
     "github": (
         *("github.com", "api.github.com", "codeload.github.com", "uploads.github.com"),
         *("raw.githubusercontent.com", "objects.githubusercontent.com"),

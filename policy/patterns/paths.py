@@ -1,11 +1,13 @@
 """Path globs, and the paths that they are matched against.
 
 `*` and `?` stay in one folder, `**` crosses folders, and all match dot files. A pattern whose
-last part has no wildcard also covers everything below that path.
+last part has no wildcard also covers everything below that path. One that restricts ignores letter
+case and how accents are encoded, unless it has a `[range]`.
 """
 
 import posixpath
 import re
+import unicodedata
 
 from fumehood.frozen import frozen
 
@@ -37,11 +39,22 @@ class PathTarget:
     @property
     def index_text(self) -> str:
         """Contains the literals of every glob that matches."""
-        return f"/{self.absolute}/"
+        text = f"/{self.absolute}/"
+        return text if (folded := caseless(text)) == text else text + folded
+
+
+def caseless(text: str) -> str:
+    return text.lower() if text.isascii() else unicodedata.normalize("NFD", text).casefold()
 
 
 def _normalized(path: str) -> str:
     return re.sub("^/+", "/", posixpath.normpath(path))
+
+
+def below(folder: str, path: str) -> str | None:
+    """The rest of an absolute path that is this folder or lies in it."""
+    top = folder.rstrip("/") + "/"
+    return path[len(top) :] if f"{path}/".startswith(top) else None
 
 
 def _expand_home(text: str, home: str) -> str:
@@ -127,35 +140,56 @@ def _token(token: str) -> str:
 class PathGlob:
     """A `read`, `write` or `delete` pattern."""
 
-    def __init__(self, text: str, home: str, *, restricts: bool, from_root: bool = False) -> None:
-        """With `from_root`, a leading `**` also crosses the folders above the workspace."""
+    def __init__(
+        self,
+        text: str,
+        home: str,
+        *,
+        restricts: bool,
+        from_root: bool = False,
+        base: str = "",
+        confined: bool = False,
+    ) -> None:
+        """A relative pattern starts at `base`, by default the workspace.
+
+        With `from_root`, a leading `**` also crosses the folders above the workspace. If it is
+        `confined`, that matches nothing outside `base`.
+        """
+        self.base = base
         glob = _normalized(_expand_home(text, home))
         self.is_absolute = glob.startswith("/")
         self.names_a_path = glob != "." and not re.search(r"[*?]", glob.rpartition("/")[2])
         self._exact = glob
-        below = "/**" if self.names_a_path else ""
-        self.glob = "**" if glob == "." else glob.rstrip("/") + below
+        rest = "/**" if self.names_a_path else ""
+        self.glob = "**" if glob == "." else glob.rstrip("/") + rest
         # `**/secret` in a deny is meant for every folder that the call can see.
-        self._anywhere = restricts and self.glob.startswith("**")
+        self._anywhere = restricts and not confined and self.glob.startswith("**")
         self._from_root = from_root and self._anywhere
         parts = self.glob.split("/")
         fixed = next((i for i, part in enumerate(parts) if _WILD.search(part)), len(parts))
         self.prefix = "/".join(parts[:fixed])
         """The leading folders that hold no wildcard."""
-        self.literals = literals_of(self.glob)
+        self._caseless = caseless(self.glob) if restricts and "[" not in self.glob else None
+        self.literals = literals_of(self._caseless or self.glob)
 
     def _pick(self, target: PathTarget) -> str | None:
         if self.is_absolute:
             return target.absolute
-        if target.relative is None and self._anywhere and not target.toolchain:
-            return target.absolute
-        return target.relative
+        if target.toolchain and target.relative is None:
+            return None
+        path = below(self.base, target.absolute) if self.base else target.relative
+        is_outside = path is None and target.relative is None
+        return target.absolute if is_outside and self._anywhere else path
+
+    def _fits(self, path: str) -> bool:
+        if glob_matches(self.glob, path):
+            return True
+        return self._caseless is not None and glob_matches(self._caseless, caseless(path))
 
     def matches(self, target: PathTarget) -> bool:
         path = self._pick(target)
         return path is not None and (
-            glob_matches(self.glob, path)
-            or (self._from_root and glob_matches(self.glob, target.absolute))
+            self._fits(path) or (self._from_root and self._fits(target.absolute))
         )
 
     def names(self, target: PathTarget) -> bool:
@@ -171,11 +205,19 @@ class PathGlob:
         if path is None or not self.may_match_below(link):
             return False
         folders = [part for part in self.glob.split("/")[:-1] if part.strip("*")]
-        return any(glob_matches(folder, posixpath.basename(path)) for folder in folders)
+        name = posixpath.basename(path)
+        return any(
+            glob_matches(folder, name) or glob_matches(caseless(folder), caseless(name))
+            for folder in folders
+        )
 
     def may_match_below(self, folder: PathTarget) -> bool:
         path = self._pick(folder)
         if path is None:
             return False
+        if self.base == folder.absolute:
+            return True
         ours, theirs = self.prefix + "/", path + "/"
+        if self._caseless:
+            ours, theirs = caseless(ours), caseless(theirs)
         return not self.prefix or ours.startswith(theirs) or theirs.startswith(ours)

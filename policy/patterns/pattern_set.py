@@ -14,7 +14,7 @@ from .commands import Command, CommandPattern
 from .destinations import Destination, SecretPattern, SecretTarget
 from .hosts import HostPattern, HostTarget
 from .index import LiteralIndex
-from .paths import PathGlob, PathTarget, check_glob
+from .paths import PathGlob, PathTarget, below, check_glob
 from .wildcards import name_matches
 
 Target = PathTarget | HostTarget | SecretTarget | Command | str
@@ -66,8 +66,16 @@ def matcher_for(action: Action, effect: str, text: str, home: str) -> Matcher:
 
 
 def _matchers(
-    action: Action, effect: str, text: str, layer: Layer, context: Context
+    action: Action, effect: str, text: str, layer: Layer, folder: str, context: Context
 ) -> Iterator[Matcher]:
+    restricts = effect in ("deny", "ask")
+    if action in PATH_ACTIONS and folder:
+        confined = bool(below(context.workspace, folder))
+        yield PathGlob(text, context.home, restricts=restricts, base=folder, confined=confined)
+        return
+    is_relative = action in PATH_ACTIONS and not text.startswith(("/", "~/"))
+    for top in context.tops if is_relative and restricts and layer is not Layer.PROJECT else ():
+        yield PathGlob(text, context.home, restricts=True, base=top)
     if layer is Layer.TEAM and effect == "deny" and action in PATH_ACTIONS:
         # It must hold whatever $HOME says, with the denied folder itself as the workspace, and
         # for the real path where the one that was written leads through a link.
@@ -93,16 +101,17 @@ class PatternSet:
         self,
         action: Action,
         effect: str,
-        patterns: Iterable[tuple[Pattern, Layer]],
+        patterns: Iterable[tuple[Pattern, Layer, str]],
         context: Context,
     ) -> None:
-        distinct: dict[tuple[str, Layer], Pattern] = {}
-        for pattern, layer in patterns:
-            distinct.setdefault((pattern.text, layer), pattern)
+        """Each pattern comes with its file's layer and `folder`."""
+        distinct: dict[tuple[str, Layer, str], Pattern] = {}
+        for pattern, layer, folder in patterns:
+            distinct.setdefault((pattern.text, layer, folder), pattern)
         self._rows = [
             (matcher, pattern)
-            for (text, layer), pattern in distinct.items()
-            for matcher in _matchers(action, effect, text, layer, context)
+            for written, pattern in distinct.items()
+            for matcher in _matchers(action, effect, *written, context)
         ]
         self._index = LiteralIndex([(row[0].literals, row) for row in self._rows])
 

@@ -22,8 +22,8 @@ from .containment import is_private
 from .counterexamples import CounterexampleSearch
 
 _ALLOWING = ("allow", "env")
-_WIDER_ASKS = (Action.RUN, Action.MODEL, Action.SECRET)
-"""A pattern for these matches more where it restricts: forms of a command, or ports."""
+_WIDER_ASKS = (Action.MODEL, Action.SECRET)
+"""A pattern for these opens more of a lock in an `ask` than in an `allow`: every port."""
 
 
 class Direction(StrEnum):

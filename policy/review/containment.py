@@ -19,6 +19,9 @@ def covers(action: Action, effect: str, wide: str, narrow_effect: str, narrow: s
     if wide == narrow and effect == narrow_effect:
         return True
     if action in PATH_ACTIONS:
+        is_exact = "[" in wide or not narrow.isascii()
+        if narrow_effect in ("deny", "ask") and is_exact and re.search(r"[?\[]", wide):
+            return False  # The narrow one may match in another letter case or encoding.
         return _path(wide, narrow, naming=effect == "allow")
     if action is Action.NET:
         return _host(effect, wide, narrow_effect, narrow)
@@ -28,7 +31,7 @@ def covers(action: Action, effect: str, wide: str, narrow_effect: str, narrow: s
         (names, here), (name, there) = map(split_secret, (wide, narrow))
         return name_matches(names, name) and _destination(effect, here, narrow_effect, there)
     if action is Action.RUN:
-        return _command(wide, narrow)
+        return _command(wide, narrow, restricts=narrow_effect in ("deny", "ask"))
     return name_matches(wide.lower(), narrow.lower())
 
 
@@ -113,7 +116,7 @@ def _ports(pattern: HostPattern, effect: str) -> set[str]:
     return {pattern.port} if pattern.port else {"*"} if effect == "deny" else {"80", "443"}
 
 
-def _command(wide: str, narrow: str) -> bool:
+def _command(wide: str, narrow: str, *, restricts: bool) -> bool:
     ours, theirs = (CommandPattern(text, restricts=True) for text in (wide, narrow))
     if theirs.text == "* *":  # This alone matches a command whose name is computed.
         return ours.text == theirs.text
@@ -122,4 +125,10 @@ def _command(wide: str, narrow: str) -> bool:
     may_be_shell = "*" in first or first in (*SHELLS, "eval")
     if ours.program == "*" and theirs.program != "*" and may_be_shell:
         return False
-    return name_matches(ours.text, theirs.text)
+    # Where the narrow one sees through options, the wide one must too.
+    sees_as_much = (
+        not (restricts and theirs.arguments)
+        or ours.text == "* *"
+        or bool(ours.arguments and theirs.arguments and ours.arguments.include(theirs.arguments))
+    )
+    return sees_as_much and name_matches(ours.text, theirs.text)

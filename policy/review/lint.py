@@ -10,7 +10,7 @@ from ..patterns.destinations import split_secret
 from ..patterns.hosts import HostPattern, HostTarget, names_of
 from ..patterns.wildcards import name_matches
 from ..rule import ENV, SKILLS, Layer, PolicyFile
-from ..verdict import Action
+from ..verdict import PATH_ACTIONS, Action
 from .clauses import Clause, ClauseIndex, clauses_of, selectors_of
 
 _NAMED = (Action.TOOL, Action.SPAWN, Action.MEMORY)
@@ -26,7 +26,16 @@ class PolicyWarning:
 
 def lint(files: Sequence[PolicyFile], longest_wait: float) -> list[PolicyWarning]:
     """For files that are in force together. No question is open for over `longest_wait` seconds."""
-    every = ClauseIndex(clause for file in files for clause in clauses_of(file))
+    # Relative paths can be compared only where they start at the same folder.
+    by_folder = {
+        folder: ClauseIndex(
+            clause
+            for file in files
+            for clause in clauses_of(file)
+            if file.folder == folder or clause.topic not in PATH_ACTIONS
+        )
+        for folder in {file.folder for file in files}
+    }
     team = next((file for file in files if file.layer is Layer.TEAM), None)
     allowing = [c for c in clauses_of(team) if c.kind in ("allow", "ask")] if team else []
     found: list[PolicyWarning] = []
@@ -35,7 +44,7 @@ def lint(files: Sequence[PolicyFile], longest_wait: float) -> list[PolicyWarning
         for clause in clauses_of(file):
             topic = ENV if clause.kind == "env" else clause.topic
             lock = team.locks.get(topic) if team and file is not team else None
-            if cause := _why_unreachable(clause, every) or (
+            if cause := _why_unreachable(clause, by_folder[file.folder]) or (
                 lock and _locked_out(clause, allowing, lock)
             ):
                 what = f"{clause.kind} {clause.topic} {clause.text}".strip()
