@@ -10,8 +10,12 @@ lock: [env]
 
 rules:
   - who: agent
-    only: {net: ["set:pypi", "set:npm", "set:crates", "set:go", "set:rubygems"]}
-    why: A build reaches package registries, and nothing else.
+    only:
+      net:
+        - GET set:packages
+        - HEAD set:packages
+        - POST set:npm/-/npm/v1/security/**  # npm audit
+    why: A build downloads from package registries, and reaches nothing else.
 
   - who: ["skill:*", "plugin:*", "mcp:*"]
     only:
@@ -23,7 +27,9 @@ rules:
   - who: "*"
     deny:
       secret: ["*"]
-      run: ["git push", "npm publish", "twine upload"]
+      run: ["git push", "twine upload", "gem push", "cargo publish", "docker push", "podman push",
+            "npm publish", "pnpm publish", "yarn publish", "yarn npm publish", "bun publish",
+            "uv publish", "poetry publish", "pdm publish", "hatch publish", "flit publish"]
       write: ["**/.git/hooks/**", "**/.git/config", "**/.github/**", "**/.gitlab-ci.yml"]
     why: A build publishes nothing, and does not change the next one.
 

@@ -10,12 +10,34 @@ lock: [env]
 
 rules:
   - who: agent
-    allow: {net: ["set:pypi", "set:npm", "set:crates", "set:go", "set:rubygems"]}
+    allow:
+      net:
+        - GET set:packages
+        - HEAD set:packages
+        - POST set:npm/-/npm/v1/security/**  # npm audit
     why: Installing packages is ordinary work.
 
   - who: "*"
     ask:
-      run: ["git push", "git reset --hard", "git clean", "npm publish", "twine upload"]
+      net:
+        - PUT set:packages
+        - PATCH set:packages
+        - DELETE set:packages
+        - POST set:pypi
+        - POST set:crates
+        - POST set:rubygems
+        - POST set:npm/-/package/**
+        - POST upload.pypi.org
+        - POST test.pypi.org
+    always: false
+    why: What is published cannot be taken back.
+
+  - who: "*"
+    ask:
+      run: ["git push", "git reset --hard", "git clean", "twine upload", "gem push",
+            "npm publish", "pnpm publish", "yarn publish", "yarn npm publish", "bun publish",
+            "uv publish", "poetry publish", "pdm publish", "hatch publish", "flit publish",
+            "cargo publish", "docker push", "podman push"]
     always: false
     why: This is hard to take back.
 
