@@ -59,6 +59,8 @@ def _webhook(text: str) -> str:
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Lifetime = Annotated[float, BeforeValidator(_lifetime)]
+Approver = Annotated[Literal["any", "other"], BeforeValidator(lambda v: str(v).lower())]
 _Size = Annotated[ByteSize, Field(gt=0)]
 _Name = Annotated[Text, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@-]*$")]
 
@@ -99,9 +101,9 @@ class RuleModel(Model):
     limits: _Limits | None = None
     max_depth: int | None = Field(None, ge=0)
     sandbox: _Sandbox | None = None
-    always: Annotated[float, BeforeValidator(_lifetime)] = math.inf
+    always: Lifetime = math.inf
     expires: Annotated[float, BeforeValidator(_seconds)] = math.inf
-    approver: Annotated[Literal["any", "other"], BeforeValidator(lambda v: str(v).lower())] = "any"
+    approver: Approver = "any"
 
 
 class _Pin(Model):

@@ -1,5 +1,6 @@
 """A file of expected verdicts, checked against the policy files that it names and no others."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from fumehood.frozen import frozen
 
 from ..errors import PolicyError
 from ..files.document import read_yaml
-from ..files.models import Model, Text, Texts, validated
+from ..files.models import Approver, Lifetime, Model, Text, Texts, validated
 from ..files.reader import parse_policy, read_policy
 from ..policy import Policy
 from ..rule import Context, Layer, PolicyFile
@@ -27,10 +28,34 @@ class Expectation:
     target: str
     expected: Verdict
     decision: Decision
+    approver: str | None = None
+    """`any` or `other`, if the test says who may answer."""
+    always: float | None = None
+    """For how many seconds a grant should hold, if the test says so."""
 
     @property
     def met(self) -> bool:
-        return self.decision.verdict is self.expected
+        return not self.difference
+
+    @property
+    def difference(self) -> str:
+        """What was expected and what came instead. Empty if they agree."""
+        decision = self.decision
+        if decision.verdict is not self.expected:
+            return f"expected {self.expected!s}, got {decision.verdict!s}"
+        approver = "other" if decision.terms.other_approver else "any"
+        if self.approver not in (None, approver):
+            return f"expected approver: {self.approver}, got {approver}"
+        always = decision.terms.always if decision.grantable else 0
+        if self.always is not None and self.always != always:
+            return f"expected always: {_lifetime(self.always)}, got {_lifetime(always)}"
+        return ""
+
+
+def _lifetime(seconds: float) -> str:
+    if seconds in (0, math.inf):
+        return "true" if seconds else "false"
+    return f"{seconds / 3600:g}h" if seconds % 3600 == 0 else f"{seconds:g}s"
 
 
 class _Case(Model):
@@ -44,6 +69,8 @@ class _Case(Model):
     allow: dict[Action, Texts] = Field({})
     ask: dict[Action, Texts] = Field({})
     deny: dict[Action, Texts] = Field({})
+    approver: Approver | None = None
+    always: Lifetime | None = None
 
 
 class _Files(Model):
@@ -55,15 +82,21 @@ class _Files(Model):
 
 class _Tests(Model):
     version: str
-    files: _Files = Field(default_factory=lambda: _Files(team="policy.yaml"))
+    files: _Files | None = None
     tests: list[_Case] = Field(min_length=1)
 
 
-def check_expectations(path: str, toolchain: Sequence[str]) -> list[Expectation]:
-    """`toolchain` has the folders that every sandbox shows."""
+def check_expectations(
+    path: str, toolchain: Sequence[str], team: str | None = None
+) -> list[Expectation]:
+    """`toolchain` has the folders that every sandbox shows.
+
+    `team` is the file to test, if the tests name none.
+    """
     document = read_yaml(read_policy(path, Layer.GIVEN) or b"", path)
     tests = validated(_Tests, document, path, "file of tests")
-    files = list(_policy_files(tests.files, os.path.dirname(path)))
+    named = tests.files or _Files(team=os.path.abspath(team) if team else "policy.yaml")
+    files = list(_policy_files(named, os.path.dirname(path)))
     policies: dict[Context, Policy] = {}
     found = []
     for index, case in enumerate(tests.tests):
@@ -72,7 +105,10 @@ def check_expectations(path: str, toolchain: Sequence[str]) -> list[Expectation]
         policy = policies.setdefault(context, Policy(files, context))
         if not (requests := list(_requests(case))):
             raise PolicyError("this test expects nothing; add `allow`, `ask` or `deny`", path, line)
+        if not case.ask and (case.approver, case.always) != (None, None):
+            raise PolicyError("`approver` and `always` are for a test that has `ask`", path, line)
         for verdict, action, number, target in requests:
+            terms = (case.approver, case.always) if verdict is Verdict.ASK else (None, None)
             line = document.line_of(("tests", index, str(verdict), action, number))
             is_tool = any(f"{os.path.normpath(target)}/".startswith(f"{t}/") for t in toolchain)
             for who in case.who:
@@ -80,7 +116,7 @@ def check_expectations(path: str, toolchain: Sequence[str]) -> list[Expectation]
                     decision = policy.decide(_chain(who, case), action, target, toolchain=is_tool)
                 except PolicyError as error:
                     raise PolicyError(error.cause, path, line) from None
-                found.append(Expectation(f"{path}:{line}", who, target, verdict, decision))
+                found.append(Expectation(f"{path}:{line}", who, target, verdict, decision, *terms))
     return found
 
 

@@ -1,6 +1,7 @@
 """Testing, linting and comparing policies."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from fumehood.policy import Layer, PolicyFile, parse_policy, read_policy
@@ -14,6 +15,7 @@ from fumehood.policy.review import (
 )
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.call import longest_wait
+from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import PathLike
 from fumehood.sandbox import SYSTEM_FOLDERS
 
@@ -30,6 +32,23 @@ def try_policy(file: PathLike | None = None, *, workspace: PathLike = ".") -> li
         if (file := next(filter(os.path.exists, defaults), None)) is None:
             raise FumehoodError(f"there is no {' or '.join(_TEST_FILES)}; name a file of tests")
     return check_expectations(os.fspath(file), SYSTEM_FOLDERS)
+
+
+def require_passing_tests(policy: str) -> None:
+    """Raises unless the tests beside a policy pass: `policy.test.yaml`, and `NAME.test.yaml`."""
+    folder, name = os.path.split(policy)
+    wanted = rf"(?i)(policy|{re.escape(os.path.splitext(name)[0])})[._-]tests?\.ya?ml"
+    beside = (n for n in sorted(os.listdir(folder or ".")) if re.fullmatch(wanted, n))
+    for tests in (os.path.join(folder, n) for n in beside):
+        found = check_expectations(tests, SYSTEM_FOLDERS, team=policy)
+        if unmet := [expectation for expectation in found if not expectation.met]:
+            e = unmet[0]
+            raise FumehoodError(
+                f"nothing was signed, since {len(unmet):,} of {len(found):,} tests failed. "
+                f"{e.origin}: {e.who} {e.decision.action} {e.target}: {e.difference}",
+                Outcome.REFUSED,
+                f"mend the policy or its tests; `fumehood policy test {tests}` lists the failures",
+            )
 
 
 @explained()

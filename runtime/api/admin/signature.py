@@ -25,6 +25,8 @@ from fumehood.runtime.host.programs import SYSTEM_PATH, find_program
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import PathLike
 
+from .review import require_passing_tests
+
 VERSION = 1
 NAMESPACE = "fumehood-policy"
 SUFFIX = ".sig"
@@ -83,6 +85,7 @@ def sign_policy(
         raise FumehoodError("the days that a signature is valid must be a number above 0")
     policy = read_policy(path, Layer.GIVEN) or b""
     parse_policy(policy, path, Layer.TEAM)
+    require_passing_tests(path)
     expires = None if valid_days is None else int(now + valid_days * 86400)
     statement = Statement(name, serial_at(now), digest_of(policy), expires)
     with tempfile.TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ import click
 from fumehood.approvals import visible
 from fumehood.policy import STARTERS, json_schema
 from fumehood.runtime.api import policy_tools
-from fumehood.runtime.result import count
+from fumehood.runtime.result import ASK_ADMINISTRATOR, count
 
 from ..options import WorkspaceGroup, json_option, policy_option, skill_option, workspace
 from ..output import print_json, say
@@ -61,9 +61,7 @@ def test(files: tuple[str, ...]) -> int:
     unmet = [expectation for expectation in every if not expectation.met]
     for e in unmet:
         request = f"{e.who} {e.decision.action} {e.target}"
-        click.echo(
-            visible(f"{e.origin}: {request}: expected {e.expected!s}, got {e.decision.verdict!s}")
-        )
+        click.echo(visible(f"{e.origin}: {request}: {e.difference}"))
         click.echo(visible(f"  rule  {e.decision.rule}"))
     click.echo(f"{len(every) - len(unmet):,} passed, {len(unmet):,} failed")
     return 1 if unmet else 0
@@ -130,7 +128,7 @@ def schema() -> None:
 )
 @click.option("--valid-days", type=float, metavar="N", help="After so long, no machine pulls it.")
 def sign(file: str, key: str, name: str, valid_days: float | None) -> None:
-    """Sign a team's policy. Publish FILE.sig beside it."""
+    """Sign a team's policy, if the tests beside it pass. Publish FILE.sig beside it."""
     from fumehood.runtime.api.admin.signature import sign_policy
 
     signed = sign_policy(file, key, name=name, valid_days=valid_days)
@@ -174,3 +172,5 @@ def explain(who: str, action: str, target: str, as_json: bool, **options: Any) -
     else:
         click.echo(visible(f"{d.verdict!s}: {d.subject} {d.action} {d.target}"))
         click.echo(visible(f"  rule  {d.rule}"))
+        if d.by_team:
+            click.echo(f"  fix   {ASK_ADMINISTRATOR}")
