@@ -12,6 +12,9 @@ from fumehood.policy import Decision
 from fumehood.rollback import Change, Kind
 from fumehood.sandbox import host_and_port
 
+ASK_ADMINISTRATOR = (
+    "the team's policy refuses this, and no rule of yours can allow it; ask your administrator"
+)
 _DENIALS_SHOWN = 5
 _KINDS = {kind: str(kind) for kind in Kind}
 
@@ -72,7 +75,13 @@ class Denial:
     @classmethod
     def of(cls, decision: Decision, fix: str = "") -> "Denial":
         d = decision
-        return cls(d.subject, str(d.action), d.target, d.rule, fix)
+        return cls(
+            d.subject,
+            str(d.action),
+            d.target,
+            d.rule,
+            fix or (ASK_ADMINISTRATOR if d.by_team else ""),
+        )
 
     @property
     def sentence(self) -> str:

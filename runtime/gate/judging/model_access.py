@@ -97,6 +97,7 @@ class ModelAccess:
 
 def _fix(decision: Decision) -> str:
     if decision.basis is not Basis.LOCK:
-        return "use another model, or have that rule changed"
+        changer = "ask your administrator to " if decision.by_team else ""
+        return f"use another model, or {changer}change that rule"
     rule = f"- {{who: agent, allow: {{model: [{json.dumps(decision.target)}]}}}}"
-    return f"use a model that the team allows, or ask for this in its `rules`: {rule}"
+    return f"use a model that the team allows, or ask your administrator to add: {rule}"

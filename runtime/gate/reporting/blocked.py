@@ -20,7 +20,7 @@ from fumehood.policy import (
     is_tool_cache,
 )
 from fumehood.runtime.host.output import clipped
-from fumehood.runtime.result import Denial, listed
+from fumehood.runtime.result import ASK_ADMINISTRATOR, Denial, listed
 from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, Spec, listening_ports, top_of, within
 
 from ..call import Call
@@ -112,21 +112,25 @@ def unreached_ports(call: Call, output: bytes, reach: NetAccess) -> Iterator[Den
     for port in sorted(ports & listening_ports(Path("/proc/net"))) if ports else ():
         decision = reach.decide("127.0.0.1", port)
         if decision.verdict is Verdict.DENY:
-            rule = f'{{who: {decision.subject}, allow: {{net: ["127.0.0.1:{port}"]}}}}'
-            yield Denial.of(
-                decision, f"to reach the host's server, give it a --policy with the rule {rule}"
+            fix = _fix(
+                decision, decision.subject, f"127.0.0.1:{port}", "to reach the host's server"
             )
+            yield Denial.of(decision, fix)
 
 
 def denied_request(decision: Decision) -> Denial:
-    rule = f"{{who: {decision.subject}, allow: {{net: [{json.dumps(decision.target)}]}}}}"
-    by_default = decision.basis is Basis.DEFAULT
-    return Denial.of(
-        decision,
-        f"if it should, give it a --policy with the rule {rule}"
-        if by_default
-        else "change that rule",
-    )
+    return Denial.of(decision, _fix(decision, decision.subject, decision.target))
+
+
+def _fix(decision: Decision, subject: str, target: str, purpose: str = "if it should") -> str:
+    """It offers a rule only where the user's own rule would take effect."""
+    if decision.by_team:
+        return ASK_ADMINISTRATOR
+    if decision.basis not in (Basis.DEFAULT, Basis.BUILT_IN):
+        return "change that rule"
+    pattern = json.dumps(target, ensure_ascii=False)
+    rule = f"{{who: {subject}, allow: {{{decision.action}: [{pattern}]}}}}"
+    return f"{purpose}, give it a --policy with the rule {rule}"
 
 
 def _paths(line: str, root: str, home: str) -> Iterator[str]:
@@ -149,9 +153,4 @@ def _read(path: str, read_access: ReadAccess, subject: str, root: str, home: str
             "It is hidden: a hidden link leads to it, it cannot be listed, or it is fumehood's own."
         )
         return Denial(subject, "read", target, f'sandbox  "{why}"')
-    if decision.basis in (Basis.DEFAULT, Basis.BUILT_IN):
-        rule = f"{{who: {subject}, allow: {{read: [{json.dumps(target, ensure_ascii=False)}]}}}}"
-        fix = f"if it should, give it a --policy with the rule {rule}"
-    else:
-        fix = "change that rule"
-    return Denial(decision.subject, "read", target, decision.rule, fix)
+    return Denial(decision.subject, "read", target, decision.rule, _fix(decision, subject, target))
