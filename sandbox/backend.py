@@ -1,7 +1,7 @@
 """The protocols that a backend implements: it makes sandboxes, each for one command."""
 
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from fumehood.frozen import frozen
@@ -12,6 +12,7 @@ from .plan import Strategy
 from .process.pipes import Pipes
 from .spec import Limits, Spec, Stop, Written
 from .stage.area import StagingArea
+from .view.opens import Opens
 
 OnPull = Callable[[str, int, int], None]
 """Takes an image's name, the bytes pulled, and those known of. They are equal only at the end."""
@@ -29,8 +30,6 @@ class Termination:
     """How much of its input the command did not take."""
     rest: tuple[bytes, bytes] = (b"", b"")
     """Output and error output that follow what its pipes still hold."""
-    opened: tuple[str, ...] = ()
-    """The hidden files that it opened."""
 
 
 class Sandbox(Protocol):
@@ -41,8 +40,11 @@ class Sandbox(Protocol):
     fd: int
     """Readable once the command has ended."""
 
-    def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
+    def begin(self, spec: Spec, environment: Mapping[str, str], watched: Sequence[str]) -> None:
         """Start the command. No sandbox is ever given a second."""
+
+    def opens(self) -> Opens:
+        """Of the `watched` paths, all that it had opened when it wrote what has been received."""
 
     def passed_limit(self) -> Stop | None:
         """The limit that the command has exceeded, if any. Polled from another thread."""

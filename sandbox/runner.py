@@ -7,8 +7,9 @@ and the stage is read only once the sandbox is dead.
 import contextlib
 import fcntl
 import os
+import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from .errors import SandboxError, SetupError
 from .git.changes import check_git
 from .git.index import GitIndex
 from .git.view import GitView
+from .monitor import ReadMonitor
 from .plan import MAX_MASKS, MountPlan, Strategy, identify_paths, steps_for
 from .process.relay import StreamRelay
 from .process.watchdog import Watchdog
@@ -53,6 +55,7 @@ class Runner:
         self._check_git = partial(check_git, git_index)
         self._takes_overlay = cache(_takes_overlay)
         self._failures: dict[str, tuple[float, list[str]]] = {}  # Retry time, and errors.
+        self._monitors: dict[Path, list[ReadMonitor]] = {}
         for folder in ("cache", "scratch"):
             (state / folder).mkdir(exist_ok=True)
         self.prewarms = True
@@ -86,33 +89,22 @@ class Runner:
         prepared = self._obtain(spec, view, factory, partial(self._plan, streams, files | for_git))
         try:
             area, sandbox = prepared.area, prepared.sandbox
-            with contextlib.ExitStack() as stack:
-                stack.callback(sandbox.listeners.close)
-                stack.callback(sandbox.finish)
-                relay = StreamRelay(streams, spec.limits.output, sandbox)
-                stack.callback(relay.close)
-                watchdog = Watchdog(spec.limits.seconds, sandbox.passed_limit, relay.stop)
-                stack.callback(watchdog.close)
-                sandbox.listeners.watch(
-                    relay.watched, spec.egress, lambda w: relay.in_foreground(watchdog.pausing(w))
+            monitor = ReadMonitor(self._scanner, spec, view, prepared)
+            with monitor.active(self._monitors):
+                ended = self._serve(spec, streams, view, prepared, monitor, for_clients)
+            if monitor.exposed:
+                yield Report(
+                    Exit(128 + signal.SIGKILL, Stop.EXPOSED),
+                    area.plan.strategy.stage,
+                    spec.workspace,
+                    view.began_ns,
+                    exposed=monitor.exposed,
                 )
-
-                def begin() -> None:
-                    wait_past(view.began_ns)
-                    sandbox.begin(spec, base_environment() | dict(spec.environment) | for_clients)
-                    watchdog.start()
-                    if spec.server:
-                        from .server import LiveServer
-
-                        rescan = partial(self._scanner.view, spec)
-                        running = LiveServer(prepared, spec.egress, view, rescan)
-                        stack.callback(running.close)
-                        spec.server(running)
-
-                ended, opened = relay.run(begin)
+                return
             report = Report(ended, area.plan.strategy.stage, spec.workspace, view.began_ns)
             report.hidden, report.is_private = list(view.hidden), is_alone()
-            report.opened_hidden, report.visible = list(opened), view.mounts
+            report.opened_hidden = [p for p in area.watched if p in sandbox.opens().paths]
+            report.visible = view.mounts
             report.outside_writes = sandbox.outside_writes
             if report.exit.stop not in (Stop.DISK, Stop.UNMEASURED) and not spec.service:
                 report.workspace = replace(spec.workspace, root=_present_path(root))
@@ -127,6 +119,47 @@ class Runner:
                 self._pool.refill(area.plan, factory, partial(self._make, area.plan, view, factory))
         finally:
             self._pool.release(prepared)
+
+    def _serve(
+        self,
+        spec: Spec,
+        streams: Streams,
+        view: View,
+        prepared: PreparedSandbox,
+        monitor: ReadMonitor,
+        variables: Mapping[str, str],
+    ) -> Exit:
+        """Start the command, and serve its streams and connections until it is dead."""
+        sandbox, egress = prepared.sandbox, replace(spec.egress, check=monitor.check)
+
+        def reason_to_stop() -> Stop | None:
+            return sandbox.passed_limit() if monitor.check(periodic=True) else Stop.EXPOSED
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(sandbox.listeners.close)
+            stack.callback(sandbox.finish)
+            relay = StreamRelay(streams, spec.limits.output, sandbox, monitor.check)
+            stack.callback(relay.close)
+            watchdog = Watchdog(spec.limits.seconds, reason_to_stop, relay.stop)
+            stack.callback(watchdog.close)
+            sandbox.listeners.watch(
+                relay.watched, egress, lambda work: relay.in_foreground(watchdog.pausing(work))
+            )
+
+            def begin() -> None:
+                wait_past(view.began_ns)
+                environment = {**base_environment(), **spec.environment, **variables}
+                sandbox.begin(spec, environment, monitor.watched)
+                watchdog.start()
+                if spec.server:
+                    from .server import LiveServer
+
+                    rescan = partial(self._scanner.view, spec)
+                    running = LiveServer(prepared, egress, monitor, rescan)
+                    stack.callback(running.close)
+                    spec.server(running)
+
+            return relay.run(begin)
 
     def _obtain(
         self, spec: Spec, view: View, factory: Factory, plan_for: Callable[..., MountPlan]

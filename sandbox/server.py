@@ -5,7 +5,6 @@ host is opened for it; and once `close` returns, nothing here touches the sandbo
 """
 
 import contextlib
-import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +12,8 @@ from dataclasses import replace
 
 from .egress.addresses import LOCAL
 from .egress.contract import Egress
-from .spec import Closeable, within
+from .monitor import ReadMonitor
+from .spec import Closeable
 from .stage.mirror import Mirror
 from .stage.mirror_sync import MirrorSync
 from .view.scanner import View
@@ -24,9 +24,13 @@ class LiveServer:
     """Implements `RunningServer` over a sandbox and its mirrors."""
 
     def __init__(
-        self, prepared: PreparedSandbox, egress: Egress, first: View, rescan: Callable[[], View]
+        self,
+        prepared: PreparedSandbox,
+        egress: Egress,
+        monitor: ReadMonitor,
+        rescan: Callable[[], View],
     ) -> None:
-        self._covered = set(_hidden_in_mounts(first))
+        self._monitor = monitor
         self._sandbox, self._egress, self._rescan = prepared.sandbox, egress, rescan
         plan, stages = prepared.area.plan, prepared.area.stages
         self._egress_ports = {port for _, port in plan.listeners}
@@ -77,8 +81,8 @@ class LiveServer:
                 if tree := view.trees.get(prefix):
                     with contextlib.suppress(OSError):  # It keeps the older files until next time.
                         sync.sync(tree, view.hidden_in(tree.root))
-            return min(set(_hidden_in_mounts(view)) - self._covered, default=(None,))[0]
-        return None
+            self._monitor.check()
+        return self._monitor.exposed
 
     def cut_off(self) -> None:
         with contextlib.suppress(ConnectionAbortedError), self._in_use():
@@ -89,12 +93,3 @@ class LiveServer:
 
         egress = replace(self._egress, host_ports={}, servers={port: self.connect})
         return Proxy({listener: (LOCAL, port)}, egress, lambda work: work())
-
-
-def _hidden_in_mounts(view: View) -> Iterator[tuple[str, int, int]]:
-    """A file that is saved anew loses its mask, and may well get the same inode."""
-    for path, is_folder in view.hidden.items():
-        if not any(within(path, tree.root) for tree in view.trees.values()):
-            with contextlib.suppress(OSError):
-                status = os.lstat(path)
-                yield path, status.st_ino, 0 if is_folder else status.st_ctime_ns

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -111,11 +111,14 @@ class Spec:
     home_links: Mapping[str, str]
     """The links that `home` has been given, for a sandbox whose home is elsewhere."""
     service: bool = False
-    """It lives long, and its changes are thrown away. It gets a mirror, since an overlay would
-    show it the secrets that the user makes meanwhile."""
+    """It lives long, and its changes are thrown away. It gets a mirror, since an overlay does
+    not follow the user's edits."""
     server: Callable[[RunningServer], None] | None = None
     """Set for a service that others connect to, and told when it runs. If its command succeeds
     and leaves processes behind, it lasts as long as they do."""
+    tracked: Collection[str] = ()
+    """Files that `on_read` is told of when the command opens them, before more output passes."""
+    on_read: Callable[[Collection[str]], object] = lambda _: None
 
 
 class Signals:
@@ -153,10 +156,11 @@ class Streams:
 
 
 class Stop(StrEnum):
-    """Why a command was stopped. All but the first two are names of limits."""
+    """Why a command was stopped. All but the first three are names of limits."""
 
     INTERRUPT = "interrupt"
     UNMEASURED = "unmeasured"
+    EXPOSED = "exposed"
     SECONDS = "seconds"
     DISK = "disk"
     MEMORY = "memory"
@@ -234,6 +238,8 @@ class Report:
     hidden: list[str] = field(default_factory=list)
     opened_hidden: list[str] = field(default_factory=list)
     """Of `hidden`, the files that the command opened. Both are absolute."""
+    exposed: str | None = None
+    """A hidden path that appeared during the call, and that it may have read."""
     visible: list[Mount] = field(default_factory=list)
     outside_writes: Callable[[bool], list[Written]] = lambda _: []
     """As `Sandbox.outside_writes`, for as long as the stage lasts."""

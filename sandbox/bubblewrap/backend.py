@@ -15,7 +15,7 @@ from ..seccomp import compiled_filter
 from ..spec import HOME, OWN_FILES, Limits, Stop
 from ..stage.area import StagingArea
 from ..stage.overlay import Overlay
-from ..view.inotify import OpenWatcher
+from ..view.opens import OpenWatcher
 from .cgroup import Cgroup, ParentCgroup, find_parents
 from .process import BubblewrapProcess
 from .sandbox import BubblewrapSandbox, NetworkJoiner

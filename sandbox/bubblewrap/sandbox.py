@@ -20,7 +20,7 @@ from ..process.pipes import Pipes, is_readable, receive_sockets
 from ..spec import HOME, OWN_FILES, Spec, Stop, Written
 from ..stage.area import StagingArea
 from ..stage.outside import HostFolder, find_writes, given_paths, in_memory, uncovered
-from ..view.inotify import OpenWatcher
+from ..view.opens import Opens, OpenWatcher
 from .cgroup import Cgroup, ParentCgroup
 from .meter import Meter
 from .process import BubblewrapProcess
@@ -83,7 +83,7 @@ class BubblewrapSandbox:
     ) -> None:
         plan, self._area, self._open_watcher = area.plan, area, open_watcher
         self._joiner = joiner
-        self._watches: dict[int, str] = {}
+        self._opens = Opens()
         self._ending: Termination | None = None
         self._given, self._began_ns = frozenset[str](), 0
         with contextlib.ExitStack() as stack:
@@ -125,16 +125,20 @@ class BubblewrapSandbox:
                 self._writable[place] = f"/proc/self/fd/{fd}"
             self._stack = stack.pop_all()
 
-    def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
+    def begin(self, spec: Spec, environment: Mapping[str, str], watched: Sequence[str]) -> None:
         for path, content in spec.files.items():
             file = self._area.scratch / "own" / Path(path).relative_to(OWN_FILES)
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
-        masks = {path: self._area.masks[path] for path in self._area.watched}
-        self._watches = self._open_watcher.watch(masks)
+        self._stack.callback(self._open_watcher.unwatch, self._opens)
+        self._open_watcher.watch(f"/proc/{self._process.pid}/root", watched, self._opens)
         self._given, self._began_ns = given_paths(self._area.plan, spec), file_time()
         self._meter.start()
         self._process.release(spec.argv, environment, lingers=spec.server is not None)
+
+    def opens(self) -> Opens:
+        self._open_watcher.drain()
+        return self._opens
 
     def passed_limit(self) -> Stop | None:
         return None if is_readable(self.fd) else self._cgroup.passed() or self._meter.passed()
@@ -178,7 +182,6 @@ class BubblewrapSandbox:
                 left_running=b"L" in said,
                 limit=self._cgroup.passed() or self._meter.passed_disk(),
                 unread=self.pipes.unread(),
-                opened=tuple(self._open_watcher.opened(self._watches)),
             )
         return self._ending
 

@@ -12,11 +12,12 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..egress.addresses import CONNECT_SECONDS, dns_answer
 from ..spec import Stop
+from ..view.opens import Opens
 from .frames import COUNT, INPUT, LIMITS, PAIR, SENDER_BYTES, WINDOW, Frame, FrameReader, frame
 from .remote_files import WOULD_BLOCK
 
@@ -114,7 +115,8 @@ class Bridge:
         self._is_running, self.given = False, 0
         self.ended: tuple[int, ...] | None = None
         self.limit: Stop | None = None
-        self.opened: set[int] = set()
+        self.watched: Sequence[str] = ()
+        self.opens = Opens()
         self.queries = ServerQueries(self.send)
         self._thread = threading.Thread(target=self._pump, daemon=True)
         self._thread.start()
@@ -236,7 +238,9 @@ class Bridge:
             case Frame.DIAL | Frame.PORTS:
                 self.queries.reply(number, data)
             case Frame.OPENED:
-                self.opened.add(number)
+                self.opens.add(self.watched[number], os.fsdecode(data))
+            case Frame.UNTRACKED:
+                self.opens.untracked.add(self.watched[number])
             case Frame.LIMIT:
                 self.limit = self.limit or LIMITS[number]
             case Frame.ENDED:

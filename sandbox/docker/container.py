@@ -8,7 +8,7 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fumehood.rollback.files import file_time
@@ -23,6 +23,7 @@ from ..process.pipes import Pipes
 from ..spec import HOME, RUNTIME, Spec, Stop, WritableFolder, Written, within
 from ..stage.area import StagingArea
 from ..stage.outside import HostFolder, find_writes, given_paths, in_memory, uncovered
+from ..view.opens import Opens
 from .bridge import Bridge
 from .copy_stage import CopyStage
 from .daemon import Daemon, Image, docker_errors
@@ -112,13 +113,12 @@ class Container:
             kind = socket.SOCK_DGRAM if (address, port) == DNS else socket.SOCK_STREAM
             yield frame(Frame.LISTEN, kind, socket.inet_aton(address) + port.to_bytes(2))
         yield from _paths(Frame.PUT, {**plan.files, **_PYTHON, **shim_file()})
-        yield from _texts(Frame.WATCH, self._area.watched)
         shared = dict.fromkeys([*plan.places(MountKind.STAGE), HOME, "/tmp"])
         yield from _texts(Frame.SHARED, shared)
         writable = (place for place, options in tmpfs.items() if "size=" in options)
         yield from _texts(Frame.OWN, (*_DOCKERS_OWN, *writable))
 
-    def begin(self, spec: Spec, environment: Mapping[str, str]) -> None:
+    def begin(self, spec: Spec, environment: Mapping[str, str], watched: Sequence[str]) -> None:
         plan = self._area.plan
         wanted = {_PTY: plan.pty, _MERGED: plan.merged, _LINGERS: spec.server is not None}
         flags = sum(flag for flag, is_set in wanted.items() if is_set)
@@ -130,7 +130,9 @@ class Container:
         limits = PAIR.pack(plan.limits.disk, plan.limits.processes or 0)
         self._given = given_paths(plan, spec) | {*_PYTHON, *shim_file()}
         self._began_ns = file_time()
+        self._bridge.watched = watched
         self._bridge.run(
+            *_texts(Frame.WATCH, watched),
             *_paths(Frame.PUT, spec.files),
             *_paths(Frame.LINK, links if self._copy_stage else {}),
             *_texts(Frame.VARIABLE, (f"{name}={value}" for name, value in variables.items())),
@@ -144,6 +146,9 @@ class Container:
         first = [f for f in ours.split(":") if any(within(f, top) for top in chosen)]
         images = self._image.environment.get("PATH", "").split(":")
         return ":".join(filter(None, dict.fromkeys([*first, *images, *ours.split(":")])))
+
+    def opens(self) -> Opens:
+        return self._bridge.opens
 
     def passed_limit(self) -> Stop | None:
         return self._bridge.limit
@@ -192,7 +197,6 @@ class Container:
             limit=limit,
             unread=self.pipes.unread() + bridge.given - taken,
             rest=(bridge.rest(OUTPUT), bridge.rest(ERRORS)),
-            opened=tuple(p for n, p in enumerate(self._area.watched) if n in bridge.opened),
         )
 
     def fetch_changes(self) -> bool:

@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 
 from ..spec import Stop
 
-VERSION = 2
+VERSION = 3
 WINDOW = 1 << 18
 """What may be sent on a channel before it has been TAKEN."""
 INPUT, OUTPUT, ERRORS = range(3)
@@ -35,7 +35,7 @@ class Frame(IntEnum):
     LISTEN = auto()  # The number is the socket's type; an address and a port follow.
     PUT = auto()  # A path, NUL, and its content.
     LINK = auto()  # A path, NUL, and its target.
-    WATCH = auto()  # A hidden file.
+    WATCH = auto()  # A file, or a folder whose files are reported.
     SHARED = auto()  # A folder that counts toward the disk limit,
     OWN = auto()  # and one that is a file system of the call's own.
     FILTER = auto()  # The seccomp table as BPF. A runtime such as gVisor ignores Docker's.
@@ -48,7 +48,8 @@ class Frame(IntEnum):
     # From the init process.
     READY = auto()  # In reply to the same. The number is the init process's VERSION.
     ACCEPTED = auto()  # A new channel; the COUNT is its listener's.
-    OPENED = auto()  # The number is the WATCH's.
+    OPENED = auto()  # The number is the WATCH's; for a folder, a name follows. It precedes DATA.
+    UNTRACKED = auto()  # The number is that of a WATCH whose events may have been lost.
     LIMIT = auto()  # The number is one of LIMITS.
     ENDED = auto()  # The status; a PAIR of flags and input taken.
     # Requests to the init process, and its replies under the same number.

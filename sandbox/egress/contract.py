@@ -99,6 +99,8 @@ class Egress:
     """The ports that lead into other sandboxes, each with what connects to it there."""
     proxies: Mapping[str, str] = field(default_factory=dict)
     """The host's `http`, `https` and `no` proxy settings."""
+    check: Callable[[], bool] = lambda: True
+    """Tells whether what has been received from the sandbox may be passed on."""
     resolver: Resolver = system_resolver
     timeout: float = 30
     """Seconds for a request's head, a pause in its body, a handshake, or a connection."""

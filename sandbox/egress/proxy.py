@@ -132,7 +132,7 @@ class Proxy:
 
     async def _handle(self, client: socket.socket, port: int | None, host: str | None) -> None:
         with contextlib.suppress(OSError):
-            connection = ProxyConnection(ByteStream(client), self._dialer)
+            connection = ProxyConnection(ByteStream(client, self._egress.check), self._dialer)
             try:
                 await connection.serve(port, host)
             except Exception as error:  # Only this connection ends. Its text may hold a secret.
@@ -146,7 +146,7 @@ class Proxy:
             self._egress.authorizer.failed(f"the service on port {port} did not answer")
             return
         with contextlib.suppress(OSError), far:
-            near_stream, far_stream = ByteStream(client), ByteStream(far)
+            near_stream, far_stream = (ByteStream(s, self._egress.check) for s in (client, far))
             await both_ways(pump(near_stream, far_stream), pump(far_stream, near_stream))
 
     async def _server_at(self, port: int) -> socket.socket:

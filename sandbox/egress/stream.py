@@ -17,7 +17,9 @@ _RECORD = 1 << 14  # The most that one read of TLS gives.
 class ByteStream:
     """An asynchronous socket that can push bytes back and start TLS."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, check: Callable[[], bool] = lambda: True) -> None:
+        """`check` tells whether what has been received may be used."""
+        self._check = check
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -96,6 +98,8 @@ class ByteStream:
 
     async def _from_socket(self) -> bytes:
         data = await self._loop.sock_recv(self._socket, _BLOCK)
+        if data and not self._check():
+            raise ConnectionAbortedError
         if len(data) == _BLOCK:  # A stream that never has to wait must still let others run.
             await asyncio.sleep(0)
         return data

@@ -69,7 +69,15 @@ class ForegroundQueue:
 class StreamRelay:
     """The poll loop that serves one command until it ends."""
 
-    def __init__(self, streams: Streams, output_limit: int | None, sandbox: Sandbox) -> None:
+    def __init__(
+        self,
+        streams: Streams,
+        output_limit: int | None,
+        sandbox: Sandbox,
+        check: Callable[[], bool],
+    ) -> None:
+        """`check` tells whether the output that has been read may be passed on."""
+        self._check = check
         self._streams, self._room, self._sandbox = streams, output_limit, sandbox
         self._source = streams.stdin if isinstance(streams.stdin, int) else None
         self._pending = memoryview(b"" if isinstance(streams.stdin, int) else streams.stdin)
@@ -106,8 +114,7 @@ class StreamRelay:
         self._foreground.run_one()
         self._during.enter_context(self._streams.during())
 
-    def run(self, begin: Callable[[], None]) -> tuple[Exit, tuple[str, ...]]:
-        """Returns how the command ended, and the hidden files that it opened."""
+    def run(self, begin: Callable[[], None]) -> Exit:
         with self._during:
             self._during.enter_context(self._streams.during())
             self._resize()
@@ -125,7 +132,7 @@ class StreamRelay:
         if self._interrupts and end.status != 0:
             self._stop = self._stop or Stop.INTERRUPT
         stop = self._stop or end.limit
-        return Exit(end.status, stop, end.not_found, end.left_running), end.opened
+        return Exit(end.status, stop, end.not_found, end.left_running)
 
     def _pump(self) -> None:
         while self._sandbox.fd not in (ready := self._wait()):
@@ -182,6 +189,9 @@ class StreamRelay:
             self._close_input()
 
     def _pass_output(self, fd: int, data: bytes) -> None:
+        if data and not self._check():
+            self.stop(Stop.EXPOSED)
+            data = b""
         if self._room is not None and data:
             if len(data) > self._room:
                 self.stop(Stop.OUTPUT)

@@ -45,8 +45,6 @@ class StagingArea:
             for path, file in plan.injected.items():
                 with changing(self._stage_holding(path), path) as target:
                     write(target, file)
-            for path in plan.edited:
-                self.masks[path] = self.stages[""].folder + path.removeprefix(plan.root)
             for step in plan.steps:
                 if step.kind is MountKind.MASK:
                     self.masks[step.place] = self.file(f"mask-{len(self.masks)}", step.content)

@@ -13,10 +13,12 @@ import re
 import stat
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 from fumehood.rollback.files import copy_data, data_ranges, open_file
 
 from ..plan import MountKind, MountPlan
+from ..scratch import open_folder, remove
 from ..spec import HOME, FileInfo, Spec, WritableFolder, Written, within
 
 MAX_FOUND = 50_000
@@ -145,6 +147,19 @@ def find_writes(folder: WritableFolder, ours: Collection[str]) -> list[Written]:
                 else:
                     found.append(Written(folder, below, entry))
     return found
+
+
+def remove_changed(folder: Path, since_ns: int) -> None:
+    """Remove what has changed below a folder. A changed folder goes whole, as a name is data."""
+    os.close(open_folder(str(folder)))
+    for _, folders, files, fd in os.fwalk(folder):
+        for name in (*folders, *files):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(name, dir_fd=fd)
+                is_shut = stat.S_ISDIR(status.st_mode) and ~status.st_mode & 0o500
+                if status.st_ctime_ns >= since_ns or is_shut:
+                    os.fchmod(fd, os.fstat(fd).st_mode | stat.S_IRWXU)
+                    remove(f"/proc/self/fd/{fd}/{name}")
 
 
 def _is_of_interest(path: str, entry: FileInfo, ours: Collection[str]) -> bool:

@@ -65,6 +65,21 @@ class Overlay:
                 found[start + name] = None if is_whiteout else status
         return found
 
+    def has_touched(self, path: str) -> bool:
+        """Whether a running call has copied up or removed a path, or replaced a folder above it."""
+        place = path
+        while place:  # From the bottom up, the order in which a call can remove them.
+            try:
+                status = os.lstat(f"{self.folder}/{place}")
+                if place == path or not stat.S_ISDIR(status.st_mode) or self._is_opaque(place):
+                    return True
+            except FileNotFoundError:
+                pass
+            except OSError:
+                return True
+            place = place.rpartition("/")[0]
+        return False
+
     def _is_opaque(self, folder: str) -> bool:
         try:
             return os.getxattr(f"{self.folder}/{folder}", "user.overlay.opaque") == b"y"

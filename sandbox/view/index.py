@@ -19,12 +19,10 @@ from fumehood.rollback.files import is_settled
 
 from ..scratch import write_atomically
 from .snapshot import Listing, TreeSnapshot, is_too_long, join
-from .watcher import TreeWatcher
+from .watcher import FolderEvents, TreeWatcher
 
 VERSION = 2
 _WORTH_SAVING = 0.002  # Seconds of listing, beyond what the saved index takes to read or write.
-_WORTH_WATCHING = 40  # Folders. A user has few inotify descriptors.
-_SCANS_PER_CALL = 2
 _KINDS = {stat.S_IFREG: "f", stat.S_IFDIR: "d", stat.S_IFLNK: "l"}
 
 Hides = Callable[[str, bool, bool], bool]
@@ -34,7 +32,10 @@ Hides = Callable[[str, bool, bool], bool]
 class TreeIndex:
     """A cache of one tree's listings, saved on disk between processes."""
 
-    def __init__(self, root: str, key: str, cache: Path, depth: int | None) -> None:
+    def __init__(
+        self, root: str, key: str, cache: Path, depth: int | None, events: FolderEvents
+    ) -> None:
+        self._events, self.used_at = events, time.monotonic()
         self._root, self._depth, self._lock = root, depth, threading.RLock()
         name = hashlib.sha256(ascii((VERSION, root, key, depth)).encode()).hexdigest()[:32]
         self._file = cache / f"index-{name}.json"
@@ -61,7 +62,7 @@ class TreeIndex:
 
     def snapshot(self, hides: Hides) -> TreeSnapshot:
         with self._lock:
-            self._scans += 1
+            self._scans, self.used_at = self._scans + 1, time.monotonic()
             try:
                 changed_names = self.watcher.changed_names() if self.watcher else None
                 if changed_names is None:
@@ -71,6 +72,8 @@ class TreeIndex:
             except BaseException:  # Its events are consumed, and would be lost.
                 self.stop_watching()
                 raise
+            if not (self.watcher and self.watcher.is_whole):
+                self._events.note_unwatched()
             if self._unsaved_seconds > _WORTH_SAVING + self._file_seconds * self._scans:
                 self._save()
             return self._last
@@ -84,10 +87,9 @@ class TreeIndex:
 
     def _scan_all(self, hides: Hides) -> TreeSnapshot:
         self.stop_watching()
-        folders = len(self._last.folders)
-        if self._may_watch and self._scans > _SCANS_PER_CALL and folders >= _WORTH_WATCHING:
+        if self._may_watch:
             with contextlib.suppress(OSError):
-                self.watcher = TreeWatcher(self._root, folders)
+                self.watcher = TreeWatcher(self._events, self._root, len(self._last.folders))
         snapshot = TreeSnapshot(self._root)
         self._scan(snapshot, [""], hides)
         if self.watcher and not self.watcher.is_whole:

@@ -22,12 +22,14 @@ from ..git.above import ABOVE, TreeAbove
 from ..git.layout import git_folders, may_name_hooks, scrubbed_settings
 from ..git.spec import Above
 from ..spec import RUNTIME, Mount, ReadAccess, Spec, within
+from .hard_links import HardLinks
 from .index import Hides, TreeIndex
 from .mount_table import mounts as host_mounts
 from .snapshot import TreeSnapshot, join
 from .toolchain import SYSTEM_FOLDERS, base_python
+from .watcher import FolderEvents
 
-_INDEXES_KEPT, _WATCHERS_KEPT = 256, 6
+_INDEXES_KEPT, _WATCH_SECONDS = 256, 300
 _MAX_LINK_HOPS = 3
 # An installation may keep registry tokens in these.
 _TOOL_SETTINGS = ("etc/npmrc", ".condarc", "pip.conf")
@@ -64,6 +66,8 @@ class View:
     """The host's."""
     began_ns: int
     """A moment before anything was looked at."""
+    version: int
+    """Of the scanner's events, at that moment."""
     hidden: dict[str, bool] = field(default_factory=dict)
     """Absolute paths, and whether each is a folder."""
     replaced: dict[str, bytes] = field(default_factory=dict)
@@ -97,12 +101,11 @@ class TreeScanner:
     def __init__(self, state: Path) -> None:
         self._state, self._cache = str(state), state / "cache"
         self._indexes: OrderedDict[tuple[Mount, str, bool], TreeIndex] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock, self.events = threading.Lock(), FolderEvents()
+        self._hard_links = HardLinks()
 
     def close(self) -> None:
-        with self._lock:
-            for index in self._indexes.values():
-                index.stop_watching()
+        self.events.close()
 
     def forget(self) -> None:
         """Look at every file's owner again: a change of owner does not show in its folder."""
@@ -135,7 +138,7 @@ class TreeScanner:
     def view(self, spec: Spec) -> View:
         root, git_dir = spec.workspace.root, spec.workspace.git_dir
         _check_showable(root)
-        began_ns = time.time_ns()
+        began_ns, version = time.time_ns(), self.events.drain()
         staged = {"": Mount(root, root)}
         if git_dir:
             staged[".git/"] = Mount(git_dir, f"{root}/.git")
@@ -150,7 +153,8 @@ class TreeScanner:
             named = os.path.normpath(os.path.join(root, os.readlink(link)))
             aliases |= {named: os.path.realpath(link)} if named != os.path.realpath(link) else {}
         points = [mounted.point for mounted in host_mounts()]
-        view = View(trees, _needed(mounts, root, self._state), aliases, points, began_ns)
+        needed = _needed(mounts, root, self._state)
+        view = View(trees, needed, aliases, points, began_ns, version)
 
         if spec.git.above:
             staged[ABOVE] = Mount(spec.git.above.top, spec.git.above.top)
@@ -168,6 +172,8 @@ class TreeScanner:
         view.specials = [f"{s.root}/{path}" for _, s in searched for path in s.of_kind("sS")]
         for mount, snapshot in (*zip(staged.values(), trees.values(), strict=True), *searched):
             self._hide(view, mount, snapshot, spec.read_access)
+        for snapshot in trees.values():
+            view.hidden |= dict.fromkeys(self._hard_links.of_hidden(snapshot), False)
         withheld = (p for p in spec.withheld if os.path.isdir(p) and not os.path.islink(p))
         view.hidden |= dict.fromkeys(withheld, True)
         if view.shows(self._state):
@@ -215,12 +221,14 @@ class TreeScanner:
         mount, name = key[0], ascii((key, self._state))
         with self._lock:
             index = self._indexes.pop(key, None)
-            index = index or TreeIndex(mount.path, name, self._cache, mount.search_depth)
+            depth = mount.search_depth
+            index = index or TreeIndex(mount.path, name, self._cache, depth, self.events)
             self._indexes[key] = index
             if len(self._indexes) > _INDEXES_KEPT:
                 self._indexes.popitem(last=False)[1].stop_watching()
-            for unused in [i for i in self._indexes.values() if i.watcher][:-_WATCHERS_KEPT]:
-                unused.stop_watching()
+            for unused in list(self._indexes.values())[:-1]:
+                if unused.watcher and time.monotonic() > unused.used_at + _WATCH_SECONDS:
+                    unused.stop_watching()
         return index.snapshot(hides)
 
     def _snapshot(

@@ -17,6 +17,14 @@ def stopped(report: Report, spec: Spec) -> Result | None:
         return None
     if stop is Stop.INTERRUPT:
         return INTERRUPTED
+    if report.exposed:
+        path = shortened(report.exposed.removeprefix(f"{spec.workspace.root}/"), 200)
+        message = (
+            f"stopped, since the hidden {path} appeared during the call, which may have read it. "
+            "Nothing was applied, and what it wrote to /tmp and its home was removed."
+        )
+        hints = (("fix", "run it again; the file is then hidden from the start"),)
+        return Result(outcome=Outcome.REFUSED, message=message, hints=hints)
     if stop is Stop.UNMEASURED:
         message = "stopped, since what it used could not be measured. Nothing was applied."
         return Result(outcome=Outcome.FAILED, message=message)

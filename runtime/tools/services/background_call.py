@@ -88,7 +88,7 @@ class BackgroundCall(CallHooks, ABC):
         if self._running and self._running.follows and not self._is_outdated:
             try:
                 if path := self._running.follow():
-                    self._problem = f"{visible(path)} was saved, and only a new start can hide it"
+                    self._problem = f"{visible(path)} appeared, and only a new start can hide it"
             except (OSError, SandboxError):
                 self._problem = "its folders could no longer be searched for files to hide"
             if self._problem:

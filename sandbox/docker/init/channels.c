@@ -50,6 +50,7 @@ static bool take(struct channel *c, size_t most) {
     ssize_t count = read(c->fd, block, most < sizeof block ? most : sizeof block);
     if (count > 0) {
         c->credit -= count;
+        report_opened();
         send_frame(DATA, c->number, block, count);
     } else if (count == 0 || errno != EAGAIN) {
         c->reads = false;

@@ -22,14 +22,14 @@ struct head {
 enum kind {
     DATA, END, DROP, TAKEN, DATAGRAM,
     LISTEN, PUT, LINK, WATCH, SHARED, OWN, FILTER, VARIABLE, ARGUMENT, RUN, SIGNAL, RESIZE, KILL,
-    READY, ACCEPTED, OPENED, LIMIT, ENDED,
+    READY, ACCEPTED, OPENED, UNTRACKED, LIMIT, ENDED,
     DIAL, PORTS,
     STAT, LIST, READ, WRITE, SET_XATTR, SET_STATUS, ENTRY, XATTR, EXTENT, DONE,
 };
 enum limit { WITHIN, DISK, MEMORY, PROCESSES };
 enum { INPUT, OUTPUT, ERRORS, FIRST_CONNECTION };
 
-#define VERSION 2
+#define VERSION 3
 #define WINDOW (1 << 18) /* What may be sent on a channel before it has been TAKEN. */
 #define MAX_CHANNELS 320
 #define MAX_PAYLOAD (1 << 17) /* In one frame. An attribute alone can have half of this. */
@@ -53,6 +53,10 @@ void serve_channels(const struct pollfd *fds, int count);
 void channel_frame(const struct head *head, const char *data);
 void drain_output(void);
 extern uint64_t input_written;
+
+/* opens.c */
+void watch(const char *path);
+void report_opened(void);
 
 /* ports.c */
 void dial(uint32_t number, const char *data);

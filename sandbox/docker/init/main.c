@@ -11,7 +11,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/inotify.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
@@ -22,14 +21,12 @@
 #include <unistd.h>
 
 #define MAX_LISTENERS 200
-#define MAX_WATCHES 1500
 #define SAMPLE_MS 50
 enum { PTY = 1, MERGED = 2, LINGERS = 4 };
 enum { NOT_FOUND = 1, LEFT_RUNNING = 2 };
 enum { CONTROL, CHILDREN, FIRST_LISTENER };
 
 static int listeners[MAX_LISTENERS], listener_count, dns_socket = -1; /* `dns_socket` is the one listener for datagrams. */
-static int inotify = -1, watches[MAX_WATCHES], watch_count;
 static int terminal = -1, unread_input = -1, missing = -1;
 static struct list arguments, variables;
 static struct winsize size;
@@ -184,11 +181,7 @@ static void handle_frame(void) {
     case LISTEN: open_listener(head.number, data); break;
     case PUT: put(data, data + name, head.length - name); break;
     case LINK: make_parents(data); (void)!symlink(data + name, data); break;
-    case WATCH:
-        if (inotify < 0) inotify = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
-        if (watch_count < MAX_WATCHES)
-            watches[watch_count++] = inotify_add_watch(inotify, data, IN_OPEN | IN_ONESHOT);
-        break;
+    case WATCH: watch(data); break;
     case SHARED: append(&shared_folders, data); break;
     case OWN: append(&own_folders, data); break;
     case FILTER:
@@ -212,13 +205,6 @@ static void handle_frame(void) {
         break;
     default: channel_frame(&head, data);
     }
-}
-
-static void report_opened(void) {
-    struct inotify_event event;
-    while (read(inotify, &event, sizeof event) > 0)
-        for (int n = 0; n < watch_count; n++)
-            if (watches[n] == event.wd && event.mask & IN_OPEN) send_frame(OPENED, n, NULL, 0);
 }
 
 static void end(int status) {
@@ -279,6 +265,7 @@ int main(void) {
         if (!command || !sampled) {
             sampled = command ? milliseconds() : 0;
         } else if (milliseconds() - sampled >= SAMPLE_MS) {
+            report_opened();
             enum limit limit = passed_limit();
             if (limit) {
                 send_frame(LIMIT, limit, NULL, 0);

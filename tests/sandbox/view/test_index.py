@@ -11,6 +11,7 @@ from pathlib import Path
 from hypothesis import given, settings, strategies as st
 
 from fumehood.sandbox.view.index import TreeIndex
+from fumehood.sandbox.view.watcher import FolderEvents
 from support import write
 
 PATHS = st.lists(st.sampled_from(["a", "b", "secret", "HEAD"]), min_size=1, max_size=3).map(
@@ -44,9 +45,8 @@ def facts(snapshot):
 
 def watched(root, cache):
     write(root, {f"padding/{n}/f": "" for n in range(40)} | {"a/b/secret": "", "b/a/a": ""})
-    index = TreeIndex(str(root), "", cache, None)
-    for _ in range(3):
-        index.snapshot(hides)
+    index = TreeIndex(str(root), "", cache, None, FolderEvents())
+    index.snapshot(hides)
     assert index.watcher
     return index
 
@@ -65,7 +65,8 @@ def test_after_any_changes(rounds):
                     if os.path.realpath(path).startswith(f"{root}/"):
                         with contextlib.suppress(OSError):
                             ACTIONS[action](path, other)
-                snapshot, fresh = index.snapshot(hides), TreeIndex(str(root), "", Path(base), None)
+                snapshot = index.snapshot(hides)
+                fresh = TreeIndex(str(root), "", Path(base), None, FolderEvents())
                 assert facts(snapshot) == facts(fresh.snapshot(hides))
                 assert facts(earlier) == before
                 order = list(snapshot.folders)

@@ -382,7 +382,7 @@ def test_it_ends_when_a_hidden_file_beyond_the_workspace_is_saved(hood, port, na
     assert conversation.call(told(port, f"cat {data}/.env {data}/draft")).stdout == b"NEW"
     (data / "draft").rename(data / name)
     assert conversation.call(told(port, f"cat {data}/{name}")).stdout == b""
-    assert f"{data}/{name} was saved" in conversation.services.output("s").message
+    assert f"{data}/{name} appeared" in conversation.services.output("s").message
 
 
 def test_it_ends_when_its_folders_can_no_longer_be_searched(hood, port):
