@@ -6,6 +6,7 @@ import re
 from .rule import Context, Pin, PolicyFile
 from .subject import Chain, Subject
 
+UNPINNED = "The team's policy locks skills, and does not pin this one as it is."
 _URL = re.compile(r".*://|[\w.-]+@[\w.-]+:")  # The second is git's short form for SSH.
 
 

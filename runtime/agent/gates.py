@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from fumehood.policy import Action, Chain, Policy, Verdict
+from fumehood.policy.rule import SKILLS
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, InternalRequest, Principal, Request, Signals, Streams
+from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.gate.request import prepares
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
@@ -16,6 +18,7 @@ from fumehood.runtime.skills.index import SkillIndex
 from fumehood.runtime.skills.manifest import manifest_in
 from fumehood.runtime.state.policies import Policies, given_files
 
+from .approved_menu import approved_of
 from .progress import Observer
 from .tools import Caller
 
@@ -24,7 +27,8 @@ from .tools import Caller
 def menu_for(gate: Gate) -> SkillIndex:
     policy, chain = gate.policies.current(), gate.chain()
     hides = partial(_is_hidden, policy, chain) if policy.restricts(chain, Action.READ) else None
-    return SkillIndex.of(gate.root, gate.state.folder, hides)
+    menu = SkillIndex.of(gate.root, gate.state.folder, hides)
+    return approved_of(menu, gate, policy) if SKILLS in policy.locks else menu
 
 
 def _is_hidden(policy: Policy, chain: Chain, folder: str | Path) -> bool:
@@ -42,6 +46,7 @@ def picked_by_model(name: str, gate: Gate) -> Skill:
         raise FumehoodError("it has changed since it was offered")
     if is_hidden_from(gate, skill):
         raise FumehoodError("its files may not be read here", Outcome.REFUSED)
+    check_approved(gate.policies.current(), skill.subjects)
     return replace(skill, chosen=False)
 
 

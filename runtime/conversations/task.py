@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 
+from fumehood.policy import Chain
 from fumehood.runtime.agent.gates import caller_for, gate_for, picked_by_model, principal_for
 from fumehood.runtime.agent.loop import run_loop, stopped_by
 from fumehood.runtime.agent.progress import Budget, Progress, TaskResult, ended
@@ -21,10 +22,11 @@ from fumehood.runtime.agent.subagent import Agent
 from fumehood.runtime.agent.tool_provider import FunctionTool, ToolContext, nothing_ran, text_result
 from fumehood.runtime.agent.tools import built_in
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.judging.approved import unapproved
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.index import SkillIndex, normalize_name
-from fumehood.runtime.skills.installed.plugins import active_plugins
+from fumehood.runtime.skills.installed.plugins import ActivePlugin, active_plugins
 from fumehood.runtime.skills.template import render_skill
 from fumehood.runtime.skills.usage import UsageRecorder
 from fumehood.runtime.tools.hooks.hooks import Hooks
@@ -48,12 +50,18 @@ class Task:
         self._shared, self._store = shared, store = top.shared, top.store
         state, profile = shared.gate.state, shared.profile
         self.budget = Budget(profile.max_turns, profile.max_tokens)
-        self.plugins = active_plugins(state.folder)
+        self.plugins = list(filter(self._is_approved, active_plugins(state.folder)))
         self.all_hooks: list[Hooks] = []
         self._tally = UsageRecorder(state.folder, f"{store.id}-{store.turn}", shared.note)
         self._notifier = ThreadPoolExecutor(1)  # A slow observer must not block a subagent.
         subagents, slots = SubagentStore(store, state, self._notify), profile.max_agents
         self._pool = SubagentPool(subagents, slots, self.budget, state.queue.is_waiting)
+
+    def _is_approved(self, active: ActivePlugin) -> bool:
+        denials = unapproved(self._shared.gate.policies.current(), Chain(active.plugin.subjects))
+        for denial in denials if active.layout.hooks else ():
+            self._shared.note(f"{denial.sentence} Its hooks are not run.")
+        return not denials
 
     def close(self) -> None:
         self._notifier.shutdown()

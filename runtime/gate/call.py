@@ -17,6 +17,7 @@ from fumehood.runtime.state.policies import Policies, given_as_text, given_from_
 from fumehood.runtime.state.state import State, number_setting
 
 from .approval.answerer import Answerer
+from .judging.approved import unapproved
 from .judging.judge import Judgement, Verdicts, judge
 
 
@@ -153,7 +154,7 @@ class Call:
         verdicts = PathVerdicts(policy, self.chain, read_access, guards, aliases, self.toolchain)
         ungranted, ignored = partial(self.ungranted, state), partial(state.history.ignored, root)
         judgement = judge(changes, verdicts, self.verdicts, ungranted, ignored)
-        judgement.denials += self.broken_pin(policy)
+        judgement.denials += unapproved(policy, self.chain) or self.broken_pin(policy)
         return judgement
 
     def broken_pin(self, policy: Policy) -> list[Denial]:

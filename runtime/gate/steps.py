@@ -22,13 +22,13 @@ from fumehood.policy import Chain, Policy, ReadAccess
 from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.rollback import ChangeSet
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.result import Denial, Outcome, Result
 from fumehood.runtime.state.policies import Policies, user_home
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Report, Spec
 
 from .admission import admit, admit_permission, checked
-from .applying.held import landed
+from .applying.held import landed, refused
 from .applying.settle import answered, keep_for_recovery, settle
 from .approval.asker import Asker
 from .authority import Authority
@@ -38,6 +38,7 @@ from .confining.confinement import Confinements
 from .confining.egress import EgressAuthorizer
 from .confining.git_access import GitGrant
 from .hooks import CallHooks
+from .judging.approved import unapproved
 from .reporting import notes
 from .reporting.blocked import blocked, git_notes, unreached_ports
 from .reporting.outside_writes import OutsideWrites
@@ -90,7 +91,9 @@ def run_call(context: CallContext, request: AnyRequest) -> Result:
             call = replace(call, chain=context.authority.chain())
             steps = _Steps(context, call, trace)
             steps.log_intent(request)
-            if isinstance(request, InProcessRequest):
+            if denials := steps.unapproved():
+                result = refused(denials, ran=False)
+            elif isinstance(request, InProcessRequest):
                 result = steps.run_in_process(request)
             else:
                 result = steps.run_command(request)
@@ -110,6 +113,9 @@ class _Steps:
         self._principal = context.authority.principals[-1].latest
         self._policy: Policy = context.policies.current()
         self._influenced = replace(call, chain=context.authority.influence.over(call.chain))
+
+    def unapproved(self) -> list[Denial]:
+        return unapproved(self._policy, self._call.chain)
 
     def run_command(self, request: Request) -> Result:
         if refusal := self._decide(request):  # 1.

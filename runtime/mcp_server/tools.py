@@ -21,6 +21,7 @@ from fumehood.runtime.agent.tools import Caller, built_in
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, Request
 from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.gate.reporting.notes import INTERRUPTED
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
@@ -143,6 +144,7 @@ class ServedTools:
             narrowed, policy = self._gate(skills), top.policies.current()
             if policy.broken_pin(narrowed.chain()):
                 return nothing_ran(f"the policy pins the name {name} to another skill")
+            check_approved(policy, narrowed.chain().others)
             self._skills = skills
         with closing(UsageRecorder(top.state.folder, self._id, self._note)) as tally:
             tally.used(skill.name, explicit=skill.chosen)

@@ -10,14 +10,15 @@ plan showed; and whatever stops it before step 4 leaves all as it was.
 """
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from fumehood.policy import Layer, parse_policy
+from fumehood.policy import Layer, Subject, parse_policy
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.result import Outcome, listed
 from fumehood.runtime.skills.catalog import load_skill
 from fumehood.runtime.skills.discovery import learned_folder
@@ -25,6 +26,7 @@ from fumehood.runtime.skills.installed import environments, store
 from fumehood.runtime.skills.installed.database import RegistryDb, Version, required_by
 from fumehood.runtime.skills.scan import scan_folder
 from fumehood.runtime.skills.skill import Skill
+from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import Closing, PathLike, open_state, workspace_at
 from fumehood.sandbox import Scratch, sweep, within
 from fumehood.sandbox.scratch import write_atomically
@@ -80,7 +82,7 @@ class Registry(Closing):
             origin = origin_of(os.fspath(source), ref=ref, path=path)
             fetcher.fetch_all(origin, [only] if isinstance(only, str) else only)
             fetcher.complete()
-            return make_plan(fetcher, self._db, self._builder, self._state)
+            return self._plan(fetcher)
 
     @explained()
     def plan_update(self, *names: str, ref: str = "", follow: ConfirmFetch | None = None) -> Plan:
@@ -90,7 +92,7 @@ class Registry(Closing):
                 origin = replace(version.origin, ref=ref or version.origin.ref, commit="")
                 fetcher.fetch(checked_origin(origin), version.name)
             fetcher.complete()
-            return make_plan(fetcher, self._db, self._builder, self._state)
+            return self._plan(fetcher)
 
     @explained()
     def plan_locked(self, file: PathLike | None = None) -> Plan:
@@ -100,7 +102,16 @@ class Registry(Closing):
                 if (found := fetcher.fetch(origin, name).version.digest) != digest:
                     message = f"{name} at {origin} is {found}, and was locked as {digest}"
                     raise FumehoodError(message, Outcome.REFUSED)
-            return make_plan(fetcher, self._db, self._builder, self._state)
+            return self._plan(fetcher)
+
+    def _plan(self, fetcher: Fetcher) -> Plan:
+        self._check_approved(found.version for found in fetcher.found.values())
+        return make_plan(fetcher, self._db, self._builder, self._state)
+
+    def _check_approved(self, versions: Iterable[Version]) -> None:
+        policy = Policies(self._root, self._state.user_policy, {}, self._folder).current()
+        subjects = (Subject(f"{v.kind}:{v.name}", v.origin.source, v.digest) for v in versions)
+        check_approved(policy, subjects)
 
     def _fetcher(self, follow: ConfirmFetch | None) -> Fetcher:
         kind = PluginFetcher if self._db.kind == "plugin" else Fetcher
@@ -118,6 +129,7 @@ class Registry(Closing):
         added = {name: checked_packages(texts) for name, texts in (add or {}).items()}
         if not all(step.skill.folder.is_dir() for step in plan.steps):
             raise FumehoodError("this plan has been applied, or its registry is closed")
+        self._check_approved(step.version for step in plan.steps)
         built, failures = [], {}
         for step in plan.steps if build else ():
             try:
@@ -167,6 +179,7 @@ class Registry(Closing):
                 )
             if not store.is_intact(found[0], self._folder):
                 raise FumehoodError(f"the files of that version of {name} have been altered")
+            self._check_approved(found)
             self._db.set_current(found[0])
             self._check_required()
             self._log("rollback", found[0])

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.gate.judging.approved import pin_lines
 from fumehood.runtime.result import count
 from fumehood.runtime.skills import list_skills, load_skill, search_skills
 from fumehood.runtime.skills.discovery import SkillEntry
@@ -15,7 +16,7 @@ from ..options import WorkspaceGroup, json_option, model_options, policy_option,
 from ..output import print_json, print_table, say, when
 from ..terminal import password_prompt
 from . import install
-from .formatting import scan_lines
+from .formatting import pin_text, scan_lines
 
 
 @click.group(cls=WorkspaceGroup, commands=install.COMMANDS)
@@ -85,8 +86,10 @@ def show(name: str, as_json: bool) -> None:
     )
     for key in ("path", "ref", "commit"):
         facts[key] = getattr(versions[0].origin, key) if versions else ""
+    pins = pin_lines(found.subjects)
     if as_json:
-        print_json(facts | {"metadata": found.metadata, "versions": list(map(asdict, versions))})
+        kept = list(map(asdict, versions))
+        print_json(facts | {"metadata": found.metadata, "versions": kept, "pin": pins})
         return
     facts["also kept"] = [
         f"{v.digest[:19]}  {when(v.time)}  {v.origin.commit[:12]}" for v in versions[1:]
@@ -95,6 +98,7 @@ def show(name: str, as_json: bool) -> None:
         for text in [value] if isinstance(value, str) else value:
             if text or key == "description":
                 click.echo(f"{key:<14}{visible(text)}")
+    click.echo(pin_text(pins))
 
 
 @skill.command()

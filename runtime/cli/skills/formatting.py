@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from fumehood.approvals import shortened
+from fumehood.approvals import shortened, visible
 from fumehood.runtime.result import count
 
 if TYPE_CHECKING:
@@ -33,6 +33,10 @@ def _rows(
         label, text = ("SERIOUS", f"{f.kind}: ") if f.severity == "serious" else (f.kind, "")
         text += f"{shortened(f.value, 160)}  ({shortened(f.file, 100)}:{f.line}"
         yield row(sign + label, text + (", a mention)" if f.severity == "mention" else ")"))
+
+
+def pin_text(lines: Iterable[str]) -> str:
+    return "\n".join(["\n# To pin it, put this in a policy file:", *map(visible, lines)])
 
 
 def scan_lines(scan: "Scan", *, everything: bool) -> Iterator[str]:

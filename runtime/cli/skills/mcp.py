@@ -10,13 +10,15 @@ from fumehood.approvals import shortened, visible
 from fumehood.runtime.api.mcp import McpClient
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.judging.approved import pin_lines
 from fumehood.runtime.tools.mcp.entry import secret_warnings
-from fumehood.runtime.tools.mcp.settings import add_server, list_servers, remove_server
+from fumehood.runtime.tools.mcp.settings import add_server, list_servers, remove_server, server_name
 
 from ..calls import conversation_options, prompts
 from ..options import combine, json_option, timeout_option, wait_option, workspace, workspace_option
 from ..output import print_json, print_table, say
 from ..progress import pull_progress
+from .formatting import pin_text
 
 _session_options = combine(
     conversation_options,
@@ -70,6 +72,27 @@ def list_(as_json: bool) -> None:
     for server in (server for server in servers if server.problem):
         name = f"{server.name} is not used: " if server.target else ""
         say(f"fumehood: {shortened(f'{name}{server.problem}', 600)}.")
+
+
+@mcp.command()
+@workspace_option
+@json_option
+@click.argument("name")
+def show(name: str, as_json: bool) -> None:
+    """Show one server, with the lines that pin it. It is not started."""
+    named = (s for s in list_servers(workspace()) if s.name == server_name(name) and s.entry)
+    if (server := next(named, None)) is None:
+        raise FumehoodError(f"there is no server called {name!r}", fix="fumehood mcp list")
+    facts = {"name": server.name, "origin": server.origin, "file": str(server.file)}
+    facts |= {"target": server.target, "problem": server.problem or ""}
+    pins = pin_lines(server.plugin.subjects if server.plugin else server.subjects)
+    if as_json:
+        print_json(facts | {"problem": server.problem, "pin": pins})
+        return
+    for key, text in facts.items():
+        if text:
+            click.echo(f"{key:<14}{visible(text)}")
+    click.echo(pin_text(pins))
 
 
 def _pairs(given: tuple[str, ...], mark: str, form: str) -> dict[str, str]:

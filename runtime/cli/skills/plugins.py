@@ -5,13 +5,16 @@ from dataclasses import asdict
 import click
 
 from fumehood.approvals import shortened, visible
+from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.judging.approved import pin_lines
 from fumehood.runtime.result import count
 from fumehood.runtime.skills.installed.plugins import list_plugins
 
 from ..options import WorkspaceGroup, json_option
 from ..output import print_json, print_table, say
 from . import install
+from .formatting import pin_text
 
 
 @click.group(cls=WorkspaceGroup, commands=install.PLUGIN_COMMANDS)
@@ -48,9 +51,11 @@ def show(name: str, as_json: bool) -> None:
         raise FumehoodError(f"there is no plugin called {name!r}", fix="fumehood plugin list")
     facts = asdict(found) | {"path": str(found.path)}
     kept = install.registry().versions(found.name)
+    pins = pin_lines([Subject(f"plugin:{found.name}", found.source, found.digest)])
     if as_json:
-        print_json(facts | {"versions": list(map(asdict, kept))})
+        print_json(facts | {"versions": list(map(asdict, kept)), "pin": pins})
         return
     for key, value in (facts | {"also kept": tuple(v.digest[:19] for v in kept[1:])}).items():
         for text in filter(None, value if isinstance(value, tuple) else [value]):
             click.echo(f"{key:<14}{visible(text)}")
+    click.echo(pin_text(pins))

@@ -7,6 +7,7 @@ from pathlib import Path
 from fumehood.approvals import Question
 from fumehood.policy import Action, Chain, Decision, Policy
 from fumehood.policy.patterns.wildcards import name_matches
+from fumehood.policy.rule import SKILLS
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.approval.proposed import content_of, unless_denied
 from fumehood.runtime.gate.call import Call
@@ -34,6 +35,8 @@ def enact(state: State, question: Question) -> str:
 
 
 def judged(policy: Policy, chain: Chain) -> Decision:
+    if lock := policy.locks.get(SKILLS):
+        raise FumehoodError(f"{lock} locks skills, so none can be learned", Outcome.REFUSED)
     return unless_denied(policy.decide(chain, Action.TOOL, "propose_skill"))
 
 

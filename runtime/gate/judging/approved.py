@@ -5,16 +5,15 @@ import re
 from collections.abc import Iterable
 
 from fumehood.policy import Chain, Policy, Subject
+from fumehood.policy.pins import UNPINNED
 from fumehood.policy.rule import PIN_KEYS, SKILLS
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Denial, Outcome
 
-_WHY = "The team's policy locks skills, and does not pin this one as it is."
-
 
 def unapproved(policy: Policy, chain: Chain) -> list[Denial]:
     return [
-        Denial(s.name, SKILLS, s.name, f'{policy.locks[SKILLS]}  "{_WHY}"', _fix(s))
+        Denial(s.name, SKILLS, s.name, f'{policy.locks[SKILLS]}  "{UNPINNED}"', _fix(s))
         for s in policy.unapproved(chain)
     ]
 
@@ -27,7 +26,15 @@ def check_approved(policy: Policy, subjects: Iterable[Subject]) -> None:
         raise FumehoodError(message, Outcome.REFUSED, _fix(refused[0]))
 
 
-def pin_of(subject: Subject) -> tuple[str, str]:
+def pin_lines(subjects: Iterable[Subject]) -> list[str]:
+    """The lines of a policy file that pin these, as they are now."""
+    by_key: dict[str, list[str]] = {}
+    for key, line in map(_pin, subjects):
+        by_key.setdefault(key, [f"{key}:"]).append(f"  {line}")
+    return [line for lines in by_key.values() for line in lines]
+
+
+def _pin(subject: Subject) -> tuple[str, str]:
     """The key of a policy file, and the line under it, that pin this very content."""
     kind, _, name = subject.name.partition(":")
     key = name if re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", name) else json.dumps(name)
@@ -36,5 +43,5 @@ def pin_of(subject: Subject) -> tuple[str, str]:
 
 
 def _fix(subject: Subject) -> str:
-    key, line = pin_of(subject)
+    key, line = _pin(subject)
     return f"ask for this in the team's `{key}`: {line}"

@@ -19,6 +19,7 @@ from fumehood.runtime.agent.gates import with_drafts
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.call import Call
+from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.gate.request import Asks
 from fumehood.runtime.result import Outcome, Result, count
 
@@ -46,6 +47,7 @@ class ServerSession:
     def __init__(self, caller: Gate, server: McpServer) -> None:
         if server.problem or server.entry is None:
             raise FumehoodError(f"mcp:{server.name} cannot be used: {server.problem}")
+        check_approved(caller.policies.current(), server.subjects)
         self._caller, self.server, self._entry = caller, server, server.entry
         self._name, state = f"mcp:{server.name}", caller.state
         self._launch = launch_of(server, self._entry, caller.root, state.folder)

@@ -15,9 +15,11 @@ from fumehood.approvals import shortened
 from fumehood.frozen import frozen
 from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.installed.plugins import active_plugins
+from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import PathLike, places, workspace_at
 
 from .entry import Entry, parsed_entry
@@ -178,6 +180,10 @@ def add_server(
     server = _parse_server(name, settings, places(home)[0] / _OWN_FILE, "user")
     if server.problem:
         raise FumehoodError(server.problem.removeprefix(f"{server.file}: "))
+
+    with explained():
+        state, user_policy = places(home)
+        check_approved(Policies(str(state), user_policy, {}).current(), server.subjects)
 
     def add(entries: dict[str, Any]) -> None:
         if server.name in map(server_name, entries):
