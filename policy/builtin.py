@@ -115,40 +115,94 @@ UNREADABLE = (
     ),
 )
 
+# What runs when you enter a folder, open it, commit, push or start a tool. What runs only when you
+# build, test or install the project, as a Makefile does, is an ordinary file.
 ALWAYS_ASKED = (
     Row("Git would take this folder for a repository, and obey its settings.", "HEAD", ".git/**"),
     Row(
         "Git runs or obeys this.",
-        ".githooks/** .husky/** .pre-commit-config.yaml lefthook.yml .lefthook.yml .gitconfig "
-        ".config/git/**",
-        unless=_PACKAGED,
+        ".githooks/** .git-hooks/** .husky/** .huskyrc* husky.config.*js .config/husky/** "
+        ".pre-commit-config.y*ml prek.toml hk.pkl .overcommit.yml .simple-git-hooks.* "
+        ".lintstagedrc* lint-staged.config.* lefthook*.y*ml lefthook*.toml lefthook*.json* "
+        ".lefthook* .lefthook*/** .gitconfig .config/git/**",
+        unless=_SHIPPED,
     ),
-    Row("Python runs this when it starts.", "*.pth sitecustomize.py usercustomize.py"),
+    Row(
+        "Your version control runs or obeys this.",
+        ".hg/hgrc .hgrc .sl/config .jj/repo/config.toml .jjconfig.toml .config/jj/**",
+        unless=_SHIPPED,
+    ),
+    Row(
+        "Python runs this when it starts.",
+        "*.pth *._pth *.start sitecustomize.py sitecustomize*.so sitecustomize/** "
+        "usercustomize.py usercustomize*.so usercustomize/**",
+    ),
+    Row(
+        "A debugger or an interpreter runs this when it starts.",
+        ".gdbinit .lldbinit .pdbrc .pythonrc .pythonrc.py .ipython/*/startup/** .Rprofile .irbrc "
+        ".pryrc .ghci .iex.exs .ocamlinit .psqlrc .sqliterc",
+        unless=_SHIPPED,
+    ),
     Row("fumehood obeys this.", ".fumehood/**"),
     Row(
         "Your shell or desktop runs this.",
-        ".envrc mise.toml .mise.toml .profile .bashrc .bash_profile .bash_login .bash_logout "
-        ".bash_aliases .zshrc .zshenv .zprofile .zlogin .config/fish/** .config/autostart/** "
-        ".config/systemd/** .local/bin/**",
+        ".envrc .envrc.* .direnv/*.rc .direnv/bin/** .direnvrc .config/direnv/** .autoenv* "
+        ".profile .bashrc .bashrc.d/** .bash_profile .bash_login .bash_logout .bash_aliases "
+        ".bash_completion .local/share/bash-completion/** .zshrc .zshenv .zprofile .zlogin "
+        ".zlogout .config/zsh/** .oh-my-zsh/** .kshrc .mkshrc .cshrc .tcshrc .xonshrc "
+        ".config/fish/** .config/nushell/** .config/powershell/** .config/starship.toml "
+        ".tmux.conf .config/tmux/** .screenrc .xinitrc .xprofile .xsession .xsessionrc "
+        ".pam_environment .config/environment.d/** .config/autostart/** .config/systemd/** "
+        ".local/share/systemd/** .local/share/applications/** .local/bin/**",
+        unless=".envrc.example .envrc.sample .envrc.template .envrc.dist",
+    ),
+    Row(
+        "A version manager takes programs or hooks from this.",
+        "mise.toml mise.*.toml .mise.toml .mise.*.toml mise/config*.toml mise/conf.d/** "
+        ".mise/config*.toml .mise/conf.d/** .rtx.toml .tool-versions .rvmrc rust-toolchain "
+        "rust-toolchain.toml",
+        unless=_SHIPPED,
+    ),
+    Row(
+        "A package manager runs what this names, whatever you ask of it.",
+        ".yarnrc .yarnrc.yml .yarn/plugins/** .yarn/releases/** .pnpmfile.*js bunfig.toml "
+        ".bunfig.toml .cargo/config .cargo/config.toml .mvn/jvm.config .mvn/extensions.xml "
+        ".mavenrc .gradle/init.gradle* .gradle/init.d/**",
+        unless=_SHIPPED,
     ),
     Row(
         "Your editor runs or obeys this.",
-        ".vscode/** *.code-workspace .idea/** .zed/** .devcontainer/** .devcontainer.json "
-        ".vimrc .exrc .nvim.lua .dir-locals.el",
-        unless=_PACKAGED,
+        ".vscode/** *.code-workspace .config/Code/User/** .idea/** .zed/** .config/zed/** "
+        ".helix/** .config/helix/** *.sublime-project .devcontainer/** .devcontainer.json "
+        ".gitpod.yml .vimrc .gvimrc .lvimrc .exrc .vim/** .ycm_extra_conf.py .nvimrc .nvim.lua "
+        ".lazy.lua .neoconf.json .config/nvim/** .dir-locals.el .dir-locals-2.el .emacs "
+        ".emacs.d/** .config/emacs/**",
+        unless=_SHIPPED,
     ),
     Row(
         "Your CI runs this.",
         ".github/workflows/** .github/actions/** .gitlab-ci.yml .gitlab/ci/** .circleci/** .ci/** "
-        ".buildkite/** .forgejo/workflows/** .gitea/workflows/** .woodpecker/** .woodpecker.yml "
-        ".travis.yml .drone.yml Jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml",
-        unless=_PACKAGED,
+        ".buildkite/** .forgejo/workflows/** .gitea/workflows/** .woodpecker/** .woodpecker.y*ml "
+        ".travis.yml .drone.yml Jenkinsfile azure-pipelines.y*ml .azure-pipelines/** "
+        "bitbucket-pipelines.yml .cirrus.yml .cirrus.star appveyor.yml .appveyor.yml .builds/** "
+        ".semaphore/** .tekton/** .teamcity/** cloudbuild.y*ml buildspec.y*ml",
+        unless=_SHIPPED,
     ),
     Row(
         "Agents obey this.",
         ".agents/** .claude/** .claude.json .claude-plugin/** .codex/** .codex-plugin/** "
         ".cursor/** .cursorrules .gemini/** .hermes/** .openclaw/** .windsurf/** .mcp.json "
-        "AGENTS.md CLAUDE.md CLAUDE.local.md GEMINI.md .github/copilot-instructions.md",
+        "AGENTS.md AGENTS.override.md CLAUDE.md CLAUDE.local.md GEMINI.md "
+        ".github/copilot-instructions.md",
+    ),
+    Row(
+        "Agents obey this.",
+        ".github/agents/** .github/hooks/** .github/instructions/** .github/prompts/** "
+        ".github/skills/** .copilot/** .opencode/** .config/opencode/** opencode.json* "
+        ".clinerules/** .cline/** .roo/** .roomodes .roorules .kilocode/** .kiro/** .continue/** "
+        ".aider.conf.yml .amazonq/** .augment/** .junie/** .qwen/** .trae/** .agent/** "
+        ".factory/** .goosehints .config/goose/** .crush.json .windsurfrules .rules .hermes.md",
+        unless=f".kiro/specs/** {_SHIPPED}",
     ),
 )
 
@@ -191,7 +245,8 @@ _LISTED_FOLDERS = frozenset(
 def _path_forms(target: PathTarget) -> list[str]:
     """Relative and absolute, so that `gh/hosts.yml` matches in the workspace `~/.config`."""
     # Agents keep working trees below their own folders, and those are ordinary projects.
-    whole = re.sub(r"^.*?/\.(claude|codex|cursor)/worktrees/", "", target.absolute)
+    agents = "claude|codex|cursor|cline|copilot|factory|gemini|kilocode|qwen|roo|trae|windsurf"
+    whole = re.sub(rf"^.*?/\.({agents})/worktrees/", "", target.absolute)
     return [path.lstrip("/") for path in (target.relative, whole) if path]
 
 

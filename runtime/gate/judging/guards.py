@@ -13,6 +13,8 @@ from fumehood.rollback import Change, Kind, Workspace, folders_above
 from fumehood.runtime.host.git_settings import git_settings
 from fumehood.sandbox import Repository, WorkspaceLayout, read_file, top_of, within
 
+from .user_setup import UserSetup
+
 _MODULE = re.compile(r"(\w+)(?:/__init__)?(?:\.[\w-]+)?\.(?:py|so)")
 _GIT_RUNS = re.compile(
     r"core\.(fsmonitor|sshcommand|pager|editor|askpass)|sequence\.editor|pager\..*"
@@ -22,7 +24,7 @@ _GIT_RUNS = re.compile(
 
 
 class Guards:
-    """Finds the paths that git, Python or fumehood on the host would run or obey."""
+    """Finds the paths that git, Python, a shell or fumehood on the host would run or obey."""
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class Guards:
         for path in own:
             self._guard(path, "fumehood itself runs from here.")
         self._imported_from = [folder for folder in _import_path() if within(folder, root)]
+        self._setup = UserSetup(root, os.environ)
         folders = folders_above(change.path for change in changes)
         tops = {folder for folder in folders if os.path.lexists(f"{root}/{folder}/.git")}
         self._has_lfs = False
@@ -60,12 +63,14 @@ class Guards:
         found = next((why for top, why in self._guarded.items() if within(absolute, top)), None)
         if found is None and any(_shadows(absolute, folder) for folder in self._imported_from):
             return "Python would import this in place of a module that fumehood may use."
+        found = found or self._setup.why(absolute)
         return found or (HARMLESS if path in self._harmless else None)
 
     def lie_below(self, path: str) -> bool:
         """Whether a link here would decide what a guarded path is."""
         absolute = f"{self._root}/{path}"
-        return any(within(top, absolute) for top in (*self._guarded, *self._imported_from)) or any(
+        tops = (*self._guarded, *self._imported_from, *self._setup.places)
+        return any(within(top, absolute) for top in tops) or any(
             _shadows(f"{absolute}/__init__.py", folder) for folder in self._imported_from
         )
 
