@@ -3,5 +3,5 @@
 from .binding import Binding, checked_value
 from .errors import CredentialError, StoreError
 from .placeholders import Placeholders
-from .redaction import MARKER, Redactor, Stream
-from .vault import KEYRING_SECONDS, SCHEMA, AskPassword, Secret, Vault
+from .redaction import EAGER, MARKER, Redactor, Stream, marker_of
+from .vault import KEYRING_SECONDS, SCHEMA, AskPassword, Secret, Vault, redactor_in

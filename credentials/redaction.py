@@ -1,64 +1,78 @@
-"""Removing secret values from data, in the encodings that servers echo them in."""
+"""Removing secret values from data: those that were fetched, and those with a fingerprint."""
 
-import base64
-import json
 import re
 import threading
-from urllib.parse import quote, quote_plus
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .fingerprints import Matcher
 
 MARKER = re.compile(rb"\[fumehood:redacted:(\w+)\]")
-_SHORTEST_FORM = 4
+EAGER = 3
+"""How much of what may be a value's start is passed on where someone waits for it."""
 
 
-def _encodings(value: str) -> set[bytes]:
-    import html  # Slow to import, and most calls have no secret.
-
-    raw = value.encode()
-    urls = {quote(value), quote(value, safe=""), quote_plus(value)}
-    urls |= {re.sub("%..", lambda found: found[0].lower(), url) for url in urls}
-    escaped = json.dumps(value)[1:-1]
-    forms = {raw, *(text.encode() for text in (*urls, escaped, escaped.replace("/", "\\/")))}
-    forms.add(html.escape(value).encode())
-    # Each of .NET, Gson and Go spells some characters of a JSON string by number.
-    for characters, digits in (("+&<>'`", "04X"), ("=&<>'", "04x"), ("&<>", "04x")):
-        numbered = {ord(c): f"\\u{ord(c):{digits}}" for c in characters}
-        forms.add(escaped.translate(numbered).encode())
-    for offset in range(3):
-        # The characters that depend on the value alone, wherever in a longer text it stands.
-        start, end = (offset * 8 + 5) // 6, (offset + len(raw)) * 8 // 6
-        core = base64.b64encode(bytes(offset) + raw)[start:end]
-        urlsafe = core.translate(bytes.maketrans(b"+/", b"-_"))
-        forms |= {core, urlsafe, quote(core, safe="").encode()}
-    return {form for form in forms if len(form) >= _SHORTEST_FORM}
+def marker_of(name: str) -> bytes:
+    return f"[fumehood:redacted:{name}]".encode()
 
 
 class Redactor:
-    """Replaces known secret values by markers. It may learn more while streams use it."""
+    """Replaces secret values by markers. It may learn more while streams use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored: "Callable[[], Matcher | None]" = lambda: None) -> None:
+        self.stored = stored
+        """Gives what finds the stored secrets' values without their being fetched, if any are."""
         self.values: dict[str, str] = {}
+        """Those that were fetched."""
         self.forms: tuple[tuple[bytes, bytes], ...] = ()
-        """Each form with its marker, longest first."""
+        """Each form of those with its marker, longest first."""
         self._lock = threading.Lock()
 
     def learn(self, name: str, value: str) -> None:
+        from .forms import forms_of  # Slow to import, and most calls have no secret.
+
         with self._lock:
             if self.values.get(name) != value:
-                self.values[name], marker = value, f"[fumehood:redacted:{name}]".encode()
-                known = dict(self.forms) | dict.fromkeys(_encodings(value), marker)
+                self.values[name] = value
+                known = dict(self.forms) | dict.fromkeys(forms_of(value), marker_of(name))
                 self.forms = tuple(sorted(known.items(), key=lambda pair: -len(pair[0])))
 
     def redact(self, data: bytes, *, same_length: bool = False) -> bytes:
-        """With `same_length`, stars take the marker's place, so that lengths and frames hold."""
+        """With `same_length`, stars take the marker's place, so that lengths and frames hold.
+
+        That is for what a sandbox receives, so only fetched values count. Otherwise a command
+        could have its guesses echoed, and see which one is some other secret.
+        """
+        if not same_length and (matcher := self.stored()):
+            data = matcher.redact(data)
         for form, marker in self.forms:
             if form in data:
                 data = data.replace(form, b"*" * len(form) if same_length else marker)
         return data
 
     def text(self, text: str) -> str:
-        if not self.forms:
+        if not self.forms and not self.stored():
             return text
         return self.redact(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+
+    def json(self, value: Any) -> Any:
+        """The same for each string in nested lists, tuples and dictionaries."""
+        return self._nested(value) if self.forms or self.stored() else value
+
+    def _nested(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._nested(part) for key, part in value.items()}
+        if isinstance(value, list | tuple):
+            parts = [self._nested(part) for part in value]
+            return parts if isinstance(value, list) else tuple(parts)
+        return self.text(value) if isinstance(value, str) else value
+
+    def open_end(self, data: bytes, *, same_length: bool = False) -> int:
+        """The length of the longest end of `data` that may be the start of a value."""
+        matcher = None if same_length else self.stored()
+        fetched = max((_overlap(data, form) for form, _ in self.forms), default=0)
+        return max(fetched, matcher.open_end(data) if matcher else 0)
 
 
 class Stream:
@@ -74,18 +88,25 @@ class Stream:
         self._sent = 0  # How much of that has been passed on.
 
     def feed(self, data: bytes) -> bytes:
-        if not self._redactor.forms:
+        if not (self._tail or self._redactor.forms or self._redactor.stored()):
             return data
         data, sent = self._tail + data if self._tail else data, self._sent
         clean = self._redactor.redact(data, same_length=self._same_length)
         if not self._same_length:
             while clean[:sent] != data[:sent]:  # A marker begins within what was passed on.
                 sent -= 1
-        held = max(_overlap(clean, form) for form, _ in self._redactor.forms)
+        held = self._redactor.open_end(clean, same_length=self._same_length)
         start = len(clean) - held
         end = max(len(clean) if held <= self._eager else start, sent)
         self._tail, self._sent = bytes(clean[start:]), end - start
         return clean if (sent, end) == (0, len(clean)) else clean[sent:end]
+
+    def release(self) -> bytes:
+        """After a pause: pass on a held start, if it is short. Its reader may be waiting for it."""
+        if len(self._tail) > EAGER:
+            return b""
+        rest, self._sent = self._tail[self._sent :], len(self._tail)
+        return rest
 
     def flush(self) -> bytes:
         rest, self._tail, self._sent = self._tail[self._sent :], b"", 0

@@ -1,6 +1,7 @@
 """Secrets: their bindings in SQLite, and their values in a keyring.
 
-Guarantees: a value is never stored in plain text, and is fetched only when it is asked for by name.
+Guarantees: a value is never stored in plain text; and a store is opened only for a secret that is
+asked for by name. While it is open, its secrets that have no fingerprint get one.
 """
 
 import contextlib
@@ -10,14 +11,18 @@ import sqlite3
 import threading
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fumehood.frozen import frozen
 
 from .binding import Binding, checked_value, prefix_of
 from .errors import CredentialError, StoreError
+from .redaction import Redactor
+
+if TYPE_CHECKING:
+    from .fingerprint_file import FingerprintFile
 
 PASSWORD_VARIABLE = "FUMEHOOD_KEYRING_PASSWORD"
 KEYRING_SECONDS = 15
@@ -35,6 +40,7 @@ SCHEMA = (
     """,
 )
 _SERVICE = "fumehood"
+_FINGERPRINTS = "secrets.fingerprints"
 
 AskPassword = Callable[[bool], str]
 """Asks the person for the encrypted store's password. It is told whether the store is new."""
@@ -83,6 +89,49 @@ class Vault:
         asks = self._ask_password is not None and not os.environ.get(PASSWORD_VARIABLE)
         return secret.store == "encrypted" and asks
 
+    def is_password(self, text: str) -> bool:
+        """Whether this opens the encrypted store. Nothing stays unlocked."""
+        if not text or not self._file.exists():
+            return False
+        from .encrypted import EncryptedKeyring
+
+        try:
+            EncryptedKeyring(self._file, lambda: text).get_password(_SERVICE, "")
+        except StoreError:
+            return False
+        return True
+
+    def uncovered(self) -> list[Secret]:
+        """Those that `cover` has yet to see, or whose fingerprint ended with the last restart."""
+        known = self._fingerprints.entries()
+        return [secret for secret in self.secrets() if secret.entry not in known]
+
+    def cover(self) -> None:
+        """Open the stores of the uncovered secrets, and give each a fingerprint."""
+        self._update_fingerprints({})
+        errors = []
+        for store in sorted({secret.store for secret in self.uncovered()}):
+            try:
+                self._cover(store)
+            except StoreError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _cover(self, store: str) -> None:
+        with self._lock:
+            values = {
+                secret: self._keyring(store).get_password(_SERVICE, secret.entry)
+                for secret in self.uncovered()
+                if secret.store == store
+            }
+        if found := {secret: value for secret, value in values.items() if value}:
+            self._update_fingerprints(found)
+
+    def _cover_while_open(self, store: str) -> None:
+        with contextlib.suppress(StoreError, OSError):  # `doctor` lists what is left.
+            self._cover(store)
+
     def value(self, secret: Secret) -> str:
         with self._lock:
             value = self._keyring(secret.store).get_password(_SERVICE, secret.entry)
@@ -90,6 +139,7 @@ class Vault:
             name = secret.binding.name
             cause = f"the {secret.store} store no longer has {name}"
             raise StoreError(cause, f"fumehood secret set {name}")
+        self._cover_while_open(secret.store)
         return value
 
     def set(self, binding: Binding, value: str) -> Secret:
@@ -107,6 +157,8 @@ class Vault:
         secret = Secret(binding, prefix_of(value), store, entry, bool(old and old.sent))
         row = (binding.name, json.dumps(asdict(binding)), secret.prefix, store, entry, secret.sent)
         self._database().execute("INSERT OR REPLACE INTO secrets VALUES (?, ?, ?, ?, ?, ?)", row)
+        self._update_fingerprints({secret: value})
+        self._cover_while_open(store)
         if old:
             with contextlib.suppress(StoreError):  # It may be in a store that is locked.
                 self._keyring(old.store).delete_password(_SERVICE, old.entry)
@@ -121,6 +173,16 @@ class Vault:
             raise CredentialError("there is no secret of that name")
         self._keyring(secret.store).delete_password(_SERVICE, secret.entry)
         self._database().execute("DELETE FROM secrets WHERE entry = ?", (secret.entry,))
+        self._update_fingerprints({})
+        self._cover_while_open(secret.store)
+
+    def _update_fingerprints(self, values: dict[Secret, str]) -> None:
+        named = {secret.entry: (secret.binding.name, value) for secret, value in values.items()}
+        self._fingerprints.update(named, lambda: {secret.entry for secret in self.secrets()})
+
+    @cached_property
+    def _fingerprints(self) -> "FingerprintFile":
+        return _fingerprint_file(self._file.with_name(_FINGERPRINTS))
 
     def _keyring(self, store: str) -> _Keyring:
         if store == "encrypted":
@@ -142,6 +204,19 @@ class Vault:
         if not password:
             raise StoreError("the encrypted store is locked", f"set {PASSWORD_VARIABLE}")
         return password
+
+
+def redactor_in(folder: Path) -> Redactor:
+    """For the secrets that are stored there, now or later. It opens no store."""
+    path = folder / _FINGERPRINTS
+    name, file = str(path), cache(partial(_fingerprint_file, path))
+    return Redactor(lambda: file().matcher() if os.access(name, os.F_OK) else None)
+
+
+def _fingerprint_file(path: Path) -> "FingerprintFile":
+    from .fingerprint_file import FingerprintFile  # Most calls have no secret.
+
+    return FingerprintFile(path)
 
 
 def _binding(text: str) -> Binding:

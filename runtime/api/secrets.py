@@ -1,14 +1,20 @@
 """Storing secrets. No method returns a secret's value."""
 
 import io
-from collections.abc import Sequence
+import os
+import re
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fumehood.credentials import AskPassword, Binding, CredentialError, Secret, checked_value
+from fumehood.credentials.binding import MAX_LENGTH
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.state.state import OnState, PathLike
+from fumehood.runtime.state.state import OnState, PathLike, State
 
+NOT_YET = "the store has not been unlocked since an upgrade or a restart"
+TOO_SHORT = "too short to be told from ordinary text"
 _MAX_FILE_BYTES = 1 << 20
 _MODEL_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 
@@ -72,7 +78,7 @@ class Secrets(OnState):
         self, file: PathLike, names: Sequence[str] = (), *, hosts: Sequence[str]
     ) -> list[StoredSecret]:
         """Store these names from a `.env` file, or its only one. All are checked first."""
-        values = _read_env(Path(file))
+        values, faults = _read_env(Path(file))
         if not names and len(values) != 1:
             # Or a database's password would be bound to some API's host, along with its token.
             found = ", ".join(values) or "no values"
@@ -80,6 +86,9 @@ class Secrets(OnState):
         wanted = _tuple(names) or tuple(values)
         for name in wanted:
             checked_binding(Binding(name, _tuple(hosts)))
+            if name in faults:
+                fix = "define that in the file or the environment, or use `fumehood secret set`"
+                raise FumehoodError(f"{file}: {name} {faults[name]}", fix=fix)
             try:
                 checked_value(values[name])
             except KeyError:
@@ -97,12 +106,34 @@ class Secrets(OnState):
     def stored(self) -> list[StoredSecret]:
         return [_stored(secret) for secret in self._state.secrets()]
 
+    @explained()
+    def cover(self) -> None:
+        """Unlock the stores once, so that `uncovered` secrets are redacted from now on."""
+        self._state.vault.cover()
+
+    @explained()
+    def uncovered(self) -> dict[str, str]:
+        """The secrets that are redacted only in a conversation that uses them, each with why."""
+        return uncovered(self._state)
+
+
+def uncovered(state: State) -> dict[str, str]:
+    if not (secrets := state.secrets()):
+        return {}
+    waiting, matcher = state.vault.uncovered(), state.redactor.stored()
+    return {
+        secret.binding.name: NOT_YET if secret in waiting else TOO_SHORT
+        for secret in secrets
+        if secret in waiting or not matcher or secret.binding.name not in matcher.names
+    }
+
 
 def _tuple(texts: Sequence[str]) -> tuple[str, ...]:
     return (texts,) if isinstance(texts, str) else tuple(texts)
 
 
-def _read_env(file: Path) -> dict[str, str]:
+def _read_env(file: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """The values, and for those that cannot be known, why not."""
     from dotenv.parser import parse_stream
 
     if not file.is_file() or file.stat().st_size > _MAX_FILE_BYTES:
@@ -115,4 +146,30 @@ def _read_env(file: Path) -> dict[str, str]:
         if row.error:
             blank = len(row.original.string) - len(row.original.string.lstrip("\n"))
             raise FumehoodError(f"{file}:{row.original.line + blank}: this is not like NAME=value")
-    return {row.key: row.value for row in rows if row.key and row.value}
+    return _expanded((row.key, row.value) for row in rows if row.key and row.value is not None)
+
+
+def _expanded(rows: Iterable[tuple[str, str]]) -> tuple[dict[str, str], dict[str, str]]:
+    """As `dotenv_values` does it, which however takes an undefined name for empty text."""
+    from dotenv.variables import Variable, parse_variables
+
+    values: dict[str, str] = {}
+    faults: dict[str, str] = {}
+    known = ChainMap(values, os.environ)
+    for name, text in rows:
+        atoms, fault = list(parse_variables(text)), ""
+        for atom in (atom for atom in atoms if isinstance(atom, Variable)):
+            if atom.name in faults:
+                fault = faults[atom.name]
+            elif atom.name not in known and (atom.default is None or "${" in atom.default):
+                # What stands in the braces may be a part of a password.
+                is_name = re.fullmatch(r"[A-Z_][A-Z0-9_]{0,63}", atom.name)
+                fault = f"refers to {atom.name if is_name else 'a ${name}'}, which is not defined"
+        pieces = [atom.resolve(known) for atom in atoms]
+        if sum(map(len, pieces)) > MAX_LENGTH:  # Or each line could double the last.
+            pieces, fault = [], f"has over {MAX_LENGTH:,} characters"
+        values[name] = "".join(pieces)
+        faults.pop(name, None)
+        if fault:
+            faults[name] = fault
+    return {name: value for name, value in values.items() if value or name in faults}, faults

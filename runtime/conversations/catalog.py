@@ -56,7 +56,7 @@ class Conversations(OnState):
 
     def __init__(self, workspace: PathLike = ".", *, home: PathLike | None = None) -> None:
         super().__init__(home, workspace)
-        self._database = ConversationDatabase(self._state.folder)
+        self._database = ConversationDatabase(self._state.folder, self._state.redactor)
 
     def close(self) -> None:
         self._database.close()

@@ -43,7 +43,8 @@ def opened(
     root = gate.state.conversations_root
     drop_old_tmp(root)
     stack.enter_context(owning(root, key))
-    store = ConversationStore(stack.enter_context(closing(ConversationDatabase(root))), key)
+    database = stack.enter_context(closing(ConversationDatabase(root, gate.state.redactor)))
+    store = ConversationStore(database, key)
     gate, earlier = _restore_gate(store, gate)
     profile = profile_for(options, earlier.profile if earlier else None, gate.state)
     shared = stack.enter_context(closing(SharedResources(gate, lanes, key_for, profile, observer)))

@@ -6,7 +6,15 @@ from dataclasses import replace
 from functools import cached_property
 
 from fumehood.approvals import new_id
-from fumehood.runtime.agent.messages import RESULT_BYTES, Message, Reply, ToolCall, format_result
+from fumehood.credentials import Stream
+from fumehood.runtime.agent.messages import (
+    RESULT_BYTES,
+    Message,
+    Reply,
+    ToolCall,
+    format_result,
+    valid_utf8,
+)
 from fumehood.runtime.agent.providers.provider import ContextFullError, OnText
 from fumehood.runtime.agent.stop import StoppableProvider
 from fumehood.runtime.agent.tool_provider import FunctionTool, definitions_of
@@ -117,7 +125,16 @@ class StoredSession:
         transcript.add(reply)
 
     def _reply(self, history: Sequence[Message], on_text: OnText) -> Reply:
-        reply = self.provider.reply(self._transcript.system, history, self.tools, on_text)
+        system, stream = self._transcript.system, Stream(self._transcript.store.redactor)
+
+        def redacted(piece: str) -> None:
+            on_text(stream.feed(valid_utf8(piece).encode()).decode())
+
+        try:
+            reply = self.provider.reply(system, history, self.tools, redacted)
+        finally:
+            if rest := stream.flush():
+                on_text(rest.decode())
         self._active.progress.budget.spend(reply.usage)
         return reply
 

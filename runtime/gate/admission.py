@@ -63,11 +63,13 @@ def _enforce(
     asker: Asker, call: Call, policy: Policy, verdicts: Sequence[tuple[Decision, Scope | None]]
 ) -> Result | None:
     redact = asker.state.redactor.text
+    verdicts = [
+        (replace(d, target=redact(d.target)), s if s and redact(s.value) == s.value else None)
+        for d, s in verdicts
+    ]
     is_server = call.chain.names[-1].startswith("mcp:")  # Its arguments may hold a key.
     call.verdicts.add(
-        replace(
-            d, target=call.command if is_server and d.action is Action.RUN else redact(d.target)
-        )
+        replace(d, target=call.command) if is_server and d.action is Action.RUN else d
         for d, _ in verdicts
     )
     denials = [Denial.of(decision) for decision, _ in verdicts if decision.verdict is Verdict.DENY]

@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -37,10 +37,12 @@ def well_formed() -> Iterator[None]:
 class AuditLog:
     """The append-only log of one state folder."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, redact: Callable[[Any], Any] = lambda facts: facts) -> None:
+        self.path, self._redact = path, redact
 
     def append(self, event: str, **facts: object) -> None:
+        # Entries are looked up by their workspace, whose path may have a weak password's word.
+        facts |= self._redact({name: fact for name, fact in facts.items() if name != "workspace"})
         fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)

@@ -102,9 +102,10 @@ class State(StateFolder):
 
     def redacted(self, lines: Iterable[Line], known: Collection[str]) -> Iterator[Line]:
         """Another process may have known values that this one has yet to fetch."""
+        covered = matcher.names if (matcher := self.redactor.stored()) else set()
         for secret in self.secrets():
             name = secret.binding.name
-            if name in known and name not in self.redactor.values:
+            if name in known and name not in covered and name not in self.redactor.values:
                 try:
                     self.redactor.learn(name, self.vault.value(secret))
                 except credentials.StoreError as error:
@@ -144,7 +145,8 @@ def open_state(
     approvals_db = Database(folder / "approvals.db", approvals.SCHEMA)
     checkpoints_db = Database(folder / "checkpoints.db", rollback.SCHEMA)
     secrets_db = Database(folder / "secrets.db", credentials.SCHEMA)
-    audit, redactor = AuditLog(folder / "audit.jsonl"), credentials.Redactor()
+    redactor = credentials.redactor_in(folder)
+    audit = AuditLog(folder / "audit.jsonl", redactor.json)
     notifier, scanner = Notifier(audit, redactor.text), TreeScanner(folder)
     git_index = GitIndex(git, folder / "scratch")
     history = rollback.History(

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fumehood.approvals import new_id
+from fumehood.credentials import redactor_in
 from fumehood.policy.files.models import unknown
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Outcome
@@ -154,8 +155,10 @@ def spec_for(
         except ValueError as error:
             raise FumehoodError(f"{file}: {error}") from None
         fields = {"name": workflow.name, "priority": workflow.priority, "inputs": values}
+    fields |= more
+    fields |= redactor_in(state).json({k: fields[k] for k in ("inputs", "goal") if k in fields})
     try:
-        spec = RunSpec(source=source, file=file, workspace=root, given=given, **fields | more)
+        spec = RunSpec(source=source, file=file, workspace=root, given=given, **fields)
         spec.model_dump_json()
     except ValueError:
         raise FumehoodError("the paths and the goal of a run must be UTF-8 text") from None

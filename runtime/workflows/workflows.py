@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fumehood.credentials import AskPassword
+from fumehood.credentials import MARKER, AskPassword
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.gate.cleanup import KEEP_DAYS
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .store import RunStore
 
 MAX_GOAL = 100_000
+_REDACTED = "fumehood: the value of {0} is redacted from the inputs. In a step, use ${0}."
 
 
 class RunClient(Closing):
@@ -117,6 +118,9 @@ class Workflows(RunClient):
         more: dict[str, Any] = {"workspace": self._root, "home": self._home, "policy": policy}
         more |= {"model": model, "base_url": base_url, "backend": backend, "image": image}
         spec = spec_for(source, file, inputs=inputs, goal=goal, skills=skills, **more)
+        for secret in sorted(set(MARKER.findall(ascii((spec.inputs, spec.goal)).encode()))):
+            if self._env.on_event:
+                self._env.on_event(spec.name, "note", _REDACTED.format(secret.decode()))
         if goal or parse(source, file).uses_model:
             return spec.model_copy(update={"model": self._model(model, base_url)})
         return spec

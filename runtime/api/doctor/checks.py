@@ -16,6 +16,7 @@ from fumehood.sandbox import INSTALL_BUBBLEWRAP, Limits, Stop
 from ..policy_tools import check_policy
 from .fixture import BUG, Check, ProbeFixture
 from .probes import run_probes
+from .secrets import check_secrets
 
 _QUICK_PROBE = """
 grep -q '^CapEff:.0*$' /proc/self/status || echo it has capabilities
@@ -56,6 +57,7 @@ def doctor(
                 policy = Policies(root, state.user_policy, {}, state.folder).current()
                 by_policy = policy.sandbox(Chain(), image)
             checks += [Check("git", "ok", state.git), Check("state", "ok", str(state.folder))]
+            checks += check_secrets(state)
     except FumehoodError as error:
         return [*checks, Check("state", "failed", str(error), error.fix)]
     used = "docker" if by_policy.docker else requested.backend

@@ -10,6 +10,7 @@ from fumehood.approvals import visible
 from fumehood.credentials import Binding
 from fumehood.runtime.api.secrets import Secrets, StoredSecret, checked_binding
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.result import count
 
 from ..options import WorkspaceGroup, json_option
 from ..output import print_json, print_table, say
@@ -32,6 +33,13 @@ def _secrets() -> Secrets:
 def _print_stored(stored: StoredSecret) -> None:
     hosts = ", ".join(stored.hosts) or "the model alone"
     say(visible(f"fumehood: {stored.name} is in the {stored.store} store, for {hosts}."))
+
+
+def _print_uncovered(secrets: Secrets, names: list[str]) -> int:
+    uncovered = {name: why for name, why in secrets.uncovered().items() if name in names}
+    for name, why in uncovered.items():
+        say(f"fumehood: {name} is redacted only in a conversation that uses it: {why}.")
+    return len(uncovered)
 
 
 @click.group(cls=WorkspaceGroup)
@@ -62,7 +70,9 @@ def set_(name: str, **binding: Any) -> None:
             value = sys.stdin.buffer.read(_MAX_INPUT).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise FumehoodError("the value is not UTF-8 text") from None
-    _print_stored(_secrets().set(name, value, **binding))
+    secrets = _secrets()
+    _print_stored(secrets.set(name, value, **binding))
+    _print_uncovered(secrets, [name])
 
 
 @secret.command("import")
@@ -71,8 +81,21 @@ def set_(name: str, **binding: Any) -> None:
 @_host_option
 def import_(file: str, names: tuple[str, ...], hosts: tuple[str, ...]) -> None:
     """Store secrets from a .env file, which is left as it is."""
-    for stored in _secrets().import_file(file, names, hosts=hosts):
+    secrets = _secrets()
+    imported = secrets.import_file(file, names, hosts=hosts)
+    for stored in imported:
         _print_stored(stored)
+    _print_uncovered(secrets, [stored.name for stored in imported])
+
+
+@secret.command()
+def cover() -> None:
+    """Unlock the store once, so that every secret is redacted even where it is not used."""
+    secrets = _secrets()
+    secrets.cover()
+    names = [stored.name for stored in secrets.stored()]
+    left = _print_uncovered(secrets, names)
+    say(f"fumehood: {len(names) - left} of {count(len(names), 'secret')} covered by redaction.")
 
 
 @secret.command("list")

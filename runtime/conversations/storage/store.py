@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fumehood.credentials import Redactor
 from fumehood.runtime.agent.messages import Usage
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.kept_folder import drop
@@ -126,7 +127,8 @@ BY_TURN = ("turns", "loops", "entries", "calls", "agents", "ends", "mail")
 class ConversationDatabase:
     """One connection that threads share under a lock, since SQLite's busy handler sleeps."""
 
-    def __init__(self, state: Path) -> None:
+    def __init__(self, state: Path, redactor: Redactor) -> None:
+        self.redactor = redactor
         self._file = Database(state / "conversations.db", SCHEMA)
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
@@ -162,6 +164,7 @@ class ConversationStore:
     """The rows of one conversation."""
 
     def __init__(self, database: ConversationDatabase, conversation: str) -> None:
+        self.redactor = database.redactor
         self.id, self.rows, self.transaction = conversation, database.rows, database.transaction
         self.reload()
 

@@ -4,7 +4,8 @@ An entry is `user` text, a `reply`, the `result` of one tool call, or a `digest`
 all before some earlier entry. The `mail` table is each loop's inbox of messages and reports.
 
 Guarantees: each tool call gets exactly one result, before anything else is added; and an inbox
-message counts as delivered exactly if the entry that contains it is stored.
+message counts as delivered exactly if the entry that contains it is stored. What is stored, and
+what the model is sent, has passed the redactor.
 """
 
 import json
@@ -30,6 +31,8 @@ class Transcript:
         self.store, self.id = store, loop
         self.lineage, spec = store.rows("SELECT lineage, brief FROM loops WHERE id = ?", loop)[0]
         self.spec = LoopSpec.parse(spec)
+        self._as_made: tuple[int, tuple[ToolCall, ...]] = 0, ()
+        """The last reply's entry, and its calls before redaction, as which they run."""
         self.reload()
 
     @classmethod
@@ -45,7 +48,7 @@ class Transcript:
         above, lineage = (parent.id, parent.lineage) if parent else ("", "")
         facts = {"parent": above, "lineage": f"{lineage}{loop}/", "origin": origin}
         with store.transaction():
-            store.insert("loops", id=loop, brief=spec.plain(), **facts)
+            store.insert("loops", id=loop, brief=store.redactor.text(spec.plain()), **facts)
             made = cls(store, loop)
             for message in opening:
                 made.add(message)
@@ -58,7 +61,9 @@ class Transcript:
 
     def reload(self) -> None:
         """From the last digest on, so that the cost is bounded by the model's context."""
-        self.system = self.store.rows("SELECT system FROM loops WHERE id = ?", self.id)[0][0]
+        redactor = self.store.redactor  # A secret may have been stored since.
+        query = "SELECT system FROM loops WHERE id = ?"
+        self.system = redactor.json(self.store.rows(query, self.id)[0][0])
         self.messages: list[Message] = []
         self.entries: list[int] = []
         """For each message, the id of its first entry."""
@@ -67,14 +72,20 @@ class Transcript:
         self.digested, self.digest = 0, dict[str, Any]()
         for entry, body in self.store.rows(f"{query} LIMIT 1", self.id):
             self.digested, self.digest = entry, json.loads(body)
-            self._fold(0, "user", self.digest["text"])
+            self._fold(0, "user", redactor.text(self.digest["text"]))
         query = "SELECT id, kind, body FROM entries WHERE loop = ? AND id >= ? ORDER BY id"
         for entry, kind, body in self.store.rows(query, self.id, self.digest.get("kept", 0)):
-            value = json.loads(body)
+            value = self._redacted(kind, json.loads(body))
             if kind == "result" and entry < self.digested:
                 text = clipped(value["text"].encode(), self.digest["room"])
                 value["text"] = text.decode(errors="replace")
             self._fold(entry, kind, value)
+
+    def _redacted(self, kind: str, value: Any) -> Any:
+        clean = self.store.redactor.json(value)
+        if kind == "reply" and clean["reasoning"] != value["reasoning"]:
+            clean["reasoning"] = ()  # A provider refuses a block that has changed.
+        return clean
 
     def _fold(self, entry: int, kind: str, value: Any) -> None:
         if kind == "digest":
@@ -90,7 +101,7 @@ class Transcript:
         self.entries.append(entry)
 
     def set_system(self, text: str) -> None:
-        text = valid_utf8(text)
+        text = self.store.redactor.text(valid_utf8(text))
         self.store.rows("UPDATE loops SET system = ? WHERE id = ?", text, self.id)
         self.system = text
 
@@ -108,7 +119,9 @@ class Transcript:
         return reply.calls, len(results), self.entries[at]
 
     def next_call(self) -> ToolCall | None:
-        calls, answered, _ = self.open_reply()
+        calls, answered, entry = self.open_reply()
+        if entry == self._as_made[0]:
+            calls = self._as_made[1]
         return calls[answered] if answered < len(calls) else None
 
     @property
@@ -127,6 +140,7 @@ class Transcript:
         with self.store.transaction():
             words = "\n".join((reply.text, *(call.arguments for call in reply.calls)))
             self._append("reply", asdict(reply), valid_utf8(words))
+            self._as_made = self.entries[-1], reply.calls
             self.count(reply.usage)
 
     def answer(self, text: str, *, is_error: bool) -> None:
@@ -140,6 +154,7 @@ class Transcript:
 
     def _append(self, kind: str, value: Any, words: str) -> None:
         store = self.store
+        value, words = self._redacted(kind, value), store.redactor.text(words)
         with store.transaction():
             entry = store.insert("entries", loop=self.id, kind=kind, body=json.dumps(value))
             if words.strip():
@@ -170,7 +185,9 @@ class Transcript:
 
 
 def enqueue(store: ConversationStore, loop: str, text: str, sender: str = "", **more: Any) -> None:
-    store.insert("mail", loop=loop, sender=sender, text=valid_utf8(text), **more)
+    store.insert(
+        "mail", loop=loop, sender=sender, text=store.redactor.text(valid_utf8(text)), **more
+    )
 
 
 def unseen_in(store: ConversationStore, loop: str) -> tuple[Subject, ...]:

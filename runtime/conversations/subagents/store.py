@@ -36,7 +36,8 @@ class SubagentStore:
         self.store, self._state, self._on_change = store, state, on_change
 
     def add(self, agent: str, loop: str, /, **facts: object) -> None:
-        self.store.insert("agents", id=agent, parent=loop, body=json.dumps(facts), state="queued")
+        body = json.dumps(self.store.redactor.json(facts))
+        self.store.insert("agents", id=agent, parent=loop, body=body, state="queued")
 
     def all(self) -> list[Agent]:
         return self._select("1")
@@ -96,7 +97,7 @@ class SubagentStore:
             for child in self._below(key):
                 if self.get(child.id).state in PAUSED:
                     self.move(child.id, AgentEvent.INTERRUPT)
-        summary = valid_utf8(summary)
+        summary = store.redactor.text(valid_utf8(summary))
         report = self._report(agent, state, summary) if state in REPORTED else ""
         query = """
             UPDATE agents SET state = ?, summary = ?, question = ?, doomed = doomed AND ?

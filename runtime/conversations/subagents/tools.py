@@ -98,7 +98,8 @@ class AgentTools:
         ]
 
     def _admit(self, tool: str, label: str, text: str = "", *needs: Permission) -> Result | None:
-        self._progress.observer.call(tool, f"{label}: {text}" if text else label)
+        shown = self._context.gate.state.redactor.text(f"{label}: {text}" if text else label)
+        self._progress.observer.call(tool, shown)
         return self._context.gate.admit(tool, label, content=text.encode(), permissions=needs)
 
     def _spawn(self, asked: SpawnAgent) -> Result:

@@ -72,7 +72,7 @@ class McpToolProvider:
         return self._sessions[key]
 
     def _use(self, gate: Gate, server: McpServer, tool: McpTool, given: dict[str, Any]) -> Result:
-        self._observer.call(tool.target, tool.label(given))
+        self._observer.call(tool.target, gate.state.redactor.text(tool.label(given)))
         try:
             with explained():
                 return self._session(gate, server).use(tool.name, given, self._timeout)

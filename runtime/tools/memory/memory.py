@@ -1,7 +1,6 @@
 """Lets a program read, change and export a workspace's memory, as the user."""
 
 import builtins
-import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,6 @@ from dataclasses import replace
 from itertools import groupby
 
 from fumehood.approvals import visible
-from fumehood.credentials import StoreError
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.state.state import OnState, PathLike
 
@@ -123,17 +121,11 @@ class Memory(OnState):
         return "\n\n".join(_markdown_blocks(self._state.workspace, versions)) + "\n"
 
     def _cleaned(self, draft: Draft) -> Draft:
-        """The user may paste any secret, so fetch all that need no password, to redact them."""
+        """The user may paste a model's key that is only in the environment."""
         state = self._state
         for name in _MODEL_KEYS:
             if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY:
                 state.redactor.learn(name, key)
-        secrets = state.secrets()
-        for kind in {secret.store for secret in secrets}:
-            with contextlib.suppress(StoreError):  # A locked store is tried only once.
-                for secret in secrets:
-                    if secret.store == kind and not state.vault.needs_password(secret):
-                        state.redactor.learn(secret.binding.name, state.vault.value(secret))
         return cleaned(state, draft)
 
     def _shelves(self, scope: str | None) -> builtins.list[Shelf]:

@@ -135,7 +135,9 @@ class MemoryToolProvider:
 
         # The audit log is permanent, so the label leaves out the text.
         label = f"remember in {draft.scope}"
-        context.observer.call("remember", f"{label}: {draft.text}")
+        context.observer.call(
+            "remember", context.gate.state.redactor.text(f"{label}: {draft.text}")
+        )
         replaces = draft.replaces and f"for {draft.replaces}"
         attributes = (draft.tier, draft.lifetime, draft.topic, replaces)
         shown = "\n".join(filter(None, (", ".join(filter(None, attributes)), draft.text)))

@@ -106,7 +106,7 @@ def _check_room(store: Store, new: MemoryEntry) -> None:
 
 
 def cleaned(state: State, draft: Draft) -> Draft:
-    """Validate a draft, and redact each secret that has been fetched."""
+    """Validate a draft, and redact its secrets."""
     draft.checked()  # Refuse an oversized draft before searching it for secrets.
     text, topic = state.redactor.text(draft.text), draft.topic and state.redactor.text(draft.topic)
     if state.redactor.text(draft.scope) != draft.scope:

@@ -1,0 +1,201 @@
+"""A stored secret's value is found without being fetched."""
+
+import base64
+import itertools
+import json
+import os
+import random
+import shlex
+import string
+
+import pytest
+from hypothesis import given, settings, strategies as st
+
+from fumehood import Secrets
+from fumehood.credentials import Redactor, Stream, redactor_in
+from fumehood.credentials.fingerprints import Matcher, fingerprint, is_random
+from fumehood.credentials.forms import forms_of
+from support import snapshot
+from support.model import ScriptedModel
+
+RANDOM = "ghp_u8Zq2LmX7vB4nT1cK9wR5yH3dF6gJ0sApE2o"
+WEAK = "it's Summer&2024"
+MARKERS = "[fumehood:redacted:TOKEN] [fumehood:redacted:PASS]"
+
+
+def both(value):
+    """One that has fetched the value, and one that has only its fingerprint."""
+    matcher, fetched = Matcher([fingerprint("K", value, b"key")]), Redactor()
+    fetched.learn("K", value)
+    return fetched, Redactor(lambda: matcher)
+
+
+@settings(max_examples=100)
+@given(
+    st.text('abab+/ é"&<\\1', min_size=8, max_size=30).map(str.strip).filter(lambda v: len(v) > 7),
+    st.sampled_from([0, 1, 9000, 9001]),
+    st.lists(st.integers(0, 200), max_size=20),
+)
+def test_every_form_is_found_however_a_stream_is_cut(value, padding, cuts):
+    redactor, before = both(value)[1], b"\xff" * padding
+    for form in forms_of(value):
+        data, stream = before + form, Stream(redactor)
+        edges = [0, *sorted(padding + cut for cut in cuts), len(data)]
+        passed = b"".join(stream.feed(data[a:b]) for a, b in itertools.pairwise(edges))
+        assert redactor.redact(data) == before + b"[fumehood:redacted:K]"
+        assert (passed + stream.flush()).startswith(before + b"[fumehood:redacted:K]")
+
+
+def test_other_text_passes_unchanged_and_a_prompt_is_not_held_back():
+    stream = Stream(both("password-of-some-length")[1])
+    for text in (b"Enter password: ", b"password-of-some-lengtH\n", b"[fumehood:redacted:K]"):
+        assert stream.feed(text) == text
+    assert (stream.feed(b"a pa"), stream.release(), stream.feed(b"th.")) == (b"a ", b"pa", b"th.")
+    assert both("fumehood")[1].text("fumehood [fumehood:redacted:K]") == " ".join(
+        ["[fumehood:redacted:K]"] * 2
+    )
+
+
+def test_only_generated_values_count_as_random():
+    chosen = [
+        *("hunter2!", "CorrectHorseBatteryStaple2024", "correct-horse-battery-staple-99"),
+        *("a1" * 20, "sk-my-own-test-key-for-the-office", f"postgres://me:pw@{RANDOM}.test/db"),
+    ]
+    assert list(filter(is_random, chosen)) == []
+    pick = random.Random(1).choices
+    for letters, length in ((string.ascii_letters + string.digits, 36), ("0123456789abcdef", 40)):
+        assert sum(is_random("".join(pick(letters, k=length))) for _ in range(200)) > 195
+
+
+@pytest.fixture
+def stored(net, hood, monkeypatch):
+    """Two secrets in a store that is then locked, and a file with a copy of both."""
+    net.secret(value=RANDOM)
+    net.secret("PASS", WEAK)
+    hood.write({"notes.txt": f"{RANDOM} {WEAK}\n"})
+    monkeypatch.delenv("FUMEHOOD_KEYRING_PASSWORD")
+
+
+def leaks(*things):
+    text = json.dumps(str(things))
+    return [piece for piece in (RANDOM[12:], "Summer&2024") if piece in text]
+
+
+def unlocked():
+    return os.environ | {"FUMEHOOD_KEYRING_PASSWORD": "a test's password"}
+
+
+def test_output_is_redacted_with_no_prompt(stored, backend):
+    asked = []
+    dribble = 'fold -w7 notes.txt | while IFS= read -r p; do printf %s "$p"; sleep 0.02; done'
+    result = backend.call(f"{dribble}; cat notes.txt >&2", ask_password=asked.append)
+    assert (result.stdout.decode(), result.stderr.decode(), asked) == (MARKERS, MARKERS + "\n", [])
+    assert backend.ok("ls -A /dev/shm") == ""  # The key of weak fingerprints is in the host's.
+    assert leaks(backend.ok("cat notes.txt", home=backend.base / "other")) == leaks(RANDOM, WEAK)
+
+
+def test_no_model_and_no_store_gets_a_value(stored, hood):
+    hood.write({"AGENTS.md": f"Use {RANDOM}.\n"})
+    steps = [
+        [
+            ("shell", {"command": "cat notes.txt"}),
+            ("read", {"path": "notes.txt"}),
+            ("search", {"pattern": "Summer"}),
+            ("shell", {"command": f"echo {shlex.quote(WEAK)} {RANDOM} | wc -c"}),
+            ("remember", {"text": f"The key is {RANDOM}"}),
+            ("spawn_agent", {"goal": f"Check {RANDOM}"}),
+        ],
+        *[lambda: iter(["It is ", RANDOM[:9], RANDOM[9:], "."])] * 4,
+    ]
+    with ScriptedModel(steps) as model:
+        options = ("--model", "openai:m", "--base-url", model.url)
+        done = hood.cli("run", *options, f"Is {WEAK} in my notes?")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, f"It is {MARKERS[:25]}.")
+    assert done.stderr.count(f"  {len(WEAK) + len(RANDOM) + 2}\n") == 1  # It ran as it was made.
+    assert MARKERS in str(model.requests)
+    assert leaks(model.requests, done.stdout, snapshot(hood.state)) == []
+
+
+def test_no_question_has_a_value(stored, hood):
+    notified = hood.base / "notified"
+    (hood.state / "policy.yaml").write_text(
+        json.dumps({"version": 1, "notify": {"command": ["tee", "-a", str(notified)]}})
+    )
+    policy = hood.policy({"who": "*", "ask": {"run": ["printf *"], "write": ["**"]}})
+    shown = []
+    for command in (f"printf %s {RANDOM}", f"echo more >> notes.txt # {RANDOM}"):
+        result = hood.call(command, policy=policy)
+        shown += [result, hood.cli("approvals", "show", result.question).stdout]
+    assert (MARKERS in shown[-1], "redacted:TOKEN" in notified.read_text()) == (True, True)
+    assert leaks(shown, notified.read_text(), snapshot(hood.state)) == []
+
+
+def test_no_workflow_and_no_memory_has_a_value(stored, hood):
+    steps = [{"id": "a", "run": 'cat notes.txt; echo "$INPUT_K"', "with": {"k": "${{ inputs.k }}"}}]
+    flow = {"version": 1, "name": "w", "inputs": {"k": {"type": "text"}}, "steps": steps}
+    (hood.base / "w.yaml").write_text(json.dumps(flow))
+    done = hood.cli("workflow", "run", hood.base / "w.yaml", "--input", f"k={RANDOM}")
+    assert (done.returncode, MARKERS in done.stderr) == (0, True), done.stderr
+    assert "TOKEN is redacted from the inputs" in done.stderr
+    assert hood.cli("memory", "add", f"{RANDOM} {WEAK}").returncode == 0
+    assert [entry["text"] for entry in hood.json("memory", "list")] == [MARKERS]
+    assert leaks(done.stdout, done.stderr, snapshot(hood.state)) == []
+
+
+def test_a_copy_of_the_disk_tells_nothing_of_a_weak_value(stored, hood, monkeypatch):
+    text = f"{RANDOM} {WEAK}"
+    assert redactor_in(hood.state).text(text) == MARKERS
+    (empty := hood.base / "after-a-restart").mkdir()
+    monkeypatch.setattr("fumehood.credentials.fingerprint_file._MEMORY", empty)
+    assert redactor_in(hood.state).text(text) == f"[fumehood:redacted:TOKEN] {WEAK}"
+    file = (hood.state / "secrets.fingerprints").read_text()
+    assert (RANDOM[:9].encode().hex() in file, WEAK[:5].encode().hex() in file) == (True, False)
+    with Secrets(ask_password=lambda _: "a test's password") as secrets:
+        assert list(secrets.uncovered()) == ["PASS"]
+        secrets.cover()
+        assert (secrets.uncovered(), redactor_in(hood.state).text(text)) == ({}, MARKERS)
+
+
+def test_an_earlier_secret_is_covered_from_the_next_unlock(stored, net, hood):
+    def check():
+        (found,) = (c for c in hood.json("doctor", "--backend", "bwrap") if c["name"] == "secrets")
+        return found["status"], found["fix"], "PASS, TOKEN" in found["detail"]
+
+    file = hood.state / "secrets.fingerprints"
+    use = ("exec", "--policy", net.allowing(), "sh", "-c", f'curl -u "$TOKEN:" {net.plain.url}')
+    for unlock in (use, ("secret", "cover")):
+        file.unlink()
+        assert hood.ok("cat notes.txt") == hood.read("notes.txt")
+        assert check() == ("warning", "fumehood secret cover", True)
+        assert hood.cli(*unlock, env=unlocked()).returncode == 0
+        assert hood.ok("cat notes.txt") == MARKERS + "\n"
+    assert check() == ("ok", "", False)
+
+    file.write_text("{")
+    done = hood.cli("exec", "cat", "notes.txt")
+    assert (done.returncode, done.stdout, "secret cover" in done.stderr) == (125, "", True)
+    assert hood.cli("secret", "cover", env=unlocked()).returncode == 0
+    assert hood.ok("cat notes.txt") == MARKERS + "\n"
+
+
+def test_an_open_conversation_follows_the_store(stored, hood):
+    conversation, other = hood.conversation(), RANDOM[::-1]
+    command = f"cat notes.txt; echo {other} postal"
+    assert conversation.call(command).stdout.decode() == f"{MARKERS}\n{other} postal\n"
+    for name, value in (("TOKEN", other), ("SHORT", "postal")):
+        done = hood.cli("secret", "set", name, "--host", "a.test", input=value, env=unlocked())
+    assert "SHORT is redacted only in a conversation that uses it" in done.stderr
+    hood.cli("secret", "remove", "PASS", env=unlocked())
+    assert conversation.call(command).stdout.decode() == f"{RANDOM} {WEAK}\n{MARKERS[:25]} postal\n"
+
+
+def test_a_marker_never_overwrites_a_value(stored, hood):
+    encoded = base64.b64encode(RANDOM.encode()).decode()
+    hood.write({"a.yaml": f"key: {RANDOM}\n", "b.yaml": f"data: {encoded}\n", "log": "one\n"})
+    marker = MARKERS[:25]
+    for command in (f"echo 'other: {marker}' > a.yaml", f"echo 'data: {marker}A==' > b.yaml"):
+        assert hood.call(command).outcome == "refused"
+    hood.ok(f"echo 'saw {marker}' >> log; echo more >> a.yaml")
+    hood.cli("secret", "set", "TOKEN", "--host", "a.test", input=RANDOM[::-1], env=unlocked())
+    assert hood.call(f"echo 'key: {marker}' > a.yaml").outcome == "refused"
+    assert hood.read("a.yaml") == f"key: {RANDOM}\nmore\n"
