@@ -199,6 +199,10 @@ class History:
     def has(self, call_id: str) -> bool:
         return self._log.get(call_id) is not None
 
+    def has_had(self, call_id: str) -> bool:
+        """Whether the call was applied, even if its checkpoint has since been forgotten."""
+        return self.has(call_id) or self._store.was_forgotten(call_id)
+
     def changes_of(self, call_id: str) -> tuple[Change, ...] | None:
         checkpoint = self._log.get(call_id)
         return None if checkpoint is None else self._store.manifest(checkpoint.stage).changes

@@ -63,7 +63,18 @@ class ObjectStore:
         self._folder, self._git = folder / "store.git", git
         self._refs = self._folder / "refs" / "stages"
         self._archives, self._trash = folder / "files", folder / "trash"
-        self.journals = folder / "journals"
+        self.journals, self._forgotten = folder / "journals", folder / "forgotten"
+
+    def note_forgotten(self, call_ids: Iterable[str]) -> None:
+        """A full disk must not stop the forgetting, which makes room."""
+        if lines := "".join(f"\n{call_id!a}" for call_id in call_ids):
+            with contextlib.suppress(OSError), self._forgotten.open("a") as file:
+                file.write(lines)
+
+    def was_forgotten(self, call_id: str) -> bool:
+        with contextlib.suppress(FileNotFoundError), self._forgotten.open() as file:
+            return ascii(call_id) in map(str.strip, file)
+        return False
 
     def archive(self, call_id: str, side: str = "") -> str:
         name = hashlib.sha256(ascii(call_id).encode()).hexdigest()[:24]

@@ -44,6 +44,7 @@ def evict(
 
 
 def forget(log: CheckpointLog, store: ObjectStore, checkpoints: Collection[Checkpoint]) -> None:
+    store.note_forgotten(checkpoint.id for checkpoint in checkpoints)
     log.forget("checkpoints", [checkpoint.id for checkpoint in checkpoints])
     for checkpoint in checkpoints:
         store.drop(checkpoint.stage)

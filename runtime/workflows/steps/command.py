@@ -92,7 +92,7 @@ class CommandStep(CallHooks):
     def _left_by_crash(self) -> Record | None:
         ctx, progress = self._ctx, self._ctx.progress
         if progress.ran:
-            if ctx.state.history.has(ctx.call_id):
+            if ctx.state.history.has_had(ctx.call_id):
                 return Record.load(progress.ran)
             if held := [q for q in ctx.state.queue.about(ctx.call_id) if q.holds_stage]:
                 return self._ended(Record.load(progress.ran), ctx.answered(held[-1]))

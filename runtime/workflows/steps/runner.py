@@ -19,6 +19,7 @@ from ..definition.schema import MAX_COMMAND, Step
 from ..record import Record, influence_of, merged
 from .command import CommandStep, unrepeated
 from .context import StepContext
+from .values import check_values
 
 _LONGEST_BACKOFF = 3600
 
@@ -119,6 +120,7 @@ class StepRunner:
         if "\0" in joined or len(joined.encode()) > MAX_COMMAND:
             message = f"`with` takes {MAX_COMMAND:,} bytes, and no NUL; use `stdin`"
             raise FumehoodError(message)
+        check_values(self._step, text, values)
         gate = gate_of(ctx, values)
         record = CommandStep(ctx, gate, text, values, stdin).run()
         return replace(record, influence=influence_of(gate.influenced_chain().others))
