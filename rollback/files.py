@@ -34,9 +34,16 @@ def file_time() -> int:
     return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
 
 
-def wait_past(moment_ns: int) -> None:
-    """Return once any change to a file gets a later time than `moment_ns`."""
-    while 0 <= moment_ns - file_time() < _LONGEST_TICK_NS:
+def wait_past(moment_ns: int, *, sample_ns: int | None = None) -> None:
+    """Return once any change to a file gets a later time than `moment_ns`.
+
+    A change time from the file system shows whether it keeps only whole seconds, or even ones.
+    That is `sample_ns`, or else the moment itself.
+    """
+    sample_ns = moment_ns if sample_ns is None else sample_ns
+    step = next((ns for ns in (2_000_000_000, 1_000_000_000) if sample_ns % ns == 0), 1)
+    moment_ns += step - 1 - moment_ns % step
+    while 0 <= moment_ns - file_time() < _LONGEST_TICK_NS + step:
         time.sleep(0.0005)
 
 

@@ -6,6 +6,8 @@ import os
 import stat
 from pathlib import Path
 
+from fumehood.rollback.files import wait_past
+
 from ..git.above import ABOVE
 from ..git.view import changing, write
 from ..plan import MountKind, MountPlan, MountStep
@@ -33,6 +35,7 @@ class StagingArea:
                 if plan.strategy.stage == "overlay":
                     place = self.scratch / f"stage-{len(self.stages)}"
                     self.stages[prefix] = Overlay(snapshot, place, view.began_ns)
+                    _await_later_times(snapshot.root, view)
                 else:
                     name = hashlib.sha256(ascii((snapshot.root, plan.home)).encode()).hexdigest()[
                         :24
@@ -94,6 +97,7 @@ class StagingArea:
         for prefix, stage in self.stages.items():
             if isinstance(stage, Overlay):
                 stage.snapshot, stage.began_ns = view.trees[prefix], view.began_ns
+                _await_later_times(stage.snapshot.root, view)
 
     def close(self) -> None:
         self._stack.close()
@@ -109,3 +113,9 @@ def _cover(stage: Overlay, plan: MountPlan) -> None:
             with changing(stage, f"{stage.snapshot.root}/{path}") as place:
                 os.makedirs(place, exist_ok=True)
                 os.setxattr(place, "user.overlay.opaque", b"y")
+
+
+def _await_later_times(root: str, view: View) -> None:
+    """An overlay tells a conflict by its time, so on whole seconds a call starts with the next."""
+    if (sample_ns := os.stat(root).st_ctime_ns) % 1_000_000_000 == 0:
+        wait_past(view.began_ns, sample_ns=sample_ns)

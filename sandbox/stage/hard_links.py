@@ -100,17 +100,36 @@ class HardLinks:
             else:
                 self._replaced.add(path)
         # A renamed file keeps its access time and, unless it was then written to, all else.
-        if not (missing := len(group) - len(copies)):
+        fates = [self._was_renamed(path) for path in group if path not in copies]
+        if not (missing := len(fates) - fates.count(False)):
             return copies
         unwritten = strays.get((old.st_mtime_ns, old.st_size), {})
         same = (path for path in _likeliest(unwritten, group) if self._is_same(path, first))
         renamed = list(islice(same, missing))
         written = strays.get((old.st_atime_ns, -1), {})
         renamed += islice(_likeliest(written, group), missing - len(renamed))
+        if len(renamed) > fates.count(True) and (copies or self._untouched[key]):
+            self._report.split_links.update(self._prefix + path for path in renamed)
         for path in renamed:
             unwritten.pop(path, None)
             written.pop(path, None)
         return copies + [path for path in renamed if path not in copies]
+
+    def _was_renamed(self, path: str) -> bool | None:
+        """Whether a file with its bytes and times is this one; None if it may as well be a copy.
+
+        To rename or link a file copies it up, which marks its folder as impure. A rename leaves a
+        whiteout of its own, whereas all removals share one.
+        """
+        folder, above = self._stage.folder, parent_of(path)
+        with contextlib.suppress(OSError):
+            if above and not self._has_origin(above):
+                return True  # Its folder was moved, and that is done file by file.
+            if "user.overlay.impure" not in os.listxattr(f"{folder}/{above}"):
+                return False
+            left = os.lstat(f"{folder}/{path}")
+            return None if stat.S_ISCHR(left.st_mode) and left.st_nlink > 1 else True
+        return True
 
     def _has_origin(self, path: str) -> bool:
         return isinstance(self._stage, Overlay) and self._stage.has_origin(path)

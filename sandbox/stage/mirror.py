@@ -88,6 +88,7 @@ class Mirror:
         if self._files != self._earlier:
             write_atomically(record, json.dumps(self._files).encode())
         self._earlier, self._linked = {}, {}
+        wait_past(max((copy[1] for _, copy in self._files.values()), default=0))
         wait_past(time.time_ns())
 
     def _folder_at(self, path: str, mode: int) -> None:
