@@ -2,7 +2,7 @@
 
 Guarantees: the team's file is replaced atomically, and only by a valid policy that an allowed
 signer has signed, that has the name which this machine follows, and that is no older than any
-installed before under that name.
+installed before under that name. Each pull is in the audit log before it changes anything.
 """
 
 import fcntl
@@ -10,7 +10,9 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from fumehood.frozen import frozen
@@ -19,13 +21,18 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state import policies
+from fumehood.runtime.state.audit import AuditLog
 from fumehood.runtime.state.policies import beside
+from fumehood.runtime.state.state import PathLike, places
+from fumehood.runtime.state.team_file import PULL_RECORD
+from fumehood.sandbox import user_name
 
 from .fetch import Origin
 from .signature import Statement, refusal, serial_at, verified
 
 VERSION = 1
 _CLOCK_SKEW = 3600
+_PUBLIC_RECORD = "installed.json"  # For users. The source, which may hold a token, is left out.
 
 
 @frozen
@@ -47,36 +54,85 @@ def pull_policy(
     ref: str | None = None,
     file: str | None = None,
     name: str | None = None,
+    home: PathLike | None = None,
 ) -> Pulled:
     """Fetch, verify and install the team's policy, as root. Arguments default to the last pull."""
+    log = _audit_log(places(home)[0])
+    facts: dict[str, object] = {"by": user_name()}  # It grows as the pull learns more.
+
+    def audit(outcome: str, **more: object) -> None:
+        log.append("policy pull", outcome=outcome, **facts, **more)
+
+    try:
+        with explained():
+            return _pull(partial(_origin, source, ref, file), name, facts.update, audit)
+    except FumehoodError as error:
+        audit("refused" if error.outcome is Outcome.REFUSED else "failed", why=str(error))
+        raise
+
+
+def _audit_log(folder: Path) -> AuditLog:
+    """Root must leave no file of its own in the state of a user who ran `sudo -E`."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_uid != os.geteuid():
+        message = f"the pull cannot be logged in {folder}, which belongs to another user"
+        raise FumehoodError(message, fix="use `sudo -H`, and leave FUMEHOOD_HOME unset")
+    return AuditLog(folder / "audit.jsonl")
+
+
+def _pull(
+    origin_after: Callable[[Origin | None], Origin],
+    name: str | None,
+    note: Callable[..., None],
+    audit: Callable[[str], None],
+) -> Pulled:
     path = Path(policies.TEAM_POLICY)
     if os.geteuid():
         message = f"only root can install {path}"
         raise FumehoodError(message, Outcome.FAILED, "run `fumehood policy pull` with sudo")
-    signers, record = _signers(path.with_name("allowed_signers")), path.with_name("pulled.json")
+    signers, record = _signers(path.with_name("allowed_signers")), path.with_name(PULL_RECORD)
     # Only root can open the lock file, since whoever can open it can hold the lock for ever.
     fd = os.open(path.with_name("pull.lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with open(fd, "rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         known, last, newest = _last_pull(record)
-        origin = _origin(known, source, ref, file)
+        origin = origin_after(known)
+        note(source=str(origin))
         policy, signature = origin.fetch()
         if policy is None:
             raise FumehoodError(f"there is no {origin.file} at {origin}. Nothing was changed")
         if signature is None:
             raise refusal("it is unsigned", "publish what `fumehood policy sign` writes beside it")
         statement, signer = verified(policy, signature, signers)
+        note(signer=signer, **asdict(statement))
         _require_current(statement, name or (last or statement).name, newest.get(statement.name))
         others = [asdict(other) for other in newest.values() if other.name != statement.name]
         parsed = parse_policy(policy, str(path), Layer.TEAM)
         changed = not path.is_file() or path.read_bytes() != policy
+        audit("installed" if changed or statement != last else "unchanged")
         # Record the serial first, so that no older policy can be pulled after a crash.
-        body = {"version": VERSION, "origin": asdict(origin), "statement": asdict(statement)}
-        body |= {"signer": signer, "others": others}
+        public = {"version": VERSION, "statement": asdict(statement), "signer": signer}
+        body = public | {"origin": asdict(origin), "others": others}
         replace_file(record, json.dumps(body, indent=1).encode())
+        replace_file(path.with_name(_PUBLIC_RECORD), json.dumps(public, indent=1).encode(), 0o644)
         replace_file(beside(str(path)), to_compiled(parsed), 0o644)
         replace_file(path, policy, 0o644)
     return Pulled(str(path), statement.name, statement.serial, statement.digest, signer, changed)
+
+
+def last_installed(path: Path) -> tuple[Statement, str, float] | None:
+    """What the last pull installed at `path`, who had signed it, and the time of that pull."""
+    if not os.path.lexists(record := path.with_name(PULL_RECORD)):
+        return None
+    record = record if os.access(record, os.R_OK) else path.with_name(_PUBLIC_RECORD)
+    try:
+        body = json.loads(record.read_bytes())
+        if body["version"] != VERSION:
+            raise FumehoodError(f"{record} is from a newer fumehood", fix="upgrade fumehood")
+        statement = Statement.parse(Statement(**body["statement"]).line())
+        return statement, body["signer"], record.stat().st_mtime
+    except (ValueError, TypeError, LookupError):
+        raise FumehoodError(f"{record} is damaged", fix="remove it, and pull again") from None
 
 
 def _signers(path: Path) -> bytes:
@@ -106,7 +162,7 @@ def _last_pull(record: Path) -> tuple[Origin | None, Statement | None, dict[str,
 
 
 def _origin(
-    known: Origin | None, source: str | os.PathLike[str] | None, ref: str | None, file: str | None
+    source: str | os.PathLike[str] | None, ref: str | None, file: str | None, known: Origin | None
 ) -> Origin:
     if source is not None:
         text = os.fspath(source)

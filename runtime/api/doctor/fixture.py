@@ -2,14 +2,15 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import field
 from pathlib import Path
 
 from fumehood.credentials import Binding
 from fumehood.frozen import frozen
 from fumehood.policy import Chain, Layer
-from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, Request
 from fumehood.runtime.gate.confining.backends import BackendChoice
 from fumehood.runtime.result import Outcome, Result
@@ -40,6 +41,17 @@ class Check:
     fix: str = ""
     place: str = ""
     """For a probe of `full`: the backend and the stage, as in `docker overlay`."""
+    facts: Mapping[str, object] = field(default_factory=dict, compare=False)
+    """For `team`: what `detail` says, as values."""
+
+
+def attempt(name: str, work: Callable[[], object], fix: str = "") -> Check:
+    """Fails if `work` does. `fix` is for an error that has none."""
+    try:
+        with explained():
+            return Check(name, "ok", str(work()))
+    except FumehoodError as error:
+        return Check(name, "failed", str(error), error.fix or fix)
 
 
 class ProbeFixture(ExitStack):

@@ -15,7 +15,7 @@ from ..output import print_json, say
 _SHOWN = (
     "time call event outcome command question by on_behalf_of why scope "
     "run workflow state requester schedule conversation skill plugin url "
-    "secret model method host port path target to error"
+    "secret model method host port path target to error serial signer"
 )
 _filters = combine(
     click.option("--subject", metavar="WHO", help="agent, or a name such as skill:acme-*."),
