@@ -56,6 +56,9 @@ class AuditLog:
             while line:
                 written = os.pwrite(fd, line, end)
                 line, end = line[written:], end + written
+        except OSError as error:
+            error.filename = str(self.path)
+            raise
         finally:
             os.close(fd)
 

@@ -6,9 +6,25 @@ import sqlite3
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
+
+WORKFLOWS_SCHEMA = ("",)  # DBOS keeps its own tables. This version is that of the values in them.
+
+
+class _Connection(sqlite3.Connection):
+    """SQLite's errors name no file, so these get its path as a note, which `explained` reads."""
+
+    path = ""
+
+    def execute(self, query: str, values: Any = (), /) -> sqlite3.Cursor:
+        try:
+            return super().execute(query, values)
+        except sqlite3.Error as error:
+            error.add_note(self.path)
+            raise
 
 
 class Database:
@@ -36,7 +52,21 @@ class Database:
             raise FumehoodError(message, Outcome.FAILED, "close that program")
 
     def open(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self._path, timeout=60, isolation_level=None, check_same_thread=False)
+        try:
+            return self._open()
+        except sqlite3.Error as error:
+            error.add_note(str(self._path))
+            raise
+
+    def _open(self) -> sqlite3.Connection:
+        db = sqlite3.connect(
+            self._path,
+            timeout=60,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=_Connection,
+        )
+        db.path = str(self._path)
         # Switching to WAL does not wait for other processes by itself.
         folder = os.open(self._path.parent, os.O_RDONLY)
         try:

@@ -14,7 +14,7 @@ from fumehood import approvals
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.kept_folder import drop
 from fumehood.runtime.result import Outcome
-from fumehood.runtime.state.database import Database
+from fumehood.runtime.state.database import WORKFLOWS_SCHEMA, Database
 from fumehood.runtime.state.state import Closing, PathLike, places
 
 from .extra import dbos, sqlalchemy
@@ -28,7 +28,7 @@ APPLICATION, WORKFLOW = "fumehood", "run"
 VERSION = "1"
 """DBOS resumes only runs of its own version, which by default changes with the source."""
 UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
-_SCHEMA = ("",)  # DBOS keeps its own tables. This version is that of the values in them.
+
 _STATES = {"ENQUEUED": "queued", "DELAYED": "queued", "CANCELLED": "cancelled"}
 
 
@@ -88,7 +88,7 @@ class RunStore(Closing):
         self.home.mkdir(0o700, parents=True, exist_ok=True)
         self.owners = Owners(self.home / "workflows.lock")
         if url is None:
-            Database(self.home / "workflows.db", _SCHEMA)()
+            Database(self.home / "workflows.db", WORKFLOWS_SCHEMA)()
             file = str(self.home / "workflows.db")
             url = sqlalchemy.URL.create("sqlite", database=file).render_as_string()
         else:

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from fumehood.policy import Chain, SandboxChoice
 from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.confining.backends import BACKENDS, BackendChoice, OnPull, default_image
 from fumehood.runtime.host.programs import find_program
 from fumehood.runtime.state.policies import Policies
@@ -14,9 +15,12 @@ from fumehood.runtime.state.state import PathLike, State, open_state, workspace_
 from fumehood.sandbox import INSTALL_BUBBLEWRAP, Limits, Stop
 
 from ..policy_tools import check_policy
-from .fixture import BUG, Check, ProbeFixture
+from .fixture import BUG, Check, ProbeFixture, attempt
 from .probes import run_probes
 from .secrets import check_secrets
+from .settings import check_task_files, check_variables
+from .stores import check_stores, check_workspace
+from .team import check_team_policy
 
 _QUICK_PROBE = """
 grep -q '^CapEff:.0*$' /proc/self/status || echo it has capabilities
@@ -42,35 +46,67 @@ def doctor(
     on_pull: OnPull | None = None,
 ) -> list[Check]:
     """Check this machine. `full` adds the containment probes on each usable backend and stage."""
-    root, requested = workspace_at(workspace), BackendChoice.of(backend, image, on_pull)
-    checks: list[Check] = []
-    by_policy = SandboxChoice("", image, None)
-    try:
-        files = check_policy(workspace=root, home=home)
-        checks.append(Check("policy", "ok", ", ".join(files) or "no file, so the defaults hold"))
-    except FumehoodError as error:
-        fix = "mend that file; nothing runs until then"
-        checks.append(Check("policy", "failed", str(error), fix))
+    root = workspace_at(workspace)
+    checks = list(check_variables())
+    if _has_failed(checks):
+        return checks
+    requested, by_policy = BackendChoice.of(backend, image, on_pull), SandboxChoice("", image, None)
+    checks.append(policy := _policy(root, home))
+    checks += check_team_policy()
     try:
         with explained(), contextlib.closing(open_state(home, root)) as state:
-            if checks[0].status == "ok":
-                policy = Policies(root, state.user_policy, {}, state.folder).current()
-                by_policy = policy.sandbox(Chain(), image)
-            checks += [Check("git", "ok", state.git), Check("state", "ok", str(state.folder))]
-            checks += check_secrets(state)
+            policies = Policies(root, state.user_policy, {}, state.folder)
+            if policy.status == "ok":
+                by_policy = policies.current().sandbox(Chain(), image)
+            checks += [Check("git", "ok", state.git), *(stores := [*check_stores(state.folder)])]
+            if not _has_failed(stores):
+                checks += [*check_secrets(state), *check_task_files(root, state.folder, home)]
+            checks += check_workspace(root)
     except FumehoodError as error:
-        return [*checks, Check("state", "failed", str(error), error.fix)]
+        fix = error.fix or "move that away, or set FUMEHOOD_HOME to another folder"
+        return [*checks, Check("state", "failed", str(error), fix)]
+    checks += _backends(state, requested, by_policy, full=full, only=bool(backend))
+    if not _has_failed(checks):
+        opened = attempt("workspace", lambda: _open_gate(root, home, policies, requested))
+        checks += [opened] if _has_failed([opened]) else []
+    return checks
+
+
+def _has_failed(checks: Iterable[Check]) -> bool:
+    return any(check.status == "failed" for check in checks)
+
+
+def _policy(root: str, home: PathLike | None) -> Check:
+    def files() -> str:
+        return ", ".join(check_policy(workspace=root, home=home)) or "no file, so the defaults hold"
+
+    return attempt("policy", files, "mend that file; nothing runs until then")
+
+
+def _open_gate(root: str, home: PathLike | None, policies: Policies, choice: BackendChoice) -> None:
+    """All that precedes a call here. The probes have a workspace and a state of their own."""
+    with (
+        contextlib.closing(open_state(home, root)) as state,
+        Gate.open(state, root, policies, choice),
+    ):
+        pass
+
+
+def _backends(
+    state: State, requested: BackendChoice, by_policy: SandboxChoice, *, full: bool, only: bool
+) -> Iterator[Check]:
+    """The one that is in use; then the others, unless `only` that is wanted."""
+    on_pull = requested.on_pull
     used = "docker" if by_policy.docker else requested.backend
     requested = replace(requested, image=by_policy.image or default_image())
-    for name in (used, *(other for other in BACKENDS if other != used and not backend)):
+    for name in (used, *(other for other in BACKENDS if other != used and not only)):
         # An image is pulled only for someone who has chosen Docker.
         choice = replace(requested, backend=name, on_pull=on_pull if name == used else _refuse_pull)
         runtime = by_policy.runtime if name == "docker" else None
         found = list(_backend(state, choice, runtime))
-        checks += found if name == used else [_unused_backend(name, found)]
-        if full and all(check.status != "failed" for check in found):
-            checks += _full(state, choice, runtime)
-    return checks
+        yield from found if name == used else [_unused_backend(name, found)]
+        if full and not _has_failed(found):
+            yield from _full(state, choice, runtime)
 
 
 def _refuse_pull(image: str, *_: int) -> None:

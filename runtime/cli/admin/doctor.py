@@ -15,6 +15,7 @@ from ..output import print_json
 from ..progress import pull_progress
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
+_SETTINGS = {"policy", "variables", "profiles"}
 _CELLS = {"ok": "stopped", "warning": "unproven", "failed": "GOT THROUGH"}
 
 
@@ -38,7 +39,7 @@ def doctor(as_json: bool, full: bool, backend: str | None, image: str | None) ->
         if probes := [check for check in checks if check.place]:
             _print_probes(probes)
     failed = {check.name for check in checks if check.status == "failed"}
-    return EXIT_CODES[Outcome.INVALID if failed == {"policy"} else Outcome.FAILED] if failed else 0
+    return EXIT_CODES[Outcome.INVALID if failed <= _SETTINGS else Outcome.FAILED] if failed else 0
 
 
 def _print_probes(probes: Sequence[Check]) -> None:
