@@ -69,6 +69,7 @@ class History:
         """
         self._database, self._on_recovery, self.cap = database, on_recovery, cap
         self._store, self._locks = ObjectStore(folder, git), Locks(folder / "lock")
+        self._spared: dict[object, set[str]] = {}
         self._journals = self._store.journals
         self._journals.mkdir(parents=True, exist_ok=True)
         self._sets = ChangeSets(self._store, equivalent, blobs_for_all=blobs_for_all)
@@ -149,6 +150,15 @@ class History:
         if os.path.exists(archive) and call_id not in self._log.calls():
             self._store.discard(archive)
 
+    @contextlib.contextmanager
+    def sparing(self) -> Iterator[None]:
+        """Until it ends, no apply here evicts a checkpoint that was made within it."""
+        self._spared[key := object()] = set()
+        try:
+            yield
+        finally:
+            del self._spared[key]
+
     def apply(
         self, changes: ChangeSet, call_id: str, label: str, chain: Sequence[str]
     ) -> dict[str, int]:
@@ -168,10 +178,13 @@ class History:
         with self.lock(root):
             self._log.update_location(root)
             self._run_transaction(changes, self._store.archive(call_id, "before"), record)
+            for made in (groups := list(self._spared.values())):
+                made.add(call_id)
             if self._log.total() <= self.cap:
                 return {}
             self._may_prune = True
-            return retention.evict(self._log, self._store, self._locks, self.cap, call_id)
+            spared = set[str]().union(*groups)
+            return retention.evict(self._log, self._store, self._locks, self.cap, call_id, spared)
 
     def _run_transaction(
         self, changes: ChangeSet, archive: str, record: Callable[[str, int], None]

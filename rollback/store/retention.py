@@ -13,17 +13,23 @@ MAX_RECOVERABLE = 20
 
 
 def evict(
-    log: CheckpointLog, store: ObjectStore, locks: Locks, cap: int, newest: str
+    log: CheckpointLog,
+    store: ObjectStore,
+    locks: Locks,
+    cap: int,
+    newest: str,
+    spared: Collection[str],
 ) -> dict[str, int]:
     """Take from whichever workspace uses most. Returns how many each has lost.
 
-    The checkpoint `newest` stays, and so do those of a workspace that is within its share.
+    The checkpoints `newest` and `spared` stay, and so do those of a workspace within its share.
     """
     usage = log.usage()
     left = {path: log.least_recent_first(path)[::-1] for path in usage}
     own = next((path for path, rows in left.items() if rows[0].id == newest), None)
     if own:
         del left[own][0]
+    left = {path: [c for c in rows if c.id not in spared] for path, rows in left.items()}
     share, evicting = cap // len(usage), defaultdict[str, list[Checkpoint]](list)
     while candidates := [path for path in usage if left[path]]:
         path, total = max(candidates, key=usage.__getitem__), sum(usage.values())

@@ -161,7 +161,9 @@ class Chat(Closing):
 
     def _do(self, work: Callable[[TurnRunner], TaskResult], turn: int) -> TaskResult:
         seconds = self.profile.max_seconds
-        with self._exclusive(), contextlib.closing(Task(self._top)) as task:
+        # Otherwise a model could make a deletion final by filling the checkpoints with junk.
+        sparing = self._state.history.sparing()
+        with self._exclusive(), sparing, contextlib.closing(Task(self._top)) as task:
             stop = self._stop = StopToken()
             runner = TurnRunner(self._top, task, stop)
             progress, hooks = runner.active.progress, runner.active.hooks
