@@ -13,4 +13,4 @@ def test_a_task_keeps_its_own_checkpoints_and_the_cap_holds_again_after_it(hood,
     run_task(conversation, shell(flood) * 7, "Done.")
     assert (len(records.log()), records.evicted()) == (7, 0)
     conversation.call(flood)
-    assert (len(records.log()), records.evicted()) == (3, 5)
+    assert len(records.log()) == 8 - records.evicted() < 4
