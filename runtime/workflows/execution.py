@@ -162,10 +162,11 @@ class Execution:
 
         saved = StepProgress(**self._progress.get(key, {}))
         ctx = StepContext(self._shared, unit, key, saved, store)
+        source = self._run_state.source
         ctx.emit("started")
         try:
             with explained():
-                record = StepRunner(ctx, unit.step).run() if unit.step else self._plan(ctx)
+                record = StepRunner(ctx, unit.step, source).run() if unit.step else self._plan(ctx)
         except ExpressionError as error:
             record = Record.failed(str(error), Outcome.INVALID)
         except FumehoodError as error:

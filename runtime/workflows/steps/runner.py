@@ -1,7 +1,8 @@
 """Runs one step from start to record: its gate, its retries and its `until` loop."""
 
+import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from fumehood.runtime.gate import Gate, Principal
 from fumehood.runtime.gate.call import longest_wait
 from fumehood.runtime.gate.proposal import Proposal, put
 from fumehood.runtime.result import Denial, Outcome, count, listed
+from fumehood.runtime.state.diffs import Line, lines_of
 
 from ..definition.expressions import as_text
 from ..definition.schema import MAX_COMMAND, Step
@@ -42,8 +44,11 @@ def gate_of(ctx: StepContext, variables: Mapping[str, str] | None = None) -> Gat
     return gate
 
 
-def approval(ctx: StepContext, proposal: Proposal) -> Record:
-    """Asks under the current local policy, which may be stricter than where it was first asked."""
+def approval(ctx: StepContext, proposal: Proposal, source: str = "") -> Record:
+    """Asks under the current local policy, which may be stricter than where it was first asked.
+
+    A second approver has not seen the run start, and so also gets its inputs and `source`.
+    """
     gate = gate_of(ctx)
     decision = gate.policies.current().decide(gate.chain(), Action.TOOL, "approve")
     if decision.verdict is Verdict.DENY:
@@ -62,6 +67,8 @@ def approval(ctx: StepContext, proposal: Proposal) -> Record:
             )
             for item in proposal.items
         ]
+        if terms.other_approver:
+            proposal = replace(proposal, lines=[*proposal.lines, *_run_lines(ctx, source)])
         key = f"{ctx.key} other" if terms.other_approver else ctx.key
         question = put(gate, replace(proposal, items=items, key=key, content={"run": ctx.spec.id}))
         ctx.save_append("asked", question.id, leave=question.id)
@@ -72,11 +79,19 @@ def approval(ctx: StepContext, proposal: Proposal) -> Record:
     return Record.failed(f'{why}: "{question.why}"' if question.why else why, Outcome.REFUSED)
 
 
+def _run_lines(ctx: StepContext, source: str) -> Iterator[Line]:
+    for name, value in ctx.spec.inputs.items():
+        yield "note", f"The input {name}: {json.dumps(value, ensure_ascii=False)}"
+    if source:
+        yield "note", "A yes lets this workflow go on:"
+        yield from (("context", line) for line in lines_of(source))
+
+
 class StepRunner:
     """Attempts a step until it succeeds, or has no retries or rounds left."""
 
-    def __init__(self, ctx: StepContext, step: Step) -> None:
-        self._ctx, self._step = ctx, step
+    def __init__(self, ctx: StepContext, step: Step, source: str) -> None:
+        self._ctx, self._step, self._source = ctx, step, source
 
     def run(self) -> Record:
         ctx = self._ctx
@@ -108,7 +123,8 @@ class StepRunner:
         rule = f'{ctx.spec.file}  "The workflow asks. A yes lets it go on, and grants nothing."'
         item = Item("approve", target, rule, open_seconds=step.timeout)
         label = f"step {ctx.unit.name} of run {ctx.spec.id}"
-        return approval(ctx, Proposal("approve", "asks whether to go on", label, [item], lines))
+        proposal = Proposal("approve", "asks whether to go on", label, [item], lines)
+        return approval(ctx, proposal, self._source)
 
     def _command(self, text: str, stdin: str = "") -> Record:
         ctx, names = self._ctx, self._names()
