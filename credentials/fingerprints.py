@@ -96,6 +96,11 @@ class Matcher:
         """The secrets that it can find."""
         return {whole.name for whole in self.fingerprints if whole.forms}
 
+    @cached_property
+    def of_random(self) -> "Matcher":
+        """For the values that cannot be guessed."""
+        return Matcher(whole for whole in self.fingerprints if whole.is_random)
+
     def find(self, data: bytes) -> list[tuple[int, int, str]]:
         """The start, end and secret's name of each match, in order, and the longer first."""
         anchors = self._by_anchor if len(data) < _LARGE else self._pairs.anchors_in(data)

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import h11
 
-from .contract import Outbound, RefusedError, host_and_port
+from .contract import AllowedRequest, Outbound, RefusedError, host_and_port
 from .dial import Dialer, credentials_for
 from .exchange import MAX_HEAD, Peer, both_ways, exchange, header, request_head
 from .naming import TLS_HANDSHAKE, is_loopback, must_agree, normal_target, parse_host, server_name
@@ -107,14 +107,14 @@ class ProxyConnection:
     async def _tunnel_to(self, host: str, port: int, *, by_connect: bool = False) -> None:
         far = None
         if not self._authorizer.inspects(host, port):
-            await self._dialer.admit(Outbound(host, port))
+            allowed = await self._dialer.admit(Outbound(host, port))
             far = await self._dialer.dial(host, port, "https")
         try:
             if by_connect:
                 await self._client.send(h11.Response(status_code=200, reason=b"OK", headers=[]))
                 self._client.leave_http()
             if far:
-                await both_ways(self._checked_pump(host, far), pump(far, self._stream))
+                await both_ways(self._checked_pump(host, far, allowed), pump(far, self._stream))
                 return
         except _PlainHttpError:
             if far and not self._dialer.upstream(host, port, "http"):
@@ -131,11 +131,12 @@ class ProxyConnection:
         self._client = Peer(self._stream, h11.SERVER)
         await self._requests(Route(host, port, name), port)
 
-    async def _checked_pump(self, host: str, far: ByteStream) -> None:
+    async def _checked_pump(self, host: str, far: ByteStream, allowed: AllowedRequest) -> None:
         """In some protocols the server speaks first, so there is no telling when this begins."""
         if await self._is_tls(no_timeout=True):
             name = await self._with_timeout(server_name(self._stream))
             must_agree(name or host, host, "SNI")
+            await pump(self._stream, far)
         else:
             first = await self._stream.receive()
             while _HTTP_START.fullmatch(first) and (more := await self._stream.receive()):
@@ -144,7 +145,7 @@ class ProxyConnection:
             # Each request on it names a host, so each is seen. The host's own ports stay raw.
             if _HTTP_LINE.match(first) and not is_loopback(host):
                 raise _PlainHttpError
-        await pump(self._stream, far)
+            await pump(self._stream, far, allowed.checked)
 
     async def _requests(self, fixed: Route | None, port: int, *, may_tunnel: bool = False) -> None:
         client, first = self._client, True

@@ -48,6 +48,8 @@ class AllowedRequest:
     secrets: tuple[str, ...] = ()
     scrubber: Callable[[bool], Scrubber] | None = None
     """Makes one for each part of the response. It is told whether bytes may not be held back."""
+    checked: Callable[[bytes], bytes] = bytes
+    """Is given each piece of the body, or of a connection without TLS. It may refuse the rest."""
 
 
 class RefusedError(Exception):

@@ -91,7 +91,7 @@ async def exchange(
         return
     # A server may answer before the body is there: with 100 Continue, or with a no.
     await server.send(head)
-    upload = asyncio.create_task(_upload(client, server, timeout))
+    upload = asyncio.create_task(_upload(client, server, allowed, timeout))
     response = asyncio.create_task(_respond(client, server, allowed))
     try:
         await asyncio.wait((upload, response), return_when=asyncio.FIRST_COMPLETED)
@@ -104,9 +104,11 @@ async def exchange(
         await asyncio.gather(upload, response, return_exceptions=True)
 
 
-async def _upload(client: Peer, server: Peer, timeout: float) -> None:
+async def _upload(client: Peer, server: Peer, allowed: AllowedRequest, timeout: float) -> None:
     while True:
         event = await client.next(timeout)
+        if isinstance(event, h11.Data):
+            allowed.checked(event.data)
         try:
             await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
         except OSError:

@@ -143,6 +143,7 @@ class EgressAuthorizer:
             raise RefusedError(403, "what this server may do has changed since it started")
         out, relevant = outbound, self._relevant_secrets(outbound.host, outbound.port)
         request = (out.host, out.port, out.target, out.headers)
+        checked = self._copy_check(out)
         carried = self.placeholders.carried(*request) if out.protected and relevant else {}
         answers, nets = self._answers, [self._decide(access, out) for access in self._net_accesses]
         place = host_and_port(out.host, out.port, (443,))
@@ -178,7 +179,19 @@ class EgressAuthorizer:
         if carried:
             target, headers = self.placeholders.swap(*request, lambda s: values[s.binding.name])
         watched = relevant or (self._proxy_has_password and not out.protected)
-        return AllowedRequest(target, headers, tuple(carried), self._scrubber if watched else None)
+        scrubber = self._scrubber if watched else None
+        return AllowedRequest(target, headers, tuple(carried), scrubber, checked)
+
+    def _copy_check(self, out: Outbound) -> Callable[[bytes], bytes]:
+        """Refuses a head with a copied secret, and returns the check for what follows the head."""
+        if not (stored := self._state.redactor.stored()) or not stored.of_random:
+            return bytes
+        from .copied_secrets import CopyCheck
+
+        subject = self._call.chain.names[-1]
+        check = CopyCheck(self._state, stored.of_random, out, subject, self._refusal)
+        check(b"\n".join([out.target, *(part for pair in out.headers for part in pair), b""]))
+        return check
 
     def _run_connect_hook(self, out: Outbound) -> None:
         if self._before_connect:
