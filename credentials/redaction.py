@@ -86,12 +86,14 @@ class Stream:
         self._redactor, self._same_length, self._eager = redactor, same_length, eager
         self._tail = b""  # What may be the start of a value.
         self._sent = 0  # How much of that has been passed on.
+        self.has_redacted = False
 
     def feed(self, data: bytes) -> bytes:
         if not (self._tail or self._redactor.forms or self._redactor.stored()):
             return data
         data, sent = self._tail + data if self._tail else data, self._sent
         clean = self._redactor.redact(data, same_length=self._same_length)
+        self.has_redacted |= clean != data
         if not self._same_length:
             while clean[:sent] != data[:sent]:  # A marker begins within what was passed on.
                 sent -= 1

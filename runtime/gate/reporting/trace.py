@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fumehood.credentials import Redactor, Stream
+from fumehood.credentials import EAGER, Redactor, Stream
 from fumehood.runtime.host.output import Output
 from fumehood.runtime.result import Denial, Result, hosts_of, listed
 from fumehood.sandbox import Streams
@@ -12,7 +12,7 @@ from fumehood.sandbox import Streams
 from ..confining.egress import EgressAuthorizer
 from ..request import InProcessTool
 
-_EAGER = 3  # A typed letter must echo at once, even if a secret starts with it.
+_REDACTED = "a secret's value was redacted from the output. Files keep their real content."
 
 
 class Trace:
@@ -20,9 +20,8 @@ class Trace:
 
     def __init__(self, streams: Streams, redactor: Redactor) -> None:
         self._outputs = Output(streams.stdout), Output(streams.stderr)
-        self._filters = [
-            Stream(redactor, eager=_EAGER if streams.pty else 0) for _ in self._outputs
-        ]
+        # A typed letter must echo at once, even if a secret starts with it.
+        self._filters = [Stream(redactor, eager=EAGER if streams.pty else 0) for _ in self._outputs]
         self.streams = replace(streams, stdout=self._sink(0), stderr=self._sink(1))
         """The caller's, with known secrets taken out of the output, and a part of it kept."""
         self.egress: EgressAuthorizer | None = None
@@ -44,6 +43,8 @@ class Trace:
             if rest := stream.flush():
                 with contextlib.suppress(BrokenPipeError):
                     output(rest)
+        if any(stream.has_redacted for stream in self._filters):
+            self.notes.append(_REDACTED)
         if self.egress:
             self.egress.ended.set()
         return b"\n".join(map(bytes, self._outputs))
