@@ -169,11 +169,11 @@ def _hidden(view: View, strategy: Strategy) -> Iterator[MountStep]:
     masked = sorted(item for item in view.hidden.items() if item[0] not in view.injected)
     for count, (path, is_folder) in enumerate(masked):
         # In a mirror a mask only makes the stand-in read-only, and tells when it is opened.
-        if count < MAX_MASKS or not _is_mirrored(view, strategy, path) or path in view.replaced:
+        if count < MAX_MASKS or not _is_mirrored(view, strategy, path) or path in view.scrubbed:
             yield MountStep(
                 MountKind.HIDDEN if is_folder else MountKind.MASK,
                 path,
-                view.replaced.get(path, b""),
+                view.scrubbed[path].shown if path in view.scrubbed else b"",
             )
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import astuple, field, replace
 from functools import partial
 from typing import Any
@@ -10,11 +10,14 @@ from typing import Any
 from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
 from fumehood.frozen import frozen
 from fumehood.policy import Chain, Policy, ReadAccess, Subject
-from fumehood.rollback import Change
+from fumehood.rollback import ChangeSet
+from fumehood.runtime.errors import explained
 from fumehood.runtime.result import Denial
+from fumehood.runtime.state.diffs import Line
 from fumehood.runtime.state.notifier import guarded_for
 from fumehood.runtime.state.policies import Policies, given_as_text, given_from_text
 from fumehood.runtime.state.state import State, number_setting
+from fumehood.sandbox import Report
 
 from .approval.answerer import Answerer
 from .judging.approved import unapproved
@@ -135,12 +138,13 @@ class Call:
         policies = Policies(workspace, state.user_policy, self.policies.given, state.folder)
         return replace(self, workspace=workspace, policies=policies)
 
-    def judge(self, state: State, changes: Sequence[Change]) -> Judgement:
-        """By the policy and the workspace as they are now."""
+    def judge(self, state: State, made: ChangeSet | Report) -> Judgement:
+        """The files and commits of a call, by the policy and the workspace as they are now."""
         from .judging.aliases import Aliases  # A call that changes nothing needs none of these.
         from .judging.guards import Guards
         from .judging.path_verdicts import PathVerdicts
 
+        changes = made.manifest.changes if isinstance(made, ChangeSet) else made.changes
         policy, root = self.policies.current(), self.workspace
         read_access = ReadAccess(policy, self.chain)
         layout = state.scanner.layout(root, read_access)
@@ -154,8 +158,25 @@ class Call:
         verdicts = PathVerdicts(policy, self.chain, read_access, guards, aliases, self.toolchain)
         ungranted, ignored = partial(self.ungranted, state), partial(state.history.ignored, root)
         judgement = judge(changes, verdicts, self.verdicts, ungranted, ignored)
+        if layout.git_folders or any(".git/" in change.path for change in changes):
+            from .judging.commits import judge_commits
+            from .judging.repositories import repositories
+
+            for repository in repositories(state, made, judgement.changes, layout.git_folders):
+                judge_commits(repository, judgement, verdicts, self.verdicts, ungranted)
         judgement.denials += unapproved(policy, self.chain) or self.broken_pin(policy)
         return judgement
+
+    def commit_lines(self, state: State, changes: ChangeSet, paths: Set[str]) -> Iterator[Line]:
+        """The diff of what was committed or staged at these paths, if the files do not show it."""
+        from .judging.commits import commit_lines
+        from .judging.repositories import repositories
+
+        with explained():
+            access = ReadAccess(self.policies.current(), self.chain)
+            others = state.scanner.layout(self.workspace, access).git_folders
+            for repository in repositories(state, changes, changes.manifest.changes, others):
+                yield from commit_lines(repository, paths)
 
     def broken_pin(self, policy: Policy) -> list[Denial]:
         if not (broken := policy.broken_pin(self.chain)):

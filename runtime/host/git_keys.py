@@ -8,6 +8,8 @@ Keys are as git lists them: the section and the name are in lower case.
 
 import re
 
+from fumehood.sandbox.git.credentials import SECRET_VALUE
+
 _SECTIONS = (
     "add advice alias am apply attr author blame branch checkout clean clone color column commit "
     "committer diff difftool feature fetch filter format fsck grep hook i18n index init "
@@ -33,13 +35,7 @@ _NAMES = {
 }
 """The allowed keys of further sections, in any subsection."""
 _SECRET_WORDS = ("token", "passw", "secret", "credential", "apikey", "header")
-_SECRET_VALUE = (
-    r"(?i:https?://[^/\s]*@|://[^/\s]*:[^/\s]*@|authorization|bearer\s|extraheader|credential\."
-    r"|(token|passw(or)?d|passphrase|secret|api[_-]?key)\w*(\s*[=:]|\"\s*:)"
-    r"|--[\w-]*(token|passw|secret|key)[\w-]*\s+\S|\s(-u|--user)[\s=]*[^\s:]+:\S)"
-    r"|\b(gh[oprsu]_|github_pat_|glpat-|xox[abps]-|sk-|hf_|AKIA)[\w-]{8}"
-    r"|(?<![\w/])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{24}"  # Random, and no part of a path.
-)
+_SECRET_VALUE = rf"(?i:https?://[^/\s]*@|://[^/\s]*:[^/\s]*@)|{SECRET_VALUE}"
 _COMMANDS = (
     r"alias\..+|filter\..+\.(clean|smudge|process)|merge\..+\.driver|hook\..+\.command"
     r"|diff\.(external|.+\.(command|textconv))|lfs\.extension\..+\.(clean|smudge)"

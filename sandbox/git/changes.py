@@ -22,14 +22,17 @@ from ..view.snapshot import TreeSnapshot, join
 from .above import ABOVE
 from .index import EMPTY_BLOBS, GitIndex, GitReader, IndexEntry, is_among, is_index, is_shared_index
 from .layout import MAX_SETTINGS, Repository, path_in, read_file, read_index
+from .scrubbed import check_edits
 from .spec import Above
-from .view import DEFAULT_IGNORE, HiddenFiles, Repositories, write
+from .view import DEFAULT_IGNORE, HiddenFiles, Injected, Repositories, write
 
 
 def check_git(
-    git: GitIndex, spec: Spec, area: StagingArea, repositories: Repositories, report: Report
+    git: GitIndex, spec: Spec, area: StagingArea, injected: Injected, report: Report
 ) -> None:
     """Amends the report: what cannot be applied goes into its `hidden_changes`."""
+    repositories = injected.repositories
+    check_edits(injected.scrubbed, spec.workspace, report)
     checker = _Checker(git, spec, area, report)
     checker.find_new_git_folder()
     checker.check_stand_ins(repositories)

@@ -4,12 +4,14 @@ Every pointer (a `.git` file or symlink, `commondir`, `alternates`) is hostile. 
 say where one leads. Whether to show that place is the caller's decision.
 """
 
+import contextlib
+import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from fumehood.frozen import frozen
-from fumehood.rollback.change import Workspace
+from fumehood.rollback.change import Workspace, ancestors_of
 from fumehood.rollback.files import open_file
 
 from ..errors import SandboxError
@@ -19,11 +21,6 @@ from ..view.snapshot import TreeSnapshot, join
 MAX_SETTINGS = 1 << 20
 MAX_INDEX = 512 << 20
 _MAX_ALTERNATES, _MAX_ALTERNATES_BYTES = 32, 1 << 16
-_CREDENTIAL = re.compile(
-    # A name with a password, or a token in the place of the name. A plain name may stay.
-    rb"(?im)(?:(?<=http://)|(?<=https://))(?:[^/\s:]*:[^/\s]*|[^/\s]{20,})@"
-    rb"|^[ \t]*(?:extraheader|[\w-]*(?:password|pass|token))[ \t]*=.*$"
-)
 
 
 @frozen
@@ -78,6 +75,17 @@ def read_file(path: str, limit: int) -> bytes:
             return file.read(limit)
     except OSError:
         return b""
+
+
+def write_file(place: str, data: bytes, mode: int, mtime_ns: int) -> None:
+    """A new file in a stage. git compares the index's time with its files' times, so it is set."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(place)
+    with open(place, "xb") as made:
+        made.write(data)
+        made.flush()
+        os.fchmod(made.fileno(), mode & 0o777)
+        os.utime(made.fileno(), ns=(mtime_ns, mtime_ns))
 
 
 def read_index(path: str) -> bytes:
@@ -150,15 +158,45 @@ def git_folders(snapshot: TreeSnapshot) -> list[str]:
     return [f for f in snapshot.holding("HEAD") if has(f, "objects", "commondir")]
 
 
-def scrubbed_settings(snapshot: TreeSnapshot, folders: Iterable[str]) -> dict[str, bytes]:
-    """Each `config` in these folders that holds a credential, by absolute path, without it."""
-    found = {}
-    for path in (join(folder, "config") for folder in folders):
-        if snapshot.kind(path) == "f":
-            text, count = _CREDENTIAL.subn(b"", read_file(f"{snapshot.root}/{path}", MAX_SETTINGS))
-            if count:
-                found[f"{snapshot.root}/{path}"] = text
-    return found
+def outermost_git_folders(snapshot: TreeSnapshot) -> list[str]:
+    """Also those that git would not accept as they are, since a call can take one apart."""
+    named = (join(top, ".git") for top in snapshot.holding(".git"))
+    parts = ("objects", "commondir", "refs", "config")
+    found = {folder for folder in named if folder in snapshot.folders}
+    found.update(
+        f for f in snapshot.holding("HEAD") if any(snapshot.kind(join(f, name)) for name in parts)
+    )
+    return sorted(f for f in found if not f or found.isdisjoint(("", *ancestors_of(f))))
+
+
+def repositories_in(snapshot: TreeSnapshot) -> Iterator[tuple[str, list[str]]]:
+    """Each git folder that has objects, with the working trees whose `.git` leads to it."""
+    tops: dict[str, list[str]] = {}
+    for folder in snapshot.holding(".git"):
+        repository = Repository.at(join(snapshot.root, folder).rstrip("/"))
+        tops.setdefault(repository.common, []).append(repository.top)
+    pending = outermost_git_folders(snapshot)
+    for folder in pending:
+        kinds = snapshot.folders[folder].kinds
+        inside = [join(folder, name) for name in kinds]
+        has_more = not kinds.keys().isdisjoint(("HEAD", "config", "refs", "index"))
+        if "objects" in kinds and (has_more or f"/{folder}".endswith("/.git")):
+            common = join(snapshot.root, folder).rstrip("/")
+            yield common, tops.get(common, [])
+            inside = [join(folder, "modules")]
+        pending += [path for path in inside if path in snapshot.folders]
+
+
+def working_trees(common: str, settings: bytes) -> list[str]:
+    """Those that a git folder with these settings has by its place or by name, the main first."""
+    named = re.findall(rb'(?im)^[ \t]*worktree[ \t]*=[ \t]*"?([^\0\r\n"]+)', settings)
+    tops = [os.path.dirname(common)] if common.endswith("/.git") else []
+    tops += [_resolved(common, path.strip()) for path in named]
+    above, is_module, name = common.rpartition("/.git/modules/")
+    if is_module:  # `git submodule deinit` leaves only the name.
+        tops.append(f"{above}/{name.replace('/modules/', '/')}")
+    linked = map(_pointer, glob.glob(f"{glob.escape(common)}/worktrees/*/gitdir"))
+    return list(dict.fromkeys([*tops, *map(os.path.dirname, filter(None, linked))]))
 
 
 def may_name_hooks(top: str) -> bool:

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 from fumehood.frozen import frozen
 from fumehood.rollback.change import folders_above
@@ -41,6 +42,15 @@ class Above:
     """Equal keys mean equal answers from `hides`."""
 
 
+class HistoryGuard(Protocol):
+    """Says which git folders hold what a rule hides."""
+
+    notes: list[str]
+    """On those that it has hidden."""
+
+    def hides(self, common: str, tops: Sequence[str]) -> bool: ...
+
+
 @frozen
 class GitSpec:
     """The settings, templates and outside data that git has in one sandbox."""
@@ -56,6 +66,8 @@ class GitSpec:
     above: Above | None = None
     may_show_committed: Callable[[str], bool] = lambda _: False
     """Whether a hidden file, by its absolute path, may be shown as the index has it."""
+    history: HistoryGuard | None = None
+    """None if no rule restricts reading."""
     notes: tuple[str, ...] = ()
     """What git inside lacks. It is told if the call changes git's data."""
 

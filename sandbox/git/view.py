@@ -27,8 +27,17 @@ from ..stage.base import Stage
 from ..view.scanner import InjectedFile, View
 from ..view.snapshot import join
 from .above import ABOVE
-from .index import GitIndex, GitReader, IndexEntry, may_track
-from .layout import MAX_SETTINGS, Repository, alternates, git_folders, read_file, read_index
+from .index import GitIndex, GitReader, IndexEntry, is_among, may_track
+from .layout import (
+    MAX_SETTINGS,
+    Repository,
+    alternates,
+    git_folders,
+    read_file,
+    read_index,
+    write_file,
+)
+from .scrubbed import ScrubbedFile
 
 USER_SETTINGS = f"{RUNTIME}/git/config"
 DEFAULT_IGNORE = f"{RUNTIME}/git/ignore"
@@ -73,6 +82,15 @@ class HiddenFiles:
 Repositories = Mapping[Repository, HiddenFiles]
 
 
+@frozen
+class Injected:
+    """What one call's stage was given for git, and `changes.py` has to take out again."""
+
+    repositories: Repositories
+    scrubbed: Mapping[str, ScrubbedFile]
+    """The files with a credential that the call can write to, by absolute path."""
+
+
 class GitView:
     """Prepares git's stand-in files, index and settings for each call."""
 
@@ -80,8 +98,8 @@ class GitView:
         self._git = git
         self._known: dict[Repository, tuple[object, HiddenFiles]] = {}
 
-    def prepare(self, spec: Spec, view: View) -> tuple[Repositories, dict[str, bytes]]:
-        """Fills in what `view` injects. Returns the repositories, and all of git's settings."""
+    def prepare(self, spec: Spec, view: View) -> tuple[Injected, dict[str, bytes]]:
+        """Fills in what `view` injects. Returns what that is, and all of git's settings."""
         found = {}
         for top, paths in _hidden_by_top(view).items():
             repository = Repository.at(top)
@@ -92,12 +110,15 @@ class GitView:
                     view.edited.append(f"{top}/{path}")
             if hidden.marked_index:
                 view.injected[repository.index] = hidden.marked_index
-        return found, _files(spec, view, found)
+        scrubbed = {p: file for p, file in view.scrubbed.items() if _is_writable(spec, view, p)}
+        for path, file in scrubbed.items():
+            view.injected[path] = InjectedFile(file.shown, file.mode, file.mtime_ns)
+        return Injected(found, scrubbed), _files(spec, view, found)
 
     def _hidden_files(
         self, spec: Spec, view: View, repository: Repository, paths: frozenset[str]
     ) -> HiddenFiles:
-        if not paths or view.kind(repository.index) != "f":
+        if not paths or view.kind(repository.index) != "f" or is_among(repository.own, view.hidden):
             return HiddenFiles(paths)
         shown = (
             {path for path in paths if _may_stand_in(spec, view, f"{repository.top}/{path}")}
@@ -140,6 +161,13 @@ def _hidden_by_top(view: View) -> dict[str, frozenset[str]]:
         if "/.git/" not in f"/{path}/":
             found.setdefault(top, set()).add(absolute[len(top) + 1 :])
     return {top: frozenset(paths) for top, paths in found.items()}
+
+
+def _is_writable(spec: Spec, view: View, path: str) -> bool:
+    """Whether a scrubbed file is in a staged git folder. Any other is masked, and so read-only."""
+    is_in_git = "/.git/" in path or within(path, spec.workspace.git_dir or "/.git")
+    is_staged = view.kind(path) == "f" and path in view.hidden
+    return is_in_git and is_staged and view.scrubbed[path].real is not None
 
 
 def _may_stand_in(spec: Spec, view: View, path: str) -> bool:
@@ -232,11 +260,4 @@ def changing(stage: Stage, absolute: str) -> Iterator[str]:
 
 
 def write(place: str, file: InjectedFile) -> None:
-    """git compares the index's time with its files' times, so each is set."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(place)
-    with open(place, "xb") as made:
-        made.write(file.data)
-        made.flush()
-        os.fchmod(made.fileno(), file.mode & 0o777)
-        os.utime(made.fileno(), ns=(file.mtime_ns, file.mtime_ns))
+    write_file(place, *file)

@@ -19,8 +19,9 @@ from fumehood.frozen import frozen
 
 from ..errors import SandboxError
 from ..git.above import ABOVE, TreeAbove
-from ..git.layout import git_folders, may_name_hooks, scrubbed_settings
-from ..git.spec import Above
+from ..git.layout import git_folders, may_name_hooks, repositories_in
+from ..git.scrubbed import ScrubbedFile, Scrubber
+from ..git.spec import Above, GitSpec
 from ..spec import RUNTIME, Mount, ReadAccess, Spec, within
 from .hard_links import HardLinks
 from .index import Hides, TreeIndex
@@ -70,8 +71,8 @@ class View:
     """Of the scanner's events, at that moment."""
     hidden: dict[str, bool] = field(default_factory=dict)
     """Absolute paths, and whether each is a folder."""
-    replaced: dict[str, bytes] = field(default_factory=dict)
-    """Those of the hidden files that are not shown empty."""
+    scrubbed: dict[str, ScrubbedFile] = field(default_factory=dict)
+    """Those of the hidden files that are shown without their credentials."""
     specials: list[str] = field(default_factory=list)
     """Sockets and FIFOs in the mounts: dead behind an overlay, but alive behind a bind."""
     absent: list[str] = field(default_factory=list)
@@ -102,7 +103,7 @@ class TreeScanner:
         self._state, self._cache = str(state), state / "cache"
         self._indexes: OrderedDict[tuple[Mount, str, bool], TreeIndex] = OrderedDict()
         self._lock, self.events = threading.Lock(), FolderEvents()
-        self._hard_links = HardLinks()
+        self._hard_links, self._scrubber = HardLinks(), Scrubber()
 
     def close(self) -> None:
         self.events.close()
@@ -127,14 +128,6 @@ class TreeScanner:
             tuple(top for top in tree.holding(".git") if may_name_hooks(f"{tree.root}/{top}")),
         )
 
-    def hidden_above(self, above: Above, mounted: list[str]) -> list[str]:
-        """The tracked files above the workspace that are hidden or missing, by absolute path."""
-        shown, _ = self._snapshot_above(above, mounted)
-        hidden = set(shown.of_kind("FLD"))
-        unseen = (p for p in above.tracked.files if not shown.kind(p) or p in hidden)
-        paths = (f"{above.top}/{path}" for path in unseen)
-        return [path for path in paths if not any(within(path, top) for top in mounted)]
-
     def view(self, spec: Spec) -> View:
         root, git_dir = spec.workspace.root, spec.workspace.git_dir
         _check_showable(root)
@@ -145,7 +138,7 @@ class TreeScanner:
         trees = {
             prefix: self._snapshot(mount, spec.read_access) for prefix, mount in staged.items()
         }
-        mounts = list(spec.mounts)
+        mounts = [mount for mount in spec.mounts if mount.path != git_dir]  # It is staged.
         for venv in trees[""].holding("pyvenv.cfg"):
             mounts += base_python(f"{root}/{venv}", spec.user_home)
         aliases = {m.name: m.path for m in mounts if m.name != m.path}
@@ -163,12 +156,6 @@ class TreeScanner:
         searched = [
             (mount, self._snapshot(mount, spec.read_access)) for mount in self._search(view, spec)
         ]
-        for snapshot in trees.values():
-            view.replaced |= scrubbed_settings(snapshot, git_folders(snapshot))
-        for mount, snapshot in searched:
-            if mount.path in spec.git.templates:
-                view.replaced |= scrubbed_settings(snapshot, [""])
-        view.hidden |= dict.fromkeys(view.replaced, False)
         view.specials = [f"{s.root}/{path}" for _, s in searched for path in s.of_kind("sS")]
         for mount, snapshot in (*zip(staged.values(), trees.values(), strict=True), *searched):
             self._hide(view, mount, snapshot, spec.read_access)
@@ -178,8 +165,29 @@ class TreeScanner:
         view.hidden |= dict.fromkeys(withheld, True)
         if view.shows(self._state):
             view.hidden[self._state] = True
+        self._hide_in_git(view, spec.git, searched)
         _drop_covered(view)
         return view
+
+    def _hide_in_git(
+        self, view: View, git: GitSpec, searched: list[tuple[Mount, TreeSnapshot]]
+    ) -> None:
+        """History that holds what a rule hides, and credentials."""
+        own = [*view.trees.values(), *(tree for mount, tree in searched if not mount.toolchain)]
+        for tree in own if git.history else ():
+            for common, tops in repositories_in(tree):
+                if git.history and git.history.hides(common, tops):
+                    view.hidden[common] = True
+        trees = [*view.trees.values(), *(tree for _, tree in searched)]
+
+        def shows(path: str) -> bool:
+            holding = (tree for tree in trees if path.startswith(tree.root + "/"))
+            return any(tree.kind(path[len(tree.root) + 1 :]) == "f" for tree in holding)
+
+        for tree in trees:
+            found = self._scrubber.find(tree, shows, [""] if tree.root in git.templates else [])
+            view.scrubbed |= {p: file for p, file in found.items() if p not in view.hidden}
+        view.hidden |= dict.fromkeys(view.scrubbed, False)
 
     def _add_above(self, view: View, above: Above) -> None:
         """Its stage takes the place of any mount of that folder."""

@@ -82,7 +82,7 @@ def land_later(
     """
     history = state.history
     changes = history.refit(shown)
-    judgement = call.judge(state, changes.manifest.changes)
+    judgement = call.judge(state, changes)
     if len(judgement.changes) < len(changes.manifest.changes):
         whole, changes = changes, history.refit(changes, judgement.changes)
         history.drop(whole.digest)

@@ -105,7 +105,7 @@ def _judge(
     state: State, call: Call, report: Report, read_access: ReadAccess
 ) -> tuple[Judgement, list[Denial]]:
     """Also returns the denials that only the stage can show, and so no later judgement."""
-    judgement = call.moved_to(state, report.workspace.root).judge(state, report.changes)
+    judgement = call.moved_to(state, report.workspace.root).judge(state, report)
     denials = [*touched_hidden(report, call, read_access), *_keep_within_folder(call, judgement)]
     names, redactor = [secret.binding.name for secret in state.secrets()], state.redactor
     if names or redactor.values:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from fumehood.approvals import Answer, Question, State as Status, shortened
 from fumehood.rollback import Change, ChangeSet, folder_identity
@@ -74,7 +75,9 @@ class ApprovalService:
             yield from (("added", f"+{line}") for line in lines_of(question.context["content"]))
         elif question.holds_stage and question.state is Status.WAITING:
             delicate = {item.target for item in question.items if not item.grantable}
-            lines = stage_lines(self._history, self._held_changes(question), delicate)
+            changes, asked = self._held_changes(question), {i.target for i in question.items}
+            committed = Call.behind(question, self._state).commit_lines(self._state, changes, asked)
+            lines = chain(committed, stage_lines(self._history, changes, delicate))
             yield from self._state.redacted(lines, question.context["known"])
 
     def put_to(
@@ -205,7 +208,9 @@ class ApprovalService:
             return True  # The call is judged again when it is tried again.
         # The policy may have come to forbid grants since the question was put.
         return (
-            not Call.behind(question, self._state).judge(self._state, self._changes(question)).asks
+            not Call.behind(question, self._state)
+            .judge(self._state, self._held_changes(question))
+            .asks
         )
 
     def _close(self, question: Question, status: Status, why: str = "", by: str = "") -> None:

@@ -2,18 +2,17 @@
 
 Guarantees: the repository above a subfolder is shown to `agent` alone, or by a rule; data that a
 `.git` or its alternates merely point to is shown only after a yes; and no yes shows a folder
-that the policy denies.
+that the policy denies, or history that `git_history.py` hides.
 """
 
 import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from fumehood.approvals import Item, Scope, Shape
 from fumehood.frozen import frozen
-from fumehood.policy import ReadAccess
+from fumehood.policy import Policy, ReadAccess
 from fumehood.rollback import Workspace
 from fumehood.runtime.host.git_config import MAX_FILE, Copier, UserSettings
 from fumehood.runtime.host.programs import find_program
@@ -45,10 +44,6 @@ _BORROWED = (
     'built-in  "The repository borrows objects from here. A yes shows all the history that they '
     'hold."'
 )
-_HOLDS_DENIED = (
-    'built-in  "A rule hides files that the repository above tracks. A yes lets the call use the '
-    'repository, and so read them from its history."'
-)
 _PASSED = frozenset(
     {f"GIT_{who}_{what}" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL", "DATE")}
     | {f"GIT_{kind}_PATHSPECS" for kind in ("LITERAL", "GLOB", "NOGLOB", "ICASE")}
@@ -79,21 +74,28 @@ class GitAccess:
     def __init__(self, state: StateFolder, root: str) -> None:
         self._state, self._home = state, user_home()
         self._settings = UserSettings(find_program("git", root) or state.git, self._home)
-        self._tracked: dict[bool, tuple[object, TrackedPaths | None]] = {}
+        self._tracked: tuple[object, TrackedPaths | None] = None, None
         self._policies: dict[str, Policies] = {}
 
     def grant(
         self, root: str, call: Call, read_access: ReadAccess, asker: Asker, request: Request
     ) -> GitGrant | Result:
         """A command that names git waits for any yes. Another runs without what needs one."""
-        repository, above, asks = self._repository(root, call, read_access), None, {}
-        if repository:
-            asks = dict(self._asks(root, repository, read_access))
+        repository, above, history = self._repository(root, call, read_access), None, None
+        top = repository.top if repository else root
+        policies = self._policies_up_to(root, top, call, read_access)
+        sights = [read_access, *(ReadAccess(policy, call.chain) for policy in policies)]
+        if any(sight.has_rules for sight in sights):
+            from .git_history import HistoryGuard
+
+            key = ascii([root, *(sight.key for sight in sights)])
+            policies = [call.policies.current(), *policies]
+            history = HistoryGuard(self._state, root, call.chain, policies, key)
+        if repository and history and history.hides(repository.common, [repository.top]):
+            repository = None
         if repository and repository.top != root:
-            sights = self._sights_above(root, repository.top, call, read_access)
             above = self._above(root, repository, sights)
-            if self._holds_denied(root, repository, above, sights):
-                asks.update([_ask("use", repository.common, _HOLDS_DENIED)])
+        asks = dict(self._asks(root, repository, read_access)) if repository else {}
         if asks and _names_git(request):
             if unanswered := asker.request_approval(call, "call", asks):
                 return asker.service.outcome_of(unanswered)
@@ -116,6 +118,7 @@ class GitAccess:
             templates=tuple(copy.templates),
             borrowed=tuple(borrowed),
             above=above,
+            history=history,
             may_show_committed=read_access.is_only_built_in,
             notes=(*copy.notes, *self._named_outside(repository, places, read_access)),
         )
@@ -187,30 +190,30 @@ class GitAccess:
             if not read_access.shows(folder, folder, is_folder=True):
                 yield _ask("read", folder, _BORROWED)
 
-    def _tracked_in(self, repository: Repository, *, expanded: bool = False) -> TrackedPaths | None:
+    def _tracked_in(self, repository: Repository) -> TrackedPaths | None:
         """None if git cannot read the index."""
         try:
             status = os.lstat(repository.index)
         except FileNotFoundError:
             return TrackedPaths(b"")
         key = (repository, status.st_ino, status.st_ctime_ns, status.st_size)
-        if (known := self._tracked.get(expanded, (None, None)))[0] != key:
+        if (known := self._tracked)[0] != key:
             with self._state.git_index.reader(repository) as reader:
-                names = reader.names(read_index(repository.index), expanded=expanded)
-            known = self._tracked[expanded] = key, None if names is None else TrackedPaths(names)
+                names = reader.names(read_index(repository.index))
+            known = self._tracked = key, None if names is None else TrackedPaths(names)
         return known[1]
 
-    def _sights_above(
+    def _policies_up_to(
         self, root: str, top: str, call: Call, read_access: ReadAccess
-    ) -> list[ReadAccess]:
+    ) -> list[Policy]:
         """What would be hidden with a folder above as the workspace is hidden from here too."""
-        folder, sights = root, [read_access]
+        folder, policies = root, []
         while folder != top:
             folder = os.path.dirname(folder)
             has_project = os.path.lexists(f"{folder}/{PROJECT_POLICY}")
             if has_project or (folder == top and read_access.has_rules):
-                sights.append(ReadAccess(self._policies_at(folder, call).current(), call.chain))
-        return sights
+                policies.append(self._policies_at(folder, call).current())
+        return policies
 
     def _above(self, root: str, repository: Repository, sights: list[ReadAccess]) -> Above:
         def hides(path: str, is_folder: bool) -> bool:
@@ -219,20 +222,6 @@ class GitAccess:
         top, tracked = repository.top, self._tracked_in(repository) or TrackedPaths(b"")
         key = ascii((root, [read_access.key for read_access in sights]))
         return Above(top, tracked, sights[0].shows(top, top, is_folder=True), hides, key)
-
-    def _holds_denied(
-        self, root: str, repository: Repository, above: Above, sights: list[ReadAccess]
-    ) -> bool:
-        """Whether a rule hides a tracked file above the workspace. `git show` would print it."""
-        if not (ruled := [read_access for read_access in sights if read_access.has_rules]):
-            return False
-        above = replace(above, tracked=self._tracked_in(repository, expanded=True) or above.tracked)
-        hidden = self._state.scanner.hidden_above(above, [root, repository.common])
-        return any(
-            read_access.forbids(path) and not read_access.is_only_built_in(path)
-            for path in hidden
-            for read_access in ruled
-        )
 
     def _policies_at(self, folder: str, call: Call) -> Policies:
         if folder not in self._policies:

@@ -6,7 +6,8 @@ path is judged under each of its names.
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 
 from fumehood.rollback import Change, Entry, Kind, ancestors_of
 from fumehood.sandbox import WorkspaceLayout, within
@@ -66,10 +67,13 @@ class Aliases:
 
     def leads_to(self, change: Change) -> str | None:
         """Where a new link leads once all the changes have landed; None if it has no end."""
-        return _follow(f"{self._root}/{change.path}", self._root, self._after)[0]
+        after = ChainMap({change.path: change.after}, self._after)  # A commit's is in no file.
+        return _follow(f"{self._root}/{change.path}", self._root, after)[0]
 
 
-def _follow(path: str, root: str, changed: dict[str, Entry | None]) -> tuple[str | None, list[str]]:
+def _follow(
+    path: str, root: str, changed: Mapping[str, Entry | None]
+) -> tuple[str | None, list[str]]:
     """Where an absolute path ends, and every place on the way."""
     done, pending, way, hops = "", path.split("/")[::-1], list[str](), 0
     while pending:
@@ -88,7 +92,7 @@ def _follow(path: str, root: str, changed: dict[str, Entry | None]) -> tuple[str
     return done or "/", way
 
 
-def _target(path: str, root: str, changed: dict[str, Entry | None]) -> str | None:
+def _target(path: str, root: str, changed: Mapping[str, Entry | None]) -> str | None:
     if path.startswith(f"{root}/") and (inside := path[len(root) + 1 :]) in changed:
         entry = changed[inside]
         return entry.content if entry and is_link(entry) else None

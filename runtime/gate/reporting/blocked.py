@@ -85,7 +85,10 @@ def blocked(
 def git_notes(report: Report, spec: Spec, output: bytes) -> Iterator[str]:
     """Where git inside could not do what it does outside."""
     root, top = spec.workspace.root, top_of(spec.workspace.root)
-    if b"not a git repository" in output and top not in (None, root) and not spec.git.above:
+    history = spec.git.history.notes if spec.git.history else []
+    if history and re.search(rb"\bgit\b", os.fsencode(" ".join(spec.argv)) + b" " + output):
+        yield from history
+    elif b"not a git repository" in output and top not in (None, root) and not spec.git.above:
         yield (
             "the repository starts above the workspace, out of sight; run fumehood at its top, "
             f"or allow `read` of {top}/**."

@@ -65,9 +65,7 @@ def notes_on(report: Report, spec: Spec, output: bytes) -> list[str]:
     if report.stage == "overlay" and b"Value too large for defined data type" in output:
         notes.append(FOREIGN_OWNER)
     if report.hidden and b"Device or resource busy" in output:
-        notes.append(
-            "hidden files, and a git config with a credential, cannot be moved or replaced."
-        )
+        notes.append("hidden files cannot be moved or replaced.")
     return notes
 
 

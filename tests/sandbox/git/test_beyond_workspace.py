@@ -57,7 +57,11 @@ def test_what_a_rule_hides_at_the_top_is_hidden_from_below(staged, below, rule):
     options = below if rule == "project" else below | {"policy": policy}
     assert staged.call("cat ../../lib/c; eval g''it show :lib/c", **options).stdout == b""
     script = "cat ../../lib/c; echo 2 > a; git commit -qam x"
-    staged.records(**below).allow(staged.call(script, **options).question)
+    result = staged.call(script, **options)
+    assert (result.question, f'read: ["{staged.ws}/.git"]' in result.summary()) == (None, True)
+    accepting = staged.policy({"who": "*", "allow": {"read": [f"{staged.ws}/.git"]}}, name="b.yaml")
+    options = below | {"policy": [accepting] if rule == "project" else [policy, accepting]}
+    script = script.replace("echo 2", "echo 3")
     assert staged.ok(script, **options) == ""
     assert staged.git("show", "--format=", "--name-status") == "M\tpkg/app/a\n"
 
@@ -262,13 +266,13 @@ def test_a_large_hole_in_a_file_above_is_not_read(staged, below):
 
 
 @pytest.mark.parametrize("index", ["--sparse-index", "--no-sparse-index"])
-def test_a_denied_file_above_is_asked_about_though_it_is_not_checked_out(hood, index):
+def test_a_denied_file_above_hides_the_history_though_it_is_not_checked_out(hood, index):
     hood.repository(FILES)
     hood.git("sparse-checkout", "set", index, "pkg")
     for denied, output in (("other", b"1\n"), ("lib", b"")):
         policy = hood.policy({"who": "*", "deny": {"read": [f"{hood.ws}/{denied}/**"]}})
         result = hood.call("git show HEAD:lib/c", workspace=hood.ws / "pkg/app", policy=policy)
-        assert (result.stdout, bool(result.question)) == (output, not output)
+        assert (result.stdout, "was not shown" in result.summary()) == (output, not output)
 
 
 def test_an_index_above_that_is_mostly_a_hole_stops_the_call(hood):

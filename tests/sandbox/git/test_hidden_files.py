@@ -256,9 +256,14 @@ def test_a_stand_in_never_comes_from_objects_that_the_call_cannot_read(hood, poi
 
 @pytest.fixture
 def denied(staged):
-    """The options for a call from which a rule hides a tracked folder and a tracked file."""
+    """The options for a call from which a rule hides tracked files, but not their history."""
     staged.repository({"a": "1\n", "customers/c.csv": "CANARY", "d/.env": "CANARY", "far/b": "1"})
-    return {"policy": staged.policy({"who": "*", "deny": {"read": ["customers/**", "d/.env"]}})}
+    rule = {
+        "who": "*",
+        "deny": {"read": ["customers/**", "d/.env"]},
+        "allow": {"read": ["**/.git"]},
+    }
+    return {"policy": staged.policy(rule)}
 
 
 @pytest.mark.parametrize("sparse", [False, True])

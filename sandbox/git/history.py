@@ -1,0 +1,218 @@
+"""Finding out whether a repository has ever held a path that must not be read.
+
+Guarantees: every object counts, whether or not a ref leads to it, and so do borrowed objects and
+the indexes; and a repository that git cannot search counts as holding such a path.
+
+What was searched is saved, so that only new objects are searched next time.
+"""
+
+import contextlib
+import glob
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from fumehood.rollback.files import CHUNK, is_settled, open_file
+
+from ..errors import SandboxError
+from ..scratch import write_atomically
+from .index import GitIndex, GitReader, as_lines, required
+from .layout import Repository, alternates, read_index
+
+IsDenied = Callable[[str], bool]
+"""Takes a path in the repository."""
+
+UNSEARCHABLE = ""
+_VERSION = 1
+_SECONDS = 600
+_OBJECT_FILE = r"[0-9a-f]{2}/[0-9a-f]{38,62}|pack/[^/]*\.idx"
+
+
+@dataclass(slots=True)
+class _Search:
+    """How far one repository has been searched."""
+
+    stamp: str = ""
+    """Of its object folders and indexes. Empty if they had changed too recently to tell."""
+    files: list[str] = field(default_factory=list)
+    """The loose objects and packs."""
+    tree: str = ""
+    """One with no such path, from which the next search starts."""
+    found: str | None = None
+
+
+def denied_path(
+    git: GitIndex, common: str, tops: Sequence[str], is_denied: IsDenied, key: str, cache: Path
+) -> str | None:
+    """One such path, or `UNSEARCHABLE`. Equal keys mean equal answers from `is_denied`."""
+    name = hashlib.sha256(ascii((_VERSION, common, tops, key)).encode()).hexdigest()[:32]
+    saved, last = cache / f"history-{name}.json", _Search()
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        last = _Search(**json.loads(saved.read_bytes()))
+    stores = [f"{common}/objects", *alternates(f"{common}/objects")]
+    if os.path.isfile(stores[-1]):
+        return UNSEARCHABLE
+    folders = [f for store in stores for f in glob.glob(f"{glob.escape(store)}/*/")]
+    indexes = [f"{common}/index", *glob.glob(f"{glob.escape(common)}/worktrees/*/index")]
+    stamp = _stamp([*folders, *indexes])
+    if stamp and stamp == last.stamp:
+        return last.found
+    files = set(_object_files(folders))
+    if last.found == UNSEARCHABLE or (last.found and not files.issuperset(last.files)):
+        last = _Search()  # The path may have been purged.
+    now = _Search(stamp, sorted(files), last.tree, last.found)
+    if now.found is None:
+        try:
+            with git.reader(Repository(common, common, common)) as reader:
+                objects = _listed(reader, files.difference(last.files))
+                now.found = _search(reader, now, objects, indexes, tops, is_denied)
+        except SandboxError:
+            now.found = UNSEARCHABLE
+    with contextlib.suppress(OSError):  # It only saves time.
+        write_atomically(saved, json.dumps(asdict(now)).encode())
+    return now.found
+
+
+def _stamp(paths: Collection[str]) -> str:
+    marks = []
+    for path in sorted(paths):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            if not is_settled(status.st_ctime_ns):
+                return ""
+            marks.append((path, status.st_ino, status.st_ctime_ns))
+    return hashlib.sha256(ascii(marks).encode()).hexdigest()
+
+
+def _object_files(folders: Collection[str]) -> Iterator[str]:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            names = (f"{os.path.basename(folder[:-1])}/{name}" for name in os.listdir(folder))
+            found = (name for name in names if re.fullmatch(_OBJECT_FILE, name))
+            yield from (folder + name.partition("/")[2] for name in found)
+
+
+def _listed(reader: GitReader, files: Collection[str]) -> dict[str, tuple[str, int]]:
+    """The type and size of each object in these files."""
+    packs = reader.folder / "new/objects/pack"
+    packs.mkdir()
+    loose = []
+    for number, file in enumerate(files):
+        if file.endswith(".idx"):
+            for end in (".idx", ".pack"):
+                (packs / f"{number}{end}").symlink_to(file.removesuffix(".idx") + end)
+        else:
+            loose.append("".join(file.split("/")[-2:]))
+    command = ("cat-file", "--batch-check", "--buffer")
+    listing = required(reader.run(*command, feed=as_lines(loose))) if loose else b""
+    if len(loose) < len(files):
+        every = ("--batch-all-objects", "--unordered")
+        listing += required(reader.run(*command, *every, objects="new/objects", seconds=_SECONDS))
+    rows = re.findall(r"(\w+) (\w+) (\d+)\n", listing.decode())
+    return {name: (kind, int(size)) for name, kind, size in rows}
+
+
+def _search(
+    reader: GitReader,
+    search: _Search,
+    objects: dict[str, tuple[str, int]],
+    indexes: Sequence[str],
+    tops: Sequence[str],
+    is_denied: IsDenied,
+) -> str | None:
+    """Takes each object that it can name out of `objects`."""
+    empty = reader.id_of("tree")
+    start = search.tree if search.tree and reader.resolved([search.tree], "tree") else empty
+    commits = [name for name, (kind, _) in objects.items() if kind == "commit"]
+    roots = _trees_of(reader, commits)
+    for is_left_over in (False, True):  # No commit has those, as after `git write-tree`.
+        trees = [name for name, (kind, _) in objects.items() if kind == "tree"]
+        chain = trees if is_left_over else roots
+        if found := _first(_paths_in(reader, [start, *chain], objects), is_denied):
+            return found
+    search.tree = roots[-1] if roots else start
+    for index in filter(os.path.isfile, indexes):
+        if found := _first(_paths_staged(reader, index, search.tree, objects), is_denied):
+            return found
+    unnamed = {name: size for name, (kind, size) in objects.items() if kind == "blob" and size}
+    lfs = f"{os.path.dirname(indexes[0])}/lfs/objects"
+    return _file_among(unnamed, reader.hash_name, lfs, tops, is_denied) if unnamed else None
+
+
+def _first(paths: set[str], is_denied: IsDenied) -> str | None:
+    return next(filter(is_denied, sorted(paths)), None)
+
+
+def _trees_of(reader: GitReader, commits: Collection[str]) -> list[str]:
+    """Oldest first, so that each differs little from the one before it."""
+    if not commits:
+        return []
+    command = ("rev-list", "--stdin", "--no-walk", "--reverse", "--format=%T")
+    listing = required(reader.run(*command, feed=as_lines(commits), seconds=_SECONDS))
+    trees = dict.fromkeys(re.findall(r"(?m)^[0-9a-f]+$", listing.decode()))
+    return list(reader.resolved(trees, "tree"))  # A partial clone lacks some.
+
+
+def _paths_in(
+    reader: GitReader, chain: Sequence[str], objects: dict[str, tuple[str, int]]
+) -> set[str]:
+    """Each path that the later trees have and the first has not. Each shows up in some step."""
+    if len(chain) < 2:
+        return set()
+    feed = as_lines([f"{one} {other}" for one, other in itertools.pairwise(chain)])
+    command = ("diff-tree", "--stdin", "-r", "-t", "--raw", "--no-renames", "--diff-filter=d", "-z")
+    listing = required(reader.run(*command, feed=feed, seconds=_SECONDS))
+    for tree in chain:
+        objects.pop(tree, None)
+    paths = set()
+    for row in re.finditer(rb":\d+ (\d+) \w+ (\w+) \w\0([^\0]*)\0", listing):
+        objects.pop(row[2].decode(), None)
+        if row[1] != b"040000":
+            paths.add(row[3])
+    return set(map(os.fsdecode, paths))
+
+
+def _paths_staged(
+    reader: GitReader, index: str, tree: str, objects: dict[str, tuple[str, int]]
+) -> set[str]:
+    for half in glob.glob(f"{glob.escape(os.path.dirname(index))}/sharedindex.*"):
+        (reader.folder / os.path.basename(half)).write_bytes(read_index(half))
+    command = ("diff-index", "--cached", "--raw", "--no-renames", "--diff-filter=d", "-z", tree)
+    listing = required(reader.run_on(read_index(index), *command))
+    rows = re.findall(rb":\d+ \d+ \w+ (\w+) \w\0([^\0]*)\0", listing)
+    for blob, _ in rows:
+        objects.pop(blob.decode(), None)
+    return {os.fsdecode(path) for _, path in rows}
+
+
+def _file_among(
+    blobs: dict[str, int], hash_name: str, lfs: str, tops: Sequence[str], is_denied: IsDenied
+) -> str | None:
+    """A file that was added and then unstaged has left its content, but not its name."""
+    large = {Path(p).name: os.path.getsize(p) for p in glob.glob(f"{glob.escape(lfs)}/*/*/*")}
+    sizes = {*blobs.values(), *large.values()}
+    for top in tops:
+        for folder, folders, names in os.walk(top):
+            folders[:] = (name for name in folders if name != ".git")
+            for file in (f"{folder}/{name}" for name in names):
+                with contextlib.suppress(OSError):
+                    size, path = os.lstat(file).st_size, file[len(top) + 1 :]
+                    if size not in sizes or not is_denied(path):
+                        continue
+                    blob = _digest(file, hash_name, b"blob %d\0" % size)
+                    if blob in blobs or (large and _digest(file, "sha256", b"") in large):
+                        return path
+    return None
+
+
+def _digest(path: str, hash_name: str, header: bytes) -> str:
+    digest = hashlib.new(hash_name, header)
+    with open_file(path) as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
