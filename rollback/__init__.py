@@ -19,6 +19,7 @@ from .errors import BusyError, ConflictError, NoCheckpointError, RollbackError
 from .files import open_file
 from .git_data import is_git_object
 from .history import DEFAULT_CAP, History
+from .store.authors import AuthoredFile
 from .store.checkpoints import SCHEMA, Checkpoint, Recoverable
 from .store.locks import EVERYTHING
 from .store.manifest import Manifest

@@ -29,6 +29,7 @@ from .changesets import ChangeSet, ChangeSets
 from .errors import BusyError, ConflictError, NoCheckpointError, RollbackError
 from .files import wait_past
 from .store import retention
+from .store.authors import AuthorLog
 from .store.checkpoints import Checkpoint, CheckpointLog, Recoverable
 from .store.locks import EVERYTHING, Locks
 from .store.manifest import Manifest
@@ -80,6 +81,10 @@ class History:
     @property
     def _log(self) -> CheckpointLog:
         return CheckpointLog(self._database())
+
+    @property
+    def authors(self) -> AuthorLog:
+        return AuthorLog(self._database())
 
     @contextlib.contextmanager
     def lock(self, workspace: str, *, wait: bool = True) -> Iterator[bool]:
@@ -316,6 +321,7 @@ class History:
         """
         remove_stale_journals(self._journals)
         forgotten, has_garbage = retention.sweep(self._log, self._store, held, older_than)
+        self.authors.sweep()
         self._may_prune = has_garbage or thorough
         return forgotten
 

@@ -42,13 +42,20 @@ class ReadMonitor:
         self._new_files = deque[NewFile]()
         self._suspects: dict[str, str] = {}
         """Paths that have held hidden content with no mask, each with its hidden name."""
-        self._unread = {p for p in spec.tracked if view.kind(p) == "f" and p not in view.hidden}
+        self._tracked, self._unread = set[str](), set[str]()
+        self._track(view)
         tracked = sorted(set(map(_folder_of, self._unread)), key=len)
         self._folders = {*tracked[:MAX_TRACKED_FOLDERS], *self._likely_folders()}
-        self._untracked = -1  # How many watches had been lost at the last check.
         self._neighbours: list[ReadMonitor] = []
         self.exposed: str | None = None
         """The hidden path that the command may have read."""
+
+    def _track(self, view: View) -> None:
+        paths = set(self._spec.tracked()) - self._tracked
+        if new := {path for path in paths if view.kind(path) == "f" and path not in view.hidden}:
+            self._tracked |= new
+            self._unread |= new
+        self._untracked = -1  # How many watches had been lost when `_unread` was last searched.
 
     def _likely_folders(self) -> Iterator[str]:
         """Where people save secrets. There, a command that leaves the new file alone goes on."""
@@ -122,11 +129,13 @@ class ReadMonitor:
         if version == self._version or (periodic and began < self._next_scan):
             return
         try:
-            hidden = (
-                self._view.hidden if self._has_moved() else self._scanner.view(self._spec).hidden
-            )
+            view = self._view if self._has_moved() else self._scanner.view(self._spec)
         except (OSError, SandboxError):
             hidden = self._view.hidden if self._has_moved() else {self._spec.workspace.root: True}
+        else:
+            hidden = view.hidden
+            if self._area.plan.strategy.stage == "overlay" or self._spec.service:
+                self._track(view)
         for path in hidden.keys() - self._view.hidden.keys():
             self._suspect(f"{path}/" if hidden[path] else path, path)
         self._version, self._next_scan = version, began + (time.monotonic() - began) * _REST

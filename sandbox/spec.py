@@ -116,8 +116,9 @@ class Spec:
     server: Callable[[RunningServer], None] | None = None
     """Set for a service that others connect to, and told when it runs. If its command succeeds
     and leaves processes behind, it lasts as long as they do."""
-    tracked: Collection[str] = ()
-    """Files that `on_read` is told of when the command opens them, before more output passes."""
+    tracked: Callable[[], Collection[str]] = tuple
+    """Gives the files that `on_read` is told of when the command opens them, before more of its
+    output passes. It is asked again after each change on the host."""
     on_read: Callable[[Collection[str]], object] = lambda _: None
 
 

@@ -54,6 +54,41 @@ SCHEMA = (
         last_ns INTEGER NOT NULL
     );
     """,
+    # Version 3. These rows outlast their checkpoints; see authors.py.
+    """
+    CREATE TABLE authors (        -- calls that wrote unreviewed text, or replaced some
+        call TEXT PRIMARY KEY,
+        workspace BLOB NOT NULL,
+        git_dir BLOB NOT NULL,
+        identity TEXT NOT NULL,
+        authors TEXT NOT NULL,    -- JSON
+        is_applied INTEGER NOT NULL,
+        is_listed INTEGER NOT NULL
+    );
+    CREATE TABLE authored (
+        call TEXT NOT NULL,
+        path BLOB NOT NULL,
+        size INTEGER NOT NULL,
+        mtime_ns INTEGER,
+        blob TEXT NOT NULL DEFAULT '',
+        old_size INTEGER NOT NULL DEFAULT 0,
+        old_blob TEXT NOT NULL DEFAULT '',
+        is_searched INTEGER NOT NULL DEFAULT 0,
+        replaced_by TEXT
+    );
+    CREATE INDEX by_call ON authored (call);
+    CREATE TRIGGER on_apply AFTER INSERT ON checkpoints BEGIN
+        UPDATE authors SET is_applied = 1 WHERE call = NEW.id;
+    END;
+    CREATE TRIGGER on_reversal AFTER UPDATE OF undone ON checkpoints BEGIN
+        UPDATE authors SET is_applied = NOT NEW.undone WHERE call = NEW.id;
+    END;
+    INSERT INTO authors
+    SELECT id, workspace, x'', identity, (
+        SELECT json_group_array('' || json_array(value)) FROM json_each(about, '$.chain') WHERE key
+    ), NOT undone, 0
+    FROM checkpoints WHERE json_array_length(about, '$.chain') > 1;
+    """,
 )
 _NEXT = "(SELECT coalesce(max(moved), 0) + 1 FROM checkpoints)"
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from fumehood.policy import Action, Chain, Policy, Verdict
 from fumehood.policy.rule import SKILLS
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, InternalRequest, Principal, Request, Signals, Streams
+from fumehood.runtime.gate.authorship import authored_files
 from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.gate.request import prepares
 from fumehood.runtime.result import Outcome, Result
@@ -26,8 +26,16 @@ from .tools import Caller
 @explained()
 def menu_for(gate: Gate) -> SkillIndex:
     policy, chain = gate.policies.current(), gate.chain()
-    hides = partial(_is_hidden, policy, chain) if policy.restricts(chain, Action.READ) else None
+    is_restricted, offered = policy.restricts(chain, Action.READ), list[str]()
+
+    def hides(folder: str) -> bool:
+        is_hidden = is_restricted and _is_hidden(policy, chain, folder)
+        offered.extend(() if is_hidden else [folder])
+        return is_hidden
+
     menu = SkillIndex.of(gate.root, gate.state.folder, hides)
+    if offered and authored_files(gate.state, gate.root):  # A model reads their descriptions.
+        gate.load([str(f.resolve()) for folder in offered if (f := manifest_in(Path(folder)))])
     return approved_of(menu, gate, policy) if SKILLS in policy.locks else menu
 
 

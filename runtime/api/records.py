@@ -13,6 +13,7 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.applying.held import land_later, refused
 from fumehood.runtime.gate.applying.undo import Checkpoint, Reversal, checkpoint_of, reverse
 from fumehood.runtime.gate.approval.service import ApprovalService, Ask
+from fumehood.runtime.gate.authorship import authored_files, subjects_of
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.cleanup import KEEP_DAYS, clean
 from fumehood.runtime.result import Denial, Outcome, Result
@@ -32,6 +33,15 @@ class Recoverable:
     chain: tuple[str, ...]
     command: str
     files: int
+
+
+@frozen
+class UnreviewedFile:
+    """A file whose readers are influenced by `subjects`. `id` is its path in the workspace."""
+
+    id: str
+    subjects: tuple[str, ...]
+    calls: tuple[str, ...]
 
 
 class Records(OnState):
@@ -109,6 +119,32 @@ class Records(OnState):
     def redo(self, checkpoint_id: str | None = None) -> Reversal:
         """Redo a checkpoint; by default the one that was undone last."""
         return reverse(self._state, self._root, "redo", checkpoint_id)
+
+    @explained()
+    def unreviewed(self) -> list[UnreviewedFile]:
+        """The files of the workspace that influence whoever reads them, by path."""
+        by_path: dict[str, list[rollback.AuthoredFile]] = {}
+        for file in authored_files(self._state, self._root, below=[self._root]):
+            by_path.setdefault(os.path.relpath(file.path, self._root), []).append(file)
+        return [
+            UnreviewedFile(
+                path,
+                tuple(dict.fromkeys(subject.name for subject in subjects_of(files))),
+                tuple(dict.fromkeys(file.call for file in files)),
+            )
+            for path, files in sorted(by_path.items())
+        ]
+
+    @explained()
+    def mark_reviewed(self, *paths: PathLike) -> int:
+        """End the influence of these files and folders of the workspace. Returns how many files."""
+        tops = [os.path.realpath(os.path.join(self._root, path)) for path in paths]
+        files = authored_files(self._state, self._root, below=tops)
+        cleared = sorted({os.path.relpath(file.path, self._root) for file in files})
+        if files:
+            self._state.audit.append("reviewed", workspace=self._root, paths=cleared)
+            self._history.authors.clear(files)
+        return len(cleared)
 
     @explained()
     def evicted(self) -> int:

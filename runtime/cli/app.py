@@ -17,9 +17,9 @@ from .output import say
 from .progress import StatusLine
 
 _COMMANDS = (
-    "agents approvals audit bundle chat conversations diff doctor exec gc grants jobs log mcp "
-    "memory plugin policy profile recover redo resume run schedule secret skill trust undo "
-    "worker workflow"
+    "agents approvals audit bundle chat conversations diff doctor exec gc grants influence jobs "
+    "log mcp memory plugin policy profile recover redo resume run schedule secret skill trust "
+    "undo worker workflow"
 )
 
 
@@ -45,6 +45,8 @@ def _module_of(command: str) -> ModuleType | None:
             from .chat import conversations as module
         case "doctor":
             from .admin import doctor as module
+        case "influence":
+            from .changes import influence as module
         case "jobs":
             from .workflows import jobs as module
         case "mcp":

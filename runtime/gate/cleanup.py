@@ -12,6 +12,7 @@ from fumehood.runtime.state.state import State
 from fumehood.sandbox.stage.kept_files import forget_kept_files
 
 from .approval.service import ApprovalService
+from .authorship import list_older
 
 KEEP_DAYS = 30
 _DAY = 86400
@@ -28,6 +29,7 @@ def clean(state: State, keep_days: float, *, thorough: bool) -> int | None:
             return None
         waiting = (*ApprovalService(state).waiting(), *state.queue.overdue())
         held = {q.context["stage"]: q.call for q in waiting if q.holds_stage}
+        list_older(state)
         forgotten = state.history.gc(held, age, thorough=thorough)
     state.queue.forget_closed()
     keep_reserve(state.folder)

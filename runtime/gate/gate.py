@@ -1,6 +1,6 @@
 """The gate as its callers see it. `steps.py` has what it does with a call."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from fumehood.sandbox import Streams
 from .approval.asker import Asker
 from .approval.service import Ask
 from .authority import Authority
+from .authorship import authored_files, subjects_of
 from .cleanup import clean_if_due
 from .confining.backends import BackendChoice, Backends
 from .confining.confinement import Confinement, Confinements
@@ -57,7 +58,9 @@ class Gate(CallContext):
             backends = stack.enter_context(closing(Backends(state, choice)))
             backends.runner(policies.current(), chain)
             asker, outside = Asker(state, ask, wait), OutsideWrites(state.folder, root)
-            yield cls(authority, root, policies, state, asker, backends, confinements, outside)
+            gate = cls(authority, root, policies, state, asker, backends, confinements, outside)
+            gate.load(gate.principal.own_folders)
+            yield gate
 
     def derive(
         self,
@@ -71,9 +74,11 @@ class Gate(CallContext):
         authority = self.authority.derive(
             principal, depth=depth, folder=folder, own_influence=own_influence
         )
+        child = replace(self, authority=authority)
         if principal:
             self.confinements.of(authority.chain())
-        return replace(self, authority=authority)
+            child.load(principal.own_folders)
+        return child
 
     def led_by(self, principal: Principal) -> "Gate":
         """See `Authority.led_by`."""
@@ -127,6 +132,12 @@ class Gate(CallContext):
 
     def influence(self, subjects: Iterable[Subject]) -> None:
         self.authority.influence.add(subjects)
+
+    def load(self, paths: Collection[str]) -> None:
+        """For files and folders whose text is taken as instructions, with no call to read them."""
+        if paths:
+            files = authored_files(self.state, self.root, self.chain().others, paths)
+            self.influence(subjects_of(files))
 
     def call(self, request: AnyRequest) -> Result:
         with ExitStack() as cleanup:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from fumehood.approvals import new_id
 from fumehood.credentials import Redactor
-from fumehood.policy import Chain, Policy, ReadAccess
+from fumehood.policy import Chain, NetAccess, Policy, ReadAccess
 from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.rollback import ChangeSet
 from fumehood.runtime.errors import FumehoodError, explained
@@ -32,6 +32,7 @@ from .applying.held import landed, refused
 from .applying.settle import answered, keep_for_recovery, settle
 from .approval.asker import Asker
 from .authority import Authority
+from .authorship import FileInfluence
 from .call import Call
 from .confining.backends import Backends
 from .confining.confinement import Confinements
@@ -113,6 +114,9 @@ class _Steps:
         self._principal = context.authority.principals[-1].latest
         self._policy: Policy = context.policies.current()
         self._influenced = replace(call, chain=context.authority.influence.over(call.chain))
+        self._reads = FileInfluence(
+            self._state, call.id, call.workspace, context.authority.influence, call.chain.others
+        )
 
     def unapproved(self) -> list[Denial]:
         return unapproved(self._policy, self._call.chain)
@@ -204,9 +208,24 @@ class _Steps:
         spec = confinement.spec(
             argv, self._policy, call.chain, access, principal, request, egress, git
         )
+        spec = self._tracking(spec, egress)
         for hooks in context.hooks:
             hooks.before_run(call, egress)
         return (replace(spec, server=self._running) if is_service else spec), egress, git
+
+    def _tracking(self, spec: Spec, egress: EgressAuthorizer) -> Spec:
+        """The authors of the files that the command reads bind its later requests."""
+        reads, chain, influence = self._reads, self._call.chain, self._context.authority.influence
+
+        def on_read(paths: Collection[str]) -> None:
+            reads.read(paths)
+            egress.narrow([(self._policy, influence.over(chain))])
+
+        if reads.tracked():
+            widest = replace(chain, others=(*reads.possible_subjects, *chain.others))
+            if NetAccess(self._policy, widest).has_detail:
+                spec = replace(spec, egress=replace(spec.egress, opens_tls=True))
+        return replace(spec, tracked=reads.tracked, on_read=on_read)
 
     def _explain(
         self, request: Request, spec: Spec, report: Report, egress: EgressAuthorizer, git: GitGrant
@@ -217,7 +236,7 @@ class _Steps:
         trace.denials += blocked(report, call, output, self._read_access, user_home())
         if report.exit.status:
             trace.denials += unreached_ports(call, output, egress.net_access)
-        trace.notes += notes.notes_on(report, spec, output)
+        trace.notes += [*self._reads.notes, *notes.notes_on(report, spec, output)]
         trace.notes += context.outside_writes.after_call(call.id, request, spec, report)
         trace.notes += [*git.notes, *git_notes(report, spec, output)]
         trace.notes += context.confinements.services.after(egress, report)

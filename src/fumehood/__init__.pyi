@@ -22,6 +22,7 @@ from fumehood.runtime.api.policy_tools import check_policy as check_policy
 from fumehood.runtime.api.policy_tools import explain as explain
 from fumehood.runtime.api.policy_tools import init_policy as init_policy
 from fumehood.runtime.api.records import Records as Records
+from fumehood.runtime.api.records import UnreviewedFile as UnreviewedFile
 from fumehood.runtime.api.records import Recoverable as Recoverable
 from fumehood.runtime.api.secrets import Secrets as Secrets
 from fumehood.runtime.api.trust import Trust as Trust
