@@ -29,7 +29,10 @@ class BoundRule:
     counts: bool
     """Whether its `allow` is honoured."""
     trusted: bool = True
-    """False in a project's file that the person has not trusted, for this subject as it is."""
+    """False for a forebear's rule, and in a project's file that is not trusted for this subject.
+
+    Its `ask` then lifts no deny, and its limits raise no default.
+    """
     by_alias: bool = False
     """It matches the subject's alias or one of its forebears, and not its own name."""
     folder: str = ""

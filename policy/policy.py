@@ -5,8 +5,9 @@ import math
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from functools import reduce
+from itertools import product, starmap
 from typing import Any, TypeVar
 
 from fumehood.frozen import frozen
@@ -146,9 +147,8 @@ class Policy:
         """A default rises only if it does for `agent`, or for every deciding subject."""
 
         def smallest() -> Limits:
-            shared = self._bound(AGENT, chain.depth)
-            deciding = (subject for subject in chain.subjects if not _rules_only(subject, chain))
-            own = ([*shared, *self._bound(subject, chain.depth)] for subject in deciding)
+            deciding = self._deciding(chain)
+            own = ([*self._bound(AGENT, d), *self._bound(subject, d)] for subject, d in deciding)
             return _smallest(list(self._bindings(chain)), own)
 
         return self.cache(("limits", chain), smallest)
@@ -159,18 +159,23 @@ class Policy:
 
     def sandbox(self, chain: Chain, image: str | None = None) -> "SandboxChoice":
         """`image` is the one that the user asks for."""
-        key = ("sandbox", chain, image)
-        return self.cache(key, lambda: _choose_sandbox(list(self._bindings(chain)), image))
+
+        def at(depth: int) -> SandboxChoice:
+            bindings = [b for subject in chain.subjects for b in self._bound(subject, depth)]
+            return _choose_sandbox(bindings, image)
+
+        choices = map(at, self._depths(chain.depth))
+        return self.cache(("sandbox", chain, image), lambda: reduce(SandboxChoice.under, choices))
 
     def variables(self, chain: Chain) -> frozenset[str]:
         """The environment variables that every deciding subject is given."""
 
-        def given(subject: Subject) -> frozenset[str]:
-            counting = (b for b in self._bound(subject, chain.depth) if b.counts)
+        def given(subject: Subject, depth: int) -> frozenset[str]:
+            counting = (b for b in self._bound(subject, depth) if b.counts)
             honoured = (b for b in counting if b.layer is Layer.TEAM or ENV not in self.locks)
             return frozenset(name for binding in honoured for name in binding.rule.env)
 
-        every = (given(subject) for subject in chain.subjects if not _rules_only(subject, chain))
+        every = starmap(given, self._deciding(chain))
         return self.cache(("variables", chain), lambda: frozenset.intersection(*every))
 
     def broken_pin(self, chain: Chain) -> tuple[Subject, Pin] | None:
@@ -189,31 +194,50 @@ class Policy:
 
     def ignored_allows(self, chain: Chain, action: Action) -> list[BoundRule]:
         """The rules whose `allow` or `only` for this action does not count."""
-        ignored = (b for b in self._bindings(chain) if not b.counts)
+        own = (b for subject in chain.subjects for b in self._bound(subject, chain.depth))
+        ignored = (b for b in own if not b.counts and (b.trusted or not b.by_alias))
         found = (b for b in ignored if action in b.rule.allow or action in b.rule.only)
         return self.cache(("ignored", chain, action), lambda: list(found))
 
     def engines(self, chain: Chain, action: Action) -> list[RuleEngine]:
-        def engine(subject: Subject) -> RuleEngine:
-            bound, lock = self._bound(subject, chain.depth), self.locks.get(action)
+        def engine(subject: Subject, depth: int) -> RuleEngine:
+            bound, lock = self._bound(subject, depth), self.locks.get(action)
             rules_only = _rules_only(subject, chain)
             if action is Action.MODEL:  # The user picks the model, so the others only restrict.
                 rules_only = not subject.is_agent
                 chosen = (s for s in chain.others if s.chosen and subject.is_agent)
-                own = (b for s in chosen for b in self._bound(s, chain.depth) if b.counts)
+                own = (b for s in chosen for b in self._bound(s, depth) if b.counts)
                 bound = [*bound, *own]
             return RuleEngine(
-                subject, action, chain.depth, bound, lock, self.context, rules_only=rules_only
+                subject, action, depth, bound, lock, self.context, rules_only=rules_only
             )
 
-        return self.cache(("engines", chain, action), lambda: list(map(engine, chain.subjects)))
+        key = ("engines", chain, action)
+        return self.cache(key, lambda: list(starmap(engine, self._judged(chain))))
 
     def _decide_each(self, chain: Chain, action: Action, query: Query) -> Iterator[Decision]:
         return filter(None, (engine.decide(query) for engine in self.engines(chain, action)))
 
     def _bindings(self, chain: Chain) -> Iterator[BoundRule]:
-        for subject in chain.subjects:
-            yield from self._bound(subject, chain.depth)
+        for subject, depth in self._judged(chain):
+            yield from self._bound(subject, depth)
+
+    def _judged(self, chain: Chain) -> Iterator[tuple[Subject, int]]:
+        """A subagent is also judged at the depths above it, so it gains nothing over its parent."""
+        return product(chain.subjects, self._depths(chain.depth))
+
+    def _deciding(self, chain: Chain) -> Iterator[tuple[Subject, int]]:
+        return ((s, depth) for s, depth in self._judged(chain) if not _rules_only(s, chain))
+
+    def _depths(self, depth: int) -> list[int]:
+        """Up to this one, the last of each run of depths that have the same rules."""
+
+        def found() -> list[int]:
+            ranges = {rule.depths for file in self.files for rule in file.rules}
+            edges = {edge for depths in ranges for edge in (depths.start, depths.stop)}
+            return sorted({depth, *(edge - 1 for edge in edges if 0 < edge <= depth)})
+
+        return self.cache(("depths", depth), found) if depth else [0]
 
     def _bound(self, subject: Subject, depth: int) -> list[BoundRule]:
         return self.cache(("bound", subject, depth), lambda: list(self._bind(subject, depth)))
@@ -239,8 +263,8 @@ class Policy:
                     and (rule.groups is None or not self.context.groups.isdisjoint(rule.groups))
                 ):
                     counts = honoured and any(identified or "*" in who for who in matching)
-                    bound = rule if is_own else rule.denials()
-                    yield BoundRule(bound, file.layer, counts, honoured, not matching, file.folder)
+                    trusted = honoured and bool(is_own)  # A forebear's rule only restricts.
+                    yield BoundRule(rule, file.layer, counts, trusted, not matching, file.folder)
 
     def _is_still_trusted(self, file: PolicyFile, subject: Subject) -> bool | None:
         """Whether a trusted project's skill is still what was trusted. None for any other."""
@@ -309,6 +333,12 @@ class SandboxChoice:
     """The origin of a rule that demands Docker, if any does."""
     image: str | None = None
     runtime: str | None = None
+
+    def under(self, deeper: "SandboxChoice") -> "SandboxChoice":
+        """A subagent's, which keeps what its own rules do not set."""
+        return SandboxChoice(
+            *(own or kept for own, kept in zip(astuple(deeper), astuple(self), strict=True))
+        )
 
 
 def _choose_sandbox(bindings: Sequence[BoundRule], image: str | None) -> SandboxChoice:

@@ -1,7 +1,7 @@
 """A validated policy file as frozen values, and the context that it is applied in."""
 
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import field
 from enum import StrEnum
 
 from fumehood.frozen import frozen
@@ -99,10 +99,6 @@ class Rule:
         """Whether it denies, asks or limits anything."""
         bounded = (self.limits, self.max_depth, self.sandbox) != (Limits(), None, SandboxOptions())
         return bounded or bool(self.ask or self.deny or self.only)
-
-    def denials(self) -> "Rule":
-        """Only the parts that cannot loosen anything: an `ask` or a limit can lift a default."""
-        return replace(self, allow={}, ask={}, env=(), limits=Limits(), sandbox=SandboxOptions())
 
 
 @frozen

@@ -23,7 +23,7 @@ class Subject:
     alias: str = ""
     """The name of its folder, as a subject. Rules for that name restrict it, and allow nothing."""
     forebears: str = ""
-    """The subjects that influenced its creation, separated by spaces. Their denies apply to it."""
+    """The subjects that influenced its creation, separated by spaces. Their rules restrict it."""
 
     def __post_init__(self) -> None:
         if not _SUBJECT.fullmatch(self.name):

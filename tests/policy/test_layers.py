@@ -157,10 +157,12 @@ def naive(case, subject, action, target):
 def test_the_engine_agrees_with_a_naive_reading(case):
     action, rules, lock, trusted, chain = case
     policy = Policy(files_of(rules, lock, trusted), CONTEXT)
+    depths = [(*case[:4], Chain(chain.others, depth)) for depth in range(chain.depth + 1)]
+    judged = [(at, subject) for at in depths for subject in chain.subjects]
     for target in SAMPLES[action][1]:
-        said = [naive(case, subject, action, target) for subject in chain.subjects]
+        said = [naive(at, subject, action, target) for at, subject in judged]
         if action == "delete":
-            writes = (naive(case, subject, "write", target) for subject in chain.subjects)
+            writes = (naive(at, subject, "write", target) for at, subject in judged)
             said += [found for found in writes if found == "deny"]
         expected = max(Verdict[found.upper()] for found in said if found)
         assert policy.decide(chain, Action(action), target).verdict is expected, target

@@ -1,7 +1,7 @@
 """Proposing a skill after a review. `enact.py` installs it.
 
 Guarantees: it is written only on approval, whole, and as it was shown; it does not count as
-installed; it names every subject that influenced it, whose denies then apply to it; and its name
+installed; it names every subject that influenced it, whose rules then restrict it; and its name
 is no other skill's, bundle's or plugin's, and none that a policy mentions.
 """
 
