@@ -129,7 +129,7 @@ socket.send_fds(client, [b"x"], [os.open("t", os.O_RDONLY)])
     conversation = staged.conversation()
     keeper = in_thread(lambda: conversation.call(["python3", "-c", keeps], timeout=60))
     given = conversation.call(["sh", "-c", f'{TREE}; python3 -c "$0"', gives], timeout=60)
-    (conversation._gate.confinement._tmp / "go").touch()
+    (conversation._gate.confinement._folders[0].tmp / "go").touch()
     assert (given.outcome, given.status, keeper().status, os.listdir("t")) == ("applied", 0, 0, ["sub"])  # fmt: skip
 
 

@@ -1,9 +1,7 @@
 """From a chain's verdicts to the spec of its sandbox."""
 
 import contextlib
-import fcntl
 import glob
-import hashlib
 import os
 import re
 import threading
@@ -16,16 +14,18 @@ from urllib.parse import unquote
 
 from fumehood import sandbox
 from fumehood.policy import Chain, Limits, Policy, ReadAccess
+from fumehood.policy.readable import reading_depth
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.kept_folder import KeptFolder
 from fumehood.runtime.state.policies import user_home
 from fumehood.runtime.state.state import StateFolder
-from fumehood.sandbox import Egress, Mount, Scratch, Spec, within
+from fumehood.sandbox import Egress, Mount, Spec, within
 
 from ..principal import Principal
 from ..request import Request, ServiceRequest
 from .egress import EgressAuthorizer
 from .git_access import GitAccess, GitGrant
+from .private_folders import PrivateFolders
 from .service_registry import Ports, ServiceRegistry
 
 DEFAULT_SECONDS = 3600
@@ -38,7 +38,7 @@ _PASSED = re.compile(
 
 
 class Confinement:
-    """One for each conversation and chain: its calls share a /tmp."""
+    """One for each conversation and chain."""
 
     def __init__(
         self, state: StateFolder, root: str, chain: Chain, services: ServiceRegistry
@@ -52,21 +52,26 @@ class Confinement:
         """Further fields of `Egress`, such as another resolver."""
         self._toolchain = sandbox.find_toolchain(self.environ, self._user_home, root)
         # By source and not by digest, so that editing a skill keeps its caches.
-        owner = ascii((root, [(subject.name, subject.source) for subject in chain.subjects]))
-        self._home = state.homes / hashlib.sha256(owner.encode()).hexdigest()[:24]
-        (self._home / "home").mkdir(parents=True, exist_ok=True)
-        self._in_use = sandbox.open_folder(str(self._home))
-        fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.
-        self._scratch = Scratch(state.folder / "scratch")
-        self._tmp = self._scratch.path / "tmp"
-        self._tmp.mkdir()
-        self._is_apart = self._is_begun = False
+        self._owner = (root, [(subject.name, subject.source) for subject in chain.subjects])
+        self._folders, self._lock = {0: PrivateFolders(state, self._owner)}, threading.Lock()
+        self._kept: Path | None = None
+        self._is_apart = False
+
+    def folders(self, policy: Policy, chain: Chain) -> PrivateFolders:
+        """A subagent that may read less than its parent shares no file or socket with it."""
+        depth = reading_depth(policy, chain)
+        with self._lock:
+            if depth not in self._folders:
+                self._folders[depth] = PrivateFolders(self._state, (*self._owner, depth))
+                if self._kept:
+                    self._folders[depth].keep_tmp_in(self._kept)
+            return self._folders[depth]
 
     def keep_tmp_in(self, folder: Path) -> None:
-        """So that it outlives this process. Once a call has had another, it is too late."""
-        if not self._is_begun:
-            self._tmp, self._is_begun = folder / self._home.name, True
-            self._tmp.mkdir(parents=True, exist_ok=True)
+        with self._lock:
+            self._kept = folder
+            for folders in self._folders.values():
+                folders.keep_tmp_in(folder)
 
     def set_apart(self, workspace: str, shown: Sequence[Mount]) -> Path:
         """For building packages. Returns the /tmp, from which the result is taken.
@@ -76,11 +81,12 @@ class Confinement:
         """
         found = sandbox.find_toolchain(self.environ, self._user_home, workspace)
         self._toolchain, self._is_apart = replace(found, mounts=(*found.mounts, *shown)), True
-        return self._tmp
+        return self._folders[0].tmp
 
     def close(self) -> None:
-        os.close(self._in_use)
-        self._scratch.close()
+        with contextlib.ExitStack() as stack:
+            for folders in self._folders.values():
+                stack.callback(folders.close)
 
     def spec(
         self,
@@ -93,7 +99,8 @@ class Confinement:
         egress: EgressAuthorizer,
         git: GitGrant,
     ) -> Spec:
-        self._is_begun, is_service = True, isinstance(request, ServiceRequest)
+        folders, is_service = self.folders(policy, chain), isinstance(request, ServiceRequest)
+        folders.begin_call()
         granted = [] if self._is_apart else list(self._granted(read_access))
         mounts = [*self._toolchain.mounts, *granted, *git.mounts]
         passed = () if self._is_apart else policy.variables(chain)
@@ -106,11 +113,11 @@ class Confinement:
         mounts += its_mounts
         environment |= its_variables
         files = {Path(path): text.encode() for path, text in egress.placeholders.files.items()}
-        links = self._furnish_home(granted, files)
+        links = self._furnish_home(folders.home, granted, files)
         limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
         if is_service:  # These two bind each use of it instead.
             limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
-        servers = self.services.before(self, chain, egress, request)
+        servers = self.services.before(folders, chain, egress, request)
         return Spec(
             argv=tuple(argv),
             workspace=git.workspace,
@@ -120,8 +127,8 @@ class Confinement:
             # A skill's digest leaves its .git out, so nothing may be run from there.
             withheld=tuple(f"{f}/.git" for f in principal.own_folders if not within(self._root, f)),
             environment=environment,
-            home=self._home / "home",
-            tmp=self._tmp,
+            home=folders.home,
+            tmp=folders.tmp,
             user_home=self._user_home,
             limits=sandbox.Limits(
                 limits.seconds or DEFAULT_SECONDS,
@@ -181,19 +188,19 @@ class Confinement:
                 if read_access.shows(name, real, is_folder=is_folder):
                     yield Mount(real, name)
 
-    def _furnish_home(self, granted: list[Mount], files: Iterable[Path]) -> dict[str, str]:
+    def _furnish_home(
+        self, home: Path, granted: list[Mount], files: Iterable[Path]
+    ) -> dict[str, str]:
         """Make `~/data` lead to the real one, where the policy shows that.
 
         A placeholder's file is a link too, since calls share the home and not their placeholders.
         """
-        os.close(sandbox.open_folder(f"{self._home}/home"))
-        os.utime(self._home)  # For gc.
         links = {str(path): _own_file(path) for path in files}
         for mount in granted:
             if mount.name.startswith(self._user_home + "/"):
                 links.setdefault(mount.name.removeprefix(self._user_home + "/"), mount.path)
         for place, target in links.items():
-            _link_below(self._home / "home", Path(place), target)
+            _link_below(home, Path(place), target)
         return links
 
 

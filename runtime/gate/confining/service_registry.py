@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from fumehood.policy import Chain
+from fumehood.policy import Chain, Policy
 from fumehood.sandbox import Report
 
 from ..request import Request, ServiceRequest
@@ -30,6 +30,8 @@ class Subscriber(Protocol):
     def restrict_to(self, caller: EgressAuthorizer) -> None:
         """From now on it may reach only what that caller may, too."""
 
+    def may_run_edits_of(self, policy: Policy, chain: Chain) -> None: ...
+
     def ports_for(self, chain: Chain, caller: EgressAuthorizer, *, lasts: bool) -> Ports: ...
 
     def notes_for(self, caller: EgressAuthorizer) -> list[str]: ...
@@ -41,6 +43,7 @@ class ServiceRegistry:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._subscribers: list[Subscriber] = []
+        self._chains: WeakKeyDictionary[EgressAuthorizer, Chain] = WeakKeyDictionary()
         self._callers: WeakKeyDictionary[EgressAuthorizer, object] = WeakKeyDictionary()
         self.has_tool = False
         """Whether the conversation's model is offered the tool."""
@@ -62,7 +65,7 @@ class ServiceRegistry:
     ) -> Ports:
         """For a call that is about to run. Returns the ports that lead from it to services."""
         with self._lock:
-            self._callers[caller] = place
+            self._callers[caller], self._chains[caller] = place, chain
             near = [s for s in self._subscribers if s.place is place]
         ports: Ports = {}
         lasts = isinstance(request, ServiceRequest)
@@ -77,6 +80,7 @@ class ServiceRegistry:
         with self._lock:
             subscribers = list(self._subscribers)
         for subscriber in subscribers if report.changes else ():
+            subscriber.may_run_edits_of(caller.terms[0][0], self._chains[caller])
             subscriber.restrict_to(caller)
         news = [note for subscriber in subscribers for note in subscriber.notes_for(caller)]
         return [_HINT, *news] if report.exit.left_running and self.has_tool else news

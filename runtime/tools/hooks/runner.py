@@ -10,7 +10,8 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from fumehood.policy import Action, Chain, Policy, ReadAccess
+from fumehood.policy import Chain
+from fumehood.policy.readable import Readable
 from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.gate import Gate, Request
 from fumehood.runtime.gate.approval.asker import Asker
@@ -39,9 +40,9 @@ class HookRunner:
 
     def may_see_output(self) -> bool:
         """Whether the plugin may read all that the caller may, and so see the caller's output."""
-        mine = _read_rules(self._gate.policies.current(), Chain(self.plugin.subjects))
-        theirs = _read_rules(self.caller.policies.current(), self.caller.chain())
-        return mine[0] <= theirs[0] and mine[1] >= theirs[1]
+        mine = Readable.of(self._gate.policies.current(), Chain(self.plugin.subjects))
+        theirs = Readable.of(self.caller.policies.current(), self.caller.chain())
+        return mine.covers(theirs)
 
     def run(self, hook: Hook, payload: dict[str, Any], signals: Signals | None = None) -> Result:
         data = json.dumps({"hook_event_name": hook.event, **payload}).encode() + b"\n"
@@ -56,14 +57,3 @@ class HookRunner:
 
     def run_queued(self, hook: Hook, payload: dict[str, Any], signals: Signals) -> None:
         self._done.append((self, hook, self.run(hook, payload, signals)))
-
-
-def _read_rules(policy: Policy, chain: Chain) -> tuple[set[object], set[object]]:
-    """What is hidden from a chain, and what it is granted outside the workspace."""
-    engines = policy.engines(chain, Action.READ)
-    hidden: set[object] = {glob.glob for engine in engines for glob in engine.restricting_globs}
-    hidden |= {frozenset(g.glob for g in only.globs) for e in engines for _, only in e.only}
-    return hidden, {
-        *(glob.glob for glob in ReadAccess(policy, chain).granted),
-        *policy.variables(chain),
-    }

@@ -2,7 +2,8 @@
 
 Guarantees: only a call with the same chain, depth and policy gets its ports; it connects only where
 every call that could have sent it data may connect, and loses its open connections when that
-narrows; and it is exposed to the host only while its subjects are those that were approved.
+narrows, or all network if such a call may read less; and it is exposed to the host only while its
+subjects are those that were approved.
 """
 
 import contextlib
@@ -16,7 +17,8 @@ from weakref import WeakSet
 
 from fumehood.approvals import Answer, Question
 from fumehood.credentials import Redactor, Stream
-from fumehood.policy import Chain
+from fumehood.policy import Chain, Policy
+from fumehood.policy.readable import Readable
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate, ServiceRequest
 from fumehood.runtime.gate.approval.service import Ask
@@ -35,6 +37,7 @@ TOOL = "service"
 MAX_PORTS = 12
 KEPT_BYTES = 24_000
 _POLL_SECONDS = 0.03
+_OFFLINE = "a call that may read less has made an edit, so it has no network until a restart."
 
 
 class Log:
@@ -77,10 +80,12 @@ class ServiceProcess(BackgroundCall):
     ) -> None:
         self._is_cancelled = is_cancelled
         super().__init__(gate)
-        self.name, self.command, self.place = name, command, gate.confinement
+        self.name, self.command, self._registry = name, command, gate.confinements.services
         self.influences, self.log = gate.influences, Log(gate.state.redactor)
         self.urls: dict[int, str] = {}  # For each exposed port, its URL on the host.
         self._port, self._policy = port, gate.policies.current()
+        self.place = gate.confinement.folders(self._policy, self._chain)
+        self._readable, self._is_offline = Readable.of(self._policy, self._chain), False
         self._exposed_for: tuple[str, ...] = ()
         self._clients, self._is_awaited = WeakSet[EgressAuthorizer](), True
         self._listeners, self._lock = contextlib.ExitStack(), threading.RLock()
@@ -98,7 +103,7 @@ class ServiceProcess(BackgroundCall):
             message = f"a rule makes port {self._port} lead to the host, so no service can have it"
             raise FumehoodError(message, fix="choose another port")
         egress.holds = self._may_connect
-        self.place.services.join(self)
+        self._registry.join(self)
 
     def _on_exit(self) -> None:
         self.log.end()
@@ -129,7 +134,7 @@ class ServiceProcess(BackgroundCall):
             self._must_disconnect = True
         if not all(map(self._gate.state.queue.is_waiting, egress.left_open)):
             egress.ask_again()
-        return self._is_valid()
+        return self._is_valid() and not self._is_offline
 
     def restrict_to(self, caller: EgressAuthorizer) -> None:
         egress = self._egress
@@ -144,6 +149,13 @@ class ServiceProcess(BackgroundCall):
                 self._unexpose()
                 note = "others have a say in it now, so the host is no longer shown it."
                 self._notes.append(note)
+
+    def may_run_edits_of(self, policy: Policy, chain: Chain) -> None:
+        """Code from a call that may read less could send on what it may not read."""
+        if not self._is_offline and not Readable.of(policy, chain).covers(self._readable):
+            with self._lock:
+                self._is_offline = True
+                self._notes.append(_OFFLINE)
 
     def apply_influence(self) -> None:
         """Restrict it by the subjects that now influence its conversation."""
@@ -273,4 +285,4 @@ class ServiceProcess(BackgroundCall):
             return super().stop(grace)
         finally:
             if self._result.done():
-                self.place.services.leave(self)
+                self._registry.leave(self)

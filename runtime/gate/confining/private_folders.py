@@ -1,0 +1,39 @@
+"""The home and the /tmp that some calls share."""
+
+import fcntl
+import hashlib
+import os
+from pathlib import Path
+
+from fumehood.runtime.state.state import StateFolder
+from fumehood.sandbox import Scratch, open_folder
+
+
+class PrivateFolders:
+    """The home lasts from one conversation to the next. The /tmp is this conversation's."""
+
+    def __init__(self, state: StateFolder, owner: object) -> None:
+        self._place = state.homes / hashlib.sha256(ascii(owner).encode()).hexdigest()[:24]
+        self.home = self._place / "home"
+        self.home.mkdir(parents=True, exist_ok=True)
+        self._in_use = open_folder(str(self._place))
+        fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.
+        self._scratch = Scratch(state.folder / "scratch")
+        self.tmp = self._scratch.path / "tmp"
+        self.tmp.mkdir()
+        self._is_begun = False
+
+    def keep_tmp_in(self, folder: Path) -> None:
+        """So that it outlives this process. Once a call has had another, it is too late."""
+        if not self._is_begun:
+            self.tmp, self._is_begun = folder / self._place.name, True
+            self.tmp.mkdir(parents=True, exist_ok=True)
+
+    def begin_call(self) -> None:
+        self._is_begun = True
+        os.close(open_folder(str(self.home)))
+        os.utime(self._place)  # For gc.
+
+    def close(self) -> None:
+        os.close(self._in_use)
+        self._scratch.close()
