@@ -8,7 +8,7 @@ of a value which `is_random` may lie on a disk as it is.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from hashlib import blake2b
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from .redaction import MARKER, marker_of
 _ANCHOR = 5  # Characters after any well-known prefix. `_Pairs` needs five bytes.
 _SHORTEST_WORD = 8
 _RANDOM_LENGTH, _RANDOM_SWITCHES, _RANDOM_DISTINCT = 24, 8, 10
-_LARGE = 8192  # From here on, one pass for all anchors is quicker than one for each.
+_LARGE, _FEW = 8192, 5  # Beyond both, one pass for all anchors is quicker than one for each.
 _SEVEN_BITS = bytes(range(128)) * 2
 _SPACED = re.compile(rb"[^\0-\x1f]*")
 _UNSPACED = re.compile(rb"[^\0-\x20]*")
@@ -84,6 +84,7 @@ class Matcher:
         for whole in self.fingerprints:
             for form in whole.forms:
                 self._by_anchor.setdefault(form.anchor, []).append((form, whole))
+        self._bytes = set(b"".join(self._by_anchor))
         self._starts = {a[:n] for a in self._by_anchor for n in range(1, len(a))}
         self._longest_anchor = max(map(len, self._by_anchor), default=0)
         self.longest = max((f.length for p in self.fingerprints for f in p.forms), default=0)
@@ -103,7 +104,11 @@ class Matcher:
 
     def find(self, data: bytes) -> list[tuple[int, int, str]]:
         """The start, end and secret's name of each match, in order, and the longer first."""
-        anchors = self._by_anchor if len(data) < _LARGE else self._pairs.anchors_in(data)
+        anchors: Collection[bytes] = self._by_anchor
+        if len(data) >= _LARGE:
+            present = set(filter(data.__contains__, self._bytes))  # A byte is found very quickly.
+            anchors = list(filter(present.issuperset, anchors))
+            anchors = anchors if len(anchors) <= _FEW else self._pairs.anchors_in(data)
         found = [
             (at, at + form.length, whole.name)
             for anchor in anchors
