@@ -4,4 +4,4 @@ from .binding import Binding, checked_value
 from .errors import CredentialError, StoreError
 from .placeholders import Placeholders
 from .redaction import EAGER, MARKER, Redactor, Stream, marker_of
-from .vault import KEYRING_SECONDS, SCHEMA, AskPassword, Secret, Vault, redactor_in
+from .vault import KEYRING_SECONDS, SCHEMA, SEALED, AskPassword, Secret, Vault, redactor_in

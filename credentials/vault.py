@@ -39,6 +39,7 @@ SCHEMA = (
     );
     """,
 )
+SEALED = "secrets.sealed"
 _SERVICE = "fumehood"
 _FINGERPRINTS = "secrets.fingerprints"
 
@@ -73,7 +74,7 @@ class Vault:
         ask_password: AskPassword | None = None,
         keyring_seconds: float = KEYRING_SECONDS,
     ) -> None:
-        self._file, self._database = folder / "secrets.sealed", database
+        self._file, self._database = folder / SEALED, database
         self._ask_password, self._seconds = ask_password, keyring_seconds
         self._lock = threading.Lock()
 
@@ -88,18 +89,6 @@ class Vault:
         """Whether fetching it may ask the person something."""
         asks = self._ask_password is not None and not os.environ.get(PASSWORD_VARIABLE)
         return secret.store == "encrypted" and asks
-
-    def is_password(self, text: str) -> bool:
-        """Whether this opens the encrypted store. Nothing stays unlocked."""
-        if not text or not self._file.exists():
-            return False
-        from .encrypted import EncryptedKeyring
-
-        try:
-            EncryptedKeyring(self._file, lambda: text).get_password(_SERVICE, "")
-        except StoreError:
-            return False
-        return True
 
     def uncovered(self) -> list[Secret]:
         """Those that `cover` has yet to see, or whose fingerprint ended with the last restart."""

@@ -154,6 +154,10 @@ class Streams:
     signals: Signals | None = None
     during: Callable[[], AbstractContextManager[object]] = nullcontext
     """Entered for just as long as the command runs."""
+    typed: Callable[[bytes, bool], bytes] | None = None
+    """Gives what to pass on of stdin. It is told whether the command reads a line without echo."""
+    on_quiet: Callable[[], object] | None = None
+    """Called when the command has written nothing for a moment."""
 
 
 class Stop(StrEnum):

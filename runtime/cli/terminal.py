@@ -8,16 +8,14 @@ import termios
 import tty
 from collections.abc import Callable, Iterator
 
-import click
-
 from fumehood.approvals import Answer, Question
-from fumehood.credentials import AskPassword
+from fumehood.credentials import SEALED, AskPassword
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.state.diffs import Line
+from fumehood.runtime.state.state import places
 from fumehood.sandbox import Signals, Streams
 
 from .escape_filter import EscapeFilter
-from .output import say
 
 _FORWARDED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
@@ -56,15 +54,9 @@ def prompt() -> Ask | None:
 
 def password_prompt() -> AskPassword | None:
     def ask(is_new: bool) -> str:
-        if is_new:
-            say(
-                "fumehood: no system keyring can be used. Choose a password for an encrypted store."
-            )
-        text = click.style("Password", bold=True) + " for fumehood's encrypted store"
-        try:
-            return str(click.prompt(text, hide_input=True, confirmation_prompt=is_new, err=True))
-        except click.Abort:
-            return ""
+        from .password import ask_password
+
+        return ask_password(places(None)[0], is_new)
 
     return ask if prompt() else None
 
@@ -112,7 +104,12 @@ def relayed_streams() -> Iterator[Streams]:
             with contextlib.suppress(OSError):
                 stdin = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
                 stack.callback(os.close, stdin)
-        yield Streams(sink(1), sink(2), stdin, pty, merged, signals, during)
+        streams = Streams(sink(1), sink(2), stdin, pty, merged, signals, during)
+        if stdin != b"" and os.isatty(0) and ((folder := places(None)[0]) / SEALED).exists():
+            from .password import guarded
+
+            streams = stack.enter_context(guarded(streams, folder))
+        yield streams
 
 
 def _ignoring_hangup(action: Callable[..., object], *arguments: object) -> None:

@@ -54,6 +54,13 @@ class Pipes:
             return 0
         return int.from_bytes(fcntl.ioctl(self._unread, termios.FIONREAD, bytes(4)), sys.byteorder)
 
+    def hides_input(self) -> bool:
+        """Whether the command's terminal is set to read a line without echo, as for a password."""
+        if self.terminal is None:
+            return False
+        modes = termios.tcgetattr(self.terminal)[3]
+        return bool(modes & termios.ICANON and not modes & termios.ECHO)
+
     def hand_over(self) -> tuple[int, int, int]:
         """Return the command's ends, which the caller must now close."""
         self._open.difference_update(self.theirs)

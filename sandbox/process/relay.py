@@ -18,6 +18,7 @@ from .pipes import is_readable
 
 _BLOCK = 1 << 16
 _GRACE_SECONDS = 2
+_QUIET_SECONDS = 0.3
 _ENDING = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
 _CTRL_C = b"\x03"
 _MAX_CTRL_C = 3  # So many Ctrl-Cs in a row end a command that takes no notice of them.
@@ -89,6 +90,7 @@ class StreamRelay:
         self._sinks = dict(zip(sandbox.pipes.outputs, sinks, strict=False))
         self._stop: Stop | None = None
         self._kill_at: float | None = None
+        self._quiet_at: float | None = None
         self._interrupts = 0
         self._foreground = ForegroundQueue()
         self._during = contextlib.ExitStack()
@@ -149,6 +151,11 @@ class StreamRelay:
             for fd in ready & self._sinks.keys():
                 if (data := _read(fd)) is not None:
                     self._pass_output(fd, data)
+                    self._quiet_at = time.monotonic() + _QUIET_SECONDS
+            if self._quiet_at is not None and time.monotonic() >= self._quiet_at:
+                self._quiet_at = None
+                if self._streams.on_quiet:
+                    self._streams.on_quiet()
             for fd in ready:
                 if action := self.watched.get(fd):
                     action()
@@ -167,7 +174,8 @@ class StreamRelay:
             # A terminal is always read, or a command that takes no input would shut out Ctrl-C.
             if self._source is not None and (self._is_terminal or not self._pending):
                 waiter.register(self._source, select.POLLIN)
-        return {fd for fd, _ in waiter.poll(None if self._kill_at is None else 50)}
+        is_timed = self._kill_at is not None or self._quiet_at is not None
+        return {fd for fd, _ in waiter.poll(50 if is_timed else None)}
 
     def _take_input(self, source: int) -> None:
         if (data := _read(source)) is None:  # Another reader of the terminal was quicker.
@@ -178,6 +186,8 @@ class StreamRelay:
             self._interrupts = self._interrupts + len(data) if not data.strip(_CTRL_C) else 0
             if self._interrupts >= _MAX_CTRL_C:
                 self.stop(Stop.INTERRUPT)
+        if data and self._streams.typed:
+            data = self._streams.typed(data, self._sandbox.pipes.hides_input())
         self._pending = memoryview(bytes(self._pending) + data)
 
     def _give_input(self, fd: int) -> None:

@@ -37,7 +37,7 @@ def both(value):
     st.lists(st.integers(0, 200), max_size=20),
 )
 def test_every_form_is_found_however_a_stream_is_cut(value, padding, cuts):
-    redactor, before = both(value)[1], b"\xff" * padding
+    redactor, before = both(value)[1], (bytes(range(256)) * 40)[:padding]
     for form in forms_of(value):
         data, stream = before + form, Stream(redactor)
         edges = [0, *sorted(padding + cut for cut in cuts), len(data)]
@@ -92,6 +92,12 @@ def test_output_is_redacted_with_no_prompt(stored, backend):
     assert (result.stdout.decode(), result.stderr.decode(), asked) == (MARKERS, MARKERS + "\n", [])
     assert backend.ok("ls -A /dev/shm") == ""  # The key of weak fingerprints is in the host's.
     assert leaks(backend.ok("cat notes.txt", home=backend.base / "other")) == leaks(RANDOM, WEAK)
+
+
+def test_what_only_starts_like_a_value_reaches_a_reader_that_waits_for_it(stored, hood):
+    process = hood.start("exec", "sh", "-c", "printf 'a g'; read -r answer; echo $answer")
+    assert process.stdout.read(3) == "a g"
+    assert process.communicate("o\n") == ("o\n", "")
 
 
 def test_no_model_and_no_store_gets_a_value(stored, hood):

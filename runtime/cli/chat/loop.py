@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fumehood.approvals import State, shortened
+from fumehood.credentials.password import is_password
 from fumehood.runtime.agent import TaskResult
 from fumehood.runtime.agent.providers.fallback import load_adapter
 from fumehood.runtime.agent.providers.provider import split_model
@@ -22,7 +23,9 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Outcome, count, listed
 from fumehood.runtime.skills.bundles import list_bundles
 from fumehood.runtime.skills.catalog import list_skills
+from fumehood.runtime.state.state import places
 
+from ..password import WITHHELD
 from ..reporter import Reporter
 from .conversations import format_usage
 from .slash_commands import commands, run_slash_command
@@ -131,6 +134,8 @@ class ChatLoop:
         if line is None:
             self._reporter.note(f"question {self.held} has been answered; going on.")
             self.go_on()
+        elif _is_password(line):
+            self._reporter.note(WITHHELD)
         else:
             self._run_line(line)
 
@@ -222,6 +227,12 @@ class ChatLoop:
                 if len(texts) >= _HISTORY_SIZE:
                     break
         return list(texts)
+
+
+def _is_password(line: str) -> bool:
+    """A model or a command may have imitated the prompt for it."""
+    is_command = line.split(" ")[0] in commands()
+    return "\n" not in line and not is_command and is_password(places(None)[0], line)
 
 
 def _piped_line() -> str:

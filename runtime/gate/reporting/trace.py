@@ -22,7 +22,9 @@ class Trace:
         self._outputs = Output(streams.stdout), Output(streams.stderr)
         # A typed letter must echo at once, even if a secret starts with it.
         self._filters = [Stream(redactor, eager=EAGER if streams.pty else 0) for _ in self._outputs]
-        self.streams = replace(streams, stdout=self._sink(0), stderr=self._sink(1))
+        self.streams = replace(
+            streams, stdout=self._sink(0), stderr=self._sink(1), on_quiet=self._release
+        )
         """The caller's, with known secrets taken out of the output, and a part of it kept."""
         self.egress: EgressAuthorizer | None = None
         self.denials: list[Denial] = []
@@ -35,6 +37,12 @@ class Trace:
                 self._outputs[number](passed)
 
         return sink
+
+    def _release(self) -> None:
+        for stream, output in zip(self._filters, self._outputs, strict=True):
+            if start := stream.release():
+                with contextlib.suppress(BrokenPipeError):
+                    output(start)
 
     def ran(self, status: int | None) -> bytes:
         """The command has ended. Returns what was kept of both its streams."""
