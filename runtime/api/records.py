@@ -12,6 +12,7 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.applying.held import land_later, refused
 from fumehood.runtime.gate.applying.undo import Checkpoint, Reversal, checkpoint_of, reverse
+from fumehood.runtime.gate.approval.answerer import Answerer
 from fumehood.runtime.gate.approval.service import ApprovalService, Ask
 from fumehood.runtime.gate.authorship import authored_files, subjects_of
 from fumehood.runtime.gate.call import Call
@@ -91,7 +92,8 @@ class Records(OnState):
         if len(found) != 1:
             which = "more than one grant" if found else "no grant"
             raise FumehoodError(f"{which} has the id {grant_id!r}", fix="fumehood grants list")
-        self._state.audit.append("forget", grant=found[0].id, scope=str(found[0].scope))
+        who = Answerer.here().facts()
+        self._state.audit.append("forget", grant=found[0].id, scope=str(found[0].scope), **who)
         self._state.queue.forget(found[0].id)
         return found[0]
 

@@ -1,6 +1,7 @@
 """Who gave an answer, and whether that is someone other than who asked."""
 
 import contextlib
+import os
 import pwd
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,7 +34,7 @@ class Relay:
 
 @frozen
 class Answerer:
-    """The account that gave an answer."""
+    """Who gave an answer, or ended a grant."""
 
     user: str
     login: str
@@ -43,10 +44,12 @@ class Answerer:
 
     @classmethod
     def here(cls, on_behalf_of: str = "", grant_of: str = "") -> "Answerer":
-        return cls(user_name(), _login(), on_behalf_of, grant_of)
+        login = _login()
+        claimed = "" if login else os.environ.get("SUDO_USER", "")  # Anyone can set it.
+        return cls(user_name(), login, on_behalf_of or claimed[:200], grant_of)
 
     @classmethod
-    def of(cls, answer: Answer, grant_of: str) -> "Answerer":
+    def of(cls, answer: Answer, grant_of: str = "") -> "Answerer":
         if isinstance(answer, Vouched):
             return cls(answer.by, "", answer.on_behalf_of, grant_of)
         return cls.here(answer.on_behalf_of, grant_of)
@@ -55,16 +58,16 @@ class Answerer:
     def names(self) -> list[str]:
         return [name for name in (self.user, self.login) if name]
 
-    @property
-    def _by(self) -> str:
-        return f"the grant of {self.grant_of}" if self.grant_of else self.user
-
     def facts(self) -> dict[str, str]:
-        return {"by": self._by, "login": self.login, "on_behalf_of": self.on_behalf_of}
+        """For the audit log. `by` is the person, where that differs from the account."""
+        facts = {"by": self.login or self.user, "account": self.user, "login": self.login}
+        facts["on_behalf_of"] = self.on_behalf_of
+        return facts | {"grant_of": self.grant_of} if self.grant_of else facts
 
     def __str__(self) -> str:
         login = f" (logged in as {self.login})" if self.login not in ("", self.user) else ""
-        return self._by + login + (f" for {self.on_behalf_of}" if self.on_behalf_of else "")
+        by = f"the grant of {self.grant_of}" if self.grant_of else self.user
+        return by + login + (f" for {self.on_behalf_of}" if self.on_behalf_of else "")
 
 
 def may_allow(question: Question, answer: Answer | None = None) -> bool:

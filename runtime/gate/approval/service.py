@@ -17,7 +17,7 @@ from fumehood.runtime.state.state import State
 
 from ..applying.held import answer_hints, applied, conflicts_in, held, land_later
 from ..call import Call
-from .answerer import Answerer, Relay, may_allow
+from .answerer import Answerer, Relay, Vouched, may_allow
 
 _POLL_SECONDS = 0.05
 
@@ -115,7 +115,7 @@ class ApprovalService:
     def withdraw(self, question_id: str, why: str) -> None:
         """Deny a question that is no longer needed, unless somebody has answered it first."""
         with contextlib.suppress(FumehoodError):
-            self.answer(question_id, Answer(allow=False, why=why))
+            self.answer(question_id, Vouched(allow=False, why=why, by="fumehood"))
 
     def answer(self, start: str, answer: Answer) -> Result:
         question = self.find(start)
@@ -139,7 +139,7 @@ class ApprovalService:
                 raise FumehoodError(message, Outcome.REFUSED, fix)
             result = self._act(question, answer)
             if answer.allow and answer.always and result.outcome is Outcome.APPLIED:
-                result = replace(result, notes=(*result.notes, *self._grant(question)))
+                result = replace(result, notes=(*result.notes, *self._grant(question, answer)))
             return result
 
     def _act(self, question: Question, answer: Answer, grant_of: str = "") -> Result:
@@ -188,14 +188,17 @@ class ApprovalService:
             self._state.audit.append("settled", **facts, outcome=result.outcome, changes=paths)
         return result
 
-    def _grant(self, question: Question) -> tuple[str, ...]:
+    def _grant(self, question: Question, answer: Answer) -> tuple[str, ...]:
         if not question.offers:
             return ("this was allowed once: nothing in it can be granted for good.",)
+        who, scopes = Answerer.of(answer), list(map(str, question.offers))
+        scope = self._state.redactor.text(", ".join(scopes))
+        self._state.audit.append("grant", **_about(question), scope=scope, **who.facts())
         self._queue.grant(question)
-        notes = [f"always allowed here: {', '.join(map(str, question.offers))}"]
+        notes = [f"always allowed here: {', '.join(scopes)}"]
         for other in self._queue.waiting():
             if other.workspace == question.workspace and self._is_granted(other):
-                result = self._act(other, Answer(allow=True), question.id)
+                result = self._act(other, replace(answer, always=False, why=""), question.id)
                 notes.append(f"question {other.id} was alike: {result.message}")
         return tuple(notes)
 

@@ -36,7 +36,7 @@ def test_an_outcome_has_the_chain_the_rules_the_policy_and_what_was_done(hood, n
     assert outcome["policies"] == {str(policy): hashlib.sha256(policy.read_bytes()).hexdigest()}
     assert (outcome["chain"], outcome["secrets"]) == (["agent", "skill:helper"], ["TOKEN"])
     assert (answer["items"], answer["on_behalf_of"]) == ([["write", "a"]], "a reviewer")
-    assert records.question(result.question).answered_by.startswith(answer["by"])
+    assert answer["by"] in records.question(result.question).answered_by
     assert CANARY not in (hood.state / "audit.jsonl").read_text()
 
 
