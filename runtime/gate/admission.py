@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fumehood.approvals import Scope, Shape, scope_for_command
-from fumehood.policy import Action, Decision, Policy, Verdict, commands_of
+from fumehood.policy import Action, Chain, Decision, Policy, Verdict, commands_of
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Denial, Result
 
@@ -49,6 +49,13 @@ def admit(
                 (policy.decide_command(call.chain, part), scope_for_command(part.words))
             )
     return _enforce(asker, call, policy, verdicts)
+
+
+def asks_another(policy: Policy, chain: Chain, command: str | Sequence[str]) -> bool:
+    """Whether a `run` rule wants a second approver for this command."""
+    return any(engine.asked_of_another for engine in policy.engines(chain, Action.RUN)) and any(
+        policy.decide_command(chain, part).terms.other_approver for part in commands_of(command)
+    )
 
 
 def admit_permission(

@@ -27,7 +27,7 @@ from fumehood.runtime.state.policies import Policies, user_home
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Report, Spec
 
-from .admission import admit, admit_permission, checked
+from .admission import admit, admit_permission, asks_another, checked
 from .applying.held import landed, refused
 from .applying.settle import answered, keep_for_recovery, settle
 from .approval.asker import Asker
@@ -171,7 +171,23 @@ class _Steps:
     def _decide(self, request: Request) -> Result | None:
         command = checked(request.command)
         judged = None if request.is_internal else command
+        stdin = request.streams.stdin
+        if (
+            judged
+            and isinstance(stdin, int)
+            and asks_another(self._policy, self._call.chain, judged)
+        ):
+            self._show_input(None if isinstance(request, ServiceRequest) else stdin)
         return admit(self._asker, self._call, self._policy, request.tool, judged)
+
+    def _show_input(self, fd: int | None) -> None:
+        """The command then gets the very bytes that its question shows."""
+        from .approval.exact_request import LIVE_INPUT, whole_input
+
+        if (data := None if fd is None else whole_input(fd)) is not None:
+            self._trace.streams = replace(self._trace.streams, stdin=data)
+        shown = LIVE_INPUT if data is None else self._state.redactor.redact(data)
+        self._call = replace(self._call, content=shown)
 
     @property
     def _read_access(self) -> ReadAccess:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import h11
 
-from .contract import AllowedRequest, Outbound, RefusedError, host_and_port
+from .contract import MAX_BODY, AllowedRequest, Outbound, RefusedError, host_and_port
 from .dial import Dialer, credentials_for
 from .exchange import MAX_HEAD, Peer, both_ways, exchange, header, request_head
 from .naming import TLS_HANDSHAKE, is_loopback, must_agree, normal_target, parse_host, server_name
@@ -25,6 +25,7 @@ _HTTP_LINE = re.compile(rb"\s*[A-Z-]+ +\S+ +HTTP/")
 _HTTP_START = re.compile(
     rb"\s{0,8}(?:[A-Z-]{1,20}(?: +(?:[/*h]\S{0,65536}(?: +(?:H(?:TT?P?)?)?)?)?)?)?"
 )
+_FIRST_BYTES_SECONDS = 2
 _OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 
 
@@ -104,15 +105,35 @@ class ProxyConnection:
         self._stream.unread(first)
         return first.startswith(TLS_HANDSHAKE)
 
+    async def _is_http(self, port: int) -> bool:
+        """Going by the client's first bytes. In some protocols it waits for the server's."""
+        try:
+            is_tls = await asyncio.wait_for(self._is_tls(), _FIRST_BYTES_SECONDS)
+        except TimeoutError:
+            return False
+        if is_tls:
+            await self._with_timeout(server_name(self._stream))  # It reads the whole hello.
+        self._stream.unread(first := await self._stream.receive())
+        return (port == 443 or b"http/1.1" in first) if is_tls else bool(_HTTP_LINE.match(first))
+
+    async def _whole(self, host: str, port: int) -> tuple[AllowedRequest, ByteStream]:
+        allowed = await self._dialer.admit(Outbound(host, port))
+        return allowed, await self._dialer.dial(host, port, "https")
+
     async def _tunnel_to(self, host: str, port: int, *, by_connect: bool = False) -> None:
         far = None
         if not self._authorizer.inspects(host, port):
-            allowed = await self._dialer.admit(Outbound(host, port))
-            far = await self._dialer.dial(host, port, "https")
+            allowed, far = await self._whole(host, port)
         try:
             if by_connect:
                 await self._client.send(h11.Response(status_code=200, reason=b"OK", headers=[]))
                 self._client.leave_http()
+            if (
+                not far
+                and self._authorizer.may_tunnel(host, port)
+                and not await self._is_http(port)
+            ):
+                allowed, far = await self._whole(host, port)
             if far:
                 await both_ways(self._checked_pump(host, far, allowed), pump(far, self._stream))
                 return
@@ -176,7 +197,9 @@ class ProxyConnection:
             headers = [(n, v) for n, v in headers if n.lower() not in _OVERRIDES]
         place = host_and_port(tls_name or host, port, (443 if tls_name else 80,)).encode()
         method, protected = request.method.decode(), bool(tls_name) or is_loopback(host)
-        outbound = Outbound(host, port, method, target, [(b"Host", place), *headers], protected)
+        body = await self._peek_body(request) if self._authorizer.reads_body(host, port) else None
+        headers = [(b"Host", place), *headers]
+        outbound = Outbound(host, port, method, target, headers, protected, body)
         allowed = await self._dialer.admit(outbound)
 
         scheme = "https" if tls_name else "http"
@@ -192,6 +215,19 @@ class ProxyConnection:
         await exchange(self._client, server, head, allowed, self._timeout)
         if not server.next_cycle():
             self._drop_server()
+
+    async def _peek_body(self, request: h11.Request) -> bytes | None:
+        """It stays in h11's buffer, so these very bytes are sent later."""
+        http, length = self._client.http, int(header(request.headers, b"content-length") or 0)
+        if length > MAX_BODY or header(request.headers, b"transfer-encoding"):
+            return None
+        if http.they_are_waiting_for_100_continue and length:
+            await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        while len(http.trailing_data[0]) < length:
+            if not (data := await self._with_timeout(self._stream.receive())):
+                raise RefusedError(400, "the request's body broke off")
+            http.receive_data(data)
+        return http.trailing_data[0][:length]
 
     def _drop_server(self) -> None:
         if self._server:

@@ -19,6 +19,9 @@ def host_and_port(host: str, port: int, usual: Sequence[int] = ()) -> str:
     return (f"[{host}]" if ":" in host else host) + ("" if port in usual else f":{port}")
 
 
+MAX_BODY = 64 << 10
+
+
 @frozen
 class Outbound:
     """A request; or, with no method, a whole connection that will not be looked into."""
@@ -30,6 +33,8 @@ class Outbound:
     headers: Headers = ()
     protected: bool = False
     """It will travel over verified TLS, or stay on this machine."""
+    body: bytes | None = None
+    """Only if the authorizer `reads_body`, and it has a stated length of `MAX_BODY` at most."""
 
 
 class Scrubber(Protocol):
@@ -65,6 +70,12 @@ class EgressAuthorizer(Protocol):
 
     def inspects(self, host: str, port: int) -> bool:
         """Whether each request must be seen, so that TLS has to be opened."""
+
+    def reads_body(self, host: str, port: int) -> bool:
+        """Whether `admit` should be given a request's body too."""
+
+    def may_tunnel(self, host: str, port: int) -> bool:
+        """Whether what is not HTTP may be admitted as a whole connection, even if it `inspects`."""
 
     def admit(self, outbound: Outbound, foreground: Foreground | None) -> AllowedRequest | None:
         """It blocks only if given a `foreground`, and otherwise returns None rather than wait."""

@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 
 from fumehood.approvals import Item, Scope, Shape, shortened
 from fumehood.credentials import Binding, Placeholders, Secret, StoreError, Stream
-from fumehood.policy import Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
+from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Connection, Denial
 from fumehood.runtime.state.state import State
@@ -86,6 +86,7 @@ class EgressAuthorizer:
         return (
             bool(self.placeholders)
             or self.net_access.has_detail
+            or self.net_access.has_other_approver
             or any(s.sent for s in self._secrets)
         )
 
@@ -131,8 +132,18 @@ class EgressAuthorizer:
         ]
 
     def inspects(self, host: str, port: int) -> bool:
+        is_shown = any(access.asks_another(host, port) for access in self._net_accesses)
+        return is_shown or not self.may_tunnel(host, port)
+
+    def reads_body(self, host: str, port: int) -> bool:
+        engines = (e for policy, chain in self.terms for e in policy.engines(chain, Action.SECRET))
+        if self._relevant_secrets(host, port) and any(e.asked_of_another for e in engines):
+            return True
+        return any(access.asks_another(host, port) for access in self._net_accesses)
+
+    def may_tunnel(self, host: str, port: int) -> bool:
         needs_detail = any(access.needs_detail(host, port) for access in self._net_accesses)
-        return needs_detail or bool(self._relevant_secrets(host, port))
+        return not (needs_detail or self._relevant_secrets(host, port))
 
     def admit(self, outbound: Outbound, foreground: Foreground | None) -> AllowedRequest | None:
         """Judge a connection or request, and swap its placeholders for the secrets' values.
@@ -153,11 +164,11 @@ class EgressAuthorizer:
         for decision in decisions:
             if decision.verdict is Verdict.DENY:
                 raise self._refusal(denied_request(decision))
-        asks = {item_of(d): d for d in decisions if d.verdict is Verdict.ASK}
+        asks, remarks = self._asks(out, [d for d in decisions if d.verdict is Verdict.ASK])
         if unanswered := {item: d for item, d in asks.items() if item not in answers}:
             if foreground is None:
                 return None
-            self._ask(unanswered, answers, foreground)
+            self._ask(unanswered, remarks, answers, foreground)
         for denial in filter(None, (answers[item] for item in asks)):
             raise self._refusal(denial)
 
@@ -227,13 +238,25 @@ class EgressAuthorizer:
         by_default = decision.basis is Basis.DEFAULT
         return replace(decision, target=place if by_default else f"{out.method} {place}{path}")
 
+    def _asks(
+        self, out: Outbound, decisions: Sequence[Decision]
+    ) -> tuple[dict[Item, Decision], list[str]]:
+        """The items of a question about this request, and its remarks."""
+        if not any(decision.terms.other_approver for decision in decisions):
+            return {item_of(d): d for d in decisions}, []
+        from ..approval.exact_request import ExactRequest
+
+        exact = ExactRequest(out, self.placeholders.variables, self._state.redactor.text)
+        return {exact.narrowed(item_of(d)): d for d in decisions}, exact.remarks(self._call.command)
+
     def _ask(
         self,
         asks: Mapping[Item, Decision],
+        remarks: Sequence[str],
         answers: dict[Item, Denial | None],
         foreground: Foreground,
     ) -> None:
-        asker, call = self._asker, self._call
+        asker, call = self._asker, replace(self._call, remarks=(*self._call.remarks, *remarks))
         items = call.ungranted(self._state, asks)
         answers |= {item: None for item in asks if item not in items}
         if not items:
@@ -253,7 +276,8 @@ class EgressAuthorizer:
         why = f': "{question.why}"' if question.why else ""
         fix = f"question {question.id} was {question.state}{why}"
         if question.state == "waiting":
-            fix = f"`fumehood approvals allow {question.id}`, and try again"
+            who = "have someone else run " if question.needs_other_approver else ""
+            fix = f"{who}`fumehood approvals allow {question.id}`, and try again"
             self.left_open = {**self.left_open, question.id: items}
         answers |= {item: Denial.of(asks[item], fix) for item in items}
 
