@@ -18,6 +18,7 @@ from pathlib import Path
 from fumehood.rollback.files import is_settled
 
 from ..scratch import write_atomically
+from .installations import INSTALLATION_DEPTH, is_published
 from .snapshot import Listing, TreeSnapshot, is_too_long, join
 from .watcher import FolderEvents, TreeWatcher
 
@@ -131,7 +132,10 @@ class TreeIndex:
     def _below(self, folder: str, listing: Listing) -> Iterable[str]:
         level = folder.count("/") + 2 if folder else 1
         is_last = self._depth is not None and level >= self._depth
-        return () if is_last else listing.of_kind("d")
+        names = () if is_last else listing.of_kind("d")
+        if self._depth == INSTALLATION_DEPTH:
+            return [name for name in names if not is_published(join(folder, name))]
+        return names
 
     def _scan(self, snapshot: TreeSnapshot, pending: list[str], hides: Hides) -> None:
         known = self._last.folders

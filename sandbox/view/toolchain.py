@@ -15,6 +15,7 @@ from fumehood.frozen import frozen
 from fumehood.rollback.files import open_file
 
 from ..spec import RUNTIME, Mount, within
+from .installations import INSTALLATION_DEPTH
 
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
@@ -56,7 +57,7 @@ def find_toolchain(environ: Mapping[str, str], home: str, workspace: str) -> Too
             found += _around(folder, home, variables, environ)
     pythons = environ.get("UV_PYTHON_INSTALL_DIR", f"{home}/.local/share/uv/python")
     if glob.glob(f"{glob.escape(pythons)}/*/{_PYTHON}"):
-        found.append(_shallow(pythons))
+        found.append(_installed(pythons))
         variables["UV_PYTHON_INSTALL_DIR"] = pythons
     variables["PATH"] = ":".join(dict.fromkeys([*folders, *_SYSTEM_PATH, f"{RUNTIME}/bin"]))
     mounts = (m for m in found if not within(home, m.path) and not _is_system(m.path))
@@ -86,7 +87,7 @@ def _around(
     parent, name = os.path.split(folder)
     if name == "shims" and (variable := _MANAGERS.get(os.path.basename(parent))):
         variables[variable] = parent
-        yield _shallow(parent)
+        yield _installed(parent)
     elif prefix := _installation(folder, home):
         yield from _with_base(prefix, home)
     else:
@@ -94,10 +95,10 @@ def _around(
         rustup = environ.get("RUSTUP_HOME", f"{home}/.rustup")
         if os.path.exists(f"{folder}/rustup") and os.path.isdir(f"{rustup}/toolchains"):
             variables["RUSTUP_HOME"] = rustup
-            yield _shallow(rustup)
+            yield _installed(rustup)
         if parent == f"{home}/.local" and glob.glob(f"{glob.escape(parent)}/lib/python3*"):
             variables["PYTHONUSERBASE"] = parent
-            yield _shallow(f"{parent}/lib")
+            yield _installed(f"{parent}/lib")
         with contextlib.suppress(OSError):
             links = [entry.path for entry in os.scandir(folder) if entry.is_symlink()]
             # pipx and uv put links here that lead into installations of their own.
@@ -105,7 +106,7 @@ def _around(
                 if prefix := _installation(os.path.dirname(target), home):
                     yield from _with_base(prefix, home)
                 elif os.path.isfile(target) and os.access(target, os.X_OK):
-                    yield _shallow(target)
+                    yield _installed(target)
 
 
 def _installation(bin_folder: str, home: str, marks: str = _INSTALLATION) -> str | None:
@@ -121,7 +122,7 @@ def _with_base(prefix: str, home: str) -> Iterator[Mount]:
     # `python -m venv .` makes a whole project look like an installation.
     is_venv = os.path.exists(f"{prefix}/pyvenv.cfg")
     is_mixed = is_venv and not _VENV_PARTS.issuperset(os.listdir(prefix))
-    yield replace(_shallow(prefix), search_depth=_DEEP if is_mixed else 1)
+    yield replace(_installed(prefix), search_depth=_DEEP if is_mixed else INSTALLATION_DEPTH)
     yield from base_python(prefix, home)
 
 
@@ -137,11 +138,11 @@ def base_python(venv: str, home: str) -> Iterator[Mount]:
         real = os.path.dirname(os.path.realpath(f"{venv}/bin/python"))
         for folder in dict.fromkeys((named, real)):
             if prefix := _installation(folder, home, _PYTHON):
-                yield _shallow(prefix)
+                yield _installed(prefix)
 
 
-def _shallow(path: str) -> Mount:
-    return Mount(os.path.realpath(path), path, toolchain=True, search_depth=1)
+def _installed(path: str) -> Mount:
+    return Mount(os.path.realpath(path), path, toolchain=True, search_depth=INSTALLATION_DEPTH)
 
 
 def _is_system(path: str) -> bool:

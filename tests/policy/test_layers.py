@@ -96,8 +96,10 @@ def matches(action, effect, pattern, target):
             and any(fnmatchcase(got[2] or "443", p) for p in ports)
             and f"{got[3].lower() if effect == 'deny' else got[3]}/".startswith(path.rstrip("*"))
         )
-    if action == "secret" and "@" not in pattern:
-        target = target.partition("@")[0]
+    if action == "secret":
+        (name, _, host), (got, _, place) = pattern.partition("@"), target.partition("@")
+        is_there = not host or (place and matches("net", effect, host, place))
+        return fnmatchcase(got, name) and is_there
     if action not in ("write", "delete"):
         return fnmatchcase(target.lower(), pattern.lower())
     pieces = {"**/": "(.*/)?", "/**": "(/.*)?", "**": ".*", "*": "[^/]*", "?": "[^/]", ".": r"\."}
