@@ -88,7 +88,7 @@ def with_drafts(gate: Gate, skills: Sequence[Skill]) -> Policies:
 def caller_for(gate: Gate, observer: Observer, timeout: float | None) -> Caller:
     def call(request: Request) -> Result:
         if request.tool and not prepares(request):
-            observer.call(request.tool, request.text)
+            observer.call(request.tool, gate.state.redactor.text(request.text))
         return gate.call(request)
 
     return caller_through(call, timeout)

@@ -87,7 +87,7 @@ class Secrets(OnState):
         for name in wanted:
             checked_binding(Binding(name, _tuple(hosts)))
             if name in faults:
-                fix = "define that in the file or the environment, or use `fumehood secret set`"
+                fix = "mend that line, or give the value to `fumehood secret set`"
                 raise FumehoodError(f"{file}: {name} {faults[name]}", fix=fix)
             try:
                 checked_value(values[name])
@@ -161,7 +161,9 @@ def _expanded(rows: Iterable[tuple[str, str]]) -> tuple[dict[str, str], dict[str
         for atom in (atom for atom in atoms if isinstance(atom, Variable)):
             if atom.name in faults:
                 fault = faults[atom.name]
-            elif atom.name not in known and (atom.default is None or "${" in atom.default):
+            elif "${" in (atom.default or ""):
+                fault = "has a reference inside a default, which cannot be read"
+            elif atom.name not in known and atom.default is None:
                 # What stands in the braces may be a part of a password.
                 is_name = re.fullmatch(r"[A-Z_][A-Z0-9_]{0,63}", atom.name)
                 fault = f"refers to {atom.name if is_name else 'a ${name}'}, which is not defined"

@@ -176,7 +176,8 @@ class Task:
         label, slot = f"use_skill {name}", context.transcript.slot
         if not (loop := context.transcript.child(slot)) and name not in menu:
             return nothing_ran(menu.not_found_message(name, is_active=name in context.chain_skills))
-        active.progress.observer.call("use_skill", f"{label}: {asked.task}")
+        shown = context.gate.state.redactor.text(f"{label}: {asked.task}")
+        active.progress.observer.call("use_skill", shown)
         if loop:
             transcript = Transcript(self._store, loop)
         elif refusal := context.gate.admit("use_skill", label, content=asked.task.encode()):

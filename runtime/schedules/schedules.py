@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import new_id
+from fumehood.credentials import redactor_in
 from fumehood.runtime.agent.providers.provider import checked_url, split_model
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.confining.backends import BackendChoice
 from fumehood.runtime.skills import load_skill
-from fumehood.runtime.state.state import PathLike
+from fumehood.runtime.state.state import PathLike, places
 from fumehood.runtime.workflows.definition.parsing import read_source
 from fumehood.runtime.workflows.run_spec import SkillRef, spec_for
 from fumehood.runtime.workflows.view import Run
@@ -62,6 +63,7 @@ class Schedules(RunClient):
 
         name, timing = checked_name(name), Timing.of(cron, every, zone, time.time())
         text = None if workflow is None else read_source(workflow)
+        task = task and redactor_in(places(self._home)[0]).text(task)
         source = source_of(name, text, command, task, timeout)
         BackendChoice.of(backend, image)
         if model := model or os.environ.get("FUMEHOOD_MODEL") or None:

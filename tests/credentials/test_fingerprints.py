@@ -119,7 +119,7 @@ def test_no_model_and_no_store_gets_a_value(stored, hood):
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, f"It is {MARKERS[:25]}.")
     assert done.stderr.count(f"  {len(WEAK) + len(RANDOM) + 2}\n") == 1  # It ran as it was made.
     assert MARKERS in str(model.requests)
-    assert leaks(model.requests, done.stdout, snapshot(hood.state)) == []
+    assert leaks(model.requests, done.stdout, done.stderr, snapshot(hood.state)) == []
 
 
 def test_no_question_has_a_value(stored, hood):
@@ -143,6 +143,7 @@ def test_no_workflow_and_no_memory_has_a_value(stored, hood):
     done = hood.cli("workflow", "run", hood.base / "w.yaml", "--input", f"k={RANDOM}")
     assert (done.returncode, MARKERS in done.stderr) == (0, True), done.stderr
     assert "TOKEN is redacted from the inputs" in done.stderr
+    assert hood.cli("schedule", "add", "s", "--every", "1h", "--task", RANDOM, "--model", "openai:m").returncode == 0  # fmt: skip
     assert hood.cli("memory", "add", f"{RANDOM} {WEAK}").returncode == 0
     assert [entry["text"] for entry in hood.json("memory", "list")] == [MARKERS]
     assert leaks(done.stdout, done.stderr, snapshot(hood.state)) == []
@@ -203,5 +204,8 @@ def test_a_marker_never_overwrites_a_value(stored, hood):
         assert hood.call(command).outcome == "refused"
     hood.ok(f"echo 'saw {marker}' >> log; echo more >> a.yaml")
     hood.cli("secret", "set", "TOKEN", "--host", "a.test", input=RANDOM[::-1], env=unlocked())
+    assert hood.call(f"echo 'key: {marker}' > a.yaml").outcome == "refused"
+    for name in ("TOKEN", "PASS"):
+        hood.cli("secret", "remove", name, env=unlocked())
     assert hood.call(f"echo 'key: {marker}' > a.yaml").outcome == "refused"
     assert hood.read("a.yaml") == f"key: {RANDOM}\nmore\n"

@@ -41,7 +41,7 @@ def test_a_value_that_cannot_be_known_stores_nothing(net, hood):
         "A=key-${NOWHERE}": "A refers to NOWHERE, which is not defined",
         "A=key-${LATER}\nLATER=value": "refers to LATER",
         "B=${NOWHERE}\nA=key-${B:-default}": "refers to NOWHERE",
-        "A=${NOWHERE:-${GOOD}}": "refers to NOWHERE",
+        "A=${GOOD:-${GOOD}}": "a reference inside a default",
         "B\nA=key-${B}": "refers to B",
         "A=pass${hunter2}": "refers to a ${name}",
         "A=xx\n" + "A=${A}${A}\n" * 200: "A has over 16,384 characters",

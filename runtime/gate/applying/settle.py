@@ -108,7 +108,7 @@ def _judge(
     judgement = call.moved_to(state, report.workspace.root).judge(state, report)
     denials = [*touched_hidden(report, call, read_access), *_keep_within_folder(call, judgement)]
     names, redactor = [secret.binding.name for secret in state.secrets()], state.redactor
-    if names or redactor.values:
+    if redactor.values or (state.folder / "secrets.db").exists():  # Also after the last is removed.
         from ..judging.markers import overwritten_secrets
 
         denials += overwritten_secrets(report, redactor, names, call.chain.names[-1])
