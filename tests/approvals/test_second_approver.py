@@ -32,7 +32,10 @@ def deny_all(hood):
 
 
 def another(hood, *places, **ask):
-    allowed = {"who": "*", "allow": {"net": ["api.test:*", *places], "secret": ["*"]}}
+    allowed = {
+        "who": "*",
+        "allow": {"net": ["api.test:*", "127.0.0.1:*", *places], "secret": ["*"]},
+    }
     return hood.policy(allowed, {"who": "*", "ask": ask, "approver": "other"})
 
 
