@@ -143,15 +143,18 @@ class Policy:
         patterns = (HostPattern(p.text, denies=False) for written in lists for p in written)
         return any(p.host in LOCAL and p.port == str(port) for p in patterns)
 
-    def limits(self, chain: Chain) -> Limits:
-        """A default rises only if it does for `agent`, or for every deciding subject."""
+    def limits(self, chain: Chain, machine: Limits = DEFAULT_LIMITS) -> Limits:
+        """A default rises only if it does for `agent`, or for every deciding subject.
+
+        `machine` has the defaults that depend on where the call runs.
+        """
 
         def smallest() -> Limits:
             deciding = self._deciding(chain)
             own = ([*self._bound(AGENT, d), *self._bound(subject, d)] for subject, d in deciding)
-            return _smallest(list(self._bindings(chain)), own)
+            return _smallest(list(self._bindings(chain)), own, DEFAULT_LIMITS.narrowed(machine))
 
-        return self.cache(("limits", chain), smallest)
+        return self.cache(("limits", chain, machine), smallest)
 
     def max_depth(self, chain: Chain) -> float:
         stated = (binding.rule.max_depth for binding in self._bindings(chain))
@@ -280,13 +283,15 @@ class Policy:
         return pins.source_of(pin, file, self.context)
 
 
-def _smallest(bindings: Sequence[BoundRule], by_subject: Iterable[Sequence[BoundRule]]) -> Limits:
+def _smallest(
+    bindings: Sequence[BoundRule], by_subject: Iterable[Sequence[BoundRule]], defaults: Limits
+) -> Limits:
     """The smallest limits. Only a trusted rule for a subject replaces that one's default."""
     found = reduce(Limits.narrowed, {b.rule.limits for b in bindings}, Limits())
     for own in by_subject:
         given = reduce(Limits.narrowed, {b.rule.limits for b in own if b.trusted}, Limits())
         lacking = [name for name, n in asdict(found).items() if n and not getattr(given, name)]
-        found = found.narrowed(Limits(**{name: getattr(DEFAULT_LIMITS, name) for name in lacking}))
+        found = found.narrowed(Limits(**{name: getattr(defaults, name) for name in lacking}))
     return found
 
 

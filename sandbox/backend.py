@@ -9,6 +9,7 @@ from fumehood.frozen import frozen
 from .egress.listeners import Listeners
 from .errors import SandboxError
 from .plan import Strategy
+from .process.capacity import Capacity
 from .process.pipes import Pipes
 from .spec import Limits, Spec, Stop, Written
 from .stage.area import StagingArea
@@ -90,6 +91,8 @@ class Backend(Protocol):
 
     strategies: tuple[Strategy, ...]
     """The ways in which it can stage a workspace, best first."""
+    capacity: Capacity
+    """Of the machine on which its calls run."""
 
     def describe(self) -> str: ...
 

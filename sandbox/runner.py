@@ -246,7 +246,11 @@ class Runner:
         Memory is then best.
         """
         disk, root = self._state / "scratch", spec.workspace.root
-        if strategy.stage != "overlay" or (spec.limits.memory and self.backend.holds_memory()):
+        limits = spec.limits
+        # A cgroup counts a stage in memory. Only a default that is above `disk` has room for that.
+        is_roomy = Stop.MEMORY in limits.by_default and (limits.memory or 0) > limits.disk
+        is_counted = limits.memory and not is_roomy and self.backend.holds_memory()
+        if strategy.stage != "overlay" or is_counted:
             return disk
         is_volatile = isinstance(self.backend, Bubblewrap) and self.backend.mounts_volatile
         is_beside = disk.stat().st_dev == os.stat(root).st_dev and not within(str(disk), root)

@@ -57,6 +57,8 @@ class Limits:
     memory: int | None = None
     processes: int | None = None
     output: int | None = None
+    by_default: frozenset["Stop"] = frozenset()
+    """Those that no rule set. They only spare the machine, and so are enforced less strictly."""
 
 
 class Closeable(Protocol):

@@ -8,6 +8,7 @@ clause is reported unless a single clause of the other file is certain to imply 
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import StrEnum
 
 from fumehood.frozen import frozen
@@ -194,7 +195,9 @@ def _difference(clause: Clause, direction: Direction, sentence: str) -> Differen
 
 
 def _is_above_default(clause: Clause) -> bool:
-    return clause.amount > (getattr(DEFAULT_LIMITS, clause.topic, None) or math.inf)
+    """The defaults of memory and processes depend on the machine. These are a small one's."""
+    defaults = replace(DEFAULT_LIMITS, memory=1 << 30, processes=1024)
+    return clause.amount > (getattr(defaults, clause.topic, None) or math.inf)
 
 
 def _is_default(allow: Clause) -> bool:

@@ -38,6 +38,7 @@ from .confining.backends import Backends
 from .confining.confinement import Confinements
 from .confining.egress import EgressAuthorizer
 from .confining.git_access import GitGrant
+from .confining.limits import with_default_limits
 from .hooks import CallHooks
 from .judging.approved import unapproved
 from .reporting import notes
@@ -128,6 +129,7 @@ class _Steps:
             return confined
         spec, egress, git = confined
         runner = self._context.backends.runner(self._policy, self._call.chain)
+        spec = with_default_limits(spec, self._policy, self._call.chain, runner.backend.capacity)
         with runner.run(spec, self._trace.streams) as report:  # 3. and 4.
             self._explain(request, spec, report, egress, git)
             result = self._judge_and_apply(request, spec, report)  # 5. and 6.

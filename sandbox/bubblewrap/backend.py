@@ -11,12 +11,13 @@ from ..backend import Factory, Sandbox
 from ..base_system import HOSTNAME, shim_file
 from ..errors import SandboxError
 from ..plan import MountKind, MountStep, Strategy
+from ..process.capacity import Capacity
 from ..seccomp import compiled_filter
 from ..spec import HOME, OWN_FILES, Limits, Stop
 from ..stage.area import StagingArea
 from ..stage.overlay import Overlay
 from ..view.opens import OpenWatcher
-from .cgroup import Cgroup, ParentCgroup, find_parents
+from .cgroup import Cgroup, ParentCgroup, find_parents, own_capacity
 from .process import BubblewrapProcess
 from .sandbox import BubblewrapSandbox, NetworkJoiner
 from .system import etc_folder, etc_sources, root_protection, system_arguments
@@ -36,6 +37,7 @@ class Bubblewrap:
     def __init__(self, state: Path, program: str) -> None:
         self._cache, self._program = state / "cache", program
         self._open_watcher, self._joiner = OpenWatcher(), NetworkJoiner()
+        self.capacity: Capacity = own_capacity()
         self._etc_sources = cache(etc_sources)
 
     def close(self) -> None:
@@ -106,8 +108,7 @@ class Bubblewrap:
             program, files = [*prefix, self._program], {**plan.files, **shim_file()}
             return BubblewrapProcess(program, arguments, files, self._seccomp, stdio)
 
-        cgroups = self._cgroups if plan.limits.memory or plan.limits.processes else {}
-        return BubblewrapSandbox(area, start, self._joiner, self._open_watcher, cgroups)
+        return BubblewrapSandbox(area, start, self._joiner, self._open_watcher, self._cgroups)
 
 
 def _arguments(area: StagingArea, step: MountStep, is_mounted: bool) -> Iterator[str]:

@@ -7,11 +7,13 @@ children with limits, so the new one is a sibling of ours, and copies our own li
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+import resource
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from fumehood.frozen import frozen
 
+from ..process.capacity import Capacity
 from ..scratch import abandoned, new_locked_folder
 from ..spec import Limits, Stop
 from ..view.mount_table import mounts
@@ -37,11 +39,11 @@ class ParentCgroup:
     ours: Path
 
 
-def find_parents() -> dict[Stop, ParentCgroup]:
-    """For each limit, a cgroup in which we may make another."""
-    found: dict[Stop, ParentCgroup] = {}
+def _own_cgroups() -> Iterator[tuple[Stop, int, Path, str]]:
+    """For each limit, where it may be set: the version, our own cgroup, and its mount point."""
     with contextlib.suppress(OSError):
-        rows = [row.split(":", 2) for row in Path("/proc/self/cgroup").read_text().splitlines()]
+        text = Path("/proc/thread-self/cgroup").read_text()  # Another thread may be `starting`.
+        rows = [row.split(":", 2) for row in text.splitlines()]
         paths = {name: Path(path) for _, names, path in rows for name in names.split(",")}
         for mount in mounts():
             for limit, name in _CONTROLLERS.items():
@@ -49,10 +51,38 @@ def find_parents() -> dict[Stop, ParentCgroup]:
                 path = paths.get(name if is_v1 else "")
                 if (is_v1 or mount.kind == "cgroup2") and path and path.is_relative_to(mount.top):
                     ours = Path(mount.point, path.relative_to(mount.top))
-                    for folder in (ours,) if is_v1 else (ours, ours.parent):
-                        if os.access(folder, os.W_OK) and (is_v1 or _delegates(folder, name)):
-                            found.setdefault(limit, ParentCgroup(folder, 1 if is_v1 else 2, ours))
+                    yield limit, 1 if is_v1 else 2, ours, mount.point
+
+
+def find_parents() -> dict[Stop, ParentCgroup]:
+    """For each limit, a cgroup in which we may make another."""
+    found: dict[Stop, ParentCgroup] = {}
+    for limit, version, ours, _ in _own_cgroups():
+        for folder in (ours,) if version == 1 else (ours, ours.parent):
+            with contextlib.suppress(OSError):
+                is_writable = os.access(folder, os.W_OK)
+                if is_writable and (version == 1 or _delegates(folder, _CONTROLLERS[limit])):
+                    found.setdefault(limit, ParentCgroup(folder, version, ours))
     return found
+
+
+def own_capacity() -> Capacity:
+    """The machine's, or less if a cgroup around us or our account has a limit."""
+    memory = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    tasks = [n for name in ("pid_max", "threads-max") for n in _number(f"/proc/sys/kernel/{name}")]
+    tasks += [n for n in resource.getrlimit(resource.RLIMIT_NPROC)[:1] if n > 0]
+    for limit, version, ours, top in _own_cgroups():
+        for folder in (f for f in (ours, *ours.parents) if f.is_relative_to(top)):
+            amounts = memory if limit is Stop.MEMORY else tasks
+            amounts += _number(f"{folder}/{_FILES[limit, version][0]}")
+    return Capacity(min(memory), min(tasks)) if tasks else Capacity(min(memory))
+
+
+def _number(file: str) -> list[int]:
+    """Empty if the file is missing, or says `max`."""
+    with contextlib.suppress(OSError, ValueError), open(file, "rb") as opened:
+        return [int(opened.read())]
+    return []
 
 
 def _delegates(folder: Path, controller: str) -> bool:
@@ -66,6 +96,8 @@ class Cgroup:
     def __init__(self, parents: Mapping[Stop, ParentCgroup], limits: Limits) -> None:
         self._made: dict[Path, tuple[Path, int]] = {}  # By parent, each with its lock.
         self._events: dict[Stop, Path] = {}
+        self._by_default, self._is_entered = limits.by_default, False
+        self._parents = parents
         processes = limits.processes and limits.processes + OWN_PROCESSES
         amounts = {Stop.MEMORY: limits.memory, Stop.PROCESSES: processes}
         for limit, parent in parents.items():
@@ -76,16 +108,17 @@ class Cgroup:
     def _set(self, parent: ParentCgroup, limit: Stop, amount: int) -> Path:
         if parent.folder not in self._made:
             self._made[parent.folder] = new_locked_folder(parent.folder)
-            for name in ("memory.max", "memory.high", "pids.max", "cpu.max"):
+            for name in ("memory.max", "memory.high", "memory.swap.max", "pids.max", "cpu.max"):
                 if parent.folder != parent.ours and (parent.ours / name).exists():
                     inherited = (parent.ours / name).read_text()
                     (self._made[parent.folder][0] / name).write_text(inherited)
         folder, (setting, events) = self._made[parent.folder][0], _FILES[limit, parent.version]
         taken_over = (folder / setting).read_text().strip()
         values = {setting: min(amount, int(taken_over)) if taken_over.isdigit() else amount}
-        if limit is Stop.MEMORY:  # No way round through swap, and no hanging in place of a kill.
-            values |= {"memory.memsw.limit_in_bytes": amount, "memory.swap.max": 0}
-            values |= {"memory.oom_control": 0}
+        if limit is Stop.MEMORY:
+            values |= {"memory.oom_control": 0}  # No hanging in place of a kill.
+            if limit not in self._by_default:  # A small machine's builds rely on its swap.
+                values |= {"memory.memsw.limit_in_bytes": amount, "memory.swap.max": 0}
         for name, value in values.items():
             if name == setting or (folder / name).exists():
                 (folder / name).write_text(str(value))
@@ -95,10 +128,28 @@ class Cgroup:
     def holds(self) -> frozenset[Stop]:
         return frozenset(self._events)
 
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Where that can be had, what this thread starts in the block is inside from the first.
+
+        To move a process takes the kernel about 10 ms, but in version 1 a thread can move itself at
+        once. Only the defaults are sure to leave room for that thread, and for bubblewrap's setup.
+        """
+        with contextlib.ExitStack() as stack:
+            if all(p.version == 1 and n in self._by_default for n, p in self._parents.items()):
+                with contextlib.suppress(OSError):
+                    for parent, (folder, _) in self._made.items():
+                        way_back = stack.enter_context(open(parent / "tasks", "wb", buffering=0))
+                        (folder / "tasks").write_text("0")
+                        stack.callback(way_back.write, b"0")
+                    self._is_entered = True
+            yield
+
     def admit(self, pid: int) -> None:
-        for folder, _ in self._made.values():
+        for folder, _ in () if self._is_entered else self._made.values():
             try:
-                (folder / "cgroup.procs").write_text(str(pid))
+                if str(pid) not in (members := folder / "cgroup.procs").read_text().split():
+                    members.write_text(str(pid))
             except OSError:
                 self._events = {k: v for k, v in self._events.items() if v.parent != folder}
 

@@ -32,6 +32,7 @@ class Meter:
         self._disk, self._folders = limits.disk, folders
         self._memory = None if Stop.MEMORY in held else limits.memory
         self._processes = None if Stop.PROCESSES in held else limits.processes
+        self._counts_threads = Stop.PROCESSES in limits.by_default
         self._lock, self._began_ns, self._growth = threading.Lock(), 0, 0
         self._first = self._last = 0  # What their file systems held at the start, and just now.
         # Opened now: to fail here, rather than run without a limit, and to outlast the sandbox.
@@ -60,7 +61,7 @@ class Meter:
         if not self._memory and not self._processes:
             return None
         pids = [name for name in os.listdir(self._proc) if name.isdigit()]
-        if self._processes and len(pids) - OWN_PROCESSES > self._processes:
+        if self._processes and sum(map(self._tasks_of, pids)) - OWN_PROCESSES > self._processes:
             return Stop.PROCESSES
         # Resident size is quick to read, but counts a page once for each fork that shares it.
         if self._memory and all(
@@ -69,6 +70,12 @@ class Meter:
         ):
             return Stop.MEMORY
         return None
+
+    def _tasks_of(self, pid: str) -> int:
+        """Threads use up the machine's process ids too, and those are what the default spares."""
+        with contextlib.suppress(OSError):
+            return os.stat(f"{self._proc}/{pid}/task").st_nlink - 2 if self._counts_threads else 1
+        return 1
 
     def _memory_of(self, pid: str, *measures: _Measure) -> int:
         """A process's memory, by the first of these measures that can be read."""

@@ -90,8 +90,9 @@ class BubblewrapSandbox:
             self.pipes = Pipes(pty=plan.pty, merged=plan.merged)
             stack.callback(self.pipes.close)
             self._cgroup = stack.enter_context(contextlib.closing(Cgroup(cgroups, plan.limits)))
-            self._process = process = start(self.pipes.hand_over())
-            stack.callback(process.close)
+            with self._cgroup.starting():
+                self._process = process = start(self.pipes.hand_over())
+                stack.callback(process.close)
             self.fd = process.fd
             process.await_namespaces()
             kinds = [socket.SOCK_DGRAM if a == DNS else socket.SOCK_STREAM for a in plan.listeners]

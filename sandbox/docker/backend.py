@@ -10,6 +10,7 @@ from ..backend import Factory, OnPull, Sandbox
 from ..base_system import etc_files, shim_file
 from ..errors import SandboxError
 from ..plan import Strategy
+from ..process.capacity import Capacity
 from ..scratch import write_atomically
 from ..seccomp import compiled_filter
 from ..spec import Limits, Stop
@@ -35,6 +36,7 @@ class Docker:
         with contextlib.ExitStack() as stack:
             self.daemon = stack.enter_context(contextlib.closing(Daemon(os.environ)))
             self._check()
+            self.capacity = Capacity(self.daemon.info["MemTotal"] or 1 << 40)
             shared = _SHARED if self.daemon.shares_files() else ()
             self.strategies: tuple[Strategy, ...] = (*shared, _COPY)
             self._claim = stack.enter_context(contextlib.closing(self.daemon.claim(state)))
@@ -70,14 +72,16 @@ class Docker:
     def enforcement(self, limits: Limits) -> dict[Stop, str]:
         held = {Stop.MEMORY: self.holds_memory(), Stop.PROCESSES: self._holds_processes()}
         return {
-            limit: f"cgroup v{self.daemon.info['CgroupVersion']}" for limit in held if held[limit]
+            limit: f"cgroup v{self.daemon.info.get('CgroupVersion')}"
+            for limit in held
+            if held[limit]
         }
 
     def explain(self, stderr: str) -> SandboxError:
         return SandboxError(stderr, "run `fumehood doctor --backend docker`")
 
     def prepare(self, limits: Limits) -> Factory:
-        if limits.memory and not self.holds_memory():
+        if limits.memory and Stop.MEMORY not in limits.by_default and not self.holds_memory():
             cause = "this Docker has no memory cgroup, so the memory limit cannot be enforced"
             raise SandboxError(cause, "enable it; for a rootless daemon, delegate `memory`")
         return Factory(self._make, self.daemon.image(self._image, self._progress))
@@ -97,9 +101,8 @@ class Docker:
         # Our other files in /etc can at worst be covered, or cover something.
         places = [place for place in mounts if place == INIT or place not in files]
         refuse_links(self.daemon, image, places, labels, self._state / "cache")
-        config = container_config(
-            plan, image, mounts, labels, self._runtime, holds_processes=self._holds_processes()
-        )
+        held = self.enforcement(plan.limits)
+        config = container_config(plan, image, mounts, labels, self._runtime, held)
         return Container(self.daemon, area, image, config, copy_stage, self._seccomp)
 
 

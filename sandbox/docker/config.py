@@ -7,14 +7,14 @@ be written.
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..base_system import HOSTNAME
 from ..errors import SetupError
 from ..plan import MountKind, MountPlan, MountStep
 from ..seccomp import docker_profile
-from ..spec import HOME, RUNTIME, within
+from ..spec import HOME, RUNTIME, Stop, within
 from ..stage.area import StagingArea
 from ..stage.overlay import Overlay
 from .daemon import Image
@@ -118,9 +118,9 @@ def container_config(
     mounts: Mounts,
     labels: Mapping[str, str],
     runtime: str | None,
-    *,
-    holds_processes: bool,
+    held: Collection[Stop],
 ) -> dict[str, Any]:
+    """`held` are the limits for which the daemon has a cgroup. The init process samples others."""
     uid, gid, limits = os.geteuid(), os.getegid(), plan.limits
     # Larger than the limit, so that a call is seen to pass it, and is not merely out of space.
     room = limits.disk + (1 << 20)
@@ -135,8 +135,12 @@ def container_config(
             in_memory[place] = "ro,mode=755"
         elif step.kind is MountKind.PIN and place not in mounts:
             in_memory[place] = writable
-    memory = max(limits.memory, _LEAST_MEMORY) if limits.memory else 0
-    tasks = max(limits.processes + 1, _LEAST_TASKS) if limits.processes and holds_processes else 0
+    memory = max(limits.memory, _LEAST_MEMORY) if limits.memory and Stop.MEMORY in held else 0
+    tasks = (
+        max(limits.processes + 1, _LEAST_TASKS)
+        if limits.processes and Stop.PROCESSES in held
+        else 0
+    )
     host = {
         "NetworkMode": "none",
         "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},  # For the listeners.
@@ -152,13 +156,14 @@ def container_config(
         "Tmpfs": in_memory,
         "ShmSize": room,
         "Memory": memory,
-        "MemorySwap": memory,
+        "MemorySwap": -1 if memory and Stop.MEMORY in limits.by_default else memory,
         "PidsLimit": tasks or None,
         "Runtime": runtime or "",
     }
     return {
         "Image": image.id,
         "Entrypoint": [INIT],
+        "Env": [f"FUMEHOOD_SAMPLED_MEMORY={0 if memory else limits.memory or 0}"],
         "Healthcheck": {"Test": ["NONE"]},
         "WorkingDir": "/",
         "User": f"{uid}:{gid}",

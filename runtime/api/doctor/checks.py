@@ -9,6 +9,7 @@ from fumehood.policy import Chain, SandboxChoice
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.confining.backends import BACKENDS, BackendChoice, OnPull, default_image
+from fumehood.runtime.gate.reporting.notes import size
 from fumehood.runtime.host.programs import find_program
 from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import PathLike, State, open_state, workspace_at
@@ -157,6 +158,9 @@ def _sandbox(fixture: ProbeFixture) -> Iterator[Check]:
     enforced = fixture.runner.backend.enforcement(Limits(0, 1 << 30, 1 << 30, 1000))
     methods = {Stop.SECONDS: "a timer", Stop.MEMORY: _SAMPLED, Stop.PROCESSES: _SAMPLED} | enforced
     methods |= {Stop.DISK: f"{_SAMPLED}, and at the end", Stop.OUTPUT: "counted"}
+    capacity = fixture.runner.backend.capacity
+    methods[Stop.MEMORY] += f", {size(capacity.default_memory)} by default"
+    methods[Stop.PROCESSES] += f", {capacity.default_processes} by default"
     yield Check("limits", "ok", "; ".join(f"{limit}: {how}" for limit, how in methods.items()))
     applied = visible.read_text()
     fixture.state.history.reverse(str(fixture.root), None, undone=False)

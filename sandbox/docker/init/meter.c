@@ -1,5 +1,5 @@
 /* Telling which limit a call has passed. The container's cgroup holds memory and processes, and
- * counts the times they were hit. Disk is sampled, and so are processes where there is no cgroup.
+ * counts the times they were hit. Disk is sampled, and so are the others where there is no cgroup.
  */
 #include "init.h"
 
@@ -20,7 +20,7 @@
 struct list shared_folders; /* Others write to their file systems too. */
 struct list own_folders;
 static int64_t disk_limit, growth, written, first_used, last_used, names_left;
-static uint64_t process_limit;
+static uint64_t process_limit, memory_limit;
 static bool is_complete;
 static struct timespec began;
 
@@ -41,6 +41,8 @@ static int64_t bytes_used(const struct list *folders) {
 void start_meter(uint64_t disk, uint64_t processes) {
     disk_limit = disk;
     process_limit = processes;
+    const char *memory = getenv("FUMEHOOD_SAMPLED_MEMORY");
+    memory_limit = memory ? strtoull(memory, NULL, 10) : 0;
     clock_gettime(CLOCK_REALTIME_COARSE, &began);
     first_used = last_used = bytes_used(&shared_folders);
 }
@@ -80,6 +82,35 @@ static size_t count_processes(void) {
     size_t count = found.gl_pathc - 1;
     globfree(&found);
     return count;
+}
+
+/* The sum of a process's rows with these names, which are in KiB. -1 if they cannot be read. */
+static int64_t memory_of(const char *process, const char *name, const char *anon, const char *shared) {
+    char path[64], row[256];
+    snprintf(path, sizeof path, "%s/%s", process, name);
+    FILE *file = fopen(path, "re");
+    if (!file) return -1;
+    int64_t total = 0;
+    while (fgets(row, sizeof row, file))
+        if (!strncmp(row, anon, strlen(anon)) || !strncmp(row, shared, strlen(shared)))
+            total += atoll(strchr(row, ':') + 1) * 1024;
+    fclose(file);
+    return total;
+}
+
+/* Resident size is quick to read, but counts a page once for each fork that shares it. */
+static bool passed_memory(bool proportional) {
+    glob_t found;
+    uint64_t total = 0;
+    if (!find("/proc/[0-9]*", &found)) return false;
+    for (size_t n = 0; n < found.gl_pathc; n++) {
+        const char *process = found.gl_pathv[n];
+        int64_t used = proportional ? memory_of(process, "smaps_rollup", "Pss_Anon:", "Pss_Shmem:") : -1;
+        if (used < 0) used = memory_of(process, "status", "RssAnon:", "RssShmem:");
+        total += used > 0 ? used : 0;
+    }
+    globfree(&found);
+    return total > memory_limit;
 }
 
 static bool has(const struct list *list, const char *path) {
@@ -182,6 +213,7 @@ static bool passed_disk(void) {
 
 enum limit passed_limit(void) {
     if (was_hit("/sys/fs/cgroup/{memory.events,memory/memory.oom_control}", "oom_kill")) return MEMORY;
+    if (memory_limit && passed_memory(false) && passed_memory(true)) return MEMORY;
     if (process_limit && (was_hit("/sys/fs/cgroup/{,pids/}pids.events", "max") ||
                           count_processes() > process_limit))
         return PROCESSES;
