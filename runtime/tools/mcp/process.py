@@ -12,6 +12,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ T = TypeVar("T")
 MAX_OUTPUT = 16 << 20
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
+_SNAPSHOT = "this server sees the workspace as it was when the server started."
 START_SECONDS = 120  # `npx` and `uvx` fetch the server first.
 
 
@@ -59,7 +61,7 @@ class ServerProcess(BackgroundCall):
         self._output_left = self._limit = min(limit or MAX_OUTPUT, MAX_OUTPUT)
         self.socket, self._server_end = socket.socketpair()
         """Connected to the server's stdin and stdout."""
-        self._is_started = False
+        self._is_started, self._has_workspace = False, not launch.is_own
         self._asks = queue.SimpleQueue[tuple[Callable[[], Answer | None], Future[Any]]]()
         stdin, during = self._server_end.fileno(), self._while_running
         streams = Streams(self._relay, lambda _: None, stdin, signals=self._signals, during=during)
@@ -138,6 +140,8 @@ class ServerProcess(BackgroundCall):
 
     def with_activity(self, result: Result) -> Result:
         self._output_left = self._limit if self._output_left >= 0 else self._output_left
+        if self._has_workspace and self._running and not self._running.follows:
+            result = replace(result, notes=(*result.notes, _SNAPSHOT))
         return super().with_activity(result)
 
     def stop(self, grace: float = _GRACE_SECONDS) -> Result:

@@ -69,3 +69,10 @@ def test_a_plugins_server_needs_a_yes_where_the_workspace_is_above_its_folder(ho
     assert use(hood, "true").outcome == "applied"
     above = use(hood, "true", workspace=hood.base)
     assert "leads into the workspace" in hood.records().question(above.question).items[0].rule
+
+
+@pytest.mark.parametrize("stage", ["mirror", "copy"])
+def test_a_server_that_sees_no_later_edit_says_so(docker, monkeypatch, stage):
+    monkeypatch.setenv("FUMEHOOD_STAGE", stage)
+    own_server(docker)
+    assert ("as it was when" in use(docker, "true").summary()) == (stage == "copy")
