@@ -42,6 +42,6 @@ def check_name(version: Version, policies: list[Policy], db: RegistryDb) -> list
     rules = listed(sorted(origins), 5)
     if (former := db.former_source(version.name)) not in (None, source):
         message = f"what {rules} allows {subject} was for the one from {former}, not {source}"
-        pin = "pin the name to the new source, or " if version.kind == "skill" else ""
-        raise FumehoodError(message, Outcome.REFUSED, f"{pin}take that rule out while you install")
+        fix = "pin the name to the new source, or take that rule out"
+        raise FumehoodError(message, Outcome.REFUSED, fix)
     return [f"by its name, it gets what your policy allows at {rules}"]
