@@ -1,7 +1,7 @@
 """A validated policy file as frozen values, and the context that it is applied in."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import field, replace
 from enum import StrEnum
 
 from fumehood.frozen import frozen
@@ -99,6 +99,12 @@ class Rule:
         """Whether it denies, asks or limits anything."""
         bounded = (self.limits, self.max_depth, self.sandbox) != (Limits(), None, SandboxOptions())
         return bounded or bool(self.ask or self.deny or self.only)
+
+    def restrictions(self) -> "Rule":
+        """Only its `ask`, `deny` and `only`."""
+        return replace(
+            self, allow={}, env=(), limits=Limits(), max_depth=None, sandbox=SandboxOptions()
+        )
 
 
 @frozen

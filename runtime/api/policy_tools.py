@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from fumehood import sandbox
 from fumehood.policy import (
@@ -10,22 +12,20 @@ from fumehood.policy import (
     Chain,
     Decision,
     Layer,
+    Policy,
     PolicyFile,
     Subject,
     parse_policy,
     read_policy,
     starter_policy,
 )
+from fumehood.policy.verdict import PATH_ACTIONS
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.skills import Skill, list_skills, load_skill
-from fumehood.runtime.state.policies import (
-    PROJECT_POLICY,
-    TEAM_POLICY,
-    Policies,
-    given_files,
-    user_home,
-)
+from fumehood.runtime.state.policies import TEAM_POLICY, Policies, given_files, user_home
+from fumehood.runtime.state.projects import PROJECT_POLICY
 from fumehood.runtime.state.state import PathLike, places, workspace_at
+from fumehood.runtime.state.workspace_policy import WorkspacePolicy, workspace_policy
 
 
 @explained()
@@ -62,7 +62,15 @@ def explain(
     in_toolchain = any(sandbox.within(path, folder) for folder in tools)
     given = given_files(policy) | given_files([f for skill in skills for f in skill.policy_files])
     current = Policies(root, user_policy, given, folder).current()
+    if action.lower() in PATH_ACTIONS:
+        current = in_workspace(current, chain, folder).policy
     return current.decide(chain, Action(action.lower()), target, toolchain=in_toolchain)
+
+
+def in_workspace(policy: Policy, chain: Chain, state: Path) -> WorkspacePolicy:
+    """As a call would have it, outside a conversation."""
+    with closing(sandbox.TreeScanner(state)) as scanner:
+        return workspace_policy(policy, chain, scanner.snapshot, state)
 
 
 def _resolve_skill(who: str, root: str, home: PathLike | None) -> Skill | None:

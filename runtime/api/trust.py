@@ -13,7 +13,13 @@ from fumehood.policy.review import Difference, gains
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.runtime.skills import list_skills, load_skill
-from fumehood.runtime.state.policies import PROJECT_POLICY, Policies
+from fumehood.runtime.state.policies import Policies
+from fumehood.runtime.state.projects import (
+    PROJECT_POLICY,
+    folders_up,
+    foreign_error,
+    is_foreign_project,
+)
 from fumehood.runtime.state.state import OnState, PathLike, workspace_at
 from fumehood.runtime.state.trust_record import TrustRecord, record_path
 from fumehood.sandbox import within
@@ -44,10 +50,14 @@ class Trust(OnState):
 
     @explained()
     def review(self, workspace: PathLike = ".") -> Project | None:
-        """What a project would gain. None if it has no policy, and so nothing to gain."""
-        root = workspace_at(workspace)
+        """What the nearest project at or above a workspace would gain. None if there is none."""
+        root = self._nearest(here := workspace_at(workspace))
+        if root != here and is_foreign_project(path := f"{root}/{PROJECT_POLICY}"):
+            raise foreign_error(path, "cannot be trusted from here")
         policy = Policies(root, self._state.user_policy, {}).current()
-        file = next((file for file in policy.files if file.layer is Layer.PROJECT), None)
+        file = next(
+            (file for file in policy.files if file.layer is Layer.PROJECT and not file.folder), None
+        )
         if file is None:
             return None
         skills, state, changed = self._skills(root, policy, file), "untrusted", []
@@ -57,6 +67,11 @@ class Trust(OnState):
             changed += [s.name for s in skills if (s.name, s.source, s.digest) not in pinned]
             state = "changed" if changed else "trusted"
         return Project(root, file.digest, skills, tuple(gains(file)), state, tuple(changed))
+
+    def _nearest(self, workspace: str) -> str:
+        paths = {folder or "/": f"{folder}/{PROJECT_POLICY}" for folder in folders_up(workspace)}
+        own = str(self._state.user_policy)
+        return next((f for f, p in paths.items() if p != own and os.path.lexists(p)), workspace)
 
     def _skills(self, root: str, policy: Policy, file: PolicyFile) -> tuple[Subject, ...]:
         """The skills in the project's skill folders, and others in it that its policy pins."""
@@ -87,6 +102,8 @@ class Trust(OnState):
     def revoke(self, workspace: PathLike = ".") -> bool:
         """False if it was not trusted. The workspace need not be there any more."""
         root = os.path.realpath(workspace)
+        if not record_path(self._state.folder, root).exists():
+            root = self._nearest(root)
         if not (path := record_path(self._state.folder, root)).exists():
             return False
         path.unlink()

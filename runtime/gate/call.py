@@ -9,14 +9,15 @@ from typing import Any
 
 from fumehood.approvals import DEFAULT_EXPIRY, Item, Question, Scope, new_id
 from fumehood.frozen import frozen
-from fumehood.policy import Chain, Policy, ReadAccess, Subject
+from fumehood.policy import Chain, Policy, Subject
 from fumehood.rollback import ChangeSet
 from fumehood.runtime.errors import explained
 from fumehood.runtime.result import Denial
 from fumehood.runtime.state.diffs import Line
 from fumehood.runtime.state.notifier import guarded_for
 from fumehood.runtime.state.policies import Policies, given_as_text, given_from_text
-from fumehood.runtime.state.state import State, number_setting
+from fumehood.runtime.state.state import State, StateFolder, number_setting
+from fumehood.runtime.state.workspace_policy import WorkspacePolicy, workspace_policy
 from fumehood.sandbox import Report
 
 from .approval.answerer import Answerer
@@ -138,6 +139,11 @@ class Call:
         policies = Policies(workspace, state.user_policy, self.policies.given, state.folder)
         return replace(self, workspace=workspace, policies=policies)
 
+    def in_workspace(self, state: StateFolder, policy: Policy | None = None) -> WorkspacePolicy:
+        """The policy for paths, with the projects and the files that the workspace now holds."""
+        policy = policy or self.policies.current()
+        return workspace_policy(policy, self.chain, state.scanner.snapshot, state.folder)
+
     def judge(self, state: State, made: ChangeSet | Report) -> Judgement:
         """The files and commits of a call, by the policy and the workspace as they are now."""
         from .judging.aliases import Aliases  # A call that changes nothing needs none of these.
@@ -145,8 +151,8 @@ class Call:
         from .judging.path_verdicts import PathVerdicts
 
         changes = made.manifest.changes if isinstance(made, ChangeSet) else made.changes
-        policy, root = self.policies.current(), self.workspace
-        read_access = ReadAccess(policy, self.chain)
+        here = self.in_workspace(state)
+        policy, read_access, root = here.policy, here.read_access, self.workspace
         layout = state.scanner.layout(root, read_access)
         obeyed = dict.fromkeys(
             (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
@@ -173,7 +179,7 @@ class Call:
         from .judging.repositories import repositories
 
         with explained():
-            access = ReadAccess(self.policies.current(), self.chain)
+            access = self.in_workspace(state).read_access
             others = state.scanner.layout(self.workspace, access).git_folders
             for repository in repositories(state, changes, changes.manifest.changes, others):
                 yield from commit_lines(repository, paths)
@@ -183,5 +189,6 @@ class Call:
             return []
         subject, pin = broken
         rule = f'{pin.origin}  "The name is pinned to another source or digest."'
-        fix = f"if you trust this one, pin it: source {subject.source}, digest {subject.digest}"
+        step = "ask your administrator to pin it" if policy.is_teams(pin.origin) else "pin it"
+        fix = f"if you trust this one, {step}: source {subject.source}, digest {subject.digest}"
         return [Denial(subject.name, "run", self.command, rule, fix)]

@@ -14,6 +14,7 @@ Guarantees: only the outcome `applied` changes a file, and no error ends in it.
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import new_id
@@ -191,10 +192,11 @@ class _Steps:
         shown = LIVE_INPUT if data is None else self._state.redactor.redact(data)
         self._call = replace(self._call, content=shown)
 
-    @property
+    @cached_property
     def _read_access(self) -> ReadAccess:
-        policy, chain = self._policy, self._call.chain
-        return policy.cache((ReadAccess, chain), lambda: ReadAccess(policy, chain))
+        here = self._call.in_workspace(self._state, self._policy)
+        self._trace.notes += here.notes
+        return here.read_access
 
     def _confine(self, request: Request) -> tuple[Spec, EgressAuthorizer, GitGrant] | Result:
         """The result is the refusal, if git data outside the workspace got no yes."""
@@ -271,7 +273,7 @@ class _Steps:
             remarks=[*self._call.remarks, *self._trace.remarks()],
             known=list(state.redactor.values),
         )
-        if stopped := notes.stopped(report, spec):
+        if stopped := notes.stopped(report, spec, self._policy, call.chain):
             return keep_for_recovery(state, call, report, self._read_access, stopped)
 
         def conflicts(changes: ChangeSet) -> Collection[str]:

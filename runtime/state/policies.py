@@ -28,8 +28,10 @@ from fumehood.policy import (
     to_compiled,
 )
 from fumehood.runtime.host.atomic import replace_file
-from fumehood.sandbox import user_name
+from fumehood.sandbox import user_name, within
 
+from . import misnamed, projects
+from .projects import PROJECT_POLICY
 from .team_file import read_team_policy
 from .trust_record import TrustRecord, record_path
 
@@ -70,7 +72,6 @@ def _keep(place: Path, compiled: bytes) -> None:
 
 
 TEAM_POLICY = "/etc/fumehood/policy.yaml"
-PROJECT_POLICY = ".fumehood/policy.yaml"
 ACCEPTED = "accepted"
 """The folder of the state that has the draft policies of skills."""
 FLEET = "fleet"
@@ -109,20 +110,19 @@ class Policies:
         """
         self.given, self._workspace, self._state = dict(given), workspace, state
         self._project = project = project or workspace
-        self.layers = [
-            (TEAM_POLICY, Layer.TEAM),
-            (str(user_policy), Layer.USER),
-            (f"{project}/{PROJECT_POLICY}", Layer.PROJECT),
-        ]
-        if self.layers[1][0] == self.layers[2][0]:  # FUMEHOOD_HOME=.fumehood
-            del self.layers[2]
+        is_job = within(project, f"{state}/{FLEET}")  # The worker's folders are no part of it.
+        self._folders = [project] if is_job else projects.folders_up(project)
+        paths = [f"{folder}/{PROJECT_POLICY}" for folder in self._folders]
+        self._above = frozenset(paths[1:])
+        self.layers = [(TEAM_POLICY, Layer.TEAM), (str(user_policy), Layer.USER)]
+        # With FUMEHOOD_HOME=~/.fumehood, the user's file has the name of a project's.
+        self.layers += [(path, Layer.PROJECT) for path in paths if path != str(user_policy)]
         self.layers += [
             (path, Layer.PROJECT if path.startswith(f"{state}/{FLEET}/") else Layer.GIVEN)
             for path in given
         ]
         self._sources = [PolicyReader(*place) for place in self.layers]
-        self._trust = state and PolicyReader(str(record_path(state, project)), Layer.USER)
-        self._last: tuple[list[bytes | None], Policy] | None = None
+        self._last: tuple[object, Policy] | None = None
         self._lock = threading.Lock()
 
     def of_project(self, project: str) -> "Policies":
@@ -133,17 +133,19 @@ class Policies:
     def current(self) -> Policy:
         with self._lock:
             found = {
-                source: data for source in self._sources if (data := self._read(source)) is not None
+                source: (data, self._trust_in(source))
+                for source in self._sources
+                if (data := self._read(source)) is not None
             }
-            has_project = any(source.layer is Layer.PROJECT for source in found)
-            trust = self._trust.read() if self._trust and has_project else None
+            above = (folder for folder in self._folders[1:] if projects.is_top(folder))
+            tops = tuple(top for top in above if top not in ("", user_home()))
+            self._refuse_misnamed(tops)
             # Content that has not changed is the very same object, and so is compared at once.
-            contents = [*map(found.get, self._sources), trust]
-            if self._last is None or self._last[0] != contents:
-                files = [parsed(data, s.path, s.layer, self._state) for s, data in found.items()]
-                files = [self._with_trust(file, trust) for file in files]
-                context = replace(_context(self._workspace, files), project=self._project)
-                self._last = contents, Policy(files, context)
+            if self._last is None or self._last[0] != (found, tops):
+                files = [self._file(source, *contents) for source, contents in found.items()]
+                context = _context(self._workspace, files)
+                context = replace(context, project=self._project, tops=tops)
+                self._last = (found, tops), Policy(files, context)
             return self._last[1]
 
     @property
@@ -156,6 +158,11 @@ class Policies:
             return self._read_of_job(source)
         if source.layer is Layer.TEAM:
             return read_team_policy(source)
+        if source.layer is Layer.PROJECT and source.path in self._above:
+            if not os.access(os.path.dirname(source.path), os.F_OK):
+                return None
+            if self._is_foreign(source):
+                projects.check_links(source.path)
         if source.layer is not Layer.GIVEN:
             return source.read()
         path = source.path
@@ -176,12 +183,47 @@ class Policies:
                 return data
         raise PolicyError("this policy is a link that leads out of the job's source", source.path)
 
-    def _with_trust(self, file: PolicyFile, trust: bytes | None) -> PolicyFile:
-        if file.layer is not Layer.PROJECT or not self._trust or trust is None:
-            return file
-        record = TrustRecord.parse(trust, self._trust.path)
-        holds = (record.workspace, record.policy) == (self._project, file.digest)
-        return replace(file, trusted_skills=record.skills) if holds else file
+    def _is_foreign(self, source: PolicyReader) -> bool:
+        is_above = source.layer is Layer.PROJECT and source.path in self._above
+        return is_above and projects.is_foreign_project(source.path)
+
+    def _folder_of(self, source: PolicyReader) -> str:
+        return projects.folder_of(source.path) if source.path in self._above else self._project
+
+    def _trust_in(self, source: PolicyReader) -> TrustRecord | None:
+        if source.layer is not Layer.PROJECT or not self._state or self._is_foreign(source):
+            return None
+        path = str(record_path(self._state, self._folder_of(source)))
+        data = PolicyReader(path, Layer.USER).read()
+        return None if data is None else TrustRecord.parse(data, path)
+
+    def _file(self, source: PolicyReader, data: bytes, trust: TrustRecord | None) -> PolicyFile:
+        is_foreign, folder = self._is_foreign(source), self._folder_of(source)
+        try:
+            file = parsed(data, source.path, source.layer, self._state)
+        except PolicyError as error:
+            if is_foreign:
+                raise projects.foreign_error(source.path, "is not valid", error.line) from None
+            raise
+        if trust and (trust.workspace, trust.policy) == (folder, file.digest):
+            file = replace(file, trusted_skills=trust.skills)
+        if source.layer is Layer.PROJECT and folder != self._project == self._workspace:
+            file = replace(file, folder=folder)
+        return projects.without_text(file) if is_foreign else file
+
+    def _refuse_misnamed(self, tops: Sequence[str]) -> None:
+        in_force = [path for path, _ in self.layers]
+        for path, layer in self.layers:
+            if path in self.given:
+                continue
+            if layer is Layer.PROJECT:
+                folder = projects.folder_of(path).rstrip("/")
+                found = misnamed.of_project(folder, is_top=folder in (self._project, *tops))
+            else:
+                found = misnamed.of_settings(path, self._state if layer is Layer.USER else None)
+            # Another user's stray file above the workspace stops nobody's work.
+            own = [f for f in found if path not in self._above or not projects.is_foreign(f)]
+            misnamed.refuse(own, path, in_force)
 
 
 def _context(workspace: str, files: Sequence[PolicyFile]) -> Context:

@@ -120,6 +120,11 @@ class TreeScanner:
             for key in [key for key in self._indexes if within(key[0].path, root)]:
                 self._indexes.pop(key).forget()
 
+    def snapshot(self, root: str, read_access: ReadAccess) -> TreeSnapshot:
+        """The same object for as long as no name in the workspace is known to have changed."""
+        _check_showable(root)
+        return self._snapshot(Mount(root, root), read_access)
+
     def layout(self, root: str, read_access: ReadAccess) -> WorkspaceLayout:
         tree = self._snapshot(Mount(root, root), read_access)
         return WorkspaceLayout(

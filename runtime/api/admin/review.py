@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from fumehood.policy import Layer, PolicyFile, parse_policy, read_policy
+from fumehood.policy import Chain, Layer, PolicyFile, parse_policy, read_policy
 from fumehood.policy.review import (
     Difference,
     Expectation,
@@ -16,10 +16,11 @@ from fumehood.policy.review import (
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.call import longest_wait
 from fumehood.runtime.result import Outcome
-from fumehood.runtime.state.state import PathLike
+from fumehood.runtime.state.policies import Policies
+from fumehood.runtime.state.state import PathLike, places, workspace_at
 from fumehood.sandbox import SYSTEM_FOLDERS
 
-from ..policy_tools import policy_files
+from ..policy_tools import in_workspace, policy_files
 
 _TEST_FILES = ("policy.test.yaml", ".fumehood/policy.test.yaml")
 
@@ -56,11 +57,20 @@ def lint_policy(
     file: PathLike | None = None, *, workspace: PathLike = ".", home: PathLike | None = None
 ) -> list[PolicyWarning]:
     """Lint one file on its own or, by default, all the files in force together."""
-    return lint_files(policy_files(file, workspace, home))
+    found = lint_files(policy_files(file, workspace, home))
+    return found if file else found + near_misses(workspace, home)
 
 
 def lint_files(files: Sequence[PolicyFile]) -> list[PolicyWarning]:
     return lint(files, longest_wait())
+
+
+def near_misses(workspace: PathLike, home: PathLike | None = None) -> list[PolicyWarning]:
+    """The paths in force that nearly match what this workspace holds."""
+    state, user_policy = places(home)
+    policy = Policies(workspace_at(workspace), user_policy, {}, state).current()
+    misses = in_workspace(policy, Chain(), state).near_misses if policy.files else ()
+    return [PolicyWarning(miss.pattern.origin, miss.advice) for miss in misses]
 
 
 @explained()

@@ -34,14 +34,14 @@ def init(file: str | None, template: str, team: bool) -> None:
 @click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
 def check(files: tuple[str, ...], strict: bool) -> int:
     """Check policy files, each on its own; by default all that are in force, together."""
-    from fumehood.runtime.api.admin.review import lint_files
+    from fumehood.runtime.api.admin.review import lint_files, near_misses
 
     warned = False
     for file in files or (None,):
         found = policy_tools.policy_files(file, workspace(), None)  # Read once: may be a pipe.
         for each in found:
             click.echo(f"{visible(each.path)}: valid, {count(len(each.rules), 'rule')}")
-        for warning in lint_files(found):
+        for warning in lint_files(found) + ([] if file else near_misses(workspace())):
             say(visible(f"{warning.origin}: warning: {warning.sentence}"))
             warned = True
         if not found:

@@ -6,7 +6,7 @@ import click
 
 from fumehood.approvals import visible
 from fumehood.runtime.api.trust import Project, Trust
-from fumehood.runtime.state.policies import PROJECT_POLICY
+from fumehood.runtime.state.projects import PROJECT_POLICY
 
 from ..confirm import require_confirmation
 from ..options import WorkspaceCommand, json_option, workspace

@@ -9,6 +9,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from fumehood.approvals import Item, Scope, Shape
 from fumehood.frozen import frozen
@@ -17,8 +18,10 @@ from fumehood.rollback import Workspace
 from fumehood.runtime.host.git_config import MAX_FILE, Copier, UserSettings
 from fumehood.runtime.host.programs import find_program
 from fumehood.runtime.result import Result
-from fumehood.runtime.state.policies import PROJECT_POLICY, Policies, user_home
+from fumehood.runtime.state.policies import Policies, user_home
+from fumehood.runtime.state.projects import PROJECT_POLICY
 from fumehood.runtime.state.state import StateFolder
+from fumehood.runtime.state.workspace_policy import tree_of, workspace_policy
 from fumehood.sandbox import (
     Above,
     GitSpec,
@@ -31,6 +34,7 @@ from fumehood.sandbox import (
     within,
 )
 from fumehood.sandbox.git.layout import read_index
+from fumehood.sandbox.view.snapshot import TreeSnapshot
 
 from ..approval.asker import Asker
 from ..call import Call
@@ -76,20 +80,22 @@ class GitAccess:
         self._settings = UserSettings(find_program("git", root) or state.git, self._home)
         self._tracked: tuple[object, TrackedPaths | None] = None, None
         self._policies: dict[str, Policies] = {}
+        self._tree: tuple[TrackedPaths | None, TreeSnapshot] = None, TreeSnapshot(root)
 
     def grant(
         self, root: str, call: Call, read_access: ReadAccess, asker: Asker, request: Request
     ) -> GitGrant | Result:
         """A command that names git waits for any yes. Another runs without what needs one."""
         repository, above, history = self._repository(root, call, read_access), None, None
-        top = repository.top if repository else root
-        policies = self._policies_up_to(root, top, call, read_access)
+        policies = []
+        if repository and repository.top != root:
+            policies = self._policy_above(repository, call, has_rules=read_access.has_rules)
         sights = [read_access, *(ReadAccess(policy, call.chain) for policy in policies)]
         if any(sight.has_rules for sight in sights):
             from .git_history import HistoryGuard
 
             key = ascii([root, *(sight.key for sight in sights)])
-            policies = [call.policies.current(), *policies]
+            policies = [call.in_workspace(self._state).policy, *policies]
             history = HistoryGuard(self._state, root, call.chain, policies, key)
         if repository and history and history.hides(repository.common, [repository.top]):
             repository = None
@@ -203,17 +209,19 @@ class GitAccess:
             known = self._tracked = key, None if names is None else TrackedPaths(names)
         return known[1]
 
-    def _policies_up_to(
-        self, root: str, top: str, call: Call, read_access: ReadAccess
-    ) -> list[Policy]:
-        """What would be hidden with a folder above as the workspace is hidden from here too."""
-        folder, policies = root, []
-        while folder != top:
-            folder = os.path.dirname(folder)
-            has_project = os.path.lexists(f"{folder}/{PROJECT_POLICY}")
-            if has_project or (folder == top and read_access.has_rules):
-                policies.append(self._policies_at(folder, call).current())
-        return policies
+    def _policy_above(self, repository: Repository, call: Call, *, has_rules: bool) -> list[Policy]:
+        """What would be hidden with the top as the workspace is hidden from here too."""
+        state, top, tracked = self._state, repository.top, self._tracked_in(repository)
+        if not tracked or not (has_rules or _has_project(tracked)):
+            return []
+        if top not in self._policies:
+            self._policies[top] = Policies(
+                top, state.user_policy, call.policies.given, state.folder
+            )
+        if self._tree[0] is not tracked:
+            self._tree = tracked, tree_of(top, tracked.files)
+        policy, tree = self._policies[top].current(), self._tree[1]
+        return [workspace_policy(policy, call.chain, lambda *_: tree, state.folder).policy]
 
     def _above(self, root: str, repository: Repository, sights: list[ReadAccess]) -> Above:
         def hides(path: str, is_folder: bool) -> bool:
@@ -222,12 +230,6 @@ class GitAccess:
         top, tracked = repository.top, self._tracked_in(repository) or TrackedPaths(b"")
         key = ascii((root, [read_access.key for read_access in sights]))
         return Above(top, tracked, sights[0].shows(top, top, is_folder=True), hides, key)
-
-    def _policies_at(self, folder: str, call: Call) -> Policies:
-        if folder not in self._policies:
-            state, given = self._state, call.policies.given
-            self._policies[folder] = Policies(folder, state.user_policy, given, state.folder)
-        return self._policies[folder]
 
     def _named_outside(
         self, repository: Repository | None, places: list[str], read_access: ReadAccess
@@ -243,6 +245,11 @@ class GitAccess:
                     f"git inside went without {name} ({key.decode()}), which this repository's "
                     "settings name outside the workspace. A `read` rule for it would show it."
                 )
+
+
+@lru_cache(maxsize=1)
+def _has_project(tracked: TrackedPaths) -> bool:
+    return any(path.endswith(PROJECT_POLICY) for path in tracked.files)
 
 
 def _names_git(request: Request) -> bool:

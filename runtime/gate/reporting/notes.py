@@ -11,7 +11,7 @@ INTERRUPTED = Result(outcome=Outcome.INTERRUPTED, message="interrupted. Nothing 
 FOREIGN_OWNER = "a file's owner has changed, which an overlay cannot copy; try the call again."
 
 
-def stopped(report: Report, spec: Spec) -> Result | None:
+def stopped(report: Report, spec: Spec, policy: Policy, chain: Chain) -> Result | None:
     stop = report.exit.stop
     if stop is None:
         return None
@@ -35,12 +35,14 @@ def stopped(report: Report, spec: Spec) -> Result | None:
         else f"{size(limit)} of {stop}"
     )
     flag = "--timeout, or " if stop is Stop.SECONDS else ""
+    fix = f"raise {flag}`limits: {{{stop}: ...}}` in the policy; the smallest holds"
+    team = Policy([file for file in policy.files if file.layer is Layer.TEAM], policy.context)
+    if getattr(team.limits(chain), stop) == limit:
+        fix = "the team's policy sets this limit, and you cannot raise it; ask your administrator"
     return Result(
         outcome=Outcome.TIMEOUT if stop is Stop.SECONDS else Outcome.FAILED,
         message=f"stopped at the limit of {amount}. Nothing was applied.",
-        hints=(
-            ("fix", f"raise {flag}`limits: {{{stop}: ...}}` in the policy; the smallest holds"),
-        ),
+        hints=(("fix", fix),),
     )
 
 

@@ -1,0 +1,209 @@
+"""Restricting paths that match nothing in a workspace, although something very like them is there.
+
+Guarantees: what is added only restricts, and never for a pattern that matches something as it is
+written, or that starts with `./`.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from glob import iglob
+from itertools import product
+from typing import Protocol
+
+from fumehood.frozen import frozen
+
+from .patterns.paths import PathGlob, PathTarget, caseless, glob_matches
+from .rule import Context, Layer, Pattern, PolicyFile, Rule
+from .verdict import PATH_ACTIONS, Action
+
+_NOT_YOURS = re.compile(r"/(\.git|node_modules|site-packages|dist-packages)/")
+_BELOW = "/\0/\0"  # Stands for whatever a folder holds.
+_SEPARATOR = re.compile(r"[,;|\s]+")
+
+
+class Listing(Protocol):
+    """The names in a folder: `d` for a folder, and a capital letter for what is hidden."""
+
+    @property
+    def kinds(self) -> Mapping[str, str]: ...
+
+
+@frozen
+class NearMiss:
+    """A pattern, and how it was probably meant."""
+
+    file: PolicyFile
+    rule: Rule
+    effect: str
+    action: Action
+    pattern: Pattern
+    meant: str
+    more: tuple[str, ...]
+    """The patterns that hold besides. Empty if it matches something, and so keeps its meaning."""
+    example: str = ""
+
+    @property
+    def sentence(self) -> str:
+        text = self.pattern.text
+        if self.more:
+            return f"`{text}` matches nothing here, so it is taken as `{self.meant}`"
+        return f"`{text}` does not hide {self.example}; `{self.meant}` would"
+
+    @property
+    def advice(self) -> str:
+        text = self.pattern.text
+        other = "" if text[0] == "/" else f", or `./{text}` to mean no more"
+        return f"{self.sentence}. Write that{other}"
+
+    def as_file(self) -> PolicyFile:
+        """An `ask` goes into an untrusted file, where it can open no lock and lift no deny."""
+        rule, text = self.rule, self.pattern.text
+        why = f"{rule.why} ({self.sentence}.)".strip()
+        lists = {self.action: tuple(Pattern(more, rule.origin, why) for more in self.more)}
+        if self.action is Action.READ and text[0] != "/":  # Making a match would end all this.
+            lists[Action.WRITE] = (Pattern(text, rule.origin, why),)
+        rule = replace(rule.restrictions(), ask={}, deny={}, only={})
+        rule = replace(rule, deny=lists) if self.effect == "deny" else replace(rule, ask=lists)
+        layer = self.file.layer if self.effect == "deny" else Layer.PROJECT
+        key = ascii((rule.origin, self.action, self.more))
+        return PolicyFile(self.file.path, layer, key, (rule,), folder=self.file.folder)
+
+
+class NearMisses:
+    """Compares patterns with a workspace's listings, by folder."""
+
+    def __init__(self, folders: Mapping[str, Listing], context: Context) -> None:
+        self._folders, self._context = folders, context
+
+    def of(self, file: PolicyFile) -> Iterator[NearMiss]:
+        tops = () if file.layer is Layer.PROJECT else self._context.tops
+        bases = (file.folder or self._context.workspace, *tops)
+        for rule, effect in product(file.rules, ("deny", "ask")):
+            for action, patterns in getattr(rule, effect).items():
+                for pattern in patterns if action in PATH_ACTIONS else ():
+                    for found in self._readings(pattern.text, action, bases):
+                        yield NearMiss(file, rule, effect, action, pattern, *found)
+
+    def _readings(
+        self, text: str, action: Action, bases: tuple[str, ...]
+    ) -> Iterator[tuple[str, tuple[str, ...], str]]:
+        if text.startswith(("./", "~", "/**")) or "[" in text:
+            return
+        if text[0] == "/":  # In a .gitignore, that is the project's top.
+            first, fixed = text.split("/")[1], re.split(r"[^/]*[*?]", text)[0]
+            is_there = bool(first) and self._has(first)
+            if (is_there and (fixed == "/" or not os.path.lexists(fixed))) or (
+                action is not Action.READ and not os.path.lexists(f"/{first}")
+            ):
+                yield text.lstrip("/"), (text.lstrip("/"),), ""
+            return
+        for piece in pieces if len(pieces := _SEPARATOR.split(text)) > 1 else ():
+            if piece.strip("*/") and self._matches(piece, bases) and not self._matches(text, bases):
+                yield piece, (piece,), ""
+        if not self._has(_last_name(text)):
+            return
+        is_matched = self._matches(text, bases)
+        if is_matched and (action is not Action.READ or not _ends_in_wildcard(text)):
+            return
+        for meant in _wider(text, action, bases[0]):
+            missed = self._missed(text, meant, bases)
+            if example := next(missed, None):
+                # Naming the very paths keeps `**/logs` from also hiding git's.
+                more = (meant,) if _ends_in_wildcard(text) else (example, *missed)
+                yield meant, () if is_matched else more, self._target(example).relative or "."
+
+    def _matches(self, text: str, bases: tuple[str, ...]) -> bool:
+        """Whether it holds for anything that is there, also above the workspace."""
+        globs = [PathGlob(text, "", restricts=True, base=base) for base in bases]
+        if any(self._fits(globs, path, kind) for path, kind in self._named(_last_name(text))):
+            return True
+        above = (base for base in bases if len(base) <= len(self._context.workspace))
+        whole = text.removesuffix("/**")
+        found = (f"{b}/{p}" for b in above for p in iglob(whole, root_dir=b, include_hidden=True))
+        return any(self._fits(globs, path, "d" if os.path.isdir(path) else "f") for path in found)
+
+    def _missed(self, text: str, meant: str, bases: tuple[str, ...]) -> Iterator[str]:
+        """The visible paths that only the wider pattern holds for."""
+        written, wider = (
+            [PathGlob(each, "", restricts=True, base=base) for base in bases]
+            for each in (text, meant)
+        )
+        for path, kind in self._named(_last_name(text)):
+            if kind.isupper() or _NOT_YOURS.search(path.removeprefix(self._context.workspace)):
+                continue
+            is_near = self._fits(wider, path, kind)
+            if meant == f"{text}/**":  # It names a folder, and nothing in that.
+                is_near = kind == "d" and self._fits(written, path, "f")
+            if is_near and not self._fits(written, path, kind):
+                yield path
+
+    def _fits(self, globs: list[PathGlob], path: str, kind: str) -> bool:
+        target = self._target(path + _BELOW if kind in "dD" else path)
+        return any(glob.matches(target) for glob in globs)
+
+    def _target(self, path: str) -> PathTarget:
+        return PathTarget.parse(path, self._context.workspace, "")
+
+    def _named(self, name: str) -> Iterator[tuple[str, str]]:
+        """The absolute paths with such a name, and what lies directly in them, with their kinds."""
+        root, wanted = self._context.workspace, caseless(name)
+        if not self._has(name):
+            return
+        longest = max(re.split(r"[*?]+", wanted), key=len)
+        parts, inside = root.split("/"), set()
+        if any(glob_matches(wanted, caseless(part)) for part in parts):
+            inside.add("")
+            yield from (("/".join(parts[:end]), "d") for end in range(2, len(parts) + 1))
+        for folder, listing in self._folders.items():
+            if folder not in inside and longest not in caseless("/".join(listing.kinds)):
+                continue
+            for entry, kind in listing.kinds.items():
+                path, is_named = (
+                    f"{folder}/{entry}".lstrip("/"),
+                    glob_matches(wanted, caseless(entry)),
+                )
+                if is_named:
+                    inside.add(path)
+                if is_named or folder in inside:
+                    yield f"{root}/{path}", kind
+
+    def _has(self, name: str) -> bool:
+        """A quick test that may say yes wrongly."""
+        if not re.search(r"[*?]", name):
+            return caseless(name) in self._names
+        longest = max(re.split(r"[*?]+", caseless(name)), key=len)
+        return bool(longest) and longest in self._text
+
+    @cached_property
+    def _text(self) -> str:
+        names = ("/".join(listing.kinds) for listing in self._folders.values())
+        return caseless("/".join([self._context.workspace, *names]))
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(self._text.split("/")) - {""}
+
+
+def _last_name(text: str) -> str:
+    return next((part for part in reversed(text.split("/")) if part.strip("*")), "")
+
+
+def _ends_in_wildcard(text: str) -> bool:
+    return bool(re.search(r"[*?]", text.removesuffix("/**").rstrip("/").rpartition("/")[2]))
+
+
+def _wider(text: str, action: Action, base: str) -> Iterator[str]:
+    """How else it may be meant."""
+    folder, _, name = text.rstrip("/").rpartition("/")
+    first, _, rest = text.partition("/")
+    if rest.strip("*/") and first == os.path.basename(base):
+        yield rest
+    elif not text.startswith("**") and (action is Action.READ or not folder):
+        yield f"**/{text}"
+    if re.search(r"[*?]", name) and "**" not in name and text[-1] != "/":
+        yield f"{text}/**"
+        if folder and not folder.endswith("**") and name != "*":
+            yield f"{folder}/**/{name}"
