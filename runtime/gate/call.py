@@ -51,6 +51,10 @@ class Call:
     """It only reads what a tool needs for the call that is then asked about."""
     folder: str = ""
     """The part of the workspace that a subagent was given."""
+    influences: Sequence[Subject] = ()
+    """Those of its conversation when it ended. What it wrote may be their text."""
+    is_reviewed: bool = False
+    """A person has said yes to its diff."""
     verdicts: Verdicts = field(default_factory=Verdicts, compare=False)
     """Those that it has met so far."""
 
@@ -108,6 +112,7 @@ class Call:
     def _context(self) -> dict[str, Any]:
         return {
             "subjects": [astuple(subject) for subject in self.chain.others],
+            "influences": [astuple(subject) for subject in self.influences],
             "depth": self.chain.depth,
             "requester": self.requester or Answerer.here().names,
             "given": given_as_text(self.policies.given),
@@ -126,7 +131,8 @@ class Call:
         given = given_from_text(saved["given"])
         policies = Policies(workspace, state.user_policy, given, state.folder)
         more = (saved["toolchain"], saved["remarks"], saved["known"], saved.get("requester", ()))
-        return cls(key, saved["command"], workspace, chain, policies, *more)
+        influences = [Subject(*fields) for fields in saved.get("influences", ())]
+        return cls(key, saved["command"], workspace, chain, policies, *more, influences=influences)
 
     @classmethod
     def behind(cls, question: Question, state: State) -> "Call":

@@ -270,6 +270,7 @@ class _Steps:
         call = replace(
             self._call,
             toolchain=[path for path in toolchain if not path.startswith(own_files)],
+            influences=self._context.authority.influence.subjects,
             remarks=[*self._call.remarks, *self._trace.remarks()],
             known=list(state.redactor.values),
         )

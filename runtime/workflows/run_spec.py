@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,14 +14,16 @@ from fumehood.approvals import new_id
 from fumehood.credentials import redactor_in
 from fumehood.policy.files.models import unknown
 from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.authorship import authored_files, subjects_of
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.skills import Skill, load_skill
 from fumehood.runtime.skills.catalog import skill_named
 from fumehood.runtime.skills.manifest import manifest_in
 from fumehood.runtime.state.policies import Policies, given_as_text, given_files
-from fumehood.runtime.state.state import PathLike, places, workspace_at
+from fumehood.runtime.state.state import PathLike, open_state, places, workspace_at
 
 from .definition.parsing import parse
+from .record import influence_of
 
 
 class StoredModel(BaseModel):
@@ -157,12 +160,19 @@ def spec_for(
         fields = {"name": workflow.name, "priority": workflow.priority, "inputs": values}
     fields |= more
     fields |= redactor_in(state).json({k: fields[k] for k in ("inputs", "goal") if k in fields})
+    if os.path.isfile(file) and state.is_dir():
+        fields["influence"] = _authors_of(os.path.realpath(file), state)
     try:
         spec = RunSpec(source=source, file=file, workspace=root, given=given, **fields)
         spec.model_dump_json()
     except ValueError:
         raise FumehoodError("the paths and the goal of a run must be UTF-8 text") from None
     return spec
+
+
+def _authors_of(file: str, home: Path) -> list[list[Any]]:
+    with closing(open_state(home, folder := os.path.dirname(file))) as state:
+        return influence_of(subjects_of(authored_files(state, folder, below=[file])))
 
 
 def conversations_in(state: Path) -> Path:

@@ -170,7 +170,7 @@ class ApprovalService:
         elif not answer.allow:
             result = self.outcome_of(replace(question, state=status, why=why))
         else:
-            call = Call.behind(question, self._state)
+            call = replace(Call.behind(question, self._state), is_reviewed=not grant_of)
             changes, known = self._held_changes(question), conflicts_in(question)
             result = land_later(self._state, call, changes, known, question)
             result = replace(result, id=question.call)

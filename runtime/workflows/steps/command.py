@@ -21,7 +21,7 @@ from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Signals, Streams
 
 from ..environment import Parked
-from ..record import Record
+from ..record import Record, influence_of, merged
 from .context import StepContext
 
 _SHORT = 100
@@ -158,7 +158,9 @@ class CommandStep(CallHooks):
         if self._blocking_question(so_far):
             raise FumehoodError("it is run again once its question is answered", Outcome.REFUSED)
         ran = Record.of(so_far, self._ctx.max_output).plain()
-        self._ctx.in_hook(lambda: self._ctx.save_append("calls", call_id, ran=ran))
+        influence = merged(self._ctx.progress.influence, influence_of(self._gate.influences))
+        save = partial(self._ctx.save_append, "calls", call_id, ran=ran, influence=influence)
+        self._ctx.in_hook(save)
 
 
 def with_outcome(record: Record, result: Result) -> Record:
