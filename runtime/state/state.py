@@ -115,6 +115,9 @@ class State(StateFolder):
                     raise FumehoodError(message, Outcome.FAILED, error.fix) from None
         return ((role, self.redactor.text(text)) for role, text in lines)
 
+    def before_landing(self, call_id: str, chain: Chain) -> None:
+        """A call's changes are about to be applied. A job's state keeps who made them."""
+
     def what_is_asked(
         self,
         chain: Chain,

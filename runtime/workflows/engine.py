@@ -26,7 +26,6 @@ from .cleanup import close_questions, fail_run
 from .environment import Parked, RunEnv, RunWorkspace
 from .extra import dbos
 from .run_spec import RunSpec
-from .run_state import RunState
 from .steps.context import RunContext
 from .steps.control import RunControl
 from .store import APPLICATION, UNFINISHED, VERSION, WORKFLOW, RunStore, database_explained, spec_in
@@ -76,7 +75,8 @@ class RunEngine(Closing):
             stack.enter_context(store.owners.own(f"executor {self.executor}"))
             if not queues:
                 self._make_own_queue(stack)
-            for name, options in (queues or {}).items():
+            # A fleet's workers cannot write to the table of queues, and `prepare` their own.
+            for name, options in (queues or {}).items() if not store.is_shared else ():
                 store.client.register_queue(name, **options)
             stack.callback(dbos.DBOS.destroy, destroy_registry=True)
             settings: Any = {
@@ -239,7 +239,7 @@ class RunEngine(Closing):
         with self.env.enter(spec) as workspace, self._run_context(workspace, active) as shared:
             state = shared.gate.state
             state.audit.append("run", run=spec.id, state="running", workflow=spec.name)
-            run_state = RunState(workspace.spec, records)
+            run_state = workspace.run_state(records)
             try:
                 return Execution(shared, self.store, run_state, context).run()
             except Parked:

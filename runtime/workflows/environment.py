@@ -1,6 +1,6 @@
 """Where runs execute: here, in a local folder. A fleet's worker subclasses both classes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,9 @@ from fumehood.runtime.host.kept_folder import drop
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.state.state import PathLike, State, open_state, workspace_at
 
+from .record import Record
 from .run_spec import RunSpec, conversations_in, step_skill
+from .run_state import RunState
 
 OnEvent = Callable[[str, str, str], object]
 """Is given a step's name, what has happened, and raw text. It is called from several threads."""
@@ -33,6 +35,9 @@ class RunWorkspace:
 
     def skill(self, wanted: str) -> Skill:
         return step_skill(wanted, self.spec.workspace, self.state.folder)
+
+    def run_state(self, records: Mapping[str, Record]) -> RunState:
+        return RunState(self.spec, records)
 
     def sync(self) -> None:
         """Called once changes are applied or held, or a step ends, before the run records that."""

@@ -5,7 +5,7 @@ and a status query see the same state.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, replace
 from typing import Any
 
@@ -169,8 +169,14 @@ def _gathered(records: list[Record]) -> Record:
 class RunState:
     """A whole run: its plan, its step graph, and both again for each revision."""
 
-    def __init__(self, spec: RunSpec, records: Mapping[str, Record]) -> None:
-        """`records` has what was stored so far, by key."""
+    def __init__(
+        self,
+        spec: RunSpec,
+        records: Mapping[str, Record],
+        check: "Callable[[RunState, Unit, Record], None] | None" = None,
+    ) -> None:
+        """`records` has what was stored so far, by key. `check` may refuse any record."""
+        self._check = check
         records = {f"0:{name}": Record.load(r) for name, r in spec.kept.items()} | dict(records)
         self.spec, self.records = spec, records
         self.revision, self.source = 0, spec.source
@@ -211,6 +217,8 @@ class RunState:
         self._fresh[unit.name] = unit
 
     def _apply(self, unit: Unit, record: Record) -> None:
+        if self._check:
+            self._check(self, unit, record)
         del self.pending[self.key(unit.name)]
         self._fresh.pop(unit.name, None)
         if unit.step and self.graph:

@@ -95,6 +95,11 @@ def steps_of(run_state: RunState, state: str, activity: Mapping[str, Any]) -> It
                 yield shown(name, "plan", (), record)
 
 
+def approval_label(run_id: str, unit: str) -> str:
+    """What the question of an `approve` step shows in place of a command."""
+    return f"step {unit} of run {run_id}"
+
+
 def only_match(found: Sequence[T], what: str, prefix: str, fix: str) -> T:
     if len(found) != 1:
         which = "more than one" if found else "no"

@@ -201,6 +201,7 @@ def _land_unless_busy(state: State, call: Call, changes: ChangeSet, asks: Sequen
 def _land(state: State, call: Call, changes: ChangeSet) -> Result:
     evicted: Mapping[str, int] = {}
     if changes.manifest.changes:
+        state.before_landing(call.id, call.chain)
         evicted = state.history.apply(changes, call.id, call.command[:1000], call.chain.names)
     notes = (
         f"forgot {count(number, 'old checkpoint')} of {workspace}, which uses most of the "

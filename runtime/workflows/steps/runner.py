@@ -19,6 +19,8 @@ from fumehood.runtime.state.diffs import Line, lines_of
 from ..definition.expressions import as_text
 from ..definition.schema import MAX_COMMAND, Step
 from ..record import Record, influence_of, merged
+from ..run_state import Unit
+from ..view import approval_label
 from .command import CommandStep, unrepeated
 from .context import StepContext
 from .values import check_values
@@ -87,6 +89,12 @@ def _run_lines(ctx: StepContext, source: str) -> Iterator[Line]:
         yield from (("context", line) for line in lines_of(source))
 
 
+def approve_lines(unit: Unit) -> list[Line]:
+    assert unit.step
+    assert unit.step.approve
+    return [("", line) for line in unit.step.approve.text(unit.names).splitlines()]
+
+
 class StepRunner:
     """Attempts a step until it succeeds, or has no retries or rounds left."""
 
@@ -117,12 +125,11 @@ class StepRunner:
             from .agent import AgentStep
 
             return AgentStep(ctx, gate_of(ctx), step.agent.text(names)).run()
-        assert step.approve
-        lines = [("", line) for line in step.approve.text(names).splitlines()]
+        lines = approve_lines(ctx.unit)
         target = f"{ctx.spec.name}/{ctx.unit.name}"
         rule = f'{ctx.spec.file}  "The workflow asks. A yes lets it go on, and grants nothing."'
         item = Item("approve", target, rule, open_seconds=step.timeout)
-        label = f"step {ctx.unit.name} of run {ctx.spec.id}"
+        label = approval_label(ctx.spec.id, ctx.unit.name)
         proposal = Proposal("approve", "asks whether to go on", label, [item], lines)
         return approval(ctx, proposal, self._source)
 
