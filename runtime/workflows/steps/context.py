@@ -59,6 +59,7 @@ class StepContext:
         self.key, self._store = f"{self.spec.id}/{key}", store
         self._approvals = shared.gate.asker.service
         self._lock, self._shown = threading.RLock(), set[str]()
+        self._thread = threading.get_ident()
 
     @property
     def call_id(self) -> str:
@@ -124,8 +125,12 @@ class StepContext:
     def ask(
         self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
     ) -> Answer | None:
-        """The gate's `Ask`. It waits only for questions that block a call in progress."""
+        """The gate's `Ask`. It waits only for questions that block a running call or a model."""
         self.in_hook(lambda: self.save_append("asked", question.id))
+        is_for_model = all(item.action == "model" for item in question.items)
+        if is_for_model and threading.get_ident() == self._thread:  # And not a subagent's.
+            self.answered(question)  # Nothing is running, so the run can be parked.
+            return None
         is_running = question.kind == "request" or (self.unit.step and self.unit.step.agent)
         if question.holds_stage or not is_running:
             return None

@@ -78,7 +78,7 @@ def draft(ctx: StepContext, run_state: RunState) -> Record:
         ctx.control.stoppable(partial(stop_token.set, StopCause.SUSPEND)),
         stop_token.after(ctx.seconds(), OUT_OF_TIME),
     ):
-        provider = StoppableProvider(models, ModelAccess(gate).admit, stop_token)
+        provider = StoppableProvider(models, ModelAccess(gate.asking(ctx.ask)).admit, stop_token)
         for _ in range(MAX_DRAFTS):
             try:
                 reply = provider.reply(system, history, (), lambda _: None)

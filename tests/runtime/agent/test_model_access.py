@@ -136,6 +136,30 @@ def test_routing_planners_and_agent_steps_are_judged_too(hood):
         assert len(model.requests) == len(logged(hood, "model")) == 3
 
 
+def test_a_workflow_waits_for_the_yes_to_its_model(hood):
+    with ScriptedModel(["Done."]) as model:
+        named = {"model": "openai:m", "base_url": model.url}
+        workflows, file = opened(hood), flow(hood, {"id": "a", "agent": "go"})
+        waiting = workflows.run(file, policy=hood.policy(about("ask", model)), **named)
+        assert (waiting.state, model.requests) == ("waiting", [])
+        hood.records().allow(hood.records().questions()[0].id)
+        assert workflows.resume(waiting.id).state == "done"
+        model.steps = ["name: n\nsteps: [{id: a, run: 'true'}]"]
+        waiting = workflows.plan("a goal", policy=hood.policy(about("ask", model)), **named)
+        assert (waiting.state, len(model.requests)) == ("waiting", 1)
+        hood.records().allow(hood.records().questions()[0].id)
+        workflows.resume(waiting.id)
+        assert [question.kind for question in hood.records().questions()] == ["plan"]
+
+
+def test_a_subagent_is_judged_at_its_own_depth(hood):
+    with ScriptedModel([]) as model:
+        model.steps = [[("spawn_agent", {"task": "SUBTASK"})], *["Done."] * 3]
+        run(hood.conversation(policy=hood.policy(about("deny", model, depth=">=1"))), model)
+    assert "may not send the conversation" in json.dumps(model.requests[-1])
+    assert [r for r in model.requests if "do it" not in r["messages"][1]["content"]] == []
+
+
 def test_explain_and_learn_know_the_action(hood):
     with ScriptedModel(["Done."]) as model:
         run(hood.conversation(), model)
