@@ -65,6 +65,18 @@ class Policy:
         parsed = _PARSERS.get(action, str.lower)(target)
         return _strictest(list(self._decide_each(chain, action, Query(parsed, target))))
 
+    def explain(
+        self, chain: Chain, action: Action, target: str, *, toolchain: bool = False
+    ) -> Decision:
+        """As `decide`, but a chain that `lock: [skills]` keeps out may do nothing at all."""
+        decision = self.decide(chain, action, target, toolchain=toolchain)
+        for subject in self.unapproved(chain):
+            origin = self.locks[SKILLS]
+            return Decision(
+                Verdict.DENY, subject.name, action, target, Basis.LOCK, origin, pins.UNPINNED
+            )
+        return decision
+
     def decide_secret(self, chain: Chain, name: str, place: str) -> Decision:
         """Its target has the host only where that makes a difference, and so has a grant."""
         bare, there = (self.decide(chain, Action.SECRET, t) for t in (name, f"{name}@{place}"))

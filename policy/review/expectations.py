@@ -113,7 +113,7 @@ def check_expectations(
             is_tool = any(f"{os.path.normpath(target)}/".startswith(f"{t}/") for t in toolchain)
             for who in case.who:
                 try:
-                    decision = policy.decide(_chain(who, case), action, target, toolchain=is_tool)
+                    decision = policy.explain(_chain(who, case), action, target, toolchain=is_tool)
                 except PolicyError as error:
                     raise PolicyError(error.cause, path, line) from None
                 found.append(Expectation(f"{path}:{line}", who, target, verdict, decision, *terms))

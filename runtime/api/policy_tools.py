@@ -27,6 +27,8 @@ from fumehood.runtime.state.projects import PROJECT_POLICY
 from fumehood.runtime.state.state import PathLike, places, workspace_at
 from fumehood.runtime.state.workspace_policy import WorkspacePolicy, workspace_policy
 
+from .secrets import Secrets
+
 
 @explained()
 def explain(
@@ -64,7 +66,21 @@ def explain(
     current = Policies(root, user_policy, given, folder).current()
     if action.lower() in PATH_ACTIONS:
         current = in_workspace(current, chain, folder).policy
-    return current.decide(chain, Action(action.lower()), target, toolchain=in_toolchain)
+    targets = _toward_its_hosts(target, folder) if action.lower() == Action.SECRET else []
+    found = [
+        current.explain(chain, Action(action.lower()), each, toolchain=in_toolchain)
+        for each in targets or [target]
+    ]
+    return max(found, key=lambda decision: decision.verdict)
+
+
+def _toward_its_hosts(name: str, state: Path) -> list[str]:
+    """A stored secret gets the strictest verdict among the hosts that it is bound to."""
+    if not (state / "secrets.db").exists():
+        return []
+    with Secrets(home=state) as secrets:
+        hosts = [host for s in secrets.stored() if s.name == name for host in s.hosts]
+    return [f"{name}@{host}" for host in hosts]
 
 
 def in_workspace(policy: Policy, chain: Chain, state: Path) -> WorkspacePolicy:

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from fumehood import explain
 from fumehood.runtime.gate.approval import answerer
 from support.network import CANARY
 from support.workflows import flow, opened
@@ -113,6 +114,7 @@ def test_a_rule_for_a_host_catches_a_secret_under_any_name(hood, net):
     both = f"{send} {net.tls.url} {net.plain.url}"
     for effect, outcome in [("deny", "change"), ("ask", "approvals allow")]:
         policy = hood.policy(allowed, {"who": "*", effect: {"secret": ["*@api.test"]}})
+        assert str(explain("agent", "secret", "RENAMED", policy=policy).verdict) == effect
         (denial,) = net.call(both, policy=policy).denials
         assert (denial.target, outcome in denial.fix) == (f"RENAMED@{net.tls.place}", True)
     assert (len(net.tls.requests), len(net.plain.requests)) == (0, 2)

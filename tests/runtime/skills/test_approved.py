@@ -6,7 +6,7 @@ import os
 import pytest
 import yaml
 
-from fumehood import Answer, FumehoodError, McpClient, Registry, add_server, list_skills
+from fumehood import Answer, FumehoodError, McpClient, Registry, add_server, explain, list_skills
 from fumehood.runtime.conversations.learning.new_skill import NewSkill, propose_skill
 from fumehood.runtime.mcp_server.tools import ServedTools
 from support import PROJECT, write
@@ -54,6 +54,8 @@ def test_a_chosen_skill_runs_nothing_and_reaches_no_model_unless_the_team_pins_i
         model = run_task(hood.conversation(), task=task)
         assert (model.done.ending.exit_code, model.requests) == (77, [])
     assert opened(hood).run(flow(hood, {"id": "a", "skill": "bad", "run": "true"})).exit_code
+    verdicts = [str(explain(f"skill:{name}", "run", "ls").verdict) for name in ("good", "bad")]
+    assert verdicts == ["allow", "deny"]
     assert hood.ok("echo hi", skill="good") == "hi\n"
     assert "BODY-good" in run_task(hood.conversation(), "Done.", task="/good go").system(0)
     hood.write({".agents/skills/good/more.py": ""})
