@@ -34,7 +34,7 @@ class _Globs:
         )
         self.open_folders = (f"{context.workspace}/", *set.intersection(*whole))
         """Where, with no rule that restricts, only the built-in list can hide anything."""
-        denied = (glob for engine in engines for glob in engine.denied.globs if glob.is_absolute)
+        denied = (g for e in engines for g in e.denied.globs if g.is_absolute and not g.confined)
         self.denied_prefixes = tuple(dict.fromkeys(glob.prefix or "/" for glob in denied))
         self.has_rules = policy.restricts(chain, Action.READ)
         facts = (

@@ -153,9 +153,9 @@ class PathGlob:
         """A relative pattern starts at `base`, by default the workspace.
 
         With `from_root`, a leading `**` also crosses the folders above the workspace. If it is
-        `confined`, that matches nothing outside `base`.
+        `confined`, it matches nothing outside `base`.
         """
-        self.base = base
+        self.base, self.confined = base, confined
         glob = _normalized(_expand_home(text, home))
         self.is_absolute = glob.startswith("/")
         self.names_a_path = glob != "." and not re.search(r"[*?]", glob.rpartition("/")[2])
@@ -163,7 +163,7 @@ class PathGlob:
         rest = "/**" if self.names_a_path else ""
         self.glob = "**" if glob == "." else glob.rstrip("/") + rest
         # `**/secret` in a deny is meant for every folder that the call can see.
-        self._anywhere = restricts and not confined and self.glob.startswith("**")
+        self._anywhere = restricts and self.glob.startswith("**")
         self._from_root = from_root and self._anywhere
         parts = self.glob.split("/")
         fixed = next((i for i, part in enumerate(parts) if _WILD.search(part)), len(parts))
@@ -173,6 +173,8 @@ class PathGlob:
         self.literals = literals_of(self._caseless or self.glob)
 
     def _pick(self, target: PathTarget) -> str | None:
+        if self.confined and below(self.base, target.absolute) is None:
+            return None
         if self.is_absolute:
             return target.absolute
         if target.toolchain and target.relative is None:

@@ -65,17 +65,28 @@ def matcher_for(action: Action, effect: str, text: str, home: str) -> Matcher:
     return CommandPattern(text, restricts=restricts) if action is Action.RUN else _Name(text)
 
 
+def _from_above(text: str, base: str, home: str, *, restricts: bool) -> Iterator[PathGlob]:
+    """A workspace is a real path, which a restriction may have named through a link."""
+    yield (glob := PathGlob(text, home, restricts=restricts, base=base))
+    if restricts and glob.prefix and not glob.is_absolute:
+        named = os.path.join(base, glob.prefix)
+        if (real := os.path.realpath(named)) != named and below(base, real):
+            yield PathGlob(real + glob.glob.removeprefix(glob.prefix), home, restricts=True)
+
+
 def _matchers(
     action: Action, effect: str, text: str, layer: Layer, folder: str, context: Context
 ) -> Iterator[Matcher]:
     restricts = effect in ("deny", "ask")
     if action in PATH_ACTIONS and folder:
-        confined = bool(below(context.workspace, folder))
-        yield PathGlob(text, context.home, restricts=restricts, base=folder, confined=confined)
+        if below(context.workspace, folder):
+            yield PathGlob(text, context.home, restricts=restricts, base=folder, confined=True)
+        else:
+            yield from _from_above(text, folder, context.home, restricts=restricts)
         return
     is_relative = action in PATH_ACTIONS and not text.startswith(("/", "~/"))
     for top in context.tops if is_relative and restricts and layer is not Layer.PROJECT else ():
-        yield PathGlob(text, context.home, restricts=True, base=top)
+        yield from _from_above(text, top, context.home, restricts=True)
     if layer is Layer.TEAM and effect == "deny" and action in PATH_ACTIONS:
         # It must hold whatever $HOME says, with the denied folder itself as the workspace, and
         # for the real path where the one that was written leads through a link.

@@ -129,16 +129,10 @@ def _read(reader: PolicyReader) -> bytes | None:
 
 
 def _confined(file: PolicyFile, folder: str) -> PolicyFile:
-    """Only its restrictions of the paths in its folder."""
+    """Only its restrictions of paths. The engine keeps those to its `folder`."""
 
     def kept(lists: Patterns) -> Patterns:
-        return {
-            action: tuple(
-                p for p in patterns if not p.text.startswith(("/", "~")) or within(p.text, folder)
-            )
-            for action, patterns in lists.items()
-            if action in PATH_ACTIONS
-        }
+        return {action: patterns for action, patterns in lists.items() if action in PATH_ACTIONS}
 
     bare = (rule.restrictions() for rule in file.rules)
     rules = (replace(r, ask=kept(r.ask), deny=kept(r.deny), only=kept(r.only)) for r in bare)

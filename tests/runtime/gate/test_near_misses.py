@@ -1,5 +1,7 @@
 """A restricting path that matches nothing, beside files that it nearly matches."""
 
+import shutil
+
 from fumehood import explain, lint_policy
 
 SECRET = "customer-data"
@@ -21,8 +23,9 @@ def test_it_holds_as_it_was_meant(backend):
         assert (result.stdout, "policy.yaml:" in result.summary()) == (b"open", True), pattern
 
 
-def test_each_kind_of_near_miss_from_the_top_and_from_inside(hood):
+def test_each_kind_of_near_miss_from_the_top_from_inside_and_from_above(hood):
     hood.write({FILE: SECRET, "notes.txt": "open"})
+    above = hood.base / "outer"
     for pattern in (
         *(
             "/data/customers",
@@ -39,6 +42,8 @@ def test_each_kind_of_near_miss_from_the_top_and_from_inside(hood):
         assert explain("agent", "read", "notes.txt").verdict == 0, pattern
         inside = hood.ws / "data/customers/eu"
         assert explain("agent", "read", "a.csv", workspace=inside).verdict == 2, pattern
+        shutil.copytree(hood.ws, above / "ws", dirs_exist_ok=True)
+        assert explain("agent", "read", f"ws/{FILE}", workspace=above).verdict == 2, pattern
     denying(hood, "*.csv")
     assert "taken as `**/*.csv`" in lint_policy()[0].sentence
     assert hood.call("touch top.csv").outcome == "refused"  # It would uncover the others.

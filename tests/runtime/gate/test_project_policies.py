@@ -33,6 +33,14 @@ def test_a_hidden_folder_stays_hidden_as_the_workspace(backend):
     assert hood.ok("cat customers/b.py", workspace=hood.ws / "src") == "code"
 
 
+def test_it_holds_for_a_folder_that_it_names_through_a_link(hood):
+    hood.write({"store/eu/a.csv": SECRET})
+    project(hood.ws, HIDING)
+    assert verdict("read", "a.csv", hood.ws / "store/eu") == "allow"
+    (hood.ws / "customers").symlink_to("store/eu")
+    assert verdict("read", "a.csv", hood.ws / "customers") == "deny"
+
+
 def test_every_project_above_binds_every_action_from_its_own_folder(hood):
     inner = hood.ws / "app/src"
     inner.mkdir(parents=True)
@@ -121,7 +129,7 @@ def test_a_project_below_the_workspace_binds_its_own_folder_alone(backend):
     bounds = {
         "who": "*",
         "only": {"write": ["docs/**"]},
-        "deny": {"run": ["cat"], "read": ["**/y"]},
+        "deny": {"run": ["cat"], "read": ["**/y", "/**/b/**"]},
     }
     file = project(hood.ws / "a", HIDING, bounds)
     assert conversation.call("cat a/customers/x b/customers/x").stdout == b"open"
