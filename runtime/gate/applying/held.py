@@ -28,6 +28,7 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Denial, Outcome, Result, changed_paths, count, described, listed
 from fumehood.runtime.state.state import State
 
+from ..authorship import as_authors
 from ..call import Call
 from ..judging.judge import Judgement
 from .conflicts import BUSY, CAUSES, MERGED, OVERLAPS, OVERWRITES, STALE, UNKEPT, Conflicts, causes
@@ -202,6 +203,9 @@ def _land(state: State, call: Call, changes: ChangeSet) -> Result:
     evicted: Mapping[str, int] = {}
     if changes.manifest.changes:
         state.before_landing(call.id, call.chain)
+        authors = as_authors((*call.chain.others, *call.influences))
+        facts = (call.id, changes.manifest.workspace, changes.manifest.changes, authors)
+        state.history.authors.record(*facts, is_reviewed=call.is_reviewed)
         evicted = state.history.apply(changes, call.id, call.command[:1000], call.chain.names)
     notes = (
         f"forgot {count(number, 'old checkpoint')} of {workspace}, which uses most of the "

@@ -31,7 +31,7 @@ _LONGEST_BACKOFF = 3600
 def gate_of(ctx: StepContext, variables: Mapping[str, str] | None = None) -> Gate:
     """The gate for the run's chain, the step's skill and the subjects that influence the step."""
     gate, step = ctx.shared.gate, ctx.unit.step
-    skill = gate.skill
+    gate, skill = gate.derive(own_influence=True), gate.skill
     if step and step.skill:
         named = ctx.shared.skill(step.skill)
         if is_hidden_from(gate, named):
@@ -41,7 +41,6 @@ def gate_of(ctx: StepContext, variables: Mapping[str, str] | None = None) -> Gat
         gate = gate_for(gate, [skill], variables)
     else:
         gate = gate.derive(Principal(None, (), (), variables or {}))
-    gate = gate.derive(own_influence=True)
     gate.influence(Subject(*fields) for fields in (*ctx.unit.influence, *ctx.progress.influence))
     return gate
 
