@@ -56,7 +56,7 @@ class CommitReader:
     ) -> None:
         """`changed` is as for `read_refs`. `record` is the file with the unjudged ids."""
         self.reader, self._common, self._changed, self._record = reader, common, changed, record
-        self._is_new = not os.path.isdir(f"{common}/objects")
+        self._is_new = not os.path.lexists(f"{common}/config")
         if borrows := changed.get("objects/info/alternates"):  # As after `git clone --shared`.
             lines = read_file(borrows, MAX_SETTINGS).split(b"\n")[:_MAX_ALTERNATES]
             with open(reader.folder / "objects/info/alternates", "ab") as file:

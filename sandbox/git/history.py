@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from fumehood.progress import step
 from fumehood.rollback.files import CHUNK, is_settled, open_file
 
 from ..errors import SandboxError
@@ -68,7 +69,10 @@ def denied_path(
     now = _Search(stamp, sorted(files), last.tree, last.found)
     if now.found is None:
         try:
-            with git.reader(Repository(common, common, common)) as reader:
+            with (
+                step("searching git's history"),
+                git.reader(Repository(common, common, common)) as reader,
+            ):
                 objects = _listed(reader, files.difference(last.files))
                 now.found = _search(reader, now, objects, indexes, tops, is_denied)
         except SandboxError:
@@ -129,13 +133,14 @@ def _search(
     empty = reader.id_of("tree")
     start = search.tree if search.tree and reader.resolved([search.tree], "tree") else empty
     commits = [name for name, (kind, _) in objects.items() if kind == "commit"]
-    roots = _trees_of(reader, commits)
-    for is_left_over in (False, True):  # No commit has those, as after `git write-tree`.
-        trees = [name for name, (kind, _) in objects.items() if kind == "tree"]
-        chain = trees if is_left_over else roots
-        if found := _first(_paths_in(reader, [start, *chain], objects), is_denied):
-            return found
-    search.tree = roots[-1] if roots else start
+    steps = _steps_of(reader, commits, start)
+    if found := _first(_paths_in(reader, steps, objects), is_denied):
+        return found
+    # No commit has these, as after `git write-tree`.
+    left = [start, *(name for name, (kind, _) in objects.items() if kind == "tree")]
+    if found := _first(_paths_in(reader, list(itertools.pairwise(left)), objects), is_denied):
+        return found
+    search.tree = steps[0][1] if steps else start
     for index in filter(os.path.isfile, indexes):
         if found := _first(_paths_staged(reader, index, search.tree, objects), is_denied):
             return found
@@ -148,26 +153,29 @@ def _first(paths: set[str], is_denied: IsDenied) -> str | None:
     return next(filter(is_denied, sorted(paths)), None)
 
 
-def _trees_of(reader: GitReader, commits: Collection[str]) -> list[str]:
-    """Oldest first, so that each differs little from the one before it."""
+def _steps_of(reader: GitReader, commits: Collection[str], start: str) -> list[tuple[str, str]]:
+    """Newest first: the tree of each commit's parent, or else `start`, and its own."""
     if not commits:
         return []
-    command = ("rev-list", "--stdin", "--no-walk", "--reverse", "--format=%T")
+    command = ("rev-list", "--stdin", "--no-walk", "--format=%T %P")
     listing = required(reader.run(*command, feed=as_lines(commits), seconds=_SECONDS))
-    trees = dict.fromkeys(re.findall(r"(?m)^[0-9a-f]+$", listing.decode()))
-    return list(reader.resolved(trees, "tree"))  # A partial clone lacks some.
+    rows = re.findall(r"(?m)^([0-9a-f]+) (\w*)", listing.decode())
+    # A shallow clone lacks some parents, and a partial one some trees.
+    trees = reader.resolved({name for row in rows for name in row if name}, "tree")
+    steps = ((trees.get(parent, start), tree) for tree, parent in rows if tree in trees)
+    return list(dict.fromkeys(steps))
 
 
 def _paths_in(
-    reader: GitReader, chain: Sequence[str], objects: dict[str, tuple[str, int]]
+    reader: GitReader, steps: Sequence[tuple[str, str]], objects: dict[str, tuple[str, int]]
 ) -> set[str]:
-    """Each path that the later trees have and the first has not. Each shows up in some step."""
-    if len(chain) < 2:
+    """The paths that these steps from one tree to another add or change."""
+    if not steps:
         return set()
-    feed = as_lines([f"{one} {other}" for one, other in itertools.pairwise(chain)])
+    feed = as_lines([" ".join(pair) for pair in steps])
     command = ("diff-tree", "--stdin", "-r", "-t", "--raw", "--no-renames", "--diff-filter=d", "-z")
     listing = required(reader.run(*command, feed=feed, seconds=_SECONDS))
-    for tree in chain:
+    for _, tree in steps:
         objects.pop(tree, None)
     paths = set()
     for row in re.finditer(rb":\d+ (\d+) \w+ (\w+) \w\0([^\0]*)\0", listing):

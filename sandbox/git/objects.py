@@ -9,12 +9,18 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 
 from fumehood.rollback.files import CHUNK, open_file
 
 from ..errors import SandboxError
 from .index import GitReader
 
+_TABLES = {
+    "commit-graph": r"objects/info/commit-graph",
+    "multi-pack-index": r"objects/pack/multi-pack-index",
+}
+"""The command that verifies each, and how the names of its files begin."""
 _MAX_INFLATED = 32 << 30
 _SECONDS, _BYTES_PER_SECOND = 60, 1 << 20
 
@@ -40,6 +46,27 @@ def verify_objects(reader: GitReader, common: str, written: Mapping[str, str]) -
         place = f"{reader.folder}/verified-{number}.pack"
         if reader.run("index-pack", "--verify", place, seconds=seconds) is None:
             raise _forged(f"{stem}.pack")
+    for command, pattern in _TABLES.items():
+        if table := next((name for name in written if re.match(pattern, name)), None):
+            _verify_table(reader, common, written, command, table)
+
+
+def _verify_table(
+    reader: GitReader, common: str, written: Mapping[str, str], command: str, name: str
+) -> None:
+    """git believes these too: which tree a commit has, and where in a pack an object is."""
+    folder, objects = reader.folder / command, Path(common, "objects")
+    found = (path for part in ("info", "pack") for path in (objects / part).rglob("*"))
+    files = {f"objects/{path.relative_to(objects)}": str(path) for path in found if path.is_file()}
+    for own, file in {**files, **written}.items():
+        if re.match(_TABLES[command], own) or own.endswith((".pack", ".idx")):
+            (folder / own).parent.mkdir(parents=True, exist_ok=True)
+            (folder / own).symlink_to(file)
+    (folder / "objects/info").mkdir(exist_ok=True)
+    (folder / "objects/info/alternates").write_text("../../objects\n")
+    arguments = ("-c", "core.commitGraph=false", command, "verify")
+    if reader.run(*arguments, objects=f"{command}/objects", seconds=10 * _SECONDS) is None:
+        raise _forged(name)
 
 
 def _inflated(path: str, hash_name: str, room: int) -> tuple[str, int]:
@@ -59,5 +86,5 @@ def _inflated(path: str, hash_name: str, room: int) -> tuple[str, int]:
 
 
 def _forged(name: str) -> SandboxError:
-    cause = f"the call wrote git's {name}, whose content does not match its id"
+    cause = f"the call wrote git's {name}, which does not match the ids in it"
     return SandboxError(cause, "let only git write objects")

@@ -18,7 +18,8 @@ Refs = set[tuple[str, str]]
 _MAX_BYTES = 256 << 20
 _MAX_SYMBOLIC = 5
 _WORKTREE = r"(?:worktrees/[^/]+/)?"
-_HOLDS_REFS = rf"packed-refs|{_WORKTREE}(?:[A-Z_]*HEAD|(?:refs|logs|reftable)/.+)"
+_HOLDS_REFS = rf"packed-refs|{_WORKTREE}(?:(?!FETCH_)[A-Z_]*HEAD|(?:refs|logs|reftable)/.+)"
+_NO_OBJECT = b"f" * 40
 _ID = rb"[0-9a-fA-F]{40,64}"
 
 
@@ -78,16 +79,17 @@ def _parsed(reader: GitReader, texts: Mapping[str, bytes]) -> Refs:
             symbolic[name] = os.fsdecode(text[4:].partition(b"\0")[0].strip())
         elif not own.startswith("reftable/"):
             ids.setdefault(name, set()).update(re.findall(rb"(?m)^%s" % _ID, text))
+    for name, target in symbolic.items():
+        if target != "HEAD" and not target.startswith("refs/"):  # git would read any file for it.
+            ids[name] = {_NO_OBJECT}
     found = {(name, value) for name, values in ids.items() for value in values}
     for name, first in symbolic.items():
         target, own_folder = first, name[: name.rfind("/") + 1]
         for _ in range(_MAX_SYMBOLIC):
-            target = target.removeprefix("main-worktree/")
             values = ids.get(target, set()) | ids.get(own_folder + target, set())
             found.update((name, value) for value in values)
             target = symbolic.get(target, "")
-    named = ((name, value.decode().lower()) for name, value in found if value.strip(b"0"))
-    return {(name, value) for name, value in named if not name.endswith("FETCH_HEAD")}
+    return {(name, value.decode().lower()) for name, value in found if value.strip(b"0")}
 
 
 def _in_reftable(

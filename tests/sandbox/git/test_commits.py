@@ -13,6 +13,10 @@ git update-index --add --cacheinfo 100644,$blob,{CI}; tree=$(git write-tree)
 new=$(git commit-tree -p HEAD -m x $tree); unset GIT_INDEX_FILE
 """
 EDIT, RESTORE = f"echo PLANTED > {CI}", f"echo old > {CI}"
+FORGE_GRAPH = """import hashlib, os, sys
+data = open(path := ".git/objects/info/commit-graph", "rb").read()[:-20]
+data = data.replace(*map(bytes.fromhex, sys.argv[1:]))
+os.unlink(path); open(path, "wb").write(data + hashlib.sha1(data).digest())"""
 WAYS = {
     "commit": f"{EDIT}; git commit -qam x; {RESTORE}",
     "amend": f"{EDIT}; git commit -qa --amend -m x; {RESTORE}",
@@ -21,7 +25,7 @@ WAYS = {
     "stash": f"{EDIT}; git stash -q; echo 2 > a; git stash -q",
     "deleted": f"git rm -q --cached {CI}; git commit -qm x; git add -A",
     "mode": f"git update-index --chmod=+x {CI}",
-    "branch": "git branch b $new",
+    "branch": "git branch FETCH_HEAD_FETCH_HEAD $new",
     "packed": "git branch b $new; git gc -q",
     "tag": "git tag -am x t $new",
     "other ref": "git update-ref refs/other/x $new",
@@ -88,9 +92,12 @@ def test_an_object_cannot_be_given_other_content_or_come_later(hood):
         f"cp -f {path('$blob')} {path(old)}",
         f"git branch b $new; mv {path('$new')} later",
         f"git replace {old} $blob",
+        "echo $new > .git/some_head; echo 'ref: some_head' > .git/refs/heads/b",
+        f"git commit-graph write --reachable; python3 -c '{FORGE_GRAPH}' $(git rev-parse HEAD:) $tree",
     ):
         assert (script, hood.call(PLANT + script).outcome) == (script, "failed")
     assert hood.git("show", f"HEAD:{CI}") == "old\n"
+    hood.ok("set -e; git gc -q; git multi-pack-index write; git commit-graph write --split")
 
 
 def test_one_question_shows_what_is_only_in_a_commit(staged):

@@ -58,7 +58,9 @@ def test_however_the_repository_holds_it(hood, how):
 
 
 def test_a_deny_of_what_it_never_held_costs_no_git(hood):
-    hood.repository({"a": "1", ".gitignore": "customers\n", ".env": "SAMPLE"})
+    hood.repository({"a": "1", ".gitignore": "customers\n", ".env": "SAMPLE"}, hood.base / "up")
+    hood.git("commit", "--allow-empty", "-qm", "second", cwd=hood.base / "up")
+    hood.git("clone", "-q", "--depth", "1", f"file://{hood.base}/up", ".")
     hood.write({"customers/a.csv": "CANARY"})
     shell(hood, "echo unstaged > b; git add b; git reset -q; git gc -q")
     policy = hood.policy(DENY)
