@@ -38,6 +38,8 @@ class Strategy(NamedTuple):
     """`overlay`; `mirror`; or `copy`, a mirror that is sent to the sandbox and fetched back."""
     layers: bool
     """Whether overlays can be mounted at all."""
+    keeps_inodes: bool = True
+    """Whether the sandbox sees the staged files' own inodes and change times."""
 
 
 class MountKind(Enum):

@@ -25,7 +25,7 @@ from .egress.addresses import client_settings, listener_addresses
 from .errors import SandboxError, SetupError
 from .git.changes import check_git
 from .git.index import GitIndex
-from .git.view import GitView
+from .git.view import SETTINGS, WITHOUT_INODES, GitView
 from .monitor import ReadMonitor
 from .plan import MAX_MASKS, MountPlan, Strategy, identify_paths, steps_for
 from .process.relay import StreamRelay
@@ -205,6 +205,8 @@ class Runner:
         parent: Path,
     ) -> MountPlan:
         steps = steps_for(spec, view, strategy, parent)
+        if not strategy.keeps_inodes:
+            files = files | {SETTINGS: WITHOUT_INODES + files[SETTINGS]}
         places = [step.place for step in steps]
         pins = [f"{spec.tmp}/{p.split('/')[2]}" for p in places if p.startswith("/tmp/")]
         held = (*places, *pins, str(spec.home), str(spec.tmp), *view.injected)

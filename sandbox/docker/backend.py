@@ -21,7 +21,7 @@ from .copy_stage import CopyStage, forget_homes
 from .daemon import CLAIM, Daemon, Image, docker_errors
 
 _SHARED = (Strategy("overlay", layers=True), Strategy("mirror", layers=False))
-_COPY = Strategy("copy", layers=False)
+_COPY = Strategy("copy", layers=False, keeps_inodes=False)
 
 
 class Docker:
@@ -38,7 +38,9 @@ class Docker:
             self._check()
             self.capacity = Capacity(self.daemon.info["MemTotal"] or 1 << 40)
             shared = _SHARED if self.daemon.shares_files() else ()
-            self.strategies: tuple[Strategy, ...] = (*shared, _COPY)
+            keeps_inodes = not self.daemon.has_own_kernel(self._runtime)
+            own = (strategy._replace(keeps_inodes=keeps_inodes) for strategy in shared)
+            self.strategies: tuple[Strategy, ...] = (*own, _COPY)
             self._claim = stack.enter_context(contextlib.closing(self.daemon.claim(state)))
             self._stack = stack.pop_all()
         self._has_pruned_homes = False

@@ -24,6 +24,7 @@ from .index import EMPTY_BLOBS, GitIndex, GitReader, IndexEntry, is_among, is_in
 from .layout import MAX_SETTINGS, Repository, path_in, read_file, read_index
 from .scrubbed import check_edits
 from .spec import Above
+from .stat_data import FittedIndex, for_host
 from .view import DEFAULT_IGNORE, HiddenFiles, Injected, Repositories, write
 
 
@@ -35,6 +36,7 @@ def check_git(
     check_edits(injected.scrubbed, spec.workspace, report)
     checker = _Checker(git, spec, area, report)
     checker.find_new_git_folder()
+    checker.unfit_indexes()
     checker.check_stand_ins(repositories)
     for repository, hidden in repositories.items():
         checker.unmark(repository, hidden)
@@ -112,6 +114,36 @@ class _Checker:
                 else:
                     report.hidden_changes.append(name)
         report.hidden_changes = [path for path in report.hidden_changes if path not in intact]
+
+    def unfit_indexes(self) -> None:
+        """Take out what `stat_data.py` put in, or all of an index that the call left alone."""
+        area, report = self._area, self._report
+        is_mirror = area.plan.strategy.stage != "overlay"
+        is_in_git = any(
+            ".git/" in change.path or "index" in change.path for change in report.changes
+        )
+        changes = {change.path: change for change in report.changes} if is_in_git else {}
+
+        def landing(path: str) -> tuple[int, int] | None:
+            if change := changes.get(path_in(self._workspace, path)):
+                return (change.after.size, change.after.mtime_ns or 0) if change.after else None
+            status = os.lstat(path) if is_mirror and os.path.lexists(path) else None
+            return status and (status.st_size, status.st_mtime_ns)
+
+        for file, given in area.indexes.items():
+            change = changes.get(path_in(self._workspace, file.path))
+            if not change or not change.after or not is_file(change.after):
+                continue
+            index = read_index(place := report.staged.locate(change.path))
+            if given and index == given.data:
+                self._amend({change.path: None})
+            elif area.plan.strategy.keeps_inodes and not change.in_place:
+                made = for_host(
+                    file, index, given or FittedIndex(read_index(file.path), {}), landing
+                )
+                if made != index:
+                    after = change.after
+                    write(place, InjectedFile(made, after.mode, after.mtime_ns or 0))
 
     def unmark(self, repository: Repository, hidden: HiddenFiles) -> None:
         """Make a changed index fit the real hidden files again."""
@@ -265,6 +297,8 @@ def _changed_files(stage: Stage, area: StagingArea) -> Iterator[str]:
     """The paths that a stage has removed, or has with other content. No new folder counts."""
     root = stage.snapshot.root
     mount_points = {step.place for step in area.plan.steps}
+    given = {path: file.data for path, file in area.plan.injected.items()}
+    given |= {file.path: index.data for file, index in area.indexes.items() if index}
     for path, staged in stage.touched().items():
         host, place, was = f"{root}/{path}", f"{stage.folder}/{path}", stage.snapshot.kind(path)
         if staged is None and path in stage.snapshot.folders:
@@ -274,8 +308,8 @@ def _changed_files(stage: Stage, area: StagingArea) -> Iterator[str]:
             is_changed = was is not None
         elif stat.S_ISDIR(staged.st_mode):
             is_changed = was not in (None, "d", "D")
-        elif injected := area.plan.injected.get(host):
-            is_changed = read_file(place, len(injected.data) + 1) != injected.data
+        elif host in given:
+            is_changed = read_file(place, len(given[host]) + 1) != given[host]
         elif stat.S_ISLNK(staged.st_mode):
             is_changed = not os.path.islink(host) or os.readlink(host) != os.readlink(place)
         else:

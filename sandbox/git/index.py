@@ -18,7 +18,7 @@ from fumehood.rollback.change import ancestors_of
 
 from ..errors import SandboxError
 from ..scratch import Scratch
-from .layout import MAX_INDEX, MAX_SETTINGS, Repository, read_file, read_index
+from .layout import MAX_INDEX, Repository, read_index
 
 EMPTY_BLOBS = {make(b"blob 0\0").hexdigest() for make in (hashlib.sha1, hashlib.sha256)}
 _INDEX = re.compile(r"(?:.*/)?\.git/(?:(?:modules|worktrees)/.+/)?index", re.DOTALL)
@@ -119,10 +119,8 @@ class GitReader:
         (folder / "HEAD").write_text("ref: refs/heads/unused\n")
         if repository is None:
             return
-        config = f"{repository.common}/config"
-        settings = read_file(staged.get(config, config), MAX_SETTINGS)
-        if re.search(rb'(?i)objectformat\s*=\s*"?sha256', settings):
-            self.hash_name = "sha256"
+        self.hash_name = repository.hash_name(staged.get(f"{repository.common}/config"))
+        if self.hash_name == "sha256":
             (folder / "config").write_text(_SHA256)
         quoted = re.sub(rb'["\\\n]', lambda m: b"\\%03o" % m[0][0], os.fsencode(repository.objects))
         (folder / "objects/info/alternates").write_bytes(b'../new/objects\n"%s"\n' % quoted)

@@ -54,6 +54,11 @@ class Repository:
     def objects(self) -> str:
         return f"{self.common}/objects"
 
+    def hash_name(self, config: str | None = None) -> str:
+        """By its own config, or by this file in its place."""
+        settings = read_file(config or f"{self.common}/config", MAX_SETTINGS)
+        return "sha256" if re.search(rb'(?i)objectformat\s*=\s*"?sha256', settings) else "sha1"
+
     def exists(self) -> bool:
         has_data = os.path.isdir(self.objects) and os.path.isdir(f"{self.common}/refs")
         return has_data and os.path.lexists(f"{self.own}/HEAD") and within(self.own, self.common)

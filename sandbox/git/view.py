@@ -27,7 +27,7 @@ from ..stage.base import Stage
 from ..view.scanner import InjectedFile, View
 from ..view.snapshot import join
 from .above import ABOVE
-from .index import GitIndex, GitReader, IndexEntry, is_among, may_track
+from .index import GitIndex, GitReader, IndexEntry, is_among, is_shared_index, may_track
 from .layout import (
     MAX_SETTINGS,
     Repository,
@@ -38,16 +38,15 @@ from .layout import (
     write_file,
 )
 from .scrubbed import ScrubbedFile
+from .stat_data import LANDED, IndexFile
 
+SETTINGS = f"{RUNTIME}/gitconfig"
 USER_SETTINGS = f"{RUNTIME}/git/config"
 DEFAULT_IGNORE = f"{RUNTIME}/git/ignore"
 _MAX_STAND_IN, _MAX_STAND_INS = 1 << 20, 32 << 20
 _SETTINGS = f"""\
 [core]
 excludesFile = {DEFAULT_IGNORE}
-# Staged files have other inodes than the index remembers, and must not all be read again.
-checkStat = minimal
-trustctime = false
 [gc]
 auto = 0
 [maintenance]
@@ -55,6 +54,8 @@ auto = false
 [safe]
 directory = *
 """
+WITHOUT_INODES = b"[core]\ncheckStat = minimal\ntrustctime = false\n"
+"""Goes before `SETTINGS` where the index cannot be fitted, so that not every file looks changed."""
 _FILTER = re.compile(
     rb'(?im)^[ \t]*\[filter(?:\s+"((?:[^"\\\n\0]|\\.)*)"|\.([\w.-]+))\]'
     rb"(?:(?!^[ \t]*\[)[\s\S]){0,4000}?\b(?:clean|smudge|process)\s*=[ \t]*\S"
@@ -97,6 +98,7 @@ class GitView:
     def __init__(self, git: GitIndex) -> None:
         self._git = git
         self._known: dict[Repository, tuple[object, HiddenFiles]] = {}
+        self._fitting: dict[str, IndexFile] = {}
 
     def prepare(self, spec: Spec, view: View) -> tuple[Injected, dict[str, bytes]]:
         """Fills in what `view` injects. Returns what that is, and all of git's settings."""
@@ -110,10 +112,25 @@ class GitView:
                     view.edited.append(f"{top}/{path}")
             if hidden.marked_index:
                 view.injected[repository.index] = hidden.marked_index
+        for index in indexes_in(view):
+            if index.path not in view.injected and (data := self._if_unfitting(index, view)):
+                status = os.lstat(index.path)
+                view.injected[index.path] = InjectedFile(data, status.st_mode, status.st_mtime_ns)
         scrubbed = {p: file for p, file in view.scrubbed.items() if _is_writable(spec, view, p)}
         for path, file in scrubbed.items():
             view.injected[path] = InjectedFile(file.shown, file.mode, file.mtime_ns)
         return Injected(found, scrubbed), _files(spec, view, found)
+
+    def _if_unfitting(self, file: IndexFile, view: View) -> bytes:
+        """An index that even an overlay has files to fit to: stand-ins, or those that landed."""
+        has_stand_in = any(within(p, file.top) and p in view.hidden for p in view.injected)
+        if not has_stand_in and self._fitting.get(file.path) == file:
+            return b""
+        data = read_index(file.path)
+        if has_stand_in or LANDED in data:
+            return data
+        self._fitting[file.path] = file
+        return b""
 
     def _hidden_files(
         self, spec: Spec, view: View, repository: Repository, paths: frozenset[str]
@@ -146,6 +163,22 @@ class GitView:
             hidden = HiddenFiles(paths, index, tracked, stand_ins, marked, injected)
         self._known[repository] = key, hidden
         return hidden
+
+
+def indexes_in(view: View) -> Iterator[IndexFile]:
+    """Those of the staged working trees."""
+    tops = {join(t.root, top).rstrip("/") for t in view.trees.values() for top in t.holding(".git")}
+    tops.update([view.trees[ABOVE].root] if ABOVE in view.trees else [])
+    for repository in map(Repository.at, sorted(tops)):
+        if view.kind(repository.index) != "f" or is_among(repository.index, view.hidden):
+            continue
+        with contextlib.suppress(OSError):
+            for name in os.listdir(repository.own):
+                path = f"{repository.own}/{name}"
+                is_index = name == "index" or is_shared_index(name)
+                if is_index and view.kind(path) == "f" and path not in view.hidden:
+                    ctime_ns = os.lstat(path).st_ctime_ns
+                    yield IndexFile(path, repository.top, repository.hash_name(), ctime_ns)
 
 
 def _hidden_by_top(view: View) -> dict[str, frozenset[str]]:
@@ -221,7 +254,7 @@ def _files(spec: Spec, view: View, repositories: Repositories) -> dict[str, byte
     ours = os.fsencode("".join(f"\n{pattern}" for pattern in patterns) + "\n")
     ignores = {DEFAULT_IGNORE: b"", **spec.git.ignores}
     return {
-        f"{RUNTIME}/gitconfig": settings,
+        SETTINGS: settings,
         **spec.git.files,
         **{place: theirs + ours for place, theirs in ignores.items()},
     }

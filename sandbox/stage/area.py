@@ -9,11 +9,13 @@ from pathlib import Path
 from fumehood.rollback.files import wait_past
 
 from ..git.above import ABOVE
-from ..git.view import changing, write
+from ..git.layout import read_index
+from ..git.stat_data import FittedIndex, IndexFile, fitted
+from ..git.view import changing, indexes_in, write
 from ..plan import MountKind, MountPlan, MountStep
 from ..scratch import Scratch
 from ..spec import within
-from ..view.scanner import View
+from ..view.scanner import InjectedFile, View
 from .base import Stage
 from .mirror import Mirror
 from .overlay import Overlay
@@ -48,6 +50,8 @@ class StagingArea:
             for path, file in plan.injected.items():
                 with changing(self._stage_holding(path), path) as target:
                     write(target, file)
+            self.indexes = {file: self._fit(file, view) for file in indexes_in(view)}
+            """With what the stage was given in each one's place, if anything."""
             for step in plan.steps:
                 if step.kind is MountKind.MASK:
                     self.masks[step.place] = self.file(f"mask-{len(self.masks)}", step.content)
@@ -55,6 +59,31 @@ class StagingArea:
             """A read-only overlay needs two layers."""
             os.mkdir(self.empty)
             self._stack = stack.pop_all()
+
+    def _fit(self, file: IndexFile, view: View) -> FittedIndex | None:
+        plan, is_mirror = self.plan, self.plan.strategy.stage != "overlay"
+        if not is_mirror and (file.path not in plan.injected or not plan.strategy.keeps_inodes):
+            return None
+        stand_ins = plan.injected.keys() & view.hidden.keys()
+        place = self.place_of(file.path)
+        if not os.path.isfile(place):  # It has just been removed.
+            return None
+        status, data = os.lstat(place), read_index(place)
+        if not plan.strategy.keeps_inodes:  # git reads each file that is no older than the index.
+            os.utime(place, (1, 1))
+            return FittedIndex(data, {})
+        made = fitted(
+            file, data, lambda p: self.place_of(p) if is_mirror or p in stand_ins else "", stand_ins
+        )
+        if made.data != data:
+            with changing(self._stage_holding(file.path), file.path):
+                write(place, InjectedFile(made.data, status.st_mode, status.st_mtime_ns))
+        return made
+
+    def place_of(self, path: str) -> str:
+        """Where the stage keeps its own version of an absolute path in one of the trees."""
+        stage = self._stage_holding(path)
+        return stage.folder + path[len(stage.snapshot.root) :]
 
     @property
     def collected(self) -> dict[str, Stage]:
