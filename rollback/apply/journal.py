@@ -61,7 +61,8 @@ class Journal:
                 return dict(json.loads(self._file.readline()))
             except ValueError:
                 if path == self._swap:
-                    raise RollbackError(f"the journal {path} is damaged") from None
+                    fix = "see that the last call's changes are whole, then move that file away"
+                    raise RollbackError(f"the journal {path} is damaged; {fix}") from None
                 path.unlink()  # Cut short as it was written, so nothing has happened yet.
                 break
         return None

@@ -27,7 +27,7 @@ def test_a_lost_team_file_stops_every_call_until_the_next_pull(hood, installed):
         (lambda: None, "is missing.*pulled.json.*sudo fumehood policy pull"),
         (lambda: installed.write_text(""), "is empty.*sudo fumehood policy pull"),
         (lambda: installed.write_text("# rules\n"), "version: 1"),
-        (lambda: installed.symlink_to("gone"), "cannot read"),
+        (lambda: installed.symlink_to("gone"), "cannot read.*until root restores it"),
     ]:
         installed.unlink()
         damage()
