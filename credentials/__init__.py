@@ -1,7 +1,7 @@
 """Secrets, their bindings to hosts, placeholders, and redaction."""
 
-from .binding import Binding, checked_value
+from .binding import MARKER, Binding, checked_value, marker_of
 from .errors import CredentialError, StoreError
 from .placeholders import Placeholders
-from .redaction import EAGER, MARKER, Redactor, Stream, marker_of
+from .redaction import EAGER, Redactor, Stream
 from .vault import KEYRING_SECONDS, SCHEMA, SEALED, AskPassword, Secret, Vault, redactor_in

@@ -10,6 +10,8 @@ AUTHENTICATION_HEADERS = frozenset(
     {"authorization", "x-api-key", "api-key", "x-goog-api-key", "x-auth-token", "private-token"}
 )
 MIN_LENGTH, MAX_LENGTH = 4, 16_384
+MARKER = re.compile(rb"\[fumehood:redacted:(\w+)\]")
+"""What stands in the place of a redacted value."""
 _HOST = re.compile(
     r"((?:\*\.(?=.*\.))?[a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?"
 )
@@ -87,6 +89,10 @@ def checked_value(value: str) -> str:
     if not value.isprintable():
         raise CredentialError("a secret's value must be one line, with no control characters")
     return value
+
+
+def marker_of(name: str) -> bytes:
+    return f"[fumehood:redacted:{name}]".encode()
 
 
 def prefix_of(value: str) -> str:

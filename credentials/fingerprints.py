@@ -13,8 +13,7 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import NamedTuple
 
-from .binding import prefix_of
-from .redaction import MARKER, marker_of
+from .binding import MARKER, marker_of, prefix_of
 
 _ANCHOR = 5  # Characters after any well-known prefix. `_Pairs` needs five bytes.
 _SHORTEST_WORD = 8

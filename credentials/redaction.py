@@ -1,20 +1,16 @@
 """Removing secret values from data: those that were fetched, and those with a fingerprint."""
 
-import re
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .binding import marker_of
+
 if TYPE_CHECKING:
     from .fingerprints import Matcher
 
-MARKER = re.compile(rb"\[fumehood:redacted:(\w+)\]")
 EAGER = 3
 """How much of what may be a value's start is passed on where someone waits for it."""
-
-
-def marker_of(name: str) -> bytes:
-    return f"[fumehood:redacted:{name}]".encode()
 
 
 class Redactor:

@@ -6,16 +6,17 @@ import json
 import os
 import random
 import shlex
+import shutil
 import string
 
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from fumehood import Secrets
+from fumehood import Answer, McpClient, Secrets, add_server
 from fumehood.credentials import Redactor, Stream, redactor_in
 from fumehood.credentials.fingerprints import Matcher, fingerprint, is_random
 from fumehood.credentials.forms import forms_of
-from support import snapshot
+from support import PROJECT, snapshot, until
 from support.model import ScriptedModel
 
 RANDOM = "ghp_u8Zq2LmX7vB4nT1cK9wR5yH3dF6gJ0sApE2o"
@@ -209,3 +210,17 @@ def test_a_marker_never_overwrites_a_value(stored, hood):
         hood.cli("secret", "remove", name, env=unlocked())
     assert hood.call(f"echo 'key: {marker}' > a.yaml").outcome == "refused"
     assert hood.read("a.yaml") == f"key: {RANDOM}\nmore\n"
+
+
+def test_no_service_log_and_no_mcp_result_has_a_value(stored, hood):
+    conversation = hood.conversation(policy=hood.policy({"who": "*", "allow": {"tool": ["*"]}}))
+    said = bytearray(conversation.services.start("s", "cat notes.txt; sleep 60").stdout)
+    until(lambda: said.extend(conversation.services.output("s").stdout) or b"\n" in said)
+    assert MARKERS in said.decode()
+    (folder := hood.base / "server").mkdir()
+    server = shutil.copy(PROJECT / "tests/support/mcp_server.py", folder)
+    add_server("s", ["python3", server], cwd=folder)
+    with McpClient(hood.conversation(ask=lambda *_: Answer(allow=True))) as client:
+        result = client.call("s/sh", {"line": f"cat {hood.ws}/notes.txt"})
+    stores = {path: kept for path, kept in snapshot(hood.state).items() if "notes.txt" not in path}
+    assert (result.stdout.decode().strip(), leaks(stores)) == (MARKERS, [])
