@@ -21,6 +21,7 @@ from .verdict import PATH_ACTIONS, Action
 
 _NOT_YOURS = re.compile(r"/(\.git|node_modules|site-packages|dist-packages)/")
 _BELOW = "/\0/\0"  # Stands for whatever a folder holds.
+_FEW_SEARCHES = 30  # Beyond these, a set of all names is worth making.
 _SEPARATOR = re.compile(r"[,;|\s]+")
 
 
@@ -94,49 +95,55 @@ class NearMisses:
             return
         if text[0] == "/":  # In a .gitignore, that is the project's top.
             first, fixed = text.split("/")[1], re.split(r"[^/]*[*?]", text)[0]
-            is_there = bool(first) and self._has(first)
-            if (is_there and (fixed == "/" or not os.path.lexists(fixed))) or (
-                action is not Action.READ and not os.path.lexists(f"/{first}")
+            if (action is not Action.READ and not os.path.lexists(f"/{first}")) or (
+                self._everything.has(first) and (fixed == "/" or not os.path.lexists(fixed))
             ):
                 yield text.lstrip("/"), (text.lstrip("/"),), ""
             return
         for piece in pieces if len(pieces := _SEPARATOR.split(text)) > 1 else ():
             if piece.strip("*/") and self._matches(piece, bases) and not self._matches(text, bases):
                 yield piece, (piece,), ""
-        if not self._has(_last_name(text)):
-            return
-        is_matched = self._matches(text, bases)
-        if is_matched and (action is not Action.READ or not _ends_in_wildcard(text)):
-            return
+        is_wild = _ends_in_wildcard(text)
         for meant in _wider(text, action, bases[0]):
-            missed = self._missed(text, meant, bases)
+            is_folder = meant == f"{text}/**"  # It names a folder, and nothing in that.
+            names = self._subfolders if is_folder else self._everything
+            if not names.has(_last_name(text)):
+                continue
+            if not (is_wild and action is Action.READ) and self._matches(text, bases):
+                return
+            missed = self._missed(text, meant, bases, names)
             if example := next(missed, None):
                 # Naming the very paths keeps `**/logs` from also hiding git's.
-                more = (meant,) if _ends_in_wildcard(text) else (example, *missed)
-                yield meant, () if is_matched else more, self._target(example).relative or "."
+                more = (meant,) if is_wild else (example, *missed)
+                shown = self._target(example).relative or "."
+                yield meant, () if self._matches(text, bases) else more, shown
 
     def _matches(self, text: str, bases: tuple[str, ...]) -> bool:
         """Whether it holds for anything that is there, also above the workspace."""
         globs = [PathGlob(text, "", restricts=True, base=base) for base in bases]
-        if any(self._fits(globs, path, kind) for path, kind in self._named(_last_name(text))):
-            return True
-        above = (base for base in bases if len(base) <= len(self._context.workspace))
         whole = text.removesuffix("/**")
-        found = (f"{b}/{p}" for b in above for p in iglob(whole, root_dir=b, include_hidden=True))
-        return any(self._fits(globs, path, "d" if os.path.isdir(path) else "f") for path in found)
+        found = (f"{b}/{p}" for b in bases for p in iglob(whole, root_dir=b, include_hidden=True))
+        if any(self._fits(globs, path, "d" if os.path.isdir(path) else "f") for path in found):
+            return True
+        if _ends_in_wildcard(text) and "**" not in text:
+            return False
+        return any(self._fits(globs, *entry) for entry in self._everything.named(_last_name(text)))
 
-    def _missed(self, text: str, meant: str, bases: tuple[str, ...]) -> Iterator[str]:
+    def _missed(
+        self, text: str, meant: str, bases: tuple[str, ...], names: "_Names"
+    ) -> Iterator[str]:
         """The visible paths that only the wider pattern holds for."""
         written, wider = (
             [PathGlob(each, "", restricts=True, base=base) for base in bases]
             for each in (text, meant)
         )
-        for path, kind in self._named(_last_name(text)):
+        for path, kind in names.named(_last_name(text)):
             if kind.isupper() or _NOT_YOURS.search(path.removeprefix(self._context.workspace)):
                 continue
-            is_near = self._fits(wider, path, kind)
-            if meant == f"{text}/**":  # It names a folder, and nothing in that.
-                is_near = kind == "d" and self._fits(written, path, "f")
+            if names is self._subfolders:
+                is_near = self._fits(written, path, "f")
+            else:
+                is_near = self._fits(wider, path, kind)
             if is_near and not self._fits(written, path, kind):
                 yield path
 
@@ -147,44 +154,60 @@ class NearMisses:
     def _target(self, path: str) -> PathTarget:
         return PathTarget.parse(path, self._context.workspace, "")
 
-    def _named(self, name: str) -> Iterator[tuple[str, str]]:
+    @cached_property
+    def _everything(self) -> "_Names":
+        kinds = {folder: listing.kinds for folder, listing in self._folders.items()}
+        return _Names(self._context.workspace, kinds)
+
+    @cached_property
+    def _subfolders(self) -> "_Names":
+        kinds: dict[str, dict[str, str]] = {}
+        for path in filter(None, self._folders):
+            parent, _, name = path.rpartition("/")
+            kinds.setdefault(parent, {})[name] = "d"
+        return _Names(self._context.workspace, kinds)
+
+
+class _Names:
+    """Finds a name in a tree, mostly by searching text, which is far quicker than matching."""
+
+    def __init__(self, root: str, kinds: Mapping[str, Mapping[str, str]]) -> None:
+        self._root, self._kinds, self._searches = root, kinds, 0
+        self._text = caseless("/".join([root, *map("/".join, kinds.values()), ""]))
+
+    @cached_property
+    def _all(self) -> frozenset[str]:
+        return frozenset(self._text.split("/"))
+
+    def has(self, name: str) -> bool:
+        """It may say yes wrongly."""
+        self._searches += 1
+        if self._searches > _FEW_SEARCHES and not re.search(r"[*?]|^$", name):
+            return caseless(name) in self._all
+        return bool(name) and _longest_literal(name) in self._text
+
+    def named(self, name: str) -> Iterator[tuple[str, str]]:
         """The absolute paths with such a name, and what lies directly in them, with their kinds."""
-        root, wanted = self._context.workspace, caseless(name)
-        if not self._has(name):
+        if not self.has(name):
             return
-        longest = max(re.split(r"[*?]+", wanted), key=len)
-        parts, inside = root.split("/"), set()
+        wanted, literal = caseless(name), _longest_literal(name)
+        parts, inside = self._root.split("/"), set()
         if any(glob_matches(wanted, caseless(part)) for part in parts):
             inside.add("")
             yield from (("/".join(parts[:end]), "d") for end in range(2, len(parts) + 1))
-        for folder, listing in self._folders.items():
-            if folder not in inside and longest not in caseless("/".join(listing.kinds)):
+        for folder, kinds in self._kinds.items():
+            if folder not in inside and literal not in caseless(f"/{'/'.join(kinds)}/"):
                 continue
-            for entry, kind in listing.kinds.items():
-                path, is_named = (
-                    f"{folder}/{entry}".lstrip("/"),
-                    glob_matches(wanted, caseless(entry)),
-                )
-                if is_named:
+            for entry, kind in kinds.items():
+                path = f"{folder}/{entry}".lstrip("/")
+                if glob_matches(wanted, caseless(entry)):
                     inside.add(path)
-                if is_named or folder in inside:
-                    yield f"{root}/{path}", kind
+                if path in inside or folder in inside:
+                    yield f"{self._root}/{path}", kind
 
-    def _has(self, name: str) -> bool:
-        """A quick test that may say yes wrongly."""
-        if not re.search(r"[*?]", name):
-            return caseless(name) in self._names
-        longest = max(re.split(r"[*?]+", caseless(name)), key=len)
-        return bool(longest) and longest in self._text
 
-    @cached_property
-    def _text(self) -> str:
-        names = ("/".join(listing.kinds) for listing in self._folders.values())
-        return caseless("/".join([self._context.workspace, *names]))
-
-    @cached_property
-    def _names(self) -> frozenset[str]:
-        return frozenset(self._text.split("/")) - {""}
+def _longest_literal(name: str) -> str:
+    return max(re.split(r"[*?]+", f"/{caseless(name)}/"), key=len)
 
 
 def _last_name(text: str) -> str:

@@ -47,6 +47,8 @@ _MISTAKES = {
 def check_restriction(action: Action, text: str) -> None:
     if "\n" in text and action is not Action.RUN:
         raise PolicyError(f"{text!r} {_LIST}")
+    if "\0" in text:
+        raise PolicyError(f"{text!r} has a NUL character, which no name has")
     for letter in () if text.isascii() else text:
         if unicodedata.category(letter) == "Cf" or letter == "\u00a0":
             name = unicodedata.name(letter).lower()

@@ -23,7 +23,8 @@ def beside(path: str) -> Iterator[str]:
     try:
         names = os.listdir(folder) if os.access(folder, os.F_OK) else ()
     except NotADirectoryError:
-        yield folder
+        if folder.endswith("/.fumehood"):  # The folder itself was saved as the file.
+            yield folder
     except OSError:
         return  # Reading the policy itself tells why.
     else:

@@ -9,7 +9,7 @@ from support.rules import file_of, verdict
 
 MISTAKEN = {
     "read": ["a/**, b/**", "a/** b/**", "*.csv,*.xlsx", "*.csv *.xlsx", "a/**\nb/**", "a/** # why", "a /**",
-             "a\u200b/**", "^a/.*", "/home/$USER/a", "%USERPROFILE%/a", "C:/a", "$HOME/a", "a\\b", "{a,b}/**"],
+             "a\u200b/**", "^a/.*", "/home/$USER/a", "%USERPROFILE%/a", "C:/a", "a\0/*", "$HOME/a", "a\\b", "{a,b}/**"],
     "run": ["Bash(git push:*)", "git push, git clean", "git reset \u2014hard", "git push .*", "$ git push"],
     "net": ["PSOT a.example", "HTTPS a.example", "a.example/b?c=d", "GET set:nothing"],
     "secret": ["$TOKEN", "A, B"],

@@ -28,6 +28,7 @@ from fumehood.policy import (
 )
 from fumehood.policy.files.models import FileModel, _keys_at
 from fumehood.policy.review import compare, exact_pattern, lint, quoted
+from fumehood.policy.review.containment import covers
 from support import PROJECT
 from support.rules import CONTEXT, file_of, verdict
 from support.team import NAMES, SAMPLES, actions, rules_about
@@ -352,3 +353,15 @@ def test_no_pattern_is_drafted_from_a_wildcard():
     assert [exact_pattern(Action.WRITE, "**"), exact_pattern(Action.NET, "*.example:443")] == [
         None
     ] * 2
+
+
+def test_a_restriction_is_covered_only_by_one_that_sees_through_as_much():
+    for wide, narrow, expected in (
+        ("git", "git push", True),
+        ("git push", "git push --force", True),
+        ("git -C", "git -C . push", True),
+        ("git push -*", "git push -f", False),  # It misses `git push origin -f`.
+    ):
+        assert covers(Action.RUN, "deny", wide, "deny", narrow) is expected, (wide, narrow)
+    assert covers(Action.RUN, "allow", "git push -*", "allow", "git push -f")
+    assert not covers(Action.READ, "deny", "[a]/**", "deny", "a/**")  # It misses `A/b`.

@@ -179,5 +179,5 @@ def test_a_misnamed_file_stops_every_call_and_says_what_to_call_it(hood, monkeyp
                 file.parent.rmdir()
     for name in ("policy.yaml.off", "policy.test.yaml", "policy.yaml.bak", "ci.yaml"):
         project(hood.ws, HIDING, name=f".fumehood/{name}")
-    hood.write({"fumehood.yaml": "steps: []"})
+    hood.write({"fumehood.yaml": "steps: []", "fumehood": "#!/bin/sh\nrules=1"})
     hood.ok("true", policy=project(hood.ws, HIDING, name=".fumehood/policy.yml"))
