@@ -68,6 +68,13 @@ def _apply_or_hold(
     with history.lock(call.workspace):
         changes = _freeze(state, report, judgement.changes)
         try:
+            if not report.is_private and any(".git/" in c.path for c in judgement.changes):
+                # Another sandbox could have changed a staged ref or index since it was read.
+                stored = call.judge(state, changes)
+                if stored.denials:
+                    history.drop(changes.digest)
+                    return refused(stored.denials, judgement.changes, ran=True)
+                judgement.asks = list(dict.fromkeys([*judgement.asks, *stored.asks]))
             conflicts = {**overwriting(report.workspace, clashes(changes)), **conflicts}
             return land_or_hold(state, call, changes, judgement.asks, conflicts)
         except (OSError, FumehoodError):

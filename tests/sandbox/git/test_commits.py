@@ -1,8 +1,11 @@
 """What a call commits or stages is judged like the files that this changes."""
 
+import shutil
 import subprocess
 
 import pytest
+
+from fumehood.runtime.gate.applying import settle
 
 CI = ".github/workflows/ci.yml"
 DENY = {"who": "*", "deny": {"write": [".github/**"]}}
@@ -196,3 +199,38 @@ def test_too_much_history_fails_the_call(hood, monkeypatch):
     script = "for n in $(seq {}); do git commit -q --allow-empty -m $n; done".format
     assert "too much to judge" in hood.call(script(5)).message
     hood.ok(script(2))
+
+
+def test_making_and_removing_repositories_asks_only_about_their_files(hood):
+    hood.repository({"a": "1", ".envrc": "1"}, hood.ws / "up")
+    shell(hood, "cd up; git tag v1; git rm -q .envrc; git commit -qm 2; git gc -q")
+    conversation = hood.conversation()
+    for script in (
+        "git clone -q --no-hardlinks up whole",
+        'git clone -q --depth 1 "file://$PWD/up" shallow',
+        "git clone -q --shared up shared",
+        "git -C up worktree add -q ../tree",
+        "git -C up worktree remove ../tree",
+        "rm -rf whole",
+    ):
+        result = conversation.call(script)
+        assert result.outcome == "held", (script, result.summary(), result.stderr)
+        (question,) = hood.records().questions()
+        assert [i.target for i in question.items if ".git" not in i.target] == [], script
+        assert (result.status, hood.records().allow(question.id).outcome) == (0, "applied")
+
+
+def test_a_ref_that_another_sandbox_could_still_change_is_judged_as_stored(hood, monkeypatch):
+    hood.repository({"a": "1", CI: "old\n"})
+    freeze = settle._freeze
+
+    def changed_meanwhile(state, report, changes):
+        report.is_private = False
+        shutil.copyfile(report.staged.locate("id"), report.staged.locate(".git/refs/heads/b"))
+        return freeze(state, report, changes)
+
+    script, policy = f"{PLANT} echo $new > id; git branch b", hood.policy(DENY)
+    with monkeypatch.context() as patch:
+        patch.setattr(settle, "_freeze", changed_meanwhile)
+        assert hood.call(script, policy=policy).outcome == "refused"
+    hood.ok(script, policy=policy)
