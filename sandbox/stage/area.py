@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import stat
+from functools import cached_property
 from pathlib import Path
 
 from fumehood.rollback.files import wait_past
@@ -65,7 +66,7 @@ class StagingArea:
         if not is_mirror and (file.path not in plan.injected or not plan.strategy.keeps_inodes):
             return None
         stand_ins = plan.injected.keys() & view.hidden.keys()
-        place = self.place_of(file.path)
+        place = self._place_of(file.path)
         if not os.path.isfile(place):  # It has just been removed.
             return None
         status, data = os.lstat(place), read_index(place)
@@ -73,17 +74,28 @@ class StagingArea:
             os.utime(place, (1, 1))
             return FittedIndex(data, {})
         made = fitted(
-            file, data, lambda p: self.place_of(p) if is_mirror or p in stand_ins else "", stand_ins
+            file,
+            data,
+            lambda p: self._place_of(p) if is_mirror or p in stand_ins else "",
+            stand_ins,
         )
         if made.data != data:
             with changing(self._stage_holding(file.path), file.path):
                 write(place, InjectedFile(made.data, status.st_mode, status.st_mtime_ns))
         return made
 
-    def place_of(self, path: str) -> str:
-        """Where the stage keeps its own version of an absolute path in one of the trees."""
-        stage = self._stage_holding(path)
-        return stage.folder + path[len(stage.snapshot.root) :]
+    def _place_of(self, path: str) -> str:
+        """Where the stage keeps its own version of an absolute path, if in any tree."""
+        for root, folder in self._folders:
+            if path.startswith(root):
+                return folder + path[len(root) - 1 :]
+        return ""
+
+    @cached_property
+    def _folders(self) -> list[tuple[str, str]]:
+        """Innermost first."""
+        pairs = ((f"{stage.snapshot.root}/", stage.folder) for stage in self.stages.values())
+        return sorted(pairs, reverse=True)
 
     @property
     def collected(self) -> dict[str, Stage]:
