@@ -91,11 +91,13 @@ def check_expectations(
 ) -> list[Expectation]:
     """`toolchain` has the folders that every sandbox shows.
 
-    `team` is the file to test, if the tests name none.
+    `team` is the file to test, if the tests name none and have no `policy.yaml` beside them.
     """
     document = read_yaml(read_policy(path, Layer.GIVEN) or b"", path)
     tests = validated(_Tests, document, path, "file of tests")
-    named = tests.files or _Files(team=os.path.abspath(team) if team else "policy.yaml")
+    has_usual = os.path.exists(os.path.join(os.path.dirname(path), "policy.yaml"))
+    default = os.path.abspath(team) if team and not has_usual else "policy.yaml"
+    named = tests.files or _Files(team=default)
     files = list(_policy_files(named, os.path.dirname(path)))
     policies: dict[Context, Policy] = {}
     found = []

@@ -125,4 +125,5 @@ def _note(
     rule = f"{{who: {subject}, allow: {{read: [{json.dumps(name, ensure_ascii=False)}]}}}}"
     where = "the team's policy needs" if rules.is_team else "give it a --policy with"
     accepting = f"To accept that it can be read there, {where} the rule {rule}"
-    return f"{name} was not shown, since {cause}. {accepting}"
+    step = ": ask your administrator." if rules.is_team else ""
+    return f"{name} was not shown, since {cause}. {accepting}{step}"
