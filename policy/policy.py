@@ -217,9 +217,9 @@ class Policy:
     def engines(self, chain: Chain, action: Action) -> list[RuleEngine]:
         def engine(subject: Subject, depth: int) -> RuleEngine:
             bound, lock = self._bound(subject, depth), self.locks.get(action)
-            rules_only = _rules_only(subject, chain)
+            rules_only = _rules_only(subject, chain) or depth < chain.depth
             if action is Action.MODEL:  # The user picks the model, so the others only restrict.
-                rules_only = not subject.is_agent
+                rules_only = not subject.is_agent or depth < chain.depth
                 chosen = (s for s in chain.others if s.chosen and subject.is_agent)
                 own = (b for s in chosen for b in self._bound(s, depth) if b.counts)
                 bound = [*bound, *own]
@@ -238,11 +238,11 @@ class Policy:
             yield from self._bound(subject, depth)
 
     def _judged(self, chain: Chain) -> Iterator[tuple[Subject, int]]:
-        """A subagent is also judged at the depths above it, so it gains nothing over its parent."""
+        """The restrictions of the depths above a subagent bind it too, so spawning escapes none."""
         return product(chain.subjects, self._depths(chain.depth))
 
     def _deciding(self, chain: Chain) -> Iterator[tuple[Subject, int]]:
-        return ((s, depth) for s, depth in self._judged(chain) if not _rules_only(s, chain))
+        return ((s, chain.depth) for s in chain.subjects if not _rules_only(s, chain))
 
     def _depths(self, depth: int) -> list[int]:
         """Up to this one, the last of each run of depths that have the same rules."""

@@ -3,7 +3,7 @@
 Guarantees: a derived authority has every subject and influence of its parent, at least its depth,
 and at most its writable folder. The strictest verdict in a chain holds, so deriving gains nothing.
 Only a person can give a child more: by choosing a skill, which then brings its own rights in place
-of `agent`'s if they also chose every subject before it.
+of `agent`'s if they also chose every subject before it; or by an `allow` for certain depths.
 A conversation shares one influence with its skills and subagents, since they share files; and
 whoever stores it has done so before `Influence.add` returns.
 """

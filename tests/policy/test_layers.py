@@ -110,7 +110,7 @@ def matches(action, effect, pattern, target):
 
 def naive(case, subject, action, target):
     """The six lines, for one subject. None where it has nothing to say."""
-    _, rules, lock, trusted, chain = case
+    _, rules, lock, trusted, chain, is_above = case
     holds = {">=1": chain.depth >= 1, "<2": chain.depth < 2, None: True}
     bound = [
         (layer, rule)
@@ -147,7 +147,7 @@ def naive(case, subject, action, target):
     fences = [b for b in bound if action in b[1].get("only", {})]
     if hits("deny", bound) or any(not hits("only", [fence]) for fence in fences):
         return "deny"
-    if subject.is_agent and any(other.chosen for other in chain.others):
+    if is_above or (subject.is_agent and any(other.chosen for other in chain.others)):
         return "ask" if hits("ask", bound) else None
     if action in lock and not hits("allow only ask", [b for b in bound if b[0] is Layer.TEAM]):
         return "deny"
@@ -161,7 +161,7 @@ def naive(case, subject, action, target):
 def test_the_engine_agrees_with_a_naive_reading(case):
     action, rules, lock, trusted, chain = case
     policy = Policy(files_of(rules, lock, trusted), CONTEXT)
-    depths = [(*case[:4], Chain(chain.others, depth)) for depth in range(chain.depth + 1)]
+    depths = [(*case[:4], Chain(chain.others, d), d < chain.depth) for d in range(chain.depth + 1)]
     judged = [(at, subject) for at in depths for subject in chain.subjects]
     for target in SAMPLES[action][1]:
         said = [naive(at, subject, action, target) for at, subject in judged]

@@ -32,7 +32,7 @@ depths = st.sampled_from([0, 1, ">=1", ">=2", "<2"])
 limiting = {"deny": lists(), "ask": lists(without=["read"])}
 rules = st.one_of(
     st.fixed_dictionaries({"who": who, "allow": lists(), **limiting}),
-    st.fixed_dictionaries({"who": who, "depth": depths, "allow": lists(), **limiting}),
+    st.fixed_dictionaries({"who": who, "depth": depths, **limiting}),
 )
 
 
