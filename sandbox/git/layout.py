@@ -149,6 +149,16 @@ def alternates(objects: str) -> list[str]:
     return found[1:]
 
 
+def object_folders(common: str) -> list[str]:
+    """Where a git folder's objects really are, with those that it borrows."""
+    named = (os.path.realpath(f"{common}/objects"), *alternates(f"{common}/objects"))
+    return [
+        f
+        for f in named
+        if glob.glob(f"{glob.escape(f)}/[0-9a-f][0-9a-f]") or os.path.isdir(f"{f}/pack")
+    ]
+
+
 def path_in(workspace: Workspace, absolute: str) -> str:
     """What changes call a path: `.git/...` in the git folder, and `../...` above the workspace."""
     if workspace.git_dir and within(absolute, workspace.git_dir):

@@ -33,7 +33,10 @@ _FILES_KEPT = 20_000
 _CONTENT = frozenset({"objects", "refs", "rr-cache", "rebase-apply", "lost-found"})
 _LFS_CONTENT = frozenset({"objects", "tmp", "incomplete", "bad"})
 _UNSEARCHED = r"index|sharedindex\..*|packed-refs|shallow|.*\.sample|patch|message(-\w+)?"
-_WRITTEN_BY_GIT = r"(\w+_)?HEAD|\w+MSG|description|exclude|tables\.list|git-rebase-todo.*|done"
+_WRITTEN_BY_GIT = (
+    r"(\w+_)?HEAD|\w+MSG|(BISECT|MERGE|NOTES)_\w+|description|exclude|sparse-checkout|tables\.list"
+    r"|(git-rebase-)?todo.*|done|locked|onto_name"
+)
 
 
 class Form(Enum):

@@ -19,7 +19,7 @@ from fumehood.frozen import frozen
 
 from ..errors import SandboxError
 from ..git.above import ABOVE, TreeAbove
-from ..git.layout import git_folders, may_name_hooks, repositories_in
+from ..git.layout import git_folders, may_name_hooks, object_folders, repositories_in
 from ..git.scrubbed import ScrubbedFile, Scrubber
 from ..git.spec import Above, GitSpec
 from ..spec import RUNTIME, Mount, ReadAccess, Spec, within
@@ -182,7 +182,8 @@ class TreeScanner:
         for tree in own if git.history else ():
             for common, tops in repositories_in(tree):
                 if git.history and git.history.hides(common, tops):
-                    view.hidden[common] = True
+                    pools = (f for f in object_folders(common) if not within(tree.root, f))
+                    view.hidden |= dict.fromkeys((common, *filter(view.shows, pools)), True)
         trees = [*view.trees.values(), *(tree for _, tree in searched)]
 
         def shows(path: str) -> bool:

@@ -152,3 +152,10 @@ def test_a_repository_that_a_rule_shows(backend):
     write(other, {".git/config.worktree": "[github]\ntoken = CANARY\n", ".git/FETCH_HEAD": URL})
     policy = backend.policy({"who": "*", "allow": {"read": [f"{other}/**"]}})
     assert backend.ok(f"cd {other}; {LOOK}", policy=policy) == "CONTROL\n"
+
+
+def test_a_long_branch_name_is_no_token(hood):
+    hood.repository({"a": "1"})
+    hood.git("switch", "-qc", branch := "issue-1234-a-rather-long-name")
+    hood.git("bisect", "start")
+    assert hood.ok("cat .git/BISECT_START") == f"{branch}\n"

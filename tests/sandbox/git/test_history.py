@@ -27,8 +27,9 @@ HELD = {
     "lfs": f"git lfs install --local; git lfs track '*.csv'; {ADD}; git commit -qm x",
     "lfs unstaged": f"git lfs install --local; git lfs track '*.csv'; {ADD}; git reset -q",
     "submodule": f"git init -q ../s; (cd ../s; echo CANARY > a; git add a; git commit -qm x); {SUBMODULE} add ../s customers; {SUBMODULE} deinit -f customers; git rm -qf --cached customers; rm -rf ../s",
+    "objects elsewhere": f"{ADD}; git commit -qm x; mkdir pool; mv .git/objects pool; ln -s ../pool/objects .git",
     "bare copy": f"{ADD}; git commit -qm x; git clone -q --bare . copy.git; rm -rf .git",
-    "alternates": f"{ADD}; git commit -qm x; mv .git/objects pool; mkdir -p .git/objects/info; echo ../../pool > .git/objects/info/alternates",
+    "alternates": f"{ADD}; git commit -qm x; mkdir pool; mv .git/objects pool; mkdir -p .git/objects/info; echo ../../pool/objects > .git/objects/info/alternates",
 }
 
 
@@ -52,9 +53,8 @@ def test_however_the_repository_holds_it(hood, how):
     policy = hood.policy(DENY)
     assert hood.ok("git log --format=%s", policy=policy) == "first\n"  # Its search is saved.
     shell(hood, HELD[how])
-    look = "git show HEAD:customers/a.csv; :" if how == "alternates" else DUMP
-    assert "CANARY" in hood.ok(look)
-    assert hood.ok(look, policy=policy) == ""
+    assert "CANARY" in hood.ok(DUMP)
+    assert hood.ok(DUMP, policy=policy) == ""
 
 
 def test_a_deny_of_what_it_never_held_costs_no_git(hood):
