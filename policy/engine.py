@@ -108,6 +108,12 @@ class RuleEngine:
             if action is Action.SPAWN and b.rule.max_depth is not None and depth >= b.rule.max_depth
         ]
         self.asked_of_another = [some for terms, some in self._terms if terms.other_approver]
+        self._second_person = None
+        if context.is_job and action in (Action.SECRET, Action.NET):
+            from .jobs import SecondPerson
+
+            self._second_person = SecondPerson(action, counting, context)
+            self.asked_of_another += self._second_person.exact
         self.has_rules = bool(self.denied or self.asked or self.only or lock)
 
         rows: list[tuple[int, Basis, Verdict, _Test]] = [
@@ -158,6 +164,9 @@ class RuleEngine:
         terms = Terms()
         for demanded, patterns in self._terms if verdict is Verdict.ASK else ():
             terms = terms.narrowed(demanded) if patterns.find(query.target) else terms
+        second = self._second_person
+        if verdict is Verdict.ASK and second and second.is_needed(query.target):
+            terms = terms.narrowed(Terms(always=0, other_approver=True))
         is_built_in = any(source == "built-in" for source, _ in facts.values())
         grantable = verdict is Verdict.ASK and terms.always > 0 and not is_built_in
         subject, action, text = self._subject.name, self._action, query.text

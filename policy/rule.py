@@ -154,6 +154,8 @@ class Context:
     tops: tuple[str, ...] = ()
     """The repositories and projects above the workspace. Outside a project's own file, a relative
     path that restricts starts at each of them too."""
+    is_job: bool = False
+    """The workspace is a fleet job's, whose requester does not own this machine."""
 
     def home_for(self, layer: Layer) -> str:
         """What `~` is in a file of this layer."""

@@ -59,6 +59,8 @@ class Terms:
     """How long the question stays open."""
     other_approver: bool = False
     """Whoever made the call may not be the one who allows it."""
+    any_approver: bool = False
+    """The rule says `approver: any` in so many words, which matters on a fleet's worker."""
 
     def narrowed(self, other: "Terms") -> "Terms":
         times = min(self.always, other.always), min(self.expires, other.expires)

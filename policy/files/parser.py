@@ -130,7 +130,8 @@ class _Parser:
             sandbox = SandboxOptions(bool(given.backend), given.image, given.runtime)
         if other and rule.always and "always" in rule.model_fields_set:
             raise self._error("with `approver: other` each call needs its own yes", *at, "always")
-        terms = Terms(0 if other else rule.always, rule.expires, other)
+        anyone = bool(rule.ask) and not other and "approver" in rule.model_fields_set
+        terms = Terms(0 if other else rule.always, rule.expires, other, anyone)
         if terms != Terms() and not rule.ask:
             cause = "`approver`, `always` and `expires` are for a rule that has `ask`"
             raise self._error(cause, *at)

@@ -256,4 +256,6 @@ def _terms(terms: Terms) -> str:
         parts.append(f"for {terms.expires:,.15g} s")
     if terms.other_approver:
         parts.append("of another approver")
+    if terms.any_approver:
+        parts.append("of any approver")
     return f" ({', '.join(parts)})" if parts else ""

@@ -110,8 +110,9 @@ class Policies:
         """
         self.given, self._workspace, self._state = dict(given), workspace, state
         self._project = project = project or workspace
-        is_job = within(project, f"{state}/{FLEET}")  # The worker's folders are no part of it.
-        self._folders = [project] if is_job else projects.folders_up(project)
+        self._is_job = within(project, f"{state}/{FLEET}")
+        # The worker's folders are no part of a job.
+        self._folders = [project] if self._is_job else projects.folders_up(project)
         paths = [f"{folder}/{PROJECT_POLICY}" for folder in self._folders]
         self._above = frozenset(paths[1:])
         self.layers = [(TEAM_POLICY, Layer.TEAM), (str(user_policy), Layer.USER)]
@@ -144,7 +145,7 @@ class Policies:
             if self._last is None or self._last[0] != (found, tops):
                 files = [self._file(source, *contents) for source, contents in found.items()]
                 context = _context(self._workspace, files)
-                context = replace(context, project=self._project, tops=tops)
+                context = replace(context, project=self._project, tops=tops, is_job=self._is_job)
                 self._last = (found, tops), Policy(files, context)
             return self._last[1]
 

@@ -19,6 +19,7 @@ from fumehood.sandbox import Outbound, host_and_port
 
 MAX_INPUT = 1 << 20
 LIVE_INPUT = b"(It reads standard input as it runs. That cannot be shown, and a yes covers it.)"
+HEADERS = "The headers, which a yes does not fix:"
 _INPUT_SECONDS = 2
 _MAX_HEADERS = 30
 _CREDENTIAL = re.compile(r"(?i)auth|cookie|token|key|secret|passw|session|signature")
@@ -48,7 +49,7 @@ class ExactRequest:
             lines += ["The body:", *_indented(self._text(out.body))]
         if headers := [self._header(*header) for header in out.headers]:
             more = [f"  and {len(headers) - _MAX_HEADERS} more"] if headers[_MAX_HEADERS:] else []
-            lines += ["The headers, which a yes does not fix:", *headers[:_MAX_HEADERS], *more]
+            lines += [HEADERS, *headers[:_MAX_HEADERS], *more]
         return lines
 
     def _request(self) -> str:

@@ -94,8 +94,10 @@ class ApprovalService:
         def is_waiting() -> bool:
             return not gives_up() and self._queue.is_waiting(question.id)
 
+        # A job's `ask` prompts nobody here: it passes the question on to the fleet.
+        is_relayed = isinstance(ask, Relay) or not self._state.is_lasting
         while question.state is Status.WAITING:
-            if ask is None or not (isinstance(ask, Relay) or may_allow(question)):
+            if ask is None or not (is_relayed or may_allow(question)):
                 while time.monotonic() < deadline and is_waiting() and not ended.is_set():
                     ended.wait(_POLL_SECONDS)
             elif answer := ask(question, self.lines(question), is_waiting):
