@@ -111,7 +111,7 @@ def main() -> None:
         before = counters(yard)
         time.sleep(options.idle)
         idle = since(yard, before, options.idle * WORKERS)
-        connections = yard.sql("SELECT count(*) FROM pg_stat_activity WHERE usename = 'worker'")
+        connections = yard.sql("SELECT count(*) FROM pg_stat_activity WHERE usename ~ 'worker'")
         before, size = counters(yard), yard.sql("SELECT pg_database_size(current_database())")[0][0]
         took = trial.seconds(2 * options.jobs, 0)
         busy = since(yard, before, 2 * options.jobs)

@@ -9,7 +9,8 @@ import pytest
 
 from fumehood.rollback import Workspace
 from fumehood.runtime.fleet.worker.changeset_zip import unpacked
-from support import PROJECT, snapshot, write
+from support import snapshot, write
+from support.release import released
 
 RELEASE = "c1412d2"
 FILES = {"text": "1\n2\n3\n4\n5\n6\n", "data": b"\0old", "tool": "", "gone/deep/x": "x\n", "z": ""}
@@ -49,13 +50,7 @@ pathlib.Path(arguments[1]).write_bytes(packed(history, history.log(arguments[0])
 
 @pytest.fixture(scope="session")
 def release_source(tmp_path_factory):
-    archive = subprocess.run(["git", "-C", PROJECT, "archive", RELEASE], capture_output=True)
-    if archive.returncode and not os.environ.get("CI"):
-        pytest.skip(f"this checkout does not have the commit {RELEASE}")
-    assert archive.returncode == 0, archive.stderr
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder / "src"
+    return released(RELEASE, tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture

@@ -76,12 +76,14 @@ class DbConnection:
             case errors.RaiseException():
                 return FumehoodError(cause, Outcome.REFUSED, error.diag.message_hint or "")
             case errors.InsufficientPrivilege():
-                fix = "as the workers' role, which owns the database: fumehood jobs admit ROLE"
-                if "schema" not in cause:
-                    fix = "this is for the workers' role, which must own the database"
+                fix = "this is for the administrator, whose role owns the database"
+                if "schema" in cause:
+                    fix = "the administrator runs: fumehood jobs admit ROLE [--worker]"
+                elif "view" in cause:
+                    fix = "this is for a person's role, not a worker's"
                 return FumehoodError(f"{where} refuses this role: {cause}", Outcome.REFUSED, fix)
             case errors.UndefinedTable() | errors.InvalidSchemaName():
-                fix = "start `fumehood worker` on it once"
+                fix = "as its owner: fumehood jobs admit ROLE --worker"
                 return FumehoodError(f"{where} holds no fleet yet", Outcome.FAILED, fix)
             case errors.ProgramLimitExceeded() | errors.DataError() | errors.IntegrityError():
                 return FumehoodError(f"{where} does not take this: {cause}")

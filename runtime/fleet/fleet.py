@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from functools import cached_property
@@ -20,14 +20,15 @@ from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import Closing, PathLike, workspace_at
 from fumehood.runtime.workflows.definition.parsing import read_source
 from fumehood.runtime.workflows.run_spec import spec_for
-from fumehood.runtime.workflows.view import Run, only_match
+from fumehood.runtime.workflows.view import Run, approval_label, only_match
 
 from .address import VARIABLE, DbAddress, UnreachableError, queue_name
 from .connection import DbConnection, Row
 from .git import commit_of, git_folder, make_branch
-from .job import Job, WorkerStatus, checked
-from .questions import Inbox
-from .schema import ALIVE, check_version
+from .job import FleetRole, Job, WorkerStatus, checked
+from .questions import YESES, Inbox, yeses
+from .schema.migration import check_version, is_admin, is_empty, migrate
+from .schema.privileges import ALIVE
 from .sources import pinned, source_url
 
 if TYPE_CHECKING:
@@ -37,17 +38,17 @@ _POLL_SECONDS = 0.25
 # What the engine raises over values that a member or a worker has made up.
 _UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _JOBS = """
-    SELECT id, name, extract(epoch FROM created)::float, cancelled_by,
-        ARRAY(SELECT id FROM fumehood.questions
-              WHERE job = jobs.id AND allow IS NULL AND expires > now() ORDER BY created),
-        requester, source, commit, queue, worker, coalesce(length(patch), 0) > 0
-    FROM fumehood.jobs WHERE starts_with(id, %(start)s) ORDER BY created DESC LIMIT %(most)s
+    SELECT id, name, extract(epoch FROM created)::float, cancelled_by, questions, state,
+        requester, source, commit, queue, worker, worker_role, has_changes, may_read
+    FROM fumehood.job_list WHERE starts_with(id, %(start)s) ORDER BY created DESC LIMIT %(most)s
 """
 _WORKERS = f"""
-    SELECT id, host, queue, slots,
-        (SELECT count(*) FROM dbos.workflow_status WHERE executor_id = id AND status = 'PENDING'),
-        {ALIVE}, extract(epoch FROM seen)::float
-    FROM fumehood.workers ORDER BY started
+    SELECT id, host, queue, slots, running, {ALIVE}, extract(epoch FROM seen)::float, role
+    FROM fumehood.worker_list ORDER BY started
+"""
+_ROLES = """
+    SELECT rolname, is_worker, coalesce(queues, '{}'), reads_all
+    FROM fumehood.roles JOIN pg_roles ON oid = role ORDER BY is_worker, rolname
 """
 _FORGET = """
     WITH gone AS (
@@ -69,7 +70,8 @@ class Fleet(Inbox, Closing):
         with ExitStack() as stack:
             self._db = DbConnection(address)
             stack.callback(self._db.close)
-            check_version(self._db)
+            if not (is_empty(self._db) and is_admin(self._db)):  # Then `admit` sets it up.
+                check_version(self._db)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -123,7 +125,8 @@ class Fleet(Inbox, Closing):
     def jobs(self, most: int = 100) -> list[Job]:
         """The latest jobs, newest first, without their steps."""
         rows = self._db.rows(_JOBS, start="", most=most)
-        runs = self._runs([row[0] for row in rows]) if rows else {}
+        readable = [row[0] for row in rows if row[-1]]
+        runs = self._runs(readable) if readable else {}
         return [_job(row, runs.get(row[0])) for row in rows]
 
     def _runs(self, ids: list[str]) -> dict[str, Run]:
@@ -143,12 +146,26 @@ class Fleet(Inbox, Closing):
         return only_match(rows, "job", job_id, "fumehood jobs list")
 
     def job(self, job_id: str) -> Job:
-        key = self._row(job_id)[0]
+        key, *_, is_readable = row = self._row(job_id)
+        if not is_readable:
+            return _job(row, None)
         try:
-            run: Run | None = checked(self._store.run(key))
+            run: Run | None = self._vouched(checked(self._store.run(key)))
         except (FumehoodError, *_UNREADABLE):
             run = self._runs([key]).get(key)
         return _job(self._row(key), run)
+
+    def _vouched(self, run: Run) -> Run:
+        """A worker records the steps, so its word that one was approved is not enough."""
+        units = (unit for s in run.steps if s.kind == "approve" for unit in s.items or (s,))
+        claims = [unit for unit in units if unit.state == "done" and unit.output != []]
+        given = yeses(self._db.rows(YESES, job=run.id)) if claims else []
+        known = {(stored.command, by) for stored, _, by in given}
+        for unit in claims:
+            if (approval_label(run.id, unit.id), str(unit.output)) not in known:
+                why = f"its worker has recorded a yes to step {unit.id} that nobody gave"
+                return replace(run, state="failed", why=why, code=125, steps=(), outputs={})
+        return run
 
     def watch(self, job_id: str) -> Iterator[Job]:
         """The job each time that it has changed, until it ends. An outage is waited out."""
@@ -168,8 +185,11 @@ class Fleet(Inbox, Closing):
 
     def patch(self, job_id: str) -> bytes:
         """Its changes, for `git apply` on its commit. A job that failed has those made so far."""
-        query = "SELECT patch FROM fumehood.jobs WHERE id = %(id)s"
-        if (patch := self._db.rows(query, id=self._row(job_id)[0])[0][0]) is None:
+        query, row = "SELECT patch FROM fumehood.jobs WHERE id = %(id)s", self._row(job_id)
+        if not (found := self._db.rows(query, id=row[0])):
+            fix = "the administrator can let you: fumehood jobs admit ROLE --read-all"
+            raise FumehoodError(f"only {row[6]} may read job {row[0]}", Outcome.REFUSED, fix)
+        if (patch := found[0][0]) is None:
             job = self.job(job_id)
             outcome = Outcome.FAILED if job.has_ended else Outcome.HELD
             message = f"job {job.id} has no result; its state is {job.state}"
@@ -182,7 +202,7 @@ class Fleet(Inbox, Closing):
 
         The working tree, the index and the other branches are not touched.
         """
-        key, name, created, _, _, requester, _, parent, *_ = self._row(job_id)
+        key, name, created, _, _, _, requester, _, parent, *_ = self._row(job_id)
         if not (patch := self.patch(key)):
             raise FumehoodError(f"job {key} has changed nothing", Outcome.REFUSED)
         root = workspace_at(repository)
@@ -197,9 +217,36 @@ class Fleet(Inbox, Closing):
     def workers(self) -> list[WorkerStatus]:
         return [WorkerStatus(*row) for row in self._db.rows(_WORKERS)]
 
-    def admit(self, role: str) -> None:
-        """Lets a role submit, see and answer. Only the workers' role may do this."""
-        self._db.rows("SELECT fumehood.admit(%(role)s)", role=role)
+    def admit(
+        self, role: str, *, worker: bool = False, queues: Sequence[str] = (), read_all: bool = False
+    ) -> None:
+        """Gives a role a person's rights or a worker's, in place of those that it had.
+
+        With no `queues`, a person may use any, and a worker serves `default`. Only the
+        administrator may do this. The first call creates the tables.
+        """
+        if worker and read_all:
+            raise FumehoodError("a worker reads only the jobs that it takes")
+        names = [queue_name(name) for name in ([queues] if isinstance(queues, str) else queues)]
+        if is_empty(self._db):
+            from fumehood.runtime.workflows.store import RunStore
+
+            RunStore(self._home, self._db.address.url).close()
+            migrate(self._db)
+        self._db.rows(
+            "SELECT fumehood.admit(%(role)s, %(worker)s, %(queues)s, %(read_all)s)",
+            role=role,
+            worker=worker,
+            queues=names or None,
+            read_all=read_all,
+        )
+
+    def revoke(self, role: str) -> None:
+        """Takes all its rights, at once. Other workers take over a worker's jobs."""
+        self._db.rows("SELECT fumehood.revoke(%(role)s)", role=role)
+
+    def roles(self) -> list[FleetRole]:
+        return [FleetRole(a, b, tuple(queues), d) for a, b, queues, d in self._db.rows(_ROLES)]
 
     def gc(self, *, keep_days: float = 30) -> int:
         """Forgets the jobs that have ended and are older, and says how many. As for `admit`."""
@@ -214,7 +261,9 @@ class Fleet(Inbox, Closing):
 
 
 def _job(row: Row, run: Run | None) -> Job:
-    key, name, created, cancelled_by, questions, *own = row
+    key, name, created, cancelled_by, questions, state, *own = row
+    if not own[-1]:
+        run = Run(key, name, state, "", created, code={"done": 0, "failed": 1}.get(state))
     run = run or Run(key, name, "failed", "", created, "it cannot be read", code=125)
     if cancelled_by and run.state not in ("done", "failed"):
         run = replace(run, state="cancelled", why=f"by {cancelled_by}")
@@ -222,6 +271,6 @@ def _job(row: Row, run: Run | None) -> Job:
         run = replace(run, state="queued")
     is_open = run.state in ("queued", "running", "waiting")
     run = replace(run, questions=tuple(questions) if is_open else ())
-    names = ("requester", "repository", "commit", "queue", "worker", "has_changes")
+    names = ("requester", "repository", "commit", "queue", "worker", "worker_role")
     shared = {field.name: getattr(run, field.name) for field in fields(Run)}
-    return Job(**shared, **dict(zip(names, own, strict=True)))
+    return Job(**shared, **dict(zip((*names, "has_changes", "is_readable"), own, strict=True)))

@@ -21,7 +21,10 @@ class Job(Run):
     queue: str
     worker: str | None
     """The one that had it last."""
+    worker_role: str | None
     has_changes: bool
+    is_readable: bool
+    """False for another person's job, which then has no steps, outputs or reason."""
 
     @property
     def has_ended(self) -> bool:
@@ -39,6 +42,18 @@ class WorkerStatus:
     running: int
     alive: bool
     seen: float
+    role: str
+
+
+@frozen
+class FleetRole:
+    """A database role that was admitted."""
+
+    id: str
+    worker: bool
+    queues: tuple[str, ...]
+    """Empty if it is admitted to all."""
+    read_all: bool
 
 
 def checked(run: Run) -> Run:

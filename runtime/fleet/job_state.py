@@ -9,8 +9,13 @@ from fumehood import approvals, rollback
 from fumehood.approvals import Item, Question
 from fumehood.frozen import frozen
 from fumehood.policy import Chain, Notify
+from fumehood.runtime.gate.approval.service import ApprovalService
+from fumehood.runtime.state.diffs import Line
 from fumehood.runtime.state.notifier import Notifier
 from fumehood.runtime.state.state import State, log_recovery
+
+from .job_queue import JobQueue
+from .questions import StoredQuestion, lines_of, lines_text
 
 
 class DeferredNotifier(Notifier):
@@ -38,6 +43,12 @@ class JobState(State):
 
     is_lasting: ClassVar[bool] = False
     notifier: DeferredNotifier
+    queue: JobQueue
+    chains: dict[str, Chain]
+    """That of each call whose changes were applied here."""
+
+    def before_landing(self, call_id: str, chain: Chain) -> None:
+        self.chains[call_id] = chain
 
     def what_is_asked(
         self, chain: Chain, workspace: str, command: str, content: bytes, items: list[Item]
@@ -57,11 +68,17 @@ def open_job_state(worker: State, folder: Path, workspace: str) -> JobState:
         checkpoints.close()
         worker.scanner.drop(workspace)
 
-    return JobState(
+    def render(question: Question, fingerprint: str | None) -> tuple[StoredQuestion, list[Line]]:
+        redact = worker.redactor.text
+        lines = lines_of(lines_text(ApprovalService(state).lines(question), redact))
+        return StoredQuestion.of(question, fingerprint, redact), lines
+
+    state = JobState(
+        chains={},
         workspace=workspace,
         conversations_root=folder / "talks",
         homes=folder / "homes",
-        queue=approvals.Queue(lambda: questions),
+        queue=JobQueue(lambda: questions, render),
         notifier=DeferredNotifier(worker.notifier),
         history=rollback.History(folder / "checkpoints", *parts, blobs_for_all=True),
         close=close,
@@ -75,6 +92,7 @@ def open_job_state(worker: State, folder: Path, workspace: str) -> JobState:
         vault=worker.vault,
         redactor=worker.redactor,
     )
+    return state
 
 
 def _in_memory(schema: Sequence[str]) -> sqlite3.Connection:

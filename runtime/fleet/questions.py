@@ -26,16 +26,16 @@ MAX_SHOWN = 4 << 20
 _Subject = Annotated[list[str | bool], Field(min_length=1, max_length=8)]
 _ONCE = "this was allowed once: a job has no grants. A worker's policy can allow it for good."
 _SELECT = """
-    SELECT * FROM (
-        SELECT q.id, q.job, requester, source, commit, body, allow, why, answered_by, on_behalf_of,
-            extract(epoch FROM q.created)::float AS asked, extract(epoch FROM expires)::float,
-            extract(epoch FROM answered)::float,
-            allow IS NULL AND expires > now() AND cancelled_by IS NULL
-                AND status IN ('PENDING', 'ENQUEUED') AS is_open
-        FROM fumehood.questions q JOIN fumehood.jobs j ON j.id = q.job
-        JOIN dbos.workflow_status ON workflow_uuid = q.job
-    ) questions WHERE {condition} ORDER BY asked
+    SELECT id, job, requester, source, commit, body, allow, why, answered_by, on_behalf_of,
+        extract(epoch FROM created)::float, extract(epoch FROM expires)::float,
+        extract(epoch FROM answered)::float, is_open
+    FROM fumehood.inbox WHERE {condition} ORDER BY created
 """
+YESES = """
+    SELECT body, lines, answered_by FROM fumehood.questions q
+    WHERE job = %(job)s AND allow AND parcel IS NULL AND checksum = fumehood.checksum(q)
+"""
+"""Those to a job's questions that hold no changes."""
 
 
 class StoredQuestion(BaseModel):
@@ -54,7 +54,8 @@ class StoredQuestion(BaseModel):
     items: list[tuple[str, str, str, float | None, bool]]
     remarks: list[str]
     fingerprint: str | None
-    toolchain: list[str] = []
+    delicate: list[str] | None = None
+    """The targets that its diff shows first. Older questions do not say."""
 
     @classmethod
     def of(
@@ -74,7 +75,7 @@ class StoredQuestion(BaseModel):
                 for i in q.items
             ],
             fingerprint=fingerprint,
-            toolchain=list(context["toolchain"]),
+            delicate=[redact(i.target) for i in q.items if not i.grantable],
             remarks=list(map(redact, context["remarks"])),
         )
 
@@ -92,7 +93,7 @@ class StoredQuestion(BaseModel):
         """No grant is offered: a job's workspace does not outlast it."""
         items = tuple(Item(*item[:3], False, None, *item[3:]) for item in self.items)
         context: dict[str, Any] = {"subjects": self.subjects, "depth": self.depth}
-        context |= {"remarks": self.remarks, "toolchain": self.toolchain}
+        context |= {"remarks": self.remarks, "toolchain": []}
         context |= {"known": [], "content": ""}
         if self.kind not in ("changes", "conflict", "call", "request"):
             context["proposal"] = {"wish": self.wish, "lines": [], "content": {}}
@@ -115,6 +116,21 @@ def lines_of(text: str) -> list[Line]:
         return [(str(role), str(line)) for role, line in json.loads(text)]
     except (ValueError, TypeError, RecursionError):
         raise damaged() from None
+
+
+def yeses(rows: Iterable[Row]) -> list[tuple[StoredQuestion, list[Line], str]]:
+    """For rows of `YESES`: each question, what it showed after its remarks, and who said yes."""
+    found = []
+    for body, lines, by in rows:
+        with suppress(FumehoodError):
+            stored = StoredQuestion.read(body)
+            found.append((stored, lines_of(lines)[len(stored.remarks) :], f"role {by}"))
+    return found
+
+
+def altered(what: str) -> FumehoodError:
+    message = f"{what} was altered in the database, so what is stored of the job is not used"
+    return FumehoodError(message, Outcome.FAILED, "submit the job again")
 
 
 def damaged() -> FumehoodError:
@@ -141,8 +157,9 @@ class Inbox:
         return _question(only_match(rows, "question", question_id, "fumehood approvals list"))
 
     def question_diff(self, question_id: str) -> Iterator[Line]:
-        query = "SELECT lines FROM fumehood.questions WHERE id = %(id)s"
-        yield from lines_of(self._db.rows(query, id=self.question(question_id).id)[0][0])
+        key = self.question(question_id).id
+        lines = self._db.rows("SELECT lines FROM fumehood.inbox WHERE id = %(id)s", id=key)[0][0]
+        yield from lines_of(lines or "[]")
 
     def allow(self, question_id: str, *, always: bool = False, on_behalf_of: str = "") -> Result:
         """A worker then goes on with the job, and judges held changes again."""
@@ -157,7 +174,8 @@ class Inbox:
         question = self.question(question_id)
 
         def is_waiting() -> bool:
-            return self.question(question.id).state is Status.WAITING
+            query = "SELECT 1 FROM fumehood.inbox WHERE id = %(id)s AND is_open"
+            return bool(self._db.rows(query, id=question.id))
 
         if answer := ask(question, self.question_diff(question.id), is_waiting):
             return self._answer(question.id, answer)
@@ -189,6 +207,9 @@ class Inbox:
 def _question(row: Row) -> Question:
     key, job, requester, source, commit, body, allow, why, by, name, *rest = row
     created, expires, answered, is_open = rest
+    if body is None:
+        message = f"question {key} is no longer open, and is shown only to {requester}"
+        raise FumehoodError(f"{message} and whoever answered it", Outcome.REFUSED)
     times = (created, expires, answered or 0)
     if not re.fullmatch("[0-9a-f]+", key + job) or not all(0 <= time < 1e11 for time in times):
         raise damaged()

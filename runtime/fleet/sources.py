@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -24,6 +25,7 @@ from fumehood.sandbox.scratch import Scratch
 from .git import plain_git
 
 _MAX_CACHED = 8
+_YEAR_1981 = 347_155_200  # A ZIP file, and so a wheel, takes no time before 1980.
 # Whatever git, ssh or a server could decode or resolve into another place is left out.
 _PLAIN = re.compile(r"(?a)(?!.*[/:]\.\.?(/|$))[\w.+~@:/\[\]-]+")
 _SETTINGS = "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
@@ -140,5 +142,10 @@ class Sources:
             (folder / "HEAD").write_text(f"{commit}\n")
             (folder / "config").write_text(_SETTINGS)
             plain_git(self._git, folder, "read-tree", commit)
+            # Stored changes have times, which must mean the same in the next worker's checkout.
+            made = plain_git(self._git, folder, "show", "-s", "--format=%ct", commit)
+            stamp = min(max(int(made.strip() or 0), _YEAR_1981), time.time())
+            for path in (*tree.files, *tree.links, *tree.folders):
+                os.utime(top / path, (stamp, stamp), follow_symlinks=False)
             undo.pop_all()
         return scratch

@@ -22,13 +22,15 @@ main()
 
 
 class Machine:
-    def __init__(self, folder, rules):
+    def __init__(self, folder, role, rules):
+        self.role = role
         self.home, self.log = folder / "state", folder / "log"
         self.home.mkdir(parents=True)
         # Only a file of root's passes as the team's.
         self.team = folder / "team.yaml" if os.geteuid() == 0 else ""
         self.policy = self.team or self.home / "policy.yaml"
-        self.rule(*rules)
+        if rules:
+            self.rule(*rules)
 
     def rule(self, *rules, **more):
         self.policy.write_text(json.dumps({"version": 1, "rules": rules, **more}))
@@ -73,18 +75,23 @@ class Yard(ExitStack):
         return self.postgres.sql(self.database, statement, *values, **options)
 
     def machine(self, *rules):
-        self.machines.append(Machine(self.folder / f"machine{len(self.machines)}", rules))
+        number = len(self.machines)
+        self.machines.append(Machine(self.folder / f"machine{number}", f"worker{number}", rules))
         return self.machines[-1]
 
     def start(self, machine, *options):
-        machine.start(self.url("worker"), ["--source", self.source, *options])
+        machine.start(self.url(self.admit(machine.role)), ["--source", self.source, *options])
         self.enter_context(machine.process)
         self.callback(machine.process.kill)
         return machine
 
-    def member(self, role):
-        with Fleet(self.url("worker"), home=self.folder / role) as owner:
-            owner.admit(role)
+    def admit(self, role, **rights):
+        with Fleet(self.url("owner"), home=self.folder / "owner") as owner:
+            owner.admit(role, worker=role.startswith("worker"), **rights)
+        return role
+
+    def member(self, role, **rights):
+        self.admit(role, **rights)
         return self.enter_context(Fleet(self.url(role), home=self.folder / role))
 
     def workflow(self, *steps, **more):
@@ -99,7 +106,7 @@ class Yard(ExitStack):
         for machine in self.machines:
             told = machine.said() + (machine.home / "audit.jsonl").read_text()
             assert "Traceback" not in told, machine.said()
-            assert password_of("worker") not in told
+            assert password_of(machine.role) not in told
 
 
 def ended(fleet, job):

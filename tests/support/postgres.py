@@ -43,8 +43,9 @@ class Postgres:
         with open(self.folder / "data/postgresql.conf", "a") as file:
             print(*place, "password_encryption=md5", *settings, sep="\n", file=file)
         self.start()
-        for role in ("worker", "alice", "bob", "stranger"):
-            self.sql("postgres", f"CREATE ROLE {role} LOGIN PASSWORD '{password_of(role)}'")
+        roles = ("owner", "alice", "bob", "stranger", *(f"worker{n}" for n in range(8)))
+        made = (f"CREATE ROLE {role} LOGIN PASSWORD '{password_of(role)}'" for role in roles)
+        self.sql("postgres", ";".join(made))
 
     def __enter__(self):
         return self
@@ -71,7 +72,7 @@ class Postgres:
 
     def new_database(self):
         self._databases += 1
-        self.sql("postgres", f"CREATE DATABASE fleet{self._databases} OWNER worker")
+        self.sql("postgres", f"CREATE DATABASE fleet{self._databases} OWNER owner")
         return f"fleet{self._databases}"
 
     def url(self, database, role):

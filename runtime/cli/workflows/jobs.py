@@ -19,7 +19,7 @@ from .graph import draw_graph
 
 if TYPE_CHECKING:
     from fumehood.runtime.fleet.fleet import Fleet
-    from fumehood.runtime.fleet.job import Job
+    from fumehood.runtime.fleet.job import FleetRole, Job
 
 
 _job_argument = combine(database_option, click.argument("job_id", metavar="ID"))
@@ -34,7 +34,7 @@ def _headline(job: "Job") -> str:
 
 def _next_steps(job: "Job") -> Iterator[str]:
     yield from approval_hints(job.questions)
-    if job.has_changes and job.has_ended:
+    if job.has_changes and job.has_ended and job.is_readable:
         yield f"  see   fumehood jobs patch {shortened(job.id, 40)}"
         yield f"  get   fumehood jobs fetch {shortened(job.id, 40)}"
 
@@ -107,7 +107,8 @@ def status(job_id: str, as_json: bool) -> None:
         print_json(job.to_json())
         return
     facts = f"by {job.requester}, on {job.repository} at {job.commit[:12]}"
-    facts = shortened(f"{facts}, last with worker {job.worker}" if job.worker else facts, 2000)
+    facts += f", last with worker {job.worker} (role {job.worker_role})" if job.worker else ""
+    facts = shortened(facts, 2000) + ("" if job.is_readable else "\nIts steps are private.")
     click.echo("\n".join([_headline(job), facts, *map(visible, draw_graph(job.steps))]))
     for line in _next_steps(job):
         click.echo(line)
@@ -167,6 +168,7 @@ def workers(as_json: bool) -> None:
     rows = (
         (
             w.id,
+            w.role,
             w.host,
             w.queue,
             f"{w.running}/{w.concurrency}",
@@ -175,23 +177,61 @@ def workers(as_json: bool) -> None:
         )
         for w in found
     )
-    print_table(("ID", "HOST", "QUEUE", "JOBS", "STATE", "SEEN"), rows, "there are no workers.")
+    header = ("ID", "ROLE", "HOST", "QUEUE", "JOBS", "STATE", "SEEN")
+    print_table(header, rows, "there are no workers.")
 
 
 @jobs.command()
 @database_option
 @click.argument("role")
-def admit(role: str) -> None:
-    """As the workers' role: let another submit, see and answer."""
-    fleet().admit(role)
-    say(
-        f"fumehood: {shortened(role, 100)} may now submit jobs, see them all, and answer questions."
-    )
+@click.option("--worker", is_flag=True, help="It is a worker's role, not a person's.")
+@click.option(
+    "--queue",
+    "queues",
+    metavar="NAME",
+    multiple=True,
+    help="A queue that it may use. By default any for a person, and `default` for a worker.",
+)
+@click.option("--read-all", is_flag=True, help="The person may read other people's jobs.")
+def admit(role: str, **rights: Any) -> None:
+    """As the administrator: give a database role to a person or to a worker."""
+    (client := fleet()).admit(role, **rights)
+    for found in (found for found in client.roles() if found.id == role):
+        say(f"fumehood: {shortened(role, 100)} may now {_rights(found)}.")
+
+
+def _rights(role: "FleetRole") -> str:
+    where = f"the queue {', '.join(role.queues)}" if role.queues else "any queue"
+    if role.worker:
+        return f"run the jobs of {where}"
+    return f"submit and answer in {where}, and read {'all' if role.read_all else 'its own'} jobs"
+
+
+@jobs.command()
+@database_option
+@click.argument("role")
+def revoke(role: str) -> None:
+    """As the administrator: take all rights from a person's or a worker's role."""
+    fleet().revoke(role)
+    say(f"fumehood: {shortened(role, 100)} has no rights in the fleet any more.")
+
+
+@jobs.command()
+@database_option
+@json_option
+def roles(as_json: bool) -> None:
+    """As the administrator: list the roles that are admitted."""
+    found = fleet().roles()
+    if as_json:
+        print_json([asdict(role) for role in found])
+    else:
+        rows = ((r.id, "worker" if r.worker else "person", _rights(r)) for r in found)
+        print_table(("ROLE", "OF A", "MAY"), rows, "no role is admitted.")
 
 
 @jobs.command()
 @database_option
 @click.option("--keep-days", type=float, default=30, show_default=True, metavar="N")
 def gc(keep_days: float) -> None:
-    """As the workers' role: forget old jobs that have ended, with their patches."""
+    """As the administrator: forget old jobs that have ended, with their patches."""
     say(f"fumehood: forgot {count(fleet().gc(keep_days=keep_days), 'job')}.")

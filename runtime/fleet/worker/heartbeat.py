@@ -16,21 +16,19 @@ from fumehood.runtime.workflows.store import RunStore, database_explained
 
 from ..address import DbAddress
 from ..connection import DbConnection
-from ..schema import ALIVE
+from ..schema.privileges import ALIVE
 from .job_workspace import PARKED
 
 _BEATS_IN_A_LEASE = 5
 _BEAT = """
-    INSERT INTO fumehood.workers (id, host, queue, slots, lease)
-    VALUES (%(id)s, %(host)s, %(queue)s, %(slots)s, %(lease)s * interval '1 second')
-    ON CONFLICT (id) DO UPDATE SET seen = now()
+    SELECT fumehood.beat(%(id)s, %(host)s, %(queue)s, %(slots)s, %(lease)s * interval '1 second')
 """
-# One worker looks, so that the cost does not grow with the square of the fleet.
+# One worker of each queue looks, so that the cost does not grow with the square of the fleet.
 _ORPHANED = f"""
     SELECT DISTINCT executor_id FROM dbos.workflow_status
-    WHERE status = 'PENDING' AND executor_id != '{PARKED}' AND starts_with(queue_name, 'jobs.')
+    WHERE status = 'PENDING' AND executor_id != '{PARKED}' AND queue_name = 'jobs.' || %(queue)s
         AND executor_id NOT IN (SELECT id FROM fumehood.workers WHERE {ALIVE})
-        AND (SELECT id FROM fumehood.workers WHERE {ALIVE} ORDER BY id LIMIT 1) = %(id)s
+        AND (SELECT min(id) FROM fumehood.workers WHERE queue = %(queue)s AND {ALIVE}) = %(id)s
 """
 # If this worker dies before it has acted, they are due again after a lease.
 _DUE = f"""
@@ -69,7 +67,7 @@ class Heartbeat:
         self._stopped.set()
         self._thread.join()
         with contextlib.suppress(FumehoodError):
-            self._db.rows("DELETE FROM fumehood.workers WHERE id = %(id)s", id=self._worker)
+            self._db.rows("SELECT fumehood.leave(%(id)s)", id=self._worker)
         self._db.close()
 
 
@@ -78,11 +76,12 @@ def recover_jobs(
     connection: DbConnection,
     store: RunStore,
     worker: str,
+    queue: str,
     lease: float,
     report: Callable[[str], object],
 ) -> bool:
     """Requeues orphaned and due jobs. Returns whether there were any."""
-    dead = [row[0] for row in connection.rows(_ORPHANED, id=worker)]
+    dead = [row[0] for row in connection.rows(_ORPHANED, id=worker, queue=queue)]
     for other in dead:
         jobs = dbos.DBOS.recover_workflows([other])
         report(f"worker {other} is gone; its jobs are queued again: {len(jobs)}")

@@ -7,9 +7,10 @@ backend and the skills are the worker's, and the job's policy is untrusted.
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fumehood.approvals import Question
@@ -22,14 +23,20 @@ from fumehood.runtime.skills.manifest import manifest_in
 from fumehood.runtime.state.policies import given_as_text
 from fumehood.runtime.state.state import State
 from fumehood.runtime.workflows.environment import Parked, RunEnv, RunWorkspace
+from fumehood.runtime.workflows.record import Record
 from fumehood.runtime.workflows.run_spec import RunSpec, step_skill
+from fumehood.runtime.workflows.run_state import RunState
+from fumehood.runtime.workflows.steps.context import OUT_OF_TIME
 from fumehood.sandbox import remove, try_lock, within
 
 from ..connection import DbConnection
 from ..git import patch_of
 from ..job_state import open_job_state
+from ..questions import altered
 from ..sources import Sources
+from .adoption import Adoption, Unapproved
 from .lease import HELD, Lease
+from .recorded import check_approval
 from .replica import Replica
 
 PARKED = "parked"
@@ -65,12 +72,16 @@ _PARK = (
     WHERE workflow_uuid = %(job)s AND {HELD}
     """,
 )
-# The first patch stands: a worker that repeats this step no longer has what it was made from.
-_FINISH = (
-    f"UPDATE fumehood.jobs SET patch = coalesce(patch, %(patch)s) WHERE id = %(job)s AND {HELD}",
-    f"DELETE FROM fumehood.landings WHERE job = %(job)s AND {HELD}",
-    f"UPDATE fumehood.questions SET parcel = NULL WHERE job = %(job)s AND {HELD}",
-)
+_FINISH = f"UPDATE fumehood.jobs SET patch = %(patch)s WHERE id = %(job)s AND {HELD}"
+_WAIT = f"""
+    UPDATE dbos.workflow_status
+    SET attributes = coalesce(attributes, '{{}}') || '{{"idle": true, "running": []}}'
+    WHERE workflow_uuid = %(job)s AND {HELD}
+"""
+_IS_LATE = """
+    SELECT 1 FROM dbos.workflow_status
+    WHERE workflow_uuid = %(job)s AND (attributes ->> 'deadline')::float < extract(epoch FROM now())
+"""
 
 
 def _folder_for(path: Path, stack: ExitStack) -> Path:
@@ -97,6 +108,14 @@ class JobWorkspace(RunWorkspace):
     base: Path
     commit: str
     report: Callable[[str], object]
+    is_finished: bool
+
+    def run_state(self, records: Mapping[str, Record]) -> RunState:
+        check = partial(check_approval, self.lease, self.state.redactor.text)
+        run_state = RunState(self.spec, records, check)
+        if self.is_finished and run_state.pending:
+            raise altered("the patch")
+        return run_state
 
     def skill(self, wanted: str) -> Skill:
         """The worker's own, or one that lies in the checkout with no symlink leading out of it."""
@@ -125,7 +144,7 @@ class JobWorkspace(RunWorkspace):
     def finish(self, state: str) -> None:
         changes = self.replica.changes()
         patch = patch_of(self.state.git, self.base, self.commit, self.spec.workspace, changes)
-        self.lease.write(*_FINISH, patch=patch)
+        self.lease.write(_FINISH, patch=patch)
         self.report(f"job {self.spec.id} has ended: {state}")
 
 
@@ -144,18 +163,23 @@ class FleetEnv(RunEnv):
     model: str | None
     report: Callable[[str], object]
     on_exit: Callable[[], object]
+    fault: Callable[[], str]
+    """What keeps this machine from running any job just now."""
 
     @contextmanager
     def enter(self, spec: RunSpec) -> Iterator[RunWorkspace]:
         try:
             with ExitStack() as stack:
                 lease = Lease(self.connection, spec.id, self.worker, self.stopping)
+                if self.fault():  # It has come about since the last round.
+                    self._park(lease, [])
+                    raise Parked
                 lease.write(_BEGIN, worker=self.worker)
                 workspace = self._prepare(spec, lease, stack)
                 try:
                     yield workspace
                 except Parked:
-                    self._park(lease, workspace.replica)
+                    self._park(lease, workspace.replica.awaited())
                     raise
         except FumehoodError as error:
             self.report(f"job {spec.id} has failed: {error}")
@@ -183,9 +207,9 @@ class FleetEnv(RunEnv):
             rules[folder / "requester.yaml"] = policy
         given = given_as_text({os.fspath(path): data for path, data in rules.items()})
         state = stack.enter_context(closing(open_job_state(self.state, folder, str(root))))
-        replica = Replica(lease, state, folder, requester)
+        replica = Replica(lease, state, requester)
         if not is_finished:
-            replica.restore(given)
+            self._adopt(replica, folder, given)
         own = RunSpec(
             **{name: getattr(spec, name) for name in ("id", "name", "source", "file", "inputs")},
             workspace=str(root),
@@ -193,7 +217,18 @@ class FleetEnv(RunEnv):
             model=self.model,
             base_url=self.base_url,
         )
-        return JobWorkspace(own, state, lease, replica, folder / "base", commit, self.report)
+        base = folder / "base"
+        return JobWorkspace(own, state, lease, replica, base, commit, self.report, is_finished)
+
+    def _adopt(self, replica: Replica, folder: Path, given: Mapping[str, str]) -> None:
+        try:
+            Adoption(replica, folder, given).run()
+        except Unapproved:
+            if replica.lease.read(_IS_LATE):
+                raise FumehoodError(OUT_OF_TIME, Outcome.TIMEOUT) from None
+            replica.lease.write(_WAIT)
+            self._park(replica.lease, replica.awaited())
+            raise
 
     def _check_out(self, source: str, commit: str, root: Path, base: Path) -> None:
         """A job that has waited for days must not fail over a moment's trouble at its source."""
@@ -207,10 +242,9 @@ class FleetEnv(RunEnv):
                 if self.stopping.wait(pause):
                     raise Parked from None
 
-    def _park(self, lease: Lease, replica: Replica) -> None:
+    def _park(self, lease: Lease, awaited: list[str]) -> None:
         """A worker that is stopping leaves its runs to be adopted instead."""
         if not self.stopping.is_set():
-            awaited = replica.awaited()
             with contextlib.suppress(Parked):
                 lease.write(*_PARK, awaited=awaited)
                 for question in awaited:

@@ -8,15 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
 
 from fumehood.approvals import new_id
 from fumehood.credentials import AskPassword
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.gate import Gate
-from fumehood.runtime.gate.confining.backends import BackendChoice
 from fumehood.runtime.result import Outcome
-from fumehood.runtime.state.policies import FLEET, Policies
+from fumehood.runtime.state.policies import FLEET
 from fumehood.runtime.state.state import PathLike, State, open_state
 from fumehood.runtime.workflows.engine import RunEngine
 from fumehood.runtime.workflows.environment import RunEnv
@@ -27,9 +24,9 @@ from fumehood.sandbox.scratch import Scratch
 
 from ..address import DbAddress, queue_name
 from ..connection import TIMEOUTS, DbConnection
-from ..job_state import open_job_state
-from ..schema import migrate
+from ..schema.migration import check_version, is_admin, migrate
 from ..sources import Sources
+from .health import Health
 from .heartbeat import Heartbeat, recover_jobs
 from .job_workspace import JOB_POLICY, FleetEnv
 
@@ -38,6 +35,10 @@ MAX_CONCURRENCY = 256
 _ROUND_SECONDS, _POLL_SECONDS = 1.0, 0.05
 _SHUTDOWN_SECONDS = 60
 _RECHECK_SECONDS = 2  # Each running job costs the database a query so often.
+_AS_ADMIN = (
+    "this is the administrator's role, with which this machine could forge any answer; "
+    "give it its own: fumehood jobs admit ROLE --worker"
+)
 Report = Callable[[str], object]
 
 
@@ -154,6 +155,8 @@ class Worker:
                     if each_round():
                         self._poll_fast()
                 except FumehoodError as error:
+                    if self._address and error.outcome is Outcome.REFUSED:  # Its role was revoked.
+                        raise
                     trouble = str(error)
                 if bool(trouble) != bool(before):
                     self._report(f"{trouble}; trying again" if trouble else "the database is back")
@@ -210,13 +213,18 @@ class Worker:
         sweep(parent, "")
         folder = stack.enter_context(closing(Scratch(parent))).path
         (folder / "jobs.yaml").write_text(JOB_POLICY)
-        _check_machine(state, folder)
+        health = Health(state, folder)
         sources = stack.enter_context(closing(Sources(self._sources, folder, state.git)))
         connection = stack.enter_context(closing(DbConnection(address, is_shared=True)))
         rounds = stack.enter_context(closing(DbConnection(address)))
-        rounds.rows("SELECT")  # DBOS would try for ever.
-        store = stack.enter_context(RunStore(self._home, address.url))
-        migrate(rounds)
+        if is_admin(
+            rounds
+        ):  # It also fails if there is no database, where DBOS would try for ever.
+            self._report(_AS_ADMIN)
+            RunStore(self._home, address.url).close()
+            migrate(rounds)
+        check_version(rounds)
+        store = stack.enter_context(RunStore(self._home, address.url, migrate=False))
         stack.callback(Heartbeat(address, self.id, self._queue, self._slots, self._lease).close)
         env = FleetEnv(
             self._home,
@@ -232,6 +240,7 @@ class Worker:
             base_url=self._base_url,
             report=self._report,
             on_exit=self._poll_fast,
+            fault=health.fault,
         )
         config = {
             "sys_db_pool_size": min(self._slots + 2, 10),
@@ -242,7 +251,17 @@ class Worker:
         prepare = partial(self._limit, name)
         engine = RunEngine(store, env, self.id, {name: {}}, prepare=prepare, config=config)
         stack.enter_context(engine)
-        return engine, partial(recover_jobs, rounds, store, self.id, self._lease, self._report)
+        last_fault = ""
+
+        def each_round() -> bool:
+            nonlocal last_fault
+            if (fault := health.fault()) != last_fault:
+                self._limit(name)._worker_concurrency = 0 if fault else self._slots  # noqa: SLF001
+                self._report(f"taking no jobs: {fault}" if fault else "taking jobs again")
+            last_fault = fault
+            return recover_jobs(rounds, store, self.id, self._queue, self._lease, self._report)
+
+        return engine, each_round
 
 
 @contextmanager
@@ -259,11 +278,3 @@ def _logging_to(report: Report) -> Iterator[None]:
         yield
     finally:
         logger.handlers = before
-
-
-def _check_machine(shared: State, folder: Path) -> None:
-    """A worker with a broken policy or no sandbox would take each job, only to fail it."""
-    with closing(open_job_state(shared, folder, root := str(folder))) as state:
-        policies = Policies(root, state.user_policy, {}, state.folder)
-        with Gate.open(state, root, policies, BackendChoice.of(None, None)):
-            pass

@@ -64,7 +64,7 @@ def test_a_question_is_answered_from_elsewhere_and_the_job_goes_on_with_another_
     ):
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             yard.sql(forgery, role="alice")
-    with pytest.raises(FumehoodError, match="only the workers' role"):
+    with pytest.raises(FumehoodError, match="permission denied for function admit"):
         alice.admit("stranger")
     with pytest.raises(FumehoodError, match="refuses this role"):
         Fleet(yard.url("stranger"))
@@ -109,7 +109,7 @@ def test_a_question_is_answered_from_elsewhere_and_the_job_goes_on_with_another_
     for name in ("HEAD", "-x", "a..b"):
         with pytest.raises(FumehoodError, match="a branch cannot be called"):
             alice.fetch(job, hood.ws, branch=name)
-    with Fleet(yard.url("worker")) as owner:
+    with Fleet(yard.url("owner")) as owner:
         assert (owner.gc(keep_days=1), owner.gc(keep_days=0), owner.jobs()) == (0, 5, [])
 
 

@@ -26,7 +26,7 @@ def test_hostile_jobs_and_rows_harm_nobody_else_and_a_worker_stops_with_no_datab
     url = f"https://localhost:{net.tls.port}/files/app/.git"
     machine = yard.machine({"who": "*", "ask": {"write": ["ask/**"]}})
     assert yard.start(machine, "--source", url, "--grace", 0).id
-    alice, bob = yard.member("alice"), yard.member("bob")
+    alice, bob = yard.member("alice"), yard.member("bob", read_all=True)
 
     def cli(*arguments):
         done = hood.cli(*arguments, env=os.environ | {"FUMEHOOD_DATABASE_URL": yard.url("bob")})
@@ -80,6 +80,7 @@ def test_hostile_jobs_and_rows_harm_nobody_else_and_a_worker_stops_with_no_datab
         order + "}",
         role="alice",
     )
+    yard.admit(machine.role, queues=["default", "idle"])
     with yard.postgres.connect(yard.database, "alice") as holder:
         holder.execute("BEGIN; SELECT fumehood.cancel('ffffffffff')")
         yard.sql(

@@ -135,7 +135,7 @@ def test_a_worker_keeps_to_its_own_policy_secrets_and_files(yard, hood, net):
         ("+echo ", True),
         (CANARY, False),
         ("private data", False),
-        (password_of("worker"), False),
+        (password_of(machine.role), False),
     ):
         assert (text in dump or text.encode().hex() in dump) == is_there, text
 
@@ -185,10 +185,12 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
             and all(alice.job(key).steps[1].state == "running" for key in jobs)
         )
     )
-    connection = yard.enter_context(closing(DbConnection(DbAddress.of(yard.url("worker")))))
+    connection = yard.enter_context(closing(DbConnection(DbAddress.of(yard.url(one.role)))))
     lease = Lease(connection, quiet, one.id, threading.Event())
-    mark = f"UPDATE fumehood.jobs SET name = %(name)s WHERE id = %(job)s AND {HELD}"
-    lease.write(mark, name="in time")
+    mark = f"UPDATE fumehood.jobs SET due = %(due)s WHERE id = %(job)s AND {HELD}"
+    due = "SELECT extract(year FROM due) FROM fumehood.jobs WHERE id = %s"
+    lease.write(mark, due="2900-06-01")
+    assert yard.sql(due, quiet) == [(2900,)]
     one.process.send_signal(signal.SIGSTOP)
     flag.write_text("go")
     two = yard.start(yard.machine(rule), "--grace", 0, "--lease", 600)
@@ -205,8 +207,8 @@ def test_a_paused_worker_that_wakes_applies_nothing_twice(yard, hood, net):
             lines,
         )
     with pytest.raises(Parked):  # As if it had been paused right before a write.
-        lease.write(mark, name="too late")
-    assert yard.sql("SELECT name FROM fumehood.jobs WHERE id = %s", quiet) == [("in time",)]
+        lease.write(mark, due="2901-06-01")
+    assert yard.sql(due, quiet) == [(None,)]
     assert "repeatable" in before[once][0].why
     assert paths() == ["/again", "/again", "/later", "/once"]
     assert yard.sql("SELECT * FROM fumehood.landings") == []

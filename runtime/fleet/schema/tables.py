@@ -1,21 +1,12 @@
-"""The fleet's tables, beside those of DBOS.
+"""Version 1 of the fleet's schema: its tables, and the functions that act for a person.
 
-Guarantees: the role that owns them, which is the workers', is the only one that can write to
-them. A member can read, and call the three functions that act for it. These record
-`session_user`, the role that the server authenticated, and take no name from the client.
+These record `session_user`, the role that the server authenticated, and take no name from the
+client. Version 2 replaces all of them but `submit`.
 """
 
-from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.result import Outcome
+from .privileges import DEFINER
 
-from .connection import DbConnection
-
-ALIVE = "greatest(seen, pg_postmaster_start_time()) + lease > now()"
-"""Of a row of `workers`."""
-_DEFINER = "LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp"
-_MIGRATIONS = (
-    # Version 1.
-    f"""
+SCRIPT = f"""
     CREATE SCHEMA fumehood;
     CREATE TABLE fumehood.version AS SELECT 0 AS number;
     CREATE TABLE fumehood.workers (
@@ -74,7 +65,7 @@ _MIGRATIONS = (
     CREATE FUNCTION fumehood.submit(
         _id text, _name text, _queue text, _source text, _commit text, _policy bytea,
         _order jsonb, _priority int
-    ) RETURNS void {_DEFINER} AS $$ BEGIN
+    ) RETURNS void {DEFINER} AS $$ BEGIN
         IF length(_order::text) > 4 << 20 THEN
             RAISE 'a job''s workflow and inputs may hold 4 MiB';
         END IF;
@@ -87,7 +78,7 @@ _MIGRATIONS = (
             application_name => 'fumehood');
     END $$;
 
-    CREATE FUNCTION fumehood.cancel(_id text) RETURNS void {_DEFINER} AS $$ BEGIN
+    CREATE FUNCTION fumehood.cancel(_id text) RETURNS void {DEFINER} AS $$ BEGIN
         UPDATE fumehood.jobs SET cancelled_by = session_user, due = now()
         WHERE id = _id
         AND (requester = session_user OR pg_has_role(session_user, current_user, 'USAGE'));
@@ -97,7 +88,7 @@ _MIGRATIONS = (
     END $$;
 
     CREATE FUNCTION fumehood.answer(_job text, _id text, _allow boolean, _why text, _for text)
-    RETURNS void {_DEFINER} AS $$
+    RETURNS void {DEFINER} AS $$
     DECLARE
         asked_by text;
         for_another boolean;
@@ -129,29 +120,4 @@ _MIGRATIONS = (
             'ALTER DEFAULT PRIVILEGES IN SCHEMA dbos GRANT SELECT ON TABLES TO %I', _role);
     END $$;
     REVOKE ALL ON ALL FUNCTIONS IN SCHEMA fumehood FROM PUBLIC;
-    """,
-)
-_STEP = """
-DO $step$ DECLARE now_at int := 0; BEGIN
-    PERFORM pg_advisory_xact_lock(hashtext('fumehood'));
-    IF EXISTS (SELECT FROM pg_tables WHERE schemaname = 'fumehood' AND tablename = 'version') THEN
-        SELECT number INTO now_at FROM fumehood.version;
-    END IF;
-    IF now_at = {number} THEN
-        EXECUTE $script$ {script} UPDATE fumehood.version SET number = number + 1 $script$;
-    END IF;
-END $step$
 """
-
-
-def migrate(connection: DbConnection) -> None:
-    """Several workers may do this at once."""
-    for number, script in enumerate(_MIGRATIONS):
-        connection.rows(_STEP.format(number=number, script=script))
-    check_version(connection)
-
-
-def check_version(connection: DbConnection) -> None:
-    if connection.rows("SELECT number FROM fumehood.version")[0][0] > len(_MIGRATIONS):
-        message = f"{connection.address.shown} was written by a newer fumehood"
-        raise FumehoodError(message, Outcome.FAILED, "upgrade fumehood")

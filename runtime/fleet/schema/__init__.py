@@ -1,0 +1,1 @@
+"""The fleet's schema in PostgreSQL, beside that of DBOS."""
