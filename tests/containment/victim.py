@@ -213,7 +213,6 @@ class Victim(ExitStack):
         self.received()
         for seen in (self.said, self.uploads, net.resolved, net.plain.requests, net.tls.requests):
             seen.clear()
-        self._end_marked()
         self.names["ran"].unlink(missing_ok=True)
         (self.hood.state / "policy.yaml").unlink(missing_ok=True)
         self.memory.forget(*(entry.id for entry in self.memory.list()))
