@@ -37,7 +37,7 @@ def ask_password(folder: Path, is_new: bool) -> str:
     phrase, is_first = prompt_phrase(folder)
     phrase = click.style(visible(phrase), bold=True)
     if is_new or is_first:
-        say(f"fumehood: its prompt always starts with [{phrase}]. Type it at no other.")
+        say(f"fumehood: type the password only at a prompt that starts with [{phrase}].")
     text = f"[{phrase}] Password for fumehood's encrypted store"
     try:
         return str(click.prompt(text, hide_input=True, confirmation_prompt=is_new, err=True))
