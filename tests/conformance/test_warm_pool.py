@@ -67,7 +67,7 @@ def test_whatever_a_warm_sandbox_was_built_on_is_looked_at_again(hood):
     write(hood.home, {"one": "1", "data/.env": "CANARY", "data/x": "x"})
     skill, rule = (
         hood.skill(files={"s": "s"}),
-        {"who": "*", "allow": {"read": ["~/one", "~/data"], "write": ["*"]}},
+        {"who": "*", "allow": {"read": ["~/one", "~/data", ".git"], "write": ["*"]}},
     )
     warm = Warm(hood, skill=skill, policy=hood.policy(rule))
     script = (
