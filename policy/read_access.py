@@ -47,7 +47,8 @@ class _Globs:
             self.denied_prefixes,
         )
         who = (chain, sorted(context.groups)) if self.has_rules or allowed else ()
-        self.key = hashlib.sha256(ascii((facts, builtin.UNREADABLE, who)).encode()).hexdigest()
+        self.list_key = hashlib.sha256(ascii(builtin.UNREADABLE).encode()).hexdigest()
+        self.key = hashlib.sha256(ascii((facts, self.list_key, who)).encode()).hexdigest()
 
 
 def _allowing_globs(engine: RuleEngine) -> list[PathGlob]:
@@ -67,6 +68,8 @@ class ReadAccess:
         self._open_folders = globs.open_folders
         self.key = globs.key
         """Equal keys mean equal answers."""
+        self.list_key = globs.list_key
+        """Equal keys mean equal answers of `is_listed`."""
         self.granted: list[PathGlob] = globs.granted
         """The patterns that may make something outside the workspace visible."""
         self.denied_prefixes = globs.denied_prefixes
@@ -111,6 +114,17 @@ class ReadAccess:
             return False
         query = Query(self._target(path, False, False), path)
         return any(_denial(e, query) not in (None, Basis.DEFAULT) for e, _ in self._engines)
+
+    def is_listed(self, path: str, *, is_folder: bool) -> bool:
+        """Whether the built-in list names a path of the system, whatever the rules say."""
+        return builtin.may_be_unreadable(path) and bool(
+            builtin.unreadable(PathTarget(path, None, is_folder, True))
+        )
+
+    def denies(self, path: str, *, is_folder: bool) -> bool:
+        """Whether a rule denies a file of the system, or all of a folder."""
+        probes = self._probes(path, is_folder, True)
+        return any(all(map(engine.denied.find, probes)) for engine, _ in self._engines)
 
     def is_only_built_in(self, path: str) -> bool:
         """Whether the built-in list is all that hides a file."""

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field
 from typing import Any, Protocol
 
 from fumehood.frozen import frozen
@@ -80,7 +81,9 @@ class Factory:
 
     make: Callable[[StagingArea, Any], Sandbox]
     system: object
-    """What the system files come from: a copy of /etc, or an image."""
+    """What the system files come from: copies of the host's, or an image."""
+    shows: Callable[[str], bool] = field(default=lambda _: False, compare=False)
+    """Whether a path of the host is among them."""
 
     def __call__(self, area: StagingArea) -> Sandbox:
         return self.make(area, self.system)
@@ -105,7 +108,7 @@ class Backend(Protocol):
     def enforcement(self, limits: Limits) -> dict[Stop, str]:
         """How memory and processes are held to their limits, in words."""
 
-    def prepare(self, limits: Limits) -> Factory: ...
+    def prepare(self, spec: Spec) -> Factory: ...
 
     def explain(self, stderr: str) -> SandboxError: ...
 

@@ -3,14 +3,32 @@
 import grp
 import os
 import pwd
+import stat
 from functools import cache
 from pathlib import Path
 
 from .egress.addresses import PROXY_HOST
-from .spec import HOME, RUNTIME
+from .spec import HOME, RUNTIME, within
 
 SHIM = f"{RUNTIME}/rename.so"
 HOSTNAME = "fumehood"
+COPIED_FOLDERS = ("/etc", "/opt", "/var/lib", "/var/cache")
+"""Of these, a bubblewrap sandbox sees at most what every user may read."""
+
+
+def is_public(path: str) -> bool:
+    """Whether the modes of a real path, and of the folders above it, let every user read it."""
+    wanted = stat.S_IROTH
+    try:
+        while path != "/" and os.stat(path).st_mode & wanted:
+            path, wanted = os.path.dirname(path), stat.S_IXOTH
+    except OSError:
+        return False
+    return path == "/"
+
+
+def may_be_copied(path: str) -> bool:
+    return any(within(path, folder) for folder in COPIED_FOLDERS) and is_public(path)
 
 
 @cache

@@ -154,7 +154,7 @@ def _shown(spec: Spec, view: View, strategy: Strategy, scratch_parent: str) -> I
             bound.append(path)
             yield MountStep(MountKind.BOUND, path)
     roots += [*(m.path for m in view.mounts), *view.hidden, *SYSTEM_FOLDERS]
-    for path in sorted({*view.specials, *_bound_sockets(bound)}):
+    for path in sorted({*view.specials, *bound_sockets(bound)}):
         nearest = max((root for root in roots if within(path, root)), key=len, default=None)
         if nearest in bound and nearest not in view.hidden:
             yield MountStep(MountKind.MASK, path)
@@ -203,7 +203,7 @@ def _pins(tmp: Path, places: list[str]) -> Iterator[MountStep]:
             yield MountStep(MountKind.PIN, top)
 
 
-def _bound_sockets(roots: list[str]) -> Iterator[str]:
+def bound_sockets(roots: list[str]) -> Iterator[str]:
     """The listening sockets below `roots`: finding them costs far less than a search would."""
     with open("/proc/net/unix", "rb") as table:
         names = {line.rstrip(b"\n").partition(b" /")[2] for line in table} - {b""}

@@ -81,7 +81,7 @@ class Runner:
     def _run(
         self, spec: Spec, streams: Streams, root: int, is_alone: Callable[[], bool]
     ) -> Iterator[Report]:
-        factory = self.backend.prepare(spec.limits)
+        factory = self.backend.prepare(spec)
         with step("looking at the workspace"):
             view = self._scanner.view(spec)
         repositories, for_git = self._git.prepare(spec, view)
@@ -104,7 +104,7 @@ class Runner:
             report = Report(ended, area.plan.strategy.stage, spec.workspace, view.began_ns)
             report.hidden, report.is_private = list(view.hidden), is_alone()
             report.opened_hidden = [p for p in area.watched if p in sandbox.opens().paths]
-            report.visible = view.mounts
+            report.visible, report.system_shows = view.mounts, factory.shows
             report.outside_writes = sandbox.outside_writes
             if report.exit.stop not in (Stop.DISK, Stop.UNMEASURED) and not spec.service:
                 report.workspace = replace(spec.workspace, root=_present_path(root))

@@ -29,8 +29,14 @@ class ReadAccess(Protocol):
     """Says which paths are hidden. Two with the same `key` give the same answers."""
 
     key: str
+    list_key: str
+    """As `key`, for `is_listed` alone."""
 
     def hides(self, path: str, *, is_folder: bool, on_purpose: bool, toolchain: bool) -> bool: ...
+
+    def is_listed(self, path: str, *, is_folder: bool) -> bool: ...
+
+    def denies(self, path: str, *, is_folder: bool) -> bool: ...
 
     def looks_through(self, link: str) -> bool: ...
 
@@ -248,5 +254,7 @@ class Report:
     exposed: str | None = None
     """A hidden path that appeared during the call, and that it may have read."""
     visible: list[Mount] = field(default_factory=list)
+    system_shows: Callable[[str], bool] = lambda _: False
+    """Whether the call saw this path of the host's /etc, /opt, /var or /sys."""
     outside_writes: Callable[[bool], list[Written]] = lambda _: []
     """As `Sandbox.outside_writes`, for as long as the stage lasts."""

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from fumehood.sandbox import remove
-from fumehood.sandbox.bubblewrap.system import etc_folder
 from fumehood.sandbox.docker.backend import refuse_links
 from fumehood.sandbox.egress.trust import CA_VARIABLES
 from fumehood.sandbox.seccomp import compiled_filter
+from fumehood.sandbox.system.copies import SystemCopies
 from support import PROJECT, Hood
 from support.network import Network, make_certificates
 from support.warm import Warm
@@ -62,8 +62,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def warm():
-    with closing(Warm()) as made:
+def warm(machine_cache):
+    with closing(Warm(machine_cache)) as made:
         yield made
 
 
@@ -71,17 +71,17 @@ def warm():
 def machine_cache(tmp_path_factory):
     """What fumehood caches about the machine is made once, as it is for a user.
 
-    That is so for calls in this process. Each command still makes its own, in the test's state.
+    A command that starts cold still makes its own, in the test's state.
     """
     cache = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         for name, shared in {
-            "bubblewrap.backend.etc_folder": lambda _, *a, **k: etc_folder(cache, *a, **k),
+            "bubblewrap.backend.SystemCopies": lambda _: SystemCopies(cache),
             "bubblewrap.backend.compiled_filter": lambda _: compiled_filter(cache),
             "docker.backend.refuse_links": lambda *a: refuse_links(*a[:-1], cache),
         }.items():
             patch.setattr(f"fumehood.sandbox.{name}", shared)
-        yield
+        yield cache
 
 
 @pytest.fixture(scope="session")

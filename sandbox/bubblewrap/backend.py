@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 from ..backend import Factory, Sandbox
@@ -13,14 +13,15 @@ from ..errors import SandboxError
 from ..plan import MountKind, MountStep, Strategy
 from ..process.capacity import Capacity
 from ..seccomp import compiled_filter
-from ..spec import HOME, OWN_FILES, Limits, Stop
+from ..spec import HOME, OWN_FILES, Limits, Spec, Stop
 from ..stage.area import StagingArea
 from ..stage.overlay import Overlay
+from ..system.copies import SystemCopies, SystemCopy
 from ..view.opens import OpenWatcher
 from .cgroup import Cgroup, ParentCgroup, find_parents, own_capacity
 from .process import BubblewrapProcess
 from .sandbox import BubblewrapSandbox, NetworkJoiner
-from .system import etc_folder, etc_sources, root_protection, system_arguments
+from .system import SystemMounts, root_protection
 
 _MOUNT_OVERLAY = next(map(str, Path(__file__).parent.glob("_mount_overlay*.so")), None)
 _QUIETLY = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
@@ -38,11 +39,12 @@ class Bubblewrap:
         self._cache, self._program = state / "cache", program
         self._open_watcher, self._joiner = OpenWatcher(), NetworkJoiner()
         self.capacity: Capacity = own_capacity()
-        self._etc_sources = cache(etc_sources)
+        self._copies = SystemCopies(self._cache)
 
     def close(self) -> None:
         self._open_watcher.close()
         self._joiner.close()
+        self._copies.close()
 
     @cached_property
     def _seccomp(self) -> bytes:
@@ -81,26 +83,27 @@ class Bubblewrap:
     def explain(self, stderr: str) -> SandboxError:
         return diagnose(stderr, self._program)
 
-    def prepare(self, limits: Limits) -> Factory:
-        etc = etc_folder(self._cache, self._etc_sources(), preload=bool(shim_file()))
-        return Factory(self._make, etc)
+    def prepare(self, spec: Spec) -> Factory:
+        copies = self._copies.current(spec)
+        return Factory(self._make, copies, lambda path: any(copy.shows(path) for copy in copies))
 
-    def _make(self, area: StagingArea, etc: Path) -> Sandbox:
+    def _make(self, area: StagingArea, copies: tuple[SystemCopy, ...]) -> Sandbox:
         plan = area.plan
         prefix, for_root = root_protection(self._cache)
         overlays = [stage for stage in area.stages.values() if isinstance(stage, Overlay)]
-        if is_mounted := bool(overlays and _MOUNT_OVERLAY and self.mounts_volatile):
-            layers = ((o.snapshot.root, o.folder, o.work, o.merged) for o in overlays)
-            prefix += [str(_MOUNT_OVERLAY), *(folder for four in layers for folder in four), "--"]
-        _make_mount_points(etc, [step.place for step in plan.steps])
-        arguments = ["--hostname", HOSTNAME, *system_arguments(etc), *for_root]
+        is_mounted = self.mounts_volatile
+        system = SystemMounts(copies, plan, area.scratch if is_mounted else None)
+        if is_mounted and (overlays or system.for_helper):
+            layers = (f for o in overlays for f in (o.snapshot.root, o.folder, o.work, o.merged))
+            prefix += [str(_MOUNT_OVERLAY), *system.for_helper, *layers, "--"]
+        arguments = ["--hostname", HOSTNAME, *system.arguments, *for_root]
         arguments += ["--bind", str(plan.home), HOME, "--bind", str(plan.tmp), "/tmp"]
         if plan.has_own_files:
             (area.scratch / "own").mkdir()
             arguments += ["--ro-bind", f"{area.scratch}/own", OWN_FILES]
-        for step in plan.steps:
+        for step in filter(system.takes, plan.steps):
             arguments += _arguments(area, step, is_mounted)
-        for place in (*plan.places(MountKind.HIDDEN), "/"):
+        for place in (*plan.places(MountKind.HIDDEN), *system.to_seal, "/"):
             arguments += ["--remount-ro", place]
         arguments += ["--chdir", plan.root]
 
@@ -129,19 +132,6 @@ def _arguments(area: StagingArea, step: MountStep, is_mounted: bool) -> Iterator
         case MountKind.LINK:
             yield from ("--symlink", os.fsdecode(step.content))
     yield step.place
-
-
-def _make_mount_points(etc: Path, places: list[str]) -> None:
-    """/etc is read-only by the time that bubblewrap would make them."""
-    for place in places:
-        if place.startswith("/etc/") and not any(place.startswith(p + "/") for p in places):
-            point = etc / place.removeprefix("/etc/")
-            point.parent.mkdir(parents=True, exist_ok=True)
-            if not os.path.lexists(point):
-                if os.path.isdir(place):
-                    point.mkdir()
-                else:
-                    point.touch()
 
 
 INSTALL_BUBBLEWRAP = (

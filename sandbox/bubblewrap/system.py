@@ -1,44 +1,98 @@
-"""The system folders, /etc and devices that every bubblewrap sandbox starts from."""
+"""The system folders and devices that every bubblewrap sandbox starts from."""
 
 import contextlib
-import glob
-import hashlib
 import os
-import shutil
 import stat
 import sys
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..base_system import etc_files
-from ..scratch import Scratch, remove
-from ..spec import RUNTIME
+from ..base_system import is_public
+from ..plan import MountKind, MountPlan, MountStep, bound_sockets
+from ..spec import RUNTIME, within
+from ..system.copies import SystemCopy
 from ..view.toolchain import SYSTEM_FOLDERS
 
-# Copied from /etc, and only what every user of the machine may read.
-_ETC = (
-    "alternatives ld.so.cache ld.so.conf ld.so.conf.d ld-musl-*.path localtime timezone "
-    "os-release debian_version mime.types protocols services terminfo inputrc locale.alias fonts "
-    "ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf "
-    "pki/ca-trust/extracted ca-certificates/extracted crypto-policies java-* python3* "
-    "ImageMagick-* papersize magic R"
-)
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-_WEEK = 7 * 24 * 3600
 
 
-def system_arguments(etc: Path) -> list[str]:
-    arguments = []
-    for folder in SYSTEM_FOLDERS:
-        if os.path.islink(folder):
-            arguments += ["--symlink", os.readlink(folder), folder]
-        elif os.path.isdir(folder):
-            arguments += ["--ro-bind", folder, folder]
-    arguments += ["--ro-bind", str(etc), "/etc", "--proc", "/proc", "--dev", "/dev"]
-    arguments += ["--tmpfs", "/var/tmp"]
-    if os.path.exists("/usr/bin/python3"):  # Skills say `python`, and Debian has none.
-        arguments += ["--symlink", "/usr/bin/python3", f"{RUNTIME}/bin/python"]
-    return arguments
+class SystemMounts:
+    """The mounts that come before those of a plan.
+
+    `scratch` is where `mount_overlay.c` may mount the host's folders first. None if it cannot run.
+    """
+
+    def __init__(self, copies: Sequence[SystemCopy], plan: MountPlan, scratch: Path | None) -> None:
+        self._copies, self._scratch = copies, scratch
+        self._places = [step.place for step in plan.steps if step.kind is not MountKind.LINK]
+        self.arguments: list[str] = []
+        self.for_helper: list[str] = []
+        self.to_seal: list[str] = []
+        """What to make read-only once the plan's mount points have been made in it."""
+        for folder in SYSTEM_FOLDERS:
+            if os.path.islink(folder):
+                self.arguments += ["--symlink", os.readlink(folder), folder]
+            elif os.path.isdir(folder):
+                self._bind(folder, "--public" if os.geteuid() == 0 else None)
+        for copy in copies:
+            self._add(
+                copy, [step for step in plan.steps if step.place.startswith(copy.place + "/")]
+            )
+        self.arguments += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/var/tmp"]
+        if os.path.exists("/usr/bin/python3"):  # Skills say `python`, and Debian has none.
+            self.arguments += ["--symlink", "/usr/bin/python3", f"{RUNTIME}/bin/python"]
+
+    def takes(self, step: MountStep) -> bool:
+        """Whether a step can be carried out. A copy is read-only, and has the host's own links."""
+        if step.kind is not MountKind.LINK or any(within(step.place, p) for p in self.to_seal):
+            return True
+        return not any(within(step.place, copy.place) for copy in self._copies)
+
+    def _add(self, copy: SystemCopy, steps: list[MountStep]) -> None:
+        if any(within(copy.place, place) for place in self._places):
+            return
+        self.arguments += ["--ro-bind", copy.folder, copy.place]
+        bound = [f for f in copy.bound if not any(within(f, place) for place in self._places)]
+        for folder in bound:
+            self._bind(folder, "--layered")
+        for path in copy.masked:
+            if any(within(path, folder) for folder in bound):
+                self.arguments += ["--ro-bind", copy.source_of(path), path]
+        for path in bound_sockets(bound) if bound else ():
+            if not any(within(path, mask) for mask in copy.masked):
+                self.arguments += ["--ro-bind", "/dev/null", path]
+        for step in steps:
+            if not any(step.place.startswith(f"{p}/") for p in (*self._places, *self.to_seal)):
+                self._make_room(copy, step)
+
+    def _bind(self, folder: str, how: str | None) -> None:
+        source = folder
+        below = (place for place in self._places if place.startswith(folder + "/"))
+        # bubblewrap must be able to reach each mount point.
+        if how and self._scratch and all(is_public(os.path.dirname(place)) for place in below):
+            source = f"{self._scratch}/system-{len(self.for_helper)}"
+            os.mkdir(source)
+            self.for_helper += [how, folder, source]
+        self.arguments += ["--ro-bind", source, folder]
+
+    def _make_room(self, copy: SystemCopy, step: MountStep) -> None:
+        """Make the step's mount point in the copy, or an empty folder on the way to it."""
+        is_bound = any(within(step.place, folder) for folder in copy.bound)
+        if is_bound and copy.shows(step.place):
+            return
+        path = step.place
+        while not os.path.lexists(above := copy.source_of(os.path.dirname(path))):
+            path = os.path.dirname(path)
+        if os.path.realpath(above) != os.path.realpath(copy.folder) + above[len(copy.folder) :]:
+            return
+        if path == step.place and step.kind is MountKind.LINK:
+            return
+        with contextlib.suppress(FileExistsError):
+            create = os.mkdir if os.path.isdir(path) else os.mknod
+            create(copy.source_of(path))
+        if path != step.place:
+            self.arguments += ["--tmpfs", path]
+            self.to_seal.append(path)
 
 
 def root_protection(cache: Path) -> tuple[list[str], list[str]]:
@@ -74,60 +128,3 @@ def _make_devices(folder: str) -> bool:
     except PermissionError:
         return False
     return True
-
-
-def etc_sources() -> list[str]:
-    found = (path for pattern in _ETC.split() for path in glob.glob(f"/etc/{pattern}"))
-    return sorted(filter(os.path.exists, found))
-
-
-def etc_folder(cache: Path, sources: list[str], *, preload: bool) -> Path:
-    """A copy of the chosen part of /etc: one mount costs far less than thirty."""
-    generated = etc_files(preload=preload)
-    # Edits deep inside a copied folder do not show in its time, so no copy outlasts its week.
-    facts = (generated, [_signature(path) for path in sources], int(time.time()) // _WEEK)
-    folder = cache / f"etc-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}"
-    if not folder.exists():
-        for old in cache.glob("etc-*"):
-            if old.stat().st_mtime < time.time() - 2 * _WEEK:
-                remove(old)
-        with contextlib.closing(Scratch(cache)) as scratch:
-            draft = scratch.path / "etc"
-            draft.mkdir(0o755)
-            for source in sources:
-                _copy(os.path.realpath(source), f"{draft.parent}{source}")
-            for name, text in generated.items():
-                (draft / name).write_text(text)
-            (draft / "mtab").symlink_to("/proc/self/mounts")
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.exists():  # Otherwise another process was quicker.
-                    raise
-    return folder
-
-
-def _signature(path: str) -> tuple[str, int]:
-    try:
-        return path, os.stat(path).st_ctime_ns
-    except OSError:
-        return path, 0
-
-
-def _copy(source: str, target: str) -> None:
-    try:
-        mode = os.lstat(source).st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    if stat.S_ISLNK(mode):
-        # Most alternatives are pages of the manual, which has no settings here.
-        if "/share/man/" not in (destination := os.readlink(source)):
-            os.symlink(destination, target)
-    elif mode & stat.S_IROTH:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        if stat.S_ISREG(mode):
-            shutil.copyfile(source, target)
-        elif stat.S_ISDIR(mode):
-            os.makedirs(target, exist_ok=True)
-            for name in os.listdir(source):
-                _copy(f"{source}/{name}", f"{target}/{name}")

@@ -13,7 +13,7 @@ from ..plan import Strategy
 from ..process.capacity import Capacity
 from ..scratch import write_atomically
 from ..seccomp import compiled_filter
-from ..spec import Limits, Stop
+from ..spec import Limits, Spec, Stop
 from ..stage.area import StagingArea
 from .config import INIT, container_config, host_mounts
 from .container import Container
@@ -82,7 +82,8 @@ class Docker:
     def explain(self, stderr: str) -> SandboxError:
         return SandboxError(stderr, "run `fumehood doctor --backend docker`")
 
-    def prepare(self, limits: Limits) -> Factory:
+    def prepare(self, spec: Spec) -> Factory:
+        limits = spec.limits
         if limits.memory and Stop.MEMORY not in limits.by_default and not self.holds_memory():
             cause = "this Docker has no memory cgroup, so the memory limit cannot be enforced"
             raise SandboxError(cause, "enable it; for a rootless daemon, delegate `memory`")

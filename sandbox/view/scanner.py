@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from fumehood.frozen import frozen
 
+from ..base_system import COPIED_FOLDERS, may_be_copied
 from ..errors import SandboxError
 from ..git.above import ABOVE, TreeAbove
 from ..git.layout import git_folders, may_name_hooks, object_folders, repositories_in
@@ -279,7 +280,8 @@ class TreeScanner:
         for link in snapshot.of_kind("L"):  # A link cannot be covered, so its target is.
             target = os.path.realpath(join(snapshot.root, link))
             holds_workspace = within(view.trees[""].root, target)
-            if os.path.exists(target) and view.shows(target) and not holds_workspace:
+            is_shown = view.shows(target) or may_be_copied(target)
+            if os.path.exists(target) and is_shown and not holds_workspace:
                 view.hidden[target] = os.path.isdir(target)
         # With `.kube -> dotfiles/kube`, what is hidden as `.kube/config` is hidden over there.
         is_searched = mount.search_depth is None
@@ -288,7 +290,8 @@ class TreeScanner:
                 target = os.path.realpath(join(snapshot.root, link))
                 is_system = any(within(target, folder) for folder in SYSTEM_FOLDERS)
                 is_wanted = within(target, mount.path) or not is_system
-                if is_wanted and os.path.isdir(target) and view.shows(target):
+                is_shown = view.shows(target) or may_be_copied(target)
+                if is_wanted and os.path.isdir(target) and is_shown:
                     beyond = Mount(target, name, mount.toolchain)
                     self._hide(
                         view,
@@ -330,7 +333,7 @@ def _drop_covered(view: View) -> None:
     covered = {m for m in view.mounts if any(within(m.path, folder) for folder in folders)}
     view.mounts = [m for m in view.mounts if m.search_depth is None or m not in covered]
     roots = {m.path for m in view.mounts} | {tree.root for tree in view.trees.values()}
-    roots |= set(SYSTEM_FOLDERS)
+    roots |= {*SYSTEM_FOLDERS, *COPIED_FOLDERS}
 
     def is_reached(path: str) -> bool:
         while path not in roots and path != "/":

@@ -270,7 +270,7 @@ def test_it_has_no_privileges_and_only_a_part_of_etc(hood):
         "1",
         "2",
     ]
-    assert {"shadow", "sudoers", "ssh", "machine-id"} & set(hood.ok("ls /etc").split()) == set()
+    assert {"shadow", "sudoers", "passwd-", "machine-id"} & set(hood.ok("ls /etc").split()) == set()
     for kind in ("user", "mnt", "pid", "ipc", "net", "uts"):
         assert hood.ok(f"readlink /proc/self/ns/{kind}").strip() != os.readlink(
             f"/proc/self/ns/{kind}"

@@ -37,7 +37,8 @@ def _fixed(environment):
 
 
 class Warm:
-    def __init__(self):
+    def __init__(self, cache):
+        self._cache = cache
         self._environment, self._line, self._source = dict(os.environ), None, None
         self._lock = threading.Lock()
 
@@ -63,7 +64,7 @@ class Warm:
         self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._source = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("warm_source.py")],
+                [sys.executable, "-P", Path(__file__).with_name("warm_source.py"), self._cache],
                 stdin=theirs,
                 cwd="/",
                 env=self._environment,

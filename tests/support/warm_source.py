@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 from importlib import import_module
+from pathlib import Path
 
 # None of them looks at the environment as it is imported. GitPython, for one, does.
 IMPORTED = (
@@ -76,6 +77,10 @@ if __name__ == "__main__":
     gc.disable()
     for module in IMPORTED.split():
         import_module(module)
+    # What fumehood caches about the machine is made once, as it is for a user.
+    backend = import_module("fumehood.sandbox.bubblewrap.backend")
+    copies, cache = backend.SystemCopies, Path(sys.argv[1])
+    backend.SystemCopies = lambda _: copies(cache)
     gc.freeze()
     gc.enable()
     try:
