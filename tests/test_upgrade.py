@@ -160,3 +160,18 @@ def test_an_installed_skill_is_still_there_and_can_be_removed(hood, release):
     release(script, hood.skill("s"))
     assert "name: s" in hood.ok("cat $SKILL_DIR/SKILL.md", skill="s")
     assert (hood.cli("skill", "remove", "s").returncode, hood.json("skill", "list")) == (0, [])
+
+
+def test_what_a_skill_wrote_unreviewed_influences_its_readers_even_after_gc(hood, release):
+    script = """
+skill, policy = arguments
+Conversation(skill=skill, policy=policy).call("echo a > allowed")
+Records().allow(Conversation(skill=skill).call("echo b > reviewed").question)
+Conversation().call("echo c > own")
+"""
+    release(script, hood.skill(), hood.policy({"who": "*", "allow": {"write": ["**"]}}))
+    assert hood.records().gc(keep_days=0)[0] == 3
+    conversation, influences = hood.conversation(), []
+    for command in ("cat reviewed own", "cat allowed"):
+        influences.append((conversation.call(command).status, conversation.influences))
+    assert influences == [(0, ()), (0, ("skill:helper",))]
