@@ -112,6 +112,8 @@ class Adoption:
         self._replica.has_question(key, is_used=used)
         if not question.holds_stage:
             self._state.queue.restore(question, stored, lines)
+            if answer[0] and not (used or question.proposes):  # The next try must find its yes.
+                self._replica.relay(question)
             return
         changes = unpacked(self._history, self._workspace, zipped)
         context |= {"stage": changes.digest}

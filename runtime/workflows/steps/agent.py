@@ -55,7 +55,7 @@ class AgentStep(CallHooks):
         """Each call, with the host to which it may have connected."""
         self._cut = ""
         """The host of a call that was interrupted."""
-        self._lock = threading.Lock()
+        self._lock, self._thread = threading.Lock(), threading.get_ident()
 
     def run(self) -> Record:
         ctx, gate, spec = self._ctx, self._gate, self._ctx.spec
@@ -141,6 +141,11 @@ class AgentStep(CallHooks):
                 self._cut = was_on_network
             elif was_on_network:
                 ctx.in_hook(lambda: ctx.save(dialled=self._host_in_doubt()))
+        if not ctx.state.is_lasting and threading.get_ident() == self._thread:
+            # A job's questions go with it, so nobody could answer this one once the model is done.
+            for question in ctx.state.queue.about(result.id):
+                if question.kind in ("call", "request"):
+                    ctx.answered(question)
 
     def _host_in_doubt(self) -> str:
         return max([self._cut, *self._under_way.values()])
