@@ -12,12 +12,13 @@ import select
 import sys
 import termios
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 
-from rich.text import Text
-
+from .diff import Diff, Line, Risk
+from .pager.view import View
 from .question import Answer, Question
-from .render import Line, QuestionRenderer
+from .render import QuestionRenderer, Row
+from .text import shortened
 
 # Ends any unfinished sequence; resets colours, character set, scroll region and wrapping; shows
 # the cursor; and clears what lies below it. Output that was piped past us may have changed these.
@@ -26,6 +27,7 @@ _SETTLE_SECONDS = 0.15
 _QUIET_SECONDS = 0.03
 _POLL_SECONDS = 0.1
 _FIRST_PAGE, _PAGE = 30, 200
+_DELETED_FILES, _DELETED_LINES = 2, 8
 _CTRL_D = "\x04"
 
 
@@ -40,29 +42,70 @@ class Prompt:
         self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
     ) -> Answer | None:
         """None if the person leaves it for later, or it is answered elsewhere."""
-        renderer, rows = self._renderer, self._renderer.rows(lines)
-        page = list(itertools.islice(rows, _FIRST_PAGE + 1))
+        renderer, diff, view = self._renderer, Diff.of(lines), None
+        opening = [*renderer.heading(question), *renderer.overview(question, diff)]
+        summary = list(renderer.summary(question, diff))
+        page, rows = self._first_page(diff, renderer.height - len(opening) - len(summary) - 3)
+        is_dumb = os.environ.get("TERM") == "dumb"
         with self._single_keys():
-            time.sleep(_SETTLE_SECONDS)
-            termios.tcflush(self._fd, termios.TCIFLUSH)
-            sys.stderr.write("\n" if os.environ.get("TERM") == "dumb" else _RESET + "\n")
-            renderer.write(renderer.heading(question))
-            length = _FIRST_PAGE
+            self._discard_keys()
+            sys.stderr.write("\n" if is_dumb else _RESET + "\n")
+            shown = [*opening, *page]
             while True:
-                renderer.write(page[:length])
-                if rest := page[length:]:
-                    renderer.write([Text("There is more to see.", "yellow")])
-                renderer.write(renderer.summary(question))
-                choices = _choices(always=bool(question.offers), more=bool(rest))
-                renderer.write([_menu(choices)], end="")
-                key = self._key("".join(choices), is_waiting)
-                print(key or "answered elsewhere", file=sys.stderr)
-                if key != "m":
+                if (ahead := list(itertools.islice(rows, 1))) and shown:
+                    shown.append(Row("There is more to see.", "yellow"))
+                taken, left = (view.taken, view.left_out) if view else (frozenset[str](),) * 2
+                renderer.write([*shown, *summary, *renderer.rows(_left_out(diff, left))])
+                choices = {
+                    "y": "allow" if not left else taken and f"allow the {len(taken):,} picked",
+                    "a": question.offers and not left and "always",
+                    "n": "deny",
+                    "v": not is_dumb and (diff.outline.rows or ahead) and _viewing(diff),
+                    "m": ahead and "see more",
+                    "l": "later",
+                }
+                key = self._choose({k: str(v) for k, v in choices.items() if v}, is_waiting)
+                shown, rows = [], itertools.chain(ahead, rows)
+                if key == "m":
+                    shown = list(itertools.islice(rows, _PAGE))
+                elif key == "v":
+                    self._page(view := view or View(diff), question, is_waiting)
+                else:
                     break
-                page, length = rest + list(itertools.islice(rows, _PAGE)), _PAGE
         if key == "n":
             return Answer(allow=False, why=self._reason(is_waiting))
+        if key == "y" and left:
+            return Answer(allow=True, only=sorted(taken), without=sorted(left))
         return Answer(allow=True, always=key == "a") if key in ("y", "a") else None
+
+    def _first_page(self, diff: Diff, room: int) -> tuple[list[Row], Iterator[Row]]:
+        """A short diff is shown whole. A long one must not push the diffstat off the screen."""
+        first, later = map(self._renderer.rows, _in_prompt(diff))
+        page = list(itertools.islice(first, _FIRST_PAGE + 1))
+        is_short = len(page) <= _FIRST_PAGE
+        length = min(max(room, 0), _FIRST_PAGE) if diff.outline.rows else _FIRST_PAGE
+        length = len(page) if is_short else max(length, min(len(diff.outline.notes), _FIRST_PAGE))
+        return page[:length], itertools.chain(page[length:], first, later)
+
+    def _choose(self, choices: dict[str, str], is_waiting: Callable[[], bool]) -> str | None:
+        styled = self._renderer.styled
+        menu = (f"{styled(f'[{key}]', 'bold cyan')} {text}  " for key, text in choices.items())
+        print(*menu, styled("? ", "bold"), sep="", end="", file=sys.stderr, flush=True)
+        key = self._key("".join(choices), is_waiting)
+        print(key or "answered elsewhere", file=sys.stderr)
+        return key
+
+    def _page(self, view: View, question: Question, is_waiting: Callable[[], bool]) -> None:
+        from .pager.screen import Pager
+
+        with contextlib.suppress(EOFError):  # The terminal was hung up, as the prompt will find.
+            Pager(view, f"question {question.id}", is_waiting).run(self._fd)
+        self._discard_keys()
+
+    def _discard_keys(self) -> None:
+        time.sleep(_SETTLE_SECONDS)
+        with contextlib.suppress(termios.error):
+            termios.tcflush(self._fd, termios.TCIFLUSH)
 
     @contextlib.contextmanager
     def _single_keys(self) -> Iterator[None]:
@@ -108,14 +151,46 @@ class Prompt:
             return ""
 
 
-def _choices(*, always: bool, more: bool) -> dict[str, str]:
-    meanings = {"y": "allow", "a": "always", "n": "deny", "m": "see more", "l": "later"}
-    offered = {"a": always, "m": more}
-    return {key: meaning for key, meaning in meanings.items() if offered.get(key, True)}
+def _viewing(diff: Diff) -> str:
+    return "view, pick" if diff.ties and len(diff.outline.paths) > 1 else "view"
 
 
-def _menu(choices: dict[str, str]) -> Text:
-    row = Text()
-    for key, meaning in choices.items():
-        row.append(f"[{key}]", "bold cyan").append(f" {meaning}  ")
-    return row.append("? ", "bold")
+def _in_prompt(diff: Diff) -> tuple[Iterator[Line], Iterator[Line]]:
+    """What may be on the first page, and what waits for a key: deleted and generated text."""
+    outline = diff.outline
+    rows, starts = outline.rows, outline.starts
+    gone = [
+        start
+        for row, start in zip(rows, starts, strict=False)
+        if row.risk is Risk.DELETION and row.deleted and not row.is_whole_folder
+    ]
+    waiting = set(gone[_DELETED_FILES:])
+    for number, row in enumerate(rows):
+        if row.kind == "generated":
+            waiting.update(range(starts[number], starts[number + 1]))
+
+    def first() -> Iterator[Line]:
+        yield from diff.notes()
+        numbers = [number for number in range(len(outline.paths)) if number not in waiting]
+        for number, lines in zip(numbers, diff.files(numbers), strict=True):
+            if number in gone[:_DELETED_FILES] and len(lines) > _DELETED_LINES + 1:
+                waiting.add(number)
+                yield from lines[:_DELETED_LINES]
+                yield "note", f"\\ {len(lines) - _DELETED_LINES:,} more lines of it come last"
+            else:
+                yield from lines
+
+    def later() -> Iterator[Line]:
+        for lines in diff.files(sorted(waiting)):
+            yield from lines
+
+    return first(), later()
+
+
+def _left_out(diff: Diff, paths: Set[str]) -> Iterator[Line]:
+    if paths:
+        outline = diff.outline
+        rows = zip(outline.rows, outline.starts, strict=False)
+        names = [shortened(row.id, 60) for row, start in rows if outline.paths[start] in paths]
+        more = f" and {len(names) - 3:,} more" if names[3:] else ""
+        yield "note", f"Left out, and kept for `fumehood recover`: {', '.join(names[:3])}{more}"

@@ -79,24 +79,14 @@ class Queue:
 
     def put(self, question: Question, fingerprint: str | None = None) -> None:
         q = question
-        body = {
-            "kind": q.kind,
-            "call": q.call,
-            "workspace": q.workspace,
-            "chain": q.chain,
-            "command": q.command,
-            "items": [
-                (i.action, i.target, i.rule, i.grantable, i.grant_seconds, i.open_seconds)
-                + ((True,) if i.other_approver else ())
-                for i in q.items
-            ],
-            "offers": [astuple(scope) for scope in q.offers],
-            "identity": q.identity,
-            "context": q.context,
-        }
-        row = (q.id, q.state, '""', q.created, q.expires, fingerprint, json.dumps(body))
+        row = (q.id, q.state, '""', q.created, q.expires, fingerprint, _body(q))
         columns = "id, state, why, created, expires, fingerprint, body"
         self._database().execute(f"INSERT INTO questions ({columns}) VALUES (?,?,?,?,?,?,?)", row)
+
+    def rewrite(self, question: Question) -> None:
+        """For a question that now holds fewer changes."""
+        query = "UPDATE questions SET body = ? WHERE id = ?"
+        self._database().execute(query, (_body(question), question.id))
 
     def find(self, start: str) -> list[Question]:
         """The questions whose id has this prefix."""
@@ -142,10 +132,8 @@ class Queue:
 
     def relocate(self, question_id: str, workspace: str) -> None:
         """For a question whose workspace has been renamed."""
-        db, key = self._database(), (question_id,)
-        body = json.loads(db.execute("SELECT body FROM questions WHERE id = ?", key).fetchone()[0])
-        text = json.dumps(body | {"workspace": workspace})
-        db.execute("UPDATE questions SET body = ? WHERE id = ?", (text, *key))
+        query = "UPDATE questions SET body = json_set(body, '$.workspace', json(?)) WHERE id = ?"
+        self._database().execute(query, (json.dumps(workspace), question_id))
 
     def forget_closed(self) -> None:
         """Delete the questions that are closed and expired."""
@@ -195,6 +183,25 @@ class Queue:
 
 def _scope(plain: list[str]) -> Scope:
     return Scope(plain[0], Shape(plain[1]), plain[2])
+
+
+def _body(q: Question) -> str:
+    body = {
+        "kind": q.kind,
+        "call": q.call,
+        "workspace": q.workspace,
+        "chain": q.chain,
+        "command": q.command,
+        "items": [
+            (i.action, i.target, i.rule, i.grantable, i.grant_seconds, i.open_seconds)
+            + ((True,) if i.other_approver else ())
+            for i in q.items
+        ],
+        "offers": [astuple(scope) for scope in q.offers],
+        "identity": q.identity,
+        "context": q.context,
+    }
+    return json.dumps(body)
 
 
 def _question(row: tuple[Any, ...]) -> Question:

@@ -24,3 +24,9 @@ def _escape(found: re.Match[str]) -> str:
 def shortened(text: str, length: int) -> str:
     text = visible(text[: length + 1])
     return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def elided(text: str, length: int = 160) -> str:
+    """Without its middle, since a path ends with what matters most. It is not escaped."""
+    half = length // 2
+    return text if len(text) <= length else f"{text[:half]}…{text[half + 1 - length :]}"

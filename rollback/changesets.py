@@ -23,6 +23,7 @@ from .change import (
     Kind,
     Workspace,
     blob_id,
+    folders_above,
     in_order,
     is_file,
     is_unchanged,
@@ -145,6 +146,15 @@ class ChangeSets:
                     for move in moves:
                         give_back(archive, move.top.path, move.new, stage)
                 raise
+
+    def subset(self, changes: ChangeSet, some: Sequence[Change]) -> ChangeSet:
+        """A new change set of some of the changes. It has the same source."""
+        whole, paths = changes.manifest, {change.path for change in some}
+        holders = {"", *folders_above(paths)}
+        times = {path: pair for path, pair in whole.folder_times.items() if path in holders}
+        part = replace(whole, changes=tuple(some), unkept=whole.unkept & paths, folder_times=times)
+        with Flush() as flush:
+            return ChangeSet(self._store.commit(part, part.encode(), flush), part, changes.source)
 
     def load(self, digest: str, call_id: str, root: str = "", side: str = "after") -> ChangeSet:
         """`root` is where the workspace is now."""

@@ -75,7 +75,8 @@ class History:
         self._journals.mkdir(parents=True, exist_ok=True)
         self._sets = ChangeSets(self._store, equivalent, blobs_for_all=blobs_for_all)
         self.diff, self.content, self.keep = self._sets.diff, self._sets.content, self._sets.keep
-        self.ignored = self._store.ignored
+        self.ignored, self.similar = self._store.ignored, self._store.similar
+        self.subset = self._sets.subset
         self._may_prune = False
 
     @property

@@ -1,21 +1,22 @@
 """What came of a call."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from shlex import quote
 from typing import Any
 
-from fumehood.approvals import shortened
+from fumehood.approvals import Item, shortened
 from fumehood.frozen import frozen
-from fumehood.policy import Decision
-from fumehood.rollback import Change, Kind
+from fumehood.policy import Decision, always_asked
+from fumehood.rollback import Change, Kind, is_git_object
 from fumehood.sandbox import host_and_port
 
 ASK_ADMINISTRATOR = (
     "the team's policy refuses this, and no rule of yours can allow it; ask your administrator"
 )
 _DENIALS_SHOWN = 5
+_MOST_LOOKED_UP = 1000
 _KINDS = {kind: str(kind) for kind in Kind}
 
 
@@ -50,12 +51,26 @@ class ChangedPath:
     """`create`, `modify` or `delete`."""
     kind: str
     """`file`, `link`, `folder` or `special`."""
+    gains_execute: bool = field(default=False, compare=False, repr=False)
+
+
+def gains_execute(change: Change) -> bool:
+    """Whether it is a file that can be run now, and could not before."""
+    before, after = change.before, change.after
+    if after is None or not after.mode & 0o111 or after.kind is not Kind.FILE:
+        return False
+    return before is None or before.kind is not Kind.FILE or not before.mode & 0o111
+
+
+def is_run_by_host(item: Item) -> bool:
+    """Whether it is asked about because the host runs, obeys or follows the path."""
+    return item.action == "write" and item.rule.startswith("built-in ")
 
 
 def changed_paths(changes: Iterable[Change]) -> tuple[ChangedPath, ...]:
     """Without the files of which only another name came or went."""
     return tuple(
-        ChangedPath(change.path, change.verb, _KINDS[entry.kind])
+        ChangedPath(change.path, change.verb, _KINDS[entry.kind], gains_execute(change))
         for change in changes
         if (entry := change.after or change.before)
         and not (change.in_place and change.is_unaltered)
@@ -137,6 +152,8 @@ class Result:
     stderr: bytes = b""
     policy_files: tuple[str, ...] = ()
     """Those that were given for this call, beside the standing ones."""
+    left_out: tuple[ChangedPath, ...] = ()
+    """What the command also changed, and the person who answered did not pick."""
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -187,7 +204,8 @@ class Result:
             "command": self.command,
             "outcome": str(self.outcome),
             "status": self.status,
-            "changes": [{"path": c.path, "change": c.change, "kind": c.kind} for c in self.changes],
+            "changes": _as_json(self.changes),
+            **({"left_out": _as_json(self.left_out)} if self.left_out else {}),
             "denials": [asdict(denial) for denial in self.denials],
             "hosts": list(self.hosts),
             "secrets": list(self.secrets),
@@ -196,6 +214,10 @@ class Result:
             "message": self.message,
             "notes": list(self.notes),
         }
+
+
+def _as_json(changes: Iterable[ChangedPath]) -> list[dict[str, str]]:
+    return [{"path": c.path, "change": c.change, "kind": c.kind} for c in changes]
 
 
 def count(number: int, noun: str) -> str:
@@ -208,9 +230,35 @@ def listed(paths: Iterable[str], most: int = 3) -> str:
     return ", ".join(shortened(name, 100) for name in names[:most]) + more
 
 
-def described(changes: Iterable[ChangedPath]) -> str:
+def by_risk(changes: Sequence[ChangedPath], items: Iterable[Item] = ()) -> list[ChangedPath]:
+    """Deletions, what the host runs and new executables first; generated files and git's last."""
+    from fumehood.rollback.generated import MARKERS
+
+    run = {item.target for item in items if is_run_by_host(item)}
+    new = {c.path for c in changes if c.kind == "folder" and c.change == "create"}
+    names = (c.path.rpartition("/") for c in changes) if new else ()
+    made = tuple(f"{folder}/" for folder, _, name in names if name in MARKERS and folder in new)
+    is_small = len(changes) <= _MOST_LOOKED_UP
+
+    def rank(c: ChangedPath) -> int:
+        # A look-up takes as long as applying a file. Nearly all listed paths have a dotted name.
+        in_git = "/.git/" in f"/{c.path}"
+        is_suspect = is_small or "/" not in c.path or "/." in f"/{c.path}"
+        is_run = c.path in run or (
+            is_suspect and not is_git_object(c.path) and always_asked(c.path)
+        )
+        if in_git and not is_run:
+            return 5
+        if c.change == "delete" or is_run:
+            return 0 if c.change == "delete" else 1
+        return 4 if c.path.startswith(made) else 2 if c.gains_execute else 3
+
+    return sorted(changes, key=rank)
+
+
+def described(changes: Iterable[ChangedPath], items: Iterable[Item] = ()) -> str:
     """As in `2 changes (a.md, b.md)`, where a folder counts only if no file does."""
     every = list(changes)
+    every = by_risk(every, items) if len(every) > 1 else every
     paths = [c.path for c in every if c.kind != "folder"] or [c.path for c in every]
-    paths.sort(key=lambda path: path.startswith(".git/"))
     return f"{count(len(paths), 'change')} ({listed(paths)})" if paths else "no changes"

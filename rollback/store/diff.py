@@ -1,4 +1,4 @@
-"""Changes as the lines of a unified diff, made one file at a time as they are asked for.
+"""Changes as the lines of a unified diff, made a few files at a time as they are asked for.
 
 Each line comes with its role, so that what a file holds is never mistaken for a heading.
 The text is raw: whoever shows it makes it safe.
@@ -12,29 +12,46 @@ from ..files import Flush
 from .objects import ObjectStore
 
 MAX_TEXT_BYTES = 8 << 20
+_BATCH_FILES, _BATCH_BYTES = 500, 2 << 20
 _ROLES = {"+": "added", "-": "removed", "@": "hunk", "\\": "note"}
 
 Read = Callable[[str, Entry, str], bytes | None]
 """Gives the content of a path on the side `before` or `after`, if that is still to be had."""
+_Lines = list[tuple[str, str]]
 
 
 def diff_lines(
     changes: Iterable[Change], unkept: Collection[str], read: Read, store: ObjectStore
 ) -> Iterator[tuple[str, str]]:
+    """Each change starts with two lines of the role `file`."""
     first_names: dict[str, str] = {}
+    for batch in _batches(changes):
+        contents = [_content(change, change.path in unkept, read, store) for change in batch]
+        hunks = iter(store.diffs([pair for pair in contents if isinstance(pair, tuple)]))
+        for change, content in zip(batch, contents, strict=True):
+            path, before, after, _ = change
+            yield "file", f"--- a/{path}" if before else "--- /dev/null"
+            yield "file", f"+++ b/{path}" if after else "+++ /dev/null"
+            yield from (("note", f"\\ {note}") for note in _notes(change))
+            if after and after.hard_link and first_names.setdefault(after.hard_link, path) != path:
+                yield "note", f"\\ A hard link to {first_names[after.hard_link]}"
+            if path in unkept:
+                yield "note", "\\ What it was before is not kept"
+            if isinstance(content, tuple):
+                yield from ((_ROLES.get(line[:1], "context"), line) for line in _lines(next(hunks)))
+            else:
+                yield from content
+
+
+def _batches(changes: Iterable[Change]) -> Iterator[list[Change]]:
+    batch, size = list[Change](), 0
     for change in changes:
-        path, before, after, _ = change
-        yield "file", f"--- a/{path}" if before else "--- /dev/null"
-        yield "file", f"+++ b/{path}" if after else "+++ /dev/null"
-        yield from (("note", f"\\ {note}") for note in _notes(change))
-        if after and after.hard_link and first_names.setdefault(after.hard_link, path) != path:
-            yield "note", f"\\ A hard link to {first_names[after.hard_link]}"
-        if path in unkept:
-            yield "note", "\\ What it was before is not kept"
-            before = None
-        old, new = (entry if is_file(entry) else None for entry in (before, after))
-        if (old or new) and not change.keeps_content:
-            yield from _content(path, old, new, read, store)
+        batch.append(change)
+        size += sum(entry.size for entry in (change.before, change.after) if entry)
+        if len(batch) == _BATCH_FILES or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _notes(change: Change) -> Iterator[str]:
@@ -65,33 +82,35 @@ def _describe(entry: Entry | None) -> str:
 
 
 def _content(
-    path: str, old: Entry | None, new: Entry | None, read: Read, store: ObjectStore
-) -> Iterator[tuple[str, str]]:
+    change: Change, is_unkept: bool, read: Read, store: ObjectStore
+) -> _Lines | tuple[str, str]:
+    """Its lines or, for an edit, the two blobs to compare."""
+    old = change.before if is_file(change.before) and not is_unkept else None
+    new = change.after if is_file(change.after) else None
+    sides = [(entry, side) for entry, side in ((old, "before"), (new, "after")) if entry]
+    if not sides or change.keeps_content:
+        return []
     sizes = f"{old.size if old else 0:,} -> {new.size if new else 0:,} bytes"
-    sides = [entry for entry in (old, new) if entry]
-    if any(entry.size > MAX_TEXT_BYTES for entry in sides):
-        yield "note", f"\\ Too large to show: {sizes}"
-        return
-    found = (read(path, entry, side) for entry, side in ((old, "before"), (new, "after")) if entry)
+    if any(entry.size > MAX_TEXT_BYTES for entry, _ in sides):
+        return [("note", f"\\ Too large to show: {sizes}")]
+    found = (read(change.path, entry, side) for entry, side in sides)
     contents = [data for data in found if data is not None]
     if len(contents) < len(sides):
-        yield "note", f"\\ Not shown, since it has changed again and no copy was kept: {sizes}"
-        return
+        return [("note", f"\\ Not shown, since it has changed again and no copy was kept: {sizes}")]
     data = contents[-1]
     if is_binary(data):
-        yield "note", f"\\ Binary content, not shown: {sizes}"
-    elif old and new:
+        return [("note", f"\\ Binary content, not shown: {sizes}")]
+    if old and new:
         with Flush() as flush:
-            pairs = zip(sides, contents, strict=True)
-            blobs = [entry.content or store.put_bytes(text, flush) for entry, text in pairs]
-        for line in _lines(store.diff(*blobs)):
-            yield _ROLES.get(line[:1], "context"), line
-    elif lines := _lines(data):
-        yield "hunk", f"@@ -0,0 +1,{len(lines)} @@" if new else f"@@ -1,{len(lines)} +0,0 @@"
-        sign = "+" if new else "-"
-        yield from ((_ROLES[sign], sign + line) for line in lines)
-        if not data.endswith(b"\n"):
-            yield "note", "\\ No newline at end of file"
+            pairs = zip((old, new), contents, strict=True)
+            first, second = (entry.content or store.put_bytes(text, flush) for entry, text in pairs)
+        return first, second
+    if not (lines := _lines(data)):
+        return []
+    hunk = f"@@ -0,0 +1,{len(lines)} @@" if new else f"@@ -1,{len(lines)} +0,0 @@"
+    role, sign = ("added", "+") if new else ("removed", "-")
+    end = [] if data.endswith(b"\n") else [("note", "\\ No newline at end of file")]
+    return [("hunk", hunk), *((role, sign + line) for line in lines), *end]
 
 
 def is_binary(data: bytes) -> bool:

@@ -19,7 +19,7 @@ import secrets
 import tempfile
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -224,10 +224,31 @@ class ObjectStore:
                     total += os.lstat(f"{folder}/{name}").st_blocks * 512
         return total
 
-    def diff(self, old: str, new: str) -> bytes:
-        """The hunks of a unified diff between two blobs."""
-        _, text = self._run("diff", "--text", "--no-ext-diff", "--no-textconv", old, new)
-        return text[text.find(b"\n@@") + 1 :]
+    def diffs(self, pairs: Sequence[tuple[str, str]]) -> list[bytes]:
+        """The hunks of a unified diff for each pair of blobs, from one run of git."""
+        trees = [self._numbered(blobs) for blobs in zip(*pairs, strict=True)]
+        options = ("--text", "--no-ext-diff", "--no-textconv", "--no-renames")
+        text = self._run("diff", *options, *trees)[1] if pairs else b""
+        hunks = [b""] * len(pairs)
+        # A line of content starts with a sign or a space, so it cannot pass for a header.
+        for part in (b"\n" + text).split(b"\ndiff --git a/")[1:]:
+            hunks[int(part[:8])] = part[part.index(b"\n@@") + 1 :].removesuffix(b"\n") + b"\n"
+        return hunks
+
+    def similar(self, old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
+        """The places of the blobs that git takes for renames, also where they were edited."""
+        if not old or not new:
+            return []
+        trees = self._numbered(old), self._numbered(new, len(old))
+        _, text = self._run("diff", "--name-status", "--find-renames", "--diff-filter=R", *trees)
+        rows = (line.split() for line in text.splitlines())
+        return [(int(source), int(target) - len(old)) for _, source, target in rows]
+
+    def _numbered(self, blobs: Iterable[str], start: int = 0) -> str:
+        """A tree whose files are named by their places. Nothing refers to it, so it is pruned."""
+        rows = (b"100644 %08d\0%s" % (n, bytes.fromhex(b)) for n, b in enumerate(blobs, start))
+        tree = b"".join(rows)
+        return self.put(io.BytesIO(tree), len(tree), None, b"tree")
 
     def ignored(self, root: str, paths: Iterable[str]) -> set[str]:
         """Those that the `.gitignore` files of a workspace name. Nothing else of it is read."""

@@ -1,13 +1,15 @@
 """The records that calls leave: questions, grants, checkpoints and the audit log."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fumehood import rollback
 from fumehood.approvals import Answer, Grant, Question
+from fumehood.approvals.diff import Diff
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.applying.held import land_later, refused
@@ -19,7 +21,7 @@ from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.cleanup import KEEP_DAYS, clean
 from fumehood.runtime.result import Denial, Outcome, Result
 from fumehood.runtime.state.audit import AuditLog, well_formed
-from fumehood.runtime.state.diffs import Line, stage_lines
+from fumehood.runtime.state.outline import stage_outline
 from fumehood.runtime.state.state import OnState, PathLike
 
 from .audit_filter import AuditFilter, Moment
@@ -27,7 +29,7 @@ from .audit_filter import AuditFilter, Moment
 
 @frozen
 class Recoverable:
-    """The changes of a call that was stopped, which `Records.recover` can still apply."""
+    """Changes of a stopped call, or that an answer left out. `Records.recover` applies them."""
 
     id: str
     time: float
@@ -62,14 +64,26 @@ class Records(OnState):
     def question(self, question_id: str) -> Question:
         return self._approvals.find(question_id)
 
-    def question_diff(self, question_id: str) -> Iterator[Line]:
-        with explained():
-            yield from self._approvals.lines(self._approvals.find(question_id))
+    @explained()
+    def question_diff(self, question_id: str) -> Diff:
+        return self._approvals.lines(self._approvals.find(question_id))
 
     @explained()
-    def allow(self, question_id: str, *, always: bool = False, on_behalf_of: str = "") -> Result:
-        """Held changes are checked again, so the outcome may also be `held` or `refused`."""
-        return self._approvals.answer(question_id, Answer(True, always, on_behalf_of=on_behalf_of))
+    def allow(
+        self,
+        question_id: str,
+        *,
+        always: bool = False,
+        on_behalf_of: str = "",
+        only: Sequence[str] = (),
+        without: Sequence[str] = (),
+    ) -> Result:
+        """Held changes are checked again, so the outcome may also be `held` or `refused`.
+
+        `only` and `without` pick files and folders. The rest becomes recoverable.
+        """
+        answer = Answer(True, always, on_behalf_of=on_behalf_of, only=only, without=without)
+        return self._approvals.answer(question_id, answer)
 
     @explained()
     def deny(self, question_id: str, *, why: str = "", on_behalf_of: str = "") -> Result:
@@ -102,15 +116,16 @@ class Records(OnState):
         """Newest first."""
         return [checkpoint_of(checkpoint) for checkpoint in self._history.log(self._root)]
 
-    def diff(self, checkpoint_id: str | None = None) -> Iterator[Line]:
+    @explained()
+    def diff(self, checkpoint_id: str | None = None) -> Diff:
         """What a checkpoint changed; by default the newest."""
-        with explained():
-            if checkpoint_id is not None:
-                checkpoints = [self._history.find(self._root, checkpoint_id)]
-            elif not (checkpoints := self._history.log(self._root)):
-                raise FumehoodError(f"there is no checkpoint of {self._root} yet")
-            changes = self._history.load(checkpoints[0].stage, checkpoints[0].id, self._root)
-            yield from stage_lines(self._history, changes)
+        if checkpoint_id is not None:
+            checkpoints = [self._history.find(self._root, checkpoint_id)]
+        elif not (checkpoints := self._history.log(self._root)):
+            raise FumehoodError(f"there is no checkpoint of {self._root} yet")
+        changes = self._history.load(checkpoints[0].stage, checkpoints[0].id, self._root)
+        outline = partial(stage_outline, self._history, self._state.git_index, changes)
+        return Diff(outline, guard=explained)
 
     @explained()
     def undo(self, checkpoint_id: str | None = None) -> Reversal:
@@ -163,7 +178,7 @@ class Records(OnState):
 
     @explained()
     def recover(self, call_id: str | None = None) -> Result:
-        """Judge a stopped call's changes, by default the last, and apply, hold or refuse them."""
+        """Judge recoverable changes, by default the last, and apply, hold or refuse them."""
         state, history = self._state, self._history
         with history.lock(self._root):
             kept = self._find_recoverable(call_id)

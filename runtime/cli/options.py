@@ -37,6 +37,11 @@ workspace_option = click.option(
     help="The workspace, if it is not the current directory.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+review_options = combine(
+    click.option("--stat", is_flag=True, help="Only list the files, riskiest first."),
+    click.option("--json", "as_json", is_flag=True, help="Print that list as JSON."),
+    click.option("--no-pager", is_flag=True, help="Do not use a pager."),
+)
 policy_option = click.option(
     "--policy", metavar="FILE", multiple=True, help="One more policy file, beside yours."
 )

@@ -6,7 +6,7 @@ read has been validated, and holds nothing with which a machine would open a fil
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from fumehood.approvals import Answer, Item, Question, State as Status
+from fumehood.approvals.diff import Diff
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.result import Outcome, Result
@@ -156,14 +157,23 @@ class Inbox:
         rows = self._db.rows(_SELECT.format(condition="starts_with(id, %(id)s)"), id=start)
         return _question(only_match(rows, "question", question_id, "fumehood approvals list"))
 
-    def question_diff(self, question_id: str) -> Iterator[Line]:
+    def question_diff(self, question_id: str) -> Diff:
         key = self.question(question_id).id
         lines = self._db.rows("SELECT lines FROM fumehood.inbox WHERE id = %(id)s", id=key)[0][0]
-        yield from lines_of(lines or "[]")
+        return Diff.of(iter(lines_of(lines or "[]")))
 
-    def allow(self, question_id: str, *, always: bool = False, on_behalf_of: str = "") -> Result:
+    def allow(
+        self,
+        question_id: str,
+        *,
+        always: bool = False,
+        on_behalf_of: str = "",
+        only: Sequence[str] = (),
+        without: Sequence[str] = (),
+    ) -> Result:
         """A worker then goes on with the job, and judges held changes again."""
-        result = self._answer(question_id, Answer(True, on_behalf_of=on_behalf_of))
+        answer = Answer(True, on_behalf_of=on_behalf_of, only=only, without=without)
+        result = self._answer(question_id, answer)
         return replace(result, notes=(_ONCE,) if always else ())
 
     def deny(self, question_id: str, *, why: str = "", on_behalf_of: str = "") -> Result:
@@ -186,6 +196,11 @@ class Inbox:
         if question.state is not Status.WAITING:
             message = f"question {question.id} is no longer open: it was {question.state}"
             raise FumehoodError(message, Outcome.REFUSED)
+        if answer.is_partial:
+            message = (
+                f"question {question.id} is a job's, whose workspace cannot keep what is left out"
+            )
+            raise FumehoodError(message, Outcome.REFUSED, "allow or deny it as a whole")
         job = question.context["job"]
         self._db.rows(
             "SELECT fumehood.answer(%(job)s, %(id)s, %(allow)s, %(why)s, %(name)s)",

@@ -12,6 +12,7 @@ from dataclasses import field
 from typing import Any
 
 from fumehood.approvals import Answer, Question
+from fumehood.approvals.diff import Diff
 from fumehood.approvals.render import QuestionRenderer
 from fumehood.frozen import frozen
 from fumehood.runtime.gate.approval.service import Ask
@@ -36,9 +37,10 @@ class ElicitationForm:
     @classmethod
     def of(cls, question: Question, lines: Iterator[Line]) -> "ElicitationForm":
         """What an approval covers comes first, since a client may truncate the text."""
-        renderer = QuestionRenderer(io.StringIO())
-        shown = list(itertools.islice(renderer.rows(lines), _ROWS + 1))
-        rows = [*renderer.heading(question), *renderer.summary(question), *shown[:_ROWS]]
+        renderer, diff = QuestionRenderer(io.StringIO()), Diff.of(lines)
+        shown = list(itertools.islice(renderer.rows(diff), _ROWS + 1))
+        rows = [*renderer.heading(question), *renderer.summary(question, diff)]
+        rows += [*renderer.overview(question, diff), *shown[:_ROWS]]
         text = "\n".join(row.plain for row in rows)
         if len(shown) > _ROWS:
             text += f"\nThere is more: fumehood approvals show {question.id}"

@@ -1,6 +1,5 @@
 """`fumehood approvals` and `grants`."""
 
-import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.fleet.address import UnreachableError
 from fumehood.runtime.result import listed
 
-from ..options import WorkspaceGroup, json_option, records
+from ..options import WorkspaceGroup, json_option, records, review_options
 from ..output import print_json, print_table, say, when
 from ..terminal import prompt
 from ..workflows.database import database, database_option, fleet
@@ -92,25 +91,38 @@ def list_(as_json: bool) -> None:
 @approvals.command()
 @database_option
 @click.argument("question_id", metavar="ID")
-def show(question_id: str) -> None:
+@review_options
+def show(question_id: str, stat: bool, as_json: bool, no_pager: bool) -> None:
     """Show a question with its whole diff."""
-    from fumehood.approvals.render import QuestionRenderer
+    from .review import print_review
 
-    store, renderer = _queue_of(question_id), QuestionRenderer(sys.stdout)
+    store = _queue_of(question_id)
     question = store.question(question_id)
-    renderer.write(renderer.heading(question))
-    renderer.write(renderer.rows(store.question_diff(question.id)))
-    renderer.write(renderer.summary(question))
+    print_review(store.question_diff(question.id), question, stat, as_json, no_pager)
 
 
 @approvals.command()
 @database_option
 @click.argument("question_id", metavar="ID")
 @click.option("--always", is_flag=True, help="Also grant the pattern that the question shows.")
+@click.option("--only", metavar="PATH", multiple=True, help="Apply just this file or folder.")
+@click.option("--except", "without", metavar="PATH", multiple=True, help="Leave this one out.")
 @_behalf_option
-def allow(question_id: str, always: bool, on_behalf_of: str) -> int:
-    """Say yes. Held changes are checked again, and applied."""
-    result = _queue_of(question_id).allow(question_id, always=always, on_behalf_of=on_behalf_of)
+def allow(
+    question_id: str,
+    always: bool,
+    only: tuple[str, ...],
+    without: tuple[str, ...],
+    on_behalf_of: str,
+) -> int:
+    """Say yes. Held changes are checked again, and applied.
+
+    Paths are as `approvals show ID --stat` lists them, and both options can be repeated. What is
+    left out is kept for `fumehood recover`.
+    """
+    result = _queue_of(question_id).allow(
+        question_id, always=always, on_behalf_of=on_behalf_of, only=only, without=without
+    )
     say(result.summary() or "fumehood: allowed; the workspace already has these changes.")
     return result.exit_code
 

@@ -9,8 +9,8 @@ from fumehood.runtime.gate.cleanup import KEEP_DAYS
 from fumehood.runtime.gate.reporting.notes import size
 from fumehood.runtime.result import count, described, listed
 
-from ..options import WorkspaceCommand, json_option, records
-from ..output import print_diff, print_json, print_table, say, when
+from ..options import WorkspaceCommand, json_option, records, review_options
+from ..output import print_json, print_table, say, when
 
 _checkpoint_argument = click.argument("checkpoint_id", metavar="[ID]", required=False)
 
@@ -43,9 +43,12 @@ def log(as_json: bool) -> None:
 
 @click.command(cls=WorkspaceCommand)
 @_checkpoint_argument
-def diff(checkpoint_id: str | None) -> None:
+@review_options
+def diff(checkpoint_id: str | None, stat: bool, as_json: bool, no_pager: bool) -> None:
     """Show what a checkpoint changed; by default the newest."""
-    print_diff(records().diff(checkpoint_id))
+    from .review import print_review
+
+    print_review(records().diff(checkpoint_id), None, stat, as_json, no_pager)
 
 
 @click.command(cls=WorkspaceCommand)
@@ -63,11 +66,11 @@ def redo(checkpoint_id: str | None) -> None:
 
 
 @click.command(cls=WorkspaceCommand)
-@click.option("--list", "lists", is_flag=True, help="List the calls that can be recovered.")
+@click.option("--list", "lists", is_flag=True, help="List what can be recovered.")
 @json_option
 @click.argument("call_id", metavar="[ID]", required=False)
 def recover(call_id: str | None, lists: bool, as_json: bool) -> int:
-    """Judge and apply what a timed-out or interrupted call wrote; by default the last."""
+    """Judge and apply what a stopped call wrote, or an answer left out; by default the last."""
     from ..terminal import prompt
 
     found = records()

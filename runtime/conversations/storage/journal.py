@@ -21,7 +21,7 @@ from fumehood.runtime.agent.messages import RESULT_BYTES
 from fumehood.runtime.agent.stop import INTERRUPTED, StopCause, StopToken
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import AnyRequest, CallHooks, Gate, Request, ServiceRequest
-from fumehood.runtime.gate.applying.held import applied
+from fumehood.runtime.gate.applying.held import applied, with_left_out
 from fumehood.runtime.gate.applying.settle import answered
 from fumehood.runtime.gate.reporting.notes import INTERRUPTED_LATE
 from fumehood.runtime.gate.request import prepares
@@ -183,7 +183,7 @@ class Journal(CallHooks):
             result = replace(result, notes=(_LOST,))
         history.recover(gate.root)
         if (changes := history.changes_of(call)) is not None:
-            now = applied(call, changes)
+            now = with_left_out(self._state, call, applied(call, changes))
         elif question := question_of(CallRecord(call, 0, kept or None), self._state):
             now = answered(gate.asker, result, question)
         elif "output" in kept and not kept["question"]:
@@ -191,8 +191,9 @@ class Journal(CallHooks):
         else:
             message = "it changed no file. Whatever else it did, such as a request, is not known."
             now = Result(outcome=Outcome.INTERRUPTED, message=message)
+        paths = {"changes": now.changes, "left_out": now.left_out}
         facts = {"message": now.message, "hints": now.hints, "question": now.question}
-        return replace(result, outcome=now.outcome, changes=now.changes, **facts)  # type: ignore[arg-type]
+        return replace(result, outcome=now.outcome, **paths, **facts)  # type: ignore[arg-type]
 
 
 def entries(store: ConversationStore, lineage: str = "", since: int = 0) -> list[CallRecord]:

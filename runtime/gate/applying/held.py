@@ -25,7 +25,17 @@ from fumehood.rollback import (
     is_never_overwritten,
 )
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.result import Denial, Outcome, Result, changed_paths, count, described, listed
+from fumehood.runtime.result import (
+    ChangedPath,
+    Denial,
+    Outcome,
+    Result,
+    by_risk,
+    changed_paths,
+    count,
+    described,
+    listed,
+)
 from fumehood.runtime.state.state import State
 
 from ..authorship import as_authors
@@ -184,11 +194,23 @@ def applied(call_id: str, changes: Sequence[Change]) -> Result:
     return Result(outcome=Outcome.APPLIED, id=call_id, changes=paths, message=message, hints=hints)
 
 
+def with_left_out(state: State, call_id: str, result: Result) -> Result:
+    """Also tells of the call's changes that an answer did not pick."""
+    about = state.queue.about(call_id)
+    rests = {key: paths for q in about for key, paths in q.context.get("left_out", {}).items()}
+    if not rests:
+        return result
+    left = tuple(ChangedPath(*fields) for paths in rests.values() for fields in paths)
+    message = f"{result.message} The reviewer left out {described(left)}.".lstrip()
+    hints = (*result.hints, *(("rest", f"fumehood recover {key}") for key in rests))
+    return replace(result, message=message, hints=hints, left_out=left)
+
+
 def landed(state: State, call_id: str) -> Result | None:
     """What the checkpoints say of a call, if they can be read and know it."""
     with contextlib.suppress(FumehoodError), explained():
         if (changes := state.history.changes_of(call_id)) is not None:
-            return applied(call_id, changes)
+            return with_left_out(state, call_id, applied(call_id, changes))
     return None
 
 
@@ -225,9 +247,11 @@ def _hold(
     items = [Item("write", path, rule) for path, rule in sorted(conflicts.items())]
     items += [Item("write", path, UNKEPT) for path in sorted(manifest.unkept)]
     offers = scopes_for_paths((i.action, i.target) for i in asks if i.grantable and not conflicts)
+    ordered = by_risk(changed_paths(manifest.changes), asks)
+    places = {change.path: place for place, change in enumerate(ordered)}
     question = call.question(
         "conflict" if conflicts else "changes",
-        [*items, *asks],
+        sorted([*items, *asks], key=lambda item: places.get(item.target, -1)),
         offers,
         stage=changes.digest,
         folder=manifest.identity,
@@ -243,7 +267,8 @@ def conflicts_in(question: Question) -> Conflicts:
 
 def held(question: Question, changes: Sequence[Change]) -> Result:
     paths = changed_paths(changes)
-    message = f"{described(paths)} held for question {question.id}. Nothing was applied yet."
+    what = described(paths, question.items)
+    message = f"{what} held for question {question.id}. Nothing was applied yet."
     if question.kind == "conflict":
         message = f"conflict: {causes(conflicts_in(question))} {message}"
     result = Result(outcome=Outcome.HELD, id=question.call, changes=paths, message=message)

@@ -169,4 +169,7 @@ def answered(asker: Asker, held: Result, question_id: str) -> Result:
     with contextlib.suppress(KeyboardInterrupt):  # The changes are safe, and can wait.
         asker.put(service.latest(question_id))
     result = replace(service.outcome_of(service.latest(question_id)), notes=held.notes)
-    return replace(result, changes=held.changes) if result.outcome is Outcome.REFUSED else result
+    if result.outcome is not Outcome.REFUSED:
+        return result
+    left = set(result.left_out)
+    return replace(result, changes=tuple(c for c in held.changes if c not in left))

@@ -6,18 +6,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain
+from typing import TYPE_CHECKING
 
 from fumehood.approvals import Answer, Question, State as Status, shortened
 from fumehood.rollback import Change, ChangeSet, folder_identity
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.state.diffs import Line, lines_of, stage_lines
+from fumehood.runtime.state.diffs import Line
 from fumehood.runtime.state.state import State
 
-from ..applying.held import answer_hints, applied, conflicts_in, held, land_later
+from ..applying.held import answer_hints, applied, conflicts_in, held, land_later, with_left_out
 from ..call import Call
 from .answerer import Answerer, Relay, Vouched, may_allow
+
+if TYPE_CHECKING:
+    from fumehood.approvals.diff import Diff
 
 _POLL_SECONDS = 0.05
 
@@ -66,19 +69,10 @@ class ApprovalService:
     def _held_changes(self, question: Question) -> ChangeSet:
         return self._history.load(question.context["stage"], question.call, question.workspace)
 
-    def lines(self, question: Question) -> Iterator[Line]:
-        yield from (("note", remark) for remark in question.context["remarks"])
-        if question.proposes:
-            yield from ((role, text) for role, text in question.context["proposal"]["lines"])
-        elif question.kind == "call":
-            yield from (("added", line) for line in question.command.split("\n"))
-            yield from (("added", f"+{line}") for line in lines_of(question.context["content"]))
-        elif question.holds_stage and question.state is Status.WAITING:
-            delicate = {item.target for item in question.items if not item.grantable}
-            changes, asked = self._held_changes(question), {i.target for i in question.items}
-            committed = Call.behind(question, self._state).commit_lines(self._state, changes, asked)
-            lines = chain(committed, stage_lines(self._history, changes, delicate))
-            yield from self._state.redacted(lines, question.context["known"])
+    def lines(self, question: Question) -> "Diff":
+        from ..applying.review import diff_of
+
+        return diff_of(self._state, question)
 
     def put_to(
         self,
@@ -139,6 +133,10 @@ class ApprovalService:
                     f"another person logs in and runs `sudo -u {account} fumehood approvals allow`"
                 )
                 raise FumehoodError(message, Outcome.REFUSED, fix)
+            if answer.is_partial:
+                from ..applying.partial import narrow
+
+                question = narrow(self._state, question, answer)
             result = self._act(question, answer)
             if answer.allow and answer.always and result.outcome is Outcome.APPLIED:
                 result = replace(result, notes=(*result.notes, *self._grant(question, answer)))
@@ -147,6 +145,8 @@ class ApprovalService:
     def _act(self, question: Question, answer: Answer, grant_of: str = "") -> Result:
         """`grant_of` is the question whose "always" answers this one too."""
         who, facts = Answerer.of(answer, grant_of), _about(question)
+        if rests := question.context.get("left_out"):
+            facts["recoverable"] = list(rests)
         self._state.audit.append(
             "answer",
             **facts,
@@ -168,26 +168,28 @@ class ApprovalService:
             status = Status.USED if grant_of else status
             result = self.outcome_of(replace(question, state=status, why=why))
         elif self._history.has(question.call):  # It landed, and then the answerer was killed.
-            status, result = Status.ALLOWED, applied(question.call, self._changes(question))
+            status = Status.ALLOWED
+            result = replace(self.outcome_of(replace(question, state=status)), question=None)
         elif not answer.allow:
             result = self.outcome_of(replace(question, state=status, why=why))
         else:
             call = replace(Call.behind(question, self._state), is_reviewed=not grant_of)
             changes, known = self._held_changes(question), conflicts_in(question)
             result = land_later(self._state, call, changes, known, question)
-            result = replace(result, id=question.call)
+            message, hints = result.message, result.hints
+            result = with_left_out(self._state, question.call, replace(result, id=question.call))
             facts |= call.facts()
             if result.question == question.id:  # A program still has one of its files open.
                 return result
             if result.outcome is Outcome.HELD:
                 status, why = Status.REPLACED, result.question or ""
             elif result.outcome is Outcome.REFUSED:
-                more = [d.rule for d in result.denials[:1]] or [text for _, text in result.hints]
-                status, why = Status.DENIED, f"{result.message} {'; or '.join(more)}"
+                more = [d.rule for d in result.denials[:1]] or [text for _, text in hints]
+                status, why = Status.DENIED, f"{message} {'; or '.join(more)}"
         self._close(question, status, why, str(who))
         if question.holds_stage or question.proposes:
-            paths = result.to_json()["changes"]
-            self._state.audit.append("settled", **facts, outcome=result.outcome, changes=paths)
+            paths = {k: v for k, v in result.to_json().items() if k in ("changes", "left_out")}
+            self._state.audit.append("settled", **facts, outcome=result.outcome, **paths)
         return result
 
     def _grant(self, question: Question, answer: Answer) -> tuple[str, ...]:
@@ -242,6 +244,10 @@ class ApprovalService:
 
     def outcome_of(self, question: Question) -> Result:
         """What a question's state means for the call that raised it."""
+        result = self._outcome_of(question)
+        return with_left_out(self._state, question.call, result) if question.holds_stage else result
+
+    def _outcome_of(self, question: Question) -> Result:
         nothing = {"call": "Nothing was run.", "request": "Nothing was sent."}.get(
             question.kind, "Nothing was applied."
         )

@@ -46,6 +46,8 @@ class ChangedRepository:
     files: dict[str, Change]
     """All of the call's changes."""
     locate: Callable[[Change], str]
+    folder: str
+    """Its path in the workspace."""
 
     def name(self, change: Committed) -> str:
         path = os.path.normpath(f"{self.tops[0]}/{change.path}")
@@ -121,7 +123,7 @@ def repositories(
                 commits = CommitReader(reader, common, changed, state.folder / UNJUDGED)
                 tops = tops or [workspace.root]
                 yield ChangedRepository(
-                    commits, commits.changes(), workspace.root, tops, files, locate
+                    commits, commits.changes(), workspace.root, tops, files, locate, folder
                 )
 
 

@@ -16,7 +16,8 @@ from fumehood.approvals import Answer, Question, State as Status
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import CallHooks, Gate, Request
-from fumehood.runtime.result import Outcome, Result, listed
+from fumehood.runtime.gate.applying.held import with_left_out
+from fumehood.runtime.result import Outcome, Result, described, listed
 from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Signals, Streams
 
@@ -93,7 +94,8 @@ class CommandStep(CallHooks):
         ctx, progress = self._ctx, self._ctx.progress
         if progress.ran:
             if ctx.state.history.has_had(ctx.call_id):
-                return Record.load(progress.ran)
+                stands = with_left_out(ctx.state, ctx.call_id, Result(outcome=Outcome.APPLIED))
+                return with_outcome(Record.load(progress.ran), stands)
             if held := [q for q in ctx.state.queue.about(ctx.call_id) if q.holds_stage]:
                 return self._ended(Record.load(progress.ran), ctx.answered(held[-1]))
         if progress.dialled and not ctx.is_repeatable:
@@ -167,6 +169,9 @@ def with_outcome(record: Record, result: Result) -> Record:
     if result.outcome is not Outcome.APPLIED:
         why = result.message.rstrip(".")
         return replace(record, state="failed", why=why, outcome=str(result.outcome))
+    if result.left_out:
+        left = f"the reviewer left out {described(result.left_out)}"
+        record = replace(record, why=f"{record.why}; {left}" if record.why else left)
     if record.status and result.denials:
         blocked = listed((denial.sentence.rstrip(".") for denial in result.denials), 2)
         return replace(record, why=f"{record.why}; {blocked}")
