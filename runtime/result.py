@@ -52,6 +52,7 @@ class ChangedPath:
     kind: str
     """`file`, `link`, `folder` or `special`."""
     gains_execute: bool = field(default=False, compare=False, repr=False)
+    seems_renamed: bool = field(default=False, compare=False, repr=False)
 
 
 def gains_execute(change: Change) -> bool:
@@ -62,6 +63,24 @@ def gains_execute(change: Change) -> bool:
     return before is None or before.kind is not Kind.FILE or not before.mode & 0o111
 
 
+def likely_renames(changes: Sequence[Change]) -> list[tuple[Change, Change]]:
+    """Pairs of a deleted and a new file with one size and time, and no hashes that differ."""
+    gone: dict[object, list[Change]] = {}
+    for change in changes:
+        if not change.after and (old := change.before) and old.kind is Kind.FILE:
+            gone.setdefault((old.size, old.mtime_ns), []).append(change)
+    for some in gone.values():
+        some.reverse()
+    pairs = []
+    for change in changes if gone else ():
+        new = None if change.before else change.after
+        if new and new.kind is Kind.FILE and (some := gone.get((new.size, new.mtime_ns), [])):
+            hashes = {entry.content for entry in (some[-1].before, new) if entry and entry.content}
+            if len(hashes) < 2:
+                pairs.append((some.pop(), change))
+    return pairs
+
+
 def is_run_by_host(item: Item) -> bool:
     """Whether it is asked about because the host runs, obeys or follows the path."""
     return item.action == "write" and item.rule.startswith("built-in ")
@@ -69,11 +88,12 @@ def is_run_by_host(item: Item) -> bool:
 
 def changed_paths(changes: Iterable[Change]) -> tuple[ChangedPath, ...]:
     """Without the files of which only another name came or went."""
+    changes = list(changes)
+    moved = {old.path for old, _ in likely_renames(changes)}
     return tuple(
-        ChangedPath(change.path, change.verb, _KINDS[entry.kind], gains_execute(change))
-        for change in changes
-        if (entry := change.after or change.before)
-        and not (change.in_place and change.is_unaltered)
+        ChangedPath(c.path, c.verb, _KINDS[entry.kind], gains_execute(c), c.path in moved)
+        for c in changes
+        if (entry := c.after or c.before) and not (c.in_place and c.is_unaltered)
     )
 
 
@@ -249,8 +269,10 @@ def by_risk(changes: Sequence[ChangedPath], items: Iterable[Item] = ()) -> list[
         )
         if in_git and not is_run:
             return 5
-        if c.change == "delete" or is_run:
-            return 0 if c.change == "delete" else 1
+        if c.change == "delete" and not c.seems_renamed:
+            return 0
+        if is_run:
+            return 1
         return 4 if c.path.startswith(made) else 2 if c.gains_execute else 3
 
     return sorted(changes, key=rank)

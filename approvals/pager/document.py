@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from ..diff import Diff, FileStat, Line
@@ -91,14 +92,12 @@ class Document:
             yield from (Place(file, line, piece) for piece in numbers[::step])
 
     def moved(self, place: Place, rows: int) -> Place:
-        for _, reached in zip(range(abs(rows) + 1), self.walk(place, 1 if rows >= 0 else -1)):  # noqa: B905
-            place = reached
-        return place
+        return [place, *islice(self.walk(place, 1 if rows >= 0 else -1), abs(rows) + 1)][-1]
 
     @property
     def end(self) -> Place:
         file = len(self._outline.paths) - 1
-        return self.moved(Place(file, len(self.lines(file)), 1 << 40), -1)
+        return next(self.walk(Place(file, len(self.lines(file))), -1), self.start)
 
     def find(self, text: str, place: Place, step: int, *, skip: bool) -> Place | None:
         """The next line that shows the text. With `skip`, the place's own does not count."""

@@ -4,6 +4,7 @@ Guarantees: every change that alters something is in a row; and no row for a who
 file that git tracks, that the host would run, or that is asked about for a reason of its own.
 """
 
+import contextlib
 import itertools
 import os
 from collections import Counter, defaultdict
@@ -16,11 +17,12 @@ from fumehood.approvals.diff import FileStat, Line, Outline, Risk, by_file, head
 from fumehood.policy import always_asked
 from fumehood.rollback import Change, ChangeSet, History, ancestors_of, folders_above, is_folder
 from fumehood.rollback.generated import generated_folders
-from fumehood.runtime.result import gains_execute, is_run_by_host
+from fumehood.runtime.result import gains_execute, is_run_by_host, likely_renames
 from fumehood.sandbox import GitIndex, Repository, top_of
 from fumehood.sandbox.git.layout import read_index
 
 _FEWEST_FOLDED = 5
+_MOST_COMPARED, _LEAST_COMPARED = 64 << 20, 32 << 10  # Bytes in all, and counted for each file.
 _File = Change | list[Line]
 """A change in the workspace, or the lines of one that is only in a commit."""
 
@@ -60,7 +62,8 @@ def stage_outline(
         asked[item.target].append(item)
     folded = _folded(history, git, stage, every, changes, asked)
     hidden = {change.path for inside in folded.values() for change in inside}
-    renamed, entries = _renamed(changes), list[tuple[FileStat, Sequence[_File]]]()
+    pairs = likely_renames([change for change in changes if change.path not in hidden])
+    renamed, entries = _renamed(history, stage, pairs), list[tuple[FileStat, Sequence[_File]]]()
     for change in (change for change in changes if change.path not in hidden):
         entry = change.after or change.before
         assert entry
@@ -73,7 +76,8 @@ def stage_outline(
         row = header_row(lines)
         risk = Risk.HOST_RUNS if always_asked(row.id) else Risk.FLAGGED
         entries.append((replace(row, risk=min(row.risk, risk)), [lines]))
-    entries.sort(key=lambda entry: (entry[0].risk, entry[0].is_whole_folder))
+    likely = {old.path for old, _ in pairs} - renamed
+    entries.sort(key=lambda e: (e[0].risk, e[0].id in likely, e[0].is_whole_folder))
     files = [file for _, some in entries for file in some]
     in_git = {path for path in hidden if git_folder_of(path)}
     return Outline(
@@ -126,16 +130,22 @@ def _is_flagged(item: Item) -> bool:
     return item.rule.startswith(("conflict ", "checkpoint "))
 
 
-def _renamed(changes: Sequence[Change]) -> set[str]:
+def _renamed(
+    history: History, stage: ChangeSet, pairs: Sequence[tuple[Change, Change]]
+) -> set[str]:
     """Only equal content counts: a call can give any file the size and time of a deleted one."""
-    gone, made = defaultdict[str, list[str]](list), set[str]()
-    for path, before, after, _ in changes:
-        if before and not after and before.size and before.content:
-            gone[before.content].append(path)
-    for path, before, after, _ in changes if gone else ():
-        if after and not before and after.size and gone.get(after.content):
-            made |= {path, gone[after.content].pop()}
-    return made
+    found, room = set[str](), _MOST_COMPARED
+    for old, new in pairs:
+        assert old.before
+        assert new.after
+        is_same = bool(old.before.content and new.after.content)
+        if not is_same and (room := room - max(new.after.size, _LEAST_COMPARED)) >= 0:
+            with contextlib.suppress(OSError):
+                was = b"".join(history.content(stage, old.path, old.before, "before"))
+                is_same = was == b"".join(history.content(stage, new.path, new.after, "after"))
+        if is_same:
+            found |= {old.path, new.path}
+    return found
 
 
 def _folded(

@@ -7,6 +7,9 @@ import sqlite3
 import pytest
 
 from fumehood import Answer, FumehoodError
+from fumehood.runtime.gate.approval import answerer
+from support.model import ScriptedModel, shell
+from support.workflows import flow, opened, step_of
 
 
 def hold(hood, script, **options):
@@ -172,6 +175,34 @@ def test_the_caller_is_told_what_was_left_out(hood):
     assert (result.outcome, [c.path for c in result.changes]) == ("applied", ["a"])
     assert result.to_json()["left_out"] == [{"path": "b", "change": "create", "kind": "file"}]
     assert result.message == "applied 1 change (a). The reviewer left out 1 change (b)."
+
+
+def test_a_resumed_model_and_a_workflow_are_told(hood):
+    policy, records = hood.policy({"who": "*", "ask": {"write": ["**"]}}), hood.records()
+    with ScriptedModel([shell("touch a b"), "Done."]) as model:
+        options = ("--model", "openai:m", "--base-url", model.url, "--policy", policy)
+        assert hood.cli("run", *options, "do it").returncode == 75
+        records.allow(records.questions()[0].id, without=["b"])
+        assert hood.cli("resume").returncode == 0
+    assert "applied 1 change (a). The reviewer left out 1 change (b)." in model.tool_results()[-1]
+    workflows = opened(hood)
+    run = workflows.run(flow(hood, {"id": "one", "run": "touch c d"}), policy=policy)
+    records.allow(run.questions[0], without=["d"])
+    step = step_of(workflows.resume(run.id), "one")
+    assert (step.state, step.why) == ("done", "the reviewer left out 1 change (d)")
+
+
+def test_neither_half_gets_past_a_second_approver(hood, monkeypatch):
+    policy = hood.policy({"who": "*", "ask": {"write": ["a", "b"]}, "approver": "other"})
+    question, records = hood.call("touch a b c", policy=policy).question, hood.records()
+    with pytest.raises(FumehoodError, match="other than the requester"):
+        records.allow(question, only=["c"])
+    with monkeypatch.context() as patch:
+        patch.setattr(answerer, "_login", lambda: "bob")
+        records.allow(question, without=["b"])
+    with pytest.raises(FumehoodError, match="other than the requester"):
+        records.allow(records.recover().question)
+    assert files(hood) == ["a", "c"]
 
 
 KILLED = """
