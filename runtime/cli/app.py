@@ -17,9 +17,9 @@ from .output import say
 from .progress import StatusLine
 
 _COMMANDS = (
-    "agents approvals audit bundle chat conversations diff doctor exec gc grants influence jobs "
-    "log mcp memory plugin policy profile recover redo resume run schedule secret skill trust "
-    "undo worker workflow"
+    "agents approvals audit bundle chat completion conversations diff doctor exec gc grants "
+    "influence jobs log mcp memory plugin policy profile recover redo resume run schedule secret "
+    "skill trust undo worker workflow"
 )
 
 
@@ -41,6 +41,8 @@ def _module_of(command: str) -> ModuleType | None:
             from .chat import command as module
         case "log" | "diff" | "undo" | "redo" | "recover" | "gc":
             from .changes import checkpoints as module
+        case "completion":
+            from .completion import command as module
         case "conversations":
             from .chat import conversations as module
         case "doctor":
@@ -101,6 +103,11 @@ def main() -> NoReturn:
             os.open(os.devnull, os.O_RDWR)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")  # The locale may not encode every character.
+    if os.environ.get("_FUMEHOOD_COMPLETE"):
+        from .completion.command import complete
+
+        complete(fumehood)
+        sys.exit(0)
     try:
         with explained():
             code = fumehood.main(prog_name="fumehood", standalone_mode=False)
