@@ -33,6 +33,8 @@ static int status_of(int folder, const char *name, struct stat *status) {
 #endif
 }
 
+#include "bytecode_cache.h"
+
 static int rebuild(int parent, const char *name);
 
 /* Moves every entry across. Returns -1 at the first that stays. */
@@ -132,5 +134,5 @@ int renameat(int from, const char *old, int to, const char *new) {
 }
 
 int rename(const char *old, const char *new) {
-    return rename_anyhow(AT_FDCWD, old, AT_FDCWD, new, 0);
+    return keep_bytecode(old, new) ? 0 : rename_anyhow(AT_FDCWD, old, AT_FDCWD, new, 0);
 }

@@ -101,6 +101,7 @@ class Confinement:
     ) -> Spec:
         folders, is_service = self.folders(policy, chain), isinstance(request, ServiceRequest)
         folders.begin_call()
+        folders.expire_bytecode(policy.digest)
         granted = [] if self._is_apart else list(self._granted(read_access))
         mounts = [*self._toolchain.mounts, *granted, *git.mounts]
         passed = () if self._is_apart else policy.variables(chain)

@@ -1,12 +1,17 @@
 """The home and the /tmp that some calls share."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
+import time
 from pathlib import Path
 
 from fumehood.runtime.state.state import StateFolder
-from fumehood.sandbox import Scratch, open_folder
+from fumehood.sandbox import Scratch, open_folder, remove
+
+_BYTECODE = ".bytecode_cache"  # As in sandbox/stage/bytecode_cache.h.
+_WEEK = 7 * 86400
 
 
 class PrivateFolders:
@@ -33,6 +38,16 @@ class PrivateFolders:
         self._is_begun = True
         os.close(open_folder(str(self.home)))
         os.utime(self._place)  # For gc.
+
+    def expire_bytecode(self, policy_digest: str) -> None:
+        """Under another policy it may show a source that is now hidden. It also only ever grows."""
+        stamp = self._place / f"bytecode-{policy_digest}-{int(time.time()) // _WEEK}"
+        if not stamp.exists():
+            with contextlib.suppress(OSError):  # Another call may be writing there.
+                remove(self.home / _BYTECODE)
+                for old in self._place.glob("bytecode-*"):
+                    old.unlink()
+                stamp.touch()
 
     def close(self) -> None:
         os.close(self._in_use)
