@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .binding import marker_of
@@ -40,7 +41,17 @@ class Redactor:
         That is for what a sandbox receives, so only fetched values count. Otherwise a command
         could have its guesses echoed, and see which one is some other secret.
         """
-        if not same_length and (matcher := self.stored()):
+        matcher = None if same_length else self.stored()
+        if not (matcher or self.forms):
+            return data
+        from . import wrapped
+
+        if flat := wrapped.joined(data):
+            found = {flat[a:b]: marker_of(n) for a, b, n in matcher.find(flat)} if matcher else {}
+            found |= {form: marker for form, marker in self.forms if form in flat}
+            for form in sorted(found, key=len, reverse=True):
+                data = wrapped.replace(data, form, None if same_length else found[form])
+        if matcher:
             data = matcher.redact(data)
         for form, marker in self.forms:
             if form in data:
@@ -66,7 +77,14 @@ class Redactor:
 
     def open_end(self, data: bytes, *, same_length: bool = False) -> int:
         """The length of the longest end of `data` that may be the start of a value."""
+        from . import wrapped
+
         matcher = None if same_length else self.stored()
+        longest = max(matcher.longest if matcher else 0, len(self.forms[0][0]) if self.forms else 0)
+        unbroken = partial(self._unbroken_end, matcher)
+        return max(unbroken(data), wrapped.open_end(data, longest, unbroken))
+
+    def _unbroken_end(self, matcher: "Matcher | None", data: bytes) -> int:
         fetched = max((_overlap(data, form) for form, _ in self.forms), default=0)
         return max(fetched, matcher.open_end(data) if matcher else 0)
 
@@ -80,13 +98,16 @@ class Stream:
 
     def __init__(self, redactor: Redactor, *, same_length: bool = False, eager: int = 0) -> None:
         self._redactor, self._same_length, self._eager = redactor, same_length, eager
-        self._tail = b""  # What may be the start of a value.
-        self._sent = 0  # How much of that has been passed on.
+        self._tail = b""  # What may be the start of a value, after a part of its line.
+        self._held = 0  # The length of that start.
+        self._sent = 0  # How much of the tail has been passed on.
         self.has_redacted = False
 
     def feed(self, data: bytes) -> bytes:
         if not (self._tail or self._redactor.forms or self._redactor.stored()):
             return data
+        from .wrapped import line_end
+
         data, sent = self._tail + data if self._tail else data, self._sent
         clean = self._redactor.redact(data, same_length=self._same_length)
         self.has_redacted |= clean != data
@@ -96,12 +117,13 @@ class Stream:
         held = self._redactor.open_end(clean, same_length=self._same_length)
         start = len(clean) - held
         end = max(len(clean) if held <= self._eager else start, sent)
-        self._tail, self._sent = bytes(clean[start:]), end - start
+        start -= len(line_end(clean, start))
+        self._tail, self._held, self._sent = bytes(clean[start:]), held, end - start
         return clean if (sent, end) == (0, len(clean)) else clean[sent:end]
 
     def release(self) -> bytes:
         """After a pause: pass on a held start, if it is short. Its reader may be waiting for it."""
-        if len(self._tail) > EAGER:
+        if self._held > EAGER:
             return b""
         rest, self._sent = self._tail[self._sent :], len(self._tail)
         return rest

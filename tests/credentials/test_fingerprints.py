@@ -224,3 +224,28 @@ def test_no_service_log_and_no_mcp_result_has_a_value(stored, hood):
         result = client.call("s/sh", {"line": f"cat {hood.ws}/notes.txt"})
     stores = {path: kept for path, kept in snapshot(hood.state).items() if "notes.txt" not in path}
     assert (result.stdout.decode().strip(), leaks(stores)) == (MARKERS, [])
+
+
+@pytest.mark.parametrize(
+    ("width", "end"), [(76, b"\n"), (64, b"\r\n"), (60, b"\\n"), (64, b"\n    "), (76, b"\\r\\n")]
+)
+def test_wrapped_base64_is_redacted_wherever_its_lines_and_chunks_end(width, end):
+    def wrap(data):
+        text = base64.b64encode(data)
+        return b"".join(text[at : at + width] + end for at in range(0, len(text), width))
+
+    value = RANDOM.encode()
+    for redactor, pad in itertools.product(both(RANDOM), range(0, 60, 2)):
+        data = wrap(b"." * pad + value + b"\nB=" + value + b"." * 9)
+        clean = redactor.redact(data)
+        assert clean.count(b"[fumehood:redacted:K]") == 2
+        for size in (1, 50) if pad % 10 == 0 else (50,):
+            stream, chunks = Stream(redactor), range(0, len(data), size)
+            passed = b"".join(stream.feed(data[at : at + size]) for at in chunks) + stream.flush()
+            assert passed.count(b"[fumehood:redacted:K]") == 2
+        if redactor.forms:
+            stars = redactor.redact(data, same_length=True)
+            assert (len(stars), stars.count(b"*") >= 2 * 52) == (len(data), True)
+        other = wrap(b"." * pad + value[:-3] + b"xyz...")
+        assert redactor.redact(other) == other
+    assert Stream(redactor).feed(b"a line that ends in g\n") == b"a line that ends in g\n"

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from itertools import groupby
 
 from fumehood.credentials.fingerprints import Matcher
+from fumehood.credentials.wrapped import joined
 from fumehood.runtime.result import Denial
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Outbound, host_and_port
 
 _RULE = 'sandbox  "The request has a copy of its value, and it is not bound to that host."'
+_LINE = 80  # Of wrapped base64.
 _MODEL_PROVIDERS = {"OPENAI_API_KEY": "api.openai.com", "ANTHROPIC_API_KEY": "api.anthropic.com"}
 
 
@@ -34,8 +36,9 @@ class CopyCheck:
     def __call__(self, data: bytes) -> bytes:
         """Returns `data`, unless a value ends in it."""
         window = self._tail + data
-        self._tail = window[-self._matcher.longest :]
-        for _, same in groupby(self._matcher.find(window), key=lambda match: match[:2]):
+        self._tail = window[-2 * self._matcher.longest - _LINE :]
+        found = self._matcher.find(window + b"\0" + flat if (flat := joined(window)) else window)
+        for _, same in groupby(found, key=lambda match: match[:2]):
             names = {name for _, _, name in same}  # One value may be stored under several.
             if names.isdisjoint(self._bound()):
                 raise self._refusal(self._denial(min(names)))

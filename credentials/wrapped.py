@@ -1,0 +1,57 @@
+"""Finding a value in base64 that is broken into lines, as `base64`, PEM and e-mail have it."""
+
+import re
+import string
+from collections.abc import Callable
+
+from .binding import MARKER
+
+_DIGITS = f"{string.ascii_letters}{string.digits}+/_-*".encode()  # Stars are a redacted value.
+_WIDTH = 56  # The usual ones are 60, 64 and 76.
+_LINE = 200  # Enough for a line, also with a marker in it.
+_FULL = b"[%s]{%d}" % (re.escape(_DIGITS), _WIDTH)
+_WRAPS = (
+    re.compile(rb"\n(?:(?<=%s\n)|(?<=%s\r\n))" % (_FULL, _FULL)),
+    re.compile(rb"\\[rn](?<=%s..)" % _FULL),  # In a JSON string.
+)
+_BREAK = rb"(?:\r?\n[ \t]*|\\n|\\r\\n)"
+_BREAK_OR_ITS_START = re.compile(_BREAK + rb"|(?:\r|\\r\\?|\\)\Z")
+
+
+def joined(data: bytes) -> bytes:
+    """Without line breaks and indentation. Empty if no line can be wrapped base64."""
+    if not (any(wrap.search(data) for wrap in _WRAPS) or MARKER.search(data, 0, _LINE)):
+        return b""
+    return data.replace(b"\\r\\n", b"").replace(b"\\n", b"").translate(None, b"\r\n \t")
+
+
+def replace(data: bytes, form: bytes, marker: bytes | None) -> bytes:
+    """Only where a line break is inside `form`. With no marker, stars take its place."""
+
+    def hidden(found: re.Match[bytes]) -> bytes:
+        if found[0] == form:
+            return form
+        return marker or re.sub(rb"(\s|\\[rn])|.", lambda part: part[1] or b"*", found[0])
+
+    return re.sub((_BREAK + b"?").join(re.escape(bytes([byte])) for byte in form), hidden, data)
+
+
+def open_end(data: bytes, longest: int, unbroken: Callable[[bytes], int]) -> int:
+    """The length of the end that may start a wrapped value. `unbroken` gives it for one line."""
+    end = data[-2 * longest - _LINE :]
+    if not (held := unbroken(_BREAK_OR_ITS_START.sub(b"", end))):
+        return 0
+    start, first = len(end) - held, 0
+    for found in reversed(list(_BREAK_OR_ITS_START.finditer(end))):
+        if found.end() > start:
+            start, first = start - len(found[0]), found.start()
+    line = line_end(end, first)
+    return len(end) - start if len(line) == _WIDTH or line.startswith(b"[") else 0
+
+
+def line_end(data: bytes, at: int) -> bytes:
+    """As much of the text before `at` as shows whether a line break there would be in base64."""
+    line = data[max(at - _LINE, 0) : at]
+    rest = line.rstrip(_DIGITS)
+    marker = MARKER.fullmatch(rest, max(rest.rfind(b"["), 0))
+    return line[marker.start() :] if marker else line[len(rest) :][-_WIDTH:]
