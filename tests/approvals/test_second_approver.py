@@ -160,3 +160,16 @@ def test_the_log_names_the_login_for_answers_grants_and_their_end(hood, monkeypa
         ("answer", "bob", account, "", first),
         ("forget", account, account, "mallory", None),
     ]
+
+
+@pytest.mark.parametrize(("action", "has_prompt"), [("run", True), ("net", False)])
+def test_a_workflows_step_waits_for_the_second_approver(hood, net, as_bob, action, has_prompt):
+    place = net.plain.place
+    policy = another(hood, place, **{action: ["curl" if action == "run" else place]})
+    prompted = []
+    workflows = opened(hood, ask=(lambda *shown: prompted.append(shown)) if has_prompt else None)
+    step = {"id": "a", "run": f"curl -sf {net.plain.url}/echo"}
+    run = workflows.run(flow(hood, step), policy=policy)
+    assert (run.state, net.plain.requests, prompted) == ("waiting", [], [])
+    as_bob()
+    assert (workflows.resume(run.id).state, len(net.plain.requests)) == ("done", 1)

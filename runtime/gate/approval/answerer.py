@@ -22,14 +22,14 @@ class Vouched(Answer):
 
 @frozen
 class Relay:
-    """Asks nobody at this machine, and passes on what was answered elsewhere."""
+    """An `Ask` that gets every question, also one that nobody at this terminal may allow."""
 
-    answer_to: Callable[[Question], Vouched | None]
+    ask: Callable[[Question, Iterator[Line], Callable[[], bool]], Answer | None]
 
     def __call__(
-        self, question: Question, _: Iterator[Line], __: Callable[[], bool]
-    ) -> Vouched | None:
-        return self.answer_to(question)
+        self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
+    ) -> Answer | None:
+        return self.ask(question, lines, is_waiting)
 
 
 @frozen

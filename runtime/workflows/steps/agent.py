@@ -16,6 +16,7 @@ from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.conversations.settings import Options
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import AnyRequest, CallHooks, Gate, ServiceRequest
+from fumehood.runtime.gate.approval.answerer import Relay
 from fumehood.runtime.result import Outcome, Result, listed
 
 from ..record import Record, influence_of
@@ -50,7 +51,7 @@ class AgentStep(CallHooks):
     def __init__(self, ctx: StepContext, gate: Gate, task: str) -> None:
         # A task that starts with /name would count as the person's choice of that skill.
         self._ctx, self._task = ctx, f"Do this: {task}" if task.lstrip().startswith("/") else task
-        self._gate = gate.asking(ctx.ask).with_hooks(*gate.hooks, self)
+        self._gate = gate.asking(Relay(ctx.ask)).with_hooks(*gate.hooks, self)
         self._under_way: dict[str | None, str] = {}
         """Each call, with the host to which it may have connected."""
         self._cut = ""

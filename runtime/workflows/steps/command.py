@@ -17,6 +17,7 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import CallHooks, Gate, Request
 from fumehood.runtime.gate.applying.held import with_left_out
+from fumehood.runtime.gate.approval.answerer import Relay
 from fumehood.runtime.result import Outcome, Result, described, listed
 from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox import Signals, Streams
@@ -78,7 +79,7 @@ class CommandStep(CallHooks):
     ):
         self._ctx, self._stdin = ctx, stdin.encode()
         self._text, self._values = text, tuple(values.items())
-        self._gate, self._raised = gate.asking(self._ask).with_hooks(self), list[str]()
+        self._gate, self._raised = gate.asking(Relay(self._ask)).with_hooks(self), list[str]()
 
     def run(self) -> Record:
         ctx = self._ctx

@@ -15,6 +15,7 @@ from fumehood.approvals import Answer, Question, State as Status
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.approval.answerer import may_allow
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.state.diffs import Line
@@ -134,7 +135,7 @@ class StepContext:
         is_running = question.kind == "request" or (self.unit.step and self.unit.step.agent)
         if question.holds_stage or not is_running:
             return None
-        if self.shared.env.ask:
+        if self.shared.env.ask and (may_allow(question) or not self.state.is_lasting):
             return self._prompt(question, lines, is_waiting)
         end = time.monotonic() + self.shared.env.wait_seconds
         while time.monotonic() < end and is_waiting() and not self.control.halted.is_set():

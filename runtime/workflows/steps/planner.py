@@ -18,6 +18,7 @@ from fumehood.runtime.agent.stop import StopCause, StopError, StoppableProvider,
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.conversations.settings import Options, profile_for
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate.approval.answerer import Relay
 from fumehood.runtime.gate.judging.model_access import ModelAccess
 from fumehood.runtime.gate.proposal import Proposal
 from fumehood.runtime.result import Outcome, listed
@@ -78,7 +79,9 @@ def draft(ctx: StepContext, run_state: RunState) -> Record:
         ctx.control.stoppable(partial(stop_token.set, StopCause.SUSPEND)),
         stop_token.after(ctx.seconds(), OUT_OF_TIME),
     ):
-        provider = StoppableProvider(models, ModelAccess(gate.asking(ctx.ask)).admit, stop_token)
+        provider = StoppableProvider(
+            models, ModelAccess(gate.asking(Relay(ctx.ask))).admit, stop_token
+        )
         for _ in range(MAX_DRAFTS):
             try:
                 reply = provider.reply(system, history, (), lambda _: None)
