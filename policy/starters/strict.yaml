@@ -17,7 +17,14 @@ rules:
 
   - who: "*"
     deny:
-      write: ["**/.env", "**/.env.*", "**/.git/hooks/**", "**/.github/workflows/**", "**/.fumehood/**"]
+      write:
+        - "**/.env"
+        - "**/.env.*"
+        - "**/.github/workflows/**"
+        - "**/.fumehood/**"
+        # Every hook, but not the inert *.sample files that `git init` makes: no hook ends in "le".
+        - "**/.git/hooks/*[!e]"
+        - "**/.git/hooks/*[!l]e"
     why: No answer opens these.
 
   - who: "*"

@@ -107,3 +107,16 @@ def test_the_teams_refusal_says_to_ask_the_administrator(hood, net, monkeypatch)
     own = hood.policy({"who": "*", "deny": {"read": ["b"]}})
     assert "fix   change that rule" in hood.call("cat b", policy=own).summary()
     assert [explain("agent", "read", path, policy=own).by_team for path in "ab"] == [True, False]
+
+
+@pytest.mark.as_root
+@pytest.mark.parametrize("name", ["strict", "ci"])
+def test_git_init_is_not_refused_and_a_hook_is(hood, monkeypatch, name):
+    init_policy(team_folder(hood, monkeypatch) / "policy.yaml", template=name, team=True)
+    made = hood.call("git init -q")
+    assert (made.status, made.denials) == (0, ())
+    hooks = {f"new/.git/hooks/{n}" for n in ("pre-commit", "post-merge", "update", "pre-rebase")}
+    assert {
+        d.target for d in hood.call(f"git init -q new; touch {' '.join(hooks)}").denials
+    } == hooks
+    assert hood.call("git init -q c; git -C c config core.fsmonitor ./x").outcome == "held"
