@@ -122,7 +122,7 @@ def test_neither_typing_ahead_nor_a_paste_nor_the_terminals_reply_answers_it(hoo
         time.sleep(0.2)
     assert (hood.snapshot(), len(hood.records().questions())) == ({}, 1)
     term.child.send("y")
-    until(hood.snapshot)
+    until((hood.ws / "a").exists)
 
 
 def test_the_command_has_a_terminal_of_its_own(hood, terminal):

@@ -98,7 +98,8 @@ def matches(action, effect, pattern, target):
         )
     if action == "secret":
         (name, _, host), (got, _, place) = pattern.partition("@"), target.partition("@")
-        is_there = not host or (place and matches("net", effect, host, place))
+        as_if = "deny" if effect == "ask" or host.partition(":")[0] == "*" else effect
+        is_there = not host or (place and matches("net", as_if, host, place))
         return fnmatchcase(got, name) and is_there
     if action not in ("write", "delete"):
         return fnmatchcase(target.lower(), pattern.lower())
