@@ -18,6 +18,7 @@ from fumehood.policy import commands_of
 from fumehood.runtime.errors import FumehoodError
 
 BLOCKING = ("SessionStart", "UserPromptSubmit", "PreToolUse", "Stop")
+_GUARDS = ("UserPromptSubmit", "PreToolUse")
 _AFTER_TOOLS = ("PostToolUse", "PostToolUseFailure")
 OBSERVING = (*_AFTER_TOOLS, "SubagentStart", "SubagentStop", "StreamDelta", "SessionEnd")
 DEFAULT_SECONDS, MAX_SECONDS = 60, 600
@@ -92,14 +93,20 @@ def hooks_in(document: dict[str, Any], file: str, warnings: list[str]) -> Iterat
             warnings.append(f"its {raw} hooks never run: fumehood has no such event")
             continue
         for matcher, h in ((g.matcher or "", handler) for g in groups for handler in g.hooks):
+            blocking = event in BLOCKING and not (h.is_async or h.rewakes)
             if h.type.lower() != "command":
+                if blocking and event in _GUARDS:
+                    raise FumehoodError(
+                        f"{file}: a {event} hook of type {h.type} is a guard that fumehood cannot "
+                        "run, so it would let everything through",
+                        fix="in a copy of the plugin, make it a `command` hook or remove it",
+                    )
                 warnings.append(f"a {event} hook never runs: its type is {h.type}, not command")
                 continue
             if not h.command.strip():
                 raise FumehoodError(f"{file}: a {event} hook has no `command`")
             if globs_of(matcher) is None:
                 warnings.append(f"the matcher {matcher} is too intricate, so it matches all")
-            blocking = event in BLOCKING and not (h.is_async or h.rewakes)
             seconds = min(h.timeout or DEFAULT_SECONDS, MAX_SECONDS)
             yield Hook(event, matcher, h.command, blocking, seconds, h.args, h.condition)
 

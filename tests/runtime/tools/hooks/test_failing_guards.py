@@ -2,7 +2,7 @@
 
 import pytest
 
-from fumehood import Answer
+from fumehood import Answer, FumehoodError
 from support.model import run_task, shell
 from support.plugins import hooked, saying
 
@@ -65,3 +65,12 @@ def test_a_hook_that_guards_nothing_may_fail(hood):
     model = run_task(hood.conversation(), shell("touch a"), "Done.")
     assert (model.done.answer, list(hood.snapshot())) == ("Done.", ["a"])
     assert "plugin:kit: its Stop hook: it failed with exit status 3" in model.heard.notes
+
+
+@pytest.mark.parametrize("event", ["PreToolUse", "UserPromptSubmit"])
+def test_a_guard_of_a_type_that_cannot_run_stops_the_install(hood, event):
+    for kind in ("prompt", "agent", "HTTP"):
+        with pytest.raises(FumehoodError, match=f"{event} hook of type {kind} is a guard"):
+            hooked(hood, **{event: {"type": kind}})
+    observer = {"type": "http", "async": True}
+    assert hooked(hood, **{event: observer, "Stop": {"type": "prompt"}}).steps
