@@ -14,6 +14,8 @@ from .verdict import Action, Verdict
 BULK_DELETE = 100
 HARMLESS = "The host obeys this path, but this very content is known to be harmless."
 """Passed as a change's `guard`, it exempts that change from `ALWAYS_ASKED`."""
+COMMITTED = "The path is hidden, but git holds both this content and what it replaces."
+"""As `HARMLESS`, and for `UNREADABLE` too."""
 SPAWN_DEPTH = 2
 TOOLS = frozenset(
     {"shell", "read", "write", "edit", "search", "use_skill"}
@@ -24,8 +26,9 @@ TOOLS = frozenset(
 )
 
 
-_PACKAGED = "site-packages/** dist-packages/** node_modules/**"
-
+# Inside a package that an installer or CMake has fetched.
+_PACKAGED = "site-packages/** dist-packages/** node_modules/*/*/** _deps/*-src/*/**"
+_DEPENDENCIES = r"(?i)/(?:(?:site|dist)-packages|node_modules|_deps|vendor|pkg|\.cargo|\.yarn)(?=/)"
 _SHIPPED = f"{_PACKAGED} vendor/*/*/*/** pkg/mod/** .cargo/registry/** .yarn/unplugged/**"
 _TEMPLATES = " ".join(
     f"{word}.env *[._-]{word} *[._-]{word}.env *[._-]{word}.json *[._-]{word}.tfvars "
@@ -115,10 +118,8 @@ UNREADABLE = (
     ),
 )
 
-# What runs when you enter a folder, open it, commit, push or start a tool. What runs only when you
-# build, test or install the project, as a Makefile does, is an ordinary file.
-ALWAYS_ASKED = (
-    Row("Git would take this folder for a repository, and obey its settings.", "HEAD", ".git/**"),
+# In a new clone, nothing reads these.
+_PROJECT_SERVICES = (
     Row(
         "Git runs or obeys this.",
         ".githooks/** .git-hooks/** .husky/** .huskyrc* husky.config.*js .config/husky/** "
@@ -128,6 +129,27 @@ ALWAYS_ASKED = (
         unless=_SHIPPED,
     ),
     Row(
+        "Your CI runs this.",
+        ".github/workflows/** .github/actions/** .gitlab-ci.yml .gitlab/ci/** .circleci/** .ci/** "
+        ".buildkite/** .forgejo/workflows/** .gitea/workflows/** .woodpecker/** .woodpecker.y*ml "
+        ".travis.yml .drone.yml Jenkinsfile azure-pipelines.y*ml .azure-pipelines/** "
+        "bitbucket-pipelines.yml .cirrus.yml .cirrus.star appveyor.yml .appveyor.yml .builds/** "
+        ".semaphore/** .tekton/** .teamcity/** cloudbuild.y*ml buildspec.y*ml",
+        unless=_SHIPPED,
+    ),
+    Row(
+        "Your editor runs or obeys this.",
+        ".devcontainer/** .devcontainer.json .gitpod.yml",
+        unless=_SHIPPED,
+    ),
+)
+
+# What runs when you enter a folder, open it, commit, push or start a tool. What runs only when you
+# build, test or install the project, as a Makefile does, is an ordinary file.
+ALWAYS_ASKED = (
+    Row("Git would take this folder for a repository, and obey its settings.", "HEAD", ".git/**"),
+    *_PROJECT_SERVICES,
+    Row(
         "Your version control runs or obeys this.",
         ".hg/hgrc .hgrc .sl/config .jj/repo/config.toml .jjconfig.toml .config/jj/**",
         unless=_SHIPPED,
@@ -135,7 +157,12 @@ ALWAYS_ASKED = (
     Row(
         "Python runs this when it starts.",
         "*.pth *._pth *.start sitecustomize.py sitecustomize*.so sitecustomize/** "
-        "usercustomize.py usercustomize*.so usercustomize/**",
+        "usercustomize.py usercustomize*.so usercustomize/** "
+        # What the `.pth` files of installers, and Debian's `sitecustomize`, import.
+        "_distutils_hack.py _distutils_hack.*so _distutils_hack/__init__.* _virtualenv.py "
+        "_virtualenv.*so _virtualenv/__init__.* __editable___*.py __editable___*so "
+        "__editable___*/__init__.* apport_python_hook.py apport_python_hook.*so "
+        "apport_python_hook/**",
     ),
     Row(
         "A debugger or an interpreter runs this when it starts.",
@@ -173,19 +200,10 @@ ALWAYS_ASKED = (
     Row(
         "Your editor runs or obeys this.",
         ".vscode/** *.code-workspace .config/Code/User/** .idea/** .zed/** .config/zed/** "
-        ".helix/** .config/helix/** *.sublime-project .devcontainer/** .devcontainer.json "
-        ".gitpod.yml .vimrc .gvimrc .lvimrc .exrc .vim/** .ycm_extra_conf.py .nvimrc .nvim.lua "
+        ".helix/** .config/helix/** *.sublime-project "
+        ".vimrc .gvimrc .lvimrc .exrc .vim/** .ycm_extra_conf.py .nvimrc .nvim.lua "
         ".lazy.lua .neoconf.json .config/nvim/** .dir-locals.el .dir-locals-2.el .emacs "
         ".emacs.d/** .config/emacs/**",
-        unless=_SHIPPED,
-    ),
-    Row(
-        "Your CI runs this.",
-        ".github/workflows/** .github/actions/** .gitlab-ci.yml .gitlab/ci/** .circleci/** .ci/** "
-        ".buildkite/** .forgejo/workflows/** .gitea/workflows/** .woodpecker/** .woodpecker.y*ml "
-        ".travis.yml .drone.yml Jenkinsfile azure-pipelines.y*ml .azure-pipelines/** "
-        "bitbucket-pipelines.yml .cirrus.yml .cirrus.star appveyor.yml .appveyor.yml .builds/** "
-        ".semaphore/** .tekton/** .teamcity/** cloudbuild.y*ml buildspec.y*ml",
         unless=_SHIPPED,
     ),
     Row(
@@ -194,6 +212,7 @@ ALWAYS_ASKED = (
         ".cursor/** .cursorrules .gemini/** .hermes/** .openclaw/** .windsurf/** .mcp.json "
         "AGENTS.md AGENTS.override.md CLAUDE.md CLAUDE.local.md GEMINI.md "
         ".github/copilot-instructions.md",
+        unless=f"{_PACKAGED} vendor/*.*/*/*/**",
     ),
     Row(
         "Agents obey this.",
@@ -231,6 +250,8 @@ _PLAIN = (
 
 
 _UNREADABLE, _ALWAYS_ASKED = Table(UNREADABLE, backups=True), Table(ALWAYS_ASKED)
+_ONCE_SET_UP = Table(_PROJECT_SERVICES)
+_AT_ONCE = Table(row for row in ALWAYS_ASKED if row not in _PROJECT_SERVICES)
 _BYTECODE, _TOOL_CACHES = Table(BYTECODE), Table(TOOL_CACHES)
 
 
@@ -273,7 +294,16 @@ def always_asked(path: str) -> str | None:
     _, found, inside = f"/{path.lower()}/".partition("/.git/")
     if found and (not re.fullmatch(_PLAIN, inside[:-1], re.DOTALL) or "/.git/" in f"/{inside}"):
         return "Git runs or obeys this."
-    return None if found else _ALWAYS_ASKED.why(path)
+    if found:
+        return None
+    # A package may ship a listed file. But a listed folder stays so, whatever is named inside it.
+    above = (f"{path[: match.start()]}a" for match in re.finditer(_DEPENDENCIES, f"/{path}"))
+    return next(filter(None, map(_ALWAYS_ASKED.why, (path, *above))), None)
+
+
+def is_for_its_project_only(path: str) -> bool:
+    """Whether a listed path does nothing until its project is pushed, or is set up to use it."""
+    return bool(_ONCE_SET_UP.why(path)) and not _AT_ONCE.why(path)
 
 
 def is_bytecode(path: str) -> bool:

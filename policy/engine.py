@@ -221,13 +221,13 @@ class RuleEngine:
 
     def _unreadable(self, query: Query) -> _Reason | None:
         target = query.target
-        if isinstance(target, PathTarget):
+        if isinstance(target, PathTarget) and query.guard != builtin.COMMITTED:
             return self._unless_named(target, builtin.unreadable(target))
         return None
 
     def _always_asked(self, query: Query) -> _Reason | None:
         target = query.target
-        if query.guard == builtin.HARMLESS:
+        if query.guard in (builtin.HARMLESS, builtin.COMMITTED):
             return None
         if isinstance(target, PathTarget) and target.relative and self._action is not Action.READ:
             return self._unless_named(target, query.guard or builtin.why_always_asked(target))

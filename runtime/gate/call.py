@@ -22,7 +22,7 @@ from fumehood.sandbox import Report
 
 from .approval.answerer import Answerer
 from .judging.approved import unapproved
-from .judging.judge import Judgement, Verdicts, judge
+from .judging.judge import Judgement, Verdicts
 
 
 def longest_wait() -> float:
@@ -152,30 +152,19 @@ class Call:
 
     def judge(self, state: State, made: ChangeSet | Report) -> Judgement:
         """The files and commits of a call, by the policy and the workspace as they are now."""
-        from .judging.aliases import Aliases  # A call that changes nothing needs none of these.
-        from .judging.guards import Guards
-        from .judging.path_verdicts import PathVerdicts
+        from .judging.changes import judge_changes  # A call that changes nothing needs none of it.
 
-        changes = made.manifest.changes if isinstance(made, ChangeSet) else made.changes
         here = self.in_workspace(state)
-        policy, read_access, root = here.policy, here.read_access, self.workspace
-        layout = state.scanner.layout(root, read_access)
+        policy, root = here.policy, self.workspace
         obeyed = dict.fromkeys(
             (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
         )
         for notify in (file.notify for file in policy.files if file.notify):
             obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
-        guards = Guards(root, changes, layout, state.git, obeyed)
-        aliases = Aliases(root, layout, changes)
-        verdicts = PathVerdicts(policy, self.chain, read_access, guards, aliases, self.toolchain)
-        ungranted, ignored = partial(self.ungranted, state), partial(state.history.ignored, root)
-        judgement = judge(changes, verdicts, self.verdicts, ungranted, ignored)
-        if layout.git_folders or any(".git/" in change.path for change in changes):
-            from .judging.commits import judge_commits
-            from .judging.repositories import repositories
-
-            for repository in repositories(state, made, judgement.changes, layout.git_folders):
-                judge_commits(repository, judgement, verdicts, self.verdicts, ungranted)
+        ungranted = partial(self.ungranted, state)
+        judgement = judge_changes(
+            state, made, here, self.chain, obeyed, self.toolchain, self.verdicts, ungranted
+        )
         judgement.denials += unapproved(policy, self.chain) or self.broken_pin(policy)
         return judgement
 

@@ -10,7 +10,7 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 
-from fumehood.rollback.change import Change, Entry, Kind, Workspace, blob_id, is_file
+from fumehood.rollback.change import Change, Entry, Kind, Workspace, blob_id, entry_of, is_file
 from fumehood.rollback.files import open_file, same_bytes
 
 from ..errors import SandboxError
@@ -103,17 +103,31 @@ class _Checker:
             del report.folder_times[path]
 
     def check_stand_ins(self, repositories: Repositories) -> None:
-        """A stand-in is in the stage, and so counts as changed until it is shown not to be."""
-        report, intact = self._report, set()
+        """A stand-in is in the stage, and so counts as changed until it is shown not to be.
+
+        One that equals the host's file and changes with the index is an ordinary change, which
+        judging allows only if git has checked it out.
+        """
+        report, settled = self._report, set()
         folder = os.path.realpath(report.staged.root)
         for repository, hidden in repositories.items():
             for path, injected in hidden.stand_ins.items():
-                name = path_in(self._workspace, f"{repository.top}/{path}")
-                if _is_as_injected(f"{folder}/{name}", injected):
-                    intact.add(name)
+                name = path_in(self._workspace, host := f"{repository.top}/{path}")
+                place = f"{folder}/{name}"
+                if _is_as_injected(place, injected):
+                    settled.add(name)
+                elif self._has_new_index(repository) and (
+                    change := _as_change(name, host, place, injected)
+                ):
+                    settled.add(name)
+                    report.changes.append(change)
                 else:
                     report.hidden_changes.append(name)
-        report.hidden_changes = [path for path in report.hidden_changes if path not in intact]
+        report.hidden_changes = [path for path in report.hidden_changes if path not in settled]
+
+    def _has_new_index(self, repository: Repository) -> bool:
+        index = path_in(self._workspace, repository.index)
+        return any(change.path == index for change in self._report.changes)
 
     def unfit_indexes(self) -> None:
         """Take out what `stat_data.py` put in, or all of an index that the call left alone."""
@@ -291,6 +305,22 @@ def _is_as_injected(place: str, injected: InjectedFile) -> bool:
         return False
     same_mode = not (os.lstat(place).st_mode ^ injected.mode) & stat.S_IXUSR
     return same_mode and read_file(place, len(injected.data) + 1) == injected.data
+
+
+def _as_change(name: str, host: str, place: str, injected: InjectedFile) -> Change | None:
+    """What a call has done to a stand-in. None if the host's file is not the same as that."""
+    if os.path.realpath(place) != place or not _is_as_injected(host, injected):
+        return None
+    before = entry_of(os.lstat(host), host)
+    status = os.lstat(place) if os.path.lexists(place) else None
+    if status is None or stat.S_ISCHR(status.st_mode):  # An overlay's mark of a removed file.
+        return Change(name, before, None)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_SETTINGS:
+        return None
+    data = read_file(place, MAX_SETTINGS)
+    write(place, InjectedFile(data, status.st_mode, status.st_mtime_ns))  # No sandbox has it open.
+    after = Entry(Kind.FILE, status.st_mode & 0o777, "", len(data), status.st_mtime_ns)
+    return Change(name, before, after)
 
 
 def _changed_files(stage: Stage, area: StagingArea) -> Iterator[str]:

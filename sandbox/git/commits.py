@@ -2,7 +2,8 @@
 
 A commit is *known* if a ref or reflog led to it before the call. But a call can write any id into
 a remote-tracking ref or a reflog, and those are not judged, since a fetch must raise no question.
-So such ids are recorded, and make nothing known later.
+So such ids are recorded, and make nothing known later. So is each remote that a call adds, since
+the user's next fetch may take from it; and each repository with commits that were never judged.
 
 Guarantees: for every local ref that moves, each commit that is not known is compared with each of
 its parents; and what git cannot read, or is over a limit, fails the call.
@@ -25,6 +26,8 @@ from .refs import Refs, holds_refs, is_local, read_refs
 MAX_COMMITS, MAX_FILES = 100_000, 1_000_000
 _MAX_PARENTS_SEARCHED, _MAX_ALTERNATES = 200, 32
 _INDEX = r"((?:worktrees/[^/]+/)?)(index|sharedindex\.[0-9a-f]+)"
+_FETCHED = r"refs/remotes/|packed-refs|reftable/"
+_REMOTE = r"(?:logs/)?refs/(?:prefetch/)?remotes/([^/]+)/"
 
 
 class Committed(NamedTuple):
@@ -63,7 +66,12 @@ class CommitReader:
                 file.writelines(line + b"\n" for line in lines if line.startswith(b"/"))
 
     def changes(self) -> list[Committed]:
-        if not self._is_new:  # No object of a new repository can stand in for an older one.
+        is_clone = self._is_new and any(re.match(_FETCHED, name) for name in self._changed)
+        # A clone is judged only as its branches end up, and `shallow` can hide a commit's parent.
+        if is_clone or self._changed.get("shallow"):
+            self._remember({self._mark()})
+        self._remember({self._mark(name) for name in self._added_remotes()})
+        if not is_clone:  # No object of a clone can stand in for one that is trusted.
             written = {name: file for name, file in self._changed.items() if file}
             verify_objects(self.reader, self._common, written)
         edges = self._edges() if any(map(holds_refs, self._changed)) else []
@@ -75,6 +83,40 @@ class CommitReader:
         if len(found) > MAX_FILES:
             raise _too_much(f"{MAX_FILES:,} changed files")
         return found
+
+    @property
+    def is_trustworthy(self) -> bool:
+        """Whether all that a known commit leads to was judged, or came from outside any sandbox."""
+        return not self._is_new and self._mark() not in self._unjudged
+
+    def head(self, start: str) -> str:
+        """A working tree's commit after the call, if any. `start` is its place in the folder."""
+        heads = (value for ref, value in self._refs[1] if ref == f"{start}HEAD")
+        ranked = sorted(heads, key=lambda value: (f"{start}HEAD", value) in self._refs[0])
+        return self._commits.get(ranked[0], "") if ranked else ""
+
+    def _mark(self, remote: str = "") -> str:
+        """What stands in the record for this repository, or for one of its remotes."""
+        return self.reader.id_of("mark", os.fsencode(f"{self._common}\0{remote}"))
+
+    def _added_remotes(self) -> set[str]:
+        def remotes(file: str) -> set[str]:
+            command = ("config", "--no-includes", "--file", "-", "--list", "--name-only")
+            keys = self.reader.run(*command, feed=read_file(file, MAX_SETTINGS)) or b""
+            return set(re.findall(r"(?m)^remote\.(.+)\.url$", os.fsdecode(keys)))
+
+        found = set()
+        for name, file in self._changed.items():
+            if file and os.path.basename(name) in ("config", "config.worktree"):
+                found |= remotes(file) - remotes(f"{self._common}/{name}")
+        return found
+
+    def _remember(self, words: set[str]) -> None:
+        if words and (words := words - self._unjudged):
+            with open(self._record, "ab", buffering=0) as file:
+                file.write(b"\n" + as_lines(sorted(words)))
+                os.fsync(file.fileno())
+            self._unjudged.update(words)
 
     @cached_property
     def _refs(self) -> tuple[Refs, Refs]:
@@ -91,9 +133,12 @@ class CommitReader:
 
     @cached_property
     def _known(self) -> set[str]:
+        remotes = {name: re.match(_REMOTE, name) for name, _ in self._refs[0]}
+        added = {n for n, m in remotes.items() if m and self._mark(m[1]) in self._unjudged}
         ids = (
             value
             for name, value in self._refs[0]
+            if name not in added and not (added and _is_tag(name))  # Tags come with a fetch.
             if value not in self._unjudged or (is_local(name) and not _is_tag(name))
             if is_local(name) or not name.endswith("_HEAD")
         )
@@ -153,10 +198,7 @@ class CommitReader:
             raise _too_much(f"{MAX_COMMITS:,} refs")
         commits = {value: self._commits.get(value) for value in ids}
         unseen = self._walk(set(filter(None, commits.values())), self._known | judged)
-        if ids := {value for value, commit in commits.items() if not commit or commit in unseen}:
-            with open(self._record, "ab", buffering=0) as file:
-                file.write(b"\n" + as_lines(sorted(ids)))
-                os.fsync(file.fileno())
+        self._remember({i for i, commit in commits.items() if not commit or commit in unseen})
 
     def _walk(self, tips: Collection[str], known: Collection[str]) -> dict[str, list[str]]:
         """The commits that `tips` lead to and `known` do not, each with its parents."""
@@ -192,9 +234,7 @@ class CommitReader:
         index = read_index(self._changed.get(name, host) or "")
         if (now := self._entries(start, index, self._changed)) is None:
             raise SandboxError(f"the call left git's {name} unreadable to git")
-        heads = (value for ref, value in self._refs[1] if ref == f"{start}HEAD")
-        ranked = sorted(heads, key=lambda value: (f"{start}HEAD", value) in self._refs[0])
-        head = self._commits.get(ranked[0], "") if ranked else ""
+        head = self.head(start)
         old = {path: blob for path, blob, stage in map(_entry, was - now) if stage == 0}
         new = [*map(_entry, now - was)]
         found = [Difference(path, old.get(path), blob) for path, blob, stage in new if stage != 1]

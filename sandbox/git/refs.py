@@ -18,7 +18,20 @@ Refs = set[tuple[str, str]]
 _MAX_BYTES = 256 << 20
 _MAX_SYMBOLIC = 5
 _WORKTREE = r"(?:worktrees/[^/]+/)?"
-_HOLDS_REFS = rf"packed-refs|{_WORKTREE}(?:(?!FETCH_)[A-Z_]*HEAD|(?:refs|logs|reftable)/.+)"
+# The commits of a rebase or the like that is under way. To go on or to abort checks them out.
+_TODO = r"rebase-merge/git-rebase-todo|sequencer/todo"
+_PLANNED = (
+    rf"{_TODO}|rebase-(?:merge|apply)/(?:onto|orig-head|autostash|squash-onto|update-refs)"
+    r"|rebase-apply/(?:\d+|rebasing)|sequencer/head|BISECT_START|MERGE_AUTOSTASH"
+)
+_STEP = (
+    rb"(?m)^[^\S\n]*(?:(?:p|pick|revert|r|reword|e|edit|s|squash|f|fixup)(?: -[cC])? +(\w+)"
+    rb"|(?:t|reset|m|merge) ((?:(?! #).)*))"
+)
+_HOLDS_REFS = (
+    rf"packed-refs|{_WORKTREE}(?:(?!FETCH_)[A-Z_]*HEAD|(?:refs|logs|reftable)/.+|{_PLANNED})"
+)
+_FOLDERS = {"refs", "logs", "reftable", "worktrees", "rebase-merge", "rebase-apply", "sequencer"}
 _NO_OBJECT = b"f" * 40
 _ID = rb"[0-9a-fA-F]{40,64}"
 
@@ -32,7 +45,8 @@ def is_local(name: str) -> bool:
     name = re.sub(f"^{_WORKTREE}", "", name)
     is_fetched = name.startswith(("refs/remotes/", "refs/prefetch/"))
     is_own = name.startswith("refs/") and not is_fetched
-    return is_own or name in ("HEAD", "MERGE_HEAD", "logs/refs/stash")
+    is_planned = re.fullmatch(_PLANNED, name) is not None
+    return is_own or is_planned or name in ("HEAD", "MERGE_HEAD", "logs/refs/stash")
 
 
 def read_refs(
@@ -55,7 +69,7 @@ def _ref_files(common: str) -> Iterator[str]:
     for folder, folders, files in os.walk(common):
         start = f"{folder}/"[len(common) + 1 :]
         if re.fullmatch(_WORKTREE, start):
-            folders[:] = set(folders) & {"refs", "logs", "reftable", "worktrees"}
+            folders[:] = set(folders) & _FOLDERS
         yield from filter(holds_refs, (start + name for name in files))
 
 
@@ -75,6 +89,11 @@ def _parsed(reader: GitReader, texts: Mapping[str, bytes]) -> Refs:
             ids[name] = {
                 i for pair in re.findall(rb"(?m)^(%s) (%s)" % (_ID, _ID), text) for i in pair
             }
+        elif re.fullmatch(_TODO, own):
+            ids[name] = set(_in_todo(text))
+        elif re.fullmatch(r"rebase-apply/\d+", own):  # `git am` takes a patch, and no commit.
+            is_rebase = f"{start}rebase-apply/rebasing" in texts
+            ids[name] = set(re.findall(rb"\AFrom (%s)" % _ID, text) if is_rebase else ())
         elif text.startswith(b"ref:"):
             symbolic[name] = os.fsdecode(text[4:].partition(b"\0")[0].strip())
         elif not own.startswith("reftable/"):
@@ -90,6 +109,13 @@ def _parsed(reader: GitReader, texts: Mapping[str, bytes]) -> Refs:
             found.update((name, value) for value in values)
             target = symbolic.get(target, "")
     return {(name, value.decode().lower()) for name, value in found if value.strip(b"0")}
+
+
+def _in_todo(text: bytes) -> Iterator[bytes]:
+    """The ids, also short ones. A word after `reset` or `merge` may be a label instead."""
+    for commit, words in re.findall(_STEP, text):
+        yield from re.findall(rb"\A[0-9a-fA-F]{4,64}\Z", commit)
+        yield from re.findall(rb"(?<!\S)[0-9a-fA-F]{7,64}(?!\S)", words)
 
 
 def _in_reftable(

@@ -68,8 +68,8 @@ def _apply_or_hold(
     with history.lock(call.workspace):
         changes = _freeze(state, report, judgement.changes)
         try:
-            if not report.is_private and any(".git/" in c.path for c in judgement.changes):
-                # Another sandbox could have changed a staged ref or index since it was read.
+            if not report.is_private and judgement.rests_on_content:
+                # Another sandbox could have changed a staged file since it was read.
                 stored = call.judge(state, changes)
                 if stored.denials:
                     history.drop(changes.digest)

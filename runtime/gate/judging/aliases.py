@@ -33,7 +33,7 @@ class Aliases:
             self._ends[folder] = [os.path.join(folder, ".git")]
         for link in layout.links:
             if not _IN_PACKAGES.search(link):
-                end, way = _follow(f"{root}/{link}", root, {})
+                end, way = follow(f"{root}/{link}", root, {})
                 if end is not None and within(end, root):
                     self._ends.setdefault(end[len(root) + 1 :], []).append(link)
                 for step in way[(root + "/" + link).count("/") :]:
@@ -68,10 +68,10 @@ class Aliases:
     def leads_to(self, change: Change) -> str | None:
         """Where a new link leads once all the changes have landed; None if it has no end."""
         after = ChainMap({change.path: change.after}, self._after)  # A commit's is in no file.
-        return _follow(f"{self._root}/{change.path}", self._root, after)[0]
+        return follow(f"{self._root}/{change.path}", self._root, after)[0]
 
 
-def _follow(
+def follow(
     path: str, root: str, changed: Mapping[str, Entry | None]
 ) -> tuple[str | None, list[str]]:
     """Where an absolute path ends, and every place on the way."""

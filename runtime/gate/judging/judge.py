@@ -64,8 +64,8 @@ _MOVED_TO_CACHE = 'built-in  "It was moved to the name of a cache, and caches ar
 
 Ungranted = Callable[[list[Item]], list[Item]]
 """Leaves out the items that a grant covers."""
-Ignored = Callable[[list[str]], set[str]]
-"""Gives those of the paths that git ignores."""
+NoLosses = Callable[[list[str]], set[str]]
+"""Gives those of the deleted files that are build output, or that git still has."""
 
 
 @dataclass(slots=True)
@@ -78,6 +78,8 @@ class Judgement:
     asks: list[Item] = field(default_factory=list)
     dropped_times: list[str] = field(default_factory=list)
     """The paths whose new time is left out, since it is not allowed."""
+    rests_on_content: bool = False
+    """It holds only for the very content that was read from the stage."""
 
     def add(self, decision: Decision) -> None:
         if decision.verdict is Verdict.DENY:
@@ -98,7 +100,7 @@ def judge(
     verdicts: "PathVerdicts",
     met: Verdicts,
     ungranted: Ungranted,
-    ignored: Ignored,
+    no_losses: NoLosses,
 ) -> Judgement:
     alike: dict[Hashable, list[Change]] = defaultdict(list)
     times, others = list[Change](), list[Change]()
@@ -113,7 +115,9 @@ def judge(
     plain = [change for group in alike.values() for change in group]
     deleted = [change for change in plain if not change.after]
     deleted += [c for c in others if not (c.after or is_folder(c.before) or _is_cache(c.path))]
-    deletions = len(deleted) if len(deleted) <= BULK_DELETE else _losses(deleted, changes, ignored)
+    deletions = (
+        len(deleted) if len(deleted) <= BULK_DELETE else _losses(deleted, changes, no_losses)
+    )
     judgement = Judgement(plain)
     for group in alike.values():
         for decision in verdicts.on(group[0], deletions, has_content=False):
@@ -130,7 +134,7 @@ def judge(
     return judgement
 
 
-def _losses(deleted: list[Change], changes: Sequence[Change], ignored: Ignored) -> int:
+def _losses(deleted: list[Change], changes: Sequence[Change], no_losses: NoLosses) -> int:
     """How many deletions a person would mind: not those of a renamed file, or of build output."""
     made = Counter((c.after.size, c.after.mtime_ns) for c in changes if c.after and not c.before)
     gone = []
@@ -139,7 +143,7 @@ def _losses(deleted: list[Change], changes: Sequence[Change], ignored: Ignored) 
             made[mark] -= 1
         else:
             gone.append(path)
-    return len(gone) if len(gone) <= BULK_DELETE else len(set(gone) - ignored(gone))
+    return len(gone) if len(gone) <= BULK_DELETE else len(set(gone) - no_losses(gone))
 
 
 def _judge_singly(

@@ -14,11 +14,13 @@ from fumehood.policy import (
     Verdict,
     always_asked,
 )
+from fumehood.policy.builtin import COMMITTED
 from fumehood.rollback import Change, Kind, ancestors_of, is_folder
 from fumehood.sandbox import SYSTEM_FOLDERS, within
 
 from .aliases import MAX_NAMES, Aliases, is_link
 from .guards import Guards
+from .harmless.exemptions import Exemptions
 
 _ON_PURPOSE = (Basis.DENY, Basis.ASK, Basis.BUILT_IN)
 
@@ -33,10 +35,12 @@ class PathVerdicts:
         read_access: ReadAccess,
         guards: Guards,
         aliases: Aliases,
+        exemptions: Exemptions,
         toolchain: Sequence[str],
     ) -> None:
         self.policy, self.chain, self.read_access = policy, chain, read_access
         self.guards, self.aliases, self.toolchain = guards, aliases, toolchain
+        self._exemptions = exemptions
         self._classes = PathClasses(policy, chain)
         self._folders: dict[str, tuple[bool, bool]] = {}
         self._known: dict[Hashable, list[Decision]] = {}
@@ -73,8 +77,9 @@ class PathVerdicts:
     def decide(self, change: Change, deletions: int, *, has_content: bool) -> list[Decision]:
         before, after, root = change.before, change.after, self.policy.context.workspace
         names = [change.path, *self.aliases.of(change)]
+        exempt = {name: self._exemptions.of(name, change) for name in names}
         for name in names if before and not is_folder(before) else ():
-            if self.read_access.hides(
+            if exempt[name] != COMMITTED and self.read_access.hides(
                 f"{root}/{name}", is_folder=False, on_purpose=name != change.path
             ):
                 read = self.read_access.decide(f"{root}/{name}")
@@ -98,7 +103,9 @@ class PathVerdicts:
                     action,
                     name,
                     is_folder=is_folder(entry),
-                    guard=self.guards.why(name) or (of_link if name == change.path else None),
+                    guard=self.guards.why(name)
+                    or (of_link if name == change.path else None)
+                    or exempt[name],
                     deletions=deletions,
                 )
                 for name in names

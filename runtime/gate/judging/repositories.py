@@ -1,7 +1,6 @@
 """The git folders that a call has changed, each with what is new in its commits and its index."""
 
 import contextlib
-import itertools
 import os
 import re
 import stat
@@ -21,16 +20,19 @@ from fumehood.rollback import (
     is_folder,
 )
 from fumehood.runtime.state.state import State
-from fumehood.sandbox import Report, Repository, Scratch, read_file, top_of
+from fumehood.sandbox import Report, Repository, read_file, top_of
 from fumehood.sandbox.git.commits import CommitReader, Committed
 from fumehood.sandbox.git.index import Blob
 from fumehood.sandbox.git.layout import MAX_SETTINGS, working_trees
+
+from .harmless.files import locator
 
 UNJUDGED = "unjudged-commits"
 _MAX_HASHED, _MAX_LINK = 64 << 20, 4096
 _GIT_FILE = (
     r"(?:worktrees/[^/]+/)?(?:[A-Z_]*HEAD|index|sharedindex\..*|packed-refs|shallow|config"
-    r"|(?:refs|logs|reftable|objects)/.+)"
+    r"|(?:refs|logs|reftable|objects|rebase-merge|rebase-apply|sequencer)/.+"
+    r"|BISECT_START|MERGE_AUTOSTASH|config\.worktree)"
 )
 
 
@@ -102,15 +104,23 @@ class ChangedRepository:
 
 
 def repositories(
-    state: State, made: ChangeSet | Report, changes: Sequence[Change], git_folders: Collection[str]
+    state: State,
+    made: ChangeSet | Report,
+    changes: Sequence[Change],
+    git_folders: Collection[str],
+    also: Collection[str] = (),
 ) -> Iterator[ChangedRepository]:
-    """Each lasts until the next is asked for. `git_folders` has those not called `.git`."""
+    """Each lasts until the next is asked for. `git_folders` has those not called `.git`.
+
+    Those in `also` are opened even if the call leaves them alone, or removes them.
+    """
     workspace = made.manifest.workspace if isinstance(made, ChangeSet) else made.workspace
     files = {change.path: change for change in changes}
     own = Repository.at(top_of(workspace.root) or workspace.root)
     with contextlib.ExitStack() as stack:
-        locate = _locator(state, made, stack)
-        for folder, inside in _by_git_folder(workspace, files, git_folders).items():
+        locate = locator(state, made, stack)
+        folders: dict[str, dict[str, Change]] = {folder: {} for folder in also}
+        for folder, inside in (folders | _by_git_folder(workspace, files, git_folders)).items():
             common = workspace.locate(f"{folder}/").rstrip("/")
             changed = {name: locate(c) if is_file(c.after) else None for name, c in inside.items()}
             settings = read_file(changed.get("config") or f"{common}/config", MAX_SETTINGS)
@@ -155,22 +165,3 @@ def _by_git_folder(
                     found[folder][name] = change
     removed = {path for path, change in files.items() if not is_folder(change.after)}
     return {folder: inside for folder, inside in found.items() if folder not in removed}
-
-
-def _locator(
-    state: State, made: ChangeSet | Report, stack: contextlib.ExitStack
-) -> Callable[[Change], str]:
-    """Gives a file with a change's new content."""
-    if not isinstance(made, ChangeSet):
-        return lambda change: made.staged.locate(change.path)
-    scratch = stack.enter_context(contextlib.closing(Scratch(state.folder / "scratch")))
-    numbers = itertools.count()
-
-    @cache
-    def copied(change: Change) -> str:
-        assert change.after
-        with open(place := f"{scratch.path}/{next(numbers)}", "wb") as file:
-            file.writelines(state.history.content(made, change.path, change.after))
-        return place
-
-    return copied

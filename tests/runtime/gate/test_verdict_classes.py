@@ -1,11 +1,12 @@
 """Sharing one verdict among many paths gives each the verdict that it would get alone."""
 
 import os
+from types import SimpleNamespace
 
 from hypothesis import Phase, given, settings, strategies as st
 
 from fumehood.policy import builtin
-from fumehood.rollback import Change, Entry, Kind
+from fumehood.rollback import Change, Entry, Kind, Workspace
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.judging.path_verdicts import PathVerdicts
 
@@ -32,7 +33,9 @@ def test_a_shared_verdict_equals_the_paths_own(hood, monkeypatch):
 
     def judged(policy, some):
         gate = hood.conversation(policy=policy)._gate
-        found = Call("id", "", gate.root, gate.chain(), gate.policies).judge(state, some)
+        files = Workspace(gate.root)
+        report = SimpleNamespace(workspace=files, staged=files, changes=some)
+        found = Call("id", "", gate.root, gate.chain(), gate.policies).judge(state, report)
         return found.changes, found.denials, found.asks
 
     @settings(max_examples=25, phases=[Phase.generate])

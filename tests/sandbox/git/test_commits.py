@@ -214,10 +214,12 @@ def test_making_and_removing_repositories_asks_only_about_their_files(hood):
         "rm -rf whole",
     ):
         result = conversation.call(script)
-        assert result.outcome == "held", (script, result.summary(), result.stderr)
-        (question,) = hood.records().questions()
-        assert [i.target for i in question.items if ".git" not in i.target] == [], script
-        assert (result.status, hood.records().allow(question.id).outcome) == (0, "applied")
+        assert result.status == 0, (script, result.summary(), result.stderr)
+        questions = hood.records().questions()
+        asked = [item.target for question in questions for item in question.items]
+        assert asked == ["shared/.git/objects/info/alternates"] * ("--shared" in script), script
+        for question in questions:
+            assert hood.records().allow(question.id).outcome == "applied"
 
 
 def test_a_ref_that_another_sandbox_could_still_change_is_judged_as_stored(hood, monkeypatch):

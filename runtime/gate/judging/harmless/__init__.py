@@ -1,0 +1,1 @@
+"""Changes to paths on a built-in list that are harmless, judged by what they mean."""
