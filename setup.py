@@ -1,4 +1,4 @@
-"""Builds three small C programs. None is a Python module.
+"""Builds four small C programs. None is a Python module.
 
 Without a C compiler the install still succeeds: calls then use the mirror stage, and the Docker
 backend says what it lacks.
@@ -40,6 +40,9 @@ setup(
             "sandbox/bubblewrap/mount_overlay.c",
             [],
             ["-s"],
+        ),
+        program(
+            "fumehood.sandbox.bubblewrap._supervisor", "sandbox/bubblewrap/supervisor.c", [], ["-s"]
         ),
         program("fumehood.sandbox.docker._init", "sandbox/docker/init/*.c", [], ["-static", "-s"]),
     ],

@@ -26,6 +26,14 @@ def _check(status: int) -> None:
         raise OSError(number, os.strerror(number))
 
 
+def tee(source: int, target: int, most: int) -> int:
+    """Copy what waits in one pipe to another, and consume none of it. It never blocks."""
+    ctypes, libc = _c()
+    count = int(libc.tee(source, target, ctypes.c_size_t(most), os.SPLICE_F_NONBLOCK))
+    _check(min(count, 0))
+    return count
+
+
 def birth_time(path: str) -> int | None:
     """In nanoseconds. None if there is no such file, or its file system keeps no such time."""
     ctypes, libc = _c()

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import field
 from typing import Any, Protocol
 
@@ -28,10 +29,25 @@ class Termination:
     not_found: bool = False
     left_running: bool = False
     limit: Stop | None = None
-    unread: int = 0
-    """How much of its input the command did not take."""
     rest: tuple[bytes, bytes] = (b"", b"")
     """Output and error output that follow what its pipes still hold."""
+
+
+class Job(Protocol):
+    """A sandbox's command, as something that stops and is continued."""
+
+    fd: int
+    """Readable when `stop_signal` has an answer."""
+    starts_in_foreground: bool | None
+    """Set before the command begins, if it is to be a job at all."""
+
+    def stop_signal(self) -> int | None:
+        """What has stopped the command, or 0. None if no more will be told."""
+
+    def resume(self, in_foreground: bool) -> None: ...
+
+    def frozen(self) -> AbstractContextManager[Callable[[], bool]]:
+        """No process runs meanwhile. The function tells, at the end, whether that has held."""
 
 
 class Sandbox(Protocol):
@@ -39,6 +55,7 @@ class Sandbox(Protocol):
 
     pipes: Pipes
     listeners: Listeners
+    job: Job
     fd: int
     """Readable once the command has ended."""
 
@@ -56,6 +73,9 @@ class Sandbox(Protocol):
 
     def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
         """Connect to that port of its loopback address. For a server, from another thread."""
+
+    def input_taken(self, written: int) -> int:
+        """How many bytes the command has read, of so many written to `pipes.input`."""
 
     def signal(self, number: int) -> None: ...
 

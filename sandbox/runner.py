@@ -159,7 +159,7 @@ class Runner:
                     stack.callback(running.close)
                     spec.server(running)
 
-            return relay.run(begin)
+            return relay.run(begin, watchdog.uncounted)
 
     def _obtain(
         self, spec: Spec, view: View, factory: Factory, plan_for: Callable[..., MountPlan]

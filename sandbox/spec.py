@@ -144,6 +144,21 @@ class Signals:
         os.close(self._writer)
 
 
+class ShellJob(Protocol):
+    """fumehood's own place among a shell's jobs, which the command is to share."""
+
+    def controlled(self) -> AbstractContextManager[object]:
+        """Meanwhile SIGTSTP goes to the command's `Signals`, and the terminal cannot stop us."""
+
+    def in_foreground(self) -> bool:
+        """Whether stdin may be read."""
+
+    def take_terminal(self) -> None: ...
+
+    def suspend(self, number: int, *, whole_group: bool) -> None:
+        """Give the terminal back, and stop by that signal. Returns when we are continued."""
+
+
 def _discard(_output: bytes) -> None:
     pass
 
@@ -166,6 +181,7 @@ class Streams:
     """Gives what to pass on of stdin. It is told whether the command reads a line without echo."""
     on_quiet: Callable[[], object] | None = None
     """Called when the command has written nothing for a moment."""
+    job: ShellJob | None = None
 
 
 class Stop(StrEnum):

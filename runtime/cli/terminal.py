@@ -4,9 +4,8 @@ import contextlib
 import os
 import select
 import signal
-import termios
-import tty
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from fumehood.approvals import Answer, Question
 from fumehood.credentials import SEALED, AskPassword
@@ -16,19 +15,12 @@ from fumehood.runtime.state.state import places
 from fumehood.sandbox import Signals, Streams
 
 from .escape_filter import EscapeFilter
+from .shell_job import TerminalJob, handling, is_foreground_tty, is_job
 
 _FORWARDED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH),
 )
-
-
-def _is_foreground_tty(fd: int) -> bool:
-    """Whether this is a terminal that we may read: a background job may not."""
-    try:
-        return os.isatty(fd) and os.tcgetpgrp(fd) == os.getpgrp()
-    except OSError:  # It is not our controlling terminal, so job control does not apply.
-        return True
 
 
 def prompt() -> Ask | None:
@@ -39,7 +31,7 @@ def prompt() -> Ask | None:
         fd = os.open("/dev/tty", os.O_RDWR)
     except OSError:
         fd = 0
-    if not _is_foreground_tty(fd):
+    if not is_foreground_tty(fd):
         return None
 
     def ask(
@@ -47,7 +39,8 @@ def prompt() -> Ask | None:
     ) -> Answer | None:
         from fumehood.approvals.prompt import Prompt
 
-        return Prompt(fd).ask(question, lines, is_waiting)
+        # It may have been put in the background since.
+        return Prompt(fd).ask(question, lines, is_waiting) if is_foreground_tty(fd) else None
 
     return ask
 
@@ -56,7 +49,8 @@ def password_prompt() -> AskPassword | None:
     def ask(is_new: bool) -> str:
         from .password import ask_password
 
-        return ask_password(places(None)[0], is_new)
+        is_background = os.isatty(0) and not is_foreground_tty(0)
+        return "" if is_background else ask_password(places(None)[0], is_new)
 
     return ask if prompt() else None
 
@@ -75,43 +69,38 @@ def relayed_streams() -> Iterator[Streams]:
     """Relay our standard streams and signals, so the command behaves as if run directly."""
     screen, signals = EscapeFilter(), Signals()
     terminals = [fd for fd in (1, 2) if os.isatty(fd)]
-    pty = _is_foreground_tty(0) and 1 in terminals
+    pty = os.isatty(0) and 1 in terminals
 
     def sink(fd: int) -> Callable[[bytes], None]:
         return lambda data: write_all(fd, screen.feed(data) if fd in terminals else data)
 
+    def reset_screen() -> None:
+        if terminals:
+            write_all(terminals[0], screen.close())
+
+    job = TerminalJob(signals, reset_screen, pty=pty)
+
     @contextlib.contextmanager
     def during() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for number in _FORWARDED:
-                if signal.getsignal(number) is not signal.SIG_IGN:
-                    earlier = signal.signal(number, lambda number, _: signals.send(number))
-                    stack.callback(signal.signal, number, earlier)
-            if pty:
-                stack.callback(
-                    _ignoring_hangup, termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0)
-                )
-                tty.setraw(0, termios.TCSANOW)
-            if terminals:
-                stack.callback(lambda: _ignoring_hangup(write_all, terminals[0], screen.close()))
-            yield
+        with handling(dict.fromkeys(_FORWARDED, lambda number, _: signals.send(number))):
+            job.take_terminal()
+            try:
+                yield
+            finally:
+                job.release_terminal()
 
     merged = os.path.sameopenfile(1, 2)
     with contextlib.closing(signals), contextlib.ExitStack() as stack:
-        stdin: bytes | int = b"" if os.isatty(0) and not _is_foreground_tty(0) else 0
+        stdin = 0
         # In `exec ... | less` there is a second reader, so reads must not block.
-        if _is_foreground_tty(0):
+        if os.isatty(0):
             with contextlib.suppress(OSError):
                 stdin = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
                 stack.callback(os.close, stdin)
         streams = Streams(sink(1), sink(2), stdin, pty, merged, signals, during)
-        if stdin != b"" and os.isatty(0) and ((folder := places(None)[0]) / SEALED).exists():
+        streams = replace(streams, job=job if is_job() else None)
+        if os.isatty(0) and ((folder := places(None)[0]) / SEALED).exists():
             from .password import guarded
 
             streams = stack.enter_context(guarded(streams, folder))
         yield streams
-
-
-def _ignoring_hangup(action: Callable[..., object], *arguments: object) -> None:
-    with contextlib.suppress(OSError, termios.error):  # The terminal may have been hung up.
-        action(*arguments)

@@ -12,18 +12,23 @@ import signal
 import socket
 import struct
 from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
 
 from ..errors import SetupError
 from ..process.pipes import is_readable
+from ..spec import RUNTIME
 
 # Runs in the sandbox. Descriptor 3 is its control socket, and 4 is the command's standard error,
 # kept apart from bubblewrap's; 8 is a file that will hold the command and its variables. It says
 # S when the sandbox is ready, N for no such command, and L if processes are left over. A server
-# `lingers`: after a command that succeeded, it waits for those.
+# `lingers`: after a command that succeeded, it waits for those. If supervisor.c was built, that
+# takes over once the command is found.
 _STARTER = """
 printf S >&3; read -r fumehood <&3 || exit 125
 . /proc/self/fd/8; exec 8<&-
 command -v -- "$1" >/dev/null || { printf N >&3; exit 127; }
+[ -z "$fumehood_by" ] || exec "$fumehood_by" "$fumehood_job" "$fumehood_lingers" "$@"
 trap : HUP INT QUIT TERM USR1 USR2
 (exec "$@" 2>&4 3>&- 4>&-)
 fumehood=$?
@@ -40,7 +45,16 @@ _ISOLATION = (
 _INFO, _ARGUMENTS, _SECCOMP, _FIRST_FILE = 5, 6, 7, 9
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _SETUP_SECONDS = 120
+_MOST_READS = 16
 _CREDENTIALS = struct.Struct("iII")
+_SUPERVISOR = f"{RUNTIME}/supervisor"
+_JOB_MODES = {None: "none", True: "fg", False: "bg"}
+
+
+@cache
+def _built_supervisor() -> str | None:
+    built = map(str, Path(__file__).parent.glob("_supervisor*.so"))
+    return next((path for path in built if os.access(path, os.X_OK)), None)
 
 
 def _memory_file(data: bytes) -> int:
@@ -64,6 +78,8 @@ class BubblewrapProcess:
         options = [*_ISOLATION, "--info-fd", str(_INFO), "--seccomp", str(_SECCOMP)]
         for number, path in enumerate(files, _FIRST_FILE):
             options += ["--file", str(number), path]
+        if supervisor := _built_supervisor():
+            options += ["--ro-bind", supervisor, _SUPERVISOR]
         encoded = os.fsencode("\0".join((*options, *arguments, "")))
         # On a pty of its own, the command needs it as its controlling terminal.
         starter = ["setsid", "-c"] if os.isatty(stdio[0]) else []
@@ -71,6 +87,7 @@ class BubblewrapProcess:
 
         self._control, their_control = socket.socketpair()
         self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self.control_fd, self._said = self._control.fileno(), b""
         self._errors, their_errors = os.pipe()
         self._info, their_info = os.pipe()
         data = [_memory_file(part) for part in (encoded, seccomp, b"", *files.values())]
@@ -110,14 +127,39 @@ class BubblewrapProcess:
         return int(_CREDENTIALS.unpack(sender[0][2])[0])
 
     def release(
-        self, argv: Sequence[str], environment: Mapping[str, str], *, lingers: bool
+        self,
+        argv: Sequence[str],
+        environment: Mapping[str, str],
+        *,
+        lingers: bool,
+        in_foreground: bool | None,
     ) -> None:
+        """`in_foreground` is None for a command that is no job."""
         variables = shlex.join(f"{name}={value}" for name, value in environment.items())
         with open(self._command, "wb", closefd=False) as file:
             file.write(os.fsencode(f"command export {variables}\nset -- {shlex.join(argv)}\n"))
             if lingers:
                 file.write(b"fumehood_lingers=yes\n")
+            if _built_supervisor():
+                mode = _JOB_MODES[in_foreground]
+                file.write(f"fumehood_by={_SUPERVISOR} fumehood_job={mode}\n".encode())
         self._control.send(b"\n")
+        self._control.setblocking(False)
+
+    def order(self, letter: bytes) -> None:
+        """To the supervisor, which may be dead or stopped."""
+        if _built_supervisor():
+            with contextlib.suppress(OSError):
+                self._control.send(letter, socket.MSG_NOSIGNAL)
+
+    def stop_signal(self) -> int | None:
+        """Read what the supervisor has said: a signal, 0 for none, or None once it is gone."""
+        try:
+            said = self._control.recv(16)
+        except OSError:
+            return None
+        self._said = bytes(letter for letter in b"NL" if letter in self._said + said)
+        return (said[-1] if said[-1] < signal.NSIG else 0) if said else None
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -131,14 +173,15 @@ class BubblewrapProcess:
             is_readable(self._init, None)
         elif self._outer is not None:
             os.kill(self._outer, signal.SIGKILL)
-        status, said = 0, b""
+        status = 0
         if self._outer is not None:
             status = os.waitstatus_to_exitcode(os.waitpid(self._outer, 0)[1])
             self._outer = None
             self._control.setblocking(False)
-            with contextlib.suppress(OSError):
-                said = self._control.recv(16)
-        return status if status >= 0 else 128 - status, said
+            for _ in range(_MOST_READS):
+                if self.stop_signal() is None:
+                    break
+        return status if status >= 0 else 128 - status, self._said
 
     def close(self) -> None:
         self.finish()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fumehood.rollback.files import file_time
 
-from ..backend import Termination
+from ..backend import Job, Termination
 from ..egress.addresses import CONNECT_SECONDS, DNS, LOCAL, MAX_LISTENERS, listening_ports
 from ..egress.listeners import Listeners
 from ..errors import SandboxError
@@ -22,6 +22,7 @@ from ..stage.area import StagingArea
 from ..stage.outside import HostFolder, find_writes, given_paths, in_memory, uncovered
 from ..view.opens import Opens, OpenWatcher
 from .cgroup import Cgroup, ParentCgroup
+from .job import BubblewrapJob
 from .meter import Meter
 from .process import BubblewrapProcess
 
@@ -94,6 +95,7 @@ class BubblewrapSandbox:
                 self._process = process = start(self.pipes.hand_over())
                 stack.callback(process.close)
             self.fd = process.fd
+            self.job: Job = BubblewrapJob(process)
             process.await_namespaces()
             kinds = [socket.SOCK_DGRAM if a == DNS else socket.SOCK_STREAM for a in plan.listeners]
             try:  # The sandbox need not be set up yet, so this takes none of the call's time.
@@ -135,7 +137,12 @@ class BubblewrapSandbox:
         self._open_watcher.watch(f"/proc/{self._process.pid}/root", watched, self._opens)
         self._given, self._began_ns = given_paths(self._area.plan, spec), file_time()
         self._meter.start()
-        self._process.release(spec.argv, environment, lingers=spec.server is not None)
+        self._process.release(
+            spec.argv,
+            environment,
+            lingers=spec.server is not None,
+            in_foreground=self.job.starts_in_foreground,
+        )
 
     def opens(self) -> Opens:
         self._open_watcher.drain()
@@ -160,6 +167,9 @@ class BubblewrapSandbox:
             stack.pop_all()
         return made
 
+    def input_taken(self, written: int) -> int:
+        return written - self.pipes.unread()
+
     def signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
             terminal = self.pipes.terminal
@@ -182,7 +192,6 @@ class BubblewrapSandbox:
                 not_found=said == b"N" and status == 127,
                 left_running=b"L" in said,
                 limit=self._cgroup.passed() or self._meter.passed_disk(),
-                unread=self.pipes.unread(),
             )
         return self._ending
 

@@ -18,7 +18,18 @@ from dataclasses import dataclass, field
 from ..egress.addresses import CONNECT_SECONDS, dns_answer
 from ..spec import Stop
 from ..view.opens import Opens
-from .frames import COUNT, INPUT, LIMITS, PAIR, SENDER_BYTES, WINDOW, Frame, FrameReader, frame
+from .frames import (
+    COUNT,
+    INPUT,
+    LIMITS,
+    PAIR,
+    SENDER_BYTES,
+    TOTAL,
+    WINDOW,
+    Frame,
+    FrameReader,
+    frame,
+)
 from .remote_files import WOULD_BLOCK
 
 _BLOCK = 1 << 16
@@ -112,7 +123,9 @@ class Bridge:
         self._wake, self.fd = os.eventfd(0, os.EFD_CLOEXEC), os.eventfd(0, os.EFD_CLOEXEC)
         """Readable once the command has ended, or the init process is gone."""
         self._settled, self._is_ready, self.was_killed = threading.Event(), False, False
-        self._is_running, self.given = False, 0
+        self._is_running, self.input_taken, self.stopped_by = False, 0, 0
+        self.stops = os.eventfd(0, os.EFD_CLOEXEC)
+        """Readable when a signal has stopped the command."""
         self.ended: tuple[int, ...] | None = None
         self.limit: Stop | None = None
         self.watched: Sequence[str] = ()
@@ -159,8 +172,8 @@ class Bridge:
         self.stop()
         for number in list(self._channels):
             self._close(number)
-        os.close(self._wake)
-        os.close(self.fd)
+        for fd in (self._wake, self.fd, self.stops):
+            os.close(fd)
 
     def _queue(self, data: bytes) -> None:
         with self._lock:
@@ -243,8 +256,13 @@ class Bridge:
                 self.opens.untracked.add(self.watched[number])
             case Frame.LIMIT:
                 self.limit = self.limit or LIMITS[number]
+            case Frame.INPUT_READ:
+                (self.input_taken,) = TOTAL.unpack(data)
+            case Frame.STOPPED:
+                self.stopped_by = number
+                os.eventfd_write(self.stops, 1)
             case Frame.ENDED:
-                self.ended = (number, *PAIR.unpack(data))
+                self.ended = (number, *TOTAL.unpack(data))
 
     def _admit(self, number: int, hand_over: Callable[[socket.socket], object]) -> None:
         try:
@@ -270,8 +288,6 @@ class Bridge:
             data = b""
         channel.credit -= len(data)
         channel.reads = bool(data)
-        if number == INPUT:
-            self.given += len(data)
         self._queue(frame(Frame.DATA if data else Frame.END, number, data))
 
     def _write_channel(self, number: int) -> None:

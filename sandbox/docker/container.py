@@ -13,7 +13,7 @@ from typing import Any
 
 from fumehood.rollback.files import file_time
 
-from ..backend import Termination
+from ..backend import Job, Termination
 from ..base_system import SHIM, shim_file
 from ..egress.addresses import DNS
 from ..egress.listeners import Listeners
@@ -28,10 +28,11 @@ from .bridge import Bridge
 from .copy_stage import CopyStage
 from .daemon import Daemon, Image, docker_errors
 from .frames import ERRORS, OUTPUT, PAIR, VERSION, Frame, FrameReader, frame
+from .job import ContainerJob
 from .remote_files import RemoteFiles, RemoteFolder
 
 _SETUP_SECONDS = 120
-_PTY, _MERGED, _LINGERS = 1, 2, 4  # The flags of a RUN frame, as in init/main.c.
+_PTY, _MERGED, _LINGERS, _BACKGROUND = 1, 2, 4, 8  # A RUN frame's flags, as in init/main.c.
 _NOT_FOUND, _LEFT_RUNNING = 1, 2  # Those of ENDED.
 _DOCKERS_OWN = ("/dev", "/dev/shm", "/sys/fs/cgroup")  # Writable, and in memory.
 _PYTHON = {f"{RUNTIME}/bin/python": b'#!/bin/sh\nexec python3 "$@"\n'}  # Skills say `python`.
@@ -89,6 +90,7 @@ class Container:
             self._bridge = bridge = Bridge(control, self._reader, stdio, near_ends)
             stack.callback(bridge.close)
             self.fd = bridge.fd
+            self.job: Job = ContainerJob(daemon, self._id, bridge)
             setup = self._setup_frames(tmpfs)
             bridge.send(frame(Frame.FILTER, 0, seccomp), *setup, frame(Frame.READY))
             if not bridge.await_ready(_SETUP_SECONDS):
@@ -121,6 +123,7 @@ class Container:
     def begin(self, spec: Spec, environment: Mapping[str, str], watched: Sequence[str]) -> None:
         plan = self._area.plan
         wanted = {_PTY: plan.pty, _MERGED: plan.merged, _LINGERS: spec.server is not None}
+        wanted[_BACKGROUND] = self.job.starts_in_foreground is False
         flags = sum(flag for flag, is_set in wanted.items() if is_set)
         variables = {**self._image.environment, **environment, "PWD": plan.root}
         variables["PATH"] = self._search_path(spec, environment["PATH"])
@@ -159,6 +162,9 @@ class Container:
     def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
         return self._bridge.queries.connect(family, port)
 
+    def input_taken(self, written: int) -> int:
+        return self._bridge.input_taken
+
     def signal(self, number: int) -> None:
         self._bridge.send(frame(Frame.SIGNAL, number))
 
@@ -189,13 +195,12 @@ class Container:
             if bridge.ended is None and not limit and not bridge.was_killed:
                 said = f" ({self._reader.stderr})" if self._reader.stderr else ""
                 raise SandboxError(f"the container was lost before its command ended{said}")
-        status, flags, taken = bridge.ended or (137, 0, 0)
+        status, flags = bridge.ended or (137, 0)
         return Termination(
             status,
             not_found=bool(flags & _NOT_FOUND),
             left_running=bool(flags & _LEFT_RUNNING),
             limit=limit,
-            unread=self.pipes.unread() + bridge.given - taken,
             rest=(bridge.rest(OUTPUT), bridge.rest(ERRORS)),
         )
 

@@ -6,12 +6,13 @@ from enum import IntEnum, auto
 
 from ..spec import Stop
 
-VERSION = 3
+VERSION = 4
 WINDOW = 1 << 18
 """What may be sent on a channel before it has been TAKEN."""
 INPUT, OUTPUT, ERRORS = range(3)
 LIMITS = (None, Stop.DISK, Stop.MEMORY, Stop.PROCESSES)
 COUNT, PAIR, SENDER_BYTES = struct.Struct("=I"), struct.Struct("=QQ"), 16
+TOTAL = struct.Struct("=Q")
 OFFSET = struct.Struct("=q")
 STATUS = struct.Struct("=2Q9q")
 """Device, inode, mode, size and blocks; then atime, mtime and ctime as seconds and nanoseconds."""
@@ -51,7 +52,7 @@ class Frame(IntEnum):
     OPENED = auto()  # The number is the WATCH's; for a folder, a name follows. It precedes DATA.
     UNTRACKED = auto()  # The number is that of a WATCH whose events may have been lost.
     LIMIT = auto()  # The number is one of LIMITS.
-    ENDED = auto()  # The status; a PAIR of flags and input taken.
+    ENDED = auto()  # The status; a TOTAL with flags.
     # Requests to the init process, and its replies under the same number.
     DIAL = auto()  # A new channel; a PAIR of family and port. The reply is a COUNT: the error.
     PORTS = auto()  # The reply has a COUNT for each port that is listened on.
@@ -67,6 +68,10 @@ class Frame(IntEnum):
     XATTR = auto()  # A name, NUL, and its value.
     EXTENT = auto()  # An OFFSET, and data.
     DONE = auto()  # It ends each reply. The number is the error's, or 0.
+    # While the command runs.
+    STOPPED = auto()  # From the init process. The number is the signal's.
+    CONTINUE = auto()  # To it. The number is 1 for the foreground, and 0 for the background.
+    INPUT_READ = auto()  # From it: the TOTAL of input that the command has read.
 
 
 def frame(kind: Frame, number: int = 0, data: bytes = b"") -> bytes:

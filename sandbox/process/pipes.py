@@ -12,11 +12,27 @@ import socket
 import sys
 import termios
 
+_BLOCK = 1 << 16
+
 
 def is_readable(fd: int, milliseconds: int | None = 0) -> bool:
     waiter = select.poll()
     waiter.register(fd, select.POLLIN)
     return bool(waiter.poll(milliseconds))
+
+
+def waiting_bytes(fd: int) -> int:
+    return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def read_block(fd: int) -> bytes | None:
+    """Empty at the end, and None if there is nothing just now."""
+    try:
+        return os.read(fd, _BLOCK)
+    except BlockingIOError:
+        return None
+    except OSError:  # How a pty ends.
+        return b""
 
 
 def receive_sockets(control: socket.socket, most: int) -> tuple[bytes, list[socket.socket]]:
@@ -50,9 +66,7 @@ class Pipes:
 
     def unread(self) -> int:
         """How much input still lies in its pipe."""
-        if self._unread is None:
-            return 0
-        return int.from_bytes(fcntl.ioctl(self._unread, termios.FIONREAD, bytes(4)), sys.byteorder)
+        return 0 if self._unread is None else waiting_bytes(self._unread)
 
     def hides_input(self) -> bool:
         """Whether the command's terminal is set to read a line without echo, as for a password."""

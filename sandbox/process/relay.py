@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import signal
-import stat
 import termios
 import threading
 import time
@@ -14,9 +13,10 @@ from collections.abc import Callable
 from ..backend import Sandbox
 from ..errors import SandboxError
 from ..spec import Exit, Stop, Streams
-from .pipes import is_readable
+from .input_feed import InputFeed
+from .job_control import JobControl
+from .pipes import is_readable, read_block
 
-_BLOCK = 1 << 16
 _GRACE_SECONDS = 2
 _QUIET_SECONDS = 0.3
 _ENDING = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
@@ -80,12 +80,9 @@ class StreamRelay:
         """`check` tells whether the output that has been read may be passed on."""
         self._check = check
         self._streams, self._room, self._sandbox = streams, output_limit, sandbox
-        self._source = streams.stdin if isinstance(streams.stdin, int) else None
-        self._pending = memoryview(b"" if isinstance(streams.stdin, int) else streams.stdin)
-        self._is_terminal = streams.pty and self._source is not None
-        is_file = self._source is not None and stat.S_ISREG(os.fstat(self._source).st_mode)
-        self._file = self._source if is_file else None
-        self._input: int | None = sandbox.pipes.input
+        self._terminal = streams.stdin if streams.pty and isinstance(streams.stdin, int) else None
+        self._feed = InputFeed(streams.stdin, sandbox, self._typed, pty=self._terminal is not None)
+        self._job: JobControl | None = None
         sinks = (streams.stdout, streams.stderr)
         self._sinks = dict(zip(sandbox.pipes.outputs, sinks, strict=False))
         self._stop: Stop | None = None
@@ -102,6 +99,7 @@ class StreamRelay:
 
     def close(self) -> None:
         self._foreground.close()
+        self._feed.close()
 
     def stop(self, why: Stop) -> None:
         # A command that ended in time has not timed out because its output is read slowly.
@@ -116,21 +114,26 @@ class StreamRelay:
         self._foreground.run_one()
         self._during.enter_context(self._streams.during())
 
-    def run(self, begin: Callable[[], None]) -> Exit:
-        with self._during:
+    def run(
+        self, begin: Callable[[], None], uncounted: Callable[[Callable[[], bool]], None]
+    ) -> Exit:
+        """`uncounted` keeps a suspension out of the time limit."""
+        ours = self._streams.job
+        with ours.controlled() if ours else contextlib.nullcontext(), self._during:
+            if ours:
+                pty = self._terminal is not None
+                self._job = JobControl(ours, self._sandbox, uncounted, self._take_terminal, pty=pty)
             self._during.enter_context(self._streams.during())
             self._resize()
             begin()
             self._pump()
             end = self._sandbox.finish()
             for fd, rest in zip(self._sandbox.pipes.outputs, end.rest, strict=False):
-                while fd in self._sinks and (data := _read(fd)):
+                while fd in self._sinks and (data := read_block(fd)):
                     self._pass_output(fd, data)
                 if rest and fd in self._sinks:
                     self._pass_output(fd, rest)
-        if self._file is not None:  # What it left is the next command's, as in `while read < list`.
-            with contextlib.suppress(OSError):
-                os.lseek(self._file, -end.unread - len(self._pending), os.SEEK_CUR)
+        self._feed.leave_rest()
         if self._interrupts and end.status != 0:
             self._stop = self._stop or Stop.INTERRUPT
         stop = self._stop or end.limit
@@ -144,12 +147,11 @@ class StreamRelay:
             if self._streams.signals and self._streams.signals.fd in ready:
                 for number in os.read(self._streams.signals.fd, 64):
                     self._signal(number)
-            if self._source is not None and self._source in ready:
-                self._take_input(self._source)
-            if self._input is not None and self._pending:
-                self._give_input(self._input)
+            if self._job:
+                self._job.serve(ready)
+            self._feed.serve(ready if self._in_foreground else set())
             for fd in ready & self._sinks.keys():
-                if (data := _read(fd)) is not None:
+                if (data := read_block(fd)) is not None:
                     self._pass_output(fd, data)
                     self._quiet_at = time.monotonic() + _QUIET_SECONDS
             if self._quiet_at is not None and time.monotonic() >= self._quiet_at:
@@ -160,43 +162,33 @@ class StreamRelay:
                 if action := self.watched.get(fd):
                     action()
 
-    def _wait(self) -> set[int]:
-        waiter = select.poll()
-        for fd in (self._sandbox.fd, *self._sinks, *self.watched):
-            waiter.register(fd, select.POLLIN)
-        if self._streams.signals:
-            waiter.register(self._streams.signals.fd, select.POLLIN)
-        if self._input is not None:
-            if self._pending:
-                waiter.register(self._input, select.POLLOUT)
-            elif self._source is None:
-                self._close_input()
-            # A terminal is always read, or a command that takes no input would shut out Ctrl-C.
-            if self._source is not None and (self._is_terminal or not self._pending):
-                waiter.register(self._source, select.POLLIN)
-        is_timed = self._kill_at is not None or self._quiet_at is not None
-        return {fd for fd, _ in waiter.poll(50 if is_timed else None)}
+    @property
+    def _in_foreground(self) -> bool:
+        return self._job is None or self._job.in_foreground
 
-    def _take_input(self, source: int) -> None:
-        if (data := _read(source)) is None:  # Another reader of the terminal was quicker.
-            return
-        if not data:
-            self._source = None
-        elif self._is_terminal:
+    def _wait(self) -> set[int]:
+        waiter, job = select.poll(), self._job
+        signals = self._streams.signals.fd if self._streams.signals else None
+        for fd in (self._sandbox.fd, *self._sinks, *self.watched, signals, job.fd if job else None):
+            if fd is not None:
+                waiter.register(fd, select.POLLIN)
+        for fd, events in self._feed.awaited(may_read=self._in_foreground):
+            waiter.register(fd, events)
+        is_timed = self._kill_at is not None or self._quiet_at is not None
+        timeouts = (
+            50 if is_timed else None,
+            self._feed.timeout_ms,
+            job.timeout_ms if job else None,
+        )
+        return {fd for fd, _ in waiter.poll(min(filter(None, timeouts), default=None))}
+
+    def _typed(self, data: bytes) -> bytes:
+        if self._terminal is not None:
             self._interrupts = self._interrupts + len(data) if not data.strip(_CTRL_C) else 0
             if self._interrupts >= _MAX_CTRL_C:
                 self.stop(Stop.INTERRUPT)
-        if data and self._streams.typed:
-            data = self._streams.typed(data, self._sandbox.pipes.hides_input())
-        self._pending = memoryview(bytes(self._pending) + data)
-
-    def _give_input(self, fd: int) -> None:
-        try:
-            self._pending = self._pending[os.write(fd, self._pending[:_BLOCK]) :]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._close_input()
+        typed = self._streams.typed
+        return typed(data, self._sandbox.pipes.hides_input()) if typed else data
 
     def _pass_output(self, fd: int, data: bytes) -> None:
         if data and not self._check():
@@ -222,22 +214,17 @@ class StreamRelay:
             self._kill_at = time.monotonic() + (0 if self._stop else _GRACE_SECONDS)
             self._stop = self._stop or Stop.INTERRUPT
         self._sandbox.signal(number)
+        if self._job and number == signal.SIGTSTP:
+            self._job.note_stop_signal()
+        elif self._job and number in _ENDING:
+            self._job.resume()
+
+    def _take_terminal(self) -> None:
+        if self._streams.job:
+            self._streams.job.take_terminal()
+        self._resize()
 
     def _resize(self) -> None:
-        if self._is_terminal and self._source is not None:
-            self._sandbox.resize(termios.tcgetwinsize(self._source))
-
-    def _close_input(self) -> None:
-        if self._input is not None:
-            self._sandbox.pipes.close_fd(self._input)
-        self._input = None
-
-
-def _read(fd: int) -> bytes | None:
-    """Empty at the end, and None if there is nothing just now."""
-    try:
-        return os.read(fd, _BLOCK)
-    except BlockingIOError:
-        return None
-    except OSError:  # How a pty ends.
-        return b""
+        if self._terminal is not None:
+            with contextlib.suppress(termios.error):  # It may have been hung up.
+                self._sandbox.resize(termios.tcgetwinsize(self._terminal))

@@ -45,6 +45,12 @@ class Watchdog:
 
         return paused
 
+    def uncounted(self, work: Callable[[], bool]) -> None:
+        """Do `work`. Its time is counted after all, unless it returns true."""
+        deadline = self._deadline
+        if not self.pausing(work)():
+            self._deadline = deadline
+
     def _watch(self) -> None:
         failures = 0
         while not self._done.wait(min(_INTERVAL, self._deadline - time.monotonic())):

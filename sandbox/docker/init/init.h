@@ -13,6 +13,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/types.h>
 #include <time.h>
 
 /* A frame is this head, then `length` bytes. ../frames.py has the same kinds, and what each holds. */
@@ -25,11 +26,12 @@ enum kind {
     READY, ACCEPTED, OPENED, UNTRACKED, LIMIT, ENDED,
     DIAL, PORTS,
     STAT, LIST, READ, WRITE, SET_XATTR, SET_STATUS, ENTRY, XATTR, EXTENT, DONE,
+    STOPPED, CONTINUE, INPUT_READ,
 };
 enum limit { WITHIN, DISK, MEMORY, PROCESSES };
 enum { INPUT, OUTPUT, ERRORS, FIRST_CONNECTION };
 
-#define VERSION 3
+#define VERSION 4
 #define WINDOW (1 << 18) /* What may be sent on a channel before it has been TAKEN. */
 #define MAX_CHANNELS 320
 #define MAX_PAYLOAD (1 << 17) /* In one frame. An attribute alone can have half of this. */
@@ -57,6 +59,12 @@ extern uint64_t input_written;
 /* opens.c */
 void watch(const char *path);
 void report_opened(void);
+
+/* renames.c */
+void listen_for_renames(void);
+int renames_to_poll(void);
+void serve_rename(void);
+void note_child_ended(pid_t child);
 
 /* ports.c */
 void dial(uint32_t number, const char *data);

@@ -1,6 +1,8 @@
 /* The main loop: handles fumehood's frames, and runs the container's one command. */
 #include "init.h"
 
+#include "../../process/job.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/filter.h>
@@ -22,9 +24,9 @@
 
 #define MAX_LISTENERS 200
 #define SAMPLE_MS 50
-enum { PTY = 1, MERGED = 2, LINGERS = 4 };
+enum { PTY = 1, MERGED = 2, LINGERS = 4, BACKGROUND = 8 };
 enum { NOT_FOUND = 1, LEFT_RUNNING = 2 };
-enum { CONTROL, CHILDREN, FIRST_LISTENER };
+enum { CONTROL, CHILDREN, RENAMES, FIRST_LISTENER };
 
 static int listeners[MAX_LISTENERS], listener_count, dns_socket = -1; /* `dns_socket` is the one listener for datagrams. */
 static int terminal = -1, unread_input = -1, missing = -1;
@@ -112,14 +114,14 @@ static void put(char *path, const char *content, size_t length) {
     close(fd);
 }
 
-static void become_command(const int stdio[3], int tell_missing) {
+static void become_command(const int stdio[3], int tell_missing, bool in_foreground) {
     sigset_t none;
+    for (int fd = 0; fd < 3; fd++) dup2(stdio[fd], fd);
+    start_job(terminal < 0 ? -1 : STDIN_FILENO, in_foreground);
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     signal(SIGPIPE, SIG_DFL);
-    setsid();
-    for (int fd = 0; fd < 3; fd++) dup2(stdio[fd], fd);
-    if (terminal >= 0) ioctl(STDIN_FILENO, TIOCSCTTY, 0);
+    signal(SIGTTOU, SIG_DFL);
     environ = variables.items;
     if (!strcmp(arguments.items[0], "/bin/bash") && access("/bin/bash", X_OK)) arguments.items[0] = "/bin/sh";
     execvp(arguments.items[0], arguments.items);
@@ -142,11 +144,13 @@ static void run(uint32_t flags, const char *data) {
     lingers = flags & LINGERS;
     memcpy(limits, data, sizeof limits);
     must(chdir(data + sizeof limits), "the workspace");
+    setsid();
     if (flags & PTY) {
         terminal = must(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC), "pty");
         must(unlockpt(terminal), "pty");
         ioctl(terminal, TIOCSWINSZ, &size);
         stdio[0] = stdio[1] = must(open(ptsname(terminal), O_RDWR | O_NOCTTY | O_CLOEXEC), "pty");
+        ioctl(stdio[0], TIOCSCTTY, 0);
         open_channel(INPUT, fcntl(terminal, F_DUPFD_CLOEXEC, 0), false, true);
         open_channel(OUTPUT, fcntl(terminal, F_DUPFD_CLOEXEC, 0), true, false);
     } else {
@@ -157,7 +161,9 @@ static void run(uint32_t flags, const char *data) {
     must(pipe2(told, O_CLOEXEC | O_NONBLOCK), "pipe");
     missing = told[0];
     start_meter(limits[0], limits[1]);
-    if (!(command = must(fork(), "fork"))) become_command(stdio, told[1]);
+    listen_for_renames();
+    if (!(command = must(fork(), "fork"))) become_command(stdio, told[1], !(flags & BACKGROUND));
+    setpgid(command, command);
     close(stdio[1]);
     if (!(flags & MERGED)) close(stdio[2]);
 }
@@ -196,7 +202,8 @@ static void handle_frame(void) {
     case DIAL: dial(head.number, data); break;
     case PORTS: report_ports(head.number); break;
     case RUN: run(head.number, data); break;
-    case SIGNAL: if (group > 1) kill(-group, head.number); break;
+    case SIGNAL: if (command) kill(group > 1 ? -group : -command, head.number); break;
+    case CONTINUE: if (command) continue_job(command, terminal, head.number); break;
     case RESIZE: memcpy(&size, data, 4); ioctl(terminal, TIOCSWINSZ, &size); break;
     case KILL: kill(-1, SIGKILL); break;
     case DATAGRAM:
@@ -207,9 +214,24 @@ static void handle_frame(void) {
     }
 }
 
+/* Tells how much of its input the command has read. Returns how soon that is worth another look. */
+static int report_input(void) {
+    static uint64_t told, written;
+    static int wait = SAMPLE_MS;
+    int unread = 0;
+    if (told == input_written || ioctl(unread_input, FIONREAD, &unread) != 0) return SAMPLE_MS;
+    uint64_t taken = (uint64_t)unread < input_written ? input_written - unread : 0;
+    wait = taken > told || written != input_written ? 1 : wait * 2 < SAMPLE_MS ? wait * 2 : SAMPLE_MS;
+    written = input_written;
+    if (taken > told) {
+        told = taken;
+        send_frame(INPUT_READ, 0, &told, sizeof told);
+    }
+    return wait;
+}
+
 static void end(int status) {
     char byte;
-    int unread = 0;
     uint64_t flags = read(missing, &byte, 1) == 1 ? NOT_FOUND : 0;
     if (kill(-1, 0) == 0) flags |= LEFT_RUNNING;
     do kill(-1, SIGKILL); /* Every orphan becomes our child, so with none left, nothing lives. */
@@ -218,9 +240,8 @@ static void end(int status) {
     report_opened();
     enum limit limit = passed_limit();
     if (limit) send_frame(LIMIT, limit, NULL, 0);
-    ioctl(unread_input, FIONREAD, &unread);
-    uint64_t facts[2] = {flags, input_written - unread};
-    send_frame(ENDED, WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), facts, sizeof facts);
+    report_input();
+    send_frame(ENDED, WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), &flags, sizeof flags);
     for (struct head head;;) serve_files(&head, next_frame(&head)); /* Until the input closes. */
 }
 
@@ -230,8 +251,12 @@ static void reap(int children) {
     int status;
     pid_t child;
     (void)!read(children, &told, sizeof told);
-    while ((child = waitpid(-1, &status, WNOHANG | __WALL)) > 0)
-        if (child == command && its_status < 0) its_status = status;
+    while ((child = waitpid(-1, &status, WNOHANG | WUNTRACED | __WALL)) > 0) {
+        if (!WIFSTOPPED(status)) note_child_ended(child);
+        if (child != command || its_status >= 0) continue;
+        if (WIFSTOPPED(status)) send_frame(STOPPED, WSTOPSIG(status), NULL, 0);
+        else its_status = status;
+    }
     if (its_status > 0 || (its_status == 0 && (!lingers || child < 0))) end(its_status);
 }
 
@@ -247,20 +272,24 @@ int main(void) {
     errno = EPERM;
     must(getpid() == 1 ? prctl(PR_SET_DUMPABLE, 0) : -1, "becoming the first process");
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGTTOU, SIG_IGN);
     sigemptyset(&child_ends);
     sigaddset(&child_ends, SIGCHLD);
     sigprocmask(SIG_BLOCK, &child_ends, NULL);
     fds[CONTROL] = (struct pollfd){STDIN_FILENO, POLLIN};
     fds[CHILDREN] = (struct pollfd){must(signalfd(-1, &child_ends, SFD_CLOEXEC), "signalfd"), POLLIN};
     for (long sampled = 0;;) {
+        int wait = command ? report_input() : -1;
+        fds[RENAMES] = (struct pollfd){renames_to_poll(), POLLIN};
         for (int n = 0; n < listener_count; n++)
             fds[FIRST_LISTENER + n] = (struct pollfd){has_room() ? listeners[n] : -1, POLLIN};
         int known_listeners = listener_count, count = poll_channels(fds + FIRST_LISTENER + listener_count);
-        must(TEMP_FAILURE_RETRY(poll(fds, FIRST_LISTENER + listener_count + count, command ? SAMPLE_MS : -1)), "poll");
+        must(TEMP_FAILURE_RETRY(poll(fds, FIRST_LISTENER + listener_count + count, wait)), "poll");
         serve_channels(fds + FIRST_LISTENER + known_listeners, count);
         for (int n = 0; n < known_listeners; n++)
             if (fds[FIRST_LISTENER + n].revents) serve_listener(n);
         if (fds[CONTROL].revents) handle_frame();
+        if (fds[RENAMES].revents & POLLIN) serve_rename();
         if (fds[CHILDREN].revents) reap(fds[CHILDREN].fd);
         if (!command || !sampled) {
             sampled = command ? milliseconds() : 0;
