@@ -41,10 +41,20 @@ _SAME_SUBCOMMAND = {
     "npm": {"pu": "publish", "pub": "publish", "publ": "publish", "publi": "publish"}
     | {"publis": "publish", "i": "install", "add": "install", "rm": "uninstall"},
 }
+_LONGER_FORMS = {
+    "git": {"subtree push": "push", "send-pack": "push"},
+    **dict.fromkeys(
+        ("docker", "podman"),
+        {"image rm": "rmi"}
+        | {f"image {verb}": verb for verb in ("push", "pull", "build")}
+        | {f"container {verb}": verb for verb in ("run", "exec", "rm", "kill", "stop")},
+    ),
+}
 # Programs that run another, each with the subcommands that do so. With none, it always does.
 _RUNNERS: dict[str, Words] = {
     **dict.fromkeys(("npx", "bunx", "pnpx", "uvx", "busybox", "doas", "ionice", "watch"), ()),
     **dict.fromkeys(("sudo", "env", "timeout", "nice", "xargs", "strace", "chronic"), ()),
+    **dict.fromkeys(("taskset", "chrt", "coproc", "corepack"), ()),
     **dict.fromkeys(("pipx", "poetry", "pdm", "hatch", "pipenv", "conda"), ("run",)),
     **dict.fromkeys(("npm", "pnpm", "yarn", "bundle"), ("exec", "dlx", "x")),
     "uv": ("run", "tool run"),
@@ -106,6 +116,8 @@ def started_by(words: Words) -> Iterator[Words]:
             yield (*filter(None, module.groups()), *words[index + 1 :])
         if module or not (_is_option(word) or words[index - 1] in ("-W", "-X")):
             break
+    for longer, short in _LONGER_FORMS.get(program, {}).items():
+        yield from ((program, short, *words[at:]) for at in sorted(_after(longer.split(), words)))
     if program == "find":
         yield from (words[i + 1 :] for i, word in enumerate(words) if word in _RUNNING_OPTIONS)
     if program in _RUNNERS:
@@ -178,7 +190,7 @@ class Arguments:
     def fit(self, words: Words) -> bool:
         if program_of(words[0]) != self.program or not (starts := _after(self.leading, words)):
             return False
-        rest = iter(words[min(starts) :])
+        rest = (part for word in words[min(starts) :] for part in self._with_value(word))
         if not all(any(name_matches(wanted, word) for word in rest) for wanted in self.later):
             return False
         given = _options(self.program, words) if self.options else set()
@@ -188,6 +200,15 @@ class Arguments:
             option in given or (self.program in _SAME_OPTION and option.startswith(shortened))
             for option in self.options
         )
+
+    def _with_value(self, word: str) -> Iterator[str]:
+        """An option of the pattern may have its value attached: `-XPOST`, `--request=POST`."""
+        yield word
+        if word.startswith("--"):
+            if "=" in word and self.options & _options(self.program, ("", word)):
+                yield word.partition("=")[2]
+        elif _is_option(word):
+            yield from (word[at + 1 :] for at, c in enumerate(word[:8]) if f"-{c}" in self.options)
 
     def include(self, other: "Arguments") -> bool:
         """Whether every command that fits `other` fits these. A yes is always right."""

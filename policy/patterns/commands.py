@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from fumehood.frozen import frozen
@@ -99,20 +100,45 @@ def _parse(line: str, nesting: int, deadline: float) -> Iterator[Command]:
             words = tuple(_text(part) if (w := _literal(part)) is None else w for part in parts)
             spans = () if nesting else tuple((p.start_byte, p.end_byte) for p in parts)
             command = Command(words, known=_literal(name) is not None, spans=spans)
-            yield from _unwrap(command, nesting, deadline)
+            for inner in _unwrap(command, nesting, deadline):
+                yield inner
+                if _reads_commands(inner) and nesting < MAX_NESTING:
+                    for script in _here_documents(node):
+                        yield from _parse(script, nesting + 1, deadline)
         elif node.type in ("declaration_command", "unset_command"):
             yield Command(tuple(_text(child) for child in node.children))
 
 
-def _after_redirects(command: "Node") -> Iterator["Node"]:
-    """In `git >log push`, the grammar files `push` under the redirection."""
+def _redirects(command: "Node") -> Iterator["Node"]:
+    yield from command.children_by_field_name("redirect")
     node = command
     while (parent := node.parent) and parent.end_byte == command.end_byte:
         node = parent
     if parent and parent.type == "redirected_statement":
-        for redirect in parent.children_by_field_name("redirect"):
-            yield from redirect.children_by_field_name("destination")[1:]
-            yield from redirect.children_by_field_name("argument")
+        yield from parent.children_by_field_name("redirect")
+
+
+def _after_redirects(command: "Node") -> Iterator["Node"]:
+    """In `git >log push`, the grammar files `push` under the redirection."""
+    for redirect in _redirects(command):
+        yield from redirect.children_by_field_name("destination")[1:]
+        yield from redirect.children_by_field_name("argument")
+
+
+def _reads_commands(command: Command) -> bool:
+    """Whether it is a shell that takes its script from standard input."""
+    words = command.words
+    options = (w[:1] in "-+" or before.endswith("o") for before, w in pairwise(words))
+    return command.program in SHELLS and ("-s" in words or all(options))
+
+
+def _here_documents(command: "Node") -> Iterator[str]:
+    for redirect in _redirects(command):
+        for part in redirect.named_children:
+            if part.type == "heredoc_body":
+                yield _text(part)
+            elif redirect.type == "herestring_redirect":
+                yield _literal(part) or _text(part).strip('"')
 
 
 def _text(node: "Node") -> str:

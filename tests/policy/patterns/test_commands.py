@@ -105,6 +105,12 @@ SPELLINGS = {
         ["git push origin main -f", "git push -uf", "git push --force-with-lease=a", "git push origin +main"],
         ["git push origin main", "git push --follow-tags", "git fetch --force"],
     ),
+    "git pull": (
+        ["sh <<E\ngit pull\nE", "cd a && sudo bash -eo pipefail <<'E' | tee x\nls\ngit pull $a\nE", "bash -s a <<< 'git pull'", "taskset 1 git pull"],
+        ["cat <<E\ngit pull\nE", "sh a.sh <<E\ngit pull\nE", "sh -c cat <<< 'git pull'"],
+    ),
+    "curl -X POST": (["curl -XPOST a", "curl a -sXPOST", "curl --request=POST a"], ["curl -XGET a", "curl -XGET --data=POST a"]),
+    "docker push": (["docker image push a", "docker -c b image push a"], ["docker image ls push"]),
     "git commit -n": (["git commit -anm x"], ["git commit -m -n", "git commit -mnew"]),
     "rm -rf": (
         ["rm -r -f a", "rm -fr a", "rm a -Rvf", "rm --recursive --force a", "rm --rec -f a", "busybox rm -fr a"],
