@@ -1,7 +1,7 @@
 """Run one command as a spec says; report its output and its changes."""
 
 from .backend import OnPull
-from .base_system import user_name
+from .base_system import COPIED_FOLDERS, is_public, may_be_copied, user_name
 from .bubblewrap.backend import INSTALL_BUBBLEWRAP, Bubblewrap
 from .cleanup import sweep_all
 from .egress.addresses import listening_ports
@@ -36,3 +36,4 @@ from .spec import (
 )
 from .view.scanner import TreeScanner, WorkspaceLayout
 from .view.toolchain import SYSTEM_FOLDERS, find_toolchain, leads_through
+from .view.version_managers import shown_text

@@ -118,6 +118,8 @@ class Spec:
     """Made for this call alone, below `OWN_FILES`."""
     home_links: Mapping[str, str]
     """The links that `home` has been given, for a sandbox whose home is elsewhere."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Symlinks of the host that the sandbox gets too, each with its real target."""
     service: bool = False
     """It lives long, and its changes are thrown away. It gets a mirror, since an overlay does
     not follow the user's edits."""

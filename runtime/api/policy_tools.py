@@ -62,6 +62,7 @@ def explain(
     tools = [mount.path for mount in sandbox.find_toolchain(os.environ, user_home(), root).mounts]
     tools += [*sandbox.SYSTEM_FOLDERS, *(str(skill.folder) for skill in skills)]
     in_toolchain = any(sandbox.within(path, folder) for folder in tools)
+    in_toolchain |= sandbox.may_be_copied(os.path.realpath(path))
     given = given_files(policy) | given_files([f for skill in skills for f in skill.policy_files])
     current = Policies(root, user_policy, given, folder).current()
     if action.lower() in PATH_ACTIONS:

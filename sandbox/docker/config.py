@@ -96,7 +96,17 @@ def host_mounts(area: StagingArea, files: Mapping[str, str], labels: Mapping[str
     mounts = {place: bind(source) for place, source in files.items()}
     mounts[HOME] = bind(str(plan.home), writable=True)
     mounts["/tmp"] = bind(str(plan.tmp), writable=True)
-    for place, step in placed_steps(plan).items():
+    steps = placed_steps(plan)
+    for link in (s for s in plan.steps if s.kind is MountKind.LINK and s.place not in steps):
+        # The home folder's other name becomes a folder of links to what is mounted there.
+        target, folder = os.fsdecode(link.content), f"{area.scratch}/links-{len(mounts)}"
+        below = (place[len(target) :] for place in steps if place.startswith(target + "/"))
+        if target not in steps and (names := {path.split("/")[1] for path in below}):
+            os.mkdir(folder)
+            for name in names:
+                os.symlink(f"{target}/{name}", f"{folder}/{name}")
+            mounts[link.place] = bind(folder)
+    for place, step in steps.items():
         is_stand_in = step.kind in (MountKind.MASK, MountKind.HIDDEN) and not step.content
         is_mirrored = plan.strategy.stage == "mirror" and within(place, plan.root)
         if is_stand_in and is_mirrored and not is_text(place):

@@ -14,7 +14,7 @@ _TOPS = ("devices/system/cpu", "devices/system/node", "kernel/mm/transparent_hug
 _FOLDERS = re.compile(
     r"(?:cpu|node|index|policy)\d+|cache|topology|cpufreq|smt|vulnerabilities|regs|identification"
 )
-_SKIPPED = re.compile(r"uevent|ppin|numastat|vmstat|\w+_cur_freq")
+_SKIPPED = re.compile(r"uevent|ppin|numastat|vmstat")
 
 
 def survey_processors(top: str) -> Survey:

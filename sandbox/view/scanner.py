@@ -9,7 +9,7 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,13 +28,12 @@ from .hard_links import HardLinks
 from .index import Hides, TreeIndex
 from .mount_table import mounts as host_mounts
 from .snapshot import TreeSnapshot, join
+from .tool_settings import stand_ins
 from .toolchain import SYSTEM_FOLDERS, base_python
 from .watcher import FolderEvents
 
 _INDEXES_KEPT, _WATCH_SECONDS = 256, 300
 _MAX_LINK_HOPS = 3
-# An installation may keep registry tokens in these.
-_TOOL_SETTINGS = ("etc/npmrc", ".condarc", "pip.conf")
 
 
 @frozen
@@ -147,7 +146,7 @@ class TreeScanner:
         mounts = [mount for mount in spec.mounts if mount.path != git_dir]  # It is staged.
         for venv in trees[""].holding("pyvenv.cfg"):
             mounts += base_python(f"{root}/{venv}", spec.user_home)
-        aliases = {m.name: m.path for m in mounts if m.name != m.path}
+        aliases = _aliases({**spec.aliases, **{m.name: m.path for m in mounts}}, spec.aliases)
         if git_dir and os.path.islink(link := f"{root}/.git"):
             named = os.path.normpath(os.path.join(root, os.readlink(link)))
             aliases |= {named: os.path.realpath(link)} if named != os.path.realpath(link) else {}
@@ -165,6 +164,9 @@ class TreeScanner:
         view.specials = [f"{s.root}/{path}" for _, s in searched for path in s.of_kind("sS")]
         for mount, snapshot in (*zip(staged.values(), trees.values(), strict=True), *searched):
             self._hide(view, mount, snapshot, spec.read_access)
+        for file, stand_in in stand_ins(view.mounts, searched):
+            view.scrubbed |= {file: stand_in} if stand_in and file not in view.hidden else {}
+            view.hidden[file] = False
         for snapshot in trees.values():
             view.hidden |= dict.fromkeys(self._hard_links.of_hidden(snapshot), False)
         withheld = (p for p in spec.withheld if os.path.isdir(p) and not os.path.islink(p))
@@ -214,10 +216,6 @@ class TreeScanner:
                 yield mount
         installations = [m.path for m in view.mounts if m.search_depth is not None]
         shallow = [*SYSTEM_FOLDERS, *installations]
-        tops = ("/usr", "/usr/local", *installations)
-        for file in (f"{top}/{name}" for top in tops for name in _TOOL_SETTINGS):
-            if os.access(file, os.R_OK) and _holds_credential(file):
-                view.hidden[os.path.realpath(file)] = False
         for named in spec.searched:
             wanted = os.path.realpath(named)
             for top in shallow:
@@ -302,11 +300,13 @@ class TreeScanner:
                     )
 
 
-def _holds_credential(file: str) -> bool:
-    if not os.path.isfile(file):
-        return False
-    with open(file, "rb") as settings:
-        return bool(re.search(rb"(?i)_auth|password|token|://[^/\s]+@|/t/", settings.read(1 << 16)))
+def _aliases(names: Mapping[str, str], outer: Mapping[str, str]) -> dict[str, str]:
+    """The links to make. One that lies below an `outer` link is made where that leads."""
+    found = {}
+    for name, path in names.items():
+        link = min((link for link in outer if name.startswith(link + "/")), default=None)
+        found[outer[link] + name[len(link) :] if link else name] = path
+    return {name: path for name, path in found.items() if name != path}
 
 
 def _check_showable(path: str) -> None:

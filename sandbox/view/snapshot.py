@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-MARKER_FILES = frozenset({".fumehood", ".git", "HEAD", "pyvenv.cfg"})
+TOOL_SETTINGS = ("npmrc", ".condarc", "pip.conf", "settings.xml")
+"""An installation may keep a registry's login in these."""
+MARKER_FILES = frozenset({".fumehood", ".git", "HEAD", "pyvenv.cfg", *TOOL_SETTINGS})
 MAX_PATH = 3000
 """Bytes in a folder's path within its tree. The kernel takes 4,096 in all, which must also hold
 the place of a stage or of a container's root, and the name of a file."""

@@ -114,7 +114,13 @@ class Confinement:
         mounts += its_mounts
         environment |= its_variables
         files = {Path(path): text.encode() for path, text in egress.placeholders.files.items()}
-        links = self._furnish_home(folders.home, granted, files)
+        for name, real in self._toolchain.home_files.items():
+            paths = (real, f"{self._user_home}/{name}")
+            if not any(read_access.hides(p, is_folder=False, on_purpose=True) for p in paths):
+                files[Path(name)] = sandbox.shown_text(real)
+        links = self._furnish_home(folders.home, [*granted, *self._toolchain.linked], files)
+        if self._toolchain.aliases.get(shell_name := self.environ.get("PWD", "")) == self._root:
+            environment["PWD"] = shell_name
         limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
         if is_service:  # These two bind each use of it instead.
             limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
@@ -142,6 +148,7 @@ class Confinement:
             egress=self._egress(egress, servers),
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
+            aliases=self._toolchain.aliases,
             service=is_service,
         )
 
