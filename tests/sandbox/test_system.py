@@ -1,5 +1,6 @@
 """What a call sees of /etc, /opt, /var and /sys. Each test has a machine of its own making."""
 
+import json
 import os
 import shutil
 import socket
@@ -187,7 +188,9 @@ def test_a_call_by_root_reads_what_any_user_may_and_a_rule_shows_the_rest(hood, 
     script = f"for top in {' '.join(places)}; do cat $top/app/open $top/app/own; done; "
     script += "cat /opt/app/a.conf .env; touch /etc/a /opt/a /opt/app/a /sys/a 2>&1 | grep -c only"
 
-    assert on_machine(hood, folders, script).stdout == "open\n" * 4 + "token=\n4\n"
+    done = on_machine(hood, folders, script)
+    assert done.stdout == "open\n" * 4 + "token=\n4\n"
+    assert json.dumps([f"{top}/app/own" for top in places]) in done.stderr
     (hood.ws / ".env").unlink()
     policy = hood.policy({"who": "*", "allow": {"read": [f"{top}/app/own" for top in places]}})
     done = on_machine(hood, folders, script, "--policy", policy)

@@ -21,13 +21,37 @@ from fumehood.policy import (
 )
 from fumehood.runtime.host.output import clipped
 from fumehood.runtime.result import ASK_ADMINISTRATOR, Denial, listed
-from fumehood.sandbox import HOME, SYSTEM_FOLDERS, Report, Spec, listening_ports, top_of, within
+from fumehood.sandbox import (
+    COPIED_FOLDERS,
+    HOME,
+    SYSTEM_FOLDERS,
+    Report,
+    Spec,
+    listening_ports,
+    top_of,
+    within,
+)
 
 from ..call import Call
 
 _MOST = 50
+_MOST_PATTERNS = 5
 _SCANNED_BYTES = 32_000
-_MISSING = re.compile(r"No such file|ENOENT|[Nn]ot found|[Cc]an(not|'t) (open|access|cd)|not exist")
+_NEVER = (
+    'sandbox  "No socket of the host can be reached, and of /sys only the processors are shown."'
+)
+_HIDDEN = (
+    'sandbox  "It is hidden: a hidden link leads to it, it cannot be listed, '
+    "or it is fumehood's own.\""
+)
+_NOT_PUBLIC = (
+    'sandbox  "Of the system, a call sees only programs and settings that every user may read."'
+)
+_MISSING = re.compile(
+    r"No such file|ENOENT|[Nn]ot found|[Cc]an(not|'t) (open|access|cd)|not exist"
+    r"|Permission denied|EACCES"
+)
+_MADE_UP = re.compile(r"/(dev|proc|(var/)?tmp$|etc/(passwd|group|hosts)$)")
 _READ_ONLY = re.compile(r"Read-only file system|EROFS")
 _REFUSED = re.compile(
     rb"(?i)Connection refused|ECONNREFUSED|(Couldn't|Failed to|Could not) connect"
@@ -58,28 +82,50 @@ def blocked(
 ) -> list[Denial]:
     subject, command, root = call.chain.names[-1], call.command, call.workspace
     text = clipped(output, _SCANNED_BYTES).decode(errors="replace")
-    shown = [root, *SYSTEM_FOLDERS, *(p for m in report.visible for p in (m.path, m.name))]
     reads, writes = dict.fromkeys(report.opened_hidden), dict[str, None]()
     lines = [line for line in text.splitlines() if _MISSING.search(line)]
     if report.exit.status:
         lines.append(command[:_SCANNED_BYTES])
-    for line in lines:
-        for path in _paths(line, root, home):
-            in_hidden = any(path.startswith(hidden + "/") for hidden in report.hidden)
-            absent = not any(within(path, top) or within(top, path) for top in shown)
-            made_up = re.match(r"/(dev|proc|tmp$|etc/(passwd|group|hosts)$)", path)
-            if (in_hidden or absent) and not made_up and os.path.lexists(path):
-                reads[path] = None
+    if lines:
+        reads |= dict.fromkeys(_missing(report, call, lines, home))
     for line in filter(_READ_ONLY.search, text.splitlines()):
         for path in _paths(line, root, home):
             if path in report.hidden or (not within(path, root) and "/" in line):
                 writes[path] = None
 
-    denials = [_read(path, read_access, subject, root, home) for path in list(reads)[:_MOST]]
+    denials = list(_reads(list(reads)[:_MOST], report, call, read_access, home)) if reads else []
     for path in [path for path in writes if not re.match("/(usr/)?s?bin/", path)][:_MOST]:
         why = "It is hidden." if path in report.hidden else "Only the workspace can be changed."
         denials.append(Denial(subject, "write", _short(path, root, home), f'sandbox  "{why}"'))
     return denials
+
+
+def _missing(report: Report, call: Call, lines: list[str], home: str) -> Iterator[str]:
+    """What the host has and the sandbox had not, of all that these complaints may be about."""
+    from . import missing
+
+    root = call.workspace
+    own = [root, *(p for m in report.visible for p in (m.path, m.name))]
+
+    def is_absent(path: str) -> bool:
+        if any(path.startswith(hidden + "/") for hidden in report.hidden):
+            return True
+        if any(within(path, top) or within(top, path) for top in own):
+            return False
+        if any(within(path, top) or within(top, path) for top in SYSTEM_FOLDERS):
+            return missing.is_closed_to_others(path)
+        return not report.system_shows(path) and not _MADE_UP.match(path)
+
+    programs = [name for line in lines for name in missing.programs_in(line)]
+    programs += call.command.split()[:1] if report.exit.status in (126, 127) else []
+    paths = [path for name in programs[:_MOST] for path in missing.needed_by(name, root)]
+    paths += [path for line in lines[:_MOST] for path in missing.libraries_in(line, root)]
+    paths += [path for line in lines for path in _paths(line, root, home)]
+    for path in filter(os.path.lexists, dict.fromkeys(paths)):
+        real = os.path.realpath(path)
+        # A link of the system may lead out of it, and the home folder may have a second name.
+        if is_absent(real) and os.path.exists(real):
+            yield path if is_absent(path) else real
 
 
 def git_notes(report: Report, spec: Spec, output: bytes) -> Iterator[str]:
@@ -125,14 +171,16 @@ def denied_request(decision: Decision) -> Denial:
     return Denial.of(decision, _fix(decision, decision.subject, decision.target))
 
 
-def _fix(decision: Decision, subject: str, target: str, purpose: str = "if it should") -> str:
+def _fix(
+    decision: Decision, subject: str, target: str | list[str], purpose: str = "if it should"
+) -> str:
     """It offers a rule only where the user's own rule would take effect."""
     if decision.by_team:
         return ASK_ADMINISTRATOR
     if decision.basis not in (Basis.DEFAULT, Basis.BUILT_IN):
         return "change that rule"
-    pattern = json.dumps(target, ensure_ascii=False)
-    rule = f"{{who: {subject}, allow: {{{decision.action}: [{pattern}]}}}}"
+    patterns = json.dumps([target] if isinstance(target, str) else target, ensure_ascii=False)
+    rule = f"{{who: {subject}, allow: {{{decision.action}: {patterns}}}}}"
     return f"{purpose}, give it a --policy with the rule {rule}"
 
 
@@ -149,11 +197,26 @@ def _short(path: str, root: str, home: str) -> str:
     return "~" + path[len(home) :] if path.startswith(home + "/") else path
 
 
-def _read(path: str, read_access: ReadAccess, subject: str, root: str, home: str) -> Denial:
-    decision, target = read_access.decide(path), _short(path, root, home)
-    if decision.verdict is not Verdict.DENY:
-        why = (
-            "It is hidden: a hidden link leads to it, it cannot be listed, or it is fumehood's own."
-        )
-        return Denial(subject, "read", target, f'sandbox  "{why}"')
-    return Denial(decision.subject, "read", target, decision.rule, _fix(decision, subject, target))
+def _reads(
+    paths: list[str], report: Report, call: Call, read_access: ReadAccess, home: str
+) -> Iterator[Denial]:
+    """All that is only out of sight gets one rule. What is hidden on purpose gets its own."""
+    from .missing import patterns_for
+
+    subject, root = call.chain.names[-1], call.workspace
+    decisions = {path: read_access.decide(path, toolchain=path in report.hidden) for path in paths}
+    never = {p for p in paths if within(p, "/sys") or Path(p).is_socket()}
+    unseen = [p for p, d in decisions.items() if d.basis is Basis.DEFAULT and p not in never]
+    patterns = patterns_for([p for p in unseen if decisions[p].verdict is Verdict.DENY], home)
+    covering = list(dict.fromkeys(_short(pattern, root, home) for pattern in patterns.values()))
+    for path, decision in decisions.items():
+        target = _short(path, root, home)
+        if path in never:
+            yield Denial(subject, "read", target, _NEVER)
+        elif decision.verdict is not Verdict.DENY:
+            yield Denial(subject, "read", target, _HIDDEN)
+        else:
+            is_system = any(path.startswith(f"{f}/") for f in (*SYSTEM_FOLDERS, *COPIED_FOLDERS))
+            rule = _NOT_PUBLIC if is_system and path in patterns else decision.rule
+            fix = _fix(decision, subject, covering[:_MOST_PATTERNS] if path in patterns else target)
+            yield Denial(decision.subject, "read", target, rule, fix)
