@@ -36,6 +36,9 @@ class Row(NamedTuple):
     def plain(self) -> str:
         return self.bar + self.text
 
+    def __str__(self) -> str:
+        return self.plain
+
 
 def pieces(raw: str, width: int) -> list[str]:
     """A line of untrusted text as rows of at most so many cells."""

@@ -1,6 +1,7 @@
 """A diff as rows of the screen. Only the files that are looked at or searched are read."""
 
 import bisect
+import time
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ..text import visible
 
 _FILES_AT_ONCE, _BYTES_AT_ONCE = 200, 1 << 20
 _MOST_CACHED_LINES = 500_000
+_SEARCH_SECONDS = 3  # No key is read meanwhile.
 NOTES = -1
 """Stands in the place of a file for the lines before the first one."""
 
@@ -99,12 +101,20 @@ class Document:
         file = len(self._outline.paths) - 1
         return next(self.walk(Place(file, len(self.lines(file))), -1), self.start)
 
-    def find(self, text: str, place: Place, step: int, *, skip: bool) -> Place | None:
-        """The next line that shows the text. With `skip`, the place's own does not count."""
+    def find(self, text: str, place: Place, step: int, *, skip: bool) -> tuple[Place | None, bool]:
+        """The next line that shows the text, and True; or how far it came in its time, and False.
+
+        With `skip`, the place's own line does not count.
+        """
+        deadline = time.monotonic() + _SEARCH_SECONDS
         for file, line, raw in self._lines_from(place, step):
-            if not (skip and (file, line) == place[:2]) and (at := index_of(text, raw)) >= 0:
-                return Place(file, line, at // self.width)
-        return None
+            if skip and (file, line) == place[:2]:
+                continue
+            if (at := index_of(text, raw)) >= 0:
+                return Place(file, line, at // self.width), True
+            if line == 0 and time.monotonic() > deadline:
+                return Place(file), False
+        return None, False
 
 
 def index_of(text: str, raw: str) -> int:

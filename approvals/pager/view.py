@@ -103,9 +103,12 @@ class View:
                 self.message = f"No further path has {visible(self._text)}"
                 return
         start = self._document.start if self.is_list else self._top
-        if place := self._document.find(self._text, start, step, skip=not text):
+        place, is_found = self._document.find(self._text, start, step, skip=not text)
+        if place:
             self.is_list = False
             self._show(place)
+            if not is_found:
+                self.message = f"Not found so far. {'n' if step > 0 else 'N'} searches on."
         else:
             self.message = f"Not found {'below' if step > 0 else 'above'}: {visible(self._text)}"
 
