@@ -12,31 +12,13 @@ from pathlib import Path
 from fumehood.frozen import frozen
 
 from . import builtin
+from .binding import BoundRule
 from .patterns.commands import Command
 from .patterns.paths import PathGlob, PathTarget, below
 from .patterns.pattern_set import PatternSet, Target
 from .rule import Context, Layer, Pattern, Rule
 from .subject import Subject
 from .verdict import PATH_ACTIONS, Action, Basis, Decision, Terms, Verdict
-
-
-@frozen
-class BoundRule:
-    """A rule that applies to the subject."""
-
-    rule: Rule
-    layer: Layer
-    counts: bool
-    """Whether its `allow` is honoured."""
-    trusted: bool = True
-    """False for a forebear's rule, and in a project's file that is not trusted for this subject.
-
-    Its `ask` then lifts no deny, and its limits raise no default.
-    """
-    by_alias: bool = False
-    """It matches the subject's alias or one of its forebears, and not its own name."""
-    folder: str = ""
-    """As its file's."""
 
 
 @frozen

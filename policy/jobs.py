@@ -4,21 +4,18 @@ Guarantees: only a rule whose `allow` would count can loosen this, so no file of
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from .binding import BoundRule
 from .patterns.hosts import HOST_SETS, HostTarget
 from .patterns.pattern_set import PatternSet, Target
 from .rule import Context, Layer, Pattern, Rule
 from .verdict import Action
 
-if TYPE_CHECKING:
-    from .engine import BoundRule
-
 
 class SecondPerson:
     """Says which asks about a secret or the network need someone other than the requester."""
 
-    def __init__(self, action: Action, counting: Sequence["BoundRule"], context: Context) -> None:
+    def __init__(self, action: Action, counting: Sequence[BoundRule], context: Context) -> None:
         """`counting` are the rules whose `allow` counts."""
         found = ((p, b.layer, b.folder) for b in counting for p in _loosening(b.rule, action))
         self._loosened = PatternSet(action, "allow", found, context)

@@ -5,22 +5,21 @@ import math
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import asdict, astuple, replace
+from dataclasses import replace
 from functools import reduce
 from itertools import product, starmap
 from typing import Any, TypeVar
 
-from fumehood.frozen import frozen
-
 from . import builtin, pins
-from .engine import BoundRule, Query, RuleEngine
+from .binding import BoundRule, bind
+from .engine import Query, RuleEngine
 from .errors import PolicyError
 from .patterns.commands import Command, commands_of
 from .patterns.destinations import SecretTarget
 from .patterns.hosts import LOCAL, HostPattern, HostTarget
 from .patterns.paths import PathTarget
-from .patterns.wildcards import name_matches
 from .rule import DEFAULT_LIMITS, ENV, SKILLS, Context, Layer, Limits, Pin, PolicyFile
+from .settings import SandboxChoice, choose_sandbox, smallest_limits
 from .subject import AGENT, Chain, Subject
 from .verdict import PATH_ACTIONS, Action, Basis, Decision, Verdict
 
@@ -164,7 +163,9 @@ class Policy:
         def smallest() -> Limits:
             deciding = self._deciding(chain)
             own = ([*self._bound(AGENT, d), *self._bound(subject, d)] for subject, d in deciding)
-            return _smallest(list(self._bindings(chain)), own, DEFAULT_LIMITS.narrowed(machine))
+            return smallest_limits(
+                list(self._bindings(chain)), own, DEFAULT_LIMITS.narrowed(machine)
+            )
 
         return self.cache(("limits", chain, machine), smallest)
 
@@ -172,12 +173,12 @@ class Policy:
         stated = (binding.rule.max_depth for binding in self._bindings(chain))
         return min((depth for depth in stated if depth is not None), default=math.inf)
 
-    def sandbox(self, chain: Chain, image: str | None = None) -> "SandboxChoice":
+    def sandbox(self, chain: Chain, image: str | None = None) -> SandboxChoice:
         """`image` is the one that the user asks for."""
 
         def at(depth: int) -> SandboxChoice:
             bindings = [b for subject in chain.subjects for b in self._bound(subject, depth)]
-            return _choose_sandbox(bindings, image)
+            return choose_sandbox(bindings, image)
 
         choices = map(at, self._depths(chain.depth))
         return self.cache(("sandbox", chain, image), lambda: reduce(SandboxChoice.under, choices))
@@ -255,62 +256,11 @@ class Policy:
         return self.cache(("depths", depth), found) if depth else [0]
 
     def _bound(self, subject: Subject, depth: int) -> list[BoundRule]:
-        return self.cache(("bound", subject, depth), lambda: list(self._bind(subject, depth)))
-
-    def _bind(self, subject: Subject, depth: int) -> Iterator[BoundRule]:
-        for file in self.files:
-            pin, unchanged = file.pins.get(subject.name), self._is_still_trusted(file, subject)
-            honoured = file.trusted and unchanged is not False
-            identified = (
-                not subject.name.startswith("skill:")
-                or subject.installed
-                or unchanged
-                or (pin is not None and pins.fits(pin, file, subject, self.context))
-                or (file.layer is Layer.GIVEN and subject.chosen)
-            )
-            for rule in file.rules:
-                matching = [who for who in rule.who if name_matches(who, subject.name)]
-                is_own = matching or _is_for(rule.who, [subject.alias, subject.name])
-                if (
-                    (is_own or _is_for(rule.who, subject.forebears.split()))
-                    and depth in rule.depths
-                    and (rule.users is None or self.context.user in rule.users)
-                    and (rule.groups is None or not self.context.groups.isdisjoint(rule.groups))
-                ):
-                    counts = honoured and any(identified or "*" in who for who in matching)
-                    trusted = honoured and bool(is_own)  # A forebear's rule only restricts.
-                    yield BoundRule(rule, file.layer, counts, trusted, not matching, file.folder)
-
-    def _is_still_trusted(self, file: PolicyFile, subject: Subject) -> bool | None:
-        """Whether a trusted project's skill is still what was trusted. None for any other."""
-        if file.trusted_skills is None or subject.installed:
-            return None
-        known = [(s.name, s.digest) for s in file.trusted_skills if s.source == subject.source]
-        project = file.folder or self.context.project or self.context.workspace
-        if known or f"{subject.source}/".startswith(f"{project}/"):
-            return (subject.name, subject.digest) in known
-        return None
+        key = ("bound", subject, depth)
+        return self.cache(key, lambda: list(bind(self.files, self.context, subject, depth)))
 
     def source_of(self, pin: Pin, file: PolicyFile) -> str | None:
         return pins.source_of(pin, file, self.context)
-
-
-def _smallest(
-    bindings: Sequence[BoundRule], by_subject: Iterable[Sequence[BoundRule]], defaults: Limits
-) -> Limits:
-    """The smallest limits. Only a trusted rule for a subject replaces that one's default."""
-    found = reduce(Limits.narrowed, {b.rule.limits for b in bindings}, Limits())
-    for own in by_subject:
-        given = reduce(Limits.narrowed, {b.rule.limits for b in own if b.trusted}, Limits())
-        lacking = [name for name, n in asdict(found).items() if n and not getattr(given, name)]
-        found = found.narrowed(Limits(**{name: getattr(defaults, name) for name in lacking}))
-    return found
-
-
-def _is_for(who: Sequence[str], names: Iterable[str]) -> bool:
-    """For restrictions, to which `skill:code_review` and `skill:code-review` are one name."""
-    dashed = [name.replace("_", "-") for name in names if name]
-    return any(name_matches(pattern.replace("_", "-"), name) for name in dashed for pattern in who)
 
 
 def _rules_only(subject: Subject, chain: Chain) -> bool:
@@ -340,48 +290,3 @@ class LruCache:
             if len(self._values) > _CACHE_SIZE:
                 del self._values[next(iter(self._values))]
             return value
-
-
-@frozen
-class SandboxChoice:
-    """The sandbox that a chain's rules call for."""
-
-    docker: str = ""
-    """The origin of a rule that demands Docker, if any does."""
-    image: str | None = None
-    runtime: str | None = None
-
-    def under(self, deeper: "SandboxChoice") -> "SandboxChoice":
-        """A subagent's, which keeps what its own rules do not set."""
-        return SandboxChoice(
-            *(own or kept for own, kept in zip(astuple(deeper), astuple(self), strict=True))
-        )
-
-
-def _choose_sandbox(bindings: Sequence[BoundRule], image: str | None) -> SandboxChoice:
-    """`image` is the user's choice, which only the team's file overrules."""
-    demands = (b.rule for b in bindings if b.rule.sandbox.docker or b.rule.sandbox.runtime)
-    return SandboxChoice(
-        next((rule.origin for rule in demands), ""),
-        _sandbox_setting("image", bindings, image),
-        _sandbox_setting("runtime", bindings, None),
-    )
-
-
-def _sandbox_setting(part: str, bindings: Sequence[BoundRule], requested: str | None) -> str | None:
-    naming = [b for b in bindings if b.trusted and getattr(b.rule.sandbox, part)]
-    team = [b for b in naming if b.layer is Layer.TEAM]
-    if requested and not team:
-        return requested
-    origins: dict[str, str] = {}
-    for binding in team or naming:
-        origins.setdefault(getattr(binding.rule.sandbox, part), binding.rule.origin)
-    if len(origins) > 1:
-        (first, here), (second, there), *_ = origins.items()
-        raise PolicyError(f"the {part} is {first} here, and {second} at {there}; keep one", here)
-    for value, origin in origins.items():
-        if requested and requested != value:
-            cause = f"the team's policy sets the {part} to {value}, not {requested}"
-            raise PolicyError(cause, origin)
-        return value
-    return None

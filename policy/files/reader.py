@@ -9,8 +9,8 @@ import stat
 import time
 
 from ..errors import PolicyError
-from ..root_only import check_root_only
 from ..rule import Layer, PolicyFile
+from .root_only import check_root_only
 
 MAX_BYTES = 4 * 1024 * 1024
 STARTERS = ("starter", "standard", "strict", "ci")

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from ..errors import PolicyError
-from ..root_only import is_root_only
+from ..files.root_only import is_root_only
 from ..rule import Context, Layer, Pattern
 from ..verdict import PATH_ACTIONS, Action
 from .commands import Command, CommandPattern

@@ -25,7 +25,7 @@ from fumehood.frozen import frozen
 from fumehood.runtime.agent import format_result
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.gate.confining.egress import ASKED
+from fumehood.runtime.gate.reporting.egress_record import ASKED
 from fumehood.runtime.result import Result
 
 from .request_thread import ElicitationForm, RequestThread

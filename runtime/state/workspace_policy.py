@@ -23,7 +23,7 @@ from .policies import parsed
 from .projects import PROJECT_POLICY
 
 if TYPE_CHECKING:
-    from fumehood.policy.near_misses import NearMiss
+    from fumehood.policy.files.near_misses import NearMiss
 
 Look = Callable[[str, ReadAccess], TreeSnapshot]
 """Lists a workspace."""
@@ -108,7 +108,7 @@ class _Fitter:
     def _near_misses(self, tree: TreeSnapshot) -> "Iterator[NearMiss]":
         files = self._nested.files
         if any(PATH_ACTIONS & {*rule.deny, *rule.ask} for file in files for rule in file.rules):
-            from fumehood.policy.near_misses import NearMisses
+            from fumehood.policy.files.near_misses import NearMisses
 
             misses = NearMisses(tree.folders, self._policy.context)
             yield from (miss for file in files for miss in misses.of(file))

@@ -6,7 +6,6 @@ and each connection and use is in the audit log before it happens.
 """
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -23,11 +22,9 @@ from ..approval.asker import Asker
 from ..call import Call
 from ..judging.judge import item_of
 from ..reporting.blocked import denied_request
+from ..reporting.egress_record import USUAL_PORTS, EgressRecord
 
 MAX_QUESTIONS = 20
-ASKED = "the user has been asked; try again once they have answered"
-_MAX_REPORTED = 100  # Denials, and notes: a call that loops on a refusal must not fill the disk.
-_USUAL_PORTS = (80, 443)
 Terms = tuple[Policy, Chain]
 
 
@@ -65,10 +62,8 @@ class EgressAuthorizer:
         self._questions = 0
         self.left_open: dict[str, list[Item]] = {}
         """Its questions that got no answer, by id."""
-        self._connections: Counter[tuple[str, int]] = Counter()
-        self._uses: dict[tuple[str, int], Counter[str]] = {}
-        self.denials: dict[Denial, None] = {}
-        self.notes: dict[str, None] = {}
+        self._record = record = EgressRecord(state, call)
+        self.denials, self.notes = record.denials, record.notes
         self.ended = threading.Event()
         self._before_connect: Callable[[str], None] | None = before_connect
         self.holds: Callable[[], bool] = lambda: True
@@ -76,10 +71,7 @@ class EgressAuthorizer:
 
     @property
     def connections(self) -> tuple[Connection, ...]:
-        return tuple(
-            Connection(*place, count, dict(self._uses.get(place, {})))
-            for place, count in self._connections.copy().items()  # A service's are still growing.
-        )
+        return self._record.connections
 
     @property
     def opens_tls(self) -> bool:
@@ -160,17 +152,17 @@ class EgressAuthorizer:
         place = host_and_port(out.host, out.port, (443,))
         uses = [self._decide_secret(*own, name, place) for name in carried for own in self.terms]
         decisions = [*nets, *uses]
-        self._note(out, [max(nets, key=lambda decision: decision.verdict), *uses])
+        self._record.judged(out, [max(nets, key=lambda decision: decision.verdict), *uses])
         for decision in decisions:
             if decision.verdict is Verdict.DENY:
-                raise self._refusal(denied_request(decision))
+                raise self._record.refusal(denied_request(decision))
         asks, remarks = self._asks(out, [d for d in decisions if d.verdict is Verdict.ASK])
         if unanswered := {item: d for item, d in asks.items() if item not in answers}:
             if foreground is None:
                 return None
             self._ask(unanswered, remarks, answers, foreground)
         for denial in filter(None, (answers[item] for item in asks)):
-            raise self._refusal(denial)
+            raise self._record.refusal(denial)
 
         # A server may outlast a secret whose value it has been sending. A lent one has no entry.
         values, stored = {}, {"", *(s.entry for s in (self._state.secrets() if carried else ()))}
@@ -200,32 +192,24 @@ class EgressAuthorizer:
         from .copied_secrets import CopyCheck
 
         subject = self._call.chain.names[-1]
-        check = CopyCheck(self._state, stored.of_random, out, subject, self._refusal)
+        check = CopyCheck(self._state, stored.of_random, out, subject, self._record.refusal)
         check(b"\n".join([out.target, *(part for pair in out.headers for part in pair), b""]))
         return check
 
     def _run_connect_hook(self, out: Outbound) -> None:
         if self._before_connect:
             try:
-                self._before_connect(host_and_port(out.host, out.port, _USUAL_PORTS))
+                self._before_connect(host_and_port(out.host, out.port, USUAL_PORTS))
             except FumehoodError as error:
                 raise RefusedError(503, str(error)) from None
             self._before_connect = None
-
-    def _note(self, out: Outbound, decisions: Sequence[Decision]) -> None:
-        """For the audit log, where the usual ports are spelt out too."""
-        net, *secrets = decisions
-        short, whole = (host_and_port(out.host, out.port, usual) for usual in (_USUAL_PORTS, ()))
-        method, space, rest = net.target.partition(" ") if net.target != short else ("", "", short)
-        target = method + space + whole + self._state.redactor.text(rest.removeprefix(short))
-        self._call.verdicts.add([replace(net, target=target), *secrets])
 
     def _scrubber(self, urgent: bool) -> Stream:
         return Stream(self._state.redactor, same_length=True, eager=3 if urgent else 0)
 
     def _decide(self, access: NetAccess, out: Outbound) -> Decision:
         """Its target is the whole request only where a rule about requests has decided."""
-        place = host_and_port(out.host, out.port, _USUAL_PORTS)
+        place = host_and_port(out.host, out.port, USUAL_PORTS)
         try:
             if out.method is None or not access.needs_detail(out.host, out.port):
                 return replace(access.decide(out.host, out.port), target=place)
@@ -264,7 +248,7 @@ class EgressAuthorizer:
         self._questions += 1
         if self._questions > MAX_QUESTIONS:
             rule = f'sandbox  "A call may raise {MAX_QUESTIONS} questions."'
-            raise self._refusal(
+            raise self._record.refusal(
                 Denial(call.chain.names[-1], items[0].action, items[0].target, rule)
             )
         scopes = {item: Scope(item.action, Shape.EXACT, item.target) for item in items}
@@ -291,15 +275,6 @@ class EgressAuthorizer:
         self._state.redactor.learn(secret.binding.name, value)
         return value
 
-    def _refusal(self, denial: Denial) -> RefusedError:
-        denial = replace(denial, target=self._state.redactor.text(denial.target))
-        if denial not in self.denials and len(self.denials) < _MAX_REPORTED:
-            self.denials[denial] = None
-            self._log("blocked", action=denial.action, target=denial.target, rule=denial.rule)
-        # A model reads this, and may have a shell outside the sandbox.
-        fix = ASKED if "fumehood approvals" in denial.fix else denial.fix
-        return RefusedError(403, f"{denial.sentence}\n  rule  {denial.rule}\n  fix   {fix}")
-
     def check_address(self, host: str, port: int, address: str) -> None:
         for objection in filter(
             None, (r.address_denial(host, port, address) for r in self._net_accesses)
@@ -307,38 +282,17 @@ class EgressAuthorizer:
             self._call.verdicts.add(
                 [objection, replace(objection, target=host_and_port(host, port))]
             )
-            raise self._refusal(denied_request(objection))
+            raise self._record.refusal(denied_request(objection))
 
     def connected(self, host: str, port: int, address: str) -> None:
-        self._log("connect", host=host, port=port, address=address)
-        self._connections[host, port] += 1
+        self._record.connected(host, port, address)
 
     def sending(self, outbound: Outbound, leave: AllowedRequest) -> None:
-        place = outbound.host, outbound.port
-        for secret in self._relevant_secrets(*place):
+        for secret in self._relevant_secrets(outbound.host, outbound.port):
             if (name := secret.binding.name) in leave.secrets and name not in self._marked:
                 self._state.vault.mark_sent(secret)
                 self._marked.add(name)
-        for name in leave.secrets:
-            path = self._state.redactor.text(
-                outbound.target.partition(b"?")[0].decode("latin-1")[:200]
-            )
-            self._log(
-                "secret",
-                secret=name,
-                host=place[0],
-                port=place[1],
-                method=outbound.method,
-                path=path,
-            )
-            self._uses.setdefault(place, Counter())[name] += 1
+        self._record.sending(outbound, leave)
 
     def failed(self, why: str) -> None:
-        if len(self.notes) < 5:
-            self.notes[f"network: {self._state.redactor.text(why)}."] = None
-
-    def _log(self, event: str, **facts: object) -> None:
-        try:
-            self._state.audit.append(event, call=self._call.id, **facts)
-        except OSError as error:
-            raise RefusedError(503, f"the audit log cannot be written: {error.strerror}") from None
+        self._record.failed(why)

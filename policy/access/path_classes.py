@@ -7,12 +7,12 @@ built-in list.
 import re
 from functools import cache
 
-from . import builtin
-from .patterns.paths import PathTarget
-from .patterns.tables import folded, originals
-from .policy import Policy
-from .subject import Chain
-from .verdict import PATH_ACTIONS
+from .. import builtin
+from ..patterns.paths import PathTarget
+from ..patterns.tables import folded, originals
+from ..policy import Policy
+from ..subject import Chain
+from ..verdict import PATH_ACTIONS
 
 _LOOSE_OBJECTS = re.compile(r"/\.git/objects/[0-9a-f]{2}\Z")
 

@@ -7,12 +7,12 @@ deny hides, or what lies outside the team's bounds.
 import hashlib
 import os
 
-from . import builtin
-from .engine import Query, RuleEngine
-from .patterns.paths import PathGlob, PathTarget
-from .policy import Policy
-from .subject import Chain
-from .verdict import Action, Basis, Decision, Verdict
+from .. import builtin
+from ..engine import Query, RuleEngine
+from ..patterns.paths import PathGlob, PathTarget
+from ..policy import Policy
+from ..subject import Chain
+from ..verdict import Action, Basis, Decision, Verdict
 
 # Stand for "anything below this folder". No file has NUL in its name.
 _BELOW = ("/\0\0\0", "/\0\0\0" * 9, "/bin/\0\0\0")  # The last tells a venv called .env.

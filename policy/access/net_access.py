@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from .patterns.hosts import LOCAL, HostPattern, HostTarget
-from .patterns.index import LiteralIndex
-from .patterns.pattern_set import PatternSet
-from .policy import Policy
-from .rule import Pattern
-from .subject import Chain
-from .verdict import Action, Basis, Decision, Verdict
+from ..patterns.hosts import LOCAL, HostPattern, HostTarget
+from ..patterns.index import LiteralIndex
+from ..patterns.pattern_set import PatternSet
+from ..policy import Policy
+from ..rule import Pattern
+from ..subject import Chain
+from ..verdict import Action, Basis, Decision, Verdict
 
 
 class _ByHost:

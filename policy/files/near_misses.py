@@ -15,9 +15,9 @@ from typing import Protocol
 
 from fumehood.frozen import frozen
 
-from .patterns.paths import PathGlob, PathTarget, caseless, glob_matches
-from .rule import Context, Layer, Pattern, PolicyFile, Rule
-from .verdict import PATH_ACTIONS, Action
+from ..patterns.paths import PathGlob, PathTarget, caseless, glob_matches
+from ..rule import Context, Layer, Pattern, PolicyFile, Rule
+from ..verdict import PATH_ACTIONS, Action
 
 _NOT_YOURS = re.compile(r"/(\.git|node_modules|site-packages|dist-packages)/")
 _BELOW = "/\0/\0"  # Stands for whatever a folder holds.

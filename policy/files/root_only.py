@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 
-from .errors import PolicyError
+from ..errors import PolicyError
 
 _MAX_LINKS = 40
 
