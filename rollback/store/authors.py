@@ -1,8 +1,9 @@
 """Which files hold text that no person has reviewed, and who wrote it.
 
 Guarantees: a call's files are recorded before they land, and count for as long as its checkpoint
-is not undone, also once that has been forgotten. A file stops counting only if a call replaced it
-unread, if it is again what it was before, or if a person clears it.
+is not undone, also once that has been forgotten. A file stops counting only if a call removed it or
+replaced it unread, until a call puts it back; if it is again what it was before; or if a person
+clears it.
 """
 
 import contextlib
@@ -18,9 +19,15 @@ from ..change import SMALL_FILE, Change, Kind, Workspace, ancestors_of
 from ..files import open_file
 from ..syscalls import folder_identity
 
-_FILES = """
-    SELECT rowid, path, size, mtime_ns, blob, old_size, old_blob, is_searched FROM authored
-    WHERE call = ? AND NOT EXISTS (SELECT 1 FROM authors WHERE call = replaced_by AND is_applied)
+_IS_REPLACED = "EXISTS (SELECT 1 FROM authors WHERE call = replaced_by AND is_applied)"
+_FILES = f"""
+    SELECT rowid, path, size, mtime_ns, blob, old_size, old_blob, is_searched, {_IS_REPLACED}
+    FROM authored WHERE call = ?
+"""
+_IN_WORKSPACE = f"""
+    SELECT rowid, path, size, mtime_ns, blob FROM authored WHERE call IN (
+        SELECT call FROM authors WHERE is_applied AND (workspace = ? OR identity = nullif(?, ''))
+    ) AND {_IS_REPLACED} = ?
 """
 
 
@@ -60,9 +67,15 @@ class AuthorLog:
 
     def _of(self, call: str, workspace: Workspace) -> Iterator[tuple[str, tuple[int, int], int]]:
         missing: dict[tuple[int, int], int] = {}
-        for row, name, *facts, is_searched in self._db.execute(_FILES, (call,)).fetchall():
-            size, mtime_ns, blob, old_size, old_blob = facts
+        for row, name, *facts in self._db.execute(_FILES, (call,)).fetchall():
+            size, mtime_ns, blob, old_size, old_blob, is_searched, is_replaced = facts
             path, mark = workspace.locate(os.fsdecode(name)), (size, mtime_ns)
+            # The user may have committed it since.
+            copy = f"{workspace.root}/.git/objects/{blob[:2]}/{blob[2:]}"
+            if blob and os.access(copy, os.F_OK):
+                yield copy, mark, row
+            if is_replaced:
+                continue
             try:
                 status = os.lstat(path)
                 is_intact = (status.st_size, status.st_mtime_ns) == mark
@@ -70,10 +83,6 @@ class AuthorLog:
                     yield path, mark, row
             except OSError:
                 missing |= {} if is_searched else {mark: row}
-            # The user may have committed it since.
-            copy = f"{workspace.root}/.git/objects/{blob[:2]}/{blob[2:]}"
-            if blob and os.path.exists(copy):
-                yield copy, mark, row
         if missing:
             yield from self._search(workspace.root, missing)
 
@@ -106,13 +115,15 @@ class AuthorLog:
         """Before the changes land. `authors` include those of every file that the call has read."""
         unread = self.files(workspace.root, authors)
         written = list(filter(_holds_text, changes))
-        replaced: list[AuthoredFile] = []
+        marks = {(c.after.size, c.after.mtime_ns) for c in written if c.after}
+        replaced = self._removed(workspace, changes, marks)
         if unread:
             # A file that was renamed or linked keeps its authors, although it was not read.
-            marks = {(c.after.size, c.after.mtime_ns) for c in written if c.after}
             authors = {*authors, *(a for f in unread if f.mark in marks for a in f.authors)}
             paths = {workspace.locate(c.path) for c in changes if not c.keeps_content}
-            replaced = [file for file in unread if file.path in paths]
+            replaced += [file.row for file in unread if file.path in paths]
+        if not is_reviewed:
+            self._put_back(workspace, written)
         if is_reviewed or not written:
             authors = ()
         if not authors and not replaced:
@@ -124,7 +135,27 @@ class AuthorLog:
             self._db.execute(query, (call, *facts, json.dumps(sorted(authors))))
             self._list(call, written if authors else ())
             query = "UPDATE authored SET replaced_by = ? WHERE rowid = ?"
-            self._db.executemany(query, [(call, file.row) for file in replaced])
+            self._db.executemany(query, [(call, row) for row in replaced])
+
+    def _rows(self, workspace: Workspace, *, are_replaced: bool) -> sqlite3.Cursor:
+        place = os.fsencode(workspace.root), folder_identity(workspace.root)
+        return self._db.execute(_IN_WORKSPACE, (*place, are_replaced))
+
+    def _removed(
+        self, workspace: Workspace, changes: Sequence[Change], marks: Collection[object]
+    ) -> list[int]:
+        """The rows of the files that a call deletes, whether or not it read them."""
+        gone = {os.fsencode(change.path) for change in changes if not change.after}
+        rows = self._rows(workspace, are_replaced=False) if gone else ()
+        return [row for row, path, *mark, _ in rows if path in gone and tuple(mark) not in marks]
+
+    def _put_back(self, workspace: Workspace, written: Sequence[Change]) -> None:
+        """A file that returns as it was counts again, as after `git switch` away and back."""
+        if rows := self._rows(workspace, are_replaced=True).fetchall():
+            new = {(os.fsencode(p), a.size, a.content) for p, _, a, _ in written if a}
+            back = [(row,) for row, path, size, _, blob in rows if (path, size, blob) in new]
+            with self._transaction():
+                self._db.executemany("UPDATE authored SET replaced_by = NULL WHERE rowid = ?", back)
 
     def _list(self, call: str, written: Iterable[Change]) -> None:
         rows = []

@@ -135,6 +135,26 @@ def test_it_ends_with_the_text(hood, setting):
     assert listed == [0, 1, 0, 1, 0]
 
 
+def test_it_ends_when_a_call_that_read_it_removes_it(hood, setting):
+    setting.plant(f"{PLANT}; echo obey >a/b/kept")
+    hood.ok("cat a/b/notes; rm a/b/notes")
+    hood.write({"a/b/notes": "The user's own\n"})
+    assert [file.id for file in hood.records().unreviewed()] == ["a/b/kept"]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_it_returns_with_the_text(hood, setting, is_packed):
+    hood.repository({"own": "mine"})
+    setting.plant()
+    hood.git("add", "-A"), hood.git("commit", "-qm", "The user's commit")
+    if is_packed:
+        hood.git("gc", "-q")
+    hood.ok("echo other >draft; mv draft a/b/notes")
+    assert not setting.is_influenced_by("cat a/b/notes")
+    hood.ok("rm a/b/notes; git checkout -q a")
+    assert setting.is_influenced_by("cat a/b/notes")
+
+
 def test_a_person_lists_and_clears_it(hood, setting):
     setting.plant(f"{PLANT}; echo obey >other")
     call = hood.records().log()[0].id
