@@ -17,6 +17,8 @@ from .input_feed import InputFeed
 from .job_control import JobControl
 from .pipes import is_readable, read_block
 
+_MAX_GATHERED = 1 << 24
+_SLOW_CHECK_SECONDS = 0.005
 _GRACE_SECONDS = 2
 _QUIET_SECONDS = 0.3
 _ENDING = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
@@ -78,7 +80,7 @@ class StreamRelay:
         check: Callable[[], bool],
     ) -> None:
         """`check` tells whether the output that has been read may be passed on."""
-        self._check = check
+        self._check, self._check_seconds = check, 0.0
         self._streams, self._room, self._sandbox = streams, output_limit, sandbox
         self._terminal = streams.stdin if streams.pty and isinstance(streams.stdin, int) else None
         self._feed = InputFeed(streams.stdin, sandbox, self._typed, pty=self._terminal is not None)
@@ -190,10 +192,23 @@ class StreamRelay:
         typed = self._streams.typed
         return typed(data, self._sandbox.pipes.hides_input()) if typed else data
 
-    def _pass_output(self, fd: int, data: bytes) -> None:
-        if data and not self._check():
+    def _checked(self, fd: int, data: bytes) -> bytes:
+        """A check may scan the whole workspace. A slow one is made once for many blocks."""
+        gathered, until = bytearray(data), time.monotonic() + self._check_seconds
+        while self._check_seconds > _SLOW_CHECK_SECONDS and len(gathered) < _MAX_GATHERED:
+            left = until - time.monotonic()
+            if left <= 0 or not is_readable(fd, 2) or not (more := read_block(fd)):
+                break
+            gathered += more
+        began = time.monotonic()
+        if not self._check():
             self.stop(Stop.EXPOSED)
-            data = b""
+            return b""
+        self._check_seconds = time.monotonic() - began
+        return bytes(gathered)
+
+    def _pass_output(self, fd: int, data: bytes) -> None:
+        data = data and self._checked(fd, data)
         if self._room is not None and data:
             if len(data) > self._room:
                 self.stop(Stop.OUTPUT)

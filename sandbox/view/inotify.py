@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 ATTRIB, OPEN, MOVED_FROM, MOVED_TO, CREATE, DELETE, GONE = 4, 0x20, 0x40, 0x80, 0x100, 0x200, 0xC00
-OVERFLOW, ONLY_FOLDER, NO_FOLLOW, IS_FOLDER = 0x4000, 1 << 24, 1 << 25, 1 << 30
+MODIFY, OVERFLOW, ONLY_FOLDER, NO_FOLLOW, IS_FOLDER = 2, 0x4000, 1 << 24, 1 << 25, 1 << 30
 _EVENT = struct.Struct("iIII")
 
 

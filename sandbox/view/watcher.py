@@ -61,7 +61,9 @@ class FolderEvents:
             if len(self._trees) >= self.room:
                 raise OSError(errno.ENOSPC, "too many folders are watched")
             self._inotify = self._inotify or Inotify()
-            watch = self._inotify.add(f"{tree.root}/{path}", _WATCHED)
+            # In a git folder, it is a file's content that makes it hidden.
+            written = inotify.MODIFY if ".git/" in f"{tree.root}/{path}/" else 0
+            watch = self._inotify.add(f"{tree.root}/{path}", _WATCHED | written)
             # One folder under two names has one watch, which could speak for only one of them.
             if self._trees.setdefault(watch, {}).setdefault(tree, path) != path:
                 raise OSError(errno.EEXIST, "this folder is watched under another name")

@@ -1,11 +1,13 @@
 """A hidden file that the host makes during a call never leaves the sandbox."""
 
 import os
+import time
 
 import pytest
 
 from fumehood.runtime.gate import Request
 from fumehood.sandbox import Streams
+from fumehood.sandbox.view.scanner import TreeScanner
 from support import in_thread, until
 
 CANARY = "CANARY-5d1c"
@@ -69,6 +71,38 @@ def test_by_any_route(hood, path, command):
     hood.write({"src/a/b/c": ""})
     _, result = call_with(hood, lambda: hood.write({path: CANARY}), command)
     assert (result.outcome, result.stdout, result.stderr) == ("refused", b"ready\n", b"")
+
+
+@pytest.mark.parametrize("path", [".git/config", ".git/logs/HEAD"])
+def test_so_is_a_credential_that_is_written_into_a_file_of_gits(hood, path):
+    def appending(line):
+        def append():
+            with open(hood.ws / path, "a") as file:
+                file.write(f"# https://{line}example.com\n")
+
+        return call_with(hood, append, f"cat {path}")[1]
+
+    hood.repository({"a": ""})
+    assert b"https://example.com" in appending("").stdout
+    result = appending(f"user:{CANARY}@")
+    assert (result.outcome, result.stdout) == ("refused", b"ready\n")
+
+
+def test_without_watches_one_scan_covers_much_output(hood, monkeypatch):
+    scans, view = [], TreeScanner.view
+
+    def slow_view(*arguments):
+        scans.append(time.sleep(0.05))
+        return view(*arguments)
+
+    monkeypatch.setattr("fumehood.sandbox.view.watcher._LOCAL", "")
+    monkeypatch.setattr(TreeScanner, "view", slow_view)
+    blocks, received = 200, []
+    streams = Streams(lambda data: received.append(len(data)), bool)
+    hood.conversation().submit(Request(f"head -c {blocks << 16} /dev/zero", streams, 60))
+    assert (sum(received), len(scans) < blocks / 2) == (blocks << 16, True)
+    _, result = call_with(hood, lambda: hood.write({".env": CANARY}), "cat .env")
+    assert (result.outcome, result.stdout) == ("refused", b"ready\n")
 
 
 def test_a_call_that_leaves_it_alone_goes_on(backend):
