@@ -13,6 +13,7 @@ import sys
 import termios
 import time
 from collections.abc import Callable, Iterator, Set
+from dataclasses import replace
 
 from .diff import Diff, Line, Risk
 from .pager.view import View
@@ -70,6 +71,7 @@ class Prompt:
                     shown = list(itertools.islice(rows, _PAGE))
                 elif key == "v":
                     self._page(view := view or View(diff), question, is_waiting)
+                    summary = list(renderer.summary(_without(question, view.left_out), diff))
                 else:
                     break
         if key == "n":
@@ -149,6 +151,12 @@ class Prompt:
             return self._read().decode(errors="replace").strip()
         except KeyboardInterrupt:  # It is still denied.
             return ""
+
+
+def _without(question: Question, paths: Set[str]) -> Question:
+    """What a yes would now cover."""
+    items = tuple(item for item in question.items if item.target not in paths)
+    return replace(question, items=items, offers=()) if paths else question
 
 
 def _viewing(diff: Diff) -> str:

@@ -50,14 +50,14 @@ class Answer:
     why: str = ""
     on_behalf_of: str = ""
     """The person whose answer a program passes on. It is recorded, and cannot be checked."""
-    only: Sequence[str] = field(default=(), kw_only=True)
+    only: Sequence[str] | None = field(default=None, kw_only=True)
     """Of held changes, apply just those at or below these paths."""
     without: Sequence[str] = field(default=(), kw_only=True)
     """Of held changes, leave out those at or below these paths."""
 
     @property
     def is_partial(self) -> bool:
-        return self.allow and bool(self.only or self.without)
+        return self.allow and (self.only is not None or bool(self.without))
 
 
 @frozen

@@ -75,7 +75,7 @@ class Records(OnState):
         *,
         always: bool = False,
         on_behalf_of: str = "",
-        only: Sequence[str] = (),
+        only: Sequence[str] | None = None,
         without: Sequence[str] = (),
     ) -> Result:
         """Held changes are checked again, so the outcome may also be `held` or `refused`.

@@ -168,7 +168,7 @@ class Inbox:
         *,
         always: bool = False,
         on_behalf_of: str = "",
-        only: Sequence[str] = (),
+        only: Sequence[str] | None = None,
         without: Sequence[str] = (),
     ) -> Result:
         """A worker then goes on with the job, and judges held changes again."""

@@ -7,6 +7,7 @@ import pexpect
 import pytest
 
 from support import FUMEHOOD, until
+from support.model import ScriptedModel, shell
 from support.terminal import Terminal
 
 KEYS = "later  "
@@ -66,6 +67,7 @@ def test_a_large_change_is_reviewed_partly_applied_and_undone(hood, prompted):
     press(term, "\t/03\r", "5 of 26")
     leave(term)
     assert "│ Left out, and kept for `fumehood recover`: zz.txt, docs/17.md" in term.rows
+    assert "│   delete zz.txt" not in term.rows[-8:]
     assert "[y] allow the 24 picked  [n] deny" in term.rows[-1]
     term.child.send("y")
     assert term.end() == 0
@@ -94,3 +96,23 @@ def test_text_cannot_imitate_the_pager_and_no_key_in_it_answers(hood, prompted):
     press(term, "v", "2 of 4 files picked")
     hood.records().deny(hood.records().questions()[0].id)
     assert (term.end(), sorted(hood.snapshot())) == (77, ["attack", "r"])
+
+
+def test_in_a_chat_the_model_is_told_what_was_picked(hood):
+    policy = hood.policy({"who": "*", "ask": {"write": ["**"]}})
+    with ScriptedModel([shell("touch a b"), "All done."]) as model:
+        options = ("--model", "openai:m", "--base-url", model.url, "--policy", str(policy))
+        term = Terminal(f"TERM=xterm {shlex.join([*FUMEHOOD, 'chat', *options])}")
+        try:
+            term.wait_for(">")
+            term.child.send("do it\r")
+            term.wait_for(KEYS)
+            press(term, "v", "2 of 2 files picked")
+            press(term, "x", "1 of 2 files picked")
+            leave(term)
+            term.child.send("y")
+            term.wait_for("All done.")
+        finally:
+            term.child.close(force=True)
+    assert list(hood.snapshot()) == ["b"]
+    assert "The reviewer left out 1 change (a)." in model.tool_results()[-1]

@@ -74,6 +74,8 @@ def test_a_slip_applies_nothing(hood):
     ):
         done = hood.cli("approvals", "allow", question, *picks)
         assert (done.returncode, cause in done.stderr) == (78, True), done.stderr
+    with pytest.raises(FumehoodError, match="leaves out every change"):
+        records.allow(question, only=[])
     assert (hood.snapshot(), records.recoverable()) == ({}, [])
     whole = records.allow(question, only=["a", "d"])
     assert (files(hood), whole.left_out, records.recoverable()) == (["a", "d/b"], (), [])
@@ -232,8 +234,8 @@ def test_a_kill_loses_neither_half(hood, step):
     question = hold(hood, "mkdir d; for n in $(seq 310); do echo $n >d/$n; done")
     assert hood.python(KILLED, question, step, cwd=hood.ws).returncode == 9
     records = hood.records()
-    done = records.allow(question)
     is_narrowed = step not in ("CheckpointLog.add_recoverable", "Queue.rewrite")
+    done = records.allow(question, without=["d/7"] if step == "History.refit" else [])
     assert [c.path for c in done.left_out] == (["d/7"] if is_narrowed else [])
     if is_narrowed:
         assert "d/7" not in files(hood)

@@ -121,7 +121,7 @@ def allow(
     left out is kept for `fumehood recover`.
     """
     result = _queue_of(question_id).allow(
-        question_id, always=always, on_behalf_of=on_behalf_of, only=only, without=without
+        question_id, always=always, on_behalf_of=on_behalf_of, only=only or None, without=without
     )
     say(result.summary() or "fumehood: allowed; the workspace already has these changes.")
     return result.exit_code

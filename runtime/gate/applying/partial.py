@@ -8,6 +8,7 @@ so a kill anywhere loses nothing; and nothing that was left out counts as answer
 granted. The caller holds the workspace's lock.
 """
 
+import os
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
@@ -31,6 +32,8 @@ def narrow(state: State, question: Question, answer: Answer) -> Question:
         message = f"question {question.id} holds no changes, so no part of it can be picked"
         raise FumehoodError(message, fix="allow or deny it as a whole")
     history, call = state.history, Call.behind(question, state)
+    if history.has(question.call):  # It landed, and then the answerer was killed.
+        return question
     whole = history.load(question.context["stage"], question.call, question.workspace)
     shown = {change.path for change in told(whole.manifest.changes)}
     taken = _picked(question, answer, shown)
@@ -53,15 +56,18 @@ def narrow(state: State, question: Question, answer: Answer) -> Question:
 def _picked(question: Question, answer: Answer, shown: Set[str]) -> set[str]:
     """A name that matches nothing is an error: a slip must not apply what was to be left out."""
     known, wishes = {".", *shown, *folders_above(shown)}, dict[str, bool]()
+    # The same answer may come again, after a kill or once a program has closed a file.
+    earlier = [row[0] for rest in question.context.get("left_out", {}).values() for row in rest]
     see = f"fumehood approvals show {question.id} --stat"
-    for names, is_wanted in ((answer.only, True), (answer.without, False)):
-        for name in [names] if isinstance(names, str) else names:
+    for names, is_wanted in ((answer.only or (), True), (answer.without, False)):
+        known |= set() if is_wanted else {*earlier, *folders_above(earlier)}
+        for name in map(os.fspath, [names] if isinstance(names, str) else names):
             if not name or (path := normalized(name, question.workspace)) not in known:
                 message = f"question {question.id} changes no file at or below {name!r}"
                 raise FumehoodError(message, fix=f"name a path as `{see}` shows it")
             if wishes.setdefault(path, is_wanted) != is_wanted:
                 raise FumehoodError(f"{name!r} is both picked and left out")
-    if not (taken := chosen(shown, wishes, default=not answer.only)):
+    if not (taken := chosen(shown, wishes, default=answer.only is None)):
         message = f"that leaves out every change of question {question.id}"
         raise FumehoodError(message, fix=f"fumehood approvals deny {question.id}")
     return taken
