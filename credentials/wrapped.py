@@ -9,20 +9,18 @@ from .binding import MARKER
 _DIGITS = f"{string.ascii_letters}{string.digits}+/_-*".encode()  # Stars are a redacted value.
 _WIDTH = 56  # The usual ones are 60, 64 and 76.
 _LINE = 200  # Enough for a line, also with a marker in it.
-_FULL = b"[%s]{%d}" % (re.escape(_DIGITS), _WIDTH)
-_WRAPS = (
-    re.compile(rb"\n(?:(?<=%s\n)|(?<=%s\r\n))" % (_FULL, _FULL)),
-    re.compile(rb"\\[rn](?<=%s..)" % _FULL),  # In a JSON string.
-)
+_AS_ZEROS, _FULL = bytes.maketrans(_DIGITS, b"0" * len(_DIGITS)), b"0" * _WIDTH
 _BREAK = rb"(?:\r?\n[ \t]*|\\n|\\r\\n)"
 _BREAK_OR_ITS_START = re.compile(_BREAK + rb"|(?:\r|\\r\\?|\\)\Z")
 
 
 def joined(data: bytes) -> bytes:
     """Without line breaks and indentation. Empty if no line can be wrapped base64."""
-    if not (any(wrap.search(data) for wrap in _WRAPS) or MARKER.search(data, 0, _LINE)):
+    if _FULL not in data.translate(_AS_ZEROS) and not MARKER.search(data, 0, _LINE):
         return b""
-    return data.replace(b"\\r\\n", b"").replace(b"\\n", b"").translate(None, b"\r\n \t")
+    if b"\\" in data:  # As in a JSON string.
+        data = data.replace(b"\\r\\n", b"").replace(b"\\n", b"")
+    return data.translate(None, b"\r\n \t")
 
 
 def replace(data: bytes, form: bytes, marker: bytes | None) -> bytes:
