@@ -52,7 +52,8 @@ UNREADABLE = (
     Row(
         "Environment files hold secrets.",
         ".env .env[._-]* *.env *.env.local .envrc.local .envrc.private .dev.vars .dev.vars.* "
-        ".envs/.production/** .Renviron cypress.env.json *.private.env.json local.settings.json",
+        ".envs/.production/** .Renviron cypress.env.json *.private.env.json local.settings.json "
+        "env.local",
         # Go's toolchain and React Native's template each have one, with no secret in it.
         unless=f"{_TEMPLATES} *.d.ts *.md go.env .xcode.env .xcode.env.local {_SHIPPED}",
     ),
@@ -91,7 +92,8 @@ UNREADABLE = (
         "serviceaccountkey*.json *firebase-adminsdk*.json client_secret*.json credentials.json "
         "gha-creds-*.json *accessKeys.csv *.publishsettings kaggle.json rclone.conf .dockercfg "
         ".databrickscfg .cache/huggingface/token kubeconfig kubeconfig.y*ml *.kubeconfig "
-        "*.tfstate terraform.tfvars terraform.tfvars.json *secret*.tfvars",
+        "*.tfstate terraform.tfvars terraform.tfvars.json *secret*.tfvars "
+        "gcp[_-]key.json gcloud[_-]key.json sa[_-]key.json",
         # `terraform init` writes a .tfstate of its own, which describes no resource.
         unless=f"{_TEMPLATES} .terraform/** locales/** i18n/** {_SHIPPED}",
     ),

@@ -4,6 +4,7 @@ from fumehood.policy import builtin
 from fumehood.policy.patterns.paths import PathTarget
 
 HIDDEN = """
+env.local, gcp-key.json, deploy/sa_key.json,
 prod.env, config/Prod.ENV, .env~, .env-local, .env_prod, .env.local.php, app.env.local, .dev.vars,
 .dev.vars.staging, .envrc.local, ..env.swp, .env.swp, .env.local.swo, .prod.env.swp, #.env#,
 .env.~1~, .env copy, .env copy 2, .env (1), prod copy.env, prod.env.bak, prod.env.save.1,
