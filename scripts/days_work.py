@@ -1,7 +1,7 @@
 """The steps that scripts/compare takes, for each build system."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 NOT_THE_PRODUCT = {"doc", "docs", "examples", "test", "tests", "vendor"}
@@ -20,6 +20,8 @@ class BuildSystem:
     build: str
     test: str
     clean: str
+    install: str = ""
+    """It needs the network, and can be run again after a question about a host."""
     suffix: str = ".c"
     definition: str = "extern const int compare_{0}; const int compare_{0} = {0};"
     """A line of source that changes what is built."""
@@ -74,6 +76,22 @@ BUILD_SYSTEMS = (
 )
 
 
+def online(system: BuildSystem) -> BuildSystem:
+    """The same, but it installs the project's dependencies from their package index."""
+    if system.manifest == "Cargo.toml":
+        return replace(system, install="cargo fetch")
+    if system.manifest != "pyproject.toml":
+        return system
+    wanted = "$(test -f requirements-dev.txt && echo -r requirements-dev.txt)"
+    return replace(
+        system,
+        configure="python3 -m venv .venv",
+        install=f".venv/bin/pip install --retries 0 -e . pytest pytest-cov build {wanted}",
+        build=".venv/bin/python -m build --wheel",
+        test=".venv/bin/pytest -q",
+    )
+
+
 @dataclass(frozen=True)
 class Step:
     """One shell command, which is one call."""
@@ -83,7 +101,7 @@ class Step:
     fails: bool = False
 
 
-def days_work(system: BuildSystem, tracked: list[Path]) -> list[Step]:
+def days_work(system: BuildSystem, tracked: list[Path], remote_branch: str) -> list[Step]:
     """`tracked` has the largest file first. That one is edited, but `src` is preferred."""
     own = [path for path in tracked if NOT_THE_PRODUCT.isdisjoint(path.parts)]
     own.sort(key=lambda path: path.parts[0] != "src")
@@ -96,8 +114,14 @@ def days_work(system: BuildSystem, tracked: list[Path]) -> list[Step]:
     def edit(number: int) -> str:
         return f"echo {shlex.quote(system.definition.format(number))} >> {source}"
 
+    def commit(number: int) -> str:
+        return f"{edit(number)} && git commit -a -m 'Add definition {number}'"
+
+    resolve = f"git checkout --theirs {source} && git add {source}"
+    installing = [Step("install", system.install)] if system.install else []
     return [
         Step("configure", system.configure),
+        *installing,
         Step("build", build),
         Step("test", system.test),
         Step("switch to a new branch", "git switch -c compare-topic"),
@@ -123,6 +147,11 @@ def days_work(system: BuildSystem, tracked: list[Path]) -> list[Step]:
         Step("build and test", f"{build} && {system.test}"),
         Step("amend", "git commit -a --amend --no-edit"),
         Step("merge", "git switch compare-main && git merge --no-edit compare-topic"),
+        Step("edit on two branches", f"{commit(3)} && git switch compare-topic && {commit(4)}"),
+        Step("rebase, with a conflict", "git rebase compare-main", fails=True),
+        Step("resolve it", f"{resolve} && GIT_EDITOR=true git rebase --continue"),
         Step("clean", system.clean),
         Step("git clean", "git clean -fdxq"),
+        Step("switch to a remote branch", f"git switch --track {shlex.quote(remote_branch)}"),
+        Step("switch from there", "git switch compare-main"),
     ]

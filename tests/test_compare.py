@@ -18,6 +18,7 @@ TOOLCHAIN = {
 }
 # It stands in for `fumehood exec --result FILE --`, and gets some steps wrong.
 UNFAITHFUL = """#!/bin/sh
+[ "$2" = list ] && echo '[{"id": "1", "kind": "changes", "items": [{"action": "write", "target": "a"}]}]'
 [ "$1" = exec ] || exit 0
 result=$3; shift 4
 case "$*" in
@@ -44,7 +45,8 @@ def compare(hood, *arguments, **variables):
 def test_a_days_work_is_as_bare(hood, project):
     status, said = compare(hood, PROJECTS / project)
     assert status == 0, said
-    assert "28 of 28 steps agree" in said
+    assert "33 of 33 steps agree" in said
+    assert "Questions: 0 about a new host, and 0 about anything else." in said
 
 
 def test_each_kind_of_difference_is_reported(hood):
@@ -53,6 +55,8 @@ def test_each_kind_of_difference_is_reported(hood):
     status, said = compare(hood, PROJECTS / "make", FUMEHOOD=str(program))
     expected = [
         "the call was not applied, but held",
+        "asked: write a",
+        "Questions: 0 about a new host, and 1 about anything else.",
         "words.h: rewritten only bare",
         "main.o: rewritten only bare",
         "built only bare: cc -Wall -fPIC   -c -o main.o main.c",
