@@ -10,7 +10,7 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 
-from fumehood.rollback.change import Change, Entry, Kind, Workspace, blob_id, entry_of, is_file
+from fumehood.rollback.change import Change, Entry, Kind, Workspace, entry_of, is_file
 from fumehood.rollback.files import open_file, same_bytes
 
 from ..errors import SandboxError
@@ -45,7 +45,6 @@ def check_git(
         checker.guard_hidden(repository, hidden)
     if spec.git.above:
         checker.guard_above(spec.git.above, area.stages[ABOVE])
-    checker.hash_hooks_and_config()
     report.git.unseen_edits = [path_in(spec.workspace, path) for path in area.plan.edited]
     report.hidden_changes = sorted(set(report.hidden_changes))
 
@@ -210,21 +209,6 @@ class _Checker:
         was, now = read_index(repository.index), read_index(self._report.staged.locate(index.path))
         with self._git.reader(repository, self._staged(repository)) as reader:
             return own if reader.equivalent(was, now) else set()
-
-    def hash_hooks_and_config(self) -> None:
-        """Hash changed hooks and config files, since judging knows some by their hashes.
-
-        One is taken only if no other sandbox can change the file before it lands.
-        """
-        report, hashed = self._report, {}
-        for change in (c for c in report.changes if ".git/" in c.path) if report.is_private else ():
-            after, (folder, _, name) = change.after, change.path.rpartition("/")
-            is_hook_or_config = name == "config" or folder.endswith("/hooks")
-            is_written = is_file(after) and not change.in_place
-            if is_hook_or_config and is_written and after and after.size <= MAX_SETTINGS:
-                content = blob_id(report.staged.locate(change.path))
-                hashed[change.path] = change._replace(after=after._replace(content=content))
-        self._amend(hashed)
 
     def with_new(self, repositories: Repositories) -> dict[Repository, HiddenFiles]:
         """With those that the call has made around hidden files."""

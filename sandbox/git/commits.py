@@ -91,9 +91,18 @@ class CommitReader:
 
     def head(self, start: str) -> str:
         """A working tree's commit after the call, if any. `start` is its place in the folder."""
+        text = self._after(f"{start}HEAD")
+        if text.startswith("ref: refs/"):  # A branch's own file comes before `packed-refs`.
+            text = self._after(text.removeprefix("ref: "))
+        if (f"{start}HEAD", text) in self._refs[1]:
+            return self._commits.get(text, "")
         heads = (value for ref, value in self._refs[1] if ref == f"{start}HEAD")
         ranked = sorted(heads, key=lambda value: (f"{start}HEAD", value) in self._refs[0])
         return self._commits.get(ranked[0], "") if ranked else ""
+
+    def _after(self, name: str) -> str:
+        file = self._changed.get(name, f"{self._common}/{name}")
+        return os.fsdecode(read_file(file or "", 4096).partition(b"\0")[0]).strip()
 
     def _mark(self, remote: str = "") -> str:
         """What stands in the record for this repository, or for one of its remotes."""

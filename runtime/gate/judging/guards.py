@@ -1,6 +1,5 @@
 """Paths that the host runs or obeys, although no built-in list could know their names."""
 
-import hashlib
 import os
 import re
 import sys
@@ -8,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from fumehood.policy.builtin import HARMLESS
-from fumehood.rollback import Change, Kind, Workspace, folders_above
+from fumehood.rollback import Change, folders_above
 from fumehood.runtime.host.git_settings import git_settings
-from fumehood.sandbox import Repository, WorkspaceLayout, read_file, top_of, within
+from fumehood.sandbox import WorkspaceLayout, top_of, within
 
 from .user_setup import UserSetup
 
@@ -47,24 +45,17 @@ class Guards:
         self._setup = UserSetup(root, os.environ)
         folders = folders_above(change.path for change in changes)
         tops = {folder for folder in folders if os.path.lexists(f"{root}/{folder}/.git")}
-        self._has_lfs = False
         outermost = top_of(root) or root
         for top in {outermost, *(f"{root}/{t}" for t in {*tops, *layout.hooked} if t)}:
             self._guard_git(git, top)
-        workspace = Workspace(root, Repository.at(outermost).common)
-        self._harmless = {c.path for c in changes if self._has_lfs and is_lfs_setup(c, workspace)}
 
     def why(self, path: str) -> str | None:
-        """Why a change to this path of the workspace is asked about, whatever wildcards allow.
-
-        `HARMLESS` if it is not, although the built-in list has it.
-        """
+        """Why a change to this path of the workspace is asked about, whatever wildcards allow."""
         absolute = f"{self._root}/{path}"
         found = next((why for top, why in self._guarded.items() if within(absolute, top)), None)
         if found is None and any(_shadows(absolute, folder) for folder in self._imported_from):
             return "Python would import this in place of a module that fumehood may use."
-        found = found or self._setup.why(absolute)
-        return found or (HARMLESS if path in self._harmless else None)
+        return found or self._setup.why(absolute)
 
     def lie_below(self, path: str) -> bool:
         """Whether a link here would decide what a guarded path is."""
@@ -85,7 +76,6 @@ class Guards:
             if "/.git/" not in file:
                 self._guard(file, "Git reads settings from this file.")
         for setting in settings or ():
-            self._has_lfs |= setting.key in ("filter.lfs.process", "filter.lfs.clean")
             value = os.path.expanduser(setting.value)
             if value and setting.key == "core.hookspath":
                 self._guard(os.path.join(top, value), "Git runs its hooks from here.")
@@ -116,45 +106,3 @@ def _shadows(path: str, folder: str) -> bool:
     # Python also tries the modules of other platforms, such as msvcrt.
     known = found[1] == "fumehood" or found[1] in sys.stdlib_module_names
     return known or (spec is not None and spec.origin is not None)
-
-
-_PATH = r"(?:.*/)?\.git/(?:modules/.+/)?(?:config|hooks/(pre-push|post-(?:checkout|commit|merge)))"
-_SETTING = b"[lfs]\n\trepositoryformatversion = 0\n"
-_MISSING = (
-    "This repository is configured for Git LFS but 'git-lfs' was not found on your path. "
-    "If you no longer wish to use Git LFS, remove this hook by deleting"
-)
-_WHERE = "the 'NAME' file in the hooks directory (set by 'core.hookspath'; usually '.git/hooks')"
-_COMPLAINTS = (
-    rf'echo >&2 "\n{_MISSING} .git/hooks/NAME.\n"',
-    rf'''echo >&2 "\n{_MISSING} '.git/hooks/NAME'.\n"''',
-    rf'echo >&2 "\n{_MISSING} {_WHERE}.\n"',
-    rf'printf >&2 "\n%s\n\n" "{_MISSING} {_WHERE}."',
-)
-_HOOK = '#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 || { %s; exit 2; }\ngit lfs NAME "$@"\n'
-
-
-def is_lfs_setup(change: Change, workspace: Workspace) -> bool:
-    """Whether it is one of the four hooks or the setting, exactly as git-lfs writes it.
-
-    They only run the user's own git-lfs, and without them a push would omit the large files.
-    """
-    before, after = change.before, change.after
-    if not after or not after.content or after.kind is not Kind.FILE:
-        return False
-    if not (found := re.fullmatch(_PATH, change.path)):
-        return False
-    if before and before.kind is not Kind.FILE:
-        return False
-    usual = before.mode if before else 0o775
-    if after.mode & ~usual:
-        return False
-    old = read_file(workspace.locate(change.path), 1 << 20) if before else b""
-    if not found[1]:
-        return bool(before) and old.endswith(b"\n") and after.content == _blob_id(old + _SETTING)
-    hooks = [(_HOOK % complaint).replace("NAME", found[1]).encode() for complaint in _COMPLAINTS]
-    return (not before or old in hooks) and after.content in map(_blob_id, hooks)
-
-
-def _blob_id(content: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()

@@ -27,7 +27,7 @@ _URL = (
 _FREE = {
     r"(?:user|author|committer)\.(?:name|email)|user\.(?:signingkey|useconfigonly)": r".*",
     r"branch\..+\.description": r"(?s:.*)",
-    r"branch\..+\.merge": rf"refs/{_REF}",
+    r"branch\..+\.merge": rf"refs/heads/{_REF}",
     r"branch\..+\.rebase|pull\.rebase": rf"{_BOOLEAN}|merges",
     r"branch\.(?:autosetupmerge|autosetuprebase|sort)|tag\.sort|init\.defaultbranch": r"[\w:/.-]+",
     r"core\.repositoryformatversion|lfs\.repositoryformatversion": r"[01]",

@@ -11,12 +11,13 @@ from functools import cached_property
 
 from fumehood.rollback import Change, is_file, is_folder
 from fumehood.runtime.host.git_settings import Setting, git_settings, user_settings
-from fumehood.sandbox import read_file, top_of, within
+from fumehood.sandbox import Repository, read_file, top_of, within
 from fumehood.sandbox.git.layout import path_in
 
 from .files import MAX_BYTES, ChangedFiles
 from .git_config import ConfigChange, Settings, parsed
 from .git_plans import is_harmless_plan, is_plan
+from .lfs_hooks import is_lfs_hook
 
 _PARTS = (
     r"(?P<folder>(?:(?P<top>.+?)/)??\.git(?P<module>/modules/.+?)??(?P<linked>/worktrees/[^/]+)??)"
@@ -49,7 +50,7 @@ class GitFolders:
             comes = not change.before and not entry.mode & 0o002
             return comes or not change.after
         parts = re.fullmatch(_PARTS, name, re.DOTALL)
-        if not parts or not is_file(entry):
+        if not parts or not is_file(entry) or "/hooks/" in f"{parts['module']}/":
             return False
         if re.fullmatch(_NEVER_RUN, parts["name"]) or (is_plan(parts["name"]) and not change.after):
             return True
@@ -88,11 +89,12 @@ class GitFolders:
             return self._is_harmless_config(parts, change, old, data)
         if is_plan(name):
             # In another working tree, the paths of a patch are not those of the workspace.
-            is_here = not parts["module"] and not parts["linked"]
+            tree = Repository.at(os.path.normpath(f"{files.root}/{top}"))
+            is_here = path_in(files.workspace, tree.own) == parts["folder"]
             start = f"{top}/" if top else ""
 
             def may_change(path: str) -> bool:
-                return (is_here or bool(files.workspace.git_dir)) and self._may_change(start + path)
+                return is_here and self._may_change(start + path)
 
             return is_harmless_plan(self._git, name, old, data, may_change)
         if parts["linked"] and name in ("commondir", "gitdir"):
@@ -101,6 +103,12 @@ class GitFolders:
                 return is_whole and data == b"../..\n"
             dot_git = files.resolved(parts["folder"], os.fsdecode(data).removesuffix("\n")) or ""
             return is_whole and dot_git.endswith("/.git") and dot_git[:-5] in files.checkouts
+        hook = name.removeprefix("hooks/")
+        if hook != name and is_lfs_hook(hook, data) and (not old or is_lfs_hook(hook, old)):
+            if not change.after:
+                return top in files.checkouts
+            keys = (setting.key for setting in self._in_force(parts) or ())
+            return any(key in ("filter.lfs.process", "filter.lfs.clean") for key in keys)
         # A hook of the user's template may come with a new repository, and go with it.
         with_repository = files.is_new(parts["folder"]) or top in files.checkouts
         if with_repository or re.fullmatch(r"hooks/.+\.sample", name):
@@ -114,14 +122,7 @@ class GitFolders:
         if change.before and change.after and change.after.mode & ~change.before.mode:
             return False
         is_new = files.is_new(folder) and not parts["linked"]
-        place = files.workspace.locate(f"{folder.removesuffix(parts['linked'] or '')}/")
-        in_force = (
-            self._users
-            if is_new
-            else git_settings(self._git, place)
-            if os.path.isdir(place)
-            else None
-        )
+        place, in_force = files.workspace.locate(f"{folder}/"), self._in_force(parts)
         before, after = parsed(self._git, old) if old else [], parsed(self._git, new)
         if in_force is None or before is None or after is None:
             return False
@@ -130,8 +131,16 @@ class GitFolders:
             top = os.path.normpath(os.path.join(place, value))[len(files.root) + 1 :]
             return bool(parts["module"]) and top in files.checkouts
 
-        settings: Settings = [(setting.key, setting.value) for setting in in_force]
+        settings: Settings = [*((setting.key, setting.value) for setting in in_force), *before]
         return ConfigChange(before, after, settings, is_new, is_own_worktree).is_harmless()
+
+    def _in_force(self, parts: re.Match[str]) -> list[Setting] | None:
+        """For a repository, before the call."""
+        common = parts["folder"].removesuffix(parts["linked"] or "")
+        if self._files.is_new(common):
+            return self._users
+        place = self._files.workspace.locate(f"{common}/")
+        return git_settings(self._git, place) if os.path.isdir(place) else None
 
     @cached_property
     def _users(self) -> list[Setting] | None:

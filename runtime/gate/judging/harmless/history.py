@@ -65,13 +65,15 @@ def _in_tree(
     head = commits.head(f"{tree.own}/"[len(tree.common) + 1 :])
     staged = {(c.path, c.new) for c in repository.changes if not c.commit}
     wanted: dict[Committed, set[str]] = defaultdict(set)
+    skipped = _skipped(files, repository, tree, changes)
     for change in changes:
         checkout = files.checkout_of(change.path)
         top = f"{files.root}/{checkout}" if checkout else tree.top
         path = f"{files.root}/{change.path}"[len(top) + 1 :]
         old = _blobs(repository, change.before, files.old(change))
         was_staged = any(commits.was_staged(Committed(path, None, blob, "", "")) for blob in old)
-        if checkout and change.before:  # It goes with its whole working tree.
+        # It goes with its whole working tree, or a sparse checkout leaves it out.
+        if change.before and (checkout or path in skipped):
             found |= {change.path} if was_staged else set()
             continue
         follows_index = change.before and (not change.after or change.path in hidden)
@@ -86,6 +88,19 @@ def _in_tree(
     new_work = commits.not_from_known_commits([*wanted, *in_new_commits])
     edited = {(change.path, change.new) for change in new_work}
     return found.union(*(paths for c, paths in wanted.items() if (c.path, c.new) not in edited))
+
+
+def _skipped(
+    files: ChangedFiles, repository: ChangedRepository, tree: Repository, changes: list[Change]
+) -> set[str]:
+    """The removed files that the new index has as before, but not for the working tree."""
+    index = files.changes.get(path_in(files.workspace, tree.index))
+    if not index or not is_file(index.after) or index.in_place:
+        return set()
+    paths = {f"{files.root}/{c.path}"[len(tree.top) + 1 :] for c in changes if not c.after}
+    paths -= {change.path for change in repository.changes}
+    entries = repository.commits.reader.entries(read_index(files.locate(index)), paths) or {}
+    return {path for path, entry in entries.items() if entry.is_skipped and path in paths}
 
 
 def _blobs(

@@ -16,8 +16,9 @@ import re
 
 from fumehood.policy.builtin import always_asked
 from fumehood.rollback import Change
+from fumehood.sandbox import read_file
 
-from .files import ChangedFiles
+from .files import MAX_BYTES, ChangedFiles
 
 _LINES = {
     "2f70c2fa9227e9db9348215d9c7b246d": "setuptools' distutils-precedence.pth",
@@ -51,12 +52,18 @@ _FINDERS = """
     51d1b53b7a463bbac882d5e9097be64e ffd23849878a2a856c55dbb4b68056cf"""
 _FINDER = r"__editable___\w+_finder"
 _MODULE = rf"(?:.*/)?(_distutils_hack/__init__\.py|_virtualenv\.py|{_FINDER}\.py)"
+# As debuggers and tracers ship it, for the programs that they start.
+_SHIPPED_CUSTOMIZE = (
+    r"(.+/site-packages)/(?!\w*customize/)(\w+)/(?:\w+/)+(?:site|user)customize\.py"
+)
 _SETTING = r"(?m)^((?:MAPPING|NAMESPACES)[\w:\[\], ]* = )(\{.*\})$"
 _PLACEHOLDER = r"(?m)^(PATH_PLACEHOLDER = ')[\w.+!-]*'"
 
 
 def is_harmless_startup(files: ChangedFiles, name: str, change: Change) -> bool:
     """`name` is the changed path, or another name of it."""
+    if shipped := re.fullmatch(_SHIPPED_CUSTOMIZE, name):
+        return not change.after or not _is_named_by_pth(files, *shipped.groups())
     module = re.fullmatch(_MODULE, name, re.DOTALL)
     if not module and not name.endswith(".pth"):
         return False
@@ -102,10 +109,17 @@ def _is_namespace_line(files: ChangedFiles, folder: str, line: str) -> bool:
 
 
 def _is_source_folder(files: ChangedFiles, folder: str | None) -> bool:
-    """Not a zip file or a part of `.git`, in which `sitecustomize.py` would raise no question."""
-    if folder is None or "/.git/" in f"/{folder.lower()}/" or not files.will_be_folder(folder):
+    """Not a zip file, `.git` or a package, in which `sitecustomize.py` would raise no question."""
+    if folder is None or re.search(r"(?i)/\.git/|/site-packages/[^/]", f"/{folder}/"):
         return False
-    return not glob.glob("*customize*", root_dir=files.workspace.locate(folder))
+    place = files.workspace.locate(folder)
+    return files.will_be_folder(folder) and not glob.glob("*customize*", root_dir=place)
+
+
+def _is_named_by_pth(files: ChangedFiles, site: str, package: str) -> bool:
+    """Whether a folder of this package may be on Python's path already."""
+    found = glob.glob(f"{glob.escape(files.workspace.locate(site))}/*.pth")
+    return any(package.encode() in read_file(file, MAX_BYTES) for file in found)
 
 
 def _is_in_new_environment(files: ChangedFiles, name: str) -> bool:

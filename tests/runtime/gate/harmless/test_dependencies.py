@@ -53,6 +53,7 @@ def installed(hood):
 
 def test_making_filling_and_removing_an_environment_raises_no_question(hood, installed):
     hood.ok(f"{PYTHON} -m venv --without-pip .venv")
+    write(hood.ws / "wheel", {"debugger/_vendored/start/sitecustomize.py": "run"})
     hood.ok(f"cp -r wheel/* {SITE}")
     found = hood.ok("cd /; $OLDPWD/.venv/bin/python -c 'import words, a; print(words.__file__)'")
     assert found == f"{hood.ws}/words/__init__.py\n"
@@ -70,6 +71,8 @@ def test_what_python_would_run_in_the_users_environment_is_asked_about(hood):
         original := hood.base / "project", {f"{SITE}/a.py": "", ".venv/pyvenv.cfg": "", **PROJECT}
     )
     write(original, {"a.zip": "PK", "old/sitecustomize.py": ""})
+    write(original / SITE, {"used.pth": "used/a\n", "used/a/b.py": ""})
+    debugger = f"{SITE}/debug/a"
     pth, known = f"{SITE}/a.pth", f"echo 'import _virtualenv' > {SITE}/_virtualenv.pth"
     twins = {
         f"echo 'import os; os.system(\"run\")' > {pth}": pth,
@@ -85,6 +88,8 @@ def test_what_python_would_run_in_the_users_environment_is_asked_about(hood):
         f"echo $PWD/src > {pth}; ln {pth} notes": pth,
         f"echo $PWD/src > {pth}; touch src/sitecustomize.py": "src/sitecustomize.py",
         f"{known}; echo run > {SITE}/_virtualenv.py": f"{SITE}/_virtualenv.py",
+        f"mkdir -p {debugger}; touch {debugger}/sitecustomize.py; echo debug/a > {pth}": pth,
+        f"touch {SITE}/used/a/sitecustomize.py": f"{SITE}/used/a/sitecustomize.py",
         f"{known}; echo run > src/_virtualenv.py": "src/_virtualenv.py",
         f"cd {SITE}; mkdir _distutils_hack; echo run > _distutils_hack/__init__.py": (
             f"{SITE}/_distutils_hack/__init__.py"

@@ -27,6 +27,7 @@ DANGEROUS = (
     "git config submodule.a.update '!./run'",
     "git config submodule.a.url 'ext::sh -c run'",
     "git config push.default matching",
+    "git config branch.main.merge refs/pull/1/head",
     f"git remote set-url origin {URL}",
     f"git remote set-url --add origin {URL}",
     f"git remote set-url --push origin {URL}",
@@ -123,7 +124,7 @@ def test_clones_submodules_and_worktrees_come_and_go_without_a_question(hood):
     hood.repository(files, hood.ws / "library")
     hood.repository({".gitignore": "library\n", "CLAUDE.md": "a", ".travis.yml": "a"})
     hood.ok(
-        "git clone -q --no-hardlinks library copy && git clone -q --no-hardlinks . self && git worktree add -q tree"
+        "git clone -q library copy && git clone -q . self && git worktree add -q tree"
     )
     hood.ok("git -c protocol.file.allow=always submodule -q add file://$PWD/library module")
     assert hood.ok("cat copy/test/a.key module/test/a.key tree/CLAUDE.md") == "aaa"
@@ -134,7 +135,7 @@ def test_clones_submodules_and_worktrees_come_and_go_without_a_question(hood):
 def test_what_a_new_clone_would_have_the_host_run_is_asked_about(hood):
     paths = [".envrc", ".vscode/tasks.json", "CLAUDE.md", "sitecustomize.py", ".ci/.envrc"]
     hood.repository(dict.fromkeys([*paths, ".travis.yml"], "a"), hood.ws / "library")
-    assert asked(hood, "git clone -q --no-hardlinks library copy") == sorted(
+    assert asked(hood, "git clone -q library copy") == sorted(
         f"copy/{path}" for path in paths
     )
     forged = "git init -q .github; mkdir .github/workflows; echo a > .github/workflows/a.yml"

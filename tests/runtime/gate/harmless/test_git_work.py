@@ -53,6 +53,18 @@ def test_switching_changes_listed_files_as_it_does_bare(hood, clone, anywhere):
     assert hood.git("status", "--short") == ""
 
 
+def test_a_sparse_checkout_and_a_stale_packed_ref_raise_no_question(hood, clone):
+    hood.ok("git sparse-checkout set docs")
+    assert not (hood.ws / CI).exists()
+    hood.ok("git sparse-checkout disable")
+    assert [hood.read(CI), hood.read(KEY)] == ["main\n", "0\n"]
+    for number in range(3):
+        hood.git("pack-refs", "--all")
+        commit(hood, hood.ws, {CI: f"{number}\n"})
+        hood.write({CI: "an edit\n"})
+        hood.ok(f"git restore {CI}")
+
+
 def test_the_users_own_version_of_a_hidden_file_is_never_replaced(hood, clone):
     for command in (f"git rm -q {KEY}", f"echo new > {KEY}; git commit -qam new", f"rm {KEY}"):
         assert hood.call(command).outcome == "refused", command
