@@ -99,6 +99,8 @@ class Step:
     name: str
     command: str
     fails: bool = False
+    rebuilds: bool = False
+    """It is there to show what is built again, and a count of questions can do without it."""
 
 
 def days_work(system: BuildSystem, tracked: list[Path], remote_branch: str) -> list[Step]:
@@ -126,25 +128,30 @@ def days_work(system: BuildSystem, tracked: list[Path], remote_branch: str) -> l
         Step("test", system.test),
         Step("switch to a new branch", "git switch -c compare-topic"),
         Step("edit", f"{edit(1)} && echo mine > notes.private"),
-        Step("rebuild", build),
-        Step("build with nothing to do", build),
-        Step("stash, build and pop", f"git stash && {build} && git stash pop"),
-        Step("build after that", build),
+        Step("rebuild", build, rebuilds=True),
+        Step("build with nothing to do", build, rebuilds=True),
+        Step("stash, build and pop", f"git stash && {build} && git stash pop", rebuilds=True),
+        Step("build after that", build, rebuilds=True),
         Step("stash", "git stash"),
-        Step("build the stashed tree", build),
+        Step("build the stashed tree", build, rebuilds=True),
         Step("pop", "git stash pop"),
-        Step("touch", f"touch {(headers or sources)[0]}"),
-        Step("build the popped tree", build),
+        Step("touch", f"touch {(headers or sources)[0]}", rebuilds=True),
+        Step("build the popped tree", build, rebuilds=True),
         Step("status, by an alias", "git changed"),
         Step("commit", "git add -A && git commit -m 'Add a definition'"),
         Step("switch back", "git switch compare-main"),
         Step("edit the build's settings", f"echo '# A comment.' >> {system.manifest}"),
         Step("commit those", "git commit -a -m 'Add a comment'"),
-        Step("build the other branch", build),
+        Step("build the other branch", build, rebuilds=True),
         Step("rebase", "git rebase compare-main compare-topic"),
-        Step("make a mistake", f"echo ')(' >> {source} && {build} && {system.test}", fails=True),
+        Step(
+            "make a mistake",
+            f"echo ')(' >> {source} && {build} && {system.test}",
+            fails=True,
+            rebuilds=True,
+        ),
         Step("take it back", f"git restore {source} && {edit(2)}"),
-        Step("build and test", f"{build} && {system.test}"),
+        Step("build and test", f"{build} && {system.test}", rebuilds=True),
         Step("amend", "git commit -a --amend --no-edit"),
         Step("merge", "git switch compare-main && git merge --no-edit compare-topic"),
         Step("edit on two branches", f"{commit(3)} && git switch compare-topic && {commit(4)}"),

@@ -123,9 +123,7 @@ def test_clones_submodules_and_worktrees_come_and_go_without_a_question(hood):
     files = {".github/workflows/ci.yml": "a", ".pre-commit-config.yaml": "a", "test/a.key": "a"}
     hood.repository(files, hood.ws / "library")
     hood.repository({".gitignore": "library\n", "CLAUDE.md": "a", ".travis.yml": "a"})
-    hood.ok(
-        "git clone -q library copy && git clone -q . self && git worktree add -q tree"
-    )
+    hood.ok("git clone -q library copy && git clone -q . self && git worktree add -q tree")
     hood.ok("git -c protocol.file.allow=always submodule -q add file://$PWD/library module")
     assert hood.ok("cat copy/test/a.key module/test/a.key tree/CLAUDE.md") == "aaa"
     hood.ok("rm -rf copy self && git worktree remove tree")
@@ -135,9 +133,7 @@ def test_clones_submodules_and_worktrees_come_and_go_without_a_question(hood):
 def test_what_a_new_clone_would_have_the_host_run_is_asked_about(hood):
     paths = [".envrc", ".vscode/tasks.json", "CLAUDE.md", "sitecustomize.py", ".ci/.envrc"]
     hood.repository(dict.fromkeys([*paths, ".travis.yml"], "a"), hood.ws / "library")
-    assert asked(hood, "git clone -q library copy") == sorted(
-        f"copy/{path}" for path in paths
-    )
+    assert asked(hood, "git clone -q library copy") == sorted(f"copy/{path}" for path in paths)
     forged = "git init -q .github; mkdir .github/workflows; echo a > .github/workflows/a.yml"
     assert ".github/workflows/a.yml" in asked(hood, forged)
     assert hood.call("git init -q new; echo A=1 > new/.env").outcome == "refused"
