@@ -135,7 +135,7 @@ class _Handler:
         except BaseException:
             thread.cancel()
             raise
-        return _reply(request.name, thread.result.result())
+        return _reply(request.name, thread.result.result(), self._tools.redact)
 
     def _begin(self, context: Context, params: types.CallToolRequestParams) -> _Request:
         self._threads = [thread for thread in self._threads if not thread.result.done()]
@@ -210,7 +210,7 @@ def _content(reply: object) -> dict[str, Any] | None:
     return None
 
 
-def _reply(tool: str, result: Result) -> types.CallToolResult:
+def _reply(tool: str, result: Result, redact: Callable[[str], str] = str) -> types.CallToolResult:
     """The model may have a shell outside the sandbox, so it is not told how to approve."""
     hints = tuple(hint for hint in result.hints if "fumehood approvals" not in hint[1])
     denials = tuple(
@@ -223,7 +223,7 @@ def _reply(tool: str, result: Result) -> types.CallToolResult:
         text = format_result(plain)
     if plain != result:
         text += f"\n{_FOR_THE_USER}"
-    content: list[types.ContentBlock] = [types.TextContent(text=text)]
+    content: list[types.ContentBlock] = [types.TextContent(text=redact(text))]
     return types.CallToolResult(content=content, is_error=result.exit_code != 0)
 
 

@@ -64,6 +64,7 @@ class ServedTools:
 
     def __init__(self, top: Gate, timeout: float | None, note: Callable[[str], None]) -> None:
         self._top, self._timeout, self._note = top, timeout, note
+        self.redact = top.state.redactor.text
         self._skills: tuple[Skill, ...] = ()  # Those given to the model, the latest first.
         self._id, self._lock = new_id(), threading.Lock()
 

@@ -170,3 +170,19 @@ def test_a_call_that_is_cancelled_or_left_applies_nothing(hood, leaving):
     )
     outcomes = [e["outcome"] for e in hood.records().audit() if e["event"] == "outcome"]
     assert outcomes == ["interrupted"] * 2
+
+
+def test_a_secret_in_a_skills_text_or_a_files_name_does_not_reach_the_client(hood, net):
+    net.secret(value=(value := "u8Zq2LmX7vB4nT1cK9wR5yH3x9"))
+    write(hood.state / "skills", {"s/SKILL.md": f"---\nname: s\ndescription: D.\n---\n{value}\n"})
+    hood.write({"key": value})
+
+    async def talk():
+        async with served() as (_, use):
+            return [
+                await use("shell", command="touch $(cat key)"),
+                await use("use_skill", name="s"),
+            ]
+
+    for text in asyncio.run(talk()):
+        assert (value in text, "[fumehood:redacted:TOKEN]" in text) == (False, True)
