@@ -8,8 +8,8 @@
  *
  * A FOLDER of the system is mounted at TARGET with no owner, so that root too may read there only
  * what every user may, and no socket in it can be reached. That takes root, Linux 5.12 and a file
- * system with idmapped mounts. Otherwise it is bound, or with --layered put behind an overlay,
- * where its sockets are dead.
+ * system with idmapped mounts. Otherwise it is bound; or with --layered put behind an overlay,
+ * where its sockets are dead, and left out if that fails too.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -27,6 +27,7 @@
 /* From linux/mount.h, which older C libraries lack or cannot include beside sys/mount.h. */
 enum { OPEN_TREE = 428, MOVE_MOUNT = 429, MOUNT_SETATTR = 442 };
 enum { TREE_CLONE = 1, FROM_DESCRIPTOR = 4, RECURSIVE = 0x8000, IDMAPPED = 0x100000 };
+enum { READ_ONLY = 1, NO_SETUID = 2, NO_DEVICES = 4 };
 struct attributes { uint64_t set, clear, propagation, namespace; };
 
 static int checked(int result, const char *step) {
@@ -83,7 +84,7 @@ static int namespace_of_nobody(void) {
 
 /* A detached mount of the folder in which no file is root's, or -1. */
 static int without_owner(const char *folder, int namespace) {
-    struct attributes wanted = {IDMAPPED, 0, MS_PRIVATE, namespace};
+    struct attributes wanted = {IDMAPPED | READ_ONLY | NO_SETUID | NO_DEVICES, 0, MS_PRIVATE, namespace};
     int tree = syscall(OPEN_TREE, AT_FDCWD, folder, TREE_CLONE | RECURSIVE | O_CLOEXEC);
     if (tree < 0) return -1;
     int flags = AT_EMPTY_PATH | RECURSIVE;
@@ -99,10 +100,10 @@ static void show(const char *how, const char *folder, const char *target, int tr
         char options[80];
         snprintf(options, sizeof options, "lowerdir=/proc/self/fd/%d:/proc/self/fd/%d",
                  open_folder(folder), open_folder(target));
-        if (mount("overlay", target, "overlay", MS_RDONLY | MS_NOSUID | MS_NODEV, options) == 0)
-            return;
+        mount("overlay", target, "overlay", MS_RDONLY | MS_NOSUID | MS_NODEV, options);
+    } else {
+        checked(mount(folder, target, NULL, MS_BIND | MS_REC, NULL), folder);
     }
-    checked(mount(folder, target, NULL, MS_BIND | MS_REC, NULL), folder);
 }
 
 int main(int count, char **words) {

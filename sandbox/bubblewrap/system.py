@@ -32,8 +32,10 @@ class SystemMounts:
         for folder in SYSTEM_FOLDERS:
             if os.path.islink(folder):
                 self.arguments += ["--symlink", os.readlink(folder), folder]
+            elif os.path.isdir(folder) and os.geteuid() == 0 and self._can_help(folder):
+                self._bind_through_helper("--public", folder)
             elif os.path.isdir(folder):
-                self._bind(folder, "--public" if os.geteuid() == 0 else None)
+                self.arguments += ["--ro-bind", folder, folder]
         for copy in copies:
             self._add(
                 copy, [step for step in plan.steps if step.place.startswith(copy.place + "/")]
@@ -53,26 +55,33 @@ class SystemMounts:
             return
         self.arguments += ["--ro-bind", copy.folder, copy.place]
         bound = [f for f in copy.bound if not any(within(f, place) for place in self._places)]
+        plain = []
         for folder in bound:
-            self._bind(folder, "--layered")
+            if not self._can_help(folder):
+                plain.append(folder)
+                self.arguments += ["--ro-bind", folder, folder]
+            elif any(within(path, folder) for path in copy.masked):  # The copy has its masks there.
+                self._bind_through_helper("--layered", folder)
+            else:  # It then comes with the copy. A mount by bubblewrap costs several times as much.
+                self.for_helper += ["--layered", folder, copy.source_of(folder)]
         for path in copy.masked:
             if any(within(path, folder) for folder in bound):
                 self.arguments += ["--ro-bind", copy.source_of(path), path]
-        for path in bound_sockets(bound) if bound else ():
+        for path in bound_sockets(plain) if plain else ():
             if not any(within(path, mask) for mask in copy.masked):
                 self.arguments += ["--ro-bind", "/dev/null", path]
         for step in steps:
             if not any(step.place.startswith(f"{p}/") for p in (*self._places, *self.to_seal)):
                 self._make_room(copy, step)
 
-    def _bind(self, folder: str, how: str | None) -> None:
-        source = folder
+    def _can_help(self, folder: str) -> bool:
+        """In a folder with no owner, bubblewrap must still reach each mount point."""
         below = (place for place in self._places if place.startswith(folder + "/"))
-        # bubblewrap must be able to reach each mount point.
-        if how and self._scratch and all(is_public(os.path.dirname(place)) for place in below):
-            source = f"{self._scratch}/system-{len(self.for_helper)}"
-            os.mkdir(source)
-            self.for_helper += [how, folder, source]
+        return bool(self._scratch) and all(is_public(os.path.dirname(place)) for place in below)
+
+    def _bind_through_helper(self, how: str, folder: str) -> None:
+        os.mkdir(source := f"{self._scratch}/system-{len(self.for_helper)}")
+        self.for_helper += [how, folder, source]
         self.arguments += ["--ro-bind", source, folder]
 
     def _make_room(self, copy: SystemCopy, step: MountStep) -> None:

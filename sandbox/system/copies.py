@@ -70,9 +70,12 @@ class SystemCopies:
     def __init__(self, cache: Path, root: str = "") -> None:
         self._cache, self._root, self._lock = cache, root, threading.Lock()
         self._etc = etc_files(preload=bool(shim_file()))
+        places = (root + top for top in (*COPIED_FOLDERS, "/sys"))
+        self._places = {place: os.path.realpath(place) for place in places}
         self._copies: dict[str, SystemCopy] = {}
-        self._watched: set[str] = set()
-        """The keys of the copies that are current until there is an event."""
+        self._watched = weakref.WeakSet[SystemCopy]()
+        self._current: set[str] = set()
+        """The keys of the watched copies that have been checked since the last event."""
         self._inotify: inotify.Inotify | None = None
         self._context: object = None
 
@@ -93,10 +96,12 @@ class SystemCopies:
         with self._lock:
             self._notice_changes()
             found = []
-            for place in (self._root + top for top in (*COPIED_FOLDERS, "/sys")):
+            for place, real in self._places.items():
                 if os.path.isdir(place):
-                    rules = {n: p for n, p in named.items() if _overlap(place, n, p)}
-                    found.append(self._copy(place, read_access, rules, _left_out(place, own)))
+                    rules = {
+                        n: p for n, p in named.items() if _overlap(place, n) or _overlap(real, p)
+                    }
+                    found.append(self._copy(place, read_access, rules, _left_out(place, real, own)))
             return tuple(found)
 
     def _notice_changes(self) -> None:
@@ -104,27 +109,29 @@ class SystemCopies:
         if context != self._context:
             self._stop_watching()
         elif self._inotify and list(self._inotify.events()):
-            self._watched.clear()
+            self._current.clear()
         self._context = context
 
     def _stop_watching(self) -> None:
         if self._inotify:
             self._inotify.close()
-        self._inotify, self._watched = None, set()
+        self._inotify, self._watched, self._current = None, weakref.WeakSet(), set()
 
     def _copy(
         self, place: str, read_access: ReadAccess, denied: Denied, own: list[str]
     ) -> SystemCopy:
         rules = (read_access.key, denied) if denied else read_access.list_key
-        facts = _processors(place) if place.endswith("/sys") else (rules, own, self._etc)
-        key = hashlib.sha256(ascii((_VERSION, place, facts)).encode()).hexdigest()[:24]
-        if key in self._watched:
+        facts = _processors(place) if place.endswith("/sys") else (rules, own)
+        key = ascii((_VERSION, place, facts))
+        if key in self._current:
             return self._copies[key]
-        file, copy = self._cache / f"survey-{key}.json", self._copies.get(key)
+        name = hashlib.sha256(ascii((key, self._etc)).encode()).hexdigest()[:24]
+        file, copy = self._cache / f"survey-{name}.json", self._copies.get(key)
         if copy:
-            is_watched = self._watch(copy)  # Before the stamps, so that no change falls between.
+            if copy not in self._watched:  # Before the stamps, so that no change falls between.
+                self._watch(copy)
             if copy.is_current():
-                self._watched |= {key} if is_watched else set()
+                self._current |= {key} if copy in self._watched else set()
                 return copy
         try:
             copy = SystemCopy(self._cache, place, json.loads(file.read_bytes()))
@@ -139,8 +146,8 @@ class SystemCopies:
         self._copies[key] = copy
         return copy
 
-    def _watch(self, copy: SystemCopy) -> bool:
-        """Whether every change to its stamps will cause an event."""
+    def _watch(self, copy: SystemCopy) -> None:
+        """Without room for the watches, its stamps are compared for each call."""
         with contextlib.suppress(OSError):
             self._inotify = self._inotify or inotify.Inotify()
             points = {mount.point for mount in mounts()}  # A file there is not its folder's.
@@ -149,8 +156,7 @@ class SystemCopies:
                     self._inotify.add(
                         path, _EVENTS | (0 if path in points else inotify.ONLY_FOLDER)
                     )
-            return True
-        return False
+            self._watched.add(copy)
 
     def _build(
         self, file: Path, place: str, read_access: ReadAccess, denied: Denied, own: list[str]
@@ -174,13 +180,12 @@ class SystemCopies:
                 return copy
 
 
-def _overlap(place: str, *paths: str) -> bool:
-    return any(within(path, place) or within(place, path) for path in paths)
+def _overlap(one: str, other: str) -> bool:
+    return within(one, other) or within(other, one)
 
 
-def _left_out(place: str, own: Iterable[str]) -> list[str]:
+def _left_out(place: str, real: str, own: Iterable[str]) -> list[str]:
     """A folder of /opt or /var that holds a workspace or a home is no installed program."""
-    real = os.path.realpath(place)
     below = (path[len(real) + 1 :] for path in own if path.startswith(real + "/"))
     names = {path if place.endswith("/etc") else path.partition("/")[0] for path in below}
     return [f"{place}/{name}" for name in sorted(names)]
