@@ -53,6 +53,8 @@ class Call:
     """The part of the workspace that a subagent was given."""
     influences: Sequence[Subject] = ()
     """Those of its conversation when it ended. What it wrote may be their text."""
+    reached: Sequence[str] | None = ()
+    """The hosts that it connected to. None if another worker or an earlier release made it."""
     is_reviewed: bool = False
     """A person has said yes to its diff."""
     verdicts: Verdicts = field(default_factory=Verdicts, compare=False)
@@ -113,6 +115,7 @@ class Call:
         return {
             "subjects": [astuple(subject) for subject in self.chain.others],
             "influences": [astuple(subject) for subject in self.influences],
+            "reached": self.reached,
             "depth": self.chain.depth,
             "requester": self.requester or Answerer.here().names,
             "given": given_as_text(self.policies.given),
@@ -132,7 +135,8 @@ class Call:
         policies = Policies(workspace, state.user_policy, given, state.folder)
         more = (saved["toolchain"], saved["remarks"], saved["known"], saved.get("requester", ()))
         influences = [Subject(*fields) for fields in saved.get("influences", ())]
-        return cls(key, saved["command"], workspace, chain, policies, *more, influences=influences)
+        call = cls(key, saved["command"], workspace, chain, policies, *more)
+        return replace(call, influences=influences, reached=saved.get("reached"))
 
     @classmethod
     def behind(cls, question: Question, state: State) -> "Call":
@@ -163,7 +167,15 @@ class Call:
             obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
         ungranted = partial(self.ungranted, state)
         judgement = judge_changes(
-            state, made, here, self.chain, obeyed, self.toolchain, self.verdicts, ungranted
+            state,
+            made,
+            here,
+            self.chain,
+            obeyed,
+            self.toolchain,
+            self.verdicts,
+            ungranted,
+            self.reached,
         )
         judgement.denials += unapproved(policy, self.chain) or self.broken_pin(policy)
         return judgement
@@ -176,7 +188,8 @@ class Call:
         with explained():
             access = self.in_workspace(state).read_access
             others = state.scanner.layout(self.workspace, access).git_folders
-            for repository in repositories(state, changes, changes.manifest.changes, others):
+            changed = repositories(state, changes, changes.manifest.changes, others, self.reached)
+            for repository in changed:
                 yield from commit_lines(repository, paths)
 
     def broken_pin(self, policy: Policy) -> list[Denial]:

@@ -271,6 +271,7 @@ class _Steps:
             self._call,
             toolchain=[path for path in toolchain if not path.startswith(own_files)],
             influences=self._context.authority.influence.subjects,
+            reached=self._trace.reached(),
             remarks=[*self._call.remarks, *self._trace.remarks()],
             known=list(state.redactor.values),
         )

@@ -5,8 +5,9 @@ a remote-tracking ref or a reflog, and those are not judged, since a fetch must 
 So such ids are recorded, and make nothing known later. So is each remote that a call adds, since
 the user's next fetch may take from it; and each repository with commits that were never judged.
 
-Guarantees: for every local ref that moves, each commit that is not known is compared with each of
-its parents; and what git cannot read, or is over a limit, fails the call.
+Guarantees: for every ref that moves, unless the call can have fetched it, each commit that is not
+known is compared with each of its parents; and what git cannot read, or is over a limit, fails the
+call.
 """
 
 import os
@@ -15,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..errors import SandboxError
 from .index import Blob, Difference, GitReader, as_lines, is_shared_index, pathspecs, required
@@ -51,14 +52,30 @@ class _Edge(NamedTuple):
     is_fetched_tag: bool = False
 
 
+class Remotes(Protocol):
+    """What is known of a repository's remotes, and of the call's connections."""
+
+    def may_take_over(self, ref: str, other: str) -> bool:
+        """Whether a remote-tracking ref may get the id that another had, with no fetch."""
+
+    def may_have_sent(self, ref: str, value: str) -> bool:
+        """Whether the call can have fetched this id for this ref."""
+
+
 class CommitReader:
     """Reads what is new in one git folder."""
 
     def __init__(
-        self, reader: GitReader, common: str, changed: Mapping[str, str | None], record: Path
+        self,
+        reader: GitReader,
+        common: str,
+        changed: Mapping[str, str | None],
+        record: Path,
+        remotes: Remotes,
     ) -> None:
         """`changed` is as for `read_refs`. `record` is the file with the unjudged ids."""
         self.reader, self._common, self._changed, self._record = reader, common, changed, record
+        self._remotes = remotes
         self._is_new = not os.path.lexists(f"{common}/config")
         if borrows := changed.get("objects/info/alternates"):  # As after `git clone --shared`.
             lines = read_file(borrows, MAX_SETTINGS).split(b"\n")[:_MAX_ALTERNATES]
@@ -157,8 +174,10 @@ class CommitReader:
         (before, after), commits = self._refs, self._commits
         moved, old = after - before, dict(before)
         local = {(name, value) for name, value in moved if is_local(name)}
+        local |= self._unfetched(moved - local)
         self._check_readable(local)
-        remote = {commits[v] for n, v in moved if n.startswith("refs/remotes/") and v in commits}
+        tracking = (value for name, value in moved - local if name.startswith("refs/remotes/"))
+        remote = {commits[value] for value in tracking if value in commits}
         fetched = self._walk(remote, self._known)
         followed = {
             (n, v) for n, v in local if _is_tag(n) and n not in old and commits.get(v) in fetched
@@ -174,12 +193,27 @@ class CommitReader:
         for name, value in sorted(local):
             if name.startswith("refs/replace/"):
                 edges.append(self._replacement(name, value))
-            elif name.startswith("refs/heads/") and commits.get(value) in new:
+            elif name.startswith(("refs/heads/", "refs/remotes/")) and commits.get(value) in new:
                 # A branch also loses what only its old commits had, as by `commit --amend`.
                 was = (commits[v] for n, v in before - after if n == name and v in commits)
                 edges += [_Edge(commit, commits[value]) for commit in was]
         self._record_unjudged({value for _, value in moved - (local - followed)}, tips)
         return list(dict.fromkeys(edges))
+
+    def _unfetched(self, moved: Refs) -> Refs:
+        """The remote-tracking refs with an id that their remote neither had nor can have sent."""
+        moved = {(name, value) for name, value in moved if name.startswith("refs/")}
+        if self._is_new or not moved:
+            return set()
+        remotes, had = self._remotes, defaultdict[str, list[str]](list)
+        for name, value in self._refs[0]:
+            had[value] += [name] if name.startswith("refs/remotes/") else []
+        return {
+            (name, value)
+            for name, value in moved
+            if not remotes.may_have_sent(name, value)
+            if not any(remotes.may_take_over(name, other) for other in had[value])
+        }
 
     def _check_readable(self, refs: Refs) -> None:
         """Or else a later call could supply the object, and move no ref."""

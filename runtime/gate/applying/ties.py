@@ -51,7 +51,9 @@ def ties_of(state: State, call: Call, stage: ChangeSet) -> list[Tie]:
         if folder in holders:
             inside = frozenset(path for path in shown if path.startswith(f"{folder}/"))
             ties.append(Tie(inside, frozenset([folder]), _NEW_FOLDER))
-    for repository in repositories(state, stage, changes, git_folders) if data else ():
+    for repository in (
+        repositories(state, stage, changes, git_folders, call.reached) if data else ()
+    ):
         # A submodule's data lies in the git folder of the repository around it.
         files = shown.intersection(map(repository.name, repository.changes))
         own = data.get(git_folder_of(repository.folder) or repository.folder, ())

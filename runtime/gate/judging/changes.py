@@ -33,8 +33,9 @@ def judge_changes(
     toolchain: Sequence[str],
     met: Verdicts,
     ungranted: Ungranted,
+    reached: Collection[str] | None,
 ) -> Judgement:
-    """`obeyed` is as for `Guards`. The verdicts are added to `met`."""
+    """`obeyed` is as for `Guards`, and `reached` as in `Call`. The verdicts are added to `met`."""
     own = made.manifest if isinstance(made, ChangeSet) else made
     changes, policy, root = own.changes, here.policy, here.policy.context.workspace
     layout = state.scanner.layout(root, here.read_access)
@@ -46,7 +47,7 @@ def judge_changes(
     def opened(also: Collection[str]) -> Iterator["ChangedRepository"]:
         from .repositories import repositories
 
-        return repositories(state, made, changes, layout.git_folders, also)
+        return repositories(state, made, changes, layout.git_folders, reached, also)
 
     def may_change(path: str) -> bool:
         guard = guards.why(path)
@@ -66,7 +67,8 @@ def judge_changes(
             from .commits import judge_commits
             from .repositories import repositories
 
-            for repository in repositories(state, made, judgement.changes, layout.git_folders):
+            changed = repositories(state, made, judgement.changes, layout.git_folders, reached)
+            for repository in changed:
                 judge_commits(repository, judgement, verdicts, met, ungranted)
     judgement.rests_on_content = touches_git or exemptions.were_granted
     return judgement

@@ -26,6 +26,7 @@ from fumehood.sandbox.git.index import Blob
 from fumehood.sandbox.git.layout import MAX_SETTINGS, working_trees
 
 from .harmless.files import locator
+from .remotes import Remotes
 
 UNJUDGED = "unjudged-commits"
 _MAX_HASHED, _MAX_LINK = 64 << 20, 4096
@@ -108,6 +109,7 @@ def repositories(
     made: ChangeSet | Report,
     changes: Sequence[Change],
     git_folders: Collection[str],
+    reached: Collection[str] | None,
     also: Collection[str] = (),
 ) -> Iterator[ChangedRepository]:
     """Each lasts until the next is asked for. `git_folders` has those not called `.git`.
@@ -130,8 +132,9 @@ def repositories(
                 continue  # Nothing is checked out from it.
             staged = {f"{common}/{name}": file for name, file in changed.items() if file}
             with state.git_index.reader(Repository(common, common, common), staged) as reader:
-                commits = CommitReader(reader, common, changed, state.folder / UNJUDGED)
                 tops = tops or [workspace.root]
+                remotes = Remotes(state.git, tops[0], reader, settings, reached)
+                commits = CommitReader(reader, common, changed, state.folder / UNJUDGED, remotes)
                 yield ChangedRepository(
                     commits, commits.changes(), workspace.root, tops, files, locate, folder
                 )

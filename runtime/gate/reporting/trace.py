@@ -66,6 +66,9 @@ class Trace:
         yield from list(self.egress.denials) if self.egress else ()
         yield from self.denials
 
+    def reached(self) -> list[str]:
+        return sorted({each.host for each in self.egress.connections}) if self.egress else []
+
     def remarks(self) -> list[str]:
         """For whoever is asked about the call's changes."""
         hosts = hosts_of(self.egress.connections) if self.egress else ()

@@ -31,6 +31,7 @@ WAYS = {
     "branch": "git branch FETCH_HEAD_FETCH_HEAD $new",
     "packed": "git branch b $new; git gc -q",
     "tag": "git tag -am x t $new",
+    "remote-tracking": "git update-ref refs/remotes/o/x $new",
     "other ref": "git update-ref refs/other/x $new",
     "detached": "git update-ref --no-deref HEAD $new",
     "symbolic": "git update-ref refs/remotes/o/x $new; git symbolic-ref refs/heads/b refs/remotes/o/x",
@@ -74,7 +75,7 @@ def test_every_way_into_a_ref_or_the_index(hood, monkeypatch, kind):
     assert conversation.call(f"{PLANT} git branch b").outcome == "applied"
 
 
-@pytest.mark.parametrize("place", ["refs/remotes/origin/x", "reflog", "nowhere"])
+@pytest.mark.parametrize("place", ["ORIG_HEAD", "reflog", "nowhere"])
 def test_what_an_earlier_call_left_is_not_taken_for_known(hood, place):
     hood.repository({"a": "1", CI: "old\n"})
     keep = {

@@ -141,8 +141,8 @@ def test_content_that_no_trusted_commit_has_is_asked_about(hood):
 
 
 def test_history_that_an_earlier_call_forged_is_not_trusted(hood, clone):
-    hood.ok(f"{FORGE} git update-ref refs/remotes/origin/new $forged")
-    assert asked(hood, "git switch new") == [CI]
+    hood.ok(f"{FORGE} git update-ref --create-reflog ORIG_HEAD $forged")
+    assert asked(hood, "git switch --detach ORIG_HEAD") == [CI]
 
     # A clone whose tip is harmless, and whose past is not.
     past = "echo run > .envrc; git add .; git commit -qm a; git rm -q .envrc; git commit -qm b"
