@@ -37,12 +37,16 @@ class Job(Protocol):
     """A sandbox's command, as something that stops and is continued."""
 
     fd: int
-    """Readable when `stop_signal` has an answer."""
+    """Readable when there are `reports`."""
+    can_report: bool
     starts_in_foreground: bool | None
     """Set before the command begins, if it is to be a job at all."""
 
-    def stop_signal(self) -> int | None:
-        """What has stopped the command, or 0. None if no more will be told."""
+    def reports(self) -> bytes | None:
+        """Signals that have stopped the command, and answers. None if no more will come."""
+
+    def ask_input_use(self) -> None:
+        """Ask whether a process waits for input. process/typeahead.py has the answers."""
 
     def resume(self, in_foreground: bool) -> None: ...
 

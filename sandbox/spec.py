@@ -157,6 +157,9 @@ class ShellJob(Protocol):
 
     def take_terminal(self) -> None: ...
 
+    def take_keys(self) -> None:
+        """From now on every key is read, so none need make a signal, or suit the shell."""
+
     def suspend(self, number: int, *, whole_group: bool) -> None:
         """Give the terminal back, and stop by that signal. Returns when we are continued."""
 

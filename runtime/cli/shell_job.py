@@ -43,20 +43,35 @@ class TerminalJob:
     def __init__(self, signals: Signals, reset_screen: Callable[[], None], *, pty: bool) -> None:
         self._signals, self._reset_screen, self._pty = signals, reset_screen, pty
         self._reads_terminal = os.isatty(0)
+        self._holds_keys = False
         self._mode: list[Any] | None = None
 
     def in_foreground(self) -> bool:
         return not self._reads_terminal or is_foreground_tty(0)
 
     def controlled(self) -> contextlib.AbstractContextManager[None]:
+        self._holds_keys = True
         ignored = dict.fromkeys((signal.SIGTTIN, signal.SIGTTOU), signal.SIG_IGN)
         return handling({signal.SIGTSTP: lambda number, _: self._signals.send(number), **ignored})
 
     def take_terminal(self) -> None:
-        if self._pty and self._mode is None and self.in_foreground():
-            with contextlib.suppress(OSError, termios.error):  # It may have been hung up.
-                self._mode = termios.tcgetattr(0)
+        if not self._pty or not self.in_foreground():
+            return
+        with contextlib.suppress(OSError, termios.error):  # It may have been hung up.
+            self._mode = usual = self._mode or termios.tcgetattr(0)
+            if not self._holds_keys:
                 tty.setraw(0, termios.TCSANOW)
+                return
+            # Ctrl-C must work although nothing is read, and Enter must still suit the shell.
+            mode: list[Any] = [*usual[: tty.CC], list(usual[tty.CC])]
+            mode[tty.OFLAG] &= ~termios.OPOST
+            mode[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN)
+            mode[tty.CC][termios.VMIN], mode[tty.CC][termios.VTIME] = 1, 0
+            termios.tcsetattr(0, termios.TCSANOW, mode)
+
+    def take_keys(self) -> None:
+        self._holds_keys = False
+        self.take_terminal()
 
     def release_terminal(self) -> None:
         mode, self._mode = self._mode, None

@@ -16,10 +16,14 @@ class BubblewrapJob:
 
     def __init__(self, process: BubblewrapProcess) -> None:
         self._process, self.fd = process, process.control_fd
+        self.can_report = process.is_supervised
         self.starts_in_foreground: bool | None = None
 
-    def stop_signal(self) -> int | None:
-        return self._process.stop_signal()
+    def reports(self) -> bytes | None:
+        return self._process.reports()
+
+    def ask_input_use(self) -> None:
+        self._process.order(b"?")
 
     def resume(self, in_foreground: bool) -> None:
         self._process.order(b"F" if in_foreground else b"B")

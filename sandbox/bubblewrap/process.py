@@ -140,26 +140,30 @@ class BubblewrapProcess:
             file.write(os.fsencode(f"command export {variables}\nset -- {shlex.join(argv)}\n"))
             if lingers:
                 file.write(b"fumehood_lingers=yes\n")
-            if _built_supervisor():
+            if self.is_supervised:
                 mode = _JOB_MODES[in_foreground]
                 file.write(f"fumehood_by={_SUPERVISOR} fumehood_job={mode}\n".encode())
         self._control.send(b"\n")
         self._control.setblocking(False)
 
+    @property
+    def is_supervised(self) -> bool:
+        return _built_supervisor() is not None
+
     def order(self, letter: bytes) -> None:
         """To the supervisor, which may be dead or stopped."""
-        if _built_supervisor():
+        if self.is_supervised:
             with contextlib.suppress(OSError):
                 self._control.send(letter, socket.MSG_NOSIGNAL)
 
-    def stop_signal(self) -> int | None:
-        """Read what the supervisor has said: a signal, 0 for none, or None once it is gone."""
+    def reports(self) -> bytes | None:
+        """What the supervisor has said. None once it is gone."""
         try:
             said = self._control.recv(16)
         except OSError:
             return None
         self._said = bytes(letter for letter in b"NL" if letter in self._said + said)
-        return (said[-1] if said[-1] < signal.NSIG else 0) if said else None
+        return said or None
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -179,7 +183,7 @@ class BubblewrapProcess:
             self._outer = None
             self._control.setblocking(False)
             for _ in range(_MOST_READS):
-                if self.stop_signal() is None:
+                if self.reports() is None:
                     break
         return status if status >= 0 else 128 - status, self._said
 

@@ -5,10 +5,12 @@
  * The starter in process.py becomes this, with the same descriptors; `yes` means that it lingers.
  * With `none` the command is no job, and stays in our process group, which gets fumehood's signals.
  * On the control socket it takes F or B, to continue the command in the foreground or background.
- * It says L as the starter does, and a signal's number when that has stopped the command.
+ * To ? it answers how the input is used. It says L as the starter does, and a signal's
+ * number when that has stopped the command.
  * It has only the command's rights, and fumehood relies on nothing that it says.
  */
 #define _GNU_SOURCE
+#include "../process/input_use.h"
 #include "../process/job.h"
 #include "../stage/rename_server.h"
 
@@ -77,7 +79,8 @@ int main(int count, char **words) {
         }
         if (fds[1].revents) {
             if (read(CONTROL, &order, 1) != 1) break;
-            continue_job(command, terminal, order == 'F');
+            if (order == '?') say(input_use(STDIN_FILENO));
+            else continue_job(command, terminal, order == 'F');
         }
         if (fds[2].revents) {
             if (take_call(listener, &call)) repair(&call);

@@ -12,6 +12,7 @@ import select
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -123,9 +124,10 @@ class Bridge:
         self._wake, self.fd = os.eventfd(0, os.EFD_CLOEXEC), os.eventfd(0, os.EFD_CLOEXEC)
         """Readable once the command has ended, or the init process is gone."""
         self._settled, self._is_ready, self.was_killed = threading.Event(), False, False
-        self._is_running, self.input_taken, self.stopped_by = False, 0, 0
-        self.stops = os.eventfd(0, os.EFD_CLOEXEC)
-        """Readable when a signal has stopped the command."""
+        self._after_input = deque[bytes]()
+        self._is_running, self.input_taken = False, 0
+        self.reports, self.reported = deque[int](maxlen=16), os.eventfd(0, os.EFD_CLOEXEC)
+        """Readable when `reports` has more."""
         self.ended: tuple[int, ...] | None = None
         self.limit: Stop | None = None
         self.watched: Sequence[str] = ()
@@ -139,6 +141,11 @@ class Bridge:
 
     def send(self, *frames: bytes) -> None:
         self._queue(b"".join(frames))
+        os.eventfd_write(self._wake, 1)
+
+    def send_after_input(self, data: bytes) -> None:
+        """Behind what has been written to the input's pipe."""
+        self._after_input.append(data)
         os.eventfd_write(self._wake, 1)
 
     def run(self, *frames: bytes) -> None:
@@ -172,7 +179,7 @@ class Bridge:
         self.stop()
         for number in list(self._channels):
             self._close(number)
-        for fd in (self._wake, self.fd, self.stops):
+        for fd in (self._wake, self.fd, self.reported):
             os.close(fd)
 
     def _queue(self, data: bytes) -> None:
@@ -206,6 +213,10 @@ class Bridge:
         for fd, _ in waiter.poll(None if self._deadline == math.inf else 100):
             if fd == self._wake:
                 os.eventfd_read(fd)
+                while self._after_input:
+                    if INPUT in self._channels:
+                        self._read_channel(INPUT)
+                    self._queue(self._after_input.popleft())
             elif fd in numbers:
                 self._read_channel(numbers[fd])
                 self._write_channel(numbers[fd])
@@ -258,9 +269,9 @@ class Bridge:
                 self.limit = self.limit or LIMITS[number]
             case Frame.INPUT_READ:
                 (self.input_taken,) = TOTAL.unpack(data)
-            case Frame.STOPPED:
-                self.stopped_by = number
-                os.eventfd_write(self.stops, 1)
+            case Frame.REPORT:
+                self.reports.append(number & 0xFF)
+                os.eventfd_write(self.reported, 1)
             case Frame.ENDED:
                 self.ended = (number, *TOTAL.unpack(data))
 

@@ -69,7 +69,7 @@ class Frame(IntEnum):
     EXTENT = auto()  # An OFFSET, and data.
     DONE = auto()  # It ends each reply. The number is the error's, or 0.
     # While the command runs.
-    STOPPED = auto()  # From the init process. The number is the signal's.
+    REPORT = auto()  # Asks the init process how input is used. From it: that, or a stop's signal.
     CONTINUE = auto()  # To it. The number is 1 for the foreground, and 0 for the background.
     INPUT_READ = auto()  # From it: the TOTAL of input that the command has read.
 

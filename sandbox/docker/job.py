@@ -14,12 +14,16 @@ class ContainerJob:
 
     def __init__(self, daemon: Daemon, container: str, bridge: Bridge) -> None:
         self._api, self._container, self._bridge = daemon.api, container, bridge
-        self.fd = bridge.stops
+        self.fd, self.can_report = bridge.reported, True
         self.starts_in_foreground: bool | None = None
 
-    def stop_signal(self) -> int | None:
+    def reports(self) -> bytes | None:
         os.eventfd_read(self.fd)
-        return self._bridge.stopped_by
+        waiting = self._bridge.reports
+        return bytes(waiting.popleft() for _ in range(len(waiting)))
+
+    def ask_input_use(self) -> None:
+        self._bridge.send_after_input(frame(Frame.REPORT))
 
     def resume(self, in_foreground: bool) -> None:
         self._bridge.send(frame(Frame.CONTINUE, in_foreground))

@@ -7,10 +7,11 @@ import stat
 from collections.abc import Callable, Iterator
 
 from ..backend import Sandbox
-from .pipes import read_block
+from .pipes import is_readable, read_block, waiting_bytes
 from .shared_input import SharedInput
 
-_SOONEST_MS, _LATEST_MS = 1, 50
+_SOONEST_MS, _LATEST_MS = 1, 20
+_LONGEST_LINE = 4096
 
 
 class InputFeed:
@@ -24,7 +25,7 @@ class InputFeed:
         self._source = stdin if isinstance(stdin, int) else None
         self._pending = memoryview(b"" if isinstance(stdin, int) else stdin)
         self._target: int | None = sandbox.pipes.input
-        self._written, self._pause_ms = 0, _SOONEST_MS
+        self._written, self._pause_ms, self._has_copied = 0, _SOONEST_MS, False
         self._shared = None if self._source is None else SharedInput.of(self._source)
         is_file = self._source is not None and stat.S_ISREG(os.fstat(self._source).st_mode)
         self._file = self._source if is_file else None
@@ -55,14 +56,44 @@ class InputFeed:
             self._add(data := read_block(self._source), self._on_read(data) if data else b"")
         self._write()
         if self._shared and not self._pending:
-            ahead = self._shared.ahead
-            if ahead:
-                self._shared.consume(self._sandbox.input_taken(self._written))
-            has_read = self._shared.ahead < ahead
-            self._pause_ms = _SOONEST_MS if has_read else min(self._pause_ms * 2, _LATEST_MS)
-            if self._source is not None and (ahead or self._shared.fd in ready):
-                self._add(data := self._shared.copy_more(), data or b"")
-                self._write()
+            self._follow(self._shared, has_arrivals=self._shared.fd in ready)
+
+    def _follow(self, shared: SharedInput, *, has_arrivals: bool) -> None:
+        if ahead := shared.ahead:
+            shared.consume(self._sandbox.input_taken(self._written))
+        has_read = shared.ahead < ahead
+        self._pause_ms = _SOONEST_MS if has_read else min(self._pause_ms * 2, _LATEST_MS)
+        if self._source is not None and (has_arrivals or has_read or self._has_copied):
+            self._add(data := shared.copy_more(), data or b"")
+            self._has_copied = bool(data)  # Its end may have come with it.
+            self._write()
+
+    @property
+    def has_source(self) -> bool:
+        return self._source is not None
+
+    def take_line(self) -> None:
+        """Pass on what has been typed, up to the end of its first line."""
+        source, line = self._source, b""
+        while source is not None and len(line) < _LONGEST_LINE and is_readable(source):
+            if not (keys := read_block(source, 1 if self._pty else _LONGEST_LINE)):
+                self._add(keys, b"")
+                break
+            line += keys
+            if keys[-1] in b"\n\x04" or not self._pty:
+                break
+        self.give(line)
+
+    def take_held_keys(self) -> None:
+        """The terminal has made a newline of each Enter among them, which is undone."""
+        with contextlib.suppress(OSError):
+            if self._source is not None and (count := waiting_bytes(self._source)):
+                self.give((read_block(self._source, count) or b"").replace(b"\n", b"\r"))
+
+    def give(self, keys: bytes) -> None:
+        if keys:
+            self._add(keys, self._on_read(keys))
+            self._write()
 
     def leave_rest(self) -> None:
         """Once the command is dead."""

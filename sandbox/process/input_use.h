@@ -65,11 +65,11 @@ static bool selects_input(struct thread thread, unsigned long count, unsigned lo
 }
 
 static bool epolls_input(struct thread thread, int epoll) {
-    char row[256];
+    char name[32], row[256];
     unsigned fd, events;
     bool found = false;
-    snprintf(row, sizeof row, "fdinfo/%d", epoll);
-    FILE *rows = open_of(thread, row);
+    snprintf(name, sizeof name, "fdinfo/%d", epoll);
+    FILE *rows = open_of(thread, name);
     while (rows && !found && fgets(row, sizeof row, rows))
         found = sscanf(row, "tfd: %u events: %x", &fd, &events) == 2 && events & POLLIN && is_input(thread, fd);
     if (rows) fclose(rows);
@@ -92,6 +92,7 @@ static bool waits_for_input(struct thread thread) {
 #ifdef SYS_poll
     case SYS_poll:
 #endif
+    case SYS_restart_syscall: /* A `poll` goes on as this, once it has been stopped. */
     case SYS_ppoll: return polls_input(thread, first, (unsigned)second);
 #ifdef SYS_select
     case SYS_select:
@@ -105,18 +106,21 @@ static bool waits_for_input(struct thread thread) {
     }
 }
 
-/* `terminal` is the command's, or -1. The asking process is the command's parent. */
-static char input_use(const struct stat *input, int terminal) {
+/* `input` is the command's end. The asking process is the command's parent. */
+static char input_use(int input) {
+    struct stat status;
     struct termios mode;
     glob_t threads;
     bool is_awaited = false;
-    if (tcgetattr(terminal, &mode) == 0 && ~mode.c_lflag & (ICANON | ECHO)) return READS_KEYS;
+    if (tcgetattr(input, &mode) == 0 && ~mode.c_lflag & (ICANON | ECHO)) return READS_KEYS;
+    /* This also makes a terminal deliver what is on its way, and wake its reader. */
+    if (fstat(input, &status) != 0 || poll(&(struct pollfd){input, POLLIN}, 1, 0) != 0) return NO_READER;
     if (access("/proc/self/syscall", F_OK) != 0 || glob("/proc/[0-9]*/task/*", GLOB_NOSORT, NULL, &threads) != 0)
         return READS_KEYS;
     for (size_t n = 0; n < threads.gl_pathc && !is_awaited; n++) {
         int pid = 0;
         sscanf(threads.gl_pathv[n], "/proc/%d", &pid);
-        is_awaited = pid > getpid() && waits_for_input((struct thread){threads.gl_pathv[n], input});
+        is_awaited = pid > getpid() && waits_for_input((struct thread){threads.gl_pathv[n], &status});
     }
     globfree(&threads);
     return is_awaited ? READS_LINE : NO_READER;

@@ -34,9 +34,9 @@ class JobControl:
         self._ours, self._job, self._uncounted = ours, sandbox.job, uncounted
         self._on_foreground, self._pty = on_foreground, pty
         self._stopped_by, self._due, self._is_asked = 0, 0.0, False
+        self.has_keys = False
+        """Whether any were relayed. Only then can a stop be a Ctrl-Z that our group missed."""
         self.in_foreground = self._job.starts_in_foreground = ours.in_foreground()
-        self.fd: int | None = self._job.fd
-        """Readable when the command may have stopped."""
 
     @property
     def timeout_ms(self) -> int | None:
@@ -49,14 +49,11 @@ class JobControl:
         if self._stopped_by:
             self._due = time.monotonic()
 
-    def serve(self, ready: set[int]) -> None:
-        if self.fd in ready:
-            if (number := self._job.stop_signal()) is None:
-                self.fd = None
-            elif number:
-                self._stopped_by = number
-                if self._is_asked or self._pty:
-                    self._due = time.monotonic() + _SETTLE_SECONDS
+    def serve(self, reports: bytes) -> None:
+        if numbers := [number for number in reports if number < signal.NSIG]:
+            self._stopped_by = numbers[-1]
+            if self._is_asked or self._pty:
+                self._due = time.monotonic() + _SETTLE_SECONDS
         if self._ours.in_foreground() != self.in_foreground:
             self._continue()
         elif self._due and time.monotonic() >= self._due:
@@ -70,11 +67,12 @@ class JobControl:
     def _suspend(self) -> None:
         wants_terminal = self._stopped_by in _FOR_TERMINAL and not self.in_foreground
         number = self._stopped_by if wants_terminal else signal.SIGTSTP
+        is_for_all = wants_terminal or (self.has_keys and not self._is_asked)
         self._due = 0
         with contextlib.suppress(SandboxError), self._job.frozen() as has_stayed_frozen:
 
             def stop() -> bool:
-                self._ours.suspend(number, whole_group=not self._is_asked)
+                self._ours.suspend(number, whole_group=is_for_all)
                 return has_stayed_frozen()
 
             self._uncounted(stop)

@@ -25,10 +25,10 @@ def waiting_bytes(fd: int) -> int:
     return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
-def read_block(fd: int) -> bytes | None:
+def read_block(fd: int, most: int = _BLOCK) -> bytes | None:
     """Empty at the end, and None if there is nothing just now."""
     try:
-        return os.read(fd, _BLOCK)
+        return os.read(fd, most)
     except BlockingIOError:
         return None
     except OSError:  # How a pty ends.

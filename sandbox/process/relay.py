@@ -16,6 +16,7 @@ from ..spec import Exit, Stop, Streams
 from .input_feed import InputFeed
 from .job_control import JobControl
 from .pipes import is_readable, read_block
+from .typeahead import Typeahead
 
 _MAX_GATHERED = 1 << 24
 _SLOW_CHECK_SECONDS = 0.005
@@ -23,6 +24,7 @@ _GRACE_SECONDS = 2
 _QUIET_SECONDS = 0.3
 _ENDING = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
 _CTRL_C = b"\x03"
+_SIGNAL_KEYS: dict[int, bytes] = {signal.SIGINT: _CTRL_C, signal.SIGQUIT: b"\x1c"}
 _MAX_CTRL_C = 3  # So many Ctrl-Cs in a row end a command that takes no notice of them.
 
 
@@ -85,12 +87,14 @@ class StreamRelay:
         self._terminal = streams.stdin if streams.pty and isinstance(streams.stdin, int) else None
         self._feed = InputFeed(streams.stdin, sandbox, self._typed, pty=self._terminal is not None)
         self._job: JobControl | None = None
+        self._typeahead: Typeahead | None = None
+        self._reports: int | None = None
         sinks = (streams.stdout, streams.stderr)
         self._sinks = dict(zip(sandbox.pipes.outputs, sinks, strict=False))
         self._stop: Stop | None = None
         self._kill_at: float | None = None
         self._quiet_at: float | None = None
-        self._interrupts = 0
+        self._interrupts, self._keys_taken_at = 0, 0.0
         self._foreground = ForegroundQueue()
         self._during = contextlib.ExitStack()
         self.watched: dict[int, Callable[[], None]] = {
@@ -125,8 +129,15 @@ class StreamRelay:
             if ours:
                 pty = self._terminal is not None
                 self._job = JobControl(ours, self._sandbox, uncounted, self._take_terminal, pty=pty)
+                self._reports, stdin = self._sandbox.job.fd, self._streams.stdin
+                if isinstance(stdin, int) and os.isatty(stdin):
+                    self._typeahead = Typeahead(
+                        stdin, self._sandbox.job, self._feed, self._take_keys
+                    )
             self._during.enter_context(self._streams.during())
             self._resize()
+            if self._typeahead and not self._sandbox.job.can_report:
+                self._typeahead.take()
             begin()
             self._pump()
             end = self._sandbox.finish()
@@ -149,39 +160,48 @@ class StreamRelay:
             if self._streams.signals and self._streams.signals.fd in ready:
                 for number in os.read(self._streams.signals.fd, 64):
                     self._signal(number)
-            if self._job:
-                self._job.serve(ready)
-            self._feed.serve(ready if self._in_foreground else set())
+            self._serve_input(ready)
             for fd in ready & self._sinks.keys():
                 if (data := read_block(fd)) is not None:
                     self._pass_output(fd, data)
                     self._quiet_at = time.monotonic() + _QUIET_SECONDS
             if self._quiet_at is not None and time.monotonic() >= self._quiet_at:
                 self._quiet_at = None
+                if self._typeahead and self._terminal is not None:
+                    self._typeahead.ask()
                 if self._streams.on_quiet:
                     self._streams.on_quiet()
             for fd in ready:
                 if action := self.watched.get(fd):
                     action()
 
+    def _serve_input(self, ready: set[int]) -> None:
+        reports = self._sandbox.job.reports() if self._reports in ready else b""
+        if reports is None:
+            self._reports, reports = None, b""
+        if self._job:
+            self._job.serve(reports)
+        may_read = self._in_foreground and (self._typeahead is None or self._typeahead.is_taken)
+        self._feed.serve(ready if may_read else set())
+        if self._typeahead:
+            self._typeahead.serve(reports, in_foreground=self._in_foreground)
+
     @property
     def _in_foreground(self) -> bool:
         return self._job is None or self._job.in_foreground
 
     def _wait(self) -> set[int]:
-        waiter, job = select.poll(), self._job
+        waiter = select.poll()
         signals = self._streams.signals.fd if self._streams.signals else None
-        for fd in (self._sandbox.fd, *self._sinks, *self.watched, signals, job.fd if job else None):
+        for fd in (self._sandbox.fd, *self._sinks, *self.watched, signals, self._reports):
             if fd is not None:
                 waiter.register(fd, select.POLLIN)
-        for fd, events in self._feed.awaited(may_read=self._in_foreground):
+        is_holding = self._typeahead is not None and self._typeahead.is_holding
+        for fd, events in self._feed.awaited(may_read=self._in_foreground and not is_holding):
             waiter.register(fd, events)
-        is_timed = self._kill_at is not None or self._quiet_at is not None
-        timeouts = (
-            50 if is_timed else None,
-            self._feed.timeout_ms,
-            job.timeout_ms if job else None,
-        )
+        timeouts = [part.timeout_ms for part in (self._feed, self._job, self._typeahead) if part]
+        if self._kill_at is not None or self._quiet_at is not None:
+            timeouts.append(50)
         return {fd for fd, _ in waiter.poll(min(filter(None, timeouts), default=None))}
 
     def _typed(self, data: bytes) -> bytes:
@@ -189,6 +209,8 @@ class StreamRelay:
             self._interrupts = self._interrupts + len(data) if not data.strip(_CTRL_C) else 0
             if self._interrupts >= _MAX_CTRL_C:
                 self.stop(Stop.INTERRUPT)
+        if self._job:
+            self._job.has_keys = True
         typed = self._streams.typed
         return typed(data, self._sandbox.pipes.hides_input()) if typed else data
 
@@ -225,6 +247,10 @@ class StreamRelay:
         if number == signal.SIGWINCH:
             self._resize()
             return
+        if number in _SIGNAL_KEYS and self._typeahead and self._keys_make_signals:
+            self._typeahead.take()
+            self._feed.give(_SIGNAL_KEYS[number])
+            return
         if number in _ENDING:
             self._kill_at = time.monotonic() + (0 if self._stop else _GRACE_SECONDS)
             self._stop = self._stop or Stop.INTERRUPT
@@ -233,6 +259,20 @@ class StreamRelay:
             self._job.note_stop_signal()
         elif self._job and number in _ENDING:
             self._job.resume()
+
+    @property
+    def _keys_make_signals(self) -> bool:
+        """Our terminal does so while keys are held, but only the command's knows their meaning."""
+        is_held = self._typeahead is not None and not self._typeahead.is_taken
+        is_recent = time.monotonic() < self._keys_taken_at + _QUIET_SECONDS
+        return self._terminal is not None and self._in_foreground and (is_held or is_recent)
+
+    def _take_keys(self) -> None:
+        if self._streams.job and self._terminal is not None:
+            self._keys_taken_at = time.monotonic()
+            self._streams.job.take_keys()
+            if self._in_foreground:
+                self._feed.take_held_keys()
 
     def _take_terminal(self) -> None:
         if self._streams.job:

@@ -1,6 +1,5 @@
 """Ctrl-Z, `fg` and `bg` in a real shell, and what a command cannot gain by them."""
 
-import json
 import shlex
 import subprocess
 import time
@@ -25,6 +24,18 @@ int main(void) {
     raise(SIGTSTP);
     sleep(100);
 }
+"""
+# Each wait ends before keys would be passed on unasked.
+WAITER = """
+import selectors
+for way in ("Select", "Poll", "Epoll"):
+    waiter = getattr(selectors, f"{way}Selector")()
+    waiter.register(0, selectors.EVENT_READ)
+    print(f"{way}?")
+    assert waiter.select(8)
+    print(way, "got", input())
+print("tty?")
+print("tty got", open("/dev/tty").readline())
 """
 
 
@@ -115,6 +126,22 @@ def test_without_a_terminal_a_command_that_stops_itself_runs_out_of_time(backend
 
 def test_a_command_that_wakes_itself_wakes_the_limits_too(hood, shell):
     subprocess.run(["cc", "-xc", "-", "-o", "waker", "-lrt"], input=WAKER, text=True, check=True)
-    enter(shell, f"{EXEC} --timeout 3 --result ~/result ./waker", "Stopped")
-    until((hood.home / "result").exists)
-    assert json.loads(hood.home.joinpath("result").read_text())["exit_code"] == 124
+    enter(shell, f"{EXEC} --timeout 3 ./waker", "Stopped")
+    shell.wait_for("Exit 124")
+
+
+def test_keys_that_the_command_does_not_read_are_left_for_the_shell(backend, shell):
+    for piped in ("", "| cat"):
+        enter(
+            shell, f"{EXEC} sh -c 'echo re''ady; read a; echo got $a; sleep 0.5' {piped}", "ready"
+        )
+        enter(shell, "first\recho second $((1+1))", "got first", "second 2")
+
+
+def test_keys_reach_a_command_however_it_waits(backend, shell):
+    backend.write({"wait.py": WAITER})
+    enter(shell, f"{EXEC} python3 wait.py; echo status $?")
+    for way in ("Select", "Poll", "Epoll", "tty"):
+        shell.wait_for(f"{way}?")
+        enter(shell, "typed", f"{way} got typed")
+    shell.wait_for("status 0")

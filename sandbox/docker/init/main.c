@@ -1,6 +1,7 @@
 /* The main loop: handles fumehood's frames, and runs the container's one command. */
 #include "init.h"
 
+#include "../../process/input_use.h"
 #include "../../process/job.h"
 
 #include <errno.h>
@@ -29,7 +30,7 @@ enum { NOT_FOUND = 1, LEFT_RUNNING = 2 };
 enum { CONTROL, CHILDREN, RENAMES, FIRST_LISTENER };
 
 static int listeners[MAX_LISTENERS], listener_count, dns_socket = -1; /* `dns_socket` is the one listener for datagrams. */
-static int terminal = -1, unread_input = -1, missing = -1;
+static int terminal = -1, input = -1, missing = -1;
 static struct list arguments, variables;
 static struct winsize size;
 static pid_t command;
@@ -154,9 +155,10 @@ static void run(uint32_t flags, const char *data) {
         open_channel(INPUT, fcntl(terminal, F_DUPFD_CLOEXEC, 0), false, true);
         open_channel(OUTPUT, fcntl(terminal, F_DUPFD_CLOEXEC, 0), true, false);
     } else {
-        unread_input = stdio[0] = pipe_for(INPUT);
+        stdio[0] = pipe_for(INPUT);
         stdio[1] = pipe_for(OUTPUT);
     }
+    input = stdio[0];
     stdio[2] = flags & MERGED ? stdio[1] : pipe_for(ERRORS);
     must(pipe2(told, O_CLOEXEC | O_NONBLOCK), "pipe");
     missing = told[0];
@@ -164,7 +166,7 @@ static void run(uint32_t flags, const char *data) {
     listen_for_renames();
     if (!(command = must(fork(), "fork"))) become_command(stdio, told[1], !(flags & BACKGROUND));
     setpgid(command, command);
-    close(stdio[1]);
+    if (stdio[1] != input) close(stdio[1]);
     if (!(flags & MERGED)) close(stdio[2]);
 }
 
@@ -203,6 +205,7 @@ static void handle_frame(void) {
     case PORTS: report_ports(head.number); break;
     case RUN: run(head.number, data); break;
     case SIGNAL: if (command) kill(group > 1 ? -group : -command, head.number); break;
+    case REPORT: send_frame(REPORT, input_use(input), NULL, 0); break;
     case CONTINUE: if (command) continue_job(command, terminal, head.number); break;
     case RESIZE: memcpy(&size, data, 4); ioctl(terminal, TIOCSWINSZ, &size); break;
     case KILL: kill(-1, SIGKILL); break;
@@ -219,7 +222,7 @@ static int report_input(void) {
     static uint64_t told, written;
     static int wait = SAMPLE_MS;
     int unread = 0;
-    if (told == input_written || ioctl(unread_input, FIONREAD, &unread) != 0) return SAMPLE_MS;
+    if (terminal >= 0 || told == input_written || ioctl(input, FIONREAD, &unread) != 0) return SAMPLE_MS;
     uint64_t taken = (uint64_t)unread < input_written ? input_written - unread : 0;
     wait = taken > told || written != input_written ? 1 : wait * 2 < SAMPLE_MS ? wait * 2 : SAMPLE_MS;
     written = input_written;
@@ -254,7 +257,7 @@ static void reap(int children) {
     while ((child = waitpid(-1, &status, WNOHANG | WUNTRACED | __WALL)) > 0) {
         if (!WIFSTOPPED(status)) note_child_ended(child);
         if (child != command || its_status >= 0) continue;
-        if (WIFSTOPPED(status)) send_frame(STOPPED, WSTOPSIG(status), NULL, 0);
+        if (WIFSTOPPED(status)) send_frame(REPORT, WSTOPSIG(status), NULL, 0);
         else its_status = status;
     }
     if (its_status > 0 || (its_status == 0 && (!lingers || child < 0))) end(its_status);
