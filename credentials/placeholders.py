@@ -1,6 +1,6 @@
 """The placeholders that a call sees instead of secrets. The gate decides when to swap them.
 
-Guarantees: a placeholder is random, and good for this call alone; and it is swapped only toward
+Guarantees: a placeholder is random, and dies with its conversation; and it is swapped only toward
 its secret's hosts, and only in the place that the binding names. Never in a body or a path.
 """
 
@@ -23,8 +23,10 @@ _BASIC = re.compile(rb"(?i)(basic +)([A-Za-z0-9+/=]+)")
 class Placeholders:
     """One call's placeholders. `swap` is where a secret joins a request."""
 
-    def __init__(self, offered: Iterable[Secret]) -> None:
+    def __init__(self, offered: Iterable[Secret], given: Iterable[tuple[str, Secret]] = ()) -> None:
+        """`given` already have their placeholders, which files of settings hold."""
         self._secrets = {secret.prefix + secrets.token_hex(18): secret for secret in offered}
+        self._secrets |= given
         self.bound_to = lru_cache(maxsize=256)(self._bound_to)
 
     def __bool__(self) -> bool:

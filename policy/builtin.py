@@ -5,6 +5,7 @@ Globs here match at any depth, and in any letter case because some file systems 
 
 import re
 
+from .patterns.destinations import SecretTarget
 from .patterns.hosts import HostTarget
 from .patterns.paths import PathTarget
 from .patterns.tables import Row, Table, originals
@@ -17,6 +18,8 @@ HARMLESS = "The host obeys this path, but this very content is known to be harml
 COMMITTED = "The path is hidden, but git holds both this content and what it replaces."
 """As `HARMLESS`, and for `UNREADABLE` too."""
 SPAWN_DEPTH = 2
+LOGIN_PREFIX = "FUMEHOOD_LOGIN_"
+"""Of a package registry's login, which serves only downloads. No stored secret has such a name."""
 TOOLS = frozenset(
     {"shell", "read", "write", "edit", "search", "use_skill"}
     | {"spawn_agent", "wait_agent", "steer_agent"}
@@ -316,6 +319,10 @@ def is_tool_cache(path: str) -> bool:
     return _TOOL_CACHES.why(path) is not None
 
 
+def _is_login(target: object) -> bool:
+    return isinstance(target, SecretTarget) and target.name.startswith(LOGIN_PREFIX.lower())
+
+
 def default(subject: Subject, action: Action, target: object, depth: int) -> tuple[Verdict, str]:
     """The verdict where no rule or list matches: priority 60 in `model.conf`."""
     agent = subject.is_agent
@@ -334,6 +341,8 @@ def default(subject: Subject, action: Action, target: object, depth: int) -> tup
             return Verdict.ALLOW, "A conversation may go to the model that you name."
         case Action.NET if isinstance(target, HostTarget) and target.private:
             return Verdict.DENY, "A private address must be named in a rule."
+        case Action.SECRET if agent and _is_login(target):
+            return Verdict.ALLOW, "The agent may download with your registries' logins."
         case Action.TOOL if target in TOOLS:
             return Verdict.ALLOW, "Built-in tools are allowed."
         case Action.SPAWN if agent:

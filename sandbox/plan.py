@@ -1,16 +1,16 @@
 """The mount plan: all that a sandbox is made of but its command, as a value for either backend.
 
-Guarantees: nothing of the host is mounted writable but the stage, the private home and the
-private /tmp; no socket of the host is left alive behind a bind; no mount point is made along a
-path that a call could have turned into a link; and while a plan stays equal, a sandbox that was
-made from it earlier shows just what a new one would.
+Guarantees: nothing of the host is mounted writable but the stage, the private home, the private
+/tmp and the upper layers of caches; no socket of the host is left alive behind a bind; no mount
+point is made along a path that a call could have turned into a link; and while a plan stays equal,
+a sandbox that was made from it earlier shows just what a new one would.
 """
 
 import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
@@ -21,7 +21,7 @@ from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
 from .scratch import open_folder, remove
-from .spec import Limits, Spec, within
+from .spec import Cache, Limits, Spec, within
 from .view.mount_table import has_mount_inside
 from .view.scanner import InjectedFile, View
 from .view.toolchain import SYSTEM_FOLDERS
@@ -59,6 +59,8 @@ class MountKind(Enum):
     PIN = auto()
     """An empty folder that a call can neither rename nor replace."""
     LINK = auto()
+    CACHE = auto()
+    """One of the plan's `caches`."""
 
 
 class MountStep(NamedTuple):
@@ -96,6 +98,7 @@ class MountPlan:
     identities: Mapping[str, object]
     mounted: tuple[str, ...]
     """The host's mount points within what is shown."""
+    caches: tuple[Cache, ...] = ()
 
     def places(self, *kinds: MountKind) -> list[str]:
         return [step.place for step in self.steps if step.kind in kinds]
@@ -120,9 +123,10 @@ def identify_paths(paths: Iterable[str]) -> dict[str, object]:
 
 
 def steps_for(
-    spec: Spec, view: View, strategy: Strategy, scratch_parent: Path
+    spec: Spec, view: View, strategy: Strategy, scratch_parent: Path, caches: Sequence[Cache]
 ) -> tuple[MountStep, ...]:
     steps = [*_shown(spec, view, strategy, str(scratch_parent)), *_hidden(view, strategy)]
+    steps += [MountStep(MountKind.CACHE, mounted.place) for mounted in caches]
     if len(steps) > _MAX_MOUNTS:
         cause = f"more than {_MAX_MOUNTS} paths outside the workspace would be shown or hidden"
         raise SandboxError(cause, "allow reading a narrower folder")

@@ -33,6 +33,7 @@ from .process.watchdog import Watchdog
 from .scratch import Scratch
 from .spec import Exit, Report, Spec, Stop, Streams, within
 from .stage.area import StagingArea
+from .stage.caches import mountable
 from .stage.collect import collect
 from .stage.overlay import can_hold_upper_layer
 from .view.mount_table import has_mount_inside
@@ -106,6 +107,10 @@ class Runner:
             report.opened_hidden = [p for p in area.watched if p in sandbox.opens().paths]
             report.visible, report.system_shows = view.mounts, factory.shows
             report.outside_writes = sandbox.outside_writes
+            for overlay in (
+                area.caches.values() if ended.stop not in (Stop.DISK, Stop.UNMEASURED) else ()
+            ):
+                overlay.keep()
             if report.exit.stop not in (Stop.DISK, Stop.UNMEASURED) and not spec.service:
                 report.workspace = replace(spec.workspace, root=_present_path(root))
                 if sandbox.fetch_changes() and collect(
@@ -149,6 +154,8 @@ class Runner:
             def begin() -> None:
                 wait_past(view.began_ns)
                 environment = {**base_environment(), **spec.environment, **variables}
+                for overlay in prepared.area.caches.values():
+                    overlay.add_variables(environment)
                 sandbox.begin(spec, environment, monitor.watched)
                 watchdog.start()
                 if spec.server:
@@ -204,12 +211,20 @@ class Runner:
         strategy: Strategy,
         parent: Path,
     ) -> MountPlan:
-        steps = steps_for(spec, view, strategy, parent)
+        can_mount = (
+            self.backend.mounts_volatile
+            if isinstance(self.backend, Bubblewrap)
+            else strategy.layers
+        )
+        has_caches = spec.caches and can_mount and self._takes_overlay(parent)
+        caches = mountable(spec.caches, view, parent) if has_caches else []
+        steps = steps_for(spec, view, strategy, parent, caches)
+        layers = [layer for mounted in caches for layer in (mounted.kept, *mounted.layers)]
         if not strategy.keeps_inodes:
             files = files | {SETTINGS: WITHOUT_INODES + files[SETTINGS]}
         places = [step.place for step in steps]
         pins = [f"{spec.tmp}/{p.split('/')[2]}" for p in places if p.startswith("/tmp/")]
-        held = (*places, *pins, str(spec.home), str(spec.tmp), *view.injected)
+        held = (*places, *pins, str(spec.home), str(spec.tmp), *view.injected, *layers)
         shown = tuple(f"{place}/" for place in (*places, *SYSTEM_FOLDERS))
         return MountPlan(
             strategy=strategy,
@@ -229,6 +244,7 @@ class Runner:
             has_own_files=bool(spec.files),
             identities=identify_paths(held),
             mounted=tuple(point for point in view.mount_points if point.startswith(shown)),
+            caches=tuple(caches),
         )
 
     def _make(self, plan: MountPlan, view: View, factory: Factory) -> PreparedSandbox:

@@ -55,6 +55,21 @@ class Mount:
 
 
 @frozen
+class Cache:
+    """A folder that a call may write to, over layers of the host's that it cannot change."""
+
+    place: str
+    layers: tuple[str, ...]
+    """Uppermost first. They are not searched for files to hide."""
+    kept: str
+    """Where a call's additions are kept, as a layer above those. If empty, they are dropped."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Set only if it can be mounted. One called `*_OPTS` is added to."""
+    marker: str = ""
+    """Kept files of this name are listed in the file `KEPT.markers`."""
+
+
+@frozen
 class Limits:
     """The resource limits of one command. Sizes are in bytes, and None is no limit."""
 
@@ -120,6 +135,9 @@ class Spec:
     """The links that `home` has been given, for a sandbox whose home is elsewhere."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Symlinks of the host that the sandbox gets too, each with its real target."""
+    stand_ins: Mapping[str, bytes] = field(default_factory=dict)
+    """Settings files to hide, each with the read-only text that is shown in its place."""
+    caches: tuple[Cache, ...] = ()
     service: bool = False
     """It lives long, and its changes are thrown away. It gets a mirror, since an overlay does
     not follow the user's edits."""

@@ -1,6 +1,7 @@
 import fnmatch
 import gc
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from fumehood.sandbox.seccomp import compiled_filter
 from fumehood.sandbox.system.copies import SystemCopies
 from support import PROJECT, Hood
 from support.network import Network, make_certificates
+from support.registries import registry  # noqa: F401
 from support.warm import Warm
 
 settings.register_profile(
@@ -97,7 +99,7 @@ def hood(tmp_path, monkeypatch, warm, machine_cache, lone_authority):
     for name in list(os.environ):
         if name.startswith(
             ("FUMEHOOD_", "OPENAI_", "ANTHROPIC_", "GIT_", "XDG_", "VIRTUAL_ENV", "DBUS_")
-        ) or name.lower().endswith("_proxy"):
+        ) or re.match(r"(?i).*_proxy$|PIP_|UV_|npm_config_|CARGO_|GO[A-Z]+$|MAVEN_|NETRC", name):
             monkeypatch.delenv(name)
     for name in CA_VARIABLES:
         monkeypatch.delenv(name, raising=False)

@@ -159,6 +159,18 @@ class ReadAccess:
         is_meant = builtin.unreadable(self._target(name, is_folder, False)) is not None
         return is_meant or not self.hides(real, is_folder=is_folder, on_purpose=True)
 
+    def shows_all(self, name: str, real: str, *, toolchain: bool) -> bool:
+        """Whether a folder may be shown with no search for what a rule hides in it."""
+        if not toolchain and not self.shows(name, real, is_folder=True):
+            return False
+        for path in {name, real} if self.has_rules else ():
+            folder = self._target(path, True, toolchain)
+            denied = (glob for engine, _ in self._engines for glob in engine.denied.globs)
+            if any(glob.may_match_below(folder) for glob in denied):
+                return False
+        probes = self._probes(name, True, toolchain) if self.has_rules else ()
+        return not any(_denial(e, Query(t, name)) for e, _ in self._engines for t in probes)
+
     def _allows(self, engine: RuleEngine, named: PathTarget, real: PathTarget) -> bool:
         """Symlinks are followed in a pattern's literal prefix, never below a wildcard."""
         if any(patterns.find(real) for patterns in engine.allowed):

@@ -23,6 +23,7 @@ from fumehood.policy import Chain, NetAccess, Policy, ReadAccess
 from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.rollback import ChangeSet
 from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.host.packages.settings import Settings
 from fumehood.runtime.result import Denial, Outcome, Result
 from fumehood.runtime.state.policies import Policies, user_home
 from fumehood.runtime.state.state import State
@@ -40,6 +41,7 @@ from .confining.confinement import Confinements
 from .confining.egress import EgressAuthorizer
 from .confining.git_access import GitGrant
 from .confining.limits import with_default_limits
+from .confining.package_access import hints_for
 from .hooks import CallHooks
 from .judging.approved import unapproved
 from .reporting import notes
@@ -115,6 +117,7 @@ class _Steps:
         self._state, self._asker = context.state, context.asker
         self._principal = context.authority.principals[-1].latest
         self._policy: Policy = context.policies.current()
+        self._packages = Settings()
         self._influenced = replace(call, chain=context.authority.influence.over(call.chain))
         self._reads = FileInfluence(
             self._state, call.id, call.workspace, context.authority.influence, call.chain.others
@@ -222,11 +225,20 @@ class _Steps:
             git := confinement.git.grant(root, call, access, self._asker, request), Result
         ):
             return git
+        self._packages = packages = confinement.package_settings(
+            root, self._policy, call.chain, access
+        )
         self._trace.egress = egress = EgressAuthorizer(
-            self._state, self._asker, self._influenced, self._policy, request.lent, self._connecting
+            self._state,
+            self._asker,
+            self._influenced,
+            self._policy,
+            request.lent,
+            self._connecting,
+            packages.logins.values(),
         )
         spec = confinement.spec(
-            argv, self._policy, call.chain, access, principal, request, egress, git
+            argv, self._policy, call.chain, access, principal, request, egress, git, packages
         )
         spec = self._tracking(spec, egress)
         for hooks in context.hooks:
@@ -256,6 +268,7 @@ class _Steps:
         trace.denials += blocked(report, call, output, self._read_access, user_home())
         if report.exit.status:
             trace.denials += unreached_ports(call, output, egress.net_access)
+            trace.notes += hints_for(self._packages, output, egress.connections)
         trace.notes += [*self._reads.notes, *notes.notes_on(report, spec, output)]
         trace.notes += context.outside_writes.after_call(call.id, request, spec, report)
         trace.notes += [*git.notes, *git_notes(report, spec, output)]

@@ -93,9 +93,10 @@ class Bubblewrap:
         overlays = [stage for stage in area.stages.values() if isinstance(stage, Overlay)]
         is_mounted = self.mounts_volatile
         system = SystemMounts(copies, plan, area.scratch if is_mounted else None)
-        if is_mounted and (overlays or system.for_helper):
+        caches = [word for c in area.caches.values() for word in ("--cache", c.folder, c.upper)]
+        if is_mounted and (overlays or system.for_helper or caches):
             layers = (f for o in overlays for f in (o.snapshot.root, o.folder, o.work, o.merged))
-            prefix += [str(_MOUNT_OVERLAY), *system.for_helper, *layers, "--"]
+            prefix += [str(_MOUNT_OVERLAY), *system.for_helper, *caches, *layers, "--"]
         arguments = ["--hostname", HOSTNAME, *system.arguments, *for_root]
         arguments += ["--bind", str(plan.home), HOME, "--bind", str(plan.tmp), "/tmp"]
         if plan.has_own_files:
@@ -121,7 +122,7 @@ def _arguments(area: StagingArea, step: MountStep, is_mounted: bool) -> Iterator
                 yield from ("--bind", stage.merged)
             else:
                 yield from ("--overlay-src", step.place, "--overlay", stage.folder, stage.work)
-        case MountKind.STAGE:
+        case MountKind.STAGE | MountKind.CACHE:
             yield from ("--bind", area.source_of(step))
         case MountKind.LAYERED:
             yield from ("--overlay-src", area.empty, "--overlay-src", step.place, "--ro-overlay")

@@ -1,6 +1,6 @@
 /* Mounts overlays in a namespace of its own, and then becomes bubblewrap.
  *
- *     mount_overlay (--public|--layered FOLDER TARGET)... (LOWER UPPER WORK TARGET)... -- PROGRAM ARGUMENT...
+ *     mount_overlay (--public|--layered|--cache FOLDER TARGET)... (LOWER UPPER WORK TARGET)... -- PROGRAM ARGUMENT...
  *
  * bubblewrap takes no mount options, and the stage needs two. Without `volatile`, each copy-up
  * waits for the disk, and unmounting syncs the upper layer's whole file system. With `noatime`, a
@@ -10,6 +10,8 @@
  * what every user may, and no socket in it can be reached. That takes root, Linux 5.12 and a file
  * system with idmapped mounts. Otherwise it is bound; or with --layered put behind an overlay,
  * where its sockets are dead, and left out if that fails too.
+ *
+ * With --cache, FOLDER has `upper`, `work`, and up to three lower layers called 0, 1 and 2.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -94,7 +96,18 @@ static int without_owner(const char *folder, int namespace) {
     return -1;
 }
 
+/* If that fails, the call has an empty cache. */
+static void mount_cache(const char *folder, const char *target) {
+    char options[80];
+    checked(chdir(folder), folder);
+    const char *lowers = access("2", F_OK) == 0 ? "0:1:2" : access("1", F_OK) == 0 ? "0:1" : "0";
+    snprintf(options, sizeof options, "lowerdir=%s,upperdir=upper,workdir=work,userxattr,volatile", lowers);
+    mount("overlay", target, "overlay", MS_NOATIME | MS_NOSUID | MS_NODEV, options);
+    checked(chdir("/"), "/");
+}
+
 static void show(const char *how, const char *folder, const char *target, int tree) {
+    if (strcmp(how, "--cache") == 0) return mount_cache(folder, target);
     if (tree >= 0 && syscall(MOVE_MOUNT, tree, "", AT_FDCWD, target, FROM_DESCRIPTOR) == 0) return;
     if (strcmp(how, "--layered") == 0) {
         char options[80];
@@ -111,7 +124,7 @@ int main(int count, char **words) {
     int trees[count], at = 1;
     int namespace = uid == 0 && count > 1 ? namespace_of_nobody() : -1;
     for (; at + 3 < count && words[at][0] == '-' && words[at][2]; at += 3)
-        trees[at] = namespace < 0 ? -1 : without_owner(words[at + 1], namespace);
+        trees[at] = namespace < 0 || strcmp(words[at], "--cache") == 0 ? -1 : without_owner(words[at + 1], namespace);
 
     checked(unshare(CLONE_NEWUSER | CLONE_NEWNS), "unshare");
     write_file("/proc/self/setgroups", "deny");

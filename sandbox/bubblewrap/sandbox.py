@@ -117,6 +117,7 @@ class BubblewrapSandbox:
                 if listener.type == socket.SOCK_STREAM:
                     listener.listen(1024)
             folders = [*(s.folder for s in area.stages.values()), str(plan.home), str(plan.tmp)]
+            folders += [cache.upper for cache in area.caches.values()]
             own = in_memory(plan)
             self._meter = Meter(plan.limits, self._cgroup.holds, process.pid, folders, own)
             stack.callback(self._meter.close)

@@ -37,7 +37,7 @@ def placed_steps(plan: MountPlan) -> dict[str, MountStep]:
     so what one leads to is mounted a second time. What is mounted below a bind gets one of its
     own, or the files that it covers, which were never searched, would show.
     """
-    shown = plan.places(*_SHOWN)
+    shown = plan.places(*_SHOWN, MountKind.CACHE)
     steps = {
         step.place: step
         for step in plan.steps
@@ -52,7 +52,9 @@ def placed_steps(plan: MountPlan) -> dict[str, MountStep]:
     for link in (step for step in plan.steps if step.kind is MountKind.LINK):
         target = os.fsdecode(link.content)
         below = {place: step for place, step in steps.items() if within(place, target)}
-        if target in below and all(step.kind is not MountKind.STAGE for step in below.values()):
+        if target in below and all(
+            s.kind not in (MountKind.STAGE, MountKind.CACHE) for s in below.values()
+        ):
             steps |= {link.place + place.removeprefix(target): s for place, s in below.items()}
     return steps
 
@@ -84,11 +86,16 @@ def host_mounts(area: StagingArea, files: Mapping[str, str], labels: Mapping[str
         links = {name: f"{area.scratch}/layer-{len(mounts)}-{name}" for name in layers}
         for name, path in layers.items():
             os.symlink(path, links[name])
+        links["lowerdir"] += "" if stage else f":{area.empty}"
+        return overlay_volume(links)
+
+    def overlay_volume(layers: Mapping[str, str]) -> dict[str, Any]:
         if any(mark in str(area.scratch) for mark in ",:\\"):
             raise SetupError(f"Docker cannot mount an overlay from {area.scratch.parent}")
-        links["lowerdir"] += "" if stage else f":{area.empty}"
-        options = ",".join(f"{name}={path}" for name, path in links.items())
-        options += ",userxattr,nodev,nosuid,index=off" + (",noatime" if stage else "")
+        options = ",".join(f"{name}={path}" for name, path in layers.items())
+        options += ",userxattr,nodev,nosuid,index=off" + (
+            ",noatime" if "upperdir" in layers else ""
+        )
         driver = {"type": "overlay", "device": "overlay", "o": options}
         return volume(labels, DriverConfig={"Name": "local", "Options": driver})
 
@@ -115,6 +122,12 @@ def host_mounts(area: StagingArea, files: Mapping[str, str], labels: Mapping[str
             mounts[place] = overlay(place, stage)
         elif step.kind is MountKind.LAYERED:
             mounts[place] = overlay(step.place, None)
+        elif step.kind is MountKind.CACHE:
+            cache = area.caches[step.place]
+            lower = ":".join(cache.lowers)
+            mounts[place] = overlay_volume(
+                {"lowerdir": lower, "upperdir": cache.upper, "workdir": cache.work}
+            )
         elif step.kind in (*_SHOWN, MountKind.MASK):
             mounts[place] = bind(area.source_of(step), writable=step.kind is MountKind.STAGE)
         if not is_text(place + mounts.get(place, {}).get("Source", "")):

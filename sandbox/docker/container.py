@@ -115,7 +115,7 @@ class Container:
             kind = socket.SOCK_DGRAM if (address, port) == DNS else socket.SOCK_STREAM
             yield frame(Frame.LISTEN, kind, socket.inet_aton(address) + port.to_bytes(2))
         yield from _paths(Frame.PUT, {**plan.files, **_PYTHON, **shim_file()})
-        shared = dict.fromkeys([*plan.places(MountKind.STAGE), HOME, "/tmp"])
+        shared = dict.fromkeys([*plan.places(MountKind.STAGE, MountKind.CACHE), HOME, "/tmp"])
         yield from _texts(Frame.SHARED, shared)
         writable = (place for place, options in tmpfs.items() if "size=" in options)
         yield from _texts(Frame.OWN, (*_DOCKERS_OWN, *writable))

@@ -48,6 +48,12 @@ class TrustStore:
         return CertificateAuthority()
 
     @cached_property
+    def for_java(self) -> bytes:
+        from .truststore import java_truststore
+
+        return java_truststore(self.authority.certificate + self.roots)
+
+    @cached_property
     def client_context(self) -> "ssl.SSLContext":
         import ssl
 

@@ -18,6 +18,7 @@ from ..scratch import Scratch
 from ..spec import within
 from ..view.scanner import InjectedFile, View
 from .base import Stage
+from .caches import CacheOverlay
 from .mirror import Mirror
 from .overlay import Overlay
 
@@ -56,6 +57,10 @@ class StagingArea:
             for step in plan.steps:
                 if step.kind is MountKind.MASK:
                     self.masks[step.place] = self.file(f"mask-{len(self.masks)}", step.content)
+            self.caches = {
+                cache.place: CacheOverlay(cache, f"{self.scratch}/cache-{number}")
+                for number, cache in enumerate(plan.caches)
+            }
             self.empty = str(self.scratch / "empty")
             """A read-only overlay needs two layers."""
             os.mkdir(self.empty)
@@ -125,6 +130,8 @@ class StagingArea:
                 return self.stages[""].source_of(step.place)
             case MountKind.MASK:
                 return self.masks[step.place]
+            case MountKind.CACHE:
+                return self.caches[step.place].upper
         return step.place
 
     @property

@@ -21,7 +21,7 @@ from ..base_system import COPIED_FOLDERS, may_be_copied
 from ..errors import SandboxError
 from ..git.above import ABOVE, TreeAbove
 from ..git.layout import git_folders, may_name_hooks, object_folders, repositories_in
-from ..git.scrubbed import ScrubbedFile, Scrubber
+from ..git.scrubbed import Form, ScrubbedFile, Scrubber
 from ..git.spec import Above, GitSpec
 from ..spec import RUNTIME, Mount, ReadAccess, Spec, within
 from .hard_links import HardLinks
@@ -173,6 +173,9 @@ class TreeScanner:
         view.hidden |= dict.fromkeys(withheld, True)
         if view.shows(self._state):
             view.hidden[self._state] = True
+        for file, shown in spec.stand_ins.items():
+            if view.shows(file) and os.path.isfile(file):
+                view.scrubbed[file] = ScrubbedFile(Form.SECRET, None, shown or b"\n", 0o100444, 0)
         self._hide_in_git(view, spec.git, searched)
         _drop_covered(view)
         return view

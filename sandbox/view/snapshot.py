@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 TOOL_SETTINGS = ("npmrc", ".condarc", "pip.conf", "settings.xml")
 """An installation may keep a registry's login in these."""
-MARKER_FILES = frozenset({".fumehood", ".git", "HEAD", "pyvenv.cfg", *TOOL_SETTINGS})
+_PROJECT_SETTINGS = (".npmrc", "pip.conf", "uv.toml", ".cargo", ".mvn")
+MARKER_FILES = frozenset(
+    {".fumehood", ".git", "HEAD", "pyvenv.cfg", *TOOL_SETTINGS, *_PROJECT_SETTINGS}
+)
 MAX_PATH = 3000
 """Bytes in a folder's path within its tree. The kernel takes 4,096 in all, which must also hold
 the place of a stage or of a container's root, and the name of a file."""

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import re
+import stat
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from fumehood.policy import Chain, Limits, Policy, ReadAccess
 from fumehood.policy.readable import reading_depth
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.kept_folder import KeptFolder
+from fumehood.runtime.host.packages.settings import Settings
 from fumehood.runtime.state.policies import user_home
 from fumehood.runtime.state.state import StateFolder
 from fumehood.sandbox import Egress, Mount, Spec, within
@@ -25,6 +27,7 @@ from ..principal import Principal
 from ..request import Request, ServiceRequest
 from .egress import EgressAuthorizer
 from .git_access import GitAccess, GitGrant
+from .package_access import PackageAccess
 from .private_folders import PrivateFolders
 from .service_registry import Ports, ServiceRegistry
 
@@ -32,6 +35,7 @@ DEFAULT_SECONDS = 3600
 DEFAULT_DISK = 4 << 30
 _SERVICE_SECONDS = 20 * 86400
 _MAX_GRANTED = 1000
+_TRUSTSTORE = ".m2/truststore.jks"
 _PASSED = re.compile(
     r"LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|COLORTERM|NO_COLOR|FORCE_COLOR|COLUMNS|LINES"
 )
@@ -47,6 +51,7 @@ class Confinement:
         self._state, self._root, self._user_home = state, root, user_home()
         self.environ = dict(os.environ)
         self.git = GitAccess(state, root)
+        self._packages = PackageAccess(state, root, chain)
         self._trust = sandbox.TrustStore(self.environ)
         self.tuning: dict[str, Any] = {}
         """Further fields of `Egress`, such as another resolver."""
@@ -88,6 +93,13 @@ class Confinement:
             for folders in self._folders.values():
                 stack.callback(folders.close)
 
+    def package_settings(
+        self, root: str, policy: Policy, chain: Chain, read_access: ReadAccess
+    ) -> Settings:
+        if self._is_apart:  # A build is given its own.
+            return Settings()
+        return self._packages.settings(root, self.environ, policy, chain, read_access)
+
     def spec(
         self,
         argv: Sequence[str],
@@ -98,14 +110,25 @@ class Confinement:
         request: Request,
         egress: EgressAuthorizer,
         git: GitGrant,
+        packages: Settings,
     ) -> Spec:
         folders, is_service = self.folders(policy, chain), isinstance(request, ServiceRequest)
         folders.begin_call()
         folders.expire_bytecode(policy.digest)
         granted = [] if self._is_apart else list(self._granted(read_access))
         mounts = [*self._toolchain.mounts, *granted, *git.mounts]
+        mounts += self._packages.mounts(packages, read_access)
+        found = self._packages.caches(packages, self.environ, read_access, folders.caches, mounts)
+        caches = () if self._is_apart else tuple(found)
+        # A rule that gives a cache would otherwise have all of it searched for each call.
+        mounts = [
+            m for m in mounts if m not in granted or not any(m.path in c.layers for c in caches)
+        ]
         passed = () if self._is_apart else policy.variables(chain)
-        environment = {k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)}
+        environment = dict(packages.variables)
+        environment |= {
+            k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)
+        }
         environment |= {**git.variables, **egress.placeholders.variables}
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
         if is_service:  # Its output is read while it runs.
@@ -118,7 +141,20 @@ class Confinement:
             paths = (real, f"{self._user_home}/{name}")
             if not any(read_access.hides(p, is_folder=False, on_purpose=True) for p in paths):
                 files[Path(name)] = sandbox.shown_text(real)
-        links = self._furnish_home(folders.home, [*granted, *self._toolchain.linked], files)
+        for path, text in packages.files.items():
+            files[Path(path)] = files.get(Path(path), b"") + text.encode(errors="replace")
+        if egress.opens_tls and ".m2/settings.xml" in packages.files:
+            files[Path(_TRUSTSTORE)] = self._trust.for_java
+            option = f"-Djavax.net.ssl.trustStore={_own_file(Path(_TRUSTSTORE))}"
+            environment["MAVEN_OPTS"] = f"{environment.get('MAVEN_OPTS', '')} {option}"
+        # Where a rule shows the user's own file, that is the one in the home.
+        linked = [
+            p
+            for p in files
+            if str(p) not in packages.files
+            or not any(within(f"{self._user_home}/{p}", m.name) for m in granted)
+        ]
+        links = self._furnish_home(folders.home, [*granted, *self._toolchain.linked], linked)
         if self._toolchain.aliases.get(shell_name := self.environ.get("PWD", "")) == self._root:
             environment["PWD"] = shell_name
         limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
@@ -148,6 +184,8 @@ class Confinement:
             egress=self._egress(egress, servers),
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
+            stand_ins=packages.stand_ins,
+            caches=caches,
             aliases=self._toolchain.aliases,
             service=is_service,
         )
@@ -266,6 +304,10 @@ def _link_below(home: Path, place: Path, target: str) -> None:
                 os.mkdir(name, dir_fd=fd)
             fd, above = sandbox.open_folder(name, fd), fd
             os.close(above)
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            is_file = stat.S_ISREG(os.lstat(place.name, dir_fd=fd).st_mode)
+            if is_file and within(target, sandbox.OWN_FILES):  # It would hide the user's settings.
+                os.rename(place.name, f"{place.name}.old", src_dir_fd=fd, dst_dir_fd=fd)
         os.symlink(target, place.name, dir_fd=fd)
     except (FileExistsError, NotADirectoryError):
         pass  # It is there already, or the skill keeps something of its own by that name.

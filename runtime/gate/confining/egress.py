@@ -14,6 +14,7 @@ from fumehood.approvals import Item, Scope, Shape, shortened
 from fumehood.credentials import Binding, Placeholders, Secret, StoreError, Stream
 from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.host.packages.logins import Login
 from fumehood.runtime.result import Connection, Denial
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import AllowedRequest, Foreground, Outbound, RefusedError, host_and_port
@@ -25,6 +26,7 @@ from ..reporting.blocked import denied_request
 from ..reporting.egress_record import USUAL_PORTS, EgressRecord
 
 MAX_QUESTIONS = 20
+_UPLOADS_NOTHING = (b"/advisories/bulk", b"/audits/quick")  # Each `npm install` posts there.
 Terms = tuple[Policy, Chain]
 
 
@@ -39,6 +41,7 @@ class EgressAuthorizer:
         policy: Policy,
         lent: Mapping[Binding, str],
         before_connect: Callable[[str], None],
+        logins: Iterable[Login] = (),
     ) -> None:
         self._state, self._asker, self._call = state, asker, call
         self.net_access = NetAccess(policy, call.chain)
@@ -47,13 +50,23 @@ class EgressAuthorizer:
         self._net_accesses, self._narrowing = [self.net_access], threading.Lock()
         self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
         self._secrets += [Secret(binding, "", "lent", "", sent=True) for binding in lent]
-        self.placeholders = Placeholders(
+        offered = [
             s for s in self._secrets if not policy.withholds_secret(call.chain, s.binding.name)
-        )
+        ]
+        self._logins = {login.name: login for login in logins}
+        given = {
+            x.placeholder: Secret(x.binding, "", "lent", "", sent=True)
+            for x in self._logins.values()
+        }
+        self._secrets += given.values()
+        self.placeholders = Placeholders(offered, given.items())
         self._decide_secret = lru_cache(maxsize=256)(Policy.decide_secret)
         self._relevant_secrets = lru_cache(maxsize=256)(self._find_relevant_secrets)
         self._values: dict[str, str | StoreError] = {}
-        for binding, value in lent.items():
+        for binding, value in (
+            *lent.items(),
+            *((x.binding, x.value) for x in self._logins.values()),
+        ):
             self._values[binding.name] = value
             state.redactor.learn(binding.name, value)
         self._marked: set[str] = set()
@@ -144,7 +157,8 @@ class EgressAuthorizer:
         """
         if not self.holds():
             raise RefusedError(403, "what this server may do has changed since it started")
-        out, relevant = outbound, self._relevant_secrets(outbound.host, outbound.port)
+        out = self._without_unserved_logins(outbound)
+        relevant = self._relevant_secrets(outbound.host, outbound.port)
         request = (out.host, out.port, out.target, out.headers)
         checked = self._copy_check(out)
         carried = self.placeholders.carried(*request) if out.protected and relevant else {}
@@ -184,6 +198,19 @@ class EgressAuthorizer:
         watched = relevant or (self._proxy_has_password and not out.protected)
         scrubber = self._scrubber if watched else None
         return AllowedRequest(target, headers, tuple(carried), scrubber, checked)
+
+    def _without_unserved_logins(self, out: Outbound) -> Outbound:
+        """A registry's login is for downloads. Any other request goes out as if it had none."""
+
+        def is_kept(header: tuple[bytes, bytes]) -> bool:
+            names = self.placeholders.carried(out.host, out.port, b"/", [header])
+            return all(self._logins[name].serves(out) for name in names if name in self._logins)
+
+        if not self._logins or all(map(is_kept, out.headers)):
+            return out
+        if out.method not in ("GET", "HEAD") and not out.target.endswith(_UPLOADS_NOTHING):
+            self.failed(f"your login for {out.host} serves downloads only, so a request had none")
+        return replace(out, headers=list(filter(is_kept, out.headers)))
 
     def _copy_check(self, out: Outbound) -> Callable[[bytes], bytes]:
         """Refuses a head with a copied secret, and returns the check for what follows the head."""

@@ -20,6 +20,8 @@ class PrivateFolders:
     def __init__(self, state: StateFolder, owner: object) -> None:
         self._place = state.homes / hashlib.sha256(ascii(owner).encode()).hexdigest()[:24]
         self.home = self._place / "home"
+        self.caches = self._place / "caches"
+        """What its calls have downloaded. No sandbox can write there."""
         self.home.mkdir(parents=True, exist_ok=True)
         self._in_use = open_folder(str(self._place))
         fcntl.flock(self._in_use, fcntl.LOCK_SH)  # Keeps gc away.
