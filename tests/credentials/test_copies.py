@@ -14,6 +14,7 @@ def test_a_copy_goes_only_to_the_secrets_hosts(net, backend):
         "-G --data-urlencode k@key",
         "-d @key",
         "-F f=@big",
+        """--data-binary "$( (printf %040d 0; cat key) | base64)" """,
     ]
     # By name; at a port of the host machine; and through TLS that a rule has opened.
     urls = (f"http://{other}", net.plain.url, net.tls.url)
@@ -25,7 +26,7 @@ def test_a_copy_goes_only_to_the_secrets_hosts(net, backend):
 
     for url in urls:
         result = sent(url, [*ways, "-d Summer2024"])
-        assert [status == b"0" for status in result.stdout.split()] == [False] * 5 + [True]
+        assert [status == b"0" for status in result.stdout.split()] == [False] * 6 + [True]
         assert [d.target for d in result.denials] == [f"TOKEN@{url.partition('//')[2]}"]
     assert RANDOM not in str(net.plain.requests + net.tls.requests)
-    assert (sent(bound.url, ways).stdout, RANDOM in str(bound.requests)) == (b"0\n" * 5, True)
+    assert (sent(bound.url, ways).stdout, RANDOM in str(bound.requests)) == (b"0\n" * 6, True)
