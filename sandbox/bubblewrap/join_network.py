@@ -57,4 +57,7 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    try:  # noqa: SIM105 - importing contextlib would slow the start.
+        _main()
+    except ConnectionError:  # fumehood was killed in mid-request.
+        pass

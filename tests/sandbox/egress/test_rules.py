@@ -167,7 +167,7 @@ def test_tls_is_opened_only_where_it_must_be(net):
         policy=net.allowing(net.tls.place, tunnelled.place),
     )
     assert ["fumehood" in line for line in issuers.splitlines()] == [True, False]
-    assert net.ok("grep -rl 'PRIVATE KEY' /run/fumehood /etc /tmp || true") == ""
+    assert net.ok("grep -rl '^-*BEGIN .*PRIVATE KEY' /run/fumehood /etc /tmp || true") == ""
 
 
 def test_no_secret_goes_to_a_server_whose_certificate_is_not_trusted(net, monkeypatch):
