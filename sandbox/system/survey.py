@@ -153,7 +153,8 @@ class PublicFiles:
             self._stamp(path, status)
             if not is_file:
                 return FOLDER
-            return _MASK if status.st_size and os.access(path, os.R_OK) else None  # Not for a lock.
+            is_lock = not status.st_size and "lock" in os.path.basename(path).lower()
+            return _MASK if os.access(path, os.R_OK) and not is_lock else None
         data = _read(path) if is_settings else None
         if data is None or (shown := without_logins(data)) == data:
             return None

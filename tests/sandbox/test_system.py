@@ -142,6 +142,16 @@ def test_the_data_of_other_users_and_of_running_services_is_left_out(machine, mo
         assert machine.seen(copies).keys() == expected
 
 
+def test_a_private_file_that_is_filled_later_stays_hidden_in_a_large_folder(machine):
+    write(machine.root / "opt/app", MANY | {"own": "", "open": "x"})
+    (machine.root / "opt/app/own").chmod(0o600)
+    time.sleep(0.03)
+    with machine.copies() as copies:
+        machine.seen(copies)
+        (machine.root / "opt/app/own").write_text("CANARY")
+        assert machine.seen(copies) == {"opt/app/open": "x"}
+
+
 @pytest.mark.parametrize("is_one_process", [True, False])
 def test_each_change_shows_in_the_next_call_and_old_copies_go(machine, is_one_process):
     file = machine.root / "etc/app/deep/a.conf"

@@ -45,7 +45,7 @@ _HIDDEN = (
     "or it is fumehood's own.\""
 )
 _NOT_PUBLIC = (
-    'sandbox  "Of the system, a call sees only programs and settings that every user may read."'
+    'sandbox  "Of the system, a call sees only what programs need and every user may read."'
 )
 _MISSING = re.compile(
     r"No such file|ENOENT|[Nn]ot found|[Cc]an(not|'t) (open|access|cd)|not exist"
