@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ..errors import SandboxError
-from .index import Blob, Difference, GitReader, as_lines, is_shared_index, pathspecs, required
+from .index import GitReader
 from .layout import MAX_SETTINGS, read_file, read_index
 from .objects import verify_objects
+from .reader import Blob, Difference, as_lines, is_shared_index, pathspecs, required
 from .refs import Refs, holds_refs, is_local, read_refs
 
 MAX_COMMITS, MAX_FILES = 100_000, 1_000_000

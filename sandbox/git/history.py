@@ -22,8 +22,9 @@ from fumehood.rollback.files import CHUNK, is_settled, open_file
 
 from ..errors import SandboxError
 from ..scratch import write_atomically
-from .index import GitIndex, GitReader, as_lines, required
+from .index import GitIndex, GitReader
 from .layout import Repository, alternates, read_index
+from .reader import as_lines, required
 
 IsDenied = Callable[[str], bool]
 """Takes a path in the repository."""

@@ -27,7 +27,7 @@ from ..stage.base import Stage
 from ..view.scanner import InjectedFile, View
 from ..view.snapshot import join
 from .above import ABOVE
-from .index import GitIndex, GitReader, IndexEntry, is_among, is_shared_index, may_track
+from .index import GitIndex, GitReader, IndexEntry, may_track
 from .layout import (
     MAX_SETTINGS,
     Repository,
@@ -37,6 +37,7 @@ from .layout import (
     read_index,
     write_file,
 )
+from .reader import is_among, is_shared_index
 from .scrubbed import ScrubbedFile
 from .stat_data import LANDED, IndexFile
 

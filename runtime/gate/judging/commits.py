@@ -14,7 +14,7 @@ from fumehood.rollback.store.diff import MAX_TEXT_BYTES, is_binary
 from fumehood.runtime.result import Denial
 from fumehood.runtime.state.diffs import Line
 from fumehood.sandbox.git.commits import Committed
-from fumehood.sandbox.git.index import required
+from fumehood.sandbox.git.reader import required
 
 from .judge import Judgement, Ungranted, Verdicts, item_of
 from .path_verdicts import PathVerdicts
@@ -84,7 +84,7 @@ def _unless_only_hidden(
 ) -> list[Decision]:
     """What git holds of a file on the built-in hidden list is no secret, so it is only asked about.
 
-    Untracking a hidden file is `sandbox/git/changes.py`'s to check.
+    Untracking a hidden file is `sandbox/git/changes/hidden.py`'s to check.
     """
     own = verdicts.policy.decide_change(verdicts.chain, action, path)
     is_listed = own.verdict is Verdict.DENY and own.basis is Basis.BUILT_IN

@@ -22,8 +22,8 @@ from fumehood.rollback import (
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Report, Repository, read_file, top_of
 from fumehood.sandbox.git.commits import CommitReader, Committed
-from fumehood.sandbox.git.index import Blob
 from fumehood.sandbox.git.layout import MAX_SETTINGS, working_trees
+from fumehood.sandbox.git.reader import Blob
 
 from .harmless.files import locator
 from .remotes import Remotes

@@ -357,7 +357,7 @@ def test_git_on_the_host_is_stopped_at_trees_that_multiply(hood, monkeypatch, li
     folders = [str(n) for n in range(10)]
     with GitIndex("/usr/bin/git", hood.base).reader(Repository.at(str(hood.ws))) as reader:
         assert len(reader.committed([commit], folders)) == 100_000
-        monkeypatch.setattr(f"fumehood.sandbox.git.index.{limit}", 4 << 20)
+        monkeypatch.setattr(f"fumehood.sandbox.git.reader.{limit}", 4 << 20)
         with pytest.raises(SandboxError, match="cannot read the objects"):
             reader.committed([commit], folders)
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from fumehood.rollback import Change, Entry, is_file
 from fumehood.sandbox import Repository, top_of
 from fumehood.sandbox.git.commits import Committed
-from fumehood.sandbox.git.index import Blob, as_lines
 from fumehood.sandbox.git.layout import path_in, read_file, read_index
+from fumehood.sandbox.git.reader import Blob, as_lines
 
 from ..repositories import ChangedRepository
 from .files import ChangedFiles
