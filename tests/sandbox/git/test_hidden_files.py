@@ -136,8 +136,7 @@ def test_nested_repositories_are_left_as_they_are(staged):
 
 def test_a_new_repository_leaves_hidden_files_out(staged):
     staged.write({"a": "1", ".env": "SECRET"})
-    result = staged.call("git init -q --template=; git add -A; git commit -qm first")
-    staged.records().allow(result.question)
+    staged.ok("git init -q --template=; git add -A; git commit -qm first")
     assert staged.git("ls-files") == "a\n"
 
 
