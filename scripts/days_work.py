@@ -79,7 +79,7 @@ BUILD_SYSTEMS = (
 def online(system: BuildSystem) -> BuildSystem:
     """The same, but it installs the project's dependencies from their package index."""
     if system.manifest == "Cargo.toml":
-        return replace(system, install="cargo fetch")
+        return replace(system, configure="cargo verify-project", install="cargo fetch")
     if system.manifest != "pyproject.toml":
         return system
     wanted = "$(test -f requirements-dev.txt && echo -r requirements-dev.txt)"
