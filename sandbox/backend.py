@@ -75,6 +75,9 @@ class Sandbox(Protocol):
     def listening(self) -> set[int]:
         """The TCP ports that are open in its network. For a server, from another thread."""
 
+    def watches_files(self) -> bool:
+        """Whether it has an inotify watch on the workspace's file system. From another thread."""
+
     def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
         """Connect to that port of its loopback address. For a server, from another thread."""
 

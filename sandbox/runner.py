@@ -1,7 +1,7 @@
 """Run one command as a spec says, on any backend, and report its changes.
 
 Guarantees: the command runs confined or not at all; the workspace is never mounted writable;
-and the stage is read only once the sandbox is dead.
+and the stage is read only once the sandbox is dead, or else through `live/`.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fumehood.progress import step
 from fumehood.rollback.files import wait_past
@@ -25,10 +26,11 @@ from .egress.addresses import client_settings, listener_addresses
 from .errors import SandboxError, SetupError
 from .git.changes import check_git
 from .git.index import GitIndex
-from .git.view import SETTINGS, WITHOUT_INODES, GitView
+from .git.view import SETTINGS, WITHOUT_INODES, GitView, Injected
 from .monitor import ReadMonitor
 from .plan import MAX_MASKS, MountPlan, Strategy, identify_paths, steps_for
 from .process.relay import StreamRelay
+from .process.signs import ServerSigns
 from .process.watchdog import Watchdog
 from .scratch import Scratch
 from .spec import Exit, Report, Spec, Stop, Streams, within
@@ -40,6 +42,9 @@ from .view.mount_table import has_mount_inside
 from .view.scanner import TreeScanner, View
 from .view.toolchain import SYSTEM_FOLDERS
 from .warm_pool import PreparedSandbox, WarmPool
+
+if TYPE_CHECKING:
+    from .live.mirrors import LiveMirrors
 
 STAGES = ("auto", "overlay", "mirror", "copy")
 _RETRY_SECONDS = 60
@@ -88,11 +93,13 @@ class Runner:
         repositories, for_git = self._git.prepare(spec, view)
         for_clients, files = client_settings(spec.egress)
         prepared = self._obtain(spec, view, factory, partial(self._plan, streams, files | for_git))
+        mirrors = None
         try:
             area, sandbox = prepared.area, prepared.sandbox
+            mirrors = self._mirrors(spec, area, view, repositories) if spec.server else None
             monitor = ReadMonitor(self._scanner, spec, view, prepared)
             with monitor.active(self._monitors):
-                ended = self._serve(spec, streams, view, prepared, monitor, for_clients)
+                ended = self._serve(spec, streams, view, prepared, monitor, for_clients, mirrors)
             if monitor.exposed:
                 yield Report(
                     Exit(128 + signal.SIGKILL, Stop.EXPOSED),
@@ -119,11 +126,30 @@ class Runner:
                     self._check_git(spec, area, repositories, report)
                 else:
                     report.exit = Exit(report.exit.status, Stop.DISK)
+            elif mirrors and spec.live and report.exit.stop not in (Stop.DISK, Stop.UNMEASURED):
+                if sandbox.fetch_changes():
+                    mirrors.end()
+                else:
+                    report.exit = Exit(report.exit.status, Stop.DISK)
             yield report
             if self.prewarms:
                 self._pool.refill(area.plan, factory, partial(self._make, area.plan, view, factory))
         finally:
+            if mirrors:
+                mirrors.close()
             self._pool.release(prepared)
+
+    def _mirrors(
+        self, spec: Spec, area: StagingArea, first: View, injected: Injected
+    ) -> "LiveMirrors":
+        from .live.mirrors import LiveMirrors
+
+        def check_git(copies: StagingArea, view: View, report: Report) -> None:
+            """With the hidden files of now, and the scrubbed ones that the command was given."""
+            now = replace(self._git.prepare(spec, view)[0], scrubbed=injected.scrubbed)
+            self._check_git(spec, copies, now, report)
+
+        return LiveMirrors(spec, area, first, partial(self._scanner.view, spec), check_git)
 
     def _serve(
         self,
@@ -133,6 +159,7 @@ class Runner:
         prepared: PreparedSandbox,
         monitor: ReadMonitor,
         variables: Mapping[str, str],
+        mirrors: "LiveMirrors | None",
     ) -> Exit:
         """Start the command, and serve its streams and connections until it is dead."""
         sandbox, egress = prepared.sandbox, replace(spec.egress, check=monitor.check)
@@ -147,9 +174,11 @@ class Runner:
             stack.callback(relay.close)
             watchdog = Watchdog(spec.limits.seconds, reason_to_stop, relay.stop)
             stack.callback(watchdog.close)
-            sandbox.listeners.watch(
-                relay.watched, egress, lambda work: relay.in_foreground(watchdog.pausing(work))
-            )
+
+            def foreground(work: Callable[[], object]) -> object:
+                return relay.in_foreground(watchdog.pausing(work))
+
+            sandbox.listeners.watch(relay.watched, egress, foreground)
 
             def begin() -> None:
                 wait_past(view.began_ns)
@@ -158,15 +187,22 @@ class Runner:
                     overlay.add_variables(environment)
                 sandbox.begin(spec, environment, monitor.watched)
                 watchdog.start()
-                if spec.server:
+                if spec.on_signs:
+                    ours = {port for _, port in prepared.area.plan.listeners}
+                    stack.callback(ServerSigns(sandbox, ours, spec.on_signs).close)
+                if spec.server and mirrors:
                     from .server import LiveServer
 
-                    rescan = partial(self._scanner.view, spec)
-                    running = LiveServer(prepared, egress, monitor, rescan)
+                    running = LiveServer(prepared, egress, monitor, mirrors, foreground)
                     stack.callback(running.close)
                     spec.server(running)
 
-            return relay.run(begin, watchdog.uncounted)
+            try:
+                return relay.run(begin, watchdog.uncounted)
+            except KeyboardInterrupt:  # As at a prompt. What it has written is still to be taken.
+                if not spec.live:
+                    raise
+                return Exit(128 + signal.SIGINT, Stop.INTERRUPT)
 
     def _obtain(
         self, spec: Spec, view: View, factory: Factory, plan_for: Callable[..., MountPlan]

@@ -1,22 +1,20 @@
 """A server's sandbox, as other threads may use it while it runs.
 
 Guarantees: a connection made here lies wholly inside that sandbox's network, and no port of the
-host is opened for it; and once `close` returns, nothing here touches the sandbox or its mirror.
+host is opened for it; and once `close` returns, nothing here touches the sandbox.
 """
 
 import contextlib
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from .egress.addresses import LOCAL
-from .egress.contract import Egress
+from .egress.contract import Egress, Foreground
+from .live.mirrors import LiveMirrors
 from .monitor import ReadMonitor
 from .spec import Closeable
-from .stage.mirror import Mirror
-from .stage.mirror_sync import MirrorSync
-from .view.scanner import View
 from .warm_pool import PreparedSandbox
 
 
@@ -28,20 +26,14 @@ class LiveServer:
         prepared: PreparedSandbox,
         egress: Egress,
         monitor: ReadMonitor,
-        rescan: Callable[[], View],
+        mirrors: LiveMirrors,
+        foreground: Foreground,
     ) -> None:
-        self._monitor = monitor
-        self._sandbox, self._egress, self._rescan = prepared.sandbox, egress, rescan
-        plan, stages = prepared.area.plan, prepared.area.stages
-        self._egress_ports = {port for _, port in plan.listeners}
-        self.follows = plan.strategy.stage == "mirror"
-        self._syncs = {
-            prefix: MirrorSync(stage)
-            for prefix, stage in stages.items()
-            if self.follows and isinstance(stage, Mirror)
-        }
+        self._monitor, self._sandbox, self._egress = monitor, prepared.sandbox, egress
+        self._egress_ports = {port for _, port in prepared.area.plan.listeners}
+        self.mirrors, self.follows = mirrors, mirrors.follows
         self._users, self._is_open, self._change = 0, True, threading.Condition()
-        self._syncing = threading.Lock()
+        self.in_foreground, mirrors.may_leave = foreground, self._may_leave
 
     def close(self) -> None:
         with self._change:
@@ -73,16 +65,18 @@ class LiveServer:
                         return self._sandbox.connect(family, port)
             raise ConnectionRefusedError(f"nothing listens on port {port}")
 
-    def follow(self) -> str | None:
+    def follow(self, *, periodic: bool = False) -> str | None:
         """A hidden path that appears in a mount cannot be masked later, so it is reported."""
-        with self._syncing, contextlib.suppress(ConnectionAbortedError), self._in_use():
-            view = self._rescan()
-            for prefix, sync in self._syncs.items():
-                if tree := view.trees.get(prefix):
-                    with contextlib.suppress(OSError):  # It keeps the older files until next time.
-                        sync.sync(tree, view.hidden_in(tree.root))
-            self._monitor.check()
+        if self.mirrors.follow(periodic=periodic):
+            with contextlib.suppress(ConnectionAbortedError), self._in_use():
+                self._monitor.check()
         return self._monitor.exposed
+
+    def _may_leave(self) -> bool:
+        with contextlib.suppress(OSError), self._in_use():
+            self._sandbox.listening()  # A container reports the files that were opened, then this.
+            return self._monitor.check()
+        return False
 
     def cut_off(self) -> None:
         with contextlib.suppress(ConnectionAbortedError), self._in_use():

@@ -7,13 +7,16 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fumehood.frozen import frozen
 from fumehood.rollback.change import Change, Workspace
 
-from .egress.contract import Egress
+from .egress.contract import Egress, Foreground
 from .git.spec import GitDifferences, GitSpec
+
+if TYPE_CHECKING:
+    from .live.mirrors import LiveMirrors
 
 RUNTIME = "/run/fumehood"
 HOME = f"{RUNTIME}/home"
@@ -93,6 +96,9 @@ class RunningServer(Protocol):
 
     follows: bool
     """Whether it can be shown later edits. A copy lies on another machine."""
+    mirrors: "LiveMirrors"
+    """Its writes can be taken from them for as long as its report lasts."""
+    in_foreground: Foreground
 
     def listening(self) -> set[int]:
         """The ports that its own processes listen on."""
@@ -100,7 +106,7 @@ class RunningServer(Protocol):
     def connect(self, port: int) -> socket.socket:
         """Connect to whatever listens on that port of `localhost` inside."""
 
-    def follow(self) -> str | None:
+    def follow(self, *, periodic: bool = False) -> str | None:
         """Sync its workspace. Returns a hidden path elsewhere that it can see by now, if any."""
 
     def cut_off(self) -> None:
@@ -139,11 +145,15 @@ class Spec:
     """Settings files to hide, each with the read-only text that is shown in its place."""
     caches: tuple[Cache, ...] = ()
     service: bool = False
-    """It lives long, and its changes are thrown away. It gets a mirror, since an overlay does
-    not follow the user's edits."""
+    """It lives long, and its report has no changes. It gets a mirror, since an overlay does not
+    follow the user's edits."""
+    live: bool = False
+    """Set for a service whose writes are taken from its mirrors, and not thrown away."""
     server: Callable[[RunningServer], None] | None = None
     """Set for a service that others connect to, and told when it runs. If its command succeeds
     and leaves processes behind, it lasts as long as they do."""
+    on_signs: Callable[[set[int], bool], bool] | None = None
+    """Told now and then of its ports, and whether it watches the workspace, until it says True."""
     tracked: Callable[[], Collection[str]] = tuple
     """Gives the files that `on_read` is told of when the command opens them, before more of its
     output passes. It is asked again after each change on the host."""

@@ -1,5 +1,6 @@
 """`fumehood exec` and `run`, with the options and setup that other commands reuse."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -28,7 +29,7 @@ from .options import (
 )
 from .output import say
 from .progress import pull_progress
-from .terminal import password_prompt, prompt, relayed_streams
+from .terminal import password_prompt, prompt, relayed_streams, write_all
 
 if TYPE_CHECKING:
     from .reporter import Reporter
@@ -127,16 +128,32 @@ def finish(write: Callable[[object], None], value: object, code: int) -> int:
     return code
 
 
+def _tell(note: str) -> None:
+    """While the command runs, when the terminal may be raw."""
+    end = "\r\n" if os.isatty(2) else "\n"
+    with contextlib.suppress(OSError):
+        write_all(2, f"fumehood: {shortened(note, 400)}{end}".encode())
+
+
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @call_options
+@click.option("--live", is_flag=True, help="Show it your edits, and apply its writes as it runs.")
+@click.option(
+    "--publish",
+    type=click.IntRange(1024, 65535),
+    metavar="PORT",
+    multiple=True,
+    help="Open its port on this machine's loopback. Implies --live.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def exec_(command: tuple[str, ...], **options: Any) -> int:
+def exec_(command: tuple[str, ...], live: bool, publish: tuple[int, ...], **options: Any) -> int:
     """Run one command in a sandbox, then apply what it changed, or ask."""
     write = result_writer(options["result"])
     try:
         with open_conversation(options) as conversation, relayed_streams() as streams:
+            request = Request(command, streams, options["timeout"], is_last=True, on_note=_tell)
             result = conversation.submit(
-                Request(command, streams, options["timeout"], is_last=True)
+                replace(request, live=live or bool(publish), publish=publish)
             )
     except FumehoodError as error:
         result = error.result

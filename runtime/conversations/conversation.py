@@ -118,12 +118,25 @@ class Conversation(Closing):
         timeout: float | None = None,
         on_stdout: Callable[[bytes], object] = _discard,
         on_stderr: Callable[[bytes], object] = _discard,
+        live: bool = False,
+        publish: Sequence[int] = (),
+        stop: threading.Event | None = None,
+        on_note: Callable[[str], object] | None = None,
     ) -> Result:
         """Pass a shell line, or an argument vector, through the gate.
 
-        Nothing is raised: the result reports every failure, and Ctrl-C.
+        Nothing is raised: the result reports every failure, and Ctrl-C. A `live` command sees
+        later edits, and its writes are applied while it runs. `publish` opens its ports on the
+        host's loopback, and implies `live`. Setting `stop` ends a command, as Ctrl-C does.
         """
-        return self.submit(Request(command, Streams(on_stdout, on_stderr, stdin), timeout))
+        streams, live = Streams(on_stdout, on_stderr, stdin), live or bool(publish)
+        request = Request(command, streams, timeout, live=live, publish=publish, on_note=on_note)
+        if not live and stop is None:
+            return self.submit(request)
+        from .interrupts import interruptible
+
+        with interruptible(streams, stop) as streams:
+            return self.submit(replace(request, streams=streams))
 
     @property
     def services(self) -> "Services":

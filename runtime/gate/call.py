@@ -57,6 +57,8 @@ class Call:
     """The hosts that it connected to. None if another worker or an earlier release made it."""
     is_reviewed: bool = False
     """A person has said yes to its diff."""
+    instructors: Sequence["Call"] = ()
+    """For a running command's writes: itself, then the calls that could have instructed it."""
     verdicts: Verdicts = field(default_factory=Verdicts, compare=False)
     """Those that it has met so far."""
 
@@ -122,6 +124,7 @@ class Call:
             "toolchain": self.toolchain,
             "remarks": self.remarks,
             "known": self.known,
+            **({"instructors": [c.saved() for c in self.instructors]} if self.instructors else {}),
         }
 
     def saved(self) -> dict[str, Any]:
@@ -136,7 +139,9 @@ class Call:
         more = (saved["toolchain"], saved["remarks"], saved["known"], saved.get("requester", ()))
         influences = [Subject(*fields) for fields in saved.get("influences", ())]
         call = cls(key, saved["command"], workspace, chain, policies, *more)
-        return replace(call, influences=influences, reached=saved.get("reached"))
+        others = [cls.restored(key, workspace, one, state) for one in saved.get("instructors", ())]
+        call = replace(call, influences=influences, instructors=others)
+        return replace(call, reached=saved.get("reached"))
 
     @classmethod
     def behind(cls, question: Question, state: State) -> "Call":
@@ -156,6 +161,10 @@ class Call:
 
     def judge(self, state: State, made: ChangeSet | Report) -> Judgement:
         """The files and commits of a call, by the policy and the workspace as they are now."""
+        if self.instructors:
+            from .judging.instructors import judge_for_all
+
+            return judge_for_all(self, state, made)
         from .judging.changes import judge_changes  # A call that changes nothing needs none of it.
 
         here = self.in_workspace(state)

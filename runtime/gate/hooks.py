@@ -43,5 +43,8 @@ class CallHooks:
         """The paths that must be held as conflicts. Nothing else lands meanwhile."""
         return ()
 
+    def after_part(self, request: AnyRequest, result: Result) -> None:
+        """Some of a live call's writes have been applied or held, under the id of this result."""
+
     def after_call(self, request: AnyRequest, result: Result) -> None:
         """The outcome has been recorded."""

@@ -34,6 +34,12 @@ class Request:
     """No call follows in its conversation, so what it leaves in /tmp is reported."""
     is_hook: bool = False
     """A plugin's hook, whose notes nobody reads."""
+    live: bool = False
+    """It sees later edits, and what it has finished writing is applied while it runs."""
+    publish: Sequence[int] = ()
+    """The ports of a live command that are opened on the host's loopback."""
+    on_note: Callable[[str], object] | None = None
+    """Takes, from any thread, what cannot wait until the command has ended."""
 
     @property
     def text(self) -> str:
@@ -64,7 +70,10 @@ class InternalRequest(Request):
 
 @frozen
 class ServiceRequest(Request):
-    """A command that runs until it is ended. Its changes are dropped, its output not redacted."""
+    """A command that runs until it is ended. Its output is not redacted.
+
+    Unless it is `live`, its changes are dropped.
+    """
 
     label: str | None = None
     """Set if the command is the runtime's own."""

@@ -8,13 +8,16 @@
     6. apply     all or nothing; or hold it all behind one question
     7. record    the outcome; the intent was logged before step 1
 
+A live command goes through steps 4 to 7 again and again while it runs: see `live/`.
+
 Guarantees: only the outcome `applied` changes a file, and no error ends in it.
 """
 
+import contextlib
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import new_id
@@ -27,7 +30,7 @@ from fumehood.runtime.host.packages.settings import Settings
 from fumehood.runtime.result import Denial, Outcome, Result
 from fumehood.runtime.state.policies import Policies, user_home
 from fumehood.runtime.state.state import State
-from fumehood.sandbox import Report, Spec
+from fumehood.sandbox import Report, Runner, Spec
 
 from .admission import admit, admit_permission, asks_another, checked
 from .applying.held import landed, refused
@@ -45,15 +48,15 @@ from .confining.package_access import hints_for
 from .hooks import CallHooks
 from .judging.approved import unapproved
 from .reporting import notes
+from .reporting.audit_entries import log_intent, log_outcome
 from .reporting.blocked import blocked, git_notes, unreached_ports
 from .reporting.outside_writes import OutsideWrites
+from .reporting.server_hint import hint_at_options
 from .reporting.trace import Trace
 from .request import AnyRequest, InProcessRequest, Request, ServiceRequest, prepares
 
 if TYPE_CHECKING:
     from fumehood.sandbox.spec import RunningServer
-
-_NOT_AUDITED = ("id", "version", "notes", "command")
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +137,8 @@ class _Steps:
         spec, egress, git = confined
         runner = self._context.backends.runner(self._policy, self._call.chain)
         spec = with_default_limits(spec, self._policy, self._call.chain, runner.backend.capacity)
+        if request.live:
+            return self._run_live(request, runner, spec, egress, git)
         with runner.run(spec, self._trace.streams) as report:  # 3. and 4.
             self._explain(request, spec, report, egress, git)
             result = self._judge_and_apply(request, spec, report)  # 5. and 6.
@@ -141,6 +146,26 @@ class _Steps:
             self._trace.notes += notes.uncounted_allows(self._policy, self._call.chain)
             return answered(self._asker, result, result.question)
         return result
+
+    def _run_live(
+        self, request: Request, runner: Runner, spec: Spec, egress: EgressAuthorizer, git: GitGrant
+    ) -> Result:
+        from .live.live_call import LiveCall
+
+        context, registry = self._context, self._context.confinements.services
+        live = LiveCall(self._state, self._asker, registry, context.hooks, request, self._trace)
+
+        def on_running(sandbox: "RunningServer") -> None:
+            live.start(sandbox)
+            self._running(sandbox)
+
+        with contextlib.closing(live):
+            live.prepare(self._as_known, context.policies, self._read_access, egress)
+            with runner.run(replace(spec, server=on_running), self._trace.streams) as report:
+                self._explain(request, spec, report, egress, git)
+                return live.finish(
+                    report, notes.stopped(report, spec, self._policy, self._call.chain)
+                )
 
     def run_in_process(self, request: InProcessRequest) -> Result:
         """It has no sandbox and changes no file, so only step 1 applies."""
@@ -161,18 +186,7 @@ class _Steps:
     def log_intent(self, request: AnyRequest) -> None:
         call, influences = self._call, self._context.authority.influence.subjects
         self._state.history.recover(call.workspace)
-        more = {"depth": call.chain.depth, "influence": [subject.name for subject in influences]}
-        self._state.audit.append(
-            "call",
-            call=call.id,
-            workspace=call.workspace,
-            chain=call.chain.names,
-            digests=[subject.digest for subject in call.chain.others],
-            tool=request.tool,
-            command=call.command,
-            policy=self._policy.digest,
-            **{name: value for name, value in more.items() if value},
-        )
+        log_intent(self._state, call, self._policy, request.tool, influences)
 
     def _decide(self, request: Request) -> Result | None:
         command = checked(request.command)
@@ -206,6 +220,8 @@ class _Steps:
         context = self._context
         call = self._call
         principal = self._principal
+        is_service, registry = isinstance(request, ServiceRequest), context.confinements.services
+        registry.flush(None if is_service or request.is_hook else self._asker)
         access = self._read_access
         command = checked(request.command)
         if request.is_internal:
@@ -218,7 +234,6 @@ class _Steps:
             )
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
         argv = (shell, "-c", command) if isinstance(command, str) else command
-        is_service = isinstance(request, ServiceRequest)
         root = (is_service and principal.workspace) or call.workspace
         confinement = context.confinements.of(call.chain)
         if isinstance(
@@ -237,10 +252,13 @@ class _Steps:
             self._connecting,
             packages.logins.values(),
         )
+        registry.enter(confinement.folders(self._policy, call.chain), call, egress)
         spec = confinement.spec(
             argv, self._policy, call.chain, access, principal, request, egress, git, packages
         )
         spec = self._tracking(spec, egress)
+        if request.on_note and not is_service:
+            spec = replace(spec, on_signs=partial(hint_at_options, request))
         for hooks in context.hooks:
             hooks.before_run(call, egress)
         return (replace(spec, server=self._running) if is_service else spec), egress, git
@@ -276,11 +294,12 @@ class _Steps:
         if notes.FOREIGN_OWNER in trace.notes:
             self._state.scanner.forget()
 
-    def _judge_and_apply(self, request: Request, spec: Spec, report: Report) -> Result:
+    def _as_known(self, report: Report) -> Call:
+        """The call, with all that judging it and asking about it need."""
         state, folders = self._state, self._principal.own_folders
         own_files = (*folders, f"{state.folder}/") if folders else ()
         toolchain = (mount.path for mount in report.visible if mount.toolchain)
-        call = replace(
+        return replace(
             self._call,
             toolchain=[path for path in toolchain if not path.startswith(own_files)],
             influences=self._context.authority.influence.subjects,
@@ -288,6 +307,9 @@ class _Steps:
             remarks=[*self._call.remarks, *self._trace.remarks()],
             known=list(state.redactor.values),
         )
+
+    def _judge_and_apply(self, request: Request, spec: Spec, report: Report) -> Result:
+        state, call = self._state, self._as_known(report)
         if stopped := notes.stopped(report, spec, self._policy, call.chain):
             return keep_for_recovery(state, call, report, self._read_access, stopped)
 
@@ -317,9 +339,8 @@ def _record(context: CallContext, call: Call, trace: Trace, result: Result) -> R
         result = replace(stands, notes=late)
     given = tuple(context.policies.given)
     result = trace.completed(replace(result, id=call.id, command=call.command, policy_files=given))
-    facts = {name: value for name, value in result.to_json().items() if name not in _NOT_AUDITED}
     try:
-        context.state.audit.append("outcome", call=result.id, **facts, **call.facts())
+        log_outcome(context.state, call, result)
     except OSError as error:  # What has happened stands, and is told as it is.
         note = f"the audit log could not take the outcome: {error.strerror}"
         return replace(result, notes=(*result.notes, note))

@@ -22,8 +22,8 @@ from ..spec import RUNTIME
 # Runs in the sandbox. Descriptor 3 is its control socket, and 4 is the command's standard error,
 # kept apart from bubblewrap's; 8 is a file that will hold the command and its variables. It says
 # S when the sandbox is ready, N for no such command, and L if processes are left over. A server
-# `lingers`: after a command that succeeded, it waits for those. If supervisor.c was built, that
-# takes over once the command is found.
+# `lingers`: after a command that succeeded, it waits for those, and sends them SIGTERM on Ctrl-C.
+# If supervisor.c was built, that takes over once the command is found.
 _STARTER = """
 printf S >&3; read -r fumehood <&3 || exit 125
 . /proc/self/fd/8; exec 8<&-
@@ -32,6 +32,7 @@ command -v -- "$1" >/dev/null || { printf N >&3; exit 127; }
 trap : HUP INT QUIT TERM USR1 USR2
 (exec "$@" 2>&4 3>&- 4>&-)
 fumehood=$?
+trap 'kill -s TERM -- -1' HUP INT QUIT TERM
 while [ "$fumehood$fumehood_lingers" = 0yes ] && kill -s 0 -- -1; do sleep 0.25; done
 kill -s 0 -- -1 && printf L >&3
 exit $fumehood

@@ -20,6 +20,7 @@ from ..process.pipes import Pipes, is_readable, receive_sockets
 from ..spec import HOME, OWN_FILES, Spec, Stop, Written
 from ..stage.area import StagingArea
 from ..stage.outside import HostFolder, find_writes, given_paths, in_memory, uncovered
+from ..view.inotify import has_watch
 from ..view.opens import Opens, OpenWatcher
 from .cgroup import Cgroup, ParentCgroup
 from .job import BubblewrapJob
@@ -154,6 +155,10 @@ class BubblewrapSandbox:
 
     def listening(self) -> set[int]:
         return listening_ports(Path(f"/proc/{self._process.pid}/net"))
+
+    def watches_files(self) -> bool:
+        root = f"/proc/{self._process.pid}/root"
+        return has_watch(f"{root}/proc", os.stat(root + self._area.plan.root).st_dev)
 
     def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
         is_ipv6 = family == socket.AF_INET6

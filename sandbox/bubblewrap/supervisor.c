@@ -22,6 +22,8 @@
 
 enum { CONTROL = 3, ERRORS = 4 };
 
+static int code = -1; /* The command's. With 0, we linger. */
+
 static void say(char what) { send(CONTROL, &what, 1, MSG_DONTWAIT); }
 
 static void become_command(char **words) {
@@ -36,7 +38,6 @@ static void become_command(char **words) {
 
 /* Exits when the command has ended, or all that it left behind if we linger. */
 static void reap(pid_t command, bool lingers) {
-    static int code = -1;
     int status;
     pid_t child;
     while ((child = waitpid(-1, &status, WNOHANG | WUNTRACED | __WALL)) > 0) {
@@ -74,8 +75,10 @@ int main(int count, char **words) {
         char order;
         if (fds[0].revents && read(signals, &told, sizeof told) > 0) {
             if (told.ssi_signo == SIGCHLD) reap(command, !strcmp(words[2], "yes"));
+            else if (code == 0 && asks_to_end(told.ssi_signo)) kill(-1, SIGTERM);
             /* fumehood's signals come from outside the namespace. Its SIGCONT is for us alone. */
             else if (is_job && !told.ssi_pid && told.ssi_signo != SIGCONT) kill(-command, told.ssi_signo);
+            if (code == 0 && terminal >= 0) tcsetpgrp(terminal, getpgrp()); /* To get Ctrl-C. */
         }
         if (fds[1].revents) {
             if (read(CONTROL, &order, 1) != 1) break;

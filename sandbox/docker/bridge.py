@@ -52,6 +52,9 @@ class ServerQueries:
         assert isinstance(reply, bytes)
         return {port for (port,) in COUNT.iter_unpack(reply)}
 
+    def watches_files(self) -> bool:
+        return self._ask(Frame.WATCHING, b"") == COUNT.pack(1)
+
     def connect(self, family: int, port: int) -> socket.socket:
         if isinstance(reply := self._ask(Frame.DIAL, PAIR.pack(family, port)), bytes):
             (error,) = COUNT.unpack(reply)
@@ -259,7 +262,7 @@ class Bridge:
                 self._settled.set()
             case Frame.DIAL if not COUNT.unpack(data)[0]:
                 self._admit(number, lambda theirs: self.queries.hand(number, theirs))
-            case Frame.DIAL | Frame.PORTS:
+            case Frame.DIAL | Frame.PORTS | Frame.WATCHING:
                 self.queries.reply(number, data)
             case Frame.OPENED:
                 self.opens.add(self.watched[number], os.fsdecode(data))

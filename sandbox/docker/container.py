@@ -159,6 +159,9 @@ class Container:
     def listening(self) -> set[int]:
         return self._bridge.queries.listening()
 
+    def watches_files(self) -> bool:
+        return self._bridge.queries.watches_files()
+
     def connect(self, family: socket.AddressFamily, port: int) -> socket.socket:
         return self._bridge.queries.connect(family, port)
 

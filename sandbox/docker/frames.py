@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 
 from ..spec import Stop
 
-VERSION = 4
+VERSION = 5
 WINDOW = 1 << 18
 """What may be sent on a channel before it has been TAKEN."""
 INPUT, OUTPUT, ERRORS = range(3)
@@ -56,6 +56,7 @@ class Frame(IntEnum):
     # Requests to the init process, and its replies under the same number.
     DIAL = auto()  # A new channel; a PAIR of family and port. The reply is a COUNT: the error.
     PORTS = auto()  # The reply has a COUNT for each port that is listened on.
+    WATCHING = auto()  # The reply is a COUNT: 1 if a process watches the workspace's file system.
     # Requests about files, before RUN or after ENDED. Each begins with a path and NUL.
     STAT = auto()  # The reply is its ENTRY.
     LIST = auto()  # An ENTRY for each name in a folder, up to the number if that is not 0.

@@ -25,3 +25,8 @@ static void continue_job(pid_t command, int terminal, bool in_foreground) {
     kill(-command, SIGCONT);
     kill(command, SIGCONT);
 }
+
+/* What a server has left behind gets SIGTERM for any of these: a background job ignores SIGINT. */
+static inline bool asks_to_end(int number) {
+    return number == SIGHUP || number == SIGINT || number == SIGQUIT || number == SIGTERM;
+}

@@ -1,5 +1,6 @@
 """A wrapper of inotify."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -53,6 +54,19 @@ class Inotify:
             place += _EVENT.size + length
             name = os.fsdecode(data[place - length : place].rstrip(b"\0"))
             yield Event(watch, kind, cookie, name)
+
+
+def has_watch(proc: str, device: int) -> bool:
+    """Whether a process that this /proc shows watches anything on that device."""
+    wanted = b" sdev:%x " % (os.major(device) << 20 | os.minor(device))
+    for pid in filter(str.isdigit, os.listdir(proc)):
+        with contextlib.suppress(OSError):
+            for fd in os.listdir(f"{proc}/{pid}/fd"):
+                if os.readlink(f"{proc}/{pid}/fd/{fd}") == "anon_inode:inotify":
+                    with open(f"{proc}/{pid}/fdinfo/{fd}", "rb") as watches:
+                        if wanted in watches.read(1 << 16):
+                            return True
+    return False
 
 
 def _checked(result: int) -> int:

@@ -83,7 +83,7 @@ class Journal(CallHooks):
 
     def before_call(self, request: AnyRequest, cleanup: ExitStack) -> AnyRequest | Result:
         streams = request.streams
-        if isinstance(request, ServiceRequest):  # It changes no file, and ends with its owner.
+        if isinstance(request, ServiceRequest):  # It ends with its owner. See `after_part`.
             return request
         if self.stop.cause and not streams.signals:
             return INTERRUPTED
@@ -102,6 +102,11 @@ class Journal(CallHooks):
             cleanup.enter_context(self.stop.on_stop(lambda: signals.send(signal.SIGTERM)))
             streams = replace(streams, signals=signals)
         return replace(request, id=call, streams=self._tee(streams, slot))
+
+    def after_part(self, request: AnyRequest, result: Result) -> None:
+        with contextlib.suppress(FumehoodError), explained(), self._store.transaction():
+            self._begin(result.id, "", request.text)
+            self._write(result.id, result, keeps_output=False)
 
     def after_call(self, request: AnyRequest, result: Result) -> None:
         if (slot := self._slots.pop(result.id, None)) is None:

@@ -45,7 +45,7 @@ def settle(
     if report.unlinked:
         notes += (f"{listed(report.unlinked)}: hard links outside the workspace were not changed.",)
     try:
-        judgement, own_denials = _judge(state, call, report, read_access)
+        judgement, own_denials = judge_report(state, call, report, read_access)
         if denials := [*own_denials, *judgement.denials]:
             result = refused(denials, judgement.changes, ran=True)
         elif judgement.changes:
@@ -92,7 +92,7 @@ def keep_for_recovery(
     try:
         with explained():
             drop_database_reads(report)
-            judgement, denials = _judge(state, call, report, read_access)
+            judgement, denials = judge_report(state, call, report, read_access)
             if not judgement.changes:
                 return stopped
             conflicts = _conflicts(call, report, judgement.changes)
@@ -108,12 +108,14 @@ def keep_for_recovery(
     )
 
 
-def _judge(
+def judge_report(
     state: State, call: Call, report: Report, read_access: ReadAccess
 ) -> tuple[Judgement, list[Denial]]:
     """Also returns the denials that only the stage can show, and so no later judgement."""
     judgement = call.moved_to(state, report.workspace.root).judge(state, report)
-    denials = [*touched_hidden(report, call, read_access), *_keep_within_folder(call, judgement)]
+    denials = list(touched_hidden(report, call, read_access))
+    for each in call.instructors or [call]:
+        denials += _keep_within_folder(each, judgement)
     names, redactor = [secret.binding.name for secret in state.secrets()], state.redactor
     if redactor.values or (state.folder / "secrets.db").exists():  # Also after the last is removed.
         from ..judging.markers import overwritten_secrets

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import math
 import os
 import re
 import stat
@@ -174,7 +175,7 @@ class Confinement:
             tmp=folders.tmp,
             user_home=self._user_home,
             limits=sandbox.Limits(
-                limits.seconds or DEFAULT_SECONDS,
+                limits.seconds or (math.inf if request.live else DEFAULT_SECONDS),
                 limits.disk or DEFAULT_DISK,
                 limits.memory,
                 limits.processes,
@@ -187,7 +188,8 @@ class Confinement:
             stand_ins=packages.stand_ins,
             caches=caches,
             aliases=self._toolchain.aliases,
-            service=is_service,
+            service=is_service or request.live,
+            live=request.live,
         )
 
     def _egress(self, egress: EgressAuthorizer, servers: Ports) -> Egress:

@@ -96,6 +96,10 @@ class EgressAuthorizer:
         )
 
     @property
+    def call_id(self) -> str:
+        return self._call.id
+
+    @property
     def chain(self) -> Chain:
         """Whom its questions name."""
         return self._call.chain

@@ -35,7 +35,7 @@ class BackgroundCall(CallHooks, ABC):
         self._gate, self._chain = gate, gate.chain()
         self._first_conditions = self._conditions()
         self._grants = self._granted()
-        self._is_outdated = False
+        self._is_outdated = self._was_ended = False
         self._signals, self._stopping = Signals(), threading.Event()
         self._egress: EgressAuthorizer | None = None
         self.id = ""  # The call's, once the gate has admitted it.
@@ -79,15 +79,15 @@ class BackgroundCall(CallHooks, ABC):
     def _poll(self) -> bool:
         """Called periodically by the watcher. Returns whether the call may go on."""
         if time.monotonic() >= self._next_sync:
-            self.follow()
+            self.follow(periodic=True)
         return self._is_valid()
 
-    def follow(self) -> None:
+    def follow(self, *, periodic: bool = False) -> None:
         """Sync its view of the workspace. A new file that should be hidden outdates the call."""
         began = time.monotonic()
         if self._running and self._running.follows and not self._is_outdated:
             try:
-                if path := self._running.follow():
+                if path := self._running.follow(periodic=periodic):
                     self._problem = f"{visible(path)} appeared, and only a new start can hide it"
             except (OSError, SandboxError):
                 self._problem = "its folders could no longer be searched for files to hide"
@@ -98,6 +98,7 @@ class BackgroundCall(CallHooks, ABC):
     def _watch(self) -> None:
         while not self._stopping.wait(_WATCH_SECONDS) and not self._result.done():
             if not self._poll():
+                self._was_ended = True
                 self._signals.send(signal.SIGTERM)
                 return
 
@@ -148,6 +149,7 @@ class BackgroundCall(CallHooks, ABC):
                 try:
                     wait([self._result], grace)
                 finally:
+                    self._was_ended = self._was_ended or not self._result.done()
                     self._signals.send(signal.SIGTERM)
                 wait([self._result])
                 self._watcher.join()

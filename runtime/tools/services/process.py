@@ -25,6 +25,7 @@ from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.confining.egress import EgressAuthorizer
 from fumehood.runtime.gate.confining.service_registry import Ports
+from fumehood.runtime.gate.live.ports import is_reserved
 from fumehood.runtime.host.output import Output
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.state.diffs import Line
@@ -37,6 +38,7 @@ TOOL = "service"
 MAX_PORTS = 12
 KEPT_BYTES = 24_000
 _POLL_SECONDS = 0.03
+_MOST_NOTES = 10
 _OFFLINE = "a call that may read less has made an edit, so it has no network until a restart."
 
 
@@ -91,8 +93,12 @@ class ServiceProcess(BackgroundCall):
         self._listeners, self._lock = contextlib.ExitStack(), threading.RLock()
         self._notes, self._must_disconnect = list[str](), False
         streams = Streams(self.log.write, self.log.write, merged=True, signals=self._signals)
-        request = ServiceRequest(command, streams, tool=TOOL)
+        request = ServiceRequest(command, streams, tool=TOOL, live=True, on_note=self._note)
         self._launch(request, gate.asker.ask and partial(self._ask, gate.asker.ask))
+
+    def _note(self, text: str) -> None:
+        with self._lock:
+            self._notes = [*self._notes[-_MOST_NOTES:], text]
 
     def _conditions(self) -> object:
         return self._gate.policies.current().digest, self._gate.chain(), self._is_cancelled()
@@ -246,14 +252,15 @@ class ServiceProcess(BackgroundCall):
         """Its result if it exited, hit a limit or became outdated; None if it still runs."""
         if self._is_valid() and not self._result.done():
             return None
-        if self._result.done() and self._result.result().outcome is not Outcome.INTERRUPTED:
+        if self._result.done() and not self._was_ended:
             return self.stop()
-        message = f"{self._problem or 'the policy, a grant or its skill changed while it ran'}."
-        return replace(self.stop(), outcome=Outcome.FAILED, message=message, status=None)
+        ended, why = self.stop(), "the policy, a grant or its skill changed while it ran"
+        message = f"{self._problem or why}. {ended.message}".rstrip()
+        return replace(ended, outcome=Outcome.FAILED, message=message, status=None)
 
     def expose(self, port: int, subjects: tuple[str, ...]) -> str:
         """Publish an approved port on the host, at the same number if free. Returns the URL."""
-        wanted = 0 if self._is_reserved(port) else port
+        wanted = 0 if is_reserved(self._gate.state, self._policy, port) else port
         with self._lock:
             self.apply_influence()
             if self._running is None or not self.is_running or subjects != self.subjects:
@@ -268,12 +275,6 @@ class ServiceProcess(BackgroundCall):
                 self._exposed_for = subjects
                 self.urls[port] = f"http://127.0.0.1:{listener.getsockname()[1]}"
             return self.urls[port]
-
-    def _is_reserved(self, port: int) -> bool:
-        """Whether a rule or a secret's binding means this port for another program of the host."""
-        bindings = (secret.binding for secret in self._gate.state.secrets())
-        covering = (binding.covers("localhost", port) for binding in bindings)
-        return self._policy.names_host_port(port) or any(covering)
 
     def _unexpose(self) -> None:
         with self._lock:

@@ -22,9 +22,10 @@ from .services import MAX_WAIT, Services, ServiceTable
 
 class Arguments(BaseModel):
     """Run a server or a watcher in the background, until this conversation ends. Later shell
-    calls reach it at localhost, and share its /tmp. Its changes to the workspace are thrown away.
-    `start` waits until it listens, and restarts one of the same name. `output` gives what it has
-    written since. `expose` asks the user to open its port to their browser."""
+    calls reach it at localhost, and share its /tmp. The files that it has finished writing are
+    applied to the workspace before each of your calls. `start` waits until it listens, and
+    restarts one of the same name. `output` gives what it has written since. `expose` asks the user
+    to open its port to their browser."""
 
     action: Literal["start", "output", "stop", "list", "expose"]
     name: str = "server"

@@ -1,6 +1,7 @@
 """Starts, reads, exposes and stops services by name, for programs and for the `service` tool."""
 
 import contextlib
+import logging
 import re
 import threading
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, InProcessRequest
 from fumehood.runtime.gate.admission import checked
+from fumehood.runtime.gate.applying.settle import answered
 from fumehood.runtime.gate.reporting.notes import INTERRUPTED
 from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import Streams
@@ -25,8 +27,11 @@ _EXPOSE_RULE = (
     'built-in  "Any program of yours could then talk to it, and its pages '
     'would run in your browser, where no policy binds them."'
 )
-_LIVE = "It sees later edits to the workspace; what it writes there is thrown away."
-_SNAPSHOT = "It has a copy of the workspace as that is now: start it again to show it later edits."
+_LIVE = "It sees later edits to the workspace; what it has finished writing there is applied."
+_SNAPSHOT = (
+    "It has a copy of the workspace as that is now: start it again to show it later edits. "
+    "What it writes there is applied when it ends."
+)
 
 
 @frozen
@@ -58,7 +63,7 @@ class ServiceTable:
         with self.lock, contextlib.ExitStack() as stack:
             self.is_closed = True
             while self.servers:
-                stack.callback(self.servers.popitem()[1].stop)
+                stack.callback(_stop_unasked, self.servers.popitem()[1])
 
 
 class Services:
@@ -88,16 +93,25 @@ class Services:
 
         def read(server: ServiceProcess) -> Result:
             server.await_output(_checked_wait(wait), self._is_halted)
+            self._flush()
             if exited := server.exit_result():
-                return _ended(server, exited)
+                return _ended(server, self._answered(exited))
             return server.with_activity(_done(f"{name} runs, {_at(server.ports)}."))
 
         return self._use("output", name, read)
 
     def stop(self, name: str) -> Result:
         def stop(server: ServiceProcess) -> Result:
-            self._forget(server)
-            return server.with_activity(_done(f"{name} is stopped."))
+            ended = self._answered(self._forget(server))
+            result = replace(
+                _done(f"{name} is stopped. {ended.message}".rstrip()),
+                outcome=Outcome.HELD if ended.outcome is Outcome.HELD else Outcome.APPLIED,
+                changes=ended.changes,
+                denials=tuple(d for d in ended.denials if d.action in ("write", "delete")),
+                question=ended.question,
+                hints=ended.hints,
+            )
+            return server.with_activity(result)
 
         return self._use("stop", name, stop)
 
@@ -128,11 +142,28 @@ class Services:
         others = f"; there is {names}" if names else ""
         raise FumehoodError(f"no service is called {shortened(name, 50)!r}{others}")
 
-    def _forget(self, server: ServiceProcess) -> None:
-        server.stop()
+    def _flush(self) -> None:
+        self._gate.confinements.services.flush(self._gate.asker)
+
+    def _answered(self, ended: Result) -> Result:
+        """The question about its last writes is put by whoever has waited for it to end."""
+        if ended.outcome is not Outcome.HELD or not ended.question:
+            return ended
+        now = answered(self._gate.asker, ended, ended.question)
+        if now.outcome is Outcome.HELD:
+            return ended
+        landed = now.changes if now.outcome is Outcome.APPLIED else ()
+        changes = (*ended.changes, *landed)
+        return replace(
+            ended, outcome=now.outcome, message=now.message, hints=now.hints, changes=changes
+        )
+
+    def _forget(self, server: ServiceProcess) -> Result:
+        ended = server.stop()
         with self._table.lock:
             servers = self._table.servers
             self._table.servers = {key: s for key, s in servers.items() if s is not server}
+        return ended
 
     def _start(self, name: str, command: str, port: int | None, wait: float | None) -> Result:
         if not _NAME.fullmatch(name):
@@ -152,7 +183,7 @@ class Services:
             if table.is_closed:
                 raise FumehoodError("the conversation is closed")
             if earlier := table.servers.pop(key, None):
-                earlier.stop()
+                _stop_unasked(earlier)
             self._make_room()
             server = ServiceProcess(self._gate, name, command, port, self._is_cancelled)
             table.servers[key] = server
@@ -160,12 +191,13 @@ class Services:
             if is_listening := server.await_port(seconds, self._is_halted):
                 # A service that picks its own port is about to print its URL and token.
                 server.await_output(0.2 if port else 3, self._is_halted)
+            self._flush()
         except KeyboardInterrupt:
             self._forget(server)
             raise
         if exited := server.exit_result():
             self._forget(server)
-            result = _ended(server, exited)
+            result = _ended(server, self._answered(exited))
             if result.outcome is Outcome.APPLIED and not is_listening:
                 result = replace(result, outcome=Outcome.FAILED)
         elif is_listening or port is None:
@@ -185,7 +217,7 @@ class Services:
             message = f"a conversation may run {MAX_SERVICES} services at once"
             raise FumehoodError(message, fix="stop one")
         if len(servers) >= MAX_SERVICES:
-            servers.pop(ended[0]).stop()
+            _stop_unasked(servers.pop(ended[0]))
 
     def _use(self, verb: str, name: str, action: Callable[[ServiceProcess], Result]) -> Result:
         def run(out: Callable[[bytes], object]) -> Result:
@@ -245,10 +277,18 @@ def _done(message: str) -> Result:
     return Result(outcome=Outcome.APPLIED, status=0, message=message)
 
 
+def _stop_unasked(server: ServiceProcess) -> None:
+    """No result tells what became of its last writes, so whatever needs the person is logged."""
+    ended = server.stop()
+    if ended.question or any("fumehood recover" in note for note in ended.notes):
+        summary = replace(ended, denials=(), connections=()).summary()
+        logging.getLogger("fumehood").warning("fumehood: %s has ended.\n%s", server.name, summary)
+
+
 def _ended(server: ServiceProcess, exited: Result) -> Result:
     """Drops the call's own copy of the output, which is not redacted."""
     if exited.outcome is Outcome.APPLIED:
-        message = f"{server.name} has ended, with status {exited.status}."
+        message = f"{server.name} has ended, with status {exited.status}. {exited.message}".rstrip()
     elif server.id:
         message = f"{server.name} has ended: {exited.message}"
     else:

@@ -24,14 +24,14 @@ enum kind {
     DATA, END, DROP, TAKEN, DATAGRAM,
     LISTEN, PUT, LINK, WATCH, SHARED, OWN, FILTER, VARIABLE, ARGUMENT, RUN, SIGNAL, RESIZE, KILL,
     READY, ACCEPTED, OPENED, UNTRACKED, LIMIT, ENDED,
-    DIAL, PORTS,
+    DIAL, PORTS, WATCHING,
     STAT, LIST, READ, WRITE, SET_XATTR, SET_STATUS, ENTRY, XATTR, EXTENT, DONE,
     REPORT, CONTINUE, INPUT_READ,
 };
 enum limit { WITHIN, DISK, MEMORY, PROCESSES };
 enum { INPUT, OUTPUT, ERRORS, FIRST_CONNECTION };
 
-#define VERSION 4
+#define VERSION 5
 #define WINDOW (1 << 18) /* What may be sent on a channel before it has been TAKEN. */
 #define MAX_CHANNELS 320
 #define MAX_PAYLOAD (1 << 17) /* In one frame. An attribute alone can have half of this. */
@@ -59,6 +59,7 @@ extern uint64_t input_written;
 /* opens.c */
 void watch(const char *path);
 void report_opened(void);
+void report_watching(uint32_t number);
 
 /* renames.c */
 void listen_for_renames(void);

@@ -179,12 +179,22 @@ static char *next_frame(struct head *head) {
     return data;
 }
 
+static int its_status = -1; /* The command's. With 0, a server's other processes are left. */
+
+/* They need not be in the terminal's foreground group. */
+static bool interrupts_leftovers(const struct head *head, const char *data) {
+    bool is_typed = terminal >= 0 && head->kind == DATA && head->number == INPUT;
+    bool is_ending = head->kind == SIGNAL && asks_to_end(head->number);
+    return its_status == 0 && (is_typed ? !!memchr(data, '\3', head->length) : is_ending);
+}
+
 static void handle_frame(void) {
     struct head head;
     char *data = next_frame(&head);
     if (serve_files(&head, data)) return;
     size_t name = strlen(data) + 1;
     pid_t group = terminal < 0 ? command : tcgetpgrp(terminal);
+    if (interrupts_leftovers(&head, data)) kill(-1, SIGTERM);
     switch (head.kind) {
     case LISTEN: open_listener(head.number, data); break;
     case PUT: put(data, data + name, head.length - name); break;
@@ -202,7 +212,8 @@ static void handle_frame(void) {
     case ARGUMENT: append(&arguments, data); break;
     case READY: send_frame(READY, VERSION, NULL, 0); break;
     case DIAL: dial(head.number, data); break;
-    case PORTS: report_ports(head.number); break;
+    case PORTS: report_opened(); report_ports(head.number); break;
+    case WATCHING: report_watching(head.number); break;
     case RUN: run(head.number, data); break;
     case SIGNAL: if (command) kill(group > 1 ? -group : -command, head.number); break;
     case REPORT: send_frame(REPORT, input_use(input), NULL, 0); break;
@@ -249,7 +260,6 @@ static void end(int status) {
 }
 
 static void reap(int children) {
-    static int its_status = -1;
     struct signalfd_siginfo told;
     int status;
     pid_t child;

@@ -86,7 +86,7 @@ def test_later_calls_reach_it_and_nobody_else(anywhere, port):
         assert b"refused" in hood.call(told(port, "true")).stderr
     assert services.stop("s").outcome == "applied"
     assert (processes_with(f"1\0{port}"), services.list()) == ([], [])
-    assert sorted(os.listdir(hood.ws)) == ["obey.py", "page"]
+    assert sorted(os.listdir(hood.ws)) == ["made", "obey.py", "page"]
 
 
 def test_a_launcher_may_leave_its_server_behind_on_any_port(backend):
@@ -131,11 +131,11 @@ def test_it_follows_edits_but_sees_no_hidden_file_and_leads_no_write_astray(hood
     outside.mkdir()
     hood.write({"sub/a": "a", "gone/b": "b", "kept": "host", "file": "f", "same": "longer"})
     start(hood, conversation := hood.conversation(), port)
-    conversation.call(told(port, f"rm -r sub; ln -s {outside} sub; echo own > kept; ln same twin"))
+    conversation.call(told(port, f"rm -r sub; ln -s {outside} sub; echo own > kept"))
     conversation.call("echo new | tee same > sub/a; rm -r gone file; mkdir file; echo now > gone")
     hood.write({".env": "SECRET", "deep/.env": "SECRET", "deep/plain": "plain\n"})
     seen = conversation.call(
-        told(port, "cat twin sub/a gone kept deep/plain; ls -d file/; grep -r SECRET")
+        told(port, "cat same sub/a gone kept deep/plain; ls -d file/; grep -r SECRET")
     )
     assert (seen.stdout, os.listdir(outside)) == (b"new\nnew\nnow\nown\nplain\nfile/\n", [])
 

@@ -1,0 +1,1 @@
+"""Live calls and services: what they have finished writing is applied while they run."""

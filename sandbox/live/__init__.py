@@ -1,0 +1,1 @@
+"""Keeping a running command's mirror and the workspace in step, in both directions."""
