@@ -85,10 +85,10 @@ def test_ctrl_z_stops_everything_until_bg_or_fg(backend, shell, piped):
     enter(shell, "typed", "got typed", "applied 1 change", PROMPT)
 
 
-def test_the_time_limit_leaves_out_the_pause(backend, shell):
-    enter(shell, f"{EXEC} --timeout 4 sh -c 'echo re''ady; read a; echo got $a'", "ready")
+def test_the_time_limit_leaves_out_the_pause(hood, shell):
+    enter(shell, f"{EXEC} --timeout 3 sh -c 'echo re''ady; read a; echo got $a'", "ready")
     suspend(shell)
-    time.sleep(4)
+    time.sleep(3)
     enter(shell, "fg", "read a")
     enter(shell, "typed", "got typed", PROMPT)
     enter(shell, "echo status $?", "status 0")
@@ -120,7 +120,7 @@ def test_a_stopped_job_can_be_killed_and_leaves_nothing(backend, shell):
     assert backend.snapshot() == {}
 
 
-def test_without_a_terminal_a_command_that_stops_itself_runs_out_of_time(backend, shell):
+def test_without_a_terminal_a_command_that_stops_itself_runs_out_of_time(hood, shell):
     enter(shell, f"{EXEC} --timeout 0.5 sh -c 'kill -STOP $$' </dev/null; echo is $?", "is 124")
 
 
