@@ -22,6 +22,7 @@ from ..verdict import PATH_ACTIONS, Action
 _NOT_YOURS = re.compile(r"/(\.git|node_modules|site-packages|dist-packages)/")
 _BELOW = "/\0/\0"  # Stands for whatever a folder holds.
 _FEW_SEARCHES = 30  # Beyond these, a set of all names is worth making.
+_SHORTEST_MISSPELT = 6
 _SEPARATOR = re.compile(r"[,;|\s]+")
 
 
@@ -51,7 +52,8 @@ class NearMiss:
         text = self.pattern.text
         if self.more:
             return f"`{text}` matches nothing here, so it is taken as `{self.meant}`"
-        return f"`{text}` does not hide {self.example}; `{self.meant}` would"
+        verb = "hide" if self.action is Action.READ else "cover"
+        return f"`{text}` does not {verb} {self.example}; `{self.meant}` would"
 
     @property
     def advice(self) -> str:
@@ -103,6 +105,7 @@ class NearMisses:
         for piece in pieces if len(pieces := _SEPARATOR.split(text)) > 1 else ():
             if piece.strip("*/") and self._matches(piece, bases) and not self._matches(text, bases):
                 yield piece, (piece,), ""
+        yield from self._respelt(text, bases)
         is_wild = _ends_in_wildcard(text)
         for meant in _wider(text, action, bases[0]):
             is_folder = meant == f"{text}/**"  # It names a folder, and nothing in that.
@@ -117,6 +120,19 @@ class NearMisses:
                 more = (meant,) if is_wild else (example, *missed)
                 shown = self._target(example).relative or "."
                 yield meant, () if self._matches(text, bases) else more, shown
+
+    def _respelt(self, text: str, bases: tuple[str, ...]) -> Iterator[tuple[str, tuple[()], str]]:
+        """A name that is one letter from one that is there. That is only said: it may be meant."""
+        folder, parts = "", text.split("/")
+        for number, part in enumerate(parts):
+            names = self._folders[folder].kinds if folder in self._folders else {}
+            if part not in names:
+                alike = next((name for name in names if _is_one_letter_from(part, name)), None)
+                if alike and not self._matches(text, bases):
+                    meant = "/".join([*parts[:number], alike, *parts[number + 1 :]])
+                    yield meant, (), f"{folder}/{alike}".lstrip("/")
+                return
+            folder = f"{folder}/{part}".lstrip("/")
 
     def _matches(self, text: str, bases: tuple[str, ...]) -> bool:
         """Whether it holds for anything that is there, also above the workspace."""
@@ -204,6 +220,18 @@ class _Names:
                     inside.add(path)
                 if path in inside or folder in inside:
                     yield f"{self._root}/{path}", kind
+
+
+def _is_one_letter_from(written: str, name: str) -> bool:
+    """With a letter added, dropped or replaced, or two swapped. Short names differ so by chance."""
+    if abs(len(written) - len(name)) > 1 or len(name) < _SHORTEST_MISSPELT:
+        return False
+    one, other = caseless(written), caseless(name)
+    for _ in range(2):  # What they share at the start, and then at the end.
+        shared = len(os.path.commonprefix([one, other]))
+        one, other = one[shared:][::-1], other[shared:][::-1]
+    is_swap = len(one) == 2 and one == other[::-1]
+    return (one + other).isalpha() and (is_swap or max(len(one), len(other)) == 1)
 
 
 def _longest_literal(name: str) -> str:

@@ -85,13 +85,13 @@ def test_a_read_only_state_fails_the_call_and_doctor(hood):
 
 def test_on_a_full_disk_doctor_fails_and_gc_frees_space(hood):
     script = """
-        head -c 900K /dev/urandom > big; "$@" exec rm big
-        head -c 9M /dev/zero > "$FUMEHOOD_HOME/filler"
+        head -c 2M /dev/urandom > big; "$@" exec rm big
+        head -c 99M /dev/zero > "$FUMEHOOD_HOME/filler"
         "$@" doctor --backend bwrap >&2; echo $?; "$@" gc --keep-days 0; echo $?
         "$@" exec touch a; echo $?
     """
     hood.state.mkdir()
-    prefix = [*with_tmpfs(hood.state, 4 << 20), "--chdir", hood.ws, "sh", "-c", script, "sh"]
+    prefix = [*with_tmpfs(hood.state, 64 << 20), "--chdir", hood.ws, "sh", "-c", script, "sh"]
     done = hood.cli(prefix=prefix, env=os.environ)
     assert done.stdout.split() == ["125", "0", "0"], done.stderr
     assert f"No space left on device: {hood.state}\n" in done.stderr

@@ -69,3 +69,13 @@ def test_one_that_matches_only_a_part_is_named_by_every_call(hood):
     denying(hood, "*.csv")
     assert explain("agent", "read", FILE).verdict == 0
     assert f"`*.csv` does not hide {FILE}; `**/*.csv` would" in hood.call("true").summary()
+
+
+def test_each_call_names_a_pattern_that_is_one_letter_off(hood):
+    hood.write({"data/customers/a.csv": "rows", "backup1/a": "", "test/a": ""})
+    for name in ("customer", "custmers", "cusotmers", "kustomers"):
+        policy = hood.policy({"who": "*", "deny": {"read": [f"data/{name}/**"]}})
+        (note,) = hood.call("true", policy=policy).notes
+        assert f"`data/{name}/**` does not hide data/customers; `data/customers/**` would" in note
+    meant = ["backup2/**", "text/**", "./data/customer/**", "data/costumes/**"]
+    assert hood.call("true", policy=hood.policy({"who": "*", "deny": {"read": meant}})).notes == ()
