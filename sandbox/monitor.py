@@ -10,10 +10,12 @@ tracked file that the command may have opened.
 
 import contextlib
 import os
+import re
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from .errors import SandboxError
@@ -21,12 +23,14 @@ from .spec import Spec, within
 from .stage.outside import remove_changed
 from .stage.overlay import Overlay
 from .view.scanner import TreeScanner, View
+from .view.snapshot import join
 from .view.watcher import NewFile
 from .warm_pool import PreparedSandbox
 
 MAX_TRACKED_FOLDERS = 1000
 """Tracked files in further folders count as opened."""
-_TOP_FOLDERS = 24
+_TOP_FOLDERS = 50
+_TOOL_FOLDER = re.compile(r"\..*|node_modules|__pycache__|venv|target")
 _REST = 20  # Between periodic scans, in multiples of the time that the last one took.
 
 
@@ -61,10 +65,13 @@ class ReadMonitor:
         """Where people save secrets. There, a command that leaves the new file alone goes on."""
         if self._area.plan.strategy.stage == "overlay":
             tree = self._view.trees[""]
-            names = sorted(tree.folders[""].of_kind("d"), key=lambda name: name.startswith("."))
-            yield from (f"{tree.root}/{name}/" for name in names[:_TOP_FOLDERS])
+            folders = [""]
+            for folder in folders:  # Breadth first.
+                below = tree.folders[folder].of_kind("d") if folder in tree.folders else ()
+                own = (join(folder, name) for name in below if not _TOOL_FOLDER.fullmatch(name))
+                folders += islice(own, _TOP_FOLDERS - len(folders))
+                yield os.path.join(tree.root, folder, "")
             yield from (_folder_of(f"{tree.root}/{p}") for p in self._view.hidden_in(tree.root))
-            yield f"{tree.root}/"
 
     @property
     def watched(self) -> list[str]:

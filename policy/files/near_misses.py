@@ -4,13 +4,14 @@ Guarantees: what is added only restricts, and never for a pattern that matches s
 written, or that starts with `./`.
 """
 
+import operator
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from glob import iglob
-from itertools import product
+from itertools import product, takewhile
 from typing import Protocol
 
 from fumehood.frozen import frozen
@@ -228,7 +229,7 @@ def _is_one_letter_from(written: str, name: str) -> bool:
         return False
     one, other = caseless(written), caseless(name)
     for _ in range(2):  # What they share at the start, and then at the end.
-        shared = len(os.path.commonprefix([one, other]))
+        shared = sum(takewhile(bool, map(operator.eq, one, other)))
         one, other = one[shared:][::-1], other[shared:][::-1]
     is_swap = len(one) == 2 and one == other[::-1]
     return (one + other).isalpha() and (is_swap or max(len(one), len(other)) == 1)

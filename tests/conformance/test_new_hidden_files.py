@@ -68,7 +68,7 @@ def test_its_content_reaches_no_output_file_or_later_call(anywhere):
     ],
 )
 def test_by_any_route(hood, path, command):
-    hood.write({"src/a/b/c": ""})
+    hood.write({"src/a/b/c": ""} | {f"src/{n}/c": "" for n in range(50)})  # src/a/b is not watched.
     _, result = call_with(hood, lambda: hood.write({path: CANARY}), command)
     assert (result.outcome, result.stdout, result.stderr) == ("refused", b"ready\n", b"")
 
@@ -107,10 +107,10 @@ def test_without_watches_one_scan_covers_much_output(hood, monkeypatch):
 
 def test_a_call_that_leaves_it_alone_goes_on(backend):
     hood = backend
-    hood.write({"src/a": "a", "app/deep/.env": "old"})
+    hood.write({"src/a": "a", "src/b/c/d": "", "app/deep/.env": "old"})
 
     def save():
-        hood.write({".env": CANARY, "src/k.pem": CANARY, "app/deep/draft": CANARY})
+        hood.write({".env": CANARY, "src/b/c/k.pem": CANARY, "app/deep/draft": CANARY})
         os.rename(hood.ws / "app/deep/draft", hood.ws / "app/deep/.env")
 
     _, result = call_with(hood, save, "ls -l . src >/dev/null; cat src/a app/deep/.env >out")
