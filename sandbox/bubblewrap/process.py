@@ -133,12 +133,15 @@ class BubblewrapProcess:
         environment: Mapping[str, str],
         *,
         lingers: bool,
+        has_input: bool,
         in_foreground: bool | None,
     ) -> None:
         """`in_foreground` is None for a command that is no job."""
         variables = shlex.join(f"{name}={value}" for name, value in environment.items())
         with open(self._command, "wb", closefd=False) as file:
             file.write(os.fsencode(f"command export {variables}\nset -- {shlex.join(argv)}\n"))
+            if not has_input:
+                file.write(b"exec </dev/null\n")
             if lingers:
                 file.write(b"fumehood_lingers=yes\n")
             if self.is_supervised:

@@ -143,6 +143,7 @@ class BubblewrapSandbox:
             spec.argv,
             environment,
             lingers=spec.server is not None,
+            has_input=self.pipes.has_input,
             in_foreground=self.job.starts_in_foreground,
         )
 

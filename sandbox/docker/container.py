@@ -32,7 +32,8 @@ from .job import ContainerJob
 from .remote_files import RemoteFiles, RemoteFolder
 
 _SETUP_SECONDS = 120
-_PTY, _MERGED, _LINGERS, _BACKGROUND = 1, 2, 4, 8  # A RUN frame's flags, as in init/main.c.
+# A RUN frame's flags, as in init/main.c.
+_PTY, _MERGED, _LINGERS, _BACKGROUND, _NO_INPUT = 1, 2, 4, 8, 16
 _NOT_FOUND, _LEFT_RUNNING = 1, 2  # Those of ENDED.
 _DOCKERS_OWN = ("/dev", "/dev/shm", "/sys/fs/cgroup")  # Writable, and in memory.
 _PYTHON = {f"{RUNTIME}/bin/python": b'#!/bin/sh\nexec python3 "$@"\n'}  # Skills say `python`.
@@ -123,6 +124,7 @@ class Container:
     def begin(self, spec: Spec, environment: Mapping[str, str], watched: Sequence[str]) -> None:
         plan = self._area.plan
         wanted = {_PTY: plan.pty, _MERGED: plan.merged, _LINGERS: spec.server is not None}
+        wanted[_NO_INPUT] = not self.pipes.has_input
         wanted[_BACKGROUND] = self.job.starts_in_foreground is False
         flags = sum(flag for flag, is_set in wanted.items() if is_set)
         variables = {**self._image.environment, **environment, "PWD": plan.root}

@@ -29,6 +29,7 @@ class InputFeed:
         self._shared = None if self._source is None else SharedInput.of(self._source)
         is_file = self._source is not None and stat.S_ISREG(os.fstat(self._source).st_mode)
         self._file = self._source if is_file else None
+        sandbox.pipes.has_input = bool(self._pending) or not _is_null(self._source)
 
     def close(self) -> None:
         if self._shared:
@@ -127,3 +128,7 @@ class InputFeed:
         if self._target is not None:
             self._sandbox.pipes.close_fd(self._target)
         self._target = None
+
+
+def _is_null(source: int | None) -> bool:
+    return source is None or os.fstat(source).st_rdev == os.stat(os.devnull).st_rdev

@@ -49,6 +49,8 @@ class Pipes:
 
     def __init__(self, *, pty: bool, merged: bool) -> None:
         self.terminal: int | None = None
+        self.has_input = True
+        """If not, the command gets /dev/null. `rg` and others take any pipe for their input."""
         if pty:
             self.terminal, their_in = os.openpty()
             self.input, out = os.dup(self.terminal), os.dup(self.terminal)

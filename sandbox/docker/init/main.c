@@ -25,7 +25,7 @@
 
 #define MAX_LISTENERS 200
 #define SAMPLE_MS 50
-enum { PTY = 1, MERGED = 2, LINGERS = 4, BACKGROUND = 8 };
+enum { PTY = 1, MERGED = 2, LINGERS = 4, BACKGROUND = 8, NO_INPUT = 16 };
 enum { NOT_FOUND = 1, LEFT_RUNNING = 2 };
 enum { CONTROL, CHILDREN, RENAMES, FIRST_LISTENER };
 
@@ -164,7 +164,10 @@ static void run(uint32_t flags, const char *data) {
     missing = told[0];
     start_meter(limits[0], limits[1]);
     listen_for_renames();
-    if (!(command = must(fork(), "fork"))) become_command(stdio, told[1], !(flags & BACKGROUND));
+    if (!(command = must(fork(), "fork"))) {
+        if (flags & NO_INPUT) stdio[0] = must(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null");
+        become_command(stdio, told[1], !(flags & BACKGROUND));
+    }
     setpgid(command, command);
     if (stdio[1] != input) close(stdio[1]);
     if (!(flags & MERGED)) close(stdio[2]);

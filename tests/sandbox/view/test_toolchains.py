@@ -130,3 +130,11 @@ def test_everyday_programs_give_the_same_result_as_bare():
     command += ["--fumehood", Path(sys.executable).with_name("fumehood")]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout.endswith("7 of 7 programs gave the same result.\n"), done.stdout
+
+
+def test_with_no_input_stdin_is_no_pipe_for_a_program_such_as_rg_to_search(backend):
+    script = "stat -Lc %F /proc/self/fd/0; cat"
+    assert backend.ok(script) == "character special file\n"
+    assert backend.ok(script, stdin=b"a") == "fifo\na"
+    assert backend.cli("exec", "--", "sh", "-c", script).stdout == "character special file\n"
+    assert backend.cli("exec", "--", "sh", "-c", script, input="").stdout == "fifo\n"
