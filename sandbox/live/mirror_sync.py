@@ -31,7 +31,7 @@ from .mirror_scan import FOLDER_FLAGS, Version, folder_below, status_in, version
 from .units import database_files
 
 _MAX_SOURCE = 1 << 20
-_UNKNOWN = Version(0)
+_UNKNOWN, _OUTDATED = Version(0), [0, 0]
 
 
 class MirrorSync:
@@ -140,6 +140,21 @@ class MirrorSync:
         ledger.contested |= pending
         return bool(pending)
 
+    def _reset_database(self, path: str, folder: int) -> None:
+        """Files of a database that the command has changed do not fit the host's new one."""
+        ledger, (above, _, name) = self._ledger, path.rpartition("/")
+        for each in database_files(name):
+            other, version = join(above, each), version_in(folder, each)
+            if not ledger or each == name or version == ledger.base.get(other):
+                continue
+            if other in self.origins:
+                self.origins[other] = _OUTDATED
+                self.dirty = None if self.dirty is None else self.dirty | {above}
+            elif version:
+                os.unlink(each, dir_fd=folder)
+                version = None
+            ledger.agree(other, version)
+
     def _update(self, path: str, host: int) -> None:
         """After a failure, a later round tries again."""
         folder, _, name = path.rpartition("/")
@@ -154,6 +169,7 @@ class MirrorSync:
                 status = copy_entry(name, host, self._draft)
                 if self._must_wait(path, target):  # Copying takes time.
                     return
+                self._reset_database(path, target)
                 wanted = os.lstat(self._draft)
                 is_same_inode = origin is not None and origin[0] == status.st_ino
                 if path in self._linked or not _written(name, target, self._draft, is_same_inode):
@@ -179,6 +195,7 @@ class MirrorSync:
             if left := version_in(fd, name):
                 if not is_forced and self._must_wait(path, fd):
                     return
+                self._reset_database(path, fd)
                 (os.rmdir if path in self._folders else os.unlink)(name, dir_fd=fd)
                 left = None
         self._forget(path)

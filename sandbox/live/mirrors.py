@@ -85,6 +85,7 @@ class LiveMirrors:
                 sync.dirty = None
             self._refresh(whole=whole)
             if has_news := self._sync():
+                self._sync()  # A new folder, or the rest of a database, takes a second look.
                 self._refresh(whole=False)
             if whole:
                 self._next_sweep = began + max(_SWEEP_SECONDS, (time.monotonic() - began) * _REST)
@@ -131,6 +132,11 @@ class LiveMirrors:
                 for path in own.scan.unlisted
             )
             return sorted(path for path, base, now in folders if base != now)
+
+    def sent(self) -> set[str]:
+        """The paths that were held, and that no edit of the host's has replaced since."""
+        with self._lock:
+            return {p + path for p, ledger in self._collected() for path in ledger.sent}
 
     def reopen(self, paths: Collection[str]) -> None:
         """Their changes are pending again, unless they have landed."""

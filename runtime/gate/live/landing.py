@@ -85,7 +85,7 @@ class Landing:
             self.land(mirrors, due, is_urgent=True)
         held_up = questions.waiting(is_urgent=False) - questions.refused
         if may_replace and not held_up.isdisjoint(mirrors.pending()):
-            paths, allowed = questions.withdraw()
+            paths, allowed = questions.withdraw(mirrors.sent())
             for result in allowed:
                 self._tally.add(result)
             mirrors.reopen(paths)

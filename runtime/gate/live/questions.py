@@ -1,12 +1,12 @@
 """The questions about one running command's writes.
 
-Guarantees: while one is open, no other is raised for a verdict; and a path that got a no is not
-asked about again.
+Guarantees: while one is open, no other is raised for a verdict, except in its place; no held change
+is lost by that; and a path that got a no is not asked about again.
 """
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Set
 
 from fumehood.approvals import Question, State as Status
 from fumehood.runtime.result import Result
@@ -25,6 +25,7 @@ class Questions:
         """The paths of each."""
         self.refused: set[str] = set()
         self._unput: list[str] = []
+        self._passed_over: set[str] = set()
         self._postponed: dict[str, float] = {}  # Until when.
         self._asked_at: dict[str, float] = {}
 
@@ -45,7 +46,8 @@ class Questions:
     def postpones(self, paths: Collection[str], *, is_urgent: bool) -> bool:
         """Whether a question about these has to wait: for an open one, or after one like it."""
         asked_at = min(self._asked_at.get(path, -math.inf) for path in paths)
-        until = math.inf if self.open else 0 if is_urgent else asked_at + _AGAIN_SECONDS
+        is_blocked = not self._passed_over.issuperset(self.open)
+        until = math.inf if is_blocked else 0 if is_urgent else asked_at + _AGAIN_SECONDS
         if waits := until > time.monotonic():
             self._postponed |= dict.fromkeys(paths, until)
         return waits
@@ -70,12 +72,16 @@ class Questions:
             results.append(self._service.outcome_of(question))
         return results
 
-    def withdraw(self) -> tuple[set[str], list[Result]]:
-        """Returns their paths, and the outcomes of those that got a yes first."""
-        paths, allowed = set[str]().union(*self.open.values()), []
-        for key in self.open:
+    def withdraw(self, in_mirror: Set[str]) -> tuple[set[str], list[Result]]:
+        """Make way for one about everything. A question stays if it has the only copy of a change.
+
+        Returns the paths of those that went, and the outcomes of those that got a yes first.
+        """
+        paths, allowed = set[str](), []
+        for key in [key for key in self.open if self.open[key] <= in_mirror]:
+            paths |= self.open.pop(key)
             self._service.withdraw(key, "a later question has its changes too")
             if (question := self._service.latest(key)).state is Status.ALLOWED:
                 allowed.append(self._service.outcome_of(question))
-        self.open, self._postponed = {}, {}
+        self._passed_over, self._postponed = set(self.open), {}
         return paths, allowed

@@ -205,6 +205,27 @@ def test_the_users_edit_wins_and_the_other_version_is_kept(hood):
     assert sum(kept.files for kept in hood.records().recoverable()) == 2
 
 
+def test_a_database_that_both_sides_use_is_never_mixed_and_no_row_vanishes_unsaid(hood):
+    def inside(statement):
+        code = f"d = sqlite3.connect('a.db', isolation_level=None); print(*d.execute('{statement}'))"
+        output = live.run(f'python3 -c "import sqlite3; {code}; d.close()"')
+        live.flush()
+        return output.strip()
+
+    with closing(sqlite3.connect(hood.ws / "a.db", isolation_level=None)) as db:
+        db.executescript("pragma journal_mode=wal; create table t(x); create table u(x)")
+        db.execute("pragma wal_checkpoint(truncate)")
+        live = Live(hood)
+        assert (inside("select * from t"), live.notes) == ("", [])
+        inside("insert into u values (1)")
+        db.execute("insert into t values (2)")
+        live.flush()
+        assert inside("select * from t union select * from u") == "(2,)"
+        result = live.end()
+        assert db.execute("select * from t union select * from u").fetchall() == [(2,)]
+    assert (result.outcome, "a.db" in result.message) == ("held", True)
+
+
 def test_a_link_in_the_mirror_brings_nothing_of_the_host_in(hood):
     (outside := hood.base / "outside").mkdir()
     (outside / "a").write_text("CANARY")
