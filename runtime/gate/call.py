@@ -57,6 +57,8 @@ class Call:
     """The hosts that it connected to. None if another worker or an earlier release made it."""
     is_reviewed: bool = False
     """A person has said yes to its diff."""
+    lost_before: int = 0
+    """How many files a running command's earlier writes have deleted, with no yes."""
     instructors: Sequence["Call"] = ()
     """For a running command's writes: itself, then the calls that could have instructed it."""
     verdicts: Verdicts = field(default_factory=Verdicts, compare=False)
@@ -185,6 +187,7 @@ class Call:
             self.verdicts,
             ungranted,
             self.reached,
+            self.lost_before,
         )
         judgement.denials += unapproved(policy, self.chain) or self.broken_pin(policy)
         return judgement

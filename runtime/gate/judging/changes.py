@@ -34,8 +34,9 @@ def judge_changes(
     met: Verdicts,
     ungranted: Ungranted,
     reached: Collection[str] | None,
+    lost_before: int,
 ) -> Judgement:
-    """`obeyed` is as for `Guards`, and `reached` as in `Call`. The verdicts are added to `met`."""
+    """`obeyed` is as for `Guards`, the last two as in `Call`. The verdicts are added to `met`."""
     own = made.manifest if isinstance(made, ChangeSet) else made
     changes, policy, root = own.changes, here.policy, here.policy.context.workspace
     layout = state.scanner.layout(root, here.read_access)
@@ -61,7 +62,7 @@ def judge_changes(
             policy, chain, here.read_access, guards, aliases, exemptions, toolchain
         )
         no_losses = partial(exemptions.no_losses, ignored=partial(state.history.ignored, root))
-        judgement = judge(changes, verdicts, met, ungranted, no_losses)
+        judgement = judge(changes, verdicts, met, ungranted, no_losses, lost_before)
         touches_git = any(".git/" in change.path for change in changes)
         if layout.git_folders or touches_git:
             from .commits import judge_commits

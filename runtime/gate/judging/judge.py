@@ -101,6 +101,7 @@ def judge(
     met: Verdicts,
     ungranted: Ungranted,
     no_losses: NoLosses,
+    lost_before: int = 0,
 ) -> Judgement:
     alike: dict[Hashable, list[Change]] = defaultdict(list)
     times, others = list[Change](), list[Change]()
@@ -115,9 +116,10 @@ def judge(
     plain = [change for group in alike.values() for change in group]
     deleted = [change for change in plain if not change.after]
     deleted += [c for c in others if not (c.after or is_folder(c.before) or _is_cache(c.path))]
-    deletions = (
-        len(deleted) if len(deleted) <= BULK_DELETE else _losses(deleted, changes, no_losses)
-    )
+    deletions, room = len(deleted), BULK_DELETE - lost_before
+    if deleted and deletions > room:
+        losses = _losses(deleted, changes, no_losses, room)
+        deletions = losses + lost_before if losses else 0
     judgement = Judgement(plain)
     for group in alike.values():
         for decision in verdicts.on(group[0], deletions, has_content=False):
@@ -134,7 +136,9 @@ def judge(
     return judgement
 
 
-def _losses(deleted: list[Change], changes: Sequence[Change], no_losses: NoLosses) -> int:
+def _losses(
+    deleted: list[Change], changes: Sequence[Change], no_losses: NoLosses, room: int
+) -> int:
     """How many deletions a person would mind: not those of a renamed file, or of build output."""
     made = Counter((c.after.size, c.after.mtime_ns) for c in changes if c.after and not c.before)
     gone = []
@@ -143,7 +147,7 @@ def _losses(deleted: list[Change], changes: Sequence[Change], no_losses: NoLosse
             made[mark] -= 1
         else:
             gone.append(path)
-    return len(gone) if len(gone) <= BULK_DELETE else len(set(gone) - no_losses(gone))
+    return len(gone) if len(gone) <= room else len(set(gone) - no_losses(gone))
 
 
 def _judge_singly(

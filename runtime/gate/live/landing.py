@@ -28,6 +28,7 @@ from ..confining.service_registry import Instructors
 from ..judging.database_reads import drop_database_reads
 from ..judging.judge import Verdicts
 from ..reporting.audit_entries import log_intent, log_outcome
+from .losses import Losses
 from .pacing import Pacing
 from .parts import Parts, report_on, split
 from .questions import Questions
@@ -56,12 +57,15 @@ class Landing:
         self._instructors, self._tally, self._before_landing = instructors, tally, before_landing
         self._after_part, self._may_use_own_id = after_part, False
         self.questions, self.pacing = Questions(ApprovalService(state)), Pacing()
+        self._losses = Losses(partial(state.history.ignored, instructors.workspace))
         self._began_ns = time.time_ns()
         self._known_calls = {file.call for file in authored_files(state, instructors.workspace)}
 
     def check_answers(self) -> None:
         for result in self.questions.answered():
             self._known_calls.add(result.id)
+            if result.outcome is Outcome.APPLIED:
+                self._losses.note_yes(result.changes)
             self._tally.add(result)
 
     def land(
@@ -112,7 +116,7 @@ class Landing:
     def _call(self, report: Report) -> Call:
         own = self._call_for(report)
         self._add_editors(own)
-        return self._instructors.over(own)
+        return replace(self._instructors.over(own), lost_before=self._losses.count(report))
 
     def _add_editors(self, own: Call) -> None:
         """Those of other conversations, whose unreviewed text has landed since it began."""
@@ -181,7 +185,8 @@ class Landing:
             self._after_part(result)
         if result.outcome is Outcome.APPLIED:
             self.pacing.note_checkpoint(time.monotonic())
-            batch.sent |= {c.path for c in self._state.history.changes_of(part.id) or ()}
+            self._losses.add(landed := self._state.history.changes_of(part.id) or ())
+            batch.sent |= {change.path for change in landed}
         elif result.question:
             self.questions.add(result.question, paths)
             batch.sent |= paths

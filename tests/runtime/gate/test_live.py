@@ -207,7 +207,9 @@ def test_the_users_edit_wins_and_the_other_version_is_kept(hood):
 
 def test_a_database_that_both_sides_use_is_never_mixed_and_no_row_vanishes_unsaid(hood):
     def inside(statement):
-        code = f"d = sqlite3.connect('a.db', isolation_level=None); print(*d.execute('{statement}'))"
+        code = (
+            f"d = sqlite3.connect('a.db', isolation_level=None); print(*d.execute('{statement}'))"
+        )
         output = live.run(f'python3 -c "import sqlite3; {code}; d.close()"')
         live.flush()
         return output.strip()
@@ -224,6 +226,18 @@ def test_a_database_that_both_sides_use_is_never_mixed_and_no_row_vanishes_unsai
         result = live.end()
         assert db.execute("select * from t union select * from u").fetchall() == [(2,)]
     assert (result.outcome, "a.db" in result.message) == ("held", True)
+
+
+def test_deleting_many_files_bit_by_bit_is_asked_about_unless_they_are_build_output(hood):
+    hood.repository({".gitignore": "out", **{f"src/{a}/{n}": "x" for a in "ab" for n in range(60)}})
+    hood.write({f"out/{a}/{n}": "x" for a in "ab" for n in range(60)})
+    live = Live(hood)
+    for folder in ("out/a", "src/a", "out/b", "src/b"):
+        assert hood.records().questions() == []
+        live.run(f"rm -r {folder}")
+        live.flush()
+    assert (os.listdir(hood.ws / "out"), len(os.listdir(hood.ws / "src/b"))) == ([], 60)
+    assert live.end().outcome == "held"
 
 
 def test_a_link_in_the_mirror_brings_nothing_of_the_host_in(hood):
