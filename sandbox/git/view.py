@@ -144,7 +144,10 @@ class GitView:
             else set()
         )
         status = os.lstat(repository.index)
-        key = (status.st_ino, status.st_ctime_ns, status.st_size, paths, shown)
+        # Settings that the user has edited are shown without their logins, and not as committed.
+        named = ((path, f"{repository.top}/{path}") for path in shown)
+        settings = {p: read_file(file, _MAX_STAND_IN) for p, file in named if file in view.scrubbed}
+        key = (status.st_ino, status.st_ctime_ns, status.st_size, paths, shown, settings)
         known = self._known.get(repository)
         if known and known[0] == key:
             return known[1]
@@ -154,6 +157,9 @@ class GitView:
             with self._git.reader(repository) as reader:
                 tracked = reader.entries(index, paths) or {}
                 stand_ins = _stand_ins(reader, {p: e for p, e in tracked.items() if p in shown})
+                stand_ins = {
+                    p: f for p, f in stand_ins.items() if settings.get(p, f.data) == f.data
+                }
                 marked = tuple(
                     path
                     for path, entry in tracked.items()

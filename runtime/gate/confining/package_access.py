@@ -13,8 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fumehood.policy import Basis, Chain, Policy, ReadAccess, Verdict
-from fumehood.runtime.host.packages.caches import HostCache, host_caches
-from fumehood.runtime.host.packages.cargo import cargo_home
+from fumehood.runtime.host.packages.caches import HostCache, cargo_home, host_caches
 from fumehood.runtime.host.packages.collect import collect
 from fumehood.runtime.host.packages.settings import Settings, Source, stamp
 from fumehood.runtime.result import Connection

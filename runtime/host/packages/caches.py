@@ -24,7 +24,7 @@ from fumehood.sandbox import read_file, remove
 from fumehood.sandbox.git.credentials import without_logins
 
 _LOGIN = (
-    rb"(?is)://(?:[^/\s@\"\0]*:[^/\s@\"\0]+|[\w%.~+=-]{12,})@"
+    rb"(?is)://(?:[^/\s@\"\0]*:[^/\s@\"\0]+|[\w%.~+=-]{8,})@"
     rb"|authorization.{1,6}(?:basic|bearer|token) |set-cookie"
 )
 _END = 1 << 16  # How much is searched at each end of a file. A body may lie between.
@@ -77,12 +77,16 @@ MAVEN = Layout(
 GO = Layout("go", "cache/vcs", _in_git("cache/vcs/*"))
 
 
+def cargo_home(environ: Mapping[str, str], home: str) -> str:
+    return environ.get("CARGO_HOME") or f"{home}/.cargo"
+
+
 def host_caches(
     environ: Mapping[str, str], home: str, moved: Mapping[str, str]
 ) -> dict[Layout, str]:
     """Where each is, if it exists. `moved` has what the tools' settings say."""
     caches = environ.get("XDG_CACHE_HOME") or f"{home}/.cache"
-    cargo = environ.get("CARGO_HOME") or f"{home}/.cargo"
+    cargo = cargo_home(environ, home)
     usual = {PIP: f"{caches}/pip", UV: f"{caches}/uv", NPM: f"{home}/.npm"}
     usual |= {CARGO_REGISTRY: f"{cargo}/registry", CARGO_GIT: f"{cargo}/git"}
     usual |= {MAVEN: f"{home}/.m2/repository", GO: f"{home}/go/pkg/mod"}
@@ -146,6 +150,8 @@ class HostCache:
             os.setxattr(f"{self._cover}/{name}", "user.overlay.opaque", b"y")
 
     def _cover_file(self, source: str, covering: str) -> None:
+        if os.path.exists(covering) and os.path.samefile(source, covering):
+            return
         with open_file(source) as file:
             text = b"" if source.endswith((".body", ".whl")) else file.read(_END)
             if len(text) == _END:

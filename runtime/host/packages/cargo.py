@@ -2,11 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping
 from functools import partial
 
 from . import toml
-from .settings import Source, is_secret_name
+from .settings import MALFORMED, Source, is_secret_name
 
 _MAX_INCLUDE_DEPTH = 8
 _PASSED = r"CARGO_(INCREMENTAL|(REGISTRY|REGISTRIES|NET|HTTP|BUILD|PROFILE|TARGET|TERM|ALIAS)_\w+)"
@@ -15,10 +14,6 @@ _DROPPED = r"http[._](proxy|cainfo|proxy.cainfo)|credential-alias\..*"
 _OUTPUT = r"(build[._])?(target|build).dir|install.root"
 _PROVIDER = r"regist.*credential.providers?"
 _LOCAL = r"source\..+\.(directory|local-registry)|paths|patch\..+\.path"
-
-
-def cargo_home(environ: Mapping[str, str], home: str) -> str:
-    return environ.get("CARGO_HOME") or f"{home}/.cargo"
 
 
 def _value(source: Source, keys: tuple[str, ...], text: str) -> str | None:
@@ -72,7 +67,7 @@ def _field(table: toml.Table, key: str) -> dict[str, str]:
 
 
 def add_cargo(user: Source) -> None:
-    folder, result = cargo_home(user.environ, user.home), user.result
+    folder, result = user.environ.get("CARGO_HOME") or "~/.cargo", user.result
     urls: dict[str, str] = {}
     tokens: dict[str, str] = {}
     for name in ("config", "credentials"):  # cargo prefers the name with no extension.
@@ -85,7 +80,7 @@ def add_cargo(user: Source) -> None:
                 urls |= _field(table, "index") if file.is_trusted else {}
                 shown = toml.converted(table, partial(_value, file))
                 result.files[".cargo/config.toml"] = toml.dumps(shown)
-        except toml.MALFORMED:
+        except MALFORMED:
             result.files[f".cargo/{name}.toml"] = file.unreadable
     for name, text in user.environ.items():
         if found := re.fullmatch(r"CARGO_REGISTRIES_(\w+)_(INDEX|TOKEN)", name):

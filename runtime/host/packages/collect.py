@@ -1,61 +1,82 @@
-"""Reads the settings of every tool: first the user's, and then those in the workspace."""
+"""Reads the settings of every tool: first the user's, and then those in the workspace.
+
+A tool's module is imported only if it may have settings, which keeps the start short.
+"""
 
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from . import toml
-from .cargo import add_cargo, project_toml
-from .go import add_go
-from .npm import add_npm, project_npmrc
-from .python import add_pip, add_uv, pip_conf
-from .settings import Source
+from .settings import MALFORMED, Source
 
-_MAY_HAVE_LOGIN = r"(?i)://[^/\s]*@|token|secret-key|<pass|<httpHeaders"
+_LOGIN_IN_URL = r"://[^/\s]*@"
+_LOGIN = rf"(?im){_LOGIN_IN_URL}|(^|[\s.,{{])\W?(token|secret-key)\W?\s*=|<pass|<httpHeaders"
 
 
 def collect(user: Source, project_files: Iterable[str]) -> None:
     """Fills in `user.result`."""
-    for add in (add_pip, add_uv, add_npm, add_cargo, add_go):
-        add(user)
-    _add_maven_options(user)
-    for file in user.files("~/.m2/settings.xml"):
-        from .maven import settings_xml
+    own, system = user.config_home, user.environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")
 
-        try:
-            user.result.files[".m2/settings.xml"] = settings_xml(file)
-        except toml.MALFORMED:
-            user.result.files[".m2/settings.xml"] = file.unreadable
+    def has(prefixes: tuple[str, ...], *paths: str) -> bool:
+        return any(name.upper().startswith(prefixes) for name in user.environ) or any(
+            user.files(*paths)
+        )
+
+    names = ("pip/pip.conf", "uv/uv.toml")
+    python = [f"{top}/{name}" for top in (own, "/etc", *system) for name in names]
+    prefixes = filter(None, map(user.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))
+    if has(("PIP_", "UV_"), *python, *(f"{top}/pip.conf" for top in ("/etc", "~/.pip", *prefixes))):
+        from .python import add_pip, add_uv
+
+        add_pip(user)
+        add_uv(user)
+    if has(
+        ("NPM_CONFIG_",), "~/.npmrc", *(f"{top}/etc/npmrc" for top in ("", "/usr", "/usr/local"))
+    ):
+        from .npm import add_npm
+
+        add_npm(user)
+    if has(
+        ("CARGO_",), *(f"~/.cargo/{n}{e}" for n in ("config", "credentials") for e in ("", ".toml"))
+    ):
+        from .cargo import add_cargo
+
+        add_cargo(user)
+    if has(("GO", "CGO_"), f"{own}/go/env"):
+        from .go import add_go
+
+        add_go(user)
+    if has(("MAVEN_OPTS",), "~/.m2/settings.xml"):
+        from .maven import add_maven
+
+        add_maven(user)
     for file in replace(user, is_trusted=False).files(*project_files):
         try:
             shown = _stand_in(file)
-        except toml.MALFORMED:
+        except MALFORMED:
             shown = file.unreadable
         if shown is not None:
             user.result.stand_ins[os.path.realpath(file.path)] = shown.encode(errors="replace")
 
 
-def _add_maven_options(user: Source) -> None:
-    """Memory sizes and the like. A `-D` property may be anything, such as a proxy's password."""
-    words = user.environ.get("MAVEN_OPTS", "").split()
-    for word in words:
-        if word.startswith("-Dmaven.repo.local="):
-            user.move_cache("maven", word.partition("=")[2])
-    if kept := [word for word in words if re.fullmatch(r"-X[\w:+=.-]+|--add-\w+=\S+", word)]:
-        user.result.variables["MAVEN_OPTS"] = " ".join(kept)
-
-
 def _stand_in(file: Source) -> str | None:
+    """None if it has no login, and so is shown as it is."""
     name = os.path.basename(file.path)
     if name == ".npmrc":
+        from .npm import project_npmrc
+
         return project_npmrc(file)
-    if not re.search(_MAY_HAVE_LOGIN, file.text):
+    if not re.search(_LOGIN_IN_URL if name == "pip.conf" else _LOGIN, file.text):
         return None
     if name == "pip.conf":
-        return pip_conf(file) if re.search(r"://[^/\s]*@", file.text) else None
+        from .python import pip_conf
+
+        return pip_conf(file)
     if name.endswith(".xml"):
         from .maven import project_xml
 
         return project_xml(file)
+    from .cargo import project_toml
+
     return project_toml(file)

@@ -28,7 +28,7 @@ def _converted(source: Source, settings: Mapping[str, str], passed: str) -> dict
 def add_go(user: Source) -> None:
     chosen, places = user.environ.get("GOENV"), dict[str, str]()
     for file in user.files("" if chosen == "off" else chosen or f"{user.config_home}/go/env"):
-        settings = dict(re.findall(r"(?m)^([A-Z]\w*)=([^\r\n]*)", file.text))
+        settings = dict(re.findall(r"(?m)^([A-Z]\w*)=(.*)", file.text))
         places = settings if file.is_trusted else {}
         if shown := _converted(file, settings, _IN_FILE):
             user.result.files[".config/go/env"] = "".join(f"{k}={v}\n" for k, v in shown.items())

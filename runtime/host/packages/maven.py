@@ -5,11 +5,25 @@ import hashlib
 import re
 from xml.etree.ElementTree import Element, ParseError, fromstring, tostring
 
-from .settings import Source, is_secret_name
+from .settings import MALFORMED, Source, is_secret_name
 
 _CENTRAL = "https://repo.maven.apache.org/maven2"
 _ENCRYPTED = r"(?s)(?<![\\$])\{([A-Za-z0-9+/]{20,}={0,2})\}"
 _SECTIONS = ("mirrors", "profiles", "activeProfiles", "pluginGroups", "offline", "interactiveMode")
+
+
+def add_maven(user: Source) -> None:
+    words = user.environ.get("MAVEN_OPTS", "").split()
+    # Memory sizes and the like. A -D property may be anything, such as a proxy's password.
+    if kept := [word for word in words if re.fullmatch(r"-X[\w:+=.-]+|--add-\w+=\S+", word)]:
+        user.result.variables["MAVEN_OPTS"] = " ".join(kept)
+    for file in user.files("~/.m2/settings.xml"):
+        try:
+            user.result.files[".m2/settings.xml"] = settings_xml(file)
+        except MALFORMED:
+            user.result.files[".m2/settings.xml"] = file.unreadable
+    for word in (word for word in words if word.startswith("-Dmaven.repo.local=")):
+        user.move_cache("maven", word.partition("=")[2])
 
 
 def _parsed(file: Source) -> Element:

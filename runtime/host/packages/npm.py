@@ -41,8 +41,8 @@ def npm_lines(text: str, environ: Mapping[str, str] | None) -> list[tuple[str, s
         pair = [_unquoted(key), _unquoted(value) if equals else "true"]
         if environ is not None:
             pair = [re.sub(_REFERENCE, lambda name: environ.get(name[1], ""), p) for p in pair]
-        # A line with no = may be a token that was wrapped.
-        if pair[0] and (equals or re.fullmatch(r"[a-z-]{1,30}", pair[0])):
+        # A line with no = may be a token that was wrapped, and one in UTF-16 may be anything.
+        if pair[0] and "\0" not in line and (equals or re.fullmatch(r"[a-z-]{1,30}", pair[0])):
             lines.append((pair[0], pair[1]))
     return lines
 
@@ -131,12 +131,7 @@ def project_npmrc(file: Source) -> str:
     lines, result = npm_lines(file.text, None), file.result
     kept = _converted(file, lines, dict(lines).get("registry", _REGISTRY))
     for key, text in kept:
-        if not (login := re.fullmatch(_LOGIN, key)):
-            continue
-        if not (reference := re.fullmatch(_REFERENCE, text)):
-            # If git tracks the file, a call sees the committed version, which may lack this line.
-            line = _written([(key, text)]) if login[1] else ""
-            result.files[".npmrc"] = line + result.files.get(".npmrc", "")
+        if not re.fullmatch(_LOGIN, key) or not (reference := re.fullmatch(_REFERENCE, text)):
             continue
         name, users = reference[1], dict(npm_lines(result.files.get(".npmrc", ""), None))
         if key in users and is_secret_name(name):

@@ -8,7 +8,7 @@ from functools import partial
 from fumehood.sandbox import OWN_FILES
 
 from . import toml
-from .settings import Source, is_secret_name
+from .settings import MALFORMED, Source, is_secret_name
 
 _REGISTRY = r"((extra-)?index-url|pypi-url|(default-)?index|find-links|url)"
 _INPUT = r"(build-)?constraints?|overrides?|requirement"
@@ -113,7 +113,7 @@ def _uv_toml(file: Source, urls: dict[str, str]) -> str:
         indexes = (*table.get("pip", {}).get("index", ()), *table.get("index", ()))
         urls |= {i["name"]: str(i["url"]) for i in indexes if "name" in i and file.is_trusted}
         return toml.dumps(toml.converted(table, partial(_uv_value, file)))
-    except toml.MALFORMED:
+    except MALFORMED:
         return file.unreadable
 
 

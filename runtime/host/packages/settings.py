@@ -20,6 +20,8 @@ from fumehood.sandbox.view.toolchain import leads_through
 from .logins import NO_PASSWORDS, Login, has_token_in_path
 
 MAX_FILE, MAX_LOGINS = 1 << 20, 100
+MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
+"""What reading a file of the wrong shape raises."""
 _URL = r"(?i)\b[a-z][a-z0-9+.-]{0,30}://\S+"
 _SECRET_NAME = (
     r"(?i)token|passw|passphrase|secret|credential|login|(^|[\W_])(_?auth|otp|pass|pwd|\w*key)$"
@@ -92,7 +94,9 @@ class Source:
             is_trusted = self.is_trusted and not leads_through(path, self.workspace)
             if is_trusted or self._is_workspaces_own(path, real):
                 text = read_file(real, MAX_FILE + 1).decode("utf-8-sig", "replace")
-                yield replace(self, path=path, text=text, is_trusted=is_trusted)
+                yield replace(
+                    self, path=path, text=re.sub("\r\n?", "\n", text), is_trusted=is_trusted
+                )
 
     def _is_workspaces_own(self, path: str, real: str) -> bool:
         """A call could have made a symlink to any file, such as `.env`."""
@@ -166,7 +170,7 @@ class Source:
     def lend_basic(self, url: str, user: str, password: str) -> tuple[str, str] | None:
         """An ordinary username is no secret, or it would be redacted from all output."""
         if password in NO_PASSWORDS:
-            is_token = len(user) >= 12 or bool(re.search(r"\d", user))
+            is_token = bool(password) or len(user) >= (8 if re.search(r"\d", user) else 20)
         else:
             is_token = len(user) >= 16 and bool(re.search(r"\d", user))
         shown_user = self.lend(url, user) if is_token and "@" not in user else user

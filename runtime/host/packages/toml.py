@@ -9,7 +9,6 @@ from .settings import Source
 Table = dict[str, Any]
 Convert = Callable[[tuple[str, ...], str], str | None]
 """Takes the keys that lead to a string. None drops it."""
-MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 
 
 def load(file: Source) -> Table:

@@ -7,7 +7,6 @@ that seems to have a token there is refused.
 
 import base64
 import configparser
-import netrc
 import os
 import re
 import tomllib
@@ -19,14 +18,15 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 from fumehood.credentials import Binding, checked_value
 from fumehood.policy.patterns.hosts import HOST_SETS
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.host.packages.logins import NO_PASSWORDS, has_token_in_path
+from fumehood.runtime.host.packages.npm import npm_files, npm_lines, npm_variables
+from fumehood.runtime.host.packages.python import pip_files
+from fumehood.runtime.host.packages.settings import netrc_login
 from fumehood.runtime.state.policies import user_home
 
 from ..sources.location import is_secure_url
 
 _PYPI, _NPM = "https://pypi.org/simple", "https://registry.npmjs.org/"
-# A long run with a digit or several capitals among its letters. No word, and no UUID, has that.
-_TOKEN = re.compile(r"(?=[A-Za-z]*\d|(?:[a-z]*[A-Z]){4})[A-Za-z\d]{16,}")
-_NO_PASSWORDS = ("", "x-oauth-basic", "x-oauth-token", "x-token-auth", "api_token", "x")
 _YES = ("1", "true", "yes", "on")
 
 
@@ -46,8 +46,7 @@ class Indexes:
 
     def allow(self, url: SplitResult, below: str) -> None:
         """Allow only the paths under `below`: the same login may open more than packages."""
-        named = " ".join(_extra_patterns())
-        if url.query or any(token not in named for token in _TOKEN.findall(unquote(url.path))):
+        if has_token_in_path(url, " ".join(_extra_patterns())):
             message = (
                 f"the URL of the package index at {url.hostname} seems to hold a token, "
                 "which a build could read"
@@ -125,38 +124,26 @@ def _pip_url(found: Indexes, text: str) -> str:
     found.allow(url, url.path.rstrip("/").rpartition("/")[0])  # Files are beside `simple`.
     user, password = unquote(url.username or ""), unquote(url.password or "")
     if not user:
-        user, password = _netrc_login(url.hostname or "")
+        user, password = netrc_login(
+            os.environ.get("NETRC") or f"{user_home()}/.netrc", url.hostname or ""
+        )
     if not user and not password:
         return text
     # Some hosts take the token as the username. An ordinary username is not made a secret, since
     # secrets are redacted from every response.
-    is_username = password not in _NO_PASSWORDS and (len(user) < 16 or "@" in user)
+    is_username = password not in NO_PASSWORDS and (len(user) < 16 or "@" in user)
     login = quote(user, safe="") if is_username else found.add_login(url, user)
     if password:
-        login += f":{password if password in _NO_PASSWORDS else found.add_login(url, password)}"
+        login += f":{password if password in NO_PASSWORDS else found.add_login(url, password)}"
     return url._replace(netloc=f"{login}@{_bare(url).netloc}").geturl()
-
-
-def _netrc_login(host: str) -> tuple[str, str]:
-    file = os.environ.get("NETRC") or f"{user_home()}/.netrc"
-    try:
-        user, _, password = netrc.netrc(file).hosts.get(host, ("", "", ""))
-    except (OSError, netrc.NetrcParseError):  # pip ignores these too.
-        return "", ""
-    return user, password or ""
 
 
 def _pip_settings() -> dict[str, str]:
     """In pip's own order, the last winning. uv's index counts where pip has none."""
     environ, home = os.environ, user_home()
     own = environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
-    files = [f"{top}/pip/pip.conf" for top in environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")]
-    files += ["/etc/pip.conf", f"{home}/.pip/pip.conf", f"{own}/pip/pip.conf"]
-    chosen = environ.get("PIP_CONFIG_FILE", "")
-    if chosen == os.devnull or os.path.isfile(chosen):
-        files = [] if chosen == os.devnull else [*files[:-2], chosen]
     parser = configparser.RawConfigParser()
-    for file in files:
+    for file in pip_files(environ, home):
         try:
             parser.read(file, encoding="utf-8-sig")
         except (configparser.Error, UnicodeError):  # Its message could quote a password.
@@ -220,17 +207,8 @@ def _npm_login(settings: dict[str, str], place: str, url: SplitResult) -> Iterat
 
 
 def _npm_settings() -> dict[str, str]:
-    named = {
-        k[11:].lower(): v
-        for k, v in os.environ.items()
-        if k.lower().startswith("npm_config_") and v
-    }
-    files = ["/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc", named.get("globalconfig", "")]
-    settings = {}
-    for file in (*files, named.get("userconfig") or f"{user_home()}/.npmrc"):
+    settings: dict[str, str] = {}
+    for file in npm_files(os.environ, user_home()):
         if os.path.isfile(file) and os.access(file, os.R_OK):
-            for line in Path(file).read_text("utf-8-sig", "replace").splitlines():
-                text = re.sub(r"\$\{(\w+)\??\}", lambda name: os.environ.get(name[1], ""), line)
-                key, _, value = text.partition("=")
-                settings[key.strip()] = value.strip().strip("\"'")
-    return settings | named
+            settings |= npm_lines(Path(file).read_text("utf-8-sig", "replace"), os.environ)
+    return settings | npm_variables(os.environ)

@@ -143,10 +143,12 @@ def test_go(hood, net, monkeypatch):
 def test_a_projects_npmrc_holds_with_its_own_login(hood, registry, is_tracked):
     settings = f"registry={registry.url}/npm/\naudit=false\nupdate-notifier=false\n"
     if is_tracked:
-        hood.repository({".npmrc": settings})
+        hood.repository({".npmrc": "audit=false\n"})
     real = f"{settings}//{registry.place}/npm/:_authToken={PASSWORD}\n"
     hood.write({".npmrc": real, "package.json": "{}"})
     registry.ok("npm install demo")
     assert (hood.ws / "node_modules/demo/i.js").exists()
     assert not registry.finds_password()
+    hood.ok("git init -q; git add -A; git commit -qm all")
+    assert "registry=" not in hood.git("log", "-p", "--", ".npmrc")
     assert hood.read(".npmrc") == real
