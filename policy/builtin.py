@@ -32,7 +32,7 @@ TOOLS = frozenset(
 # Inside a package that an installer or CMake has fetched.
 _PACKAGED = "site-packages/** dist-packages/** node_modules/*/*/** _deps/*-src/*/**"
 _DEPENDENCIES = r"(?i)/(?:(?:site|dist)-packages|node_modules|_deps|vendor|pkg|\.cargo|\.yarn)(?=/)"
-_SHIPPED = f"{_PACKAGED} vendor/*/*/*/** pkg/mod/** .cargo/registry/** .yarn/unplugged/**"
+_SHIPPED = f"{_PACKAGED} vendor/*/*/*/** pkg/mod/?*.*/*/** .cargo/registry/** .yarn/unplugged/**"
 _TEMPLATES = " ".join(
     f"{word}.env *[._-]{word} *[._-]{word}.env *[._-]{word}.json *[._-]{word}.tfvars "
     f"*[._-]{word}.y*ml .env.{word}.local"

@@ -1,4 +1,4 @@
-"""Recognising the folders that a tool fills, such as a venv. It decides only how a diff is shown.
+"""Recognising the folders that a tool fills, such as a venv, to show each as one line of a diff.
 
 A folder is known by a file that its tool leaves in it. A call can forge such a file, so one that
 the call adds to a folder which was already there does not count.

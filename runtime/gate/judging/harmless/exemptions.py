@@ -17,16 +17,14 @@ from fumehood.policy.builtin import (
     is_for_its_project_only,
     may_be_unreadable,
 )
-from fumehood.rollback import Change, ancestors_of, is_folder
+from fumehood.rollback import Change, ancestors_of, folders_above, is_folder
+from fumehood.rollback.generated import MARKERS
 
 from .files import ChangedFiles
 
 if TYPE_CHECKING:  # Most calls change no listed path, and import none of the checks.
     from .git_folders import GitFolders
     from .history import Repositories
-
-# The tools that fill a folder put one of these in it.
-_MARKS_OF_OUTPUT = ("pyvenv.cfg", "CACHEDIR.TAG", "CMakeCache.txt", ".package-lock.json")
 
 
 class Exemptions:
@@ -109,18 +107,21 @@ class Exemptions:
         from .history import checked_out, repacked, tracked
 
         files = self._files
-        folders = {folder for path in paths for folder in ancestors_of(path)}
         marked = {
             folder
-            for folder in folders
-            if any(os.path.isfile(f"{files.root}/{folder}/{mark}") for mark in _MARKS_OF_OUTPUT)
+            for folder in folders_above(paths)
+            if any(os.path.lexists(f"{files.root}/{folder}/{mark}") for mark in MARKERS)
         }
         found = ignored(paths) | {p for p in paths if not marked.isdisjoint(ancestors_of(p))}
         if found:  # A call can write an ignore line or a mark too, and source stays source.
             found -= tracked(files, self._repositories)
         left = [files.changes[path] for path in paths if path not in found]
         in_git = {change.path for change in left if "/.git/" in f"/{change.path}"}
-        others = [change for change in left if change.path not in in_git]
+        # Unlike a linked worktree or a submodule, these take their history with them.
+        whole = {top for top in files.checkouts if is_folder(files.changes[f"{top}/.git"].before)}
+        others = [
+            c for c in left if c.path not in in_git and files.checkout_of(c.path) not in whole
+        ]
         kept = repacked(files, in_git, self._repositories)
         kept |= checked_out(files, others, (), self._repositories)
         self.were_granted |= bool(kept)

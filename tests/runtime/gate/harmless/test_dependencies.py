@@ -1,6 +1,7 @@
 """Installing and building raise no question. What the host would run is still asked about."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fumehood.policy import always_asked
+from fumehood.runtime.gate.applying import settle
 from support import write
 from support.questions import asked, each_is_asked_about
 
@@ -123,12 +125,14 @@ def test_npm_installs_and_removes_a_package_that_ships_listed_names(hood):
 def test_a_folders_name_exempts_nothing_that_the_host_would_run():
     shipped = """
         node_modules/a/AGENTS.md node_modules/@a/b/.claude/settings.json v/site-packages/a/CLAUDE.md
-        build/_deps/fmt-src/.github/workflows/a.yml vendor/github.com/a/b/AGENTS.md"""
+        build/_deps/fmt-src/.github/workflows/a.yml vendor/github.com/a/b/AGENTS.md
+        go/pkg/mod/golang.org/x/a@v1/.vscode/tasks.json"""
     run = """
         .claude/skills/node_modules/a/SKILL.md .vim/plugin/site-packages/a.vim node_modules/a/.envrc
         .github/actions/a/node_modules/b/index.js .husky/vendor/a/b/c .config/nvim/_deps/a-src/a.lua
         node_modules/a/.git/hooks/post-merge node_modules/CLAUDE.md vendor/a/.claude/settings.json
-        node_modules/a/.fumehood/policy.yaml target/CLAUDE.md build/_deps/a-src/a.pth"""
+        node_modules/a/.fumehood/policy.yaml target/CLAUDE.md build/_deps/a-src/a.pth
+        pkg/mod/.vscode/tasks.json"""
     assert [path for path in shipped.split() if always_asked(path)] == []
     assert [path for path in run.split() if not always_asked(path)] == []
 
@@ -141,3 +145,19 @@ def test_clearing_build_output_raises_no_question_and_clearing_source_does(hood)
     hood.ok("rm -r target out")
     hood.ok("echo src >> .gitignore; touch src/CACHEDIR.TAG")
     assert len(asked(hood, "rm -r src")) >= 110
+
+
+def test_a_file_that_another_sandbox_could_still_change_is_judged_as_stored(hood, monkeypatch):
+    freeze = settle._freeze
+
+    def changed_meanwhile(state, report, changes):
+        status = os.stat(place := report.staged.locate("a.pth"))
+        Path(place).write_text("import os\n")
+        os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
+        report.is_private = False
+        return freeze(state, report, changes)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(settle, "_freeze", changed_meanwhile)
+        assert asked(hood, "echo '# A note.' > a.pth") == ["a.pth"]
+    hood.ok("echo '# A note.' > a.pth")

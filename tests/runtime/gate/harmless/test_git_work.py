@@ -176,3 +176,8 @@ def test_deleting_many_files_that_git_still_has_raises_no_question(hood):
     hood.ok("git gc -q")
     hood.ok("git switch main")
     assert not (hood.ws / "src").exists()
+
+
+def test_deleting_many_files_together_with_their_history_is_asked_about(hood):
+    hood.repository({f"src/{number}": "a" for number in range(120)}, hood.ws / "nested")
+    assert len(asked(hood, "rm -rf nested")) >= 120
