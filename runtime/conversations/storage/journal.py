@@ -111,6 +111,8 @@ class Journal(CallHooks):
     def after_call(self, request: AnyRequest, result: Result) -> None:
         if (slot := self._slots.pop(result.id, None)) is None:
             return
+        if not isinstance(request, Request):  # A service's changes are recorded part by part.
+            result = replace(result, changes=())
         if INTERRUPTED_LATE in result.notes:
             self.stop.set(StopCause.SUSPEND)
         with contextlib.suppress(FumehoodError), explained():  # What has happened stands.

@@ -280,7 +280,8 @@ def _done(message: str) -> Result:
 def _stop_unasked(server: ServiceProcess) -> None:
     """No result tells what became of its last writes, so whatever needs the person is logged."""
     ended = server.stop()
-    if ended.question or any("fumehood recover" in note for note in ended.notes):
+    was_refused = ended.outcome is Outcome.REFUSED and ended.status is not None
+    if ended.question or was_refused or any("fumehood recover" in note for note in ended.notes):
         summary = replace(ended, denials=(), connections=()).summary()
         logging.getLogger("fumehood").warning("fumehood: %s has ended.\n%s", server.name, summary)
 

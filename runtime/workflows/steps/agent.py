@@ -132,6 +132,10 @@ class AgentStep(CallHooks):
                 self._under_way[request.id] = ""
         return request
 
+    def after_part(self, request: AnyRequest, result: Result) -> None:
+        with suppress(FumehoodError):
+            self._ctx.in_hook(self._ctx.shared.workspace.sync)
+
     def after_call(self, request: AnyRequest, result: Result) -> None:
         ctx = self._ctx
         with self._lock, suppress(FumehoodError):

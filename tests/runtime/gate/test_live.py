@@ -88,6 +88,13 @@ def test_a_published_server_is_reached_and_ctrl_c_applies_its_last_writes(backen
     assert sorted(os.listdir(backend.ws)) == ["page", "status"]
 
 
+def test_a_launchers_server_is_ended_with_it_and_can_tidy_up(backend):
+    backend.write({"serve": "trap 'echo bye > last; exit' TERM; echo ready; sleep 99 & wait"})
+    launched = "until ! kill -0 $1 2>&-; do sleep 0.02; done; exec sh serve"
+    result = Live(backend, f"setsid -f sh -c '{launched}' - $$").end()
+    assert (result.outcome, result.status, backend.read("last")) == ("applied", 0, "bye\n")
+
+
 def test_a_watcher_gets_an_event_for_each_edit_and_none_for_a_hidden_file(backend):
     hood = backend
     hood.write({"watch.py": WATCH, "edited": "a", "saved": "a", "gone": "a", "old/a": "a"})

@@ -119,12 +119,13 @@ def test_a_skills_writes_are_asked_about_before_the_next_call_and_always_holds(h
 
 def test_a_rewind_undoes_its_writes_too(hood):
     begin = [("service", {"action": "start", "command": OBEYING, "wait": 0})]
-    script = [begin, shell(f"{READY}; {told('echo up > status')}"), shell("cat status"), "Done."]
+    script = [begin, shell(f"{READY}; {told('echo up > status')}"), shell("cat status")]
+    script += [[("service", {"action": "stop"})], "Done."]
     with (
         ScriptedModel(script) as model,
         hood.conversation().chat(model="openai:m", base_url=model.url) as chat,
     ):
         chat.say("do it")
-        assert ("up" in model.tool_results()[-1], os.listdir(hood.ws)) == (True, ["status"])
+        assert ("up" in model.tool_results()[-2], os.listdir(hood.ws)) == (True, ["status"])
         chat.rewind(1)
     assert os.listdir(hood.ws) == []
