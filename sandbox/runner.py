@@ -112,7 +112,10 @@ class Runner:
             report = Report(ended, area.plan.strategy.stage, spec.workspace, view.began_ns)
             report.hidden, report.is_private = list(view.hidden), is_alone()
             report.opened_hidden = [p for p in area.watched if p in sandbox.opens().paths]
-            report.visible, report.system_shows = view.mounts, factory.shows
+            report.visible, report.system_shows = (
+                view.mounts,
+                partial(_shows, factory, spec, area.plan),
+            )
             report.outside_writes = sandbox.outside_writes
             for overlay in (
                 area.caches.values() if ended.stop not in (Stop.DISK, Stop.UNMEASURED) else ()
@@ -336,6 +339,12 @@ class Runner:
             if len(view.hidden_in(snapshot.root)) > MAX_MASKS:
                 return f"the workspace has more than {MAX_MASKS} hidden files"
         return ""
+
+
+def _shows(factory: Factory, spec: Spec, plan: MountPlan, path: str) -> bool:
+    """Whether the sandbox had a path of the host, or its stand-in, though no `Mount` has it."""
+    is_given = path.removeprefix(f"{spec.user_home}/") in spec.home_links
+    return is_given or factory.shows(path) or any(within(path, c.place) for c in plan.caches)
 
 
 def _takes_overlay(parent: Path) -> bool:

@@ -44,6 +44,10 @@ class PackageAccess:
 
     def __init__(self, state: StateFolder, root: str, chain: Chain) -> None:
         self._state, self._root, self._home = state, root, user_home()
+        self._ours, self._real_home = (
+            (root, os.path.realpath(state.folder)),
+            os.path.realpath(self._home),
+        )
         # A fleet's job runs for someone else than the owner of these settings.
         self._for_owner = not chain.others and state.is_lasting
         self._known: dict[object, Settings] = {}
@@ -84,11 +88,10 @@ class PackageAccess:
                 yield Mount(real, os.path.normpath(path), toolchain=True)
 
     def _is_apart(self, path: str, real: str) -> bool:
-        ours = (self._root, str(self._state.folder))
         if leads_through(path, self._root) or re.match(r"/(proc|sys|dev|run)(/|$)|/tmp$", real):
             return False
-        holds_ours = any(within(os.path.realpath(place), real) for place in (*ours, self._home))
-        return not holds_ours and not any(within(real, place) for place in ours)
+        holds_ours = any(within(place, real) for place in (*self._ours, self._real_home))
+        return not holds_ours and not any(within(real, place) for place in self._ours)
 
     def caches(
         self,
@@ -102,7 +105,7 @@ class PackageAccess:
         if not self._for_owner and not access.granted:
             return
         cargo = os.path.realpath(cargo_home(environ, self._home))
-        if not within(cargo, self._home) or any(within(cargo, mount.path) for mount in mounts):
+        if not within(cargo, self._real_home) or any(within(cargo, mount.path) for mount in mounts):
             cargo = f"{RUNTIME}/cargo"  # A mount there would cover the programs.
         missing = {"registry", "git"}
         for layout, path in host_caches(environ, self._home, settings.caches).items():
