@@ -45,7 +45,9 @@ _LOGIN_FILE = re.compile(
 )
 _SETTINGS = re.compile(
     r"(?i).*(?:\.(?:conf|cfg|cnf|ini|properties|toml|ya?ml)|rc|config|environment"
-    r"|(?:settings|config|users)\.(?:xml|json))"
+    r"|(?:settings|config|users|credentials)(?:\.\w+)?\.(?:xml|json)|/(?:setenv|[^/]*[._-]env)\.sh"
+    r"|/wp-config\.php|/(?:etc|conf|config|conf\.d)/[^/]+)"
+    r"(?:[._-](?:bak|backup|old|orig|save|rpm\w+|dpkg-\w+|[\d-]+)|~)?"
 )
 
 
@@ -162,7 +164,10 @@ class PublicFiles:
 
     def _is_searched(self, folder: str, top: str) -> bool:
         is_named = any(within(folder, p) or within(p, folder) for p in self._denied.values())
-        return is_named or not is_published(folder[len(top) + 1 :])
+        above, name = os.path.split(folder)
+        # Beside `bin` these are a toolchain's. Elsewhere they may be a deployed application's.
+        is_own = name in ("src", "pkg", "test") and not os.path.isdir(f"{above}/bin")
+        return is_named or is_own or not is_published(folder[len(top) + 1 :])
 
     def _shows(self, path: str, status: os.stat_result, *, stamps_file: bool) -> bool:
         is_folder, is_link = stat.S_ISDIR(status.st_mode), stat.S_ISLNK(status.st_mode)
@@ -210,7 +215,7 @@ def _is_special(status: os.stat_result) -> bool:
 
 
 def _is_settings(path: str) -> bool:
-    return _SETTINGS.fullmatch(path.rpartition("/")[2]) is not None
+    return _SETTINGS.fullmatch("/".join(["", *path.rsplit("/", 2)[1:]])) is not None
 
 
 def _is_certificate(path: str) -> bool:

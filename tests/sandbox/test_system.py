@@ -142,6 +142,16 @@ def test_the_data_of_other_users_and_of_running_services_is_left_out(machine, mo
         assert machine.seen(copies).keys() == expected
 
 
+def test_settings_of_any_name_and_an_applications_source_are_searched(machine):
+    names = ("conf/server.xml", "a.conf.bak", "bin/setenv.sh", "appsettings.Production.json")
+    for top, more in (("small", {}), ("large", MANY)):
+        write(machine.root / "opt" / top, dict.fromkeys(names, "password=CANARY\n") | more)
+    write(machine.root / "opt/site", MANY | {"src/a/.env": "CANARY", "src/a/open": "x"})
+    with machine.copies() as copies:
+        shown = {f"opt/{top}/{name}": "password=\n" for top in ("small", "large") for name in names}
+        assert machine.seen(copies) == shown | {"opt/site/src/a/open": "x"}
+
+
 def test_a_private_file_that_is_filled_later_stays_hidden_in_a_large_folder(machine):
     write(machine.root / "opt/app", MANY | {"own": "", "open": "x"})
     (machine.root / "opt/app/own").chmod(0o600)
