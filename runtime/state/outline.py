@@ -175,7 +175,9 @@ def _folded(
 def _unremarkable(changes: Sequence[Change], asked: Mapping[str, Sequence[Item]]) -> list[Change]:
     """A rule that asks about most writes or most deletions of a folder is no file's own reason."""
     actions = Counter("write" if change.after else "delete" for change in changes)
-    rules = Counter((i.action, i.rule) for c in changes for i in asked.get(c.path, ()))
+    rules = Counter(
+        (i.action, i.rule) for c in changes for i in asked.get(c.path, ()) if not is_run_by_host(i)
+    )
     common = {
         (action, rule)
         for (action, rule), number in rules.items()

@@ -81,6 +81,14 @@ def test_a_generated_folder_is_one_row_unless_it_is_forged(hood):
     assert "+++ b/env/lib/5.c" in hood.cli("approvals", "show", question).stdout
 
 
+def test_a_forged_marker_folds_nothing_that_the_host_runs(hood):
+    hood.repository({"a": "a"})
+    hood.git("config", "core.hooksPath", "out/hooks")
+    script = "mkdir -p out/hooks; touch out/CACHEDIR.TAG out/hooks/{pre-commit,a,b,c,d,e}"
+    rows = stat(hood, "approvals", "show", hood.call(script).question)
+    assert ("out/hooks/pre-commit", "host_runs") in rows
+
+
 def test_the_users_pager_is_used_on_a_terminal_only(hood, monkeypatch):
     hood.ok("echo new >a; mkdir bin; printf '#!/bin/sh\\necho planted' >bin/sed; chmod +x bin/sed")
     write(hood.base, {"system/less": '#!/bin/sh\necho "less $LESS"; cat >/dev/null'})
