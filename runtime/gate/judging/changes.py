@@ -14,7 +14,7 @@ from fumehood.sandbox import Report
 from .aliases import Aliases
 from .guards import Guards
 from .harmless.exemptions import Exemptions
-from .harmless.files import ChangedFiles, locator
+from .harmless.files import UNJUDGED, ChangedFiles, locator
 from .judge import Judgement, Ungranted, Verdicts, judge
 from .path_verdicts import PathVerdicts
 
@@ -56,7 +56,9 @@ def judge_changes(
         return all(decision.verdict is Verdict.ALLOW for decision in decisions)
 
     with contextlib.ExitStack() as stack:
-        files = ChangedFiles(own.workspace, changes, locator(state, made, stack))
+        files = ChangedFiles(
+            own.workspace, changes, locator(state, made, stack), state.folder / UNJUDGED
+        )
         exemptions = Exemptions(files, here.read_access, state.git, opened, may_change)
         verdicts = PathVerdicts(
             policy, chain, here.read_access, guards, aliases, exemptions, toolchain

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from fumehood.rollback import Change, folders_above
-from fumehood.runtime.host.git_settings import git_settings
+from fumehood.rollback import Change, folders_above, is_file
+from fumehood.runtime.host.git_settings import Setting, git_settings, user_settings
 from fumehood.sandbox import WorkspaceLayout, top_of, within
 
 from .user_setup import UserSetup
@@ -46,8 +46,15 @@ class Guards:
         folders = folders_above(change.path for change in changes)
         tops = {folder for folder in folders if os.path.lexists(f"{root}/{folder}/.git")}
         outermost = top_of(root) or root
-        for top in {outermost, *(f"{root}/{t}" for t in {*tops, *layout.hooked} if t)}:
-            self._guard_git(git, top)
+        every = {outermost, *(f"{root}/{t}" for t in {*tops, *layout.hooked} if t)}
+        settings = {top: git_settings(git, top) for top in every}
+        for top, its in settings.items():
+            self._guard_git(top, its)
+        # A relative path in a setting also holds in a working tree that the call makes.
+        for change in (c for c in changes if not c.before and c.path.endswith("/.git")):
+            # A worktree has the settings of its repository, whichever that is.
+            for its in settings.values() if is_file(change.after) else [user_settings(git)]:
+                self._guard_git(f"{root}/{os.path.dirname(change.path)}", its)
 
     def why(self, path: str) -> str | None:
         """Why a change to this path of the workspace is asked about, whatever wildcards allow."""
@@ -68,8 +75,7 @@ class Guards:
     def _guard(self, path: str, why: str) -> None:
         self._guarded |= {os.path.normpath(path): why, os.path.realpath(path): why}
 
-    def _guard_git(self, git: str, top: str) -> None:
-        settings = git_settings(git, top)
+    def _guard_git(self, top: str, settings: list[Setting] | None) -> None:
         if settings is None:
             self._guard(top, "Git's settings here cannot be read, so any file may be a hook.")
         for file in {setting.file for setting in settings or () if setting.file}:

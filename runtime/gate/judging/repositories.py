@@ -25,10 +25,9 @@ from fumehood.sandbox.git.commits import CommitReader, Committed
 from fumehood.sandbox.git.layout import MAX_SETTINGS, working_trees
 from fumehood.sandbox.git.reader import Blob
 
-from .harmless.files import locator
+from .harmless.files import UNJUDGED, locator
 from .remotes import Remotes
 
-UNJUDGED = "unjudged-commits"
 _MAX_HASHED, _MAX_LINK = 64 << 20, 4096
 _GIT_FILE = (
     r"(?:worktrees/[^/]+/)?(?:[A-Z_]*HEAD|index|sharedindex\..*|packed-refs|shallow|config"

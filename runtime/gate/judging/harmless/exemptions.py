@@ -62,7 +62,7 @@ class Exemptions:
 
     def _is_committed(self, change: Change) -> bool:
         if self._files.changes.get(change.path) != change:  # It is in a commit, and in no file.
-            return self._files.checkout_of(change.path) is not None
+            return self._files.clone_of(change.path) is not None
         is_obeyed = self._files.checkout_of(change.path) and always_asked(change.path)
         return change.path in self._checked_out and not is_obeyed
 
@@ -73,7 +73,9 @@ class Exemptions:
         is_file_change = files.changes.get(change.path) == change
         if ".git" in parts:
             return is_file_change and self._git_folders.is_harmless(name, change)
-        if (top := files.checkout_of(name)) and is_for_its_project_only(name[len(top) + 1 :]):
+        top = files.clone_of(name)
+        is_unread = top and is_for_its_project_only(name[len(top) + 1 :])
+        if is_unread and (not change.after or not self._git_folders.come_with_hooks):
             return True
         if not is_file_change or ".fumehood" in parts:
             return False
@@ -113,6 +115,7 @@ class Exemptions:
             if any(os.path.lexists(f"{files.root}/{folder}/{mark}") for mark in MARKERS)
         }
         found = ignored(paths) | {p for p in paths if not marked.isdisjoint(ancestors_of(p))}
+        found = {path for path in found if "/.git/" not in f"/{path}"}
         if found:  # A call can write an ignore line or a mark too, and source stays source.
             found -= tracked(files, self._repositories)
         left = [files.changes[path] for path in paths if path not in found]

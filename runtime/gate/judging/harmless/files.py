@@ -5,26 +5,33 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
+from pathlib import Path
 
 from fumehood.policy.builtin import always_asked, has_listed_paths_below
 from fumehood.rollback import Change, ChangeSet, Entry, Workspace, ancestors_of, is_file, is_folder
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Report, Scratch, read_file, within
+from fumehood.sandbox.git.layout import path_in
 
 from ..aliases import follow
 
 MAX_BYTES = 1 << 20
+UNJUDGED = "unjudged-commits"
 
 
 class ChangedFiles:
     """Reads both sides of a call's changes. Paths are relative to the workspace."""
 
     def __init__(
-        self, workspace: Workspace, changes: Sequence[Change], locate: Callable[[Change], str]
+        self,
+        workspace: Workspace,
+        changes: Sequence[Change],
+        locate: Callable[[Change], str],
+        record: Path,
     ) -> None:
-        """`locate` gives a file with a change's new content."""
+        """`locate` gives a file with a change's new content. `record` is the file `UNJUDGED`."""
         self.workspace, self.root, self.locate = workspace, workspace.root, locate
-        self._changes = changes
+        self._changes, self.record = changes, record
 
     @cached_property
     def changes(self) -> dict[str, Change]:
@@ -85,6 +92,25 @@ class ChangedFiles:
     def checkout_of(self, path: str) -> str | None:
         """The innermost of `checkouts` that holds a path."""
         return next((top for top in ancestors_of(path) if top in self.checkouts), None)
+
+    def clone_of(self, path: str) -> str | None:
+        """As `checkout_of`, but not a new working tree of a repository that has another.
+
+        That one shares its hooks and its branches with the user's.
+        """
+        top = self.checkout_of(path)
+        if top is None or not is_file((dot_git := self.changes[f"{top}/.git"]).after):
+            return top
+        named = os.fsdecode(self.new(dot_git) or b"").removeprefix("gitdir: ").removesuffix("\n")
+        place = os.path.normpath(os.path.join(self.root, top, named))
+        folder = path_in(self.workspace, place)
+        return (
+            top
+            if self.is_new(folder)
+            and f"{folder}/commondir" not in self.changes
+            and f"{folder}/config" in self.changes
+            else None
+        )
 
 
 def locator(

@@ -97,6 +97,9 @@ class ConfigChange:
         return _is_listed(_FREE, key, value) or _is_usual_refspec(key, value)
 
     def _may_come(self, key: str, value: str) -> bool:
+        pushes_upstream = dict(self.in_force).get("push.default") in ("upstream", "tracking")
+        if pushes_upstream and (branch := re.fullmatch(r"branch\.(.+)\.merge", key)):
+            return value == f"refs/heads/{branch[1]}"
         if _is_listed(_FREE, key, value) or _is_usual_refspec(key, value):
             return True
         if self.is_new_repository and _is_listed(_AT_CREATION, key, value):

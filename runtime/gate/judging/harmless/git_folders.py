@@ -4,6 +4,7 @@ Guarantees: only the names that are known here can be harmless. A submodule's na
 but none of these is a hook or a setting when the path is split in another place.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -66,6 +67,8 @@ class GitFolders:
             change.before or top_of(os.path.normpath(f"{files.root}/{top}"))
         ):
             return False
+        if not self._is_own(change):
+            return False
         if not change.after or is_folder(change.after):
             return not (change.after and change.after.mode & 0o002)
         pointer = re.fullmatch(rb"gitdir: ([^\0\r\n]+)\n", files.new(change) or b"")
@@ -76,6 +79,26 @@ class GitFolders:
         is_known = re.fullmatch(r"(?:(?!\.\./).+/)?\.git/(?:modules/.+|worktrees/[^/]+)", folder)
         is_direct = files.workspace.git_dir or files.resolved("", place) == folder
         return bool(is_known and is_direct and files.will_be_folder(folder))
+
+    def _is_own(self, dot_git: Change) -> bool:
+        """Whether a call made it, with its remotes. A new one is recorded.
+
+        Once one of the user's has gone, the next call could put one with other remotes there.
+        """
+        files = self._files
+        change = files.changes.get(f"{dot_git.path}/config", dot_git)
+        text = files.new(change) if dot_git.after else files.old(change)
+        if text is None:
+            return bool(dot_git.after)
+        leads_to = re.findall(rb"(?i)(?:url\s*=|gitdir:|\[include).*", text)
+        if not leads_to or re.search(r"/_deps/[^/]+-src/\.git\Z", f"/{dot_git.path}"):  # CMake's.
+            return True
+        mark = hashlib.sha256(ascii((files.root, dot_git.path, leads_to)).encode()).hexdigest()
+        is_known = files.record.exists() and mark in files.record.read_text()
+        if dot_git.after and not is_known:
+            with open(files.record, "a") as file:
+                file.write(f"\n{mark}\n")
+        return is_known or bool(dot_git.after)
 
     def _is_harmless_file(self, parts: re.Match[str], change: Change, data: bytes) -> bool:
         """`data` is the new content, or that of a file which is removed."""
@@ -141,6 +164,14 @@ class GitFolders:
             return self._users
         place = self._files.workspace.locate(f"{common}/")
         return git_settings(self._git, place) if os.path.isdir(place) else None
+
+    @cached_property
+    def come_with_hooks(self) -> bool:
+        """Whether the user's git gives a new repository hooks, which may read its files."""
+        folders = filter(os.path.isdir, (f"{template}/hooks" for template in self._templates))
+        return any(setting.key == "core.hookspath" for setting in self._users or ()) or any(
+            not name.endswith(".sample") for folder in folders for name in os.listdir(folder)
+        )
 
     @cached_property
     def _users(self) -> list[Setting] | None:

@@ -37,7 +37,7 @@ def checked_out(
         sides = (side for side in (change.before, change.after) if side)
         if change.in_place or not all(map(is_file, sides)):
             continue
-        if change.path in hidden and not change.before and files.checkout_of(change.path):
+        if change.path in hidden and not change.before and files.clone_of(change.path):
             arriving.add(change.path)
         if (parent := os.path.dirname(change.path)) not in tops:
             top = top_of(os.path.normpath(f"{files.root}/{parent}"))

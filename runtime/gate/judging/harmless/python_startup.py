@@ -109,8 +109,8 @@ def _is_namespace_line(files: ChangedFiles, folder: str, line: str) -> bool:
 
 
 def _is_source_folder(files: ChangedFiles, folder: str | None) -> bool:
-    """Not a zip file, `.git` or a package, in which `sitecustomize.py` would raise no question."""
-    if folder is None or re.search(r"(?i)/\.git/|/site-packages/[^/]", f"/{folder}/"):
+    """Not a zip file, `.git` or an environment, where start-up code may raise no question."""
+    if folder is None or re.search(r"(?i)/\.git/|/site-packages/", f"/{folder}/"):
         return False
     place = files.workspace.locate(folder)
     return files.will_be_folder(folder) and not glob.glob("*customize*", root_dir=place)
