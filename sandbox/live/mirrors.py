@@ -4,9 +4,11 @@ Guarantees: once `close` returns, nothing here touches a mirror.
 """
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 from ..errors import SandboxError
 from ..git.above import ABOVE
@@ -48,10 +50,12 @@ class LiveMirrors:
         self._is_open, self.has_ended = True, False
         self.may_leave: Callable[[], bool] = lambda: False
         """The monitor's check."""
+        self._root = os.open(spec.workspace.root, os.O_PATH | os.O_DIRECTORY)
 
     def close(self) -> None:
         with self._lock:
             self._is_open = False
+            os.close(self._root)
             for sync in self._syncs.values():
                 sync.watch.close()
             for ledger in self._ledgers.values():
@@ -91,6 +95,17 @@ class LiveMirrors:
                 self._next_sweep = began + max(_SWEEP_SECONDS, (time.monotonic() - began) * _REST)
             return has_news
 
+    def _place(self) -> str:
+        if not os.fstat(self._root).st_nlink:
+            raise SandboxError("the workspace was removed")
+        return os.readlink(f"/proc/self/fd/{self._root}")
+
+    def _view(self) -> View:
+        """Another project may have taken the workspace's name."""
+        if (place := self._place()) != self._spec.workspace.root:
+            raise SandboxError(f"the workspace was moved to {place}")
+        return self._rescan()
+
     def _refresh(self, *, whole: bool) -> None:
         for prefix, ledger in self._ledgers.items():
             ledger.refresh(whole=whole)
@@ -101,7 +116,7 @@ class LiveMirrors:
     def _sync(self) -> bool:
         if not (behind := {p: sync for p, sync in self._syncs.items() if sync.has_news()}):
             return False
-        view = self._rescan()
+        view = self._view()
         for prefix, sync in behind.items():
             if tree := view.trees.get(prefix):
                 with contextlib.suppress(OSError):  # It keeps the older files until next time.
@@ -152,14 +167,17 @@ class LiveMirrors:
             if not self._is_open:
                 yield None
                 return
-            view, first = self._rescan(), self._first
-            if view.trees[""].folders[""].inode != first.trees[""].folders[""].inode:
-                raise SandboxError("another folder has taken the workspace's place")
             mirrors = {p: (self._syncs[p], ledger) for p, ledger in self._ledgers.items()}
-            for prefix, (sync, _) in mirrors.items():
-                sync.adopt_landed(tree := view.trees[prefix], view.hidden_in(tree.root))
+            spec, view, first = self._spec, self._first, self._first
+            if self.has_ended and (root := self._place()) != spec.workspace.root:
+                # The policy has no view of it there. All that has changed since is a conflict.
+                spec = replace(spec, workspace=replace(spec.workspace, root=root))
+            else:
+                view = self._view()
+                for prefix, (sync, _) in mirrors.items():
+                    sync.adopt_landed(tree := view.trees[prefix], view.hidden_in(tree.root))
             with contextlib.closing(Scratch(self._area.plan.scratch_parent)) as scratch:
-                maker = BatchMaker(self._spec, self._area, view, mirrors, str(scratch.path))
+                maker = BatchMaker(spec, self._area, view, mirrors, str(scratch.path))
                 maker.copy(due, has_ended=self.has_ended)
                 if not (maker.batch.units or self.has_ended) or not self.may_leave():
                     yield None

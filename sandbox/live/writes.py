@@ -141,14 +141,14 @@ class BatchMaker:
         if change.path in self.batch.report.conflicts:
             return not (change.in_place and is_folder(change.before))
         prefix, path = self._locate(change.path)
-        origins, root = self._mirrors[prefix][0].origins, self._view.trees[prefix].root
+        origins, locate = self._mirrors[prefix][0].origins, self._spec.workspace.locate
         if not change.before and path in origins:
             return True
         unit = self.batch.units.get(change.path)
         if not isinstance(unit, Unit) or unit.kind is not UnitKind.DATABASE:
             return False
         files = (file for file in database_files(path) if not file.endswith("-shm"))
-        return any(origins.get(file) != _mark_of(f"{root}/{file}") for file in files)
+        return any(origins.get(file) != _mark_of(locate(prefix + file)) for file in files)
 
     def _check_git(self, check_git: CheckGit) -> None:
         """What it objects to keeps all of git's data back."""

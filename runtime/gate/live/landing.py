@@ -201,8 +201,7 @@ class Landing:
         report = report_on(batch, _with_folders(batch, changes))
         keep = partial(keep_for_recovery, self._state, part, report, self._read_access, stopped)
         result = self._logged(part, call.id, keep)
-        for note in (result.message, *result.notes):
-            self._tally.note(note)
+        self._tally.note(" ".join((result.message, *result.notes)), topic=why)
         batch.postponed.difference_update(paths)
 
     def _logged(self, part: Call, whole: str, work: Callable[[], Result]) -> Result:

@@ -18,7 +18,7 @@ class Tally:
         """The first, if any of its writes was denied or got a no."""
         self._landed: dict[str, ChangedPath] = {}
         self._denials: dict[Denial, None] = {}
-        self._notes: dict[str, None] = {}
+        self._notes: dict[str, str] = {}
 
     def add(self, result: Result) -> None:
         for note in result.notes:
@@ -53,14 +53,17 @@ class Tally:
         new = [denial for denial in dict.fromkeys(denials) if denial not in self._denials]
         return new[: _MOST - len(self._denials)]
 
-    def note(self, text: str) -> None:
-        if text not in self._notes and len(self._notes) < _MOST:
-            self._notes[text] = None
-            self.tell(text)
+    def note(self, text: str, topic: str = "") -> None:
+        """Of those on one `topic`, the first is told at once, and the last at the end."""
+        is_new = (topic := topic or text) not in self._notes
+        if not is_new or len(self._notes) < _MOST:
+            self._notes[topic] = text
+            if is_new:
+                self.tell(text)
 
     @property
     def notes(self) -> list[str]:
-        return list(self._notes)
+        return list(self._notes.values())
 
     @property
     def applied(self) -> str:
@@ -73,7 +76,7 @@ class Tally:
         outcome, message = ending.outcome, ending.message
         if outcome is Outcome.APPLIED and self.refusal:
             outcome, message = Outcome.REFUSED, f"{self.refusal} That was not applied."
-        hints, notes = ending.hints, (*self._notes, *ending.notes)
+        hints, notes = ending.hints, (*self.notes, *ending.notes)
         if self.checkpoints:
             hints += (("undo", f"fumehood undo {self.checkpoints[-1]}"),)
             hints += (("list", "fumehood log"),) if len(self.checkpoints) > 1 else ()

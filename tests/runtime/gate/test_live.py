@@ -247,6 +247,17 @@ def test_deleting_many_files_bit_by_bit_is_asked_about_unless_they_are_build_out
     assert live.end().outcome == "held"
 
 
+def test_another_project_in_the_workspaces_place_is_neither_shown_nor_changed(hood):
+    live = Live(hood)
+    live.run("exec 7> log; echo a >&7")
+    hood.ws.rename(moved := hood.base / "moved")
+    hood.write({"other": ""})
+    until(lambda: any("was moved" in note for note in live.notes))
+    assert live.run("ls") == "log\n"
+    hood.records(moved).allow(live.end().question)
+    assert (os.listdir(hood.ws), (moved / "log").read_text()) == (["other"], "a\n")
+
+
 def test_a_link_in_the_mirror_brings_nothing_of_the_host_in(hood):
     (outside := hood.base / "outside").mkdir()
     (outside / "a").write_text("CANARY")
