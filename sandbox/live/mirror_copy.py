@@ -30,11 +30,12 @@ class MirrorCopy:
         folder: str,
         snapshot: TreeSnapshot,
         origins: Mapping[str, list[int]],
+        opened_up: Mapping[str, os.stat_result],
         room: int,
     ) -> None:
         """`origins` has the marks of the host's files that the mirror's were made from."""
         self.folder, self.snapshot, self._mirror, self._origins = folder, snapshot, mirror, origins
-        self._room = room
+        self._opened_up, self._room = opened_up, room
         self.taken: Touched = {}
         """With the state of each in the mirror."""
         self._folders: dict[str, os.stat_result] = {}
@@ -71,7 +72,7 @@ class MirrorCopy:
             try:
                 with folder_below(self._mirror, path) as fd:
                     os.mkdir(place := f"{self.folder}/{path}", 0o700)
-                    status = os.fstat(fd)
+                    status = self._opened_up.get(path) or os.fstat(fd)
                     write_xattrs(place, read_xattrs(f"/proc/self/fd/{fd}/."))
             except (FileNotFoundError, NotADirectoryError):
                 return False

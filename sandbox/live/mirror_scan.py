@@ -70,6 +70,8 @@ class MirrorScan:
         """Of each folder."""
         self.unlisted: set[str] = set()
         """The folders that cannot be read, or lie too deep. They count as unchanged."""
+        self.opened_up: dict[str, os.stat_result] = {}
+        """The state that each folder had before `open_up`."""
         self._listed: dict[str, tuple[int, int]] = {}
         self.refresh(whole=True)
 
@@ -83,6 +85,16 @@ class MirrorScan:
                 pending += self._compare(folder, changed, whole)
         return changed
 
+    def open_up(self) -> bool:
+        """Once the command is dead. Returns whether a further folder can be read now."""
+        known = len(self.opened_up)
+        for folder in self.unlisted - self.opened_up.keys():
+            with folder_below(self._root, folder) as fd:
+                if (status := os.fstat(fd)).st_mode & stat.S_IRWXU != stat.S_IRWXU:
+                    os.chmod(f"/proc/self/fd/{fd}", stat.S_IRWXU)
+                    self.opened_up[folder] = status
+        return len(self.opened_up) > known
+
     def _compare(self, folder: str, changed: set[str], whole: bool) -> list[str]:
         """Returns the folders in it that have to be listed too."""
         if (found := self._list(folder)) is None:
@@ -91,7 +103,8 @@ class MirrorScan:
             self._drop(join(folder, name), changed)
         self.names[folder], inner = set(found), []
         for name, status in found.items():
-            path, version = join(folder, name), Version.of(status)
+            path = join(folder, name)
+            version = Version.of(self.opened_up.get(path, status))
             if stat.S_ISDIR(status.st_mode):
                 self.names.setdefault(path, set())
                 was, self._listed[path] = (

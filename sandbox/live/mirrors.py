@@ -67,6 +67,8 @@ class LiveMirrors:
             self.has_ended, self.may_leave = True, lambda: True
             for ledger in self._ledgers.values():
                 ledger.refresh(whole=True)
+                while ledger.scan.open_up():
+                    ledger.refresh(whole=True)
 
     @property
     def edits(self) -> int:
@@ -139,14 +141,9 @@ class LiveMirrors:
             return {p + path for p, ledger in self._collected() for path in ledger.contested}
 
     def unlisted(self) -> list[str]:
-        """The new folders that cannot be read, or lie too deep."""
+        """The folders that lie too deep to be searched."""
         with self._lock:
-            folders = (
-                (p + path, own.base.get(path), own.scan.versions.get(path))
-                for p, own in self._collected()
-                for path in own.scan.unlisted
-            )
-            return sorted(path for path, base, now in folders if base != now)
+            return sorted(p + path for p, own in self._collected() for path in own.scan.unlisted)
 
     def sent(self) -> set[str]:
         """The paths that were held, and that no edit of the host's has replaced since."""

@@ -69,9 +69,10 @@ class BatchMaker:
                 f"{folder}/{number}",
                 view.trees[prefix],
                 sync.origins,
+                ledger.scan.opened_up,
                 spec.limits.disk,
             )
-            for number, (prefix, (sync, _)) in enumerate(mirrors.items())
+            for number, (prefix, (sync, ledger)) in enumerate(mirrors.items())
         }
         self.batch = Batch(Report(Exit(0), "mirror", spec.workspace, view.began_ns))
         self._fingerprints: dict[str, Hashable] = {}
@@ -85,7 +86,8 @@ class BatchMaker:
             for unit, paths in _wanted(ledger, units, prefix, due).items():
                 is_locked = unit.kind is UnitKind.GIT and units.is_locked(unit)
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                    is_ready = has_ended or not (is_locked or units.is_open(unit, paths))
+                    is_shut = is_locked or not ledger.scan.unlisted.isdisjoint(paths)
+                    is_ready = has_ended or not (is_shut or units.is_open(unit, paths))
                     if is_ready and own.take(paths):
                         taken[unit] = paths
                         self.batch.unfinished |= {prefix + p for p in paths if is_locked}

@@ -213,7 +213,7 @@ class LiveCall:
             _uninterrupted(partial(landing.land_last, mirrors, has_failed=self._is_outdated))
             if unlisted := mirrors.unlisted():
                 self._tally.note(
-                    f"left out, as too deep or unreadable: what is in {listed(unlisted)}."
+                    f"left out, since it lies too deep: what is in {listed(unlisted)}."
                 )
             ending = self._last_question()
             if self._is_outdated and not self._is_service:

@@ -130,7 +130,8 @@ def test_it_leaves_what_the_bare_command_would(anywhere):
     hood.write({"a": "a", "dir/b": "b", "swap/c": "c", "file": "f", "tool": "t"})
     line = (
         "mv dir moved; rm -r swap file; echo s > swap; mkdir -p file/in empty; echo n > file/in/n;"
-        "chmod +x tool; ln a twin; ln -s a link; truncate -s 9M sparse; chmod 700 empty"
+        "chmod +x tool; ln a twin; ln -s a link; truncate -s 9M sparse; chmod 700 empty;"
+        "mkdir -p shut/in; echo s > shut/in/s; chmod 0 shut/in/s shut/in shut"
     )
     before, plain = hood.snapshot(), hood.call(line)
     after = hood.snapshot()
