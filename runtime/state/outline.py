@@ -8,18 +8,26 @@ import contextlib
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from fumehood.approvals import Item
 from fumehood.approvals.diff import FileStat, Line, Outline, Risk, by_file, header_row
 from fumehood.policy import always_asked
-from fumehood.rollback import Change, ChangeSet, History, ancestors_of, folders_above, is_folder
+from fumehood.rollback import (
+    Change,
+    ChangeSet,
+    History,
+    ancestors_of,
+    folders_above,
+    is_file,
+    is_folder,
+)
 from fumehood.rollback.generated import generated_folders
 from fumehood.runtime.result import gains_execute, is_run_by_host, likely_renames
 from fumehood.sandbox import GitIndex, Repository, top_of
-from fumehood.sandbox.git.layout import read_index
+from fumehood.sandbox.git.layout import path_in, read_index
 
 _FEWEST_FOLDED = 5
 _MOST_COMPARED, _LEAST_COMPARED = 64 << 20, 32 << 10  # Bytes in all, and counted for each file.
@@ -158,8 +166,16 @@ def _folded(
 ) -> dict[str, list[Change]]:
     """For each git folder and generated folder, the changes that its one row stands for."""
     workspace = stage.manifest.workspace
+
+    def indexes(file: str) -> Iterator[bytes]:
+        """As it is, and as the call leaves it."""
+        yield read_index(file)
+        change = every.get(path_in(workspace, file))
+        if change and change.after and is_file(change.after) and not change.in_place:
+            yield b"".join(history.content(stage, change.path, change.after, "after"))
+
     generated = generated_folders(every, workspace, partial(history.ignored, workspace.root))
-    generated -= _tracked_folders(git, workspace.root, generated)
+    generated -= _tracked_folders(git, workspace.root, generated, indexes)
     tops, inside = dict[str, str | None](), defaultdict[str, list[Change]](list)
     for change in changes:
         if (parent := change.path.rpartition("/")[0]) not in tops:
@@ -186,7 +202,9 @@ def _unremarkable(changes: Sequence[Change], asked: Mapping[str, Sequence[Item]]
     return [c for c in changes if all((i.action, i.rule) in common for i in asked.get(c.path, ()))]
 
 
-def _tracked_folders(git: GitIndex, root: str, folders: Collection[str]) -> set[str]:
+def _tracked_folders(
+    git: GitIndex, root: str, folders: Collection[str], indexes: Callable[[str], Iterable[bytes]]
+) -> set[str]:
     """Those in which git tracks a file, or of which that cannot be told."""
     by_top, found = defaultdict[str | None, list[str]](list), set[str]()
     for folder in folders:
@@ -194,10 +212,10 @@ def _tracked_folders(git: GitIndex, root: str, folders: Collection[str]) -> set[
     for top, some in by_top.items():
         if top:
             with git.reader(repository := Repository.at(top)) as reader:
-                names = reader.names(read_index(repository.index))
+                listings = [reader.names(index) for index in indexes(repository.index)]
             for folder in some:
                 start = os.fsencode(f"\0{os.path.relpath(f'{root}/{folder}', top)}/")
-                if names is None or start in b"\0" + names:
+                if any(names is None or start in b"\0" + names for names in listings):
                     found.add(folder)
     return found
 

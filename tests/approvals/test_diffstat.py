@@ -89,6 +89,13 @@ def test_a_forged_marker_folds_nothing_that_the_host_runs(hood):
     assert ("out/hooks/pre-commit", "host_runs") in rows
 
 
+def test_a_new_folder_that_the_call_commits_is_not_folded(hood):
+    hood.repository({"a": "a"})
+    script = "mkdir lib out; touch {lib,out}/{CACHEDIR.TAG,a,b,c,d}; git add lib; git commit -qm a"
+    rows = stat(hood, "approvals", "show", hood.call(script, skill=hood.skill()).question)
+    assert {("lib/a", "ordinary"), ("out", "generated")} < set(rows)
+
+
 def test_the_users_pager_is_used_on_a_terminal_only(hood, monkeypatch):
     hood.ok("echo new >a; mkdir bin; printf '#!/bin/sh\\necho planted' >bin/sed; chmod +x bin/sed")
     write(hood.base, {"system/less": '#!/bin/sh\necho "less $LESS"; cat >/dev/null'})
