@@ -128,8 +128,8 @@ _PROJECT_SERVICES = (
     Row(
         "Git runs or obeys this.",
         ".githooks/** .git-hooks/** .husky/** .huskyrc* husky.config.*js .config/husky/** "
-        ".pre-commit-config.y*ml prek.toml hk.pkl .overcommit.yml .simple-git-hooks.* "
-        ".lintstagedrc* lint-staged.config.* lefthook*.y*ml lefthook*.toml lefthook*.json* "
+        ".pre-commit-config.y*ml hk.pkl .overcommit.yml .simple-git-hooks.* "
+        "lefthook*.y*ml lefthook*.toml lefthook*.json* "
         ".lefthook* .lefthook*/** .gitconfig .config/git/**",
         unless=_SHIPPED,
     ),
@@ -154,6 +154,8 @@ _PROJECT_SERVICES = (
 ALWAYS_ASKED = (
     Row("Git would take this folder for a repository, and obey its settings.", "HEAD", ".git/**"),
     *_PROJECT_SERVICES,
+    # The hooks of a repository read these in its subfolders too.
+    Row("Git runs or obeys this.", ".lintstagedrc* lint-staged.config.* prek.toml", _SHIPPED),
     Row(
         "Your version control runs or obeys this.",
         ".hg/hgrc .hgrc .sl/config .jj/repo/config.toml .jjconfig.toml .config/jj/**",

@@ -92,6 +92,8 @@ class ConfigChange:
             section = key.removesuffix("remote")
             is_gone = not any(other.startswith(section) for other, _ in self.new)
             return is_gone or value in (".", "origin")
+        if key in ("push.default", "extensions.worktreeconfig"):  # Other settings would hold.
+            return key in dict(self.new)
         if re.fullmatch(r"submodule\..+\.url", key):
             return key not in dict(self.new)
         return _is_listed(_FREE, key, value) or _is_usual_refspec(key, value)

@@ -49,6 +49,18 @@ def test_an_upstream_that_would_get_the_branchs_pushes_is_asked_about(hood):
     hood.ok("git config branch.main.merge refs/heads/main")
 
 
+def test_removing_what_keeps_the_users_push_settings_in_force_is_asked_about(hood):
+    hood.repository({"a": "a"})
+    hood.ok("git config extensions.worktreeConfig true; git config push.default nothing")
+    for key in ("extensions.worktreeConfig", "push.default"):
+        assert asked(hood, f"git config --unset {key}") == [".git/config"]
+
+
+def test_a_forged_git_folder_exempts_nothing_that_the_hooks_above_it_read(hood):
+    script = "mkdir -p new/.git; touch new/.lintstagedrc new/.travis.yml"
+    assert asked(hood, script) == ["new/.lintstagedrc"]
+
+
 def test_an_ignore_line_makes_no_build_output_of_gits_objects(hood):
     hood.repository({f"src/{n}": str(n) for n in range(110)})
     hood.write({".gitignore": "*\n"} | {f"out/{n}": "" for n in range(110)})
