@@ -31,6 +31,7 @@ from .monitor import ReadMonitor
 from .plan import MAX_MASKS, MountPlan, Strategy, identify_paths, steps_for
 from .process.relay import StreamRelay
 from .process.signs import ServerSigns
+from .process.suspension import suspendable
 from .process.watchdog import Watchdog
 from .scratch import Scratch
 from .spec import Exit, Report, Spec, Stop, Streams, within
@@ -188,8 +189,12 @@ class Runner:
                 environment = {**base_environment(), **spec.environment, **variables}
                 for overlay in prepared.area.caches.values():
                     overlay.add_variables(environment)
-                sandbox.begin(spec, environment, monitor.watched)
-                watchdog.start()
+
+                def start() -> None:
+                    sandbox.begin(spec, environment, monitor.watched)
+                    watchdog.start()
+
+                stack.enter_context(suspendable(sandbox.job, watchdog, start))
                 if spec.on_signs:
                     ours = {port for _, port in prepared.area.plan.listeners}
                     stack.callback(ServerSigns(sandbox, ours, spec.on_signs).close)

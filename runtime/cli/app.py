@@ -11,6 +11,7 @@ import click
 
 from fumehood.progress import display
 from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.sandbox.process.suspension import Suspension
 
 from .options import workspace_option
 from .output import say
@@ -98,6 +99,8 @@ def main() -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # Not under nohup.
             signal.signal(number, signal.default_int_handler)
+    if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+        signal.signal(signal.SIGTSTP, Suspension())
     for fd in (0, 1, 2):  # Reopen a closed stream, or the next file opened would get its number.
         if not os.path.exists(f"/proc/self/fd/{fd}"):
             os.open(os.devnull, os.O_RDWR)

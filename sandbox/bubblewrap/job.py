@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..errors import SandboxError
+from ..process.pipes import is_readable
 from .process import BubblewrapProcess
 
 
@@ -34,6 +35,8 @@ class BubblewrapJob:
             try:
                 proc = os.open(f"/proc/{self._process.pid}/root/proc", os.O_DIRECTORY)
                 stack.callback(os.close, proc)
+                if is_readable(self._process.fd):  # Its pid may be another process's by now.
+                    raise SandboxError("the command has ended")
                 guard = stack.enter_context(_start_guard(proc))
             except OSError as error:
                 raise SandboxError(f"the sandbox cannot be frozen: {error}") from None

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from support import FUMEHOOD, until
+from support.model import ScriptedModel, shell as shell_call
 from support.terminal import Terminal
 
 pytestmark = pytest.mark.meets_rights
@@ -83,6 +84,22 @@ def test_ctrl_z_stops_everything_until_bg_or_fg(backend, shell, piped):
         enter(shell, "bg", "Stopped")
     enter(shell, "fg", "job.sh")
     enter(shell, "typed", "got typed", "applied 1 change", PROMPT)
+
+
+def test_ctrl_z_on_an_agent_freezes_its_call(backend, shell):
+    counter = "until [ -e ~/end ]; do echo >> ~/ticks; sleep 0.02; done; touch done"
+    with ScriptedModel([shell_call(counter), "Finished."]) as model:
+        enter(shell, f"{shlex.join(FUMEHOOD)} run --model openai:m --base-url {model.url} count")
+        until(lambda: ticks(backend))
+        suspend(shell)
+        counted = ticks(backend)
+        enter(shell, "sleep 0.3; echo slept $?", "slept 0")
+        assert ticks(backend) == counted
+        enter(shell, "fg")
+        until(lambda: ticks(backend) > counted)
+        next(backend.state.glob("homes/*/*/ticks")).with_name("end").touch()
+        shell.wait_for("Finished.")
+    assert (backend.ws / "done").exists()
 
 
 def test_the_time_limit_leaves_out_the_pause(hood, shell):
