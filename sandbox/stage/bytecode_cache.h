@@ -29,6 +29,10 @@ static uint64_t hashed(uint64_t hash, const void *data, size_t size) {
     return hash + size;
 }
 
+/* Set once the process has imported py_compile, as compileall does. It then wants the real files,
+ * and may compile them with other options than an import would. */
+static bool compiles_by_hand;
+
 /* For bytecode, or a draft of it: fills in `source`, and returns what follows ".pyc". Or NULL. */
 static const char *source_of(const char *path, char *source) {
     const char *name = Py_IsInitialized && path ? strrchr(path, '/') : NULL;
@@ -36,6 +40,8 @@ static const char *source_of(const char *path, char *source) {
     const char *folder = name - strlen(PYCACHE), *tag = strstr(name, ".cpython-");
     const char *end = tag ? strstr(tag, ".pyc") : NULL;
     if (!end || strncmp(folder, PYCACHE, strlen(PYCACHE)) != 0) return NULL;
+    if (strstr(name, "/py_compile.cpython-")) compiles_by_hand = true;
+    if (compiles_by_hand) return NULL;
     snprintf(source, PATH_MAX, "%.*s%.*s.py", (int)(folder - path), path, (int)(tag - name), name);
     return end + strlen(".pyc");
 }
@@ -104,7 +110,7 @@ int open64(const char *path, int flags, ...) {
 int mkdir(const char *path, mode_t mode) {
     int result = mkdirat(AT_FDCWD, path, mode);
     const char *name = result != 0 && errno == EROFS && Py_IsInitialized ? strrchr(path, '/') : NULL;
-    return name && strcmp(name, PYCACHE) == 0 ? 0 : result;
+    return name && !compiles_by_hand && strcmp(name, PYCACHE) == 0 ? 0 : result;
 }
 
 static void copy_to_draft(const char *path) {

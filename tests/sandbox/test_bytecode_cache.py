@@ -70,3 +70,14 @@ def test_pytests_rewritten_modules_are_cached(hood, monkeypatch):
     )
     command = "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -qs"
     assert ["compiled" in hood.ok(command) for _ in range(2)] == [True, False]
+
+
+def test_compiling_by_hand_neither_reads_nor_fills_the_cache(hood):
+    hood.write({"mod.py": "VALUE = __debug__\n"})
+    optimize = (
+        "import py_compile as p, importlib.util as u, os; source = os.path.abspath('mod.py'); "
+        "p.compile(source, u.cache_from_source(source), optimize=1)"
+    )
+    assert hood.ok(f'python3 -c "{optimize}"; {importing("mod")}') == "False\n"
+    assert [hood.ok(importing("mod")) for _ in range(2)] == ["compiled\nTrue\n", "True\n"]
+    assert hood.ok('python3 -m compileall -q "$PWD"; ls __pycache__').startswith("mod.cpython-")
