@@ -153,7 +153,11 @@ class Runner:
             now = replace(self._git.prepare(spec, view)[0], scrubbed=injected.scrubbed)
             self._check_git(spec, copies, now, report)
 
-        return LiveMirrors(spec, area, first, partial(self._scanner.view, spec), check_git)
+        def rescan() -> View:
+            stand_ins = {**spec.stand_ins, **spec.current_stand_ins()}
+            return self._scanner.view(replace(spec, stand_ins=stand_ins))
+
+        return LiveMirrors(spec, area, first, rescan, check_git)
 
     def _serve(
         self,

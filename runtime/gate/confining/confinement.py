@@ -186,6 +186,9 @@ class Confinement:
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
             stand_ins=packages.stand_ins,
+            current_stand_ins=lambda: (
+                self.package_settings(git.workspace.root, policy, chain, read_access).stand_ins
+            ),
             caches=caches,
             aliases=self._toolchain.aliases,
             service=is_service or request.live,

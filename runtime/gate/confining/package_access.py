@@ -24,7 +24,7 @@ from fumehood.sandbox.spec import RUNTIME, Cache
 from fumehood.sandbox.view.snapshot import TreeSnapshot, join
 from fumehood.sandbox.view.toolchain import leads_through
 
-_MAX_PROJECT_FILES = 100
+_MAX_NPMRC_FILES = 100  # Any further one stays hidden. The other kinds would be shown as they are.
 _SCANNED_BYTES = 32_000
 _UNAUTHORIZED = (
     r"(?i)\bE?40[134]\b|authenticat|authoriz|credential|no token|User for |hid-a-token"
@@ -67,7 +67,7 @@ class PackageAccess:
             return decision.verdict is not Verdict.DENY and (self._for_owner or by_rule)
 
         files = tuple(_project_files(self._state.scanner.snapshot(root, access), access))
-        key = (root, files[:_MAX_PROJECT_FILES], policy.digest, chain, access.key)
+        key = (root, files, policy.digest, chain, access.key)
         with self._lock:
             found = self._known.get(key)
             if not found or any(stamp(path) != was for path, was in found.read.items()):
@@ -155,7 +155,7 @@ def hints_for(settings: Settings, output: bytes, connections: Sequence[Connectio
 
 def _project_files(tree: TreeSnapshot, access: ReadAccess) -> Iterator[str]:
     """The shallowest of each kind first. One that a rule hides is left hidden."""
-    for folder in sorted(tree.holding(".npmrc"), key=len):
+    for folder in sorted(tree.holding(".npmrc"), key=len)[:_MAX_NPMRC_FILES]:
         path = join(folder, ".npmrc")
         if tree.kind(path) == "F" and access.is_only_built_in(f"{tree.root}/{path}"):
             yield f"{tree.root}/{path}"

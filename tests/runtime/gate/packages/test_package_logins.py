@@ -91,7 +91,7 @@ def test_a_projects_files_are_shown_without_logins_and_never_replaced(anywhere):
         ".mvn/settings.xml": f"<settings>{server}</settings>",
         "env/pip.conf": f"[global]\nindex-url = {url}\n",
     }
-    hood.write(files)
+    hood.write(files | {f"{number}/uv.toml": "" for number in range(100)})  # They crowd none out.
     shown = hood.ok(f"cat {' '.join(files)} | rev")
     assert ("\n".join(line[::-1] for line in shown.split("\n"))).count("api.test") == 4
     assert PASSWORD[::-1] not in shown
@@ -144,3 +144,20 @@ def test_every_spelling_of_a_login_is_replaced(hood, monkeypatch):
     assert shown.count("@api.test") == 6
     for kept in ("UV_INDEX=a=https://me:", "/c/:_password=", "Private-Token", "cannot read"):
         assert kept in shown
+
+
+def test_a_login_that_is_added_later_does_not_reach_a_live_command(backend):
+    backend.write({"old/uv.toml": ""})
+    line = (
+        "echo ready; until [ -s plain/uv.toml ]; do sleep 0.05; done; cat uv.toml */uv.toml | rev"
+    )
+    process = backend.start("exec", "--live", "--", "sh", "-c", line)
+    assert process.stdout.readline() == "ready\n"
+    login = f'index-url = "https://me:{PASSWORD}@api.test/simple"\n'
+    write(backend.base, {"a": login, "b": login})
+    (backend.base / "a").rename(backend.ws / "uv.toml")
+    (backend.base / "b").rename(backend.ws / "old/uv.toml")
+    backend.write({"plain/uv.toml": "offline = true\n"})
+    shown = process.communicate()[0][::-1]
+    assert ("offline = true" in shown, PASSWORD in shown) == (True, False)
+    assert backend.read("old/uv.toml") == login
