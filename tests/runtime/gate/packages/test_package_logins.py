@@ -161,3 +161,12 @@ def test_a_login_that_is_added_later_does_not_reach_a_live_command(backend):
     shown = process.communicate()[0][::-1]
     assert ("offline = true" in shown, PASSWORD in shown) == (True, False)
     assert backend.read("old/uv.toml") == login
+
+
+def test_a_login_in_a_versions_settings_is_hidden(hood, monkeypatch):
+    top, login = hood.home / ".pyenv", f"[global]\nindex-url = https://me:{PASSWORD}@api.test\n"
+    files = {"versions/3/pip.conf": login, "versions/3/etc/npmrc": f"_authToken={PASSWORD}\n"}
+    files["versions/3/.condarc"] = f"channels: [https://me:{PASSWORD}@api.test]\n"
+    write(top, files | {"shims/x": "", "versions/4/pip.conf": "[global]\n"})
+    monkeypatch.setenv("PATH", f"{top}/shims:/usr/bin:/bin")
+    assert hood.ok(f"cd {top}; cat {' '.join(files)} versions/4/pip.conf") == "[global]\n"
