@@ -12,6 +12,12 @@ def observed(decorator):
         x: float
         key: str = dataclasses.field(default="", repr=False)
         note: str = dataclasses.field(default="", compare=False)
+        made: tuple = dataclasses.field(default_factory=lambda: (1,), kw_only=True)
+        own: tuple = dataclasses.field(default_factory=tuple, init=False)
+
+        def __post_init__(self):
+            if self.x < 0:
+                raise ValueError("negative")
 
     class Other(Point):
         pass
@@ -19,8 +25,24 @@ def observed(decorator):
     point = Point(1, "secret", "a")
     with pytest.raises(dataclasses.FrozenInstanceError):
         point.x = 2
-    others = [Point(1, "secret", "b"), Point(1), Point(2, "secret"), Other(1, "secret"), None]
-    others += [copy.copy(point), dataclasses.replace(point, x=1.0), (1, "secret")]
+    with pytest.raises(ValueError, match="negative"):
+        Point(-1)
+    with pytest.raises(TypeError):
+        Point(1, "", "", ())
+    others = [
+        Point(1, "secret", made=()),
+        Point(1, "secret", "b"),
+        Point(1),
+        Point(2, "secret"),
+        Other(1, "secret"),
+        None,
+    ]
+    others += [
+        copy.deepcopy(point),
+        copy.copy(point),
+        dataclasses.replace(point, x=1.0),
+        (1, "secret"),
+    ]
     return repr(point), hasattr(point, "__dict__"), [(point == o, point in {o}) for o in others]
 
 

@@ -1,22 +1,28 @@
 """Frozen dataclasses that are quick to define.
 
-Before Python 3.13, `dataclass` compiles each method of each class on its own, which was a quarter
-of the command's start. These share the three methods that need no code of their own.
+`dataclass` compiles each method of each class as it is defined, which was a third of the command's
+start. These share their methods, except `__init__`, which is compiled when it is first called.
 """
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
 from operator import attrgetter
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, NoReturn, TypeVar, dataclass_transform
 
 T = TypeVar("T")
 
 
 @dataclass_transform(field_specifiers=(field,), frozen_default=True)
 def frozen(cls: type[T]) -> type[T]:
-    """As `dataclass(frozen=True, slots=True)`, for a class that leaves those three to it."""
-    made: Any = dataclass(frozen=True, slots=True, eq=False, repr=False)(cls)
+    """As `dataclass(frozen=True, slots=True)`, for a class that leaves those methods to it."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` would work out a signature.
+    made: Any = dataclass(slots=True, init=False, eq=False, repr=False)(cls)
     compared = attrgetter("__class__", *(f.name for f in fields(made) if f.compare))
     shown = [f.name for f in fields(made) if f.repr]
+
+    def first_init(self: T, /, *args: object, **kwargs: object) -> None:
+        made.__init__ = _compiled_init(made)
+        made.__init__(self, *args, **kwargs)
 
     def equals(self: T, other: object) -> bool:
         if type(other) is not type(self):
@@ -27,7 +33,41 @@ def frozen(cls: type[T]) -> type[T]:
         parts = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
         return f"{type(self).__qualname__}({parts})"
 
-    made.__eq__, made.__repr__ = equals, written
+    made.__init__, made.__eq__, made.__repr__ = first_init, equals, written
+    made.__setattr__, made.__delattr__, made.__setstate__ = _refuse, _refuse, _restore
     made.__hash__ = lambda self: hash(compared(self))
     result: type[T] = made
     return result
+
+
+def _compiled_init(cls: Any) -> Callable[..., None]:
+    names: dict[str, Any] = {"_set": object.__setattr__, "_MISSING": MISSING}
+    positional, keyword, body = list[str](), list[str](), list[str]()
+    for f in fields(cls):
+        name, default = f.name, f"_default_{f.name}"
+        if f.default_factory is MISSING:
+            names[default] = f.default
+            parameter = name if f.default is MISSING else f"{name}={default}"
+            value = name if f.init else default
+        else:
+            names[default], parameter = f.default_factory, f"{name}=_MISSING"
+            value = f"{default}() if {name} is _MISSING else {name}" if f.init else f"{default}()"
+        if f.init:
+            (keyword if f.kw_only else positional).append(parameter)
+        body.append(f"_set(_self, {name!r}, {value})")
+    body.append("_self.__post_init__()" if hasattr(cls, "__post_init__") else "pass")
+    parameters = ", ".join(["_self", *positional, *(["*", *keyword] if keyword else [])])
+    exec(f"def __init__({parameters}): {'; '.join(body)}", names)
+    init: Callable[..., None] = names["__init__"]
+    init.__qualname__ = f"{cls.__qualname__}.__init__"
+    return init
+
+
+def _refuse(_: object, name: str, *__: object) -> NoReturn:
+    raise FrozenInstanceError(f"cannot change the field {name!r}")
+
+
+def _restore(self: object, state: tuple[None, dict[str, object]]) -> None:
+    """For `copy` and `pickle`."""
+    for name, value in state[1].items():
+        object.__setattr__(self, name, value)
