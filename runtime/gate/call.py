@@ -164,9 +164,7 @@ class Call:
     def judge(self, state: State, made: ChangeSet | Report) -> Judgement:
         """The files and commits of a call, by the policy and the workspace as they are now."""
         if self.instructors:
-            from .judging.instructors import judge_for_all
-
-            return judge_for_all(self, state, made)
+            return self._judge_for_all(state, made)
         from .judging.changes import judge_changes  # A call that changes nothing needs none of it.
 
         here = self.in_workspace(state)
@@ -191,6 +189,15 @@ class Call:
         )
         judgement.denials += unapproved(policy, self.chain) or self.broken_pin(policy)
         return judgement
+
+    def _judge_for_all(self, state: State, made: ChangeSet | Report) -> Judgement:
+        from .judging.instructors import strictest
+
+        moved = (one.moved_to(state, self.workspace) for one in self.instructors)
+        each = [replace(self, chain=c.chain, policies=c.policies, instructors=()) for c in moved]
+        judgements = [one.judge(state, made) for one in each]
+        terms = [(one.policies.current(), one.chain) for one in each]
+        return strictest(judgements, terms, partial(self.ungranted, state))
 
     def commit_lines(self, state: State, changes: ChangeSet, paths: Set[str]) -> Iterator[Line]:
         """The diff of what was committed or staged at these paths, if the files do not show it."""

@@ -4,34 +4,27 @@ Guarantees: the strictest verdict holds; and if one of those calls may read less
 nothing lands unasked, since it could be a copy of what that call may not read.
 """
 
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from fumehood.approvals import Item
+from fumehood.policy import Chain, Policy
 from fumehood.policy.readable import Readable
-from fumehood.rollback import ChangeSet
-from fumehood.runtime.state.state import State
-from fumehood.sandbox import Report
 
-from .judge import Judgement
-
-if TYPE_CHECKING:
-    from ..call import Call
+from .judge import Judgement, Ungranted
 
 _READS_LESS = (
     'built-in  "A call that may read less has edited this command\'s files, and could read this."'
 )
 
 
-def judge_for_all(call: "Call", state: State, made: ChangeSet | Report) -> Judgement:
-    """The first of its instructors is the command itself."""
-    moved = (one.moved_to(state, call.workspace) for one in call.instructors)
-    each = [replace(call, chain=one.chain, policies=one.policies, instructors=()) for one in moved]
-    judgements = [one.judge(state, made) for one in each]
+def strictest(
+    judgements: Sequence[Judgement], terms: Sequence[tuple[Policy, Chain]], ungranted: Ungranted
+) -> Judgement:
+    """There is one of each for each call. The first is the command's own."""
     kept = set.intersection(*({change.path for change in j.changes} for j in judgements))
     changes = [change for change in judgements[0].changes if change.path in kept]
-    asks = call.ungranted(state, dict.fromkeys(item for j in judgements for item in j.asks))
-    own, *others = (Readable.of(one.policies.current(), one.chain) for one in each)
+    asks = ungranted(list(dict.fromkeys(item for j in judgements for item in j.asks)))
+    own, *others = (Readable.of(policy, chain) for policy, chain in terms)
     if not all(other.covers(own) for other in others):
         written = (c for c in changes if c.after and not (c.in_place and c.is_time_only))
         asks += [Item("write", change.path, _READS_LESS) for change in written]

@@ -21,6 +21,7 @@ from fumehood.runtime.result import Outcome, Result, listed
 from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import State
 from fumehood.sandbox import Report, SandboxError, Stop
+from fumehood.sandbox.server import LiveServer
 
 from ..approval.asker import Asker
 from ..call import Call
@@ -65,7 +66,7 @@ class LiveCall:
         self._tally = Tally(request.on_note or (lambda _: None))
         self._stack, self._serving = contextlib.ExitStack(), contextlib.ExitStack()
         self._lock, self._ending = threading.Lock(), threading.Event()
-        self._running: RunningServer | None = None
+        self._running: LiveServer | None = None
         self._edits, self._is_summed_up, self._is_outdated = 0, False, False
 
     def prepare(
@@ -95,6 +96,7 @@ class LiveCall:
         self._stack.enter_context(self._registry.writing(egress, self._flush))
 
     def start(self, running: "RunningServer") -> None:
+        assert isinstance(running, LiveServer)
         self._running = running
         for port, listener in sorted(self._listeners.items()):
             url = f"http://127.0.0.1:{port}"
