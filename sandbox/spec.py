@@ -7,16 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from fumehood.frozen import frozen
 from fumehood.rollback.change import Change, Workspace
 
-from .egress.contract import Egress, Foreground
+from .egress.contract import Egress
 from .git.spec import GitDifferences, GitSpec
-
-if TYPE_CHECKING:
-    from .live.mirrors import LiveMirrors
 
 RUNTIME = "/run/fumehood"
 HOME = f"{RUNTIME}/home"
@@ -96,9 +93,6 @@ class RunningServer(Protocol):
 
     follows: bool
     """Whether it can be shown later edits. A copy lies on another machine."""
-    mirrors: "LiveMirrors"
-    """Its writes can be taken from them for as long as its report lasts."""
-    in_foreground: Foreground
 
     def listening(self) -> set[int]:
         """The ports that its own processes listen on."""
