@@ -28,13 +28,15 @@ _SECRET_NAME = (
 )
 _HIDDEN_URL = "fumehood-hid-a-token-in-this-url://{}/"
 _INDEX_FOLDERS = ("simple", "+simple", "index", "index.git")  # The packages are beside these.
+# A tool's check for a newer version of itself raises a question about a host, even in `npm test`.
+_NO_UPDATE_CHECKS = {"npm_config_update_notifier": "false", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 
 
 @dataclass(slots=True)
 class Settings:
     """The variables, files and logins that one chain gets."""
 
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=_NO_UPDATE_CHECKS.copy)
     files: dict[str, str] = field(default_factory=dict)
     """By path in the private home."""
     stand_ins: dict[str, bytes] = field(default_factory=dict)
