@@ -136,7 +136,7 @@ class ReadMonitor:
         if version == self._version or (periodic and began < self._next_scan):
             return
         try:
-            view = self._view if self._has_moved() else self._scanner.view(self._spec)
+            view = self._view if self._has_moved() else self._scanner.later_view(self._spec)
         except (OSError, SandboxError):
             hidden = self._view.hidden if self._has_moved() else {self._spec.workspace.root: True}
         else:

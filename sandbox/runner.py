@@ -153,11 +153,7 @@ class Runner:
             now = replace(self._git.prepare(spec, view)[0], scrubbed=injected.scrubbed)
             self._check_git(spec, copies, now, report)
 
-        def rescan() -> View:
-            stand_ins = {**spec.stand_ins, **spec.current_stand_ins()}
-            return self._scanner.view(replace(spec, stand_ins=stand_ins))
-
-        return LiveMirrors(spec, area, first, rescan, check_git)
+        return LiveMirrors(spec, area, first, partial(self._scanner.later_view, spec), check_git)
 
     def _serve(
         self,

@@ -138,7 +138,7 @@ class Spec:
     stand_ins: Mapping[str, bytes] = field(default_factory=dict)
     """Settings files to hide, each with the read-only text that is shown in its place."""
     current_stand_ins: Callable[[], Mapping[str, bytes]] = dict
-    """The same as of now, since the user may add a login while a server runs."""
+    """The same as of now, since the user may add a login while the command runs."""
     caches: tuple[Cache, ...] = ()
     service: bool = False
     """It lives long, and its report has no changes. It gets a mirror, since an overlay does not

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -179,6 +179,10 @@ class TreeScanner:
         self._hide_in_git(view, spec.git, searched)
         _drop_covered(view)
         return view
+
+    def later_view(self, spec: Spec) -> View:
+        """While the command runs. It also hides the settings that have since been given a login."""
+        return self.view(replace(spec, stand_ins={**spec.stand_ins, **spec.current_stand_ins()}))
 
     def _hide_in_git(
         self, view: View, git: GitSpec, searched: list[tuple[Mount, TreeSnapshot]]

@@ -2,6 +2,8 @@
 
 import base64
 
+import pytest
+
 from support import write
 from support.index import PASSWORD
 
@@ -170,3 +172,16 @@ def test_a_login_in_a_versions_settings_is_hidden(hood, monkeypatch):
     write(top, files | {"shims/x": "", "versions/4/pip.conf": "[global]\n"})
     monkeypatch.setenv("PATH", f"{top}/shims:/usr/bin:/bin")
     assert hood.ok(f"cd {top}; cat {' '.join(files)} versions/4/pip.conf") == "[global]\n"
+
+
+def test_a_call_that_reads_a_login_which_came_after_its_start_is_stopped(hood, has_overlay):
+    if not has_overlay:
+        pytest.skip("a mirror shows no later file")
+    for name, login, is_shown in (("plain", "", True), ("secret", f"me:{PASSWORD}@", False)):
+        (hood.ws / name).mkdir()
+        line = f"echo ready; read go; cat {name}/uv.toml | rev"
+        process = hood.start("exec", "--", "sh", "-c", line)
+        assert process.stdout.readline() == "ready\n"
+        hood.write({f"{name}/uv.toml": f'index-url = "https://{login}api.test/simple"\n'})
+        shown = process.communicate("\n")[0][::-1]
+        assert ("api.test" in shown, process.returncode == 0) == (is_shown, is_shown)
