@@ -103,10 +103,15 @@ class LiveMirrors:
         return os.readlink(f"/proc/self/fd/{self._root}")
 
     def _view(self) -> View:
-        """Another project may have taken the workspace's name."""
+        """Another project may have taken the workspace's name, even during the scan."""
+        self._check_place()
+        view = self._rescan()
+        self._check_place()
+        return view
+
+    def _check_place(self) -> None:
         if (place := self._place()) != self._spec.workspace.root:
             raise SandboxError(f"the workspace was moved to {place}")
-        return self._rescan()
 
     def _refresh(self, *, whole: bool) -> None:
         for prefix, ledger in self._ledgers.items():
