@@ -19,8 +19,11 @@ def add_own_files(survey: Survey, etc: str, texts: Mapping[str, str]) -> None:
     for name, text in texts.items():
         survey.entries[f"{etc}/{name}"] = Entry(stat.S_IFREG | 0o644, text.encode())
         survey.stamps.pop(f"{etc}/{name}", None)
-    if f"{etc}/chromium.d" in survey.entries:  # Its own sandbox needs namespaces, and gets none.
-        flags = b'export CHROMIUM_FLAGS="$CHROMIUM_FLAGS --no-sandbox"\n'
+    if f"{etc}/chromium.d" in survey.entries:
+        # Its own sandbox needs namespaces, and gets none. Its updater would raise a question about
+        # a host, even with --disable-component-update.
+        options = b"--no-sandbox --component-updater=url-source=about:blank"
+        flags = b'export CHROMIUM_FLAGS="$CHROMIUM_FLAGS %s"\n' % options
         survey.entries[f"{etc}/chromium.d/fumehood"] = Entry(stat.S_IFREG | 0o644, flags)
     survey.entries[f"{etc}/mtab"] = Entry(stat.S_IFLNK, b"/proc/self/mounts")
 
