@@ -23,7 +23,7 @@ from ..spec import ReadAccess, Spec, within
 from ..view import inotify
 from ..view.mount_table import mounts
 
-_VERSION = 4  # Goes up whenever the rule changes.
+_VERSION = 5  # Goes up whenever the rule changes.
 _MODIFY = 2
 _EVENTS = _MODIFY | inotify.ATTRIB | inotify.CREATE | inotify.DELETE | inotify.GONE
 _EVENTS |= inotify.MOVED_FROM | inotify.MOVED_TO
