@@ -108,6 +108,7 @@ class Runner:
                     spec.workspace,
                     view.began_ns,
                     exposed=monitor.exposed,
+                    visible=view.mounts,
                 )
                 return
             report = Report(ended, area.plan.strategy.stage, spec.workspace, view.began_ns)

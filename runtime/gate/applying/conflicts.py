@@ -43,6 +43,6 @@ CAUSES = {
 
 def causes(conflicts: Conflicts) -> str:
     paths: dict[str, list[str]] = {}
-    for path, rule in conflicts.items():
+    for path, rule in sorted(conflicts.items()):
         paths.setdefault(CAUSES[rule], []).append(path)
     return " ".join(cause.format(listed(some)) for cause, some in paths.items())

@@ -91,8 +91,10 @@ class ServerSession:
     def start(self) -> "tuple[ServerProcess, SyncClient]":
         """Returns at once, so that several servers can start in parallel."""
         with self._lock:
-            if self._process and self._process.is_stale:
-                self.close()
+            if self._process:
+                self._process.follow()  # A new hidden file makes it stale.
+                if self._process.is_stale:
+                    self.close()
             if self._process is None and self.is_denied:
                 message = f"{self._name} is not started: the policy denies all its tools"
                 raise FumehoodError(message, Outcome.REFUSED)
