@@ -139,6 +139,8 @@ class Spec:
     """Settings files to hide, each with the read-only text that is shown in its place."""
     current_stand_ins: Callable[[], Mapping[str, bytes]] = dict
     """The same as of now, since the user may add a login while the command runs."""
+    is_current: Callable[[], bool] = lambda: True
+    """Whether `read_access` still is what the policy says. If not, a server is shown no edit."""
     caches: tuple[Cache, ...] = ()
     service: bool = False
     """It lives long, and its report has no changes. It gets a mirror, since an overlay does not

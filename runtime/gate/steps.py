@@ -256,12 +256,17 @@ class _Steps:
         spec = confinement.spec(
             argv, self._policy, call.chain, access, principal, request, egress, git, packages
         )
-        spec = self._tracking(spec, egress)
+        spec = replace(self._tracking(spec, egress), is_current=self._has_current_policy)
         if request.on_note and not is_service:
             spec = replace(spec, on_signs=partial(hint_at_options, request))
         for hooks in context.hooks:
             hooks.before_run(call, egress)
         return (replace(spec, server=self._running) if is_service else spec), egress, git
+
+    def _has_current_policy(self) -> bool:
+        with contextlib.suppress(FumehoodError), explained():
+            return self._call.policies.current().digest == self._policy.digest
+        return False
 
     def _tracking(self, spec: Spec, egress: EgressAuthorizer) -> Spec:
         """The authors of the files that the command reads bind its later requests."""

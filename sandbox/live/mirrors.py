@@ -124,6 +124,8 @@ class LiveMirrors:
         if not (behind := {p: sync for p, sync in self._syncs.items() if sync.has_news()}):
             return False
         view = self._view()
+        if not self._spec.is_current():  # After the scan, so that it covers all that was found.
+            return False
         for prefix, sync in behind.items():
             if tree := view.trees.get(prefix):
                 with contextlib.suppress(OSError):  # It keeps the older files until next time.

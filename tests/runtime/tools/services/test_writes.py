@@ -10,6 +10,7 @@ from fumehood.policy import Subject
 from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.gate import Request
 from fumehood.sandbox import Streams
+from support import until
 from support.model import ScriptedModel, shell
 
 # Runs each line that is written to a FIFO, with its output in another.
@@ -129,3 +130,18 @@ def test_a_rewind_undoes_its_writes_too(hood):
         assert ("up" in model.tool_results()[-2], os.listdir(hood.ws)) == (True, ["status"])
         chat.rewind(1)
     assert os.listdir(hood.ws) == []
+
+
+def test_it_is_shown_no_edit_once_the_policy_has_changed(hood):
+    conversation = hood.conversation(policy=hood.policy())
+    conversation.services.start("s", "while :; do cat plain private >> ~/seen; done 2>&-", wait=0)
+    hood.write({"plain": "PLAIN"})
+
+    def seen():
+        return "".join(path.read_text() for path in hood.state.glob("homes/*/home/seen"))
+
+    until(lambda: "PLAIN" in seen())
+    hood.policy({"who": "*", "deny": {"read": ["private"]}})
+    hood.write({"private": "CANARY"})
+    until(lambda: not any(service.running for service in conversation.services.list()))
+    assert "CANARY" not in seen()
