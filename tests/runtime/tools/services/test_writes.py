@@ -1,6 +1,7 @@
 """What a service writes: when it lands, and whose rules it is judged by."""
 
 import os
+import time
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,8 @@ from fumehood.policy import Subject
 from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.gate import Request
 from fumehood.sandbox import Streams
+from fumehood.sandbox.live.mirror_sync import MirrorSync
+from fumehood.sandbox.live.mirrors import LiveMirrors
 from support import until
 from support.model import ScriptedModel, shell
 
@@ -132,7 +135,7 @@ def test_a_rewind_undoes_its_writes_too(hood):
     assert os.listdir(hood.ws) == []
 
 
-def test_it_is_shown_no_edit_once_the_policy_has_changed(hood):
+def test_it_is_shown_no_edit_once_the_policy_has_changed(hood, monkeypatch):
     conversation = hood.conversation(policy=hood.policy())
     conversation.services.start("s", "while :; do cat plain private >> ~/seen; done 2>&-", wait=0)
     hood.write({"plain": "PLAIN"})
@@ -141,7 +144,21 @@ def test_it_is_shown_no_edit_once_the_policy_has_changed(hood):
         return "".join(path.read_text() for path in hood.state.glob("homes/*/home/seen"))
 
     until(lambda: "PLAIN" in seen())
-    hood.policy({"who": "*", "deny": {"read": ["private"]}})
-    hood.write({"private": "CANARY"})
+    view, sync = LiveMirrors._view, MirrorSync.sync
+
+    def view_after_change(mirrors):
+        """At the worst moment: once the policy has been checked, and before the scan."""
+        if not (hood.ws / "private").exists():
+            hood.policy({"who": "*", "deny": {"read": ["private"]}})
+            hood.write({"private": "CANARY"})
+        return view(mirrors)
+
+    def slow_sync(*arguments):
+        sync(*arguments)
+        time.sleep(0.3)  # For the service to read what came.
+
+    monkeypatch.setattr(MirrorSync, "sync", slow_sync)
+    monkeypatch.setattr(LiveMirrors, "_view", view_after_change)
+    hood.write({"edit": ""})
     until(lambda: not any(service.running for service in conversation.services.list()))
     assert "CANARY" not in seen()
