@@ -67,7 +67,7 @@ class LiveServer:
 
     def follow(self, *, periodic: bool = False) -> str | None:
         """A hidden path that appears in a mount cannot be masked later, so it is reported."""
-        if self.mirrors.follow(periodic=periodic):
+        if self.mirrors.follow(periodic=periodic) or not periodic:
             with contextlib.suppress(ConnectionAbortedError), self._in_use():
                 self._monitor.check()
         return self._monitor.exposed
