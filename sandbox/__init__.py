@@ -1,12 +1,13 @@
 """Run one command as a spec says; report its output and its changes."""
 
 from .backend import OnPull
-from .base_system import COPIED_FOLDERS, is_public, may_be_copied, user_name
+from .base_system import CHANNEL, COPIED_FOLDERS, is_public, may_be_copied, user_name
 from .bubblewrap.backend import INSTALL_BUBBLEWRAP, Bubblewrap
 from .cleanup import sweep_all
 from .egress.addresses import listening_ports
 from .egress.contract import (
     AllowedRequest,
+    ChannelHandler,
     Egress,
     Foreground,
     Outbound,

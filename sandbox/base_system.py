@@ -11,6 +11,7 @@ from .egress.addresses import PROXY_HOST
 from .spec import HOME, RUNTIME, within
 
 SHIM = f"{RUNTIME}/rename.so"
+CHANNEL = f"{RUNTIME}/channel"
 HOSTNAME = "fumehood"
 COPIED_FOLDERS = ("/etc", "/opt", "/var/lib", "/var/cache")
 """Of these, a bubblewrap sandbox sees at most what every user may read."""
@@ -36,6 +37,11 @@ def shim_file() -> dict[str, bytes]:
     """Empty if fumehood was installed without a C compiler."""
     built = next(Path(__file__).parent.glob("stage/_rename_shim*.so"), None)
     return {SHIM: built.read_bytes()} if built else {}
+
+
+def channel_file(program: str) -> dict[str, bytes]:
+    """`program` is the backend's own in the sandbox, which has `egress/channel_client.h`."""
+    return {CHANNEL: f"#!{program} --channel\n".encode()}
 
 
 def user_name() -> str:

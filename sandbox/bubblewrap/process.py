@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from ..base_system import channel_file
 from ..errors import SetupError
 from ..process.pipes import is_readable
 from ..spec import RUNTIME
@@ -77,9 +78,12 @@ class BubblewrapProcess:
     ) -> None:
         """It takes `stdio` over, and closes our copies."""
         options = [*_ISOLATION, "--info-fd", str(_INFO), "--seccomp", str(_SECCOMP)]
-        for number, path in enumerate(files, _FIRST_FILE):
-            options += ["--file", str(number), path]
         if supervisor := _built_supervisor():
+            files = {**files, **channel_file(_SUPERVISOR)}
+        for number, (path, content) in enumerate(files.items(), _FIRST_FILE):
+            options += ["--perms", "0555"] if content.startswith(b"#!") else []
+            options += ["--file", str(number), path]
+        if supervisor:
             options += ["--ro-bind", supervisor, _SUPERVISOR]
         encoded = os.fsencode("\0".join((*options, *arguments, "")))
         # On a pty of its own, the command needs it as its controlling terminal.

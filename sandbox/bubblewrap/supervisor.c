@@ -10,6 +10,7 @@
  * It has only the command's rights, and fumehood relies on nothing that it says.
  */
 #define _GNU_SOURCE
+#include "../egress/channel_client.h"
 #include "../process/input_use.h"
 #include "../process/job.h"
 #include "../stage/rename_server.h"
@@ -52,6 +53,7 @@ static void reap(pid_t command, bool lingers) {
 
 int main(int count, char **words) {
     sigset_t all;
+    if (is_channel(count, words)) return run_channel(words);
     if (count < 4) return 125;
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, NULL);

@@ -14,7 +14,7 @@ from typing import Any
 from fumehood.rollback.files import file_time
 
 from ..backend import Job, Termination
-from ..base_system import SHIM, shim_file
+from ..base_system import SHIM, channel_file, shim_file
 from ..egress.addresses import DNS
 from ..egress.listeners import Listeners
 from ..errors import SandboxError, SetupError
@@ -25,6 +25,7 @@ from ..stage.area import StagingArea
 from ..stage.outside import HostFolder, find_writes, given_paths, in_memory, uncovered
 from ..view.opens import Opens
 from .bridge import Bridge
+from .config import INIT
 from .copy_stage import CopyStage
 from .daemon import Daemon, Image, docker_errors
 from .frames import ERRORS, OUTPUT, PAIR, VERSION, Frame, FrameReader, frame
@@ -37,6 +38,7 @@ _PTY, _MERGED, _LINGERS, _BACKGROUND, _NO_INPUT = 1, 2, 4, 8, 16
 _NOT_FOUND, _LEFT_RUNNING = 1, 2  # Those of ENDED.
 _DOCKERS_OWN = ("/dev", "/dev/shm", "/sys/fs/cgroup")  # Writable, and in memory.
 _PYTHON = {f"{RUNTIME}/bin/python": b'#!/bin/sh\nexec python3 "$@"\n'}  # Skills say `python`.
+_SCRIPTS = _PYTHON | channel_file(INIT)
 
 
 class Container:
@@ -115,7 +117,7 @@ class Container:
         for address, port in plan.listeners:
             kind = socket.SOCK_DGRAM if (address, port) == DNS else socket.SOCK_STREAM
             yield frame(Frame.LISTEN, kind, socket.inet_aton(address) + port.to_bytes(2))
-        yield from _paths(Frame.PUT, {**plan.files, **_PYTHON, **shim_file()})
+        yield from _paths(Frame.PUT, {**plan.files, **_SCRIPTS, **shim_file()})
         shared = dict.fromkeys([*plan.places(MountKind.STAGE, MountKind.CACHE), HOME, "/tmp"])
         yield from _texts(Frame.SHARED, shared)
         writable = (place for place, options in tmpfs.items() if "size=" in options)
@@ -133,7 +135,7 @@ class Container:
             variables["LD_PRELOAD"] = SHIM  # musl does not read /etc/ld.so.preload.
         links = {f"{HOME}/{name}": os.fsencode(to) for name, to in spec.home_links.items()}
         limits = PAIR.pack(plan.limits.disk, plan.limits.processes or 0)
-        self._given = given_paths(plan, spec) | {*_PYTHON, *shim_file()}
+        self._given = given_paths(plan, spec) | {*_SCRIPTS, *shim_file()}
         self._began_ns = file_time()
         self._bridge.watched = watched
         self._bridge.run(

@@ -13,6 +13,7 @@ from .contract import Egress
 from .trust import CA_VARIABLES
 
 PROXY_HOST, LOCAL, PROXY_PORT = "127.0.0.2", "127.0.0.1", 61080
+CHANNEL_PORT = 61081  # As in channel_client.h.
 _BUNDLE = f"{RUNTIME}/certificates.pem"
 DNS = (PROXY_HOST, 53)
 MAX_LISTENERS = 200
@@ -31,7 +32,7 @@ def client_settings(egress: Egress) -> tuple[dict[str, str], dict[str, bytes]]:
 
 
 def listener_addresses(egress: Egress) -> tuple[tuple[str, int], ...]:
-    ports = sorted({PROXY_PORT, 80, 443, *egress.ports} - {53})
+    ports = sorted({PROXY_PORT, CHANNEL_PORT, 80, 443, *egress.ports} - {53})
     addresses = [DNS, *((PROXY_HOST, port) for port in ports)]
     addresses += [(LOCAL, port) for port in sorted({*egress.host_ports, *egress.servers})]
     if len(addresses) > MAX_LISTENERS:

@@ -1,16 +1,20 @@
 """The interface between the egress proxy and the code that knows the policy and the secrets."""
 
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fumehood.frozen import frozen
 
 from .trust import TrustStore
 
+if TYPE_CHECKING:
+    from .channel import Channel
+
 Headers = Sequence[tuple[bytes, bytes]]
 Resolver = Callable[[str, int], list[str]]
+ChannelHandler = Callable[["Channel"], Awaitable[int]]
 Foreground = Callable[[Callable[[], Any]], Any]
 """Runs a function on the call's own thread, with its terminal and its clock paused."""
 
@@ -110,6 +114,8 @@ class Egress:
     """The host's own ports that are reachable inside, with the name that each is judged by."""
     servers: Mapping[int, Callable[[int], socket.socket]] = field(default_factory=dict)
     """The ports that lead into other sandboxes, each with what connects to it there."""
+    channels: Mapping[str, ChannelHandler] = field(default_factory=dict)
+    """What serves each name of `channel.py`, on the proxy's loop. It returns the exit status."""
     proxies: Mapping[str, str] = field(default_factory=dict)
     """The host's `http`, `https` and `no` proxy settings."""
     check: Callable[[], bool] = lambda: True

@@ -8,7 +8,9 @@ import asyncio
 import base64
 import socket
 import ssl
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
@@ -24,6 +26,7 @@ from .contract import (
 from .naming import is_address, is_loopback
 from .stream import ByteStream, in_thread
 
+T = TypeVar("T")
 _MAX_HEAD = 1 << 16
 
 
@@ -42,6 +45,11 @@ class Dialer:
                 ):
                     break
         return allowed
+
+    async def asking(self, work: Callable[[Foreground], T]) -> T:
+        """Run what may block or ask a person on a thread, in turn with other questions."""
+        async with self._one_at_a_time:
+            return await in_thread(partial(work, self._foreground))
 
     def upstream(self, host: str, port: int, scheme: str) -> SplitResult | None:
         """The host's own proxy, if this connection goes through it."""

@@ -10,7 +10,8 @@ from functools import partial
 
 from ..errors import SandboxError
 from ..process.pipes import receive_sockets
-from .addresses import PROXY_HOST, PROXY_PORT, dns_answer
+from .addresses import CHANNEL_PORT, PROXY_HOST, PROXY_PORT, dns_answer
+from .channel import Channel
 from .connection import ProxyConnection
 from .contract import Egress, Foreground, RefusedError
 from .dial import Dialer
@@ -132,6 +133,9 @@ class Proxy:
 
     async def _handle(self, client: socket.socket, port: int | None, host: str | None) -> None:
         with contextlib.suppress(OSError):
+            if (port, host) == (CHANNEL_PORT, None):
+                await Channel(ByteStream(client, self._egress.check), self._dialer).serve()
+                return
             connection = ProxyConnection(ByteStream(client, self._egress.check), self._dialer)
             try:
                 await connection.serve(port, host)

@@ -17,7 +17,14 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.packages.logins import Login
 from fumehood.runtime.result import Connection, Denial
 from fumehood.runtime.state.state import State
-from fumehood.sandbox import AllowedRequest, Foreground, Outbound, RefusedError, host_and_port
+from fumehood.sandbox import (
+    AllowedRequest,
+    ChannelHandler,
+    Foreground,
+    Outbound,
+    RefusedError,
+    host_and_port,
+)
 
 from ..approval.asker import Asker
 from ..call import Call
@@ -77,6 +84,7 @@ class EgressAuthorizer:
         """Its questions that got no answer, by id."""
         self._record = record = EgressRecord(state, call)
         self.denials, self.notes = record.denials, record.notes
+        self.channels: dict[str, ChannelHandler] = {}
         self.ended = threading.Event()
         self._before_connect: Callable[[str], None] | None = before_connect
         self.holds: Callable[[], bool] = lambda: True

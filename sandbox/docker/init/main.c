@@ -1,6 +1,7 @@
 /* The main loop: handles fumehood's frames, and runs the container's one command. */
 #include "init.h"
 
+#include "../../egress/channel_client.h"
 #include "../../process/input_use.h"
 #include "../../process/job.h"
 
@@ -282,9 +283,10 @@ static long milliseconds(void) {
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-int main(void) {
+int main(int count, char **words) {
     static struct pollfd fds[FIRST_LISTENER + MAX_LISTENERS + MAX_CHANNELS];
     sigset_t child_ends;
+    if (is_channel(count, words)) return run_channel(words);
     errno = EPERM;
     must(getpid() == 1 ? prctl(PR_SET_DUMPABLE, 0) : -1, "becoming the first process");
     signal(SIGPIPE, SIG_IGN);
