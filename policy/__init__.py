@@ -19,7 +19,7 @@ from .files.reader import (
     starter_policy,
 )
 from .files.root_only import check_root_only
-from .patterns.commands import commands_of
+from .patterns.commands import Command, commands_of
 from .policy import Policy
 from .rule import Context, Layer, Limits, Notify, PolicyFile
 from .settings import SandboxChoice

@@ -133,6 +133,10 @@ class Spec:
     """Made for this call alone, below `OWN_FILES`."""
     home_links: Mapping[str, str]
     """The links that `home` has been given, for a sandbox whose home is elsewhere."""
+    cwd: str | None = None
+    """Where the command starts, if not in the workspace. It is looked up inside the sandbox."""
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    """The caller's variables, which go before all others."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Symlinks of the host that the sandbox gets too, each with its real target."""
     stand_ins: Mapping[str, bytes] = field(default_factory=dict)
@@ -216,11 +220,12 @@ class Streams:
 
 
 class Stop(StrEnum):
-    """Why a command was stopped. All but the first three are names of limits."""
+    """Why a command was stopped. All but the first four are names of limits."""
 
     INTERRUPT = "interrupt"
     UNMEASURED = "unmeasured"
     EXPOSED = "exposed"
+    NO_CWD = "no cwd"
     SECONDS = "seconds"
     DISK = "disk"
     MEMORY = "memory"

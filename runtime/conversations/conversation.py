@@ -1,10 +1,11 @@
 """The `Conversation` API: calls and tasks in one workspace under one chain; and `resume`."""
 
+import io
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -90,6 +91,7 @@ class Conversation(Closing):
         self._lanes: HookQueues | None = None
         self._services: Services | None = None
         self._chats: WeakSet[Chat] = WeakSet()
+        self._children: set[Conversation] = set()
         self._lock = threading.Lock()
 
     @staticmethod
@@ -103,6 +105,8 @@ class Conversation(Closing):
 
     def close(self) -> None:
         with explained(), self._stack:
+            while self._children:
+                self._stack.callback(self._children.pop().close)
             for chat in list(self._chats):
                 chat.release()
 
@@ -114,7 +118,9 @@ class Conversation(Closing):
         self,
         command: str | Sequence[str],
         *,
-        stdin: bytes = b"",
+        cwd: PathLike | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes | Iterable[bytes] = b"",
         timeout: float | None = None,
         on_stdout: Callable[[bytes], object] = _discard,
         on_stderr: Callable[[bytes], object] = _discard,
@@ -127,16 +133,51 @@ class Conversation(Closing):
 
         Nothing is raised: the result reports every failure, and Ctrl-C. A `live` command sees
         later edits, and its writes are applied while it runs. `publish` opens its ports on the
-        host's loopback, and implies `live`. Setting `stop` ends a command, as Ctrl-C does.
+        host's loopback, and implies `live`. Setting `stop` ends a command, as Ctrl-C does, and any
+        wait for an answer. An iterable or a binary file as `stdin` is read as the command reads.
         """
-        streams, live = Streams(on_stdout, on_stderr, stdin), live or bool(publish)
-        request = Request(command, streams, timeout, live=live, publish=publish, on_note=on_note)
-        if not live and stop is None:
-            return self.submit(request)
-        from .interrupts import interruptible
+        if isinstance(stdin, str | io.TextIOBase) or not isinstance(stdin, Iterable):
+            return FumehoodError(
+                "stdin must be bytes, an iterable of bytes or a binary file"
+            ).result
+        request = Request(
+            command,
+            Streams(
+                on_stdout,
+                on_stderr,
+            ),
+            timeout,
+            live=live or bool(publish),
+            publish=publish,
+            on_note=on_note,
+            cwd=None if cwd is None else os.fspath(cwd),
+            env=dict(env or {}),
+        )
+        if isinstance(stdin, bytes | bytearray | memoryview):
+            request = replace(request, streams=replace(request.streams, stdin=bytes(stdin)))
+            return self.submit(request, stop or (threading.Event() if request.live else None))
+        from .streamed_input import call_with_input
 
-        with interruptible(streams, stop) as streams:
-            return self.submit(replace(request, streams=streams))
+        if not _is_limit(timeout):
+            return _bad_limit().result
+        return call_with_input(self._gate, request, stdin, stop or threading.Event())
+
+    @explained()
+    def derive(
+        self, skill: "PathLike | Skill | None" = None, *, depth: int = 0, folder: PathLike = ""
+    ) -> "Conversation":
+        """A conversation whose calls are bound by all that binds this one's, and by more.
+
+        `skill` joins the chain, `depth` is a subagent's, and `folder` is the only part of the
+        workspace that may change. It ends with this one, if it is not closed earlier.
+        """
+        from .narrowing import narrowed
+
+        child = _OnGate(narrowed(self._gate, skill, depth, os.fspath(folder)))
+        with self._lock:
+            self._children.add(child)
+        child._stack.callback(self._children.discard, child)  # noqa: SLF001
+        return child
 
     @property
     def services(self) -> "Services":
@@ -150,10 +191,14 @@ class Conversation(Closing):
                 )
             return self._services
 
-    def submit(self, request: Request) -> Result:
+    def submit(self, request: Request, stop: threading.Event | None = None) -> Result:
         if not _is_limit(request.seconds):
             return _bad_limit().result
-        return self._gate.call(request)
+        if stop is None:
+            return self._gate.call(request)
+        from .interrupts import call_until
+
+        return call_until(self._gate, request, stop.is_set)
 
     def run(
         self, task: str, *, observer: "Observer | None" = None, **options: "Unpack[Options]"

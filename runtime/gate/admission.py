@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fumehood.approvals import Scope, Shape, scope_for_command
-from fumehood.policy import Action, Chain, Decision, Policy, Verdict, commands_of
+from fumehood.policy import Action, Chain, Command, Decision, Policy, Verdict, commands_of
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Denial, Result
 
@@ -36,25 +36,33 @@ def checked(command: str | Sequence[str]) -> str | tuple[str, ...]:
 
 
 def admit(
-    asker: Asker, call: Call, policy: Policy, tool: str | None, command: str | Sequence[str] | None
+    asker: Asker,
+    call: Call,
+    policy: Policy,
+    tool: str | None,
+    command: str | Sequence[str] | None,
+    before: Sequence[Command] = (),
 ) -> Result | None:
-    """None if the call may go on, and otherwise its refusal."""
+    """None if the call may go on, and otherwise its refusal. `before` is its preamble."""
     verdicts: list[tuple[Decision, Scope | None]] = []
     if tool:
         scope = Scope("tool", Shape.EXACT, tool)
         verdicts.append((policy.decide(call.chain, Action.TOOL, tool), scope))
     if command and policy.restricts(call.chain, Action.RUN):
-        for part in commands_of(command):
+        for part in (*before, *commands_of(command)):
             verdicts.append(
                 (policy.decide_command(call.chain, part), scope_for_command(part.words))
             )
     return _enforce(asker, call, policy, verdicts)
 
 
-def asks_another(policy: Policy, chain: Chain, command: str | Sequence[str]) -> bool:
+def asks_another(
+    policy: Policy, chain: Chain, command: str | Sequence[str], before: Sequence[Command]
+) -> bool:
     """Whether a `run` rule wants a second approver for this command."""
     return any(engine.asked_of_another for engine in policy.engines(chain, Action.RUN)) and any(
-        policy.decide_command(chain, part).terms.other_approver for part in commands_of(command)
+        policy.decide_command(chain, part).terms.other_approver
+        for part in (*before, *commands_of(command))
     )
 
 

@@ -11,6 +11,8 @@ from fumehood.policy import Action
 from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import Streams
 
+from .preamble import as_text
+
 Asks = Mapping[Item, Scope | None]
 """What needs a yes, each with what "always" would grant."""
 InProcessTool = Callable[[Callable[[bytes], object]], Result]
@@ -40,10 +42,19 @@ class Request:
     """The ports of a live command that are opened on the host's loopback."""
     on_note: Callable[[str], object] | None = None
     """Takes, from any thread, what cannot wait until the command has ended."""
+    cwd: str | None = None
+    """A folder as the sandbox sees it: absolute, or relative to the workspace."""
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Added to the command's variables. `run` rules judge these two as `cd` and `export`."""
 
     @property
     def text(self) -> str:
-        return self.command if isinstance(self.command, str) else shlex.join(self.command)
+        return self._line
+
+    @property
+    def _line(self) -> str:
+        line = self.command if isinstance(self.command, str) else shlex.join(self.command)
+        return as_text(self.cwd, self.env) + line
 
     @property
     def is_internal(self) -> bool:
@@ -80,8 +91,7 @@ class ServiceRequest(Request):
 
     @property
     def text(self) -> str:
-        command = self.command
-        return self.label or (command if isinstance(command, str) else shlex.join(command))
+        return self.label or self._line
 
     @property
     def is_internal(self) -> bool:

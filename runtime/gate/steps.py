@@ -47,6 +47,7 @@ from .confining.limits import with_default_limits
 from .confining.package_access import hints_for
 from .hooks import CallHooks
 from .judging.approved import unapproved
+from .preamble import Preamble
 from .reporting import notes
 from .reporting.audit_entries import log_intent, log_outcome
 from .reporting.blocked import blocked, git_notes, unreached_ports
@@ -130,9 +131,10 @@ class _Steps:
         return unapproved(self._policy, self._call.chain)
 
     def run_command(self, request: Request) -> Result:
-        if refusal := self._decide(request):  # 1.
+        preamble = Preamble.checked(request.cwd, request.env, self._call.workspace)
+        if refusal := self._decide(request, preamble):  # 1.
             return refusal
-        if isinstance(confined := self._confine(request), Result):  # 2.
+        if isinstance(confined := self._confine(request, preamble), Result):  # 2.
             return confined
         spec, egress, git = confined
         runner = self._context.backends.runner(self._policy, self._call.chain)
@@ -188,17 +190,17 @@ class _Steps:
         self._state.history.recover(call.workspace)
         log_intent(self._state, call, self._policy, request.tool, influences)
 
-    def _decide(self, request: Request) -> Result | None:
+    def _decide(self, request: Request, preamble: Preamble) -> Result | None:
         command = checked(request.command)
         judged = None if request.is_internal else command
         stdin = request.streams.stdin
         if (
             judged
             and isinstance(stdin, int)
-            and asks_another(self._policy, self._call.chain, judged)
+            and asks_another(self._policy, self._call.chain, judged, preamble.commands)
         ):
             self._show_input(None if isinstance(request, ServiceRequest) else stdin)
-        return admit(self._asker, self._call, self._policy, request.tool, judged)
+        return admit(self._asker, self._call, self._policy, request.tool, judged, preamble.commands)
 
     def _show_input(self, fd: int | None) -> None:
         """The command then gets the very bytes that its question shows."""
@@ -215,7 +217,9 @@ class _Steps:
         self._trace.notes += here.notes
         return here.read_access
 
-    def _confine(self, request: Request) -> tuple[Spec, EgressAuthorizer, GitGrant] | Result:
+    def _confine(
+        self, request: Request, preamble: Preamble
+    ) -> tuple[Spec, EgressAuthorizer, GitGrant] | Result:
         """The result is the refusal, if git data outside the workspace got no yes."""
         context = self._context
         call = self._call
@@ -226,7 +230,7 @@ class _Steps:
         command = checked(request.command)
         if request.is_internal:
             principal = principal.bare()
-        elif principal.skill:
+        elif principal.skill and not preamble.cwd:  # As after `cd`, a path is about that folder.
             from fumehood.runtime.skills import resolve_scripts
 
             command = checked(
@@ -257,6 +261,7 @@ class _Steps:
             argv, self._policy, call.chain, access, principal, request, egress, git, packages
         )
         spec = replace(self._tracking(spec, egress), is_current=self._has_current_policy)
+        spec = replace(spec, cwd=preamble.cwd, overrides=preamble.env)
         if request.on_note and not is_service:
             spec = replace(spec, on_signs=partial(hint_at_options, request))
         for hooks in context.hooks:

@@ -24,6 +24,7 @@ from ..spec import RUNTIME
 # kept apart from bubblewrap's; 8 is a file that will hold the command and its variables. It says
 # S when the sandbox is ready, N for no such command, and L if processes are left over. A server
 # `lingers`: after a command that succeeded, it waits for those, and sends them SIGTERM on Ctrl-C.
+# The file says W if the working directory cannot be entered.
 # If supervisor.c was built, that takes over once the command is found.
 _STARTER = """
 printf S >&3; read -r fumehood <&3 || exit 125
@@ -136,6 +137,7 @@ class BubblewrapProcess:
         argv: Sequence[str],
         environment: Mapping[str, str],
         *,
+        cwd: str | None,
         lingers: bool,
         has_input: bool,
         in_foreground: bool | None,
@@ -143,6 +145,8 @@ class BubblewrapProcess:
         """`in_foreground` is None for a command that is no job."""
         variables = shlex.join(f"{name}={value}" for name, value in environment.items())
         with open(self._command, "wb", closefd=False) as file:
+            if cwd:
+                file.write(os.fsencode(f"cd {shlex.quote(cwd)} || {{ printf W >&3; exit 125; }}\n"))
             file.write(os.fsencode(f"command export {variables}\nset -- {shlex.join(argv)}\n"))
             if not has_input:
                 file.write(b"exec </dev/null\n")
@@ -170,7 +174,7 @@ class BubblewrapProcess:
             said = self._control.recv(16)
         except OSError:
             return None
-        self._said = bytes(letter for letter in b"NL" if letter in self._said + said)
+        self._said = bytes(letter for letter in b"NWL" if letter in self._said + said)
         return said or None
 
     def kill(self) -> None:

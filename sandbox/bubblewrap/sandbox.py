@@ -141,7 +141,8 @@ class BubblewrapSandbox:
         self._meter.start()
         self._process.release(
             spec.argv,
-            environment,
+            {**environment, **spec.overrides},
+            cwd=spec.cwd,
             lingers=spec.server is not None,
             has_input=self.pipes.has_input,
             in_foreground=self.job.starts_in_foreground,
@@ -194,11 +195,12 @@ class BubblewrapSandbox:
     def finish(self) -> Termination:
         if self._ending is None:
             status, said = self._process.finish()
+            limit = self._cgroup.passed() or self._meter.passed_disk()
             self._ending = Termination(
                 status,
                 not_found=said == b"N" and status == 127,
                 left_running=b"L" in said,
-                limit=self._cgroup.passed() or self._meter.passed_disk(),
+                limit=Stop.NO_CWD if said == b"W" and status == 125 else limit,
             )
         return self._ending
 

@@ -24,6 +24,7 @@ from fumehood.runtime.state.policies import user_home
 from fumehood.runtime.state.state import StateFolder
 from fumehood.sandbox import Egress, Mount, Spec, within
 
+from ..preamble import LOCALE_AND_TERMINAL
 from ..principal import Principal
 from ..request import Request, ServiceRequest
 from .egress import EgressAuthorizer
@@ -37,9 +38,6 @@ DEFAULT_DISK = 4 << 30
 _SERVICE_SECONDS = 20 * 86400
 _MAX_GRANTED = 1000
 _TRUSTSTORE = ".m2/truststore.jks"
-_PASSED = re.compile(
-    r"LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|COLORTERM|NO_COLOR|FORCE_COLOR|COLUMNS|LINES"
-)
 
 
 class Confinement:
@@ -128,7 +126,7 @@ class Confinement:
         passed = () if self._is_apart else policy.variables(chain)
         environment = dict(packages.variables)
         environment |= {
-            k: v for k, v in self.environ.items() if k in passed or _PASSED.fullmatch(k)
+            k: v for k, v in self.environ.items() if k in passed or LOCALE_AND_TERMINAL.fullmatch(k)
         }
         environment |= {**git.variables, **egress.placeholders.variables}
         environment |= {**self._toolchain.environment, "PAGER": "cat"}

@@ -25,6 +25,11 @@ def stopped(report: Report, spec: Spec, policy: Policy, chain: Chain) -> Result 
         )
         hints = (("fix", "run it again; the file is then hidden from the start"),)
         return Result(outcome=Outcome.REFUSED, message=message, hints=hints)
+    if stop is Stop.NO_CWD:
+        folder = shortened(spec.cwd or spec.workspace.root, 200)
+        message = f"the sandbox has no folder {folder} that the command can start in. Nothing ran."
+        hints = (("fix", "name a folder of the workspace or of /tmp, or make it first"),)
+        return Result(outcome=Outcome.FAILED, message=message, hints=hints)
     if stop is Stop.UNMEASURED:
         message = "stopped, since what it used could not be measured. Nothing was applied."
         return Result(outcome=Outcome.FAILED, message=message)

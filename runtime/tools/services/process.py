@@ -9,7 +9,7 @@ subjects are those that were approved.
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
@@ -79,6 +79,8 @@ class ServiceProcess(BackgroundCall):
         command: str,
         port: int | None,
         is_cancelled: Callable[[], bool],
+        cwd: str | None,
+        env: Mapping[str, str],
     ) -> None:
         self._is_cancelled = is_cancelled
         super().__init__(gate)
@@ -94,6 +96,7 @@ class ServiceProcess(BackgroundCall):
         self._notes, self._must_disconnect = list[str](), False
         streams = Streams(self.log.write, self.log.write, merged=True, signals=self._signals)
         request = ServiceRequest(command, streams, tool=TOOL, live=True, on_note=self._note)
+        request = replace(request, cwd=cwd, env=env)
         self._launch(request, gate.asker.ask and partial(self._ask, gate.asker.ask))
 
     def _note(self, text: str) -> None:

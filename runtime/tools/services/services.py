@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from fumehood.runtime.gate.admission import checked
 from fumehood.runtime.gate.applying.settle import answered
 from fumehood.runtime.gate.reporting.notes import INTERRUPTED
 from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.state.state import PathLike
 from fumehood.sandbox import Streams
 
 from .process import TOOL, ServiceProcess
@@ -80,13 +82,21 @@ class Services:
         self._is_halted, self._is_cancelled = is_halted, is_cancelled
 
     def start(
-        self, name: str, command: str, *, port: int | None = None, wait: float | None = None
+        self,
+        name: str,
+        command: str,
+        *,
+        port: int | None = None,
+        wait: float | None = None,
+        cwd: PathLike | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> Result:
         """Run a shell line, and wait until it listens: on `port`, or else on any.
 
         A service that already has this name is stopped first.
         """
-        return _as_result(partial(self._start, name, command, port, wait))
+        folder = None if cwd is None else os.fspath(cwd)
+        return _as_result(partial(self._start, name, command, port, wait, folder, dict(env or {})))
 
     def output(self, name: str, *, wait: float = 0) -> Result:
         """Its unread output. If there is none, wait up to `wait` seconds for some."""
@@ -165,7 +175,15 @@ class Services:
             self._table.servers = {key: s for key, s in servers.items() if s is not server}
         return ended
 
-    def _start(self, name: str, command: str, port: int | None, wait: float | None) -> Result:
+    def _start(
+        self,
+        name: str,
+        command: str,
+        port: int | None,
+        wait: float | None,
+        cwd: str | None,
+        env: Mapping[str, str],
+    ) -> Result:
         if not _NAME.fullmatch(name):
             raise FumehoodError("a service's name is up to 40 letters, digits, `.`, `_` and `-`")
         if port is not None and not 1024 <= port <= 65535:
@@ -185,7 +203,7 @@ class Services:
             if earlier := table.servers.pop(key, None):
                 _stop_unasked(earlier)
             self._make_room()
-            server = ServiceProcess(self._gate, name, command, port, self._is_cancelled)
+            server = ServiceProcess(self._gate, name, command, port, self._is_cancelled, cwd, env)
             table.servers[key] = server
         try:
             if is_listening := server.await_port(seconds, self._is_halted):
