@@ -43,6 +43,8 @@ def bind(
             or (file.layer is Layer.GIVEN and subject.chosen)
         )
         for rule in file.rules:
+            if subject.is_web and not _is_for([w for w in rule.who if w != "*"], [subject.name]):
+                continue  # A rule for everyone binds the chain through `agent` already.
             matching = [who for who in rule.who if name_matches(who, subject.name)]
             is_own = matching or _is_for(rule.who, [subject.alias, subject.name])
             if (

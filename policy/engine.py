@@ -143,7 +143,8 @@ class RuleEngine:
             if without[2] is Verdict.DENY and not self._trusted_asks.find(query.target):
                 name, basis, verdict = without
         origin, why = facts[name]
-        terms = Terms()
+        # A grant does not know which pages had been read, so it answers no page's ask.
+        terms = Terms(always=0) if self._subject.is_web and verdict is Verdict.ASK else Terms()
         for demanded, patterns in self._terms if verdict is Verdict.ASK else ():
             terms = terms.narrowed(demanded) if patterns.find(query.target) else terms
         second = self._second_person

@@ -32,7 +32,7 @@ def unpinned(chain: Chain, file: PolicyFile, context: Context) -> list[Subject]:
 
     def is_pinned(subject: Subject) -> bool:
         pin = file.pins.get(subject.name)
-        return pin is not None and fits(pin, file, subject, context)
+        return subject.is_web or (pin is not None and fits(pin, file, subject, context))
 
     left = [subject for subject in chain.others if not is_pinned(subject)]
     plugins = {s.source for s in chain.others if s.name.startswith("plugin:") and s not in left}

@@ -264,8 +264,8 @@ class Policy:
 
 
 def _rules_only(subject: Subject, chain: Chain) -> bool:
-    """Where the user chose a skill, `agent` only restricts. All other subjects are deciding."""
-    return subject.is_agent and any(other.chosen for other in chain.others)
+    """A page only restricts, as `agent` does where the user chose a skill. The others decide."""
+    return subject.is_web or (subject.is_agent and any(other.chosen for other in chain.others))
 
 
 def _strictest(decisions: Sequence[Decision]) -> Decision:

@@ -6,15 +6,15 @@ from fumehood.frozen import frozen
 
 from .errors import PolicyError
 
-_SUBJECT = re.compile(r"agent|(skill|plugin|mcp):[^\s*,]+")
+_SUBJECT = re.compile(r"agent|(skill|plugin|mcp|web):[^\s*,]+")
 
 
 @frozen
 class Subject:
-    """The agent, or a skill, plugin or MCP server."""
+    """The agent, or a skill, plugin or MCP server; or a host whose page the model has read."""
 
     name: str
-    """`agent`, `skill:NAME`, `plugin:NAME` or `mcp:NAME`, in lower case."""
+    """`agent`, `skill:NAME`, `plugin:NAME`, `mcp:NAME` or `web:HOST`, in lower case."""
     source: str = ""
     digest: str = ""
     installed: bool = False
@@ -28,12 +28,18 @@ class Subject:
     def __post_init__(self) -> None:
         if not _SUBJECT.fullmatch(self.name):
             raise PolicyError(
-                f"{self.name!r} is not a subject; write agent, skill:NAME, plugin:NAME or mcp:NAME"
+                f"{self.name!r} is not a subject; "
+                "write agent, skill:NAME, plugin:NAME, mcp:NAME or web:HOST"
             )
 
     @property
     def is_agent(self) -> bool:
         return self.name == "agent"
+
+    @property
+    def is_web(self) -> bool:
+        """It never acts and has no rights of its own: only rules that name `web:` restrict it."""
+        return self.name.startswith("web:")
 
 
 AGENT = Subject("agent")
@@ -56,5 +62,5 @@ class Chain:
 
     @property
     def identity(self) -> str:
-        """Changes with any subject's name, source or content."""
-        return "\0".join(f"{s.name}\0{s.source}\0{s.digest}" for s in self.subjects)
+        """Changes with any subject's name, source or content. Reading a page ends no grant."""
+        return "\0".join(f"{s.name}\0{s.source}\0{s.digest}" for s in self.subjects if not s.is_web)

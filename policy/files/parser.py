@@ -29,7 +29,7 @@ from ..verdict import Action, Terms
 from .document import Node, read_yaml
 from .models import EFFECTS, FileModel, RuleModel, unknown, validated
 
-_WHO = re.compile(r"\*|agent|(skill|plugin|mcp|role):[^\s,]+")
+_WHO = re.compile(r"\*|agent|(skill|plugin|mcp|web|role):[^\s,]+")
 _LOCKS = (*Action, ENV, SKILLS)
 _HOST_SET = re.compile(r"(?i)(?P<method>\S+\s+)?set:\s*(?P<name>[^/]*)(?P<path>/.*)?")
 _RESERVED_VARIABLES = re.compile(r"(OPENAI|ANTHROPIC|FUMEHOOD)_.*|HOME|PATH|LD_.*")
@@ -100,7 +100,7 @@ class _Parser:
         for index, written in enumerate(names):
             name = re.sub(r":\s+", ":", written.lower())
             if not _WHO.fullmatch(name):
-                forms = "agent, skill:NAME, plugin:NAME, mcp:NAME, role:NAME or *"
+                forms = "agent, skill:NAME, plugin:NAME, mcp:NAME, web:HOST, role:NAME or *"
                 raise self._error(f"{written!r} is not {forms}", *where, index)
             if not name.startswith("role:"):
                 found.append(name)
