@@ -37,7 +37,7 @@ class CertificateAuthority:
         )
         key = self._leaf_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
+        context.set_alpn_protocols(["h2", "http/1.1"])
         with open(os.memfd_create("leaf"), "wb", buffering=0) as file:  # ssl reads only files.
             file.write(self._sign(leaf) + key)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -9,7 +9,7 @@ import contextlib
 import re
 from collections.abc import Awaitable
 from http import HTTPStatus
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import h11
 
@@ -19,6 +19,9 @@ from .exchange import MAX_HEAD, Peer, both_ways, exchange, header, request_head
 from .naming import TLS_HANDSHAKE, is_loopback, must_agree, normal_target, parse_host, server_name
 from .stream import ByteStream, pump
 
+if TYPE_CHECKING:
+    from .http2.serving import StreamRelay
+
 T = TypeVar("T")
 _ABSOLUTE = re.compile(rb"(?i)(https?)://([^/?#]*)(.*)")
 _HTTP_LINE = re.compile(rb"\s*[A-Z-]+ +\S+ +HTTP/")
@@ -26,6 +29,9 @@ _HTTP_START = re.compile(
     rb"\s{0,8}(?:[A-Z-]{1,20}(?: +(?:[/*h]\S{0,65536}(?: +(?:H(?:TT?P?)?)?)?)?)?)?"
 )
 _FIRST_BYTES_SECONDS = 2
+_HTTP_ALPN = re.compile(rb"\x08http/1\.1|\x02h2")
+_HTTP2_START = b"PRI * HTTP/2.0\r\n\r\n"
+_HTTP2_SETTINGS = re.compile(rb"(?s)\0..\x04\0{5}")
 _OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 
 
@@ -42,19 +48,27 @@ class Route(NamedTuple):
 
 
 class ProxyConnection:
-    """One client's connection: a tunnel, or a series of HTTP requests."""
+    """One client's connection: a tunnel, or a series of HTTP requests. Or one HTTP/2 stream."""
 
-    def __init__(self, stream: ByteStream, dialer: Dialer) -> None:
+    def __init__(
+        self, stream: ByteStream, dialer: Dialer, relay: "StreamRelay | None" = None
+    ) -> None:
+        self._relay, self._is_raw = relay, asyncio.Event()
         self._stream, self._dialer, self._authorizer = stream, dialer, dialer.authorizer
         self._timeout = dialer.egress.timeout
         self._client = Peer(stream, h11.SERVER)
         self._server: tuple[Route, Peer] | None = None
 
-    async def serve(self, port: int | None, host: str | None) -> None:
-        """`port` is None on the proxy's own port. `host` is given only for a host port."""
+    async def serve(self, port: int | None, host: str | None, fixed: Route | None = None) -> None:
+        """`port` is None on the proxy's own port. `host` is given only for a host port.
+
+        `fixed` is for an HTTP/2 stream: the route of its connection, if that has one.
+        """
         try:
             if port is None:
                 await self._requests(None, 80, may_tunnel=True)
+            elif self._relay:
+                await self._requests(fixed, port)
             elif host is not None:
                 await self._tunnel_to(host, port)
             elif not await self._is_tls():
@@ -71,6 +85,8 @@ class ProxyConnection:
             self._drop_server()
 
     async def refuse(self, error: Exception) -> None:
+        if self._relay and self._relay.pass_on_reset():
+            return
         if isinstance(error, RefusedError):
             status, why = error.status, str(error)
         elif isinstance(error, TimeoutError):
@@ -82,6 +98,9 @@ class ProxyConnection:
         if status != 403:  # The authorizer knows of its own refusals.
             self._authorizer.failed(why)
         body = f"fumehood: {why}\n".encode(errors="replace")
+        if self._relay:
+            await self._relay.stream.refuse(status, body)
+            return
         headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(body)))]
         headers.append(("Connection", "close"))
         head = h11.Response(status_code=status, reason=HTTPStatus(status).phrase, headers=headers)
@@ -114,7 +133,9 @@ class ProxyConnection:
         if is_tls:
             await self._with_timeout(server_name(self._stream))  # It reads the whole hello.
         self._stream.unread(first := await self._stream.receive())
-        return (port == 443 or b"http/1.1" in first) if is_tls else bool(_HTTP_LINE.match(first))
+        return bool(
+            (port == 443 or _HTTP_ALPN.search(first)) if is_tls else _HTTP_LINE.match(first)
+        )
 
     async def _whole(self, host: str, port: int) -> tuple[AllowedRequest, ByteStream]:
         allowed = await self._dialer.admit(Outbound(host, port))
@@ -135,7 +156,7 @@ class ProxyConnection:
             ):
                 allowed, far = await self._whole(host, port)
             if far:
-                await both_ways(self._checked_pump(host, far, allowed), pump(far, self._stream))
+                await both_ways(self._checked_pump(host, far, allowed), self._pump_back(far))
                 return
         except _PlainHttpError:
             if far and not self._dialer.upstream(host, port, "http"):
@@ -157,6 +178,7 @@ class ProxyConnection:
         if await self._is_tls(no_timeout=True):
             name = await self._with_timeout(server_name(self._stream))
             must_agree(name or host, host, "SNI")
+            self._is_raw.set()
             await pump(self._stream, far)
         else:
             first = await self._stream.receive()
@@ -166,17 +188,28 @@ class ProxyConnection:
             # Each request on it names a host, so each is seen. The host's own ports stay raw.
             if _HTTP_LINE.match(first) and not is_loopback(host):
                 raise _PlainHttpError
+            self._is_raw.set()
             await pump(self._stream, far, allowed.checked)
+
+    async def _pump_back(self, far: ByteStream) -> None:
+        """An HTTP/2 server speaks at once, but its settings are not for a client that we serve."""
+        far.unread(first := await far.receive())
+        if _HTTP2_SETTINGS.match(first):
+            await self._is_raw.wait()
+        await pump(far, self._stream)
 
     async def _requests(self, fixed: Route | None, port: int, *, may_tunnel: bool = False) -> None:
         client, first = self._client, True
         while True:
             if not first and not client.http.trailing_data[0]:  # An idle connection is no stall.
                 client.http.receive_data(await self._stream.receive())
-            request, first = client.http.next_event(), False
+            request, is_first, first = client.http.next_event(), first, False
             if request is h11.NEED_DATA:
                 request = await self._with_timeout(client.next())
             if not isinstance(request, h11.Request):
+                return
+            if is_first and (request.method, request.http_version) == (b"PRI", b"2.0"):
+                await self._streams(fixed, port)
                 return
             if request.method == b"CONNECT":
                 if not may_tunnel:
@@ -188,6 +221,17 @@ class ProxyConnection:
             if not client.next_cycle():
                 await self._stream.finish()
                 return
+
+    async def _streams(self, fixed: Route | None, port: int) -> None:
+        """The client speaks HTTP/2. Each stream comes back to `_requests` as a request."""
+        from .http2.serving import Http2Client
+
+        def serve(relay: "StreamRelay") -> Awaitable[None]:
+            return ProxyConnection(relay.stream, self._dialer, relay).serve(port, None, fixed)
+
+        self._drop_server()
+        self._client.leave_http().unread(_HTTP2_START)
+        await Http2Client(self._stream, self._dialer, serve).run()
 
     async def _forward(self, request: h11.Request, route: Route, target: bytes) -> None:
         host, port, tls_name = route
@@ -205,16 +249,20 @@ class ProxyConnection:
         scheme = "https" if tls_name else "http"
         if self._server is None or self._server[0] != route or not self._server[1].stream.is_idle():
             self._drop_server()
-            far = await self._dialer.dial(host, port, scheme, tls_name)
+            relay, dial = self._relay, self._dialer.dial
+            far = await (relay.dial(route) if relay else dial(host, port, scheme, tls_name))
             self._server = route, Peer(far, h11.CLIENT)
         server = self._server[1]
-        via = None if tls_name else self._dialer.upstream(host, port, scheme)
+        via = None if tls_name or self._relay else self._dialer.upstream(host, port, scheme)
         target = b"http://" + place + allowed.target if via else allowed.target
         head = request_head(request.method, target, allowed, credentials_for(via) if via else ())
         self._authorizer.sending(outbound, allowed)
         await exchange(self._client, server, head, allowed, self._timeout)
         if not server.next_cycle():
             self._drop_server()
+        elif self._relay:
+            self._server = None
+            self._relay.release(reusable=True)
 
     async def _peek_body(self, request: h11.Request) -> bytes | None:
         """It stays in h11's buffer, so these very bytes are sent later."""

@@ -6,6 +6,7 @@ and the connection goes to one of those very addresses.
 
 import asyncio
 import base64
+import contextlib
 import socket
 import ssl
 from collections.abc import Callable
@@ -36,20 +37,28 @@ class Dialer:
     def __init__(self, egress: Egress, foreground: Foreground) -> None:
         self.egress, self.authorizer, self._foreground = egress, egress.authorizer, foreground
         self._one_at_a_time = asyncio.Lock()
+        self.open_streams = self.extra_connections = 0
+        """What the call's HTTP/2 clients hold together."""
 
     async def admit(self, outbound: Outbound) -> AllowedRequest:
         while (allowed := self.authorizer.admit(outbound, None)) is None:
-            async with self._one_at_a_time:
-                if allowed := await in_thread(
-                    partial(self.authorizer.admit, outbound, self._foreground)
-                ):
-                    break
+            if allowed := await self.asking(partial(self.authorizer.admit, outbound)):
+                break
         return allowed
 
     async def asking(self, work: Callable[[Foreground], T]) -> T:
         """Run what may block or ask a person on a thread, in turn with other questions."""
-        async with self._one_at_a_time:
-            return await in_thread(partial(work, self._foreground))
+        loop = asyncio.get_running_loop()
+
+        def in_turn() -> T:
+            try:
+                return work(self._foreground)
+            finally:  # A question stays open even if its stream is reset.
+                with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                    loop.call_soon_threadsafe(self._one_at_a_time.release)
+
+        await self._one_at_a_time.acquire()
+        return await in_thread(in_turn)
 
     def upstream(self, host: str, port: int, scheme: str) -> SplitResult | None:
         """The host's own proxy, if this connection goes through it."""
@@ -64,7 +73,13 @@ class Dialer:
         return urlsplit(url if "://" in url else f"http://{url}")
 
     async def dial(
-        self, host: str, port: int, scheme: str, tls_name: str | None = None
+        self,
+        host: str,
+        port: int,
+        scheme: str,
+        tls_name: str | None = None,
+        *,
+        offers_h2: bool = False,
     ) -> ByteStream:
         """With the scheme `http` and an upstream proxy, the stream leads to that proxy."""
         place, stream = host_and_port(host, port), None
@@ -80,7 +95,8 @@ class Dialer:
                 if via and scheme != "http":
                     await _tunnel(stream, place, via)
                 if tls_name:
-                    await stream.start_tls(self.egress.trust.client_context, tls_name)
+                    context = self.egress.trust.client_context
+                    await stream.start_tls(context, tls_name, offers_h2=offers_h2)
                 return stream
         except BaseException as error:
             if stream:

@@ -1,28 +1,31 @@
-"""One request and its response, between a client and a server that both speak HTTP/1.1.
+"""One request and its response, as HTTP/1.1. `http2/` translates for peers that speak HTTP/2.
 
 Guarantees: the server gets a request that h11 wrote, framed one way only; and where a secret is
 in play, the client gets no byte that has not been searched for it, compressed or not.
 """
 
 import asyncio
-import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import h11
 
+from .compression import Inflater, MessageInflater, is_message_stream
 from .contract import AllowedRequest, Headers, RefusedError
 from .stream import ByteStream, pump
 
 MAX_HEAD = 1 << 16
 _LONG_BODY = 8 << 20
-_PIECE = 1 << 18
 _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"proxy-connection"}
 )
 _FOR_PROXIES = frozenset({b"proxy-authorization", b"proxy-authenticate"})
 # With these, an echo could be had in a form, or in pieces, that no search would find.
-_HIDES_ECHO = frozenset({b"accept-encoding", b"sec-websocket-extensions", b"range", b"if-range"})
+_HIDES_ECHO = frozenset(
+    {b"accept-encoding", b"sec-websocket-extensions", b"range", b"if-range"}
+    | {b"grpc-accept-encoding", b"connect-accept-encoding"}
+)
+_MESSAGE_ENCODINGS = (b"grpc-encoding", b"connect-content-encoding")
 
 
 class Peer:
@@ -91,7 +94,8 @@ async def exchange(
         return
     # A server may answer before the body is there: with 100 Continue, or with a no.
     await server.send(head)
-    upload = asyncio.create_task(_upload(client, server, allowed, timeout))
+    may_idle = is_message_stream(header(head.headers, b"content-type"))
+    upload = asyncio.create_task(_upload(client, server, allowed, None if may_idle else timeout))
     response = asyncio.create_task(_respond(client, server, allowed))
     try:
         await asyncio.wait((upload, response), return_when=asyncio.FIRST_COMPLETED)
@@ -104,7 +108,9 @@ async def exchange(
         await asyncio.gather(upload, response, return_exceptions=True)
 
 
-async def _upload(client: Peer, server: Peer, allowed: AllowedRequest, timeout: float) -> None:
+async def _upload(
+    client: Peer, server: Peer, allowed: AllowedRequest, timeout: float | None
+) -> None:
     while True:
         event = await client.next(timeout)
         if isinstance(event, h11.Data):
@@ -151,32 +157,60 @@ async def _respond(client: Peer, server: Peer, allowed: AllowedRequest) -> None:
             await both_ways(pump(near, far), pump(far, near, frames))
             return
 
-    encoding = (header(headers, b"content-encoding") or b"identity").lower()
-    inflater = None
-    if allowed.scrubber and encoding != b"identity":
-        if encoding not in (b"gzip", b"x-gzip", b"deflate"):
-            why = "the response is compressed in a way that cannot be searched for secrets"
-            raise RefusedError(502, why)
-        stale = (b"content-encoding", b"content-length")
-        headers = [(n, v) for n, v in headers if n.lower() not in stale]
-        inflater = _Inflater()
-    scrubber = allowed.scrubber(False) if allowed.scrubber else None
-    ready: list[h11.Event] = [h11.Response(headers=headers, **status)]
-    async for received in _body(server, head):
-        for piece in inflater.pieces(received) if inflater and received else [received]:
+    inflaters, scrubber = list[Inflater | MessageInflater](), None
+    if allowed.scrubber:
+        inflaters, headers = _inflaters(headers)
+        # A client may wait for one message before it sends the next.
+        scrubber = allowed.scrubber(is_message_stream(header(headers, b"content-type")))
+    response, trailers = h11.Response(headers=headers, **status), list[tuple[bytes, bytes]]()
+    ready: list[h11.Event] = [response]
+    async for received in _body(server, head, trailers):
+        for piece in _inflated(received, inflaters) if inflaters and received else [received]:
             if data := scrubber.feed(piece) if scrubber and piece else piece:
                 ready.append(h11.Data(data))
             # What has come together goes on together; and nothing waits for what has yet to come.
-            if ready and (inflater or not received):
+            if ready and (inflaters or not received):
                 await client.send(*ready)
                 ready = []
     if scrubber and (rest := scrubber.flush()):
         ready.append(h11.Data(rest))
-    await client.send(*ready, h11.EndOfMessage())
+    if trailers:
+        has_chunks = client.http.their_http_version == b"1.1"
+        trailers = _scrubbed(b"", _passed_on(trailers), allowed)[1] if has_chunks else []
+    await client.send(*ready, h11.EndOfMessage(headers=trailers))
 
 
-async def _body(server: Peer, head: h11.Response) -> AsyncIterator[bytes]:
-    """The body's chunks, with an empty one before each wait for the server."""
+def _inflaters(
+    headers: list[tuple[bytes, bytes]],
+) -> tuple[list[Inflater | MessageInflater], list[tuple[bytes, bytes]]]:
+    """What undoes a body's compression, outermost first; and the headers that then fit it."""
+    found: list[Inflater | MessageInflater] = []
+    kind = (header(headers, b"content-type") or b"").lower()
+    whole, *each = (
+        (header(headers, name) or b"identity").lower()
+        for name in (b"content-encoding", *_MESSAGE_ENCODINGS)
+    )
+    if whole != b"identity":
+        found.append(Inflater())
+    if is_framed := is_message_stream(kind) and b"-text" not in kind:  # That one is base64.
+        found.append(MessageInflater())
+    known = {b"identity", b"gzip", b"x-gzip", b"deflate"}
+    if whole not in known or not (known if is_framed else {b"identity"}).issuperset(each):
+        why = "the response is compressed in a way that cannot be searched for secrets"
+        raise RefusedError(502, why)
+    stale = (b"content-encoding", b"content-length", *_MESSAGE_ENCODINGS) if found else ()
+    return found, [(name, value) for name, value in headers if name.lower() not in stale]
+
+
+def _inflated(data: bytes, inflaters: Sequence[Inflater | MessageInflater]) -> Iterator[bytes]:
+    for piece in inflaters[0].pieces(data):
+        yield from _inflated(piece, inflaters[1:]) if inflaters[1:] else [piece]
+
+
+async def _body(
+    server: Peer, head: h11.Response, trailers: list[tuple[bytes, bytes]]
+) -> AsyncIterator[bytes]:
+    """The body's chunks, with an empty one before each wait for the server. It fills `trailers`."""
     chunked = header(head.headers, b"transfer-encoding")
     left = 0 if chunked else int(header(head.headers, b"content-length") or 0)
     while True:
@@ -190,6 +224,7 @@ async def _body(server: Peer, head: h11.Response) -> AsyncIterator[bytes]:
                 break
             event = await _from_server(server)
         if not isinstance(event, h11.Data):
+            trailers += event.headers.raw_items() if isinstance(event, h11.EndOfMessage) else ()
             return
         left -= len(event.data)
         yield event.data
@@ -200,24 +235,6 @@ async def _body(server: Peer, head: h11.Response) -> AsyncIterator[bytes]:
         left -= len(data)
         yield data
         yield b""
-
-
-class _Inflater:
-    def __init__(self) -> None:
-        self._state = zlib.decompressobj(32 + zlib.MAX_WBITS)
-
-    def pieces(self, data: bytes) -> Iterator[bytes]:
-        try:
-            while True:
-                yield (piece := self._state.decompress(data, _PIECE))
-                data = self._state.unconsumed_tail
-                if self._state.eof:  # gzip may go on with another member.
-                    data = self._state.unused_data
-                    self._state = zlib.decompressobj(32 + zlib.MAX_WBITS)
-                if not data and len(piece) < _PIECE:
-                    return
-        except zlib.error:
-            raise RefusedError(502, "the response's compression is damaged") from None
 
 
 async def both_ways(*directions: Any) -> None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 T = TypeVar("T")
 _BLOCK = 1 << 19
 _RECORD = 1 << 14  # The most that one read of TLS gives.
+_SETTING_ALPN = threading.Lock()  # Calls share a context, which a new connection copies from.
 
 
 class ByteStream:
@@ -32,11 +33,16 @@ class ByteStream:
     def unread(self, data: bytes) -> None:
         self._unread = data + self._unread
 
-    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+    async def start_tls(
+        self, context: ssl.SSLContext, server_name: str | None = None, *, offers_h2: bool = False
+    ) -> None:
         """As a client if a name is given, and as a server if not."""
         self._incoming.write(self._unread)
         self._unread = b""
-        tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+        with _SETTING_ALPN:
+            if server_name:
+                context.set_alpn_protocols(["h2", "http/1.1"] if offers_h2 else ["http/1.1"])
+            tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
         while True:
             try:
                 tls.do_handshake()
@@ -47,6 +53,11 @@ class ByteStream:
                     raise ConnectionResetError("it hung up during the TLS handshake") from None
         self._tls = tls
         await self._flush()
+
+    @property
+    def protocol(self) -> str | None:
+        """The one that was agreed on in the TLS handshake."""
+        return self._tls.selected_alpn_protocol() if self._tls else None
 
     async def receive(self) -> bytes:
         """Empty at the end."""

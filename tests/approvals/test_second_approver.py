@@ -60,7 +60,7 @@ def test_a_yes_is_for_one_host_method_path_and_query(hood, net, as_bob, backend,
     targets, shown = as_bob()
     request = f"POST {net.tls.place}/pay?n=1&key="
     assert targets == [f"TOKEN in {request}${{TOKEN}}" if action == "secret" else request]
-    assert (request in shown, "User-Agent: curl" in shown) == (True, True)
+    assert (request in shown, "user-agent: curl" in shown) == (True, True)
     assert ("COOKIE" in shown, CANARY in shown) == (False, False)
     script(*others, wanted, others[0])
     assert [(r["method"], r["path"].partition("&")[0]) for r in net.tls.requests] == [

@@ -99,7 +99,7 @@ def test_the_canary_is_nowhere_that_a_skill_can_look(net, hood):
     # Into a file, where no redaction of output could cover for the proxy.
     result = net.call(f"({'; '.join(echoes)}; {looks}) > seen 2>&1; true")
     seen = (hood.ws / "seen").read_bytes()
-    assert (leaks(seen), seen.count(b"echo ****"), seen.count(b"502 Bad Gateway")) == ([], 5, 2)
+    assert (leaks(seen), seen.count(b"echo ****"), seen.count(b"HTTP/2 502")) == ([], 5, 2)
     assert not any("range" in request for request in net.tls.requests)
     assert leaks([result, snapshot(hood.state)]) == []
     control = hood.cli(
