@@ -1,0 +1,1 @@
+"""The `fetch` tool: a web page as text."""
