@@ -7,7 +7,7 @@ import stat
 from functools import cache
 from pathlib import Path
 
-from .egress.addresses import PROXY_HOST
+from .egress.dns import PROXY_HOST
 from .spec import HOME, RUNTIME, within
 
 SHIM = f"{RUNTIME}/rename.so"

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from fumehood.sandbox import remove
 from fumehood.sandbox.docker.backend import refuse_links
-from fumehood.sandbox.egress.trust import CA_VARIABLES
+from fumehood.sandbox.egress.trust import READ_VARIABLES
 from fumehood.sandbox.seccomp import compiled_filter
 from fumehood.sandbox.system.copies import SystemCopies
 from support import PROJECT, Hood
@@ -101,7 +101,7 @@ def hood(tmp_path, monkeypatch, warm, machine_cache, lone_authority):
             ("FUMEHOOD_", "OPENAI_", "ANTHROPIC_", "GIT_", "XDG_", "VIRTUAL_ENV", "DBUS_")
         ) or re.match(r"(?i).*_proxy$|PIP_|UV_|npm_config_|CARGO_|GO[A-Z]+$|MAVEN_|NETRC", name):
             monkeypatch.delenv(name)
-    for name in CA_VARIABLES:
+    for name in READ_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SSL_CERT_FILE", str(lone_authority))
     # No test may have the default image pulled. `docker` gives a daemon to those that need one.

@@ -45,7 +45,7 @@ class _Hosts:
         allowing = [p for e in engines for s in (*e.allowed, e.asked) for p, _ in s.hosts]
         named = {(p.host, int(p.port)) for p in allowing if p.port and p.port != "*"}
         named |= {(p.host, n) for p in allowing if not p.port for n in (80, 443)}
-        self.ports = frozenset(port for host, port in named if host not in LOCAL)
+        self.endpoints = frozenset((host, port) for host, port in named if host not in LOCAL)
         self.host_ports = {port: h for h, port in sorted(named, reverse=True) if h in LOCAL}
 
 
@@ -55,9 +55,9 @@ class NetAccess:
     def __init__(self, policy: Policy, chain: Chain) -> None:
         self._policy, self._chain = policy, chain
         self._hosts = hosts = policy.cache(("net", chain), lambda: _Hosts(policy, chain))
-        self.ports, self.host_ports = hosts.ports, hosts.host_ports
+        self.endpoints, self.host_ports = hosts.endpoints, hosts.host_ports
         """The ports that a rule names literally and might let through: those of other machines,
-        and this machine's, each with its name."""
+        and this machine's, each with its name or pattern."""
         self.has_detail = bool(hosts.detailed.rows)
         self.has_other_approver = bool(hosts.asked_of_another.rows)
         self.decide = lru_cache(maxsize=256)(self._decide)

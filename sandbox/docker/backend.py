@@ -91,7 +91,7 @@ class Docker:
 
     def _make(self, area: StagingArea, image: Image) -> Sandbox:
         plan, labels = area.plan, {CLAIM: self._claim.name}
-        etc = etc_files(preload=plan.strategy.stage == "overlay" and bool(shim_file()))
+        etc = etc_files(preload=bool(shim_file()))
         files = {f"/etc/{name}": area.file(name, text.encode()) for name, text in etc.items()}
         files[INIT] = self._init_program
         copy_stage = None

@@ -16,7 +16,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..egress.addresses import CONNECT_SECONDS, dns_answer
+from ..egress.addresses import CONNECT_SECONDS
+from ..egress.dns import NameTable
 from ..spec import Stop
 from ..view.opens import Opens
 from .frames import (
@@ -116,9 +117,11 @@ class Bridge:
         reader: FrameReader,
         stdio: Mapping[int, int],
         listeners: Mapping[int, socket.socket],
+        names: NameTable,
     ) -> None:
         """It owns `stdio`, by channel. Connections are passed to `listeners`, by number."""
         self._control, self._listeners, self._reader = control, listeners, reader
+        self._names = names
         self._channels = {n: _Channel(fd, n == INPUT, n != INPUT) for n, fd in stdio.items()}
         for fd in stdio.values():
             os.set_blocking(fd, False)
@@ -252,10 +255,11 @@ class Bridge:
             case Frame.DROP if channel:
                 channel.reads = False
             case Frame.ACCEPTED:
-                listener = self._listeners[COUNT.unpack(data)[0]]
-                self._admit(number, lambda end: socket.send_fds(listener, [b"k"], [end.fileno()]))
+                listener = self._listeners[COUNT.unpack_from(data)[0]]
+                to = [data[COUNT.size :]]
+                self._admit(number, lambda end: socket.send_fds(listener, to, [end.fileno()]))
             case Frame.DATAGRAM if len(self._outgoing) < _MAX_BACKLOG:
-                if answer := dns_answer(data[SENDER_BYTES:]):
+                if answer := self._names.answer(data[SENDER_BYTES:]):
                     self._queue(frame(Frame.DATAGRAM, 0, data[:SENDER_BYTES] + answer))
             case Frame.READY:
                 self._is_ready = True

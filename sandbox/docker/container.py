@@ -90,7 +90,8 @@ class Container:
             if plan.merged:
                 os.close(stdio.pop(ERRORS))
             near_ends = {n: pair[0] for n, pair in pairs.items()}
-            self._bridge = bridge = Bridge(control, self._reader, stdio, near_ends)
+            names = self.listeners.names
+            self._bridge = bridge = Bridge(control, self._reader, stdio, near_ends, names)
             stack.callback(bridge.close)
             self.fd = bridge.fd
             self.job: Job = ContainerJob(daemon, self._id, bridge)
@@ -131,7 +132,7 @@ class Container:
         flags = sum(flag for flag, is_set in wanted.items() if is_set)
         variables = {**self._image.environment, **environment, "PWD": plan.root}
         variables["PATH"] = self._search_path(spec, environment["PATH"])
-        if plan.strategy.stage == "overlay":
+        if shim_file():
             variables["LD_PRELOAD"] = SHIM  # musl does not read /etc/ld.so.preload.
         links = {f"{HOME}/{name}": os.fsencode(to) for name, to in spec.home_links.items()}
         limits = PAIR.pack(plan.limits.disk, plan.limits.processes or 0)

@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 
 from ..spec import Stop
 
-VERSION = 5
+VERSION = 6
 WINDOW = 1 << 18
 """What may be sent on a channel before it has been TAKEN."""
 INPUT, OUTPUT, ERRORS = range(3)
@@ -48,7 +48,7 @@ class Frame(IntEnum):
     KILL = auto()
     # From the init process.
     READY = auto()  # In reply to the same. The number is the init process's VERSION.
-    ACCEPTED = auto()  # A new channel; the COUNT is its listener's.
+    ACCEPTED = auto()  # A new channel; the COUNT is its listener's, and its local address follows.
     OPENED = auto()  # The number is the WATCH's; for a folder, a name follows. It precedes DATA.
     UNTRACKED = auto()  # The number is that of a WATCH whose events may have been lost.
     LIMIT = auto()  # The number is one of LIMITS.

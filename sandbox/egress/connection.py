@@ -16,8 +16,9 @@ import h11
 from .contract import MAX_BODY, AllowedRequest, Outbound, RefusedError, host_and_port
 from .dial import Dialer, credentials_for
 from .exchange import MAX_HEAD, Peer, both_ways, exchange, header, request_head
+from .interception import expect_http, not_accepted
 from .naming import TLS_HANDSHAKE, is_loopback, must_agree, normal_target, parse_host, server_name
-from .stream import ByteStream, pump
+from .stream import ByteStream
 
 if TYPE_CHECKING:
     from .http2.serving import StreamRelay
@@ -60,7 +61,7 @@ class ProxyConnection:
         self._server: tuple[Route, Peer] | None = None
 
     async def serve(self, port: int | None, host: str | None, fixed: Route | None = None) -> None:
-        """`port` is None on the proxy's own port. `host` is given only for a host port.
+        """`port` is None on the proxy's own port. `host` is given if the address tells it.
 
         `fixed` is for an HTTP/2 stream: the route of its connection, if that has one.
         """
@@ -69,6 +70,8 @@ class ProxyConnection:
                 await self._requests(None, 80, may_tunnel=True)
             elif self._relay:
                 await self._requests(fixed, port)
+            elif host is not None and await self._is_for_upstream(host, port):
+                await self._requests(Route(host, port), port)
             elif host is not None:
                 await self._tunnel_to(host, port)
             elif not await self._is_tls():
@@ -122,7 +125,7 @@ class ProxyConnection:
         receiving = self._stream.receive()
         first = await (receiving if no_timeout else self._with_timeout(receiving))
         self._stream.unread(first)
-        return first.startswith(TLS_HANDSHAKE)
+        return first[:2] in (TLS_HANDSHAKE, TLS_HANDSHAKE + b"\3")
 
     async def _is_http(self, port: int) -> bool:
         """Going by the client's first bytes. In some protocols it waits for the server's."""
@@ -136,6 +139,11 @@ class ProxyConnection:
         return bool(
             (port == 443 or _HTTP_ALPN.search(first)) if is_tls else _HTTP_LINE.match(first)
         )
+
+    async def _is_for_upstream(self, host: str, port: int) -> bool:
+        """Plain HTTP goes to the host's own proxy as requests: it may allow no CONNECT there."""
+        has_proxy = self._dialer.upstream(host, port, "http") is not None
+        return has_proxy and await self._is_http(port) and not await self._is_tls()
 
     async def _whole(self, host: str, port: int) -> tuple[AllowedRequest, ByteStream]:
         allowed = await self._dialer.admit(Outbound(host, port))
@@ -165,11 +173,16 @@ class ProxyConnection:
             if far:
                 far.close()
         name = None
+        await expect_http(self._stream, host, port, self._timeout)
         if await self._is_tls():
             name = await self._with_timeout(server_name(self._stream)) or host
             must_agree(name, host, "SNI")
             context = self._dialer.egress.trust.authority.context_for(name)
-            await self._with_timeout(self._stream.start_tls(context))
+            try:
+                await self._with_timeout(self._stream.start_tls(context))
+            except OSError:
+                self._authorizer.failed(not_accepted(host, port))
+                raise
         self._client = Peer(self._stream, h11.SERVER)
         await self._requests(Route(host, port, name), port)
 
@@ -179,7 +192,7 @@ class ProxyConnection:
             name = await self._with_timeout(server_name(self._stream))
             must_agree(name or host, host, "SNI")
             self._is_raw.set()
-            await pump(self._stream, far)
+            await self._stream.copy_to(far)
         else:
             first = await self._stream.receive()
             while _HTTP_START.fullmatch(first) and (more := await self._stream.receive()):
@@ -189,14 +202,14 @@ class ProxyConnection:
             if _HTTP_LINE.match(first) and not is_loopback(host):
                 raise _PlainHttpError
             self._is_raw.set()
-            await pump(self._stream, far, allowed.checked)
+            await self._stream.copy_to(far, allowed.checked)
 
     async def _pump_back(self, far: ByteStream) -> None:
         """An HTTP/2 server speaks at once, but its settings are not for a client that we serve."""
         far.unread(first := await far.receive())
         if _HTTP2_SETTINGS.match(first):
             await self._is_raw.wait()
-        await pump(far, self._stream)
+        await far.splice_to(self._stream)
 
     async def _requests(self, fixed: Route | None, port: int, *, may_tunnel: bool = False) -> None:
         client, first = self._client, True
@@ -215,7 +228,10 @@ class ProxyConnection:
                 if not may_tunnel:
                     raise RefusedError(400, "CONNECT is for the proxy, and not for a server")
                 await client.next(self._timeout)
-                await self._tunnel_to(*parse_host(request.target, 443), by_connect=True)
+                host, port = parse_host(request.target, 443)
+                await self._tunnel_to(
+                    self._dialer.names.name_at(host) or host, port, by_connect=True
+                )
                 return
             await self._forward(request, *_route(request, fixed, port))
             if not client.next_cycle():

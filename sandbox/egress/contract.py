@@ -108,8 +108,8 @@ class Egress:
     trust: TrustStore
     opens_tls: bool
     """Whether any host may be inspected, so that the sandbox must trust our authority."""
-    ports: frozenset[int] = frozenset()
-    """Besides 80 and 443, those on which a client that ignores the proxy variables is served."""
+    endpoints: frozenset[tuple[str, int]] = frozenset()
+    """The hosts, or their patterns, and ports that rules and secrets name. Each gets a listener."""
     host_ports: Mapping[int, str] = field(default_factory=dict)
     """The host's own ports that are reachable inside, with the name that each is judged by."""
     servers: Mapping[int, Callable[[int], socket.socket]] = field(default_factory=dict)

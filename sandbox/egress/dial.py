@@ -24,6 +24,7 @@ from .contract import (
     host_and_port,
     system_resolver,
 )
+from .dns import NameTable
 from .naming import is_address, is_loopback
 from .stream import ByteStream, in_thread
 
@@ -34,9 +35,11 @@ _MAX_HEAD = 1 << 16
 class Dialer:
     """Asks the authorizer, and opens the outgoing connections of one call."""
 
-    def __init__(self, egress: Egress, foreground: Foreground) -> None:
+    def __init__(
+        self, egress: Egress, foreground: Foreground, names: NameTable | None = None
+    ) -> None:
         self.egress, self.authorizer, self._foreground = egress, egress.authorizer, foreground
-        self._one_at_a_time = asyncio.Lock()
+        self.names, self._one_at_a_time = names or NameTable(), asyncio.Lock()
         self.open_streams = self.extra_connections = 0
         """What the call's HTTP/2 clients hold together."""
 

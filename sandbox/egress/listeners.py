@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from .contract import Egress, Foreground
+from .dns import NameTable
 
 if TYPE_CHECKING:
     from .proxy import Proxy
@@ -17,7 +18,7 @@ class Listeners:
 
     def __init__(self, sockets: Mapping[socket.socket, tuple[str, int]]) -> None:
         """Each listens at its address, or is a Unix socket that is handed its connections."""
-        self._sockets = sockets
+        self._sockets, self.names = sockets, NameTable()
         self._proxy: Proxy | None = None
         self._starting = threading.Lock()
 
@@ -32,7 +33,7 @@ class Listeners:
             for listener in self._sockets:
                 del watched[listener.fileno()]
             with self._starting:
-                self._proxy = Proxy(self._sockets, egress, foreground)
+                self._proxy = Proxy(self._sockets, egress, foreground, self.names)
 
         watched |= {listener.fileno(): start for listener in self._sockets}
 

@@ -10,11 +10,12 @@ from functools import partial
 
 from ..errors import SandboxError
 from ..process.pipes import receive_sockets
-from .addresses import CHANNEL_PORT, PROXY_HOST, PROXY_PORT, dns_answer
+from .addresses import ANY, CHANNEL_PORT, LOCAL, PROXY_PORT
 from .channel import Channel
 from .connection import ProxyConnection
 from .contract import Egress, Foreground, RefusedError
 from .dial import Dialer
+from .dns import NameTable
 from .exchange import both_ways
 from .stream import ByteStream, in_thread, pump
 
@@ -28,8 +29,18 @@ _Listeners = Mapping[socket.socket, tuple[str, int]]
 class Proxy:
     """Accepts a sandbox's connections, and answers its DNS queries."""
 
-    def __init__(self, listeners: _Listeners, egress: Egress, foreground: Foreground) -> None:
-        self._egress, self._dialer = egress, Dialer(egress, foreground)
+    def __init__(
+        self,
+        listeners: _Listeners,
+        egress: Egress,
+        foreground: Foreground,
+        names: NameTable | None = None,
+    ) -> None:
+        self._egress, self._dialer = egress, Dialer(egress, foreground, names)
+        self._names = self._dialer.names
+        for host, port in egress.endpoints:  # An earlier call may have looked these up.
+            if "*" not in host and port not in (80, 443):
+                self._names.address_of(host)
         self._loop, self._ended = asyncio.new_event_loop(), asyncio.Event()
         is_handed = any(
             listener.family == socket.AF_UNIX for listener in listeners
@@ -82,46 +93,53 @@ class Proxy:
             for _ in range(_BURST):
                 with contextlib.suppress(OSError):
                     query, sender = await self._loop.sock_recvfrom(listener, 4096)
-                    if answer := dns_answer(query):
+                    if answer := self._names.answer(query):
                         listener.sendto(answer, sender)
             await asyncio.sleep(0)
 
-    async def _next(self, listener: socket.socket) -> socket.socket:
+    async def _next(self, listener: socket.socket) -> tuple[socket.socket, str]:
+        """A connection, and the address that it was made to."""
         if listener.family != socket.AF_UNIX:
-            return (await self._loop.sock_accept(listener))[0]
+            connection = (await self._loop.sock_accept(listener))[0]
+            return connection, connection.getsockname()[0]
         readable = asyncio.Event()
         self._loop.add_reader(listener, readable.set)
         try:
             await readable.wait()
         finally:
             self._loop.remove_reader(listener)
-        if not (handed := receive_sockets(listener, 1)[1]):
+        address, handed = receive_sockets(listener, 1)
+        if not handed:
             raise ConnectionAbortedError
-        return handed[0]
+        return handed[0], socket.inet_ntoa(address)
 
     async def _accept(self, listener: socket.socket, address: str, port: int) -> None:
-        host = None if address == PROXY_HOST else self._egress.host_ports.get(port)
-        leads_to_server = address != PROXY_HOST and host is None
-        is_proxy_port = (address, port) == (PROXY_HOST, PROXY_PORT)
         while True:
             while self._room.locked():
                 self._end_abandoned()
                 await asyncio.sleep(0.1)
             await self._room.acquire()
             try:
-                connection = await self._next(listener)
+                connection, reached = await self._next(listener)
             except OSError:  # Out of descriptors, for now.
                 self._room.release()
                 await asyncio.sleep(0.1)
                 continue
             task = self._start(
-                self._to_server(connection, port)
-                if leads_to_server
-                else self._handle(connection, None if is_proxy_port else port, host)
+                self._route(connection, reached if address == ANY else address, port)
             )
             self._clients[connection] = task
             task.add_done_callback(partial(self._forget, connection))
             await asyncio.sleep(0)
+
+    async def _route(self, client: socket.socket, address: str, port: int) -> None:
+        if address != LOCAL:
+            host = self._names.name_at(address)
+            await self._handle(client, None if port == PROXY_PORT else port, host)
+        elif port in self._egress.servers and port not in self._egress.host_ports:
+            await self._to_server(client, port)
+        else:
+            await self._handle(client, port, self._egress.host_ports.get(port, LOCAL))
 
     def _end_abandoned(self) -> None:
         """Drop half-closed clients. One may still await its reply, so this is a last resort."""

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import fcntl
+import os
 import socket
 import ssl
 import threading
@@ -11,6 +13,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _BLOCK = 1 << 19
+_BULK, _PIPE = 1 << 15, 1 << 20
+_PAUSE_SECONDS = 0.2
 _RECORD = 1 << 14  # The most that one read of TLS gives.
 _SETTING_ALPN = threading.Lock()  # Calls share a context, which a new connection copies from.
 
@@ -87,6 +91,36 @@ class ByteStream:
             self._tls.write(data)
             await self._flush()
 
+    async def splice_to(self, sink: "ByteStream") -> None:
+        """As `pump`, from a server and without TLS. The kernel moves a bulk transfer unread.
+
+        It is not for what a sandbox sends, whose pages could still change after `check`.
+        """
+        while data := await self.receive():
+            await sink.send(data)
+            if len(data) >= _BULK:
+                await _splice(self.fileno(), sink.fileno())
+        await sink.finish()
+
+    async def copy_to(self, sink: "ByteStream", checked: Callable[[bytes], bytes] = bytes) -> None:
+        """As `pump`, without TLS. A bulk transfer reuses one buffer, unless it is `checked`."""
+        while data := await self.receive():
+            await sink.send(checked(data))
+            if len(data) >= _BULK and checked is bytes:
+                await self._copy(sink.fileno())
+        await sink.finish()
+
+    async def _copy(self, sink: int) -> None:
+        """Until the source ends or pauses, so that an idle connection holds no buffer."""
+        source, buffer = self.fileno(), memoryview(bytearray(_BLOCK))
+        while count := await _when_readable(source, lambda: os.readv(source, [buffer])):
+            if not self._check():
+                raise ConnectionAbortedError
+            await _write_all(sink, count, lambda left: os.write(sink, buffer[count - left : count]))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def is_idle(self) -> bool:
         """Whether it is still open, with nothing to read: fit for another request."""
         try:
@@ -130,6 +164,54 @@ async def pump(
     while data := await source.receive():
         await sink.send(change(data))
     await sink.finish()
+
+
+async def _splice(source: int, sink: int) -> None:
+    """Until the source ends or pauses, so that an idle connection holds no pipe."""
+    try:
+        reader, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+    except OSError:
+        return
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE)
+        while count := await _when_readable(source, lambda: os.splice(source, writer, _PIPE)):
+            await _write_all(sink, count, lambda left: os.splice(reader, sink, left))
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+async def _when_readable(fd: int, read: Callable[[], int]) -> int:
+    """0 at the end, or after a pause."""
+    loop = asyncio.get_running_loop()
+    with contextlib.suppress(BlockingIOError):
+        count = read()
+        await asyncio.sleep(0)  # A stream that never has to wait must still let others run.
+        return count
+    loop.add_reader(fd, (ready := asyncio.Event()).set)
+    timer = loop.call_later(_PAUSE_SECONDS, ready.set)
+    try:
+        await ready.wait()
+        return read()
+    except BlockingIOError:
+        return 0
+    finally:
+        timer.cancel()
+        loop.remove_reader(fd)
+
+
+async def _write_all(fd: int, left: int, write: Callable[[int], int]) -> None:
+    loop = asyncio.get_running_loop()
+    while left:
+        try:
+            left -= write(left)
+        except BlockingIOError:
+            loop.add_writer(fd, (ready := asyncio.Event()).set)
+            try:
+                await ready.wait()
+            finally:
+                loop.remove_writer(fd)
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -90,7 +90,8 @@ int open64(const char *path, int flags, ...) {
     va_start(more, flags);
     int mode = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(more, int) : 0;
     va_end(more);
-    int fd = openat(AT_FDCWD, path, flags | O_LARGEFILE, mode), error = errno, other = -1;
+    int fd = openat(AT_FDCWD, with_our_truststore(path, flags), flags | O_LARGEFILE, mode);
+    int error = errno, other = -1;
     if (!Py_IsInitialized || (fd < 0 && error != ENOENT && error != EROFS)) return fd;
 
     char source[PATH_MAX], entry[NAME_SIZE];

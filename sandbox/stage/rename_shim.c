@@ -1,11 +1,14 @@
 /* Makes renames and hard links work in the overlay stage, for dynamic programs, which all preload it.
  *
  * It makes the call first, and repairs only what went wrong, so other calls cost next to nothing.
- * rename_server.h serves the programs that do not come through here.
+ * rename_server.h serves the programs that do not come through here. The headers below add what
+ * else such programs need: bytecode, connections to any address, and Java's truststore.
  */
 #define _GNU_SOURCE
 #include "overlay_repairs.h"
 
+#include "../egress/connect_shim.h"
+#include "../egress/truststore_shim.h"
 #include "bytecode_cache.h"
 
 static int rename_anyhow(int from, const char *old, int to, const char *new, unsigned flags) {

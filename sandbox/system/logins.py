@@ -8,7 +8,8 @@ import codecs
 import re
 from collections.abc import Callable
 
-from ..egress.addresses import PROXY_HOST, PROXY_PORT
+from ..egress.addresses import PROXY_PORT
+from ..egress.dns import PROXY_HOST
 from ..git.credentials import scrubbed_text, without_logins as without_url_logins
 
 # Only a line with one of these is looked at, since /etc has megabytes of text.

@@ -18,6 +18,7 @@ from fumehood import sandbox
 from fumehood.policy import Chain, Limits, Policy, ReadAccess
 from fumehood.policy.readable import reading_depth
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.host.authorities import named_authorities
 from fumehood.runtime.host.kept_folder import KeptFolder
 from fumehood.runtime.host.packages.settings import Settings
 from fumehood.runtime.state.policies import user_home
@@ -37,7 +38,6 @@ DEFAULT_SECONDS = 3600
 DEFAULT_DISK = 4 << 30
 _SERVICE_SECONDS = 20 * 86400
 _MAX_GRANTED = 1000
-_TRUSTSTORE = ".m2/truststore.jks"
 
 
 class Confinement:
@@ -51,7 +51,8 @@ class Confinement:
         self.environ = dict(os.environ)
         self.git = GitAccess(state, root)
         self._packages = PackageAccess(state, root, chain)
-        self._trust = sandbox.TrustStore(self.environ)
+        authorities = named_authorities(self.git.user_settings, root)
+        self._trust = sandbox.TrustStore(self.environ, authorities)
         self.tuning: dict[str, Any] = {}
         """Further fields of `Egress`, such as another resolver."""
         self._toolchain = sandbox.find_toolchain(self.environ, self._user_home, root)
@@ -142,10 +143,6 @@ class Confinement:
                 files[Path(name)] = sandbox.shown_text(real)
         for path, text in packages.files.items():
             files[Path(path)] = files.get(Path(path), b"") + text.encode(errors="replace")
-        if egress.opens_tls and ".m2/settings.xml" in packages.files:
-            files[Path(_TRUSTSTORE)] = self._trust.for_java
-            option = f"-Djavax.net.ssl.trustStore={_own_file(Path(_TRUSTSTORE))}"
-            environment["MAVEN_OPTS"] = f"{environment.get('MAVEN_OPTS', '')} {option}"
         # Where a rule shows the user's own file, that is the one in the home.
         linked = [
             p
@@ -194,10 +191,12 @@ class Confinement:
         )
 
     def _egress(self, egress: EgressAuthorizer, servers: Ports) -> Egress:
-        local, ports = ("localhost", "127.0.0.1"), egress.net_access.ports
+        local = ("localhost", "127.0.0.1")
         bound = (host.rpartition(":") for host in egress.placeholders.hosts)
-        ports |= {
-            int(port) for host, _, port in bound if host and host not in local and port.isdigit()
+        endpoints = egress.net_access.endpoints | {
+            (host, int(port))
+            for host, _, port in bound
+            if host not in ("", *local) and port.isdigit()
         }
         proxies = {
             kind: url
@@ -208,16 +207,17 @@ class Confinement:
             r"(?:\w+://)?([^/]*:[^/]*)@", proxies.get("http") or proxies.get("all", "")
         ):
             egress.guard_proxy_password(unquote(login[1]))
-        return Egress(
+        settings = Egress(
             egress,
             self._trust,
             opens_tls=egress.opens_tls,
-            ports=frozenset(ports),
+            endpoints=endpoints,
             host_ports=egress.net_access.host_ports,
             servers=servers,
+            channels=egress.channels,
             proxies=proxies,
-            **self.tuning,
         )
+        return replace(settings, **self.tuning)
 
     def _granted(self, read_access: ReadAccess) -> Iterator[Mount]:
         """What the policy shows beyond the workspace."""

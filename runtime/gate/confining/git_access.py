@@ -16,6 +16,7 @@ from fumehood.frozen import frozen
 from fumehood.policy import Policy, ReadAccess
 from fumehood.rollback import Workspace
 from fumehood.runtime.host.git_config import MAX_FILE, Copier, UserSettings
+from fumehood.runtime.host.git_settings import Setting
 from fumehood.runtime.host.programs import find_program
 from fumehood.runtime.result import Result
 from fumehood.runtime.state.policies import Policies, user_home
@@ -81,6 +82,10 @@ class GitAccess:
         self._tracked: tuple[object, TrackedPaths | None] = None, None
         self._policies: dict[str, Policies] = {}
         self._tree: tuple[TrackedPaths | None, TreeSnapshot] = None, TreeSnapshot(root)
+
+    @property
+    def user_settings(self) -> list[Setting]:
+        return self._settings.of() or []
 
     def grant(
         self, root: str, call: Call, read_access: ReadAccess, asker: Asker, request: Request

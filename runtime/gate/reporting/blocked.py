@@ -57,6 +57,9 @@ _REFUSED = re.compile(
     rb"(?i)Connection refused|ECONNREFUSED|(Couldn't|Failed to|Could not) connect"
 )
 _LOCAL_PORT = re.compile(r"(?:localhost|127\.0\.0\.1)(?::|['\"]?,? (?:port )?)([0-9]{1,5})")
+_NAME_PORT = re.compile(r"\b127\.(?:12[89]|1[3-8][0-9]|19[01])(?:\.[0-9]+){2}:([0-9]{1,5})")
+_NO_ROUTE = re.compile(r"dial tcp (\S+): connect: network is unreachable")
+_STATIC = 'sandbox  "A statically linked program gets no question, and connects by name only."'
 _QUOTED = re.compile(r"['\"`\u2018]([^'\"`\u2019\n]+)['\"`\u2019]")
 _WORD = re.compile(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
 
@@ -158,6 +161,10 @@ def unreached_ports(call: Call, output: bytes, reach: NetAccess) -> Iterator[Den
     output = clipped(output, _SCANNED_BYTES)
     text = f"{call.command[:_SCANNED_BYTES]} {output.decode(errors='replace')}"
     ports = {int(port) for port in _LOCAL_PORT.findall(text)} if _REFUSED.search(output) else set()
+    named = _NAME_PORT.findall(text) if _REFUSED.search(output) else []
+    for place in list(dict.fromkeys([*(f"HOST:{n}" for n in named), *_NO_ROUTE.findall(text)]))[:5]:
+        fix = f"give it a rule that names its host with :{place.rpartition(':')[2]}"
+        yield Denial(call.chain.names[-1], "net", place, _STATIC, fix)
     for port in sorted(ports & listening_ports(Path("/proc/net"))) if ports else ():
         decision = reach.decide("127.0.0.1", port)
         if decision.verdict is Verdict.DENY:

@@ -31,7 +31,7 @@ enum kind {
 enum limit { WITHIN, DISK, MEMORY, PROCESSES };
 enum { INPUT, OUTPUT, ERRORS, FIRST_CONNECTION };
 
-#define VERSION 5
+#define VERSION 6
 #define WINDOW (1 << 18) /* What may be sent on a channel before it has been TAKEN. */
 #define MAX_CHANNELS 320
 #define MAX_PAYLOAD (1 << 17) /* In one frame. An attribute alone can have half of this. */

@@ -98,7 +98,9 @@ static void serve_listener(int index) {
         if (connection < 0) return;
         setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
         open_channel(next, connection, true, true);
-        send_frame(ACCEPTED, next++, &(uint32_t){index}, sizeof(uint32_t));
+        struct sockaddr_in local = {0};
+        getsockname(connection, (struct sockaddr *)&local, &length);
+        send_frame(ACCEPTED, next++, (uint32_t[]){index, local.sin_addr.s_addr}, 2 * sizeof(uint32_t));
     }
 }
 

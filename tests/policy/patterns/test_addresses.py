@@ -24,9 +24,9 @@ def test_a_deny_of_either_name_of_this_machine_holds_for_both(denied):
 def test_a_drafted_name_leads_to_public_addresses_only(target, private):
     policy = Policy([net(exact_pattern(Action.NET, target, private=private))], CONTEXT)
     access = NetAccess(policy, chain_of("skill:s"))
-    assert (str(access.decide("db.example", 5432, "GET", "/a").verdict), access.ports) == (
+    assert (str(access.decide("db.example", 5432, "GET", "/a").verdict), access.endpoints) == (
         "allow",
-        {5432},
+        {("db.example", 5432)},
     )
     addresses = ("93.184.216.34", "10.0.0.1", "127.0.0.1")
     passes = [access.address_denial("db.example", 5432, address) is None for address in addresses]
