@@ -44,11 +44,13 @@ class ReadMonitor:
         self._sandbox, self._area = prepared.sandbox, prepared.area
         self._version, self._next_scan, self._lock = view.version, 0.0, threading.Lock()
         self._new_files = deque[NewFile]()
-        self._suspects: dict[str, str] = {}
+        self._suspects = {
+            p: p for p in spec.guarded if view.kind(p) == "f" and p not in view.hidden
+        }
         """Paths that have held hidden content with no mask, each with its hidden name."""
         self._tracked, self._unread = set[str](), set[str]()
         self._track(view)
-        tracked = sorted(set(map(_folder_of, self._unread)), key=len)
+        tracked = sorted(set(map(_folder_of, (*self._unread, *self._suspects))), key=len)
         self._folders = {*tracked[:MAX_TRACKED_FOLDERS], *self._likely_folders()}
         self._neighbours: list[ReadMonitor] = []
         self.exposed: str | None = None

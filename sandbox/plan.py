@@ -1,9 +1,9 @@
 """The mount plan: all that a sandbox is made of but its command, as a value for either backend.
 
 Guarantees: nothing of the host is mounted writable but the stage, the private home, the private
-/tmp and the upper layers of caches; no socket of the host is left alive behind a bind; no mount
-point is made along a path that a call could have turned into a link; and while a plan stays equal,
-a sandbox that was made from it earlier shows just what a new one would.
+/tmp, the upper layers of caches and the spec's `binds`; no socket of the host is left alive behind
+a bind; no mount point is made along a path that a call could have turned into a link; and while a
+plan stays equal, a sandbox that was made from it earlier shows just what a new one would.
 """
 
 import contextlib
@@ -61,6 +61,9 @@ class MountKind(Enum):
     LINK = auto()
     CACHE = auto()
     """One of the plan's `caches`."""
+    OWN = auto()
+    """One of the spec's `binds`, writable."""
+    OWN_READ_ONLY = auto()
 
 
 class MountStep(NamedTuple):
@@ -69,7 +72,7 @@ class MountStep(NamedTuple):
     kind: MountKind
     place: str
     content: bytes = b""
-    """A mask's text, or a link's target."""
+    """A mask's text, a link's target, or a bind's source."""
 
 
 @frozen
@@ -125,8 +128,14 @@ def identify_paths(paths: Iterable[str]) -> dict[str, object]:
 def steps_for(
     spec: Spec, view: View, strategy: Strategy, scratch_parent: Path, caches: Sequence[Cache]
 ) -> tuple[MountStep, ...]:
+    if spec.binds and strategy.stage == "copy":
+        cause = "a wrapped program needs a Docker daemon that sees this machine's files"
+        raise SandboxError(cause, "use a local daemon, or bubblewrap")
     steps = [*_shown(spec, view, strategy, str(scratch_parent)), *_hidden(view, strategy)]
     steps += [MountStep(MountKind.CACHE, mounted.place) for mounted in caches]
+    for place, (source, writable) in spec.binds.items():
+        kind = MountKind.OWN if writable else MountKind.OWN_READ_ONLY
+        steps.append(MountStep(kind, place, os.fsencode(source)))
     if len(steps) > _MAX_MOUNTS:
         cause = f"more than {_MAX_MOUNTS} paths outside the workspace would be shown or hidden"
         raise SandboxError(cause, "allow reading a narrower folder")

@@ -34,7 +34,7 @@ from .process.signs import ServerSigns
 from .process.suspension import suspendable
 from .process.watchdog import Watchdog
 from .scratch import Scratch
-from .spec import Exit, Report, Spec, Stop, Streams, within
+from .spec import Exit, Report, Screen, Spec, Stop, Streams, within
 from .stage.area import StagingArea
 from .stage.caches import mountable
 from .stage.collect import collect
@@ -198,6 +198,8 @@ class Runner:
                     watchdog.start()
 
                 stack.enter_context(suspendable(sandbox.job, watchdog, start))
+                if spec.on_screen:
+                    spec.on_screen(Screen(foreground, relay.repaint))
                 if spec.on_signs:
                     ours = {port for _, port in prepared.area.plan.listeners}
                     stack.callback(ServerSigns(sandbox, ours, spec.on_signs).close)

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from fumehood.frozen import frozen
 from fumehood.rollback.change import Change, Workspace
 
-from .egress.contract import Egress
+from .egress.contract import Egress, Foreground
 from .git.spec import GitDifferences, GitSpec
 
 RUNTIME = "/run/fumehood"
@@ -52,6 +52,21 @@ class Mount:
     toolchain: bool = False
     search_depth: int | None = None
     """How many levels to search for files to hide; None for all."""
+
+
+class Bind(NamedTuple):
+    """A file or folder that is not searched for files to hide, and is shown at another path."""
+
+    source: str
+    writable: bool
+
+
+class Screen(NamedTuple):
+    """The terminal that a command is relayed to, as other threads may use it."""
+
+    in_foreground: Foreground
+    repaint: Callable[[], None]
+    """Have a full-screen command draw all anew. Only from within `in_foreground`."""
 
 
 @frozen
@@ -160,6 +175,12 @@ class Spec:
     """Gives the files that `on_read` is told of when the command opens them, before more of its
     output passes. It is asked again after each change on the host."""
     on_read: Callable[[Collection[str]], object] = lambda _: None
+    guarded: Collection[str] = ()
+    """Files of the workspace that count as exposed if the command opens them."""
+    binds: Mapping[str, Bind] = field(default_factory=dict)
+    """By their places. They are for a wrapped program, and never for a call."""
+    on_screen: Callable[[Screen], None] | None = None
+    """Told when the command starts."""
 
 
 class Signals:
@@ -217,6 +238,8 @@ class Streams:
     on_quiet: Callable[[], object] | None = None
     """Called when the command has written nothing for a moment."""
     job: ShellJob | None = None
+    takes_keys: bool = False
+    """The command gets each key at once, and none is left for the shell."""
 
 
 class Stop(StrEnum):

@@ -70,6 +70,17 @@ def commands_of(command: str | Sequence[str]) -> list[Command]:
     return list(_unwrap(Command(tuple(command)), 0, deadline))
 
 
+def starts_job(line: str) -> bool:
+    """Whether the shell itself puts a command of this line in the background."""
+    root = _tree(line.encode(errors="surrogateescape"), time.thread_time() + MAX_SECONDS)
+    pending = [root] if root else []
+    while pending:
+        if (node := pending.pop()).type == "&" and node.parent and "expr" not in node.parent.type:
+            return True
+        pending += node.children
+    return False
+
+
 def _tree(data: bytes, deadline: float) -> "Node | None":
     import tree_sitter
     import tree_sitter_bash

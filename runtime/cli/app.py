@@ -18,7 +18,7 @@ from .output import say
 from .progress import StatusLine
 
 _COMMANDS = (
-    "agents approvals audit bundle chat completion conversations diff doctor exec gc grants "
+    "agents approvals audit bundle chat claude completion conversations diff doctor exec gc grants "
     "influence jobs log mcp memory plugin policy profile recover redo resume run schedule secret "
     "skill trust undo worker workflow"
 )
@@ -42,6 +42,8 @@ def _module_of(command: str) -> ModuleType | None:
             from .chat import command as module
         case "log" | "diff" | "undo" | "redo" | "recover" | "gc":
             from .changes import checkpoints as module
+        case "claude":
+            from . import wrap as module
         case "completion":
             from .completion import command as module
         case "conversations":

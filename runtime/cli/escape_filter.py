@@ -8,8 +8,8 @@ set a title, the clipboard or a link, or leave any mode on after `close`.
 import codecs
 import re
 
-_MAX_SEQUENCE = 4096
-_TOKEN = re.compile(
+MAX_SEQUENCE = 4096
+TOKEN = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]"  # A control sequence,
     r"|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # a string,
     r"|(?P<open>\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z)"  # the start of one,
@@ -36,8 +36,8 @@ class EscapeFilter:
 
     def feed(self, data: bytes) -> bytes:
         text, self._unfinished = self._unfinished + self._decoder.decode(data), ""
-        passed = _TOKEN.sub(self._filter, text)
-        if last := _TOKEN.sub("", passed[-200:]):
+        passed = TOKEN.sub(self._filter, text)
+        if last := TOKEN.sub("", passed[-200:]):
             self._mid_line = not last.endswith("\n")
         return passed.encode()
 
@@ -52,7 +52,7 @@ class EscapeFilter:
     def _filter(self, found: re.Match[str]) -> str:
         token = found[0]
         if found["open"]:
-            self._unfinished = token if len(token) < _MAX_SEQUENCE else ""
+            self._unfinished = token if len(token) < MAX_SEQUENCE else ""
             return ""
         if switch := _ALTERNATE.fullmatch(token):
             was, self._alternate = self._alternate, switch[1] == "h"

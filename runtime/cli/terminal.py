@@ -6,6 +6,7 @@ import select
 import signal
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Protocol
 
 from fumehood.approvals import Answer, Question
 from fumehood.credentials import SEALED, AskPassword
@@ -21,6 +22,13 @@ _FORWARDED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH),
 )
+
+
+class Filter(Protocol):
+    """What stands between a command's output and the terminal."""
+
+    def feed(self, data: bytes) -> bytes: ...
+    def close(self) -> bytes: ...
 
 
 def prompt() -> Ask | None:
@@ -65,9 +73,11 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def relayed_streams() -> Iterator[Streams]:
+def relayed_streams(
+    given: Filter | None = None, job_type: type[TerminalJob] = TerminalJob
+) -> Iterator[Streams]:
     """Relay our standard streams and signals, so the command behaves as if run directly."""
-    screen, signals = EscapeFilter(), Signals()
+    screen, signals = given or EscapeFilter(), Signals()
     terminals = [fd for fd in (1, 2) if os.isatty(fd)]
     pty = os.isatty(0) and 1 in terminals
 
@@ -78,7 +88,7 @@ def relayed_streams() -> Iterator[Streams]:
         if terminals:
             write_all(terminals[0], screen.close())
 
-    job = TerminalJob(signals, reset_screen, pty=pty)
+    job = job_type(signals, reset_screen, pty=pty)
 
     @contextlib.contextmanager
     def during() -> Iterator[None]:

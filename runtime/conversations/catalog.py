@@ -10,13 +10,14 @@ from fumehood.frozen import frozen
 from fumehood.runtime.agent.messages import Usage, valid_utf8
 from fumehood.runtime.agent.subagent import ACTIVE, Agent, AgentEvent, AgentState
 from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate.applying.undo import Reversal
 from fumehood.runtime.host.kept_folder import drop
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import OnState, PathLike
 
 from .storage.questions import withdraw_all
 from .storage.store import ConversationDatabase, ConversationStore, folder_of, is_owned, owning
-from .storage.turns import Turn, turns_of
+from .storage.turns import Turn, turns_of, undo_since
 from .subagents.store import SubagentStore
 
 MAX_FOUND, MAX_WORDS = 50, 20
@@ -70,7 +71,7 @@ class Conversations(OnState):
             return ConversationStore(database, key)
         query = """
             SELECT id FROM conversations JOIN turns ON conversation = id AND turn = 1
-            WHERE workspace = ?
+            WHERE workspace = ? AND id IN (SELECT id FROM loops WHERE origin = '')
             ORDER BY updated DESC LIMIT 1
         """
         if not (found := database.rows(query, os.fsencode(workspace))):
@@ -129,6 +130,16 @@ class Conversations(OnState):
     @explained()
     def turns(self, conversation_id: str | None = None) -> _Listed[Turn]:
         return turns_of(self.store_of(conversation_id), self._state)
+
+    @explained()
+    def undo(self, conversation_id: str) -> _Listed[Reversal]:
+        """Undo all its checkpoints, newest first, or none. Its held changes are refused."""
+        store, state = self.store_of(conversation_id), self._state
+        if (workspace := os.fsdecode(store.get("workspace"))) != state.workspace:
+            message = f"the conversation {store.id} has the workspace {workspace}"
+            raise FumehoodError(message, fix="name that with -C")
+        with owning(state.folder, store.id):
+            return undo_since(store, state, 1, "its conversation was undone")
 
     @explained()
     def agents(self, conversation_id: str | None = None) -> _Listed[Agent]:

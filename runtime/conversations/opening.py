@@ -68,6 +68,9 @@ def _restore_gate(store: ConversationStore, gate: Gate) -> tuple[Gate, Settings 
     workspace, settings, influence = rows[0]
     if (workspace := os.fsdecode(workspace)) != gate.root:
         raise FumehoodError(f"the conversation {store.id} has the workspace {workspace}")
+    if program := store.rows("SELECT origin FROM loops WHERE id = ?", store.id)[0][0]:
+        message = f"the conversation {store.id} was a run of {program}, which keeps its history"
+        raise FumehoodError(message, fix=f"resume it there: fumehood {program}")
     earlier, state, choice = Settings.parse(settings), gate.state, gate.backends.choice
     if earlier.backend == "docker" != choice.backend and not choice.is_named:
         message = f"the conversation {store.id} was begun on Docker"

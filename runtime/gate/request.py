@@ -1,8 +1,9 @@
 """What the gate is asked for: one type for each kind of request."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field
+from typing import TYPE_CHECKING
 
 from fumehood.approvals import Item, Scope
 from fumehood.credentials import Binding
@@ -12,6 +13,9 @@ from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import Streams
 
 from .preamble import as_text
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.view.reader import ViewReader
 
 Asks = Mapping[Item, Scope | None]
 """What needs a yes, each with what "always" would grant."""
@@ -46,6 +50,14 @@ class Request:
     """A folder as the sandbox sees it: absolute, or relative to the workspace."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Added to the command's variables. `run` rules judge these two as `cd` and `export`."""
+    on_end: Callable[[int, str], object] | None = None
+    """For a shell line that ends in another folder, or has started a job: it is told the status
+    and the folder, by the command's own word."""
+    on_signs: Callable[[set[int], bool], bool] | None = None
+    """See `Spec.on_signs`."""
+    guarded: Collection[str] = ()
+    """If it opens one of these files, it is stopped, and nothing of it is kept or passed on."""
+    on_guarded: Callable[[str], object] | None = None
 
     @property
     def text(self) -> str:
@@ -69,6 +81,9 @@ class InternalRequest(Request):
     label: str = ""
     prepares: bool = False
     """It is a tool's first step. Only the tool sees its output, which is not redacted."""
+    direct: "Callable[[ViewReader, Callable[[bytes], object]], int] | None" = None
+    """Does what the command would, by reading alone. It is given the output, and returns the
+    status. The command runs only if it raises `NeedsSandboxError`."""
 
     @property
     def text(self) -> str:

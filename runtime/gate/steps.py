@@ -45,6 +45,7 @@ from .confining.egress import EgressAuthorizer
 from .confining.git_access import GitGrant
 from .confining.limits import with_default_limits
 from .confining.package_access import hints_for
+from .confining.shell_end import reporting_end
 from .hooks import CallHooks
 from .judging.approved import unapproved
 from .preamble import Preamble
@@ -54,7 +55,14 @@ from .reporting.blocked import blocked, git_notes, unreached_ports
 from .reporting.outside_writes import OutsideWrites
 from .reporting.server_hint import hint_at_options
 from .reporting.trace import Trace
-from .request import AnyRequest, InProcessRequest, Request, ServiceRequest, prepares
+from .request import (
+    AnyRequest,
+    InProcessRequest,
+    InternalRequest,
+    Request,
+    ServiceRequest,
+    prepares,
+)
 
 if TYPE_CHECKING:
     from fumehood.sandbox.spec import RunningServer
@@ -137,6 +145,8 @@ class _Steps:
         if isinstance(confined := self._confine(request, preamble), Result):  # 2.
             return confined
         spec, egress, git = confined
+        if read := self._read_directly(request, spec):
+            return read
         runner = self._context.backends.runner(self._policy, self._call.chain)
         spec = with_default_limits(spec, self._policy, self._call.chain, runner.backend.capacity)
         if request.live:
@@ -148,6 +158,17 @@ class _Steps:
             self._trace.notes += notes.uncounted_allows(self._policy, self._call.chain)
             return answered(self._asker, result, result.question)
         return result
+
+    def _read_directly(self, request: Request, spec: Spec) -> Result | None:
+        if not isinstance(request, InternalRequest) or request.direct is None:
+            return None
+        from fumehood.sandbox.view.reader import NeedsSandboxError, ViewReader
+
+        with contextlib.suppress(NeedsSandboxError):
+            reader = ViewReader(self._state.scanner, spec)
+            self._trace.ran(request.direct(reader, self._trace.streams.stdout))
+            return Result(outcome=Outcome.APPLIED, notes=tuple(self._reads.notes))
+        return None
 
     def _run_live(
         self, request: Request, runner: Runner, spec: Spec, egress: EgressAuthorizer, git: GitGrant
@@ -262,8 +283,11 @@ class _Steps:
         )
         spec = replace(self._tracking(spec, egress), is_current=self._has_current_policy)
         spec = replace(spec, cwd=preamble.cwd, overrides=preamble.env)
+        spec = replace(spec, guarded=request.guarded, on_signs=request.on_signs)
         if request.on_note and not is_service:
             spec = replace(spec, on_signs=partial(hint_at_options, request))
+        if request.on_end and isinstance(command, str):
+            spec = reporting_end(spec, request.on_end)
         for hooks in context.hooks:
             hooks.before_run(call, egress)
         return (replace(spec, server=self._running) if is_service else spec), egress, git
@@ -320,6 +344,8 @@ class _Steps:
 
     def _judge_and_apply(self, request: Request, spec: Spec, report: Report) -> Result:
         state, call = self._state, self._as_known(report)
+        if report.exposed and report.exposed in request.guarded and request.on_guarded:
+            request.on_guarded(report.exposed)
         if stopped := notes.stopped(report, spec, self._policy, call.chain):
             return keep_for_recovery(state, call, report, self._read_access, stopped)
 

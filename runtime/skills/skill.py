@@ -11,7 +11,7 @@ from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError
 
 from .content import Listing, digest_of, list_files
-from .manifest import manifest_in, read_manifest
+from .manifest import SkillManifest, manifest_in, read_manifest
 
 PLUGIN = "plugin:"
 """A whole plugin is a `Skill` too, whose name has this prefix."""
@@ -86,8 +86,8 @@ class Skill:
         return Subject(name, *facts, alias, influences)
 
 
-def load(path: Path, *, installed: bool = False) -> Skill:
-    """Load a skill from its folder or its SKILL.md."""
+def load(path: Path, *, installed: bool = False, manifest: SkillManifest | None = None) -> Skill:
+    """Load a skill from its folder or its SKILL.md. `manifest` is that file, already parsed."""
     named = Path(os.path.abspath(path))
     named = named.parent if named.name.lower() == "skill.md" and not named.is_dir() else named
     if not os.path.isdir(named):
@@ -95,7 +95,7 @@ def load(path: Path, *, installed: bool = False) -> Skill:
     folder = named.resolve()
     if (file := manifest_in(folder)) is None:
         raise FumehoodError(f"there is no skill at {path}: the folder has no SKILL.md")
-    manifest, listing = read_manifest(file, named.name), list_files(folder)
+    manifest, listing = manifest or read_manifest(file, named.name), list_files(folder)
     return Skill(
         name=manifest.name,
         description=manifest.description,

@@ -122,11 +122,11 @@ def _arguments(area: StagingArea, step: MountStep, is_mounted: bool) -> Iterator
                 yield from ("--bind", stage.merged)
             else:
                 yield from ("--overlay-src", step.place, "--overlay", stage.folder, stage.work)
-        case MountKind.STAGE | MountKind.CACHE:
+        case MountKind.STAGE | MountKind.CACHE | MountKind.OWN:
             yield from ("--bind", area.source_of(step))
         case MountKind.LAYERED:
             yield from ("--overlay-src", area.empty, "--overlay-src", step.place, "--ro-overlay")
-        case MountKind.STAGED | MountKind.BOUND | MountKind.MASK:
+        case MountKind.STAGED | MountKind.BOUND | MountKind.MASK | MountKind.OWN_READ_ONLY:
             yield from ("--ro-bind", area.source_of(step))
         case MountKind.HIDDEN | MountKind.PIN:
             yield "--tmpfs"

@@ -97,7 +97,8 @@ class SystemMounts:
         if path == step.place and step.kind is MountKind.LINK:
             return
         with contextlib.suppress(FileExistsError):
-            create = os.mkdir if os.path.isdir(path) else os.mknod
+            is_own = step.kind in (MountKind.OWN, MountKind.OWN_READ_ONLY)
+            create = os.mkdir if is_own or os.path.isdir(path) else os.mknod
             create(copy.source_of(path))
         if path != step.place:
             self.arguments += ["--tmpfs", path]

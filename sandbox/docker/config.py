@@ -23,7 +23,8 @@ INIT = "/etc/fumehood-init"
 Mounts = dict[str, dict[str, Any]]
 """By their place in the container."""
 
-_SHOWN = (MountKind.STAGE, MountKind.STAGED, MountKind.LAYERED, MountKind.BOUND)
+_WRITABLE = (MountKind.STAGE, MountKind.OWN)
+_SHOWN = (*_WRITABLE, MountKind.STAGED, MountKind.LAYERED, MountKind.BOUND, MountKind.OWN_READ_ONLY)
 _LEAST_MEMORY = 6 << 20  # Docker takes no less.
 _LEAST_TASKS = (
     16  # The runtime's own threads need room to start in. The init process counts below that.
@@ -129,7 +130,7 @@ def host_mounts(area: StagingArea, files: Mapping[str, str], labels: Mapping[str
                 {"lowerdir": lower, "upperdir": cache.upper, "workdir": cache.work}
             )
         elif step.kind in (*_SHOWN, MountKind.MASK):
-            mounts[place] = bind(area.source_of(step), writable=step.kind is MountKind.STAGE)
+            mounts[place] = bind(area.source_of(step), writable=step.kind in _WRITABLE)
         if not is_text(place + mounts.get(place, {}).get("Source", "")):
             raise SetupError(f"Docker takes no name that is not UTF-8, such as {place}")
     return mounts

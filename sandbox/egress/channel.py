@@ -16,7 +16,7 @@ from .contract import RefusedError
 from .dial import Dialer
 from .stream import ByteStream
 
-MAX_ARGUMENTS = 1 << 16
+MAX_ARGUMENTS = 1 << 18
 _FAILED = 255
 _HEAD = struct.Struct("!II")
 

@@ -94,6 +94,7 @@ class StreamRelay:
         self._stop: Stop | None = None
         self._kill_at: float | None = None
         self._quiet_at: float | None = None
+        self._resize_at: float | None = None
         self._interrupts, self._keys_taken_at = 0, 0.0
         self._foreground = ForegroundQueue()
         self._during = contextlib.ExitStack()
@@ -136,7 +137,7 @@ class StreamRelay:
                     )
             self._during.enter_context(self._streams.during())
             self._resize()
-            if self._typeahead and not self._sandbox.job.can_report:
+            if self._typeahead and (self._streams.takes_keys or not self._sandbox.job.can_report):
                 self._typeahead.take()
             begin()
             self._pump()
@@ -160,6 +161,9 @@ class StreamRelay:
             if self._streams.signals and self._streams.signals.fd in ready:
                 for number in os.read(self._streams.signals.fd, 64):
                     self._signal(number)
+            if self._resize_at is not None and time.monotonic() >= self._resize_at:
+                self._resize_at = None
+                self._resize()
             self._serve_input(ready)
             for fd in ready & self._sinks.keys():
                 if (data := read_block(fd)) is not None:
@@ -200,7 +204,7 @@ class StreamRelay:
         for fd, events in self._feed.awaited(may_read=self._in_foreground and not is_holding):
             waiter.register(fd, events)
         timeouts = [part.timeout_ms for part in (self._feed, self._job, self._typeahead) if part]
-        if self._kill_at is not None or self._quiet_at is not None:
+        if self._kill_at or self._quiet_at or self._resize_at:
             timeouts.append(50)
         return {fd for fd, _ in waiter.poll(min(filter(None, timeouts), default=None))}
 
@@ -279,7 +283,13 @@ class StreamRelay:
             self._streams.job.take_terminal()
         self._resize()
 
-    def _resize(self) -> None:
+    def repaint(self) -> None:
+        """A program takes no notice of a size that is the same."""
+        self._resize(less=1)
+        self._resize_at = time.monotonic() + _QUIET_SECONDS
+
+    def _resize(self, less: int = 0) -> None:
         if self._terminal is not None:
             with contextlib.suppress(termios.error):  # It may have been hung up.
-                self._sandbox.resize(termios.tcgetwinsize(self._terminal))
+                rows, columns = termios.tcgetwinsize(self._terminal)
+                self._sandbox.resize((rows, max(columns - less, 0)))

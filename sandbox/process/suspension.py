@@ -19,13 +19,17 @@ _Running = tuple[Job, Watchdog]
 
 
 class Suspension:
-    """The handler of SIGTSTP."""
+    """The handler of SIGTSTP. `instead` is for when the first command is our shell job."""
 
-    def __init__(self) -> None:
+    def __init__(self, instead: Callable[[], None] | None = None) -> None:
+        self._instead = instead
         self._running: list[_Running] = []
         self._lock = threading.Lock()
 
     def __call__(self, number: int, _: object) -> None:
+        if self._instead:
+            self._instead()
+            return
         if not self._lock.acquire(blocking=False):  # This very thread may be starting a command.
             retry = threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), number))
             retry.daemon = True
@@ -38,6 +42,14 @@ class Suspension:
         finally:
             self._lock.release()
             signal.signal(number, self)
+
+    def stop_with_later_ones(self) -> None:
+        """The first command is frozen already."""
+        with self._lock:
+            try:
+                _stop(tuple(self._running[1:]))
+            finally:
+                signal.signal(signal.SIGTSTP, self)
 
     @contextlib.contextmanager
     def covering(self, running: _Running, begin: Callable[[], None]) -> Iterator[None]:

@@ -132,6 +132,8 @@ class StagingArea:
                 return self.masks[step.place]
             case MountKind.CACHE:
                 return self.caches[step.place].upper
+            case MountKind.OWN | MountKind.OWN_READ_ONLY:
+                return os.fsdecode(step.content)
         return step.place
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -107,7 +108,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
-        encode = {"/v1/messages": _anthropic, "/v1/chat/completions": _openai}[self.path]
+        path = self.path.partition("?")[0]
+        encode = {"/v1/messages": _anthropic, "/v1/chat/completions": _openai}[path]
         text = step if isinstance(step, str | Iterator) else "Working." * (step is None)
         calls = [
             (f"id{len(self.server.requests)}_{n}", name, a if isinstance(a, str) else json.dumps(a))
@@ -155,7 +157,7 @@ def _anthropic(text, calls, usage=None):
     stored = (sent - cached) // 2
     counts = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": stored}
     counts |= {"input_tokens": sent - cached - stored, "output_tokens": min(written, 1)}
-    message = {"id": "m", "role": "assistant", "content": [], "usage": counts}
+    message = {"id": f"m{uuid.uuid4().hex}", "role": "assistant", "content": [], "usage": counts}
     yield event("message_start", message=message)
     blocks = [({"type": "text", "text": ""}, "text_delta", "text", text)] * bool(text)
     for key, name, arguments in calls:

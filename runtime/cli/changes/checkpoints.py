@@ -9,7 +9,7 @@ from fumehood.runtime.gate.cleanup import KEEP_DAYS
 from fumehood.runtime.gate.reporting.notes import size
 from fumehood.runtime.result import count, described, listed
 
-from ..options import WorkspaceCommand, json_option, records, review_options
+from ..options import WorkspaceCommand, json_option, records, review_options, workspace
 from ..output import print_json, print_table, say, when
 
 _checkpoint_argument = click.argument("checkpoint_id", metavar="[ID]", required=False)
@@ -53,9 +53,21 @@ def diff(checkpoint_id: str | None, stat: bool, as_json: bool, no_pager: bool) -
 
 @click.command(cls=WorkspaceCommand)
 @_checkpoint_argument
-def undo(checkpoint_id: str | None) -> None:
+@click.option("--conversation", metavar="ID", help="Take back all of that conversation's.")
+def undo(checkpoint_id: str | None, conversation: str | None) -> None:
     """Take a checkpoint back, keeping your own edits; by default the last."""
-    print_reversal("undid", records().undo(checkpoint_id))
+    if conversation is None:
+        print_reversal("undid", records().undo(checkpoint_id))
+        return
+    if checkpoint_id is not None:
+        raise click.UsageError("give a checkpoint's ID or --conversation, not both")
+    from fumehood.runtime.conversations.catalog import Conversations
+
+    with Conversations(workspace()) as conversations:
+        reversals = conversations.undo(conversation)
+    for reversal in reversals:
+        print_reversal("undid", reversal)
+    say("" if reversals else "fumehood: that conversation has no checkpoint left to undo.")
 
 
 @click.command(cls=WorkspaceCommand)

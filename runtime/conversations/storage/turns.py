@@ -55,6 +55,14 @@ def rewind(store: ConversationStore, state: State, number: int) -> list[Reversal
     """Go back to before that turn. If a file cannot be restored, nothing is."""
     if not 1 <= number <= store.turn:
         raise FumehoodError(f"there is no message {number}; this conversation has {store.turn}")
+    done = undo_since(store, state, number, "the conversation was rewound")
+    _forget_since(store, number)
+    state.audit.append("rewind", conversation=store.id, workspace=state.workspace, turn=number)
+    return done
+
+
+def undo_since(store: ConversationStore, state: State, number: int, why: str) -> list[Reversal]:
+    """Undo the checkpoints of that turn and all later ones, or none. Held changes are denied."""
     root, done = state.workspace, list[Reversal]()
     with state.history.lock(root):
         for call in entries(store, since=number):
@@ -63,7 +71,7 @@ def rewind(store: ConversationStore, state: State, number: int) -> list[Reversal
             if was_applied and not state.history.has(call.id):
                 lost = f"a checkpoint of message {call.turn} is no longer kept"
                 message = f"{lost}. Nothing was touched"
-                raise FumehoodError(message, Outcome.REFUSED, "rewind to a later message")
+                raise FumehoodError(message, Outcome.REFUSED, "undo later ones, or rewind less")
         try:
             for checkpoint in live_checkpoints(store, state, number):
                 with explained():
@@ -72,9 +80,7 @@ def rewind(store: ConversationStore, state: State, number: int) -> list[Reversal
             for reversal in reversed(done):
                 reverse(state, root, "redo", reversal.checkpoint.id)
             raise
-        withdraw_all(store, state, "the conversation was rewound", since=number)
-    _forget_since(store, number)
-    state.audit.append("rewind", conversation=store.id, workspace=root, turn=number)
+        withdraw_all(store, state, why, since=number)
     return done
 
 

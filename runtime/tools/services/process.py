@@ -9,7 +9,7 @@ subjects are those that were approved.
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,8 @@ from fumehood.credentials import Redactor, Stream
 from fumehood.policy import Chain, Policy
 from fumehood.policy.readable import Readable
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.gate import Gate, ServiceRequest
-from fumehood.runtime.gate.approval.service import Ask
+from fumehood.runtime.gate import Gate, Request, ServiceRequest
+from fumehood.runtime.gate.approval.service import Ask, never
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.confining.egress import EgressAuthorizer
 from fumehood.runtime.gate.confining.service_registry import Ports
@@ -45,7 +45,8 @@ _OFFLINE = "a call that may read less has made an edit, so it has no network unt
 class Log:
     """A service's unread output, redacted. If there is too much, the start and the end are kept."""
 
-    def __init__(self, redactor: Redactor) -> None:
+    def __init__(self, redactor: Redactor, onward: Callable[[bytes], object]) -> None:
+        self._onward = onward
         self._redactor, self._stream = redactor, Stream(redactor)
         self._unread, self._lock = Output(kept=KEPT_BYTES), threading.Lock()
         self.has_more = threading.Event()
@@ -61,6 +62,7 @@ class Log:
             with self._lock:
                 self._unread(data)
                 self.has_more.set()
+            self._onward(data)
 
     def read(self) -> bytes:
         with self._lock:
@@ -76,16 +78,16 @@ class ServiceProcess(BackgroundCall):
         self,
         gate: Gate,
         name: str,
-        command: str,
-        port: int | None,
-        is_cancelled: Callable[[], bool],
-        cwd: str | None,
-        env: Mapping[str, str],
+        wanted: Request,
+        port: int | None = None,
+        is_cancelled: Callable[[], bool] = never,
     ) -> None:
+        """The output of `wanted` gets all that the log does."""
+        command = wanted.command if isinstance(wanted.command, str) else wanted.text
         self._is_cancelled = is_cancelled
         super().__init__(gate)
         self.name, self.command, self._registry = name, command, gate.confinements.services
-        self.influences, self.log = gate.influences, Log(gate.state.redactor)
+        self.influences, self.log = gate.influences, Log(gate.state.redactor, wanted.streams.stdout)
         self.urls: dict[int, str] = {}  # For each exposed port, its URL on the host.
         self._port, self._policy = port, gate.policies.current()
         self.place = gate.confinement.folders(self._policy, self._chain)
@@ -94,9 +96,10 @@ class ServiceProcess(BackgroundCall):
         self._clients, self._is_awaited = WeakSet[EgressAuthorizer](), True
         self._listeners, self._lock = contextlib.ExitStack(), threading.RLock()
         self._notes, self._must_disconnect = list[str](), False
-        streams = Streams(self.log.write, self.log.write, merged=True, signals=self._signals)
-        request = ServiceRequest(command, streams, tool=TOOL, live=True, on_note=self._note)
-        request = replace(request, cwd=cwd, env=env)
+        write, (stdin, pty) = self.log.write, (wanted.streams.stdin, wanted.streams.pty)
+        streams = Streams(write, write, stdin, pty, merged=True, signals=self._signals)
+        request = ServiceRequest(wanted.command, streams, tool=TOOL, live=True, on_note=self._note)
+        request = replace(request, cwd=wanted.cwd, env=wanted.env, on_end=wanted.on_end)
         self._launch(request, gate.asker.ask and partial(self._ask, gate.asker.ask))
 
     def _note(self, text: str) -> None:
@@ -251,8 +254,9 @@ class ServiceProcess(BackgroundCall):
             if self.log.has_more.wait(_POLL_SECONDS) or is_halted():
                 return
 
-    def exit_result(self) -> Result | None:
+    def exit_result(self, seconds: float = 0) -> Result | None:
         """Its result if it exited, hit a limit or became outdated; None if it still runs."""
+        wait([self._result], seconds)
         if self._is_valid() and not self._result.done():
             return None
         if self._result.done() and not self._was_ended:

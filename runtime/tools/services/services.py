@@ -12,7 +12,7 @@ from functools import partial
 from fumehood.approvals import Item, shortened
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.gate import Gate, InProcessRequest
+from fumehood.runtime.gate import Gate, InProcessRequest, Request
 from fumehood.runtime.gate.admission import checked
 from fumehood.runtime.gate.applying.settle import answered
 from fumehood.runtime.gate.reporting.notes import INTERRUPTED
@@ -203,7 +203,8 @@ class Services:
             if earlier := table.servers.pop(key, None):
                 _stop_unasked(earlier)
             self._make_room()
-            server = ServiceProcess(self._gate, name, command, port, self._is_cancelled, cwd, env)
+            wanted = Request(command, Streams(), cwd=cwd, env=env)
+            server = ServiceProcess(self._gate, name, wanted, port, self._is_cancelled)
             table.servers[key] = server
         try:
             if is_listening := server.await_port(seconds, self._is_halted):

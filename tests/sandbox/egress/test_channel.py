@@ -10,7 +10,7 @@ printf in | {CHANNEL} echo 'a b' '' c; echo " $?"
 {CHANNEL} copy < big | sha256sum
 {CHANNEL} echo < big; echo $?
 {CHANNEL} other; echo $?
-{CHANNEL} echo "$(head -c 70000 /dev/zero | tr '\\0' x)"; echo $?
+{CHANNEL} echo "$(head -c 90000 /dev/zero | tr '\\0' x)"{{,,}}; echo $?
 """
 
 
@@ -40,5 +40,5 @@ def test_arguments_streams_status_and_limits(backend, monkeypatch):
         "asked",
         "fumehood: the input was over 1 KiB",
         "fumehood: this call has no channel of that name",
-        "fumehood: the arguments were over 64 KiB",
+        "fumehood: the arguments were over 256 KiB",
     ]

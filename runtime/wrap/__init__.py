@@ -1,0 +1,1 @@
+"""Running another agent's program, unchanged, so that each command and edit is a call."""

@@ -1,0 +1,134 @@
+"""Claude Code's Read, Edit, Write and NotebookEdit, which work on copies.
+
+Before the tool runs, its file's copy is brought up to date, so that the program's own checks and
+the user's deny rules apply. Where it would then ask for permission, the edit passes the gate.
+Afterwards the copy is compared with what was written, and any difference passes the gate too.
+"""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fumehood.policy import Action
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate, Permission
+from fumehood.runtime.result import Outcome
+from fumehood.sandbox import within
+
+from ..calls.files import MAX_FILE, CallFailedError, digest_of, write_file
+from ..program import Context
+from .copies import Copies
+
+EDITING = {"Edit": "edit", "NotebookEdit": "edit", "Write": "write"}
+_MOST_PENDING = 50
+
+
+class _Before(NamedTuple):
+    """The real file as the tool's copy stands for it."""
+
+    content: bytes | None
+    remarks: str = ""
+
+
+class FileTools:
+    """Each method takes a tool's name and input, and raises `FumehoodError` to refuse it."""
+
+    def __init__(self, context: Context, copies: Copies) -> None:
+        self._context, self._copies = context, copies
+        self._pending: dict[str, _Before] = {}
+        self._lock = threading.Lock()
+
+    def _path(self, given: Mapping[str, Any]) -> str:
+        path = given.get("file_path", given.get("notebook_path"))
+        if not isinstance(path, str) or not path.startswith("/") or "\0" in path:
+            raise FumehoodError("the file's path must be absolute")
+        self._context.attribution.check_no_login(path)
+        return "/" + os.path.normpath(path).lstrip("/")
+
+    def _expect(self, path: str, before: _Before) -> None:
+        with self._lock:
+            self._pending.pop(path, None)
+            self._pending[path] = before
+            if len(self._pending) > _MOST_PENDING:
+                del self._pending[next(iter(self._pending))]
+
+    def before(self, agent: str, name: str, given: Mapping[str, Any]) -> None:
+        path, attribution, copies = self._path(given), self._context.attribution, self._copies
+        if copies.is_note(path) or (name == "Read" and copies.is_output(path)):
+            return
+        offers = attribution.holding(path)
+        attribution.activate(offers)
+        is_own = within(path, copies.config) or path.startswith(f"{copies.config}.json")
+        if is_own and not (offers and name == "Read"):
+            why = f"{path} is a part of Claude Code's own settings, which no tool may use here"
+            raise FumehoodError(why, Outcome.REFUSED)
+        content = copies.fetch(attribution.gate(agent), path, EDITING.get(name, "read"))
+        if name in EDITING:
+            self._expect(path, _Before(content))
+
+    def apply(self, agent: str, name: str, given: Mapping[str, Any]) -> None:
+        path, gate = self._path(given), self._context.attribution.gate(agent)
+        if self._copies.is_note(path):
+            _admit_note(gate, path, given)
+            return
+        if (before := self._pending.get(path)) is None:
+            raise FumehoodError(f"{path} was not read for this edit; try it again")
+        if (wanted := _result_of(name, given, before.content)) is not None:
+            self._write(gate, name, path, wanted, before)
+
+    def _write(self, gate: Gate, name: str, path: str, data: bytes, before: _Before) -> None:
+        self._context.attribution.check_no_login(data)
+        result = write_file(gate, path, data, EDITING[name], digest_of(before.content))
+        remarks = "\n".join(f"fumehood: {note}" for note in result.notes)
+        self._expect(path, _Before(data, remarks))
+
+    def after(self, agent: str, name: str, given: Mapping[str, Any]) -> str:
+        """Returns remarks for the model."""
+        path, context = self._path(given), self._context
+        if self._copies.is_note(path):
+            return ""
+        if (before := self._pending.get(path)) is None:
+            raise context.misfit("it edited a file with no PreToolUse hook")
+        made, redact = context.skeleton.read(path, MAX_FILE), context.gate.state.redactor.redact
+        try:
+            shown = None if before.content is None else redact(before.content)
+            if made is not None and made not in (shown, before.content):
+                if shown != before.content:
+                    why = f"{path} holds a secret, so this edit cannot be applied as it is"
+                    raise FumehoodError(why, fix="quote the text to replace exactly")
+                self._write(context.attribution.gate(agent), name, path, made, before)
+        finally:
+            with self._lock:
+                before = self._pending.pop(path, before)
+            self._copies.keep(path, before.content)
+        return before.remarks
+
+
+def _admit_note(gate: Gate, path: str, given: Mapping[str, Any]) -> None:
+    """Later runs obey the program's memory, as they do fumehood's own."""
+    if "/memory/" in path:
+        text = str(given.get("content", given.get("new_string", ""))).encode(errors="replace")
+        permissions = [Permission(Action.MEMORY, "write:workspace", lasting=True)]
+        label = f"remember in {os.path.basename(path)}"
+        if refusal := gate.admit("remember", label, content=text, permissions=permissions):
+            raise CallFailedError(refusal)
+
+
+def _result_of(name: str, given: Mapping[str, Any], content: bytes | None) -> bytes | None:
+    """What the tool will make of the file. None where that is best left to the tool."""
+    if name == "Write":
+        return str(given["content"]).encode(errors="replace")
+    if name != "Edit":
+        return None
+    old, new = (str(given[key]).encode(errors="replace") for key in ("old_string", "new_string"))
+    if not old or content is None:
+        return None if old else new
+    if content.count(b"\r\n") * 2 > content.count(b"\n"):
+        old, new = (text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for text in (old, new))
+    for end in (b"\r\n", b"\n"):  # A line that it empties goes whole.
+        if not new and not old.endswith(b"\n") and old + end in content:
+            old += end
+    return (
+        content.replace(old, new, -1 if given.get("replace_all") else 1) if old in content else None
+    )

@@ -1,0 +1,164 @@
+"""The hooks by which Claude Code tells what its tools are about to do.
+
+No answer here opens anything: the program's sandbox is the same whatever it makes of them.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.result import Outcome
+from fumehood.sandbox import within
+
+from ..calls.attribution import MAIN
+from ..calls.files import CallFailedError
+from ..outer.http import Exchange
+from ..program import Context
+from .copies import Copies
+from .file_tools import EDITING, FileTools
+from .instructions import Instructions
+from .mentions import Mentions
+from .shell import Announced, Shell
+
+EVENTS = (
+    *("UserPromptSubmit", "UserPromptExpansion", "PreToolUse", "PermissionRequest"),
+    *("PostToolUse", "SubagentStart", "SubagentStop"),
+)
+PASSED_BY_THE_GATE = (*EDITING, "WebFetch")
+"""The program must ask for permission for these, since that comes after all its own checks."""
+_COMMANDS = ("Bash", "Monitor")
+_SPAWNING = ("Agent", "Task", "Workflow")
+_GIVEN_WAY = (*_COMMANDS, *_SPAWNING, "Read", "Grep", "Glob", "Skill", "WebSearch")
+_FETCHED = "fumehood has fetched this in the tool's place. The page follows, as untrusted text."
+Event = Mapping[str, Any]
+
+
+class Hooks:
+    """`is_asked` tells whether a rule of the user's own wants the program's prompt for a tool."""
+
+    def __init__(
+        self,
+        context: Context,
+        instructions: Instructions,
+        copies: Copies,
+        shell: Shell,
+        mentions: Mentions,
+        is_asked: Callable[[str, Event], bool],
+    ) -> None:
+        self._context, self._attribution = context, context.attribution
+        self._instructions, self._copies, self._shell = instructions, copies, shell
+        self._mentions, self._is_asked = mentions, is_asked
+        self._files = FileTools(context, copies)
+        self.has_fired = False
+
+    def serve(self, exchange: Exchange) -> None:
+        event, self.has_fired = exchange.json(), True
+        name = event["hook_event_name"]
+        try:
+            with explained(), self._attribution.given_up_if(exchange.is_abandoned):
+                answer = self._answer(name, event, str(event.get("agent_id", MAIN)))
+        except FumehoodError as error:
+            why = str(error) if isinstance(error, CallFailedError) else error.result.summary()
+            answer = _refusal(name, why)
+        exchange.answer(answer)
+
+    def _answer(self, name: str, event: Event, agent: str) -> Event:
+        tool, given = str(event.get("tool_name")), event.get("tool_input") or {}
+        if agent == MAIN and within(cwd := str(event.get("cwd")), self._context.gate.root):
+            self._mentions.cwd = cwd
+        match name:
+            case "UserPromptExpansion":  # This comes before the prompt that it belongs to.
+                self._attribution.next_prompt()
+                self._attribution.activate(self._attribution.named(str(event["command_name"])))
+            case "UserPromptSubmit":
+                self._attribution.next_prompt()
+                self._instructions.refresh()
+                told = self._mentions.read(str(event["prompt"]))
+                self._copies.refresh()
+                return _output(name, additionalContext=told) if told else {}
+            case "SubagentStart":
+                self._attribution.started(agent, str(event.get("agent_type")))
+                self._attribution.activate(self._attribution.named(str(event.get("agent_type"))))
+            case "SubagentStop":
+                self._attribution.stopped(agent)
+            case "PreToolUse":
+                self._before(agent, tool, given)
+                if _gives_way(tool) and event.get("permission_mode") != "plan":
+                    return _output(name, permissionDecision="allow")
+            case "PermissionRequest":
+                return self._permit(agent, tool, given, event)
+            case "PostToolUse":
+                if told := self._after(agent, tool, given, event):
+                    return _output(name, additionalContext=told)
+        return {}
+
+    def _before(self, agent: str, tool: str, given: Event) -> None:
+        attribution = self._attribution
+        if tool in _COMMANDS and "command" in given:
+            is_background = tool == "Monitor" or bool(given.get("run_in_background"))
+            self._shell.announce(Announced(str(given["command"]), agent, is_background))
+        elif tool == "Read" or tool in EDITING:
+            self._files.before(agent, tool, given)
+        elif tool in ("Grep", "Glob") and isinstance(path := given.get("path"), str):
+            path = os.path.normpath(os.path.join(self._mentions.cwd, path))
+            self._copies.fetch(attribution.gate(agent), path, "read")
+        elif tool == "Skill":
+            name = str(given.get("skill"))
+            _admitted(attribution.gate(agent), "use_skill", f"use_skill {name}")
+            self._instructions.refresh()
+            attribution.activate(attribution.named(name))
+        elif tool in _SPAWNING:
+            role = str(given.get("subagent_type") or tool).lower()
+            if refusal := attribution.spawn(agent, role):
+                raise CallFailedError(refusal)
+
+    def _permit(self, agent: str, tool: str, given: Event, event: Event) -> Event:
+        if self._is_asked(tool, given) or not (_gives_way(tool) or tool in PASSED_BY_THE_GATE):
+            return {}
+        is_note = self._copies.is_note(str(given.get("file_path")))
+        if event.get("permission_mode") == "plan" and tool in EDITING and not is_note:
+            raise FumehoodError("no file is edited in plan mode", Outcome.REFUSED)
+        if event.get("permission_mode") == "plan" and tool in _COMMANDS:
+            return {}
+        if tool in EDITING:
+            self._files.apply(agent, tool, given)
+        return _output("PermissionRequest", decision={"behavior": "allow"})
+
+    def _after(self, agent: str, tool: str, given: Event, event: Event) -> str:
+        response = event.get("tool_response")
+        response = response if isinstance(response, dict) else {}
+        if tool in EDITING:
+            return self._files.after(agent, tool, given)
+        if tool in _SPAWNING and "agentId" in response:
+            self._attribution.has_parent(str(response["agentId"]), agent)
+        if tool == "Bash" and not response.get("backgroundTaskId"):
+            if not self._shell.count:
+                raise self._context.misfit("it ran a command without its shell prefix")
+            self._copies.refresh()
+        return ""
+
+
+def _gives_way(tool: str) -> bool:
+    return tool in _GIVEN_WAY or tool.startswith("mcp__")
+
+
+def _admitted(gate: Gate, tool: str, label: str) -> None:
+    if refusal := gate.admit(tool, label):
+        raise CallFailedError(refusal)
+
+
+def _output(name: str, **fields: object) -> Event:
+    return {"hookSpecificOutput": {"hookEventName": name, **fields}}
+
+
+def _refusal(name: str, why: str) -> Event:
+    match name:
+        case "PreToolUse":
+            return _output(name, permissionDecision="deny", permissionDecisionReason=why)
+        case "PermissionRequest":
+            return _output(name, decision={"behavior": "deny", "message": why})
+        case "PostToolUse":
+            why = f"The tool's result is void: the file is as it was. {why}"
+    return {"decision": "block", "reason": why}

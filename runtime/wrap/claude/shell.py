@@ -1,0 +1,135 @@
+"""Claude Code's commands: those that come through its shell prefix, and its own git and rg."""
+
+import itertools
+import os
+import re
+import shlex
+import threading
+from collections import deque
+from typing import NamedTuple
+
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import InternalRequest
+from fumehood.runtime.result import Outcome
+from fumehood.sandbox import Mount, Streams, within
+
+from ..calls.commands import Command
+from ..outer.channels import Handler, Invocation
+from ..outer.sandbox import SHIMS
+from ..program import Context
+from .copies import Copies
+
+PREFIX = "fumehood-shell"
+_QUOTED = r"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^\s'"\\])+"""
+_TOOL_COMMAND = re.compile(
+    rf"(?:^|&& )eval (?P<line>{_QUOTED})(?: \\?< /dev/null)? && pwd -P >\| (?P<file>/[\w./-]+)\Z",
+    re.DOTALL,
+)
+_VARIABLES = {"CLAUDECODE": "1", "GIT_EDITOR": "true"}
+# What it runs by itself, to describe the repository.
+_GIT_QUERIES = re.compile(
+    r"status|log|rev-parse|rev-list|ls-files|diff|show-ref|symbolic-ref|check-ignore|merge-base"
+)
+_GIT_LISTINGS = frozenset({"--list", "--get", "--get-all", "get-url", "list", "--show-current"})
+_HARMLESS_SETTING = re.compile(r"(?i)(?:color\.\w+|core\.quotepath)=\w*")
+_OWN_SECONDS = 120
+
+
+class Announced(NamedTuple):
+    """A command that a hook has told of. The prefix gets nothing but its text."""
+
+    line: str
+    agent: str
+    is_background: bool
+
+
+class Shell:
+    """Serves the channels `PREFIX`, `git` and `rg`."""
+
+    def __init__(self, context: Context, copies: Copies, variables: dict[str, str]) -> None:
+        self._context, self._copies, self._variables = context, copies, _VARIABLES | variables
+        self._announced, self._lock = deque[Announced](maxlen=200), threading.Lock()
+        self.shims: dict[str, Handler] = {PREFIX: self.run, "git": self.git, "rg": self.rg}
+        """The program also starts some of these through its prefix."""
+        self.count = 0
+        """How many tools' commands have come."""
+
+    def announce(self, command: Announced) -> None:
+        with self._lock:
+            self._announced.append(command)
+
+    def _claim(self, line: str) -> tuple[str | None, bool]:
+        with self._lock:
+            self.count += 1
+            found = [one for one in self._announced if one.line == line]
+            if not found:
+                return None, False
+            self._announced.remove(found[-1])
+        is_clear = len({one.agent for one in found}) == 1
+        return (found[-1].agent if is_clear else None), found[-1].is_background
+
+    def run(self, invocation: Invocation) -> int:
+        context, (text,) = self._context, invocation.arguments
+        if text.startswith(f"{SHIMS}/") and (words := shlex.split(text)):
+            invocation.arguments = words[1:]
+            return self.shims[os.path.basename(words[0])](invocation)
+        if not (found := _TOOL_COMMAND.search(text)):
+            if "pwd -P" in text:
+                raise context.misfit("its shell prefix was given a command in an unknown form")
+            raise FumehoodError("only a tool's command is run for Claude Code", Outcome.REFUSED)
+        (line,) = shlex.split(found["line"])
+        agent, is_background = self._claim(line)
+        streams, cwd = Streams(invocation.write, invocation.error, merged=True), invocation.cwd
+        mounts = self._copies.outputs_named_in(line)
+        command = Command(line, streams, cwd, agent, self._variables, is_background, mounts)
+        ended = context.commands.run(command, invocation.stop)
+        if ended.remarks:
+            invocation.error(f"\n{ended.remarks}\n".encode(errors="replace"))
+        if context.skeleton.covers(cwd := ended.cwd or cwd) and not ended.status:
+            self._copies.enter(cwd)
+            context.skeleton.write(found["file"], os.fsencode(f"{cwd}\n"))
+        return ended.status
+
+    def git(self, invocation: Invocation) -> int:
+        """A query is the program's own work, to which `run` rules do not apply."""
+        words, options = deque(invocation.arguments), list[str]()
+        while words and words[0].startswith("-"):
+            option = [words.popleft()]
+            option += [words.popleft()] if option[0] in ("-c", "-C") and words else []
+            is_harmless = option[0] == "-c" and _HARMLESS_SETTING.fullmatch(option[-1])
+            options += option if is_harmless or option[0] in ("-C", "--no-optional-locks") else []
+        is_listing = words and words[0] in ("config", "remote", "worktree", "branch")
+        if words and (
+            _GIT_QUERIES.fullmatch(words[0]) or (is_listing and _GIT_LISTINGS & set(words))
+        ):
+            return self._own(invocation, ("git", *options, *words), f"git {words[0]}", None)
+        argv, streams = ("git", *invocation.arguments), Streams(invocation.write, invocation.error)
+        command = Command(argv, streams, invocation.cwd, None)
+        return self._context.commands.run(command, invocation.stop).status
+
+    def rg(self, invocation: Invocation) -> int:
+        """Behind its Grep and Glob tools. The program is a ripgrep too, under that name."""
+        arguments, program = invocation.arguments, str(self._context.executable)
+        options = itertools.takewhile(lambda word: word != "--", arguments)
+        if any(re.match(r"--(?:pre|hostname-bin)(?:=|$)", word) for word in options):
+            return 2
+        argv = ("bash", "-c", 'exec -a rg "$0" "$@"', program, *arguments)
+        label, mount = f"search {shlex.join(arguments)}", Mount(program, program, toolchain=True)
+        return self._own(invocation, argv, label, "search", mount)
+
+    def _own(
+        self,
+        invocation: Invocation,
+        argv: tuple[str, ...],
+        label: str,
+        tool: str | None,
+        *mounts: Mount,
+    ) -> int:
+        context, streams = self._context, Streams(invocation.write, invocation.error)
+        if not within(invocation.cwd, context.gate.root):
+            return 128
+        context.attribution.check_no_login(*argv)
+        request = InternalRequest(
+            argv, streams, _OWN_SECONDS, tool, label=label, cwd=invocation.cwd
+        )
+        return context.attribution.gate(None, mounts).call(request).exit_code

@@ -1,0 +1,202 @@
+"""The proxy between a wrapped program and its model.
+
+Guarantees: the API key joins a request here, and no answer brings it inside; the program's own
+login goes only to its provider; each request is judged and redacted; the skills whose text it holds
+are in the chain before it is sent; and the provider's own tools stay only as the policy says.
+"""
+
+import contextlib
+import json
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from email.message import Message
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from fumehood.approvals import Item
+from fumehood.credentials import Stream
+from fumehood.frozen import frozen
+from fumehood.policy import Action, Basis, Verdict
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate.judging.model_access import ModelAccess
+from fumehood.runtime.result import Outcome
+from fumehood.sandbox import TrustStore
+
+from ..calls.attribution import Attribution, Text
+from .http import Exchange
+
+if TYPE_CHECKING:
+    import httpx2
+
+PLACEHOLDER = "fumehood-keeps-the-real-key-outside"
+_ANY_HOST = "any-host.example.com"
+_SHORTEST_LOGIN = 12
+_CONNECT_SECONDS, _SILENCE_SECONDS = 30, 1800
+_OF_THE_CONNECTION = re.compile(
+    r"(?i)host|connection|keep-alive|te|upgrade|expect|transfer-encoding|proxy-.*|(set-)?cookie"
+    r"|content-(length|encoding)|accept-encoding|location"
+)
+_CREDENTIALS = ("authorization", "x-api-key")
+
+MayUse = Callable[[str, str | None], bool]
+"""Takes the name of a provider's tool, and what to show if a question about it is in place."""
+
+
+class Sender(NamedTuple):
+    """Who a request is from, by the program's word."""
+
+    session: str
+    agent: str | None
+    """Empty for the main agent, and None if there is no telling."""
+
+
+class Dialect(ABC):
+    """A provider's protocol. The paths are below the base URL."""
+
+    routes: Collection[str]
+    """As in `POST /v1/messages`."""
+
+    @abstractmethod
+    def credentials(self, key: str) -> Mapping[str, str]: ...
+
+    @abstractmethod
+    def sender(self, headers: Message, request: Mapping[str, Any]) -> Sender: ...
+
+    @abstractmethod
+    def texts(self, request: Mapping[str, Any]) -> Iterable[Text]:
+        """All that the model reads and has not written itself."""
+
+    @abstractmethod
+    def restrict(self, request: dict[str, Any], may_use: MayUse) -> bool:
+        """Take out what would have the provider contact others. Returns whether there was any."""
+
+
+@frozen
+class Upstream:
+    """The model's server."""
+
+    url: str
+    key: str
+    takes_login: bool
+    """It is the provider itself, and there is no key."""
+
+
+class ModelProxy:
+    """`on_request` is told of each, with whether it has a history, and may refuse it."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        attribution: Attribution,
+        conversation: str,
+        dialect: Dialect,
+        upstream: Upstream,
+        on_request: Callable[[Sender, Mapping[str, Any], bool], None],
+    ) -> None:
+        self._gate, self._attribution, self._conversation = gate, attribution, conversation
+        self._dialect, self._upstream, self._on_request = dialect, upstream, on_request
+        self._redactor, self._allowed = gate.state.redactor, set[Item]()
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        if "_client" in self.__dict__:
+            self._client.close()
+
+    def prepare(self) -> "httpx2.Client":
+        """The imports take a while, which is best spent while the program starts."""
+        with self._lock:
+            return self._client
+
+    @cached_property
+    def _client(self) -> "httpx2.Client":
+        import httpx2
+
+        url = urlsplit(self._upstream.url)
+        trust = url.scheme == "https" and TrustStore(self._gate.confinement.environ).client_context
+        return httpx2.Client(
+            verify=trust,
+            trust_env=url.hostname not in ("localhost", "127.0.0.1", "::1"),
+            timeout=httpx2.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS),
+        )
+
+    def serve(self, exchange: Exchange) -> None:
+        path, _, query = exchange.path.partition("?")
+        if f"{exchange.command} {path}" not in self._dialect.routes or "#" in query:
+            exchange.answer({"error": {"message": "fumehood: only the model is served here."}}, 404)
+            return
+        headers = self._headers(exchange.headers)
+        request = exchange.json() if exchange.command == "POST" else {}
+        body = exchange.body if request else b""
+        sender, texts = (
+            self._dialect.sender(exchange.headers, request),
+            self._dialect.texts(request),
+        )
+        self._on_request(sender, request, self._attribution.saw(texts))
+        with self._attribution.given_up_if(exchange.is_abandoned):
+            gate = self._attribution.gate(sender.agent)
+        if self._dialect.restrict(request, lambda tool, shown: _may_use(gate, tool, shown)):
+            body = json.dumps(request).encode()
+        body = self._redactor.redact(body)
+        access = ModelAccess(gate, self._conversation, self._allowed)
+        access.admit(str(request.get("model", ""))[:200], self._upstream.url, len(body))
+        self._forward(exchange, headers, body)
+
+    def _headers(self, given: Message) -> dict[str, str]:
+        headers = {n.lower(): v for n, v in given.items() if not _OF_THE_CONNECTION.fullmatch(n)}
+        own = {name: headers.pop(name) for name in _CREDENTIALS if name in headers}
+        if self._upstream.key:
+            return headers | dict(self._dialect.credentials(self._upstream.key))
+        for value in own.values():
+            if len(token := value.rpartition(" ")[2]) >= _SHORTEST_LOGIN and token != PLACEHOLDER:
+                self._attribution.learn_login(token)
+        return headers | (own if self._upstream.takes_login else {})
+
+    def _forward(self, exchange: Exchange, headers: Mapping[str, str], body: bytes) -> None:
+        import httpx2
+
+        client, url = self.prepare(), self._upstream.url + exchange.path
+        with contextlib.ExitStack() as stack:
+            try:
+                sending = client.stream(exchange.command, url, headers=headers, content=body)
+                reply = stack.enter_context(sending)
+            except httpx2.HTTPError as error:  # The program retries this status.
+                why = self._redactor.text(f"fumehood: the model did not answer: {error}")
+                exchange.answer({"error": {"type": "api_error", "message": why}}, 502)
+                return
+            passed = [
+                (name, self._redactor.text(value))
+                for name, value in reply.headers.multi_items()
+                if not _OF_THE_CONNECTION.fullmatch(name)
+            ]
+            exchange.stream(reply.status_code, passed, self._redacted(reply.iter_bytes()))
+
+    def _redacted(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        stream = Stream(self._redactor, same_length=True)
+        yield from map(stream.feed, pieces)
+        yield stream.flush()
+
+
+def _may_use(gate: Gate, tool: str, shown: str | None) -> bool:
+    """It can reach any host, so a rule about all hosts decides unless one names the tool."""
+    policy, chain = gate.policies.current(), gate.influenced_chain()
+    own, net = policy.decide(chain, Action.TOOL, tool), policy.decide(chain, Action.NET, _ANY_HOST)
+    if Verdict.DENY in (own.verdict, net.verdict):
+        rule = (own if own.verdict is Verdict.DENY else net).rule
+        why = f"the policy does not allow the provider's {tool}: {rule}"
+        if shown is None:
+            return False
+        raise FumehoodError(why, Outcome.REFUSED)
+    if own.verdict is Verdict.ALLOW or (
+        own.basis is Basis.DEFAULT and net.verdict is Verdict.ALLOW
+    ):
+        return True
+    if shown is None:
+        return False
+    label = f"the provider's {tool}"
+    if refusal := gate.admit(tool, label, content=shown.encode(errors="replace")):
+        raise FumehoodError(refusal.summary().removeprefix("fumehood: "), Outcome.REFUSED)
+    return True
