@@ -35,7 +35,7 @@ from .remote_files import RemoteFiles, RemoteFolder
 _SETUP_SECONDS = 120
 # A RUN frame's flags, as in init/main.c.
 _PTY, _MERGED, _LINGERS, _BACKGROUND, _NO_INPUT = 1, 2, 4, 8, 16
-_NOT_FOUND, _LEFT_RUNNING = 1, 2  # Those of ENDED.
+_NOT_FOUND, _LEFT_RUNNING, _NO_CWD = 1, 2, 4  # Those of ENDED.
 _DOCKERS_OWN = ("/dev", "/dev/shm", "/sys/fs/cgroup")  # Writable, and in memory.
 _PYTHON = {f"{RUNTIME}/bin/python": b'#!/bin/sh\nexec python3 "$@"\n'}  # Skills say `python`.
 _SCRIPTS = _PYTHON | channel_file(INIT)
@@ -130,10 +130,11 @@ class Container:
         wanted[_NO_INPUT] = not self.pipes.has_input
         wanted[_BACKGROUND] = self.job.starts_in_foreground is False
         flags = sum(flag for flag, is_set in wanted.items() if is_set)
-        variables = {**self._image.environment, **environment, "PWD": plan.root}
+        variables = {**self._image.environment, **environment}
         variables["PATH"] = self._search_path(spec, environment["PATH"])
-        if shim_file():
-            variables["LD_PRELOAD"] = SHIM  # musl does not read /etc/ld.so.preload.
+        variables |= {**spec.overrides, "PWD": spec.cwd or plan.root}  # The init enters PWD.
+        if shim_file():  # musl does not read /etc/ld.so.preload.
+            variables["LD_PRELOAD"] = f"{SHIM} {spec.overrides.get('LD_PRELOAD', '')}".rstrip()
         links = {f"{HOME}/{name}": os.fsencode(to) for name, to in spec.home_links.items()}
         limits = PAIR.pack(plan.limits.disk, plan.limits.processes or 0)
         self._given = given_paths(plan, spec) | {*_SCRIPTS, *shim_file()}
@@ -208,7 +209,7 @@ class Container:
             status,
             not_found=bool(flags & _NOT_FOUND),
             left_running=bool(flags & _LEFT_RUNNING),
-            limit=limit,
+            limit=Stop.NO_CWD if flags & _NO_CWD else limit,
             rest=(bridge.rest(OUTPUT), bridge.rest(ERRORS)),
         )
 

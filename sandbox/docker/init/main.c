@@ -27,7 +27,7 @@
 #define MAX_LISTENERS 200
 #define SAMPLE_MS 50
 enum { PTY = 1, MERGED = 2, LINGERS = 4, BACKGROUND = 8, NO_INPUT = 16 };
-enum { NOT_FOUND = 1, LEFT_RUNNING = 2 };
+enum { NOT_FOUND = 1, LEFT_RUNNING = 2, NO_CWD = 4 };
 enum { CONTROL, CHILDREN, RENAMES, FIRST_LISTENER };
 
 static int listeners[MAX_LISTENERS], listener_count, dns_socket = -1; /* `dns_socket` is the one listener for datagrams. */
@@ -127,6 +127,10 @@ static void become_command(const int stdio[3], int tell_missing, bool in_foregro
     signal(SIGPIPE, SIG_DFL);
     signal(SIGTTOU, SIG_DFL);
     environ = variables.items;
+    if (getenv("PWD") && chdir(getenv("PWD"))) {
+        write_all(tell_missing, "W", 1);
+        _exit(125);
+    }
     if (!strcmp(arguments.items[0], "/bin/bash") && access("/bin/bash", X_OK)) arguments.items[0] = "/bin/sh";
     execvp(arguments.items[0], arguments.items);
     int status = errno == ENOENT ? 127 : 126;
@@ -252,7 +256,7 @@ static int report_input(void) {
 
 static void end(int status) {
     char byte;
-    uint64_t flags = read(missing, &byte, 1) == 1 ? NOT_FOUND : 0;
+    uint64_t flags = read(missing, &byte, 1) != 1 ? 0 : byte == 'W' ? NO_CWD : NOT_FOUND;
     if (kill(-1, 0) == 0) flags |= LEFT_RUNNING;
     do kill(-1, SIGKILL); /* Every orphan becomes our child, so with none left, nothing lives. */
     while (waitpid(-1, NULL, __WALL) > 0 || errno != ECHILD);
