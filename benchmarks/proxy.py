@@ -5,7 +5,7 @@
 
 Both proxies open TLS and put a secret into each request; fumehood also judges and logs each one,
 and searches each response. The client is curl. The server, on loopback, refuses a request that
-lacks the real secret.
+lacks the real secret. With --http2, both the client and the server speak that.
 """
 
 import argparse
@@ -22,6 +22,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from h2 import config, connection, events
+
 from fumehood import Conversation, Secrets
 
 SECRET = "ghp_0123456789abcdefghijklmnopqrstuvwxyz"
@@ -34,16 +36,42 @@ def responseheaders(flow):
 """
 
 
+def answer_http2(client: ssl.SSLSocket, block: bytes) -> None:
+    h2, left = connection.H2Connection(config.H2Configuration(client_side=False)), {}
+    h2.initiate_connection()
+    while data := client.recv(MIB):
+        for event in h2.receive_data(data):
+            if isinstance(event, events.RequestReceived):
+                head = dict(event.headers)
+                size = int(head[b":path"][1:].partition(b"?")[0]) * MIB or 2
+                status = "200" if head.get(b"x-api-key") == SECRET.encode() else "401"
+                h2.send_headers(
+                    event.stream_id, [(":status", status), ("content-length", str(size))]
+                )
+                left[event.stream_id] = size
+        for n in list(left):
+            while n in left and (size := min(left[n], h2.local_flow_control_window(n), 16384)):
+                left[n] -= size
+                h2.send_data(n, block[:size], end_stream=not left[n])
+                client.sendall(h2.data_to_send())
+                if not left[n]:
+                    del left[n]
+        client.sendall(h2.data_to_send())
+
+
 def serve(listener: socket.socket, folder: Path) -> None:
     """`/N` is N MiB; `/0` is two bytes."""
     block = os.urandom(MIB)
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(folder / "server.crt", folder / "server.key")
+    context.set_alpn_protocols(["h2", "http/1.1"])
 
     def answer(plain: socket.socket) -> None:
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with suppress(OSError), context.wrap_socket(plain, server_side=True) as client:
+            if client.selected_alpn_protocol() == "h2":
+                answer_http2(client, block)
             while head := client.recv(16384):  # One request is one record.
                 blocks = int(head.split()[1][1:].partition(b"?")[0])
                 status = b"200 OK" if SECRET.encode() in head else b"401 Unauthorized"
@@ -89,7 +117,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mitmdump", required=True)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--http2", action="store_true")
     options = parser.parse_args()
+    version = "--http2" if options.http2 else "--http1.1"
 
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
@@ -124,7 +154,7 @@ def main() -> None:
 
         def fetch(way: str, path: str, count: int, at_once: int) -> float:
             """The seconds that it takes. Every request must succeed."""
-            curl = "curl -s --http1.1 --noproxy '' -w '%{stderr}%{http_code} ' -o /dev/null"
+            curl = f"curl -s {version} --noproxy '' -w '%{{stderr}}%{{http_code}} ' -o /dev/null"
             curl += f" -Z --no-progress-meter --parallel-immediate --parallel-max {at_once}"
             curl += f" 'https://{place}/{path}?[1-{count}]'"
             extra = {

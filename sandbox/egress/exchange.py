@@ -138,7 +138,13 @@ def _scrubbed(
     scrubber = allowed.scrubber(False)  # Neither a header nor a secret can hold a line break.
     text = b"\n".join([reason, *(part for pair in headers for part in pair)])
     reason, *parts = (scrubber.feed(text) + scrubber.flush()).split(b"\n")
-    return reason, list(zip(parts[::2], parts[1::2], strict=True))
+    return (
+        reason,
+        [  # gRPC's binary metadata must stay base64, in which this is zeros.
+            (name, value.replace(b"*", b"A") if name.lower().endswith(b"-bin") else value)
+            for name, value in zip(parts[::2], parts[1::2], strict=True)
+        ],
+    )
 
 
 async def _respond(client: Peer, server: Peer, allowed: AllowedRequest) -> None:

@@ -177,7 +177,7 @@ class Confinement:
                 limits.output,
             ),
             git=git.spec,
-            egress=self._egress(egress, servers),
+            egress=self.egress(egress, servers),
             files={_own_file(path): text for path, text in files.items()},
             home_links=links,
             stand_ins=packages.stand_ins,
@@ -190,7 +190,7 @@ class Confinement:
             live=request.live,
         )
 
-    def _egress(self, egress: EgressAuthorizer, servers: Ports) -> Egress:
+    def egress(self, egress: EgressAuthorizer, servers: Ports) -> Egress:
         local = ("localhost", "127.0.0.1")
         bound = (host.rpartition(":") for host in egress.placeholders.hosts)
         endpoints = egress.net_access.endpoints | {
