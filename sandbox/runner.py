@@ -88,8 +88,6 @@ class Runner:
     def _run(
         self, spec: Spec, streams: Streams, root: int, is_alone: Callable[[], bool]
     ) -> Iterator[Report]:
-        if (spec.cwd or spec.overrides) and not isinstance(self.backend, Bubblewrap):
-            raise SandboxError("a working directory or variables need bubblewrap")
         factory = self.backend.prepare(spec)
         with step("looking at the workspace"):
             view = self._scanner.view(spec)
