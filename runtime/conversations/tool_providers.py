@@ -4,11 +4,12 @@ from fumehood.runtime.agent.tool_provider import ToolProvider
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.tools.memory.provider import MemoryToolProvider
 from fumehood.runtime.tools.services.provider import ServiceToolProvider
+from fumehood.runtime.tools.web.fetch import FetchToolProvider
 
 
 def providers_for(top: Gate) -> list[ToolProvider]:
     from fumehood.runtime.schedules.tool import ScheduleTools  # From a higher layer.
 
     if not top.state.is_lasting:
-        return [ServiceToolProvider(top)]
-    return [MemoryToolProvider(top), ServiceToolProvider(top), ScheduleTools()]
+        return [FetchToolProvider(), ServiceToolProvider(top)]
+    return [FetchToolProvider(), MemoryToolProvider(top), ServiceToolProvider(top), ScheduleTools()]

@@ -10,7 +10,7 @@ from fumehood.credentials import Binding
 from fumehood.frozen import frozen
 from fumehood.policy import Action
 from fumehood.runtime.result import Outcome, Result
-from fumehood.sandbox import Streams
+from fumehood.sandbox import Egress, Streams
 
 from .preamble import as_text
 
@@ -139,6 +139,8 @@ class InProcessRequest:
     asks: Asks = field(default_factory=dict)
     """What it needs a yes for, whatever the policy says."""
     id: str | None = None
+    run_online: Callable[[Egress, Callable[[bytes], object]], Result] | None = None
+    """In place of `run`, for a tool that makes requests. They go through this egress proxy."""
 
 
 AnyRequest = Request | InProcessRequest

@@ -204,6 +204,12 @@ class _Steps:
         alone = replace(call, chain=Chain(self._principal.subjects, call.chain.depth))
         if unanswered := asker.request_approval(alone, "call", request.asks):
             return asker.service.outcome_of(unanswered)
+        if request.run_online:
+            self._trace.egress = authorizer = EgressAuthorizer(
+                self._state, asker, self._influenced, policy, {}, self._connecting
+            )
+            egress = self._context.confinements.of(call.chain).egress(authorizer, {})
+            return self._trace.run(partial(request.run_online, egress))
         return self._trace.run(request.run)
 
     def log_intent(self, request: AnyRequest) -> None:

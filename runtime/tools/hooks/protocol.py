@@ -20,6 +20,7 @@ _TOOLS: dict[str, tuple[str, dict[str, str]]] = {
         {"path": "file_path", "old": "old_string", "new": "new_string", "all": "replace_all"},
     ),
     "search": ("Grep", {}),
+    "fetch": ("WebFetch", {}),
     "use_skill": ("Skill", {"name": "skill", "task": "args"}),
 }
 _ALIASES = {
