@@ -48,3 +48,26 @@ def observed(decorator):
 
 def test_it_behaves_as_a_frozen_dataclass_with_slots():
     assert observed(frozen) == observed(dataclasses.dataclass(frozen=True, slots=True))
+
+
+KINDS = {"frozen": frozen, "dataclass": dataclasses.dataclass(frozen=True, slots=True)}
+
+
+@pytest.mark.parametrize("child", KINDS)
+@pytest.mark.parametrize("parent", KINDS)
+def test_either_kind_inherits_from_either(parent, child):
+    @KINDS[parent]
+    class Base:
+        x: int
+
+    @KINDS[child]
+    class Derived(Base):
+        y: int = 2
+
+    made = Derived(1)
+    assert (dataclasses.astuple(made), Base(1).x, made == Derived(1, 3)) == ((1, 2), 1, False)
+    assert {copy.copy(made), copy.deepcopy(made), dataclasses.replace(made)} == {made}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        made.y = 3
+    with pytest.raises(TypeError, match="non-frozen"):
+        dataclasses.dataclass(type("Mutable", (Derived,), {}))

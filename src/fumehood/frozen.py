@@ -5,7 +5,7 @@ start. These share their methods, except `__init__`, which is compiled when it i
 """
 
 from collections.abc import Callable
-from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields, is_dataclass
 from operator import attrgetter
 from typing import Any, NoReturn, TypeVar, dataclass_transform
 
@@ -16,7 +16,10 @@ T = TypeVar("T")
 def frozen(cls: type[T]) -> type[T]:
     """As `dataclass(frozen=True, slots=True)`, for a class that leaves those methods to it."""
     cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` would work out a signature.
-    made: Any = dataclass(slots=True, init=False, eq=False, repr=False)(cls)
+    # `frozen=True` compiles two methods. It is needed only where `dataclass` checks the bases.
+    inherits = any(is_dataclass(base) for base in cls.__bases__)
+    made: Any = dataclass(slots=True, init=False, eq=False, repr=False, frozen=inherits)(cls)
+    made.__dataclass_params__.frozen = True
     compared = attrgetter("__class__", *(f.name for f in fields(made) if f.compare))
     shown = [f.name for f in fields(made) if f.repr]
 
@@ -34,7 +37,8 @@ def frozen(cls: type[T]) -> type[T]:
         return f"{type(self).__qualname__}({parts})"
 
     made.__init__, made.__eq__, made.__repr__ = first_init, equals, written
-    made.__setattr__, made.__delattr__, made.__setstate__ = _refuse, _refuse, _restore
+    made.__setattr__, made.__delattr__ = _refuse, _refuse
+    made.__getstate__, made.__setstate__ = _state, _restore
     made.__hash__ = lambda self: hash(compared(self))
     result: type[T] = made
     return result
@@ -67,7 +71,11 @@ def _refuse(_: object, name: str, *__: object) -> NoReturn:
     raise FrozenInstanceError(f"cannot change the field {name!r}")
 
 
-def _restore(self: object, state: tuple[None, dict[str, object]]) -> None:
-    """For `copy` and `pickle`."""
-    for name, value in state[1].items():
-        object.__setattr__(self, name, value)
+def _state(self: Any) -> list[object]:
+    """For `copy` and `pickle`, in the form that `dataclass` has."""
+    return [getattr(self, f.name) for f in fields(self)]
+
+
+def _restore(self: Any, state: list[object]) -> None:
+    for f, value in zip(fields(self), state, strict=True):
+        object.__setattr__(self, f.name, value)
