@@ -65,7 +65,7 @@ def verdict_of(entry: Entry) -> str | None:
     match entry["event"]:
         case "blocked" | "expired":
             return "deny"
-        case "connect" | "secret":
+        case "connect" | "secret" | "sign":
             return "allow"
         case "model":
             return str(entry["verdict"])

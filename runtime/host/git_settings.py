@@ -28,6 +28,12 @@ def git_settings(git: str, folder: str) -> list[Setting] | None:
     return user_settings(git) if settings is None and no_repository else settings
 
 
+def user_settings_in(git: str, folder: str) -> list[Setting] | None:
+    """Those in force in a folder, but for the repository's own and what they include."""
+    command = [git, "-c", "safe.directory=*", "config", "--show-scope"]
+    return _listed(command, folder, {})[0]
+
+
 def user_settings(git: str, file: str | None = None) -> list[Setting] | None:
     """The system's and the user's, or those of one file. No repository is looked at.
 
@@ -51,6 +57,11 @@ def _listed(
     if done.returncode != 0:
         return None, done.stderr
     fields, settings = os.fsdecode(done.stdout).split("\0"), []
+    if "--show-scope" in command:
+        rows = zip(fields[::3], fields[1::3], fields[2::3], strict=False)
+        fields = [
+            f for scope, *row in rows if scope in ("system", "global", "command") for f in row
+        ]
     for origin, row in zip(fields[::2], fields[1::2], strict=False):
         (kind, _, file), (key, newline, value) = origin.partition(":"), row.partition("\n")
         path = os.path.join(folder, file) if kind == "file" else ""

@@ -78,9 +78,9 @@ class Registry(Index):
         write(net.files, files)
 
     def use(self, tool):
-        """Puts a tool on PATH. scripts/setup installs neither Maven nor Go."""
+        """Puts a tool on PATH. scripts/setup does not install Go."""
         found = shutil.which(tool, path=f"{os.path.dirname(sys.executable)}:{_PATH}")
-        if not found and tool in ("mvn", "go"):
+        if not found and tool == "go":
             pytest.skip(f"{tool} is not installed")
         self._monkeypatch.setenv("PATH", f"{os.path.dirname(found)}:{os.environ['PATH']}")
         self._monkeypatch.setenv("RUSTUP_HOME", _RUSTUP)

@@ -156,6 +156,7 @@ class Confinement:
         limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))
         if is_service:  # These two bind each use of it instead.
             limits = replace(limits, seconds=_SERVICE_SECONDS, output=None)
+        self.git.offer_signing(git.workspace, egress)
         servers = self.services.before(folders, chain, egress, request)
         return Spec(
             argv=tuple(argv),

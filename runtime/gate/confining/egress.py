@@ -82,7 +82,7 @@ class EgressAuthorizer:
         self._questions = 0
         self.left_open: dict[str, list[Item]] = {}
         """Its questions that got no answer, by id."""
-        self._record = record = EgressRecord(state, call)
+        self.record = self._record = record = EgressRecord(state, call)
         self.denials, self.notes = record.denials, record.notes
         self.channels: dict[str, ChannelHandler] = {}
         self.ended = threading.Event()
@@ -210,6 +210,26 @@ class EgressAuthorizer:
         watched = relevant or (self._proxy_has_password and not out.protected)
         scrubber = self._scrubber if watched else None
         return AllowedRequest(target, headers, tuple(carried), scrubber, checked)
+
+    def use_key(
+        self, name: str, digest: str, remarks: Sequence[str], foreground: Foreground
+    ) -> None:
+        """Judge the use of a secret that goes to no host. A second person approves one `digest`."""
+        if not self.holds():
+            raise RefusedError(403, "what this server may do has changed since it started")
+        answers = self._answers
+        decisions = [policy.decide(chain, Action.SECRET, name) for policy, chain in self.terms]
+        self._call.verdicts.add(decisions)
+        for decision in decisions:
+            if decision.verdict is Verdict.DENY:
+                raise self._record.refusal(denied_request(decision))
+        asks = {item_of(d): d for d in decisions if d.verdict is Verdict.ASK}
+        if any(d.terms.other_approver for d in asks.values()):
+            asks = {replace(i, target=f"{name} for sha256:{digest}"): d for i, d in asks.items()}
+        if unanswered := {item: d for item, d in asks.items() if item not in answers}:
+            self._ask(unanswered, remarks, answers, foreground)
+        for denial in filter(None, (answers[item] for item in asks)):
+            raise self._record.refusal(denial)
 
     def _without_unserved_logins(self, out: Outbound) -> Outbound:
         """A registry's login is for downloads. Any other request goes out as if it had none."""

@@ -9,7 +9,8 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING
 
 from fumehood.approvals import Item, Scope, Shape
 from fumehood.frozen import frozen
@@ -18,12 +19,14 @@ from fumehood.rollback import Workspace
 from fumehood.runtime.host.git_config import MAX_FILE, Copier, UserSettings
 from fumehood.runtime.host.git_settings import Setting
 from fumehood.runtime.host.programs import find_program
+from fumehood.runtime.host.signing import inside
 from fumehood.runtime.result import Result
 from fumehood.runtime.state.policies import Policies, user_home
 from fumehood.runtime.state.projects import PROJECT_POLICY
 from fumehood.runtime.state.state import StateFolder
 from fumehood.runtime.state.workspace_policy import tree_of, workspace_policy
 from fumehood.sandbox import (
+    USER_SETTINGS,
     Above,
     GitSpec,
     Mount,
@@ -40,6 +43,12 @@ from fumehood.sandbox.view.snapshot import TreeSnapshot
 from ..approval.asker import Asker
 from ..call import Call
 from ..request import Request, ServiceRequest
+from .egress import EgressAuthorizer
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.egress.channel import Channel
+
+    from .signing import Signing
 
 _POINTED_TO = (
     "built-in  \"The workspace's .git leads to this repository. A yes shows all its history, and "
@@ -87,6 +96,21 @@ class GitAccess:
     def user_settings(self) -> list[Setting]:
         return self._settings.of() or []
 
+    def offer_signing(self, workspace: Workspace, egress: EgressAuthorizer) -> None:
+        places = [workspace.root, *filter(None, [workspace.git_dir])]
+
+        @cache
+        def signing() -> "Signing":
+            from .signing import Signing
+
+            return Signing(self._settings.git, places, egress)
+
+        async def serve(channel: "Channel") -> int:
+            return await signing().serve(channel)
+
+        if self._state.is_lasting:  # A fleet's job runs for someone else than the key's owner.
+            egress.channels["sign"] = serve
+
     def grant(
         self, root: str, call: Call, read_access: ReadAccess, asker: Asker, request: Request
     ) -> GitGrant | Result:
@@ -122,6 +146,9 @@ class GitAccess:
         # A fleet's job runs for someone else than the owner of these settings.
         for_owner = not call.chain.others and self._state.is_lasting
         copy = Copier(self._settings, places, read_access, for_owner=for_owner).copy()
+        if self._state.is_lasting:
+            copy.files[inside.PROGRAM] = inside.SCRIPT
+            copy.files[USER_SETTINGS] += inside.SETTINGS
         mounts = (*copy.mounts, *(Mount(path, path, toolchain=True) for path in borrowed))
         spec = GitSpec(
             files=copy.files,

@@ -142,8 +142,12 @@ def git_notes(report: Report, spec: Spec, output: bytes) -> Iterator[str]:
             "the repository starts above the workspace, out of sight; run fumehood at its top, "
             f"or allow `read` of {top}/**."
         )
-    if re.search(rb"failed to sign|unable to sign|failed to write commit object", output):
-        yield "git cannot sign inside, since keys stay outside. Sign outside, or use --no-gpg-sign."
+    is_unsigned = re.search(rb"failed to sign|unable to sign|failed to write commit object", output)
+    if is_unsigned and b"may not use the secret signing-key" not in output:
+        yield (
+            "git signs only with the key of your global git settings, by SSH or GPG, and not in a "
+            "fleet's job. Sign outside, or use --no-gpg-sign."
+        )
     if above := [
         path for path in report.git.left_out if not is_bytecode(path) and not is_tool_cache(path)
     ]:

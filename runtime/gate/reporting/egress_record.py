@@ -70,6 +70,9 @@ class EgressRecord:
             )
             self._uses.setdefault(place, Counter())[name] += 1
 
+    def signing(self, kind: str, signer: str, digest: str) -> None:
+        self._log("sign", kind=kind, signer=signer, sha256=digest)
+
     def failed(self, why: str) -> None:
         if len(self.notes) < 5:
             self.notes[f"network: {self._state.redactor.text(why)}."] = None

@@ -172,17 +172,6 @@ def test_global_hooks_run_inside_and_templates_are_used(staged):
     assert staged.ok(f"set -e; {script} info/exclude; grep CANARY config || true") == "*.tmp\n"
 
 
-@pytest.mark.parametrize("form", ["openpgp", "ssh"])
-def test_a_commit_that_should_be_signed_fails_with_the_cause(hood, form):
-    hood.repository({"a": "1"})
-    settle(
-        hood, f"[commit]\ngpgSign = true\n[gpg]\nformat = {form}\n[user]\nsigningKey = ~/.ssh/k\n"
-    )
-    result = hood.call("git commit -q --allow-empty -m x")
-    assert (result.status, hood.git("log", "--format=%s")) == (128, "first\n")
-    assert "cannot sign inside" in result.summary()
-
-
 def test_settings_that_git_cannot_read_stop_git_inside_too(hood):
     hood.repository({"a": "1"})
     settle(hood, "[broken\n")

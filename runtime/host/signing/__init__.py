@@ -1,0 +1,1 @@
+"""Signing git objects on the host, with the key of the user."""
