@@ -7,7 +7,7 @@ from fumehood.frozen import frozen
 from . import pins
 from .patterns.wildcards import name_matches
 from .rule import Context, Layer, PolicyFile, Rule
-from .subject import Subject
+from .subject import Chain, Subject
 
 
 @frozen
@@ -43,8 +43,8 @@ def bind(
             or (file.layer is Layer.GIVEN and subject.chosen)
         )
         for rule in file.rules:
-            if subject.is_web and not _is_for([w for w in rule.who if w != "*"], [subject.name]):
-                continue  # A rule for everyone binds the chain through `agent` already.
+            if subject.is_web and not _names_page(rule, subject):
+                continue
             matching = [who for who in rule.who if name_matches(who, subject.name)]
             is_own = matching or _is_for(rule.who, [subject.alias, subject.name])
             if (
@@ -56,6 +56,20 @@ def bind(
                 counts = honoured and any(identified or "*" in who for who in matching)
                 trusted = honoured and bool(is_own)  # A forebear's rule only restricts.
                 yield BoundRule(rule, file.layer, counts, trusted, not matching, file.folder)
+
+
+def without_unnamed_pages(files: Sequence[PolicyFile], chain: Chain) -> Chain:
+    """It has the same verdicts, and stays the same however many such pages are read."""
+
+    def is_named(page: Subject) -> bool:
+        return any(_names_page(rule, page) for file in files for rule in file.rules)
+
+    return Chain(tuple(s for s in chain.others if not s.is_web or is_named(s)), chain.depth)
+
+
+def _names_page(rule: Rule, page: Subject) -> bool:
+    """A rule for everyone does not: it binds the chain through `agent` already."""
+    return _is_for([who for who in rule.who if who != "*"], [page.name])
 
 
 def _is_still_trusted(file: PolicyFile, subject: Subject, context: Context) -> bool | None:

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 from fumehood.approvals import new_id
 from fumehood.credentials import Redactor
 from fumehood.policy import Chain, NetAccess, Policy, ReadAccess
+from fumehood.policy.binding import without_unnamed_pages
 from fumehood.policy.builtin import TOOLS as BUILT_IN_TOOLS
 from fumehood.rollback import ChangeSet
 from fumehood.runtime.errors import FumehoodError, explained
@@ -130,10 +131,14 @@ class _Steps:
         self._principal = context.authority.principals[-1].latest
         self._policy: Policy = context.policies.current()
         self._packages = Settings()
-        self._influenced = replace(call, chain=context.authority.influence.over(call.chain))
+        self._influenced = replace(call, chain=self._influenced_chain(call.chain))
         self._reads = FileInfluence(
             self._state, call.id, call.workspace, context.authority.influence, call.chain.others
         )
+
+    def _influenced_chain(self, chain: Chain) -> Chain:
+        influence = self._context.authority.influence
+        return without_unnamed_pages(self._policy.files, influence.over(chain))
 
     def unapproved(self) -> list[Denial]:
         return unapproved(self._policy, self._call.chain)
@@ -305,11 +310,11 @@ class _Steps:
 
     def _tracking(self, spec: Spec, egress: EgressAuthorizer) -> Spec:
         """The authors of the files that the command reads bind its later requests."""
-        reads, chain, influence = self._reads, self._call.chain, self._context.authority.influence
+        reads, chain = self._reads, self._call.chain
 
         def on_read(paths: Collection[str]) -> None:
             reads.read(paths)
-            egress.narrow([(self._policy, influence.over(chain))])
+            egress.narrow([(self._policy, self._influenced_chain(chain))])
 
         if reads.tracked():
             widest = replace(chain, others=(*reads.possible_subjects, *chain.others))

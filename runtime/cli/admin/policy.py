@@ -163,7 +163,8 @@ def pull(source: str | None, ref: str | None, file: str | None, name: str | None
 def explain(who: str, action: str, target: str, as_json: bool, **options: Any) -> None:
     """Give the verdict, and the rule behind it.
 
-    WHO is agent, skill:NAME, plugin:NAME, mcp:NAME or a skill's folder; or several, with commas.
+    WHO is agent, skill:NAME, plugin:NAME, mcp:NAME, web:HOST or a skill's folder; or several,
+    with commas.
     """
     d = policy_tools.explain(who, action, target, workspace=workspace(), **options)
     if as_json:

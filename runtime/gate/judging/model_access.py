@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from fumehood.approvals import Item, Scope, Shape, new_id
 from fumehood.frozen import frozen
 from fumehood.policy import Action, Basis, Chain, Decision, Verdict
+from fumehood.policy.binding import without_unnamed_pages
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Denial, Outcome, Result
 from fumehood.sandbox import host_and_port
@@ -51,7 +52,7 @@ class ModelAccess:
         gate, url = self.gate, urlsplit(base_url)
         host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
         policy, chain = gate.policies.current(), gate.chain()
-        influenced = gate.influenced_chain(chain)
+        influenced = without_unnamed_pages(policy.files, gate.influenced_chain(chain))
         decision = policy.decide(influenced, Action.MODEL, host_and_port(host, port, (443,)))
         facts: dict[str, object] = {"workspace": gate.root, "chain": chain.names}
         facts |= {"conversation": self.conversation} if self.conversation else {}

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from fumehood.approvals import Answer, Question
 from fumehood.frozen import frozen
+from fumehood.policy.binding import without_unnamed_pages
 from fumehood.runtime.gate import Gate, ServiceRequest
 from fumehood.runtime.gate.approval.service import Ask
 from fumehood.runtime.gate.reporting.notes import size
@@ -70,7 +71,8 @@ class ServerProcess(BackgroundCall):
         self._launch(request, gate.asker.ask and partial(self._ask_on_waiter, gate.asker.ask))
 
     def _conditions(self) -> object:
-        return self._gate.policies.current().digest, self._gate.influenced_chain(self._chain)
+        policy, chain = self._gate.policies.current(), self._gate.influenced_chain(self._chain)
+        return policy.digest, without_unnamed_pages(policy.files, chain)
 
     def _on_exit(self) -> None:
         self._server_end.close()

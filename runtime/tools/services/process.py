@@ -18,6 +18,7 @@ from weakref import WeakSet
 from fumehood.approvals import Answer, Question
 from fumehood.credentials import Redactor, Stream
 from fumehood.policy import Chain, Policy
+from fumehood.policy.binding import without_unnamed_pages
 from fumehood.policy.readable import Readable
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate, Request, ServiceRequest
@@ -142,7 +143,8 @@ class ServiceProcess(BackgroundCall):
         """Runs on the proxy's thread, which cannot wait for its own connections to be closed."""
         egress = self._egress
         assert egress
-        if egress.narrow([(self._policy, self._gate.influenced_chain(self._chain))]):
+        chain = without_unnamed_pages(self._policy.files, self._gate.influenced_chain(self._chain))
+        if egress.narrow([(self._policy, chain)]):
             self._must_disconnect = True
         if not all(map(self._gate.state.queue.is_waiting, egress.left_open)):
             egress.ask_again()

@@ -95,15 +95,16 @@ def test_the_url_and_each_redirect_are_judged(net, site):
 def test_a_question_is_asked_on_the_callers_thread_and_always_outlasts_the_influence(net, site):
     asked = []
 
-    def ask(*_):
-        asked.append(threading.current_thread())
+    def ask(question, *_):
+        asked.append((threading.current_thread(), question.chain))
         return Answer(allow=True, always=True)
 
     gate = net.conversation(
         policy=net.allowing(site.place, ask={"net": [site.place]}), ask=ask
     )._gate
     assert [fetch(gate, site.url).status for _ in range(2)] == [0, 0]
-    assert asked == [threading.current_thread()]
+    fetch(gate, f"https://other.test:{site.port}")  # The agent asks, and not the page.
+    assert asked == [(threading.current_thread(), ("agent",))] * 2
 
 
 def test_rules_for_a_page_restrict_from_then_on(net, site, hood):
