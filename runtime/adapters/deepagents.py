@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -52,11 +53,14 @@ class FumehoodBackend(SandboxBackendProtocol):
         return await self._calls.in_thread(lambda calls: _execute(calls, command, timeout))
 
     def ls(self, path: str) -> LsResult:
-        return self._use("read", f"list {path}", LsResult, lambda tool: tool.ls(path))
+        tool = _FileTool(self._calls, "read", f"list {path}")
+        return _or_error(LsResult, lambda: tool.ls(path))
 
     def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
-        label = f"read {file_path}"
-        return self._use("read", label, ReadResult, lambda t: t.read(file_path, offset, limit))
+        # The script would take a hidden file for an empty one, without opening it.
+        opening = "[ ! -f {0} ] || true 2>/dev/null <{0}\n".format(shlex.quote(file_path))
+        tool = _FileTool(self._calls, "read", f"read {file_path}", opening)
+        return _or_error(ReadResult, lambda: tool.read(file_path, offset, limit))
 
     def grep(
         self,
@@ -66,23 +70,22 @@ class FumehoodBackend(SandboxBackendProtocol):
         *,
         max_count: int | None = None,
     ) -> GrepResult:
-        def grep(tool: BaseSandbox) -> GrepResult:
-            return tool.grep(pattern, path, glob, max_count=max_count)
-
-        return self._use("search", f"search {pattern} in {path or '.'}", GrepResult, grep)
+        path = path or self._calls.root
+        tool = _FileTool(self._calls, "search", f"search {pattern} in {path}")
+        return _or_error(GrepResult, lambda: tool.grep(pattern, path, glob, max_count=max_count))
 
     def glob(self, pattern: str, path: str | None = None) -> GlobResult:
         path = path or self._calls.root
-        label = f"find {pattern} in {path}"
-        return self._use("search", label, GlobResult, lambda tool: tool.glob(pattern, path))
+        tool = _FileTool(self._calls, "search", f"find {pattern} in {path}")
+        return _or_error(GlobResult, lambda: tool.glob(pattern, path))
 
     def edit(
         self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
     ) -> EditResult:
-        def edit(tool: BaseSandbox) -> EditResult:
-            return tool.edit(file_path, old_string, new_string, replace_all)
-
-        return self._use("edit", f"edit {file_path}", EditResult, edit)
+        tool = _FileTool(self._calls, "edit", f"edit {file_path}")
+        return _or_error(
+            EditResult, lambda: tool.edit(file_path, old_string, new_string, replace_all)
+        )
 
     def write(self, file_path: str, content: str) -> WriteResult:
         try:
@@ -106,27 +109,26 @@ class FumehoodBackend(SandboxBackendProtocol):
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
         return [_download(self._calls, path) for path in paths]
 
-    def _use(
-        self, tool: str, label: str, failure: Callable[..., _T], use: Callable[[BaseSandbox], _T]
-    ) -> _T:
-        try:
-            return use(_FileTool(self._calls, tool, label))
-        except OSError as error:
-            return failure(error=error.strerror)
+
+def _or_error(result: Callable[..., _T], work: Callable[[], _T]) -> _T:
+    try:
+        return work()
+    except OSError as error:
+        return result(error=error.strerror)
 
 
 class _FileTool(BaseSandbox):
     """Runs deepagents' own script for a file tool. One that was held would report success."""
 
-    def __init__(self, calls: Calls, tool: str, label: str) -> None:
-        self._calls, self._tool, self._label = calls, tool, label
+    def __init__(self, calls: Calls, tool: str, label: str, first: str = "") -> None:
+        self._calls, self._tool, self._label, self._first = calls, tool, label, first
 
     @property
     def id(self) -> str:
         return self._label
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        done = self._calls.tool(self._tool, self._label, command)
+        done = self._calls.tool(self._tool, self._label, self._first + command)
         files.check_applied(done, self._label)
         if done.result.denials and self._tool != "search":  # A search passes over hidden files.
             raise PermissionError(errno.EACCES, done.result.summary())
