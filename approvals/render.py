@@ -86,11 +86,12 @@ class QuestionRenderer:
                 yield Row(visible(raw.expandtabs(4)), style)
 
     def heading(self, question: Question) -> Iterator[Row]:
+        is_secret = all(item.action == "secret" for item in question.items)
         wants = {
             "changes": "wants to change the workspace",
             "conflict": "made changes that conflict with something outside the call",
             "call": "wants to run this",
-            "request": "wants to use the network",
+            "request": "wants to use a secret" if is_secret else "wants to use the network",
         }.get(question.kind) or visible(question.context["proposal"]["wish"])
         yield Row(f"fumehood: {visible(question.chain[-1])} {wants}", "bold")
         facts = [
