@@ -10,6 +10,12 @@ import sys
 import time
 from pathlib import Path
 
+IS_RICH = "--rich" in sys.argv
+PIXEL = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk"
+    "+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
+
 
 def send(**message):
     print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
@@ -49,7 +55,24 @@ while text := sys.stdin.readline():
     match request["method"]:
         case "initialize":
             about = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "s", "version": "1"}}
-            send(id=request["id"], result={"capabilities": {"tools": {}}, **about})
+            has = {"tools": {}}
+            if IS_RICH:
+                has |= {"prompts": {}, "resources": {}}
+                about["instructions"] = "SERVER-INSTRUCTIONS"
+            send(id=request["id"], result={"capabilities": has, **about})
+        case "prompts/list":
+            send(id=request["id"], result={"prompts": [{"name": "greet"}]})
+        case "prompts/get":
+            message = {"role": "user", "content": {"type": "text", "text": "PROMPT-TEXT"}}
+            send(id=request["id"], result={"messages": [message]})
+        case "resources/list":
+            send(id=request["id"], result={"resources": [{"uri": "note://1", "name": "one"}]})
+        case "resources/read":
+            contents = [{"uri": "note://1", "text": "RESOURCE-TEXT"}]
+            send(id=request["id"], result={"contents": contents})
+        case "tools/call" if request["params"]["arguments"].get("do") == "draw":
+            content = [{"type": "image", "mimeType": "image/png", "data": PIXEL}]
+            send(id=request["id"], result={"content": content, "structuredContent": {"width": 1}})
         case "tools/list":
             send(id=request["id"], result={"tools": tools()})
         case "tools/call":

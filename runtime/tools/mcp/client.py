@@ -12,10 +12,11 @@ import anyio
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError
+from pydantic import BaseModel
 
 from .entry import Entry
 from .process import START_SECONDS, ServerProcess, TimeBudget
-from .tool import MAX_TOOLS, McpTool, ServerError
+from .tool import MAX_TOOLS, PROMPTS, READ_RESOURCE, Answer, McpTool, ServerError
 from .transports import open_transport
 
 T = TypeVar("T")
@@ -25,19 +26,19 @@ _CLOSE_SECONDS = 1
 class SyncClient:
     """The connection to one running server. The SDK runs on an event loop in another thread."""
 
-    def __init__(self, server: str, entry: Entry, process: ServerProcess) -> None:
+    def __init__(self, server: str, entry: Entry, process: ServerProcess, all_kinds: bool) -> None:
         # With no handler, the SDK's log messages would put a server's text on the terminal.
         for logger in map(logging.getLogger, ("mcp", "client")):
             logger.handlers = logger.handlers or [logging.NullHandler()]
         self._server, self._process, self._status = server, process, 0
-        self._has_changed = False
+        self._has_changed, self._all_kinds = False, all_kinds
         self._client: Client | None = None
         self._stack = contextlib.ExitStack()
         self._portal = self._stack.enter_context(start_blocking_portal())
         self._ready, self._closing = (self._portal.call(anyio.Event) for _ in range(2))
         self._connection = self._portal.start_task_soon(self._stay_connected, entry)
         # List the tools at once, so that this server does not wait behind an unresponsive one.
-        self._first_listing: Future[list[types.Tool]] | None = self._begin(_list_tools)
+        self._first_listing: Future[list[McpTool]] | None = self._begin(self._list)
 
     @property
     def needs_listing(self) -> bool:
@@ -73,21 +74,37 @@ class SyncClient:
     def tools(self, budget: TimeBudget | None = None) -> list[McpTool]:
         listing, self._first_listing = self._first_listing, None
         if listing is None:
-            self._has_changed, listing = False, self._begin(_list_tools)
-        listed = self._finish(listing, budget or TimeBudget(START_SECONDS))
-        return [McpTool(self._server, t.name, t.description or "", t.input_schema) for t in listed]
+            self._has_changed, listing = False, self._begin(self._list)
+        return self._finish(listing, budget or TimeBudget(START_SECONDS))
 
-    def call(self, tool: str, arguments: Mapping[str, Any], seconds: float) -> tuple[str, bool]:
-        """Its answer as text, and whether that is an error."""
+    async def _list(self, client: Client) -> list[McpTool]:
+        listed, server = await _list_tools(client), self._server
+        tools = [McpTool(server, t.name, t.description or "", t.input_schema) for t in listed]
+        return tools + (await _list_others(client, server) if self._all_kinds else [])
 
-        async def call(client: Client) -> tuple[str, bool]:
+    def resources(self, *, templates: bool) -> dict[str, Any]:
+        """The first page."""
+
+        async def listing(client: Client) -> dict[str, Any]:
+            method = client.list_resource_templates if templates else client.list_resources
+            return _plain(await method())
+
+        return self._finish(self._begin(listing), TimeBudget(START_SECONDS))
+
+    def call(self, tool: McpTool, arguments: Mapping[str, Any], seconds: float) -> Answer:
+        async def call(client: Client) -> Answer:
             try:
-                result = await client.call_tool(tool, dict(arguments))
+                if tool.kind == "prompt":
+                    name = tool.name.removeprefix(PROMPTS)
+                    return Answer("", False, _plain(await client.get_prompt(name, {**arguments})))
+                if tool.kind == "resource":
+                    return Answer("", False, _plain(await client.read_resource(arguments["uri"])))
+                result = await client.call_tool(tool.name, dict(arguments))
             except MCPError as error:
                 if isinstance(error, ConnectionClosedError) or self._status >= 400:
                     raise
-                return error.message, True
-            return "\n".join(_texts(result)), result.is_error
+                return Answer(error.message, True, {})
+            return Answer("\n".join(_texts(result)), result.is_error, _plain(result))
 
         return self._finish(self._begin(call), TimeBudget(seconds))
 
@@ -138,6 +155,24 @@ async def _list_tools(client: Client) -> list[types.Tool]:
     if found or cursor:
         raise ServerError(f"it has more than {MAX_TOOLS} tools")
     return found
+
+
+async def _list_others(client: Client, server: str) -> list[McpTool]:
+    found, has, schema = list[McpTool](), client.server_capabilities, {"type": "object"}
+    if text := client.instructions:
+        found.append(McpTool(server, "server/instructions", text, schema, kind="instructions"))
+    if has.resources is not None:
+        found.append(McpTool(server, READ_RESOURCE, "", schema, kind="resource"))
+    with contextlib.suppress(MCPError):
+        for one in (await client.list_prompts()).prompts if has.prompts is not None else ():
+            name, arguments = PROMPTS + one.name, {"arguments": _plain(one).get("arguments", [])}
+            described = (one.description or "", schema | arguments)
+            found.append(McpTool(server, name, *described, kind="prompt"))
+    return found[:MAX_TOOLS]
+
+
+def _plain(message: BaseModel) -> dict[str, Any]:
+    return message.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 def _texts(result: types.CallToolResult) -> Iterator[str]:

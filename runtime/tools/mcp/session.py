@@ -27,7 +27,7 @@ from .inline_keys import InlineKeys
 from .launch import UNSET, launch_of
 from .process import ServerProcess, TimeBudget
 from .settings import McpServer
-from .tool import McpTool, Pins, ResultError, ServerError
+from .tool import Answer, McpTool, Pins, ResultError, ServerError
 
 if TYPE_CHECKING:
     from .client import SyncClient
@@ -44,7 +44,8 @@ _UNSET_FIX = "store it with `fumehood secret set`, or name it under `env` in the
 class ServerSession:
     """One caller's use of one server. It restarts the process when that is stale."""
 
-    def __init__(self, caller: Gate, server: McpServer) -> None:
+    def __init__(self, caller: Gate, server: McpServer, *, all_kinds: bool = False) -> None:
+        self._all_kinds = all_kinds
         if server.problem or server.entry is None:
             raise FumehoodError(f"mcp:{server.name} cannot be used: {server.problem}")
         check_approved(caller.policies.current(), server.subjects)
@@ -107,7 +108,8 @@ class ServerSession:
             self._process = self._process or ServerProcess(self._gate, self._launch)
             from .client import SyncClient
 
-            self._client = self._client or SyncClient(self.server.name, self._entry, self._process)
+            parts = (self.server.name, self._entry, self._process, self._all_kinds)
+            self._client = self._client or SyncClient(*parts)
             return self._process, self._client
 
     def close(self) -> Result | None:
@@ -133,7 +135,18 @@ class ServerSession:
 
             return [tool if tool.problem else judged(tool) for tool in self._tools.values()]
 
-    def use(self, name: str, arguments: Mapping[str, Any], seconds: float | None) -> Result:
+    def resources(self, *, templates: bool) -> dict[str, Any]:
+        """Nobody has reviewed this text. Raises `ServerError`."""
+        with self._lock:
+            return self._connect()[1].resources(templates=templates)
+
+    def use(
+        self,
+        name: str,
+        arguments: Mapping[str, Any],
+        seconds: float | None,
+        on_answer: Callable[[Answer], object] = lambda _: None,
+    ) -> Result:
         try:
             text = json.dumps(dict(arguments), indent=1, ensure_ascii=False, allow_nan=False)
             content = text.encode()
@@ -163,14 +176,16 @@ class ServerSession:
                     if self._tools.get(name) != tool:
                         return _refused(f"{tool.target} has just changed; try again.")
                 try:
-                    answer, failed = client.call(name, arguments, seconds)
+                    answer = client.call(tool, arguments, seconds)
                 except ServerError as error:
                     return self._failure(process, error)
                 except KeyboardInterrupt:
                     self.close()
                     raise
-                write(answer.encode(errors="replace"))
-                return process.with_activity(Result(outcome=Outcome.APPLIED, status=int(failed)))
+                on_answer(answer)
+                write(answer.text.encode(errors="replace"))
+                status = int(answer.is_error)
+                return process.with_activity(Result(outcome=Outcome.APPLIED, status=status))
 
             label = shortened(self._gate.state.redactor.text(tool.label(arguments)), 1000)
             about = f"\nThe server says of this tool:\n{tool.description}"

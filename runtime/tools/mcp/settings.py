@@ -58,7 +58,7 @@ def server_name(text: str) -> str:
     return "-".join(text.lower().split())
 
 
-def _parse_server(name: str, settings: object, file: Path, origin: str) -> McpServer:
+def parse_server(name: str, settings: object, file: Path, origin: str) -> McpServer:
     server = McpServer(server_name(name), file, origin)
     try:
         if not _NAME.fullmatch(server.name):
@@ -95,7 +95,7 @@ def _of_plugins(state: Path) -> Iterator[McpServer]:
     for active in active_plugins(state):
         plugin = replace(active.plugin, chosen=False)
         for name, settings in active.layout.servers.items():
-            yield replace(_parse_server(name, settings, plugin.folder, "plugin"), plugin=plugin)
+            yield replace(parse_server(name, settings, plugin.folder, "plugin"), plugin=plugin)
 
 
 def _in_file(file: Path, origin: str) -> Iterator[McpServer]:
@@ -105,7 +105,7 @@ def _in_file(file: Path, origin: str) -> Iterator[McpServer]:
         yield McpServer("", file, origin, problem=str(error))
         return
     for name, settings in entries.items():
-        yield _parse_server(name, settings, file, origin)
+        yield parse_server(name, settings, file, origin)
 
 
 def _document(file: Path) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def add_server(
         "headers": dict(headers or {}),
     }
     settings = {key: value for key, value in parts.items() if value}
-    server = _parse_server(name, settings, places(home)[0] / _OWN_FILE, "user")
+    server = parse_server(name, settings, places(home)[0] / _OWN_FILE, "user")
     if server.problem:
         raise FumehoodError(server.problem.removeprefix(f"{server.file}: "))
 

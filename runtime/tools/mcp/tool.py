@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -21,9 +21,19 @@ from fumehood.runtime.result import Result
 
 MAX_TOOLS = 500
 MAX_CHARACTERS = 32_000
+PROMPTS, READ_RESOURCE = "prompts/", "resources/read"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_./:-]{0,127}")
 _KEPT = 8  # A description may name the workspace, and so differ from one to the next.
 _WORDS = {"-": "was", "+": "now", " ": "   "}
+
+
+class Answer(NamedTuple):
+    """What a server has said to one use."""
+
+    text: str
+    is_error: bool
+    whole: dict[str, Any]
+    """As the protocol has it, and not redacted."""
 
 
 class ServerError(Exception):
@@ -56,6 +66,9 @@ class McpTool:
     schema: Mapping[str, Any]
     problem: str | None = None
     """Why it is not offered to the model."""
+    kind: str = "tool"
+    """A server's `instructions`, each `prompt`, and reading a `resource` are reviewed and judged
+    as tools are. Only a wrapped program is given those."""
 
     @property
     def target(self) -> str:
