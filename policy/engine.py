@@ -54,10 +54,10 @@ class RuleEngine:
         self._subject, self._action, self._depth, self._lock = subject, action, depth, lock
 
         def gather(effect: str, among: Sequence[BoundRule], *, opens: bool = False) -> PatternSet:
-            """An `ask` that `opens` a lock matches no more commands and paths than an `allow`."""
+            """An `ask` that `opens` a lock matches commands, paths and refs as an `allow` does."""
             lists = ((b, getattr(b.rule, effect).get(action, ())) for b in among)
             found = ((p, b.layer, b.folder) for b, patterns in lists for p in patterns)
-            is_exact = opens and action in (*PATH_ACTIONS, Action.RUN)
+            is_exact = opens and action in (*PATH_ACTIONS, Action.RUN, Action.NET)
             return PatternSet(action, "allow" if is_exact else effect, found, context)
 
         counting = [b for b in bindings if b.counts]

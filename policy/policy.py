@@ -76,6 +76,9 @@ class Policy:
             )
         return decision
 
+    def decide_request(self, chain: Chain, request: HostTarget, text: str) -> Decision:
+        return _strictest(list(self._decide_each(chain, Action.NET, Query(request, text))))
+
     def decide_secret(self, chain: Chain, name: str, place: str) -> Decision:
         """Its target has the host only where that makes a difference, and so has a grant."""
         bare, there = (self.decide(chain, Action.SECRET, t) for t in (name, f"{name}@{place}"))

@@ -1,5 +1,6 @@
 """What came of a call."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -12,6 +13,7 @@ from fumehood.policy import Decision, always_asked
 from fumehood.rollback import Change, Kind, is_git_object
 from fumehood.sandbox import host_and_port
 
+_GIT_TARGET = r"(FETCH|PUSH|DELETE(?=.*#)) (.*)"
 ASK_ADMINISTRATOR = (
     "the team's policy refuses this, and no rule of yours can allow it; ask your administrator"
 )
@@ -125,6 +127,9 @@ class Denial:
         )
         if self.action == "skills":
             return f"{self.subject} is not approved by the team."
+        if self.action == "net" and (git := re.fullmatch(_GIT_TARGET, self.target)):
+            verb = {"FETCH": "fetch from", "PUSH": "push to", "DELETE": "delete"}[git[1]]
+            return f"{self.subject} may not {verb} {shortened(git[2], 200)}."
         if self.action == "model":
             verb = "send the conversation to"
         if self.action == "memory":

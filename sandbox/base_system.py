@@ -12,6 +12,7 @@ from .spec import HOME, RUNTIME, within
 
 SHIM = f"{RUNTIME}/rename.so"
 CHANNEL = f"{RUNTIME}/channel"
+GIT_SSH = f"{RUNTIME}/git/ssh"
 HOSTNAME = "fumehood"
 COPIED_FOLDERS = ("/etc", "/opt", "/var/lib", "/var/cache")
 """Of these, a bubblewrap sandbox sees at most what every user may read."""
@@ -59,6 +60,7 @@ def base_environment() -> dict[str, str]:
         "LOGNAME": user,
         "GIT_CONFIG_SYSTEM": "/etc/gitconfig",  # A git built by hand looks elsewhere.
         "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",  # What lies above the workspace is another mount.
+        "GIT_SSH": GIT_SSH,  # Or Go would choose an ssh of its own.
         "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` would rewrite the index.
         "ASAN_OPTIONS": "verify_asan_link_order=0",  # It objects to the preloaded shim.
     }

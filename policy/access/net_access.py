@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
+from ..errors import PolicyError
+from ..patterns.git import is_git, repository_name
 from ..patterns.hosts import LOCAL, HostPattern, HostTarget
 from ..patterns.index import LiteralIndex
 from ..patterns.pattern_set import PatternSet
@@ -73,8 +75,32 @@ class NetAccess:
 
     def _decide(self, host: str, port: int, method: str | None = None, path: str = "") -> Decision:
         place = _place(host, port)
+        if method and is_git(method.upper(), path):
+            raise PolicyError(f"{method} is not an HTTP method")
         target = f"{method} {place}{path}" if method else place
         return self._policy.decide(self._chain, Action.NET, target)
+
+    def git_rule(self, host: str, port: int) -> Pattern | None:
+        """A rule about this host's repositories, if there is any."""
+        rows = self._hosts.detailed.of(_target(host, port)) if self.needs_detail(host, port) else ()
+        return next((written for pattern, written in rows if pattern.git), None)
+
+    def decide_git(
+        self,
+        host: str,
+        port: int,
+        method: str,
+        path: str,
+        ref: str | None,
+        request: tuple[str, str] | None,
+    ) -> Decision:
+        """Rules about HTTP go by `request`, the method and path that carry it, if there is one."""
+        place, rest = _place(host, port), repository_name(path) + (f"#{ref}" if ref else "")
+        target = HostTarget.parse(f"{method} {place}{rest}")
+        if request:
+            target = replace(HostTarget.parse(f"{request[0]} {place}{request[1]}"), git=target.git)
+        shown = place.rpartition(":")[0] if port in (22, 80, 443) else place
+        return self._policy.decide_request(self._chain, target, f"{method} {shown}{rest}")
 
     def address_denial(self, host: str, port: int, address: str) -> Decision | None:
         """The denial, if an allowed host name may not resolve to this address.

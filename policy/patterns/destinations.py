@@ -4,9 +4,12 @@ Unlike `net`, a model is allowed by default, and a secret is often allowed by it
 `ask` matches as much as a `deny` does: otherwise another port would get round the question.
 """
 
+from dataclasses import replace
+
 from fumehood.frozen import frozen
 
 from ..errors import PolicyError
+from .git import SSH_KEY
 from .hosts import HostPattern, HostTarget
 from .wildcards import name_matches
 
@@ -42,7 +45,8 @@ class SecretTarget:
     @classmethod
     def parse(cls, text: str) -> "SecretTarget":
         name, at, place = text.partition("@")
-        return cls(name.lower(), HostTarget.parse(place) if at else None)
+        host = replace(HostTarget.parse(place), is_ssh_key=name.lower() == SSH_KEY) if at else None
+        return cls(name.lower(), host)
 
     @property
     def index_text(self) -> str:

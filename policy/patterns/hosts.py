@@ -1,6 +1,7 @@
 """`[METHOD ]host[:port][/path]`, as a pattern and as a target.
 
 A pattern may have `public:` before its host. That name may then lead to public addresses only.
+With one of git's methods the path is a repository, and `#ref` may follow: see `git.py`.
 """
 
 import ipaddress
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 from fumehood.frozen import frozen
 
 from ..errors import PolicyError
+from .git import GitPattern, GitTarget, is_git
 from .paths import glob_matches, literals_of
 from .wildcards import name_matches
 
@@ -37,6 +39,7 @@ _SHAPE = re.compile(
     r"(?P<host>\[[0-9A-Fa-f:.]+\]|[\w*.-]+)(?::(?P<port>[0-9]{1,5}|\*))?(?P<path>/\S*)?"
 )
 _SCHEME_PORTS = {"http": "80", "https": "443"}
+SSH_PORT = "22"
 _PUBLIC = re.compile(r"(?i)^(\S+\s+)?public:(?!(?:\d+|\*)(?:/|$))")  # `public:80` is a host.
 LOCAL = ("localhost", "127.0.0.1")
 
@@ -63,6 +66,16 @@ def _split(text: str) -> tuple[str | None, str, str | None, str | None]:
     return method, host, port and port.lstrip("0"), found["path"]
 
 
+def _split_git(text: str) -> tuple[str, str | None] | None:
+    """The text without its ref, and that. None if it is not about git."""
+    if not is_git("".join(text.upper().split(None, 1)[:1]), text) or len(text.split()) < 2:
+        return None
+    rest, mark, ref = text.partition("#")
+    if re.search(r"ssh://|^\S+\s+[^/]*(@|:(?![\d*]))", re.sub(r"\[.*\]", "", rest)):
+        raise PolicyError(f"{text!r} has a URL; write host[:port]/repository, for SSH too")
+    return rest, ref if mark else None
+
+
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         if ":" in host:
@@ -87,9 +100,17 @@ class HostTarget:
     port: str
     path: str
     private: bool
+    git: GitTarget | None = None
+    """What it does to a repository. `method` and `path` are still those of an HTTP request."""
+    is_ssh_key: bool = False
+    """It is where the user's SSH key would be used, so 22 is a usual port."""
 
     @classmethod
     def parse(cls, text: str) -> "HostTarget":
+        if parts := _split_git(text):
+            method, host, port, path = _split(parts[0])
+            git = GitTarget.parse(method or "", path or "", parts[1])
+            return cls("POST", host, port or "443", git.http_paths[0], _is_private(host), git)
         method, host, port, path = _split(text)
         path = posixpath.normpath("/" + unquote((path or "/").partition("?")[0]).lstrip("/"))
         return cls(method or "GET", host, port or "443", path, _is_private(host))
@@ -100,19 +121,31 @@ class HostTarget:
         return re.sub("/+", "/", re.sub(";[^/]*", "", self.path.lower()))
 
     @property
+    def denied_paths(self) -> list[str]:
+        """A deny that matches any of these matches."""
+        others = self.git.http_paths if self.git else ()
+        return [self.normalized_path, *map(str.lower, others)]
+
+    @property
     def index_text(self) -> str:
         """Contains the literals of every pattern that matches."""
         hosts = "".join(f"<{name}>" for name in names_of(self.host))
-        paths = dict.fromkeys((self.path, self.normalized_path))
+        paths = dict.fromkeys(
+            (self.path, *self.denied_paths, *(self.git.http_paths if self.git else ()))
+        )
         return f"{hosts}:{self.port}:{'/'.join(paths)}/"
 
 
 class HostPattern:
     """A `net` pattern. A deny matches more: any port, private addresses, any letter case."""
 
-    def __init__(self, text: str, *, denies: bool) -> None:
+    def __init__(self, text: str, *, denies: bool, asks: bool = False) -> None:
         plain = _PUBLIC.sub(r"\1", text)
-        self.method, self.host, self.port, self.path = _split(plain)
+        parts, self.git = _split_git(plain), None
+        self.method, self.host, self.port, self.path = _split(parts[0] if parts else plain)
+        if parts:
+            self.git = GitPattern(self.method or "", self.path, parts[1], restricts=denies or asks)
+            self.path = self.git.repository
         self.is_public = plain != text
         if self.is_public and (denies or _is_private(self.host)):
             raise PolicyError(f"{text!r}: `public:` is not for a deny, or for a private address")
@@ -131,11 +164,14 @@ class HostPattern:
             return False
         if self.port is None:
             port_fits = self._denies or target.port in _SCHEME_PORTS.values()
+            port_fits |= target.port == SSH_PORT and bool(self.git or target.is_ssh_key)
         else:
             port_fits = self.port in ("*", target.port)
         return port_fits and any(name_matches(self.host, name) for name in names_of(target.host))
 
     def matches(self, target: HostTarget) -> bool:
+        if self.git:
+            return bool(target.git and self.matches_host(target) and self.git.matches(target.git))
         return (
             self.matches_host(target)
             and self.method in (None, "*", target.method)
@@ -143,5 +179,5 @@ class HostPattern:
         )
 
     def _covers(self, glob: str, target: HostTarget) -> bool:
-        path = target.normalized_path if self._denies else target.path
-        return glob_matches(glob.rstrip("/"), path.rstrip("/"))
+        paths = target.denied_paths if self._denies else [target.path]
+        return any(glob_matches(glob.rstrip("/"), path.rstrip("/")) for path in paths)

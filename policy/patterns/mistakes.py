@@ -12,7 +12,7 @@ from ..verdict import PATH_ACTIONS, Action
 
 _LIST = 'is taken as one pattern; give each its own quotes, as in ["a", "b"]'
 _OTHER_TOOLS = frozenset({"approve", "propose_skill"})
-_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "FETCH", "PUSH")
 _SEVERAL_NAMES = (r"[,;|\s]", _LIST)
 _FOR_PATHS = (
     (r"\*\*[,;|\s]|[,;|]\s*\*|\*.*\s\*|/[,;|]", _LIST),
@@ -36,6 +36,8 @@ _MISTAKES = {
     Action.NET: (
         (r"\?\w+=", "has a query, which is never looked at; end the pattern before the ?"),
         (r"(?i)^(https?|tcp|ssh|any|all)\s", "starts with no HTTP method; write the host alone"),
+        (r"(?i)^(clone|pull|git|force\S*)\s", "starts with no method; git's are FETCH and PUSH"),
+        (r"(?i)^(?!(fetch|push|delete)\s).*#", "has a #, which only PUSH and DELETE take"),
     ),
     Action.SECRET: ((r"^\$", "starts with $; write the secret's name alone"), (r"[,;|]", _LIST)),
     Action.TOOL: (_SEVERAL_NAMES,),

@@ -57,7 +57,7 @@ def matcher_for(action: Action, effect: str, text: str, home: str) -> Matcher:
     if action in PATH_ACTIONS:
         return PathGlob(text, home, restricts=restricts)
     if action is Action.NET:
-        return HostPattern(text, denies=effect == "deny")
+        return HostPattern(text, denies=effect == "deny", asks=effect == "ask")
     if action is Action.MODEL:
         return Destination(text, restricts=restricts)
     if action is Action.SECRET:

@@ -8,7 +8,8 @@ import re
 
 from ..patterns.commands import SHELLS, CommandPattern
 from ..patterns.destinations import EVERY_HOST, Destination, split_secret
-from ..patterns.hosts import HostPattern, HostTarget
+from ..patterns.git import GitPattern
+from ..patterns.hosts import SSH_PORT, HostPattern, HostTarget
 from ..patterns.paths import PathGlob, glob_matches
 from ..patterns.wildcards import name_matches
 from ..verdict import PATH_ACTIONS, Action
@@ -73,8 +74,8 @@ def _parts(wide: list[str], narrow: list[str]) -> bool:
 
 
 def _host(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
-    ours = HostPattern(wide, denies=effect == "deny")
-    theirs = HostPattern(narrow, denies=narrow_effect == "deny")
+    ours = HostPattern(wide, denies=effect == "deny", asks=effect == "ask")
+    theirs = HostPattern(narrow, denies=narrow_effect == "deny", asks=narrow_effect == "ask")
     if ours.is_public and not theirs.is_public:
         return False
     is_literal = "*" not in theirs.host and (effect != "ask" or is_private(theirs))
@@ -84,6 +85,9 @@ def _host(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
         our_ports, their_ports = _ports(ours, effect), _ports(theirs, narrow_effect)
         has_ports = our_ports == {"*"} or their_ports <= our_ports
         same_place = has_ports and name_matches(ours.host, theirs.host)
+    if ours.git or theirs.git:
+        has_ssh = bool(ours.git or ours.port or effect == "deny")
+        return same_place and has_ssh and _git(ours, theirs.git)
     if not same_place or ours.method not in (None, "*", theirs.method):
         return False
     if ours.path in (None, "/**"):
@@ -96,6 +100,17 @@ def _host(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
             return False
         path = path.lower()
     return _glob(ours.path.rstrip("/"), path.rstrip("/"))
+
+
+def _git(wide: HostPattern, theirs: GitPattern | None) -> bool:
+    if not (ours := wide.git) or not theirs:
+        return not wide.is_detailed
+    if not theirs.methods <= ours.methods or (theirs.restricts and not ours.restricts):
+        return False
+    if ours.restricts != theirs.restricts and (ours.ref or "[" in ours.repository):
+        return False  # Only an allow for a ref also covers listing the refs.
+    has_refs = not ours.ref or bool(theirs.ref and name_matches(ours.ref, theirs.ref))
+    return has_refs and _glob(ours.repository, ours.folded(theirs.repository))
 
 
 def _destination(effect: str, wide: str, narrow_effect: str, narrow: str) -> bool:
@@ -113,7 +128,8 @@ def _destination(effect: str, wide: str, narrow_effect: str, narrow: str) -> boo
 
 
 def _ports(pattern: HostPattern, effect: str) -> set[str]:
-    return {pattern.port} if pattern.port else {"*"} if effect == "deny" else {"80", "443"}
+    usual = {"80", "443", SSH_PORT} if pattern.git else {"80", "443"}
+    return {pattern.port} if pattern.port else {"*"} if effect == "deny" else usual
 
 
 def _command(wide: str, narrow: str, *, restricts: bool) -> bool:

@@ -66,8 +66,10 @@ def _cases(selector: Selector) -> Iterator[tuple[Context, Chain]]:
 def _examples(action: Action, pattern: str) -> list[str]:
     if action is Action.NET:
         pattern = re.sub(r"^\*\s+", "PUT ", pattern).replace(":*", ":8443")
+        pattern = re.sub(r"#\*+$", "#refs/heads/*", pattern)
         plain = re.sub(r"\*+", "example", re.sub(r"\bpublic:(?!\d+(/|$))", "", pattern))
-        return [plain, f"PUT {plain}", f"PUT {plain}/other", f"{plain}:8443"]
+        deleting = re.sub(r"(?i)^PUSH(?=.*#)", "DELETE", plain)
+        return [plain, deleting, f"PUT {plain}", f"PUT {plain}/other", f"{plain}:8443"]
     if action is Action.MODEL or (action is Action.SECRET and "@" in pattern):
         plain = re.sub(r"\*+", "other", pattern.replace(":*", ":8443"))
         return [plain, f"{plain}:8443"]

@@ -54,7 +54,7 @@ def lint(files: Sequence[PolicyFile], longest_wait: float) -> list[PolicyWarning
                     "what this rule allows does not count until `fumehood trust` pins the file"
                 )
             else:
-                sentence = _unpinned(clause, file)
+                sentence = _unpinned(clause, file) or _widened(clause, by_folder[file.folder])
             if sentence:
                 own.append(PolicyWarning(clause.origin, sentence))
         found += sorted(dict.fromkeys(own), key=lambda w: int(w.origin.rpartition(":")[2]))
@@ -146,6 +146,23 @@ def _is_private_range(text: str) -> bool:
     parts = [*host.split("."), "*", "*"][:4] if host[0].isdigit() else host.split(".")
     ends = (".".join(parts).replace("*", number) for number in ("0", "255"))
     return all(HostTarget.parse(end).private for end in ends)
+
+
+def _widened(clause: Clause, every: ClauseIndex) -> str:
+    """An allow for some refs looks like a restriction, but not beside one for the host."""
+    if (clause.kind, clause.topic) != ("allow", Action.NET):
+        return ""
+    ours = HostPattern(clause.text, denies=False)
+    if not ours.git or not ours.git.ref:
+        return ""
+    for other in every.candidates(clause):
+        if other.kind == "allow" and other.selector.includes(clause.selector):
+            wide = HostPattern(other.text, denies=False)
+            same_ports = wide.port in (ours.port, "*") or (not ours.port and wide.port == "22")
+            if not wide.is_detailed and same_ports and name_matches(wide.host, ours.host):
+                cause = f"`{other.text}` at {other.origin} allows every push and delete there"
+                return f"`{clause.text}` keeps no push from other refs: {cause}"
+    return ""
 
 
 def _unpinned(clause: Clause, file: PolicyFile) -> str:

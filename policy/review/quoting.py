@@ -7,6 +7,7 @@ from ..patterns.pattern_set import check_pattern
 from ..verdict import PATH_ACTIONS, Action
 
 _MAX_LENGTH = 4096
+_PLAIN = r"([A-Z]+ )?[\w.:/@%+=~-]+|\[[\w:.]+\]:\d+|(PUSH|DELETE) [\w.:/@%+=~-]+#[\w.:/@%+=,-]+"
 
 
 def exact_pattern(action: Action, target: str, *, private: bool = False) -> str | None:
@@ -15,7 +16,7 @@ def exact_pattern(action: Action, target: str, *, private: bool = False) -> str 
     `private` is for a host's name that may lead to a private address.
     """
     if action not in PATH_ACTIONS:
-        if not re.fullmatch(r"([A-Z]+ )?[\w.:/@%+=~-]+|\[[\w:.]+\]:\d+", target):
+        if not re.fullmatch(_PLAIN, target):
             return None
         method, space, place = target.rpartition(" ")
         is_public = action is Action.NET and not private and _is_a_name(place)

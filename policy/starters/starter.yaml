@@ -18,6 +18,12 @@ rules:
   #   only: {write: ["**/*.md"]}
   #   why: It tidies prose, and nothing else.
 
+  # - who: agent
+  #   allow:
+  #     net: ["FETCH github.com/acme/**", "PUSH github.com/acme/app#refs/heads/agent/*"]
+  #     secret: [ssh-key@github.com]
+  #   deny: {net: ["DELETE github.com/**#*"]}
+
   # - who: "*"
   #   deny: {read: ["customers/**"]}
   #   ask: {run: ["git reset --hard"]}

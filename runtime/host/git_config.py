@@ -137,6 +137,8 @@ class Copier:
                 yield from self._conditional(setting)
         elif not git_keys.is_allowed(key):
             return
+        elif git_keys.is_ssh_rewrite(key) and not self._for_owner:
+            return  # The URL as it is may well work, and needs no key of the user's.
         elif why := self._why_withheld(key, value):
             if git_keys.is_command(key):
                 name = re.sub(r"[^\w.-]", "?", key)

@@ -36,6 +36,8 @@ _NAMES = {
 """The allowed keys of further sections, in any subsection."""
 _SECRET_WORDS = ("token", "passw", "secret", "credential", "apikey", "header")
 _SECRET_VALUE = rf"(?i:https?://[^/\s]*@|://[^/\s]*:[^/\s]*@)|{SECRET_VALUE}"
+_PLAIN_URL = r"(https?://|file://|/)[^@?]*"
+_SSH_URL = r"(ssh://([\w.-]+@)?|([\w.-]+@)?[\w.-]+:(?!//|:))[^@?]*"
 _COMMANDS = (
     r"alias\..+|filter\..+\.(clean|smudge|process)|merge\..+\.driver|hook\..+\.command"
     r"|diff\.(external|.+\.(command|textconv))|lfs\.extension\..+\.(clean|smudge)"
@@ -55,11 +57,15 @@ FOLDERS = frozenset({"core.hookspath", "init.templatedir"})
 def is_allowed(key: str) -> bool:
     section, _, rest = key.partition(".")
     subsection, _, name = rest.rpartition(".")
-    if section == "url" and not re.fullmatch(r"(https?://|file://|/)[^@?]*", subsection):
-        return False  # SSH cannot be had inside, where the URL as it is may well work.
+    if section == "url" and not re.fullmatch(_PLAIN_URL, subsection) and not is_ssh_rewrite(key):
+        return False
     if section in _SECTIONS.split():
         return section in ("alias", "pretty") or not any(word in name for word in _SECRET_WORDS)
     return name in _NAMES.get(section, "").split()
+
+
+def is_ssh_rewrite(key: str) -> bool:
+    return re.fullmatch(rf"url\.{_SSH_URL}\.(push)?insteadof", key) is not None
 
 
 def holds_credential(key: str, value: str) -> bool:

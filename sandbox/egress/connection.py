@@ -173,7 +173,12 @@ class ProxyConnection:
             if far:
                 far.close()
         name = None
-        await expect_http(self._stream, host, port, self._timeout)
+        try:
+            await expect_http(self._stream, host, port, self._timeout)
+        except RefusedError:
+            if self._authorizer.reads_git(whole := Outbound(host, port)):
+                await self._dialer.admit(whole)  # That refuses it too, and names the rule.
+            raise
         if await self._is_tls():
             name = await self._with_timeout(server_name(self._stream)) or host
             must_agree(name, host, "SNI")
@@ -260,6 +265,10 @@ class ProxyConnection:
         body = await self._peek_body(request) if self._authorizer.reads_body(host, port) else None
         headers = [(b"Host", place), *headers]
         outbound = Outbound(host, port, method, target, headers, protected, body)
+        if self._authorizer.reads_git(outbound):
+            from .git.over_http import with_git
+
+            outbound = await with_git(outbound, self._client, self._timeout)
         allowed = await self._dialer.admit(outbound)
 
         scheme = "https" if tls_name else "http"

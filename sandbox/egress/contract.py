@@ -11,6 +11,7 @@ from .trust import TrustStore
 
 if TYPE_CHECKING:
     from .channel import Channel
+    from .git.request import GitRequest
 
 Headers = Sequence[tuple[bytes, bytes]]
 Resolver = Callable[[str, int], list[str]]
@@ -39,6 +40,8 @@ class Outbound:
     """It will travel over verified TLS, or stay on this machine."""
     body: bytes | None = None
     """Only if the authorizer `reads_body`, and it has a stated length of `MAX_BODY` at most."""
+    git: "GitRequest | None" = None
+    """What it does to a repository, if the authorizer `reads_git`. With no method, it is by SSH."""
 
 
 class Scrubber(Protocol):
@@ -77,6 +80,9 @@ class EgressAuthorizer(Protocol):
 
     def reads_body(self, host: str, port: int) -> bool:
         """Whether `admit` should be given a request's body too."""
+
+    def reads_git(self, outbound: Outbound) -> bool:
+        """Whether `admit` should be told what this request does to a repository."""
 
     def may_tunnel(self, host: str, port: int) -> bool:
         """Whether what is not HTTP may be admitted as a whole connection, even if it `inspects`."""

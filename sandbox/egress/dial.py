@@ -10,6 +10,7 @@ import contextlib
 import socket
 import ssl
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -112,6 +113,16 @@ class Dialer:
             if isinstance(error, OSError | UnicodeError):
                 raise RefusedError(502, f"{place} cannot be reached: {error}") from None
             raise
+
+    async def dial_directly(self, host: str, port: int) -> socket.socket:
+        """For ssh, which pays no heed to the proxy variables."""
+        direct = Dialer(replace(self.egress, proxies={}), self._foreground)
+        return (await direct.dial(host, port, "ssh")).socket
+
+    async def check_proxied(self, host: str, port: int) -> None:
+        """Before ssh connects through a proxy that the user's settings name."""
+        await self._checked_addresses(host, port, needed=False)
+        self.authorizer.connected(host, port, "ssh proxy")
 
     async def _checked_addresses(self, host: str, port: int, *, needed: bool) -> list[str]:
         if is_address(host) or host == "localhost":  # There is nothing to resolve.

@@ -5,6 +5,7 @@ in play, the client gets no byte that has not been searched for it, compressed o
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
@@ -33,8 +34,12 @@ class Peer:
 
     def __init__(self, stream: ByteStream, role: Any) -> None:
         self.stream, self.http = stream, h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+        self.unread = deque[Any]()
+        """Events that have been looked at, and that `next` gives again."""
 
     async def next(self, timeout: float | None = None) -> Any:
+        if self.unread:
+            return self.unread.popleft()
         while (event := self.http.next_event()) is h11.NEED_DATA:
             if timeout is None:
                 self.http.receive_data(await self.stream.receive())

@@ -34,6 +34,10 @@ class ByteStream:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._sending = asyncio.Lock()
 
+    @property
+    def socket(self) -> socket.socket:
+        return self._socket
+
     def unread(self, data: bytes) -> None:
         self._unread = data + self._unread
 

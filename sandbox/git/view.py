@@ -22,6 +22,7 @@ from dataclasses import field
 from fumehood.frozen import frozen
 from fumehood.rollback.change import ancestors_of
 
+from ..base_system import CHANNEL, GIT_SSH
 from ..spec import RUNTIME, Spec, within
 from ..stage.base import Stage
 from ..view.scanner import InjectedFile, View
@@ -48,6 +49,7 @@ _MAX_STAND_IN, _MAX_STAND_INS = 1 << 20, 32 << 20
 _SETTINGS = f"""\
 [core]
 excludesFile = {DEFAULT_IGNORE}
+sshCommand = {GIT_SSH}
 [gc]
 auto = 0
 [maintenance]
@@ -55,6 +57,7 @@ auto = false
 [safe]
 directory = *
 """
+_SSH_SCRIPT = f'#!/bin/sh\nexec {CHANNEL} ssh "$GIT_PROTOCOL" "$@"\n'.encode()
 WITHOUT_INODES = b"[core]\ncheckStat = minimal\ntrustctime = false\n"
 """Goes before `SETTINGS` where the index cannot be fitted, so that not every file looks changed."""
 _FILTER = re.compile(
@@ -262,6 +265,7 @@ def _files(spec: Spec, view: View, repositories: Repositories) -> dict[str, byte
     ignores = {DEFAULT_IGNORE: b"", **spec.git.ignores}
     return {
         SETTINGS: settings,
+        GIT_SSH: _SSH_SCRIPT,
         **spec.git.files,
         **{place: theirs + ours for place, theirs in ignores.items()},
     }

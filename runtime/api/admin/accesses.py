@@ -94,7 +94,9 @@ def _host_port(request: str) -> str:
 
 def _without_default_port(access: Access) -> Access:
     action, target = access
-    return action, re.sub(r":(80|443)(?=/|$)", "", target, count=1) if action == "net" else target
+    return action, re.sub(
+        r":(80|443)(?=/|$)|:22(?=/)", "", target, count=1
+    ) if action == "net" else target
 
 
 def accesses_in(entries: Iterable[Entry], workspace: str) -> dict[Chain, Accesses]:

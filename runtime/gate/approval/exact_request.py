@@ -55,6 +55,11 @@ class ExactRequest:
     def _request(self) -> str:
         out = self.outbound
         place = host_and_port(out.host, out.port, (443,))
+        if git := out.git:
+            updates = (" ".join(update) for update in git.updates)
+            return self.redact(
+                " ".join([git.kind, f"{place}/{git.path.lstrip('/')}", *updates, *git.options])
+            )
         if out.method is None:
             return f"{place}, with all that is sent on the connection"
         request = f"{out.method} {place}{self._text(out.target)}"

@@ -6,7 +6,7 @@ and each connection and use is in the audit log before it happens.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -28,6 +28,7 @@ from fumehood.sandbox import (
 
 from ..approval.asker import Asker
 from ..call import Call
+from ..git_remotes.remotes import GitRemotes
 from ..judging.judge import item_of
 from ..reporting.blocked import denied_request
 from ..reporting.egress_record import USUAL_PORTS, EgressRecord
@@ -84,7 +85,9 @@ class EgressAuthorizer:
         """Its questions that got no answer, by id."""
         self.record = self._record = record = EgressRecord(state, call)
         self.denials, self.notes = record.denials, record.notes
-        self.channels: dict[str, ChannelHandler] = {}
+        self._git = git = GitRemotes(state.git, call, record, self._net_accesses)
+        self.ssh_aliases = git.ssh_aliases
+        self.channels: dict[str, ChannelHandler] = {"ssh": git.serve_ssh}
         self.ended = threading.Event()
         self._before_connect: Callable[[str], None] | None = before_connect
         self.holds: Callable[[], bool] = lambda: True
@@ -158,6 +161,9 @@ class EgressAuthorizer:
             return True
         return any(access.asks_another(host, port) for access in self._net_accesses)
 
+    def reads_git(self, outbound: Outbound) -> bool:
+        return self._git.is_read(outbound)
+
     def may_tunnel(self, host: str, port: int) -> bool:
         needs_detail = any(access.needs_detail(host, port) for access in self._net_accesses)
         return not (needs_detail or self._relevant_secrets(host, port))
@@ -174,11 +180,12 @@ class EgressAuthorizer:
         request = (out.host, out.port, out.target, out.headers)
         checked = self._copy_check(out)
         carried = self.placeholders.carried(*request) if out.protected and relevant else {}
-        answers, nets = self._answers, [self._decide(access, out) for access in self._net_accesses]
+        answers, nets = self._git.answers_for(out, self._answers), self._decide_net(out)
         place = host_and_port(out.host, out.port, (443,))
         uses = [self._decide_secret(*own, name, place) for name in carried for own in self.terms]
+        uses += self._git.decide_key(out, self.terms)
         decisions = [*nets, *uses]
-        self._record.judged(out, [max(nets, key=lambda decision: decision.verdict), *uses])
+        self._record.judged(out, nets, uses)
         for decision in decisions:
             if decision.verdict is Verdict.DENY:
                 raise self._record.refusal(denied_request(decision))
@@ -186,7 +193,8 @@ class EgressAuthorizer:
         if unanswered := {item: d for item, d in asks.items() if item not in answers}:
             if foreground is None:
                 return None
-            self._ask(unanswered, remarks, answers, foreground)
+            remarks, content = self._git.shown(out, remarks)
+            self._ask(unanswered, remarks, answers, foreground, content)
         for denial in filter(None, (answers[item] for item in asks)):
             raise self._record.refusal(denial)
 
@@ -266,6 +274,10 @@ class EgressAuthorizer:
     def _scrubber(self, urgent: bool) -> Stream:
         return Stream(self._state.redactor, same_length=True, eager=3 if urgent else 0)
 
+    def _decide_net(self, out: Outbound) -> list[Decision]:
+        each = (self._git.decide(a, out) or [self._decide(a, out)] for a in self._net_accesses)
+        return [decision for decisions in each for decision in decisions]
+
     def _decide(self, access: NetAccess, out: Outbound) -> Decision:
         """Its target is the whole request only where a rule about requests has decided."""
         place = host_and_port(out.host, out.port, USUAL_PORTS)
@@ -296,12 +308,14 @@ class EgressAuthorizer:
         self,
         asks: Mapping[Item, Decision],
         remarks: Sequence[str],
-        answers: dict[Item, Denial | None],
+        answers: MutableMapping[Item, Denial | None],
         foreground: Foreground,
+        content: bytes = b"",
     ) -> None:
         asker, call = self._asker, replace(self._call, remarks=(*self._call.remarks, *remarks))
+        call = replace(call, content=call.content + content)  # A yes is good for no other.
         items = call.ungranted(self._state, asks)
-        answers |= {item: None for item in asks if item not in items}
+        answers.update({item: None for item in asks if item not in items})
         if not items:
             return
         self._questions += 1
@@ -314,7 +328,7 @@ class EgressAuthorizer:
         request_approval = partial(asker.request_approval, call, "request", scopes, self.ended)
         question = foreground(request_approval) if asker.ask else request_approval()
         if question is None:
-            answers |= dict.fromkeys(items)
+            answers.update(dict.fromkeys(items))
             return
         why = f': "{question.why}"' if question.why else ""
         fix = f"question {question.id} was {question.state}{why}"
@@ -322,7 +336,7 @@ class EgressAuthorizer:
             who = "have someone else run " if question.needs_other_approver else ""
             fix = f"{who}`fumehood approvals allow {question.id}`, and try again"
             self.left_open = {**self.left_open, question.id: items}
-        answers |= {item: Denial.of(asks[item], fix) for item in items}
+        answers.update({item: Denial.of(asks[item], fix) for item in items})
 
     def _fetch(self, secret: Secret, foreground: Foreground) -> str | StoreError:
         vault = self._state.vault
@@ -351,7 +365,7 @@ class EgressAuthorizer:
             if (name := secret.binding.name) in leave.secrets and name not in self._marked:
                 self._state.vault.mark_sent(secret)
                 self._marked.add(name)
-        self._record.sending(outbound, leave)
+        self._record.sending(outbound, self._git.sending(outbound, leave))
 
     def failed(self, why: str) -> None:
         self._record.failed(why)

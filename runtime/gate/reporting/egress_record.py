@@ -33,13 +33,25 @@ class EgressRecord:
             for place, count in self._connections.copy().items()  # A service's are still growing.
         )
 
-    def judged(self, out: Outbound, decisions: Sequence[Decision]) -> None:
+    def judged(self, out: Outbound, nets: Sequence[Decision], secrets: Sequence[Decision]) -> None:
         """For the audit log, where the usual ports are spelt out too."""
-        net, *secrets = decisions
+        if out.git:  # Each ref has its own verdict.
+            strictest = {d.target: d for d in sorted(nets, key=lambda d: d.verdict)}
+            self._call.verdicts.add(
+                [*(self._with_port(out, d) for d in strictest.values()), *secrets]
+            )
+            return
+        net = max(nets, key=lambda decision: decision.verdict)
         short, whole = (host_and_port(out.host, out.port, usual) for usual in (USUAL_PORTS, ()))
         method, space, rest = net.target.partition(" ") if net.target != short else ("", "", short)
         target = method + space + whole + self._state.redactor.text(rest.removeprefix(short))
         self._call.verdicts.add([replace(net, target=target), *secrets])
+
+    def _with_port(self, out: Outbound, decision: Decision) -> Decision:
+        method, space, rest = decision.target.rpartition(" ")
+        _, slash, path = rest.partition("/")
+        target = f"{method}{space}{host_and_port(out.host, out.port)}{slash}{path}"
+        return replace(decision, target=self._state.redactor.text(target))
 
     def refusal(self, denial: Denial) -> RefusedError:
         denial = replace(denial, target=self._state.redactor.text(denial.target))

@@ -67,7 +67,9 @@ class Trace:
         yield from self.denials
 
     def reached(self) -> list[str]:
-        return sorted({each.host for each in self.egress.connections}) if self.egress else []
+        if not (egress := self.egress):
+            return []
+        return sorted({*(each.host for each in egress.connections), *egress.ssh_aliases.copy()})
 
     def remarks(self) -> list[str]:
         """For whoever is asked about the call's changes."""

@@ -19,6 +19,9 @@ class LoginAuthorizer:
     def inspects(self, host: str, port: int) -> bool:
         return port == 443 and host in self._hosts
 
+    def reads_git(self, outbound: Outbound) -> bool:
+        return False
+
     def reads_body(self, host: str, port: int) -> bool:
         return False
 

@@ -1,0 +1,267 @@
+"""Fetching and pushing from a sandbox, against a real sshd and `git http-backend`."""
+
+import gzip
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from fumehood import Answer, learn_policy
+from support import until, write
+from support.git_servers import GitServers
+
+SEARCH = """
+import glob, os, re, sys
+wanted = sys.argv[1][::-1].encode()
+def holds(path, ranges=((0, 1 << 22),)):
+    try:
+        with open(path, "rb", 0) as file:
+            for start, end in ranges:
+                try:
+                    file.seek(start)
+                    if wanted in file.read(end - start): return True
+                except (OSError, OverflowError): pass
+    except OSError: pass
+tops = (".", "/tmp", "/run", "/root", "/home", "/etc/ssh")
+files = [f"{d}/{n}" for top in tops for d, _, names in os.walk(top) for n in names]
+found = {"file" for f in files if os.path.isfile(f) and holds(f)}
+for process in set(glob.glob("/proc/[0-9]*")) - {f"/proc/{os.getpid()}"}:
+    found |= {"environment"} if holds(f"{process}/environ") else set()
+    try: maps = re.findall(r"(?m)^(\\w+)-(\\w+) rw", open(f"{process}/maps").read())
+    except OSError: continue
+    ranges = [(int(a, 16), int(b, 16)) for a, b in maps]
+    found |= {"memory"} if holds(f"{process}/mem", ranges) else set()
+print("found", sorted(found), os.environ.get("SSH_AUTH_SOCK"))
+"""
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    with GitServers(tmp_path_factory.mktemp("git")) as servers:
+        yield servers
+
+
+@pytest.fixture
+def servers(machine, hood, net, monkeypatch):
+    """With `acme/app` and `acme/other`, and the workspace as a clone of the first."""
+    monkeypatch.setenv("SSL_CERT_FILE", str(machine.authority))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    hood.git("config", "--global", "core.sshCommand", f"ssh -F {machine.ssh_config()}")
+    hood.repository({"a": "a\n"})
+    shutil.rmtree(machine.root)
+    for name in ("acme/app", "acme/other"):
+        hood.git("clone", "-q", "--bare", "--template=", ".", machine.root / f"{name}.git")
+    machine.git("acme/app", "config", "receive.advertisePushOptions", "true")
+    machine.commands()
+    return machine
+
+
+@pytest.fixture(params=["ssh", "https"])
+def remote(request, servers):
+    if request.param == "ssh":
+        return SimpleNamespace(url="work:", place=f"git.test:{servers.port}")
+    return SimpleNamespace(url=f"{servers.https.url}/", place=servers.https.place)
+
+
+def allowing(hood, place, **more):
+    net = [f"FETCH {place}/acme/**", f"PUSH {place}/acme/app#refs/heads/agent/*"]
+    return hood.policy({"who": "agent", "allow": {"net": net, "secret": ["ssh-key"]}, **more})
+
+
+def trying(*commands):
+    return "".join(f"{command} >&2 && echo yes || echo no\n" for command in commands)
+
+
+def test_the_same_rules_hold_over_ssh_and_https(hood, net, servers, remote):
+    url, place = remote.url, remote.place
+    denied = [f"DELETE {place}/**#*", f"FETCH {place}/acme/secret", f"PUSH {place}/acme/other"]
+    policy = allowing(hood, place, deny={"net": denied})
+    script = f"""git clone -q --depth 1 {url}acme/app.git /tmp/c; cd /tmp/c
+    head -c 2000000 /dev/urandom > big; git add big; git commit -qm big; git tag -am v1 v1
+    """ + trying(
+        "git push origin HEAD:refs/heads/agent/a/b",
+        "git push --force origin HEAD~:refs/heads/agent/a/b",
+        f"git -c protocol.version=0 fetch {url}acme/other",
+        "git push origin HEAD:refs/heads/agent/c HEAD:main",
+        "git push origin v1",
+        "git push origin :agent/a/b",
+        "git push -o merge origin HEAD:refs/heads/agent/d",
+        f"git push {url}acme/other.git HEAD:refs/heads/agent/a",
+        *(f"git ls-remote {url}{p}" for p in ("ACME/Secret.git/", "~/acme//secre%74/.git")),
+    )
+    result = net.call(script, policy=policy)
+    assert result.stdout.split() == [b"yes"] * 3 + [b"no"] * 7, result.stderr
+    assert servers.refs() == ["refs/heads/agent/a/b", "refs/heads/main"]
+    assert servers.git("acme/app", "rev-parse", "main") == hood.git("rev-parse", "HEAD")
+    assert [(d.target, d.rule.split(":")[0].split()[0]) for d in result.denials] == [
+        (f"PUSH {place}/acme/app#refs/heads/main", "default"),
+        (f"PUSH {place}/acme/app#refs/tags/v1", "default"),
+        (f"DELETE {place}/acme/app#refs/heads/agent/a/b", str(policy)),
+        (f"PUSH {place}/acme/app#option:merge", "default"),
+        (f"PUSH {place}/acme/other", str(policy)),
+        (f"FETCH {place}/ACME/Secret", str(policy)),
+        (f"FETCH {place}/acme/secret", str(policy)),
+    ]
+    assert f"agent may not delete {place}/acme/app#refs/heads/agent/a/b" in result.summary()
+    if url == "work:":
+        assert servers.commands()[0] == "git-upload-pack 'acme/app.git' agent= version=2"
+    else:
+        assert ("POST", "/acme/app.git/git-receive-pack", True) in servers.https.requests
+
+
+def test_a_push_is_asked_about_with_its_commits(hood, net, servers, remote):
+    questions = []
+
+    def ask(question, *_):
+        questions.append(question)
+        return Answer(allow="FORCED" not in str(question.context["remarks"]))
+
+    push, long = f"git push {remote.url}acme/app HEAD:main", " ".join(map(str, range(300)))
+    script = "".join(f"git commit -q --allow-empty -m 'Step {n}' -m '{long}'\n" for n in (1, 2, 3))
+    conversation = net.conversation(policy=allowing(hood, remote.place), ask=ask)
+    assert conversation.call(script + push).status == 0
+    assert f'- "PUSH {remote.place}/acme/app#refs/heads/main"' in learn_policy("agent")
+    assert conversation.call(f"git commit --amend --allow-empty -m Other; {push} --force").status
+    first, second = (question.context["remarks"] for question in questions)
+    *log, base = servers.git("acme/app", "log", "--abbrev=10", "--format=%h %s").splitlines()
+    assert list(first[-6:]) == [
+        f"It pushes to {remote.place}/acme/app:",
+        f"  move refs/heads/main from {base[:10]} to {log[0][:10]}",
+        *(f"    {line}" for line in log),
+        "`fumehood undo` cannot take a push back.",
+    ]
+    assert "Other" in str(second)
+
+
+def test_no_key_enters_and_it_serves_nothing_but_git(backend, net, servers):
+    place, login = f"127.0.0.1:{servers.port}", f"{servers.user}@127.0.0.1"
+    secret = servers.key.read_text().splitlines()[3]
+    backend.write({"search.py": SEARCH})
+    search, ssh = f"python3 search.py '{secret[::-1]}'", f"$GIT_SSH -p {servers.port}"
+    write(backend.ws / "hooks", {"pre-push": f"#!/bin/sh\n{search}\n"})
+    script = f"""chmod +x hooks/pre-push
+    git -c core.hooksPath=hooks push -q ssh://{login}:{servers.port}/acme/app HEAD:agent/a
+    """ + trying(
+        f"{ssh} {login}",
+        f"{ssh} {login} id",
+        f"{ssh} -A {login} \"git-upload-pack 'acme/app'\"",
+        f"{ssh} -oProxyCommand=true \"git-upload-pack 'acme/app'\"",
+        f"{ssh} {login} \"git-upload-pack 'acme/app'; id ''\"",
+        f"{ssh} {login} \"git-upload-pack '--help'\"",
+        f"{ssh} {login} \"git-upload-pack 'acme/../app'\"",
+        f"{ssh} {login} 'git-lfs-authenticate acme/app upload'",
+        f"python3 -c \"import socket; s = socket.create_connection(('127.0.0.1', {servers.port})); "
+        "s.send(b'SSH-2.0-x\\r\\n'); exit(not s.recv(9).startswith(b'SSH'))\"",
+    )
+    policy = allowing(backend, place)
+    result = net.call(script, policy=policy)
+    assert result.stdout.decode().splitlines() == ["found [] None", *["no"] * 9], result.stderr
+    assert servers.commands() == ["git-receive-pack '/acme/app' agent= version=0"]
+    assert result.secrets == ("ssh-key",)
+    rules = [denial.rule.split(":")[0].split()[0] for denial in result.denials]
+    assert rules == [*["built-in"] * 4, str(policy)]
+    control = f"echo '{secret}' > /tmp/copy; COPY='{secret}' sleep 9 & sleep 0.1; {search}"
+    assert "'environment', 'file'" in backend.ok(control)
+
+
+def test_the_key_has_a_verdict_of_its_own(hood, net, servers):
+    place = f"127.0.0.1:{servers.port}"
+    command, policy = (
+        f"git ls-remote ssh://{place}/acme/app",
+        hood.policy({"who": "agent", "allow": {"net": [place]}}),
+    )
+    result = net.call(command, policy=policy)
+    assert [(d.action, d.target) for d in result.denials] == [("secret", f"ssh-key@{place}")]
+    assert (result.connections, servers.commands()) == ((), [])
+    assert "refs/heads/main" in net.ok(command, policy=policy, ask=lambda *_: Answer(allow=True))
+
+
+def test_the_users_settings_are_used_and_forward_nothing(hood, net, servers, monkeypatch, tmp_path):
+    locked, marker, socket = tmp_path / "locked", tmp_path / "ran", servers.folder / "agent"
+    shutil.copy(servers.key, locked)
+    subprocess.run(["ssh-keygen", "-qp", "-a1", "-N", "a passphrase", "-f", locked], check=True)
+    servers.ssh_config(
+        f"ForwardAgent yes\nPermitLocalCommand yes\nRemoteCommand id\nRequestTTY force\n"
+        f"Host far\nHostName localhost\nPort {servers.port}\nProxyJump 127.0.0.1:{servers.port}\n"
+        f"Host work\nLocalCommand touch {marker}\nRemoteForward {marker} 127.0.0.1:{servers.port}\n"
+        f"Host unknown\nHostName other.test\nPort {servers.port}\n",
+        key=locked,
+    )
+    hood.git("config", "--global", "url.work:.insteadOf", "https://forge.test/")
+    hood.git("remote", "add", "origin", "https://forge.test/acme/app")
+    fetches = [
+        f"FETCH {host}:{servers.port}/**" for host in ("git.test", "localhost", "other.test")
+    ]
+    policy = hood.policy({"who": "agent", "allow": {"net": fetches, "secret": ["*"]}})
+    result = net.call("git fetch; git ls-remote unknown:acme/app", policy=policy)
+    assert "run `ssh-add` outside" in result.summary(), result
+    assert "check it with `ssh -T unknown` outside" in result.summary()
+
+    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL) as agent:
+        try:
+            until(socket.exists)
+            monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))
+            subprocess.run(["ssh-add", "-q", servers.key], check=True)
+            script = """set -e; git fetch; git ls-remote far:acme/app
+            git archive --remote origin main | tar t
+            git -c protocol.file.allow=never submodule add -q work:acme/other other"""
+            conversation = net.conversation(policy=policy, ask=lambda *_: Answer(allow=True))
+            result = conversation.call(script)
+        finally:
+            agent.terminate()
+    assert (result.status, hood.read("other/a"), marker.exists()) == (0, "a\n", False), result
+    assert {line.split()[2] for line in servers.commands()} == {"agent="}
+    assert {connection.host for connection in result.connections} == {"git.test", "localhost"}
+
+
+def test_the_workspace_cannot_choose_what_runs_outside(hood, net, servers, tmp_path):
+    marker, policy = tmp_path / "ran", allowing(hood, f"git.test:{servers.port}")
+    hood.git("config", "core.sshCommand", f"touch {marker}; false")
+    command = "git -c core.sshCommand=$GIT_SSH ls-remote work:acme/app"
+    assert "refs/heads/main" in net.ok(command, policy=policy)
+    hood.write({"ssh_config": f'Match exec "touch {marker}"\n'})
+    servers.ssh_config(f"Include {hood.ws}/ssh_*")
+    assert b"that is in the workspace" in net.call(command, policy=policy).stderr
+    assert not marker.exists()
+
+    servers.ssh_config()
+    public = hood.policy({"who": "agent", "allow": {"net": ["FETCH *.test:*"], "secret": ["*"]}})
+    assert b"a private address" in net.call(command, policy=public).stderr
+
+
+def test_requests_that_git_would_not_send(hood, net, servers):
+    place, url = servers.https.place, f"{servers.https.url}/acme/app.git"
+    head = hood.git("rev-parse", "HEAD").strip()
+    servers.git("acme/app", "branch", "keep")
+    servers.git("acme/app", "branch", "spare")
+    servers.git("acme/app", "update-server-info")
+
+    def deleting(ref):
+        line = f"{head} {'0' * 40} refs/heads/{ref}\0report-status".encode()
+        return b"%04x%s0000" % (len(line) + 4, line)
+
+    hood.write({ref: gzip.compress(deleting(ref)) for ref in ("keep", "spare")} | {"junk": "zzzz"})
+    post = "-H Content-Type:application/x-git-receive-pack-request --data-binary"
+    zipped = f"-H Content-Encoding:gzip -H Expect:100-continue {post}"
+    tries = {
+        f"{zipped} @spare {url}/git-receive-pack": 200,
+        f"--http2 {zipped} @keep {url}/git-receive-pack": 403,
+        f"--http1.1 {zipped} @keep {url}//git%2dreceive-pack": 403,
+        f"{zipped} @keep {url}/GIT-receive-pack": 400,
+        f"{zipped} @keep '{url}/git-receive-pack;x'": 400,
+        f"{zipped} @keep '{url}/git-upload-pack?service=git-receive-pack'": 400,
+        f"{post} @junk {url}/git-receive-pack": 400,
+        f"-T junk {url}/refs/heads/keep": 400,
+        f"-X FETCH {url}": 400,
+        f"{url}/HEAD": 200,
+        f"{servers.https.url}/acme/other.git/objects/{head[:2]}/{head[2:]}": 403,
+        f"""-d '{{"operation": "download"}}' {servers.https.url}/acme/other/info/lfs/objects/batch""": 403,
+        f"""-d '{{"operation": "upload"}}' {servers.https.url}/acme/other/info/lfs/objects/batch""": 404,
+    }
+    denied = [f"PUSH {place}/acme/app#refs/heads/keep", f"FETCH {place}/acme/other"]
+    policy = hood.policy({"who": "agent", "allow": {"net": [place]}, "deny": {"net": denied}})
+    script = "".join(f"curl -so /dev/null -w '%{{http_code}} ' {words}\n" for words in tries)
+    script += f"GIT_SMART_HTTP=0 git ls-remote {url} >&2"
+    assert dict(zip(tries, map(int, net.ok(script, policy=policy).split()), strict=True)) == tries
+    assert servers.refs() == ["refs/heads/keep", "refs/heads/main"]
