@@ -38,3 +38,10 @@ def test_curl_speaks_http2_to_a_server_of_either_version(net, server, backend):
     requests = [*server.requests, *net.tls.requests]
     assert {request["authorization"] for request in requests} == {f"Bearer {CANARY}"}
     assert len(server.peers) == 6  # One for each curl.
+
+
+def test_plaintext_http2_needs_a_server_that_speaks_it(net):
+    server, old = net.enter_context(Http2Server(None)), f"api.test:{net.plain.port}"
+    curl = "curl -sS --noproxy '*' --http2-prior-knowledge"
+    said = net.ok(f"{curl} {server.url}; {curl} {old}", policy=net.allowing(server.place, old))
+    assert said == f"0fumehood: {old} does not speak HTTP/2\n"

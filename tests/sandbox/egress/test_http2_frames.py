@@ -64,14 +64,14 @@ def server(net):
 
 
 @contextmanager
-def proxied(net, server, answer=None, **rule):
+def proxied(net, server, answer=None, tuning=(), **rule):
     policy = net.allowing(server.place, net.tls.place)
     if rule:
         allow = {"net": [server.place], "secret": ["*"]}
         policy = net.hood.policy({"who": "*", "allow": allow}, {"who": "*", **rule})
     found = []
     keep = lambda egress, _: found.append(egress) or Result(outcome=Outcome.APPLIED)  # noqa: E731
-    gate = net.conversation(policy=policy, ask=answer)._gate
+    gate = net.conversation(policy=policy, ask=answer, tuning=tuning)._gate
     gate.call(InProcessRequest(None, "test", Streams(), run_online=keep))
     found[0].authorizer.ended.clear()
     with ExitStack() as stack:
@@ -188,6 +188,15 @@ def test_resets_pass_both_ways_and_a_goaway_loses_nothing(net, server):
         client.h2.reset_stream(never)
         client.flush()
         until(lambda: not proxy.dialer.open_streams)
+
+
+def test_a_grpc_call_may_idle_and_another_request_may_not(net, server):
+    with proxied(net, server, tuning={"timeout": 1}) as proxy:
+        client = proxy.client(server.place)
+        idle = client.start("/messages", GRPC, method="POST", body=True)
+        assert client.get("/", method="POST", body=True)[":status"] == "408"
+        client.send(idle, b"")
+        assert client.wait(idle)["grpc-status"] == "0"
 
 
 def test_limits_on_streams_heads_and_resets(net, server, monkeypatch):
