@@ -265,3 +265,15 @@ def test_requests_that_git_would_not_send(hood, net, servers):
     script += f"GIT_SMART_HTTP=0 git ls-remote {url} >&2"
     assert dict(zip(tries, map(int, net.ok(script, policy=policy).split()), strict=True)) == tries
     assert servers.refs() == ["refs/heads/keep", "refs/heads/main"]
+
+
+@pytest.mark.parametrize("version", ["HTTP/2", "HTTP/1.1"])
+def test_a_push_rule_holds_over_either_version_of_http(hood, net, servers, version):
+    push = (
+        f"GIT_TRACE_CURL=/tmp/trace git -c http.version={version} push {servers.https.url}/acme/app"
+    )
+    script = trying(f"{push} HEAD:refs/heads/agent/a", f"{push} HEAD:refs/heads/other")
+    script += "grep -o 'POST .* HTTP/.*' /tmp/trace | cut -d' ' -f3 | sort -u"
+    result = net.call(script, policy=allowing(hood, servers.https.place))
+    assert result.stdout.decode().split() == ["yes", "no", version]
+    assert servers.refs() == ["refs/heads/agent/a", "refs/heads/main"]
