@@ -10,12 +10,12 @@ from fumehood.frozen import frozen
 from .trust import TrustStore
 
 if TYPE_CHECKING:
-    from .channel import Channel
     from .git.request import GitRequest
 
 Headers = Sequence[tuple[bytes, bytes]]
 Resolver = Callable[[str, int], list[str]]
-ChannelHandler = Callable[["Channel"], Awaitable[int]]
+ChannelHandler = Callable[[Any], Awaitable[int]]
+"""It is given a `Channel`, of `channel.py`."""
 Foreground = Callable[[Callable[[], Any]], Any]
 """Runs a function on the call's own thread, with its terminal and its clock paused."""
 

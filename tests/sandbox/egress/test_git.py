@@ -162,7 +162,7 @@ def test_no_key_enters_and_it_serves_nothing_but_git(backend, net, servers):
     rules = [denial.rule.split(":")[0].split()[0] for denial in result.denials]
     assert rules == [*["built-in"] * 4, str(policy)]
     control = f"echo '{secret}' > /tmp/copy; COPY='{secret}' sleep 9 & sleep 0.1; {search}"
-    assert "'environment', 'file'" in backend.ok(control)
+    assert "['environment', 'file', 'memory']" in backend.ok(control)
 
 
 def test_the_key_has_a_verdict_of_its_own(hood, net, servers):
@@ -175,6 +175,18 @@ def test_the_key_has_a_verdict_of_its_own(hood, net, servers):
     assert [(d.action, d.target) for d in result.denials] == [("secret", f"ssh-key@{place}")]
     assert (result.connections, servers.commands()) == ((), [])
     assert "refs/heads/main" in net.ok(command, policy=policy, ask=lambda *_: Answer(allow=True))
+
+
+def test_with_no_key_an_allowed_port_is_enough(hood, net, servers, monkeypatch, tmp_path):
+    place, config = f"127.0.0.1:{servers.port}", servers.ssh_config(key=tmp_path / "none")
+    hood.git("config", "--global", "--unset", "core.sshCommand")
+    write(tmp_path / "bin", {"ssh": f'#!/bin/sh\nexec /usr/bin/ssh -F {config} "$@"\n'})
+    (tmp_path / "bin/ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin", prepend=":")
+    policy = hood.policy({"who": "agent", "allow": {"net": [place]}})
+    result = net.call(f"git ls-remote ssh://git@{place}/acme/app.git", policy=policy)
+    assert (result.denials, result.secrets, len(result.connections)) == ((), (), 1)
+    assert b"Permission denied (" in result.stderr
 
 
 def test_the_users_settings_are_used_and_forward_nothing(hood, net, servers, monkeypatch, tmp_path):
