@@ -2,8 +2,10 @@
 
 import json
 import os
+import subprocess
+import sys
 
-from support import PROJECT
+from support import PROJECT, whole_machine
 from support.model import ScriptedModel
 
 KEY = "made-up-key-0123456789abcdef"
@@ -73,3 +75,20 @@ def run_claude(hood, *steps, subagent=(), options=(), arguments=("-p", "do it"),
         url = model.url.removesuffix("/v1")
         model.done = hood.cli("claude", *options, "--base-url", url, "--", *arguments, **more)
     return model
+
+
+def run_bare_claude(hood, workspace, steps):
+    """With no fumehood, for comparison. It has an empty home, and a network of its own."""
+    (home := hood.base / "bare-home").mkdir(exist_ok=True)
+    script = """
+import json, os, subprocess, sys
+from support.wrapped import KEY, PROGRAMS, ClaudeModel
+with ClaudeModel([[tuple(call) for call in step] for step in json.load(sys.stdin)]) as model:
+    env = {"HOME": sys.argv[1], "PATH": "/usr/bin:/bin", "ANTHROPIC_API_KEY": KEY}
+    env |= {"ANTHROPIC_BASE_URL": model.url.removesuffix("/v1")}
+    command = [PROGRAMS["claude"], "-p", "do it", "--permission-mode", "acceptEdits"]
+    subprocess.run(command, env=env, stdin=subprocess.DEVNULL, check=True)
+"""
+    command = ["bwrap", "--unshare-net", *whole_machine(), sys.executable, "-c", script, home]
+    env = os.environ | {"PYTHONPATH": str(PROJECT / "tests")}
+    subprocess.run(command, input=json.dumps(steps).encode(), cwd=workspace, env=env, check=True)

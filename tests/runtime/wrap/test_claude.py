@@ -1,7 +1,10 @@
 import json
 import re
 
-from support.wrapped import KEY, bash, edit, read, run_claude, write_tool
+import pytest
+
+from support import in_thread, snapshot, until, write
+from support.wrapped import KEY, bash, edit, read, run_bare_claude, run_claude, write_tool
 
 CANARY = "canary-4f1c9e"
 
@@ -66,3 +69,145 @@ def test_a_day_of_work_passes_the_gate_and_is_undone_exactly(claude):
     assert claude.cli("undo", "--conversation", conversation_of(model)).returncode == 0
     assert claude.snapshot() == before
     assert "which keeps its history" in claude.cli("resume", conversation_of(model)).stderr
+
+
+def skill(folder, name, body, script="echo from the script > made.txt"):
+    manifest = f"---\nname: {name}\ndescription: For a test.\n---\n{body}\n"
+    write(folder / name, {"SKILL.md": manifest, "scripts/run.sh": f"{script}\n"})
+    return folder / name
+
+
+BODY = (
+    "Look at every changed file with care, and report each fault that you find to the person "
+    "who asked, with the line, the cause, and a change that would mend it for good."
+)
+NO_WRITES = {"who": "skill:*", "deny": {"write": ["**"]}}
+
+
+@pytest.mark.parametrize("route", ["tool", "typed", "read", "script", "glob", "grep", "preloaded"])
+def test_a_skill_is_refused_what_the_agent_may_do_by_any_route(claude, route):
+    is_own = route in ("glob", "grep")
+    folder = skill((claude.ws if is_own else claude.home) / ".claude/skills", "review", BODY)
+    agent = "---\nname: critic\ndescription: d\nskills: review\n---\nYou criticise.\n"
+    write(claude.home, {".claude/agents/critic.md": agent})
+    spawn = {"description": "d", "prompt": "SUBTASK", "subagent_type": "critic"}
+    steps = {
+        "tool": [[("Skill", {"skill": "review"})]],
+        "typed": [],
+        "read": [read(folder / "SKILL.md")],
+        "script": [bash("sh ~/.claude/skills/review/scripts/run.sh")],
+        "glob": [bash("sh .cl*/*/*/*/run.sh")],
+        "grep": [bash("grep -rn fault .")],
+        "preloaded": [[("Agent", spawn | {"run_in_background": False})]],
+    }[route]
+    control = [] if route == "typed" else [bash("echo a > before.txt")]
+    model = run_claude(
+        claude,
+        *control,
+        *steps,
+        bash("echo b > after.txt"),
+        options=("--policy", claude.policy(NO_WRITES)),
+        arguments=("-p", "/review" if route == "typed" else "do it"),
+    )
+    assert "skill:review may not write after.txt" in model.told[-1], model.told
+    assert {path.name for path in claude.ws.glob("*.txt")} == {"before.txt"} - {
+        "before.txt" * (not control)
+    }
+    if route == "script":
+        assert "skill:review may not write made.txt" in model.told[1]
+
+
+def test_a_skill_leaves_the_chain_at_the_next_prompt_and_stays_as_influence(claude, net):
+    skill(claude.home / ".claude/skills", "review", BODY)
+    server = net.server()
+    place = f"localhost:{server.port}"
+    policy = claude.policy(
+        {"who": "agent", "allow": {"net": [place]}},
+        {"who": "skill:*", "deny": {"write": ["**"], "net": [place]}},
+    )
+    options, fetch = ("--policy", policy), bash(f"curl -s http://{place}/")
+    run_claude(claude, fetch, [("Skill", {"skill": "review"})], options=options)
+    assert len(server.requests) == 1
+    model = run_claude(
+        claude, bash("echo a > a.txt"), fetch, options=options, arguments=("-c", "-p", "go on")
+    )
+    assert claude.read("a.txt") == "a\n"
+    assert "skill:review may not reach" in model.told[-1]
+    assert len(server.requests) == 1
+
+
+def test_a_subagent_is_bound_by_its_depth(claude):
+    policy = claude.policy({"who": "agent", "depth": 1, "deny": {"write": ["**"]}})
+    spawn = {"description": "d", "prompt": "SUBTASK", "run_in_background": False}
+    model = run_claude(
+        claude,
+        [("Agent", spawn)],
+        bash("echo a > main.txt"),
+        subagent=[bash("echo a > sub.txt"), write_tool(claude.ws / "tool.txt", "a")],
+        options=("--policy", policy),
+    )
+    assert [path.name for path in claude.ws.iterdir()] == ["main.txt"]
+    assert all(f"may not write {name}" in model.sent for name in ("sub.txt", "tool.txt"))
+
+
+def test_a_held_change_is_allowed_from_the_queue(claude):
+    claude.write({"a.txt": "one\n"})
+    policy = claude.policy({"who": "agent", "ask": {"write": ["a.txt"]}})
+
+    def allow():
+        (question,) = until(lambda: claude.records().questions())
+        shown = claude.cli("approvals", "show", question.id).stdout
+        return claude.read("a.txt"), shown, claude.cli("approvals", "allow", question.id).returncode
+
+    answered, path = in_thread(allow), claude.ws / "a.txt"
+    options = ("--policy", policy, "--wait", 60)
+    model = run_claude(claude, read(path), edit(path, "one", "two"), options=options)
+    meanwhile, shown, status = answered()
+    assert (meanwhile, "+two" in shown, status) == ("one\n", True, 0)
+    assert "has been updated" in model.told[-1]
+    assert claude.read("a.txt") == "two\n"
+
+
+EDITS = {
+    "crlf.txt": (b"a\r\nb\r\nc\r\n", "a\nb", "x\ny"),
+    "line.txt": (b"a\nb\nc\n", "b", ""),
+    "quotes.txt": ("say \u201chi\u201d\n".encode(), 'say "hi"', 'say "ho"'),
+    "bom.txt": (b"\xef\xbb\xbfa\n", "a", "b"),
+    "wide.txt": ("a\nb\n".encode("utf-16"), "a", "x"),
+    "mixed.txt": (b"a\r\nb\nc\n", "c", "x"),
+}
+
+
+def test_the_file_tools_leave_what_they_would_bare(claude, tmp_path):
+    cell = {"id": "c", "cell_type": "code", "source": "1", "metadata": {}, "outputs": []}
+    notebook = {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}
+    files = {name: case[0] for name, case in EDITS.items()} | {"n.ipynb": json.dumps(notebook)}
+
+    def steps(ws):
+        write(ws, files)
+        (ws / "line.txt").chmod(0o755)
+        change = {"notebook_path": f"{ws}/n.ipynb", "cell_id": "c", "new_source": "2"}
+        edits = [edit(ws / name, *case[1:])[0] for name, case in EDITS.items()]
+        return [[read(ws / name)[0] for name in files], [*edits, ("NotebookEdit", change)]]
+
+    run_claude(claude, *steps(claude.ws))
+    run_bare_claude(claude, bare := tmp_path / "bare", steps(bare))
+    assert (bare / "quotes.txt").read_bytes() != EDITS["quotes.txt"][0]
+    assert claude.snapshot() == snapshot(bare)
+
+
+def test_later_commands_reach_a_background_server(claude):
+    claude.write({"page.txt": "first"})
+    fetch = "curl -s --retry 20 --retry-delay 1 --retry-all-errors localhost:{}/page.txt"
+    model = run_claude(
+        claude,
+        bash("python3 -m http.server 8011", run_in_background=True),
+        bash("sleep 0.5"),
+        bash(fetch.format(8011)),
+        bash("python3 -m http.server 8012 >/dev/null 2>&1 & sleep 0.5; echo second > new; mv new page.txt"),
+        bash(fetch.format(8012)),
+        bash("fumehood service stop 2"),
+        bash("curl -s localhost:8012"),
+    )
+    assert (model.told[2], model.told[4]) == ("first", "second"), model.told
+    assert "Exit code 7" in model.told[6]
