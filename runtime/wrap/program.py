@@ -17,7 +17,8 @@ from .outer.http import Exchange
 from .outer.model_proxy import Dialect, Upstream
 from .outer.skeleton import Skeleton
 
-MODEL_PORT, CONTROL_PORT = 61090, 61091
+MODEL_PORT, CONTROL_PORT, PAGES_PORT = 61090, 61091, 61092
+PAGES_URL = f"https://127.0.0.1:{PAGES_PORT}"
 MODEL_URL, CONTROL_URL = (f"http://127.0.0.1:{port}" for port in (MODEL_PORT, CONTROL_PORT))
 
 
@@ -59,6 +60,8 @@ class Launch:
     """Is given each request to the model, and may refuse it."""
     on_line: Callable[[bytes], None] = field(default=lambda _: None)
     """Is given what the person has typed or piped, up to Enter, before the program gets that."""
+    pages: Callable[[Exchange], None] | None = None
+    """Serves `PAGES_URL`."""
 
 
 class Program(ABC):

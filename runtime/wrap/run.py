@@ -28,7 +28,7 @@ from .outer.login import LoginAuthorizer
 from .outer.model_proxy import ModelProxy, Sender, Upstream
 from .outer.sandbox import find_installed, outer_spec, write_shims
 from .outer.skeleton import Skeleton
-from .program import CONTROL_PORT, MODEL_PORT, Context, Launch, Program
+from .program import CONTROL_PORT, MODEL_PORT, PAGES_PORT, Context, Launch, Program
 from .record import Record
 
 _MOST_TYPED = 1 << 20
@@ -149,15 +149,18 @@ class WrappedRun:
         gate, stack = context.gate, context.stack
         server = stack.enter_context(closing(Server()))
         channels = stack.enter_context(closing(Channels()))
-        servers = {MODEL_PORT: partial(server.connect, proxy.serve)}
+        servers = {MODEL_PORT: partial(server.connect, proxy.serve, None)}
         if launch.control:
-            servers[CONTROL_PORT] = partial(server.connect, launch.control)
-        requests = self._program.login_requests if context.upstream.takes_login else ()
+            servers[CONTROL_PORT] = partial(server.connect, launch.control, None)
         confinement = gate.confinement
+        trust = TrustStore(confinement.environ)
+        if launch.pages:
+            servers[PAGES_PORT] = partial(server.connect, launch.pages, trust)
+        requests = self._program.login_requests if context.upstream.takes_login else ()
         return Egress(
             LoginAuthorizer(requests, gate.state.audit, self.id),
-            TrustStore(confinement.environ),
-            opens_tls=bool(requests),
+            trust,
+            opens_tls=bool(requests or launch.pages),
             servers=servers,
             channels={name: partial(channels.serve, h) for name, h in launch.channels.items()},
             proxies=getproxies_environment(),

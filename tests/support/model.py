@@ -19,6 +19,7 @@ class ScriptedModel(ThreadingHTTPServer):
     """
 
     request_queue_size = 128
+    id_prefix = "id"
     error_headers = (("Retry-After", "0.05"),)
     usage = None
     """Tokens to report, as (input, of those cached, output). With None it reports none."""
@@ -111,8 +112,9 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         encode = {"/v1/messages": _anthropic, "/v1/chat/completions": _openai}[path]
         text = step if isinstance(step, str | Iterator) else "Working." * (step is None)
+        prefix = f"{self.server.id_prefix}{len(self.server.requests)}"
         calls = [
-            (f"id{len(self.server.requests)}_{n}", name, a if isinstance(a, str) else json.dumps(a))
+            (f"{prefix}_{n}", name, a if isinstance(a, str) else json.dumps(a))
             for n, (name, a) in enumerate(step if isinstance(step, list) else ())
         ]
         with suppress(ConnectionError):  # The client may stop listening.

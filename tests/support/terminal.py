@@ -22,6 +22,20 @@ class Terminal:
     def wait_for(self, text):
         self.child.expect_exact(text)
 
+    def until(self, condition):
+        """It reads the terminal meanwhile."""
+        for _ in range(600):
+            if condition():
+                return
+            self.child.expect([pexpect.TIMEOUT], timeout=0.1)
+        raise AssertionError("\n".join(self.rows))
+
+    def send_line(self, text):
+        """To a program that draws its own input line, and takes a burst of keys for a paste."""
+        self.child.send(text)
+        self.until(lambda: any(text in row for row in self.rows))
+        self.child.send("\r")
+
     def end(self):
         self.child.expect(pexpect.EOF)
         self.child.close()

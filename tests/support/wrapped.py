@@ -30,6 +30,7 @@ class ClaudeModel(ScriptedModel):
     def __init__(self, steps, subagent=()):
         super().__init__(steps)
         self.subagent, self.results = list(subagent), {}
+        self.id_prefix = f"toolu_{self.server_port}_"  # A resumed history has the earlier ones.
 
     def step_for(self, request):
         for message in request["messages"]:
@@ -41,7 +42,7 @@ class ClaudeModel(ScriptedModel):
         is_subagent = "SUBTASK" in json.dumps(request["messages"][0])
         steps = self.subagent if is_subagent else self.steps
         step = steps.pop(0) if steps and request.get("tools") else "Done."
-        return step() if callable(step) else step
+        return step(self) if callable(step) else step
 
     @property
     def told(self):
@@ -73,7 +74,8 @@ def run_claude(hood, *steps, subagent=(), options=(), arguments=("-p", "do it"),
     """The model, with the finished command as `done`."""
     with ClaudeModel(steps, subagent) as model:
         url = model.url.removesuffix("/v1")
-        model.done = hood.cli("claude", *options, "--base-url", url, "--", *arguments, **more)
+        command = ("claude", *options, "--base-url", url, "--", *arguments)
+        model.done = hood.cli(*command, timeout=100, **more)
     return model
 
 

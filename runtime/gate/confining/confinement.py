@@ -150,7 +150,8 @@ class Confinement:
             if str(p) not in packages.files
             or not any(within(f"{self._user_home}/{p}", m.name) for m in granted)
         ]
-        links = self._furnish_home(folders.home, [*granted, *self._toolchain.linked], linked)
+        in_home = [*granted, *self._toolchain.linked, *principal.mounts]
+        links = self._furnish_home(folders.home, in_home, linked)
         if self._toolchain.aliases.get(shell_name := self.environ.get("PWD", "")) == self._root:
             environment["PWD"] = shell_name
         limits = policy.limits(chain).narrowed(Limits(seconds=request.seconds))

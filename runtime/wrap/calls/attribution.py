@@ -11,7 +11,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -222,7 +222,12 @@ class Attribution:
         with self._lock:
             return {offer: None for one in self._candidates(agent) for offer in one.skills}
 
-    def gate(self, agent: str | None, mounts: Collection[Mount] = ()) -> Gate:
+    def gate(
+        self,
+        agent: str | None,
+        mounts: Collection[Mount] = (),
+        variables: Mapping[str, str] | None = None,
+    ) -> Gate:
         if agent is not None and not (agent in self._agents and self._agents[agent].is_live):
             self.started(agent)
         with self._lock:
@@ -232,12 +237,14 @@ class Attribution:
         gate, depth = self._gate, max(one.depth for one in candidates)
         if gives_up := _GIVES_UP.get(None):
             gate = gate.with_asker(gate.asker.until(gives_up))
-        if not offers and not mounts:
+        if not (offers or mounts or variables):
             return gate.derive(depth=depth)
         loaded = [offer.loaded for offer in offers]
         skills = list({one.subject: one for one in loaded if isinstance(one, Skill)}.values())
         principal = replace(
-            principal_for(gate.root, skills) if skills else Principal(),
+            principal_for(gate.root, skills, variables)
+            if skills
+            else Principal(variables=variables or {}),
             others=tuple(one for one in loaded if isinstance(one, Subject)),
             mounts=(*mounts, *filter(None, map(self._mount, offers))),
         )

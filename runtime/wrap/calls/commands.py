@@ -49,6 +49,8 @@ class Command:
     is_background: bool = False
     """The program itself does not wait for it."""
     mounts: Sequence[Mount] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """fumehood's own, or the user's. Unlike `env`, they are neither judged nor shown."""
 
     @property
     def text(self) -> str:
@@ -153,7 +155,7 @@ class Commands:
         return _ended(result, last[-1] if last else None), scripts[opened[0]] if opened else None
 
     def _gate(self, command: Command, stop: StopToken) -> Gate:
-        gate = self._attribution.gate(command.agent, command.mounts)
+        gate = self._attribution.gate(command.agent, command.mounts, command.variables)
         return gate.with_asker(gate.asker.until(lambda: bool(stop.cause)))
 
     @contextlib.contextmanager

@@ -27,6 +27,7 @@ def managed_settings(variables: Mapping[str, str]) -> dict[str, Any]:
         "env": {**variables, "CLAUDE_CODE_SHELL_PREFIX": f"{SHIMS}/{PREFIX}"},
         "permissions": {"ask": PASSED_BY_THE_GATE, "deny": _UNWRAPPED_TOOLS},
         "fileSuggestion": {"type": "command", "command": f"{SHIMS}/{SUGGEST}"},
+        "skipWebFetchPreflight": True,
         "sandbox": {"enabled": False},
     }
 

@@ -20,18 +20,18 @@ from .copies import Copies
 from .file_tools import EDITING, FileTools
 from .instructions import Instructions
 from .mentions import Mentions
+from .pages import Pages
 from .shell import Announced, Shell
 
 EVENTS = (
     *("UserPromptSubmit", "UserPromptExpansion", "PreToolUse", "PermissionRequest"),
     *("PostToolUse", "SubagentStart", "SubagentStop"),
 )
-PASSED_BY_THE_GATE = (*EDITING, "WebFetch")
+PASSED_BY_THE_GATE = tuple(EDITING)
 """The program must ask for permission for these, since that comes after all its own checks."""
 _COMMANDS = ("Bash", "Monitor")
 _SPAWNING = ("Agent", "Task", "Workflow")
-_GIVEN_WAY = (*_COMMANDS, *_SPAWNING, "Read", "Grep", "Glob", "Skill", "WebSearch")
-_FETCHED = "fumehood has fetched this in the tool's place. The page follows, as untrusted text."
+_GIVEN_WAY = (*_COMMANDS, *_SPAWNING, "Read", "Grep", "Glob", "Skill", "WebSearch", "WebFetch")
 Event = Mapping[str, Any]
 
 
@@ -51,7 +51,7 @@ class Hooks:
         self._instructions, self._copies, self._shell = instructions, copies, shell
         self._mentions, self._is_asked = mentions, is_asked
         self._files = FileTools(context, copies)
-        self.has_fired = False
+        self.pages, self.has_fired = Pages(context.attribution), False
 
     def serve(self, exchange: Exchange) -> None:
         event, self.has_fired = exchange.json(), True
@@ -85,6 +85,10 @@ class Hooks:
                 self._attribution.stopped(agent)
             case "PreToolUse":
                 self._before(agent, tool, given)
+                if tool == "WebFetch":
+                    url = self.pages.fetch(agent, str(given["url"]))
+                    changed = {**given, "url": url}
+                    return _output(name, permissionDecision="allow", updatedInput=changed)
                 if _gives_way(tool) and event.get("permission_mode") != "plan":
                     return _output(name, permissionDecision="allow")
             case "PermissionRequest":

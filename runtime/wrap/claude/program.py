@@ -85,6 +85,7 @@ class Claude(Program):
             hooks.serve,
             on_request,
             lambda line: mentions.prepare(line.decode(errors="replace")),
+            hooks.pages.serve,
         )
 
 

@@ -47,7 +47,7 @@ class Shell:
     """Serves the channels `PREFIX`, `git` and `rg`."""
 
     def __init__(self, context: Context, copies: Copies, variables: dict[str, str]) -> None:
-        self._context, self._copies, self._variables = context, copies, _VARIABLES | variables
+        self._context, self._copies, self._variables = context, copies, variables
         self._announced, self._lock = deque[Announced](maxlen=200), threading.Lock()
         self.shims: dict[str, Handler] = {PREFIX: self.run, "git": self.git, "rg": self.rg}
         """The program also starts some of these through its prefix."""
@@ -81,7 +81,9 @@ class Shell:
         agent, is_background = self._claim(line)
         streams, cwd = Streams(invocation.write, invocation.error, merged=True), invocation.cwd
         mounts = self._copies.outputs_named_in(line)
-        command = Command(line, streams, cwd, agent, self._variables, is_background, mounts)
+        command = Command(
+            line, streams, cwd, agent, self._variables, is_background, mounts, _VARIABLES
+        )
         ended = context.commands.run(command, invocation.stop)
         if ended.remarks:
             invocation.error(f"\n{ended.remarks}\n".encode(errors="replace"))

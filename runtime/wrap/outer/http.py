@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.sandbox import TrustStore
 
 MAX_BODY = 64 << 20
 
@@ -117,13 +118,19 @@ class Server:
         for thread in list(self._threads):
             thread.join(seconds)
 
-    def connect(self, serve: Callable[[Exchange], None], _port: int) -> socket.socket:
-        """Returns the client's end of a new connection."""
+    def connect(
+        self, serve: Callable[[Exchange], None], trust: TrustStore | None, _port: int
+    ) -> socket.socket:
+        """Returns the client's end of a new connection. With `trust`, it speaks TLS."""
         ours, theirs = socket.socketpair()
 
         def work() -> None:
-            with contextlib.suppress(OSError), ours:
-                Exchange(ours, serve)
+            tls = trust and trust.authority.context_for("127.0.0.1")
+            with (
+                contextlib.suppress(OSError),
+                tls.wrap_socket(ours, server_side=True) if tls else ours as connection,
+            ):
+                Exchange(connection, serve)
             self._threads.discard(thread)
 
         self._threads.add(thread := threading.Thread(target=work, daemon=True))

@@ -1,10 +1,21 @@
 import json
 import re
+import shlex
 
 import pytest
 
-from support import in_thread, snapshot, until, write
-from support.wrapped import KEY, bash, edit, read, run_bare_claude, run_claude, write_tool
+from support import FUMEHOOD, in_thread, processes_with, snapshot, until, write
+from support.terminal import Terminal
+from support.wrapped import (
+    KEY,
+    ClaudeModel,
+    bash,
+    edit,
+    read,
+    run_bare_claude,
+    run_claude,
+    write_tool,
+)
 
 CANARY = "canary-4f1c9e"
 
@@ -29,7 +40,7 @@ def test_a_day_of_work_passes_the_gate_and_is_undone_exactly(claude):
     claude.write({".env": CANARY})
     before = claude.snapshot()
 
-    def save_another():
+    def save_another(_):
         claude.write({"src/.env": CANARY})
         return read(ws / "src/.env")
 
@@ -204,10 +215,53 @@ def test_later_commands_reach_a_background_server(claude):
         bash("python3 -m http.server 8011", run_in_background=True),
         bash("sleep 0.5"),
         bash(fetch.format(8011)),
-        bash("python3 -m http.server 8012 >/dev/null 2>&1 & sleep 0.5; echo second > new; mv new page.txt"),
+        bash(
+            "python3 -m http.server 8012 >/dev/null 2>&1 & sleep 0.5; echo second > new; mv new page.txt"
+        ),
         bash(fetch.format(8012)),
         bash("fumehood service stop 2"),
         bash("curl -s localhost:8012"),
+        lambda model: [("TaskStop", {"task_id": re.search(r"ID: (\w+)", model.told[0])[1]})],
     )
     assert (model.told[2], model.told[4]) == ("first", "second"), model.told
     assert "Exit code 7" in model.told[6]
+
+
+def test_web_tools_are_judged_by_the_policy(claude, net):
+    allowed, other = net.server(), net.server()
+    policy = claude.policy({"who": "agent", "allow": {"net": [allowed.place]}})
+    search = [("WebSearch", {"query": "QUERY-TEXT"})]
+    fetches = [[("WebFetch", {"url": f"{s.url}/page", "prompt": "p"})] for s in (allowed, other)]
+    model = run_claude(claude, *fetches, search, options=("--policy", policy))
+    assert (len(allowed.requests), other.requests) == (1, [])
+    assert '{\\"ok\\": 0}' in model.sent, model.told
+    assert f"agent may not reach {other.place}" in model.told[1]
+    assert '"web_search_' not in model.sent
+    (question,) = claude.records().questions()
+    assert "QUERY-TEXT" in claude.cli("approvals", "show", question.id).stdout
+    claude.records().allow(question.id)
+    assert '"web_search_' in run_claude(claude, search, "found").sent
+
+
+def test_the_tui_shows_a_question_over_its_screen_and_esc_cancels_a_call(claude):
+    claude.write({"a.txt": "one\n", "notes.txt": "MENTIONED-TEXT"})
+    path = claude.ws / "a.txt"
+    policy = claude.policy({"who": "agent", "ask": {"write": ["a.txt"]}})
+    steps = [read(path), edit(path, "one", "two"), bash("echo x > b.txt; sleep 98765")]
+    with ClaudeModel(steps) as model:
+        words = (*FUMEHOOD, "claude", "--policy", policy, "--base-url", model.url)
+        terminal = Terminal(shlex.join(map(str, words)))
+        terminal.wait_for("Claude")
+        terminal.send_line("see @notes.txt please")
+        terminal.wait_for("[y]")
+        assert any(row.endswith("+two") for row in terminal.rows)
+        terminal.child.send("y")
+        terminal.until(lambda: processes_with("sleep\x0098765"))
+        terminal.until(lambda: any(re.search(r"1 \+two", row) for row in terminal.rows))
+        terminal.child.send("\x1b")
+        terminal.until(lambda: not processes_with("sleep\x0098765"))
+        terminal.send_line("/exit")
+        assert terminal.end() == 0
+    assert "MENTIONED-TEXT" in model.sent
+    assert (claude.read("a.txt"), (claude.ws / "b.txt").exists()) == ("two\n", False)
+    assert b"1 checkpoint, 0 denials" in terminal.raw
