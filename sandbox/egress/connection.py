@@ -197,7 +197,7 @@ class ProxyConnection:
             name = await self._with_timeout(server_name(self._stream))
             must_agree(name or host, host, "SNI")
             self._is_raw.set()
-            await self._stream.copy_to(far)
+            await self._stream.copy_to(far, self._dialer.bulk_room)
         else:
             first = await self._stream.receive()
             while _HTTP_START.fullmatch(first) and (more := await self._stream.receive()):
@@ -207,14 +207,14 @@ class ProxyConnection:
             if _HTTP_LINE.match(first) and not is_loopback(host):
                 raise _PlainHttpError
             self._is_raw.set()
-            await self._stream.copy_to(far, allowed.checked)
+            await self._stream.copy_to(far, self._dialer.bulk_room, allowed.checked)
 
     async def _pump_back(self, far: ByteStream) -> None:
         """An HTTP/2 server speaks at once, but its settings are not for a client that we serve."""
         far.unread(first := await far.receive())
         if _HTTP2_SETTINGS.match(first):
             await self._is_raw.wait()
-        await far.splice_to(self._stream)
+        await far.splice_to(self._stream, self._dialer.bulk_room)
 
     async def _requests(self, fixed: Route | None, port: int, *, may_tunnel: bool = False) -> None:
         client, first = self._client, True

@@ -41,6 +41,8 @@ class Dialer:
     ) -> None:
         self.egress, self.authorizer, self._foreground = egress, egress.authorizer, foreground
         self.names, self._one_at_a_time = names or NameTable(), asyncio.Lock()
+        self.bulk_room = asyncio.Semaphore(8)
+        """For the tunnels that hold a pipe or a large buffer. Others go on without."""
         self.open_streams = self.extra_connections = 0
         """What the call's HTTP/2 clients hold together."""
 

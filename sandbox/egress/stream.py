@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import mmap
 import os
 import socket
 import ssl
@@ -13,7 +14,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _BLOCK = 1 << 19
-_BULK, _PIPE = 1 << 15, 1 << 20
+_BULK, _PIPE, _BUFFER = 1 << 15, 1 << 20, 4 << 20
 _PAUSE_SECONDS = 0.2
 _RECORD = 1 << 14  # The most that one read of TLS gives.
 _SETTING_ALPN = threading.Lock()  # Calls share a context, which a new connection copies from.
@@ -95,28 +96,32 @@ class ByteStream:
             self._tls.write(data)
             await self._flush()
 
-    async def splice_to(self, sink: "ByteStream") -> None:
+    async def splice_to(self, sink: "ByteStream", room: asyncio.Semaphore) -> None:
         """As `pump`, from a server and without TLS. The kernel moves a bulk transfer unread.
 
         It is not for what a sandbox sends, whose pages could still change after `check`.
         """
         while data := await self.receive():
             await sink.send(data)
-            if len(data) >= _BULK:
-                await _splice(self.fileno(), sink.fileno())
+            if len(data) >= _BULK and not room.locked():
+                async with room:
+                    await _splice(self.fileno(), sink.fileno())
         await sink.finish()
 
-    async def copy_to(self, sink: "ByteStream", checked: Callable[[bytes], bytes] = bytes) -> None:
+    async def copy_to(
+        self, sink: "ByteStream", room: asyncio.Semaphore, checked: Callable[[bytes], bytes] = bytes
+    ) -> None:
         """As `pump`, without TLS. A bulk transfer reuses one buffer, unless it is `checked`."""
         while data := await self.receive():
             await sink.send(checked(data))
-            if len(data) >= _BULK and checked is bytes:
-                await self._copy(sink.fileno())
+            if len(data) >= _BULK and checked is bytes and not room.locked():
+                async with room:
+                    await self._copy(sink.fileno())
         await sink.finish()
 
     async def _copy(self, sink: int) -> None:
         """Until the source ends or pauses, so that an idle connection holds no buffer."""
-        source, buffer = self.fileno(), memoryview(bytearray(_BLOCK))
+        source, buffer = self.fileno(), memoryview(mmap.mmap(-1, _BUFFER, mmap.MAP_PRIVATE))
         while count := await _when_readable(source, lambda: os.readv(source, [buffer])):
             if not self._check():
                 raise ConnectionAbortedError
