@@ -13,6 +13,7 @@ from .spec import HOME, RUNTIME, within
 SHIM = f"{RUNTIME}/rename.so"
 CHANNEL = f"{RUNTIME}/channel"
 GIT_SSH = f"{RUNTIME}/git/ssh"
+GIT_FOR_NPM = f"{RUNTIME}/git/for-npm"
 HOSTNAME = "fumehood"
 COPIED_FOLDERS = ("/etc", "/opt", "/var/lib", "/var/cache")
 """Of these, a bubblewrap sandbox sees at most what every user may read."""
@@ -61,6 +62,7 @@ def base_environment() -> dict[str, str]:
         "GIT_CONFIG_SYSTEM": "/etc/gitconfig",  # A git built by hand looks elsewhere.
         "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",  # What lies above the workspace is another mount.
         "GIT_SSH": GIT_SSH,  # Or Go would choose an ssh of its own.
+        "npm_config_git": GIT_FOR_NPM,  # And npm does so anyway.
         "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` would rewrite the index.
         "ASAN_OPTIONS": "verify_asan_link_order=0",  # It objects to the preloaded shim.
     }

@@ -22,7 +22,7 @@ from dataclasses import field
 from fumehood.frozen import frozen
 from fumehood.rollback.change import ancestors_of
 
-from ..base_system import CHANNEL, GIT_SSH
+from ..base_system import CHANNEL, GIT_FOR_NPM, GIT_SSH
 from ..spec import RUNTIME, Spec, within
 from ..stage.base import Stage
 from ..view.scanner import InjectedFile, View
@@ -58,6 +58,10 @@ auto = false
 directory = *
 """
 _SSH_SCRIPT = f'#!/bin/sh\nexec {CHANNEL} ssh "$GIT_PROTOCOL" "$@"\n'.encode()
+_NPM_SCRIPT = b"""#!/bin/sh
+[ "$GIT_SSH_COMMAND" != "ssh -oStrictHostKeyChecking=accept-new" ] || unset GIT_SSH_COMMAND
+exec git "$@"
+"""
 WITHOUT_INODES = b"[core]\ncheckStat = minimal\ntrustctime = false\n"
 """Goes before `SETTINGS` where the index cannot be fitted, so that not every file looks changed."""
 _FILTER = re.compile(
@@ -266,6 +270,7 @@ def _files(spec: Spec, view: View, repositories: Repositories) -> dict[str, byte
     return {
         SETTINGS: settings,
         GIT_SSH: _SSH_SCRIPT,
+        GIT_FOR_NPM: _NPM_SCRIPT,
         **spec.git.files,
         **{place: theirs + ours for place, theirs in ignores.items()},
     }

@@ -30,10 +30,11 @@ def _update(update: RefUpdate, commits: Mapping[str, Commit]) -> Iterator[str]:
     if update.deletes:
         yield f"  delete {ref}, which is at {old[:10]}"
         return
-    reached = [new]
+    reached, seen = [new], {new}
     for oid in reached:  # It grows meanwhile.
         parents = commits[oid].parents if oid in commits and oid != old else ()
-        reached += [parent for parent in parents[:_MAX_COMMITS] if parent not in reached]
+        reached += [parent for parent in dict.fromkeys(parents) if parent not in seen]
+        seen.update(parents)
     if update.creates:
         yield f"  create {ref} at {new[:10]}"
     else:

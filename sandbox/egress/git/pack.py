@@ -16,6 +16,7 @@ from .request import Commit
 MAX_COMMITS = 500
 _MAX_OBJECT = 1 << 16
 _KINDS = {1: b"commit", 4: b"tag"}
+_LINKS = {b"commit": rb"tree \w+\n((?:parent [0-9a-f]+\n)*)", b"tag": rb"(object [0-9a-f]+\n)"}
 _BY_OFFSET, _BY_ID = 6, 7
 
 
@@ -41,13 +42,13 @@ async def read_commits(source: HeldInput, hash_name: str) -> tuple[Commit, ...]:
             content = content if base is None else _patched(base, content)
             digest = hashlib.new(hash_name, b"%s %d\0%s" % (kind, len(content), content)).digest()
             bases[offset] = bases[digest] = kind, content
-            commits.append(_commit(digest.hex(), content))
+            commits.append(_commit(digest.hex(), kind, content))
     return tuple(commits)
 
 
-def _commit(oid: str, content: bytes) -> Commit:
+def _commit(oid: str, kind: bytes, content: bytes) -> Commit:
     head, _, message = content.partition(b"\n\n")
-    links = re.match(rb"(?:tree \w+\n)?((?:(?:parent|object) [0-9a-f]+\n)*)", head)
+    links = re.match(_LINKS[kind], head)
     parents = links[1].decode().split()[1::2] if links else []
     subject = message.lstrip().partition(b"\n")[0][:200]
     return Commit(oid, tuple(parents), subject.decode(errors="replace"))

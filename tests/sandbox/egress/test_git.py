@@ -48,7 +48,7 @@ def servers(machine, hood, net, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(machine.authority))
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     hood.git("config", "--global", "core.sshCommand", f"ssh -F {machine.ssh_config()}")
-    hood.repository({"a": "a\n"})
+    hood.repository({"a": "a\n", "package.json": '{"name": "app", "version": "1.0.0"}'})
     shutil.rmtree(machine.root)
     for name in ("acme/app", "acme/other"):
         hood.git("clone", "-q", "--bare", "--template=", ".", machine.root / f"{name}.git")
@@ -134,6 +134,19 @@ def test_a_push_is_asked_about_with_its_commits(hood, net, servers, remote):
     assert "Other" in str(second)
 
 
+def test_a_later_yes_is_for_the_commits_that_were_shown(hood, net, servers):
+    place, shown = servers.https.place, hood.git("rev-parse", "HEAD").strip()
+    conversation = net.conversation(policy=allowing(hood, place))
+    push = f"git push {servers.https.url}/acme/app HEAD:refs/heads/new"
+    (denial,) = conversation.call(push).denials
+    assert hood.cli(*denial.fix.split("`")[1].split()[1:]).returncode == 0
+    hood.git("commit", "-q", "--allow-empty", "-m", "Not shown")
+    assert (conversation.call(push).status, servers.refs()) == (1, ["refs/heads/main"])
+    hood.git("reset", "-q", shown)
+    assert conversation.call(push).status == 0
+    assert servers.git("acme/app", "rev-parse", "new").strip() == shown
+
+
 def test_no_key_enters_and_it_serves_nothing_but_git(backend, net, servers):
     place, login = f"127.0.0.1:{servers.port}", f"{servers.user}@127.0.0.1"
     secret = servers.key.read_text().splitlines()[3]
@@ -175,6 +188,13 @@ def test_the_key_has_a_verdict_of_its_own(hood, net, servers):
     assert [(d.action, d.target) for d in result.denials] == [("secret", f"ssh-key@{place}")]
     assert (result.connections, servers.commands()) == ((), [])
     assert "refs/heads/main" in net.ok(command, policy=policy, ask=lambda *_: Answer(allow=True))
+
+
+def test_npm_installs_from_a_repository_over_ssh(hood, net, servers):
+    place = f"127.0.0.1:{servers.port}"
+    install = f"npm install --no-audit git+ssh://{servers.user}@{place}/acme/other.git"
+    script = f"mkdir /tmp/p; cd /tmp/p; {install} >&2; cat node_modules/app/a"
+    assert net.ok(script, policy=allowing(hood, place)) == "a\n"
 
 
 def test_with_no_key_an_allowed_port_is_enough(hood, net, servers, monkeypatch, tmp_path):
