@@ -123,9 +123,11 @@ def fitted(
             entry = real
         inside = copy = entry.of(staged)
         if entry != real and path not in stand_ins:
-            # Field by field, since a repository may be set to ignore some.
+            # Field by field, since a repository may be set to ignore some. One that differs from
+            # the host's may equal the copy's, since a new copy often gets an old one's inode.
             inside = _Stat._make(
-                c if e == r else e for e, r, c in zip(entry, real, copy, strict=True)
+                c if e == r else r if e == c else e
+                for e, r, c in zip(entry, real, copy, strict=True)
             )
         made[at : at + _STAT.size] = packed = _STAT.pack(*inside)
         on_host[packed] = _STAT.pack(*entry)

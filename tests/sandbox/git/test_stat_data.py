@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from fumehood.sandbox.git.stat_data import IndexFile, fitted
+
 SWAP = "mv a t; mv b a; mv t b"
 KINDS = {
     "plain": "true",
@@ -32,6 +34,16 @@ def test_a_swap_of_files_with_one_size_and_time_is_seen(anywhere):
     assert anywhere.git("show", "HEAD:a") == "2\n"
     shell(anywhere, SWAP)
     assert anywhere.ok("git status --short") == " M a\n M b\n"
+
+
+def test_an_entry_that_fits_the_copy_only_by_chance_does_not_match(hood):
+    twins(hood)
+    shell(hood, "mkdir ../host; cp -p b ../host/a")  # The workspace has the part of the stage.
+    index = hood.ws / ".git/index"
+    file = IndexFile(str(index), f"{hood.base}/host", "sha1", 0)
+    made = fitted(file, index.read_bytes(), lambda _: str(hood.ws / "a"), ())
+    index.write_bytes(made.data)
+    assert hood.git("diff-files", "--name-only") == "a\n"
 
 
 @pytest.mark.parametrize("kind", KINDS)
