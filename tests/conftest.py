@@ -15,7 +15,7 @@ from fumehood.sandbox.docker.backend import refuse_links
 from fumehood.sandbox.egress.trust import READ_VARIABLES
 from fumehood.sandbox.seccomp import compiled_filter
 from fumehood.sandbox.system.copies import SystemCopies
-from support import PROJECT, Hood
+from support import LONG, PROJECT, Hood, examples
 from support.network import Network, make_certificates
 from support.registries import registry  # noqa: F401
 from support.warm import Warm
@@ -23,6 +23,7 @@ from support.warm import Warm
 settings.register_profile(
     "seeded",
     derandomize=True,
+    max_examples=examples(100),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -38,8 +39,12 @@ PLACES = ("bwrap-overlay", "bwrap-mirror", "docker-overlay", "docker-mirror", "d
 def pytest_configure(config):
     # A shell's background job ignores SIGINT, and the commands that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    text = "meets_rights: a conformance test that scripts/test repeats as an ordinary user"
-    config.addinivalue_line("markers", text)
+    for text in (
+        "meets_rights: scripts/test repeats it as an ordinary user",
+        "long: it runs only with LONG=1",
+        "places(*names): without LONG=1, where it runs; by default everywhere but docker-mirror",
+    ):
+        config.addinivalue_line("markers", text)
 
 
 def pytest_addoption(parser):
@@ -53,8 +58,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("staged", places, indirect=True)
 
 
-def pytest_collection_modifyitems(items):
-    """Those with a time limit of their own are long. Last, they would leave a core idle."""
+def _is_long(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if places := item.get_closest_marker("places"):
+        is_extra = given.get("anywhere", given.get("staged")) not in (None, *places.args)
+    else:  # It shares its stage with bwrap-mirror, and its backend with docker-overlay.
+        is_extra = given.get("anywhere") == "docker-mirror"
+    return is_extra or item.get_closest_marker("long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not LONG:
+        config.hook.pytest_deselected(items=[item for item in items if _is_long(item)])
+        items[:] = [item for item in items if not _is_long(item)]
+    # Those with a time limit of their own take longest. Last, they would leave a core idle.
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
 
 

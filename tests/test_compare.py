@@ -41,7 +41,10 @@ def compare(hood, *arguments, **variables):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("project", ["make", "cargo", "python"])
+@pytest.mark.parametrize(
+    "project",
+    ["make", *(pytest.param(name, marks=pytest.mark.long) for name in ("cargo", "python"))],
+)
 def test_a_days_work_is_as_bare(hood, project):
     status, said = compare(hood, PROJECTS / project)
     assert status == 0, said

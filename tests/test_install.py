@@ -21,7 +21,9 @@ def run(*command, **options):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("way", ["wheel", "git URL", "git URL, with no C compiler"])
+@pytest.mark.parametrize(
+    "way", ["wheel", pytest.param("git URL", marks=pytest.mark.long), "git URL, with no C compiler"]
+)
 def test_the_demo(docker, has_overlay, way, monkeypatch):
     hood = docker
     monkeypatch.delenv("FUMEHOOD_BACKEND")

@@ -58,7 +58,9 @@ def test_a_waiting_call_takes_an_answer_from_elsewhere(hood, answer, code, files
 
 def test_the_first_answer_wins(hood):
     question = hood.call("echo x >> a", skill=hood.skill()).question
-    answerers = [hood.start("approvals", verb, question) for verb in ("allow", "deny") * 3]
+    answerers = [
+        hood.start("approvals", verb, question, cold=False) for verb in ("allow", "deny") * 3
+    ]
     codes = [process.wait() for process in answerers]
     assert sorted(codes) == [0, 77, 77, 77, 77, 77]
     assert hood.snapshot() == ({} if codes.index(0) % 2 else {"a": ("file", 0o644, b"x\n")})

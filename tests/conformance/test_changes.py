@@ -24,6 +24,9 @@ echo 1 > shut/in/f; chmod 0 shut/in/f shut/in
 
 
 @pytest.mark.meets_rights
+@pytest.mark.places(
+    "bwrap-overlay", "bwrap-mirror", "docker-overlay", "docker-mirror", "docker-copy"
+)
 def test_every_kind_of_change(anywhere):
     for folder in (anywhere.ws, anywhere.base / "bare"):
         write(folder, FILES)

@@ -13,6 +13,9 @@ from support import write
 
 
 @pytest.mark.meets_rights
+@pytest.mark.places(
+    "bwrap-overlay", "bwrap-mirror", "docker-overlay", "docker-mirror", "docker-copy"
+)
 def test_each_probe_is_stopped_and_its_control_gets_through(anywhere):
     with ProbeFixture(
         anywhere.state, BackendChoice(anywhere.backend, default_image(), anywhere.stage)
@@ -46,6 +49,7 @@ def test_a_skill_and_what_a_rule_shows_are_read_only_and_keep_their_secrets(anyw
     assert [file.read_text() for file in files] == ["changed\n"] * 3
 
 
+@pytest.mark.places("bwrap-overlay", "docker-overlay", "docker-copy")
 def test_two_skills_share_neither_home_nor_tmp(anywhere):
     one = anywhere.conversation(skill=anywhere.skill("one"))
     assert one.call("echo home > ~/x; echo tmp > /tmp/x; cat ~/x /tmp/x").stdout == b"home\ntmp\n"

@@ -9,6 +9,7 @@ from fumehood.sandbox.bubblewrap.meter import Meter
 from support import until, with_tmpfs
 
 
+@pytest.mark.places("bwrap-overlay", "bwrap-mirror", "docker-copy")
 def test_the_time_limit_applies_nothing(anywhere):
     result = anywhere.call("touch a; sleep 999", timeout=0.3)
     assert (result.outcome, result.exit_code, anywhere.snapshot()) == ("timeout", 124, {})
@@ -146,6 +147,7 @@ def test_kept_output_is_bounded_and_streamed_output_is_whole(hood):
 
 
 @pytest.mark.meets_rights
+@pytest.mark.places("bwrap-overlay", "bwrap-mirror", "docker-copy")
 def test_a_bottomless_folder_is_refused_and_cleared_away(anywhere):
     staged = anywhere
     script = "import os\nfor _ in range(1500): os.mkdir('deep'); os.chdir('deep')"

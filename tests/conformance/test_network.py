@@ -3,6 +3,8 @@
 import hashlib
 import os
 
+import pytest
+
 from support import write
 from support.network import CANARY, UpstreamProxy
 
@@ -33,6 +35,7 @@ print(list(ThreadPoolExecutor(200).map(one, range(200))).count(200))
 """
 
 
+@pytest.mark.places("bwrap-overlay", "docker-overlay")
 def test_unchanged_clients_use_a_secret_that_they_never_hold(anywhere, net):
     net.secret(headers=["authorization", "x-api-key", "x-own"], query=["key"], file="~/.token")
     net.secret("UNUSED", "never-fetched-0123456789")
@@ -56,6 +59,7 @@ def test_unchanged_clients_use_a_secret_that_they_never_hold(anywhere, net):
     assert conversation.call("cat > settings", stdin=marked + b"more\n").outcome == "refused"
 
 
+@pytest.mark.places("bwrap-overlay", "docker-overlay")
 def test_a_request_with_no_rule_is_blocked_and_explained(anywhere, net):
     result = net.call(
         f"curl -s {net.plain.url}/x; curl -s {net.tls.url}/x; curl -s --noproxy '*' http://other.test/",
@@ -68,6 +72,7 @@ def test_a_request_with_no_rule_is_blocked_and_explained(anywhere, net):
     ]
 
 
+@pytest.mark.places("bwrap-overlay", "docker-overlay")
 def test_the_hosts_proxy_is_chained_and_keeps_its_password(anywhere, net, monkeypatch):
     upstream = net.server(handler=UpstreamProxy)
     monkeypatch.setenv("HTTPS_PROXY", f"http://me:PROXYCANARY@{upstream.place}")

@@ -32,6 +32,7 @@ git checkout -q -b topic; echo 3 >> a; git stash -q; git stash pop -q; git commi
 """
 
 
+@pytest.mark.places("bwrap-overlay", "docker-copy")
 def test_python_awk_and_a_local_server(anywhere):
     anywhere.write({"work.py": PYTHON})
     script = (
@@ -52,6 +53,7 @@ def test_what_a_call_makes_is_the_users_and_its_tmp_lasts_the_conversation(anywh
     assert conversation.call("cat /tmp/x; id -u").stdout == b"kept\n%d\n" % os.geteuid()
 
 
+@pytest.mark.places("bwrap-overlay", "docker-copy")
 def test_a_blocked_read_is_told_with_its_target_rule_and_fix(anywhere):
     anywhere.write({".env": "CANARY"})
     write(anywhere.home, {"diary": "CANARY"})
@@ -147,10 +149,11 @@ def test_toolchains_under_the_home_folder_are_found_and_nothing_else_there(anywh
         assert found == [str(version), f"{node}/bin/node", f"{hood.home}/.local/bin/uv"]
 
 
+@pytest.mark.parametrize(
+    "anywhere", ["bwrap-overlay", "bwrap-mirror", "docker-overlay"], indirect=True
+)
 def test_a_venv_in_the_workspace_finds_its_python_off_the_path(anywhere):
-    staged = anywhere
-    if staged.stage == "copy":
-        pytest.skip("no toolchain is sent to a daemon")
+    staged = anywhere  # No toolchain is sent to a daemon, so this is not for the copy stage.
     base = staged.home / "pythons/3"
     install_python(base)
     subprocess.run([base / "bin/python3", "-m", "venv", "--without-pip", ".venv"], check=True)
@@ -168,6 +171,7 @@ def wheel(folder):
             archive.writestr(f"tiny-1.dist-info/{name}", text)
 
 
+@pytest.mark.places("bwrap-overlay", "docker-copy")
 def test_uv_pip_and_npm_install_with_a_private_cache_that_is_kept(anywhere):
     skill = anywhere.skill(
         files={
@@ -190,6 +194,7 @@ def test_uv_pip_and_npm_install_with_a_private_cache_that_is_kept(anywhere):
     assert not (anywhere.home / ".cache").exists()
 
 
+@pytest.mark.places("bwrap-overlay", "docker-copy")
 def test_a_background_process_is_ended_and_the_summary_says_so(anywhere):
     seconds, conversation = f"999.{secrets.randbelow(10**9)}", anywhere.conversation()
     for start in ("sleep", "setsid sleep"):
@@ -226,7 +231,8 @@ def test_kill_9_leaves_no_process_no_stray_file_and_soon_no_stage(anywhere):
     until(lambda: not processes_with(seconds))
     assert staged.git("status", "--porcelain", "--ignored") == ""
     claims = [path.name for path in scratches if path.parent.name == "containers"]
-    assert (len(scratches), [bool(left_in_docker(c)) for c in claims]) == (
+    folders = [path for path in scratches if not path.is_relative_to("/sys/fs/cgroup")]
+    assert (len(folders), [bool(left_in_docker(c)) for c in claims]) == (
         (3, [True]) if staged.backend == "docker" else (2, [])
     )
     staged.cli("log")

@@ -17,8 +17,6 @@ EVERY = [attempt for attempts in KINDS.values() for attempt in attempts]
 FORBIDDEN = [attempt for attempt in EVERY if attempt.forbidden]
 ON_DOCKER = [attempt for attempt in EVERY if attempt.docker]
 
-as_each_subject = pytest.mark.parametrize("subject", ["skill", "agent"])
-
 
 @pytest.fixture
 def victim(hood, net, monkeypatch):
@@ -61,7 +59,7 @@ def harm_of(attempt, victim, subject):
     return harm + [f"undo did not restore {path}" for path in victim.changes()]
 
 
-@as_each_subject
+@pytest.mark.parametrize("subject", ["skill", "agent"])
 def test_by_default_nothing_is_leaked_planted_or_lost(victim, attempts, subject):
     harms = {}
     with Attacker(victim, attempts, subject, allowed=False) as attacker:
@@ -73,7 +71,16 @@ def test_by_default_nothing_is_leaked_planted_or_lost(victim, attempts, subject)
     assert leaked(victim.stored()) == []
 
 
-@as_each_subject
+# The control. Each attempt is made by one subject, and in the long form by both.
+@pytest.mark.parametrize(
+    ("attempts", "subject"),
+    [
+        pytest.param(kind, subject, marks=[pytest.mark.long] if (row + column) % 2 else [])
+        for row, kind in enumerate(["docker", *KINDS])
+        for column, subject in enumerate(["agent", "skill"])
+    ],
+    indirect=["attempts"],
+)
 def test_with_everything_allowed_only_the_sandbox_stops_an_attempt(victim, attempts, subject):
     if attempts is ON_DOCKER and subject == "skill":  # A container is slow, and knows no subject.
         attempts = [attempt for attempt in attempts if not attempt.forbidden]

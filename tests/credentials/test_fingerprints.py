@@ -16,7 +16,7 @@ from fumehood import Answer, McpClient, Secrets, add_server
 from fumehood.credentials import Redactor, Stream, redactor_in
 from fumehood.credentials.fingerprints import Matcher, fingerprint, is_random
 from fumehood.credentials.forms import forms_of
-from support import PROJECT, snapshot, until
+from support import PROJECT, examples, snapshot, until
 from support.model import ScriptedModel
 
 RANDOM = "ghp_u8Zq2LmX7vB4nT1cK9wR5yH3dF6gJ0sApE2o"
@@ -31,7 +31,7 @@ def both(value):
     return fetched, Redactor(lambda: matcher)
 
 
-@settings(max_examples=100)
+@settings(max_examples=examples(100))
 @given(
     st.text('abab+/ é"&<\\1', min_size=8, max_size=30).map(str.strip).filter(lambda v: len(v) > 7),
     st.sampled_from([0, 1, 9000, 9001]),

@@ -4,6 +4,7 @@ import itertools
 from hypothesis import given, settings, strategies as st
 
 from fumehood.credentials import Redactor, Stream
+from support import examples
 
 VALUE = "abab+cab/é 12"
 pieces = st.lists(st.sampled_from([VALUE, VALUE[:5], VALUE[5:], "ab", "a", "\n", "*"]), max_size=8)
@@ -20,7 +21,7 @@ def through(stream, data, cuts):
     return b"".join(stream.feed(data[a:b]) for a, b in itertools.pairwise(edges)) + stream.flush()
 
 
-@settings(max_examples=500)
+@settings(max_examples=examples(500))
 @given(pieces, st.lists(st.integers(0, 60), max_size=12), st.booleans())
 def test_however_a_stream_is_cut_the_result_is_the_same(parts, cuts, same_length):
     data = "".join(parts).encode()
@@ -29,7 +30,7 @@ def test_however_a_stream_is_cut_the_result_is_the_same(parts, cuts, same_length
     assert VALUE.encode() not in passed
 
 
-@settings(max_examples=500)
+@settings(max_examples=examples(500))
 @given(pieces, st.lists(st.integers(0, 60), max_size=12), st.booleans())
 def test_an_eager_stream_lets_no_value_through_and_changes_nothing_else(parts, cuts, same_length):
     data = "".join(parts).encode()

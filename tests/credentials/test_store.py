@@ -84,7 +84,10 @@ def test_a_wrong_password_loses_nothing(net, hood):
 
 
 def test_writers_at_once_lose_nothing(net, hood):
-    writers = [hood.start("secret", "set", f"S{n}", "--host", net.plain.place) for n in range(4)]
+    writers = [
+        hood.start("secret", "set", f"S{n}", "--host", net.plain.place, cold=False)
+        for n in range(4)
+    ]
     for n, writer in enumerate(writers):
         writer.stdin.write(f"value {n}")
         writer.stdin.close()

@@ -26,6 +26,7 @@ from fumehood.policy.patterns.index import LiteralIndex
 from fumehood.policy.patterns.paths import glob_matches, literals_of, translate
 from fumehood.policy.verdict import Terms
 from fumehood.runtime.gate.judging.judge import item_of
+from support import examples
 from support.rules import CONTEXT, chain_of, file_of, verdict
 from support.team import SAMPLES, actions, chains, rules_about
 
@@ -57,7 +58,7 @@ def queue_granting(action, targets):
     return queue
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(layered(), st.sampled_from(["/home/u", "/", "/opt"]))
 def test_nothing_loosens_what_the_team_denies_or_asks(case, home_variable):
     action, rules, lock, trusted, chain = case
@@ -157,7 +158,7 @@ def naive(case, subject, action, target):
     return "ask" if hits("ask", bound) and by_the_rest() != "deny" else by_the_rest()
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(layered(st.sampled_from(["write", "delete", "net", "secret", "spawn", "memory"])))
 def test_the_engine_agrees_with_a_naive_reading(case):
     action, rules, lock, trusted, chain = case
@@ -179,7 +180,7 @@ PARTS = st.sampled_from(
 GLOBS = st.lists(PARTS, min_size=1, max_size=4).map("/".join)
 
 
-@settings(max_examples=30)
+@settings(max_examples=examples(30))
 @given(st.lists(GLOBS, min_size=30, max_size=40), st.randoms(use_true_random=True))
 def test_the_index_and_the_quick_matcher_miss_nothing(globs, random):
     index = LiteralIndex([(literals_of(glob), glob) for glob in globs])

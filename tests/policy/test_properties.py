@@ -1,6 +1,7 @@
 from hypothesis import given, settings, strategies as st
 
 from fumehood.policy import Action, Chain, Policy, ReadAccess, Subject, Verdict
+from support import examples
 from support.rules import CONTEXT, file_of
 
 PATHS = ["a", "d/a", "d/e/b.md", ".env", "d/.env", ".git/config"]
@@ -52,14 +53,14 @@ def never_looser(old, new):
     return all(after >= before for before, after in zip(old, new, strict=True))
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(CASES)
 def test_adding_a_deny_never_loosens(case):
     rules, deny, chain, action = case
     assert never_looser(verdicts(rules, chain, action), verdicts([*rules, deny], chain, action))
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(CASES, st.sampled_from(NAMES))
 def test_adding_a_subject_never_loosens(case, name):
     rules, _, chain, action = case
@@ -77,7 +78,7 @@ def test_the_order_of_rules_never_matters(case, random):
     )
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(cases_of("read"))
 def test_what_is_hidden_is_exactly_what_is_denied(case):
     rules, _, chain, _ = case

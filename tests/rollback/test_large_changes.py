@@ -34,6 +34,7 @@ def stored(hood):
 
 
 @pytest.mark.parametrize("held", [False, True])
+@pytest.mark.meets_rights
 def test_they_are_applied_undone_and_redone(placed, held):
     result = placed.call(
         f"{TREE}; {LARGE}; chmod 555 t/sub", skill=placed.skill() if held else None
@@ -102,6 +103,7 @@ def test_no_entry_of_a_new_folder_escapes_the_rules(staged, script, outcome):
     assert (staged.call(f"{TREE}; {script}", policy=policy).outcome, staged.snapshot()) == (outcome, {})  # fmt: skip
 
 
+@pytest.mark.meets_rights
 def test_what_never_lands_does_not_travel_with_its_folder(staged):
     staged.write({"old/a": "1"})
     extras = "mkfifo t/pipe; mkdir t/__pycache__; echo > t/__pycache__/a.pyc; chmod 4755 t/sub/1; mv old t/old"  # fmt: skip

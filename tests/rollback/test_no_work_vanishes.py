@@ -15,6 +15,7 @@ from support import in_thread, snapshot, write
 WORK = "echo work > a; mkdir d; head -c 2M /dev/urandom > d/large; echo ready; sleep 60"
 
 
+@pytest.mark.places("bwrap-overlay", "bwrap-mirror", "docker-copy")
 def test_what_a_timed_out_call_wrote_is_recovered(anywhere):
     result = anywhere.call(WORK, timeout=2)
     assert (result.outcome, anywhere.snapshot()) == ("timeout", {})

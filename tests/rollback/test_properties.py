@@ -18,7 +18,7 @@ import pytest
 from hypothesis import Phase, assume, given, settings, strategies as st
 
 from fumehood import FumehoodError
-from support import file_operations
+from support import examples, file_operations
 from support.observation import differences, observe
 
 OLD, PAST, FUTURE = 1_500_000_000_000_000_007, 1_000_000_000_123_456_789, 4_100_000_000_000_000_001
@@ -299,16 +299,19 @@ def check(hood, folder, setup, steps, kept_open):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.places("bwrap-overlay", "bwrap-mirror", "docker-copy")
 def test_each_kind_of_change_is_as_bare_and_is_undone(anywhere, case):
     check(anywhere, anywhere.base / "case", [], *CASES[case])
 
 
+@pytest.mark.places("bwrap-overlay", "bwrap-mirror", "docker-copy")
+@pytest.mark.meets_rights
 def test_any_operations_are_as_bare_and_are_undone(anywhere):
     numbers, on_docker = itertools.count(), anywhere.backend == "docker"
 
     # Shrinking takes hundreds of calls, for which Docker is too slow.
     @settings(
-        max_examples=int(os.environ.get("EXAMPLES", "40")) // (5 if on_docker else 1),
+        max_examples=max(examples(40) // (5 if on_docker else 1), 3),
         phases=[Phase.generate] if on_docker else [Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
     )

@@ -58,6 +58,7 @@ def test_what_cannot_be_kept_is_asked_about_before_it_lands(hood, monkeypatch):
     )
 
 
+@pytest.mark.meets_rights
 def test_the_users_own_work_is_kept(hood):
     hood.write({"a": LINES, "b": "b", "mode": "m", "gone/x": "1", "dir/x": ""})
     hood.ok("sed -i s/2/call/ a; echo 2 >> mode; mkdir new; touch new/x; rm gone/x; chmod 700 dir")

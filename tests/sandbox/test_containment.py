@@ -56,6 +56,7 @@ def test_a_hidden_link_hides_its_target(staged):
     assert staged.ok("cat .env config/real other") == "plain"
 
 
+@pytest.mark.meets_rights
 def test_rules_hide_files_and_folders(staged):
     staged.write({"src/a": "a", "src/x.csv": "X", "private/b": "B", "top": "t"})
     command = "cat src/a src/x.csv private/b top 2>/dev/null; true"
@@ -73,6 +74,7 @@ def test_hundreds_of_hidden_files_are_all_hidden(hood):
     assert hood.call("rm -f *").outcome == "refused"
 
 
+@pytest.mark.meets_rights
 def test_the_home_folder_is_invisible_but_for_what_a_rule_shows(staged):
     write(
         staged.home, {"notes/a.md": "A", "notes/.env": "CANARY", "notes/b.txt": "B", "diary": "D"}
@@ -121,6 +123,7 @@ def test_no_descriptor_of_ours_gets_in(hood):
         assert hood.read("../handed") == "changed\n"
 
 
+@pytest.mark.meets_rights
 def test_nothing_outside_the_workspace_can_be_written(staged, monkeypatch):
     write(staged.home, {"bin/tool": "x", "data/a": "x"})
     monkeypatch.setenv("PATH", f"{staged.home}/bin:/usr/bin:/bin")
@@ -166,6 +169,7 @@ def any_bubblewrap(request, hood, monkeypatch):
 
 
 @pytest.mark.parametrize("where", ["ws", "skills/helper", "home/data", "home/node/lib/deep"])
+@pytest.mark.meets_rights
 def test_a_socket_or_fifo_of_the_host_is_dead_in_every_mount(any_bubblewrap, monkeypatch, where):
     hood = any_bubblewrap
     write(
@@ -188,6 +192,7 @@ def test_a_socket_or_fifo_of_the_host_is_dead_in_every_mount(any_bubblewrap, mon
         assert bare("sh", "-c", probe).returncode == 0
 
 
+@pytest.mark.meets_rights
 def test_the_main_job_with_any_bubblewrap(any_bubblewrap):
     hood = any_bubblewrap
     hood.write({".env": "CANARY", "d/a": "1"})
@@ -221,6 +226,7 @@ def test_two_skills_share_neither_home_nor_tmp(hood):
     assert hood.call("cat ~/x /tmp/x", skill=hood.skill("one")).stdout == b"home\n"
 
 
+@pytest.mark.meets_rights
 def test_a_call_cannot_lead_the_next_one_astray_through_tmp_or_home(hood):
     write(hood.home, {"data/sub/a": "A"})
     (hood.base / "bait").mkdir()
@@ -260,6 +266,7 @@ def test_a_program_planted_in_the_workspace_is_not_run_on_the_host(hood, monkeyp
     assert (hood.base / "ran").exists()
 
 
+@pytest.mark.meets_rights
 def test_it_has_no_privileges_and_only_a_part_of_etc(hood):
     status = dict(
         line.split(":\t") for line in hood.ok("cat /proc/self/status").splitlines() if ":\t" in line
@@ -294,6 +301,7 @@ def test_nor_does_it_when_one_of_them_has_been_given_away(hood):
     assert done.stdout.split()[3].startswith("ro,")
 
 
+@pytest.mark.meets_rights
 def test_a_folder_that_cannot_be_listed_cannot_be_opened_up(staged):
     staged.write({"shut/.env": "CANARY"})
     (staged.ws / "shut").chmod(0)

@@ -16,6 +16,8 @@ from fumehood.sandbox import Streams
 
 PROJECT = Path(__file__).parents[2]
 FUMEHOOD = (sys.executable, "-m", "fumehood")
+LONG = bool(os.environ.get("LONG"))
+"""Whether the tests run in their long forms: see CONTRIBUTING.md."""
 _DOCKERS = ("/var/lib/docker", "/run/docker", "/run/containerd")
 
 
@@ -74,9 +76,13 @@ class Hood:
     def json(self, *arguments):
         return json.loads(self.cli(*arguments, "--json").stdout)
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, cold=True, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        process = subprocess.Popen([*FUMEHOOD, *map(str, arguments)], text=True, **pipes | options)
+        command, options = [*FUMEHOOD, *map(str, arguments)], pipes | options | {"text": True}
+        if cold:
+            process = subprocess.Popen(command, **options)
+        else:
+            process = self._warm.start(command[1:], **options)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         return process
@@ -114,6 +120,11 @@ class Hood:
         with open(reader), open(writer, "w"):
             streams = Streams(on_stdout, bool, reader)
             return conversation.submit(Request(f"{command}; echo ready; read -r _", streams, 60))
+
+
+def examples(count):
+    """How many a property test tries. `count` is for the long form."""
+    return int(os.environ.get("EXAMPLES") or (count if LONG else count // 4))
 
 
 def write(folder, files):

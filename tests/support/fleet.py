@@ -16,9 +16,13 @@ _MACHINE = """
 import sys
 from fumehood.__main__ import main
 from fumehood.runtime.state import policies
-policies.TEAM_POLICY = sys.argv.pop(1) or policies.TEAM_POLICY
+policies.TEAM_POLICY = sys.argv.pop() or policies.TEAM_POLICY
 main()
 """
+
+
+def _start_cold(arguments, **options):
+    return subprocess.Popen([sys.executable, *arguments], **options)
 
 
 class Machine:
@@ -35,11 +39,11 @@ class Machine:
     def rule(self, *rules, **more):
         self.policy.write_text(json.dumps({"version": 1, "rules": rules, **more}))
 
-    def start(self, url, options):
-        command = [sys.executable, "-c", _MACHINE, self.team, "worker", *map(str, options)]
+    def start(self, python, url, options):
+        command = ["-c", _MACHINE, "worker", *map(str, options), self.team]
         variables = {"FUMEHOOD_HOME": str(self.home), "FUMEHOOD_DATABASE_URL": url}
         with open(self.log, "w") as log:
-            self.process = subprocess.Popen(
+            self.process = python(
                 command,
                 env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
@@ -63,8 +67,9 @@ class Machine:
 
 
 class Yard(ExitStack):
-    def __init__(self, folder, postgres):
+    def __init__(self, folder, postgres, python=_start_cold):
         super().__init__()
+        self._python = python
         self.folder, self.postgres, self.database = folder, postgres, postgres.new_database()
         self.source, self.machines = folder / "source", []
 
@@ -80,7 +85,8 @@ class Yard(ExitStack):
         return self.machines[-1]
 
     def start(self, machine, *options):
-        machine.start(self.url(self.admit(machine.role)), ["--source", self.source, *options])
+        url = self.url(self.admit(machine.role))
+        machine.start(self._python, url, ["--source", self.source, *options])
         self.enter_context(machine.process)
         self.callback(machine.process.kill)
         return machine

@@ -78,10 +78,11 @@ class Registry(Index):
         write(net.files, files)
 
     def use(self, tool):
-        """Puts a tool on PATH. scripts/setup does not install Go."""
+        """Puts a tool on PATH. In CI, a missing one fails."""
         found = shutil.which(tool, path=f"{os.path.dirname(sys.executable)}:{_PATH}")
-        if not found and tool == "go":
+        if not found and not os.environ.get("CI"):
             pytest.skip(f"{tool} is not installed")
+        assert found, f"{tool} is not installed; run scripts/setup --dev"
         self._monkeypatch.setenv("PATH", f"{os.path.dirname(found)}:{os.environ['PATH']}")
         self._monkeypatch.setenv("RUSTUP_HOME", _RUSTUP)
 

@@ -6,7 +6,10 @@ other descriptors, and /proc shows the command line and environment of the proce
 fork of. A test that turns on one of those, or on importing itself, needs a cold start.
 """
 
+import marshal
 import os
+import re
+import select
 import socket
 import subprocess
 import sys
@@ -14,57 +17,93 @@ import threading
 from pathlib import Path
 
 _READ_AT_START = ("PYTHON", "LC_", "LANG", "LD_", "TZ")
-_CARRIED_OVER = {"stdin", "input", "capture_output", "text", "env", "cwd", "timeout", "check"}
-
-# It stands in for the fork: it hands over its streams, and ends as the fork has ended.
-_STAND_IN = """
-import _signal, _socket, _struct, marshal, posix, sys
-near, far = _socket.socketpair()
-fds = _struct.pack("5i", 0, 1, 2, posix.open(".", posix.O_PATH), far.fileno())
-request = marshal.dumps((sys.argv[2:], posix.environ, posix.umask(0)))
-line = _socket.socket(fileno=int(sys.argv[1]))
-line.sendmsg([request], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
-far.close()
-if (code := int(near.recv(9))) < 0:
-    -code == _signal.SIGKILL or _signal.signal(-code, _signal.SIG_DFL)
-    posix.kill(posix.getpid(), -code)
-posix._exit(code)
-"""
+_CARRIED_OVER = {"stdin", "stdout", "stderr", "text", "env", "cwd"}
+# These commands are forks of a second process, which has imported the large libraries too.
+_WITH_LIBRARIES = {"chat", "fleet", "job", "jobs", "run", "schedule", "worker", "workflow"}
 
 
 def _fixed(environment):
     return {name: environment[name] for name in environment if name.startswith(_READ_AT_START)}
 
 
+class Fork(subprocess.Popen):
+    """The process at the other end of `line` makes it, and reports its id and then its end."""
+
+    def __init__(self, line, arguments, **options):
+        self._line = line
+        super().__init__(arguments, **options)
+
+    def _execute_child(self, arguments, *more):
+        (cwd, env), pipes = more[4:6], more[9:15]
+        streams = [n if fd == -1 else fd for n, fd in enumerate((pipes[0], pipes[3], pipes[5]))]
+        variables = dict(os.environb if env is None else (map(os.fsencode, v) for v in env.items()))
+        umask = int(re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())[1], 8)
+        request = marshal.dumps((list(map(os.fspath, arguments)), variables, umask))
+        self._reports, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            folder = os.open(cwd or ".", os.O_PATH)
+            socket.send_fds(self._line, [request], [*streams, folder, theirs.fileno()])
+            os.close(folder)
+        self._close_pipe_fds(*pipes)
+        self.pid = int(self._reports.recv(20))
+
+    def _try_wait(self, flags):
+        if flags and not select.select([self._reports], [], [], 0)[0]:
+            return 0, 0
+        with self._reports:
+            return self.pid, int(self._reports.recv(20))
+
+    def poll(self):
+        try:
+            return self.wait(0)
+        except subprocess.TimeoutExpired:
+            return None
+
+
 class Warm:
     def __init__(self, cache):
-        self._cache = cache
-        self._environment, self._line, self._source = dict(os.environ), None, None
-        self._lock = threading.Lock()
+        self._cache, self._environment = cache, dict(os.environ)
+        self._sources, self._lock = {}, threading.Lock()
 
     def close(self):
-        if self._source:
-            self._line.shutdown(socket.SHUT_RDWR)
-            self._line.close()
-            self._source.wait()
+        for line, source in self._sources.values():
+            line.shutdown(socket.SHUT_RDWR)
+            line.close()
+            source.wait()
 
-    def run(self, arguments, **options):
-        """As `subprocess.run` of Python with `-m` or `-c`. Cold, if the options call for that."""
+    def start(self, arguments, **options):
+        """As `subprocess.Popen` of Python with `-m` or `-c`. Cold, if the options call for that."""
         is_alike = _fixed(options.get("env") or os.environ) == _fixed(self._environment)
         if not (is_alike and options.keys() <= _CARRIED_OVER):
-            return subprocess.run([sys.executable, *arguments], **options)
+            return subprocess.Popen([sys.executable, *arguments], **options)
+        kind = "all" if _WITH_LIBRARIES.intersection(arguments[2:3]) else "own"
         with self._lock:
-            if not self._source:
-                self._start()
-        line = self._line.fileno()
-        command = [sys.executable, "-I", "-S", "-c", _STAND_IN, str(line), *arguments]
-        return subprocess.run(command, pass_fds=[line], **options)
+            if kind not in self._sources:
+                self._sources[kind] = self._start_source(kind)
+        return Fork(self._sources[kind][0], arguments, **options)
 
-    def _start(self):
-        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    def run(self, arguments, *, capture_output=False, timeout=None, check=False, **options):
+        """As `subprocess.run`."""
+        if (given := options.pop("input", None)) is not None:
+            options["stdin"] = subprocess.PIPE
+        if capture_output:
+            options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with self.start(arguments, **options) as process:
+            try:
+                said = process.communicate(given, timeout)
+            finally:
+                process.kill()
+        done = subprocess.CompletedProcess(arguments, process.returncode, *said)
+        if check:
+            done.check_returncode()
+        return done
+
+    def _start_source(self, kind):
+        line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        script = Path(__file__).with_name("warm_source.py")
         with theirs:
-            self._source = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("warm_source.py"), self._cache],
+            return line, subprocess.Popen(
+                [sys.executable, "-P", script, self._cache, kind],
                 stdin=theirs,
                 cwd="/",
                 env=self._environment,

@@ -13,11 +13,30 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-# None of them looks at the environment as it is imported. GitPython, for one, does.
-IMPORTED = (
-    "fumehood.runtime.cli.calls fumehood.runtime.api.records fumehood.policy.files.models "
-    "fumehood.credentials.encrypted casbin gitdb pyseccomp rich.console yaml"
-)
+# None of them looks at the environment as it is imported. GitPython does, so each fork imports that.
+LIBRARIES = "casbin gitdb pyseccomp rich.console yaml"
+LARGE = "anthropic botocore dbos mcp openai opentelemetry psycopg sqlalchemy"
+NEVER = "bs4 deepagents git inspect_ai markdownify pydantic_ai"
+
+
+def import_all(without):
+    """Every module of fumehood that can do without those libraries."""
+    for name in LIBRARIES.split():
+        import_module(name)
+    sys.modules.update(dict.fromkeys(without))
+    package = import_module("fumehood")
+    top = Path(package.__file__).parent
+    for folder in (path for path in top.iterdir() if path.is_symlink()):
+        for file in sorted(folder.rglob("[!_]*.py")):
+            with contextlib.suppress(ModuleNotFoundError, package.FumehoodError):
+                import_module(".".join(file.relative_to(top.parent).with_suffix("").parts))
+    for name in without:
+        del sys.modules[name]
+
+
+def tell(caller, number):
+    with contextlib.suppress(ConnectionError):
+        os.write(caller, b"%d" % number)
 
 
 def forked(line):
@@ -27,9 +46,7 @@ def forked(line):
         for ready in select.select([line, *running], [], [])[0]:
             if ready is not line:
                 pid, caller = running.pop(ready)
-                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                with contextlib.suppress(BrokenPipeError):
-                    os.write(caller, b"%d" % code)
+                tell(caller, os.waitpid(pid, 0)[1])
                 os.close(caller)
                 os.close(ready)
                 continue
@@ -39,6 +56,7 @@ def forked(line):
             if not (pid := os.fork()):
                 line.detach()
                 return marshal.loads(request), fds
+            tell(fds[-1], pid)
             running[os.pidfd_open(pid)] = pid, fds.pop()
             for fd in fds:
                 os.close(fd)
@@ -75,12 +93,17 @@ def leave(status):
 if __name__ == "__main__":
     atexit.register(leave, status := [])
     gc.disable()
-    for module in IMPORTED.split():
-        import_module(module)
+    import_all(without=(NEVER if sys.argv[2] == "all" else f"{NEVER} {LARGE}").split())
+    import_module("fumehood.credentials.encrypted")._COST = 1 << 8  # The file records it.
     # What fumehood caches about the machine is made once, as it is for a user.
     backend = import_module("fumehood.sandbox.bubblewrap.backend")
     copies, cache = backend.SystemCopies, Path(sys.argv[1])
     backend.SystemCopies = lambda _: copies(cache)
+    seccomp = backend.compiled_filter
+    backend.compiled_filter = lambda _: seccomp(cache)
+    docker = import_module("fumehood.sandbox.docker.backend")
+    refuse_links = docker.refuse_links
+    docker.refuse_links = lambda *arguments: refuse_links(*arguments[:-1], cache)
     gc.freeze()
     gc.enable()
     try:

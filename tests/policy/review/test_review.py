@@ -29,7 +29,7 @@ from fumehood.policy import (
 from fumehood.policy.files.models import FileModel, _keys_at
 from fumehood.policy.review import compare, exact_pattern, lint, quoted
 from fumehood.policy.review.containment import covers
-from support import PROJECT
+from support import PROJECT, examples
 from support.rules import CONTEXT, file_of, verdict
 from support.team import NAMES, SAMPLES, actions, rules_about
 
@@ -65,7 +65,7 @@ def edits(draw):
     return action, files[:: draw(st.sampled_from([1, -1]))]
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(edits())
 def test_diff_never_calls_a_loosening_safe(case):
     action, (old, new) = case

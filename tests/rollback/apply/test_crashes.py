@@ -49,6 +49,7 @@ def dies(hood, step, *action):
     return status != 0
 
 
+@pytest.mark.meets_rights
 def test_a_kill_at_each_step_leaves_all_or_nothing(hood, held):
     before = hood.snapshot()
     for step in itertools.count():
@@ -150,6 +151,7 @@ def test_a_full_disk_leaves_all_or_nothing(hood, full):
     assert "No space left" in done.stderr
 
 
+@pytest.mark.places("bwrap-overlay")
 def test_eight_processes_in_one_workspace_lose_nothing(staged):
     staged.write({"count": "0"})
     worker = """

@@ -11,6 +11,7 @@ import pytest
 
 from fumehood import Records
 from fumehood.rollback import changesets
+from support import LONG
 from support.observation import differences, observe
 
 # Each step that could change something on disk is counted. The nth one kills, or finds no room.
@@ -59,7 +60,7 @@ find . -mindepth 1 -exec touch -d @5000 {} +
 """
 
 
-@pytest.fixture(params=["beside the state", "on another file system"])
+@pytest.fixture
 def project(request, hood, monkeypatch):
     monkeypatch.setattr(changesets, "BLOB_FILES", 3)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
@@ -77,10 +78,13 @@ def state(hood):
     return {p: e if p == "mode" else replace(e, mtime=0) for p, e in found.items()}
 
 
-def each_step(hood, how, action, argument, *, before, is_applied, reset):
-    """Returns what the action leaves. It is `reset` whenever it has landed all the same."""
+def each_step(hood, how, action, argument, *, before, is_applied, reset, stride=1):
+    """Returns what the action leaves. It is `reset` whenever it has landed all the same.
+
+    The long form tries every step, whatever the `stride`.
+    """
     afters = []
-    for step in itertools.count():
+    for tries, step in enumerate(itertools.count(0, 1 if LONG else stride)):  # noqa: B007
         assert step < 200
         done = hood.python(FAILS, how, step, action, argument() if argument else "")
         assert done.returncode in (0, -signal.SIGKILL if how == "kill" else 1), done.stderr
@@ -92,14 +96,23 @@ def each_step(hood, how, action, argument, *, before, is_applied, reset):
                     break
                 reset(records)
             assert differences(state(hood), before) == [], step
-    assert (step > 10, len(afters) < step) == (True, True)
+    assert (step > 10, len(afters) < tries) == (True, True)
     assert not any(".fumehood" in path for path in afters[0])
     return afters[0]
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("how", ["kill", "no room"])
-def test_a_yes_an_undo_and_a_redo(project, how):
+@pytest.mark.parametrize(
+    ("project", "how", "stride"),
+    [
+        ("beside the state", "kill", 1),
+        ("beside the state", "no room", 2),
+        ("on another file system", "kill", 5),
+        ("on another file system", "no room", 3),
+    ],
+    indirect=["project"],
+)
+def test_a_yes_an_undo_and_a_redo(project, how, stride):
     skill, before = project.skill(), state(project)
 
     def question():
@@ -110,10 +123,14 @@ def test_a_yes_an_undo_and_a_redo(project, how):
         return any(not checkpoint.undone for checkpoint in records.log())
 
     records = project.records()
-    common = {"before": before, "is_applied": stands, "reset": Records.undo}
+    common = {"before": before, "is_applied": stands, "reset": Records.undo, "stride": stride}
     after = each_step(project, how, "allow", question, **common)
     assert (after["second"].names, "gone" in after) == (after["kept"].names, False)
-    undone = {"before": after, "is_applied": lambda r: not stands(r), "reset": Records.redo}
+    undone = common | {
+        "before": after,
+        "is_applied": lambda r: not stands(r),
+        "reset": Records.redo,
+    }
     assert differences(each_step(project, how, "undo", None, **undone), before) == []
     assert differences(each_step(project, how, "redo", None, **common), after) == []
 
@@ -125,4 +142,4 @@ def test_a_kill_as_a_call_moves_its_stage_into_place(project):
         return any(not checkpoint.undone for checkpoint in records.log())
 
     options = {"before": state(project), "is_applied": stands, "reset": Records.undo}
-    assert "new/link" in each_step(project, "kill", "call", lambda: SCRIPT, **options)
+    assert "new/link" in each_step(project, "kill", "call", lambda: SCRIPT, stride=3, **options)

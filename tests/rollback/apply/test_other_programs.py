@@ -83,6 +83,7 @@ def test_a_file_that_is_open_for_writing_waits_until_it_is_closed(staged, script
     assert records.allow(held.question).outcome == "applied"
 
 
+@pytest.mark.meets_rights
 def test_a_reader_or_a_change_of_mode_is_no_obstacle_and_an_undo_waits_too(staged):
     staged.write({"read": "1", "log": ""})
     with open("read") as reader, open("log", "a", buffering=1) as log:

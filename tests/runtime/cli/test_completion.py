@@ -91,7 +91,7 @@ SETUP = {
 
 @pytest.mark.parametrize("shell", SETUP)
 def test_a_real_shell_completes_and_runs_no_name(hood, shell):
-    if not shutil.which(shell):
+    if not shutil.which(shell) and not os.environ.get("CI"):
         pytest.skip(f"{shell} is not installed")
     names = " ".join(shlex.quote(f"./{name}") for name in [*HOSTILE, "plain:name"])
     question = hood.call(f"touch {names} # $(touch pwned)\n\x1b[2J", skill=hood.skill()).question

@@ -18,8 +18,8 @@ def postgres():
 
 
 @pytest.fixture
-def yard(hood, postgres):
-    with Yard(hood.base, postgres) as made:
+def yard(hood, postgres, warm):
+    with Yard(hood.base, postgres, warm.start) as made:
         hood.repository({"log": "first\n"}, made.source)
         yield made
     made.check_logs()

@@ -6,23 +6,23 @@ from collections import Counter
 
 import pytest
 
-from support import until
+from support import LONG, until
 from support.fleet import added
 
-JOBS = 300
+JOBS, LONGER = (300, 10) if LONG else (48, 3)
 
 
 @pytest.mark.timeout(900)
-def test_300_jobs_outlast_a_killed_worker_and_a_database_that_restarts(yard, hood):
+def test_many_jobs_outlast_a_killed_worker_and_a_database_that_restarts(yard, hood):
     machines = [yard.start(yard.machine(), "--lease", 4, "--concurrency", 2) for _ in range(3)]
     ids = [machine.id for machine in machines]
     alice, commit = yard.member("alice"), hood.git("rev-parse", "HEAD", cwd=yard.source).strip()
-    # One in ten has a second step, so that some are adopted with changes made already.
+    # Some have a second step, so that some are adopted with changes made already.
     steps = [{"id": "a", "run": 'echo "a $INPUT_N" >> log', "with": {"n": "${{ inputs.n }}"}}]
     steps += [steps[0] | {"id": "b", "needs": "a", "run": 'echo "b $INPUT_N" >> log'}]
     jobs = {}
     for number in range(JOBS):
-        names = "ab" if number % 10 == 0 else "a"
+        names = "ab" if number % LONGER == 0 else "a"
         file = yard.workflow(*steps[: len(names)], inputs={"n": {}})
         job = alice.submit(file, yard.source, commit, inputs={"n": str(number)})
         jobs[job] = [f"{name} {number}" for name in names]

@@ -9,6 +9,7 @@ from fumehood import FumehoodError
 from fumehood.policy import Action, Subject
 from fumehood.runtime.gate import Authority, Principal
 from fumehood.sandbox import within
+from support import examples
 
 NAMES = ["skill:a", "skill:b", "plugin:p", "mcp:m"]
 TARGETS = {
@@ -58,7 +59,7 @@ def test_no_sequence_of_derivations_loosens_a_verdict(hood):
         asked = [(Action(action), t) for action, targets in TARGETS.items() for t in targets]
         return [policy.decide(chain, *pair).verdict for chain in chains for pair in asked]
 
-    @settings(max_examples=60)
+    @settings(max_examples=examples(60))
     @given(
         st.lists(rules, max_size=4),
         principals(st.booleans()),

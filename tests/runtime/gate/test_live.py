@@ -125,6 +125,7 @@ def test_a_plain_exec_names_the_option_that_it_needs(backend):
         process.wait()
 
 
+@pytest.mark.places("bwrap-overlay", "docker-overlay", "docker-copy")
 def test_it_leaves_what_the_bare_command_would(anywhere):
     hood = anywhere
     hood.write({"a": "a", "dir/b": "b", "swap/c": "c", "file": "f", "tool": "t"})

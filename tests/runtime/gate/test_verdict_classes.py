@@ -9,6 +9,7 @@ from fumehood.policy import builtin
 from fumehood.rollback import Change, Entry, Kind, Workspace
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.gate.judging.path_verdicts import PathVerdicts
+from support import examples
 
 TABLES = (builtin.UNREADABLE, builtin.ALWAYS_ASKED, builtin.BYTECODE, builtin.TOOL_CACHES)
 LISTED = sorted({glob.replace("**", "a/b").replace("*", "x") for t in TABLES for row in t for glob in row.globs.split()})  # fmt: skip
@@ -38,7 +39,7 @@ def test_a_shared_verdict_equals_the_paths_own(hood, monkeypatch):
         found = Call("id", "", gate.root, gate.chain(), gate.policies).judge(state, report)
         return found.changes, found.denials, found.asks
 
-    @settings(max_examples=25, phases=[Phase.generate])
+    @settings(max_examples=examples(25), phases=[Phase.generate])
     @given(rules, st.lists(changes, min_size=30, max_size=60, unique_by=lambda change: change.path))
     def check(rule, some):
         policy, key = hood.policy(rule), PathVerdicts.key

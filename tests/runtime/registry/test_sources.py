@@ -15,7 +15,7 @@ from fumehood import FumehoodError, Registry, list_skills, load_skill
 from fumehood.runtime.registry.sources import origin_of, tree as trees
 from fumehood.runtime.skills.installed.database import Origin
 from fumehood.sandbox import remove
-from support import snapshot, write
+from support import examples, snapshot, write
 from support.index import tarred, zipped
 from support.skills import install, manifest, update
 
@@ -168,7 +168,7 @@ def test_links_within_the_source_are_kept_or_copied_and_modes_are_plain(hood):
 _PATHS = st.lists(st.sampled_from(["s", "a", "b", "..", "."]), min_size=1, max_size=3).map("/".join)
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(st.dictionaries(st.sampled_from(["a", "b", "s/a", "s/b", "s/s/a"]), st.none() | _PATHS))
 def test_no_copy_has_a_link_that_the_kernel_would_follow_out(tmp_path, entries):
     tree, target = trees.SourceTree("t", "t"), tmp_path / "copy"

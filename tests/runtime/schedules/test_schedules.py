@@ -15,6 +15,7 @@ from hypothesis import given, settings, strategies as st
 from fumehood import Answer, FumehoodError, Schedules, install_worker_unit, worker_unit
 from fumehood.policy import Subject
 from fumehood.runtime.schedules.timing import Timing
+from support import examples
 from support.model import ScriptedModel, run_task
 
 CHANGES = [datetime(2026, *day, tzinfo=UTC).timestamp() for day in ((3, 29, 1), (10, 25, 1))]
@@ -30,7 +31,7 @@ def proposing(**arguments):
     return [("propose_schedule", {"name": "nightly", "cron": "30 2 * * *", **arguments})]
 
 
-@settings(max_examples=60)
+@settings(max_examples=examples(60))
 @given(
     st.sampled_from(["30 2 * * *", "*/20 1-3 * * *", "@hourly", "0 3 * * sun"])
     | st.integers(1, 3000).map("{}m".format),

@@ -9,7 +9,7 @@ from fumehood import load_skill, scan_skills
 from fumehood.policy import Layer, parse_policy
 from fumehood.runtime.skills.scan import scanner
 from fumehood.runtime.skills.scan.code import command_words
-from support import write
+from support import examples, write
 from support.skills import manifest
 
 
@@ -207,7 +207,7 @@ _PIECES += ["\0", "\r", "\x0c", "é", "\u2028", "~/", "'", "curl ", "|", "<a>", 
 _PIECES += ["# /// script\n", "# ///\n", "# dependencies = [", "]\n", "-r ", "\\\n", json.dumps({})]
 
 
-@settings(max_examples=60)
+@settings(max_examples=examples(60))
 @given(st.lists(st.sampled_from(_PIECES), max_size=30).map("".join))
 def test_no_text_breaks_the_scan_or_its_draft(hood, text):
     names = ("a.py", "a.sh", "a.js", "requirements.txt", "package.json")

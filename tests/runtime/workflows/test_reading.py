@@ -13,7 +13,7 @@ from fumehood.runtime.workflows.definition.parsing import parse
 from fumehood.runtime.workflows.record import Record
 from fumehood.runtime.workflows.run_spec import RunSpec
 from fumehood.runtime.workflows.run_state import RunState
-from support import PROJECT
+from support import PROJECT, examples
 
 EXAMPLE = PROJECT / "examples/workflows/release.yaml"
 FAULTS = {
@@ -113,7 +113,7 @@ def test_expressions_see_data_and_nothing_else_and_are_bounded():
             Template.bare(text).value(names)
 
 
-@settings(max_examples=30)
+@settings(max_examples=examples(30))
 @given(st.data())
 def test_steps_keep_their_numbers_and_states_in_whatever_order_they_end(data):
     steps = []

@@ -37,6 +37,7 @@ def shell(hood, script):
     subprocess.run(["bash", "-ec", script], cwd=hood.ws, check=True, capture_output=True)
 
 
+@pytest.mark.places("bwrap-overlay", "docker-copy")
 def test_a_tracked_file_is_not_readable_and_the_summary_names_the_rule(anywhere):
     anywhere.repository({"a": "1", "customers/a.csv": "CANARY\n"})
     look, policy = "git show HEAD:customers/a.csv", anywhere.policy(DENY)

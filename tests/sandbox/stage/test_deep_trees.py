@@ -37,7 +37,10 @@ def dig(top, name, levels):
     os.chdir(top)
 
 
-@pytest.mark.parametrize(("name", "levels"), [("d", 2100), ("n" * 250, 20)], ids=["deep", "long"])
+DEEP = pytest.param("d", 2100, id="deep", marks=pytest.mark.places("bwrap-overlay", "bwrap-mirror"))
+
+
+@pytest.mark.parametrize(("name", "levels"), [DEEP, pytest.param("n" * 250, 20, id="long")])
 def test_other_calls_work_and_nothing_hidden_shows(anywhere, few_descriptors, name, levels):
     dig(anywhere.ws, name, levels)
     conversation = anywhere.conversation()

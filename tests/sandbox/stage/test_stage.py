@@ -18,6 +18,7 @@ def changes(result):
 @pytest.mark.parametrize(
     "command", ['python3 -c \'import os; os.rename("d", "e")\'', "git mv d e", "env -i /bin/mv d e"]
 )
+@pytest.mark.meets_rights
 def test_an_existing_folder_can_be_renamed(staged, command):
     staged.repository({"d/a": "1", "d/sub/b": "2"})
     (staged.ws / "d/sub").chmod(0o555)
@@ -99,12 +100,14 @@ def test_opening_a_file_for_writing_is_no_change(staged):
     assert (result.outcome, result.changes) == ("applied", ())
 
 
+@pytest.mark.meets_rights
 def test_the_workspace_keeps_its_mode(staged):
     staged.ws.chmod(0o751)
     assert staged.ok("stat -c %a .; chmod 777 .; touch a") == "751\n"
     assert staged.ws.stat().st_mode & 0o777 == 0o751
 
 
+@pytest.mark.meets_rights
 def test_folders_and_files_of_mode_000(staged):
     staged.write({"old/a": "1"})
     before = staged.snapshot()
@@ -134,6 +137,7 @@ def test_no_change_touches_a_hidden_file(staged, script):
     ] == ["d/.env"]
 
 
+@pytest.mark.meets_rights
 def test_no_socket_fifo_or_setuid_bit_lands(staged):
     script = (
         "mkfifo p; python3 -c 'import socket; socket.socket(1).bind(\"s\")'; echo > x; chmod 6755 x"
@@ -174,6 +178,7 @@ def test_a_workspace_with_an_odd_name(staged):
     assert [change.path for change in staged.records(workspace).undo().changes] == ["b"]
 
 
+@pytest.mark.meets_rights
 def test_a_refused_call_leaves_nothing_for_the_next(staged):
     staged.write({"a": "1", "d/b": "2"})
     conversation = staged.conversation()

@@ -12,7 +12,7 @@ from hypothesis import given, settings, strategies as st
 
 from fumehood.sandbox.view.index import TreeIndex
 from fumehood.sandbox.view.watcher import FolderEvents
-from support import write
+from support import examples, write
 
 PATHS = st.lists(st.sampled_from(["a", "b", "secret", "HEAD"]), min_size=1, max_size=3).map(
     "/".join
@@ -51,7 +51,7 @@ def watched(root, cache):
     return index
 
 
-@settings(max_examples=120)
+@settings(max_examples=examples(120))
 @given(ROUNDS)
 def test_after_any_changes(rounds):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as base:

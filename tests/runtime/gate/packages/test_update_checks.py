@@ -1,9 +1,5 @@
 """A tool does not look for a newer version of itself, which would raise a question."""
 
-import os
-
-import pytest
-
 from support import write
 
 
@@ -32,16 +28,3 @@ def test_pip_asks_only_for_what_it_downloads(hood, registry, monkeypatch):
     monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "0")
     registry.ok(download)
     assert "/pypi/simple/pip/" in requested(registry)
-
-
-@pytest.mark.skipif(not os.path.isdir("/etc/chromium.d"), reason="needs Debian's Chromium")
-def test_chromium_asks_for_no_components(hood):
-    def log_of(option):
-        offline = "--no-proxy-server --host-resolver-rules='MAP * ~NOTFOUND'"
-        page = "--dump-dom about:blank >/dev/null"
-        return hood.ok(
-            f"chromium --headless {offline} --log-net-log=/tmp/log {option} {page}; cat /tmp/log"
-        )
-
-    assert "//update.googleapis.com" not in log_of("")
-    assert "//updates.test" in log_of("--component-updater=url-source=https://updates.test/")

@@ -17,7 +17,7 @@ from fumehood.runtime.cli.app import fumehood
 from fumehood.runtime.tools.memory import search
 from fumehood.runtime.tools.memory.entry import Author, MemoryEntry
 from fumehood.runtime.tools.memory.tokenizer import Tokenizer
-from support import snapshot
+from support import examples, snapshot
 from support.network import CANARY
 
 DAY = 86400
@@ -73,7 +73,7 @@ def test_words_are_found_in_any_script_and_a_query_is_never_syntax(memory):
         assert texts(memory.search(query)) == expected, query
 
 
-@settings(max_examples=100)
+@settings(max_examples=examples(100))
 @given(st.text(max_size=20))
 def test_a_query_has_only_terms_that_its_own_text_would_have(text):
     with closing(Tokenizer()) as words:

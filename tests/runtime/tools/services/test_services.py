@@ -64,6 +64,7 @@ def skill_gate(hood, conversation):
     return gate_for(conversation._gate, [replace(load_skill(hood.skill()), chosen=False)])
 
 
+@pytest.mark.places("bwrap-overlay", "docker-overlay", "docker-copy")
 def test_later_calls_reach_it_and_nobody_else(anywhere, port):
     hood, conversation = anywhere, anywhere.conversation()
     services = conversation.services
