@@ -196,7 +196,7 @@ class Result:
 
     def summary(self) -> str:
         """All that the person or the model should be told, safe to print; often empty."""
-        lines = [f"fumehood: {shortened(note, 400)}" for note in self.notes]
+        lines = [f"fumehood: {shortened(note, 2000)}" for note in self.notes]
         message = self.message
         for denial in self.denials[:_DENIALS_SHOWN]:
             # A refusal's own sentence leads the message, and is said once.

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from fumehood.lazy_regex import lazy_regex
 from fumehood.policy import (
     Basis,
     Decision,
@@ -47,21 +48,21 @@ _HIDDEN = (
 _NOT_PUBLIC = (
     'sandbox  "Of the system, a call sees only what programs need and every user may read."'
 )
-_MISSING = re.compile(
+_MISSING = lazy_regex(
     r"No such file|ENOENT|[Nn]ot found|[Cc]an(not|'t) (open|access|cd)|not exist"
     r"|Permission denied|EACCES"
 )
-_MADE_UP = re.compile(r"/(dev|proc|(var/)?tmp$|etc/(passwd|group|hosts)$)")
-_READ_ONLY = re.compile(r"Read-only file system|EROFS")
-_REFUSED = re.compile(
+_MADE_UP = lazy_regex(r"/(dev|proc|(var/)?tmp$|etc/(passwd|group|hosts)$)")
+_READ_ONLY = lazy_regex(r"Read-only file system|EROFS")
+_REFUSED = lazy_regex(
     rb"(?i)Connection refused|ECONNREFUSED|(Couldn't|Failed to|Could not) connect"
 )
-_LOCAL_PORT = re.compile(r"(?:localhost|127\.0\.0\.1)(?::|['\"]?,? (?:port )?)([0-9]{1,5})")
-_NAME_PORT = re.compile(r"\b127\.(?:12[89]|1[3-8][0-9]|19[01])(?:\.[0-9]+){2}:([0-9]{1,5})")
-_NO_ROUTE = re.compile(r"dial tcp (\S+): connect: network is unreachable")
+_LOCAL_PORT = lazy_regex(r"(?:localhost|127\.0\.0\.1)(?::|['\"]?,? (?:port )?)([0-9]{1,5})")
+_NAME_PORT = lazy_regex(r"\b127\.(?:12[89]|1[3-8][0-9]|19[01])(?:\.[0-9]+){2}:([0-9]{1,5})")
+_NO_ROUTE = lazy_regex(r"dial tcp (\S+): connect: network is unreachable")
 _STATIC = 'sandbox  "A statically linked program gets no question, and connects by name only."'
-_QUOTED = re.compile(r"['\"`\u2018]([^'\"`\u2019\n]+)['\"`\u2019]")
-_WORD = re.compile(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
+_QUOTED = lazy_regex(r"['\"`\u2018]([^'\"`\u2019\n]+)['\"`\u2019]")
+_WORD = lazy_regex(r"[^\s'\"`:,;()<>=\u2018\u2019]+")
 
 
 def touched_hidden(report: Report, call: Call, read_access: ReadAccess) -> Iterator[Denial]:
@@ -91,10 +92,14 @@ def blocked(
         lines.append(command[:_SCANNED_BYTES])
     if lines:
         reads |= dict.fromkeys(_missing(report, call, lines, home))
-    for line in filter(_READ_ONLY.search, text.splitlines()):
+    for line in (line for line in text.splitlines() if _READ_ONLY.search(line)):
         for path in _paths(line, root, home):
             if path in report.hidden or (not within(path, root) and "/" in line):
                 writes[path] = None
+    for line in (line for line in text.splitlines() if "Permission denied" in line):
+        # To write a hidden file fails before it is opened, so no event tells of that.
+        hidden = (path for path in _paths(line, root, home) if path in report.hidden)
+        writes |= dict.fromkeys(path for path in hidden if path not in reads)
 
     denials = list(_reads(list(reads)[:_MOST], report, call, read_access, home)) if reads else []
     for path in [path for path in writes if not re.match("/(usr/)?s?bin/", path)][:_MOST]:

@@ -54,6 +54,7 @@ def test_replacing_one_name_leaves_the_other_and_asks_nothing(pair, script):
     ("script", "names"),
     [("mv a c", ("c", "d/b")), ("mv d e", ("a", "e/b")), ("chmod 600 a; touch a", ("a", "d/b"))],
 )
+@pytest.mark.meets_rights
 def test_renaming_or_chmod_keeps_the_link(pair, script, names):
     pair.ok(script)
     assert (linked(*names), os.stat(names[0]).st_nlink) == (True, 2)
@@ -76,15 +77,24 @@ def test_no_name_of_a_file_escapes_the_rules(pair, script):
 
 
 @pytest.mark.parametrize("script", ["echo 2 >> a", "chmod 777 a"])
-@pytest.mark.parametrize("other", ["../home/mine", ".env"])
-def test_a_name_outside_or_hidden_is_left_as_it_is_and_that_is_said(staged, script, other):
-    write(staged.ws, {other: "1"})
+def test_another_name_of_a_hidden_file_is_hidden_too(staged, script):
+    staged.write({".env": "1"})
+    os.link(".env", "a")
+    before, result = staged.snapshot(), staged.call(script)
+    assert (result.status, result.changes, staged.snapshot()) == (1, (), before)
+    assert [(d.action, d.target) for d in result.denials] == [("write", "a")]
+
+
+@pytest.mark.parametrize("script", ["echo 2 >> a", "chmod 777 a"])
+def test_a_name_outside_is_left_as_it_is_and_that_is_said(staged, script):
+    write(staged.ws, {(other := "../home/mine"): "1"})
     os.link(other, "a")
     result = staged.call(script)
     assert (result.outcome, staged.read(other), os.stat(other).st_mode & 0o777) == ("applied", "1", 0o644)  # fmt: skip
     assert "hard links outside the workspace were not changed" in result.summary()
 
 
+@pytest.mark.meets_rights
 def test_holes_and_attributes_are_kept_and_undone(staged):
     def state(path):
         return os.stat(path).st_size, os.stat(path).st_blocks, {n: os.getxattr(path, n) for n in os.listxattr(path)}  # fmt: skip
@@ -116,6 +126,7 @@ os.removexattr("old", "user.gone"); os.setxattr("d", "user.note", b"folder")
     assert [state(name) for name in ("new", "old", "d")] == after
 
 
+@pytest.mark.meets_rights
 def test_a_name_in_a_read_only_folder_gets_the_new_time_too(pair):
     os.chmod("d", 0o555)
     pair.ok("touch -d @7 a")

@@ -66,6 +66,13 @@ def test_what_a_rule_hides_at_the_top_is_hidden_from_below(staged, below, rule):
     assert staged.git("show", "--format=", "--name-status") == "M\tpkg/app/a\n"
 
 
+def test_the_rule_to_add_is_told_whole_where_paths_are_long(hood):
+    hood.repository(FILES, top := hood.ws / ("long" * 50))
+    policy = hood.policy({"who": "*", "deny": {"read": [f"{top}/lib/**"]}})
+    result = hood.call("git log", workspace=top / "pkg/app", policy=policy)
+    assert f'read: ["{top}/.git"]' in result.summary()
+
+
 @pytest.mark.parametrize(
     ("script", "path"),
     [
