@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from fumehood.lazy_regex import lazy_regex
+
 _MAX_PER_FOLDER = 6
 _MAX_OFFERS = 12
 # These run whatever their arguments say, so a grant for one would be a grant for anything.
-_INTERPRETER = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|node|deno|bun|perl|ruby|php|eval|source|\.")
+_INTERPRETER = lazy_regex(r"(ba|da|z|k)?sh|python[\d.]*|node|deno|bun|perl|ruby|php|eval|source|\.")
 
 
 class Shape(StrEnum):

@@ -2,9 +2,11 @@
 
 import re
 
-_SUSPECT = re.compile(r"[^\x20-\x7e]")
+from fumehood.lazy_regex import lazy_regex
+
+_SUSPECT = lazy_regex(r"[^\x20-\x7e]")
 # Letters and marks by their category, but drawn as nothing at all.
-_BLANK = re.compile("[\u034f\u115f\u1160\u2800\u3164\uffa0\U000e0100-\U000e01ef]")
+_BLANK = lazy_regex("[\u034f\u115f\u1160\u2800\u3164\uffa0\U000e0100-\U000e01ef]")
 
 
 def visible(text: str) -> str:

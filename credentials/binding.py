@@ -3,6 +3,7 @@
 import re
 
 from fumehood.frozen import frozen
+from fumehood.lazy_regex import lazy_regex
 
 from .errors import CredentialError
 
@@ -10,15 +11,15 @@ AUTHENTICATION_HEADERS = frozenset(
     {"authorization", "x-api-key", "api-key", "x-goog-api-key", "x-auth-token", "private-token"}
 )
 MIN_LENGTH, MAX_LENGTH = 4, 16_384
-MARKER = re.compile(rb"\[fumehood:redacted:(\w+)\]")
+MARKER = lazy_regex(rb"\[fumehood:redacted:(\w+)\]")
 """What stands in the place of a redacted value."""
-_HOST = re.compile(
+_HOST = lazy_regex(
     r"((?:\*\.(?=.*\.))?[a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?"
 )
-_RESERVED = re.compile(r"HOME|PATH|USER|SKILL_DIR|LD_.*|FUMEHOOD_.*|.*_PROXY", re.IGNORECASE)
+_RESERVED = lazy_regex(r"HOME|PATH|USER|SKILL_DIR|LD_.*|FUMEHOOD_.*|.*_PROXY", re.IGNORECASE)
 _FRAMING = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade"})
 # Scripts check for these, so a placeholder keeps them. They say nothing about the value.
-_PREFIX = re.compile(
+_PREFIX = lazy_regex(
     r"github_pat_|gh[pousr]_|glpat-|sk-ant-(?:api\d\d-)?|sk-proj-|sk-or-|[sprw]k_(?:live|test)_|sk-"
     r"|xox[abprs]-|xapp-|hf_|npm_|pypi-|AIza|SG\.|lin_api_|ntn_|tvly-|gsk_|xai-"
 )

@@ -6,18 +6,19 @@ its secret's hosts, and only in the place that the binding names. Never in a bod
 
 import base64
 import binascii
-import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from urllib.parse import quote
 
+from fumehood.lazy_regex import lazy_regex
+
 from .vault import Secret
 
 Headers = Sequence[tuple[bytes, bytes]]
-_IN_USUAL = re.compile(rb'(?:[\w-]{1,20} )?(?:\w{1,10}="?)?\0"?')
-_IN_DECLARED = re.compile(rb'(?:.*[ =:"])?\0(?:[ ;,"].*)?')
-_BASIC = re.compile(rb"(?i)(basic +)([A-Za-z0-9+/=]+)")
+_IN_USUAL = lazy_regex(rb'(?:[\w-]{1,20} )?(?:\w{1,10}="?)?\0"?')
+_IN_DECLARED = lazy_regex(rb'(?:.*[ =:"])?\0(?:[ ;,"].*)?')
+_BASIC = lazy_regex(rb"(?i)(basic +)([A-Za-z0-9+/=]+)")
 
 
 class Placeholders:

@@ -1,13 +1,14 @@
 """Whether a subject is the one that a file has pinned under its name."""
 
 import os
-import re
+
+from fumehood.lazy_regex import lazy_regex
 
 from .rule import Context, Pin, PolicyFile
 from .subject import Chain, Subject
 
 UNPINNED = "The team's policy locks skills, and does not pin this one as it is."
-_URL = re.compile(r".*://|[\w.-]+@[\w.-]+:")  # The second is git's short form for SSH.
+_URL = lazy_regex(r".*://|[\w.-]+@[\w.-]+:")  # The second is git's short form for SSH.
 
 
 def fits(pin: Pin, file: PolicyFile, subject: Subject, context: Context) -> bool:

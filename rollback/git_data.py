@@ -9,10 +9,12 @@ import os
 import re
 from collections.abc import Sequence
 
+from fumehood.lazy_regex import lazy_regex
+
 from .change import Change, Workspace
 
-_OBJECT = re.compile(r"((?:.*/)?\.git(?:/modules/.+)?)/objects/.+", re.DOTALL)
-_REF = re.compile(
+_OBJECT = lazy_regex(r"((?:.*/)?\.git(?:/modules/.+)?)/objects/.+", re.DOTALL)
+_REF = lazy_regex(
     r"((?:.*/)?\.git(?:/modules/.+?)??)(?:/worktrees/[^/]+)?/(?:logs/)?"
     r"(?:HEAD|packed-refs|reftable/.+|refs/(?!remotes/).+)",
     re.DOTALL,

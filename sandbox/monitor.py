@@ -10,13 +10,14 @@ tracked file that the command may have opened.
 
 import contextlib
 import os
-import re
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+
+from fumehood.lazy_regex import lazy_regex
 
 from .errors import SandboxError
 from .spec import Spec, within
@@ -30,7 +31,7 @@ from .warm_pool import PreparedSandbox
 MAX_TRACKED_FOLDERS = 1000
 """Tracked files in further folders count as opened."""
 _TOP_FOLDERS = 50
-_TOOL_FOLDER = re.compile(r"\..*|node_modules|__pycache__|venv|target")
+_TOOL_FOLDER = lazy_regex(r"\..*|node_modules|__pycache__|venv|target")
 _REST = 20  # Between periodic scans, in multiples of the time that the last one took.
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fumehood.frozen import frozen
+from fumehood.real_path import real_path
 from fumehood.rollback.change import ancestors_of
 
 from .errors import SandboxError
@@ -220,7 +221,7 @@ def bound_sockets(roots: list[str]) -> Iterator[str]:
     """The listening sockets below `roots`: finding them costs far less than a search would."""
     with open("/proc/net/unix", "rb") as table:
         names = {line.rstrip(b"\n").partition(b" /")[2] for line in table} - {b""}
-    folders, tops = cache(os.path.realpath), tuple(root.rstrip("/") + "/" for root in roots)
+    folders, tops = cache(real_path), tuple(root.rstrip("/") + "/" for root in roots)
     for folder, _, name in (f"/{os.fsdecode(name)}".rpartition("/") for name in names):
         path = f"{folders(folder or '/').rstrip('/')}/{name}"
         if f"{path}/".startswith(tops) and os.path.exists(path):

@@ -7,6 +7,8 @@ built-in list.
 import re
 from functools import cache
 
+from fumehood.lazy_regex import lazy_regex
+
 from .. import builtin
 from ..patterns.paths import PathTarget
 from ..patterns.tables import folded, originals
@@ -14,7 +16,7 @@ from ..policy import Policy
 from ..subject import Chain
 from ..verdict import PATH_ACTIONS
 
-_LOOSE_OBJECTS = re.compile(r"/\.git/objects/[0-9a-f]{2}\Z")
+_LOOSE_OBJECTS = lazy_regex(r"/\.git/objects/[0-9a-f]{2}\Z")
 
 
 @cache

@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache
 
+from fumehood.lazy_regex import lazy_regex
+
 from ..change import SMALL_FILE, Change, Entry, Kind, Workspace, ancestors_of
 from ..store.objects import ObjectStore
 from ..tree import Tree
@@ -20,7 +22,7 @@ from ..tree import Tree
 _OUTPUT_SUFFIXES = (".o", ".obj", ".a", ".so", ".lo", ".la", ".d", ".rlib", ".rmeta", ".class")
 _BUILD_FOLDER_MARKS = ("CACHEDIR.TAG", "CMakeCache.txt", "build.ninja")
 _MAKEFILES = ("GNUmakefile", "Makefile", "makefile")
-_TARGETS = re.compile(r"(?m)^([^\s#:=][^#:=\n]*):(?!=)")
+_TARGETS = lazy_regex(r"(?m)^([^\s#:=][^#:=\n]*):(?!=)")
 
 Head = Callable[[str, Entry], bytes]
 """Gives the first bytes of a path's new content."""

@@ -16,7 +16,6 @@ import io
 import json
 import os
 import secrets
-import tempfile
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -265,6 +264,8 @@ class ObjectStore:
 
     def merge(self, base: str, ours: bytes, theirs: str) -> bytes | None:
         """Both sides' edits to `base`, or None if they overlap or are not text."""
+        import tempfile
+
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:
             paths = [Path(folder, name) for name in ("ours", "base", "theirs")]
             for path, data in zip(paths, (ours, self.read(base), self.read(theirs)), strict=True):

@@ -8,20 +8,22 @@ set a title, the clipboard or a link, or leave any mode on after `close`.
 import codecs
 import re
 
+from fumehood.lazy_regex import lazy_regex
+
 MAX_SEQUENCE = 4096
-TOKEN = re.compile(
+TOKEN = lazy_regex(
     r"\x1b\[[0-?]*[ -/]*[@-~]"  # A control sequence,
     r"|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # a string,
     r"|(?P<open>\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z)"  # the start of one,
     r"|\x1b[ -/]*[0-~]"  # a short escape,
     r"|[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]"  # or a control but backspace, tab and line ends.
 )
-_ON_THE_LINE = re.compile(r"\x1b\[(?:[0-9]{0,4}[CDGK]|\?25[hl])")
-_COLOUR = re.compile(r"\x1b\[([0-9;:]{0,100})m")
-_FULL_SCREEN = re.compile(
+_ON_THE_LINE = lazy_regex(r"\x1b\[(?:[0-9]{0,4}[CDGK]|\?25[hl])")
+_COLOUR = lazy_regex(r"\x1b\[([0-9;:]{0,100})m")
+_FULL_SCREEN = lazy_regex(
     r"\x1b(?:\[[0-9;]{0,12}[@ABEFHLMPSTXZ`dfr]|\[[012]?J|\[\?[17][hl]|[DEM=>])"
 )
-_ALTERNATE = re.compile(r"\x1b\[\?(?:1049|1047|47)([hl])")
+_ALTERNATE = lazy_regex(r"\x1b\[\?(?:1049|1047|47)([hl])")
 _ENTER = "\x1b[?1049h"
 _LEAVE = "\x1b[r\x1b[?1l\x1b>\x1b[?7h\x1b[?1049l"
 

@@ -31,7 +31,8 @@ def named_authorities(git_settings: Sequence[Setting], workspace: str) -> Iterat
     ]
     for name, key in _KEYS.items():
         file = os.path.expanduser(name)
-        if text := os.fsdecode(read_file(os.path.realpath(file), _MAX_FILE)):
+        if os.access(file, os.F_OK):
+            text = os.fsdecode(read_file(os.path.realpath(file), _MAX_FILE))
             values = re.findall(rf"""(?m)^[ \t]*{key}[ \t=:]+["']?([/~][^\0\r\n"']*)""", text)
             named += [(file, value.strip()) for value in values]
     for file, value in named:

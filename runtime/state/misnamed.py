@@ -5,15 +5,16 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from fumehood.lazy_regex import lazy_regex
 from fumehood.policy import PolicyError
 
 from .projects import PROJECT_POLICY
 
-_NEAR_NAME = re.compile(r"(?i)\s*\.?polic(y|ies)(\.(ya?ml|yam|json|toml|txt))*[\s.]*")
+_NEAR_NAME = lazy_regex(r"(?i)\s*\.?polic(y|ies)(\.(ya?ml|yam|json|toml|txt))*[\s.]*")
 _DOTTED = (".fumehood.yaml", ".fumehood.yml", ".fumehood-policy.yaml", ".fumehood.policy.yaml")
 _PLAIN = ("fumehood.yaml", "fumehood.yml", "fumehood-policy.yaml", "fumehood.policy.yaml")
 _OTHER_FOLDERS = ("fumehood", ".Fumehood", ".FumeHood", ".FUMEHOOD", ".fumehoods", ".fume-hood")
-_HAS_RULES = re.compile(rb"\b(?:rules|lock)[\"']?\s*[:=]|\[\[rules", re.IGNORECASE)
+_HAS_RULES = lazy_regex(rb"\b(?:rules|lock)[\"']?\s*[:=]|\[\[rules", re.IGNORECASE)
 _SNIFFED_BYTES = 1 << 16
 
 

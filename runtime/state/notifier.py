@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import threading
@@ -17,6 +16,7 @@ from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 from fumehood.approvals import Question, shortened
+from fumehood.lazy_regex import lazy_regex
 from fumehood.policy import Notify
 from fumehood.runtime.host.programs import SYSTEM_PATH
 from fumehood.sandbox import user_name, within
@@ -26,16 +26,22 @@ from .audit import AuditLog
 VERSION = 1
 SECONDS = 5
 _MOST_ITEMS = 20
-_PATH = re.compile(r"[^\s'\"=:,;|&<>()`@]+")
-_PASSED = re.compile(
+_PATH = lazy_regex(r"[^\s'\"=:,;|&<>()`@]+")
+_PASSED = lazy_regex(
     r"HOME|USER|LANG|LC_\w+|TZ|(WAYLAND_)?DISPLAY|DBUS_SESSION_BUS_ADDRESS|XDG_RUNTIME_DIR"
     r"|SSL_CERT_(FILE|DIR)|(?i:(https?|no)_proxy)"
 )
 
 
+def _which(name: str) -> str | None:
+    import shutil
+
+    return shutil.which(name, path=":".join(SYSTEM_PATH))
+
+
 def guarded_for(notify: Notify, workspace: str) -> Iterator[str]:
     """What the command names, and the folders of the workspace from which that may load more."""
-    program = shutil.which(notify.command[0], path=":".join(SYSTEM_PATH)) if notify.command else ""
+    program = _which(notify.command[0]) if notify.command else ""
     yield from (path for word in notify.command if (path := os.path.expanduser(word))[0] == "/")
     # Also in `--config=/a/b` and in a line for `sh -c`. It runs in `/`.
     pieces = (piece for word in notify.command for piece in (word, *_PATH.findall(word)))
@@ -114,7 +120,7 @@ class Notifier:
 def _run(command: tuple[str, ...], body: dict[str, object]) -> None:
     # The user's PATH may lead into a workspace, as an active venv's does.
     path, words = ":".join(SYSTEM_PATH), [os.path.expanduser(word) for word in command]
-    if not (program := shutil.which(words[0], path=path)):
+    if not (program := _which(words[0])):
         raise OSError(f"{words[0]} is no program that can be run, or is not in {path}")
     words = [
         word.replace("{text}", str(body["text"])).replace("{id}", str(body["id"])) for word in words

@@ -27,6 +27,7 @@ from fumehood.policy import (
     parse_policy,
     to_compiled,
 )
+from fumehood.real_path import real_path
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.sandbox import user_name, within
 
@@ -79,7 +80,7 @@ FLEET = "fleet"
 
 
 def user_home() -> str:
-    return os.path.realpath(os.path.expanduser("~"))
+    return real_path(os.path.expanduser("~"))
 
 
 def given_as_text(given: Mapping[str, bytes | None]) -> dict[str, str]:
@@ -177,10 +178,10 @@ class Policies:
 
     def _read_of_job(self, source: PolicyReader) -> bytes | None:
         """What is wrong in a file is told to the requester, so none of the worker's may be read."""
-        real = os.path.realpath(source.path)
+        real = real_path(source.path)
         if real == source.path or real.startswith(f"{self._project}/"):
             data = source.read()
-            if os.path.realpath(source.path) == real:  # Another step may have landed a link.
+            if real_path(source.path) == real:  # Another step may have landed a link.
                 return data
         raise PolicyError("this policy is a link that leads out of the job's source", source.path)
 
@@ -248,7 +249,7 @@ def _context(workspace: str, files: Sequence[PolicyFile]) -> Context:
                 groups |= {group} if grp.getgrnam(group).gr_gid in gids else set()
             except KeyError:
                 raise _unknown(f"the groups {nameless[0]} and {group}", rule.origin) from None
-    account_home = os.path.realpath(account.pw_dir) if account else "/nonexistent"
+    account_home = real_path(account.pw_dir) if account else "/nonexistent"
     user = account.pw_name if account else user_name()
     return Context(workspace, user_home(), user, frozenset(groups), account_home)
 

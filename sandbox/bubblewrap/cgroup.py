@@ -15,7 +15,7 @@ from fumehood.frozen import frozen
 
 from ..process.capacity import Capacity
 from ..scratch import abandoned, new_locked_folder
-from ..spec import Limits, Stop
+from ..spec import Limits, Stop, within
 from ..view.mount_table import mounts
 from .process import OWN_PROCESSES
 
@@ -42,15 +42,16 @@ class ParentCgroup:
 def _own_cgroups() -> Iterator[tuple[Stop, int, Path, str]]:
     """For each limit, where it may be set: the version, our own cgroup, and its mount point."""
     with contextlib.suppress(OSError):
-        text = Path("/proc/thread-self/cgroup").read_text()  # Another thread may be `starting`.
+        with open("/proc/thread-self/cgroup") as file:  # Another thread may be `starting`.
+            text = file.read()
         rows = [row.split(":", 2) for row in text.splitlines()]
-        paths = {name: Path(path) for _, names, path in rows for name in names.split(",")}
-        for mount in mounts():
+        paths = {name: path for _, names, path in rows for name in names.split(",")}
+        for mount in (mount for mount in mounts() if mount.kind.startswith("cgroup")):
             for limit, name in _CONTROLLERS.items():
                 is_v1 = mount.kind == "cgroup" and name in mount.options.split(",")
                 path = paths.get(name if is_v1 else "")
-                if (is_v1 or mount.kind == "cgroup2") and path and path.is_relative_to(mount.top):
-                    ours = Path(mount.point, path.relative_to(mount.top))
+                if (is_v1 or mount.kind == "cgroup2") and path and within(path, mount.top):
+                    ours = Path(f"{mount.point}/{path[len(mount.top) :]}")
                     yield limit, 1 if is_v1 else 2, ours, mount.point
 
 
@@ -72,7 +73,7 @@ def own_capacity() -> Capacity:
     tasks = [n for name in ("pid_max", "threads-max") for n in _number(f"/proc/sys/kernel/{name}")]
     tasks += [n for n in resource.getrlimit(resource.RLIMIT_NPROC)[:1] if n > 0]
     for limit, version, ours, top in _own_cgroups():
-        for folder in (f for f in (ours, *ours.parents) if f.is_relative_to(top)):
+        for folder in (f for f in (ours, *ours.parents) if within(str(f), top)):
             amounts = memory if limit is Stop.MEMORY else tasks
             amounts += _number(f"{folder}/{_FILES[limit, version][0]}")
     return Capacity(min(memory), min(tasks)) if tasks else Capacity(min(memory))

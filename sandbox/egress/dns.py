@@ -3,16 +3,17 @@
 Guarantees: no query is forwarded, so none can leak data; and an address never changes its name.
 """
 
-import re
 import socket
 import threading
 import zlib
+
+from fumehood.lazy_regex import lazy_regex
 
 PROXY_HOST = "127.0.0.2"
 MAX_NAMES = 10_000
 """Later ones share `PROXY_HOST`, where a client must name its host in SNI or `Host`."""
 _FIRST, _COUNT = 0x7F800000, 1 << 22  # 127.128.0.0/10, as in connect_shim.h.
-_LABEL = re.compile(rb"[a-z0-9_-]{1,63}")
+_LABEL = lazy_regex(rb"[a-z0-9_-]{1,63}")
 _MAX_NAME = 253
 
 

@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from .truststore import certificates_in, default_stores, java_truststore, named_stores
@@ -107,7 +107,12 @@ def _read(path: str) -> bytes:
     return b""
 
 
-def _certificates(bundle: bytes) -> Iterator[tuple[bytes, bytes]]:
+@lru_cache(maxsize=4)
+def _certificates(bundle: bytes) -> tuple[tuple[bytes, bytes], ...]:
+    return tuple(_parsed(bundle))
+
+
+def _parsed(bundle: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Each in DER and PEM. A damaged one is left out: clients would refuse the whole bundle."""
     for found in _CERTIFICATE.finditer(bundle):
         with contextlib.suppress(binascii.Error):

@@ -8,12 +8,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fumehood.lazy_regex import lazy_regex
+
 from ..scratch import Scratch
 from .layout import Repository
 from .reader import SHA256_CONFIG, ObjectReader, is_among, pathspecs
 
 EMPTY_BLOBS = {make(b"blob 0\0").hexdigest() for make in (hashlib.sha1, hashlib.sha256)}
-_INDEX = re.compile(r"(?:.*/)?\.git/(?:(?:modules|worktrees)/.+/)?index", re.DOTALL)
+_INDEX = lazy_regex(r"(?:.*/)?\.git/(?:(?:modules|worktrees)/.+/)?index", re.DOTALL)
 _ENTRY = rb"(\w) (\d+) (\w+) (\d)\t([^\0]*)\0[^\0]*?mtime: (\d+):(\d+)\n[^\0]*?size: (\d+)[^\n]*\n"
 _FEW_PATHS = 20
 

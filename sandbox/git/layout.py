@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 
 from fumehood.frozen import frozen
+from fumehood.real_path import real_path
 from fumehood.rollback.change import Workspace, ancestors_of
 from fumehood.rollback.files import open_file
 
@@ -37,7 +38,7 @@ class Repository:
     @classmethod
     def at(cls, top: str) -> "Repository":
         dot_git = os.path.join(top, ".git")
-        own = _pointer(dot_git, "gitdir: ") or os.path.realpath(dot_git)
+        own = _pointer(dot_git, "gitdir: ") or real_path(dot_git)
         return cls(top, own, _pointer(f"{own}/commondir") or own)
 
     @classmethod
@@ -109,7 +110,7 @@ def read_index(path: str) -> bytes:
 
 
 def _resolved(folder: str, path: bytes) -> str:
-    return os.path.realpath(os.path.join(folder, os.fsdecode(path)))
+    return real_path(os.path.join(folder, os.fsdecode(path)))
 
 
 def _pointer(file: str, label: str = "") -> str | None:
@@ -151,7 +152,7 @@ def alternates(objects: str) -> list[str]:
 
 def object_folders(common: str) -> list[str]:
     """Where a git folder's objects really are, with those that it borrows."""
-    named = (os.path.realpath(f"{common}/objects"), *alternates(f"{common}/objects"))
+    named = (real_path(f"{common}/objects"), *alternates(f"{common}/objects"))
     return [
         f
         for f in named

@@ -13,6 +13,7 @@ from enum import Enum, auto
 from functools import lru_cache
 
 from fumehood.frozen import frozen
+from fumehood.real_path import real_path
 from fumehood.rollback.change import Change, Entry, Kind, Workspace, entry_of, is_file
 
 from ..spec import Report, within
@@ -126,9 +127,7 @@ def _files(snapshot: TreeSnapshot, top: str) -> Iterator[tuple[str, Form]]:
             elif kind in "fl" and not re.fullmatch(_UNSEARCHED, name):
                 path = join(folder, name)
                 if kind == "l":  # A config may be a symlink into the working tree.
-                    path = os.path.relpath(
-                        os.path.realpath(f"{snapshot.root}/{path}"), snapshot.root
-                    )
+                    path = os.path.relpath(real_path(f"{snapshot.root}/{path}"), snapshot.root)
                 if kind == "f" or (_form(name) is Form.CONFIG and snapshot.kind(path) == "f"):
                     yield path, _form(name)
 
@@ -151,7 +150,7 @@ def _resolved(
         if b"\0" in name:
             continue
         start = os.path.dirname(config) if role == "config" else top
-        path = os.path.realpath(os.path.join(start, os.path.expanduser(os.fsdecode(name))))
+        path = real_path(os.path.join(start, os.path.expanduser(os.fsdecode(name))))
         if role != "word":
             yield path, {"config": Form.CONFIG, "store": Form.TEXT, "secret": Form.SECRET}[role]
         elif name not in stores and within(path, git_folder) and not path.endswith("/config"):
@@ -243,11 +242,9 @@ def check_edits(files: Mapping[str, ScrubbedFile], workspace: Workspace, report:
 def _place(name: str, report: Report) -> str | None:
     """Where a path is in the stage. None if the call has put a symlink on the way there."""
     staged = report.staged
-    real = Workspace(
-        os.path.realpath(staged.root), staged.git_dir and os.path.realpath(staged.git_dir)
-    )
+    real = Workspace(real_path(staged.root), staged.git_dir and real_path(staged.git_dir))
     place = real.locate(name)
-    if os.path.realpath(place) != place:
+    if real_path(place) != place:
         return None
     if os.path.lexists(place) and stat.S_ISCHR(os.lstat(place).st_mode):
         os.unlink(place)  # An overlay's mark of a removed file.

@@ -30,9 +30,10 @@ _MAX_PATH = 1000
 
 _TEMPORARY = "(?:/var/tmp|/tmp|/dev/shm)"
 _CACHE = r"(?:[^/]*[-_.])?[cC]aches?(?:[-_.][0-9]+)?"
+_IN_EVERY_DEV = {"/dev/shm": True, "/dev/pts": False, "/dev/mqueue": False}
+"""Whether a call's writes there are of interest."""
 _TOOL_FOLDERS = {
     ".*": r"__pycache__ node_modules \.cache \.[a-z]+_cache",
-    "/dev": "pts mqueue",
     _TEMPORARY: rf"""{_CACHE} pytest-of-[^/]+(?:/(?:pytest|garbage)-[^/]+)? hsperfdata_[^/]+
         \.(?:X11|ICE|XIM|font)-unix \.?(?:org\.chromium|com\.google)\.[^/]+ \.dotnet \.java[^/]*
         go-(?:build|link-)[0-9]+ jest(?:_\w+)? Rtmp\w+ MSBuildTemp\w* NuGetScratch\w* rustc\w{{6}}
@@ -165,8 +166,11 @@ def remove_changed(folder: Path, since_ns: int) -> None:
 def _is_of_interest(path: str, entry: FileInfo, ours: Collection[str]) -> bool:
     if path in ours:
         return False
-    if stat.S_ISDIR(entry.mode):  # A workspace may well lie in a folder such as pytest's.
-        return not _matches(_FOLDERS, path) or any(within(place, path) for place in ours)
+    if stat.S_ISDIR(entry.mode):
+        if path in _IN_EVERY_DEV:  # Most calls then never compile the long pattern.
+            return _IN_EVERY_DEV[path]
+        # A workspace may well lie in a folder such as pytest's.
+        return any(within(place, path) for place in ours) or not _matches(_FOLDERS, path)
     is_file = stat.S_ISREG(entry.mode) or stat.S_ISLNK(entry.mode)
     if not is_file or not entry.is_new or _matches(_FILES, path):
         return False

@@ -17,6 +17,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fumehood.real_path import real_path
+
 from ..base_system import COPIED_FOLDERS, etc_files, shim_file
 from ..scratch import write_atomically
 from ..spec import ReadAccess, Spec, within
@@ -71,7 +73,7 @@ class SystemCopies:
         self._cache, self._root, self._lock = cache, root, threading.Lock()
         self._etc = etc_files(preload=bool(shim_file()))
         places = (root + top for top in (*COPIED_FOLDERS, "/sys"))
-        self._places = {place: os.path.realpath(place) for place in places}
+        self._places = {place: real_path(place) for place in places}
         self._copies: dict[str, SystemCopy] = {}
         self._watched = weakref.WeakSet[SystemCopy]()
         self._current: set[str] = set()
@@ -92,7 +94,7 @@ class SystemCopies:
         self, read_access: ReadAccess, denied: Iterable[str], own: Iterable[str]
     ) -> tuple[SystemCopy, ...]:
         """`own` are the user's own folders, which are left out."""
-        named = {name: os.path.realpath(name) for name in denied}
+        named = {name: real_path(name) for name in denied}
         with self._lock:
             self._notice_changes()
             found = []

@@ -30,11 +30,13 @@ def _parsed(table: bytes) -> tuple[HostMount, ...]:
 
 
 def _unescaped(word: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), word))
+    if b"\\" in word:
+        word = re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), word)
+    return os.fsdecode(word)
 
 
 def has_mount_inside(folder: str, points: list[str]) -> bool:
-    return any(point.startswith(folder + "/") for point in points)
+    return f"\0{folder}/" in "\0".join(("", *points))
 
 
 def is_in_memory(path: str | os.PathLike[str]) -> bool:

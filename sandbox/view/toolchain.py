@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from fumehood.frozen import frozen
+from fumehood.real_path import real_path
 from fumehood.rollback.files import open_file
 
 from ..spec import RUNTIME, Mount, within
@@ -79,7 +80,7 @@ def find_toolchain(environ: Mapping[str, str], home: str, workspace: str) -> Too
     variables = {name: environ[name] for name in passed if name in environ} | finder.variables
     mounts = (m for m in finder.mounts if not within(home, m.path) and not _is_system(m.path))
     named = {os.path.normpath(environ.get(name, "/")) for name in ("HOME", "PWD")}
-    real = {name: os.path.realpath(name) for name in sorted(named) if name.startswith("/")}
+    real = {name: real_path(name) for name in sorted(named) if name.startswith("/")}
     aliases = {
         name: path for name, path in real.items() if name != path and path in (home, workspace)
     }
@@ -106,7 +107,7 @@ class _Finder:
         """A folder in the workspace is there already, and may be a link that a call injected."""
         if not os.path.isdir(folder):
             return False
-        real = os.path.realpath(folder)
+        real = real_path(folder)
         personal = (f"{self._home}/{name}" for name in (".local/share", ".config", ".cache"))
         if _is_system(real) or any(within(path, real) for path in (*personal, "/tmp")):
             return False
@@ -116,7 +117,7 @@ class _Finder:
         """Takes a folder of PATH. Returns what the sandbox's PATH has in its place."""
         if _is_system(folder):
             return folder
-        real, home = os.path.realpath(folder), self._home
+        real, home = real_path(folder), self._home
         if _is_system(real) and not leads_through(folder, self._workspace):
             return real  # As a Nix profile does.
         if not self._may_show(folder):
@@ -126,7 +127,7 @@ class _Finder:
             return folder
         self.mounts.append(Mount(real, folder, toolchain=True, search_depth=_DEEP))
         parent, name = os.path.split(folder)
-        if os.path.realpath(parent) == f"{home}/.local" and _pythons(parent):
+        if real_path(parent) == f"{home}/.local" and _pythons(parent):
             self.variables["PYTHONUSERBASE"] = parent
             self.mounts.append(_installed(f"{parent}/lib"))
         elif name == "bin":
@@ -140,8 +141,8 @@ class _Finder:
         folder = managers.data_folder(manager, environ, home)
         if not folder:
             return
-        real = os.path.realpath(folder)
-        inner = [f for f in search or () if within(os.path.realpath(f), real)]
+        real = real_path(folder)
+        inner = [f for f in search or () if within(real_path(f), real)]
         if search is not None and not inner:
             return
         self.variables |= managers.chosen_versions(manager, environ) | {manager.variable: folder}
@@ -154,7 +155,7 @@ class _Finder:
         self.mounts += map(_installed, managers.version_files(manager, self._workspace))
         for name, path in managers.home_files(manager, environ, home).items():
             if not leads_through(path, self._workspace):
-                self.home_files[name] = os.path.realpath(path)
+                self.home_files[name] = real_path(path)
 
     def add_libraries(self) -> None:
         environ = self._environ
@@ -226,7 +227,7 @@ def _link_targets(folder: str, home: str) -> Iterator[Mount]:
     """pipx, uv and npm put links in a folder of PATH that lead into installations of their own."""
     with contextlib.suppress(OSError):
         links = [entry.path for entry in os.scandir(folder) if entry.is_symlink()]
-        for target in sorted({os.path.realpath(link) for link in links}):
+        for target in sorted({real_path(link) for link in links}):
             above, in_package, _ = target.partition("/node_modules/")
             if prefix := _installation(os.path.dirname(target), home):
                 yield from _with_base(prefix, home)
@@ -246,7 +247,7 @@ def _has_python(prefix: str) -> bool:
 
 def _installation(bin_folder: str, home: str, marks: tuple[str, ...] = _MARKS) -> str | None:
     prefix, name = os.path.split(bin_folder)
-    real = os.path.realpath(prefix)
+    real = real_path(prefix)
     if name not in ("bin", "condabin") or within(f"{home}/.local", real) or _is_system(real):
         return None
     is_marked = any(os.path.lexists(f"{real}/{mark}") for mark in marks) or _has_python(real)
@@ -270,14 +271,14 @@ def base_python(venv: str, home: str) -> Iterator[Mount]:
         return
     if found := re.search(r"^home\s*=\s*(/[^\r\n\0]*)", settings, re.MULTILINE):
         named = os.path.normpath(found[1].strip())
-        real = os.path.dirname(os.path.realpath(f"{venv}/bin/python"))
+        real = os.path.dirname(real_path(f"{venv}/bin/python"))
         for folder in dict.fromkeys((named, real)):
             if prefix := _installation(folder, home, ()):
                 yield _installed(prefix)
 
 
 def _installed(path: str) -> Mount:
-    return Mount(os.path.realpath(path), path, toolchain=True, search_depth=INSTALLATION_DEPTH)
+    return Mount(real_path(path), path, toolchain=True, search_depth=INSTALLATION_DEPTH)
 
 
 def _is_system(path: str) -> bool:

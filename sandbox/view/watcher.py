@@ -10,7 +10,7 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -179,8 +179,12 @@ class TreeWatcher:
 
 def _identity(root: str) -> tuple[tuple[HostMount, ...], int, int]:
     """What must stay the same for the watches to be about this tree."""
-    table = mounts()
+    relevant, status = _mounts_of(root, mounts()), os.lstat(root)
+    return relevant, status.st_dev, status.st_ino
+
+
+@lru_cache(maxsize=32)
+def _mounts_of(root: str, table: tuple[HostMount, ...]) -> tuple[HostMount, ...]:
+    """The one that holds the tree, and those inside it."""
     holder = max((m for m in reversed(table) if within(root, m.point)), key=lambda m: len(m.point))
-    inside = (m for m in table if m.point.startswith(root + "/"))
-    status = os.lstat(root)
-    return (holder, *inside), status.st_dev, status.st_ino
+    return (holder, *(m for m in table if m.point.startswith(root + "/")))

@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING
 
 from fumehood.approvals import Item, Scope, Shape
 from fumehood.frozen import frozen
+from fumehood.lazy_regex import lazy_regex
 from fumehood.policy import Policy, ReadAccess
+from fumehood.real_path import real_path
 from fumehood.rollback import Workspace
 from fumehood.runtime.host.git_config import MAX_FILE, Copier, UserSettings
 from fumehood.runtime.host.git_settings import Setting
@@ -65,7 +67,7 @@ _PASSED = frozenset(
     | {"GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "GIT_MERGE_AUTOEDIT", "GIT_LFS_SKIP_SMUDGE", "EMAIL"}
 )
 _NO_INDEX = f"{os.devnull}/GIT_INDEX_FILE-is-outside-the-workspace"
-_NAMED_PATH = re.compile(
+_NAMED_PATH = lazy_regex(
     rb'(?im)^[ \t]*(excludesfile|attributesfile|hookspath|path)\s*=\s*"?([/~][^\0\r\n"#;]*)'
 )
 
@@ -185,7 +187,7 @@ class GitAccess:
 
     def _may_see_above(self, root: str, top: str, call: Call, read_access: ReadAccess) -> bool:
         ceilings = os.environ.get("GIT_CEILING_DIRECTORIES", "").split(":")
-        tops = (os.path.realpath(path) for path in ceilings if path.startswith("/"))
+        tops = (real_path(path) for path in ceilings if path.startswith("/"))
         if any(within(path, top) and within(root, path) and path != root for path in tops):
             return False
         above = os.stat(top)
@@ -272,7 +274,7 @@ class GitAccess:
             path = os.path.expanduser(name := os.fsdecode(value.strip()))
             if not os.path.exists(path) or any(within(path, place) for place in places):
                 continue
-            if not read_access.shows(path, os.path.realpath(path), is_folder=os.path.isdir(path)):
+            if not read_access.shows(path, real_path(path), is_folder=os.path.isdir(path)):
                 yield (
                     f"git inside went without {name} ({key.decode()}), which this repository's "
                     "settings name outside the workspace. A `read` rule for it would show it."
@@ -297,8 +299,6 @@ def _variables(places: list[str]) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name in _PASSED}
     index = variables.get("GIT_INDEX_FILE", "")
     # git would take a missing index for an empty one, and commit every file as deleted.
-    if index and not any(
-        within(os.path.realpath(os.path.join(places[0], index)), p) for p in places
-    ):
+    if index and not any(within(real_path(os.path.join(places[0], index)), p) for p in places):
         variables["GIT_INDEX_FILE"] = _NO_INDEX
     return variables

@@ -10,9 +10,11 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 from fumehood.policy import Basis, Chain, Policy, ReadAccess, Verdict
+from fumehood.real_path import real_path
 from fumehood.runtime.host.packages.caches import HostCache, cargo_home, host_caches
 from fumehood.runtime.host.packages.collect import collect
 from fumehood.runtime.host.packages.settings import Settings, Source, stamp
@@ -45,13 +47,14 @@ class PackageAccess:
     def __init__(self, state: StateFolder, root: str, chain: Chain) -> None:
         self._state, self._root, self._home = state, root, user_home()
         self._ours, self._real_home = (
-            (root, os.path.realpath(state.folder)),
-            os.path.realpath(self._home),
+            (root, real_path(state.folder)),
+            real_path(self._home),
         )
         # A fleet's job runs for someone else than the owner of these settings.
         self._for_owner = not chain.others and state.is_lasting
         self._known: dict[object, Settings] = {}
         self._lock = threading.Lock()
+        self._host_cache = cache(partial(HostCache, state_cache=state.folder / "cache"))
 
     def settings(
         self,
@@ -82,13 +85,14 @@ class PackageAccess:
     def mounts(self, settings: Settings, access: ReadAccess) -> Iterator[Mount]:
         """Local registries. They are for the owner alone, since a rule shows them to any other."""
         for path in dict.fromkeys(settings.shown if self._for_owner else ()):
-            real, is_folder = os.path.realpath(path), os.path.isdir(path)
+            real, is_folder = real_path(path), os.path.isdir(path)
             forbidden = any(access.forbids(name, is_folder=is_folder) for name in (path, real))
             if not forbidden and self._is_apart(path, real):
                 yield Mount(real, os.path.normpath(path), toolchain=True)
 
     def _is_apart(self, path: str, real: str) -> bool:
-        if leads_through(path, self._root) or re.match(r"/(proc|sys|dev|run)(/|$)|/tmp$", real):
+        is_steered = path != real and leads_through(path, self._root)  # That takes a symlink.
+        if is_steered or re.match(r"/(proc|sys|dev|run)(/|$)|/tmp$", real):
             return False
         holds_ours = any(within(place, real) for place in (*self._ours, self._real_home))
         return not holds_ours and not any(within(real, place) for place in self._ours)
@@ -104,12 +108,12 @@ class PackageAccess:
         """Each at the host's own path, which links in it and the results of builds may hold."""
         if not self._for_owner and not access.granted:
             return
-        cargo = os.path.realpath(cargo_home(environ, self._home))
+        cargo = real_path(cargo_home(environ, self._home))
         if not within(cargo, self._real_home) or any(within(cargo, mount.path) for mount in mounts):
             cargo = f"{RUNTIME}/cargo"  # A mount there would cover the programs.
         missing = {"registry", "git"}
         for layout, path in host_caches(environ, self._home, settings.caches).items():
-            real, own = os.path.realpath(path), f"{kept}/{layout.name}"
+            real, own = real_path(path), f"{kept}/{layout.name}"
             tool, _, part = layout.name.partition("-")
             if tool == "maven" and re.search(r"\s", real):
                 continue  # mvn splits its options there.
@@ -117,7 +121,7 @@ class PackageAccess:
                 path, real, toolchain=self._for_owner
             ):
                 try:
-                    layers = HostCache(layout, real, self._state.folder / "cache").layers(own)
+                    layers = self._host_cache(layout, real).layers(own)
                 except OSError:  # What could not be searched is not shown.
                     continue
                 variables = {k: v.format(real) for k, v in _VARIABLES.get(tool, {}).items()}
@@ -126,8 +130,9 @@ class PackageAccess:
                 yield Cache(place, layers, own, variables, layout.marker)
         if len(missing) < 2:
             for part in missing:
-                (kept / f"cargo-own-{part}").mkdir(exist_ok=True)
-                yield Cache(f"{cargo}/{part}", (), f"{kept}/cargo-own-{part}")
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(own := f"{kept}/cargo-own-{part}")
+                yield Cache(f"{cargo}/{part}", (), own)
             variables = {"CARGO_HOME": cargo, "CARGO_INSTALL_ROOT": f"{HOME}/.cargo"}
             yield Cache(cargo, (self._cargo_settings(),), "", variables)
 

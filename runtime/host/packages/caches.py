@@ -8,6 +8,7 @@ Guarantees: no content of a host's cache is changed.
 
 import contextlib
 import fcntl
+import fnmatch
 import glob
 import hashlib
 import os
@@ -106,6 +107,18 @@ def _changed_ns(path: str) -> int:
         return 0
 
 
+def _times(folder: str, parts: list[str]) -> Iterator[int]:
+    """Those of what `_matching` would find, for a pattern with no `**`. Each call asks for them."""
+    if not parts:
+        yield _changed_ns(folder)
+    elif "*" not in parts[0]:
+        yield from _times(f"{folder}/{parts[0]}", parts[1:])
+    else:
+        with contextlib.suppress(OSError):
+            for name in fnmatch.filter(os.listdir(folder), parts[0]):
+                yield from _times(f"{folder}/{name}", parts[1:])
+
+
 class HostCache:
     """One cache of the host's, with its cover in fumehood's state."""
 
@@ -117,14 +130,15 @@ class HostCache:
     def layers(self, kept: str) -> tuple[str, ...]:
         """The lower layers, up to date. Also drops from `kept` what the host has since replaced."""
         layout, folder = self._layout, self._folder
-        times = [_changed_ns(f"{folder}/{path}") for path in _matching(folder, layout.stamps)]
+        times = [t for path in layout.stamps.split() for t in _times(folder, path.split("/"))]
         changed = max([_changed_ns(folder), *times])
         oldest = time.time_ns() - (3600 if layout.is_linked else 86400) * 10**9
         with _if_older(self._cover, max(changed, oldest)) as since:
             if since is not None:
                 with step(f"searching {layout.name}'s cache for logins"):
                     self._search(since)
-        markers = set(read_file(f"{kept}.markers", 1 << 20).split(b"\0")[:-1])
+        noted = read_file(f"{kept}.markers", 1 << 20) if layout.marker else b""
+        markers = set(noted.split(b"\0")[:-1])
         changed = max([changed, oldest, *(_changed_ns(folder + os.fsdecode(m)) for m in markers)])
         with _if_older(kept, changed) as since:
             if since is not None:
@@ -185,7 +199,10 @@ def _if_older(folder: str, than_ns: int) -> Iterator[int | None]:
     stamp = f"{folder}.checked"
 
     def last() -> int:
-        return os.stat(stamp).st_mtime_ns if os.path.isdir(folder) and os.path.exists(stamp) else 0
+        try:
+            return os.stat(stamp).st_mtime_ns if os.path.isdir(folder) else 0
+        except FileNotFoundError:
+            return 0
 
     if last() > than_ns:
         yield None

@@ -14,6 +14,7 @@ from urllib.parse import quote, unquote, urlsplit
 from fumehood.credentials import CredentialError, checked_value
 from fumehood.policy import ReadAccess
 from fumehood.policy.builtin import LOGIN_PREFIX
+from fumehood.real_path import real_path
 from fumehood.sandbox import host_and_port, read_file, within
 from fumehood.sandbox.view.toolchain import leads_through
 
@@ -88,7 +89,9 @@ class Source:
         """Those of the files that exist, and that no rule denies."""
         for path in (self.absolute(path) for path in paths if path and "\0" not in path):
             self.result.read[path] = found = stamp(path)
-            real = os.path.realpath(path) if found else ""
+            if not found:
+                continue
+            real = real_path(path)
             if not os.path.isfile(real) or any(
                 self.access.denies(p, is_folder=False) for p in (path, real)
             ):
@@ -116,7 +119,9 @@ class Source:
         return f"fumehood cannot read {self.path} (it must be valid, in UTF-8 and under 1 MiB)\n"
 
     def absolute(self, path: str) -> str:
-        return os.path.join(self.workspace, re.sub(r"^~(?=/|$)", lambda _: self.home, path))
+        return os.path.join(
+            self.workspace, self.home + path[1:] if path[:2] in ("~", "~/") else path
+        )
 
     def is_outside(self, value: str) -> bool:
         return value.startswith(("/", "~")) and not within(self.absolute(value), self.workspace)
