@@ -23,7 +23,7 @@ from ..base_system import COPIED_FOLDERS, etc_files, shim_file
 from ..scratch import write_atomically
 from ..spec import ReadAccess, Spec, within
 from ..view import inotify
-from ..view.mount_table import mounts
+from ..view.mount_table import HostMount, mounts
 
 _VERSION = 5  # Goes up whenever the rule changes.
 _MODIFY = 2
@@ -79,7 +79,8 @@ class SystemCopies:
         self._current: set[str] = set()
         """The keys of the watched copies that have been checked since the last event."""
         self._inotify: inotify.Inotify | None = None
-        self._context: object = None
+        self._pid = os.getpid()
+        self._mounts: tuple[HostMount, ...] = ()
 
     def close(self) -> None:
         with self._lock:
@@ -107,12 +108,25 @@ class SystemCopies:
             return tuple(found)
 
     def _notice_changes(self) -> None:
-        context = (os.getpid(), mounts())  # A fork must not take its parent's events.
-        if context != self._context:
+        pid, table = os.getpid(), mounts()
+        moved = {*table} ^ {*self._mounts} if table != self._mounts else set()
+        # A fork must not take its parent's events.
+        if pid != self._pid or any(self._is_watched_below(mount.point) for mount in moved):
             self._stop_watching()
-        elif self._inotify and list(self._inotify.events()):
+        elif (self._inotify and list(self._inotify.events())) or table != self._mounts:
             self._current.clear()
-        self._context = context
+        self._pid, self._mounts = pid, table
+
+    def _is_watched_below(self, point: str) -> bool:
+        """Mounts elsewhere come and go all day where containers run, and new watches are slow."""
+        for copy in self._watched:
+            real = self._places[copy.place]
+            named = copy.place + point[len(real) :] if within(point, real) else None
+            if within(real, point) or within(copy.place, point):
+                return True
+            if named and any(within(path, named) for path in copy.stamps):
+                return True
+        return False
 
     def _stop_watching(self) -> None:
         if self._inotify:

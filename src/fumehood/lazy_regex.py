@@ -1,13 +1,13 @@
 """Regular expressions that are compiled when they are first used, since most calls use few."""
 
 import re
-from typing import AnyStr, cast
+from typing import Any, AnyStr, cast
 
 
 class _LazyPattern:
     """Has the methods of the compiled pattern. The functions of `re` do not take it for one."""
 
-    def __init__(self, pattern: str | bytes, flags: int) -> None:
+    def __init__(self, pattern: Any, flags: int) -> None:
         self._source = pattern, flags
 
     def __getattr__(self, name: str) -> object:

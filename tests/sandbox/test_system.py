@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -185,6 +186,33 @@ def test_each_change_shows_in_the_next_call_and_old_copies_go(machine, is_one_pr
             change()
             assert {Path(p).name: text for p, text in machine.seen(copies).items()} == expected
     assert len(list(machine.cache.glob("system-*"))) == 1
+
+
+MOUNTING = """
+import subprocess, sys
+from pathlib import Path
+from fumehood.policy import Policy, ReadAccess
+from fumehood.sandbox.system.copies import SystemCopies
+from support.rules import CONTEXT, chain_of
+copies, access = SystemCopies(Path("state/cache").absolute(), sys.argv[1]), ReadAccess(Policy([], CONTEXT), chain_of())
+for line in ["true", *sys.argv[2:]]:
+    earlier = copies._inotify
+    subprocess.run(line, shell=True, check=True)
+    for _ in range(3):
+        (copy,) = copies.for_rules(access, (), ())
+    print(Path(copy.folder, "app/a.conf").read_text().strip(), copies._inotify is earlier)
+"""
+
+
+def test_a_mount_is_noticed_and_one_elsewhere_keeps_the_watches(machine, tmp_path):
+    write(tmp_path, {"machine/etc/app/a.conf": "1", "other/a.conf": "2", "elsewhere/a": ""})
+    lines = ["mount --bind other elsewhere", "mount --bind other machine/etc/app"]
+    lines += ["echo 3 > other/a.conf", "umount machine/etc/app"]
+    private = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid())]
+    command = [*private, sys.executable, "-c", MOUNTING, machine.root, *lines]
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    said = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
+    assert said.splitlines() == ["1 False", "1 True", "2 False", "3 True", "1 False"]
 
 
 def on_machine(hood, folders, script, *options, cwd="."):
