@@ -2,8 +2,8 @@
 
     benchmarks/wrapped.py [claude | codex]... [--rounds N] [--calls N]
 
-A scripted model asks for one tool at a time, and the time from one request to the next is taken. The
-program runs bare and wrapped in turn, with a made-up key, an empty home and no network but loopback.
+A scripted model asks for one tool at a time, and the time from one request to the next is taken.
+The program runs bare and wrapped in turn, with a made-up key, an empty home and loopback alone.
 """
 
 import argparse

@@ -2,4 +2,3 @@
 
 from .messages import format_result
 from .progress import Observer, TaskResult, ended
-from .tool_provider import FunctionTool

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fumehood.policy import Action, Chain, Policy, Verdict
 from fumehood.policy.rule import SKILLS
@@ -20,7 +21,9 @@ from fumehood.runtime.state.policies import Policies, given_files
 
 from .approved_menu import approved_of
 from .progress import Observer
-from .tools import Caller
+
+if TYPE_CHECKING:
+    from .tools import Caller
 
 
 @explained()
@@ -85,7 +88,7 @@ def with_drafts(gate: Gate, skills: Sequence[Skill]) -> Policies:
     return Policies(gate.root, state.user_policy, {**drafts, **gate.policies.given}, state.folder)
 
 
-def caller_for(gate: Gate, observer: Observer, timeout: float | None) -> Caller:
+def caller_for(gate: Gate, observer: Observer, timeout: float | None) -> "Caller":
     def call(request: Request) -> Result:
         if request.tool and not prepares(request):
             observer.call(request.tool, gate.state.redactor.text(request.text))
@@ -96,7 +99,7 @@ def caller_for(gate: Gate, observer: Observer, timeout: float | None) -> Caller:
 
 def caller_through(
     call: Callable[[Request], Result], timeout: float | None, signals: Signals | None = None
-) -> Caller:
+) -> "Caller":
     def caller(
         command: str | Sequence[str],
         *,

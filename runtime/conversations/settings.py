@@ -10,7 +10,6 @@ from typing import Any, TypedDict
 
 from fumehood.frozen import frozen
 from fumehood.runtime.agent.providers.profile import Endpoint, Profile
-from fumehood.runtime.agent.providers.profiles import profile_named
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.state.policies import given_as_text, given_from_text
 from fumehood.runtime.state.state import State
@@ -88,6 +87,8 @@ def _named(model: str, url: str | None, known: Sequence[Endpoint], *, stays: boo
 
 
 def profile_for(options: Options, earlier: Profile | None, state: State) -> Profile:
+    from fumehood.runtime.agent.providers.profiles import profile_named  # It brings pydantic.
+
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"there is no option {min(unknown)!r}")
     name, model, url = options.get("profile"), options.get("model"), options.get("base_url")

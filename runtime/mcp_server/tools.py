@@ -13,10 +13,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from fumehood.approvals import Item, new_id
-from fumehood.runtime.agent import FunctionTool
 from fumehood.runtime.agent.gates import caller_through, gate_for, menu_for, picked_by_model
 from fumehood.runtime.agent.skill_tools import SearchSkills, may_use_skills
-from fumehood.runtime.agent.tool_provider import function_tool, nothing_ran
+from fumehood.runtime.agent.tool_provider import FunctionTool, function_tool, nothing_ran
 from fumehood.runtime.agent.tools import Caller, built_in
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, Request

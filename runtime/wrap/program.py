@@ -89,5 +89,10 @@ class Program(ABC):
         return ""
 
     @abstractmethod
+    def trial(self, file: str, line: str) -> tuple[Sequence[str], list[bytes]]:
+        """For `doctor`: its arguments, and the model's event streams that have it create the file
+        with its own tool, run the line, and end."""
+
+    @abstractmethod
     def prepare(self, context: Context, arguments: Sequence[str]) -> Launch:
         """Fill the skeleton. Raises `FumehoodError` for an argument that cannot work."""

@@ -18,6 +18,7 @@ from fumehood.sandbox import INSTALL_BUBBLEWRAP, Limits, Stop
 from ..policy_tools import check_policy
 from .fixture import BUG, Check, ProbeFixture, attempt
 from .probes import run_probes
+from .programs import check_programs
 from .secrets import check_secrets
 from .settings import check_task_files, check_variables
 from .stores import check_stores, check_workspace
@@ -70,6 +71,8 @@ def doctor(
     if not _has_failed(checks):
         opened = attempt("workspace", lambda: _open_gate(root, home, policies, requested))
         checks += [opened] if _has_failed([opened]) else []
+        in_use = replace(requested, backend="docker" if by_policy.docker else requested.backend)
+        checks += check_programs(root, state.folder, replace(in_use, image=by_policy.image))
     return checks
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from fumehood.approvals import Item, new_id, shortened
-from fumehood.runtime.agent import FunctionTool
+from fumehood.runtime.agent.tool_provider import FunctionTool
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.call import Call
 from fumehood.runtime.result import Outcome, Result, count

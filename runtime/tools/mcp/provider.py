@@ -10,7 +10,8 @@ from typing import Any
 
 from fumehood.approvals import shortened
 from fumehood.policy import Action, Verdict
-from fumehood.runtime.agent import FunctionTool, Observer
+from fumehood.runtime.agent import Observer
+from fumehood.runtime.agent.tool_provider import FunctionTool
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Result, listed

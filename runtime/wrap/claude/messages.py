@@ -1,6 +1,8 @@
 """Anthropic's Messages API, as far as the model proxy must read it."""
 
+import json
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from email.message import Message
 from typing import Any
@@ -78,3 +80,29 @@ def _is_provided(tool: object) -> bool:
 
 def _name_of(tool: Mapping[str, Any]) -> str:
     return re.sub(r"[^a-z0-9_]", "_", _DATED.sub("", str(tool["type"]).lower()))[:64]
+
+
+def scripted_reply(block: Mapping[str, Any]) -> bytes:
+    """The event stream of a message that has this one block. It is for `doctor`."""
+    is_call, key = block["type"] == "tool_use", secrets.token_hex(8)
+    start = {**block, "id": f"toolu_{key}", "input": {}} if is_call else {**block, "text": ""}
+    call = {"type": "input_json_delta", "partial_json": json.dumps(block.get("input"))}
+    usage = {"input_tokens": 1, "output_tokens": 1}
+    events: dict[str, dict[str, Any]] = {
+        "message_start": {
+            "message": {"id": key, "role": "assistant", "content": [], "usage": usage}
+        },
+        "content_block_start": {"index": 0, "content_block": start},
+        "content_block_delta": {
+            "index": 0,
+            "delta": call if is_call else {**block, "type": "text_delta"},
+        },
+        "content_block_stop": {"index": 0},
+        "message_delta": {
+            "delta": {"stop_reason": "tool_use" if is_call else "end_turn"},
+            "usage": usage,
+        },
+        "message_stop": {},
+    }
+    lines = (f"event: {k}\ndata: {json.dumps({'type': k, **v})}\n\n" for k, v in events.items())
+    return "".join(lines).encode()

@@ -18,7 +18,7 @@ from .copies import Copies
 from .hooks import Hooks
 from .instructions import Instructions
 from .mentions import SUGGEST, Mentions, mentions_in
-from .messages import Messages
+from .messages import Messages, scripted_reply
 from .shell import Shell
 
 _ELSEWHERE = "it would run outside this sandbox"
@@ -47,6 +47,12 @@ class Claude(Program):
 
     def base_url(self, given: str | None, arguments: Sequence[str]) -> str | None:
         return given and given.rstrip("/").removesuffix("/v1")
+
+    def trial(self, file: str, line: str) -> tuple[Sequence[str], list[bytes]]:
+        calls = {"Write": {"file_path": file, "content": "x"}, "Bash": {"command": line}}
+        blocks: list[dict[str, Any]]
+        blocks = [{"type": "tool_use", "name": name, "input": calls[name]} for name in calls]
+        return ("-p", "go"), list(map(scripted_reply, [*blocks, {"type": "text", "text": "Done."}]))
 
     def prepare(self, context: Context, arguments: Sequence[str]) -> Launch:
         for word in takewhile(lambda word: word != "--", arguments):

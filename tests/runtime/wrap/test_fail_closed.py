@@ -114,3 +114,17 @@ def test_nothing_outlives_a_killed_fumehood(claude):
         running.send_signal(signal.SIGKILL)
         until(lambda: not processes_with("98764"))
     assert (len(model.requests), claude.snapshot()) == (1, {})
+
+
+def test_doctor_tries_the_program_and_one_that_does_not_fit_is_refused(claude, monkeypatch):
+    def check():
+        return next(check for check in claude.json("doctor") if check["name"] == "claude")
+
+    assert check()["status"] == "ok", check()
+    (claude.base / "bin/claude").unlink()
+    fake_claude(claude, monkeypatch, "#!/bin/sh\necho x > edited; echo it ran\n")
+    assert claude.cli("claude").stdout == "it ran\n"
+    assert check()["detail"].endswith("an edit of its did not reach the gate")
+    refused = claude.cli("claude")
+    assert (refused.returncode, refused.stdout) == (125, "")
+    assert "cannot be wrapped: an edit of its did not reach the gate" in refused.stderr
