@@ -189,15 +189,18 @@ def test_each_change_shows_in_the_next_call_and_old_copies_go(machine, is_one_pr
 
 
 MOUNTING = """
-import subprocess, sys
+import subprocess, sys, time
 from pathlib import Path
 from fumehood.policy import Policy, ReadAccess
+from fumehood.rollback.files import is_settled
 from fumehood.sandbox.system.copies import SystemCopies
 from support.rules import CONTEXT, chain_of
 copies, access = SystemCopies(Path("state/cache").absolute(), sys.argv[1]), ReadAccess(Policy([], CONTEXT), chain_of())
 for line in ["true", *sys.argv[2:]]:
     earlier = copies._inotify
     subprocess.run(line, shell=True, check=True)
+    while not is_settled(Path("other/a.conf").stat().st_ctime_ns):  # Or no copy would be kept.
+        time.sleep(0.01)
     for _ in range(3):
         (copy,) = copies.for_rules(access, (), ())
     print(Path(copy.folder, "app/a.conf").read_text().strip(), copies._inotify is earlier)
