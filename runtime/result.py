@@ -150,6 +150,14 @@ class Connection:
     """For each secret that was sent there, in how many requests."""
 
 
+@frozen
+class Image:
+    """An image for a model. `host.images.image_of` makes one, and checks it."""
+
+    media_type: str
+    data: bytes = field(repr=False)
+
+
 def hosts_of(connections: Iterable[Connection]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(host_and_port(c.host, c.port, (80, 443)) for c in connections))
 
@@ -179,6 +187,8 @@ class Result:
     """Those that were given for this call, beside the standing ones."""
     left_out: tuple[ChangedPath, ...] = ()
     """What the command also changed, and the person who answered did not pick."""
+    images: tuple[Image, ...] = ()
+    """What a tool shows the model, beside `stdout`."""
 
     @property
     def hosts(self) -> tuple[str, ...]:

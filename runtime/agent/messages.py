@@ -1,14 +1,16 @@
 """Messages in a provider-neutral format, and the text in which a model gets a tool's result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.runtime.host.output import clipped
-from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.result import Image, Outcome, Result
 
 RESULT_BYTES = 30_000
+MAX_IMAGES, MAX_IMAGES_BYTES = 20, 12_000_000
+"""For one message, and for one request: there, older images give way to a note."""
 
 
 @frozen
@@ -69,10 +71,36 @@ class ToolResult:
     call_id: str
     text: str
     is_error: bool = False
+    images: tuple[Image, ...] = ()
 
 
-Message = str | Reply | tuple[ToolResult, ...]
+@frozen
+class UserMessage:
+    """A user's message with images. One without any is a plain string."""
+
+    text: str
+    images: tuple[Image, ...]
+
+
+Message = str | UserMessage | Reply | tuple[ToolResult, ...]
 """From the person, from the model, or the results of the model's last calls."""
+
+
+def user_message(text: str, images: Sequence[Image] = ()) -> str | UserMessage:
+    return UserMessage(text, tuple(images)) if images else text
+
+
+def user_text(message: Message) -> str | None:
+    """None if the message is not from the user."""
+    if isinstance(message, UserMessage):
+        return message.text
+    return message if isinstance(message, str) else None
+
+
+def images_in(message: Message) -> tuple[Image, ...]:
+    if isinstance(message, tuple):
+        return tuple(image for result in message for image in result.images)
+    return message.images if isinstance(message, UserMessage) else ()
 
 
 def format_result(result: Result, room: int = RESULT_BYTES) -> str:
@@ -80,7 +108,8 @@ def format_result(result: Result, room: int = RESULT_BYTES) -> str:
     share = max(room // 2, room - min(len(result.stdout), len(result.stderr)))
     parts = [clipped(out, share).decode(errors="replace") for out in (result.stdout, result.stderr)]
     parts += [f"[exit status {result.status}]" if result.status else "", for_model.summary()]
-    return valid_utf8("\n".join(part for part in parts if part) or "[no output]")
+    empty = "[image]" if result.images else "[no output]"
+    return valid_utf8("\n".join(part for part in parts if part) or empty)
 
 
 def valid_utf8(text: str) -> str:

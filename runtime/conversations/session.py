@@ -80,7 +80,8 @@ class StoredSession:
             parts.append(self._kept(whole or result.stdout + result.stderr))
         parts.append(self._active.hooks.remarks(gate))
         with transcript.store.transaction():
-            transcript.answer("\n\n".join(filter(None, parts)), is_error=result.exit_code != 0)
+            text = "\n\n".join(filter(None, parts))
+            transcript.answer(text, is_error=result.exit_code != 0, images=result.images)
             if is_cut_short:
                 close_calls(transcript)
 

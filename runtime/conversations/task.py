@@ -14,6 +14,7 @@ from itertools import count
 from fumehood.policy import Chain
 from fumehood.runtime.agent.gates import caller_for, gate_for, picked_by_model, principal_for
 from fumehood.runtime.agent.loop import run_loop, stopped_by
+from fumehood.runtime.agent.messages import user_text
 from fumehood.runtime.agent.progress import Budget, Progress, TaskResult, ended
 from fumehood.runtime.agent.prompt import instructions_of, subagent_prompt, system_prompt
 from fumehood.runtime.agent.skill_tools import UseSkill, may_use_skills, skill_tools
@@ -227,7 +228,7 @@ def system_for(
     texts = [text_of(skill) for skill in context.skills]
     extras = [each.system_text(tool_context) for each in context.shared.tool_providers]
     role = subagent_prompt(context.gate.authority.folder) if context.agent == transcript.id else ""
-    task = next((m for m in reversed(transcript.messages) if isinstance(m, str)), "")
+    task = next(filter(None, map(user_text, reversed(transcript.messages))), "")
     parts = (*extras, role, *texts, spec.instruction)
     return system_prompt(context.gate.root, menu.listing(task), *parts)
 

@@ -11,8 +11,10 @@ from collections.abc import Sequence
 
 import anthropic
 
+from fumehood.runtime.result import Image
+
 from ..messages import Reply, Tool, ToolCall, ToolResult, Usage
-from .client import Json, conforming, tokens
+from .client import Json, conforming, in_base64, tokens
 from .provider import Address, parsed_arguments
 
 _MAX_TOKENS = 16_000
@@ -59,18 +61,22 @@ class AnthropicAdapter:
             fields["system"] = [_text(system) | {"cache_control": {"type": "ephemeral"}}]
         return fields, []
 
-    def user_turn(self, results: Sequence[ToolResult], text: str) -> list[Json]:
+    def user_turn(
+        self, results: Sequence[ToolResult], text: str, images: Sequence[Image]
+    ) -> list[Json]:
         outputs = [
             {
                 "type": "tool_result",
                 "tool_use_id": conforming(r.call_id, _WORD),
-                "content": r.text or "[no output]",
+                "content": [_text(r.text or "[image]"), *map(_image, r.images)]
+                if r.images
+                else r.text or "[no output]",
                 "is_error": r.is_error,
             }
             for r in results
         ]
-        blocks = [*outputs, _text(text)] if text else outputs
-        return [{"role": "user", "content": blocks if outputs else text}]
+        blocks = [*outputs, *map(_image, images), _text(text)] if text else outputs
+        return [{"role": "user", "content": blocks if outputs or images else text}]
 
     def reply(self, reply: Reply) -> list[Json]:
         text = [_text(reply.text)] if reply.text.strip() else []
@@ -89,6 +95,11 @@ class AnthropicAdapter:
 def _call(block: Json) -> ToolCall:
     arguments = block.get("partial_json") or json.dumps(block.get("input", {}))
     return ToolCall(str(block["id"]), str(block["name"]), arguments)
+
+
+def _image(image: Image) -> Json:
+    source = {"type": "base64", "media_type": image.media_type, "data": in_base64(image)}
+    return {"type": "image", "source": source}
 
 
 def _text(text: str) -> Json:

@@ -5,6 +5,7 @@ prompt cache. The SDKs only carry the bytes: their typed layers, which walk the 
 each turn and build a model for each chunk, are bypassed.
 """
 
+import base64
 import json
 import re
 import time
@@ -16,7 +17,9 @@ from email.utils import parsedate_to_datetime
 from hashlib import sha256
 from typing import Any, Protocol
 
-from ..messages import Message, Reply, Tool, ToolCall, ToolResult, Usage
+from fumehood.runtime.result import Image
+
+from ..messages import Message, Reply, Tool, ToolCall, ToolResult, Usage, images_in, user_text
 from .provider import Address, Admit
 
 MAX_REPLY_CHARACTERS = 8_000_000
@@ -63,7 +66,9 @@ class ProtocolAdapter(Protocol):
 
     def reply(self, reply: Reply) -> list[Json]: ...
 
-    def user_turn(self, results: Sequence[ToolResult], text: str) -> list[Json]:
+    def user_turn(
+        self, results: Sequence[ToolResult], text: str, images: Sequence[Image]
+    ) -> list[Json]:
         """Encode all that lies between two replies."""
 
     def preamble(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
@@ -132,8 +137,10 @@ class ModelClient:
             messages = self._adapter.reply(reply if is_own else replace(reply, reasoning=()))
         else:
             results = [result for each in turn if isinstance(each, tuple) for result in each]
-            text = "\n\n".join(each for each in turn if isinstance(each, str) and each.strip())
-            messages = self._adapter.user_turn(results, text if text or results else "[no text]")
+            text = "\n\n".join(t for t in map(user_text, turn) if t and t.strip())
+            images = [i for each in turn if not isinstance(each, tuple) for i in images_in(each)]
+            text = text if text or (results and not images) else "[no text]"
+            messages = self._adapter.user_turn(results, text, images)
         return _dumped(messages)[1:-1]
 
 
@@ -191,6 +198,10 @@ def conforming(word: str, pattern: str) -> str:
     if re.fullmatch(pattern, word, re.ASCII):
         return word
     return "x_" + sha256(word.encode(errors="replace")).hexdigest()[:24]
+
+
+def in_base64(image: Image) -> str:
+    return base64.b64encode(image.data).decode()
 
 
 def tokens(report: Json, name: str) -> int:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import openai
 
+from fumehood.runtime.result import Image
+
 from ..messages import Reply, Tool, ToolCall, ToolResult, Usage
-from .client import Json, conforming, tokens
+from .client import Json, conforming, in_base64, tokens
 from .provider import Address, parsed_arguments
 
 _ID, _NAME = r".{1,40}", r"[\w-]{1,64}"
@@ -48,12 +50,21 @@ class OpenAIAdapter:
         ]
         return {"tools": offered} if offered else {}, [{"role": "system", "content": system}]
 
-    def user_turn(self, results: Sequence[ToolResult], text: str) -> list[Json]:
+    def user_turn(
+        self, results: Sequence[ToolResult], text: str, images: Sequence[Image]
+    ) -> list[Json]:
         outputs = [
             {"role": "tool", "tool_call_id": conforming(r.call_id, _ID), "content": r.text}
             for r in results
         ]
-        return [*outputs, {"role": "user", "content": text}] if text else outputs
+        parts: list[Json] = []
+        for result in results:  # A tool's message can hold only text.
+            if result.images:
+                label = f"[From the result of {conforming(result.call_id, _ID)}, not the user]"
+                parts += [{"type": "text", "text": label}, *map(_image, result.images)]
+        parts += map(_image, images)
+        content = [*parts, {"type": "text", "text": text}] if parts and text else parts or text
+        return [*outputs, {"role": "user", "content": content}] if content else outputs
 
     def reply(self, reply: Reply) -> list[Json]:
         calls = [
@@ -70,6 +81,11 @@ class OpenAIAdapter:
         ]
         message: Json = {"role": "assistant", "content": reply.text}
         return [message | {"tool_calls": calls} if calls else message]
+
+
+def _image(image: Image) -> Json:
+    url = f"data:{image.media_type};base64,{in_base64(image)}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 class _ReplyBuilder:

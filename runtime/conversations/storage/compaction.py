@@ -7,7 +7,7 @@ tool calls. The model adds its own notes if it can; nothing depends on that.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fumehood.runtime.agent.messages import Message, Reply
+from fumehood.runtime.agent.messages import Message, Reply, UserMessage, images_in, user_text
 from fumehood.runtime.host.output import clipped
 
 from .transcript import Transcript
@@ -16,6 +16,7 @@ FULL = 0.8
 """The share of the context at which a history is compacted."""
 BYTES_PER_TOKEN = 3
 _MIN_RESULT = 400
+_IMAGE_TOKENS = 1600  # Providers scale an image down to about that.
 NOTES_REQUEST = """\
 [From fumehood, not the user] The older part of this conversation is about to be dropped. Call no \
 tool now. Write the notes that you will need in order to go on: the goal, what is decided and \
@@ -35,11 +36,14 @@ def size_of(message: Message) -> int:
     """In bytes, since a character with more bytes also takes more tokens."""
     if isinstance(message, str):
         texts = [message]
+    elif isinstance(message, UserMessage):
+        texts = [message.text]
     elif isinstance(message, Reply):
         texts = [message.text, *(call.arguments for call in message.calls)]
     else:
         texts = [result.text for result in message]
-    return sum(len(text.encode(errors="replace")) + 30 for text in texts)
+    images = len(images_in(message)) * _IMAGE_TOKENS * BYTES_PER_TOKEN
+    return images + sum(len(text.encode(errors="replace")) + 30 for text in texts)
 
 
 def tokens_in(transcript: Transcript, fixed: int) -> int:
@@ -88,7 +92,7 @@ def _cut(messages: Sequence[Message], room: int, *, first: int) -> int | None:
 
 
 def _digest(before: dict[str, Any], dropped: Sequence[Message], room: int) -> dict[str, Any]:
-    asked = [*before.get("asked", ()), *(m for m in dropped if isinstance(m, str))]
+    asked = [*before.get("asked", ()), *filter(None, map(user_text, dropped))]
     own = [text for text in asked[1:] if not text.startswith("[From ")]
     calls = [c for m in dropped if isinstance(m, Reply) for c in m.calls]
     lines = [*before.get("calls", ()), *(_short(f"{c.name} {c.arguments}", 160) for c in calls)]

@@ -8,6 +8,7 @@ message counts as delivered exactly if the entry that contains it is stored. Wha
 what the model is sent, has passed the redactor.
 """
 
+import base64
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, replace
@@ -15,8 +16,20 @@ from typing import Any
 
 from fumehood.approvals import new_id
 from fumehood.policy import Subject
-from fumehood.runtime.agent.messages import Message, Reply, ToolCall, ToolResult, Usage, valid_utf8
+from fumehood.runtime.agent.messages import (
+    MAX_IMAGES,
+    MAX_IMAGES_BYTES,
+    Message,
+    Reply,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserMessage,
+    user_message,
+    valid_utf8,
+)
 from fumehood.runtime.host.output import clipped
+from fumehood.runtime.result import Image
 
 from ..loop_spec import LoopSpec, subjects_in, subjects_to_json
 from .store import ConversationStore
@@ -42,7 +55,7 @@ class Transcript:
         parent: "Transcript | None",
         origin: str,
         spec: LoopSpec,
-        opening: Iterable[str | Reply] = (),
+        opening: Iterable[str | UserMessage | Reply] = (),
     ) -> "Transcript":
         loop = new_id() if parent else store.id
         above, lineage = (parent.id, parent.lineage) if parent else ("", "")
@@ -82,10 +95,28 @@ class Transcript:
             self._fold(entry, kind, value)
 
     def _redacted(self, kind: str, value: Any) -> Any:
+        if kind != "reply" and isinstance(value, dict) and value.get("images"):
+            images = [Image(t, base64.b64decode(data)) for t, data in value["images"]]
+            text, kept = self._allowed(value["text"], images)
+            return self.store.redactor.json(value | {"text": text, "images": ()}) | {"images": kept}
         clean = self.store.redactor.json(value)
         if kind == "reply" and clean["reasoning"] != value["reasoning"]:
             clean["reasoning"] = ()  # A provider refuses a block that has changed.
         return clean
+
+    def _allowed(self, text: str, images: Sequence[Image]) -> tuple[str, tuple[Image, ...]]:
+        """Leave out images past the limits, and any whose bytes hold a secret, and say so."""
+        kept, room = list[Image](), MAX_IMAGES_BYTES
+        for number, image in enumerate(images[:MAX_IMAGES], 1):
+            if self.store.redactor.redact(image.data) != image.data:
+                text += f"\n[Image {number} is left out: its file holds a secret.]"
+            elif (room := room - len(image.data)) < 0:
+                text += f"\n[Image {number} is left out: the images are too large together.]"
+            else:
+                kept.append(image)
+        if len(images) > MAX_IMAGES:
+            text += f"\n[Only the first {MAX_IMAGES} of {len(images):,} images are shown.]"
+        return text, tuple(kept)
 
     def _fold(self, entry: int, kind: str, value: Any) -> None:
         if kind == "digest":
@@ -97,6 +128,8 @@ class Transcript:
             calls = tuple(ToolCall(**call) for call in value["calls"])
             parts = {"calls": calls, "reasoning": tuple(value["reasoning"])}
             value = Reply(**value | parts | {"usage": Usage(**value["usage"])})
+        elif kind == "user" and isinstance(value, dict):
+            value = user_message(**value)
         self.messages.append((ToolResult(**value),) if kind == "result" else value)
         self.entries.append(entry)
 
@@ -130,11 +163,15 @@ class Transcript:
         _, answered, entry = self.open_reply()
         return f"{entry}:{answered}"
 
-    def add(self, message: str | Reply) -> None:
+    def add(self, message: str | UserMessage | Reply) -> None:
         if self.next_call():
             raise RuntimeError("a tool call has no result")
         if isinstance(message, str):
             self._append("user", text := valid_utf8(message), text)
+            return
+        if isinstance(message, UserMessage):
+            text = valid_utf8(message.text)
+            self._append("user", {"text": text, "images": _encoded(message.images)}, text)
             return
         reply = replace(message, text=valid_utf8(message.text))
         with self.store.transaction():
@@ -143,10 +180,11 @@ class Transcript:
             self._as_made = self.entries[-1], reply.calls
             self.count(reply.usage)
 
-    def answer(self, text: str, *, is_error: bool) -> None:
+    def answer(self, text: str, *, is_error: bool, images: Sequence[Image] = ()) -> None:
         if (call := self.next_call()) is None:
             raise RuntimeError("no tool call is waiting for a result")
-        self._append("result", asdict(ToolResult(call.id, valid_utf8(text), is_error)), "")
+        value = {"call_id": call.id, "text": valid_utf8(text), "is_error": is_error}
+        self._append("result", value | {"images": _encoded(images)} if images else value, "")
 
     def add_digest(self, digest: dict[str, Any]) -> None:
         self.store.insert("entries", loop=self.id, kind="digest", body=json.dumps(digest))
@@ -156,7 +194,8 @@ class Transcript:
         store = self.store
         value, words = self._redacted(kind, value), store.redactor.text(words)
         with store.transaction():
-            entry = store.insert("entries", loop=self.id, kind=kind, body=json.dumps(value))
+            body = json.dumps(value, default=lambda image: _encoded([image])[0])
+            entry = store.insert("entries", loop=self.id, kind=kind, body=body)
             if words.strip():
                 query = "INSERT INTO words (rowid, text) VALUES (?, ?)"
                 store.rows(query, entry, words[:_INDEXED].replace("\0", " "))
@@ -182,6 +221,10 @@ class Transcript:
         ]
         self._taken += [message_id for message_id, _ in messages]
         return [text for _, text in messages]
+
+
+def _encoded(images: Iterable[Image]) -> list[tuple[str, str]]:
+    return [(image.media_type, base64.b64encode(image.data).decode()) for image in images]
 
 
 def enqueue(store: ConversationStore, loop: str, text: str, sender: str = "", **more: Any) -> None:
