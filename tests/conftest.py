@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -16,6 +17,7 @@ from fumehood.sandbox.egress.trust import READ_VARIABLES
 from fumehood.sandbox.seccomp import compiled_filter
 from fumehood.sandbox.system.copies import SystemCopies
 from support import LONG, PROJECT, Hood, examples
+from support.machine_cache import VARIABLE
 from support.network import Network, make_certificates
 from support.registries import registry  # noqa: F401
 from support.warm import Warm
@@ -67,10 +69,24 @@ def _is_long(item):
     return is_extra or item.get_closest_marker("long")
 
 
+def _repeats(items):
+    """Of a table of cases, the usual place gets every row, and each other place every third."""
+    rows = Counter()
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        place = given.get("anywhere") or given.get("staged") or given.get("backend")
+        if place in (*PLACES[1:], "docker") and not item.get_closest_marker("places"):
+            rows[key := (item.path, item.originalname, place)] += 1
+            if rows[key] % 3 != 1:
+                yield item
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-k`, which would shift the rows.
 def pytest_collection_modifyitems(config, items):
     if not LONG:
-        config.hook.pytest_deselected(items=[item for item in items if _is_long(item)])
-        items[:] = [item for item in items if not _is_long(item)]
+        left_out = {*filter(_is_long, items), *_repeats(items)}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     # Those with a time limit of their own take longest. Last, they would leave a core idle.
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
 
@@ -90,7 +106,7 @@ def warm(machine_cache):
 def machine_cache(tmp_path_factory):
     """What fumehood caches about the machine is made once, as it is for a user.
 
-    A command that starts cold still makes its own, in the test's state.
+    `support/machine_cache.py` lends it to commands that start cold.
     """
     cache = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
@@ -100,6 +116,7 @@ def machine_cache(tmp_path_factory):
             "docker.backend.refuse_links": lambda *a: refuse_links(*a[:-1], cache),
         }.items():
             patch.setattr(f"fumehood.sandbox.{name}", shared)
+        patch.setenv(VARIABLE, str(cache))
         yield cache
 
 

@@ -299,7 +299,6 @@ def check(hood, folder, setup, steps, kept_open):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.places("bwrap-overlay", "bwrap-mirror", "docker-copy")
 def test_each_kind_of_change_is_as_bare_and_is_undone(anywhere, case):
     check(anywhere, anywhere.base / "case", [], *CASES[case])
 

@@ -14,6 +14,8 @@ from fumehood import Conversation, Records
 from fumehood.runtime.gate import Request
 from fumehood.sandbox import Streams
 
+from .machine_cache import lend_system_copies
+
 PROJECT = Path(__file__).parents[2]
 FUMEHOOD = (sys.executable, "-m", "fumehood")
 LONG = bool(os.environ.get("LONG"))
@@ -80,6 +82,7 @@ class Hood:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command, options = [*FUMEHOOD, *map(str, arguments)], pipes | options | {"text": True}
         if cold:
+            lend_system_copies()
             process = subprocess.Popen(command, **options)
         else:
             process = self._warm.start(command[1:], **options)

@@ -3,9 +3,12 @@
 import pexpect
 import pyte
 
+from .machine_cache import lend_system_copies
+
 
 class Terminal:
     def __init__(self, line):
+        lend_system_copies()
         self.child = pexpect.spawn("/bin/bash", ["-c", line], dimensions=(100, 90), timeout=60)
         self.screen, self.raw = pyte.Screen(90, 100), b""
         self.screen.write_process_input = self.child.send

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from fumehood import Workflows
 
+from .machine_cache import lend_system_copies
+
 
 def flow(hood, *steps, name="flow", **more):
     """Each step needs the one before it, unless it says what it needs."""
@@ -36,6 +38,7 @@ def start(hood, method, *arguments, dies_at=None, **options):
 
     It kills itself at the first moment whose name has `dies_at` in it, and is not yet in `deaths`.
     """
+    lend_system_copies()
     context = multiprocessing.get_context("forkserver")
     modules = ("engine", "execution", "workflows", "steps.planner", "steps.agent")
     more = ["openai", "fumehood.policy.files.parser", "fumehood.runtime.agent.providers.openai"]
