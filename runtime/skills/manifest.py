@@ -35,6 +35,8 @@ class SkillManifest:
     """It takes arguments, so `$1` in its text is an argument, not a price or a shell variable."""
     tools: tuple[str, ...] = ()
     """The tools that a plugin's agent is limited to."""
+    hooks: object = None
+    """As they are written. Only a wrapped Claude Code runs them."""
 
 
 def manifest_in(folder: Path) -> Path | None:
@@ -97,6 +99,7 @@ def parse_manifest(
         str(fields.get("disable-model-invocation")).lower() not in ("true", "yes", "on", "1"),
         "argument-hint" in fields,
         _tools(fields.get("tools")),
+        fields.get("hooks"),
     )
 
 

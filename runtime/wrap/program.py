@@ -80,9 +80,19 @@ class Program(ABC):
     """See `LoginAuthorizer`."""
     dialect: ClassVar[Dialect]
 
+    def configure(self, gate: Gate, arguments: Sequence[str]) -> None:  # noqa: B027
+        """It is called first."""
+
     def base_url(self, given: str | None, arguments: Sequence[str]) -> str | None:
         """The model's server, if the person has named one: here, or in the program's settings."""
         return given
+
+    def chosen_key(self, usual: str) -> str:
+        """The key for that server. `usual` is the variable's, or the stored secret."""
+        return usual
+
+    def credentials(self, key: str) -> Mapping[str, str]:
+        return self.dialect.credentials(key)
 
     def stored_key(self) -> str:
         """An API key from the program's own files on the host."""

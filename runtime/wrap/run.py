@@ -57,6 +57,7 @@ class WrappedRun:
         gate, program = self._conversation.gate, self._program
         executable = find_installed(program.name, gate.root, program.install)
         check_fit(gate.state.folder, executable)
+        program.configure(gate, arguments)
         upstream = self._upstream(program.base_url(base_url, arguments))
         with ExitStack() as outermost:
             title = shlex.join([program.name, *arguments])[:1000]
@@ -84,13 +85,14 @@ class WrappedRun:
         given = given or os.environ.get(program.url_variable, "").strip() or None
         url = given and checked_url(given).rstrip("/")
         is_own = url in (None, program.api_url, program.login_url)
-        key = self._conversation.model_key(program.key, None if is_own else url)
+        key = program.chosen_key(self._conversation.model_key(program.key, None if is_own else url))
         if not key and is_own and (key := program.stored_key()):
             self._conversation.gate.state.redactor.learn(program.key, key)
         if not (key.isascii() and key.isprintable()):
             raise FumehoodError(f"{program.key} holds characters that no key has")
         usual = program.api_url if key else program.login_url
-        return Upstream(usual if is_own or not url else url, key, takes_login=is_own and not key)
+        url = usual if is_own or not url else url
+        return Upstream(url, key, is_own and not key, program.credentials)
 
     def _has_misfit(self, how: str) -> FumehoodError:
         name = self._program.name

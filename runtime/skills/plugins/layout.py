@@ -183,9 +183,10 @@ def _files(top: Path, kind: str) -> list[Path]:
     return [file for file in files if file.is_file() and file.name.lower() != "readme.md"]
 
 
-def load_plugin(folder: Path) -> Skill:
-    """Load a whole plugin as a `Skill` with no body."""
-    listing, (file, manifest) = list_files(folder := folder.resolve()), manifest_of(folder)
+def load_plugin(folder: Path, given: dict[str, Any] | None = None) -> Skill:
+    """Load a whole plugin as a `Skill` with no body. `given` stands in for its manifest."""
+    listing = list_files(folder := folder.resolve())
+    file, manifest = (str(folder), given) if given else manifest_of(folder)
     return Skill(
         name=PLUGIN + name_of(manifest, file),
         description=str(manifest.get("description") or ""),

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
-from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, Mount, within
 from fumehood.sandbox.view.reader import ViewReader
 
 from ..calls.files import MAX_FILE, digest_of, read_file, shown_text, with_reader
 from ..program import Context
 from .instructions import Instructions
+from .trees import config_folder
 
 _MOST_COPIES, _MOST_BYTES = 2000, 512 << 20
 _MOST_OUTPUTS = 10
@@ -41,7 +41,7 @@ class Copies:
 
     def __init__(self, context: Context, instructions: Instructions) -> None:
         self._context, self._skeleton, self._instructions = context, context.skeleton, instructions
-        self.config = config = f"{user_home()}/.claude"
+        self.config = config = config_folder()
         self._saved = re.compile(rf"{re.escape(config)}/projects/[^/]+/[\w-]+/tool-results/[\w.-]+")
         self._notes = re.compile(rf"{re.escape(config)}/(?:plans|projects/[^/]+/memory)/.+")
         self._copies, self._lock = OrderedDict[str, Copy](), threading.Lock()
@@ -53,6 +53,9 @@ class Copies:
     def is_note(self, path: str) -> bool:
         """A plan or a memory, which the program keeps for itself."""
         return bool(self._notes.fullmatch(path))
+
+    def is_plugins(self, path: str) -> bool:
+        return any(within(path, folder) for folder in self._instructions.plugins)
 
     def may_have(self, path: str) -> bool:
         """Whether a copy of it would be only data to the program."""
@@ -103,6 +106,9 @@ class Copies:
             return
         shown = self._context.gate.state.redactor.redact(data)
         self._instructions.before_copy(path)
+        if self._instructions.is_settings(path):
+            self.forget(path)
+            return
         self._skeleton.write(path, shown)
         with self._lock:
             self._copies.pop(path, None)

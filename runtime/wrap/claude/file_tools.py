@@ -60,7 +60,8 @@ class FileTools:
         offers = attribution.holding(path)
         attribution.activate(offers)
         is_own = within(path, copies.config) or path.startswith(f"{copies.config}.json")
-        if is_own and not (offers and name == "Read"):
+        is_plugins = copies.is_plugins(path)
+        if is_own and not ((offers or is_plugins) and name == "Read"):
             why = f"{path} is a part of Claude Code's own settings, which no tool may use here"
             raise FumehoodError(why, Outcome.REFUSED)
         content = copies.fetch(attribution.gate(agent), path, EDITING.get(name, "read"))

@@ -16,6 +16,7 @@ from ..calls.attribution import MAIN
 from ..calls.files import CallFailedError
 from ..outer.http import Exchange
 from ..program import Context
+from .config.rules import Rules
 from .copies import Copies
 from .file_tools import EDITING, FileTools
 from .instructions import Instructions
@@ -36,7 +37,7 @@ Event = Mapping[str, Any]
 
 
 class Hooks:
-    """`is_asked` tells whether a rule of the user's own wants the program's prompt for a tool."""
+    """`before_tool` applies the user's settings to a PreToolUse event, and may refuse it."""
 
     def __init__(
         self,
@@ -45,11 +46,12 @@ class Hooks:
         copies: Copies,
         shell: Shell,
         mentions: Mentions,
-        is_asked: Callable[[str, Event], bool],
+        rules: Rules,
+        before_tool: Callable[[str, Event], None],
     ) -> None:
         self._context, self._attribution = context, context.attribution
         self._instructions, self._copies, self._shell = instructions, copies, shell
-        self._mentions, self._is_asked = mentions, is_asked
+        self._mentions, self._rules, self._before_tool = mentions, rules, before_tool
         self._files = FileTools(context, copies)
         self.pages, self.has_fired = Pages(context.attribution), False
 
@@ -84,12 +86,14 @@ class Hooks:
             case "SubagentStop":
                 self._attribution.stopped(agent)
             case "PreToolUse":
+                self._before_tool(agent, event)
                 self._before(agent, tool, given)
                 if tool == "WebFetch":
                     url = self.pages.fetch(agent, str(given["url"]))
                     changed = {**given, "url": url}
                     return _output(name, permissionDecision="allow", updatedInput=changed)
-                if _gives_way(tool) and event.get("permission_mode") != "plan":
+                is_left = event.get("permission_mode") == "plan" or self._rules.never_asks
+                if _gives_way(tool) and not is_left:
                     return _output(name, permissionDecision="allow")
             case "PermissionRequest":
                 return self._permit(agent, tool, given, event)
@@ -119,13 +123,14 @@ class Hooks:
                 raise CallFailedError(refusal)
 
     def _permit(self, agent: str, tool: str, given: Event, event: Event) -> Event:
-        if self._is_asked(tool, given) or not (_gives_way(tool) or tool in PASSED_BY_THE_GATE):
-            return {}
         is_note = self._copies.is_note(str(given.get("file_path")))
+        is_allowed = tool in EDITING and (is_note or self._rules.is_allowed(tool, given))
+        if self._rules.never_asks and not is_allowed:
+            raise FumehoodError("in dontAsk mode, only what a rule allows is done", Outcome.REFUSED)
+        if is_prompted(self._rules, event):
+            return {}
         if event.get("permission_mode") == "plan" and tool in EDITING and not is_note:
             raise FumehoodError("no file is edited in plan mode", Outcome.REFUSED)
-        if event.get("permission_mode") == "plan" and tool in _COMMANDS:
-            return {}
         if tool in EDITING:
             self._files.apply(agent, tool, given)
         return _output("PermissionRequest", decision={"behavior": "allow"})
@@ -142,6 +147,16 @@ class Hooks:
                 raise self._context.misfit("it ran a command without its shell prefix")
             self._copies.refresh()
         return ""
+
+
+def is_prompted(rules: Rules, event: Event) -> bool:
+    """Whether a PermissionRequest is left to the program's own prompt."""
+    tool, given = str(event.get("tool_name")), event.get("tool_input") or {}
+    return not rules.never_asks and (
+        rules.is_asked(tool, given)
+        or not (_gives_way(tool) or tool in PASSED_BY_THE_GATE)
+        or (event.get("permission_mode") == "plan" and tool in _COMMANDS)
+    )
 
 
 def _gives_way(tool: str) -> bool:

@@ -2,33 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
 from fumehood.policy import ReadAccess
-from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.state.policies import user_home
+from fumehood.runtime.gate import Gate
 from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, top_of, within
 
-from ..outer.model_proxy import PLACEHOLDER
 from ..outer.sandbox import package_of, show_program
-from ..program import MODEL_URL, Context, Launch, Program
-from .config import write_config
+from ..program import Context, Launch, Program
+from .config.api_key import ApiKey
+from .config.assemble import Config
+from .config.options import Options
+from .config.sources import Sources
 from .copies import Copies
 from .hooks import Hooks
 from .instructions import Instructions
 from .mentions import SUGGEST, Mentions, mentions_in
 from .messages import Messages, scripted_reply
 from .shell import Shell
-
-_ELSEWHERE = "it would run outside this sandbox"
-_UNWRAPPED = {
-    "--bare": "it skips the hooks by which edits pass the gate",
-    "--add-dir": "a run has one workspace; allow reading that folder in the policy",
-    **dict.fromkeys(("-w", "--worktree", "--tmux"), "make the worktree first, and start there"),
-    **dict.fromkeys(("--bg", "--background", "--cloud", "--teleport", "--desktop"), _ELSEWHERE),
-    **dict.fromkeys(("--remote-control", "--environment", "--ide", "--chrome"), _ELSEWHERE),
-}
 
 
 class Claude(Program):
@@ -45,36 +36,38 @@ class Claude(Program):
     )
     dialect = Messages()
 
+    def configure(self, gate: Gate, arguments: Sequence[str]) -> None:
+        self._sources = Sources(gate, Options(arguments))
+        self._key = ApiKey(self._sources, gate)
+
     def base_url(self, given: str | None, arguments: Sequence[str]) -> str | None:
-        return given and given.rstrip("/").removesuffix("/v1")
+        url, configured = (u and u.rstrip("/").removesuffix("/v1") for u in (given, self._key.url))
+        self._is_configured = url in (None, configured or self.api_url)
+        return url or configured
+
+    def chosen_key(self, usual: str) -> str:
+        return self._key.find(usual, is_configured=self._is_configured)
+
+    def credentials(self, key: str) -> Mapping[str, str]:
+        return self._key.headers(key)
 
     def trial(self, file: str, line: str) -> tuple[Sequence[str], list[bytes]]:
         calls = {"Write": {"file_path": file, "content": "x"}, "Bash": {"command": line}}
         blocks: list[dict[str, Any]]
         blocks = [{"type": "tool_use", "name": name, "input": calls[name]} for name in calls]
-        return ("-p", "go"), list(map(scripted_reply, [*blocks, {"type": "text", "text": "Done."}]))
+        arguments = ("-p", "go", "--setting-sources=", "--strict-mcp-config")
+        return arguments, list(map(scripted_reply, [*blocks, {"type": "text", "text": "Done."}]))
 
     def prepare(self, context: Context, arguments: Sequence[str]) -> Launch:
-        for word in takewhile(lambda word: word != "--", arguments):
-            if why := _UNWRAPPED.get(option := word.partition("=")[0]):
-                raise FumehoodError(f"claude's {option} cannot be used here: {why}")
-        skeleton, config = context.skeleton, f"{user_home()}/.claude"
         _cover(context)
-        skeleton.bind(config, context.private)
-        variables = {
-            "ANTHROPIC_BASE_URL": MODEL_URL,
-            "CLAUDE_CONFIG_DIR": config,
-            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            "USE_BUILTIN_RIPGREP": "0",
-            **({} if context.upstream.takes_login else {"ANTHROPIC_API_KEY": PLACEHOLDER}),
-        }
-        write_config(context, variables)
         instructions = Instructions(context, mentions_in)
-        instructions.copy_users()
-        instructions.copy_down_to(context.gate.root)
+        config = Config(context, self._sources, instructions)
         copies = Copies(context, instructions)
-        shell, mentions = Shell(context, copies, {}), Mentions(context, copies)
-        hooks = Hooks(context, instructions, copies, shell, mentions, lambda *_: False)
+        shell = Shell(context, copies, config.env.workspaces, config.env.users)
+        mentions = Mentions(context, copies)
+        hooks = Hooks(
+            context, instructions, copies, shell, mentions, config.rules, config.before_tool
+        )
         mentions.prepare("\n".join(arguments))
 
         def on_request(request: Mapping[str, Any]) -> None:
@@ -82,14 +75,14 @@ class Claude(Program):
             if has_bash and not hooks.has_fired:
                 raise context.misfit("it does not call the hooks of its managed settings")
 
-        program = show_program(skeleton, context.executable, package_of(context.executable))
-        shell.shims[SUGGEST] = mentions.suggest
+        program = show_program(context.skeleton, context.executable, package_of(context.executable))
+        shell.shims |= {SUGGEST: mentions.suggest, **config.channels}
         return Launch(
-            (program, *arguments),
-            variables,
-            shell.shims,
-            hooks.serve,
-            on_request,
+            (program, *config.arguments),
+            config.variables,
+            {name: config.watching(handler) for name, handler in shell.shims.items()},
+            config.watching(hooks.serve),
+            config.watching(on_request),
             lambda line: mentions.prepare(line.decode(errors="replace")),
             hooks.pages.serve,
         )

@@ -44,10 +44,13 @@ class Announced(NamedTuple):
 
 
 class Shell:
-    """Serves the channels `PREFIX`, `git` and `rg`."""
+    """Serves the channels `PREFIX`, `git` and `rg`. See `Command` for `env` and `variables`."""
 
-    def __init__(self, context: Context, copies: Copies, variables: dict[str, str]) -> None:
-        self._context, self._copies, self._variables = context, copies, variables
+    def __init__(
+        self, context: Context, copies: Copies, env: dict[str, str], variables: dict[str, str]
+    ) -> None:
+        self._context, self._copies = context, copies
+        self._env, self._variables = env, _VARIABLES | variables
         self._announced, self._lock = deque[Announced](maxlen=200), threading.Lock()
         self.shims: dict[str, Handler] = {PREFIX: self.run, "git": self.git, "rg": self.rg}
         """The program also starts some of these through its prefix."""
@@ -82,7 +85,7 @@ class Shell:
         streams, cwd = Streams(invocation.write, invocation.error, merged=True), invocation.cwd
         mounts = self._copies.outputs_named_in(line)
         command = Command(
-            line, streams, cwd, agent, self._variables, is_background, mounts, _VARIABLES
+            line, streams, cwd, agent, self._env, is_background, mounts, self._variables
         )
         ended = context.commands.run(command, invocation.stop)
         if ended.remarks:

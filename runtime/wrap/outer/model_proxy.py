@@ -83,6 +83,8 @@ class Upstream:
     key: str
     takes_login: bool
     """It is the provider itself, and there is no key."""
+    credentials: Callable[[str], Mapping[str, str]]
+    """Takes the key, and gives the headers for one request."""
 
 
 class ModelProxy:
@@ -149,7 +151,7 @@ class ModelProxy:
         headers = {n.lower(): v for n, v in given.items() if not _OF_THE_CONNECTION.fullmatch(n)}
         own = {name: headers.pop(name) for name in _CREDENTIALS if name in headers}
         if self._upstream.key:
-            return headers | dict(self._dialect.credentials(self._upstream.key))
+            return headers | dict(self._upstream.credentials(self._upstream.key))
         for value in own.values():
             if len(token := value.rpartition(" ")[2]) >= _SHORTEST_LOGIN and token != PLACEHOLDER:
                 self._attribution.learn_login(token)

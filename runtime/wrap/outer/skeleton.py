@@ -79,7 +79,7 @@ class Skeleton:
             return file.read(most)
         return None
 
-    def write(self, path: str, data: bytes) -> None:
+    def write(self, path: str, data: bytes, time_ns: int | None = None) -> None:
         """A file that has this content keeps its time, by which programs tell a change."""
         if self.read(path, len(data) + 1) == data:
             return
@@ -88,6 +88,8 @@ class Skeleton:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with open(os.open(draft, flags, 0o600, dir_fd=fd), "wb") as file:
                 file.write(data)
+            if time_ns is not None:
+                os.utime(draft, ns=(time_ns, time_ns), dir_fd=fd, follow_symlinks=False)
             try:
                 os.rename(draft, name, src_dir_fd=fd, dst_dir_fd=fd)
             except IsADirectoryError:

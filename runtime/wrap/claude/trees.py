@@ -1,0 +1,76 @@
+"""The places that Claude Code's texts are read from, each with its own bounds."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from fumehood.policy import ReadAccess
+from fumehood.runtime.gate import Gate
+from fumehood.runtime.skills.manifest import MAX_BYTES
+from fumehood.runtime.state.policies import user_home
+from fumehood.sandbox import within
+from fumehood.sandbox.view.reader import ViewReader
+
+from ..calls.files import shown_names, shown_text
+
+_MAX_DEPTH = 4
+
+
+def config_folder() -> str:
+    """The host's. The program has its own at the same path."""
+    named = os.environ.get("CLAUDE_CONFIG_DIR", "").strip()
+    return os.path.abspath(os.path.expanduser(named)) if named else f"{user_home()}/.claude"
+
+
+class Tree(NamedTuple):
+    """`names` tells of each name whether it is a folder's."""
+
+    text: Callable[[str], bytes | None]
+    names: Callable[[str], dict[str, bool]]
+
+
+def workspace_tree(reader: ViewReader) -> Tree:
+    """What a call could read."""
+    return Tree(lambda path: shown_text(reader, path, MAX_BYTES), partial(shown_names, reader))
+
+
+def users_tree(gate: Gate) -> Tree:
+    """Neither the workspace, nor fumehood's state, nor a hidden file."""
+    barred = (gate.root, str(gate.state.folder))
+    return _host_tree(gate, lambda real: not any(within(real, folder) for folder in barred))
+
+
+def folder_tree(gate: Gate, folder: str) -> Tree:
+    """A stranger's folder, which no symlink leads out of."""
+    return _host_tree(gate, lambda real: within(real, folder), is_open=True)
+
+
+def _host_tree(gate: Gate, may_read: Callable[[str], bool], *, is_open: bool = False) -> Tree:
+    access = ReadAccess(gate.policies.current(), gate.chain())
+    hides = partial(access.hides, is_folder=False, on_purpose=True, toolchain=is_open)
+
+    def text(path: str) -> bytes | None:
+        if may_read(real := os.path.realpath(path)) and not any(map(hides, {path, real})):
+            with contextlib.suppress(OSError):
+                if os.path.isfile(real) and os.path.getsize(real) <= MAX_BYTES:
+                    return Path(real).read_bytes()
+        return None
+
+    def names(folder: str) -> dict[str, bool]:
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            if not is_open or may_read(os.path.realpath(folder)):
+                return {entry.name: entry.is_dir() for entry in entries}
+        return {}
+
+    return Tree(text, names)
+
+
+def markdown_below(tree: Tree, folder: str, depth: int = 0) -> Iterator[str]:
+    for name, is_folder in sorted(tree.names(folder).items()):
+        if is_folder and depth < _MAX_DEPTH:
+            yield from markdown_below(tree, f"{folder}/{name}", depth + 1)
+        elif name.endswith(".md"):
+            yield f"{folder}/{name}"
