@@ -1,6 +1,7 @@
 """Where a secret may go: to which hosts, and in which place of a request."""
 
 import re
+from dataclasses import replace
 
 from fumehood.frozen import frozen
 from fumehood.lazy_regex import lazy_regex
@@ -27,18 +28,24 @@ _PREFIX = lazy_regex(
 
 @frozen
 class Binding:
-    """A secret's name, and the hosts, headers and query parameters that it may be sent in."""
+    """A secret's name, and the hosts and the places in a request that it may be sent in."""
 
     name: str
     hosts: tuple[str, ...] = ()
     """`HOST` or `HOST:PORT`. With none, the secret is for fumehood's own use, as a model's key."""
     headers: tuple[str, ...] = ()
-    """If neither this nor `query` is given, the usual authentication headers."""
+    """If none of this, `query` and `form` is given, the usual authentication headers."""
     query: tuple[str, ...] = ()
     file: str = ""
     """A path in the private home that also holds the placeholder."""
     template: str = "{}"
     """That file's text, with `{}` for the placeholder."""
+    form: tuple[str, ...] = ()
+    """Fields of a token request. The value then goes to the first host, and its tokens to all."""
+    token_path: str = ""
+    """The one path there that may be sent the value."""
+    aws: bool = False
+    """It is an AWS key, which is never sent, and signs requests."""
 
     def checked(self) -> "Binding":
         """Validated and normalised: a host may be typed as a URL, and in any letter case."""
@@ -56,7 +63,7 @@ class Binding:
                 forms = "api.example.com, *.example.com or HOST:PORT"
                 raise CredentialError(f"{host!r} is not like {forms}")
         headers = tuple(header.strip().lower().removesuffix(":") for header in self.headers)
-        for place in (*headers, *self.query):
+        for place in (*headers, *self.query, *self.form):
             if not re.fullmatch(r"[A-Za-z0-9_.-]+", place) or place in _FRAMING:
                 raise CredentialError(
                     f"{place!r} is not a header or parameter that can hold a secret"
@@ -66,7 +73,13 @@ class Binding:
             raise CredentialError("the file must be a path in the home folder, such as ~/.netrc")
         if "{}" not in self.template:
             raise CredentialError("the template needs {} where the placeholder goes")
-        return Binding(self.name, hosts, headers, self.query, file, self.template)
+        if self.aws and (headers or self.query or self.form or file):
+            raise CredentialError(
+                "an AWS key signs requests: it has no header, query, form or file"
+            )
+        if self.token_path and not (self.form and re.fullmatch(r"/[^\s?#]*", self.token_path)):
+            raise CredentialError("a token path needs a form field, and is like /oauth/token")
+        return replace(self, hosts=hosts, headers=headers, file=file)
 
     def covers(self, host: str, port: int) -> bool:
         """With no port, a host means 80 and 443."""
@@ -78,8 +91,16 @@ class Binding:
                 return True
         return False
 
+    def is_sent_to(self, host: str, port: int, target: bytes) -> bool:
+        """Whether the value itself may be in such a request."""
+        if not self.form:
+            return not self.aws and self.covers(host, port)
+        is_path = self.token_path.encode() in (b"", target.partition(b"?")[0])
+        return is_path and Binding(self.name, self.hosts[:1]).covers(host, port)
+
     def goes_in_header(self, name: str) -> bool:
-        return name in (self.headers if self.headers or self.query else AUTHENTICATION_HEADERS)
+        is_declared = self.headers or self.query or self.form
+        return name in (self.headers if is_declared else AUTHENTICATION_HEADERS)
 
 
 def checked_value(value: str) -> str:

@@ -118,7 +118,7 @@ class Matcher:
         ]
         return sorted(found, key=lambda match: (match[0], -match[1]))
 
-    def redact(self, data: bytes) -> bytes:
+    def redact(self, data: bytes, *, same_length: bool = False) -> bytes:
         if not (found := self.find(data)):
             return data
         # Text may pass here twice, and a value may be a part of a marker.
@@ -126,7 +126,8 @@ class Matcher:
         pieces, done = [], 0
         for start, end, name in found:
             if end > done and not (start in in_marker and end - 1 in in_marker):
-                pieces += [data[done:start], marker_of(name)]
+                stars = b"*" * (end - max(start, done))
+                pieces += [data[done:start], stars if same_length else marker_of(name)]
                 done = end
         return b"".join([*pieces, data[done:]])
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .binding import marker_of
 
 if TYPE_CHECKING:
-    from .fingerprints import Matcher
+    from .fingerprints import Fingerprint, Matcher
 
 EAGER = 3
 """How much of what may be a value's start is passed on where someone waits for it."""
@@ -24,7 +24,26 @@ class Redactor:
         """Those that were fetched."""
         self.forms: tuple[tuple[bytes, bytes], ...] = ()
         """Each form of those with its marker, longest first."""
+        self._watched: Matcher | None = None
         self._lock = threading.Lock()
+
+    def watch(self, fingerprint: "Fingerprint") -> None:
+        """Let it count as a fetched value, for one that a command gave to an earlier process."""
+        from .fingerprints import Matcher
+
+        with self._lock:
+            known = self._watched.fingerprints if self._watched is not None else ()
+            self._watched = Matcher({*known, fingerprint})
+
+    def also(self, form: bytes) -> "Redactor":
+        """A copy for one response, which takes that out too."""
+        made = Redactor(self.stored)
+        forms = sorted((*self.forms, (form, b"*")), key=lambda pair: -len(pair[0]))
+        made.forms, made._watched = tuple(forms), self._watched
+        return made
+
+    def matcher(self, *, same_length: bool) -> "Matcher | None":
+        return self._watched if same_length else self.stored()
 
     def learn(self, name: str, value: str) -> None:
         from .forms import forms_of  # Slow to import, and most calls have no secret.
@@ -41,7 +60,7 @@ class Redactor:
         That is for what a sandbox receives, so only fetched values count. Otherwise a command
         could have its guesses echoed, and see which one is some other secret.
         """
-        matcher = None if same_length else self.stored()
+        matcher = self.matcher(same_length=same_length)
         if not (matcher or self.forms):
             return data
         from . import wrapped
@@ -52,7 +71,7 @@ class Redactor:
             for form in sorted(found, key=len, reverse=True):
                 data = wrapped.replace(data, form, None if same_length else found[form])
         if matcher:
-            data = matcher.redact(data)
+            data = matcher.redact(data, same_length=same_length)
         for form, marker in self.forms:
             if form in data:
                 data = data.replace(form, b"*" * len(form) if same_length else marker)
@@ -79,7 +98,7 @@ class Redactor:
         """The length of the longest end of `data` that may be the start of a value."""
         from . import wrapped
 
-        matcher = None if same_length else self.stored()
+        matcher = self.matcher(same_length=same_length)
         longest = max(matcher.longest if matcher else 0, len(self.forms[0][0]) if self.forms else 0)
         unbroken = partial(self._unbroken_end, matcher)
         return max(unbroken(data), wrapped.open_end(data, longest, unbroken))
@@ -104,7 +123,8 @@ class Stream:
         self.has_redacted = False
 
     def feed(self, data: bytes) -> bytes:
-        if not (self._tail or self._redactor.forms or self._redactor.stored()):
+        redactor = self._redactor
+        if not (self._tail or redactor.forms or redactor.matcher(same_length=self._same_length)):
             return data
         from .wrapped import line_end
 

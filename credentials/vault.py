@@ -1,4 +1,4 @@
-"""Secrets: their bindings in SQLite, and their values in a keyring.
+"""Secrets: their bindings in SQLite, and their values in a keyring or behind a command.
 
 Guarantees: a value is never stored in plain text; and a store is opened only for a secret that is
 asked for by name. While it is open, its secrets that have no fingerprint get one.
@@ -10,7 +10,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, astuple, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -18,11 +18,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fumehood.frozen import frozen
 
 from .binding import Binding, checked_value, prefix_of
+from .credential import Credential, aws_key, aws_text
 from .errors import CredentialError, StoreError
 from .redaction import Redactor
 
 if TYPE_CHECKING:
+    from .command import Launch, SecretCommand
     from .fingerprint_file import FingerprintFile
+    from .fingerprints import Fingerprint
 
 PASSWORD_VARIABLE = "FUMEHOOD_KEYRING_PASSWORD"
 KEYRING_SECONDS = 15
@@ -38,7 +41,12 @@ SCHEMA = (
         sent INTEGER NOT NULL    -- whether a host has ever been sent it
     );
     """,
+    # Version 2. A binding may also have `form`, `token_path` and `aws`.
+    """
+    ALTER TABLE secrets ADD COLUMN command TEXT NOT NULL DEFAULT '';  -- if the store is `command`
+    """,
 )
+MAX_COMMAND = 4096
 SEALED = "secrets.sealed"
 _SERVICE = "fumehood"
 _FINGERPRINTS = "secrets.fingerprints"
@@ -56,6 +64,8 @@ class Secret:
     store: str
     entry: str
     sent: bool = False
+    command: str = ""
+    """The shell line that prints its value, which is then in no store."""
 
 
 class _Keyring(Protocol):
@@ -77,9 +87,10 @@ class Vault:
         self._file, self._database = folder / SEALED, database
         self._ask_password, self._seconds = ask_password, keyring_seconds
         self._lock = threading.Lock()
+        self._commands: dict[str, SecretCommand] = {}
 
     def secrets(self) -> list[Secret]:
-        query = "SELECT binding, prefix, store, entry, sent FROM secrets ORDER BY name"
+        query = "SELECT binding, prefix, store, entry, sent, command FROM secrets ORDER BY name"
         return [Secret(_binding(text), *rest) for text, *rest in self._database().execute(query)]
 
     def find(self, name: str) -> Secret | None:
@@ -99,7 +110,7 @@ class Vault:
         """Open the stores of the uncovered secrets, and give each a fingerprint."""
         self._update_fingerprints({})
         errors = []
-        for store in sorted({secret.store for secret in self.uncovered()}):
+        for store in sorted({secret.store for secret in self.uncovered() if not secret.command}):
             try:
                 self._cover(store)
             except StoreError as error:
@@ -114,14 +125,44 @@ class Vault:
                 for secret in self.uncovered()
                 if secret.store == store
             }
-        if found := {secret: value for secret, value in values.items() if value}:
+        if found := {s: _credential(s.binding, text).value for s, text in values.items() if text}:
             self._update_fingerprints(found)
 
     def _cover_while_open(self, store: str) -> None:
         with contextlib.suppress(StoreError, OSError):  # `doctor` lists what is left.
             self._cover(store)
 
-    def value(self, secret: Secret) -> str:
+    def command_of(self, secret: Secret) -> "SecretCommand":
+        from .command import SecretCommand
+
+        if secret.entry not in self._commands:
+            made = SecretCommand(secret.binding.name, secret.command, aws=secret.binding.aws)
+            self._commands.setdefault(secret.entry, made)
+        return self._commands[secret.entry]
+
+    def run_command(self, secret: Secret, launch: "Launch") -> Credential:
+        """Unless its last value still holds. A new one gets a fingerprint."""
+        return self.command_of(secret).fetch(launch, lambda new: self._remember(secret, new.value))
+
+    def _remember(self, secret: Secret, value: str) -> None:
+        query = "UPDATE secrets SET prefix = ? WHERE entry = ?"
+        self._database().execute(query, (prefix_of(value), secret.entry))
+        with contextlib.suppress(OSError):  # `doctor` lists what has none.
+            self._update_fingerprints({secret: value})
+
+    def rotate(self, secret: Secret, value: str) -> Credential:
+        """Its host has replaced the value, and the old one may be void. The binding stays."""
+        new = Credential(checked_value(value))
+        if secret.command:
+            self.command_of(secret).keep(new)
+        elif any(secret.entry == each.entry for each in self.secrets()):
+            with self._lock:
+                self._keyring(secret.store).set_password(_SERVICE, secret.entry, new.value)
+        self._remember(secret, new.value)
+        return new
+
+    def value(self, secret: Secret) -> Credential:
+        """Of a secret that has no command."""
         with self._lock:
             value = self._keyring(secret.store).get_password(_SERVICE, secret.entry)
         if value is None:
@@ -129,26 +170,39 @@ class Vault:
             cause = f"the {secret.store} store no longer has {name}"
             raise StoreError(cause, f"fumehood secret set {name}")
         self._cover_while_open(secret.store)
-        return value
+        return _credential(secret.binding, value)
 
     def set(self, binding: Binding, value: str) -> Secret:
         """A new value gets a new entry, so that it can never be sent by an old binding."""
-        binding, value = binding.checked(), checked_value(value)
-        old, entry = self.find(binding.name), f"{binding.name} {os.urandom(6).hex()}"
+        binding, entry = binding.checked(), _new_entry(binding)
+        text = aws_text(aws_key(value)) if binding.aws else checked_value(value)
         store = "encrypted" if os.environ.get(PASSWORD_VARIABLE) else "system"
         try:
-            self._keyring(store).set_password(_SERVICE, entry, value)
+            self._keyring(store).set_password(_SERVICE, entry, text)
         except StoreError:
             if store == "encrypted" or self._ask_password is None:
                 raise
             store = "encrypted"
-            self._keyring(store).set_password(_SERVICE, entry, value)
-        secret = Secret(binding, prefix_of(value), store, entry, bool(old and old.sent))
-        row = (binding.name, json.dumps(asdict(binding)), secret.prefix, store, entry, secret.sent)
-        self._database().execute("INSERT OR REPLACE INTO secrets VALUES (?, ?, ?, ?, ?, ?)", row)
-        self._update_fingerprints({secret: value})
+            self._keyring(store).set_password(_SERVICE, entry, text)
+        value = _credential(binding, text).value
+        secret = self._replace(Secret(binding, prefix_of(value), store, entry), value)
         self._cover_while_open(store)
-        if old:
+        return secret
+
+    def set_command(self, binding: Binding, line: str) -> Secret:
+        """It is not run yet, and no store is needed."""
+        binding, line = binding.checked(), line.strip()
+        if not 0 < len(line) <= MAX_COMMAND or not line.isprintable():
+            raise CredentialError(f"a command must be one line of 1 to {MAX_COMMAND:,} characters")
+        return self._replace(Secret(binding, "", "command", _new_entry(binding), command=line), "")
+
+    def _replace(self, secret: Secret, value: str) -> Secret:
+        binding, old = secret.binding, self.find(secret.binding.name)
+        secret = replace(secret, sent=bool(old and old.sent))
+        row = (binding.name, json.dumps(asdict(binding)), *astuple(secret)[1:])
+        self._database().execute("INSERT OR REPLACE INTO secrets VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        self._update_fingerprints({secret: value} if value else {})
+        if old and not old.command:
             with contextlib.suppress(StoreError):  # It may be in a store that is locked.
                 self._keyring(old.store).delete_password(_SERVICE, old.entry)
         return secret
@@ -160,10 +214,15 @@ class Vault:
     def remove(self, name: str) -> None:
         if (secret := self.find(name)) is None:
             raise CredentialError("there is no secret of that name")
-        self._keyring(secret.store).delete_password(_SERVICE, secret.entry)
+        if not secret.command:
+            self._keyring(secret.store).delete_password(_SERVICE, secret.entry)
         self._database().execute("DELETE FROM secrets WHERE entry = ?", (secret.entry,))
         self._update_fingerprints({})
-        self._cover_while_open(secret.store)
+        if not secret.command:
+            self._cover_while_open(secret.store)
+
+    def fingerprint_of(self, secret: Secret) -> "Fingerprint | None":
+        return self._fingerprints.entries().get(secret.entry)
 
     def _update_fingerprints(self, values: dict[Secret, str]) -> None:
         named = {secret.entry: (secret.binding.name, value) for secret, value in values.items()}
@@ -206,6 +265,14 @@ def _fingerprint_file(path: Path) -> "FingerprintFile":
     from .fingerprint_file import FingerprintFile  # Most calls have no secret.
 
     return FingerprintFile(path)
+
+
+def _new_entry(binding: Binding) -> str:
+    return f"{binding.name} {os.urandom(6).hex()}"
+
+
+def _credential(binding: Binding, text: str) -> Credential:
+    return aws_key(text) if binding.aws else Credential(text)
 
 
 def _binding(text: str) -> Binding:

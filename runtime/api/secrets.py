@@ -7,13 +7,22 @@ from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fumehood.credentials import AskPassword, Binding, CredentialError, Secret, checked_value
+from fumehood.credentials import (
+    AskPassword,
+    Binding,
+    CredentialError,
+    Secret,
+    StoreError,
+    checked_value,
+)
 from fumehood.credentials.binding import MAX_LENGTH
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
+from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import OnState, PathLike, State
 
 NOT_YET = "the store has not been unlocked since an upgrade or a restart"
+NOT_RUN = "its command has not run yet"
 TOO_SHORT = "too short to be told from ordinary text"
 _MAX_FILE_BYTES = 1 << 20
 _MODEL_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
@@ -29,18 +38,23 @@ class StoredSecret:
     query: tuple[str, ...]
     file: str
     store: str
-    """`system` or `encrypted`."""
+    """`system`, `encrypted` or `command`."""
+    from_command: str = ""
+    form: tuple[str, ...] = ()
+    token_path: str = ""
+    aws: bool = False
 
 
 def _stored(secret: Secret) -> StoredSecret:
     b = secret.binding
-    return StoredSecret(b.name, b.hosts, b.headers, b.query, b.file, secret.store)
+    where = (b.name, b.hosts, b.headers, b.query, b.file, secret.store)
+    return StoredSecret(*where, secret.command, b.form, b.token_path, b.aws)
 
 
 def checked_binding(binding: Binding) -> Binding:
     with explained():
         checked = binding.checked()
-    if not checked.hosts and checked.name not in _MODEL_KEYS:
+    if not checked.hosts and (checked.name not in _MODEL_KEYS or checked.aws or checked.form):
         message = f"{checked.name} needs a host that it may be sent to"
         raise FumehoodError(message, fix="add --host HOST")
     return checked
@@ -58,18 +72,29 @@ class Secrets(OnState):
     def set(
         self,
         name: str,
-        value: str,
+        value: str | None = None,
         *,
         hosts: Sequence[str] = (),
         headers: Sequence[str] = (),
         query: Sequence[str] = (),
         file: str = "",
         template: str = "{}",
+        from_command: str | None = None,
+        form: Sequence[str] = (),
+        token_path: str = "",
+        aws: bool = False,
     ) -> StoredSecret:
         """Store a secret, replacing any of that name. Only a model's key needs no host."""
-        binding = Binding(name, _tuple(hosts), _tuple(headers), _tuple(query), file, template)
-        binding = checked_binding(binding)
-        stored = _stored(self._state.vault.set(binding, value))
+        places = (_tuple(hosts), _tuple(headers), _tuple(query), file, template, _tuple(form))
+        binding, vault = checked_binding(Binding(name, *places, token_path, aws)), self._state.vault
+        if value is not None and from_command is None:
+            stored = _stored(vault.set(binding, value))
+        elif value is None and from_command is not None:
+            if re.match(r"\s*\.\.?/", from_command):
+                raise FumehoodError("a secret's command starts in /", fix="give its whole path")
+            stored = _stored(vault.set_command(binding, from_command))
+        else:
+            raise FumehoodError(f"{name} needs either a value or a command that prints it")
         self._state.audit.append("secret set", secret=name, hosts=stored.hosts, store=stored.store)
         return stored
 
@@ -103,6 +128,17 @@ class Secrets(OnState):
         self._state.audit.append("secret removed", secret=name)
 
     @explained()
+    def check(self, name: str) -> None:
+        """Fetch its value, or raise why not. A command's standard error is this process's."""
+        if (secret := self._state.vault.find(name)) is None:
+            raise FumehoodError("there is no secret of that name", fix="fumehood secret list")
+        try:
+            self._state.credential(secret, shows_errors=True)
+        except StoreError as error:
+            fix = "log in with that tool, or set the secret again" if secret.command else error.fix
+            raise FumehoodError(f"{name} cannot be had: {error}", Outcome.FAILED, fix) from None
+
+    @explained()
     def stored(self) -> list[StoredSecret]:
         return [_stored(secret) for secret in self._state.secrets()]
 
@@ -122,7 +158,9 @@ def uncovered(state: State) -> dict[str, str]:
         return {}
     waiting, matcher = state.vault.uncovered(), state.redactor.stored()
     return {
-        secret.binding.name: NOT_YET if secret in waiting else TOO_SHORT
+        secret.binding.name: (NOT_RUN if secret.command else NOT_YET)
+        if secret in waiting
+        else TOO_SHORT
         for secret in secrets
         if secret in waiting or not matcher or secret.binding.name not in matcher.names
     }

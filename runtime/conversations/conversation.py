@@ -278,7 +278,7 @@ class Conversation(Closing):
             is_safe = url.scheme == "https" or url.hostname in ("localhost", "127.0.0.1")
             is_bound = is_safe and secret.binding.covers(url.hostname or "", port)
             if is_bound or not (base_url or secret.binding.hosts):
-                key = self._state.vault.value(secret)
+                key = self._state.credential(secret).value
         if len(key) >= _SHORTEST_KEY:
             self._state.redactor.learn(name, key)
         return key

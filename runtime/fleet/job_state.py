@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from fumehood import approvals, rollback
+from fumehood import approvals, credentials, rollback
 from fumehood.approvals import Item, Question
 from fumehood.frozen import frozen
 from fumehood.policy import Chain, Notify
@@ -90,6 +90,7 @@ def open_job_state(worker: State, folder: Path, workspace: str) -> JobState:
         audit=worker.audit,
         approvals_db=worker.approvals_db,
         vault=worker.vault,
+        issued=credentials.IssuedTokens(),
         redactor=worker.redactor,
     )
     return state

@@ -12,6 +12,7 @@ from fumehood.frozen import frozen
 from fumehood.policy import Chain, Policy, Subject
 from fumehood.rollback import ChangeSet
 from fumehood.runtime.errors import explained
+from fumehood.runtime.host.secret_command import programs_in
 from fumehood.runtime.result import Denial
 from fumehood.runtime.state.diffs import Line
 from fumehood.runtime.state.notifier import guarded_for
@@ -173,7 +174,11 @@ class Call:
             (p for p, _ in self.policies.layers), "This is a policy file of fumehood's."
         )
         for notify in (file.notify for file in policy.files if file.notify):
-            obeyed |= dict.fromkeys(guarded_for(notify, root), "The `notify` command may run this.")
+            paths = guarded_for(notify.command, root)
+            obeyed |= dict.fromkeys(paths, "The `notify` command may run this.")
+        for secret in (secret for secret in state.secrets() if secret.command):
+            paths = guarded_for(("sh", secret.command, *programs_in(secret.command, root)), root)
+            obeyed |= dict.fromkeys(paths, f"The command of {secret.binding.name} may run this.")
         ungranted = partial(self.ungranted, state)
         judgement = judge_changes(
             state,

@@ -15,7 +15,7 @@ Guarantees: only the outcome `applied` changes a file, and no error ends in it.
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -332,12 +332,25 @@ class _Steps:
         if report.exit.status:
             trace.denials += unreached_ports(call, output, egress.net_access)
             trace.notes += hints_for(self._packages, output, egress.connections)
+            trace.notes += self._lending_hints(output)
+        if egress.placeholders.offered:
+            from .reporting.unswapped import after_call
+
+            has_failed = bool(report.exit.status)
+            trace.notes += after_call(output, has_failed, egress.placeholders, egress.connections)
         trace.notes += [*self._reads.notes, *notes.notes_on(report, spec, output)]
         trace.notes += context.outside_writes.after_call(call.id, request, spec, report)
         trace.notes += [*git.notes, *git_notes(report, spec, output)]
         trace.notes += context.confinements.services.after(egress, report)
         if notes.FOREIGN_OWNER in trace.notes:
             self._state.scanner.forget()
+
+    def _lending_hints(self, output: bytes) -> Iterable[str]:
+        """A fleet's job runs for someone else than the owner of this machine's logins."""
+        from .reporting.host_logins import lending_hints
+
+        stored = {secret.binding.name for secret in self._state.secrets()}
+        return lending_hints(output, stored, user_home()) if self._state.is_lasting else ()
 
     def _as_known(self, report: Report) -> Call:
         """The call, with all that judging it and asking about it need."""

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import urlsplit
 
 from fumehood.approvals import Question, shortened
@@ -39,12 +39,12 @@ def _which(name: str) -> str | None:
     return shutil.which(name, path=":".join(SYSTEM_PATH))
 
 
-def guarded_for(notify: Notify, workspace: str) -> Iterator[str]:
+def guarded_for(command: Sequence[str], workspace: str) -> Iterator[str]:
     """What the command names, and the folders of the workspace from which that may load more."""
-    program = _which(notify.command[0]) if notify.command else ""
-    yield from (path for word in notify.command if (path := os.path.expanduser(word))[0] == "/")
+    program = _which(command[0]) if command else ""
+    yield from (path for word in command if (path := os.path.expanduser(word))[0] == "/")
     # Also in `--config=/a/b` and in a line for `sh -c`. It runs in `/`.
-    pieces = (piece for word in notify.command for piece in (word, *_PATH.findall(word)))
+    pieces = (piece for word in command for piece in (word, *_PATH.findall(word)))
     for piece in (program or "", *(piece for piece in pieces if "/" in piece)):
         named = os.path.join("/", os.path.expanduser(re.sub(r"^\$\{?HOME\}?", "~", piece)))
         above, name = os.path.split(named)

@@ -92,6 +92,7 @@ class State(StateFolder):
     queue: approvals.Queue
     approvals_db: Database
     vault: credentials.Vault
+    issued: credentials.IssuedTokens
     redactor: credentials.Redactor
     notifier: Notifier
     history: rollback.History
@@ -100,6 +101,33 @@ class State(StateFolder):
     def secrets(self) -> list[credentials.Secret]:
         return self.vault.secrets() if (self.folder / "secrets.db").exists() else []
 
+    def credential(
+        self,
+        secret: credentials.Secret,
+        is_abandoned: Callable[[], bool] = bool,
+        *,
+        shows_errors: bool = False,
+    ) -> credentials.Credential:
+        """From its store or its command. The redactor knows it when this returns."""
+        if secret.command:
+            from fumehood.credentials.command import SECONDS, Launch
+            from fumehood.runtime.host.secret_command import environment_outside
+
+            seconds = number_setting("FUMEHOOD_SECRET_COMMAND_SECONDS", SECONDS)
+            launch = Launch(
+                environment_outside(self.workspace), seconds, is_abandoned, shows_errors
+            )
+            return self.learnt(secret, self.vault.run_command(secret, launch))
+        return self.learnt(secret, self.vault.value(secret))
+
+    def learnt(
+        self, secret: credentials.Secret, found: credentials.Credential
+    ) -> credentials.Credential:
+        if found.session_token:
+            self.redactor.learn(f"{secret.binding.name}_SESSION", found.session_token)
+        self.redactor.learn(secret.binding.name, found.value)
+        return found
+
     def redacted(self, lines: Iterable[Line], known: Collection[str]) -> Iterator[Line]:
         """Another process may have known values that this one has yet to fetch."""
         covered = matcher.names if (matcher := self.redactor.stored()) else set()
@@ -107,7 +135,7 @@ class State(StateFolder):
             name = secret.binding.name
             if name in known and name not in covered and name not in self.redactor.values:
                 try:
-                    self.redactor.learn(name, self.vault.value(secret))
+                    self.credential(secret)
                 except credentials.StoreError as error:
                     message = (
                         f"the diff is not shown, as {name} could not be kept out of it: {error}"
@@ -174,6 +202,7 @@ def open_state(
         queue=approvals.Queue(approvals_db),
         approvals_db=approvals_db,
         vault=credentials.Vault(folder, secrets_db, ask_password, timeout),
+        issued=credentials.IssuedTokens(),
         redactor=redactor,
         notifier=notifier,
         scanner=scanner,

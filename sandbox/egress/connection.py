@@ -19,6 +19,7 @@ from .exchange import MAX_HEAD, Peer, both_ways, exchange, header, request_head
 from .interception import expect_http, not_accepted
 from .naming import TLS_HANDSHAKE, is_loopback, must_agree, normal_target, parse_host, server_name
 from .stream import ByteStream
+from .whole_body import whole_body
 
 if TYPE_CHECKING:
     from .http2.serving import StreamRelay
@@ -258,7 +259,7 @@ class ProxyConnection:
         host, port, tls_name = route
         headers = [(n, v) for n, v in request.headers.raw_items() if n.lower() != b"host"]
         if self._authorizer.inspects(host, port):
-            target = normal_target(target)
+            target = target if self._authorizer.keeps_path(host, port) else normal_target(target)
             headers = [(n, v) for n, v in headers if n.lower() not in _OVERRIDES]
         place = host_and_port(tls_name or host, port, (443 if tls_name else 80,)).encode()
         method, protected = request.method.decode(), bool(tls_name) or is_loopback(host)
@@ -270,7 +271,21 @@ class ProxyConnection:
 
             outbound = await with_git(outbound, self._client, self._timeout)
         allowed = await self._dialer.admit(outbound)
+        if allowed.with_body is None:
+            await self._send(request, route, outbound, allowed)
+            return
+        async with whole_body(self._client, self._dialer) as body:
+            await self._send(request, route, outbound, allowed.with_body(body), body)
 
+    async def _send(
+        self,
+        request: h11.Request,
+        route: Route,
+        outbound: Outbound,
+        allowed: AllowedRequest,
+        body: bytes | None = None,
+    ) -> None:
+        (host, port, tls_name), place = route, outbound.headers[0][1]
         scheme = "https" if tls_name else "http"
         if self._server is None or self._server[0] != route or not self._server[1].stream.is_idle():
             self._drop_server()
@@ -282,7 +297,7 @@ class ProxyConnection:
         target = b"http://" + place + allowed.target if via else allowed.target
         head = request_head(request.method, target, allowed, credentials_for(via) if via else ())
         self._authorizer.sending(outbound, allowed)
-        await exchange(self._client, server, head, allowed, self._timeout)
+        await exchange(self._client, server, head, allowed, self._timeout, body)
         if not server.next_cycle():
             self._drop_server()
         elif self._relay:

@@ -25,6 +25,9 @@ def host_and_port(host: str, port: int, usual: Sequence[int] = ()) -> str:
 
 
 MAX_BODY = 64 << 10
+MAX_SIGNED_BODIES = 256 << 20
+"""What one call's requests may hold together while they wait for `with_body`, or are sent."""
+MAX_REWRITTEN = 16 << 20
 
 
 @frozen
@@ -61,7 +64,15 @@ class AllowedRequest:
     scrubber: Callable[[bool], Scrubber] | None = None
     """Makes one for each part of the response. It is told whether bytes may not be held back."""
     checked: Callable[[bytes], bytes] = bytes
-    """Is given each piece of the body, or of a connection without TLS. It may refuse the rest."""
+    """Is given each piece of the body, or of a connection without TLS, and returns what is sent
+    in its place. It may refuse the rest."""
+    with_body: Callable[[bytes], "AllowedRequest"] | None = None
+    """If given, the whole body is read first. What this returns for it is the request to send."""
+    answered: Callable[[int, Headers], Callable[[bytes], bytes] | None] | None = None
+    """Is told the response's status and headers. If it returns a function, the whole body, of
+    `MAX_REWRITTEN` at most, is decompressed and goes through that before anything is scrubbed."""
+    verbatim: bool = False
+    """Ranges and compression are left as they are, although the response is scrubbed."""
 
 
 class RefusedError(Exception):
@@ -83,6 +94,9 @@ class EgressAuthorizer(Protocol):
 
     def reads_git(self, outbound: Outbound) -> bool:
         """Whether `admit` should be told what this request does to a repository."""
+
+    def keeps_path(self, host: str, port: int) -> bool:
+        """Whether a path goes out as it came, even if it `inspects`: it is signed, not judged."""
 
     def may_tunnel(self, host: str, port: int) -> bool:
         """Whether what is not HTTP may be admitted as a whole connection, even if it `inspects`."""

@@ -43,6 +43,8 @@ class Dialer:
         self.names, self._one_at_a_time = names or NameTable(), asyncio.Lock()
         self.bulk_room = asyncio.Semaphore(8)
         """For the tunnels that hold a pipe or a large buffer. Others go on without."""
+        self.held_bytes = 0
+        """Of the bodies that are in memory to be signed."""
         self.open_streams = self.extra_connections = 0
         """What the call's HTTP/2 clients hold together."""
 

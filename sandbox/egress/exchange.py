@@ -6,13 +6,13 @@ in play, the client gets no byte that has not been searched for it, compressed o
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import h11
 
 from .compression import Inflater, MessageInflater, is_message_stream
-from .contract import AllowedRequest, Headers, RefusedError
+from .contract import MAX_REWRITTEN, AllowedRequest, Headers, RefusedError
 from .stream import ByteStream, pump
 
 MAX_HEAD = 1 << 16
@@ -20,6 +20,7 @@ _LONG_BODY = 8 << 20
 _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"proxy-connection"}
 )
+_FRAMING = (b"content-length", b"transfer-encoding")
 _FOR_PROXIES = frozenset({b"proxy-authorization", b"proxy-authenticate"})
 # With these, an echo could be had in a form, or in pieces, that no search would find.
 _HIDES_ECHO = frozenset(
@@ -82,15 +83,27 @@ def _passed_on(
 def request_head(
     method: bytes, target: bytes, allowed: AllowedRequest, extra: Headers
 ) -> h11.Request:
-    headers = _passed_on(allowed.headers, _HIDES_ECHO if allowed.scrubber else frozenset())
-    if allowed.scrubber:
+    is_plain = allowed.scrubber and not allowed.verbatim
+    headers = _passed_on(allowed.headers, _HIDES_ECHO if is_plain else frozenset())
+    if is_plain:
         headers.append((b"Accept-Encoding", b"identity"))
     return h11.Request(method=method, target=target, headers=[*headers, *extra])
 
 
 async def exchange(
-    client: Peer, server: Peer, head: h11.Request, allowed: AllowedRequest, timeout: float
+    client: Peer,
+    server: Peer,
+    head: h11.Request,
+    allowed: AllowedRequest,
+    timeout: float,
+    body: bytes | None = None,
 ) -> None:
+    """`body` is given if all of it has been read."""
+    if body is not None:
+        data = [h11.Data(allowed.checked(body))] if body else []
+        await server.send(head, *data, h11.EndOfMessage())
+        await _respond(client, server, allowed)
+        return
     length = header(head.headers, b"content-length")
     if not header(head.headers, b"transfer-encoding") and length in (None, b"0"):
         await client.next()
@@ -119,7 +132,7 @@ async def _upload(
     while True:
         event = await client.next(timeout)
         if isinstance(event, h11.Data):
-            allowed.checked(event.data)
+            event = h11.Data(allowed.checked(event.data))
         try:
             await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
         except OSError:
@@ -168,9 +181,12 @@ async def _respond(client: Peer, server: Peer, allowed: AllowedRequest) -> None:
             await both_ways(pump(near, far), pump(far, near, frames))
             return
 
+    if allowed.answered and (rewrite := allowed.answered(head.status_code, headers)):
+        await _respond_rewritten(client, server, head, allowed, rewrite)
+        return
     inflaters, scrubber = list[Inflater | MessageInflater](), None
     if allowed.scrubber:
-        inflaters, headers = _inflaters(headers)
+        inflaters, headers = ([], headers) if allowed.verbatim else _inflaters(headers)
         # A client may wait for one message before it sends the next.
         scrubber = allowed.scrubber(is_message_stream(header(headers, b"content-type")))
     response, trailers = h11.Response(headers=headers, **status), list[tuple[bytes, bytes]]()
@@ -189,6 +205,34 @@ async def _respond(client: Peer, server: Peer, allowed: AllowedRequest) -> None:
         has_chunks = client.http.their_http_version == b"1.1"
         trailers = _scrubbed(b"", _passed_on(trailers), allowed)[1] if has_chunks else []
     await client.send(*ready, h11.EndOfMessage(headers=trailers))
+
+
+async def _respond_rewritten(
+    client: Peer,
+    server: Peer,
+    head: h11.Response,
+    allowed: AllowedRequest,
+    rewrite: Callable[[bytes], bytes],
+) -> None:
+    """The head waits too: it may repeat a token that only the body makes known."""
+    inflaters, headers = _inflaters(_passed_on(head.headers.raw_items()))
+    whole = bytearray()
+    async for received in _body(server, head, []):
+        for piece in _inflated(received, inflaters) if inflaters and received else [received]:
+            whole += piece
+            if len(whole) > MAX_REWRITTEN:
+                why = f"a reply that may hold a token is over {MAX_REWRITTEN >> 20} MiB"
+                raise RefusedError(502, why)
+    body = rewrite(bytes(whole))
+    if allowed.scrubber:
+        scrubber = allowed.scrubber(False)
+        body = scrubber.feed(body) + scrubber.flush()
+    reason, headers = _scrubbed(head.reason, headers, allowed)
+    if whole:  # Or it may answer a HEAD.
+        headers = [(name, value) for name, value in headers if name.lower() not in _FRAMING]
+        headers.append((b"Content-Length", b"%d" % len(body)))
+    response = h11.Response(status_code=head.status_code, reason=reason, headers=headers)
+    await client.send(response, *([h11.Data(body)] if body else []), h11.EndOfMessage())
 
 
 def _inflaters(

@@ -33,7 +33,7 @@ def test_values_are_the_librarys(net, hood, monkeypatch):
         with Secrets() as secrets:
             secrets.import_file(".env", list(expected), hosts=["a.test"])
             vault = secrets._state.vault
-            assert {s.binding.name: vault.value(s) for s in vault.secrets()} == expected
+            assert {s.binding.name: vault.value(s).value for s in vault.secrets()} == expected
 
 
 def test_a_value_that_cannot_be_known_stores_nothing(net, hood):

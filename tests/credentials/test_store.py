@@ -34,6 +34,10 @@ def test_set_list_and_remove(net, hood):
             "query": [],
             "file": "",
             "store": "encrypted",
+            "from_command": "",
+            "form": [],
+            "token_path": "",
+            "aws": False,
         }
     ]
     net.secret(value="the second value")

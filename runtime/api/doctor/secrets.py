@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.state.state import State
 
-from ..secrets import NOT_YET, TOO_SHORT, uncovered
+from ..secrets import NOT_RUN, NOT_YET, TOO_SHORT, uncovered
 from .fixture import Check
 
-_FIXES = {NOT_YET: "fumehood secret cover", TOO_SHORT: "change it to a longer one"}
+_FIXES = {
+    NOT_YET: "fumehood secret cover",
+    NOT_RUN: "fumehood secret check NAME",
+    TOO_SHORT: "change it to a longer one",
+}
 
 
 def check_secrets(state: State) -> Iterator[Check]:

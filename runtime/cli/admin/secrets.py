@@ -32,7 +32,15 @@ def _secrets() -> Secrets:
 
 def _print_stored(stored: StoredSecret) -> None:
     hosts = ", ".join(stored.hosts) or "the model alone"
-    say(visible(f"fumehood: {stored.name} is in the {stored.store} store, for {hosts}."))
+    if stored.form:
+        hosts = f"{stored.hosts[0]}{stored.token_path}; the tokens that it gets are for {hosts}"
+    kept = "comes from its command" if stored.from_command else f"is in the {stored.store} store"
+    say(visible(f"fumehood: {stored.name} {kept}, for {hosts}."))
+
+
+def _place(stored: StoredSecret) -> str:
+    places = [*stored.headers, *(f"?{q}" for q in stored.query), *(f"{f}=" for f in stored.form)]
+    return "AWS signature" if stored.aws else " ".join(places) or "usual headers"
 
 
 def _print_uncovered(secrets: Secrets, names: list[str]) -> int:
@@ -56,15 +64,31 @@ def secret() -> None:
 @click.option("--query", metavar="NAME", multiple=True, help="Its query parameter.")
 @click.option("--file", metavar="~/PATH", default="", help="Also put the placeholder in this file.")
 @click.option("--template", default="{}", help="That file's text, with {} for the placeholder.")
-def set_(name: str, **binding: Any) -> None:
-    """Store a secret. Its value is read from standard input."""
+@click.option(
+    "--from-command", metavar="LINE", help="Run this outside for the value, when it is needed."
+)
+@click.option(
+    "--form",
+    metavar="FIELD",
+    multiple=True,
+    help="Its field in an OAuth token request to the first host. Its tokens go to every host.",
+)
+@click.option("--token-path", metavar="PATH", default="", help="The one path for such a request.")
+@click.option("--aws", is_flag=True, help="It is an AWS key, as KEY_ID:SECRET_KEY, and signs.")
+def set_(name: str, from_command: str | None, **binding: Any) -> None:
+    """Store a secret. Its value is read from standard input, unless a command gives it."""
     if click.get_current_context().args:
         raise FumehoodError(
             "a value is never an argument, where others could see it; give it on standard input"
         )
     checked_binding(Binding(name, **binding))
+    if from_command is not None:
+        _print_stored(_secrets().set(name, from_command=from_command, **binding))
+        say(f"fumehood: it runs on first use. `fumehood secret check {name}` tries it now.")
+        return
     if sys.stdin.isatty():
-        value = click.prompt(f"Value of {name}", hide_input=True, err=True)
+        what = "KEY_ID:SECRET_KEY" if binding["aws"] else "Value"
+        value = click.prompt(f"{what} of {name}", hide_input=True, err=True)
     else:
         try:
             value = sys.stdin.buffer.read(_MAX_INPUT).decode("utf-8-sig")
@@ -89,6 +113,14 @@ def import_(file: str, names: tuple[str, ...], hosts: tuple[str, ...]) -> None:
 
 
 @secret.command()
+@click.argument("name")
+def check(name: str) -> None:
+    """Fetch a secret's value as a call would, without showing it."""
+    _secrets().check(name)
+    say(visible(f"fumehood: {name} has a value."))
+
+
+@secret.command()
 def cover() -> None:
     """Unlock the store once, so that every secret is redacted even where it is not used."""
     secrets = _secrets()
@@ -110,8 +142,8 @@ def list_(as_json: bool) -> None:
         (
             s.name,
             " ".join(s.hosts),
-            " ".join([*s.headers, *(f"?{q}" for q in s.query)]) or "usual headers",
-            s.store,
+            _place(s),
+            f"$({s.from_command})" if s.from_command else s.store,
         )
         for s in found
     )

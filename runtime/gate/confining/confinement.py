@@ -19,6 +19,7 @@ from fumehood.policy import Chain, Limits, Policy, ReadAccess
 from fumehood.policy.readable import reading_depth
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.authorities import named_authorities
+from fumehood.runtime.host.aws_region import region_variables
 from fumehood.runtime.host.kept_folder import KeptFolder
 from fumehood.runtime.host.packages.settings import Settings
 from fumehood.runtime.state.policies import user_home
@@ -130,6 +131,8 @@ class Confinement:
             k: v for k, v in self.environ.items() if k in passed or LOCALE_AND_TERMINAL.fullmatch(k)
         }
         environment |= {**git.variables, **egress.placeholders.variables}
+        if len(keys := [s for s in egress.placeholders.offered.values() if s.binding.aws]) == 1:
+            environment |= region_variables(self.environ, self._user_home, keys[0].command)
         environment |= {**self._toolchain.environment, "PAGER": "cat"}
         if is_service:  # Its output is read while it runs.
             environment["PYTHONUNBUFFERED"] = "1"
@@ -142,7 +145,9 @@ class Confinement:
             if not any(read_access.hides(p, is_folder=False, on_purpose=True) for p in paths):
                 files[Path(name)] = sandbox.shown_text(real)
         for path, text in packages.files.items():
-            files[Path(path)] = files.get(Path(path), b"") + text.encode(errors="replace")
+            parts = [files.get(Path(path), b""), text.encode(errors="replace")]
+            # A stored secret wins over a login for downloads, and npm takes the last line.
+            files[Path(path)] = b"\n".join(filter(None, parts[::-1] if path == ".npmrc" else parts))
         # Where a rule shows the user's own file, that is the one in the home.
         linked = [
             p

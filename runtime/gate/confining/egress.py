@@ -9,9 +9,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 from fumehood.approvals import Item, Scope, Shape, shortened
-from fumehood.credentials import Binding, Placeholders, Secret, StoreError, Stream
+from fumehood.credentials import Binding, Credential, Placeholders, Secret, Stream
 from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.packages.logins import Login
@@ -32,6 +33,11 @@ from ..git_remotes.remotes import GitRemotes
 from ..judging.judge import item_of
 from ..reporting.blocked import denied_request
 from ..reporting.egress_record import USUAL_PORTS, EgressRecord
+from .secret_values import SecretValues
+
+if TYPE_CHECKING:
+    from .aws_use import AwsUse
+    from .token_use import TokenUse
 
 MAX_QUESTIONS = 20
 _UPLOADS_NOTHING = (b"/advisories/bulk", b"/audits/quick")  # Each `npm install` posts there.
@@ -70,13 +76,13 @@ class EgressAuthorizer:
         self.placeholders = Placeholders(offered, given.items())
         self._decide_secret = lru_cache(maxsize=256)(Policy.decide_secret)
         self._relevant_secrets = lru_cache(maxsize=256)(self._find_relevant_secrets)
-        self._values: dict[str, str | StoreError] = {}
+        self.ended = threading.Event()
+        self._values = SecretValues(state, self.ended, self.failed)
         for binding, value in (
             *lent.items(),
             *((x.binding, x.value) for x in self._logins.values()),
         ):
-            self._values[binding.name] = value
-            state.redactor.learn(binding.name, value)
+            self._values.lend(binding.name, value)
         self._marked: set[str] = set()
         self._proxy_has_password = False
         self._answers: dict[Item, Denial | None] = {}
@@ -88,7 +94,6 @@ class EgressAuthorizer:
         self._git = git = GitRemotes(state.git, call, record, self._net_accesses)
         self.ssh_aliases = git.ssh_aliases
         self.channels: dict[str, ChannelHandler] = {"ssh": git.serve_ssh}
-        self.ended = threading.Event()
         self._before_connect: Callable[[str], None] | None = before_connect
         self.holds: Callable[[], bool] = lambda: True
         """For a service: whether the policy and grants that it began with still hold."""
@@ -157,12 +162,20 @@ class EgressAuthorizer:
 
     def reads_body(self, host: str, port: int) -> bool:
         engines = (e for policy, chain in self.terms for e in policy.engines(chain, Action.SECRET))
-        if self._relevant_secrets(host, port) and any(e.asked_of_another for e in engines):
-            return True
+        if relevant := self._relevant_secrets(host, port):
+            has_form = any(secret.binding.form for secret in relevant)
+            if has_form or any(e.asked_of_another for e in engines):
+                return True
         return any(access.asks_another(host, port) for access in self._net_accesses)
 
     def reads_git(self, outbound: Outbound) -> bool:
         return self._git.is_read(outbound)
+
+    def keeps_path(self, host: str, port: int) -> bool:
+        """An object's key may hold `//` or `..`."""
+        relevant, accesses = self._relevant_secrets(host, port), self._net_accesses
+        is_signed = bool(relevant) and all(secret.binding.aws for secret in relevant)
+        return is_signed and not any(access.needs_detail(host, port) for access in accesses)
 
     def may_tunnel(self, host: str, port: int) -> bool:
         needs_detail = any(access.needs_detail(host, port) for access in self._net_accesses)
@@ -177,12 +190,12 @@ class EgressAuthorizer:
             raise RefusedError(403, "what this server may do has changed since it started")
         out = self._without_unserved_logins(outbound)
         relevant = self._relevant_secrets(outbound.host, outbound.port)
-        request = (out.host, out.port, out.target, out.headers)
         checked = self._copy_check(out)
-        carried = self.placeholders.carried(*request) if out.protected and relevant else {}
+        use = self._use_of(out) if out.protected and relevant else None
+        carried, used = (use.carried, use.carried | use.sources) if use else ({}, {})
         answers, nets = self._git.answers_for(out, self._answers), self._decide_net(out)
         place = host_and_port(out.host, out.port, (443,))
-        uses = [self._decide_secret(*own, name, place) for name in carried for own in self.terms]
+        uses = [self._decide_secret(*own, name, place) for name in used for own in self.terms]
         uses += self._git.decide_key(out, self.terms)
         decisions = [*nets, *uses]
         self._record.judged(out, nets, uses)
@@ -198,26 +211,48 @@ class EgressAuthorizer:
         for denial in filter(None, (answers[item] for item in asks)):
             raise self._record.refusal(denial)
 
-        # A server may outlast a secret whose value it has been sending. A lent one has no entry.
-        values, stored = {}, {"", *(s.entry for s in (self._state.secrets() if carried else ()))}
-        for secret in relevant:
-            if (name := secret.binding.name) in carried and secret.entry not in stored:
-                raise RefusedError(403, f"{name} has been removed or replaced since this started")
-            if name in carried or secret.sent:
-                if name not in self._values:
-                    if foreground is None:
-                        return None
-                    self._values[name] = self._fetch(secret, foreground)
-                if isinstance(value := self._values[name], StoreError):
-                    raise RefusedError(502, f"{name} cannot be had: {value}; {value.fix}")
-                values[name] = value
+        if (values := self._values_for(carried, used, relevant, foreground)) is None:
+            return None
         self._run_connect_hook(out)
-        target, headers = out.target, out.headers
-        if carried:
-            target, headers = self.placeholders.swap(*request, lambda s: values[s.binding.name])
-        watched = relevant or (self._proxy_has_password and not out.protected)
-        scrubber = self._scrubber if watched else None
-        return AllowedRequest(target, headers, tuple(carried), scrubber, checked)
+        has_password = self._proxy_has_password and not out.protected
+        scrubber = self._scrubber if relevant or has_password else None
+        allowed = AllowedRequest(out.target, out.headers, tuple(used), scrubber, checked)
+        if relevant and not has_password and all(secret.binding.aws for secret in relevant):
+            allowed = replace(allowed, verbatim=True)  # No key is sent, so none can be echoed.
+        if use and used:
+            allowed = use.applied(allowed, values)
+        if out.method and self.placeholders.offered and not (use and used and use.is_signed):
+            from ..reporting.unswapped import explaining
+
+            allowed = explaining(allowed, out, self.placeholders, self._state.issued, self.failed)
+        return allowed
+
+    def _use_of(self, out: Outbound) -> "TokenUse | AwsUse":
+        from .aws_use import AwsUse, key_id_in
+        from .token_use import TokenUse
+
+        parts = self._state, self.placeholders, self._values, out
+        return AwsUse(*parts, key_id) if (key_id := key_id_in(out)) else TokenUse(*parts)
+
+    def _values_for(
+        self,
+        carried: Mapping[str, Secret],
+        used: Mapping[str, Secret],
+        relevant: Sequence[Secret],
+        foreground: Foreground | None,
+    ) -> dict[str, Credential] | None:
+        """Those of `carried`. The redactor also gets to know what the host was ever sent."""
+        # A server may outlast a secret whose value it has been sending. A lent one has no entry.
+        stored = {"", *(s.entry for s in (self._state.secrets() if used else ()))}
+        for name in (name for name, secret in used.items() if secret.entry not in stored):
+            raise RefusedError(403, f"{name} has been removed or replaced since this started")
+        values = {}
+        for name, secret in carried.items():
+            if (value := self._values.get(secret, foreground)) is None:
+                return None
+            values[name] = value
+        sent = (s for s in relevant if s.sent and s.binding.name not in values)
+        return values if all(self._values.watch(secret, foreground) for secret in sent) else None
 
     def use_key(
         self, name: str, digest: str, remarks: Sequence[str], foreground: Foreground
@@ -337,16 +372,6 @@ class EgressAuthorizer:
             fix = f"{who}`fumehood approvals allow {question.id}`, and try again"
             self.left_open = {**self.left_open, question.id: items}
         answers.update({item: Denial.of(asks[item], fix) for item in items})
-
-    def _fetch(self, secret: Secret, foreground: Foreground) -> str | StoreError:
-        vault = self._state.vault
-        try:
-            fetch = partial(vault.value, secret)
-            value: str = foreground(fetch) if vault.needs_password(secret) else fetch()
-        except StoreError as error:
-            return error
-        self._state.redactor.learn(secret.binding.name, value)
-        return value
 
     def check_address(self, host: str, port: int, address: str) -> None:
         for objection in filter(

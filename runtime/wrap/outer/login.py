@@ -25,6 +25,9 @@ class LoginAuthorizer:
     def reads_body(self, host: str, port: int) -> bool:
         return False
 
+    def keeps_path(self, host: str, port: int) -> bool:
+        return False
+
     def may_tunnel(self, host: str, port: int) -> bool:
         return False
 

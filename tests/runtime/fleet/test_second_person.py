@@ -54,8 +54,9 @@ def test_a_requester_cannot_approve_the_workers_secrets_or_files(yard, hood, net
     blob = hood.git("rev-parse", "HEAD:data", cwd=private).strip()
     reach = {"who": "*", "allow": {"net": [net.plain.place]}}
     machine = yard.machine(reach)
+    ran = hood.base / "ran"
     with Secrets(home=machine.home) as secrets:
-        secrets.set("TOKEN", CANARY, hosts=[net.plain.place])
+        secrets.set("TOKEN", from_command=f"touch {ran}; echo {CANARY}", hosts=[net.plain.place])
     yard.start(machine)
     alice, bob = yard.member("alice"), yard.member("bob")
     own = hood.policy({"who": "*", "ask": {"secret": ["*"]}, "approver": "any"})
@@ -74,7 +75,7 @@ def test_a_requester_cannot_approve_the_workers_secrets_or_files(yard, hood, net
         question = question_of(alice, job)
         with pytest.raises(FumehoodError, match="other than the requester"):
             alice.allow(question.id)
-        assert (job == using) == (net.plain.requests == [])
+        assert (job == using) == (net.plain.requests == []) == (not ran.exists())
         bob.allow(question.id)
         assert ended(alice, job).state == "done"
     assert [request["authorization"] for request in net.plain.requests] == [f"Bearer {CANARY}"]
