@@ -122,7 +122,8 @@ class Matcher:
         if not (found := self.find(data)):
             return data
         # Text may pass here twice, and a value may be a part of a marker.
-        in_marker = {at for marker in MARKER.finditer(data) for at in range(*marker.span())}
+        markers = () if same_length else MARKER.finditer(data)  # A host can write one itself.
+        in_marker = {at for marker in markers for at in range(*marker.span())}
         pieces, done = [], 0
         for start, end, name in found:
             if end > done and not (start in in_marker and end - 1 in in_marker):

@@ -10,9 +10,10 @@ import sys
 import pytest
 
 from fumehood import FumehoodError, Secrets
-from fumehood.credentials import Credential, CredentialError
+from fumehood.credentials import Credential, CredentialError, Redactor, Stream
 from fumehood.credentials.command import RUNS_A_MINUTE
 from fumehood.credentials.credential import from_output
+from fumehood.credentials.fingerprints import fingerprint
 from fumehood.runtime.gate.reporting.host_logins import LOGINS, lending_hints
 from support import processes_with, snapshot, until, write
 from support.model import ScriptedModel
@@ -62,6 +63,15 @@ def test_it_runs_once_on_first_allowed_use_and_needs_no_store(net, hood, monkeyp
         0,
         [],
     )
+
+
+def test_a_value_known_by_its_fingerprint_is_not_let_through_as_a_marker():
+    redactor = Redactor()
+    redactor.watch(fingerprint("TOKEN", "s3cret_value", b"key"))
+    stream = Stream(redactor, same_length=True)
+    pieces = [*map(stream.feed, (b"[fumehood:redacted:s3cret_", b"value]")), stream.flush()]
+    whole = redactor.redact(b"[fumehood:redacted:s3cret_value]", same_length=True)
+    assert b"".join(pieces) == whole == b"[fumehood:redacted:************]"
 
 
 def test_it_runs_again_when_rejected_or_expired_but_not_without_end(net, hood):
