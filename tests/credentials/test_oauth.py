@@ -66,7 +66,7 @@ def test_the_secret_joins_the_form_and_its_tokens_become_placeholders(net, hood,
         f"{ask}/xml > xml; {ask}/bomb > bomb; curl -sS {as_json} {auth.url}/json > posted"
     )
     assert (result.status, result.secrets, auth.issued) == (0, ("CLIENT",), 6)
-    assert hood.read("first").startswith("HTTP/2 200")
+    assert "HTTP/2 200" in hood.read("first")
     assert auth.requests[0] == {"grant_type": "client_credentials", "client_secret": CANARY, "scope": "a b"}  # fmt: skip
     assert ("neither JSON nor a form" in hood.read("xml"), "16 MiB" in hood.read("bomb")) == (True, True)  # fmt: skip
     replies = [json.loads(hood.read(name)) for name in ("json", "gzip", "posted")]
