@@ -86,7 +86,8 @@ class TokenUse:
         if tokens := self._in_headers:
             issued = Placeholders((), [(text, secret) for secret, (text, _) in tokens.items()])
             _, headers = issued.swap(*self._request[:2], target, headers, lambda s: tokens[s][1])
-        allowed = replace(allowed, target=target, headers=headers)
+        answered = partial(self._answered, values)
+        allowed = replace(allowed, target=target, headers=headers, answered=answered)
         if self._in_form:
             fields = {
                 pair: (values[found.binding.name] if isinstance(found, Secret) else found).value
@@ -95,7 +96,7 @@ class TokenUse:
             allowed = _with_body(
                 allowed, oauth.with_values(self._type, self._out.body or b"", fields)
             )
-        return replace(allowed, answered=partial(self._answered, values))
+        return allowed
 
     def _answered(
         self, values: Mapping[str, Credential], status: int, _: Headers

@@ -13,7 +13,7 @@ from fumehood.runtime.result import Connection, hosts_of, listed
 from fumehood.sandbox import AllowedRequest, Outbound, host_and_port
 
 _SEARCHED = 64 << 10
-_BASIC = re.compile(rb"(?i)basic +(\S+)")
+_BASIC = re.compile(rb"\n(?i:basic) +(\S+)")
 _PRESIGNED = re.compile(rb"(?:X-Amz-Credential|AWSAccessKeyId)=" + KEY_ID.pattern)
 _UNAUTHORIZED = re.compile(rb"(?i)\b401\b|unauthori[sz]ed|invalid.token")
 PRESIGNED = (
@@ -77,11 +77,11 @@ def explaining(
         return data
 
     parts = [allowed.target, *(value for _, value in allowed.headers)]
-    for basic in filter(None, map(_BASIC.fullmatch, parts[1:])):
+    for encoded in _BASIC.findall(b"\n".join(parts)):
         with contextlib.suppress(ValueError):
-            parts.append(base64.b64decode(basic[1]))
+            parts.append(base64.b64decode(encoded))
     search(b"\n".join(parts), in_body=False)
-    return replace(allowed, checked=checked)
+    return allowed if out.method in ("GET", "HEAD") else replace(allowed, checked=checked)
 
 
 def _cause(binding: Binding, out: Outbound, place: str, in_body: bool) -> str:
