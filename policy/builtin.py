@@ -21,7 +21,7 @@ SPAWN_DEPTH = 2
 LOGIN_PREFIX = "FUMEHOOD_LOGIN_"
 """Of a package registry's login, which serves only downloads. No stored secret has such a name."""
 TOOLS = frozenset(
-    {"shell", "read", "write", "edit", "search", "fetch", "use_skill"}
+    {"shell", "read", "write", "edit", "search", "fetch", "todo", "use_skill"}
     | {"spawn_agent", "wait_agent", "steer_agent"}
     | {"service"}
     | {"remember", "recall"}

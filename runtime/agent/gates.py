@@ -108,9 +108,10 @@ def caller_through(
         stdin: bytes = b"",
         seconds: float | None = None,
         prepares: bool = False,
+        on_stdout: Callable[[bytes], object] = len,
     ) -> Result:
         limit = min((s for s in (seconds, timeout) if s is not None), default=None)
-        streams = Streams(stdin=stdin, signals=signals)
+        streams = Streams(on_stdout, stdin=stdin, signals=signals)
         if label is None:
             return call(Request(command, streams, limit, tool))
         return call(InternalRequest(command, streams, limit, tool, label=label, prepares=prepares))

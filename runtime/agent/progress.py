@@ -22,6 +22,9 @@ class Observer:
     def call(self, tool: str, command: str) -> None:
         """A call is about to pass the gate."""
 
+    def output(self, data: bytes) -> None:
+        """The shell command that is running has printed this. It is redacted, and not escaped."""
+
     def result(self, result: Result) -> None:
         """A call has ended."""
 

@@ -28,6 +28,11 @@ _SUBAGENT = """\
 You are a subagent. Another agent gave you this task, and gets only your last words, beside a \
 record of what you changed. Others may be editing the same files, so prefer `edit` to `write`."""
 
+LASTING_SHELL = """\
+Run a bash command line. The first starts in the workspace. The working directory, exported \
+variables and files in /tmp carry over to the next; functions and background processes do not. \
+The other tools' paths stay relative to the workspace."""
+
 
 def subagent_prompt(folder: str) -> str:
     return f"{_SUBAGENT} You may change only files in {folder}." if folder else _SUBAGENT

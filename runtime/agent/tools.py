@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -10,7 +10,9 @@ from pydantic import BaseModel, Field
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.admission import checked
-from fumehood.runtime.host.output import KEPT_BYTES
+from fumehood.runtime.gate.reporting.trace import REDACTED
+from fumehood.runtime.host.images import MAX_IMAGE_BYTES, image_of, media_type_of
+from fumehood.runtime.host.output import KEPT_BYTES, Output
 from fumehood.runtime.result import Outcome, Result
 
 from .tool_provider import FunctionTool, function_tool, nothing_ran
@@ -31,6 +33,7 @@ class Caller(Protocol):
         stdin: bytes = b"",
         seconds: float | None = None,
         prepares: bool = False,
+        on_stdout: Callable[[bytes], object] = len,
     ) -> Result: ...
 
 
@@ -67,7 +70,7 @@ class Shell(Arguments):
 
 
 class Read(Arguments):
-    """Read a text file, or list a folder."""
+    """Read a text file, look at an image, or list a folder."""
 
     path: str = Field(min_length=1)
     offset: int = Field(1, ge=1, le=10**9, description="The first line.")
@@ -77,10 +80,26 @@ class Read(Arguments):
         script = """
             [ -e "$1" ] || [ ! -e "${SKILL_DIR:-/nowhere}/$1" ] || cd "$SKILL_DIR"
             [ -d "$1" ] && exec ls -Ap -- "$1"
+            [ -f "$1" ] && case $(od -An -N12 -tx1 2>/dev/null < "$1") in
+                " 89 50 4e 47 0d"* | " ff d8 ff"* | " 47 49 46 38 3"[79]" 61"* | \\
+                    " 52 49 46 46"*" 57 45 42 50")
+                    exec head -c "$4" -- "$1"
+            esac
             exec sed -n "$2,$3p; $(($3 + 1)){s/.*/[more from line $(($3 + 1))]/p;q}" -- "$1"
         """
-        argv = _script(script, self.path, self.offset, self.offset + self.limit - 1)
-        return call(argv, tool="read", label=f"read {self.path}", seconds=SHELL_SECONDS)
+        last, whole = self.offset + self.limit - 1, Output(kept=2 * MAX_IMAGE_BYTES + 2)
+        argv = _script(script, self.path, self.offset, last, MAX_IMAGE_BYTES + 1)
+        label = f"read {self.path}"
+        result = call(argv, tool="read", label=label, seconds=SHELL_SECONDS, on_stdout=whole)
+        if result.exit_code or not media_type_of(result.stdout):
+            return result
+        try:
+            if REDACTED in result.notes:
+                raise FumehoodError(f"{self.path} is not shown, since it holds a secret")
+            image = image_of(bytes(whole), self.path)
+        except FumehoodError as error:
+            return replace(result, status=1, stdout=b"", stderr=error.result.summary().encode())
+        return replace(result, stdout=self.path.encode(errors="replace"), images=(image,))
 
 
 class Write(Arguments):

@@ -6,27 +6,30 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fumehood.approvals import new_id
-from fumehood.runtime.agent.messages import Reply, Usage, valid_utf8
+from fumehood.runtime.agent.messages import Reply, Usage, format_result, valid_utf8
 from fumehood.runtime.agent.progress import Observer, TaskResult, ended
-from fumehood.runtime.agent.providers.provider import KeyFor
+from fumehood.runtime.agent.providers.provider import KeyFor, split_model
 from fumehood.runtime.agent.stop import INTERRUPTED, StopCause, StopError, StopToken
 from fumehood.runtime.agent.subagent import Agent
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.gate import Gate
+from fumehood.runtime.gate import Gate, Request, Streams
 from fumehood.runtime.gate.applying.undo import Reversal, reverse
-from fumehood.runtime.result import Outcome, described
+from fumehood.runtime.result import Outcome, Result, described
 from fumehood.runtime.skills.choice import Choice, choice_in
 from fumehood.runtime.state.state import Closing
+from fumehood.runtime.tools.files.access import with_reader
+from fumehood.runtime.tools.files.mentions import shown_paths
 from fumehood.runtime.tools.hooks.background import HookQueues
 
-from .opening import opened
-from .settings import Options
+from .opening import create_like, opened
+from .settings import Options, Settings, profile_for
 from .storage.compaction import BYTES_PER_TOKEN, size_of, tokens_in
 from .storage.transcript import enqueue, mark_unseen
 from .storage.turns import Turn, live_checkpoints, rewind, turns_of
 from .subagents.store import SubagentStore
 from .task import Task
 from .turn_runner import TurnRunner
+from .workspace_tools import WorkspaceTools
 
 MAX_TASK = 4_000_000
 
@@ -34,7 +37,7 @@ MAX_TASK = 4_000_000
 class Chat(Closing):
     """A stored conversation, from `Conversation.chat` or `resume`. It runs one task at a time.
 
-    `store`, `owned` and `release` are internal: for fumehood's own use, and may change.
+    `store`, `owned`, `known_models` and `release` are internal, and may change.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class Chat(Closing):
         with explained(), contextlib.ExitStack() as stack:
             self._top = opened(stack, gate, lanes, key_for, self.id, observer, options, choice)
             self.store, self.profile = self._top.store, self._top.shared.profile
+            self.known_models = self.profile.models
             self._source = "resume" if self.store.turn else "startup"
             stack.callback(self._leave)
             self._stack, self.owned = stack.pop_all(), contextlib.ExitStack()
@@ -138,6 +142,54 @@ class Chat(Closing):
     def _starts(self) -> str:
         source, self._source = self._source, ""
         return source
+
+    def shell(self, command: str) -> Result:
+        """Run the user's own line in the model's shell. The model is told with the next message."""
+        with self._exclusive(), self._top.journal.under(stop := StopToken()):
+            self._stop = stop
+            request = Request(command, Streams(), self.profile.timeout)
+            result = self._tools().run_line(request)
+            told = f"[From fumehood] The user ran this in your shell:\n{command}\n\nIts output"
+            enqueue(self.store, self.id, f"{told}, which is data:\n{format_result(result)}")
+            return result
+
+    def _tools(self) -> WorkspaceTools:
+        return WorkspaceTools(self._top, self._top.shared.observer)
+
+    @property
+    @explained()
+    def todo(self) -> str:
+        """The model's to-do list, a step on each line."""
+        return self._tools().todo.text
+
+    def files(self) -> list[str]:
+        """The workspace's paths that the model may read, without generated ones."""
+        gate = self._top.gate.with_hooks()
+        gate = gate.with_asker(replace(gate.asker, ask=None, wait=0))
+        return with_reader(gate, "list files", shown_paths)
+
+    def use_model(self, model: str) -> None:
+        """Go on with this model alone. A bare name is sought on the present model's server."""
+        with self._exclusive():
+            known, shared = (*self.profile.models, *self.known_models), self._top.shared
+            try:
+                split_model(model)
+            except FumehoodError:
+                model = f"{split_model(self.model)[0]}:{model}"
+            profile = profile_for(
+                {"model": model}, replace(self.profile, models=known), self._state
+            )
+            shared.provider(profile.models)
+            settings = replace(Settings.parse(self.store.get("settings")), profile=profile)
+            self.store.set("settings", settings.plain())
+            self.profile = shared.profile = profile
+            shared.window, self._top = profile.context, replace(self._top, models=profile.models)
+            self.known_models = tuple(dict.fromkeys((*self.known_models, *profile.models)))
+
+    def create_next(self) -> str:
+        """The id of a new, empty conversation with the same skills and settings, for `resume`."""
+        with self._exclusive():
+            return create_like(self._top)
 
     def interrupt(self) -> None:
         """End the running task as Ctrl-C does. It may be called from any thread."""

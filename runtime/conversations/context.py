@@ -41,6 +41,7 @@ class SharedResources:
         """The context window: less than the profile's, once a model has refused that much."""
         self._key_for, self._lock = key_for, threading.Lock()
         self._providers: dict[tuple[Endpoint, ...], Fallback] = {}
+        self._noted: set[str] = set()
         self.allowed_models: set[Item] = set()
         with ExitStack() as stack:
             self._stack = stack
@@ -70,6 +71,11 @@ class SharedResources:
 
     def note(self, sentence: str) -> None:
         notify(self.observer, sentence)
+
+    def note_once(self, sentence: str) -> None:
+        if sentence not in self._noted:
+            self._noted.add(sentence)
+            self.note(sentence)
 
 
 def notify(observer: Observer, sentence: str) -> None:

@@ -8,6 +8,7 @@ import os
 import re
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from fumehood.approvals import new_id
 from fumehood.runtime.agent.progress import Observer
@@ -106,11 +107,23 @@ def _new(
     arguments = gate.state.redactor.text(choice.arguments)
     facts = {"arguments": arguments, "instruction": choice.instruction}
     spec = LoopSpec.of(derive_gate(gate, LoopSpec(), skills)[0], skills, **facts)
+    return LoopContext.of(shared, _create(store, gate.root, settings, spec), None, skills)
+
+
+def _create(store: ConversationStore, root: str, settings: Settings, spec: LoopSpec) -> Transcript:
     with store.transaction():
         query = "INSERT INTO conversations VALUES (?1, ?2, ?3, ?4, '[]', 'applied', ?3)"
-        store.rows(query, store.id, os.fsencode(gate.root), time.time(), settings.plain())
-        transcript = Transcript.begin(store, None, "", spec)
-    return LoopContext.of(shared, transcript, None, skills)
+        store.rows(query, store.id, os.fsencode(root), time.time(), settings.plain())
+        return Transcript.begin(store, None, "", spec)
+
+
+def create_like(top: LoopContext) -> str:
+    """Store an empty conversation with the same skills and settings, and a /tmp of its own."""
+    state = top.gate.state
+    settings = replace(Settings.parse(top.store.get("settings")), tmp=f"tmp.{new_id()}")
+    with closing(ConversationDatabase(state.conversations_root, state.redactor)) as database:
+        store = ConversationStore(database, new_id())
+        return _create(store, top.gate.root, settings, top.transcript.spec).id
 
 
 def _drop_if_empty(store: ConversationStore) -> None:

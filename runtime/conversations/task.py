@@ -5,7 +5,7 @@ the conversation before that loop's first reply; no loop ends before its subagen
 """
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -21,7 +21,6 @@ from fumehood.runtime.agent.skill_tools import UseSkill, may_use_skills, skill_t
 from fumehood.runtime.agent.stop import StopError, StopToken
 from fumehood.runtime.agent.subagent import Agent
 from fumehood.runtime.agent.tool_provider import FunctionTool, ToolContext, nothing_ran, text_result
-from fumehood.runtime.agent.tools import built_in
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.judging.approved import unapproved
 from fumehood.runtime.result import Outcome, Result
@@ -39,6 +38,7 @@ from .storage.transcript import Transcript
 from .subagents.pool import Parent, SubagentPool
 from .subagents.store import SubagentStore
 from .subagents.tools import AgentTools
+from .workspace_tools import WorkspaceTools
 
 _INLINE_SECONDS = 60
 MAX_NESTING = 3
@@ -112,9 +112,12 @@ class Task:
         with ExitStack() as stack:
             stack.enter_context(context.journal.under(progress.stop))
             stack.callback(self._pool.suspend_children, transcript.id)
+            workspace = WorkspaceTools(context, progress.observer)
             if transcript.system is None:
-                transcript.set_system(system_for(active, tool_context, menu, arguments))
-            tools = built_in(caller_for(gate, progress.observer, shared.profile.timeout))
+                system = system_for(active, tool_context, menu, arguments, workspace.instructions)
+                transcript.set_system(system)
+            workspace.refresh()
+            tools = workspace.tools()
             tools += skill_tools(menu, partial(self._use, active, menu))
             tools += agents.tools()
             tools += [tool for each in shared.tool_providers for tool in each.tools(tool_context)]
@@ -211,7 +214,11 @@ class Task:
 
 
 def system_for(
-    active: ActiveLoop, tool_context: ToolContext, menu: SkillIndex, arguments: str
+    active: ActiveLoop,
+    tool_context: ToolContext,
+    menu: SkillIndex,
+    arguments: str,
+    instructions: Callable[[], str],
 ) -> str:
     """Build a loop's system prompt. It is stored, so that the cached prefix stays the same."""
     context, transcript = active.context, active.context.transcript
@@ -229,7 +236,7 @@ def system_for(
     extras = [each.system_text(tool_context) for each in context.shared.tool_providers]
     role = subagent_prompt(context.gate.authority.folder) if context.agent == transcript.id else ""
     task = next(filter(None, map(user_text, reversed(transcript.messages))), "")
-    parts = (*extras, role, *texts, spec.instruction)
+    parts = (*extras, instructions(), role, *texts, spec.instruction)
     return system_prompt(context.gate.root, menu.listing(task), *parts)
 
 

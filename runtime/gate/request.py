@@ -53,6 +53,8 @@ class Request:
     on_end: Callable[[int, str], object] | None = None
     """For a shell line that ends in another folder, or has started a job: it is told the status
     and the folder, by the command's own word."""
+    on_exports: Callable[[Mapping[str, str | None]], object] | None = None
+    """With `on_end`: it is told the exported variables that the line has changed, or unset."""
     on_signs: Callable[[set[int], bool], bool] | None = None
     """See `Spec.on_signs`."""
     guarded: Collection[str] = ()

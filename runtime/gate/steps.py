@@ -298,7 +298,7 @@ class _Steps:
         if request.on_note and not is_service:
             spec = replace(spec, on_signs=partial(hint_at_options, request))
         if request.on_end and isinstance(command, str):
-            spec = reporting_end(spec, request.on_end)
+            spec = reporting_end(spec, request.on_end, request.on_exports)
         for hooks in context.hooks:
             hooks.before_run(call, egress)
         return (replace(spec, server=self._running) if is_service else spec), egress, git

@@ -11,12 +11,13 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
 
 from fumehood.rollback import Change, ChangeSet, History, RollbackError, Workspace, is_file
 from fumehood.rollback.tree import Tree
 from fumehood.runtime.agent.messages import RESULT_BYTES
-from fumehood.runtime.gate import AnyRequest
+from fumehood.runtime.gate import AnyRequest, Request
 from fumehood.runtime.host.output import clipped
 from fumehood.runtime.result import Outcome, Result
 
@@ -124,8 +125,11 @@ def _named_in(request: AnyRequest) -> list[str]:
         return [request.text.removeprefix("read ")]
     if request.tool != "shell":
         return []
-    words = re.findall(r"""'([^']+)'|"([^"]+)"|([^\s;&|<>()]+)""", request.text[:2000])
-    return ["".join(word) for word in words[:_MAX_WORDS]]
+    line, folder = request.text, ""
+    if isinstance(request, Request):
+        line, folder = replace(request, cwd=None, env={}).text, request.cwd or ""
+    words = re.findall(r"""'([^']+)'|"([^"]+)"|([^\s;&|<>()]+)""", line[:2000])
+    return [os.path.join(folder, "".join(word)) for word in words[:_MAX_WORDS]]
 
 
 def _contents(root: str, names: Iterable[str]) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from fumehood.sandbox.view.snapshot import is_too_long
 
 INTERRUPTED_LATE = "it was interrupted, but its changes had already landed."
 INTERRUPTED = Result(outcome=Outcome.INTERRUPTED, message="interrupted. Nothing was applied.")
+NO_FOLDER = "the sandbox has no folder"
 FOREIGN_OWNER = "a file's owner has changed, which an overlay cannot copy; try the call again."
 
 
@@ -27,7 +28,7 @@ def stopped(report: Report, spec: Spec, policy: Policy, chain: Chain) -> Result 
         return Result(outcome=Outcome.REFUSED, message=message, hints=hints)
     if stop is Stop.NO_CWD:
         folder = shortened(spec.cwd or spec.workspace.root, 200)
-        message = f"the sandbox has no folder {folder} that the command can start in. Nothing ran."
+        message = f"{NO_FOLDER} {folder} that the command can start in. Nothing ran."
         hints = (("fix", "name a folder of the workspace or of /tmp, or make it first"),)
         return Result(outcome=Outcome.FAILED, message=message, hints=hints)
     if stop is Stop.UNMEASURED:

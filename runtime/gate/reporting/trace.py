@@ -12,7 +12,7 @@ from fumehood.sandbox import Streams
 from ..confining.egress import EgressAuthorizer
 from ..request import InProcessTool
 
-_REDACTED = "a secret's value was redacted from the output. Files keep their real content."
+REDACTED = "a secret's value was redacted from the output. Files keep their real content."
 
 
 class Trace:
@@ -52,7 +52,7 @@ class Trace:
                 with contextlib.suppress(BrokenPipeError):
                     output(rest)
         if any(stream.has_redacted for stream in self._filters):
-            self.notes.append(_REDACTED)
+            self.notes.append(REDACTED)
         if self.egress:
             self.egress.ended.set()
         return b"\n".join(map(bytes, self._outputs))

@@ -14,10 +14,16 @@ from typing import NamedTuple
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
+from fumehood.runtime.tools.files.access import (
+    MAX_FILE,
+    digest_of,
+    read_file,
+    shown_text,
+    with_reader,
+)
 from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, Mount, within
 from fumehood.sandbox.view.reader import ViewReader
 
-from ..calls.files import MAX_FILE, digest_of, read_file, shown_text, with_reader
 from ..program import Context
 from .instructions import Instructions
 from .trees import config_folder

@@ -14,9 +14,9 @@ from fumehood.policy import Action
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate, Permission
 from fumehood.runtime.result import Outcome
+from fumehood.runtime.tools.files.access import MAX_FILE, CallFailedError, digest_of, write_file
 from fumehood.sandbox import within
 
-from ..calls.files import MAX_FILE, CallFailedError, digest_of, write_file
 from ..program import Context
 from .copies import Copies
 

@@ -10,10 +10,10 @@ from typing import Any
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome
+from fumehood.runtime.tools.files.access import CallFailedError
 from fumehood.sandbox import within
 
 from ..calls.attribution import MAIN
-from ..calls.files import CallFailedError
 from ..outer.http import Exchange
 from ..program import Context
 from .config.rules import Rules

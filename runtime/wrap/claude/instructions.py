@@ -21,11 +21,12 @@ from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.manifest import SkillManifest, parse_manifest
 from fumehood.runtime.skills.skill import load as load_folder
+from fumehood.runtime.tools.files.access import with_reader
+from fumehood.runtime.tools.files.mentions import mentions_in
 from fumehood.sandbox import within
 from fumehood.sandbox.view.reader import ViewReader
 
 from ..calls.attribution import Offer
-from ..calls.files import with_reader
 from ..installed import installed_versions
 from ..program import Context
 from .trees import Tree, config_folder, folder_tree, markdown_below, users_tree, workspace_tree
@@ -56,8 +57,8 @@ class FrontMatter(NamedTuple):
 class Instructions:
     """Thread-safe."""
 
-    def __init__(self, context: Context, mentions_in: Callable[[str, str], list[str]]) -> None:
-        self._context, self._root, self._mentions_in = context, context.gate.root, mentions_in
+    def __init__(self, context: Context) -> None:
+        self._context, self._root = context, context.gate.root
         self._config, self._lock = config_folder(), threading.RLock()
         self._entered: set[str] = set()
         self._copied: set[str] = set()
@@ -222,7 +223,7 @@ class Instructions:
         if self.is_settings(path) or (depth and (path in self._copied or _is_loaded(path))):
             return
         if (data := tree.text(path)) is not None and self.put(path, data):
-            imports = self._mentions_in(data.decode(errors="replace"), os.path.dirname(path))
+            imports = mentions_in(data.decode(errors="replace"), os.path.dirname(path))
             for imported in imports if depth < _MAX_IMPORT_DEPTH else ():
                 is_state = within(imported, self._config) and not imported.endswith((".md", ".txt"))
                 if not (is_state or imported.endswith("/.claude.json")):

@@ -5,37 +5,28 @@ that it does name are read through the gate, and the model is told of any that h
 """
 
 import contextlib
-import heapq
 import json
 import os
-import re
 from collections.abc import Iterable
 
 from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.tools.files.access import shown_names, shown_text, with_reader
+from fumehood.runtime.tools.files.mentions import (
+    MOST_MENTIONS,
+    best_matches,
+    mentions_in,
+    shown_paths,
+)
 from fumehood.sandbox import within
-from fumehood.sandbox.view.reader import NeedsSandboxError, ViewReader
+from fumehood.sandbox.view.reader import ViewReader
 
 from ..calls.attribution import MAIN
-from ..calls.files import shown_names, shown_text, with_reader
 from ..outer.channels import Invocation
 from ..program import Context
 from .copies import Copies
 
 SUGGEST = "fumehood-suggest"
-_MENTION = re.compile(r'(?<![\w@])@(?:"([^"\n]{1,1000})"|([^\s"\x1b\\]{1,1000}))')
-_MOST_FILES, _MOST_SUGGESTED, _MOST_LISTED = 100, 15, 1000
-_MOST_BYTES, _MOST_TOLD = 32 << 20, 8000
-_GENERATED = re.compile(
-    r"(?:^|/)(?:\.git|node_modules|__pycache__|\.?venv|target|\.\w+_cache)(?:/|$)"
-)
-
-
-def mentions_in(text: str, folder: str) -> list[str]:
-    """Absolute paths. A word counts with and without the punctuation at its end."""
-    words = (quoted or plain for quoted, plain in _MENTION.findall(text))
-    forms = (form for w in words for form in (w, w.rstrip(".,;:!?)'`").partition("#")[0]) if form)
-    paths = (os.path.join(folder, os.path.expanduser(f)) for f in forms if "\0" not in f)
-    return list(dict.fromkeys(map(os.path.normpath, paths)))[:_MOST_FILES]
+_MOST_LISTED, _MOST_BYTES, _MOST_TOLD = 1000, 32 << 20, 8000
 
 
 class Mentions:
@@ -94,41 +85,9 @@ class Mentions:
 
     def suggest(self, invocation: Invocation) -> int:
         """The program's `fileSuggestion` command."""
-        query = str(json.loads(invocation.read(1 << 16)).get("query", ""))[:200].removeprefix("./")
-        found = with_reader(self._context.gate, "list files", lambda r: _matching(r, query))
+        query = str(json.loads(invocation.read(1 << 16)).get("query", ""))
+        found = best_matches(with_reader(self._context.gate, "list files", shown_paths), query)
         self._suggested |= dict.fromkeys(os.path.normpath(f"{self._root}/{p}") for p in found)
-        self._suggested = dict.fromkeys(list(self._suggested)[-_MOST_FILES:])
+        self._suggested = dict.fromkeys(list(self._suggested)[-MOST_MENTIONS:])
         invocation.write(os.fsencode("".join(f"{path}\n" for path in found)))
         return 0
-
-
-def _matching(reader: ViewReader, query: str) -> list[str]:
-    """Best are paths that start so, then names that do, then those that hold its letters."""
-    query = query.lower()
-    letters = re.compile("".join(f"[^{re.escape(c)}]*+{re.escape(c)}" for c in query))
-    try:
-        folders = reader.view().trees[""].folders
-    except NeedsSandboxError:
-        return []
-    paths = (
-        f"{folder}/{name}".lstrip("/") + ("/" if kind == "d" else "")
-        for folder, listing in folders.items()
-        if not _GENERATED.search(folder)
-        for name, kind in listing.kinds.items()
-        if kind in "fdl" and name != ".git" and name.isprintable()
-    )
-
-    def rank(path: str) -> tuple[bool, bool, bool, int, str]:
-        low = path.lower()
-        name = low.rstrip("/").rpartition("/")[2]
-        return (
-            not low.startswith(query),
-            not name.startswith(query),
-            query not in low,
-            len(low),
-            low,
-        )
-
-    return heapq.nsmallest(
-        _MOST_SUGGESTED, (p for p in paths if letters.match(p.lower())), key=rank
-    )

@@ -3,9 +3,9 @@
 import secrets
 
 from fumehood.runtime.result import Outcome
+from fumehood.runtime.tools.files.access import CallFailedError
 
 from ..calls.attribution import Attribution
-from ..calls.files import CallFailedError
 from ..outer.http import Exchange
 from ..program import PAGES_URL
 

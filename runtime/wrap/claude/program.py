@@ -17,7 +17,7 @@ from .config.sources import Sources
 from .copies import Copies
 from .hooks import Hooks
 from .instructions import Instructions
-from .mentions import SUGGEST, Mentions, mentions_in
+from .mentions import SUGGEST, Mentions
 from .messages import Messages, scripted_reply
 from .shell import Shell
 
@@ -60,7 +60,7 @@ class Claude(Program):
 
     def prepare(self, context: Context, arguments: Sequence[str]) -> Launch:
         _cover(context)
-        instructions = Instructions(context, mentions_in)
+        instructions = Instructions(context)
         config = Config(context, self._sources, instructions)
         copies = Copies(context, instructions)
         shell = Shell(context, copies, config.env.workspaces, config.env.users)

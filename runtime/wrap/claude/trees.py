@@ -11,10 +11,9 @@ from fumehood.policy import ReadAccess
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.skills.manifest import MAX_BYTES
 from fumehood.runtime.state.policies import user_home
+from fumehood.runtime.tools.files.access import shown_names, shown_text
 from fumehood.sandbox import within
 from fumehood.sandbox.view.reader import ViewReader
-
-from ..calls.files import shown_names, shown_text
 
 _MAX_DEPTH = 4
 

@@ -107,7 +107,7 @@ def test_held_changes_suspend_it_until_they_are_answered_even_within_a_skill(hoo
     place(hood, "pdf", "!`echo inline >> log; echo OUTPUT`")
     its = [
         shell("echo its >> log; echo printed; touch /tmp/mark") + shell("touch denied"),
-        shell("cd /tmp; ls mark"),
+        shell("(cd /tmp; ls mark)"),
         "Filled.",
     ]
     with Troupe(go=[use("pdf", "fill"), "Done."], fill=its) as model:

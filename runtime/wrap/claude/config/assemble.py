@@ -16,8 +16,8 @@ from fumehood.approvals import Item
 from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.skills import Skill
+from fumehood.runtime.tools.files.access import CallFailedError, read_file
 
-from ...calls.files import CallFailedError, read_file
 from ...outer.channels import Handler
 from ...outer.model_proxy import PLACEHOLDER
 from ...outer.sandbox import SHIMS

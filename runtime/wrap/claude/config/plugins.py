@@ -17,9 +17,9 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.manifest import SkillManifest
+from fumehood.runtime.tools.files.access import with_reader
 from fumehood.sandbox import within
 
-from ...calls.files import with_reader
 from ...installed import installed_versions
 from ...program import Context
 from ..instructions import Instructions

@@ -1,4 +1,4 @@
-"""A wrapped program's reads and writes. Each is a call; a plain read needs no sandbox."""
+"""Reading and writing whole files. Each is a call; a plain read needs no sandbox."""
 
 import contextlib
 import hashlib
@@ -36,6 +36,7 @@ class CallFailedError(FumehoodError):
     def __init__(self, result: Result) -> None:
         said = result.stderr[-1000:].decode(errors="replace").strip()
         super().__init__("\n".join(filter(None, (said, result.summary()))), Outcome.REFUSED)
+        self.is_interrupted = result.outcome is Outcome.INTERRUPTED
 
 
 def _label(gate: Gate, tool: str, path: str) -> str:
@@ -85,7 +86,9 @@ def write_file(gate: Gate, path: str, data: bytes, tool: str, replaces: str = "a
     return result
 
 
-def with_reader(gate: Gate, label: str, use: Callable[[ViewReader], T]) -> T:
+def with_reader(
+    gate: Gate, label: str, use: Callable[[ViewReader], T], on_note: Callable[[str], object] = str
+) -> T:
     """One call for many looks at the workspace, which no tool has asked for."""
     values: list[T] = []
 
@@ -96,6 +99,8 @@ def with_reader(gate: Gate, label: str, use: Callable[[ViewReader], T]) -> T:
     result = gate.call(InternalRequest(("false",), Streams(), label=label, direct=direct))
     if not values:
         raise CallFailedError(result)
+    for note in result.notes:
+        on_note(note)
     return values[0]
 
 

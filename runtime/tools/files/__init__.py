@@ -1,0 +1,1 @@
+"""Workspace files for a model: reading them, `@file` mentions, and instructions files."""
