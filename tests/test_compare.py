@@ -52,6 +52,7 @@ def test_a_days_work_is_as_bare(hood, project):
     assert "Questions: 0 about a new host, and 0 about anything else." in said
 
 
+@pytest.mark.long
 def test_each_kind_of_difference_is_reported(hood):
     (program := hood.base / "unfaithful").write_text(UNFAITHFUL)
     program.chmod(0o755)

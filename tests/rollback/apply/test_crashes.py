@@ -8,7 +8,7 @@ import pytest
 
 from fumehood import Records
 from fumehood.sandbox.stage import collect
-from support import in_thread, snapshot, with_tmpfs, write
+from support import LONG, in_thread, snapshot, with_tmpfs, write
 
 # Dies by SIGKILL just before its nth step that could change something on disk.
 DIES = """
@@ -132,7 +132,7 @@ def test_a_full_disk_leaves_all_or_nothing(hood, full):
     script = """
         echo old > a; echo old > z; "$@" exec true
         head -c 9M /dev/zero > "$FULL/filler" 2>/dev/null; size=$(stat -c %s "$FULL/filler")
-        for room in 0 4 8 16 32 48 64 96 128 192 256 512 2048; do
+        for room in $ROOMS; do
             truncate -s $((size - room * 1024)) "$FULL/filler"
             "$@" exec sh -c 'echo new > a; head -c 100K /dev/urandom > m; echo new > z'
             status=$?
@@ -144,7 +144,8 @@ def test_a_full_disk_leaves_all_or_nothing(hood, full):
     place = {"workspace": hood.ws, "state": hood.state}[full]
     place.mkdir(exist_ok=True)
     prefix = [*with_tmpfs(place, 8 << 20), "--chdir", hood.ws, "sh", "-c", script, "sh"]
-    done = hood.cli(prefix=prefix, env=os.environ | {"FULL": str(place)})
+    rooms = "0 4 8 16 32 48 64 96 128 192 256 512 2048" if LONG else "0 16 64 192 2048"
+    done = hood.cli(prefix=prefix, env=os.environ | {"FULL": str(place), "ROOMS": rooms})
     *failures, success, undone = done.stdout.splitlines()
     assert set(failures) == {"125 old old a z"}, done.stderr
     assert (success, undone, done.returncode) == ("0 new new a m z", "0 old old a z", 0)
