@@ -31,6 +31,8 @@ _EVENTS = (
     *("StopFailure", "Notification", "PreCompact", "PostCompact", "PostToolBatch"),
     *("PermissionDenied", "CwdChanged", "InstructionsLoaded", "TeammateIdle"),
 )
+# Front matter is read with its keys in small letters.
+_KEYS = {key.lower(): key for key in ("asyncRewake", "statusMessage", "allowedEnvVars")}
 _SECONDS, _MAX_HOOKS, _MAX_TEXT = 600, 1000, 100_000
 
 
@@ -75,7 +77,8 @@ class DeclaredHooks:
 
     def add(self, events: object, owner: Owner, *, of_agent: bool = False) -> None:
         for named, matcher, handler in _handlers(events, owner.file):
-            event = "SubagentStop" if of_agent and named == "Stop" else named
+            event = next((one for one in _EVENTS if one.lower() == named.lower()), named)
+            event = "SubagentStop" if of_agent and event == "Stop" else event
             if event not in _EVENTS:
                 self._note(f"{owner.file}: its {shortened(event, 40)} hooks never run here.")
             elif entry := self._entry(event, matcher, handler, owner):
@@ -134,7 +137,7 @@ def _handlers(events: object, file: str) -> Iterator[tuple[str, str, Json]]:
             if not isinstance(matcher := group.get("matcher") or "", str):
                 raise FumehoodError(f"{file}: a hook's `matcher` must be text")
             for handler in objects(group.get("hooks"), f"hooks.{event}[].hooks"):
-                yield event, matcher, handler
+                yield event, matcher, {_KEYS.get(k, k): value for k, value in handler.items()}
 
 
 def _seconds(value: object) -> float:
