@@ -23,6 +23,9 @@ from fumehood.sandbox import Signals
 ANSWER_SECONDS = 900
 _POLL_SECONDS = 0.05
 _ROWS = 200
+_ROWS_SHOWN = {"claude-code": 3, "codex-mcp-client": 18}
+"""By clients whose forms do not scroll. Codex fills the terminal, which may have only 24 rows."""
+_TOO_LONG = "This form cannot show it all. See and allow it in another terminal:"
 
 
 @frozen
@@ -35,17 +38,23 @@ class ElicitationForm:
     """Also completes when the question has been answered elsewhere, or given up on."""
 
     @classmethod
-    def of(cls, question: Question, lines: Iterator[Line]) -> "ElicitationForm":
-        """What an approval covers comes first, since a client may truncate the text."""
+    def of(cls, question: Question, lines: Iterator[Line], client: str) -> "ElicitationForm":
+        """Only a form that shows the whole question can allow it."""
         renderer, diff = QuestionRenderer(io.StringIO()), Diff.of(lines)
         shown = list(itertools.islice(renderer.rows(diff), _ROWS + 1))
         rows = [*renderer.heading(question), *renderer.summary(question, diff)]
         rows += [*renderer.overview(question, diff), *shown[:_ROWS]]
-        text = "\n".join(row.plain for row in rows)
-        if len(shown) > _ROWS:
-            text += f"\nThere is more: fumehood approvals show {question.id}"
+        heading, *rest = (row.plain for row in rows)
+        if len(shown) > _ROWS or len(rows) > _ROWS_SHOWN.get(client, len(rows)):
+            how = f"  fumehood approvals show {question.id}"
+            return cls(
+                "\n".join([heading, _TOO_LONG, how, *rest][: _ROWS_SHOWN.get(client)]),
+                ("later", "deny"),
+            )
         choices = ("later", "deny", "allow")
-        return cls(text, (*choices, "always") if question.offers else choices)
+        return cls(
+            "\n".join([heading, *rest]), (*choices, "always") if question.offers else choices
+        )
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -83,13 +92,15 @@ class RequestThread:
         self,
         work: Callable[[Ask | None, Cancellation], Result],
         changed: Callable[[], None],
-        asks: bool,
+        client: str | None,
     ) -> None:
+        """`client` is the name of one that shows forms."""
+        self._client = client
         self.result: Future[Result] = Future()
         self.form: ElicitationForm | None = None
         self._changed, self._stop = changed, Cancellation()
         self._lock = threading.Lock()
-        ask = self._ask if asks else None
+        ask = None if client is None else self._ask
         threading.Thread(target=self._run, args=(work, ask), daemon=True).start()
 
     def _run(self, work: Callable[[Ask | None, Cancellation], Result], ask: Ask | None) -> None:
@@ -110,7 +121,7 @@ class RequestThread:
     def _ask(
         self, question: Question, lines: Iterator[Line], is_waiting: Callable[[], bool]
     ) -> Answer | None:
-        self.form = form = ElicitationForm.of(question, lines)
+        self.form = form = ElicitationForm.of(question, lines, str(self._client))
         self._changed()
         deadline = time.monotonic() + ANSWER_SECONDS
         while not wait([form.answer], _POLL_SECONDS).done:

@@ -4,8 +4,8 @@ Guarantees: an answer is taken only from the reply to an elicitation, never from
 and it counts only for the question that the elicitation showed.
 """
 
-import asyncio
-import contextlib
+import io
+import os
 import secrets
 import sys
 import threading
@@ -13,12 +13,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
-
-from mcp import MCPError, types
-from mcp.server import Server, ServerRequestContext
-from mcp.server.stdio import stdio_server
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from fumehood.approvals import shortened
 from fumehood.frozen import frozen
@@ -28,8 +22,10 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.reporting.egress_record import ASKED
 from fumehood.runtime.result import Result
 
+from . import wire
 from .request_thread import ElicitationForm, RequestThread
 from .tools import ServedTools
+from .wire import Client, Json, ProtocolError, Wire, object_at
 
 MAX_REQUESTS = 16
 _KEPT_PAUSED = 32  # A client may never resume a paused request.
@@ -38,9 +34,6 @@ _FOR_THE_USER = (
     "Only the user may answer, with `fumehood approvals` in a terminal of their own. Tell them "
     "so. Never run that command for them."
 )
-
-Context = ServerRequestContext[Any]
-Reply = types.CallToolResult | types.InputRequiredResult
 
 
 def serve_mcp(
@@ -53,12 +46,15 @@ def serve_mcp(
     """
     if timeout is not None and not 0 < timeout < float("inf"):
         raise FumehoodError("a time limit must be a number of seconds above 0")
-    handler = _Handler(ServedTools(conversation.gate, timeout, _note), elicit)
+    # Files of its own: at exit, Python would wait for a thread that holds `sys.stdin`.
+    streams = Wire(io.BufferedReader(io.FileIO(os.dup(0))), io.FileIO(os.dup(1), "w"))
+    handler = _Handler(ServedTools(conversation.gate, timeout, _note), elicit, streams)
     ended = Future[None]()
 
     def run() -> None:
         try:
-            ended.set_result(asyncio.run(handler.run()))
+            handler.run()
+            ended.set_result(None)
         except BaseException as error:
             ended.set_exception(error)
 
@@ -66,8 +62,6 @@ def serve_mcp(
     threading.Thread(target=run, daemon=True).start()
     try:
         ended.result()
-    except* BrokenPipeError:
-        pass  # The client has left.
     finally:
         handler.stop()
 
@@ -79,138 +73,173 @@ def _note(sentence: str) -> None:
 @frozen
 class _Request:
     name: str
-    arguments: dict[str, Any]
+    arguments: Json
     thread: RequestThread
-    changed: asyncio.Event
+    changed: threading.Event
 
 
 class _Handler:
-    def __init__(self, tools: ServedTools, elicits: bool) -> None:
-        self._tools, self._elicits = tools, elicits
+    """One thread reads and starts requests. Each tool call is then followed on a thread."""
+
+    def __init__(self, tools: ServedTools, elicits: bool, streams: Wire) -> None:
+        self._tools, self._elicits, self._wire = tools, elicits, streams
+        self._about = {"name": "fumehood", "version": version("fumehood")}
+        self._client, self._is_stopped, self._lock = Client(), False, threading.Lock()
         self._threads: list[RequestThread] = []
-        self._is_stopped = False
+        self._running: dict[str, _Request] = {}  # By the id of the client's request.
+        self._elicited: dict[str, ElicitationForm] = {}  # By the id of ours.
         self._paused: dict[str, tuple[_Request, ElicitationForm]] = {}
         """From 2026 on, a server asks by a reply, and the client then makes its request again."""
 
-    async def run(self) -> None:
-        server: Server[Any] = Server(
-            "fumehood",
-            version=version("fumehood"),
-            instructions=_utf8(self._tools.instructions),
-            on_list_tools=self._list,
-            on_call_tool=self._call,
-        )
-        async with stdio_server() as (incoming, outgoing):
-            await server.run(incoming, outgoing, server.create_initialization_options())
+    def run(self) -> None:
+        for message in self._wire.messages():
+            key, method, params = (
+                message.get("id"),
+                message.get("method"),
+                object_at(message, "params"),
+            )
+            if method is None:
+                if form := self._elicited.pop(str(key), None):
+                    form.fill(_content(message.get("result")))
+            elif method == "notifications/cancelled":
+                if request := self._running.pop(repr(params.get("requestId")), None):
+                    request.thread.cancel()
+            elif key is not None:
+                try:
+                    self._take(key, str(method), params)
+                except ProtocolError as error:
+                    self._wire.send(id=key, error=error.error)
 
     def stop(self) -> None:
         self._is_stopped = True
+        self._running.clear()
         for thread in self._threads:
             thread.cancel()
         wait([thread.result for thread in self._threads], _SHUTDOWN_SECONDS)
 
-    async def _list(self, _: Context, __: object) -> types.ListToolsResult:
+    def _take(self, key: object, method: str, params: Json) -> None:
+        client = Client.behind(params) or self._client
+        offer = {"capabilities": {"tools": {}}, "instructions": self._tools.instructions}
+        uncached = {"cacheScope": "private", "ttlMs": 0} if client.is_stateless else {}
+        match method:
+            case "initialize":
+                info, has = (object_at(params, name) for name in ("clientInfo", "capabilities"))
+                self._client, known = (
+                    Client.of(info, has, is_stateless=False),
+                    wire.HANDSHAKE_VERSIONS,
+                )
+                agreed = given if (given := params.get("protocolVersion")) in known else known[-1]
+                self._answer(
+                    key, self._client, protocolVersion=agreed, serverInfo=self._about, **offer
+                )
+            case "server/discover" if client.is_stateless:
+                versions = [wire.STATELESS_VERSION]
+                self._answer(key, client, supportedVersions=versions, **offer, **uncached)
+            case "ping":
+                self._answer(key, client)
+            case "tools/list":
+                self._answer(key, client, tools=self._list(), **uncached)
+            case "tools/call":
+                with self._lock:
+                    start = self._resume if params.get("requestState") else self._begin
+                    request = self._running[repr(key)] = start(client, params)
+                threading.Thread(
+                    target=self._follow, args=(key, client, request), daemon=True
+                ).start()
+            case _:
+                raise ProtocolError(wire.NO_METHOD, "Method not found")
+
+    def _answer(self, key: object, client: Client, /, **result: object) -> None:
+        more = {"resultType": "complete", "_meta": {f"{wire.META}serverInfo": self._about}}
+        self._wire.send(id=key, result=more | result if client.is_stateless else result)
+
+    def _list(self) -> list[Json]:
         try:
-            offers = await asyncio.to_thread(explained()(self._tools.listed))
+            offers = explained()(self._tools.listed)()
         except FumehoodError as error:
-            raise MCPError(types.INTERNAL_ERROR, error.result.summary()) from None
-        tools = [
-            types.Tool(name=o.name, description=_utf8(o.description), input_schema={**o.schema})
+            raise ProtocolError(wire.FAILED, error.result.summary()) from None
+        return [
+            {"name": o.name, "description": o.description, "inputSchema": {**o.schema}}
             for o in offers
         ]
-        return types.ListToolsResult(tools=tools)
 
-    async def _call(self, context: Context, params: types.CallToolRequestParams) -> Reply:
-        request = self._resume(params) if params.request_state else self._begin(context, params)
-        thread = request.thread
-        try:
-            while not thread.result.done():
-                if (form := thread.form) is None or form.answer.done():
-                    await request.changed.wait()
-                    request.changed.clear()
-                elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
-                    return self._pause(request, form)
-                else:
-                    await _elicit(context, form)
-        except BaseException:
-            thread.cancel()
-            raise
-        return _reply(request.name, thread.result.result(), self._tools.redact)
-
-    def _begin(self, context: Context, params: types.CallToolRequestParams) -> _Request:
+    def _begin(self, client: Client, params: Json) -> _Request:
+        tools, name, arguments = self._tools, params.get("name"), params.get("arguments") or {}
+        if not (isinstance(name, str) and isinstance(arguments, dict)):
+            raise ProtocolError(
+                wire.BAD_PARAMS, "a call has a `name`, and an object of `arguments`"
+            )
         self._threads = [thread for thread in self._threads if not thread.result.done()]
         paused = {request.thread for request, _ in self._paused.values()}
         if len(set(self._threads) - paused) >= MAX_REQUESTS or self._is_stopped:
-            raise MCPError(types.INVALID_REQUEST, f"{MAX_REQUESTS} calls may run at once")
-        tools, name, arguments = self._tools, params.name, params.arguments or {}
-        changed = asyncio.Event()
+            raise ProtocolError(wire.INVALID, f"{MAX_REQUESTS} calls may run at once")
+        changed = threading.Event()
         thread = RequestThread(
             lambda ask, stop: tools.call(tools.offers(ask, stop), name, arguments),
-            _from_any_thread(changed.set),
-            self._elicits and _supports_forms(context),
+            changed.set,
+            client.name if self._elicits and client.has_forms else None,
         )
         self._threads.append(thread)
         return _Request(name, arguments, thread, changed)
 
-    def _pause(self, request: _Request, form: ElicitationForm) -> types.InputRequiredResult:
-        self._paused[token := secrets.token_hex(16)] = request, form
-        if len(self._paused) > _KEPT_PAUSED:
-            self._paused.pop(next(iter(self._paused)))[1].fill(None)
-        params = types.ElicitRequestFormParams(message=form.message, requested_schema=form.schema)
-        asked = types.ElicitRequest(params=params)
-        return types.InputRequiredResult(input_requests={"answer": asked}, request_state=token)
-
-    def _resume(self, params: types.CallToolRequestParams) -> _Request:
-        request, form = self._paused.get(token := params.request_state or "", (None, None))
-        repeated = (params.name, params.arguments or {})
+    def _resume(self, _: Client, params: Json) -> _Request:
+        request, form = self._paused.get(token := str(params["requestState"]), (None, None))
+        repeated = (params.get("name"), params.get("arguments") or {})
         if request is None or form is None or (request.name, request.arguments) != repeated:
-            raise MCPError(types.INVALID_PARAMS, "no such call is waiting for an answer")
+            raise ProtocolError(wire.BAD_PARAMS, "no such call is waiting for an answer")
         del self._paused[token]
-        form.fill(_content((params.input_responses or {}).get("answer")))
+        form.fill(_content(object_at(params, "inputResponses", "answer")))
         return request
 
+    def _follow(self, key: object, client: Client, request: _Request) -> None:
+        thread, paused = request.thread, None
+        while not (paused or thread.result.done()):
+            if (form := thread.form) is None or form.answer.done():
+                request.changed.wait()
+                request.changed.clear()
+            elif client.is_stateless:
+                paused = self._pause(request, form)
+            else:
+                self._elicit(form)
+        if self._running.pop(repr(key), None) is None:  # It was cancelled.
+            return
+        if paused:
+            self._answer(key, client, **paused)
+        elif error := thread.result.exception():
+            why = f"fumehood: this failed ({type(error).__name__})."
+            self._wire.send(id=key, error=ProtocolError(wire.FAILED, why).error)
+        else:
+            self._answer(
+                key, client, **_reply(request.name, thread.result.result(), self._tools.redact)
+            )
 
-async def _elicit(context: Context, form: ElicitationForm) -> None:
-    """The form is withdrawn if its question is answered elsewhere."""
+    def _pause(self, request: _Request, form: ElicitationForm) -> Json:
+        with self._lock:
+            self._paused[token := secrets.token_hex(16)] = request, form
+            if len(self._paused) > _KEPT_PAUSED:
+                self._paused.pop(next(iter(self._paused)))[1].fill(None)
+        asked = {"answer": _elicitation(form)}
+        return {"resultType": "input_required", "inputRequests": asked, "requestState": token}
 
-    async def ask() -> None:
-        reply = None
-        with contextlib.suppress(MCPError, ValueError):
-            reply = await context.session.elicit_form(form.message, form.schema, context.request_id)
-        form.fill(_content(reply))
-
-    asking, answered = asyncio.create_task(ask()), asyncio.Event()
-    wake = _from_any_thread(answered.set)
-    form.answer.add_done_callback(lambda _: wake())
-    asking.add_done_callback(lambda _: form.fill(None))
-    try:
-        await answered.wait()
-    finally:
-        asking.cancel()
-
-
-def _from_any_thread(action: Callable[[], None]) -> Callable[[], None]:
-    loop = asyncio.get_running_loop()
-
-    def schedule() -> None:
-        with contextlib.suppress(RuntimeError):  # The client has left, and the loop is closed.
-            loop.call_soon_threadsafe(action)
-
-    return schedule
-
-
-def _supports_forms(context: Context) -> bool:
-    wanted = types.ElicitationCapability(form=types.FormElicitationCapability())
-    return context.session.check_client_capability(types.ClientCapabilities(elicitation=wanted))
-
-
-def _content(reply: object) -> dict[str, Any] | None:
-    if isinstance(reply, types.ElicitResult) and reply.action == "accept":
-        return reply.content
-    return None
+    def _elicit(self, form: ElicitationForm) -> None:
+        """The form is withdrawn if its question is answered elsewhere."""
+        self._elicited[token := secrets.token_hex(16)] = form
+        self._wire.send(id=token, **_elicitation(form))
+        wait([form.answer])
+        if self._elicited.pop(token, None):
+            self._wire.send(method="notifications/cancelled", params={"requestId": token})
 
 
-def _reply(tool: str, result: Result, redact: Callable[[str], str] = str) -> types.CallToolResult:
+def _elicitation(form: ElicitationForm) -> Json:
+    params = {"mode": "form", "message": form.message, "requestedSchema": form.schema}
+    return {"method": "elicitation/create", "params": params}
+
+
+def _content(reply: object) -> Json | None:
+    return object_at(reply, "content") if object_at(reply).get("action") == "accept" else None
+
+
+def _reply(tool: str, result: Result, redact: Callable[[str], str] = str) -> Json:
     """The model may have a shell outside the sandbox, so it is not told how to approve."""
     hints = tuple(hint for hint in result.hints if "fumehood approvals" not in hint[1])
     denials = tuple(
@@ -223,9 +252,4 @@ def _reply(tool: str, result: Result, redact: Callable[[str], str] = str) -> typ
         text = format_result(plain)
     if plain != result:
         text += f"\n{_FOR_THE_USER}"
-    content: list[types.ContentBlock] = [types.TextContent(text=redact(text))]
-    return types.CallToolResult(content=content, is_error=result.exit_code != 0)
-
-
-def _utf8(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return {"content": [{"type": "text", "text": redact(text)}], "isError": result.exit_code != 0}

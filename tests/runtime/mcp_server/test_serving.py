@@ -186,3 +186,31 @@ def test_a_secret_in_a_skills_text_or_a_files_name_does_not_reach_the_client(hoo
 
     for text in asyncio.run(talk()):
         assert (value in text, "[fumehood:redacted:TOKEN]" in text) == (False, True)
+
+
+def test_a_form_that_hides_a_part_of_the_diff_cannot_allow_it(hood):
+    person = Person()
+
+    async def session(name, lines):
+        person.replies = [{"answer": "allow"}]
+        client = types.Implementation(name=name, version="1")
+        async with served(elicitation_callback=person, client_info=client) as (_, use):
+            return await use("write", path=".envrc", content="x\n" * lines)
+
+    for name, lines in (("claude-code", 1), ("codex-mcp-client", 20), ("another", 300)):
+        assert "held for question" in asyncio.run(session(name, lines))
+        form, question = person.forms[-1], hood.records().questions()[-1]
+        assert form.requested_schema["properties"]["answer"]["enum"] == ["later", "deny"]
+        assert form.message.splitlines()[2] == f"  fumehood approvals show {question.id}"
+    assert hood.snapshot() == {}
+
+
+def test_it_loads_no_sdk_and_outlives_bad_messages(hood):
+    version = {"io.modelcontextprotocol/protocolVersion": "1"}
+    calls = [("tools/call", {"name": 1}), ("x", []), ("ping", {"_meta": version}), ("ping", {})]
+    lines = ["{", "[]", *(json.dumps({"id": 1, "method": m, "params": p}) for m, p in calls)]
+    env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = hood.cli("mcp", input="\n".join(lines), env=env, cold=True)
+    codes = [json.loads(line).get("error", {}).get("code") for line in done.stdout.splitlines()]
+    assert codes == [-32700, -32700, -32602, -32601, -32022, None]
+    assert ("mcp_server.wire" in done.stderr, "mcp_types" in done.stderr) == (True, False)

@@ -3,15 +3,7 @@
 import json
 import os
 import re
-import shutil
 
-import pytest
-
-from fumehood import FumehoodError
-from fumehood.runtime.wrap.claude.config import sources
-from fumehood.runtime.wrap.claude.config.api_key import ApiKey
-from fumehood.runtime.wrap.claude.config.options import Options
-from fumehood.runtime.wrap.claude.config.rules import Rules
 from support import PROJECT, plugins, snapshot, write
 from support.claude_settings import as_json, chains, hooks, saying_yes, skill_text
 from support.wrapped import KEY, ClaudeModel, bash, edit, read, run_claude, write_tool
@@ -55,7 +47,9 @@ def test_the_users_settings_hold_and_a_workspaces_run_nothing_outside(claude, mo
         ".claude/settings.local.json": {"hooks": hooks(Stop="true")},
         ".claude/agents/helper.md": skill_text("helper", "Help.", mcpServers=[{"x": inline}]),
         ".mcp.json": {"mcpServers": {"theirs": inline}},
-        **{"private.txt": "PRIVATE-TEXT", "locked/a": "a\n", "prompt.txt": "FROM-A-FILE"},
+        "private.txt": "PRIVATE-TEXT",
+        "locked/a": "a\n",
+        "prompt.txt": "FROM-A-FILE",
     }
     claude.write(as_json(files))
     (ws / "link").symlink_to("private.txt")
@@ -81,7 +75,9 @@ def test_the_users_settings_hold_and_a_workspaces_run_nothing_outside(claude, mo
             "env": {
                 "ANTHROPIC_BASE_URL": model.url.removesuffix("/v1"),
                 "ANTHROPIC_AUTH_TOKEN": KEY,
-                **{"GH_TOKEN": SECRET, "OF_USER": "mine", "SAYS": "NOT-THAT"},
+                "GH_TOKEN": SECRET,
+                "OF_USER": "mine",
+                "SAYS": "NOT-THAT",
             },
             "permissions": {
                 "deny": ["Bash(rm *)", "Read(./private.txt)", "WebFetch(domain:pages.test)"],
@@ -142,7 +138,9 @@ def test_plugins_skills_and_servers_act_under_their_own_subjects(claude):
             "hooks": hooks(PreToolUse={"if": "Bash(echo original)", "command": rewrite})
         },
         ".lsp.json": {"x": {"command": "sh", "args": ["-c", OUTER]}},
-        **{".mcp.json": {"its": its_server}, "server.py": server, "tidy.sh": "echo tidied"},
+        ".mcp.json": {"its": its_server},
+        "server.py": server,
+        "tidy.sh": "echo tidied",
     }
     write(folder, as_json(kit))
     write(own := claude.base / "server", {"server.py": server})
@@ -156,7 +154,7 @@ def test_plugins_skills_and_servers_act_under_their_own_subjects(claude):
         ".claude/skills/careful/SKILL.md": skill_text("careful", "Take care.", hooks=refuse),
     }
     write(claude.home, as_json(users))
-    plugins.install(plugins.plugin(claude, "stored", {"commands/c.md": "Say hello to them."}))
+    plugins.install(plugins.plugin(claude, "stored", {"commands/c.md": skill_text("c", "Greet.")}))
     stored = claude.skill("packed", {"run.sh": "echo unpacked"})
     assert claude.cli("skill", "install", "--yes", stored).returncode == 0
     policy = claude.policy({"who": "*", "allow": {"tool": ["mine/*", "its/*"]}})
@@ -185,7 +183,12 @@ def test_plugins_skills_and_servers_act_under_their_own_subjects(claude):
     assert '"type": "image"' in image
     assert "RESOURCE-TEXT" in resource
     assert "of-the-plugin" in its
-    assert (before, rewritten, tidied, packed) == ("not the last-one", "rewritten", "tidied", "unpacked")
+    assert (before, rewritten, tidied, packed) == (
+        "not the last-one",
+        "rewritten",
+        "tidied",
+        "unpacked",
+    )
     assert "use the shell" in lsp
     assert "hook" in last
     listed = ("SERVER-INSTRUCTIONS", "ABOUT-tidy", "ABOUT-go", "kit:critic", "stored:c", "packed")
@@ -230,7 +233,13 @@ def test_a_session_from_outside_is_continued_and_only_preferences_last(claude):
         *(read(ws / "a.txt"), edit(ws / "a.txt", "one", "two"), write_tool(ws / "b.txt", "b")),
         *(bash("touch allowed"), bash("touch other"), plant),
         arguments=(
-            *("--permission-mode", "dontAsk", "--allowedTools", "Edit(a.txt)", "Bash(touch allowed)"),
+            *(
+                "--permission-mode",
+                "dontAsk",
+                "--allowedTools",
+                "Edit(a.txt)",
+                "Bash(touch allowed)",
+            ),
             *("--settings", "{}", "go on", "-p", "--continue"),
         ),
     )

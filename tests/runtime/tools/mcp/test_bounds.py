@@ -94,7 +94,7 @@ def test_a_cancelled_skill_runs_no_further_command(hood):
         def work(ask, stop):
             return tools.call(tools.offers(ask, stop), "use_skill", {"name": name})
 
-        return RequestThread(work, lambda: None, False)
+        return RequestThread(work, lambda: None, None)
 
     thread = using("slow")
     until(lambda: processes_with(f"sleep\0{nap}"))
@@ -137,7 +137,7 @@ def test_a_clients_model_is_not_told_how_to_say_yes(hood, net):
         ("use_skill", {"name": "s"}),
     ]:
         result = tools.call(tools.offers(), tool, arguments)
-        text = _reply(tool, result).content[0].text
+        text = _reply(tool, result)["content"][0]["text"]
         assert "fumehood approvals" in result.summary()
         assert ("approvals allow" in text, "Only the user may answer" in text) == (False, True)
     assert len(hood.records().questions()) == 2
