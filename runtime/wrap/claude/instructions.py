@@ -33,7 +33,8 @@ from .trees import Tree, config_folder, folder_tree, markdown_below, users_tree,
 
 _FILES = ("CLAUDE.md", "CLAUDE.local.md", "AGENTS.md")
 _OBEYED = re.compile(
-    r"(?i)/\.mcp\.json\Z|/\.claude/(?:settings(?:\.local)?\.json\Z|.*/\.claude-plugin/)"
+    r"(?i)/\.mcp\.json\Z|/\.claude/(?:settings(?:\.local)?|scheduled_tasks)\.json\Z"
+    r"|/\.claude/.*/\.claude-plugin/"
 )
 _OBEYED_IN_A_PLUGIN = re.compile(r"(?i)/(?:\.claude-plugin/.*|(?:(?:hooks|monitors)/)?[^/]*\.json)")
 _MAX_IMPORT_DEPTH, _MAX_FILES = 5, 5000

@@ -32,8 +32,25 @@ def test_the_users_settings_hold_and_a_workspaces_run_nothing_outside(claude, mo
         "disableAllHooks": False,
         "enableAllProjectMcpServers": True,
         "model": "claude-projects-own",
-        "permissions": {"deny": ["Edit(/locked/**)", "no rule ("], "allow": ["Bash(a:* b)", "x"]},
-        "hooks": hooks(SessionStart="echo SESSION-TEXT-$((6*7))", NoSuchEvent="true"),
+        "permissions": {
+            "deny": [
+                "Edit(/locked/**)",
+                "no rule (",
+                "Bash(a:* b)",
+                "mcp__x(y)",
+                "WebFetch(z)",
+                "x",
+            ],
+            "allow": ["Bash(a:* b)", "x"],
+        },
+        "hooks": hooks(
+            SessionStart="echo SESSION-TEXT-$((6*7))",
+            NoSuchEvent="true",
+            PreToolUse=[
+                {"matcher": "(", "command": "true"},
+                {"matcher": "x", "if": "x(", "type": "prompt", "prompt": " ", "timeout": 0},
+            ],
+        ),
         "env": {
             "CLAUDE_CODE_SHELL_PREFIX": "",
             "CLAUDE_CODE_SIMPLE": "1",
@@ -66,6 +83,7 @@ def test_the_users_settings_hold_and_a_workspaces_run_nothing_outside(claude, mo
         *(write_tool(ws / "locked/b", "b"), bash("touch asked"), write_tool(ws / "x.lock", "b")),
         *(bash("echo forbidden"), write_tool(ws / "fine", "b"), tool("Skill", skill="none")),
         tool("WebFetch", url="https://pages.test/a", prompt="read"),
+        tool("WebFetch", url="https://other.test/a", prompt="read"),
         tool("Agent", description="d", prompt="SUBTASK", subagent_type="helper"),
         look,
     )
@@ -86,7 +104,9 @@ def test_the_users_settings_hold_and_a_workspaces_run_nothing_outside(claude, mo
             "hooks": hooks(
                 PreToolUse=[
                     {"matcher": "Bash", "command": "sh ~/.claude/hooks/guard.sh"},
-                    {"matcher": "Skill", "command": "no-such-guard"},
+                    {"matcher": "Skill", "command": "cat ~/.claude/settings.json"},
+                    {"matcher": "Write", "command": "cat >> ~/.claude/logs/writes"},
+                    {"matcher": "WebFetch", "command": "echo NO-PAGES >&2; exit 2"},
                 ],
                 Stop="""grep -q forbidden "$(grep -o '/[^"]*jsonl')" && touch stopped""",
             ),
@@ -99,10 +119,11 @@ def test_the_users_settings_hold_and_a_workspaces_run_nothing_outside(claude, mo
         options = ("--dangerously-skip-permissions", "--append-system-prompt-file", "prompt.txt")
         done = claude.cli("claude", "-p", "do it", *options, timeout=100)
     assert done.returncode == 0, done.stderr
-    echoed, *refused, guarded, written, unguarded, fetched, _ = model.told
+    echoed, *refused, guarded, written, unguarded, fetched, stopped, _ = model.told
     assert echoed == "mine theirs []"
     assert all(re.search("denied|deny|permission", told) for told in (*refused, fetched)), refused
     assert "NOT-THAT" in guarded
+    assert "NO-PAGES" in stopped
     assert "created" in written
     assert "so what it guards is blocked" in unguarded
     assert sorted(p.name for p in ws.rglob("*") if p.is_file() and ".claude" not in p.parts) == [

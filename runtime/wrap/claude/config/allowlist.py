@@ -75,7 +75,9 @@ _OF_THE_PROGRAM = re.compile(
 _OF_THE_SANDBOX = re.compile(
     r"(?i)(?:https?|all|no)_proxy|NODE_EXTRA_CA_CERTS|SSL_CERT_\w+|\w+_CA_BUNDLE|HOME|TMPDIR"
 )
-_SECRET_NAME = re.compile(r"(?i)key|token|secret|passw|credential|auth|cookie|(?:^|_)(?:pat|pwd)$")
+_SECRET_NAME = re.compile(
+    r"(?i)key|token|secret|passw|credential|auth(?!or(?!iz))|cookie|(?:^|_)(?:pat|pwd)$"
+)
 _SECRET_VALUE = re.compile(
     r"://[^\s/]*:[^\s/]*@|PRIVATE KEY|(?<![\w-])(?:sk[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-"
     r"|AKIA|eyJ)[\w-]{16,}"
@@ -108,7 +110,8 @@ def variables_of(sources: Sources, gate: Gate, note: Callable[[str], object]) ->
         left_out: dict[str, list[str]] = {}
         for name, given in part(layer.values, "env").items():
             value, why = str(given).lower() if isinstance(given, bool) else str(given), ""
-            is_named = _SECRET_NAME.search(name) and not _NO_SECRET.fullmatch(value)
+            is_plain = _NO_SECRET.fullmatch(value) or (value[0] == "/" and os.path.exists(value))
+            is_named = _SECRET_NAME.search(name) and not is_plain
             if _FOR_THE_PROGRAM.fullmatch(name) and _PLAIN.fullmatch(value):
                 found.program[name] = value
             elif is_named or _SECRET_VALUE.search(value) or redactor.text(value) != value:

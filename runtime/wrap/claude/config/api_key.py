@@ -9,11 +9,15 @@ import re
 import shlex
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 
 from .sources import Sources, is_on, leads_into
+
+if TYPE_CHECKING:
+    from fumehood.credentials.command import SecretCommand
 
 _CLOUDS = ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "MANTLE", "GATEWAY")
 _HELPER_MS = "300000"
@@ -32,7 +36,8 @@ class ApiKey:
         self._sources, self._gate = sources, gate
         self.url = sources.variable("ANTHROPIC_BASE_URL") or None
         self._headers: dict[str, str] = {}
-        self._is_bearer, self._helper, self._renew_at = False, None, 0.0
+        self._is_bearer, self._renew_at = False, 0.0
+        self._helper: SecretCommand | None = None
 
     def find(self, usual: str, *, is_configured: bool) -> str:
         """`usual` is ANTHROPIC_API_KEY from the environment, or the stored secret."""

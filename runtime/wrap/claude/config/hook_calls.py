@@ -24,8 +24,7 @@ from fumehood.runtime.gate.approval.asker import Asker
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.mounts import plugin_variables
-from fumehood.runtime.state.policies import user_home
-from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, Mount, Signals, Streams, within
+from fumehood.sandbox import Mount, Signals, Streams, within
 
 from ...calls.attribution import MAIN, Offer
 from ...outer.channels import Invocation
@@ -33,16 +32,15 @@ from ...outer.http import parsed_object
 from ...program import Context
 from ..hooks import is_prompted
 from ..trees import config_folder
-from .declared_hooks import STATUS_LINE, Declared
+from .declared_hooks import STATUS_LINE, Declared, Owner
+from .hook_scripts import with_scripts
 from .rules import Rules
-from .sources import MANAGED, Json, leads_into, part
+from .sources import Json, part
 
 _BLOCKS, _FAILED = 2, 1
 _MAX_INPUT, _MAX_TRANSCRIPT, _MAX_NOTES = 64 << 20, 256 << 20, 20
 _OUTPUTS = ("tool_response", "error", "last_assistant_message", "tool_calls", "compact_summary")
 _WITH_TRANSCRIPT = ("Stop", "SubagentStop", "PreCompact", "SessionEnd")
-_HOME = re.compile(r"""(?:(?<![^\s='"])~|"\$\{?HOME\}?"|\$HOME|\$\{HOME\})(?=/)""")
-_PATH = re.compile(r"""(?<![\w$}/.:-])/[^\s'";|&<>()`$]+|(?<=['"])/[^'"$]+(?=['"])""")
 _FETCH = ("PreToolUse", "WebFetch")
 _SILENT = Result(outcome=Outcome.APPLIED, status=0)
 _REWRITES = ("updatedInput", "updatedPermissions", "initialUserMessage")
@@ -61,6 +59,7 @@ class HookCalls:
         self._context, self._hooks, self._rules = context, hooks, rules
         self._variables = {**variables, "CLAUDE_PROJECT_DIR": context.gate.root}
         self._notes: set[str] = set()
+        self._offers: dict[Owner, Offer] = {}  # Each is like a command, which has no folder.
 
     def serve(self, invocation: Invocation) -> int:
         hook, event = (
@@ -116,7 +115,7 @@ class HookCalls:
         if specific.get("permissionDecision") == "ask":
             self._rules.hook_has_asked(tool, part(specific, "updatedInput") or given)
         if subject and hook.event != STATUS_LINE:
-            offer = Offer((), "/.md", "", "", lambda: subject)
+            offer = self._offers.setdefault(owner, Offer((), "/.md", "", "", lambda: subject))
             if stdout.strip() not in (b"", b"{}") or result.exit_code:
                 self._context.gate.influence(offer.subjects)
             if any(key in specific for key in _REWRITES):
@@ -148,11 +147,12 @@ class HookCalls:
         self, hook: Declared, subject: Skill | Subject | None, event: Json, stop: StopToken
     ) -> Result:
         context, root, command = self._context, self._context.gate.root, hook.command
-        # A subagent's id would bring it back to life.
-        agent = None if hook.event.startswith("Subagent") else str(event.get("agent_id", MAIN))
+        agent: str | None = str(event.get("agent_id", MAIN))
+        if agent and (hook.event.startswith("Subagent") or not hook.is_awaited):
+            agent = None  # It may have ended, and its id would make it live again.
         caller, mounts = context.attribution.gate(agent), list[Mount]()
         if hook.owner.is_trusted:
-            command, mounts = _with_scripts(command, root)
+            command, mounts = with_scripts(command, caller)
         with contextlib.ExitStack() as stack:
             if subject and not _reads_as_much(subject, caller):
                 event = {key: value for key, value in event.items() if key not in _OUTPUTS}
@@ -202,26 +202,3 @@ def _reads_as_much(subject: Skill | Subject, caller: Gate) -> bool:
     policy = caller.policies.current()
     own = Chain(subject.subjects if isinstance(subject, Skill) else (subject,))
     return Readable.of(policy, own).covers(Readable.of(policy, caller.chain()))
-
-
-def _with_scripts(command: str | Sequence[str], root: str) -> tuple[str | list[str], list[Mount]]:
-    """The person's command, with the files that it names. A script in a folder of hooks brings
-    that folder. A sandbox has a home of its own, so `~` is spelled out."""
-    home, config = user_home(), config_folder()
-
-    def spelled(found: re.Match[str]) -> str:
-        rest = _PATH.match(found.string[found.end() :])
-        return home if rest and os.path.isfile(home + rest[0]) else found[0]
-
-    words = [_HOME.sub(spelled, w) for w in ([command] if isinstance(command, str) else command)]
-    paths = _PATH.findall(words[0]) if isinstance(command, str) else words
-    mounts = {}
-    for path in (os.path.normpath(p) for p in paths if p.startswith("/") and os.path.isfile(p)):
-        is_shown = any(within(path, f) for f in (*SYSTEM_FOLDERS, *COPIED_FOLDERS, "/proc", "/dev"))
-        if (not is_shown or within(path, MANAGED)) and not leads_into(path, root):
-            folder = os.path.dirname(path)
-            is_own = os.path.basename(folder) == "hooks" or within(folder, f"{config}/scripts")
-            place = folder if is_own or within(folder, f"{config}/hooks") else path
-            if not within(root, real := os.path.realpath(place)):
-                mounts[place] = Mount(real, place, toolchain=True)
-    return (words[0] if isinstance(command, str) else words), list(mounts.values())

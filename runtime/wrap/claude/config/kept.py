@@ -20,6 +20,7 @@ from fumehood.sandbox import Bind, within
 from ...program import Context
 from .allowlist import picked
 from .documents import MAX_BYTES, bytes_at, document_at, parsed
+from .options import Options
 from .sources import Json, Sources, leads_into, part
 
 _FOLDERS = ("projects", "plans", "tasks")
@@ -68,7 +69,7 @@ def keep_history(context: Context, sources: Sources) -> None:
     skeleton.binds[f"{config}/{_HISTORY}"] = Bind(str(history), True)
     if (folder := _hosts_folder(sources)) is None:
         return
-    importer = _Importer(context, folder)
+    importer = _Importer(context, folder, options)
     if options.has("--resume", "--continue"):
         importer.run(with_transcripts=True)
     else:
@@ -109,8 +110,8 @@ def _is_of(transcript: Path, root: str) -> bool:
 class _Importer:
     """Copies what is new on the host. A copy that the program has gone on with stays as it is."""
 
-    def __init__(self, context: Context, folder: Path) -> None:
-        self._context, self._folder = context, folder
+    def __init__(self, context: Context, folder: Path, options: Options) -> None:
+        self._context, self._folder, self._options = context, folder, options
         self._file = context.private / "imported.json"
 
     def run(self, *, with_transcripts: bool = True) -> None:
@@ -128,8 +129,10 @@ class _Importer:
     def _files(self, *, with_transcripts: bool) -> Iterator[Path]:
         yield from (file for file in self._folder.glob("memory/**/*.md") if file.is_file())
         found = self._folder.glob("*.jsonl") if with_transcripts else ()
-        newest = sorted(found, key=lambda file: -file.stat().st_mtime)[:_MOST_TRANSCRIPTS]
-        yield from (file for file in newest if _is_of(file, self._context.gate.root))
+        wanted = sorted(
+            found, key=lambda f: (not self._options.mentions(f.stem), -f.stat().st_mtime)
+        )
+        yield from (f for f in wanted[:_MOST_TRANSCRIPTS] if _is_of(f, self._context.gate.root))
 
     def _copy(self, file: Path, time: int, known: dict[str, Mapping[str, int]]) -> None:
         skeleton, place = self._context.skeleton, str(file)

@@ -61,6 +61,9 @@ class Options:
     def has(self, *names: str) -> bool:
         return any(item[0] in names for item in self._items)
 
+    def mentions(self, text: str) -> bool:
+        return any(text in word for item in self._items for word in item[2])
+
     def values(self, name: str) -> list[str]:
         return [value for item in self._items if item[0] == name for value in item[1]]
 

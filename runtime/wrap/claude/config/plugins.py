@@ -76,6 +76,8 @@ def give_plugins(context: Context, sources: Sources, instructions: Instructions)
 
     for named, entry, stored in _find(context, sources):
         folder = os.path.realpath(named)
+        if ":" in folder:
+            raise FumehoodError(f"the path of the plugin {folder} has a colon", fix="rename it")
         with explained():
             if within(folder, sources.root):
                 use = partial(give, folder, entry, stored)
