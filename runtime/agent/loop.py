@@ -18,6 +18,7 @@ from .stop import INTERRUPTED, StopError
 from .tool_provider import FunctionTool, nothing_ran
 
 _CUT_OFF = "the model's answer was cut off at its length limit."
+_EMPTY = "the model ended its turn without an answer."
 
 
 class ModelSession(Protocol):
@@ -58,7 +59,7 @@ def run_loop(
                 progress.budget.take_turn()
                 session.ask_model()
             elif not session.add_pending_input(reply.text):
-                notes = (_CUT_OFF,) if reply.cut_off else ()
+                notes = (_CUT_OFF,) if reply.cut_off else () if reply.text.strip() else (_EMPTY,)
                 ending = Result(outcome=Outcome.APPLIED, status=0, notes=notes)
                 return ended(ending, progress.done, reply.text)
     except StopError as stopped:

@@ -40,6 +40,8 @@ class Usage:
     output_tokens: int = 0
     cached_tokens: int = 0
     turns: int = 0
+    cost: float = 0
+    """In US dollars, of the replies whose price is known."""
 
     @property
     def tokens(self) -> int:
@@ -58,10 +60,12 @@ class Reply:
     cut_off: bool = False
     """The model ran out of tokens."""
     reasoning: tuple[Mapping[str, Any], ...] = ()
-    """Blocks that the provider wants to see again, unchanged."""
+    """What its model wants to see again, unchanged and in order, in the protocol's own form."""
     usage: Usage = Usage()
     model: str = ""
     """PROVIDER:NAME."""
+    seal: str = ""
+    """With `reasoning`: a hash of the reply, and of all that was sent before it."""
 
 
 @frozen

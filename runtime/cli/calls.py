@@ -50,6 +50,7 @@ _EACH = "for one task, with its subagents."
 task_options = combine(
     click.option("--profile", metavar="NAME", help="Settings from your profiles.yaml."),
     model_options(),
+    click.option("--effort", metavar="LEVEL", help="How much the model reasons, such as high."),
     click.option("--max-turns", type=_COUNT, metavar="N", help=f"Replies {_EACH} 100 if unset."),
     click.option("--max-tokens", type=_COUNT, metavar="N", help=f"Tokens {_EACH}"),
     click.option("--max-seconds", type=_SECONDS, metavar="S", help=f"Time {_EACH}"),
@@ -60,7 +61,7 @@ task_options = combine(
 
 def task_settings(options: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments for `Conversation.run` and `chat`. None means the profile's value."""
-    names = "profile model base_url timeout max_turns max_tokens max_seconds learn"
+    names = "profile model base_url effort timeout max_turns max_tokens max_seconds learn"
     tools = tuple(",".join(options["tools"]).replace(",", " ").split())
     return {n: options[n] for n in names.split()} | {"tools": tools if options["tools"] else None}
 

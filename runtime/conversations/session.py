@@ -15,7 +15,7 @@ from fumehood.runtime.agent.messages import (
     format_result,
     valid_utf8,
 )
-from fumehood.runtime.agent.providers.provider import ContextFullError, OnText
+from fumehood.runtime.agent.providers.provider import ContextFullError, DeclinedError, OnText
 from fumehood.runtime.agent.stop import StoppableProvider
 from fumehood.runtime.agent.tool_provider import FunctionTool, definitions_of
 from fumehood.runtime.errors import FumehoodError
@@ -52,8 +52,8 @@ class StoredSession:
         self.tools = definitions_of(tools)
         silence = shared.profile.agent_silence if active.context.agent else None
         access = ModelAccess(active.context.gate, active.context.store.id, shared.allowed_models)
-        models = shared.provider(active.context.models)
-        self.provider = StoppableProvider(models, access.admit, stop, silence)
+        self._models = shared.provider(active.context.models)
+        self.provider = StoppableProvider(self._models, access.admit, stop, silence)
 
     @property
     def final_reply(self) -> Reply | None:
@@ -133,7 +133,13 @@ class StoredSession:
 
         try:
             reply = self.provider.reply(system, history, self.tools, redacted)
+        except DeclinedError as error:
+            self._active.progress.budget.spend(error.usage)
+            self._transcript.count(error.usage)
+            raise
         finally:
+            if window := self._models.window:
+                self._shared.window = min(self._shared.window, max(window, _LEAST_CONTEXT))
             if rest := stream.flush():
                 on_text(rest.decode())
         self._active.progress.budget.spend(reply.usage)

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from fumehood.frozen import frozen
 from fumehood.runtime.agent.providers.profile import Endpoint, Profile
+from fumehood.runtime.agent.providers.provider import VENDORS, checked_effort
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.state.policies import given_as_text, given_from_text
 from fumehood.runtime.state.state import State
@@ -21,6 +22,7 @@ class Options(TypedDict, total=False):
     profile: str | None
     model: str | None
     base_url: str | None
+    effort: str | None
     timeout: float | None
     max_turns: int | None
     max_tokens: int | None
@@ -61,12 +63,12 @@ class Settings:
 
 def _located(endpoint: Endpoint) -> Endpoint:
     """Pin the base URL, or a resume in another shell could send the history to another host."""
-    variable = f"{_protocol(endpoint.model)}_BASE_URL"
+    variable = f"{VENDORS.get(_protocol(endpoint.model))}_BASE_URL"
     return replace(endpoint, base_url=endpoint.base_url or os.environ.get(variable) or None)
 
 
 def _protocol(model: str) -> str:
-    return model.partition(":")[0].strip().upper()
+    return model.partition(":")[0].strip().lower()
 
 
 def _without_login(url: str) -> str:
@@ -79,10 +81,13 @@ def _named(model: str, url: str | None, known: Sequence[Endpoint], *, stays: boo
     similar.sort(key=lambda endpoint: endpoint.model != model)
     if url:
         place = _without_login(url).rstrip("/")
-        keys = (e.key for e in similar if _without_login(e.base_url or "").rstrip("/") == place)
-        return Endpoint(model, url, next(keys, None))
-    if similar and (stays or similar[0].model == model):
-        return replace(similar[0], model=model)
+        similar = [e for e in similar if _without_login(e.base_url or "").rstrip("/") == place]
+        if not similar:
+            return Endpoint(model, url)
+    if similar and similar[0].model == model:
+        return replace(similar[0], base_url=url or similar[0].base_url)
+    if similar and (url or stays):  # Limits and prices belong to the other model.
+        return Endpoint(model, url or similar[0].base_url, similar[0].key)
     return _located(Endpoint(model))
 
 
@@ -99,6 +104,10 @@ def profile_for(options: Options, earlier: Profile | None, state: State) -> Prof
         models = tuple(map(_located, models))
     if model or url:
         models = (_named(model or models[0].model, url, models, stays=bool(earlier or name)),)
+    if effort := options.get("effort"):
+        profile = replace(profile, effort=checked_effort(effort))
+    chosen = profile.effort if effort else None
+    models = tuple(replace(e, effort=chosen or e.effort or profile.effort) for e in models)
     limits = ("timeout", "max_turns", "max_tokens", "max_seconds")
     given = {key: value for key, value in options.items() if value is not None}
     for key in given.keys() & set(limits) - {"max_turns"}:  # With no turn, the task just ends.

@@ -41,7 +41,7 @@ def start(hood, method, *arguments, dies_at=None, **options):
     lend_system_copies()
     context = multiprocessing.get_context("forkserver")
     modules = ("engine", "execution", "workflows", "steps.planner", "steps.agent")
-    more = ["openai", "fumehood.policy.files.parser", "fumehood.runtime.agent.providers.openai"]
+    more = ["fumehood.policy.files.parser"]
     context.set_forkserver_preload([*(f"fumehood.runtime.workflows.{m}" for m in modules), *more])
     work = (dict(os.environ), hood.base, dies_at, method, arguments, options)
     process = context.Process(target=_work, args=work)

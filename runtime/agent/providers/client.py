@@ -1,240 +1,185 @@
-"""What both protocols share: encoding a request, one attempt at a reply, and classifying failures.
+"""One attempt at a reply from one model, and learning its server's limits."""
 
-A message always encodes to the same bytes, so each request extends the last and hits the server's
-prompt cache. The SDKs only carry the bytes: their typed layers, which walk the whole history on
-each turn and build a model for each chunk, are bypassed.
-"""
-
-import base64
-import json
-import re
-import time
-import uuid
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
-from email.utils import parsedate_to_datetime
-from hashlib import sha256
-from typing import Any, Protocol
+from urllib.parse import quote, urlsplit
 
-from fumehood.runtime.result import Image
-
-from ..messages import Message, Reply, Tool, ToolCall, ToolResult, Usage, images_in, user_text
+from ..messages import Message, Reply, Tool, ToolCall, Usage, user_text
+from .errors import AttemptError
+from .prices import cost_of
+from .protocols.adapter import Decoded, ProtocolAdapter, tokens
+from .protocols.anthropic import AnthropicAdapter
+from .protocols.chat_completions import ChatCompletionsAdapter
+from .protocols.responses import ResponsesAdapter
 from .provider import Address, Admit
+from .quirks import Quirks
+from .request import RequestEncoder
+from .transport import Transport
 
+ADAPTERS: dict[str, Callable[[], ProtocolAdapter]] = {
+    "messages": AnthropicAdapter,
+    "chat": ChatCompletionsAdapter,
+    "responses": ResponsesAdapter,
+}
 MAX_REPLY_CHARACTERS = 8_000_000
 _MAX_CHUNKS = 2_000_000
-_KEPT_BYTES = 32 << 20
-_BYTES_PER_TOKEN = 4
-_CONTEXT_FULL = re.compile(
-    r"context_length_exceeded|maximum context length|exceeds the context window"  # OpenAI, vLLM
-    r"|longer than the maximum model length|context length is only"  # vLLM
-    r"|prompt is too long|exceed context limit|request_too_large"  # Anthropic
-    r"|exceed_context_size|exceeds the available context size|context size has been exceeded",
-    re.IGNORECASE,  # The last line is llama.cpp's.
-)
-Json = dict[str, Any]
-
-
-class AttemptError(Exception):
-    """One attempt has failed. `wait` is the server's Retry-After. The text never has the key."""
-
-    def __init__(
-        self, cause: str, *, retry: bool = False, wait: float | None = None, too_long: bool = False
-    ) -> None:
-        super().__init__(cause)
-        self.retry, self.wait, self.too_long = retry, wait, too_long
-
-
-class ReplyBuilder(Protocol):
-    """Assembles a reply from streamed events."""
-
-    size: int
-
-    def add(self, event: Json) -> str:
-        """Returns the new text."""
-
-    def finished(self) -> Reply | None:
-        """The reply, with the reported usage. None if the stream ended early."""
-
-
-class ProtocolAdapter(Protocol):
-    """The part of a client that is specific to one protocol."""
-
-    extras: Json
-    """Optional request fields, which are dropped if the server rejects them."""
-
-    def reply(self, reply: Reply) -> list[Json]: ...
-
-    def user_turn(
-        self, results: Sequence[ToolResult], text: str, images: Sequence[Image]
-    ) -> list[Json]:
-        """Encode all that lies between two replies."""
-
-    def preamble(self, system: str, tools: Sequence[Tool]) -> tuple[Json, list[Json]]:
-        """The request's fields, and the messages before the history."""
-
-    def post(self, body: bytes) -> AbstractContextManager[Iterable[Any]]:
-        """It must follow no redirect, since only the base URL has been judged."""
-
-    def builder(self) -> ReplyBuilder: ...
-
-    def close(self) -> None: ...
+_MAX_CHANGES = 8
+_BYTES_PER_TOKEN, _MOST_BYTES_PER_TOKEN = 4, 7
+_LEAST_WINDOW, _SMALL_WINDOW = 1000, 32_000
+_OLLAMA_PORT = 11434
 
 
 class ModelClient:
     """A client for one model. It is thread-safe."""
 
-    def __init__(self, address: Address, adapter: ProtocolAdapter) -> None:
-        self._address, self._adapter, self._extras = address, adapter, adapter.extras
-        self._encodings = _Encodings(self._encode)
+    def __init__(self, address: Address, note: Callable[[str], None]) -> None:
+        self._address, self._adapter, self._note = address, ADAPTERS[address.api](), note
+        self._transport = Transport(address)
+        self._encoder = RequestEncoder(address, self._adapter, Quirks.expected(address))
+        self.window: int | None = None
+        """The context window, once the server has stated it."""
+        self._is_ollama = urlsplit(address.base_url).port == _OLLAMA_PORT
+        self._needs_limits, self._needs_window = address.api == "messages", True
+        self._has_warned = False
 
     def close(self) -> None:
-        self._adapter.close()
+        self._transport.close()
 
     def attempt(
         self, system: str, history: Sequence[Message], tools: Sequence[Tool], admit: Admit
-    ) -> Generator[str | Reply]:
-        """The text of each chunk, and then the reply. Closing this closes the stream."""
-        extras, builder = self._extras, self._adapter.builder()
-        fields, first = self._adapter.preamble(system, tools)
-        head = _dumped({"model": self._address.name, "stream": True} | extras | fields)[:-1]
-        messages = b",".join([*map(_dumped, first), *map(self._encodings.of, _turns(history))])
-        body = b'%b,"messages":[%b]}' % (head, messages)
-        admit(self._address.model, self._address.base_url, len(body))
+    ) -> Generator[str | Reply | None]:
+        """The text of each chunk, and then the reply; None where the reply starts again.
+
+        Closing this closes the stream. An error's text never has the key.
+        """
+        changes = 0
+        while True:
+            encoder = self._encoder
+            body, seal = encoder.encode(system, history, tools)
+            admit(self._address.model, self._address.base_url, len(body))
+            if self._needs_limits:
+                self._look_up_limits()
+            if self._encoder is not encoder:
+                continue
+            try:
+                decoded, size = yield from self._exchange(body)
+                reply = self._completed(decoded, history, len(body), size)
+                self._check_for_truncation(decoded.reply.usage, system, history, len(body))
+            except AttemptError as error:
+                self.window = error.window or self.window
+                quirks = encoder.quirks.after(error, self._adapter.extras, history)
+                if quirks is encoder.quirks or (changes := changes + 1) > _MAX_CHANGES:
+                    raise self._told(error) from None
+                if quirks.rejected_images != encoder.quirks.rejected_images:
+                    told = f"{self._address.model} did not take an image ({self._told(error)})"
+                    self._note(f"{told}. It is asked again without images.")
+                self._encoder = RequestEncoder(self._address, self._adapter, quirks)
+                yield None
+            else:
+                yield replace(reply, seal=seal(reply)) if reply.reasoning else reply
+                return
+
+    def _exchange(self, body: bytes) -> Generator[str, None, tuple[Decoded, int]]:
+        builder = self._adapter.builder()
         try:
-            with self._adapter.post(body) as events:
+            with closing(self._transport.events(self._adapter.path, body)) as events:
                 for count, event in enumerate(events):
+                    self._is_ollama |= event.get("system_fingerprint") == "fp_ollama"
                     yield builder.add(event)
                     if builder.size > MAX_REPLY_CHARACTERS or count > _MAX_CHUNKS:
                         raise AttemptError("its reply has no end")
-            reply = builder.finished()
-        except AttemptError:
-            raise
-        except (AttributeError, KeyError, TypeError) as error:
+            decoded = builder.finished()
+        except (AttributeError, LookupError, TypeError, RecursionError) as error:
             raise AttemptError(f"its reply is not in the protocol's form ({error!r})") from error
-        except Exception as error:  # The SDKs let their HTTP client's and parser's errors out.
-            is_bad_request = getattr(error, "status_code", None) in (400, 422)
-            if not (is_bad_request and any(name in str(error) for name in extras)):
-                raise _classified(error, self._address.key) from None
-            self._extras = {}
-            yield from self.attempt(system, history, tools, admit)
-            return
-        if reply is None:
+        if decoded is None:
             raise AttemptError("its reply broke off", retry=True)
+        return decoded, builder.size
+
+    def _completed(
+        self, decoded: Decoded, history: Sequence[Message], sent: int, size: int
+    ) -> Reply:
+        reply, model = decoded.reply, self._address.model
+        calls = list(_distinct(reply.calls, history)) if reply.calls else []
+        if decoded.cut_off and not (calls or reply.text.strip()):
+            fix = "raise `max_output` or lower `effort` in the profile"
+            raise AttemptError(f"it reached its length limit before it wrote anything; {fix}")
+        if decoded.cut_off and calls and calls[-1].arguments.strip() in ("", "{}"):
+            calls[-1] = replace(calls[-1], arguments="{")  # Or it would run with no arguments.
         usage = Usage(
-            reply.usage.input_tokens or len(body) // _BYTES_PER_TOKEN,
-            reply.usage.output_tokens or -(-builder.size // _BYTES_PER_TOKEN),
+            reply.usage.input_tokens or sent // _BYTES_PER_TOKEN,
+            reply.usage.output_tokens or -(-size // _BYTES_PER_TOKEN),
             reply.usage.cached_tokens,
-            turns=1,
         )
-        calls = tuple(_distinct(reply.calls, history)) if reply.calls else ()
-        yield replace(reply, calls=calls, usage=usage, model=self._address.model)
+        usage = replace(usage, turns=1, cost=cost_of(self._address, usage, decoded.report))
+        return replace(reply, calls=tuple(calls), cut_off=decoded.cut_off, usage=usage, model=model)
 
-    def _encode(self, turn: Sequence[Message]) -> bytes:
-        if isinstance(reply := turn[0], Reply):
-            is_own = reply.model == self._address.model  # Another model refuses the signature.
-            messages = self._adapter.reply(reply if is_own else replace(reply, reasoning=()))
-        else:
-            results = [result for each in turn if isinstance(each, tuple) for result in each]
-            text = "\n\n".join(t for t in map(user_text, turn) if t and t.strip())
-            images = [i for each in turn if not isinstance(each, tuple) for i in images_in(each)]
-            text = text if text or (results and not images) else "[no text]"
-            messages = self._adapter.user_turn(results, text, images)
-        return _dumped(messages)[1:-1]
+    def _told(self, error: AttemptError) -> AttemptError:
+        text, key = str(error), self._address.key
+        if len(key) > 4:  # Some servers repeat the key in their complaint.
+            text = text.replace(key, "[key]")
+        error.args, error.complaint = (" ".join(text[:1000].split()),), ""
+        if error.refused and error.refused.tokens:
+            cost = cost_of(self._address, error.refused, {})
+            error.refused = replace(error.refused, turns=1, cost=cost)
+        return error
+
+    def _look_up_limits(self) -> None:
+        """A Messages request must state an output limit, and each model has its own."""
+        self._needs_limits = False
+        if self._address.settings.max_output:
+            return
+        found = self._transport.lookup(f"/v1/models/{quote(self._address.name, safe='')}")
+        if isinstance(found, dict):
+            self.window = tokens(found, "max_input_tokens") or self.window
+            if limit := tokens(found, "max_tokens"):
+                quirks = replace(self._encoder.quirks, max_output=limit)
+                self._encoder = RequestEncoder(self._address, self._adapter, quirks)
+
+    def _check_for_truncation(
+        self, reported: Usage, system: str, history: Sequence[Message], size: int
+    ) -> None:
+        """Ollama, and some others, drop the start of a long conversation and say nothing."""
+        counted, model = reported.input_tokens, self._address.model
+        if self._is_ollama and self._needs_window:
+            self._needs_window, self.window = False, self._ollama_window() or self.window
+            if self.window and self.window < _SMALL_WINDOW:
+                fix = "Start it with OLLAMA_CONTEXT_LENGTH=64000"
+                self._note(f"warning: Ollama gives {model} only {self.window:,} tokens. {fix}.")
+        if not _LEAST_WINDOW <= counted < size // _BYTES_PER_TOKEN:
+            return
+        sent = len(system) + sum(map(_text_size, history))
+        if self._is_ollama and self.window and sent // _BYTES_PER_TOKEN > self.window:
+            cause = f"Ollama cut it to {self.window:,} tokens; raise OLLAMA_CONTEXT_LENGTH"
+            raise AttemptError(cause, too_long=True)
+        if sent // _MOST_BYTES_PER_TOKEN > counted and not self._has_warned:
+            self._has_warned = True
+            self._note(
+                f"warning: {model} counted {counted:,} of about {sent // _BYTES_PER_TOKEN:,}"
+                " tokens, so its server seems to have cut the conversation. Give it a larger"
+                " context window (OLLAMA_CONTEXT_LENGTH for Ollama), or set a profile's `context`."
+            )
+
+    def _ollama_window(self) -> int:
+        names = (self._address.name, f"{self._address.name}:latest")
+        with suppress(AttributeError, LookupError, TypeError):
+            loaded = self._transport.lookup("/api/ps", beside=True)["models"]
+            return next((tokens(m, "context_length") for m in loaded if m["name"] in names), 0)
+        return 0
 
 
-class _Encodings:
-    """A cache of encoded turns, keyed by the identity of their messages.
-
-    An entry keeps its messages alive, so that their ids are not reused. There is no lock: at
-    worst a turn is encoded again.
-    """
-
-    def __init__(self, encode: Callable[[Sequence[Message]], bytes]) -> None:
-        self._encode, self._size = encode, 0
-        self._recent: dict[object, tuple[bytes, object]] = {}
-        self._old: dict[object, tuple[bytes, object]] = {}
-
-    def of(self, turn: Sequence[Message]) -> bytes:
-        key = id(turn[0]) if len(turn) == 1 else tuple(map(id, turn))
-        if (entry := self._recent.get(key)) is None:
-            entry = self._recent[key] = self._old.get(key) or (self._encode(turn), turn)
-            self._size += len(entry[0])
-            if self._size > _KEPT_BYTES:
-                self._old, self._recent, self._size = self._recent, {}, 0
-        return entry[0]
-
-
-def _turns(history: Sequence[Message]) -> Iterator[Sequence[Message]]:
-    """Group messages so that roles alternate, and drop empty replies, as servers require."""
-    user_turn: list[Message] = []
-    for message in history:
-        if not isinstance(message, Reply):
-            user_turn.append(message)
-        elif message.calls or (message.text and not message.text.isspace()):
-            if user_turn:
-                yield user_turn
-                user_turn = []
-            yield (message,)
-    if user_turn:
-        yield user_turn
-
-
-def _dumped(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+def _text_size(message: Message) -> int:
+    if isinstance(message, Reply):
+        return len(message.text) + sum(len(call.arguments) for call in message.calls)
+    if isinstance(message, tuple):
+        return sum(len(result.text) for result in message)
+    return len(user_text(message) or "")
 
 
 def _distinct(calls: Sequence[ToolCall], history: Sequence[Message]) -> Iterator[ToolCall]:
     """Some servers give a call no id, or the same one in each turn; others refuse that."""
     taken = {"", *(call.id for each in history if isinstance(each, Reply) for call in each.calls)}
     for call in calls:
-        yield replace(call, id=f"call_{uuid.uuid4().hex[:24]}") if call.id in taken else call
+        yield replace(call, id=f"call_{os.urandom(12).hex()}") if call.id in taken else call
         taken.add(call.id)
-
-
-def conforming(word: str, pattern: str) -> str:
-    """Make an id or tool name, which another model may have invented, match the protocol."""
-    if re.fullmatch(pattern, word, re.ASCII):
-        return word
-    return "x_" + sha256(word.encode(errors="replace")).hexdigest()[:24]
-
-
-def in_base64(image: Image) -> str:
-    return base64.b64encode(image.data).decode()
-
-
-def tokens(report: Json, name: str) -> int:
-    count = report.get(name)
-    return count if isinstance(count, int) and 0 < count < 1 << 40 else 0
-
-
-def _classified(error: Exception, key: str) -> AttemptError:
-    status, body = getattr(error, "status_code", 200), getattr(error, "body", None)
-    whole = f"{error} {body}"
-    detail = body.get("error", body) if isinstance(body, dict) else body
-    detail = detail.get("message") if isinstance(detail, dict) else detail
-    text = str(detail or error.__cause__ or error)
-    headers = getattr(getattr(error, "response", None), "headers", {})
-    if 300 <= status < 400:
-        place = headers.get("location", "").partition("?")[0]
-        text = f"it redirects to {place}, and no redirect is followed; correct the base URL"
-    if len(key) > 4:  # Some servers repeat the key in their complaint.
-        text = text.replace(key, "[key]")
-    retryable = status in (200, 408, 409, 429) or status >= 500  # 200: a transport error.
-    text = " ".join(text[:1000].split())
-    return AttemptError(
-        text if status == 200 else f"status {status}: {text}",
-        retry=retryable and "insufficient_quota" not in whole,
-        wait=_seconds(headers.get("retry-after", "")),
-        too_long=status == 413 or (status != 429 and bool(_CONTEXT_FULL.search(whole))),
-    )
-
-
-def _seconds(retry_after: str) -> float | None:
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
-        return float(retry_after)
-    try:
-        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
-    except (ValueError, OverflowError):
-        return None

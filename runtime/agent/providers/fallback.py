@@ -11,9 +11,19 @@ from fumehood.runtime.gate.judging.model_access import ModelRefusedError
 from fumehood.runtime.result import Outcome
 
 from ..messages import Message, Reply, Tool
-from .client import AttemptError, ModelClient, ProtocolAdapter
+from .client import ModelClient
+from .errors import AttemptError
 from .profile import Endpoint
-from .provider import Address, Admit, ContextFullError, KeyFor, OnText, address_of, failure
+from .provider import (
+    Address,
+    Admit,
+    ContextFullError,
+    DeclinedError,
+    KeyFor,
+    OnText,
+    address_of,
+    failure,
+)
 
 RETRIES = 4
 LONGEST_WAIT = 60
@@ -25,21 +35,10 @@ _POLL_SECONDS = 0.1
 _Prompt = tuple[str, Sequence[Message], Sequence[Tool], Admit]
 
 
-def load_adapter(protocol: str) -> Callable[[Address], ProtocolAdapter]:
-    """Import a protocol's SDK, which takes seconds, and return its adapter class."""
-    if protocol == "anthropic":
-        from .anthropic import AnthropicAdapter
-
-        return AnthropicAdapter
-    from .openai import OpenAIAdapter
-
-    return OpenAIAdapter
-
-
 def connect_all(
     endpoints: Sequence[Endpoint], key_for: KeyFor, note: Callable[[str], None]
 ) -> "Fallback":
-    """Check names and keys now; load SDKs on first use. `note` hears of retries and fallbacks."""
+    """Check names and keys now; connect on first use. `note` hears of retries and fallbacks."""
     return Fallback([address_of(each, key_for) for each in endpoints or [Endpoint("")]], note)
 
 
@@ -51,7 +50,13 @@ class Fallback:
         self._clients: dict[Address, ModelClient] = {}
         self._cooldowns: dict[Address, float] = {}
         self._current = self._addresses[0]
-        self._lock, self._connecting = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+
+    @property
+    def window(self) -> int | None:
+        """The context window of the model in use, if its server has stated it."""
+        client = self._clients.get(self._current)
+        return client.window if client else None
 
     def close(self) -> None:
         for client in list(self._clients.values()):
@@ -67,13 +72,16 @@ class Fallback:
     ) -> Reply:
         """As `Provider.reply`. A loop comes through `StoppableProvider`, which demands `admit`."""
         now, causes, refusals = time.monotonic(), list[str](), list[ModelRefusedError]()
+        shown = _ShownOnce(on_text)
         for address in sorted(self._addresses, key=lambda a: self._cooldowns.get(a, now) > now):
             self._switch_to(address, causes[-1] if causes else "")
             try:
-                reply = self._with_retries(address, (system, history, tools, admit), on_text)
+                reply = self._with_retries(address, (system, history, tools, admit), shown)
             except (AttemptError, ModelRefusedError) as error:
                 if isinstance(error, ModelRefusedError):
                     refusals.append(error)
+                elif error.refused:  # That is an answer, so no other model is asked.
+                    raise DeclinedError(address.model, error, error.refused) from None
                 elif error.too_long:
                     message = f"the conversation is too long for {address.model}: {error}"
                     raise ContextFullError(message, Outcome.FAILED) from None
@@ -93,13 +101,18 @@ class Fallback:
             start = f"no answer from {shortened(cause, 300).rstrip('.')}. Now" if cause else "now"
             self._note(f"{start} asking {shortened(address.model, 100)}.")
 
-    def _with_retries(self, address: Address, prompt: _Prompt, on_text: OnText) -> Reply:
+    def _with_retries(self, address: Address, prompt: _Prompt, shown: "_ShownOnce") -> Reply:
         client, retries = self._client(address), 0
         while True:
+            shown.restart()
             try:
                 with closing(client.attempt(*prompt)) as pieces:
-                    while isinstance(piece := next(pieces), str):
-                        on_text(piece)
+                    while not isinstance(piece := next(pieces), Reply):
+                        if piece is None:
+                            shown.restart()
+                        else:
+                            shown.add(piece)
+                    shown.finish(piece.text)
                     return piece
             except AttemptError as error:
                 if error.too_long or not error.retry or retries == RETRIES:
@@ -113,18 +126,46 @@ class Fallback:
             retries += 1
             self._note(f"{cause}. Trying again in {wait:.1f} s ({retries} of {RETRIES}).")
             until = time.monotonic() + wait
-            on_text("")
+            shown.add("")
             while (left := until - time.monotonic()) > 0:
                 time.sleep(min(left, _POLL_SECONDS))
-                on_text("")
+                shown.add("")
 
     def _client(self, address: Address) -> ModelClient:
-        if address not in self._clients:
-            with self._connecting:
-                if address not in self._clients:
-                    adapter = load_adapter(address.protocol)
-                    try:
-                        self._clients[address] = ModelClient(address, adapter(address))
-                    except Exception as error:  # Such as a bad proxy or CA file.
-                        raise AttemptError(f"no request can be made: {error}") from None
-        return self._clients[address]
+        with self._lock:
+            if address not in self._clients:
+                self._clients[address] = ModelClient(address, self._note)
+            return self._clients[address]
+
+
+class _ShownOnce:
+    """Passes on a reply's text. What a failed attempt has shown is not repeated by the next."""
+
+    def __init__(self, on_text: OnText) -> None:
+        self._on_text = on_text
+        self._pieces: list[str] = []
+        self._earlier, self._matched = "", 0
+
+    def restart(self) -> None:
+        self._earlier, self._matched = self._earlier or "".join(self._pieces), 0
+        self._pieces = []
+
+    def add(self, piece: str) -> None:
+        self._pieces.append(piece)
+        if self._earlier:
+            rest = self._earlier[self._matched :]
+            if rest.startswith(piece):
+                self._matched, piece = self._matched + len(piece), ""
+            else:
+                is_same = piece.startswith(rest)
+                piece = piece[len(rest) :] if is_same else "\n" + "".join(self._pieces)
+                self._earlier = ""
+        self._on_text(piece)
+
+    def finish(self, text: str) -> None:
+        """Some servers stream none of the text."""
+        streamed = "".join(self._pieces)
+        if text.startswith(streamed) and (rest := text[len(streamed) :]):
+            self.add(rest)
+        if text and self._matched < len(self._earlier):
+            self._on_text("\n" + text)

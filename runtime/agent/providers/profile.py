@@ -1,5 +1,8 @@
 """A named set of a conversation's settings."""
 
+from collections.abc import Mapping
+from dataclasses import field
+
 from fumehood.frozen import frozen
 
 
@@ -11,6 +14,12 @@ class Endpoint:
     base_url: str | None = None
     key: str | None = None
     """The variable or secret that holds its key. None: the provider's usual one. "": no key."""
+    effort: str | None = None
+    """How much it reasons, in the provider's own word."""
+    max_output: int | None = None
+    """The most tokens of one reply. None: the model's own limit."""
+    price: Mapping[str, float] | None = field(default=None, compare=False)
+    """US dollars for a million tokens: `input`, `output`, and perhaps `cached`, `cache_write`."""
 
 
 @frozen
@@ -20,7 +29,7 @@ class Profile:
     name: str = ""
     models: tuple[Endpoint, ...] = ()
     context: int = 128_000
-    """The smallest context window among the models, in tokens."""
+    """The most tokens that a history may take. A server that states less lowers it."""
     max_turns: int = 100
     """This and the next two are for one task, with all its skills and subagents."""
     max_tokens: int | None = None
@@ -33,3 +42,5 @@ class Profile:
     agent_silence: float = 300
     """The seconds for which a subagent may wait for output from its model."""
     learn: bool = False
+    effort: str | None = None
+    """For the models that have none of their own."""

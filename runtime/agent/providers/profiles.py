@@ -14,7 +14,7 @@ from fumehood.runtime.skills.yaml_file import StringList, read_yaml_model
 from fumehood.runtime.state.state import PathLike, places
 
 from .profile import Endpoint, Profile
-from .provider import checked_url, split_model
+from .provider import checked_effort, checked_url, split_model
 
 
 def _checked(check: Callable[[str], str]) -> AfterValidator:
@@ -45,20 +45,34 @@ def _as_models(value: object) -> object:
 
 _Count = Annotated[int, Field(gt=0, lt=1 << 40), BeforeValidator(_ungrouped)]
 _Seconds = Annotated[float, Field(gt=0, lt=1e9), BeforeValidator(_ungrouped)]
+_Dollars = Annotated[float, Field(ge=0, lt=1e6)]
+_Effort = Annotated[str, _checked(checked_effort)]
 
 
 class _Form(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
+class _Price(_Form):
+    input: _Dollars
+    output: _Dollars
+    cached: _Dollars | None = None
+    cache_write: _Dollars | None = None
+
+
 class _Model(_Form):
     model: Annotated[str, _checked(lambda text: ":".join(split_model(text)))]
     base_url: Annotated[str, _checked(checked_url)] | None = None
     key: Annotated[str, _checked(_key_name)] | None = None
+    effort: _Effort | None = None
+    max_output: _Count | None = None
+    price: _Price | None = None
 
     def endpoint(self) -> Endpoint:
         """A fallback on another host must not get the provider's key unless it names it."""
-        return Endpoint(self.model, self.base_url, self.key or ("" if self.base_url else None))
+        key = self.key or ("" if self.base_url else None)
+        price = self.price.model_dump(exclude_none=True) if self.price else None
+        return Endpoint(self.model, self.base_url, key, self.effort, self.max_output, price)
 
 
 class _Settings(_Form):
@@ -72,6 +86,7 @@ class _Settings(_Form):
     max_agents: Annotated[int, Field(gt=0, le=256)] | None = None
     agent_silence: _Seconds | None = None
     learn: bool | None = None
+    effort: _Effort | None = None
 
     def profile(self, name: str) -> Profile:
         given = self.model_dump(exclude={"models", "tools"}, exclude_none=True)

@@ -12,7 +12,7 @@ from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import Outcome
 
-from ..messages import Message, Reply, Tool
+from ..messages import Message, Reply, Tool, Usage
 from .profile import Endpoint
 
 KeyFor = Callable[[str, str | None], str]
@@ -20,11 +20,23 @@ KeyFor = Callable[[str, str | None], str]
 OnText = Callable[[str], object]
 Admit = Callable[[str, str, int], None]
 """Takes a request's model, base URL and size, and raises if it may not be sent."""
-_ORIGINS = {"openai": "https://api.openai.com", "anthropic": "https://api.anthropic.com"}
+VENDORS = {"openai": "OPENAI", "responses": "OPENAI", "anthropic": "ANTHROPIC"}
+"""For each provider, how the names of its environment variables begin."""
+_ORIGINS = {"OPENAI": "https://api.openai.com", "ANTHROPIC": "https://api.anthropic.com"}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ContextFullError(FumehoodError):
     """The model has refused the conversation as too long."""
+
+
+class DeclinedError(FumehoodError):
+    """The model, or its provider's filter, has refused to reply. No call of that reply is run."""
+
+    def __init__(self, model: str, reason: object, usage: Usage) -> None:
+        fix = "reword the task; in a chat, /rewind first"
+        super().__init__(f"{model} refused to answer: {reason}", Outcome.FAILED, fix)
+        self.usage = usage
 
 
 class Provider(Protocol):
@@ -49,8 +61,16 @@ class Address:
     name: str
     base_url: str
     key: str = field(repr=False)
-    has_usual_key: bool = True
-    """Only then does it get the headers that the environment gives the provider's SDK."""
+    has_usual_key: bool
+    """Only then does it get the headers that the environment has for the provider."""
+    settings: Endpoint = field(repr=False)
+
+    @property
+    def api(self) -> str:
+        """OpenAI's newest models have tools only in Responses. Other servers may lack that."""
+        if self.protocol == "openai":
+            return "chat" if self.settings.base_url else "responses"
+        return "messages" if self.protocol == "anthropic" else self.protocol
 
     @property
     def model(self) -> str:
@@ -59,16 +79,22 @@ class Address:
 
 def split_model(model: str) -> tuple[str, str]:
     protocol, _, name = (part.strip() for part in model.partition(":"))
-    if protocol.lower() not in _ORIGINS or not name:
-        message = "name a model as openai:NAME or anthropic:NAME"
+    if protocol.lower() not in VENDORS or not name:
+        message = "name a model as openai:NAME, anthropic:NAME or responses:NAME"
         raise FumehoodError(message, fix="pass --model, set FUMEHOOD_MODEL, or write a profile")
     return protocol.lower(), name
+
+
+def checked_effort(effort: str) -> str:
+    if effort.strip().lower() not in _EFFORTS:
+        raise FumehoodError(f"the effort {effort!r} is not one of {', '.join(_EFFORTS)}")
+    return effort.strip().lower()
 
 
 def checked_url(base_url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(base_url)
-        # IDNA has two versions, so the policy and the SDK could read another name differently.
+        # IDNA has two versions, so the policy and the client could read another name differently.
         is_named = parts.hostname and parts.netloc.rpartition("@")[2].isascii()
         if parts.scheme in ("http", "https") and is_named and parts.port != 0:
             return base_url
@@ -78,21 +104,21 @@ def checked_url(base_url: str) -> str:
 def address_of(endpoint: Endpoint, key_for: KeyFor) -> Address:
     protocol, name = split_model(endpoint.model or os.environ.get("FUMEHOOD_MODEL", ""))
     base_url = checked_url(endpoint.base_url) if endpoint.base_url else None
-    usual = f"{protocol.upper()}_API_KEY"
+    usual, origin = f"{VENDORS[protocol]}_API_KEY", _ORIGINS[VENDORS[protocol]]
     key_name = usual if endpoint.key is None else endpoint.key
-    toward = base_url if key_name == usual else base_url or _ORIGINS[protocol]
+    toward = base_url if key_name == usual else base_url or origin
     key = key_for(key_name, toward) if key_name else ""
     if not key and (endpoint.key or not base_url):
         store = f"fumehood secret set {key_name}"
         if endpoint.key:
-            fix = f"set it, or `{store} --host {urlsplit(toward or _ORIGINS[protocol]).netloc}`"
+            fix = f"set it, or `{store} --host {urlsplit(toward or origin).netloc}`"
         else:
             fix = f"set it, or `{store}`; or give a --base-url"
         raise FumehoodError(f"{key_name} is not set", fix=fix)
     if not (key.isascii() and key.isprintable()):
         raise FumehoodError(f"{key_name} holds characters that no key has")
-    url = base_url or f"{_ORIGINS[protocol]}/v1"  # With none, an SDK would ask the environment.
-    return Address(protocol, name, url, key or "none", key_name == usual)
+    url = base_url or f"{origin}/v1"
+    return Address(protocol, name, url, key or "none", key_name == usual, endpoint)
 
 
 def failure(cause: object) -> FumehoodError:

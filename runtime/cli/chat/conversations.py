@@ -28,7 +28,8 @@ def open_catalog() -> "Conversations":
 def format_usage(usage: "Usage") -> str:
     cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
     sent = f"{count(usage.input_tokens, 'token')} in{cached}"
-    return f"{count(usage.turns, 'turn')}, {sent}, {usage.output_tokens:,} out"
+    cost = f", ${usage.cost:,.{2 if usage.cost >= 0.1 else 4}f}" if usage.cost else ""
+    return f"{count(usage.turns, 'turn')}, {sent}, {usage.output_tokens:,} out{cost}"
 
 
 def print_turn(turn: "Turn", max_lines: int | None = None) -> None:

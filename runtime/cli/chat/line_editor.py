@@ -87,7 +87,6 @@ class LineEditor:
         history: Callable[[], Iterable[str]],
         words: Completions,
         bar: Callable[[], str],
-        on_edit: Callable[[str], None],
     ) -> None:
         self._words, self._bar, self._shown = words, bar, ""
         keys = KeyBindings()
@@ -104,7 +103,6 @@ class LineEditor:
             enable_suspend=True,
             output=create_output(sys.stderr),
         )
-        self._line.default_buffer.on_text_changed += lambda buffer: on_edit(buffer.text)
 
     def read(self, draft: str, should_stop: Callable[[], bool]) -> str | None:
         """Return None once `should_stop()` holds and nothing is typed. Raise EOFError on Ctrl-D."""

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,8 +14,6 @@ import click
 from fumehood.approvals import State, shortened
 from fumehood.credentials.password import is_password
 from fumehood.runtime.agent import TaskResult
-from fumehood.runtime.agent.providers.fallback import load_adapter
-from fumehood.runtime.agent.providers.provider import split_model
 from fumehood.runtime.api.records import Records
 from fumehood.runtime.conversations.catalog import Conversations
 from fumehood.runtime.errors import FumehoodError, explained
@@ -51,12 +48,11 @@ class ChatLoop:
         """The question on which the last task stopped."""
         self.code = 0
         self._terminated, self._read_error_code = False, 0
-        self._preloading: threading.Thread | None = None
 
     def at_terminal(self, *, continuing: bool) -> int:
         from .line_editor import LineEditor
 
-        editor = LineEditor(self._history, self.words, self._toolbar, self._preload_sdk)
+        editor = LineEditor(self._history, self.words, self._toolbar)
         self._reporter.before_question = self._save_typeahead
         with self._signals(), suppress(EOFError):
             if continuing:
@@ -139,16 +135,7 @@ class ChatLoop:
         else:
             self._run_line(line)
 
-    def _preload_sdk(self, typed: str) -> None:
-        """Import the provider's SDK, which takes seconds, while the first message is typed."""
-        if self._preloading is None and " " in typed and typed.split(" ")[0] not in commands():
-            protocol = split_model(self.chat.model)[0]
-            self._preloading = threading.Thread(target=load_adapter, args=(protocol,))
-            self._preloading.start()
-
     def _run_line(self, line: str) -> None:
-        if self._preloading:
-            self._preloading.join()
         if line.strip() and not run_slash_command(self, line):
             before = len(self.chat.turns()) if self.chat.unfinished else None
             self._run_task(lambda: self.chat.say(line))

@@ -40,6 +40,9 @@ def size_of(message: Message) -> int:
         texts = [message.text]
     elif isinstance(message, Reply):
         texts = [message.text, *(call.arguments for call in message.calls)]
+        if message.reasoning:  # It may be encrypted, so only its tokens tell its size.
+            written = message.usage.output_tokens * BYTES_PER_TOKEN
+            return max(written, sum(map(size_of, texts)))
     else:
         texts = [result.text for result in message]
     images = len(images_in(message)) * _IMAGE_TOKENS * BYTES_PER_TOKEN

@@ -120,6 +120,8 @@ SCHEMA = (
     );
     CREATE INDEX mail_waiting ON mail (loop) WHERE delivered IS NULL;
     """,
+    # Version 2.
+    "ALTER TABLE loops ADD COLUMN cost REAL NOT NULL DEFAULT 0;",
 )
 BY_TURN = ("turns", "loops", "entries", "calls", "agents", "ends", "mail")
 
@@ -182,8 +184,9 @@ class ConversationStore:
 
     def usage(self) -> Usage:
         sums = "total(input_tokens), total(output_tokens), total(cached_tokens), total(replies)"
-        (row,) = self.rows(f"SELECT {sums} FROM loops WHERE conversation = ?", self.id)
-        return Usage(*map(int, row))
+        query = f"SELECT {sums}, total(cost) FROM loops WHERE conversation = ?"
+        sent, written, cached, replies, cost = self.rows(query, self.id)[0]
+        return Usage(int(sent), int(written), int(cached), int(replies), cost)
 
     def remove(self) -> None:
         for table in BY_TURN:

@@ -207,7 +207,8 @@ class Transcript:
     def count(self, usage: Usage) -> None:
         query = """
             UPDATE loops SET input_tokens = input_tokens + ?, output_tokens = output_tokens + ?,
-                cached_tokens = cached_tokens + ?, replies = replies + ? WHERE id = ?
+                cached_tokens = cached_tokens + ?, replies = replies + ?, cost = cost + ?
+            WHERE id = ?
         """
         self.store.rows(query, *astuple(usage), self.id)
 

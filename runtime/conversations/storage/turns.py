@@ -12,8 +12,8 @@ from .questions import withdraw_all
 from .store import BY_TURN, ConversationStore
 
 _STILL_SPENT = """
-    UPDATE loops SET (input_tokens, output_tokens, cached_tokens, replies) = (
-        SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(replies)
+    UPDATE loops SET (input_tokens, output_tokens, cached_tokens, replies, cost) = (
+        SELECT sum(input_tokens), sum(output_tokens), sum(cached_tokens), sum(replies), sum(cost)
         FROM loops WHERE conversation = ?1 AND (id = ?1 OR turn >= ?2)
     ) WHERE id = ?1
 """

@@ -70,7 +70,7 @@ class SubagentStore:
     def _select(self, clause: str, *values: object) -> list[Agent]:
         query = f"""
             SELECT id, body, state, summary, question,
-                input_tokens, output_tokens, cached_tokens, replies
+                input_tokens, output_tokens, cached_tokens, replies, cost
             FROM agents JOIN loops USING (id) WHERE agents.conversation = ? AND {clause}
             ORDER BY agents.rowid
         """

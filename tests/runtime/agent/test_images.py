@@ -37,7 +37,7 @@ def test_an_image_is_known_by_its_content_and_refused_past_the_limits():
             image_of(data)
 
 
-@pytest.mark.parametrize("protocol", ["openai", "anthropic"])
+@pytest.mark.parametrize("protocol", ["openai", "anthropic", "responses"])
 def test_images_are_stored_and_sent_unless_they_hold_a_secret(tmp_path, protocol):
     mine, shown, leaky = (image_of(png(comment=c)) for c in (b"a", b"b", b"CANARY-0123456789"))
     with new_transcript(tmp_path) as transcript, ScriptedModel(["Seen."]) as model:

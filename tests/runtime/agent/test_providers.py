@@ -2,51 +2,32 @@ import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from itertools import pairwise, repeat
 
 import pytest
 
 from fumehood import FumehoodError
-from fumehood.runtime.agent.messages import Reply, Tool, ToolCall, ToolResult, Usage
+from fumehood.runtime.agent.messages import Reply, ToolCall, ToolResult, Usage
 from fumehood.runtime.agent.providers.fallback import connect_all
 from fumehood.runtime.agent.providers.profile import Endpoint, Profile
 from fumehood.runtime.agent.providers.profiles import profile_named
 from fumehood.runtime.agent.providers.provider import ContextFullError
 from fumehood.runtime.conversations.settings import Settings, profile_for
 from support.model import ScriptedModel, shell
+from support.providers import every
 
-TOOLS = [Tool("shell", "Run it.", {"type": "object"})]
 both = pytest.mark.parametrize("protocol", ["openai", "anthropic"])
 
 
-class Line:
-    """Scripted models in the order in which they are tried."""
-
-    def __init__(self, stack, scripts):
-        self.models = [stack.enter_context(ScriptedModel(steps)) for steps in scripts.values()]
-        endpoints = [Endpoint(f"{p}:m", m.url) for p, m in zip(scripts, self.models, strict=True)]
-        self.model, self.notes = self.models[0], []
-        provider = connect_all(endpoints, lambda *_: "sk-KEYCANARY", self.notes.append)
-        self.provider = stack.enter_context(closing(provider))
-
-    def reply(self, *history, on_text=len):
-        return self.provider.reply("Be brief.", history or ["hello"], TOOLS, on_text)
-
-
-@pytest.fixture
-def line():
-    with ExitStack() as stack:
-        yield lambda **scripts: Line(stack, scripts)
-
-
-@both
+@every
 def test_usage_is_reported_or_else_estimated(line, protocol):
     line = line(**{protocol: ["x" * 400, "Hi."]})
+    line.model.thinks = False
     guess = line.reply("y" * 4000).usage
     assert (1000 < guess.input_tokens < 1100, 100 <= guess.output_tokens < 105) == (True, True)
     line.model.usage = (900, 700, 20)
-    assert line.reply() == Reply("Hi.", usage=Usage(900, 20, 700, 1), model=f"{protocol}:m")
+    assert line.reply().usage == Usage(900, 20, 700, 1)
 
 
 @both
@@ -74,12 +55,15 @@ def test_any_history_makes_a_valid_request_that_begins_as_the_last_did(line, pro
     ids = re.findall(r'"id": "([\w-]{1,40})"', text)  # The server has used id1_0 a second time.
     assert (len(set(ids)), re.findall(r'"tool_\w+_id": "(.*?)"', text)) == (3, ids)
     marked = ["cache_control" in part for part in (second, second.get("system", [{}])[0])]
-    assert [*marked, "OWN" in text] == [protocol == "anthropic"] * 3
+    assert [*marked, "Hm." in text] == [protocol == "anthropic"] * 3
+    assert "OWN" not in text  # An earlier release stored it, and nothing shows what it fits.
 
 
-@both
+@every
 def test_a_field_that_a_server_does_not_know_is_left_out(line, protocol):
-    field = {"openai": "stream_options", "anthropic": "cache_control"}[protocol]
+    field = {"openai": "stream_options", "anthropic": "cache_control", "responses": "include"}[
+        protocol
+    ]
     line = line(**{protocol: [(400, f"{field}: Extra inputs are not permitted"), "A", "B"]})
     assert (line.reply().text, line.reply().text, line.notes) == ("A", "B", [])
     assert [field in request for request in line.model.requests] == [True, False, False]
@@ -94,13 +78,27 @@ def test_a_full_context_is_neither_tried_again_nor_taken_elsewhere(line, protoco
         (400, "request (9000 tokens) exceeds the available context size (4096 tokens)"),
         (500, "Context size has been exceeded."),
         (400, "The decoder prompt (length 9000) is longer than the maximum model length of 4096."),
+        (
+            400,
+            "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575)",
+        ),
+        (
+            400,
+            "The number of tokens to keep from the initial prompt is greater than the context length",
+        ),
+        (400, "Trying to keep the first 9000 tokens when context the overflows."),
+        (
+            400,
+            "This model's maximum prompt length is 131072 but the request contains 537812 tokens",
+        ),
         (413, "Too big."),
     ]
     line = line(**{protocol: refusals} | {"anthropic" if protocol == "openai" else "openai": []})
     for _ in refusals:
         with pytest.raises(ContextFullError):
             line.reply()
-    assert ([len(model.requests) for model in line.models], line.notes) == ([7, 0], [])
+    assert ([len(model.requests) for model in line.models], line.notes) == ([11, 0], [])
+    assert line.provider.window == 131072
 
 
 def test_retries_and_then_the_next_model_which_stays_for_a_while(line):
@@ -122,17 +120,17 @@ def test_a_long_wait_is_not_waited_out(line, when):
     assert (line.reply().text, len(line.model.requests)) == ("Here.", 1)
 
 
-@both
+@every
 def test_no_redirect_takes_the_key_elsewhere(line, protocol):
     line = line(**{protocol: [307]})
     with ScriptedModel(["Mine now."]) as other, suppress(FumehoodError):
-        path = {"openai": "chat/completions", "anthropic": "messages"}[protocol]
+        path = {"openai": "chat/completions", "anthropic": "messages"}.get(protocol, protocol)
         line.model.error_headers = [("Location", f"{other.url}/{path}")]
         line.reply()
     assert ["KEYCANARY" in str(model.headers) for model in (line.model, other)] == [True, False]
 
 
-@both
+@every
 def test_what_the_listener_raises_ends_a_stream_or_a_wait(line, protocol):
     hung_up, error = threading.Event(), KeyError("enough")
 
@@ -153,7 +151,7 @@ def test_what_the_listener_raises_ends_a_stream_or_a_wait(line, protocol):
     assert len(line.model.requests) == 2
 
 
-@both
+@every
 def test_32_threads_are_answered_at_once(line, protocol):
     together = threading.Barrier(32, timeout=60)
     line = line(**{protocol: [lambda: f"n{together.wait()}"] * 32})
@@ -230,10 +228,9 @@ def test_headers_from_the_environment_go_only_with_the_usual_key(monkeypatch, pr
 
 
 @both
-@pytest.mark.filterwarnings("ignore:.*HttpxClientWrapper.__del__")  # It was only half made.
 def test_a_client_that_cannot_be_set_up_is_a_plain_failure(line, monkeypatch, protocol):
-    monkeypatch.setenv("https_proxy", "gopher://127.0.0.1:1")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("http_proxy", "gopher://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "")
     with pytest.raises(FumehoodError, match=r"did not answer.*gopher"):
         line(**{protocol: ["Hi."]}).reply()
 
@@ -250,8 +247,8 @@ def test_a_resumed_conversation_stays_with_its_host_and_its_key(hood, monkeypatc
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:2/v1")
     provider = connect_all(again(at_home), lambda *_: "sk-GIVEN", len)
     with closing(provider):  # Nothing is sent.
-        client = provider._client(provider._current)._adapter._sdk
-        assert str(client.base_url) == "https://api.openai.com/v1/"
+        address = provider._current
+        assert (address.base_url, address.api) == ("https://api.openai.com/v1", "responses")
     local = Profile(models=(Endpoint("openai:m", url, "OWN_KEY"),))
     assert again(local, model="openai:n") == (Endpoint("openai:n", url, "OWN_KEY"),)
     assert again(local, base_url=(login := url.replace("//", "//me:pw@")))[0].key == "OWN_KEY"
