@@ -6,4 +6,4 @@
 from .question import Answer, Item, Question, State
 from .queue import DEFAULT_EXPIRY, SCHEMA, Grant, Queue, new_id
 from .scope import Scope, Shape, scope_for_command, scopes_for_paths
-from .text import shortened, visible
+from .text import elided, pieces, shortened, visible

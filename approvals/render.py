@@ -10,14 +10,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
-from rich.cells import chop_cells
 from rich.console import COLOR_SYSTEMS, Console
 from rich.style import Style
 
 from .diff import Diff, Line, Outline
 from .diffstat import overview
 from .question import Item, Question
-from .text import elided, shortened, visible
+from .text import elided, pieces, shortened, visible
 
 STYLES = {"file": "bold", "hunk": "cyan", "added": "green", "removed": "red", "note": "yellow"}
 BAR = "│ "
@@ -38,15 +37,6 @@ class Row(NamedTuple):
 
     def __str__(self) -> str:
         return self.plain
-
-
-def pieces(raw: str, width: int) -> list[str]:
-    """A line of untrusted text as rows of at most so many cells."""
-    text = visible(raw.expandtabs(4))
-    if text.isascii():
-        return [text[start : start + width] for start in range(0, len(text), width)] or [""]
-    runs = (text[start : start + width * 50] for start in range(0, len(text), width * 50))
-    return [piece for run in runs for piece in chop_cells(run, width)]
 
 
 class QuestionRenderer:
@@ -99,7 +89,7 @@ class QuestionRenderer:
             f"in {question.workspace}",
         ]
         if question.kind != "call":
-            facts.append(f"by {shortened(question.command, 160)}")
+            facts.append(f"by {elided(question.command)}")
         yield from self.rows(("", fact) for fact in facts)
 
     def overview(self, question: Question, diff: Diff) -> Iterator[Row]:

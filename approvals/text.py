@@ -32,3 +32,14 @@ def elided(text: str, length: int = 160) -> str:
     """Without its middle, since a path ends with what matters most. It is not escaped."""
     half = length // 2
     return text if len(text) <= length else f"{text[:half]}…{text[half + 1 - length :]}"
+
+
+def pieces(raw: str, width: int) -> list[str]:
+    """A line of untrusted text as rows of at most so many cells."""
+    text = visible(raw.expandtabs(4))
+    if text.isascii():
+        return [text[start : start + width] for start in range(0, len(text), width)] or [""]
+    from rich.cells import chop_cells
+
+    runs = (text[start : start + width * 50] for start in range(0, len(text), width * 50))
+    return [piece for run in runs for piece in chop_cells(run, width)]

@@ -7,8 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..diff import Diff, FileStat, Line
-from ..render import pieces
-from ..text import visible
+from ..text import pieces, visible
 
 _FILES_AT_ONCE, _BYTES_AT_ONCE = 200, 1 << 20
 _MOST_CACHED_LINES = 500_000

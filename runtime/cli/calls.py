@@ -168,11 +168,11 @@ def exec_(command: tuple[str, ...], live: bool, publish: tuple[int, ...], **opti
 @click.argument("task")
 def run(task: str, **options: Any) -> int:
     """Let a model do a task. Each of its tool calls is treated like an `exec`."""
-    from .reporter import Reporter
+    from .display import task_reporter
 
-    write, reporter = result_writer(options["result"]), Reporter()
+    write, reporter = result_writer(options["result"]), task_reporter(str(workspace()))
     try:
-        with open_conversation(options, reporter) as conversation:
+        with open_conversation(options, reporter) as conversation, reporter.working():
             done = conversation.run(task, **task_settings(options), observer=reporter)
     except FumehoodError as error:
         say(error.result.summary())

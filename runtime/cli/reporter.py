@@ -7,6 +7,7 @@ line holds the terminal, all other output is buffered, and shown afterwards.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -32,11 +33,11 @@ class _WithdrawnError(KeyboardInterrupt):
     """The answer is no longer needed. The prompt handles this like Ctrl-C on its own thread."""
 
 
-def _label(agent: "Agent") -> str:
+def label_of(agent: "Agent") -> str:
     return click.style(f"[{shortened(agent.id, 40)}] ", fg="magenta")
 
 
-class _CallPrinter(Observer):
+class CallPrinter(Observer):
     """Prints the tool calls of one agent's thread, with `label` before each line."""
 
     def __init__(self, say: Callable[[str], None], label: str = "") -> None:
@@ -46,33 +47,46 @@ class _CallPrinter(Observer):
         if lines:
             self._say("\n".join(self._label + line for line in lines))
 
+    def rows(self, line: str) -> list[str]:
+        """A line of untrusted text, escaped."""
+        return [visible(line.expandtabs(4))]
+
     def call(self, tool: str, command: str) -> None:
         self._tool, mark = tool, "$" if tool == "shell" else ">"
-        self._print(click.style(f"{mark} {shortened(command, 300)}", bold=True))
+        self._print(
+            *(click.style(f"{mark} {r}", bold=True) for r in self.rows(shortened(command, 300)))
+        )
 
     def within(self, agent: "Agent") -> Observer:
-        return _CallPrinter(self._say, _label(agent))
+        return CallPrinter(self._say, label_of(agent))
 
     def note(self, sentence: str) -> None:
         self._print(f"fumehood: {sentence}")
 
     def result(self, result: Result) -> None:
-        output = result.stdout + result.stderr if self._tool == "shell" else result.stderr
-        self._tool = ""
+        tool, self._tool = self._tool, ""
+        output = result.stdout + result.stderr if tool in ("shell", "todo") else result.stderr
         lines = output.decode(errors="replace").splitlines()
-        if len(lines) > _OUTPUT_LINES:
+        if len(lines) > _OUTPUT_LINES and tool != "todo":
             lines[:-_OUTPUT_LINES] = [f"({len(lines) - _OUTPUT_LINES:,} lines before these)"]
         if result.status:
             lines.append(f"(exit status {result.status})")
-        shown = (click.style(f"  {shortened(line.expandtabs(4), 200)}", dim=True) for line in lines)
-        self._print(*shown, *result.summary().splitlines())
+        shown = (
+            click.style(f"  {row}", dim=not (tool == "todo" and line.startswith("[>]")))
+            for line in lines
+            for row in self.rows(shortened(line.expandtabs(4), 200))
+        )
+        self._print(*shown, *self.outcome_rows(result))
+
+    def outcome_rows(self, result: Result) -> list[str]:
+        return result.summary().splitlines()
 
 
-class Reporter(_CallPrinter):
+class Reporter(Observer):
     """Prints the events of tasks and workflows, and lets one prompt at a time use the terminal."""
 
     def __init__(self) -> None:
-        super().__init__(self.say)
+        self._calls, self._shows_all = CallPrinter(self.say), False
         self.interrupted = False
         """While set, prompts are dismissed and their questions stay in the queue."""
         self.waiting: list[object] = []
@@ -83,6 +97,27 @@ class Reporter(_CallPrinter):
         self._last_state: dict[str, str] = {}
         self._buffer: list[tuple[str, bool]] | None = None
         self._write_lock, self._terminal_lock = threading.RLock(), threading.RLock()
+
+    @contextmanager
+    def working(self, *, whole_output: bool = False) -> Iterator[None]:
+        """Around a task, or with `whole_output` around a command of the user's own."""
+        self._shows_all = whole_output
+        yield
+
+    def call(self, tool: str, command: str) -> None:
+        self._calls.call(tool, command)
+
+    def within(self, agent: "Agent") -> Observer:
+        return self._calls.within(agent)
+
+    def note(self, sentence: str) -> None:
+        self._calls.note(sentence)
+
+    def result(self, result: Result) -> None:
+        if self._shows_all:
+            self.text((result.stdout + result.stderr).decode(errors="replace"))
+            result = replace(result, stdout=b"", stderr=b"")
+        self._calls.result(result)
 
     def text(self, piece: str) -> None:
         if piece:
@@ -100,9 +135,22 @@ class Reporter(_CallPrinter):
 
     def _write(self, text: str, *, err: bool) -> None:
         if self._buffer is None:
-            click.echo(text, nl=False, err=err)
+            self._emit(text, err=err)
         else:
             self._buffer.append((text, err))
+
+    def _emit(self, text: str, *, err: bool) -> None:
+        click.echo(text, nl=False, err=err)
+
+    @property
+    def _is_held(self) -> bool:
+        return self._buffer is not None
+
+    def _make_way(self) -> None:
+        """A prompt is about to use the terminal."""
+
+    def _await_turn(self, question: Question, check: Callable[[], object]) -> None:
+        """A question is about to wait for the terminal."""
 
     def agent(self, agent: "Agent") -> None:
         if agent.state in ("queued", "waiting") or self._last_state.get(agent.id) == agent.state:
@@ -110,7 +158,7 @@ class Reporter(_CallPrinter):
         self._last_state[agent.id] = agent.state
         about = agent.goal if agent.state == "running" else agent.summary
         line = f"{agent.state}: {' '.join(about[:400].split())}" if about else agent.state
-        self.say(_label(agent) + click.style(shortened(line, 100), fg="magenta"))
+        self.say(label_of(agent) + click.style(shortened(line, 100), fg="magenta"))
 
     def step_event(self, step: str, event: str, text: str) -> None:
         """Print an event of a workflow step."""
@@ -140,6 +188,7 @@ class Reporter(_CallPrinter):
             with self._write_lock:
                 if self._buffer is None:  # Otherwise this is a password prompt inside a question.
                     self.say()
+                    self._make_way()
                     stack.callback(self._flush)
                     self._buffer = []
             yield
@@ -187,6 +236,7 @@ class Reporter(_CallPrinter):
                     raise _WithdrawnError
 
             try:
+                self._await_turn(question, check)
                 with self._queued(check):
                     check()
                     if self.before_question:

@@ -26,12 +26,16 @@ class Choice:
     instruction: str = ""
 
 
-def choice_in(task: str, workspace: str, state: Path, note: Callable[[str], None]) -> Choice:
-    """Parse a task. One that starts with an existing path never selects a skill."""
+def name_in(task: str) -> str | None:
+    """The name of the `/name` that a task starts with. An existing path is not one."""
     found = _SLASH.match(task)
-    if not found or os.path.lexists(f"/{found[1]}"):
+    return found[1] if found and not os.path.lexists(f"/{found[1]}") else None
+
+
+def choice_in(task: str, workspace: str, state: Path, note: Callable[[str], None]) -> Choice:
+    if not (word := name_in(task)):
         return Choice(task)
-    name, rest = found[1].lower(), task[found.end() :].strip()
+    name, rest = word.lower(), task.partition(word)[2].strip()
     if bundle := bundle_named(name, state):
         if bundle.error:
             raise FumehoodError(bundle.error)

@@ -1,6 +1,7 @@
 """`fumehood chat` and `resume`."""
 
 import os
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -60,34 +61,47 @@ def resume(conversation_id: str, **options: Any) -> int:
 def _run_chat(options: dict[str, Any], resumed: str | None) -> int:
     from fumehood.runtime.api.records import Records
 
-    from ..reporter import Reporter
+    from ..display import task_reporter
     from .loop import ChatLoop
 
-    write, reporter = result_writer(options["result"]), Reporter()
+    write, reporter = result_writer(options["result"]), task_reporter(str(workspace()))
     keep = click.get_current_context().with_resource
+    owned = keep(ExitStack())
+
+    def replacing(chat: "Chat") -> "Chat":
+        """The settings are stored, except for a login in the server's address."""
+        url = chat.profile.models[0].base_url or ""
+        given = {"skill": None, "tools": (), "base_url": url if "@" in url else None}
+        given |= {name: options[name] for name in ("policy", "wait", "backend", "image")}
+        following = _resume_chat(chat.create_next(), dict.fromkeys(options) | given, reporter)
+        following.known_models = chat.known_models
+        with owned.pop_all():
+            return owned.enter_context(following)
+
     try:
         if resumed is None:
-            conversation = keep(open_conversation(options, reporter))
-            session = keep(conversation.chat(**task_settings(options), observer=reporter))
+            conversation = owned.enter_context(open_conversation(options, reporter))
+            session = owned.enter_context(
+                conversation.chat(**task_settings(options), observer=reporter)
+            )
         else:
-            session = keep(_resume_chat(resumed, options, reporter))
+            session = owned.enter_context(_resume_chat(resumed, options, reporter))
     except FumehoodError as error:
         say(error.result.summary())
         return finish(write, error.result.to_json(), error.result.exit_code)
-    loop = ChatLoop(
-        session, keep(Records(session.workspace)), reporter, partial(finish, write, code=0)
-    )
+    records, report = keep(Records(session.workspace)), partial(finish, write, code=0)
+    loop = ChatLoop(session, records, reporter, report, replacing)
     if os.isatty(0) and prompt():
         _print_banner(session)
         code = loop.at_terminal(continuing=session.unfinished)
-        if session.turns():
-            say(f"fumehood: to come back: fumehood resume {session.id}")
+        if loop.chat.turns():
+            say(f"fumehood: to come back: fumehood resume {loop.chat.id}")
         return code
     if resumed is not None and not session.unfinished:
         return finish(write, _finished_result(session), 0)
     code = loop.from_pipe(continuing=resumed is not None)
-    if session.unfinished:
-        print_resume_hint(session.id)
+    if loop.chat.unfinished:
+        print_resume_hint(loop.chat.id)
     return code
 
 

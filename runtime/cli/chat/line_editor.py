@@ -5,6 +5,7 @@ conversation removes its history too.
 """
 
 import asyncio
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
@@ -19,8 +20,10 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from fumehood.approvals import shortened, visible
+from fumehood.runtime.tools.files.mentions import best_matches
 
 _POLL_SECONDS = 0.25
+_MENTION = re.compile(r'(?<![\w@])@("[^"]*|[^\s"]*)\Z')
 Completions = Callable[[str], Mapping[str, str]]
 """Maps a command to its completions and their descriptions; "" gives the commands and skills."""
 
@@ -37,12 +40,18 @@ class _StoredHistory(History):
         """The conversation stores it."""
 
 
-class _SlashCompleter(Completer):
-    def __init__(self, words: Completions) -> None:
-        self._words = words
+class _Completer(Completer):
+    def __init__(self, words: Completions, files: Callable[[], list[str]]) -> None:
+        self._words, self._files = words, files
 
     def get_completions(self, document: Document, _: CompleteEvent) -> Iterator[Completion]:
-        if document.text.startswith("/") and "\n" not in document.text:
+        mention = _MENTION.search(document.current_line_before_cursor[-300:])
+        if mention and not document.text.startswith("!"):
+            for path in best_matches(self._files(), mention[1].lstrip('"')):
+                if path == visible(path) and '"' not in path:
+                    text = f'"{path}"' if re.search(r"[\s\\]", path) else path
+                    yield Completion(text, -len(mention[1]), display=path)
+        elif document.text.startswith("/") and "\n" not in document.text:
             before, _space, start = document.text_before_cursor.lower().rpartition(" ")
             for word, about in self._words(before).items():
                 if word.lower().startswith(start) and word == visible(word):
@@ -72,7 +81,7 @@ def _tab(event: KeyPressEvent) -> None:
     found = list(buffer.completer.get_completions(buffer.document, CompleteEvent()))
     if len(found) == 1:
         buffer.apply_completion(found[0])
-        buffer.insert_text(" ")
+        buffer.insert_text("" if found[0].text.endswith("/") else " ")
     elif buffer.complete_state:
         buffer.complete_next()
     else:
@@ -86,9 +95,10 @@ class LineEditor:
         self,
         history: Callable[[], Iterable[str]],
         words: Completions,
+        files: Callable[[], list[str]],
         bar: Callable[[], str],
     ) -> None:
-        self._words, self._bar, self._shown = words, bar, ""
+        self._words, self._files, self._bar, self._shown = words, files, bar, ""
         keys = KeyBindings()
         keys.add("enter", filter=has_focus(DEFAULT_BUFFER))(_enter)
         keys.add("tab", filter=has_focus(DEFAULT_BUFFER))(_tab)
@@ -120,7 +130,7 @@ class LineEditor:
         def start() -> None:
             app.create_background_task(watch())
 
-        completer = ThreadedCompleter(_SlashCompleter(cache(self._words)))
+        completer = ThreadedCompleter(_Completer(cache(self._words), cache(self._files)))
         return self._line.prompt(
             default=draft, completer=completer, pre_run=start, handle_sigint=False
         )

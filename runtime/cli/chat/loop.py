@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,9 @@ from fumehood.runtime.skills.bundles import list_bundles
 from fumehood.runtime.skills.catalog import list_skills
 from fumehood.runtime.state.state import places
 
+from ..display.keys import Keys
+from ..display.terminal_reporter import TerminalReporter
+from ..output import escape_lines, say
 from ..password import WITHHELD
 from ..reporter import Reporter
 from .conversations import format_usage
@@ -39,8 +43,17 @@ class ChatLoop:
     """Runs a chat from a terminal or a pipe. `report` gets each task's result as JSON."""
 
     def __init__(
-        self, chat: "Chat", records: Records, reporter: Reporter, report: Callable[[object], object]
+        self,
+        chat: "Chat",
+        records: Records,
+        reporter: Reporter,
+        report: Callable[[object], object],
+        replacing: Callable[["Chat"], "Chat"],
     ) -> None:
+        """`replacing` closes a chat, and returns the new one that takes its place."""
+        self._replacing, self._keys = replacing, Keys(_interrupt_once(reporter))
+        if isinstance(reporter, TerminalReporter):
+            reporter.workspace = chat.workspace
         self.chat, self.records, self._reporter, self._report = chat, records, reporter, report
         self.draft = ""
         """Text to prefill the next input line with."""
@@ -52,8 +65,11 @@ class ChatLoop:
     def at_terminal(self, *, continuing: bool) -> int:
         from .line_editor import LineEditor
 
-        editor = LineEditor(self._history, self.words, self._toolbar)
-        self._reporter.before_question = self._save_typeahead
+        editor = LineEditor(self._history, self.words, self._files, self._toolbar)
+        if isinstance(self._reporter, TerminalReporter):
+            self._reporter.keys = self._keys
+        else:
+            self._reporter.before_question = self._save_typeahead
         with self._signals(), suppress(EOFError):
             if continuing:
                 self._guarded(self.go_on)
@@ -121,10 +137,17 @@ class ChatLoop:
         self.draft = "\n".join(filter(None, (self.draft, typed_ahead(check))))
 
     def _read_and_run(self, read: Callable[[str, Callable[[], bool]], str | None]) -> None:
-        draft, self.draft = self.draft, ""
+        keys = self._keys
+        if self._reporter.interrupted or self.held:
+            keys.hold_back()
         with self._reading(), self._reporter.hold_terminal():
-            self._reporter.interrupted = False
-            line = read(draft, self._is_answered)
+            self._reporter.interrupted, line = False, keys.queued.pop(0) if keys.queued else None
+            if line is None:
+                draft = "\n".join(filter(None, (self.draft, keys.typed)))
+                self.draft = keys.typed = ""
+                line = read(draft, self._is_answered)
+            else:
+                say(click.style("you> ", "cyan", bold=True) + escape_lines(line))
         while self._reporter.waiting:  # Prompts that waited for Enter go first.
             time.sleep(0.05)
         if line is None:
@@ -136,11 +159,27 @@ class ChatLoop:
             self._run_line(line)
 
     def _run_line(self, line: str) -> None:
-        if line.strip() and not run_slash_command(self, line):
+        if line.startswith("!"):
+            self._run_command(line[1:].strip())
+        elif line.strip() and not run_slash_command(self, line):
             before = len(self.chat.turns()) if self.chat.unfinished else None
             self._run_task(lambda: self.chat.say(line))
             if self.held and before == len(self.chat.turns()):
                 self._reporter.note("your message was not sent, as that question comes first.")
+
+    def _run_command(self, command: str) -> None:
+        if not command:
+            raise FumehoodError(
+                "there is no command after the !", fix="type one, as in !git status"
+            )
+        with self._reporter.working(whole_output=True):
+            self._reporter.result(result := self.chat.shell(command))
+        self.code = result.exit_code
+
+    def clear(self) -> None:
+        earlier = f" To go back: fumehood resume {self.chat.id}" if self.chat.turns() else ""
+        self.chat, self.held = self._replacing(self.chat), None
+        self._reporter.note(f"this is the new conversation {self.chat.id}.{earlier}")
 
     def go_on(self) -> None:
         self._run_task(self.chat.go_on)
@@ -148,16 +187,17 @@ class ChatLoop:
     def _run_task(self, do: Callable[[], TaskResult]) -> None:
         self.held = None
         try:
-            done = do()
+            with self._reporter.working():
+                done = do()
         except FumehoodError as error:
             self._report(error.result.to_json())
             raise
-        ending, say = done.ending, self._reporter.say
+        ending, tell = done.ending, self._reporter.say
         self.code = ending.exit_code
         self.held = ending.question if ending.outcome is Outcome.HELD else None
         self._report(done.to_json())
-        say(replace(ending, denials=()).summary())  # Denials were already shown.
-        say(click.style(f"{format_usage(done.usage)}; {self._influence()}", dim=True))
+        tell(replace(ending, denials=()).summary())  # Denials were already shown.
+        tell(click.style(f"{format_usage(done.usage)}; {self._influence()}", dim=True))
 
     def _influence(self) -> str:
         names = self.chat.influences
@@ -191,6 +231,8 @@ class ChatLoop:
             return {"clear": "stop their rules from binding"}
         if before == "/influence clear":
             return dict.fromkeys(self.chat.influences, "")
+        if before == "/model":
+            return {each.model: "" for each in self.chat.known_models}
         if before:
             return {}
         words = {name: command.about for name, command in commands().items()}
@@ -203,6 +245,11 @@ class ChatLoop:
                 words.setdefault(f"/{name}", description)
         return words
 
+    def _files(self) -> list[str]:
+        with suppress(FumehoodError):
+            return self.chat.files()
+        return []
+
     def _history(self) -> list[str]:
         """The user's earlier messages in this workspace, newest first."""
         texts: dict[str, None] = {}
@@ -214,6 +261,17 @@ class ChatLoop:
                 if len(texts) >= _HISTORY_SIZE:
                     break
         return list(texts)
+
+
+def _interrupt_once(reporter: Reporter) -> Callable[[], None]:
+    """Esc acts as Ctrl-C, except that a second one does not cut the cleanup short."""
+
+    def interrupt() -> None:
+        if not reporter.interrupted:
+            reporter.interrupted = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    return interrupt
 
 
 def _is_password(line: str) -> bool:

@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Protocol
+from urllib.parse import urlsplit
 
 import click
 
-from fumehood.approvals import shortened
+from fumehood.approvals import elided, shortened, visible
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.result import count
+from fumehood.runtime.skills.choice import choice_in, name_in
+from fumehood.runtime.state.state import places
 
 from ..changes.checkpoints import print_reversal
-from ..output import one_line, print_diff, print_table, say, when
+from ..output import escape_lines, one_line, print_diff, print_table, say, when
 from .agents import print_tree
 from .conversations import format_usage
 
@@ -21,9 +24,10 @@ if TYPE_CHECKING:
     from fumehood.runtime.conversations.chat import Chat
 
 _KEYS = """\
-/NAME TASK uses a skill or a bundle; Tab completes.
+/NAME TASK uses a skill or a bundle, and @PATH attaches a file; Tab completes.
+!COMMAND runs in the model's shell, and the model is told.
 Alt-Enter, or \\ and Enter, starts a new line.
-Ctrl-C stops the call or the reply. Ctrl-D leaves."""
+Esc or Ctrl-C stops the call or the reply. Ctrl-D leaves."""
 
 
 class ChatState(Protocol):
@@ -34,6 +38,7 @@ class ChatState(Protocol):
     draft: str
     held: str | None
 
+    def clear(self) -> None: ...
     def go_on(self) -> None: ...
     def words(self, before: str) -> dict[str, str]: ...
 
@@ -64,7 +69,7 @@ def _diff(loop: ChatState, which: str = "") -> None:
     labels = {checkpoint.id: checkpoint.command for checkpoint in log}
     for each in ids:
         if each in labels:
-            say(click.style(f"checkpoint {each}: {shortened(labels[each], 100)}", dim=True))
+            say(click.style(f"checkpoint {each}: {visible(elided(labels[each], 100))}", dim=True))
         print_diff(loop.records.diff(each))
     if not ids:
         say("fumehood: there are no changes to show.")
@@ -108,6 +113,28 @@ def _influence(loop: ChatState, verb: str = "", name: str | None = None) -> None
     click.echo("If you have read and trust what they said: /influence clear [NAME]")
 
 
+def _model(loop: ChatState, name: str = "") -> None:
+    chat = loop.chat
+    if name:
+        chat.use_model(name)
+    for each in (
+        chat.profile.models[:1]
+        if name
+        else dict.fromkeys((*chat.profile.models, *chat.known_models))
+    ):
+        server = urlsplit(each.base_url or "").netloc.rpartition("@")[2]
+        mark = "*" if each == chat.profile.models[0] else " "
+        click.echo(shortened(f"{mark} {each.model}{server and ' at '}{server}", 200))
+
+
+def _clear(loop: ChatState) -> None:
+    loop.clear()
+
+
+def _todo(loop: ChatState) -> None:
+    click.echo(escape_lines(loop.chat.todo) or "The model has no to-do list.")
+
+
 def _agents(loop: ChatState) -> None:
     print_tree(loop.chat.agents())
 
@@ -142,6 +169,9 @@ def commands() -> dict[str, SlashCommand]:
         "/influence": SlashCommand(
             _influence, "show or clear who has been heard", "[clear [NAME]]"
         ),
+        "/model": SlashCommand(_model, "show the models, or go on with another", "[NAME]"),
+        "/clear": SlashCommand(_clear, "start a new conversation"),
+        "/todo": SlashCommand(_todo, "show the model's to-do list"),
         "/agents": SlashCommand(_agents, "draw the tree of subagents"),
         "/compact": SlashCommand(_compact, "shorten what the model is sent"),
         "/continue": SlashCommand(_continue, "go on with what is unfinished"),
@@ -161,7 +191,12 @@ def run_slash_command(loop: ChatState, line: str) -> bool:
             raise FumehoodError(f"{name} takes {command.arguments or count(most, 'argument')}")
         command.run(loop, *words)
         return True
-    near = get_close_matches(name[:100], known, 1, 0.75)
-    if near and len(words) < 2 and name not in loop.words(""):
-        raise FumehoodError(f"there is no command or skill {name}. Did you mean {near[0]}?")
+    if name_in(line) and name not in (names := loop.words("")) and not _is_skill(loop, line):
+        near = "".join(f". Did you mean {n}?" for n in get_close_matches(name[:100], names, 1, 0.7))
+        fix = "/help lists the commands; to send this as a message, put a word before it"
+        raise FumehoodError(f"there is no command or skill {shortened(name, 100)}{near}", fix=fix)
     return False
+
+
+def _is_skill(loop: ChatState, line: str) -> bool:
+    return bool(choice_in(line, loop.chat.workspace, places(None)[0], lambda _: None).skills)

@@ -18,7 +18,7 @@ from support.skills import manifest
 from support.terminal import Terminal
 
 HOSTILE = "[bold red]\x1b[2J\x1b]8;;http://x\x07[see](http://hidden.test)"
-SPELT = "[bold red]\\x1b[2J\\x1b]8;;http://x\\x07[see](http://hidden.test)"
+SPELT = "┃ [bold red]\\x1b[2J\\x1b]8;;http://x\\x07see (http://hidden.test)"
 LINE = "\x1b[?2004h"  # The input line turns bracketed paste on when it begins to read.
 KEYS, CTRL_C = "later  ", "\x03"
 
@@ -185,6 +185,45 @@ def test_a_message_that_is_typed_ahead_answers_no_question(hood, person):
         me.presses(CTRL_C)  # It reaches the main thread, and a subagent's is reading.
         me.sees("you> then tidy up")
     assert hood.snapshot() == {}
+
+
+def test_output_diffs_mentions_own_commands_and_keys_during_a_task(hood, person):
+    hood.write({"src/my file.py": "x = 1\n", ".env": "hidden"})
+    edit = [("edit", {"path": "src/my file.py", "old": "1", "new": "2"})]
+    plan, released = [("todo", {"steps": ["mend", "test"], "done": 1})], threading.Event()
+    steps = [edit + plan, shell("seq 100 120; sleep 99"), lambda: released.wait(60) and "One."]
+    with ScriptedModel([*steps, "Two.", "Three."]) as model:
+        me = person("chat", *at(model))
+        me.wait_for(LINE)
+        me.child.send("mend @myf\t")
+        me.sees('you> mend @"src/my file.py"')
+        me.child.send("\r")
+        me.sees("  120")  # The command is still running.
+        shown = {"> read src/my file.py", "  -x = 1", "  +x = 2", "  [x] mend", "  [>] test"}
+        assert (shown - set(me.rows), "  100" in me.rows) == (set(), False)
+        me.child.send("\x1b[Aagaix\x7fn")
+        me.sees("next> again")
+        me.presses("\x1b")
+        assert [row for row in me.rows if "Esc stops" in row or "next>" in row] == []
+
+        me.says("", then="Esc stops")
+        me.says("queued", then="1 message queued")
+        released.set()
+        me.sees("┃ Two.")
+        assert said(model)[-2:] == ["again", "queued"]
+
+        me.until(lambda: "no influence |" in me.rows[-1])
+        for line in ("!cd src; seq 1 9; cat ../.env", "/nonsense with words", "/model big"):
+            me.says(line)
+        text = "\n".join(me.rows)
+        assert ("\n  1\n  2\n" in text, "agent may not read .env" in text) == (True, True)
+        assert "there is no command or skill /nonsense" in text
+        me.says("/clear")
+        me.says("fresh")
+        assert (said(model), model.requests[-1]["model"]) == (["fresh"], "big")
+        me.child.send("\x04")
+        assert me.end() == 0
+    assert len(hood.json("conversations", "list")) == 2
 
 
 def test_input_that_cannot_be_read_ends_the_chat(hood, person):
