@@ -18,9 +18,9 @@ from .output import say
 from .progress import StatusLine
 
 _COMMANDS = (
-    "agents approvals audit bundle chat claude completion conversations diff doctor exec gc grants "
-    "influence jobs log mcp memory plugin policy profile recover redo resume run schedule secret "
-    "skill trust undo worker workflow"
+    "agents approvals audit bundle chat claude codex completion conversations diff doctor exec gc "
+    "grants influence jobs log mcp memory plugin policy profile recover redo resume run schedule "
+    "secret skill trust undo worker workflow"
 )
 
 
@@ -42,7 +42,7 @@ def _module_of(command: str) -> ModuleType | None:
             from .chat import command as module
         case "log" | "diff" | "undo" | "redo" | "recover" | "gc":
             from .changes import checkpoints as module
-        case "claude":
+        case "claude" | "codex":
             from . import wrap as module
         case "completion":
             from .completion import command as module

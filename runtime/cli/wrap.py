@@ -55,3 +55,12 @@ def claude(**options: Any) -> int:
     from fumehood.runtime.wrap.claude.program import Claude
 
     return _wrap(Claude(), options)
+
+
+@click.command(context_settings=_SETTINGS)
+@_options
+def codex(**options: Any) -> int:
+    """Run Codex, with each command and edit passed through the gate."""
+    from fumehood.runtime.wrap.codex.program import Codex
+
+    return _wrap(Codex(), options)

@@ -208,10 +208,15 @@ class _Connection:
 
     def _list(self, session: ServerSession) -> list[McpTool]:
         """A failure may quote the server, and so is told to the person alone."""
+        influences = self._context.gate.influences
         try:
             with explained():
                 return [tool for tool in session.tools() if not tool.problem]
         except FumehoodError as error:
+            if influences != self._context.gate.influences:  # That stops a server, as it starts.
+                session.close()
+                self._sessions.clear()
+                return self._list(self._session(MAIN))
             for line in error.result.summary().splitlines():
                 self._context.note(line.removeprefix("fumehood: "))
             raise FumehoodError(f"mcp:{self._server.name} has not started") from None

@@ -62,6 +62,8 @@ class Launch:
     """Is given what the person has typed or piped, up to Enter, before the program gets that."""
     pages: Callable[[Exchange], None] | None = None
     """Serves `PAGES_URL`."""
+    on_keys: Callable[[bytes], bytes] = field(default=lambda data: data)
+    """Gives what to pass on of the keys that are typed."""
 
 
 class Program(ABC):

@@ -13,4 +13,10 @@ def _claude() -> "Program":
     return Claude()
 
 
-PROGRAMS: Mapping[str, Callable[[], "Program"]] = {"claude": _claude}
+def _codex() -> "Program":
+    from .codex.program import Codex
+
+    return Codex()
+
+
+PROGRAMS: Mapping[str, Callable[[], "Program"]] = {"claude": _claude, "codex": _codex}

@@ -118,7 +118,7 @@ class WrappedRun:
                 line, self._typed = self._typed, b"" if streams.pty else self._typed[-4096:]
                 attribution.person_typed()
                 launch.on_line(line)
-            return data
+            return launch.on_keys(data) if streams.pty else data
 
         def on_screen(screen: Screen) -> None:
             self._on_screen(screen)

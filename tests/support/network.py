@@ -20,13 +20,13 @@ CANARY = "ghp_Canary+Value/0123456789=abc"
 NAMES = "DNS:api.test,DNS:other.test,DNS:localhost,IP:127.0.0.1"
 
 
-def make_certificates(folder):
+def make_certificates(folder, names=NAMES):
     """Returns the authority's certificate, and a file with the server's and its key."""
     new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
     for line in (
         f"{new} -subj /CN=test-ca -keyout ca.key -out ca.crt -addext keyUsage=keyCertSign",
         f"{new} -subj /CN=server -keyout s.key -out s.crt -CA ca.crt -CAkey ca.key "
-        f"-addext subjectAltName={NAMES} -addext basicConstraints=CA:FALSE",
+        f"-addext subjectAltName={names} -addext basicConstraints=CA:FALSE",
     ):
         subprocess.run(line.split(), cwd=folder, check=True, capture_output=True)
     (folder / "server.both").write_text(

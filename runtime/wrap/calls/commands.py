@@ -51,6 +51,7 @@ class Command:
     mounts: Sequence[Mount] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     """fumehood's own, or the user's. Unlike `env`, they are neither judged nor shown."""
+    hooks: Sequence[CallHooks] = ()
 
     @property
     def text(self) -> str:
@@ -156,6 +157,7 @@ class Commands:
 
     def _gate(self, command: Command, stop: StopToken) -> Gate:
         gate = self._attribution.gate(command.agent, command.mounts, command.variables)
+        gate = gate.with_hooks(*command.hooks, *gate.hooks)
         return gate.with_asker(gate.asker.until(lambda: bool(stop.cause)))
 
     @contextlib.contextmanager

@@ -25,8 +25,8 @@ from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, Mount, within
 from fumehood.sandbox.view.reader import ViewReader
 
 from ..program import Context
+from .folder import config_folder
 from .instructions import Instructions
-from .trees import config_folder
 
 _MOST_COPIES, _MOST_BYTES = 2000, 512 << 20
 _MOST_OUTPUTS = 10

@@ -29,7 +29,8 @@ from fumehood.sandbox.view.reader import ViewReader
 from ..calls.attribution import Offer
 from ..installed import installed_versions
 from ..program import Context
-from .trees import Tree, config_folder, folder_tree, markdown_below, users_tree, workspace_tree
+from ..trees import Tree, folder_tree, markdown_below, users_tree, workspace_tree
+from .folder import config_folder
 
 _FILES = ("CLAUDE.md", "CLAUDE.local.md", "AGENTS.md")
 _OBEYED = re.compile(

@@ -6,14 +6,15 @@ import re
 import shlex
 import threading
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
 from fumehood.runtime.errors import FumehoodError
-from fumehood.runtime.gate import InternalRequest
 from fumehood.runtime.result import Outcome
-from fumehood.sandbox import Mount, Streams, within
+from fumehood.sandbox import Mount, Streams
 
 from ..calls.commands import Command
+from ..calls.own_commands import run_git, run_own
 from ..outer.channels import Handler, Invocation
 from ..outer.sandbox import SHIMS
 from ..program import Context
@@ -26,13 +27,6 @@ _TOOL_COMMAND = re.compile(
     re.DOTALL,
 )
 _VARIABLES = {"CLAUDECODE": "1", "GIT_EDITOR": "true"}
-# What it runs by itself, to describe the repository.
-_GIT_QUERIES = re.compile(
-    r"status|log|rev-parse|rev-list|ls-files|diff|show-ref|symbolic-ref|check-ignore|merge-base"
-)
-_GIT_LISTINGS = frozenset({"--list", "--get", "--get-all", "get-url", "list", "--show-current"})
-_HARMLESS_SETTING = re.compile(r"(?i)(?:color\.\w+|core\.quotepath)=\w*")
-_OWN_SECONDS = 120
 
 
 class Announced(NamedTuple):
@@ -52,7 +46,11 @@ class Shell:
         self._context, self._copies = context, copies
         self._env, self._variables = env, _VARIABLES | variables
         self._announced, self._lock = deque[Announced](maxlen=200), threading.Lock()
-        self.shims: dict[str, Handler] = {PREFIX: self.run, "git": self.git, "rg": self.rg}
+        self.shims: dict[str, Handler] = {
+            PREFIX: self.run,
+            "git": partial(run_git, context),
+            "rg": self.rg,
+        }
         """The program also starts some of these through its prefix."""
         self.count = 0
         """How many tools' commands have come."""
@@ -95,23 +93,6 @@ class Shell:
             context.skeleton.write(found["file"], os.fsencode(f"{cwd}\n"))
         return ended.status
 
-    def git(self, invocation: Invocation) -> int:
-        """A query is the program's own work, to which `run` rules do not apply."""
-        words, options = deque(invocation.arguments), list[str]()
-        while words and words[0].startswith("-"):
-            option = [words.popleft()]
-            option += [words.popleft()] if option[0] in ("-c", "-C") and words else []
-            is_harmless = option[0] == "-c" and _HARMLESS_SETTING.fullmatch(option[-1])
-            options += option if is_harmless or option[0] in ("-C", "--no-optional-locks") else []
-        is_listing = words and words[0] in ("config", "remote", "worktree", "branch")
-        if words and (
-            _GIT_QUERIES.fullmatch(words[0]) or (is_listing and _GIT_LISTINGS & set(words))
-        ):
-            return self._own(invocation, ("git", *options, *words), f"git {words[0]}", None)
-        argv, streams = ("git", *invocation.arguments), Streams(invocation.write, invocation.error)
-        command = Command(argv, streams, invocation.cwd, None)
-        return self._context.commands.run(command, invocation.stop).status
-
     def rg(self, invocation: Invocation) -> int:
         """Behind its Grep and Glob tools. The program is a ripgrep too, under that name."""
         arguments, program = invocation.arguments, str(self._context.executable)
@@ -120,21 +101,4 @@ class Shell:
             return 2
         argv = ("bash", "-c", 'exec -a rg "$0" "$@"', program, *arguments)
         label, mount = f"search {shlex.join(arguments)}", Mount(program, program, toolchain=True)
-        return self._own(invocation, argv, label, "search", mount)
-
-    def _own(
-        self,
-        invocation: Invocation,
-        argv: tuple[str, ...],
-        label: str,
-        tool: str | None,
-        *mounts: Mount,
-    ) -> int:
-        context, streams = self._context, Streams(invocation.write, invocation.error)
-        if not within(invocation.cwd, context.gate.root):
-            return 128
-        context.attribution.check_no_login(*argv)
-        request = InternalRequest(
-            argv, streams, _OWN_SECONDS, tool, label=label, cwd=invocation.cwd
-        )
-        return context.attribution.gate(None, mounts).call(request).exit_code
+        return run_own(self._context, invocation, argv, label, "search", mount)

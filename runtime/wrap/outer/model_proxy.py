@@ -59,6 +59,12 @@ class Dialect(ABC):
 
     routes: Collection[str]
     """As in `POST /v1/messages`."""
+    hosted: Mapping[str, str] = {}
+    """The routes that are each a use of a provider's tool, with its name."""
+
+    def shown(self, request: Mapping[str, Any]) -> str:
+        """What a question about such a use shows."""
+        return json.dumps(request)
 
     @abstractmethod
     def credentials(self, key: str) -> Mapping[str, str]: ...
@@ -140,6 +146,8 @@ class ModelProxy:
         self._on_request(sender, request, self._attribution.saw(texts))
         with self._attribution.given_up_if(exchange.is_abandoned):
             gate = self._attribution.gate(sender.agent)
+        if tool := self._dialect.hosted.get(f"{exchange.command} {path}"):
+            _may_use(gate, tool, self._dialect.shown(request))
         if self._dialect.restrict(request, lambda tool, shown: _may_use(gate, tool, shown)):
             body = json.dumps(request).encode()
         body = self._redactor.redact(body)

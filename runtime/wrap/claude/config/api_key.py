@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 
-from .sources import Sources, is_on, leads_into
+from ...trees import leads_into
+from .sources import Sources, is_on
 
 if TYPE_CHECKING:
     from fumehood.credentials.command import SecretCommand

@@ -22,6 +22,7 @@ from ...outer.channels import Handler
 from ...outer.model_proxy import PLACEHOLDER
 from ...outer.sandbox import SHIMS
 from ...program import CONTROL_URL, MODEL_URL, Context
+from ...trees import leads_into
 from ..hooks import EVENTS, PASSED_BY_THE_GATE
 from ..instructions import FrontMatter, Instructions
 from ..mentions import SUGGEST
@@ -36,7 +37,7 @@ from .login import Login
 from .options import FILES
 from .plugins import Plugin, give_plugins
 from .rules import DONT_ASK, Rules
-from .sources import MANAGED, Json, Sources, leads_into, part
+from .sources import MANAGED, Json, Sources, part
 
 _UNWRAPPED_TOOLS = ("EnterWorktree", "ExitWorktree", "LSP")
 _FIXED = {

@@ -27,15 +27,15 @@ from fumehood.runtime.skills.mounts import plugin_variables
 from fumehood.sandbox import Mount, Signals, Streams, within
 
 from ...calls.attribution import MAIN, Offer
+from ...calls.hook_scripts import with_scripts
 from ...outer.channels import Invocation
 from ...outer.http import parsed_object
 from ...program import Context
+from ..folder import config_folder
 from ..hooks import is_prompted
-from ..trees import config_folder
 from .declared_hooks import STATUS_LINE, Declared, Owner
-from .hook_scripts import with_scripts
 from .rules import Rules
-from .sources import Json, part
+from .sources import MANAGED, Json, part
 
 _BLOCKS, _FAILED = 2, 1
 _MAX_INPUT, _MAX_TRANSCRIPT, _MAX_NOTES = 64 << 20, 256 << 20, 20
@@ -152,7 +152,7 @@ class HookCalls:
             agent = None  # It may have ended, and its id would make it live again.
         caller, mounts = context.attribution.gate(agent), list[Mount]()
         if hook.owner.is_trusted:
-            command, mounts = with_scripts(command, caller)
+            command, mounts = with_scripts(command, caller, config_folder(), MANAGED)
         with contextlib.ExitStack() as stack:
             if subject and not _reads_as_much(subject, caller):
                 event = {key: value for key, value in event.items() if key not in _OUTPUTS}

@@ -18,10 +18,11 @@ from fumehood.runtime.host.atomic import replace_file
 from fumehood.sandbox import Bind, within
 
 from ...program import Context
+from ...trees import leads_into
 from .allowlist import picked
 from .documents import MAX_BYTES, bytes_at, document_at, parsed
 from .options import Options
-from .sources import Json, Sources, leads_into, part
+from .sources import Json, Sources, part
 
 _FOLDERS = ("projects", "plans", "tasks")
 _HISTORY = "history.jsonl"

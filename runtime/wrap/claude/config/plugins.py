@@ -22,10 +22,10 @@ from fumehood.sandbox import within
 
 from ...installed import installed_versions
 from ...program import Context
+from ...trees import Tree, folder_tree, leads_into, markdown_below, workspace_tree
 from ..instructions import Instructions
-from ..trees import Tree, folder_tree, markdown_below, workspace_tree
 from .documents import document_at, parsed
-from .sources import Json, Sources, leads_into, part, texts
+from .sources import Json, Sources, part, texts
 
 _MANIFEST = ".claude-plugin/plugin.json"
 _KINDS = {"skills": "skills", "commands": "commands", "agents": "agents"}

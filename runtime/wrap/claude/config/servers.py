@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from ...installed import has_own_servers
 from ...outer.sandbox import SHIMS
 from ...program import Context
+from ...trees import leads_into
 from .plugins import Plugin
-from .sources import MANAGED, Json, Layer, Sources, leads_into, part, texts
+from .sources import MANAGED, Json, Layer, Sources, part, texts
 
 if TYPE_CHECKING:
     from ...mcp import McpServers

@@ -16,17 +16,14 @@ from fumehood.runtime.gate import Gate
 from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import top_of, within
 
-from ..trees import config_folder
+from ...trees import leads_into
+from ..folder import config_folder
 from .documents import document_at, parsed
 from .options import Options
 
 MANAGED = "/etc/claude-code"
 _MAX_STATE = 256 << 20  # Old versions kept the history in it.
 Json = dict[str, Any]
-
-
-def leads_into(path: str, root: str) -> bool:
-    return any(within(os.path.realpath(step), root) for step in (Path(path), *Path(path).parents))
 
 
 def part(document: object, *keys: str) -> Json:

@@ -1,4 +1,4 @@
-"""The places that Claude Code's texts are read from, each with its own bounds."""
+"""The places that a program's texts are read from, each with its own bounds."""
 
 import contextlib
 import os
@@ -10,18 +10,11 @@ from typing import NamedTuple
 from fumehood.policy import ReadAccess
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.skills.manifest import MAX_BYTES
-from fumehood.runtime.state.policies import user_home
 from fumehood.runtime.tools.files.access import shown_names, shown_text
 from fumehood.sandbox import within
 from fumehood.sandbox.view.reader import ViewReader
 
 _MAX_DEPTH = 4
-
-
-def config_folder() -> str:
-    """The host's. The program has its own at the same path."""
-    named = os.environ.get("CLAUDE_CONFIG_DIR", "").strip()
-    return os.path.abspath(os.path.expanduser(named)) if named else f"{user_home()}/.claude"
 
 
 class Tree(NamedTuple):
@@ -73,3 +66,7 @@ def markdown_below(tree: Tree, folder: str, depth: int = 0) -> Iterator[str]:
             yield from markdown_below(tree, f"{folder}/{name}", depth + 1)
         elif name.endswith(".md"):
             yield f"{folder}/{name}"
+
+
+def leads_into(path: str, root: str) -> bool:
+    return any(within(os.path.realpath(step), root) for step in (Path(path), *Path(path).parents))

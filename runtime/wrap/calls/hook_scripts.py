@@ -1,6 +1,6 @@
 """Showing a hook of the person's own the scripts that it names.
 
-Guarantees: no hidden file is shown, nor one of Claude Code's own settings, which may hold keys.
+Guarantees: no hidden file is shown, nor one of the program's own settings, which may hold keys.
 """
 
 import os
@@ -13,8 +13,7 @@ from fumehood.runtime.gate import Gate
 from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, Mount, within
 
-from ..trees import config_folder
-from .sources import MANAGED, leads_into
+from ..trees import leads_into
 
 _HOME = r"""(?:(?<![^\s='">])~|"\$\{?HOME\}?"|\$HOME|\$\{HOME\})"""
 _REST = r"""/[^\s'";|&<>()`$]+"""
@@ -23,9 +22,11 @@ _PATH = re.compile(rf"""(?<![\w$}}/.:-]){_REST}|(?<=['"])/[^'"$]+(?=['"])""")
 _SHOWN = (*SYSTEM_FOLDERS, *COPIED_FOLDERS, "/proc", "/dev", "/sys")
 
 
-def with_scripts(command: str | Sequence[str], gate: Gate) -> tuple[str | list[str], list[Mount]]:
+def with_scripts(
+    command: str | Sequence[str], gate: Gate, config: str, managed: str
+) -> tuple[str | list[str], list[Mount]]:
     """A sandbox has a home of its own. So `~` is spelled out for a script, and for a log the
-    folder is made there."""
+    folder is made there. `config` and `managed` hold the program's settings."""
     home, logs = user_home(), list[str]()
 
     def spelled(found: re.Match[str]) -> str:
@@ -36,20 +37,20 @@ def with_scripts(command: str | Sequence[str], gate: Gate) -> tuple[str | list[s
 
     if not isinstance(command, str):
         words = [_IN_HOME.sub(spelled, word) for word in command]
-        return words, _mounts(words, gate)
+        return words, _mounts(words, gate, config, managed)
     line = _IN_HOME.sub(spelled, command)
-    return "".join(logs) + line, _mounts(_PATH.findall(line), gate)
+    return "".join(logs) + line, _mounts(_PATH.findall(line), gate, config, managed)
 
 
-def _mounts(paths: Sequence[str], gate: Gate) -> list[Mount]:
+def _mounts(paths: Sequence[str], gate: Gate, config: str, managed: str) -> list[Mount]:
     """A script in a folder of hooks brings that folder."""
-    config, mounts = config_folder(), {}
+    mounts = {}
     access = ReadAccess(gate.policies.current(), gate.chain())
     for path in (os.path.normpath(p) for p in paths if p.startswith("/") and os.path.isfile(p)):
         folder, names = os.path.dirname(path), (path, os.path.realpath(path))
-        is_settings = path.endswith(".json") and folder in (config, user_home(), MANAGED)
+        is_settings = path.endswith((".json", ".toml")) and folder in (config, user_home(), managed)
         is_hidden = any(access.hides(n, is_folder=False, on_purpose=True) for n in names)
-        is_shown = any(within(path, top) for top in _SHOWN) and not within(path, MANAGED)
+        is_shown = any(within(path, top) for top in _SHOWN) and not within(path, managed)
         if not (is_settings or is_hidden or is_shown or leads_into(path, gate.root)):
             is_below = any(within(folder, f"{config}/{name}") for name in ("hooks", "scripts"))
             place = folder if is_below or os.path.basename(folder) == "hooks" else path
