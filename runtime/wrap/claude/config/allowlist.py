@@ -48,7 +48,9 @@ OF_A_COMPANY = SETTINGS | _names("""
 STATE = _names("""
     theme editorMode verbose autoCompactEnabled showTurnDuration preferredNotifChannel numStartups
     tipsHistory lastReleaseNotesSeen lastOnboardingVersion bypassPermissionsModeAccepted
-    shiftEnterKeyBindingInstalled hasUsedBackslashReturn copyOnSelect oauthAccount
+    shiftEnterKeyBindingInstalled hasUsedBackslashReturn copyOnSelect oauthAccount migrationVersion
+    hasSeenAutoDefaultNotice hasResetAutoModeOptInForDefaultOffer seenNotifications
+    tipLifetimeShownCounts lastClawdEntranceVersion
 """)
 """Of `.claude.json`."""
 OF_A_PROJECT = _names("""
