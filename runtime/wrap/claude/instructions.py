@@ -67,7 +67,7 @@ class Instructions:
         self._left_out: set[str] = set()
         self._judged: dict[str, bytes] = {}
         self._hooks: dict[str, FrontMatter] = {}
-        self._has_started = False
+        self._has_started, self._is_locked = False, SKILLS in context.gate.policies.current().locks
         self.plugins: list[str] = []
         """The folders that the program takes for plugins."""
 
@@ -206,8 +206,8 @@ class Instructions:
                 used.set()
                 return loaded()
 
-            if SKILLS in (policy := self._context.gate.policies.current()).locks:
-                one = loaded()
+            if self._is_locked:
+                one, policy = loaded(), self._context.gate.policies.current()
                 check_approved(policy, one.subjects if isinstance(one, Skill) else [one])
             if not (load and "/agents/" in file):  # Claude Code ignores a plugin's agent's.
                 self._declare(

@@ -73,7 +73,9 @@ def provider(claude, monkeypatch):
         yield server
 
 
-def test_a_login_is_lent_made_and_renewed_and_reaches_only_its_provider(claude, provider):
+def test_a_login_is_lent_made_and_renewed_and_reaches_only_its_provider(
+    claude, provider, monkeypatch
+):
     login = {"accessToken": LENT, "refreshToken": HOSTS_REFRESH, "scopes": SCOPES}
     login["expiresAt"] = int(time.time() + 86400) * 1000
     stored = json.dumps({"claudeAiOauth": login, "mcpOAuth": {"s": {"accessToken": OF_MCP}}})
@@ -99,6 +101,10 @@ def test_a_login_is_lent_made_and_renewed_and_reaches_only_its_provider(claude, 
     model, bearer = run(bash(f"echo {refresh} > leaked"))
     assert bearer == f"Bearer {access}"
     assert "no call may be given the program's login" in model.told[0]
+
+    monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", given := tokens(9)[0])
+    model, bearer = run(bash(f"echo {given} > leaked"))
+    assert bearer == f"Bearer {given}"
 
     assert claude.snapshot() == {}
     assert HOSTS_REFRESH not in repr(provider.requests)
