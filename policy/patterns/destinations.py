@@ -9,7 +9,7 @@ from dataclasses import replace
 from fumehood.frozen import frozen
 
 from ..errors import PolicyError
-from .git import SSH_KEY
+from .git import SIGNING_KEY, SSH_KEY
 from .hosts import HostPattern, HostTarget
 from .wildcards import name_matches
 
@@ -58,6 +58,7 @@ class SecretPattern:
 
     def __init__(self, text: str, *, restricts: bool) -> None:
         self.name, place = split_secret(text)
+        self._restricts = restricts
         if not self.name or not place:
             raise PolicyError(f"{text!r} is not of the form NAME or NAME@host; * is any name")
         self.place = None if place == EVERY_HOST else Destination(place, restricts=restricts)
@@ -65,7 +66,13 @@ class SecretPattern:
 
     def matches(self, target: SecretTarget) -> bool:
         is_there = not self.place or bool(target.host and self.place.matches(target.host))
-        return is_there and name_matches(self.name, target.name)
+        return is_there and covers_name(self.name, target.name, restricts=self._restricts)
+
+
+def covers_name(pattern: str, name: str, *, restricts: bool) -> bool:
+    """The user's own keys were never stored for calls to use, so no wildcard allows them."""
+    is_own_key = name in (SSH_KEY, SIGNING_KEY)
+    return pattern == name if is_own_key and not restricts else name_matches(pattern, name)
 
 
 def split_secret(pattern: str) -> tuple[str, str]:

@@ -19,6 +19,8 @@ LIST, LFS, OPTION = "list", "lfs", "option:"
 """In place of a ref: listing the refs before a push, uploading LFS objects, and a push option."""
 SSH_KEY = "ssh-key"
 """As a secret: whatever the user's ssh logs in with."""
+SIGNING_KEY = "signing-key"
+"""As a secret: whatever the user's git signs with. No stored secret can have either name."""
 _SEGMENT = r"(?!\.+$)[\w.+@=,~-]+(?: +[\w.+@=,~-]+)*"
 _REF = r"refs/\S+|list|lfs|option:\S*"
 

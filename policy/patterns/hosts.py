@@ -149,7 +149,7 @@ class HostPattern:
         self.is_public = plain != text
         if self.is_public and (denies or _is_private(self.host)):
             raise PolicyError(f"{text!r}: `public:` is not for a deny, or for a private address")
-        self._denies = denies
+        self._denies, self._asks = denies, asks
         self.is_detailed = self.method not in (None, "*") or self.path not in (None, "/**")
         if denies and self.path:
             self.path = self.path.lower()
@@ -164,7 +164,8 @@ class HostPattern:
             return False
         if self.port is None:
             port_fits = self._denies or target.port in _SCHEME_PORTS.values()
-            port_fits |= target.port == SSH_PORT and bool(self.git or target.is_ssh_key)
+            means_ssh = self.git or target.is_ssh_key or (self._asks and target.git)
+            port_fits |= target.port == SSH_PORT and bool(means_ssh)
         else:
             port_fits = self.port in ("*", target.port)
         return port_fits and any(name_matches(self.host, name) for name in names_of(target.host))
@@ -180,4 +181,5 @@ class HostPattern:
 
     def _covers(self, glob: str, target: HostTarget) -> bool:
         paths = target.denied_paths if self._denies else [target.path]
+        paths += target.git.http_paths if self._asks and target.git else ()
         return any(glob_matches(glob.rstrip("/"), path.rstrip("/")) for path in paths)

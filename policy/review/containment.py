@@ -7,7 +7,7 @@ import posixpath
 import re
 
 from ..patterns.commands import SHELLS, CommandPattern
-from ..patterns.destinations import EVERY_HOST, Destination, split_secret
+from ..patterns.destinations import EVERY_HOST, Destination, covers_name, split_secret
 from ..patterns.git import GitPattern
 from ..patterns.hosts import SSH_PORT, HostPattern, HostTarget
 from ..patterns.paths import PathGlob, glob_matches
@@ -30,7 +30,8 @@ def covers(action: Action, effect: str, wide: str, narrow_effect: str, narrow: s
         return _destination(effect, wide, narrow_effect, narrow)
     if action is Action.SECRET:
         (names, here), (name, there) = map(split_secret, (wide, narrow))
-        return name_matches(names, name) and _destination(effect, here, narrow_effect, there)
+        has_name = covers_name(names, name, restricts=effect in ("deny", "ask"))
+        return has_name and _destination(effect, here, narrow_effect, there)
     if action is Action.RUN:
         return _command(wide, narrow, restricts=narrow_effect in ("deny", "ask"))
     return name_matches(wide.lower(), narrow.lower())

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import shortened
+from fumehood.policy.patterns.git import SIGNING_KEY
 from fumehood.runtime.host.signing.objects import MAX_OBJECT, parse_object
 from fumehood.runtime.host.signing.signer import Signer, SigningError
 from fumehood.runtime.result import Denial
@@ -21,8 +22,6 @@ from .egress import EgressAuthorizer
 if TYPE_CHECKING:
     from fumehood.sandbox.egress.channel import Channel
 
-SIGNING_KEY = "signing-key"
-"""In `secret` rules. No stored secret can have this name."""
 MAX_SIGNATURES = 10_000
 _OWN_SETTINGS = (
     "use --no-gpg-sign; or, since a repository's own settings do not count, give that identity "

@@ -57,6 +57,14 @@ def rule(**effects):
             {"PUSH h.test:22/acme/app#refs/x": "deny", "PUSH h.test:22/acme/b#refs/x": "allow"},
         ),
         (
+            {"allow": ["PUSH *.test"], "ask": ["g.test", "POST h.test/a.git/git-receive-pack"]},
+            {
+                "PUSH g.test:22/b#refs/x": "ask",
+                "PUSH h.test:22/a#refs/x": "ask",
+                "PUSH h.test:22/b#refs/x": "allow",
+            },
+        ),
+        (
             {"only": ["FETCH set:github/acme/*", "DELETE github.com/acme/app#*"]},
             {
                 "FETCH github.com/acme/app": "allow",
@@ -76,9 +84,21 @@ def test_an_ask_opens_a_lock_to_no_delete_and_the_key_has_port_22():
     team = file_of(rule(ask=[AGENT]), layer=Layer.TEAM, lock=["net"])
     pushes = (f"{how} h.test/acme/app#refs/heads/agent/a" for how in ("PUSH", "DELETE"))
     assert [verdict(team, "agent", "net", target) for target in pushes] == ["ask", "deny"]
-    file = file_of({"who": "agent", "allow": {"secret": ["*@h.test"]}})
+    file = file_of({"who": "agent", "allow": {"secret": ["ssh-key@h.test", "token@h.test"]}})
     uses = ("ssh-key@h.test:22", "ssh-key@h.test:23", "TOKEN@h.test:22")
     assert [verdict(file, "agent", "secret", use) for use in uses] == ["allow", "ask", "ask"]
+
+
+def test_a_wildcard_restricts_the_users_own_keys_and_never_allows_them():
+    def verdicts(**effects):
+        file = file_of({"who": "agent"} | {e: {"secret": names} for e, names in effects.items()})
+        uses = ("ssh-key@h.test:22", "signing-key", "TOKEN")
+        return [verdict(file, "agent", "secret", use) for use in uses]
+
+    assert verdicts(allow=["*", "*@h.test", "s*-key"]) == ["ask", "ask", "allow"]
+    assert verdicts(only=["*"]) == ["deny", "deny", "allow"]
+    assert verdicts(allow=["ssh-key", "signing-key"], deny=["*"]) == ["deny"] * 3
+    assert [covers(Action.SECRET, e, "*", e, "ssh-key") for e in ("allow", "deny")] == [False, True]
 
 
 @pytest.mark.parametrize(
