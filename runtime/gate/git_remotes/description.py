@@ -13,7 +13,8 @@ NO_UNDO = "`fumehood undo` cannot take a push back."
 def describe(git: GitRequest, place: str) -> Iterator[str]:
     if git.ssh:
         alias = f", as {git.ssh.alias}" if git.ssh.alias.lower() not in place else ""
-        yield f"Your own ssh logs in to {git.ssh.user}@{place}{alias}. No key enters the sandbox."
+        login = f"{git.ssh.user}@{place}".removeprefix("@")
+        yield f"Your own ssh logs in to {login}{alias}. No key enters the sandbox."
     if not git.updates:
         return
     yield f"It pushes to {place}{repository_name(git.path)}:"

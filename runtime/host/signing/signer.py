@@ -13,15 +13,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fumehood.git_process import GitResult, run_git
-from fumehood.sandbox import HOME, leads_through
+from fumehood.sandbox import HOME
 
-from ..git_settings import user_settings_in
-from ..programs import find_program, path_outside
+from ..programs import find_program
+from ..secret_command import environment_outside
+from ..trusted_setup import UntrustedError, is_steered, steered_in, trusted_settings
 
 SECONDS = 120
 """For a passphrase, or a touch."""
 _PROGRAMS = {"openpgp": "gpg", "ssh": "ssh-keygen"}
 _IDENTITY = ("user.name", "user.email", "committer.name", "committer.email")
+_NEEDED = ("gpg.", "user.signingkey", *_IDENTITY)
 
 
 class SigningError(Exception):
@@ -38,34 +40,18 @@ class Signer:
     def __init__(self, git: str, places: Sequence[str]) -> None:
         """`places` are where calls can write: the workspace first, then any git folder."""
         self._places = places
-        self._environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
-        self._environment["PATH"] = path_outside(places[0])
-        self._settings = settings = self._trusted_settings(git)
+        outside = environment_outside(places[0])
+        self._environment = {k: v for k, v in outside.items() if not k.startswith("GIT_")}
+        self._environment |= {k: v for k, v in os.environ.items() if k == "GPG_TTY"}
+        try:
+            self._settings = settings = trusted_settings(git, places, _NEEDED)
+        except UntrustedError as error:
+            raise SigningError(str(error)) from None
         self.format = settings.get("gpg.format", "openpgp")
         self.identity = self._identity(git)
         """As `Name <email>`."""
         self.key = settings.get("user.signingkey", "" if self.format == "ssh" else self.identity)
         """Empty if `gpg.ssh.defaultKeyCommand` has to tell."""
-
-    def _is_steered(self, path: str) -> bool:
-        return not path.startswith("/") or any(leads_through(path, p) for p in self._places)
-
-    def _trusted_settings(self, git: str) -> dict[str, str]:
-        """The repository decides only which `includeIf` holds."""
-        if (listed := user_settings_in(git, self._places[0])) is None:
-            raise SigningError("git cannot read its settings outside")
-        settings, untrusted = {}, set[str]()
-        for s in listed:
-            if not s.file or not (
-                self._is_steered(s.file) or os.path.realpath(s.file) in untrusted
-            ):
-                settings[s.key.replace("gpg.program", "gpg.openpgp.program")] = s.value
-            elif s.key.startswith(("include.", "includeif.")):
-                included = os.path.join(os.path.dirname(s.file), os.path.expanduser(s.value))
-                untrusted.add(os.path.realpath(included))
-            elif s.key.startswith("gpg.") or s.key in ("user.signingkey", *_IDENTITY):
-                raise SigningError(f"{s.key} is set in {s.file}, which a call could have written")
-        return settings
 
     def _identity(self, git: str) -> str:
         """git itself knows its fallbacks, and what it strips from a name."""
@@ -96,7 +82,9 @@ class Signer:
         if self.format == "ssh":
             done, signature = self._sign_by_ssh(program, text)
         else:
-            self._outside(os.environ.get("GNUPGHOME") or "~/.gnupg")
+            folder = self._outside(os.environ.get("GNUPGHOME") or "~/.gnupg")
+            for file in Path(folder).glob("*.conf"):  # They can name programs.
+                self._outside(str(file))
             done = self._run([program, "--status-fd=2", "-bsau", self.key], text)
             signature = done.stdout
         if done.returncode or not signature.startswith(b"-----BEGIN "):
@@ -123,14 +111,16 @@ class Signer:
             return done, b""
 
     def _default_key(self) -> str:
-        name, *arguments = shlex.split(self._settings["gpg.ssh.defaultkeycommand"]) or [""]
+        if path := steered_in(line := self._settings["gpg.ssh.defaultkeycommand"], self._places):
+            raise SigningError(f"gpg.ssh.defaultKeyCommand names {path}, in the workspace")
+        name, *arguments = shlex.split(line) or [""]
         key = os.fsdecode(self._run([self._program(name), *arguments]).stdout).partition("\n")[0]
         if not key.startswith(("key::", "ssh-")):
             raise SigningError("gpg.ssh.defaultKeyCommand printed no key")
         return key
 
     def _outside(self, path: str) -> str:
-        if self._is_steered(expanded := os.path.expanduser(path)):
+        if is_steered(expanded := os.path.expanduser(path), self._places):
             raise SigningError(f"{path} must be an absolute path outside the workspace")
         return expanded
 

@@ -26,7 +26,7 @@ from ..stream import ByteStream, in_thread, pump
 from .held_input import HeldInput
 from .push import has_pack, read_push
 from .request import GitRequest, SshLogin
-from .ssh_command import SshCall, SshProgram, SshSettings
+from .ssh_command import SshCall, SshProgram, SshSettings, in_workspace
 
 _MAX_TEXT = 1 << 16
 _SSH_FAILED = 255
@@ -81,8 +81,13 @@ async def serve(
     """`check_alias` may refuse the request as it is written, before any setting is looked at."""
     dialer = channel.dialer
     git = GitRequest("list" if call.service == "receive-pack" else "fetch", call.path)
-    check_alias(Outbound(*_place(call.host, call.port or "22"), git=git))
+    as_written = replace(git, ssh=SshLogin(call.user or "", call.host, has_credentials=False))
+    check_alias(out := Outbound(*_place(call.host, call.port or "22"), git=as_written))
+    if ssh.passes_names_on and (call.port or call.host not in ssh.aliases):
+        await dialer.admit(out)
     settings = await _settings(call, ssh, dialer.egress.timeout)
+    if settings.is_proxied and ssh.steered_proxy:  # It may be that of a jump host.
+        raise in_workspace(ssh.steered_proxy)
     host, port = _place(settings.host, settings.port)
     login = SshLogin(
         settings.user, call.host, ssh.is_custom or settings.has_credentials(ssh.environment)

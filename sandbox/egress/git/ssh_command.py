@@ -34,6 +34,17 @@ class SshProgram:
     command: tuple[str, ...]
     environment: Mapping[str, str]
     is_custom: bool
+    passes_names_on: bool
+    """Merely reading its settings gives the host's name to a program, or to DNS."""
+    aliases: frozenset[str]
+    """The hosts that its settings spell out."""
+    steered_proxy: str | None
+    """A path in the workspace that some `ProxyCommand` of its settings names."""
+
+
+def in_workspace(path: str) -> RefusedError:
+    why = f"ssh would obey {path} outside the sandbox, and that is in the workspace"
+    return RefusedError(502, f"{why}; run this git command outside")
 
 
 @frozen

@@ -11,6 +11,7 @@ from hypothesis import given, strategies as st
 from fumehood import Answer
 from fumehood.runtime.host.signing.objects import MAX_OBJECT, parse_object
 from support import write
+from support.key_search import SEARCH
 
 ME = "Test Name <test@example.com>"
 DAY = """set -e
@@ -19,19 +20,6 @@ git switch -q main; echo 2 > a; git commit -qam a; git rebase -q main topic; git
 git switch -q main; git merge -q --no-ff --no-edit v1; git commit -q --amend -m merged
 git tag -am two v2"""
 COMMIT = "git commit -q --allow-empty -m x"
-SEARCH = """
-import glob, os, sys
-wanted = bytes.fromhex(open("wanted").read())[::-1]
-tops = ("/run", "/tmp", "/etc/gitconfig", os.environ["HOME"], *sys.argv[1:])
-paths = [f"{d}/{n}" for top in tops for d, _, names in os.walk(top) for n in names]
-paths += glob.glob("/proc/[0-9]*/environ") + glob.glob("/proc/[0-9]*/cmdline")
-def has(path):
-    try:
-        return os.path.isfile(path) and wanted in open(path, "rb").read()
-    except OSError:
-        return False
-print(len(set(map(os.path.abspath, filter(has, paths)))))
-"""
 
 
 def configure(hood, **settings):
@@ -95,17 +83,24 @@ def test_a_days_work_is_signed_with_a_gpg_key_that_stays_outside(hood, signs, gn
     assert hood.ok(f"{COMMIT}; gpg -K; ls {gnupg} || true", **signs) == ""
     hood.git("config", "--global", "user.signingKey", "nobody@example.com")
     assert "gpg failed outside: gpg: skipped" in hood.call(COMMIT, **signs).summary()
+    hood.write({"gpg.conf": ""})
+    os.symlink(hood.ws / "gpg.conf", f"{gnupg}/gpg.conf")
+    assert "gpg.conf must be an absolute path outside" in hood.call(COMMIT, **signs).summary()
 
 
 def test_a_key_in_an_agent_signs_and_no_key_is_found_inside(hood, signs, monkeypatch):
     key, socket = hood.home / ".ssh/key", hood.base / "agent"
     public, line = key.with_suffix(".pub").read_text().strip(), key.read_bytes().splitlines()[4]
     assert len(base64.b64decode(line[:68])) == 51  # It has the private part.
-    hood.write({"search.py": SEARCH, "wanted": line[::-1].hex()})
-    search = f"python3 search.py {hood.home}/.ssh"
-    assert hood.ok(f"{COMMIT}; git verify-commit HEAD && {search}", **signs) == "0\n"
-    hood.write({"copy/key": key.read_bytes()})
-    assert hood.ok(f"{search} copy") == "1\n"
+    hood.write({"search.py": SEARCH})
+    seed = base64.b64decode(b"".join(key.read_bytes().splitlines()[1:-1]))[161:193]
+    searches = [f"python3 search.py {x[::-1].hex()} {hood.home}/.ssh" for x in (line, seed)]
+    hood.write({"hooks/post-commit": "\n".join(["#!/bin/sh", *searches])})  # git still runs then.
+    commit = COMMIT.replace("git", "chmod +x hooks/*; git -c core.hooksPath=hooks")
+    found = hood.ok(f"{commit} 2>&1; git verify-commit HEAD", **signs)
+    assert found == "found [] None\n" * 2
+    control = f"echo {line.decode()} > /tmp/copy; COPY={line.decode()} sleep 9 & sleep 0.1"
+    assert "['environment', 'file', 'memory']" in hood.ok(f"{control}; {searches[0]}")
 
     with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.PIPE) as agent:
         try:
