@@ -9,9 +9,10 @@ from collections import ChainMap
 from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from fumehood.approvals import Item
-from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, Verdict
+from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
 from fumehood.policy.patterns.git import SSH_KEY
 from fumehood.runtime.result import Denial
 from fumehood.sandbox import AllowedRequest, Outbound, RefusedError, host_and_port
@@ -48,11 +49,11 @@ class GitRemotes:
         """With no rule about it, a push that can be seen is still asked about as a push."""
         if any(access.git_rule(out.host, out.port) for access in self._accesses):
             return True
-        return out.target.endswith(b"/git-receive-pack") and any(
-            not access.needs_detail(out.host, out.port)
-            and access.decide(out.host, out.port).verdict is Verdict.ASK
-            for access in self._accesses
-        )
+        if out.method in (None, "GET", "HEAD"):
+            return False
+        path = out.target.partition(b"?")[0].decode("latin-1")
+        resembles = "git-receive-pack" in unquote(unquote(path)).lower()
+        return resembles and any(_is_asked(access, out, path) for access in self._accesses)
 
     def decide(self, access: NetAccess, out: Outbound) -> list[Decision]:
         """Empty for what is judged as any other request is."""
@@ -120,3 +121,10 @@ class GitRemotes:
 
     def _refusal(self, action: str, target: str, rule: str, fix: str) -> RefusedError:
         return self._record.refusal(Denial(self._call.chain.names[-1], action, target, rule, fix))
+
+
+def _is_asked(access: NetAccess, out: Outbound, path: str) -> bool:
+    try:
+        return access.decide(out.host, out.port, out.method, path).verdict is Verdict.ASK
+    except PolicyError:
+        return True

@@ -1,4 +1,4 @@
-"""The start of a push, held back while it is read."""
+"""The start of a request, held back while it is read."""
 
 import zlib
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ MAX_HELD = 8 << 20
 
 
 def malformed(why: str) -> RefusedError:
-    return RefusedError(400, f"a push cannot be judged: {why}")
+    return RefusedError(400, f"git's request cannot be judged: {why}")
 
 
 class HeldInput:

@@ -28,6 +28,12 @@ _RESEMBLES = re.compile(
 )
 _WEBDAV = ("PUT", "DELETE", "MOVE", "COPY", "MKCOL", "LOCK", "PROPFIND")
 _LISTINGS = ("", "service=git-upload-pack", "service=git-receive-pack")
+_CONTENT_TYPE = re.compile(
+    rb"application/(x-git-(upload|receive)-(pack|archive)-request|vnd\.git-lfs\+json)"
+    rb"(; ?charset=utf-8)?"
+)
+_BATCH = re.compile(r"(?i)/objects/+batch[/.]*$")
+_BATCH_KEYS = frozenset({"operation", "transfers", "ref", "objects", "hash_algo"})
 _MAX_BATCH = 1 << 20
 
 
@@ -75,27 +81,41 @@ async def read_request(out: Outbound, receive: Callable[[], Awaitable[bytes]]) -
     """`receive` gives the body's next piece, or nothing at its end."""
     if not (git := classify(out)):
         return None
-    encodings = [v.lower() for name, v in out.headers if name.lower() == b"content-encoding"]
-    if git.kind == "push":
-        if encodings not in ([], [b"gzip"], [b"x-gzip"]):
-            raise malformed("it is compressed, and not by gzip")
-        return await read_push(
-            HeldInput(receive, gzip=bool(encodings)), GitRequest("list", git.path)
-        )
-    if git.kind == "lfs" and out.target.endswith(b"/objects/batch") and not encodings:
+    path, _, query = out.target.decode("latin-1").partition("?")
+    if out.method in ("GET", "HEAD") or (git.kind == "lfs" and not _BATCH.search(unquote(path))):
+        return git
+    # Under a rule for `/**`, the path may be an API's. That must find nothing to act on.
+    encodings, types = (
+        [value.lower() for name, value in out.headers if name.lower() == wanted]
+        for wanted in (b"content-encoding", b"content-type")
+    )
+    if len(types) != 1 or not _CONTENT_TYPE.fullmatch(types[0]):
+        raise malformed("its Content-Type is not git's")
+    if git.kind == "lfs":
         body = bytearray()
         while len(body) <= _MAX_BATCH and (piece := await receive()):
             body += piece
-        if len(body) <= _MAX_BATCH and _is_download(bytes(body)):
-            return GitRequest("fetch", git.path)
+        is_plain = out.method == "POST" and not (query or encodings) and len(body) <= _MAX_BATCH
+        if not (operation := is_plain and _operation(bytes(body))):
+            raise malformed("it is no plain LFS batch")
+        return GitRequest("fetch", git.path) if operation == "download" else git
+    if encodings not in ([], [b"gzip"], [b"x-gzip"]):
+        raise malformed("it is compressed, and not by gzip")
+    source = HeldInput(receive, gzip=bool(encodings))
+    if git.kind == "push":
+        return await read_push(source, GitRequest("list", git.path))
+    if not re.fullmatch(rb"[0-9a-f]{4}", await source.take(4)):
+        raise malformed("it is not in git's pkt-line format")
     return git
 
 
-def _is_download(batch: bytes) -> bool:
+def _operation(batch: bytes) -> str | None:
     """Servers differ on which of two keys counts, and on letter case."""
     try:
         pairs = json.loads(batch.decode(), object_pairs_hook=tuple)
     except (ValueError, RecursionError):
-        return False
+        return None
     named = [v for k, v in pairs if k.casefold() == "operation"] if type(pairs) is tuple else []
-    return named == ["download"]
+    if named == ["download"] and _BATCH_KEYS.issuperset(key for key, _ in pairs):
+        return "download"
+    return "upload" if named == ["upload"] else None

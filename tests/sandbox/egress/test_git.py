@@ -10,30 +10,7 @@ import pytest
 from fumehood import Answer, learn_policy
 from support import until, write
 from support.git_servers import GitServers
-
-SEARCH = """
-import glob, os, re, sys
-wanted = sys.argv[1][::-1].encode()
-def holds(path, ranges=((0, 1 << 22),)):
-    try:
-        with open(path, "rb", 0) as file:
-            for start, end in ranges:
-                try:
-                    file.seek(start)
-                    if wanted in file.read(end - start): return True
-                except (OSError, OverflowError): pass
-    except OSError: pass
-tops = (".", "/tmp", "/run", "/root", "/home", "/etc/ssh")
-files = [f"{d}/{n}" for top in tops for d, _, names in os.walk(top) for n in names]
-found = {"file" for f in files if os.path.isfile(f) and holds(f)}
-for process in set(glob.glob("/proc/[0-9]*")) - {f"/proc/{os.getpid()}"}:
-    found |= {"environment"} if holds(f"{process}/environ") else set()
-    try: maps = re.findall(r"(?m)^(\\w+)-(\\w+) rw", open(f"{process}/maps").read())
-    except OSError: continue
-    ranges = [(int(a, 16), int(b, 16)) for a, b in maps]
-    found |= {"memory"} if holds(f"{process}/mem", ranges) else set()
-print("found", sorted(found), os.environ.get("SSH_AUTH_SOCK"))
-"""
+from support.key_search import SEARCH
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +128,7 @@ def test_no_key_enters_and_it_serves_nothing_but_git(backend, net, servers):
     place, login = f"127.0.0.1:{servers.port}", f"{servers.user}@127.0.0.1"
     secret = servers.key.read_text().splitlines()[3]
     backend.write({"search.py": SEARCH})
-    search, ssh = f"python3 search.py '{secret[::-1]}'", f"$GIT_SSH -p {servers.port}"
+    search, ssh = f"python3 search.py {secret[::-1].encode().hex()}", f"$GIT_SSH -p {servers.port}"
     write(backend.ws / "hooks", {"pre-push": f"#!/bin/sh\n{search}\n"})
     script = f"""chmod +x hooks/pre-push
     git -c core.hooksPath=hooks push -q ssh://{login}:{servers.port}/acme/app HEAD:agent/a
@@ -225,7 +202,7 @@ def test_the_users_settings_are_used_and_forward_nothing(hood, net, servers, mon
     fetches = [
         f"FETCH {host}:{servers.port}/**" for host in ("git.test", "localhost", "other.test")
     ]
-    policy = hood.policy({"who": "agent", "allow": {"net": fetches, "secret": ["*"]}})
+    policy = hood.policy({"who": "agent", "allow": {"net": fetches, "secret": ["ssh-key"]}})
     result = net.call("git fetch; git ls-remote unknown:acme/app", policy=policy)
     assert "run `ssh-add` outside" in result.summary(), result
     assert "check it with `ssh -T unknown` outside" in result.summary()
@@ -258,8 +235,64 @@ def test_the_workspace_cannot_choose_what_runs_outside(hood, net, servers, tmp_p
     assert not marker.exists()
 
     servers.ssh_config()
-    public = hood.policy({"who": "agent", "allow": {"net": ["FETCH *.test:*"], "secret": ["*"]}})
+    public = hood.policy(
+        {"who": "agent", "allow": {"net": ["FETCH *.test:*"], "secret": ["ssh-key"]}}
+    )
     assert b"a private address" in net.call(command, policy=public).stderr
+
+
+def test_the_users_settings_get_no_name_that_is_not_allowed(hood, net, servers, tmp_path):
+    place, names = f"git.test:{servers.port}", tmp_path / "names"
+    servers.ssh_config(f'Match exec "echo %n >> {names}"\n')
+    urls = ("stolen.test:a", "ssh://work:9/a", "work:acme/app", f"ssh://{place}/acme/app")
+    result = net.call(trying(*(f"git ls-remote {u}" for u in urls)), policy=allowing(hood, place))
+    assert result.stdout.split() == [b"no", b"no", b"yes", b"yes"]
+    assert names.read_text().split() == ["work", "work", "git.test", "git.test"]
+
+
+def test_a_proxy_in_the_workspace_stops_only_the_hosts_that_have_one(hood, net, servers, tmp_path):
+    hood.write({"proxy": f"touch {tmp_path}/ran"})
+    servers.ssh_config(
+        f"Host far\nHostName git.test\nPort {servers.port}\nProxyJump hop\n"
+        f"Host hop\nProxyCommand sh {hood.ws}/proxy %h\n"
+    )
+    script = trying("git ls-remote far:acme/app", "git ls-remote work:acme/app")
+    result = net.call(script, policy=allowing(hood, f"git.test:{servers.port}"))
+    assert (result.stdout.split(), (tmp_path / "ran").exists()) == ([b"no", b"yes"], False)
+    assert f"ssh would obey {hood.ws}/proxy" in result.summary()
+
+
+def test_a_fetch_rule_lets_nothing_be_written(hood, net, servers):
+    url, lfs = servers.https.url, "-H Content-Type:application/vnd.git-lfs+json"
+    git, file = "-H Content-Type:application/x-git-upload-pack-request", '"content": "eA=="'
+    tries = {
+        f"{git} -d 0000 {url}/acme/app/git-upload-pack": 200,
+        f"{git} -d '{{{file}}}' {url}/api/contents/git-upload-pack": 400,
+        f"-d '0000&content=x' {url}/api/contents/git-upload-pack": 400,
+        f"""{lfs} -d '{{"operation": "download", {file}}}' {url}/api/info/lfs/objects/batch""": 400,
+        f"""{lfs} -d '{{"operation": "download"}}' '{url}/a/info/lfs/objects/b?/objects/batch'""": 403,
+    }
+    policy = hood.policy({"who": "agent", "allow": {"net": [f"FETCH {servers.https.place}/**"]}})
+    script = "".join(f"curl -so /dev/null -w '%{{http_code}} ' {words}\n" for words in tries)
+    assert dict(zip(tries, map(int, net.ok(script, policy=policy).split()), strict=True)) == tries
+
+
+def test_a_yes_for_the_host_is_none_for_a_push(hood, net, servers):
+    place, url = servers.https.place, f"{servers.https.url}/acme/app.git"
+    servers.git("acme/app", "branch", "keep")
+    line = f"{hood.git('rev-parse', 'HEAD').strip()} {'0' * 40} refs/heads/keep\0report-status"
+    hood.write({"body": f"{len(line) + 4:04x}{line}0000"})
+    post = "curl -f -H Content-Type:application/x-git-receive-pack-request --data-binary @body"
+    script = trying(
+        f"git ls-remote {url}", f"git push {url} :keep", f"{post} '{url}/git-receive-pack?'"
+    )
+    result = net.call(
+        script,
+        policy=hood.policy({"who": "agent", "allow": {"net": [f"GET {place}"]}}),
+        ask=lambda question, *_: Answer(allow=question.items[0].target == place),
+    )
+    assert result.stdout.split() == [b"yes", b"no", b"no"]
+    assert "refs/heads/keep" in servers.refs()
 
 
 def test_requests_that_git_would_not_send(hood, net, servers):
@@ -275,6 +308,7 @@ def test_requests_that_git_would_not_send(hood, net, servers):
 
     hood.write({ref: gzip.compress(deleting(ref)) for ref in ("keep", "spare")} | {"junk": "zzzz"})
     post = "-H Content-Type:application/x-git-receive-pack-request --data-binary"
+    lfs = f"-H Content-Type:application/vnd.git-lfs+json {servers.https.url}/acme/other/info/lfs"
     zipped = f"-H Content-Encoding:gzip -H Expect:100-continue {post}"
     tries = {
         f"{zipped} @spare {url}/git-receive-pack": 200,
@@ -288,8 +322,9 @@ def test_requests_that_git_would_not_send(hood, net, servers):
         f"-X FETCH {url}": 400,
         f"{url}/HEAD": 200,
         f"{servers.https.url}/acme/other.git/objects/{head[:2]}/{head[2:]}": 403,
-        f"""-d '{{"operation": "download"}}' {servers.https.url}/acme/other/info/lfs/objects/batch""": 403,
-        f"""-d '{{"operation": "upload"}}' {servers.https.url}/acme/other/info/lfs/objects/batch""": 404,
+        f"""-d '{{"operation": "download"}}' {lfs}/objects/batch""": 403,
+        f"""-d '{{"operation": "upload"}}' {lfs}/objects/batch""": 404,
+        f"""-d '{{"operation": "download", "Operation": 1}}' {lfs}/objects/batch""": 400,
     }
     denied = [f"PUSH {place}/acme/app#refs/heads/keep", f"FETCH {place}/acme/other"]
     policy = hood.policy({"who": "agent", "allow": {"net": [place]}, "deny": {"net": denied}})

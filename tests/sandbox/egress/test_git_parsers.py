@@ -27,6 +27,7 @@ def read(body, size=1 << 16, target=b"/a/git-receive-pack", headers=()):
     async def receive():
         return next(pieces, b"")
 
+    headers = [(b"Content-Type", b"application/x-git-receive-pack-request"), *headers]
     return asyncio.run(read_request(Outbound("h", 443, "POST", target, headers), receive))
 
 
@@ -111,13 +112,15 @@ def test_the_commits_of_a_pack_with_deltas_and_of_a_damaged_one(hood, hash_name,
 
 
 def test_only_a_plain_download_of_large_files_is_a_fetch():
-    bodies = {
-        b'{"operation": "download"}': "fetch",
-        b'{"operation": "download", "Operation": "upload"}': "lfs",
-        b'[["operation", "download"]]': "lfs",
-        b"[" * 100_000: "lfs",
-    }
-    assert {b: read(b, target=b"/a.git/info/lfs/objects/batch").kind for b in bodies} == bodies
+    def kind(body):
+        return read(body, target=b"/a.git/info/lfs/objects/batch").kind
+
+    assert kind(b'{"operation": "download", "objects": []}') == "fetch"
+    assert kind(b'{"operation": "upload"}') == "lfs"
+    twice = b'{"operation": "download", "Operation": "upload"}'
+    for body in (twice, b'[["operation", "download"]]', b"[" * 100_000):
+        with pytest.raises(RefusedError, match="no plain LFS batch"):
+            kind(body)
 
 
 words = st.lists(st.sampled_from([*"a-/'\"`$;@%! \n\\", "-o", "x=y"]), max_size=4).map("".join)
