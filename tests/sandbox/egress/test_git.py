@@ -277,6 +277,18 @@ def test_a_fetch_rule_lets_nothing_be_written(hood, net, servers):
     assert dict(zip(tries, map(int, net.ok(script, policy=policy).split()), strict=True)) == tries
 
 
+def test_the_batches_of_git_lfs_are_told_apart(hood, net, servers):
+    url, place = f"{servers.https.url}/acme/other.git", servers.https.place
+    script = f"""git init -q /tmp/r; cd /tmp/r; git lfs install --local; git lfs track big
+    git remote add origin {url}; echo big > big; git add .; git commit -qm big
+    git -c lfs.locksverify=false lfs push --all origin; rm -r .git/lfs; git lfs fetch"""
+    servers.https.requests.clear()
+    result = net.call(script, policy=allowing(hood, place))
+    assert [denial.target for denial in result.denials] == [f"PUSH {place}/acme/other#lfs"]
+    posted = [path for method, path, _ in servers.https.requests if method == "POST"]
+    assert [path for path in posted if "lfs" in path] == ["/acme/other.git/info/lfs/objects/batch"]
+
+
 def test_a_yes_for_the_host_is_none_for_a_push(hood, net, servers):
     place, url = servers.https.place, f"{servers.https.url}/acme/app.git"
     servers.git("acme/app", "branch", "keep")
