@@ -9,6 +9,7 @@ import os
 import secrets
 import sys
 import threading
+from base64 import b64encode
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -252,4 +253,9 @@ def _reply(tool: str, result: Result, redact: Callable[[str], str] = str) -> Jso
         text = format_result(plain)
     if plain != result:
         text += f"\n{_FOR_THE_USER}"
-    return {"content": [{"type": "text", "text": redact(text)}], "isError": result.exit_code != 0}
+    content = [{"type": "text", "text": redact(text)}]
+    content += [
+        {"type": "image", "mimeType": image.media_type, "data": b64encode(image.data).decode()}
+        for image in result.images
+    ]
+    return {"content": content, "isError": result.exit_code != 0}

@@ -55,7 +55,8 @@ def run_in_shell(gate: Gate, request: Request, state: ShellState) -> tuple[Resul
     if lost:
         return nothing_ran(f"the shell has lost {listed(lost, 10)}; run it again"), allowed
     ending = _Ending(state.cwd)
-    request = replace(request, cwd=state.cwd, env=state.env)
+    folder = state.cwd and state.cwd.removeprefix(f"{gate.root}/")  # It is shown so.
+    request = replace(request, cwd=folder, env=state.env)
     request = replace(request, on_end=ending.on_end, on_exports=ending.on_exports)
     result = gate.with_hooks(*gate.hooks, ending).call(request)
     if state.cwd and result.message.startswith(NO_FOLDER):

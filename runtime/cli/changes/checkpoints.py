@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import click
 
+from fumehood.approvals import elided
 from fumehood.runtime.gate.applying.undo import Reversal
 from fumehood.runtime.gate.cleanup import KEEP_DAYS
 from fumehood.runtime.gate.reporting.notes import size
@@ -34,7 +35,7 @@ def log(as_json: bool) -> None:
             "undone" if c.undone else "applied",
             c.chain[-1],
             str(c.files),
-            c.command,
+            elided(c.command, 100),
         )
         for c in checkpoints
     )
@@ -92,7 +93,8 @@ def recover(call_id: str | None, lists: bool, as_json: bool) -> int:
         print_json([asdict(kept) for kept in found.recoverable()])
     elif lists:
         rows = (
-            (r.id, when(r.time), r.chain[-1], str(r.files), r.command) for r in found.recoverable()
+            (r.id, when(r.time), r.chain[-1], str(r.files), elided(r.command, 100))
+            for r in found.recoverable()
         )
         print_table(("ID", "TIME", "WHO", "FILES", "COMMAND"), rows, "nothing to recover.")
     else:

@@ -1,6 +1,7 @@
 """`fumehood mcp`, driven by the SDK's own client."""
 
 import asyncio
+import base64
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters, types
 
 from support import FUMEHOOD, processes_with, until, write
+from support.images import png
 
 ERAS = pytest.mark.parametrize("mode", ["legacy", "auto"])
 LIMITED = {"who": "skill:review", "deny": {"write": ["src/**"], "net": ["*"]}}
@@ -63,6 +65,10 @@ def test_skills_and_a_shell_with_questions_by_elicitation(hood, review, mode):
             assert tools["use_skill"].endswith("\n- review: Reviews code.")
             assert "applied 1 change" in await use("shell", command="echo 1 > src/b")
             assert "CANARY" not in await use("read", path=".env")
+            (hood.ws / "shot.png").write_bytes(png())
+            _, image = (await c.call_tool("read", {"path": "shot.png"})).content
+            assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", png())
+            (hood.ws / "shot.png").unlink()
             assert "On this, see src." in await use("use_skill", name="review", task="src")
             assert await use("shell", command="sh scripts/look.sh") == "looked\n"
             denied = await use("shell", command="echo 2 > src/b", skill=None)
