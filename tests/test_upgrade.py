@@ -10,6 +10,7 @@ import pytest
 from fumehood.rollback import Workspace
 from fumehood.runtime.fleet.worker.changeset_zip import unpacked
 from support import snapshot, write
+from support.model import ScriptedModel
 from support.release import released
 
 RELEASE = "c1412d2"
@@ -175,3 +176,26 @@ Conversation().call("echo c > own")
     for command in ("cat reviewed own", "cat allowed"):
         influences.append((conversation.call(command).status, conversation.influences))
     assert influences == [(0, ()), (0, ("skill:helper",))]
+
+
+STORED = """
+from fumehood.runtime.agent.messages import Reply, ToolCall, Usage
+from fumehood.runtime.agent import fallback
+thinking = ({"type": "thinking", "thinking": "OLD", "signature": "s"},)
+calls = (ToolCall("c", "shell", '{"command": "echo EARLIER"}'),)
+replies = [Reply("", calls, False, thinking, Usage(9, 1, 0, 1), "anthropic:m"), Reply("Done.")]
+fallback.Fallback.reply = lambda *_, **__: replies.pop(0)
+print(Conversation().run("do it", model="anthropic:m", base_url=arguments[0]).conversation)
+"""
+
+
+def test_a_conversation_resumes(hood, release):
+    """The release's client needs an SDK that is no longer installed, so its replies are given."""
+    with ScriptedModel(["Again."]) as model:
+        (conversation,) = release(STORED, model.url)
+        done = hood.cli("resume", conversation, "and now?")
+    assert (done.returncode, "Again." in done.stdout, model.tool_results()) == (
+        0,
+        True,
+        ["EARLIER\n"],
+    )

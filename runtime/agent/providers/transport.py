@@ -95,7 +95,9 @@ class Transport:
                     if not is_reused:  # Otherwise the server has closed it while it was idle.
                         raise
             yield response
-            if connection and response.isclosed() and not response.will_close:
+            is_read = response.isclosed() or response.length == 0
+            if connection and is_read and not response.will_close:
+                response.close()
                 self._idle.append(connection)
                 connection = None
         except (OSError, HTTPException, UnicodeError) as error:

@@ -48,7 +48,8 @@ class SpawnAgent(BaseModel):
     context: str = Field("", max_length=_TEXT, description="What it needs to know.")
     role: str = Field(
         "general",
-        pattern=r"^\w[\w.:-]{0,199}$",
+        max_length=200,
+        pattern=r"^\w[\w.:-]*$",  # With a counted repeat, it takes 0.1 s to compile.
         description="A word for its kind of work, or a plugin's agent as PLUGIN:NAME.",
     )
     model: str = Field("", max_length=300, description="Another of this conversation's models.")

@@ -4,8 +4,8 @@ import os
 import pytest
 
 from fumehood import Answer, Observer
-from support import PROJECT, snapshot
-from support.model import ScriptedModel, shell
+from support import PROJECT, snapshot, write
+from support.model import Ending, ScriptedModel, shell
 
 
 @pytest.fixture(params=["openai", "anthropic"])
@@ -24,6 +24,22 @@ def run(hood, provider):
             ), model
 
     return run
+
+
+def test_a_task_on_responses_costs_money_and_a_refusal_runs_nothing(hood):
+    with ScriptedModel(
+        [shell("echo a > a"), Ending("content_filter", shell("echo b > b"))]
+    ) as model:
+        model.usage = (1000, 0, 100)
+        entry = {"model": "responses:m", "base_url": model.url, "price": {"input": 2, "output": 10}}
+        profiles = {"default": {"models": [entry], "effort": "low"}}
+        write(hood.state, {"profiles.yaml": json.dumps({"version": 1, "profiles": profiles})})
+        done = hood.cli("run", "--effort", "high", "do it")
+    assert (done.returncode, os.listdir(hood.ws)) == (125, ["a"])
+    assert "responses:m refused to answer: content_filter" in done.stderr
+    assert model.requests[1]["reasoning"] == {"effort": "high"}
+    (listed,) = json.loads(hood.cli("conversations", "list", "--json").stdout)
+    assert listed["usage"]["cost"] == pytest.approx(0.006)
 
 
 def test_the_main_job_from_the_command_line(hood, provider):
