@@ -16,7 +16,7 @@ from ..outer.http import MAX_BODY, parsed_object
 from ..outer.sandbox import SHIMS
 from ..program import Context
 from .composer import Composer
-from .patches import WITH_PROGRAM, Patches, runs_apply_patch
+from .exec_server.patches import WITH_PROGRAM, Patches, is_patch
 from .settings import Table, table
 from .threads import Threads
 from .user_hooks import UsersHooks, timeout_of
@@ -79,7 +79,7 @@ class Hooks:
                     mode, cwd = self._threads.mode(thread), str(event.get("cwd"))
                     self._patches.apply(key, agent, mode, cwd, command)
             case "PreToolUse", "Bash":
-                if runs_apply_patch(command):  # No hook is told the folder that it is meant for.
+                if is_patch(command):  # No hook is told the folder that it is meant for.
                     updated = {"command": WITH_PROGRAM + command}
                     return _output(name, permissionDecision="allow", updatedInput=updated)
             case "PreToolUse", _:

@@ -22,13 +22,13 @@ from . import login
 from .arguments import Arguments
 from .composer import Composer
 from .config import SERVER, Config
-from .filesystem import Filesystem
+from .exec_server.filesystem import Filesystem
+from .exec_server.patches import VARIABLES, Patches
+from .exec_server.processes import Processes, Shell
+from .exec_server.protocol import ExecServer
 from .hooks import HOOK, Hooks
 from .instructions import Instructions
-from .patches import VARIABLES, Patches
-from .processes import Processes, Shell
 from .responses import Responses, scripted_reply
-from .server import ExecServer
 from .servers import serve_servers
 from .settings import COMPANY, Table, config_folder, document_at, listed, merged, override, table
 from .threads import Threads

@@ -9,7 +9,7 @@ from ..installed import has_own_servers
 from ..outer.channels import Handler
 from ..program import Context
 from .config import NAME, Config
-from .processes import MCP
+from .exec_server.processes import MCP
 from .settings import Table, config_folder, listed, table
 from .threads import Threads
 from .user_hooks import WEEK

@@ -21,7 +21,7 @@ def conversation_of(model):
 def test_a_day_of_work_passes_the_gate_and_is_undone_exactly(codex):
     codex.repository(
         {
-            "src/app.py": "def add(a, b):\n    return a - b\n",
+            "src/app.py": "def add(a, b):\n    return a - b\n" + f"# {KEY}\n",
             "test.py": "from src.app import add\nassert add(1, 2) == 3\nprint('passed')\n",
             "old.txt": "old\n",
             "AGENTS.md": "TOP-RULE",
@@ -36,10 +36,12 @@ def test_a_day_of_work_passes_the_gate_and_is_undone_exactly(codex):
         return call("view_image", path="src/.env")
 
     fix = ("*** Update File: src/app.py", "@@", "-    return a - b", "+    return a + b")
+    half = ("*** Add File: half.txt", "+half", *fix)
     model = run_codex(
         codex,
         patch(*fix, "*** Add File: new/file.txt", "+new", "*** Delete File: old.txt"),
-        patch("*** Add File: half.txt", "+half", *fix),
+        patch(*half),
+        shell(f"apply_patch <<'E'\n{patch(*half)[0]['input']}E"),
         patch("*** Add File: half.txt", "+half", "*** Delete File: .env"),
         shell("python3 test.py && rm -rf nothing"),
         shell("pwd; git commit -qam fix; env", workdir="src"),
@@ -55,10 +57,13 @@ def test_a_day_of_work_passes_the_gate_and_is_undone_exactly(codex):
         arguments=("exec", "-o", codex.base / "last", "do it"),
     )
     assert (model.done.returncode, model.done.stdout) == (0, "Done.\n"), model.done.stderr
-    patched, stale, refused, tested, committed, *denied, _, image, _, coded = model.told
+    patched, stale, in_shell, refused, tested, committed, *denied, _, image, _, coded = model.told
     assert "A new/file.txt\nM src/app.py\nD old.txt" in patched
     assert "-    return a - b\n+    return a + b" in model.done.stderr  # Its own diff.
     assert "nothing of this patch was applied: Failed to find expected lines" in stale
+    assert "nothing of this patch was applied" in in_shell
+    assert codex.read("src/app.py").endswith(f"a + b\n# {KEY}\n")
+    assert KEY not in model.done.stderr
     assert "passed" in tested
     assert f"Output:\n{codex.ws}/src\n" in committed
     hidden = [re.search(r"agent may not read (\S+)\.", told)[1] for told in (refused, *denied)]
@@ -127,12 +132,18 @@ def test_a_terminal_takes_input_a_server_is_reached_and_a_session_is_resumed(cod
         session = int(re.search(r"session ID (\d+)", model.told[0])[1])
         return call("write_stdin", session_id=session, chars="Ada\n", yield_time_ms=30_000)
 
+    def fetch():
+        """Until the server has begun to listen."""
+        if "PAGE-TEXT" in model.told[-1] or len(model.told) > 50:
+            return "Done."
+        model.steps.append(fetch)
+        return shell("curl -sS localhost:8123/page.txt")
+
     steps = (
         shell("test -t 0 && read name && echo Hello $name | tee said", tty=True, yield_time_ms=250),
         answer,
         shell("python3 -m http.server 8123", yield_time_ms=250),
-        shell("for n in $(seq 100); do sleep 0.05; done", yield_time_ms=3000),
-        shell("curl -sS localhost:8123/page.txt"),
+        fetch,
     )
     with ResponsesModel(steps) as model:
         done = codex.cli("codex", "--base-url", model.url, "--", "exec", "FIRST-TASK")

@@ -23,7 +23,7 @@ def test_the_tui_shows_a_question_over_its_screen_and_passes_a_typed_command(cod
         terminal.send_line("cat docs/notes.txt")
         shows("NOTES-TEXT")
         terminal.child.send("see! @note")
-        shows(r"notes\.txt +docs|docs/notes\.txt$")
+        shows(r"notes\.txt +docs/")
         terminal.child.send("\t")
         terminal.send_line(" please")
         terminal.wait_for("[y]")
@@ -37,7 +37,8 @@ def test_the_tui_shows_a_question_over_its_screen_and_passes_a_typed_command(cod
         terminal.until((codex.ws / "told").exists)
         terminal.send_line("/quit")
         assert terminal.end() == 0
-    assert all(text in model.sent for text in ("see! docs/notes.txt", "NOTES-TEXT"))
+    assert "see! docs/notes.txt" in model.sent
+    assert "NOTES-TEXT" in model.sent
     assert (codex.read("a.txt"), (codex.ws / "b").exists()) == ("two\n", False)
     assert "agent-turn-complete" in codex.read("told")
     assert b"apply_patch a.txt" in terminal.raw

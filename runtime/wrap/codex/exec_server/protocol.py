@@ -19,8 +19,8 @@ from urllib.parse import quote, unquote_to_bytes
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.state.policies import user_home
 
-from ..outer.channels import Invocation
-from ..outer.http import MAX_BODY, parsed_object
+from ...outer.channels import Invocation
+from ...outer.http import MAX_BODY, parsed_object
 
 Json = Mapping[str, Any]
 Send = Callable[..., None]

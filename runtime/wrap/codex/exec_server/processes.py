@@ -24,12 +24,12 @@ from fumehood.runtime.gate import CallHooks
 from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import Signals, Streams
 
-from ..calls.commands import Command
-from ..outer.channels import Handler, Invocation
-from ..program import Context
+from ...calls.commands import Command
+from ...outer.channels import Handler, Invocation
+from ...program import Context
+from ..threads import READ_ONLY, Threads
 from .patches import Patches
-from .server import Json, Send, encoded, path_of
-from .threads import READ_ONLY, Threads
+from .protocol import Json, Send, encoded, path_of
 
 MCP = "fumehood-mcp"
 _MAX_PROCESSES, _MAX_WRITES = 256, 1024
@@ -186,20 +186,18 @@ class Processes:
 
     def _run(self, process: _Process, params: Json) -> int:
         shell, thread = self._shell, (params.get("metadata") or {}).get("threadId")
-        line, mounts = shell.patches.with_program(_unwrapped(process.arguments))
         is_read_only = params.get("sandbox") and shell.threads.mode(thread) == READ_ONLY
         shell.threads.awaits(thread, process.end)
         with process.streams() as streams:
             command = Command(
-                line,
+                _unwrapped(process.arguments),
                 streams,
                 process.cwd,
                 shell.threads.agent(thread),
-                mounts=mounts,
                 variables=shell.variables,
                 hooks=(_ReadOnly(),) if is_read_only else (),
             )
-            ended = shell.context.commands.run(command, process.stop)
+            ended = shell.context.commands.run(shell.patches.with_program(command), process.stop)
         if ended.remarks:
             process.error(f"\n{ended.remarks}\n".encode(errors="replace"))
         return ended.status

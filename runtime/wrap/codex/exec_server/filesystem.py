@@ -25,11 +25,11 @@ from fumehood.runtime.tools.files.access import (
 from fumehood.sandbox import Streams, within
 from fumehood.sandbox.view.reader import NeedsSandboxError, ViewReader
 
-from ..outer.channels import Invocation
-from ..program import Context
-from .instructions import MAX_TEXT, Instructions
+from ...outer.channels import Invocation
+from ...program import Context
+from ..instructions import MAX_TEXT, Instructions
 from .patches import Patches
-from .server import Json, encoded, path_of, uri_of
+from .protocol import Json, encoded, path_of, uri_of
 
 # What Codex looks for in each folder above the workspace.
 _PROBED = re.compile(r"(?:\.git|\.agents|\.codex|\.\w+-plugin|AGENTS(?:\.override)?\.md)(?:/.*)?")

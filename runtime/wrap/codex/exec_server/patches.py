@@ -10,8 +10,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fumehood.runtime.errors import FumehoodError
@@ -21,14 +20,18 @@ from fumehood.runtime.tools.files.access import MAX_FILE, CallFailedError, read_
 from fumehood.sandbox import RUNTIME, Mount, Streams, within
 from fumehood.sandbox.view.reader import NeedsSandboxError, ViewReader
 
-from ..program import Context
-from .threads import FULL_ACCESS, WORKSPACE_WRITE
+from ...calls.commands import Command
+from ...program import Context
+from ..threads import FULL_ACCESS, WORKSPACE_WRITE
 
 VARIABLES = {"CODEX_APPLY_PATCH_PRESERVE_LINE_ENDINGS": "1"}
 WITH_PROGRAM = f"PATH=$PATH:{RUNTIME}/codex; "
 """Before a line that runs `apply_patch`. Codex then leaves that line to the shell."""
 _PROGRAM = f"{RUNTIME}/codex/apply_patch"
 _RUNS_IT = re.compile(r"(?:^|[;&|(])\s*apply_patch(?=[\s<])", re.MULTILINE)
+_ONLY_RUNS_IT = re.compile(
+    r"""\s*(?:cd [^\n;&|]+&&\s*)?apply_patch\s*<<-?\s*(['"]?)(\w+)\1[ \t]*\n.*\n\2\s*""", re.DOTALL
+)
 _HEADER = re.compile(r"^[ \t]*\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+?)\s*$", re.M)
 _GUARDED_BY_CODEX = {".git", ".codex", ".agents"}
 _MAX_FILES, _SECONDS, _REPLAY_SECONDS = 1000, 600, 20
@@ -50,11 +53,13 @@ class _OnlyWhole(CallHooks):
     def before_apply(self, call_id: str, so_far: Result) -> None:
         if so_far.status:
             said = self._errors[-2000:].decode(errors="replace").strip()
-            raise FumehoodError(f"nothing of this patch was applied: {said}", Outcome.FAILED)
+            why = f"nothing of this patch was applied: {said}".removesuffix(": ")
+            raise FumehoodError(why, Outcome.FAILED)
 
 
-def runs_apply_patch(line: str) -> bool:
-    return bool(_RUNS_IT.search(line)) and not line.startswith(WITH_PROGRAM)
+def is_patch(line: str) -> bool:
+    """Whether Codex would take this shell line for a use of its tool."""
+    return bool(_ONLY_RUNS_IT.fullmatch(line))
 
 
 class Patches:
@@ -65,10 +70,13 @@ class Patches:
         self._replays: dict[str, _Replay] = {}
         self._changed = threading.Condition()
 
-    def with_program(self, line: str | Sequence[str]) -> tuple[str | Sequence[str], list[Mount]]:
-        if isinstance(line, str) and runs_apply_patch(line):
-            line = WITH_PROGRAM + line
-        return line, [self._mount] if line[: len(WITH_PROGRAM)] == WITH_PROGRAM else []
+    def with_program(self, command: Command) -> Command:
+        """A line that runs `apply_patch` is given that."""
+        line = command.line.removeprefix(WITH_PROGRAM) if isinstance(command.line, str) else ""
+        if not _RUNS_IT.search(line):
+            return command
+        hooks = (*command.hooks, _OnlyWhole(bytearray())) if is_patch(line) else command.hooks
+        return replace(command, line=WITH_PROGRAM + line, mounts=[self._mount], hooks=hooks)
 
     def apply(self, key: str, agent: str, mode: str, cwd: str, patch: str) -> None:
         """It does nothing if Codex, in this sandbox mode, might still refuse the patch."""
