@@ -183,9 +183,10 @@ from fumehood.runtime.agent.messages import Reply, ToolCall, Usage
 from fumehood.runtime.agent import fallback
 thinking = ({"type": "thinking", "thinking": "OLD", "signature": "s"},)
 calls = (ToolCall("c", "shell", '{"command": "echo EARLIER"}'),)
-replies = [Reply("", calls, False, thinking, Usage(9, 1, 0, 1), "anthropic:m"), Reply("Done.")]
-fallback.Fallback.reply = lambda *_, **__: replies.pop(0)
-print(Conversation().run("do it", model="anthropic:m", base_url=arguments[0]).conversation)
+reply = Reply("", calls, False, thinking, Usage(9, 1, 0, 1), "anthropic:m")
+fallback.Fallback.reply = lambda *_, **__: reply
+done = Conversation().run("do it", model="anthropic:m", base_url=arguments[0], max_turns=1)
+print(done.conversation)
 """
 
 
@@ -193,9 +194,6 @@ def test_a_conversation_resumes(hood, release):
     """The release's client needs an SDK that is no longer installed, so its replies are given."""
     with ScriptedModel(["Again."]) as model:
         (conversation,) = release(STORED, model.url)
-        done = hood.cli("resume", conversation, "and now?")
-    assert (done.returncode, "Again." in done.stdout, model.tool_results()) == (
-        0,
-        True,
-        ["EARLIER\n"],
-    )
+        done = hood.cli("resume", conversation)
+    assert (done.returncode, done.stdout) == (0, "Again.\n"), done.stderr
+    assert model.tool_results() == ["EARLIER\n"]
