@@ -81,6 +81,8 @@ class Program(ABC):
     login_requests: ClassVar[Collection[str]]
     """See `LoginAuthorizer`."""
     dialect: ClassVar[Dialect]
+    resume: ClassVar[str] = "--resume"
+    """The argument before a session's id."""
 
     def configure(self, gate: Gate, arguments: Sequence[str]) -> None:  # noqa: B027
         """It is called first."""

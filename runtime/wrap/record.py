@@ -7,6 +7,7 @@ further loop for each of the program's sessions, whose `origin` is that session'
 import contextlib
 import json
 import os
+import re
 import threading
 import time
 from collections import Counter
@@ -28,6 +29,7 @@ from fumehood.runtime.result import Outcome, Result, count, listed
 
 _MOST_KEPT, _SHOWN = 1000, 5
 _MAX_SESSIONS = 1000
+_ID = re.compile(r"[0-9a-f][0-9a-f-]{7,63}")
 
 
 class Record(CallHooks):
@@ -116,8 +118,8 @@ class Record(CallHooks):
         values = (json.dumps(label[:1000]), time.time(), facts and json.dumps(facts))
         self._store.rows(query, call, self.id, *values)
 
-    def summary(self) -> str:
-        """Safe to print."""
+    def summary(self, resume: str) -> str:
+        """Safe to print. `resume` is the command that takes a session's id."""
         checkpoints = live_checkpoints(self._store, self._state)[::-1]
         waiting = [key for key in self._questions if self._state.queue.is_waiting(key)]
         counts = (
@@ -135,4 +137,6 @@ class Record(CallHooks):
         lines += [f"  waiting  fumehood approvals show {key}" for key in waiting[:_SHOWN]]
         if checkpoints:
             lines.append(f"  undo     fumehood undo --conversation {self.id}")
+        tasks = [key for key, is_task in self._sessions.items() if is_task and _ID.fullmatch(key)]
+        lines += [f"  resume   fumehood {resume} {key}" for key in tasks[-1:]]
         return "\n".join(lines)

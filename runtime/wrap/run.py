@@ -75,7 +75,7 @@ class WrappedRun:
                 parts = (attribution, commands, skeleton, executable, private, scratch, upstream)
                 context = Context(gate, *parts, stack, self._note, self._has_misfit)
                 status = self._run(context, program.prepare(context, arguments), streams)
-            self.summary = record.summary()
+            self.summary = record.summary(f"{program.name} {program.resume}")
         if self._misfit:
             raise self._misfit
         return status

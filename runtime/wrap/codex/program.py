@@ -49,6 +49,7 @@ class Codex(Program):
     install = "install Codex, as its own documentation says"
     api_url, login_url = "https://api.openai.com/v1", "https://chatgpt.com/backend-api/codex"
     login_requests = login.REQUESTS
+    resume = "resume"
     dialect = Responses()
 
     def configure(self, gate: Gate, arguments: Sequence[str]) -> None:
@@ -150,9 +151,6 @@ class Codex(Program):
         if not self._arguments.is_interactive:
             return launch
         composer.list_files()
-        context.stack.callback(
-            context.note, "its sessions here go on with `fumehood codex resume`."
-        )
         return replace(launch, on_keys=composer.on_keys)
 
     def _hooks(self, config: Config, plugins: Sequence[Skill]) -> Iterator[Declared]:

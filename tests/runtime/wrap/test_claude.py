@@ -244,7 +244,7 @@ def test_web_tools_are_judged_by_the_policy(claude, net):
 
 
 def test_the_tui_shows_a_question_over_its_screen_and_esc_cancels_a_call(claude):
-    claude.write({"a.txt": "one\n", "notes.txt": "MENTIONED-TEXT"})
+    claude.repository({"a.txt": "one\n", "notes.txt": "MENTIONED-TEXT"})
     path = claude.ws / "a.txt"
     policy = claude.policy({"who": "agent", "ask": {"write": ["a.txt"]}})
     steps = [read(path), edit(path, "one", "two"), bash("echo x > b.txt; sleep 98765")]
@@ -264,4 +264,5 @@ def test_the_tui_shows_a_question_over_its_screen_and_esc_cancels_a_call(claude)
         assert terminal.end() == 0
     assert "MENTIONED-TEXT" in model.sent
     assert (claude.read("a.txt"), (claude.ws / "b.txt").exists()) == ("two\n", False)
-    assert b"1 checkpoint, 0 denials" in terminal.raw
+    assert b"1 checkpoint, 0 denials, 0 hosts" in terminal.raw
+    assert (claude.git("status", "--short"), claude.records().questions()) == (" M a.txt\n", [])
