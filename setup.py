@@ -33,7 +33,7 @@ setup(
             "fumehood.sandbox.stage._rename_shim",
             "sandbox/stage/rename_shim.c",
             ["-U_FORTIFY_SOURCE", "-fno-stack-protector"],
-            ["-shared", "-nostdlib"],
+            ["-shared", "-nostdlib", "-Wl,-z,lazy"],
         ),
         program(
             "fumehood.sandbox.bubblewrap._mount_overlay",

@@ -7,6 +7,9 @@
 #define _GNU_SOURCE
 #include "overlay_repairs.h"
 
+/* A Go program may have the loader and no C library. It calls nothing here, but must still load. */
+#pragma weak program_invocation_short_name
+
 #include "../egress/connect_shim.h"
 #include "../egress/truststore_shim.h"
 #include "bytecode_cache.h"

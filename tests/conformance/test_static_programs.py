@@ -66,3 +66,12 @@ def test_a_repository_in_the_workspace_can_be_cloned(anywhere):
     script = "git clone -q ./repo a && git clone -q --local lone b && git clone -q --bare lone c"
     result = anywhere.call(f"{script} && git -C a fsck && cat a/file b/file")
     assert (result.status, result.stdout) == (0, b"textother"), result.stderr
+
+
+def test_a_program_with_the_loader_and_no_c_library_starts(hood):
+    """As Go's position-independent ones are."""
+    source = '#include <sys/syscall.h>\nvoid _start(void) { __asm__("syscall" :: "a"(SYS_exit), "D"(7)); }'
+    command = ["cc", "-nostdlib", "-pie", "-fPIE", "-xc", "-", "-o", hood.ws / "program"]
+    subprocess.run(command, input=source, text=True, check=True)
+    assert b"/ld-" in (hood.ws / "program").read_bytes()
+    assert hood.call("./program").status == 7

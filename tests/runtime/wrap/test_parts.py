@@ -16,7 +16,18 @@ BODY = " ".join(f"word{chr(97 + n % 26)}{chr(97 + n // 26)}" for n in range(60))
 
 @pytest.mark.parametrize(
     "sequence",
-    ["\x1b]52;c;aGk=\x07", "\x1b]52;c;?\x1b\\", "\x1b[21t", "\x1bP$qm\x1b\\", "\x1b[>q", "\x05", "\x1b]8;;file:///etc/passwd\x07", "\x1b]1337;File=:aGk=\x07", "\x1b[?47h", "\x1b[5i"],
+    [
+        "\x1b]52;c;aGk=\x07",
+        "\x1b]52;c;?\x1b\\",
+        "\x1b[21t",
+        "\x1bP$qm\x1b\\",
+        "\x1b[>q",
+        "\x05",
+        "\x1b]8;;file:///etc/passwd\x07",
+        "\x1b]1337;File=:aGk=\x07",
+        "\x1b[?47h",
+        "\x1b[5i",
+    ],
 )
 def test_the_program_cannot_reach_the_clipboard_or_have_text_typed(sequence):
     drawn, screen = "\x1b[2A\x1b[31m\x1b]8;;https://example.com\x07", ModeFilter()
