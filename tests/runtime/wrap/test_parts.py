@@ -7,8 +7,8 @@ from hypothesis import given, strategies as st
 
 from fumehood.runtime.cli.program_screen import ModeFilter
 from fumehood.runtime.skills.skill import load
+from fumehood.runtime.tools.files.access import CallFailedError, read_file
 from fumehood.runtime.wrap.calls.attribution import MAIN, Attribution, Offer, Text
-from fumehood.runtime.wrap.calls.files import CallFailedError, read_file
 from support import write
 
 BODY = " ".join(f"word{chr(97 + n % 26)}{chr(97 + n // 26)}" for n in range(60))
