@@ -28,6 +28,8 @@ class FunctionTool:
     """Takes the arguments as the model wrote them. The result's `stdout` is for the model."""
     resumes: bool = False
     """If it was stopped midway, it is called again and continues where it was."""
+    aliases: tuple[str, ...] = ()
+    """Other names by which a hook or a list of tools may mean it."""
 
 
 def definitions_of(tools: Iterable[FunctionTool]) -> list[Tool]:

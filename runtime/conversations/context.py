@@ -19,14 +19,16 @@ from fumehood.runtime.skills import Skill
 from fumehood.runtime.state.diffs import Line
 from fumehood.runtime.tools.hooks.background import HookQueues
 from fumehood.runtime.tools.hooks.hooks import Hooks
-from fumehood.runtime.tools.hooks.protocol import is_among
+from fumehood.runtime.tools.hooks.plugin_calls import PluginCalls
+from fumehood.runtime.tools.hooks.tool_names import is_among
 from fumehood.runtime.tools.mcp.provider import McpToolProvider
 
-from .loop_spec import Toolset, derive_gate, own_tools
+from .loop_spec import derive_gate
 from .storage.journal import Journal
 from .storage.store import ConversationStore
 from .storage.transcript import Transcript, undelivered, unseen_in
 from .tool_providers import providers_for
+from .toolset import Toolset
 
 
 class SharedResources:
@@ -135,20 +137,20 @@ class LoopContext:
         gate.influence(unseen_in(store, transcript.id))
         agent = transcript.id if is_agent else above.agent if above else None
         journal = Journal(store, gate.state, transcript.id, agent or store.id)
-        gate = gate.with_hooks(*shared.gate.hooks, journal)
+        gate = gate.with_hooks(*shared.gate.hooks, journal, PluginCalls(shared.lanes.exports, gate))
         gate = gate.with_asker(gate.asker.until(lambda: bool(journal.stop.cause)))
         if is_agent:
             depth = gate.authority.depth
             gate = gate.with_remark(f"This is from the subagent {agent}, at depth {depth}.")
         tools = above.tools if above else Toolset().narrowed(shared.profile.tools)
         given = tools.narrowed(spec.allowed, spec.blocked)
-        tools = given.narrowed(spec.own_tools or None).narrowed(own_tools(skills) or None)
+        tools = given.narrowed(spec.own_tools or None, spec.own_blocked).narrowed_by(skills)
         models = above.models if above else shared.profile.models
         models = tuple(sorted(models, key=lambda endpoint: endpoint.model != spec.model))
         names = (*(above.chain_skills if above else ()), *(ref.name for ref in spec.skills))
         is_nested = any(not ref.chosen for ref in spec.skills)
         nesting = above.nesting + int(is_nested) if above else 0
-        limits = (tools, "shell" in given, models)
+        limits = (tools, given.has_whole_shell, models)
         return cls(shared, transcript, gate, journal, skills, agent, *limits, names, nesting)
 
     def take_reports(self, senders: Collection[str] = ()) -> list[str]:

@@ -16,7 +16,8 @@ from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate, Principal
 from fumehood.runtime.skills import Skill, load_skill
 from fumehood.runtime.skills.catalog import skill_named
-from fumehood.runtime.tools.hooks.protocol import is_among
+
+from .toolset import Toolset
 
 
 @frozen
@@ -42,6 +43,8 @@ class LoopSpec:
     blocked: Sequence[str] = ()
     own_tools: Sequence[str] = ()
     """The tools that a plugin's agent declares."""
+    own_blocked: Sequence[str] = ()
+    """Those that its skills rule out. Both still hold if the skills are gone."""
     folder: str = ""
     model: str | None = None
     seconds: float | None = None
@@ -50,7 +53,9 @@ class LoopSpec:
     def of(cls, gate: Gate, skills: Sequence[Skill], **more: Any) -> "LoopSpec":
         """`gate` is the new loop's gate."""
         named = [SkillRef(s.name, str(s.folder), s.source, s.chosen) for s in skills]
-        more = {"depth": gate.authority.depth, "own_tools": own_tools(skills), **more}
+        own = Toolset().narrowed_by(skills)
+        more = {"own_tools": own.lists[0] if own.lists else (), "own_blocked": own.blocked, **more}
+        more = {"depth": gate.authority.depth, **more}
         return cls(named, gate.chain().others, **more)
 
     def plain(self) -> str:
@@ -61,10 +66,6 @@ class LoopSpec:
         plain = json.loads(text)
         skills = [SkillRef(**named) for named in plain["skills"]]
         return cls(**plain | {"skills": skills, "subjects": subjects_in(plain["subjects"])})
-
-
-def own_tools(skills: Sequence[Skill]) -> Sequence[str]:
-    return skills[0].agent_tools if len(skills) == 1 else ()
 
 
 def subjects_to_json(subjects: Iterable[Subject]) -> str:
@@ -116,19 +117,8 @@ def _found(named: SkillRef, gate: Gate) -> Skill | None:
     return replace(skill, chosen=named.chosen) if is_it else None
 
 
-@frozen
-class Toolset:
-    """The tools that a loop may be offered. Names are fumehood's or Claude Code's."""
-
-    lists: tuple[Sequence[str], ...] = ()
-    blocked: tuple[str, ...] = ()
-
-    def narrowed(self, allowed: Sequence[str] | None, blocked: Sequence[str] = ()) -> "Toolset":
-        lists = self.lists if allowed is None else (*self.lists, allowed)
-        return Toolset(lists, (*self.blocked, *blocked))
-
-    def __contains__(self, tool: str) -> bool:
-        if tool == "service" and "shell" not in self:  # It runs any command, too.
-            return False
-        is_blocked = is_among(tool, self.blocked)
-        return not is_blocked and all(is_among(tool, names) for names in self.lists)
+def skills_with_hooks(specs: Iterable[str], gate: Gate) -> list[Skill]:
+    """Those of these stored specs. They have no loop now, so none counts as chosen."""
+    named = dict.fromkeys(ref for spec in specs for ref in LoopSpec.parse(spec).skills)
+    found = (_found(replace(ref, chosen=False), gate) for ref in named)
+    return [skill for skill in found if skill and skill.hooks and not skill.is_agent]

@@ -17,6 +17,7 @@ from fumehood.runtime.agent.loop import run_loop, stopped_by
 from fumehood.runtime.agent.messages import user_text
 from fumehood.runtime.agent.progress import Budget, Progress, TaskResult, ended
 from fumehood.runtime.agent.prompt import instructions_of, subagent_prompt, system_prompt
+from fumehood.runtime.agent.skill_limits import refusal_to_start
 from fumehood.runtime.agent.skill_tools import UseSkill, may_use_skills, skill_tools
 from fumehood.runtime.agent.stop import StopError, StopToken
 from fumehood.runtime.agent.subagent import Agent
@@ -29,10 +30,12 @@ from fumehood.runtime.skills.index import SkillIndex, normalize_name
 from fumehood.runtime.skills.installed.plugins import ActivePlugin, active_plugins
 from fumehood.runtime.skills.template import render_skill
 from fumehood.runtime.skills.usage import UsageRecorder
+from fumehood.runtime.tools.hooks.dispatch import TaskHooks
 from fumehood.runtime.tools.hooks.hooks import Hooks
 
 from .context import ActiveLoop, LoopContext, notify
-from .loop_spec import LoopSpec
+from .hooked_session import HookedSession
+from .loop_spec import LoopSpec, skills_with_hooks
 from .session import StoredSession
 from .storage.transcript import Transcript
 from .subagents.pool import Parent, SubagentPool
@@ -52,6 +55,13 @@ class Task:
         state, profile = shared.gate.state, shared.profile
         self.budget = Budget(profile.max_turns, profile.max_tokens)
         self.plugins = list(filter(self._is_approved, active_plugins(state.folder)))
+        query = """
+            SELECT brief FROM loops
+            WHERE conversation = ?1 AND parent = ?1 AND origin LIKE 'turn:%' AND system IS NOT NULL
+        """
+        lasting = skills_with_hooks((row[0] for row in store.rows(query, store.id)), shared.gate)
+        facts = (shared.lanes, shared.gate, store.id, profile.timeout, shared.note)
+        self._hooks = TaskHooks(self.plugins, lasting, top.has_inline_shell, *facts)
         self.all_hooks: list[Hooks] = []
         self._tally = UsageRecorder(state.folder, f"{store.id}-{store.turn}", shared.note)
         self._notifier = ThreadPoolExecutor(1)  # A slow observer must not block a subagent.
@@ -74,9 +84,7 @@ class Task:
 
     def hooks(self) -> Hooks:
         """New plugin hooks. Each thread needs its own."""
-        shared = self._shared
-        facts = (self._store.id, shared.profile.timeout, shared.note)
-        self.all_hooks.append(hooks := Hooks(self.plugins, shared.lanes, shared.gate, *facts))
+        self.all_hooks.append(hooks := Hooks(self._hooks))
         return hooks
 
     def run(self, active: ActiveLoop, arguments: str = "") -> TaskResult:
@@ -114,6 +122,8 @@ class Task:
             stack.callback(self._pool.suspend_children, transcript.id)
             workspace = WorkspaceTools(context, progress.observer)
             if transcript.system is None:
+                _check_start(context, transcript.spec.arguments or arguments)
+                active.hooks.begin_loop(gate)
                 system = system_for(active, tool_context, menu, arguments, workspace.instructions)
                 transcript.set_system(system)
             workspace.refresh()
@@ -123,9 +133,10 @@ class Task:
             tools += [tool for each in shared.tool_providers for tool in each.tools(tool_context)]
             if transcript.id != self._store.id:
                 stack.callback(shared.servers.release, gate)
-            tools = [t for t in tools + shared.servers.tools_for(gate) if t.name in context.tools]
-            session = StoredSession(active, tools, agents.reports)
-            tools = [active.hooks.around(session.serving(tool), gate) for tool in tools]
+            tools = context.tools.offered(tools + shared.servers.tools_for(gate))
+            session = HookedSession(active, tools, agents.reports)
+            forget = context.journal.take_output
+            tools = [active.hooks.around(session.serving(tool), gate, forget) for tool in tools]
             if not transcript.next_call() and (remarks := active.hooks.remarks(gate)):
                 transcript.add(remarks)
             yield session, tools, parent
@@ -163,17 +174,13 @@ class Task:
             return self._run_within(ActiveLoop(context, progress, self.hooks(), False), agent.role)
 
     def _run_within(self, active: ActiveLoop, kind: str) -> TaskResult:
-        context, hooks = active.context, active.hooks
-        facts = {"agent_id": context.transcript.id, "agent_type": kind}
+        context, transcript = active.context, active.context.transcript
         context.gate.influence(s for skill in context.skills for s in skill.subjects)
+        active.hooks.enter_subagent(context.gate, transcript.id, kind)
+        if context.skills and not context.has_inline_shell:
+            active.hooks.bar_skill(context.gate)
         with context.journal.under(active.progress.stop):
-            if context.transcript.system is None:
-                hooks.notify("SubagentStart", context.gate, kind, **facts)
-            done = self.run(active)
-            if done.ending.outcome is Outcome.APPLIED:
-                facts["last_assistant_message"] = done.answer
-                hooks.notify("SubagentStop", context.gate, kind, **facts)
-        return done
+            return self.run(active)
 
     def _use(self, active: ActiveLoop, menu: SkillIndex, asked: UseSkill) -> Result:
         context, name, skills = active.context, normalize_name(asked.name), None
@@ -211,6 +218,13 @@ class Task:
             return []
         self._shared.warn(skill)
         return [skill]
+
+
+def _check_start(context: LoopContext, task: str) -> None:
+    for skill in context.skills:
+        runs_hooks = context.has_inline_shell
+        if refusal := refusal_to_start(skill, task, context.gate, runs_hooks=runs_hooks):
+            raise StopError(refusal)
 
 
 def system_for(

@@ -14,9 +14,11 @@ from pydantic import BaseModel, Field
 
 from fumehood.approvals import Item, new_id
 from fumehood.runtime.agent.gates import caller_through, gate_for, menu_for, picked_by_model
+from fumehood.runtime.agent.skill_limits import refusal_to_start
 from fumehood.runtime.agent.skill_tools import SearchSkills, may_use_skills
 from fumehood.runtime.agent.tool_provider import FunctionTool, function_tool, nothing_ran
 from fumehood.runtime.agent.tools import Caller, built_in
+from fumehood.runtime.conversations.toolset import Toolset
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, Request
 from fumehood.runtime.gate.approval.service import Ask
@@ -65,6 +67,7 @@ class ServedTools:
         self._top, self._timeout, self._note = top, timeout, note
         self.redact = top.state.redactor.text
         self._skills: tuple[Skill, ...] = ()  # Those given to the model, the latest first.
+        self._started: set[str] = set()  # The digests of those that may start.
         self._id, self._lock = new_id(), threading.Lock()
 
     @property
@@ -101,9 +104,32 @@ class ServedTools:
             return nothing_ran("there is no such tool")
         try:
             with explained():
-                return offer.use(arguments)
+                return self._within_limits(offer, arguments).use(arguments)
         except FumehoodError as error:
             return error.result
+
+    def _within_limits(self, offer: FunctionTool, arguments: dict[str, Any]) -> FunctionTool:
+        """The tool, as the authors of the skills at work have restricted it."""
+        if offer.name == "leave_skills":
+            return offer
+        given = [self._top.skill] if self._top.skill else []
+        tools = Toolset().narrowed_by([*given, *self._skills])
+        for skill in given:
+            if (offer.name, arguments.get("name")) == ("use_skill", skill.name):
+                return offer  # That is how the model gets its text.
+            if refusal := self._refusal_to_start(skill, "", self._top):
+                raise ResultError(refusal)
+        if not (left := tools.offered([offer])):
+            raise ResultError(nothing_ran(f"a skill that is at work rules out {offer.name}"))
+        return left[0]
+
+    def _refusal_to_start(self, skill: Skill, task: str, gate: Gate) -> Result | None:
+        """The client's loop is not ours, so it has no hooks and no count of turns."""
+        if skill.digest in self._started:
+            return None
+        refusal = refusal_to_start(skill, task, gate, runs_hooks=False, counts_turns=False)
+        self._started |= set() if refusal else {skill.digest}
+        return refusal
 
     def _gate(self, skills: Sequence[Skill] | None = None) -> Gate:
         top, skills = self._top, self._skills if skills is None else skills
@@ -136,6 +162,8 @@ class ServedTools:
                 return refusal
             if (skill := self._load(name, gate())) is None:
                 return nothing_ran(f"{name} cannot be loaded; `fumehood skill show` says why")
+        if refusal := self._refusal_to_start(skill, asked.task, gate()):
+            return refusal
         with self._lock:
             # Another version of the skill stays, since the model has that text as well.
             skills = (skill, *(other for other in self._skills if other.subject != skill.subject))

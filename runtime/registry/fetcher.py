@@ -19,18 +19,11 @@ from typing import Any
 from fumehood.approvals import shortened
 from fumehood.frozen import frozen
 from fumehood.runtime.errors import FumehoodError, explained
-from fumehood.runtime.result import Outcome, count, listed
+from fumehood.runtime.result import Outcome, listed
 from fumehood.runtime.skills.content import list_files
 from fumehood.runtime.skills.installed.database import MAX_REQUIRED, Origin, RegistryDb, Version
 from fumehood.runtime.skills.manifest import MAX_BYTES, parse_manifest
-from fumehood.runtime.skills.plugins.layout import (
-    MANIFESTS,
-    PluginLayout,
-    document_of,
-    load_plugin,
-    name_of,
-    read_layout,
-)
+from fumehood.runtime.skills.plugins.hook import Hook, front_matter_hooks
 from fumehood.runtime.skills.skill import PLUGIN, Skill, load
 
 from .sources import SourceTree, TooLargeError, open_source, origin_of
@@ -83,23 +76,27 @@ class Fetcher(ExitStack):
     def _available(self, origin: Origin) -> tuple[dict[str, str], list[str]]:
         """The skills below the origin's path, as name to folder; and why others are left out."""
         if origin not in self._availability:
-            tree, available, problems = self._tree(origin), dict[str, str](), []
+            tree = self._tree(origin)
             if (top := tree.resolve(origin.path)) is None or top not in tree.folders:
                 return {}, [f"it has no folder {origin.path}"]
-            # Collections keep copies for particular agents in dot folders.
-            for manifest, folder in sorted(
-                self._manifests(tree, top), key=lambda m: "/." in f"/{m[1]}"
-            ):
-                try:
-                    name = self._name_in(tree, manifest)
-                    if available.setdefault(name, folder) != folder:
-                        raise FumehoodError(f"{manifest}: {available[name]} is called {name} too")
-                except TooLargeError:
-                    raise
-                except FumehoodError as error:
-                    problems.append(str(error))
-            self._availability[origin] = available, problems
+            self._availability[origin] = self._find(tree, top)
         return self._availability[origin]
+
+    def _find(self, tree: SourceTree, top: str) -> tuple[dict[str, str], list[str]]:
+        available, problems = dict[str, str](), list[str]()
+        # Collections keep copies for particular agents in dot folders.
+        for manifest, folder in sorted(
+            self._manifests(tree, top), key=lambda m: "/." in f"/{m[1]}"
+        ):
+            try:
+                name = self._name_in(tree, manifest)
+                if available.setdefault(name, folder) != folder:
+                    raise FumehoodError(f"{manifest}: {available[name]} is called {name} too")
+            except TooLargeError:
+                raise
+            except FumehoodError as error:
+                problems.append(str(error))
+        return available, problems
 
     def _manifests(self, tree: SourceTree, top: str) -> Iterator[tuple[str, str]]:
         """Each manifest and its folder, shallowest first. A nested one is part of the outer one."""
@@ -132,8 +129,17 @@ class Fetcher(ExitStack):
             raise FumehoodError(f"{manifest}: {name!r} cannot be the name of an installed skill")
         return name
 
-    def _load(self, folder: Path) -> Skill:
-        return load(folder, installed=True)
+    def _load(self, folder: Path, tree: SourceTree, path: str) -> tuple[Skill, Sequence[str]]:
+        """The copy of `path`, with notes as its warnings; and what of it cannot be obeyed."""
+        skill = load(folder, installed=True)
+        own, parsed = skill.restrictions, front_matter_hooks(skill.hooks)
+        notes = [f"fumehood makes no use of its {key}" for key in own.unused]
+        notes += [*map(described, parsed.hooks), *parsed.warnings]
+        return replace(skill, warnings=(*skill.warnings, *notes)), (*own.unmet, *parsed.unmet)
+
+    def _by_default(self, tree: SourceTree, available: Mapping[str, str]) -> list[str]:
+        """What is installed if the user names nothing."""
+        return list(available)
 
     def fetch_all(self, origin: Origin, only: Sequence[str]) -> None:
         tree = self._tree(origin)
@@ -142,7 +148,7 @@ class Fetcher(ExitStack):
             if origin.via != "folder":
                 raise tree.link_error(link)
             problems = [*problems, f"{link} is a link that leaves the folder"]
-        wanted = [name.lower() for name in only] or list(available)
+        wanted = [name.lower() for name in only] or self._by_default(tree, available)
         if absent := [name for name in wanted if name not in available] if wanted else ["at all"]:
             why = f": {problems[0]}" if problems else ""
             fix = f"it has {listed(available, 30)}" if available else ""
@@ -166,7 +172,13 @@ class Fetcher(ExitStack):
             raise FumehoodError(message, fix=fix)
         tree, folder = self._tree(origin), self._new_folder() / name
         tree.copy(origin.path, folder)
-        skill = self._load(folder)
+        skill, unmet = self._load(folder, tree, origin.path)
+        if unmet and not (installed and installed.digest == skill.digest):
+            message = f"{name} has a restriction that fumehood cannot obey: {listed(unmet, 5)}"
+            fix = (
+                "install a copy without it, and restrict it by a policy; or choose others by --only"
+            )
+            raise FumehoodError(message, fix=fix)
         if skill.name.removeprefix(PLUGIN) != name:
             raise FumehoodError(f"{origin} changed while it was being read", Outcome.FAILED)
         inside = (p for p in tree.notes if p.startswith(f"{origin.path}/".lstrip("/")))
@@ -229,41 +241,9 @@ def requirements_of(name: str, metadata: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
-class PluginFetcher(Fetcher):
-    """A `Fetcher` for plugins, which finds a marketplace's plugins at any depth."""
-
-    def _manifest_in(self, tree: SourceTree, folder: str) -> str | None:
-        paths = (posixpath.join(folder, name) for name in MANIFESTS)
-        return next((path for path in paths if tree.resolve(path) in tree.files), None)
-
-    def _name_in(self, tree: SourceTree, manifest: str) -> str:
-        if (file := tree.files[tree.resolve(manifest) or ""]).size > MAX_BYTES:
-            raise FumehoodError(f"{manifest}: it may be at most {MAX_BYTES >> 20} MiB")
-        return name_of(document_of(b"".join(tree.read(file)), manifest), manifest)
-
-    def _load(self, folder: Path) -> Skill:
-        plugin = load_plugin(folder)
-        try:
-            layout = read_layout(plugin.folder)
-        except FumehoodError as error:
-            raise FumehoodError(f"{plugin.name.removeprefix(PLUGIN)}: {error}") from None
-        return replace(plugin, warnings=(*_described(layout), *layout.warnings))
-
-
-def _described(layout: PluginLayout) -> Iterator[str]:
-    """A summary for the user. Hooks and servers start automatically, so each is listed."""
-    for kind in ("skill", "command", "agent"):
-        if names := [part.name for part in layout.parts if part.kind == kind]:
-            yield f"it has {count(len(names), kind)}: {listed(names, 8)}"
-    if layout.hooks:
-        yield "its hooks run in every task, and see what you, the model and its tools write"
-    for h in layout.hooks:
-        when = " ".join(filter(None, (h.event, shortened(h.matcher, 80))))
-        yield f"on {when}: {' '.join([h.command, *(h.args or ())])}"
-    for name, entry in layout.servers.items():
-        parts = (entry.get(key) for key in ("url", "command", "args") if isinstance(entry, dict))
-        words = (w for p in parts for w in (p if isinstance(p, list) else [p]) if w is not None)
-        yield f"MCP server {shortened(name, 80)}: {' '.join(map(str, words))}"
+def described(hook: Hook) -> str:
+    when = " ".join(filter(None, (hook.event, shortened(hook.matcher, 80))))
+    return f"on {when}: {' '.join([hook.command, *(hook.args or ())])}"
 
 
 def _lfs_pointers(folder: Path) -> list[str]:

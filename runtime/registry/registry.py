@@ -32,9 +32,10 @@ from fumehood.sandbox import Scratch, sweep, within
 from fumehood.sandbox.scratch import write_atomically
 
 from . import lock
-from .fetcher import ConfirmFetch, Fetcher, PluginFetcher
+from .fetcher import ConfirmFetch, Fetcher
 from .packages.environment import EnvironmentBuilder, Packages, StagedEnvironment, checked_packages
 from .plan import Plan, make_plan
+from .plugin_fetcher import PluginFetcher
 from .scanning import scan_skill
 from .sources import checked_origin, origin_of
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from fumehood.sandbox.scratch import write_atomically
 
-_VERSION = 2
+_VERSION = 3
 T = TypeVar("T")
 
 

@@ -50,6 +50,9 @@ def choice_in(task: str, workspace: str, state: Path, note: Callable[[str], None
             note(f"{local.name} of the bundle {name} is this workspace's own: {local.folder}")
         return Choice(rest, skills, bundle.instruction)
     if skill := skill_named(name, workspace, state):
+        if not skill.restrictions.explicit:
+            message = f"only the model may choose {name}: it has `user-invocable: false`"
+            raise FumehoodError(message, fix=f"describe the task without /{name}")
         return Choice(rest, (skill,))
     why = SkillIndex.of(workspace, state).not_found_message(name)
     note(f"/{name} is taken as plain text: {why}.")

@@ -4,6 +4,7 @@ Each SKILL.md's fields are cached until the file or its folder changes. So a war
 SKILL.md, and is never stale.
 """
 
+import contextlib
 import hashlib
 import os
 import stat
@@ -18,6 +19,7 @@ from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox import within
 
 from .cache import read_cache, write_cache
+from .fields.restrictions import SIDECAR
 from .manifest import manifest_in, read_manifest
 
 _AGENT_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".hermes/skills")
@@ -26,6 +28,7 @@ WORKSPACE_ROOTS = len(_AGENT_FOLDERS)
 _MAX_DEPTH = 4
 _MAX_FOLDERS = 20_000
 _TICK_NS = 20_000_000  # A file can change twice within one tick of the file system's clock.
+_KEY_LENGTH = 5  # Of a skill with no folder for a sidecar.
 
 Seen = set[tuple[int, int]]
 
@@ -132,7 +135,8 @@ def _walk(
         if not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in seen:
             continue
         seen.add((status.st_dev, status.st_ino))
-        if (row := cached.get(folder)) and row[1] == _stat_key(status, f"{folder}/{row[0]}"):
+        row = cached.get(folder)
+        if row and row[1] == _stat_key(status, f"{folder}/{row[0]}", len(row[1]) > _KEY_LENGTH):
             fresh[folder] = row
             summary, is_plain = Summary(folder, *row[2:]), not (escapes or row[1][-1])
             yield summary if is_plain else restricted(summary, f"{folder}/{row[0]}", escapes)
@@ -150,18 +154,31 @@ def _walk(
 
 
 def _read(file: Path, status: os.stat_result, fresh: dict[str, Any]) -> Summary:
-    key, now = _stat_key(status, str(file)), time.time_ns()
+    has_sidecar = os.path.lexists((file.parent / SIDECAR).parent)
+    key, now = _stat_key(status, str(file), has_sidecar), time.time_ns()
     m = read_manifest(file, file.parent.name)
-    if key and max(key[:2]) < now - _TICK_NS:
+    if key and max(key[:-3]) < now - _TICK_NS:
         row = [file.name, key, m.name, m.description, list(m.warnings), m.implicit]
         fresh[str(file.parent)] = row
     return Summary(str(file.parent), m.name, m.description, m.warnings, m.implicit)
 
 
-def _stat_key(folder: os.stat_result, file: str) -> list[int]:
+def _stat_key(folder: os.stat_result, file: str, has_sidecar: bool) -> list[int]:
+    """Change times, then the file's inode and size, and whether it is a symlink."""
+    sidecar = [0] if has_sidecar else []
+    if has_sidecar:
+        with contextlib.suppress(OSError):
+            sidecar = [os.stat(f"{os.path.dirname(file)}/{SIDECAR}").st_ctime_ns]
     try:
         if is_link := stat.S_ISLNK((status := os.lstat(file)).st_mode):
             status = os.stat(file)
     except OSError:
         return []
-    return [folder.st_ctime_ns, status.st_ctime_ns, status.st_ino, status.st_size, is_link]
+    return [
+        *sidecar,
+        folder.st_ctime_ns,
+        status.st_ctime_ns,
+        status.st_ino,
+        status.st_size,
+        is_link,
+    ]

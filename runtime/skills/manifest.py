@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+from dataclasses import field, replace
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,11 +13,15 @@ from fumehood.frozen import frozen
 from fumehood.policy import PolicyError
 from fumehood.runtime.errors import FumehoodError
 
+from .fields.keys import plain_key
+from .fields.restrictions import Restrictions, restrictions_in, with_sidecar
+from .fields.tool_rules import entries_in
+
 MAX_BYTES = 1 << 20
 _MAX_NAME, _MAX_DESCRIPTION = 64, 1024
 _FENCE = re.compile(r"^---[ \t]*$", re.MULTILINE)
 _PLAIN_VALUE = re.compile(r"^([\w-]+):[ \t]+([^\s\"'|>{].*(?:\n[ \t]+\S.*)*)$", re.MULTILINE)
-_TOOL = re.compile(r"([^\s,()]+)(?:\(((?:[^()]|\([^()]*\))*)\))?")
+_MAX_ARGUMENTS = 32
 
 
 @frozen
@@ -29,14 +34,18 @@ class SkillManifest:
     allowed_tools: tuple[str, ...]
     metadata: dict[str, Any]
     warnings: tuple[str, ...]
-    implicit: bool = True
-    """The model may choose it."""
     positional: bool = False
     """It takes arguments, so `$1` in its text is an argument, not a price or a shell variable."""
-    tools: tuple[str, ...] = ()
-    """The tools that a plugin's agent is limited to."""
+    arguments: tuple[str, ...] = ()
+    """The names of its arguments, in order."""
     hooks: object = None
-    """As they are written. Only a wrapped Claude Code runs them."""
+    """As they are written."""
+    restrictions: Restrictions = field(default_factory=Restrictions)
+
+    @property
+    def implicit(self) -> bool:
+        """The model may choose it."""
+        return self.restrictions.implicit
 
 
 def manifest_in(folder: Path) -> Path | None:
@@ -51,11 +60,12 @@ def read_manifest(file: Path, folder_name: str) -> SkillManifest:
     if not file.is_file():
         raise FumehoodError(f"{file}: this is not a file, or it is a link that leads nowhere")
     with file.open("rb") as opened:
-        return parse_manifest(opened.read(MAX_BYTES + 1), file, folder_name)
+        manifest = parse_manifest(opened.read(MAX_BYTES + 1), file, folder_name)
+    return replace(manifest, restrictions=with_sidecar(manifest.restrictions, file.parent))
 
 
 def parse_manifest(
-    data: bytes, file: PurePath, folder_name: str, *, bare: bool = False
+    data: bytes, file: PurePath, folder_name: str, *, bare: bool = False, is_agent: bool = False
 ) -> SkillManifest:
     """With `bare`, the front matter is optional, as it is for a plugin's command."""
     misnamed = f"the file should be called SKILL.md, not {file.name}"
@@ -86,20 +96,22 @@ def parse_manifest(
         warnings.append(
             f"its description has {len(description):,} characters, over {_MAX_DESCRIPTION:,}"
         )
-    metadata = fields.get("metadata") or {}
+    when = next((v for key, v in fields.items() if plain_key(key) == "whentouse"), None)
+    description = f"{description} {when}".strip() if isinstance(when, str) else description
+    metadata, arguments = fields.get("metadata") or {}, _argument_names(fields.get("arguments"))
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         warnings.append("its metadata should map names to text alone")
     return SkillManifest(
         name,
         description,
         text[fences[1].end() :].strip(),
-        _tools(fields.get("allowed-tools")),
+        entries_in(fields.get("allowed-tools")),
         metadata if isinstance(metadata, dict) else {},
         tuple(warnings),
-        str(fields.get("disable-model-invocation")).lower() not in ("true", "yes", "on", "1"),
-        "argument-hint" in fields,
-        _tools(fields.get("tools")),
+        "argument-hint" in fields or bool(arguments),
+        arguments,
         fields.get("hooks"),
+        restrictions_in(fields, is_agent=is_agent),
     )
 
 
@@ -134,7 +146,7 @@ def _fields(head: str, file: str, first_line: int, warnings: list[str]) -> dict[
 
 def _quoted(found: re.Match[str]) -> str:
     key, value = found.groups()
-    if value.startswith("[") and key.lower() in ("name", "allowed-tools"):
+    if value.startswith("[") and re.fullmatch(r"name|paths|.*tools", key.lower()):
         return found[0]
     return f"{key}: {json.dumps(' '.join(value.split()), ensure_ascii=False)}"
 
@@ -151,10 +163,7 @@ def _name(raw: str, folder_name: str, warnings: list[str]) -> str:
     return name
 
 
-def _tools(value: object) -> tuple[str, ...]:
-    text = " ".join(map(str, value)) if isinstance(value, list) else str(value or "")
-    tools = (
-        f"{name}({' '.join(re.sub(r':[*]$', ' *', argument).split())})" if argument else name
-        for name, argument in _TOOL.findall(text[:20_000])
-    )
-    return tuple(dict.fromkeys(tools))
+def _argument_names(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list) else [value or ""]
+    text = " ".join(str(item.get("name") if isinstance(item, dict) else item) for item in items)
+    return tuple(re.findall(r"\w[\w-]*", text[:2000])[:_MAX_ARGUMENTS])

@@ -38,6 +38,10 @@ def mounts_and_env(
             mounts += [Mount(venv, venv, toolchain=True), *base_python(venv, user_home)]
             path, variables["VIRTUAL_ENV"] = f"{venv}/bin:{path}", venv
         variables["PATH"] = path
+    plugins = (one.plugin or one for one in (skill, *skill.bundled_with))
+    programs = dict.fromkeys(f"{p.folder}/bin" for p in plugins if p.name.startswith(PLUGIN))
+    if found := list(filter(os.path.isdir, programs)):  # Last, so that they replace no program.
+        variables["PATH"] = ":".join([path, *found])
     for other in skill.bundled_with:  # A sandbox has one Python, so their packages are appended.
         theirs = [m for m in mounts_and_env(other, path, user_home)[0] if m.name != "/node_modules"]
         mounts += [mount for mount in theirs if mount not in mounts]

@@ -11,6 +11,7 @@ from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError
 
 from .content import Listing, digest_of, list_files
+from .fields.restrictions import Restrictions
 from .manifest import SkillManifest, manifest_in, read_manifest
 
 PLUGIN = "plugin:"
@@ -58,7 +59,12 @@ class Skill:
     """The other members of its bundle."""
     plugin: "Skill | None" = field(default=None, repr=False)
     """The plugin that it is a part of."""
-    agent_tools: tuple[str, ...] = field(default=(), repr=False)
+    restrictions: Restrictions = field(default_factory=Restrictions, repr=False, compare=False)
+    arguments: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """The names of its arguments."""
+    hooks: object = field(default=None, repr=False, compare=False)
+    """Those of its front matter, as they are written."""
+    is_agent: bool = field(default=False, repr=False, compare=False)
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -111,6 +117,9 @@ def load(path: Path, *, installed: bool = False, manifest: SkillManifest | None 
         source=str(folder),
         implicit=manifest.implicit,
         positional=manifest.positional,
+        restrictions=manifest.restrictions,
+        arguments=manifest.arguments,
+        hooks=manifest.hooks,
     )
 
 

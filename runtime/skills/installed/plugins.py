@@ -13,7 +13,7 @@ from fumehood.runtime.state.state import PathLike, places
 from ..cache import read_cache, write_cache
 from ..discovery import SkillEntry
 from ..plugins.hook import Hook
-from ..plugins.layout import PluginLayout, PluginPart, read_layout, read_part
+from ..plugins.layout import PluginLayout, PluginPart, read_layout, read_part, with_its_agent
 from ..skill import PLUGIN, Skill
 from .database import RegistryDb, Version
 from .environments import with_dependencies
@@ -76,8 +76,13 @@ def _entry(v: Version, state: Path) -> Plugin:
         agents=names("agent"),
         hooks=tuple(dict.fromkeys(hook.event for hook in layout.hooks)),
         mcp_servers=tuple(layout.servers),
-        warnings=layout.warnings,
+        warnings=(*_unmet(layout), *layout.warnings),
     )
+
+
+def _unmet(layout: PluginLayout) -> tuple[str, ...]:
+    """Only a plugin that an earlier release has installed has any."""
+    return tuple(f"fumehood cannot obey {what}" for what in layout.unmet)
 
 
 def parts_of(versions: list[Version], state: Path) -> Iterator[SkillEntry]:
@@ -100,9 +105,10 @@ def active_plugins(state: Path) -> list[ActivePlugin]:
     with closing(RegistryDb(state)) as db:
         layouts = ((v, layout_of(v, state)) for v in db.installed("plugin"))
         return [
-            ActivePlugin(plugin_with_dependencies(version, db, state), layout)
+            ActivePlugin(replace(plugin, warnings=_unmet(layout)), layout)
             for version, layout in layouts
-            if layout.hooks or layout.servers
+            if layout.hooks or layout.servers or layout.unmet
+            for plugin in [plugin_with_dependencies(version, db, state)]
         ]
 
 
@@ -120,8 +126,8 @@ def _cached_layout(document: dict[str, Any]) -> PluginLayout:
     layout = document["layout"]
     parts = tuple(PluginPart(**part) for part in layout["parts"])
     hooks = tuple(Hook(**hook) for hook in layout["hooks"])
-    warnings = tuple(layout["warnings"])
-    return replace(PluginLayout(**layout), parts=parts, hooks=hooks, warnings=warnings)
+    texts = {key: tuple(layout[key]) for key in ("warnings", "unmet")}
+    return PluginLayout(**layout | texts | {"parts": parts, "hooks": hooks})
 
 
 def plugin_with_dependencies(version: Version, db: RegistryDb, state: Path) -> Skill:
@@ -139,9 +145,11 @@ def plugin_skill(name: str, db: RegistryDb, state: Path) -> Skill | None:
     plugin = plugin_with_dependencies(version, db, state)
     if name.startswith(PLUGIN):
         return plugin
-    if not (part := next((p for p in layout_of(version, state).parts if p.name == second), None)):
+    parts = layout_of(version, state).parts
+    if not (part := next((p for p in parts if p.name == second), None)):
         return None
     text = read_part(plugin.folder, part.kind, part.path)
+    text = with_its_agent(text, plugin.folder, version.name, parts)
     return replace(
         plugin,
         name=name,
@@ -150,9 +158,12 @@ def plugin_skill(name: str, db: RegistryDb, state: Path) -> Skill | None:
         body=text.body,
         allowed_tools=text.allowed_tools,
         metadata=text.metadata,
-        implicit=text.implicit,
+        implicit=part.implicit,
         in_store=False,
         positional=text.positional or part.kind == "command",
         plugin=plugin,
-        agent_tools=text.tools if part.kind == "agent" else (),
+        restrictions=text.restrictions,
+        arguments=text.arguments,
+        hooks=text.hooks,
+        is_agent=part.kind == "agent",
     )

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import stat
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,13 +15,24 @@ from fumehood.runtime.errors import FumehoodError, explained
 
 from ..content import digest_of, list_files
 from ..discovery import skills_below
+from ..fields.keys import as_boolean, other_keys
 from ..manifest import SkillManifest, manifest_in, parse_manifest, read_manifest
 from ..skill import PLUGIN, Skill
-from .hook import Hook, hooks_in
+from .hook import AFTER_TOOLS, MAX_HOOKS, Hook, ParsedHooks, front_matter_hooks
 
 MANIFESTS = (".claude-plugin/plugin.json", ".codex-plugin/plugin.json")
 MAX_BYTES = 1 << 20
-MAX_PARTS, MAX_HOOKS, MAX_SERVERS = 5000, 100, 100
+MAX_PARTS, MAX_SERVERS = 5000, 100
+ONLY_LISTED = "skillsReplaceDefault"
+"""Set at install for a plugin that shares its marketplace's `skills` folder with others."""
+_READ = ("skills", "commands", "agents", "hooks", "mcpservers", "defaultenabled")
+_SERVER_KEYS = ("type", "command", "args", "env", "cwd", "url", "headers", "disabled", "enabled")
+_UNUSED_PLACES = ("workflows", "output-styles", "themes", "monitors", ".lsp.json", ".app.json")
+# A plugin whose code never names these cannot use them, and is spared what they cost.
+_ENV_FILE = re.compile(rb"CLAUDE_ENV_FILE")
+_LATE_RESULT = re.compile(
+    rb"""updated(MCP)?ToolOutput|stopReason|continue[\\"'\]]{0,4} ?[:=] ?[fF]alse"""
+)
 _NAME = re.compile(r"[^\W_][\w.-]{0,63}")
 
 
@@ -47,6 +60,8 @@ class PluginLayout:
     servers: dict[str, Any]
     """Each MCP server's entry, as it is written."""
     warnings: tuple[str, ...]
+    unmet: tuple[str, ...]
+    """Its restrictions that fumehood cannot obey, also those of its parts."""
 
 
 def document_of(data: bytes, file: object) -> dict[str, Any]:
@@ -85,31 +100,87 @@ def manifest_of(folder: Path) -> tuple[str, dict[str, Any]]:
 def read_layout(folder: Path) -> PluginLayout:
     """An unreadable part is left out. Unreadable hooks are an error, as they may be guards."""
     file, manifest = manifest_of(folder)
-    warnings: list[str] = []
-    parts: dict[str, PluginPart] = {}
-    for part in _parts(folder, manifest, warnings):
-        if (first := parts.setdefault(part.name, part)).path != part.path:
+    warnings, unmet = list[str](), list[str]()
+    parts: dict[str, tuple[PluginPart, SkillManifest]] = {}
+    for part, text in _parts(folder, manifest, warnings):
+        if (first := parts.setdefault(part.name, (part, text))[0]).path != part.path:
             warnings.append(f"{part.path} is left out: {first.path} has its name")
         if len(parts) > MAX_PARTS:
             raise FumehoodError(f"a plugin may have {MAX_PARTS:,} skills, commands and agents")
-    hooks = [
-        hook
-        for place, document in _settings(folder, file, manifest.get("hooks"), "hooks/hooks.json")
-        for hook in hooks_in(document, place, warnings)
-    ]
+    name, every = name_of(manifest, file), tuple(part for part, _ in parts.values())
+    for part, text in parts.values():
+        own = with_its_agent(text, folder, name, every).restrictions
+        declared = front_matter_hooks(text.hooks)
+        warnings += [f"fumehood makes no use of {key} in its {part.kind}s" for key in own.unused]
+        warnings += declared.warnings
+        warnings += [f"{part.path} has a {hook.event} hook" for hook in declared.hooks]
+        unmet += [f"{what} in {part.path}" for what in (*own.unmet, *declared.unmet)]
+    parsed = _hooks(folder, file, manifest)
+    warnings, unmet = warnings + parsed.warnings, unmet + parsed.unmet
+    servers = _servers(folder, file, manifest, warnings, unmet)
+    _report_the_rest(folder, manifest, warnings, unmet)
+    version, description = (str(manifest.get(key) or "") for key in ("version", "description"))
+    shown = (tuple(shortened(s, 400) for s in dict.fromkeys(x))[:200] for x in (warnings, unmet))
+    return PluginLayout(name, version, description, every, tuple(parsed.hooks), servers, *shown)
+
+
+def _hooks(folder: Path, file: str, manifest: dict[str, Any]) -> ParsedHooks:
+    documents = list(_settings(folder, file, manifest.get("hooks"), "hooks/hooks.json"))
+    parsed = ParsedHooks(waits_after_tools=False)
+    for path, mode, size, _ in list_files(folder) if documents else ():
+        if stat.S_ISREG(mode) and size <= 16 * MAX_BYTES and not path.lower().endswith(".md"):
+            code = (folder / path).read_bytes()
+            parsed.sets_env |= bool(_ENV_FILE.search(code))
+            parsed.waits_after_tools |= bool(_LATE_RESULT.search(code))
+    for place, document in documents:
+        parsed.read(document, place)
+    if any(hook.event in AFTER_TOOLS and not hook.blocking for hook in parsed.hooks):
+        parsed.warnings.append("the agent does not wait for its hooks after a tool")
+    if any(hook.sets_env for hook in parsed.hooks):
+        parsed.warnings.append("what it exports by CLAUDE_ENV_FILE reaches only its own commands")
+    return parsed
+
+
+def _servers(
+    folder: Path, file: str, manifest: dict[str, Any], warnings: list[str], unmet: list[str]
+) -> dict[str, Any]:
     servers: dict[str, Any] = {}
     for place, document in _settings(folder, file, manifest.get("mcpServers"), ".mcp.json"):
         if not isinstance(entries := document.get("mcpServers", document), dict):
             raise FumehoodError(f"{place}: `mcpServers` must map names to servers")
         servers |= entries
-    if len(hooks) > MAX_HOOKS or len(servers) > MAX_SERVERS:
-        raise FumehoodError(f"a plugin may have {MAX_HOOKS} hooks and {MAX_SERVERS} MCP servers")
-    unused = ("lspServers", "outputStyles", "apps", "userConfig", "dependencies")
-    warnings += [f"fumehood makes no use of its `{key}`" for key in unused if manifest.get(key)]
-    version, description = (str(manifest.get(key) or "") for key in ("version", "description"))
-    shown = tuple(shortened(warning, 400) for warning in dict.fromkeys(warnings))[:50]
-    found = (tuple(parts.values()), tuple(hooks), servers, shown)
-    return PluginLayout(name_of(manifest, file), version, description, *found)
+    if len(servers) > MAX_SERVERS:
+        raise FumehoodError(f"a plugin may have {MAX_SERVERS} MCP servers")
+    for name, entry in servers.items():
+        if isinstance(entry, dict):
+            if as_boolean(entry.get("enabled")) is False:  # As Codex writes it.
+                entry["disabled"] = True
+            unused, unclear = other_keys(entry, (*_SERVER_KEYS, "oauth"))
+            warnings += [f"fumehood makes no use of {key} in its MCP servers" for key in unused]
+            unmet += [f"{key} of its MCP server {name}" for key in unclear]
+    return servers
+
+
+def _report_the_rest(
+    folder: Path, manifest: dict[str, Any], warnings: list[str], unmet: list[str]
+) -> None:
+    unused, unclear = other_keys(manifest, (*_READ, ONLY_LISTED.lower()))
+    unused += [f"`{place}`" for place in _UNUSED_PLACES if (folder / place).exists()]
+    unmet += [f"{key} in plugin.json" for key in unclear]
+    if (folder / "settings.json").is_file():
+        try:
+            settings = _document(folder, "settings.json")
+        except FumehoodError as error:
+            settings = {}
+            unmet.append(f"settings that cannot be read ({error})")
+        keys, unclear = other_keys(settings, ["agent"])
+        unused += [f"{key} in settings.json" for key in keys]
+        # It would limit the user's own conversation to that agent's tools.
+        unclear += ["`agent`"] if settings.get("agent") else []
+        unmet += [f"{key} in settings.json" for key in unclear]
+    warnings += [f"fumehood makes no use of its {key}" for key in unused]
+    if (folder / "bin").is_dir():
+        warnings.append("its `bin` is on the PATH of only its own skills, hooks and servers")
 
 
 def read_part(folder: Path, kind: str, path: str) -> SkillManifest:
@@ -117,7 +188,19 @@ def read_part(folder: Path, kind: str, path: str) -> SkillManifest:
     if kind == "skill":
         return read_manifest(file, file.parent.name)
     with file.open("rb") as opened:
-        return parse_manifest(opened.read(MAX_BYTES + 1), PurePath(path), file.stem, bare=True)
+        data = opened.read(MAX_BYTES + 1)
+    return parse_manifest(data, PurePath(path), file.stem, bare=True, is_agent=kind == "agent")
+
+
+def with_its_agent(
+    text: SkillManifest, folder: Path, plugin: str, parts: tuple[PluginPart, ...]
+) -> SkillManifest:
+    """Add the restrictions of the agent that a part names, if this plugin has that agent."""
+    wanted = text.restrictions.agent.removeprefix(f"{plugin}:")
+    for part in (p for p in parts if wanted and (p.kind, p.name) == ("agent", wanted)):
+        if not (agent := read_part(folder, part.kind, part.path)).hooks:
+            return replace(text, restrictions=text.restrictions.within(agent.restrictions))
+    return text
 
 
 def _within(folder: Path, path: object) -> Path:
@@ -155,11 +238,18 @@ def _settings(
             yield str(place.relative_to(folder)), _document(folder, entry)
 
 
-def _parts(folder: Path, manifest: dict[str, Any], warnings: list[str]) -> Iterator[PluginPart]:
+def _parts(
+    folder: Path, manifest: dict[str, Any], warnings: list[str]
+) -> Iterator[tuple[PluginPart, SkillManifest]]:
     for kind in ("skill", "command", "agent"):
-        named = [f"{kind}s", *_as_list(manifest.get(f"{kind}s"))]
-        tops = dict.fromkeys(_within(folder, path) for path in named)
-        files = {file: top for top in tops for file in _files(top, kind)}
+        default, named = f"{kind}s", _as_list(manifest.get(f"{kind}s"))
+        if kind == "skill" and not named and not (folder / default).is_dir():
+            named = ["."] if manifest_in(folder) else []
+        defaults = [] if kind == "skill" and manifest.get(ONLY_LISTED) else [default]
+        tops = dict.fromkeys(_within(folder, path) for path in (*defaults, *named))
+        found = {top: _files(top, kind) for top in tops}
+        files = {file: top for top in tops for file in found[top]}
+        listed = {file for path in named for file in found[_within(folder, path)]}
         for file, top in files.items():
             path = str(file.relative_to(folder))
             try:
@@ -173,7 +263,11 @@ def _parts(folder: Path, manifest: dict[str, Any], warnings: list[str]) -> Itera
                 below = (file.relative_to(top) if file != top else Path(file.name)).with_suffix("")
                 name = ":".join(re.sub(r"[^\w.-]+", "-", part.lower()) for part in below.parts)
             description = text.description or text.body[:200].partition("\n")[0].lstrip("# ")
-            yield PluginPart(kind, name[:128], path, description[:2000], text.implicit)
+            is_listed = kind == "skill" or manifest.get(default) is None or file in listed
+            if not is_listed:
+                warnings.append(f"plugin.json leaves out {path}, so only you can choose it")
+            implicit = text.implicit and is_listed
+            yield PluginPart(kind, name[:128], path, description[:2000], implicit), text
 
 
 def _files(top: Path, kind: str) -> list[Path]:

@@ -16,6 +16,8 @@ from fumehood.runtime.skills.plugins.hook import Hook
 from fumehood.runtime.state.audit import AuditLog
 from fumehood.sandbox import Signals
 
+from .plugin_calls import Exports
+
 MAX_WAITING = 64
 GRACE_SECONDS = 2  # How long a closing conversation waits for all non-blocking hooks together.
 _MAX_DELTA = 16_000
@@ -87,11 +89,16 @@ class HookQueue:
 
 
 class HookQueues:
-    """A queue for each plugin. They outlive a task, so that it can end without waiting for them."""
+    """A queue for each plugin. They outlive a task, so that it can end without waiting for them.
+
+    With them is what else of the hooks lasts for the conversation.
+    """
 
     def __init__(self, audit: AuditLog) -> None:
         self._audit, self._lock = audit, threading.Lock()
         self._queues: dict[str, HookQueue] = {}
+        self.exports: Exports = {}
+        self.done_once: set[tuple[str, str]] = set()
 
     def of(self, plugin: str) -> HookQueue:
         with self._lock:

@@ -1,38 +1,27 @@
 """A hook's JSON input and output, in the format that Claude Code and Codex share."""
 
 import json
-import os
 import re
-from collections.abc import Collection, Mapping
 from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.runtime.result import Outcome, Result
-from fumehood.runtime.skills.index import normalize_name
+from fumehood.runtime.skills.fields.keys import other_keys, plain_key
 
-# Each of fumehood's tools, with the names that hooks use for it and for its arguments.
-_TOOLS: dict[str, tuple[str, dict[str, str]]] = {
-    "shell": ("Bash", {}),
-    "read": ("Read", {"path": "file_path"}),
-    "write": ("Write", {"path": "file_path"}),
-    "edit": (
-        "Edit",
-        {"path": "file_path", "old": "old_string", "new": "new_string", "all": "replace_all"},
-    ),
-    "search": ("Grep", {}),
-    "fetch": ("WebFetch", {}),
-    "use_skill": ("Skill", {"name": "skill", "task": "args"}),
-}
-_ALIASES = {
-    "read": ("Glob", "LS"),
-    "edit": ("MultiEdit",),
-    "use_skill": ("Task", "Agent"),
-    **dict.fromkeys(("spawn_agent", "wait_agent", "steer_agent"), ("Task", "Agent")),
-}
 _OUTPUT_CHARACTERS = 30_000
 _CUT_SHORT = (Outcome.TIMEOUT, Outcome.FAILED)
-_DECISION_KEYS = ("decision", "permissionDecision")
+_DECISION_KEYS = ("decision", "permissionDecision", "behavior")
 _DECISIONS = ("", "allow", "approve", "ask", "block", "deny")
+_REASON_KEYS = ("permissionDecisionReason", "reason", "stopReason", "message", "systemMessage")
+_CONTEXT_KEYS = ("additionalContext", "initialUserMessage")
+_OUTPUT_KEYS = ("updatedToolOutput", "updatedMCPToolOutput")
+_KEYS = (*_DECISION_KEYS, *_REASON_KEYS, *_CONTEXT_KEYS, *_OUTPUT_KEYS, "updatedInput", "continue")
+# A hook's output is never shown, and nor is a prompt that it has blocked.
+_HOLD_ANYWAY = ("hookSpecificOutput", "hookEventName", "suppressOutput", "suppressOriginalPrompt")
+_KNOWN = frozenset(map(plain_key, (*_KEYS, *_HOLD_ANYWAY, "interrupt")))
+_DECISIVE = frozenset(map(plain_key, (*_DECISION_KEYS, *_OUTPUT_KEYS, "updatedInput", "continue")))
+_PLAIN_CONTEXT = ("SessionStart", "SubagentStart", "UserPromptSubmit", "UserPromptExpansion")
+_ENDINGS = ("Stop", "SubagentStop")
 # Output that is not one JSON object, and yet was meant as an answer. Other text is only a log.
 _ATTEMPTED_ANSWER = re.compile(
     r"""\A\[?\s*\{|\0|permissionDecision|["'](decision|continue)["']\s*:"""
@@ -52,29 +41,17 @@ class HookOutput:
     """Shown to the user."""
     failure: str = ""
     """Why it gave no usable answer. This is our own text; `reason` has the hook's."""
+    halts: bool = False
+    """The whole task is to stop."""
+    changed_input: dict[str, Any] | None = None
+    changed_output: tuple[str, str] | None = None
+    """What replaces a tool's stdout and stderr."""
+    unused: tuple[str, ...] = ()
+    """Its fields that have no effect."""
 
-
-def tool_name(tool: str) -> str:
-    return _TOOLS.get(tool, (tool,))[0]
-
-
-def is_among(tool: str, wanted: Collection[str]) -> bool:
-    """Whether an agent's `tools` list names this tool."""
-    tool = "use_skill" if tool == "search_skills" else tool
-    names = {name.partition("(")[0].lower() for name in wanted}
-    own = (tool, tool_name(tool), *_ALIASES.get(tool, ()), tool.rpartition("__")[0], "*")
-    return any(name.lower() in names for name in own)
-
-
-def tool_input(tool: str, arguments: Mapping[str, Any], workspace: str) -> dict[str, Any]:
-    names = _TOOLS.get(tool, ("", {}))[1]
-    # The tool ignores a `file_path` that the model passes, so a hook must not see that one.
-    renamed = {names.get(k, k): value for k, value in arguments.items() if k not in names.values()}
-    if "path" in names and isinstance(path := renamed.get("file_path"), str):
-        renamed["file_path"] = os.path.normpath(os.path.join(workspace, path))
-    if tool == "use_skill" and isinstance(name := renamed.get("skill"), str):
-        renamed["skill"] = normalize_name(name)
-    return renamed
+    @property
+    def objects(self) -> bool:
+        return self.blocks and not self.halts
 
 
 def tool_response(result: Result) -> dict[str, Any]:
@@ -95,7 +72,7 @@ def parse_output(result: Result, event: str) -> HookOutput:
     if result.status == 2:
         return HookOutput(blocks=True, reason=stderr)
     answer = _answer(stdout, event)
-    if answer.blocks or not (failure := _failure(result)):
+    if answer.blocks or answer.halts or not (failure := _failure(result)):
         return answer
     has_exited = result.status is not None and result.outcome not in _CUT_SHORT
     reason = stderr.rpartition("\n")[2] if has_exited else result.summary()
@@ -119,28 +96,48 @@ def _answer(stdout: str, event: str) -> HookOutput:
     except (ValueError, RecursionError):
         output = None
     if not isinstance(output, dict):
-        if event != "SessionStart" and _ATTEMPTED_ANSWER.search(stdout):
+        if event not in ("SessionStart", "SubagentStart") and _ATTEMPTED_ANSWER.search(stdout):
             return unclear
-        return HookOutput(context=stdout if event in ("SessionStart", "UserPromptSubmit") else "")
+        return HookOutput(context=stdout if event in _PLAIN_CONTEXT else "")
     specific = output.get("hookSpecificOutput")
-    parts = (output, specific) if isinstance(specific, dict) else (output,)
-    fields = output | parts[-1]
+    parts = [output, specific] if isinstance(specific, dict) else [output]
+    if event == "PermissionRequest" and isinstance(parts[-1].get("decision"), dict):
+        parts.append(parts[-1].pop("decision"))
+    fields = {key: value for part in parts for key, value in part.items()}
 
     def text(*keys: str) -> str:
         return next((v.strip() for key in keys if isinstance(v := fields.get(key), str)), "")
 
     stated = (part.get(key) for part in parts for key in _DECISION_KEYS)
     decisions = {str(value).strip().lower() for value in stated if value is not None}
-    blocks = not decisions.isdisjoint(("block", "deny"))
-    if fields.get("continue") is False:
-        blocks = event != "Stop"
+    blocks = not decisions.isdisjoint(("block", "deny", "defer"))
+    if any(part.get("continue") is False for part in parts) or (blocks and fields.get("interrupt")):
+        reason = text("stopReason", *_REASON_KEYS)
+        return HookOutput(event not in _ENDINGS, reason=reason, halts=True)
+    changed = fields.get("updatedInput")
     is_typed = isinstance(specific, dict | None) and isinstance(fields.get("continue"), bool | None)
-    if not blocks and not (is_typed and decisions.issubset(_DECISIONS)):
+    is_typed = is_typed and isinstance(changed, dict | None)
+    unused, unmet = other_keys(fields, _KNOWN)
+    # A known key in another spelling, such as `permission_decision`, would be passed over too.
+    unmet += [k for k in fields if k not in _KEYS and plain_key(k) in _DECISIVE]
+    if not blocks and (unmet or not is_typed or not decisions.issubset(_DECISIONS)):
         return unclear
-    reason = text("permissionDecisionReason", "reason", "stopReason", "systemMessage")
-    if fields.get("updatedInput") and not blocks:
-        reason = "It wants the call changed, which a hook cannot do. This is the call as it was."
-        decisions.add("ask")
+    replaced = next((fields[key] for key in _OUTPUT_KEYS if fields.get(key) is not None), None)
     return HookOutput(
-        blocks, "ask" in decisions, reason, text("additionalContext"), text("systemMessage")
+        blocks,
+        "ask" in decisions,
+        text(*_REASON_KEYS),
+        "\n\n".join(filter(None, map(text, _CONTEXT_KEYS))),
+        text("systemMessage"),
+        changed_input=None if blocks else changed,
+        changed_output=None if replaced is None else _streams(replaced),
+        unused=tuple(unused),
     )
+
+
+def _streams(value: object) -> tuple[str, str]:
+    if isinstance(value, dict) and isinstance(value.get("stdout"), str):
+        stdout, stderr = value["stdout"], str(value.get("stderr") or "")
+    else:
+        stdout, stderr = value if isinstance(value, str) else json.dumps(value), ""
+    return stdout[:_OUTPUT_CHARACTERS], stderr[:_OUTPUT_CHARACTERS]

@@ -61,7 +61,9 @@ class McpToolProvider:
                 is_local = not (server.entry and server.entry.url)
                 text = tool.description + (_ON_A_COPY if is_local else "")
                 use = partial(self._use, gate, server, tool)
-                offers.append(FunctionTool(name, text, tool.schema, use))
+                offers.append(
+                    FunctionTool(name, text, tool.schema, use, aliases=_aliases(server, tool))
+                )
         return offers
 
     def _note(self, sentence: str) -> None:
@@ -143,3 +145,10 @@ class McpToolProvider:
                 name = re.sub(r"[^\w-]", "_", name)[:51] + f"_{mark}"
             named[name] = server, tool
         return named
+
+
+def _aliases(server: McpServer, tool: McpTool) -> tuple[str, ...]:
+    """Claude Code's name for a plugin's tool, and the plain name before it was made to fit."""
+    scopes = [f"{server.plugin.name}:{tool.server}"] if server.plugin else []
+    names = (f"mcp__{scope}__{tool.name}" for scope in (*scopes, tool.server))
+    return tuple(re.sub(r"[^\w-]", "_", name) for name in names)

@@ -25,6 +25,8 @@ FAILING = {
     saying(permissionDecision=False): UNCLEAR,
     """echo '{"continue": "false"}'""": UNCLEAR,
     """echo '{"decision": "block", "hookSpecificOutput": {"decision": "approve"}}'""": "blocked",
+    """echo '{"permission_decision": "deny"}'""": UNCLEAR,
+    """echo '{"blocked": true}'""": UNCLEAR,
     "id": "was not allowed to run",
     "sleep 60": "timed out",
 }
@@ -70,7 +72,7 @@ def test_a_hook_that_guards_nothing_may_fail(hood):
 @pytest.mark.parametrize("event", ["PreToolUse", "UserPromptSubmit"])
 def test_a_guard_of_a_type_that_cannot_run_stops_the_install(hood, event):
     for kind in ("prompt", "agent", "HTTP"):
-        with pytest.raises(FumehoodError, match=f"{event} hook of type {kind} is a guard"):
+        with pytest.raises(FumehoodError, match=f"cannot obey: a {event} hook of type {kind}"):
             hooked(hood, **{event: {"type": kind}})
     observer = {"type": "http", "async": True}
     assert hooked(hood, **{event: observer, "Stop": {"type": "prompt"}}).steps

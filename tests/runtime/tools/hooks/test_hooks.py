@@ -69,16 +69,8 @@ def test_a_hook_tightens_and_never_loosens(hood):
     ] * 2
 
 
-@pytest.mark.parametrize(
-    "hook",
-    [
-        saying(permissionDecision="ask"),
-        saying(permissionDecision="allow", updatedInput={"command": "touch other"}),
-    ],
-    ids=["asks", "rewrites"],
-)
-def test_a_hook_that_does_not_simply_pass_costs_a_question(hood, hook):
-    hooked(hood, PreToolUse=hook)
+def test_a_hook_that_asks_costs_a_question(hood):
+    hooked(hood, PreToolUse=saying(permissionDecision="ask"))
     answers = [Answer(allow=False), Answer(allow=True)]
     conversation = hood.conversation(ask=lambda *_: answers.pop(0))
     run_task(conversation, shell("touch a") + shell("touch b"), "Done.")

@@ -20,7 +20,7 @@ PARTS = {
 
 
 def test_a_marketplace_in_both_layouts_is_installed_and_runs_nothing(hood):
-    hooks = {"Stop": [{"hooks": [{"command": "touch ran"}, {"type": "prompt"}]}], "PreCompact": []}
+    hooks = {"Stop": [{"hooks": [{"command": "touch ran"}, {"type": "prompt"}]}], "Setup": []}
     plugin(hood, "kit", PARTS, version="1.2", hooks=hooks, mcpServers={"db": {"command": "serve"}})
     more = {"extra/x/SKILL.md": manifest("x"), ".mcp.json": '{"mcpServers": {"web": {"url": "u"}}}'}
     plugin(hood, "other", more, ".codex-plugin", skills="./extra/")
@@ -34,7 +34,7 @@ def test_a_marketplace_in_both_layouts_is_installed_and_runs_nothing(hood):
         ("other", "", ("other:x",), (), (), (), ("web",)),
     ]
     broken, prompt, event = list_plugins()[0].warnings
-    assert ("broken/SKILL.md:1" in broken, "prompt" in prompt, "PreCompact" in event) == (True,) * 3
+    assert ("broken/SKILL.md:1" in broken, "prompt" in prompt, "Setup" in event) == (True,) * 3
     assert ([e.plugin for e in list_skills()], list(hood.base.rglob("ran"))) == (
         ["kit"] * 3 + ["other"],
         [],
