@@ -117,7 +117,8 @@ class UsersHooks:
 
     def _run(self, hook: Declared, event: Mapping[str, Any], stop: StopToken) -> Result:
         seconds = float(hook.handler.get("timeout") or _SECONDS)
-        agent, command = str(event.get("agent_id", MAIN)), str(hook.handler.get("command"))
+        # A subagent may have ended, and its id would make it live again.
+        agent, command = None if "agent_id" in event else MAIN, str(hook.handler.get("command"))
         result = self._call(command, event, agent, hook.plugin, seconds, stop)
         if result.status is None or result.outcome in ("timeout", "failed"):
             why = f"fumehood: a {hook.event} hook did not run to its end.\n{result.summary()}\n"
@@ -140,7 +141,7 @@ class UsersHooks:
         self,
         command: str | Sequence[str],
         event: Mapping[str, Any],
-        agent: str,
+        agent: str | None,
         plugin: Skill | None,
         seconds: float,
         stop: StopToken,
