@@ -30,6 +30,8 @@ class FunctionTool:
     """If it was stopped midway, it is called again and continues where it was."""
     aliases: tuple[str, ...] = ()
     """Other names by which a hook or a list of tools may mean it."""
+    cwd: Callable[[], str | None] | None = None
+    """Gives the folder in which its next use starts, if that is not the workspace."""
 
 
 def definitions_of(tools: Iterable[FunctionTool]) -> list[Tool]:

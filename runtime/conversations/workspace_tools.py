@@ -46,7 +46,7 @@ class WorkspaceTools:
 
     def tools(self) -> list[FunctionTool]:
         shell, *others = built_in(caller_through(self._call, self._context.shared.profile.timeout))
-        tools = [replace(shell, description=LASTING_SHELL), *others]
+        tools = [replace(shell, description=LASTING_SHELL, cwd=lambda: self.shell.cwd), *others]
         tools = [replace(tool, use=partial(self._use, tool.use)) for tool in tools]
         return [*tools, function_tool("todo", Todo, self._plan)]
 

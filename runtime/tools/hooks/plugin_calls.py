@@ -1,8 +1,8 @@
 """How a plugin's hooks bear on the calls of one loop: by exports, and by a changed input.
 
 Guarantees: either reaches only a call whose chain has that plugin. Variables reach only the very
-chain that exported them, where `run` rules judge them. A changed call leaves nothing in the loop's
-shell, and gets none of the rights that the user has given to the plugin alone.
+chain that exported them, where `run` rules judge them. A changed call gets no variable of the
+loop's shell, leaves nothing in it, and has none of the rights given to the plugin alone.
 """
 
 import threading
@@ -13,7 +13,7 @@ from dataclasses import replace
 from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.gate import CallHooks, Gate, Request
 from fumehood.runtime.gate.request import AnyRequest
-from fumehood.runtime.result import Result
+from fumehood.runtime.result import Result, listed
 from fumehood.runtime.skills import Skill
 
 Exports = dict[frozenset[str], dict[str, str]]
@@ -39,10 +39,12 @@ class PluginCalls(CallHooks):
             and not (request.is_internal or request.is_hook)
         ):
             exported = self._exports.get(exports_key(narrower) if narrower else self._key, {})
-            request = replace(request, env={**exported, **request.env})
             if narrower:  # With none of the callbacks by which a shell's state is kept.
                 parts = (request.command, request.streams, request.seconds, request.tool)
-                request = Request(*parts, cwd=request.cwd, env=request.env)
+                result = narrower.call(Request(*parts, cwd=request.cwd, env=exported))
+                lacks = f"a hook has changed this command, so it ran without {listed(request.env)}."
+                return replace(result, notes=(*result.notes, lacks)) if request.env else result
+            request = replace(request, env={**exported, **request.env})
         return narrower.call(request) if narrower else request
 
     @contextmanager

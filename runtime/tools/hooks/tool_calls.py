@@ -36,6 +36,7 @@ class HookedCall:
         self, hooks: Dispatcher, tool: FunctionTool, gate: Gate, arguments: dict[str, Any]
     ) -> None:
         self._hooks, self._tool, self._gate, self.id = hooks, tool, gate, new_id()
+        self._common = {"tool_use_id": self.id, "cwd": (tool.cwd and tool.cwd()) or gate.root}
         self.arguments, self._changes = arguments, list[Answer]()
         self._calls = next((h for h in gate.hooks if isinstance(h, PluginCalls)), None)
 
@@ -64,7 +65,7 @@ class HookedCall:
             if views[0].name in _PROMPTED or self._tool.name.startswith("mcp__"):
                 events.append("PermissionRequest")
             for event in events:
-                more: dict[str, Any] = {"is_repeat": bool(self._changes), "tool_use_id": self.id}
+                more: dict[str, Any] = {"is_repeat": bool(self._changes), **self._common}
                 for answer in self._hooks.fire(event, self._gate, views, **more):
                     output, is_change = answer.output, self._is_change(answer)
                     if output.blocks or (output.failure and event == "PreToolUse"):
@@ -92,7 +93,7 @@ class HookedCall:
 
     def _after(self, result: Result, forget_output: Callable[[], object]) -> Result:
         event = "PostToolUseFailure" if result.exit_code else "PostToolUse"
-        payload: dict[str, Any] = {"tool_use_id": self.id, "tool_response": self.response(result)}
+        payload: dict[str, Any] = {**self._common, "tool_response": self.response(result)}
         if result.exit_code:
             payload["error"] = result.message or f"exit status {result.status}"
         for runner, _, output, _ in self._hooks.fire(event, self._gate, self.views, **payload):

@@ -9,6 +9,7 @@ from fumehood import Answer, FumehoodError, Secrets, resume
 from support import write
 from support.images import png
 from support.model import Heard, ScriptedModel, run_task, shell, use
+from support.plugins import hooked, saying
 from support.skills import manifest
 
 
@@ -115,6 +116,15 @@ def test_the_shell_keeps_only_what_is_safe_and_says_so(hood, monkeypatch):
         hood.policy(rule | {"deny": {"run": ["export *"]}})
         assert "lost export GOOD" in chat.shell("touch wrong").message
         assert chat.shell("echo $GOOD; ls").stdout == b"\nsetup\n"
+
+
+def test_a_hook_knows_the_shell_s_folder_and_gets_none_of_its_variables(hood):
+    rewrite = saying(updatedInput={"command": 'echo "${PWD##*/}|$A"'})
+    hooked(hood, PreToolUse=f"""! grep -q '"cwd": *"[^"]*/sub"' || {rewrite}""")
+    hood.write({"sub/f": ""})
+    model = run_task(hood.conversation(), shell("cd sub; export A=1"), shell("true"), "Done.")
+    last = model.tool_results()[-1]
+    assert (last.startswith("sub|\n"), "it ran without A." in last) == (True, True), last
 
 
 def test_the_todo_list_and_instructions_outlast_a_compaction(hood):
