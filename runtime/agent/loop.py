@@ -49,12 +49,12 @@ class ModelSession(Protocol):
 def run_loop(
     session: ModelSession, tools: Sequence[FunctionTool], progress: Progress
 ) -> TaskResult:
-    by_name = {tool.name: tool for tool in tools}
+    """`tools` may change between calls."""
     try:
         while True:
             progress.check()
             if call := session.next_call():
-                _take(call, session, by_name, progress)
+                _take(call, session, {tool.name: tool for tool in tools}, progress)
             elif (reply := session.final_reply) is None:
                 progress.budget.take_turn()
                 session.ask_model()

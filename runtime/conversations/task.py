@@ -36,6 +36,7 @@ from fumehood.runtime.tools.hooks.hooks import Hooks
 from .context import ActiveLoop, LoopContext, notify
 from .hooked_session import HookedSession
 from .loop_spec import LoopSpec, skills_with_hooks
+from .loop_tools import loop_tools
 from .session import StoredSession
 from .storage.transcript import Transcript
 from .subagents.pool import Parent, SubagentPool
@@ -133,10 +134,8 @@ class Task:
             tools += [tool for each in shared.tool_providers for tool in each.tools(tool_context)]
             if transcript.id != self._store.id:
                 stack.callback(shared.servers.release, gate)
-            tools = context.tools.offered(tools + shared.servers.tools_for(gate))
-            session = HookedSession(active, tools, agents.reports)
-            forget = context.journal.take_output
-            tools = [active.hooks.around(session.serving(tool), gate, forget) for tool in tools]
+            session = HookedSession(active, (), agents.reports)
+            tools = loop_tools(active, session, tools)
             if not transcript.next_call() and (remarks := active.hooks.remarks(gate)):
                 transcript.add(remarks)
             yield session, tools, parent
@@ -248,6 +247,7 @@ def system_for(
 
     texts = [text_of(skill) for skill in context.skills]
     extras = [each.system_text(tool_context) for each in context.shared.tool_providers]
+    extras.append(context.shared.servers.system_text(context.gate, context.tools.has))
     role = subagent_prompt(context.gate.authority.folder) if context.agent == transcript.id else ""
     task = next(filter(None, map(user_text, reversed(transcript.messages))), "")
     parts = (*extras, instructions(), role, *texts, spec.instruction)

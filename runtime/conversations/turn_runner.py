@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.agent.loop import stopped_by
-from fumehood.runtime.agent.messages import Reply, format_result, valid_utf8
+from fumehood.runtime.agent.messages import Reply, format_result, user_message, valid_utf8
 from fumehood.runtime.agent.progress import Progress, TaskResult, ended
 from fumehood.runtime.agent.stop import StopError, StopToken
 from fumehood.runtime.agent.subagent import PAUSED, AgentEvent
 from fumehood.runtime.gate.applying.settle import answered
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
-from fumehood.runtime.skills.choice import Choice
+from fumehood.runtime.skills.choice import Choice, is_mcp_prompt
 
 from .context import ActiveLoop, LoopContext
 from .loop_spec import LoopSpec
@@ -100,11 +100,17 @@ class TurnRunner:
         if choice:
             if refusal := active.hooks.submit(text, gate):
                 return ended(refusal, ())
+            prompt = self._shared.servers.prompt(gate, text) if is_mcp_prompt(text) else None
+            if prompt and prompt.exit_code:
+                return ended(prompt, ())
             reports = top.take_reports()
             with store.transaction():
                 if reports:
                     top.transcript.add(reports_message(reports))
                 top.transcript.add(text)
+                if prompt:  # The server's text chooses no skill, and mentions no file.
+                    said = prompt.stdout.decode(errors="replace") or "(The prompt is empty.)"
+                    top.transcript.add(user_message(said, prompt.images))
                 if skills:
                     facts = {"arguments": choice.arguments, "instruction": choice.instruction}
                     spec = LoopSpec.of(gate, skills, **facts)

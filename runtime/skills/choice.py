@@ -26,9 +26,13 @@ class Choice:
     instruction: str = ""
 
 
+def is_mcp_prompt(task: str) -> bool:
+    return task.lstrip().lower().startswith("/mcp__")
+
+
 def name_in(task: str) -> str | None:
     """The name of the `/name` that a task starts with. An existing path is not one."""
-    found = _SLASH.match(task)
+    found = None if is_mcp_prompt(task) else _SLASH.match(task)
     return found[1] if found and not os.path.lexists(f"/{found[1]}") else None
 
 

@@ -19,7 +19,7 @@ from .installed.database import RegistryDb
 
 BUDGET = 16_000
 """The most bytes in the listing, and in each search result."""
-_LONGEST, _SHORT = 1024, 250
+_LONGEST, _SHORT, _SHORTEST = 1024, 250, 80
 _FOUND = 10
 _MAX_WORDS = 32
 _MORE = "{:,} more are not listed. Find them with `search_skills`."
@@ -85,6 +85,15 @@ class SkillIndex:
         best = self._ranked(task, self._budget // 20)
         names = dict.fromkeys(chain(best, sorted(self._descriptions)))
         lines = self._lines(names, _SHORT, self._budget - len(_MORE.format(len(self))))
+        return "\n".join([*lines, _MORE.format(len(self) - len(lines))])
+
+    def brief(self, budget: int) -> str:
+        """A listing for a reader that has room for only so many bytes."""
+        names, budget = sorted(self._descriptions), min(budget, self._budget)
+        for length in (_LONGEST, _SHORT, _SHORTEST):
+            if len(lines := self._lines(names, length, budget)) == len(names):
+                return "\n".join(lines)
+        lines = self._lines(names, _SHORTEST, budget - len(_MORE.format(len(self))))
         return "\n".join([*lines, _MORE.format(len(self) - len(lines))])
 
     def search(self, query: str) -> str:

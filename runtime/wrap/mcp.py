@@ -177,7 +177,7 @@ class _Connection:
         gate = self._context.attribution.gate(agent)
         if (session := self._sessions.pop(chain := gate.chain(), None)) is None:
             gate = gate.with_asker(gate.asker.until(self._gives_up))
-            session = ServerSession(gate, self._server, all_kinds=True)
+            session = ServerSession(gate, self._server)
         self._sessions[chain] = session
         if len(self._sessions) > _KEPT_PROCESSES:
             self._sessions.pop(next(iter(self._sessions))).close()
@@ -197,7 +197,7 @@ class _Connection:
                 prompts = self._of_kind("prompt")
                 return {"prompts": [_listed(p, arguments=p.schema["arguments"]) for p in prompts]}
             case "resources/list" | "resources/templates/list":
-                return self._resources(templates="templates" in method)
+                return self._resources(params.get("cursor"), templates="templates" in method)
             case "tools/call":
                 return self._use("tool", name, given, params)
             case "prompts/get":
@@ -227,7 +227,8 @@ class _Connection:
     def _initialize(self, version: object) -> Json:
         self._offered = self._list(self._session(MAIN))
         has: Json = {"tools": {"listChanged": True}}
-        has |= {f"{one.kind}s": {} for one in self._offered if one.kind in ("prompt", "resource")}
+        kinds = {one.kind for one in self._offered} & {"prompt", "resource"}
+        has |= {f"{kind}s": {"listChanged": kind == "prompt"} for kind in kinds}
         told = [one.description for one in self._of_kind("instructions")]
         is_local = self._offered and self._server.entry and not self._server.entry.url
         return {
@@ -237,13 +238,13 @@ class _Connection:
             "instructions": "\n\n".join([_ON_A_COPY, *told] if is_local else told),
         }
 
-    def _resources(self, *, templates: bool) -> Json:
+    def _resources(self, cursor: object, *, templates: bool) -> Json:
         key = "resourceTemplates" if templates else "resources"
         if not self._owner.lists_unasked:
             self._context.gate.influence(self._server.subjects)
         with contextlib.suppress(ServerError):
             if any(self._of_kind("resource")):
-                return {key: self._session(None).resources(templates=templates)[key]}
+                return self._session(None).resources(templates=templates, cursor=cursor)
         return {key: []}
 
     def _use(self, kind: str, name: str, given: object, params: Json) -> Json:
@@ -270,11 +271,16 @@ class _Connection:
     def _announce_changes(self, session: ServerSession) -> None:
         """A tool that this chain is denied stays listed, for the chains that follow."""
         with contextlib.suppress(FumehoodError), explained():
-            known = {tool.name: tool for tool in self._offered}
-            now = known | {tool.name: tool for tool in session.tools() if not tool.problem}
-            if now != known:
-                self._offered = list(now.values())
-                self._send(method="notifications/tools/list_changed")
+            listed = session.tools()
+            known, names = {t.name: t for t in self._offered}, {t.name for t in listed}
+            now = {name: tool for name, tool in known.items() if name in names}
+            now |= {tool.name: tool for tool in listed if not tool.problem}
+            self._offered = list(now.values())
+            changed = {
+                t.kind for name, t in (known | now).items() if known.get(name) != now.get(name)
+            }
+            for kind in sorted(changed & {"tool", "prompt"}):
+                self._send(method=f"notifications/{kind}s/list_changed")
 
 
 def _listed(tool: McpTool, **more: object) -> Json:

@@ -1,17 +1,23 @@
 """`fumehood mcp`: run as an MCP server, or manage the servers that a task may use."""
 
 import json
+import os
 import sys
+import threading
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
 from fumehood.approvals import shortened, visible
 from fumehood.runtime.api.mcp import McpClient
+from fumehood.runtime.api.secrets import Secrets
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.judging.approved import pin_lines
+from fumehood.runtime.host.programs import path_outside
 from fumehood.runtime.tools.mcp.entry import secret_warnings
+from fumehood.runtime.tools.mcp.login.stored import secret_names
 from fumehood.runtime.tools.mcp.settings import add_server, list_servers, remove_server, server_name
 
 from ..calls import conversation_options, prompts
@@ -124,9 +130,58 @@ def add(
 @mcp.command()
 @click.argument("name")
 def remove(name: str) -> None:
-    """Remove a server that you added."""
+    """Remove a server that you added, and its login."""
     remove_server(name)
+    with Secrets() as secrets:
+        if any(one.name in secret_names(server_name(name)) for one in secrets.stored()):
+            _client({}).logout(name)
     say(f"fumehood: removed {visible(name)}.")
+
+
+@mcp.command()
+@_session_options
+@click.argument("server")
+@click.option("--scope", "scopes", multiple=True, help="Ask for this too.")
+@click.option("--client-id", default="", help="Of a client that you have registered there.")
+@click.option("--client-secret", is_flag=True, help="Read that client's secret from the input.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Where the browser returns.")
+@click.option("--no-browser", is_flag=True, help="Only print the login page's address.")
+def login(server: str, client_secret: bool, no_browser: bool, **options: Any) -> None:
+    """Log in to a remote server in your browser. Its tokens go to the keyring."""
+    chosen = {key: options.pop(key) for key in ("scopes", "client_id", "port")}
+    if client_secret and sys.stdin.isatty():
+        chosen["client_secret"] = click.prompt("The client's secret", hide_input=True, err=True)
+    elif client_secret:
+        chosen["client_secret"] = sys.stdin.readline(20_000).strip()
+
+    def show(page: str) -> None:
+        host = urlsplit(page).netloc
+        say(f"fumehood: to let mcp:{visible(server)} act for you, log in at {host}:")
+        click.echo(f"\n{page}\n", err=True)
+        has_browser = any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
+        can_open = has_browser and not no_browser and sys.stdin.isatty()
+        if can_open and click.confirm("Open it in your browser?", default=True, err=True):
+            _open(page)
+        say("fumehood: waiting for the browser to return. Ctrl-C gives up.")
+
+    _client(options).login(server, show, **chosen)
+    say(f"fumehood: logged in to {visible(server)}.")
+    say(f"  try   fumehood mcp tools {visible(server)}")
+
+
+def _open(page: str) -> None:
+    import webbrowser
+
+    os.environ["PATH"] = path_outside(os.path.realpath(workspace()))  # No planted `xdg-open`.
+    threading.Thread(target=webbrowser.open, args=(page,), daemon=True).start()
+
+
+@mcp.command()
+@click.argument("server")
+def logout(server: str) -> None:
+    """Delete a server's tokens."""
+    had = _client({}).logout(server)
+    say(f"fumehood: {'logged out of' if had else 'there is no login to'} {visible(server)}.")
 
 
 @mcp.command()
@@ -135,11 +190,11 @@ def remove(name: str) -> None:
 @click.argument("server")
 def tools(server: str, as_json: bool, **options: Any) -> None:
     """Start a server in a sandbox, and list its tools. New descriptions need your yes."""
-    found = (client := _client(options)).tools(server)
+    found = (client := _client(options)).tools(server, all_kinds=True)
     for sentence in client.warnings(server):
         say(f"fumehood: {shortened(sentence, 600)}")
     if as_json:
-        keys = ("server", "name", "description", "schema", "problem")
+        keys = ("server", "name", "kind", "description", "schema", "problem")
         print_json([{key: getattr(tool, key) for key in keys} for tool in found])
         return
     rows = [

@@ -11,6 +11,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Field,
     ValidationError,
     field_validator,
     model_validator,
@@ -35,6 +36,15 @@ def _text(text: str) -> str:
 Text = Annotated[str, AfterValidator(_text)]
 
 
+class OAuth(BaseModel):
+    """A client that was registered beforehand, as Claude Code's entries name it."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    client_id: Text = Field("", alias="clientId")
+    port: int = Field(0, alias="callbackPort", ge=0, le=65535)
+
+
 class Entry(BaseModel):
     """A server's settings, in the format of Claude Code and Cursor. Unknown keys are ignored."""
 
@@ -48,6 +58,8 @@ class Entry(BaseModel):
     url: Text = ""
     headers: dict[Text, Text] = {}
     disabled: bool = False
+    oauth: OAuth | bool = Field(False, exclude=True)
+    """Only `mcp login` reads it, so it is no part of the server's digest."""
 
     @field_validator("type")
     @classmethod
@@ -101,6 +113,10 @@ class Entry(BaseModel):
     def is_fumehood(self) -> bool:
         names = [word.rpartition("/")[2] for word in (self.command, *self.args)]
         return "fumehood" in names and "mcp" in self.args[names.index("fumehood") :]
+
+    @property
+    def has_authorization(self) -> bool:
+        return "authorization" in map(str.lower, self.headers)
 
     @property
     def target(self) -> str:

@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import threading
+import urllib.parse
 import urllib.request
 from typing import Any
 
@@ -42,10 +43,9 @@ class HttpRelay:
                 self._cancelled.add(message["id"])
 
     def _fetch(self, message: dict[str, Any]) -> None:
-        number, url, query = message["id"], message["url"], os.environ["MCP_QUERY"]
-        url += f"?{query}" if query and "?" not in url else ""
-        body, headers = base64.b64decode(message["body"]), {**message["headers"], **self._headers}
+        number = message["id"]
         try:
+            url, body, headers = self._completed(message)
             request = urllib.request.Request(url, body or None, headers, method=message["method"])
             with self._opener.open(request) as response:
                 self._send(id=number, status=response.status, headers=response.getheaders())
@@ -55,9 +55,30 @@ class HttpRelay:
         except Exception as error:
             self._send(id=number, error=str(getattr(error, "reason", error)))
 
+    def _completed(self, message: dict[str, Any]) -> tuple[str, bytes, dict[str, str]]:
+        """`form`, `basic` and `bearer` name variables, which hold a login's placeholders."""
+        url, body, headers = message["url"], base64.b64decode(message["body"]), message["headers"]
+        if "form" in message:  # It goes to a token endpoint, which gets nothing of the entry's.
+            fields = {field: _placeholder(name) for field, name in message["form"].items()}
+            for user, name in message["basic"].items():
+                pair = f"{user}:{_placeholder(name)}".encode()
+                headers["authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+            return url, body + b"&" + urllib.parse.urlencode(fields).encode(), headers
+        if "bearer" in message:
+            headers["authorization"] = f"Bearer {_placeholder(message['bearer'])}"
+        query = os.environ["MCP_QUERY"]
+        url += f"?{query}" if query and "?" not in url else ""
+        return url, body, {**headers, **self._headers}
+
     def _send(self, **parts: object) -> None:
         with self._lock:
             print(json.dumps(parts), flush=True)
+
+
+def _placeholder(name: str) -> str:
+    if name not in os.environ:
+        raise ValueError(f"its login is the secret {name}, which the policy denies it")
+    return os.environ[name]
 
 
 if __name__ == "__main__":

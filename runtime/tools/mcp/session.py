@@ -25,6 +25,7 @@ from fumehood.runtime.result import Outcome, Result, count
 
 from .inline_keys import InlineKeys
 from .launch import UNSET, launch_of
+from .login.stored import find_login
 from .process import ServerProcess, TimeBudget
 from .settings import McpServer
 from .tool import Answer, McpTool, Pins, ResultError, ServerError
@@ -44,8 +45,7 @@ _UNSET_FIX = "store it with `fumehood secret set`, or name it under `env` in the
 class ServerSession:
     """One caller's use of one server. It restarts the process when that is stale."""
 
-    def __init__(self, caller: Gate, server: McpServer, *, all_kinds: bool = False) -> None:
-        self._all_kinds = all_kinds
+    def __init__(self, caller: Gate, server: McpServer) -> None:
         if server.problem or server.entry is None:
             raise FumehoodError(f"mcp:{server.name} cannot be used: {server.problem}")
         check_approved(caller.policies.current(), server.subjects)
@@ -64,6 +64,8 @@ class ServerSession:
         self._client: SyncClient | None = None
         self._tools: dict[str, McpTool] = {}
         self._withheld: dict[str, Result] = {}
+        self.listed: list[McpTool] | None = None
+        """What it had at the last review."""
         self._lock = threading.RLock()
         self._keys = InlineKeys(server, state.redactor)
 
@@ -77,6 +79,10 @@ class ServerSession:
     def is_denied(self) -> bool:
         """Whether the policy denies all its tools, in which case it is not started."""
         return _all_denied(self._gate.policies.current(), self._gate.chain(), self.server.name)
+
+    @property
+    def has_announced_change(self) -> bool:
+        return bool(self._client and self._client.needs_listing)
 
     @property
     def needs_approval(self) -> bool:
@@ -108,8 +114,9 @@ class ServerSession:
             self._process = self._process or ServerProcess(self._gate, self._launch)
             from .client import SyncClient
 
-            parts = (self.server.name, self._entry, self._process, self._all_kinds)
-            self._client = self._client or SyncClient(*parts)
+            if self._client is None:
+                login = find_login(self._gate.state, self.server)
+                self._client = SyncClient(self.server.name, self._entry, self._process, login)
             return self._process, self._client
 
     def close(self) -> Result | None:
@@ -135,10 +142,10 @@ class ServerSession:
 
             return [tool if tool.problem else judged(tool) for tool in self._tools.values()]
 
-    def resources(self, *, templates: bool) -> dict[str, Any]:
+    def resources(self, *, templates: bool, cursor: object = None) -> dict[str, Any]:
         """Nobody has reviewed this text. Raises `ServerError`."""
         with self._lock:
-            return self._connect()[1].resources(templates=templates)
+            return self._connect()[1].resources({"templates": templates, "cursor": cursor})
 
     def use(
         self,
@@ -184,8 +191,9 @@ class ServerSession:
                     raise
                 on_answer(answer)
                 write(answer.text.encode(errors="replace"))
-                status = int(answer.is_error)
-                return process.with_activity(Result(outcome=Outcome.APPLIED, status=status))
+                status, images = int(answer.is_error), answer.images
+                result = Result(outcome=Outcome.APPLIED, status=status, images=images)
+                return process.with_activity(result)
 
             label = shortened(self._gate.state.redactor.text(tool.label(arguments)), 1000)
             about = f"\nThe server says of this tool:\n{tool.description}"
@@ -212,7 +220,7 @@ class ServerSession:
     def _review(self, listed: list[McpTool]) -> None:
         redact, names = self._gate.state.redactor.text, Counter(t.name.lower() for t in listed)
         tools = [
-            replace(t, problem=_DUPLICATE if names[t.name.lower()] > 1 else t.defect)
+            replace(t, problem=t.problem or (_DUPLICATE if names[t.name.lower()] > 1 else t.defect))
             for t in (_redacted(tool, redact) for tool in listed)
         ]
         self._withheld = {}
@@ -228,6 +236,7 @@ class ServerSession:
             held = self._withheld.get(tool.name)
             why = held and f"its description is new; see question {held.question}"
             self._tools[tool.name] = replace(tool, problem=why or tool.problem)
+        self.listed = list(self._tools.values())
 
     def _confirm(self, label: str, text: str, asks: Asks) -> Result | None:
         refusal = self._gate.confirm(label, text.encode(errors="replace"), asks)
@@ -243,6 +252,8 @@ class ServerSession:
         stderr = redact(result.stderr.decode(errors="replace")).strip().splitlines()[-3:]
         cause = process.why_stopped or redact(str(error))
         hints = (("fix", _UNSET_FIX),) if any(UNSET in line for line in stderr) else ()
+        if error.needs_login and not self._entry.has_authorization:
+            cause, hints = "it wants a login", (("fix", f"fumehood mcp login {self.server.name}"),)
         if result.outcome in (Outcome.FAILED, Outcome.TIMEOUT):
             cause = result.message.removesuffix(" Nothing was applied.").rstrip(".")
         elif result.outcome is Outcome.APPLIED and result.status and not process.why_stopped:

@@ -17,11 +17,11 @@ from fumehood.frozen import frozen
 from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.atomic import replace_file
-from fumehood.runtime.result import Result
+from fumehood.runtime.result import Image, Result
 
 MAX_TOOLS = 500
 MAX_CHARACTERS = 32_000
-PROMPTS, READ_RESOURCE = "prompts/", "resources/read"
+PROMPTS, LIST_RESOURCES, READ_RESOURCE = "prompts/", "resources/list", "resources/read"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_./:-]{0,127}")
 _KEPT = 8  # A description may name the workspace, and so differ from one to the next.
 _WORDS = {"-": "was", "+": "now", " ": "   "}
@@ -34,14 +34,15 @@ class Answer(NamedTuple):
     is_error: bool
     whole: dict[str, Any]
     """As the protocol has it, and not redacted."""
+    images: tuple[Image, ...] = ()
 
 
 class ServerError(Exception):
     """A server gave no answer. The message may be the server's own text."""
 
-    def __init__(self, cause: str, *, timed_out: bool = False) -> None:
+    def __init__(self, cause: str, *, timed_out: bool = False, needs_login: bool = False) -> None:
         super().__init__(cause)
-        self.timed_out = timed_out
+        self.timed_out, self.needs_login = timed_out, needs_login
 
 
 class ResultError(FumehoodError):
@@ -67,8 +68,8 @@ class McpTool:
     problem: str | None = None
     """Why it is not offered to the model."""
     kind: str = "tool"
-    """A server's `instructions`, each `prompt`, and reading a `resource` are reviewed and judged
-    as tools are. Only a wrapped program is given those."""
+    """A server's `instructions`, each `prompt`, and listing or reading a `resource` are judged as
+    tools are."""
 
     @property
     def target(self) -> str:
@@ -111,8 +112,8 @@ class Pins:
 
     def changed(self, tools: list[McpTool]) -> list[McpTool]:
         """The tools that are new, or whose definition has changed."""
-        known = self._read()
-        return [tool for tool in tools if tool.definition not in known.get(tool.name, ())]
+        known, theirs = self._read(), (tool for tool in tools if tool.kind != "resource")
+        return [tool for tool in theirs if tool.definition not in known.get(tool.name, ())]
 
     def difference(self, tools: Iterable[McpTool]) -> str:
         known, lines = self._read(), []

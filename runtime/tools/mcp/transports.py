@@ -24,6 +24,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from .entry import Entry
+from .login.bearer import Bearer
+from .login.stored import Login
 from .process import MAX_OUTPUT
 
 MessageStreams = tuple[Any, Any]
@@ -38,35 +40,70 @@ _DROPPED_HEADERS = frozenset(
 class _Lines:
     def __init__(self, stream: UNIXSocketStream) -> None:
         self._stream, self._lock = stream, anyio.Lock()
+        self._buffered = BufferedByteReceiveStream(stream)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        buffered = BufferedByteReceiveStream(self._stream)
         with contextlib.suppress(*_CLOSED, anyio.DelimiterNotFound):
             while True:
-                yield await buffered.receive_until(b"\n", MAX_OUTPUT)
+                yield await self._buffered.receive_until(b"\n", MAX_OUTPUT)
 
     async def send(self, text: str) -> None:
         async with self._lock:
             await self._stream.send(text.encode() + b"\n")
 
 
-@asynccontextmanager
-async def open_transport(
-    entry: Entry,
-    end: socket.socket,
-    on_notification: Callable[[str], None],
-    on_status: Callable[[int], None],
-) -> AsyncIterator[MessageStreams]:
-    """`on_notification` gets each notification's method, and `on_status` each POST's status."""
-    async with await UNIXSocketStream.from_socket(end.dup()) as stream:
-        lines = _Lines(stream)
-        unfiltered = _over_http(entry, lines, on_status) if entry.url else _over_stdio(lines)
-        async with unfiltered as (incoming, outgoing), anyio.create_task_group() as tasks:
+class Link:
+    """The streams of a server's process. One transport after another may be tried on them."""
+
+    def __init__(
+        self,
+        url: str,
+        lines: _Lines,
+        relay: httpx2.AsyncBaseTransport | None,
+        on_notification: Callable[[str], None],
+    ) -> None:
+        self._url, self._lines, self._relay = url, lines, relay
+        self._on_notification = on_notification
+
+    @asynccontextmanager
+    async def transport(self, *, sse: bool = False) -> AsyncIterator[MessageStreams]:
+        async with self._open(sse) as (incoming, outgoing), anyio.create_task_group() as tasks:
             sender, receiver = anyio.create_memory_object_stream[SessionMessage]()
-            tasks.start_soon(_filter_incoming, incoming, outgoing, sender, on_notification)
+            tasks.start_soon(_filter_incoming, incoming, outgoing, sender, self._on_notification)
             with receiver:
                 yield receiver, outgoing
             tasks.cancel_scope.cancel()
+
+    def _open(self, sse: bool) -> AbstractAsyncContextManager[MessageStreams]:
+        def client(*_: object, **__: object) -> httpx2.AsyncClient:
+            return httpx2.AsyncClient(transport=self._relay, timeout=None, trust_env=False)
+
+        if self._relay is None:
+            return _over_stdio(self._lines)
+        if sse:
+            return sse_client(self._url, httpx_client_factory=client)
+        return streamable_http_client(self._url, http_client=client())
+
+
+@asynccontextmanager
+async def open_link(
+    entry: Entry,
+    end: socket.socket,
+    login: Login | None,
+    on_notification: Callable[[str], None],
+    on_status: Callable[[int], None],
+) -> AsyncIterator[Link]:
+    """`on_notification` gets each notification's method, and `on_status` each HTTP status."""
+    async with (
+        await UNIXSocketStream.from_socket(end.dup()) as stream,
+        anyio.create_task_group() as tasks,
+    ):
+        lines, relay = _Lines(stream), None
+        if entry.url:
+            relay = _RelayTransport(lines, httpx2.URL(entry.target), login, on_status)
+            tasks.start_soon(relay.dispatch)
+        yield Link(entry.target, lines, relay, on_notification)
+        tasks.cancel_scope.cancel()
 
 
 async def _filter_incoming(
@@ -97,9 +134,8 @@ async def _over_stdio(lines: _Lines) -> AsyncIterator[MessageStreams]:
     async def incoming() -> AsyncIterator[SessionMessage]:
         async for line in lines:
             try:
-                text = line.decode("utf-8-sig", errors="replace")
-                message = types.jsonrpc_message_adapter.validate_json(text, by_name=False)
-            except ValueError:  # Many servers print a banner.
+                message = types.jsonrpc_message_adapter.validate_python(_json(line), by_name=False)
+            except (ValueError, RecursionError):  # Many servers print a banner.
                 await anyio.lowlevel.checkpoint()
             else:
                 yield SessionMessage(message)
@@ -116,32 +152,26 @@ async def _over_stdio(lines: _Lines) -> AsyncIterator[MessageStreams]:
         tasks.cancel_scope.cancel()
 
 
-@asynccontextmanager
-async def _over_http(
-    entry: Entry, lines: _Lines, on_status: Callable[[int], None]
-) -> AsyncIterator[MessageStreams]:
-    relay = _RelayTransport(lines, httpx2.URL(entry.target), on_status)
-
-    def client(*_: object, **__: object) -> httpx2.AsyncClient:
-        return httpx2.AsyncClient(transport=relay, timeout=None, trust_env=False)
-
-    transport: AbstractAsyncContextManager[MessageStreams]
-    if entry.type == "sse":
-        transport = sse_client(entry.target, httpx_client_factory=client)
-    else:
-        transport = streamable_http_client(entry.target, http_client=client())
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(relay.dispatch)
-        async with transport as streams:
-            yield streams
-        tasks.cancel_scope.cancel()
+def _json(line: bytes) -> object:
+    """Half of a surrogate pair, which JavaScript leaves where it cuts a text, becomes `?`."""
+    value = json.loads(line.decode("utf-8-sig", errors="replace"))
+    if b"\\ud" in line.lower():
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    return value
 
 
 class _RelayTransport(httpx2.AsyncBaseTransport):
     """Sends each HTTP request through the relay in the sandbox."""
 
-    def __init__(self, lines: _Lines, origin: httpx2.URL, on_status: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        lines: _Lines,
+        origin: httpx2.URL,
+        login: Login | None,
+        on_status: Callable[[int], None],
+    ) -> None:
         self._lines, self._origin, self._on_status = lines, origin, on_status
+        self._bearer = login and Bearer(login, self._send)
         self._numbers, self._has_ended = itertools.count(), False
         self._open: dict[int, MemoryObjectSendStream[dict[str, Any]]] = {}
 
@@ -159,10 +189,16 @@ class _RelayTransport(httpx2.AsyncBaseTransport):
         # The relay adds the entry's headers, which are for this one server.
         if (url.scheme, url.netloc) != (origin.scheme, origin.netloc):
             raise httpx2.ConnectError("the server points to another address")
-        message = {
+        response = await (self._bearer.send if self._bearer else self._send)(request)
+        if request.method == "POST" or response.status_code == 401:
+            self._on_status(response.status_code)
+        return response
+
+    async def _send(self, request: httpx2.Request, **more: object) -> httpx2.Response:
+        message = more | {
             "id": (number := next(self._numbers)),
             "method": request.method,
-            "url": str(url),
+            "url": str(request.url),
             "headers": {k: v for k, v in request.headers.items() if k not in _DROPPED_HEADERS},
             "body": base64.b64encode(await request.aread()).decode(),
         }
@@ -176,8 +212,6 @@ class _RelayTransport(httpx2.AsyncBaseTransport):
             self._open.pop(number).close()
             parts.close()
             raise httpx2.ConnectError(head["error"])
-        if request.method == "POST":
-            self._on_status(head["status"])
         headers = [(k, v) for k, v in head["headers"] if k.lower() not in _DROPPED_HEADERS]
         raw = [(k.encode("latin-1"), v.encode("latin-1")) for k, v in headers]
         return httpx2.Response(head["status"], headers=raw, stream=_Body(self, number, parts))

@@ -1,0 +1,1 @@
+"""OAuth logins to remote MCP servers."""

@@ -1,0 +1,105 @@
+"""A stored login: its token is a secret, and a file says how to use that.
+
+Guarantees: the file holds no token; a login serves only the URL that it was made for; and a refresh
+token is bound to the one path of its token endpoint.
+"""
+
+import re
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fumehood.credentials import Binding
+from fumehood.frozen import frozen
+from fumehood.runtime.errors import FumehoodError
+from fumehood.runtime.host.atomic import replace_file
+from fumehood.runtime.state.state import State
+
+from ..settings import McpServer
+
+ClientAuth = Literal["none", "client_secret_post", "client_secret_basic"]
+
+
+class Grant(BaseModel):
+    """All that is known of a login, but for its secrets."""
+
+    version: int = Field(1, ge=1, le=1)
+    url: str
+    resource: str
+    token_endpoint: str
+    client_id: str
+    client_auth: ClientAuth
+    refreshes: bool
+    """The secret is a refresh token. Otherwise it is the access token."""
+
+
+@frozen
+class Login:
+    """A grant, with the names of its secrets."""
+
+    grant: Grant
+    secret: str
+    client_secret: str
+    lock: Path
+
+
+def secret_names(server: str) -> tuple[str, str]:
+    """Of the token, and of the client's secret."""
+    name = re.sub(r"\W", "_", server).upper()
+    return f"MCP_LOGIN_{name}", f"MCP_CLIENT_{name}"
+
+
+def find_login(state: State, server: McpServer) -> Login | None:
+    """An entry's own `Authorization` header wins."""
+    file, names = _file(state, server.name), secret_names(server.name)
+    if not server.entry or not server.entry.url or server.entry.has_authorization:
+        return None
+    try:
+        grant = Grant.model_validate_json(file.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError:
+        fix = f"fumehood mcp login {server.name}"
+        raise FumehoodError(f"{file} is damaged, or too new", fix=fix) from None
+    is_usable = grant.url == server.target and state.vault.find(names[0])
+    return Login(grant, *names, file.with_suffix(".lock")) if is_usable else None
+
+
+def store_login(state: State, server: str, grant: Grant, token: str, client_secret: str) -> None:
+    name, client = secret_names(server)
+    bindings = {Binding(name, (_place(grant.url),)): token}
+    if grant.refreshes:
+        hosts = tuple(dict.fromkeys(map(_place, (grant.token_endpoint, grant.url))))
+        path = urlsplit(grant.token_endpoint).path or "/"
+        bindings = {Binding(name, hosts, form=("refresh_token",), token_path=path): token}
+        if grant.client_auth != "none":
+            places = ("authorization",), (), "", "{}", ("client_secret",), path
+            bindings[Binding(client, hosts, *places)] = client_secret
+    for binding, value in bindings.items():
+        store = state.vault.set(binding, value).store
+        state.audit.append("secret set", secret=binding.name, hosts=binding.hosts, store=store)
+    (file := _file(state, server)).parent.mkdir(exist_ok=True)
+    replace_file(file, grant.model_dump_json().encode())
+
+
+def remove_login(state: State, server: str) -> bool:
+    """Whether there was one."""
+    names = [s.binding.name for s in state.secrets() if s.binding.name in secret_names(server)]
+    for name in names:
+        state.vault.remove(name)
+        state.audit.append("secret removed", secret=name)
+    _file(state, server).unlink(missing_ok=True)
+    return bool(names)
+
+
+def _file(state: State, server: str) -> Path:
+    return state.folder / "mcp" / f"{secret_names(server)[0].lower()}.json"
+
+
+def _place(url: str) -> str:
+    """With its port, since a bare host would also mean plain HTTP."""
+    parts = urlsplit(url)
+    host = f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname
+    return f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}"
