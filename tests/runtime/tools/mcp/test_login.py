@@ -121,6 +121,15 @@ def test_the_command_line_logs_in_and_a_token_serves_one_url_and_the_policy(hood
         assert "no login to r" in hood.cli("mcp", "logout", "r").stderr
 
 
+def test_a_login_works_on_docker(hood, net, docker):
+    with serving(net, protected(Accounts())) as url:
+        add_server("r", url=f"{url}/mcp")
+        conversation = net.conversation(policy=allowing(hood, url), ask=yes, backend="docker")
+        with McpClient(conversation) as c:
+            c.login("r", lambda page: get(net, page))
+            assert (result := c.call("r/me")).stdout.startswith(b"you sent "), result.summary()
+
+
 class Metadata(Handler):
     """Answers each path as the test has said."""
 
