@@ -64,4 +64,8 @@ def _host_name(encoded: bytes) -> str | None:
         if len(label) != length or not _LABEL.fullmatch(label):
             return None
         start += 1 + length
-    return b".".join(labels).decode() or None
+    name = b".".join(labels).decode()
+    try:  # As `parse_host` does: to the policy and to a resolver, `0x7f.1` is an address.
+        return socket.inet_ntoa(socket.inet_aton(name))
+    except OSError:
+        return name or None

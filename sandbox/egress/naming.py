@@ -14,6 +14,7 @@ from .stream import ByteStream
 _HOST_AND_PORT = re.compile(
     r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*)\.?)(?::([0-9]{1,5}))?"
 )
+_IPV4 = re.compile(r"\.".join([r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"] * 4))
 _MAX_HELLO = 1 << 16
 _LOCAL = frozenset({"localhost", "127.0.0.1"})
 TLS_HANDSHAKE = b"\x16"
@@ -37,7 +38,8 @@ def parse_host(text: bytes, default_port: int) -> tuple[str, int]:
 
 
 def is_address(host: str) -> bool:
-    return ":" in host or bool(re.fullmatch(r"[0-9]+(\.[0-9]+){3}", host))
+    """In the spelling that `parse_host` gives. `1.2.3.999` is a name, which may resolve."""
+    return ":" in host or bool(_IPV4.fullmatch(host))
 
 
 def is_loopback(host: str) -> bool:

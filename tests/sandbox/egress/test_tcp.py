@@ -14,6 +14,7 @@ from hypothesis import given, strategies as st
 
 from fumehood import Answer
 from fumehood.sandbox.egress import dns
+from fumehood.sandbox.egress.naming import is_address
 from support import until
 from support.network import UpstreamProxy
 from support.postgres import Postgres, password_of
@@ -33,6 +34,15 @@ import hashlib, socket, sys, threading
 s, data = socket.create_connection(("db.test", int(sys.argv[1])), 60), open("data", "rb").read()
 threading.Thread(target=lambda: (s.sendall(data), s.shutdown(1))).start()
 print(hashlib.sha256(s.makefile("rb").read()).hexdigest())
+"""
+SPELLINGS = """
+import ast, socket, sys
+for query in ast.literal_eval(sys.argv[2]):
+    resolver = socket.socket(type=socket.SOCK_DGRAM)
+    resolver.sendto(query, ("127.0.0.2", 53))
+    s = socket.create_connection((socket.inet_ntoa(resolver.recv(512)[-4:]), int(sys.argv[1])), 60)
+    s.sendall(b"*1\\n")
+    print(s.recv(5).decode())
 """
 
 
@@ -79,7 +89,7 @@ def serving(command_for):
             process.terminate()
 
 
-def test_real_clients_reach_postgresql_redis_and_sshd_by_name(net, hood):
+def test_real_clients_reach_postgresql_mariadb_redis_and_sshd_by_name(net, hood):
     for key in (hood.base / "host", hood.ws / "mine"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     with suppress(PermissionError):
@@ -88,21 +98,28 @@ def test_real_clients_reach_postgresql_redis_and_sshd_by_name(net, hood):
     sshd += ["-h", hood.base / "host", f"-oAuthorizedKeysFile={hood.ws}/mine.pub"]
     sshd += ["-oListenAddress=127.0.0.1", "-oStrictModes=no", "-oPidFile=none"]
     redis = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", hood.base]
+    (hood.base / "data").mkdir()
+    mariadb = [shutil.which("mariadbd", path="/usr/sbin:/usr/bin"), "--no-defaults", "--user=root"]
+    mariadb += [f"--datadir={hood.base}/data", "--socket=socket", "--bind-address=127.0.0.1"]
+    mariadb += ["--skip-grant-tables", "--skip-innodb", "--default-storage-engine=MyISAM"]
     with (
         Postgres() as postgres,
+        serving(lambda port: [*mariadb, f"--port={port}"]) as mariadb_port,
         serving(lambda port: [*redis, "--port", str(port)]) as redis_port,
         serving(lambda port: [*sshd, "-p", str(port)]) as ssh_port,
     ):
         url = f"postgresql://alice:{password_of('alice')}@db.test:{postgres.port}/postgres"
         script = f"""psql -XAtc 'select 6 * 7' {url}
+        mariadb --no-defaults -h sql.test -P {mariadb_port} -Ne 'select 5 * 7'
         redis-cli -h cache.test -p {redis_port} incr n
         ssh -F none -i mine -o StrictHostKeyChecking=no -p {ssh_port} shell.test echo in"""
-        places = [f"db.test:{postgres.port}", f"cache.test:{redis_port}", f"shell.test:{ssh_port}"]
+        places = [f"db.test:{postgres.port}", f"sql.test:{mariadb_port}"]
+        places += [f"cache.test:{redis_port}", f"shell.test:{ssh_port}"]
         denied = net.call(script, policy=hood.policy())
         assert (denied.stdout, [d.target for d in denied.denials]) == (b"", places)
         assert (denied.stderr.count(b"Permission denied"), net.resolved) == (3, [])
         result = net.call(script, policy=net.allowing(*places))
-        assert (result.stdout, list(result.hosts)) == (b"42\n1\nin\n", places), result
+        assert (result.stdout, list(result.hosts)) == (b"42\n35\n1\nin\n", places), result
 
 
 def test_a_server_may_speak_first_to_any_program(backend, net, greeter):
@@ -177,6 +194,26 @@ def test_a_host_with_a_path_rule_or_a_secret_is_not_reached_raw(net, greeter, re
         assert f"{place} takes only HTTP" in result.summary()
 
 
+def test_an_address_that_is_looked_up_as_a_name_is_that_address(net, hood, greeter):
+    """Or a secret's host could be reached raw under another spelling."""
+    queries = [query(name) for name in (b"0177.0.0.1", b"0x7f.1", b"2130706433")]
+    hood.write({"ask.py": SPELLINGS})
+    script, place = f'python3 ask.py {greeter.port} "{queries}"', f"127.0.0.1:{greeter.port}"
+    assert net.ok(script, policy=net.allowing(place)).split() == ["hello"] * 3
+    net.secret(hosts=[place])
+    result = net.call(script, policy=net.allowing(place))
+    assert (result.stdout, f"{place} takes only HTTP" in result.summary()) == (b"\n" * 3, True)
+    assert (len(greeter.heard), net.resolved) == (3, [])
+
+
+def test_a_name_that_only_looks_like_an_address_has_its_addresses_checked(net):
+    """`1.2.3.999` is no address, so a resolver may complete it with a search domain."""
+    url = f"http://1.2.3.999:{net.plain.port}/"
+    send = f"exec 3<>/dev/tcp/127.0.0.2/61080; printf 'GET {url} HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
+    said = net.ok(send, policy=net.allowing(f"*:{net.plain.port}"))
+    assert ("1.2.3.999 leads to 127.0.0.1" in said, net.plain.connections) == (True, 0)
+
+
 def test_a_first_byte_like_that_of_tls_is_no_tls(net, greeter):
     """MongoDB's messages begin with their length."""
     talk = rf"exec 3<>/dev/tcp/db.test/{greeter.port}; printf '\26\1\0\0\n' >&3; head -n 2 <&3"
@@ -203,4 +240,5 @@ def test_a_query_is_answered_with_an_address_only_for_a_host_name(data):
     answer = names.answer(data)
     name = names.name_at(socket.inet_ntoa(answer[-4:])) if answer else None
     assert bool(name) == bool(answer and answer[7])
-    assert not name or data[12:].lower().startswith(query(name.encode())[12:-2])
+    if name and not is_address(name):
+        assert data[12:].lower().startswith(query(name.encode())[12:-2])
