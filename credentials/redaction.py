@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 EAGER = 3
 """How much of what may be a value's start is passed on where someone waits for it."""
+_NOTED, _SHORT = 256, 256
 
 
 class Redactor:
@@ -25,6 +26,8 @@ class Redactor:
         self.forms: tuple[tuple[bytes, bytes], ...] = ()
         """Each form of those with its marker, longest first."""
         self._watched: Matcher | None = None
+        self._clean: tuple[object, Matcher | None, set[str]] = (), None, set()
+        """Texts in which these forms and this matcher have found nothing."""
         self._lock = threading.Lock()
 
     def watch(self, fingerprint: "Fingerprint") -> None:
@@ -35,10 +38,12 @@ class Redactor:
             known = self._watched.fingerprints if self._watched is not None else ()
             self._watched = Matcher({*known, fingerprint})
 
-    def also(self, form: bytes) -> "Redactor":
-        """A copy for one response, which takes that out too."""
+    def also(self, *more: bytes) -> "Redactor":
+        """A copy for one response, which takes those out too."""
         made = Redactor(self.stored)
-        forms = sorted((*self.forms, (form, b"*")), key=lambda pair: -len(pair[0]))
+        forms = sorted(
+            (*self.forms, *((form, b"*") for form in more)), key=lambda pair: -len(pair[0])
+        )
         made.forms, made._watched = tuple(forms), self._watched
         return made
 
@@ -60,7 +65,9 @@ class Redactor:
         That is for what a sandbox receives, so only fetched values count. Otherwise a command
         could have its guesses echoed, and see which one is some other secret.
         """
-        matcher = self.matcher(same_length=same_length)
+        return self._redact(data, self.matcher(same_length=same_length), same_length)
+
+    def _redact(self, data: bytes, matcher: "Matcher | None", same_length: bool) -> bytes:
         if not (matcher or self.forms):
             return data
         from . import wrapped
@@ -78,21 +85,35 @@ class Redactor:
         return data
 
     def text(self, text: str) -> str:
-        if not self.forms and not self.stored():
+        matcher = self.stored()
+        return self._text(text, matcher) if self.forms or matcher else text
+
+    def _text(self, text: str, matcher: "Matcher | None") -> str:
+        """The audit log repeats a few short texts for each request, so clean ones are noted."""
+        forms, searched_by, clean = self._clean
+        if forms is not self.forms or searched_by is not matcher or len(clean) >= _NOTED:
+            self._clean = self.forms, matcher, (clean := set())
+        if text in clean:
             return text
-        return self.redact(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+        data = text.encode(errors="surrogatepass")
+        if (redacted := self._redact(data, matcher, False)) == data and len(data) <= _SHORT:
+            clean.add(text)
+        return redacted.decode(errors="surrogatepass")
 
     def json(self, value: Any) -> Any:
         """The same for each string in nested lists, tuples and dictionaries."""
-        return self._nested(value) if self.forms or self.stored() else value
+        matcher = self.stored()
+        return self._nested(value, matcher) if self.forms or matcher else value
 
-    def _nested(self, value: Any) -> Any:
+    def _nested(self, value: Any, matcher: "Matcher | None") -> Any:
+        if isinstance(value, str):
+            return self._text(value, matcher)
         if isinstance(value, dict):
-            return {key: self._nested(part) for key, part in value.items()}
+            return {key: self._nested(part, matcher) for key, part in value.items()}
         if isinstance(value, list | tuple):
-            parts = [self._nested(part) for part in value]
+            parts = [self._nested(part, matcher) for part in value]
             return parts if isinstance(value, list) else tuple(parts)
-        return self.text(value) if isinstance(value, str) else value
+        return value
 
     def open_end(self, data: bytes, *, same_length: bool = False) -> int:
         """The length of the longest end of `data` that may be the start of a value."""
@@ -140,6 +161,10 @@ class Stream:
         start -= len(line_end(clean, start))
         self._tail, self._held, self._sent = bytes(clean[start:]), held, end - start
         return clean if (sent, end) == (0, len(clean)) else clean[sent:end]
+
+    def whole(self, data: bytes) -> bytes:
+        """For what has no part before or after it."""
+        return self._redactor.redact(data, same_length=self._same_length)
 
     def release(self) -> bytes:
         """After a pause: pass on a held start, if it is short. Its reader may be waiting for it."""

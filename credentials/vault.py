@@ -11,7 +11,7 @@ import sqlite3
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, astuple, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -275,6 +275,7 @@ def _credential(binding: Binding, text: str) -> Credential:
     return aws_key(text) if binding.aws else Credential(text)
 
 
+@lru_cache(maxsize=256)
 def _binding(text: str) -> Binding:
     stored = json.loads(text).items()
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored}

@@ -10,13 +10,16 @@ _DIGITS = f"{string.ascii_letters}{string.digits}+/_-*".encode()  # Stars are a 
 _WIDTH = 56  # The usual ones are 60, 64 and 76.
 _LINE = 200  # Enough for a line, also with a marker in it.
 _AS_ZEROS, _FULL = bytes.maketrans(_DIGITS, b"0" * len(_DIGITS)), b"0" * _WIDTH
+_STEP = 4  # Every fourth byte is enough to rule most data out.
+_SAMPLE = _FULL[: _WIDTH // _STEP]
 _BREAK = rb"(?:\r?\n[ \t]*|\\n|\\r\\n)"
 _BREAK_OR_ITS_START = re.compile(_BREAK + rb"|(?:\r|\\r\\?|\\)\Z")
 
 
 def joined(data: bytes) -> bytes:
     """Without line breaks and indentation. Empty if no line can be wrapped base64."""
-    if _FULL not in data.translate(_AS_ZEROS) and not MARKER.search(data, 0, _LINE):
+    has_line = _SAMPLE in data[::_STEP].translate(_AS_ZEROS) and _FULL in data.translate(_AS_ZEROS)
+    if not has_line and not MARKER.search(data, 0, _LINE):
         return b""
     if b"\\" in data:  # As in a JSON string.
         data = data.replace(b"\\r\\n", b"").replace(b"\\n", b"")
@@ -37,7 +40,8 @@ def replace(data: bytes, form: bytes, marker: bytes | None) -> bytes:
 def open_end(data: bytes, longest: int, unbroken: Callable[[bytes], int]) -> int:
     """The length of the end that may start a wrapped value. `unbroken` gives it for one line."""
     end = data[-2 * longest - _LINE :]
-    if not (held := unbroken(_BREAK_OR_ITS_START.sub(b"", end))):
+    flat, breaks = _BREAK_OR_ITS_START.subn(b"", end)
+    if not (breaks and (held := unbroken(flat))):
         return 0
     start, first = len(end) - held, 0
     for found in reversed(list(_BREAK_OR_ITS_START.finditer(end))):

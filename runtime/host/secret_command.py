@@ -8,6 +8,7 @@ from fumehood.sandbox import within
 from .programs import path_outside
 
 _NOT_FOR_COMMANDS = r"FUMEHOOD_.*|(OLD)?PWD|(GPG|SSH)_TTY"
+_HOME = r"(?:(?<![\w/])~|\$HOME|\$\{HOME\})(?=/)"
 
 
 def environment_outside(workspace: str) -> dict[str, str]:
@@ -18,6 +19,7 @@ def environment_outside(workspace: str) -> dict[str, str]:
     """
 
     def leads_inside(value: str) -> bool:
+        value = re.sub(_HOME, lambda _: os.path.expanduser("~"), value)  # Programs expand it.
         paths = re.findall(r"(?<![\w/])/[^:]*", value) + re.findall(r"/[^\s:;,'\"=]+", value)
         return workspace != "/" and any(within(os.path.realpath(p), workspace) for p in paths)
 

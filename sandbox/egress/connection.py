@@ -7,7 +7,8 @@ Host name one host; and each request that can be seen is admitted by itself, so 
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ import h11
 
 from .contract import MAX_BODY, AllowedRequest, Outbound, RefusedError, host_and_port
 from .dial import Dialer, credentials_for
-from .exchange import MAX_HEAD, Peer, both_ways, exchange, header, request_head
+from .exchange import MAX_HEAD, Peer, both_ways, exchange, header, request_head, stated_length
 from .interception import expect_http, not_accepted
 from .naming import TLS_HANDSHAKE, is_loopback, must_agree, normal_target, parse_host, server_name
 from .stream import ByteStream
@@ -39,6 +40,10 @@ _OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 
 class _PlainHttpError(Exception):
     """A tunnel has turned out to carry plain HTTP."""
+
+
+class _RenewedError(Exception):
+    """The server has rejected a secret, which has a new value by now."""
 
 
 class Route(NamedTuple):
@@ -240,7 +245,7 @@ class ProxyConnection:
                 )
                 return
             await self._forward(request, *_route(request, fixed, port))
-            if not client.next_cycle():
+            if self._relay or not client.next_cycle():
                 await self._stream.finish()
                 return
 
@@ -271,11 +276,25 @@ class ProxyConnection:
 
             outbound = await with_git(outbound, self._client, self._timeout)
         allowed = await self._dialer.admit(outbound)
-        if allowed.with_body is None:
+        is_kept = allowed.is_renewed and (n := stated_length(request)) is not None and n <= MAX_BODY
+        if allowed.with_body is None and not is_kept:
             await self._send(request, route, outbound, allowed)
             return
         async with whole_body(self._client, self._dialer) as body:
-            await self._send(request, route, outbound, allowed.with_body(body), body)
+            send = partial(self._send, request, route, outbound, body=body)
+            try:
+                await send(allowed, before_reply=partial(self._check_renewed, allowed))
+            except _RenewedError:
+                self._drop_server()
+                if self._relay:
+                    self._relay.release()
+                await send(await self._dialer.admit(outbound))
+
+    async def _check_renewed(self, allowed: AllowedRequest) -> None:
+        if is_renewed := allowed.is_renewed:
+            known = is_renewed(None)
+            if await self._dialer.asking(is_renewed) if known is None else known:
+                raise _RenewedError
 
     async def _send(
         self,
@@ -284,7 +303,10 @@ class ProxyConnection:
         outbound: Outbound,
         allowed: AllowedRequest,
         body: bytes | None = None,
+        before_reply: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        if allowed.with_body:
+            allowed = allowed.with_body(body or b"")
         (host, port, tls_name), place = route, outbound.headers[0][1]
         scheme = "https" if tls_name else "http"
         if self._server is None or self._server[0] != route or not self._server[1].stream.is_idle():
@@ -297,7 +319,7 @@ class ProxyConnection:
         target = b"http://" + place + allowed.target if via else allowed.target
         head = request_head(request.method, target, allowed, credentials_for(via) if via else ())
         self._authorizer.sending(outbound, allowed)
-        await exchange(self._client, server, head, allowed, self._timeout, body)
+        await exchange(self._client, server, head, allowed, self._timeout, body, before_reply)
         if not server.next_cycle():
             self._drop_server()
         elif self._relay:
@@ -306,8 +328,8 @@ class ProxyConnection:
 
     async def _peek_body(self, request: h11.Request) -> bytes | None:
         """It stays in h11's buffer, so these very bytes are sent later."""
-        http, length = self._client.http, int(header(request.headers, b"content-length") or 0)
-        if length > MAX_BODY or header(request.headers, b"transfer-encoding"):
+        http, length = self._client.http, stated_length(request)
+        if length is None or length > MAX_BODY:
             return None
         if http.they_are_waiting_for_100_continue and length:
             await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
@@ -324,7 +346,7 @@ class ProxyConnection:
 
 
 def _route(request: h11.Request, fixed: Route | None, port: int) -> tuple[Route, bytes]:
-    target, named, route = request.target, header(request.headers, b"host"), fixed
+    target, named, route = request.target, header(request.headers.raw_items(), b"host"), fixed
     if absolute := _ABSOLUTE.fullmatch(target):
         secure = absolute[1].lower() == b"https"
         host, port = parse_host(absolute[2], 443 if secure else 80)

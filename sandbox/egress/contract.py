@@ -52,6 +52,7 @@ class Scrubber(Protocol):
 
     def feed(self, data: bytes) -> bytes: ...
     def flush(self) -> bytes: ...
+    def whole(self, data: bytes) -> bytes: ...
 
 
 @frozen
@@ -72,7 +73,11 @@ class AllowedRequest:
     """Is told the response's status and headers. If it returns a function, the whole body, of
     `MAX_REWRITTEN` at most, is decompressed and goes through that before anything is scrubbed."""
     verbatim: bool = False
-    """Ranges and compression are left as they are, although the response is scrubbed."""
+    """Ranges and compression are left as they are, although the response is scrubbed. An error or
+    a redirect, which may quote the request, is still decompressed."""
+    is_renewed: Callable[[Foreground | None], bool | None] | None = None
+    """Whether the response, by what `answered` saw of it, rejected a secret that now has another
+    value. It blocks only if given a `foreground`, and otherwise returns None rather than wait."""
 
 
 class RefusedError(Exception):

@@ -6,7 +6,7 @@ in play, the client gets no byte that has not been searched for it, compressed o
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import h11
@@ -28,6 +28,7 @@ _HIDES_ECHO = frozenset(
     | {b"grpc-accept-encoding", b"connect-accept-encoding"}
 )
 _MESSAGE_ENCODINGS = (b"grpc-encoding", b"connect-content-encoding")
+_END = h11.EndOfMessage()
 
 
 class Peer:
@@ -67,6 +68,12 @@ def header(headers: Headers, name: bytes) -> bytes | None:
     return b", ".join(values) if values else None
 
 
+def stated_length(head: h11.Request | h11.Response) -> int | None:
+    """None if the body is chunked, and 0 if nothing is stated."""
+    fields = {name.lower(): value for name, value in head.headers.raw_items()}
+    return None if b"transfer-encoding" in fields else int(fields.get(b"content-length", 0))
+
+
 def _passed_on(
     headers: Headers, dropped: frozenset[bytes] = frozenset()
 ) -> list[tuple[bytes, bytes]]:
@@ -97,17 +104,17 @@ async def exchange(
     allowed: AllowedRequest,
     timeout: float,
     body: bytes | None = None,
+    before_reply: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """`body` is given if all of it has been read."""
+    """`body` is given if all of it has been read. Then `before_reply` can raise to drop a reply."""
     if body is not None:
         data = [h11.Data(allowed.checked(body))] if body else []
-        await server.send(head, *data, h11.EndOfMessage())
-        await _respond(client, server, allowed)
+        await server.send(head, *data, _END)
+        await _respond(client, server, allowed, before_reply)
         return
-    length = header(head.headers, b"content-length")
-    if not header(head.headers, b"transfer-encoding") and length in (None, b"0"):
+    if stated_length(head) == 0:
         await client.next()
-        await server.send(head, h11.EndOfMessage())
+        await server.send(head, _END)
         await _respond(client, server, allowed)
         return
     # A server may answer before the body is there: with 100 Continue, or with a no.
@@ -134,7 +141,7 @@ async def _upload(
         if isinstance(event, h11.Data):
             event = h11.Data(allowed.checked(event.data))
         try:
-            await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
+            await server.send(event if isinstance(event, h11.Data) else _END)
         except OSError:
             return  # It has stopped listening, and its answer may say why.
         if not isinstance(event, h11.Data):
@@ -153,9 +160,9 @@ def _scrubbed(
 ) -> tuple[bytes, list[tuple[bytes, bytes]]]:
     if not allowed.scrubber:
         return reason, list(headers)
-    scrubber = allowed.scrubber(False)  # Neither a header nor a secret can hold a line break.
+    # Neither a header nor a secret can hold a line break.
     text = b"\n".join([reason, *(part for pair in headers for part in pair)])
-    reason, *parts = (scrubber.feed(text) + scrubber.flush()).split(b"\n")
+    reason, *parts = allowed.scrubber(False).whole(text).split(b"\n")
     return (
         reason,
         [  # gRPC's binary metadata must stay base64, in which this is zeros.
@@ -165,7 +172,12 @@ def _scrubbed(
     )
 
 
-async def _respond(client: Peer, server: Peer, allowed: AllowedRequest) -> None:
+async def _respond(
+    client: Peer,
+    server: Peer,
+    allowed: AllowedRequest,
+    before_reply: Callable[[], Awaitable[None]] | None = None,
+) -> None:
     while True:
         head = await _from_server(server)
         if not isinstance(head, h11.Response | h11.InformationalResponse):
@@ -181,12 +193,17 @@ async def _respond(client: Peer, server: Peer, allowed: AllowedRequest) -> None:
             await both_ways(pump(near, far), pump(far, near, frames))
             return
 
-    if allowed.answered and (rewrite := allowed.answered(head.status_code, headers)):
-        await _respond_rewritten(client, server, head, allowed, rewrite)
+    rewrite = allowed.answered(head.status_code, headers) if allowed.answered else None
+    whole = await _rewritten(server, head, allowed, rewrite) if rewrite else None
+    if before_reply:
+        await before_reply()
+    if whole:
+        await client.send(*whole)
         return
     inflaters, scrubber = list[Inflater | MessageInflater](), None
     if allowed.scrubber:
-        inflaters, headers = ([], headers) if allowed.verbatim else _inflaters(headers)
+        if not (allowed.verbatim and head.status_code in (*range(200, 207), 304)):
+            inflaters, headers = _inflaters(headers)
         # A client may wait for one message before it sends the next.
         scrubber = allowed.scrubber(is_message_stream(header(headers, b"content-type")))
     response, trailers = h11.Response(headers=headers, **status), list[tuple[bytes, bytes]]()
@@ -204,16 +221,12 @@ async def _respond(client: Peer, server: Peer, allowed: AllowedRequest) -> None:
     if trailers:
         has_chunks = client.http.their_http_version == b"1.1"
         trailers = _scrubbed(b"", _passed_on(trailers), allowed)[1] if has_chunks else []
-    await client.send(*ready, h11.EndOfMessage(headers=trailers))
+    await client.send(*ready, h11.EndOfMessage(headers=trailers) if trailers else _END)
 
 
-async def _respond_rewritten(
-    client: Peer,
-    server: Peer,
-    head: h11.Response,
-    allowed: AllowedRequest,
-    rewrite: Callable[[bytes], bytes],
-) -> None:
+async def _rewritten(
+    server: Peer, head: h11.Response, allowed: AllowedRequest, rewrite: Callable[[bytes], bytes]
+) -> list[h11.Event]:
     """The head waits too: it may repeat a token that only the body makes known."""
     inflaters, headers = _inflaters(_passed_on(head.headers.raw_items()))
     whole = bytearray()
@@ -225,14 +238,13 @@ async def _respond_rewritten(
                 raise RefusedError(502, why)
     body = rewrite(bytes(whole))
     if allowed.scrubber:
-        scrubber = allowed.scrubber(False)
-        body = scrubber.feed(body) + scrubber.flush()
+        body = allowed.scrubber(False).whole(body)
     reason, headers = _scrubbed(head.reason, headers, allowed)
     if whole:  # Or it may answer a HEAD.
         headers = [(name, value) for name, value in headers if name.lower() not in _FRAMING]
         headers.append((b"Content-Length", b"%d" % len(body)))
     response = h11.Response(status_code=head.status_code, reason=reason, headers=headers)
-    await client.send(response, *([h11.Data(body)] if body else []), h11.EndOfMessage())
+    return [response, *([h11.Data(body)] if body else []), _END]
 
 
 def _inflaters(
@@ -266,8 +278,7 @@ async def _body(
     server: Peer, head: h11.Response, trailers: list[tuple[bytes, bytes]]
 ) -> AsyncIterator[bytes]:
     """The body's chunks, with an empty one before each wait for the server. It fills `trailers`."""
-    chunked = header(head.headers, b"transfer-encoding")
-    left = 0 if chunked else int(header(head.headers, b"content-length") or 0)
+    left = stated_length(head) or 0
     while True:
         try:
             event = server.http.next_event()

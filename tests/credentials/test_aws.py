@@ -147,8 +147,18 @@ def test_the_command_runs_again_for_an_expired_or_rejected_key(aws, hood):
     write(hood.home, {f"keys/{n}": text for n, text in enumerate(keys)})
     line = 'cd ~/keys; next=$(ls | head -1); cat "$next"; rm "$next"'
     aws.secret("AWS", None, aws=True, from_command=line)
-    said = aws.ok(f"for n in 1 2 3 4; do curl -s {SIGN} {aws.tls.url}/x; done")
-    assert re.findall(r'"key": "(.)|(Invalid)', said) == [("1", ""), ("", "Invalid"), ("2", ""), ("2", "")]  # fmt: skip
+    said = aws.ok(f"for n in 1 2 3; do curl -s {SIGN} -d abc {aws.tls.url}/x; done")
+    assert said == "".join(f'{{"key": "{key}", "size": 3}}' for key in "122")
+
+
+def test_an_error_that_quotes_the_request_gives_nothing_away(aws):
+    """It is reversed inside, since output is redacted too."""
+    aws.secret("AWS", ":".join(SESSION), aws=True)
+    sign = SIGN.replace("execute-api", "s3") + " -H 'X-Amz-Content-SHA256: UNSIGNED-PAYLOAD'"
+    said = aws.ok(f"curl -s --compressed {sign} {aws.tls.url}/b/quoted | rev")[::-1]
+    parts = (SESSION[2], aws.tls.requests[0]["signature"], "/b/quoted")
+    forms = [form for part in parts for form in (part, part.encode().hex(" "))]
+    assert [form in said for form in forms] == [False] * 4 + [True] * 2
 
 
 def test_several_keys_are_profiles(aws):

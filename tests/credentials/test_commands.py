@@ -80,7 +80,7 @@ def test_it_runs_again_when_rejected_or_expired_but_not_without_end(net, hood):
     statuses = [200, 404, 401, 200, *[401] * (RUNS_A_MINUTE + 3)]
     urls = " ".join(f"{server.url}/{status}" for status in statuses)
     result = net.call(f"curl -s {BEARER} {urls}", policy=net.allowing(server.place))
-    assert [text[6:] for text in server.requests[:6]] == list("111223")
+    assert [text[6:] for text in server.requests[:6]] == list("111233")
     assert (runs(hood), "rejected TOKEN" in result.summary()) == (RUNS_A_MINUTE, True)
 
     write(hood.home, {"runs": ""})
@@ -89,6 +89,37 @@ def test_it_runs_again_when_rejected_or_expired_but_not_without_end(net, hood):
     net.secret(value=None, hosts=[server.place], from_command=helper)
     net.ok(f"curl -s {BEARER}" + f" {server.url}/200" * 3, policy=net.allowing(server.place))
     assert server.requests == ["value-1", "value-2", "value-2"]
+
+
+class Revoking(Handler):
+    """It takes each value for one request."""
+
+    def do_POST(self):
+        value, seen = self.headers["Authorization"][13:], self.server.requests
+        seen.append((value, len(self.body())))
+        is_new = [each for each, _ in seen].count(value) == 1
+        if self.path == "/grpc":
+            self.answer(b"", Grpc_Status="0" if is_new else "16")
+        else:
+            self.answer(b"", 200 if is_new else 401)
+
+    do_GET = do_POST
+
+
+def test_a_rejected_request_is_sent_once_more_if_there_is_a_new_value(net, hood):
+    server = net.server(tls=True, handler=Revoking)
+    net.secret(value=None, hosts=[server.place], from_command=COUNTING)
+    curl = f"curl -s -w '%{{http_code}} ' {BEARER} {server.url}"
+    script = f"""{curl}; {curl} --http1.1; {curl} --http2 -d abc; {curl}/grpc --http1.1 -d abcd
+    head -c 70000 /dev/zero | {curl} --data-binary @-"""
+    assert net.ok(script, policy=net.allowing(server.place)).split() == [*["200"] * 4, "401"]
+    sizes = [0, 0, 0, 3, 3, 4, 4, 70000]
+    assert server.requests == list(zip("11223344", sizes, strict=True))
+
+    server.requests.clear()
+    net.secret(value=None, hosts=[server.place], from_command="echo value-same")
+    assert net.ok(f"{curl}; {curl}", policy=net.allowing(server.place)) == "200 401 "
+    assert len(server.requests) == 2
 
 
 def test_nothing_of_the_workspace_or_the_call_reaches_it(net, hood, monkeypatch):
@@ -101,6 +132,8 @@ def test_nothing_of_the_workspace_or_the_call_reaches_it(net, hood, monkeypatch)
         "PATH", f"{hood.ws}/bin:bin:{hood.base}/link/bin:{hood.home}/bin:/usr/bin:/bin"
     )
     variables = {"PYTHONPATH": f"/usr/lib:{hood.ws}", "NODE_OPTIONS": f"-r {hood.base}/link/x.js"}
+    inside = os.path.relpath(hood.ws, hood.home)
+    variables |= {"AWS_CONFIG_FILE": f"~/{inside}/config", "BASH_ENV": f"${{HOME}}/{inside}/rc"}
     for name, value in (variables | {"GPG_TTY": "/dev/pts/0", "VAULT_ADDR": "https://v/"}).items():
         monkeypatch.setenv(name, value)
     assert subprocess.run("helper", capture_output=True).stdout == b"planted\n"
@@ -244,8 +277,9 @@ def test_the_other_commands_of_the_table(net, hood):
     assert "docker-credential-pass get" in list(lending_hints(complaints, (), str(hood.home)))[-1]
 
 
-def test_a_store_of_version_1_opens_whole(net, hood, tmp_path_factory):
-    source = released("c1412d2", tmp_path_factory.mktemp("release"))
+@pytest.mark.parametrize("commit", ["c1412d2", "ac6f632"])
+def test_a_store_of_version_1_opens_whole(net, hood, tmp_path_factory, commit):
+    source = released(commit, tmp_path_factory.mktemp("release"))
     script = (
         "import fumehood, sys; assert fumehood.__file__.startswith(sys.argv[1]); "
         f"fumehood.Secrets().set('TOKEN', {CANARY!r}, hosts=[{net.tls.place!r}], headers=['x-own'])"

@@ -120,6 +120,10 @@ class Aws(Handler):
             self.answer(b"")
         elif path.endswith("/moved"):
             self.answer(f"{self.path} {self.headers}".encode(), 307, Location=self.path)
+        elif path.endswith("/quoted"):  # S3's errors have the request in hexadecimal too.
+            text = f"{self.path} {self.headers}".encode()
+            text += b"<Bytes>%s</Bytes>" % text.hex(" ").encode()
+            self.answer(zlib.compress(text), 404, Content_Encoding="deflate")
         elif span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             self.answer(self.server.objects[path][int(span[1]) : int(span[2]) + 1], 206)
         else:

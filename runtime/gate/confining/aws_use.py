@@ -7,6 +7,7 @@ reply reaches the sandbox as a placeholder.
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from urllib.parse import quote
 
 from fumehood.credentials import Credential, Placeholders, Secret, Stream
 from fumehood.credentials.placeholders import KEY_ID, Headers
@@ -56,6 +57,7 @@ class AwsUse:
             raise RefusedError(400, f"{name} cannot sign for {out.host}, which is not its host")
         self.carried: dict[str, Secret] = {} if issued else {name: self._secret}
         self.sources: dict[str, Secret] = {name: self._secret} if issued else {}
+        self.rejected: dict[Secret, Credential] = {}
 
     def applied(self, allowed: AllowedRequest, values: Mapping[str, Credential]) -> AllowedRequest:
         from fumehood.credentials.schemes.sigv4 import SignedRequest
@@ -79,16 +81,21 @@ class AwsUse:
                 allowed,
                 target=signed.target,
                 headers=signed.headers,
-                scrubber=partial(self._scrubber, signed.signature),
+                scrubber=partial(self._scrubber, signed.signature, key),
                 checked=checked,
                 answered=partial(self._answered, request.service, key),
             )
 
         return replace(allowed, with_body=with_body) if request.needs_body else with_body(b"")
 
-    def _scrubber(self, signature: str, urgent: bool) -> Stream:
-        """A redirect or an error may quote a presigned URL, which would then work for anyone."""
-        redactor = self._state.redactor.also(signature.encode())
+    def _scrubber(self, signature: str, key: Credential, urgent: bool) -> Stream:
+        """A redirect or an error may quote a presigned URL, which would then work for anyone.
+
+        S3's errors also have the canonical request as `47 45 54 ...`.
+        """
+        texts = {signature, key.session_token, quote(key.session_token, safe="")} - {""}
+        in_hex = (text.encode().hex(" ").encode() for text in texts)
+        redactor = self._state.redactor.also(signature.encode(), *in_hex)
         return Stream(redactor, same_length=True, eager=3 if urgent else 0)
 
     def _answered(
@@ -96,6 +103,7 @@ class AwsUse:
     ) -> Rewriter | None:
         def note_rejection(body: bytes) -> bytes:
             if aws_replies.is_rejection(header_of(headers, b"x-amzn-errortype") + body):
+                self.rejected[self._secret] = key
                 self._values.rejected(self._secret, key, self._out.host)
             return body
 

@@ -218,7 +218,10 @@ class EgressAuthorizer:
         scrubber = self._scrubber if relevant or has_password else None
         allowed = AllowedRequest(out.target, out.headers, tuple(used), scrubber, checked)
         if relevant and not has_password and all(secret.binding.aws for secret in relevant):
-            allowed = replace(allowed, verbatim=True)  # No key is sent, so none can be echoed.
+            allowed = replace(allowed, verbatim=True)  # The secret key is never sent.
+        if use and any(secret.command for secret in carried.values()):
+            is_renewed = partial(self._values.is_renewed, use.rejected.items())
+            allowed = replace(allowed, is_renewed=is_renewed)
         if use and used:
             allowed = use.applied(allowed, values)
         if out.method and self.placeholders.offered and not (use and used and use.is_signed):

@@ -7,7 +7,7 @@ that does not carry its secret only if no fingerprint can tell what it gave befo
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from fumehood.credentials import Credential, CredentialError, Secret, StoreError
@@ -65,7 +65,23 @@ class SecretValues:
     def rejected(self, secret: Secret, value: Credential, host: str) -> None:
         if secret.command:
             self._state.vault.command_of(secret).reject(value)
-            self.note(f"{host} rejected {secret.binding.name}; its next use runs its command anew")
+            self.note(f"{host} rejected {secret.binding.name}, so its command is run anew")
+
+    def is_renewed(
+        self, rejected: Iterable[tuple[Secret, Credential]], foreground: Foreground | None
+    ) -> bool | None:
+        """Whether a command now gives another value. If it fails, the host's answer stands."""
+        for secret, old in rejected:
+            try:
+                new = self.get(secret, foreground) if secret.command else old
+            except RefusedError as error:
+                self.note(str(error))
+                return False
+            if new is None:
+                return None
+            if (new.value, new.user, new.session_token) != (old.value, old.user, old.session_token):
+                return True
+        return False
 
     def rotate(self, secret: Secret, value: str) -> None:
         name = secret.binding.name

@@ -21,6 +21,7 @@ from fumehood.sandbox import AllowedRequest, Outbound, RefusedError
 from .secret_values import SecretValues
 
 Rewriter = Callable[[bytes], bytes]
+_UNAUTHENTICATED = b"16"
 _FIELDS = {"access": ("token", "subject_token"), "refresh": ("refresh_token", "token"), "aws": ()}
 
 
@@ -50,6 +51,8 @@ class TokenUse:
         """The stored secrets whose values it needs."""
         self.sources: dict[str, Secret] = {}
         """Those that obtained the tokens that it carries."""
+        self.rejected: dict[Secret, Credential] = {}
+        """What the host's answer has turned down."""
         self._type = header_of(out.headers, b"content-type")
         is_read = out.body and out.method == "POST"
         self._fields = oauth.fields_of(self._type, out.body or b"") if is_read else []
@@ -99,10 +102,11 @@ class TokenUse:
         return allowed
 
     def _answered(
-        self, values: Mapping[str, Credential], status: int, _: Headers
+        self, values: Mapping[str, Credential], status: int, headers: Headers
     ) -> Rewriter | None:
         def reject() -> None:
             for name, secret in self.carried.items():
+                self.rejected[secret] = values[name]
                 self._values.rejected(secret, values[name], self._out.host)
 
         def rewritten(body: bytes) -> bytes:
@@ -111,7 +115,7 @@ class TokenUse:
             with refusing(502):
                 return oauth.without_tokens(body, partial(self._placeholder_for, values), status)
 
-        if status == 401:
+        if status == 401 or header_of(headers, b"grpc-status") == _UNAUTHENTICATED:
             reject()
         is_token_request = self._in_form or any(s.binding.form for s in self.carried.values())
         return rewritten if is_token_request else None

@@ -111,8 +111,9 @@ class Http2Client:
             self._dialer.authorizer.failed(f"the proxy failed ({type(error).__name__})")
         relay.pass_on_reset()
         relay.release()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(relay.stream.drain(), 1)
+        if not relay.stream.inbox.ended:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(relay.stream.drain(), 1)
 
     def _forget(self, number: int, relay: StreamRelay, _: object) -> None:
         del self._tasks[number]

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from h2 import events
@@ -70,8 +71,14 @@ class Session:
 
     def __init__(self, stream: ByteStream, *, client_side: bool) -> None:
         self._stream = stream
-        # h11 validates them. h2 would end the connection, and over as little as a trailing space.
-        self.h2 = _Connection(H2Configuration(client_side, validate_inbound_headers=False))
+        # h11 validates headers. h2 would end the connection, over as little as a trailing space.
+        self.h2 = _Connection(
+            H2Configuration(
+                client_side, validate_inbound_headers=False, validate_outbound_headers=False
+            )
+        )
+        # In Python, Huffman coding costs more time than its bytes would.
+        self.h2.encoder.encode = partial(self.h2.encoder.encode, huffman=False)  # type: ignore[method-assign]
         self.inboxes: dict[int, Inbox] = {}
         self.is_ready = False
         """The peer's settings have come."""

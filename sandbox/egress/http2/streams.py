@@ -26,6 +26,13 @@ _EMPTY = (b"content-length", b"0")
 _GRPC_STATUS = {403: b"7", 502: b"14", 503: b"14", 504: b"14"}
 
 
+def _fields_of(
+    head: h11.Request | h11.Response | h11.InformationalResponse,
+) -> list[tuple[bytes, bytes]]:
+    fields = head.headers.raw_items()
+    return [(lower, value) for name, value in fields if (lower := name.lower()) not in _HTTP1_ONLY]
+
+
 class _Http2Stream(ByteStream, ABC):
     """It has no socket of its own. `_http` plays the HTTP/1.1 peer that the proxy talks to."""
 
@@ -148,7 +155,7 @@ class ClientStream(_Http2Stream):
         self, head: h11.Request | h11.Response | h11.InformationalResponse, *, ends: bool
     ) -> None:
         assert not isinstance(head, h11.Request)
-        fields = [(n, v) for n, v in head.headers if n not in _HTTP1_ONLY]
+        fields = _fields_of(head)
         if self._is_grpc and _EMPTY in fields:  # It would show among the call's metadata.
             fields.remove(_EMPTY)
         status = (b":status", b"%d" % head.status_code)
@@ -210,9 +217,9 @@ class ServerStream(_Http2Stream):
         fields = [
             (b":method", head.method),
             (b":scheme", self._scheme),
-            (b":authority", header(head.headers, b"host") or b""),
+            (b":authority", header(head.headers.raw_items(), b"host") or b""),
             (b":path", head.target),
-            *((n, v) for n, v in head.headers if n not in _HTTP1_ONLY),
+            *_fields_of(head),
         ]
         if is_message_stream(header(fields, b"content-type")):
             fields.append((b"te", b"trailers"))
