@@ -17,7 +17,7 @@ from .binding import MAX_LENGTH
 from .credential import JWT, Credential
 from .errors import CredentialError
 from .placeholders import key_id_for
-from .redaction import Redactor
+from .redaction import Redactor, tokens_of
 from .vault import Secret
 
 MAX_ISSUED = 1000
@@ -64,8 +64,11 @@ class IssuedTokens:
                 raise CredentialError(f"a conversation may be issued {MAX_ISSUED:,} tokens")
             if len(credential.value) > MAX_LENGTH or not credential.value.isprintable():
                 raise CredentialError("the reply has a token that is too long, or is not one line")
-            for value in filter(None, (credential.session_token, credential.value)):
-                redactor.learn(sources[0].binding.name + ("" if is_stored else "_TOKEN"), value)
+            name = sources[0].binding.name
+            if credential.session_token:
+                redactor.learn(f"{name}_TOKEN", credential.session_token, tokens_of(name))
+            owner = {"access": tokens_of(name), "refresh": name, "aws": ""}[kind]
+            redactor.learn(name if is_stored else f"{name}_TOKEN", credential.value, owner)
             if key not in self._by_value:
                 mark, jwt = f"fumehood-{secrets.token_hex(18)}", JWT.fullmatch(credential.value)
                 text = jwt[1] + mark if jwt and not is_stored else mark

@@ -1,7 +1,7 @@
 """Removing secret values from data: those that were fetched, and those with a fingerprint."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,11 @@ EAGER = 3
 _NOTED, _SHORT = 256, 256
 
 
+def tokens_of(name: str) -> str:
+    """The owner of what all of a secret's hosts may be sent, although its value may not."""
+    return f"{name} tokens"
+
+
 class Redactor:
     """Replaces secret values by markers. It may learn more while streams use it."""
 
@@ -26,6 +31,7 @@ class Redactor:
         self.forms: tuple[tuple[bytes, bytes], ...] = ()
         """Each form of those with its marker, longest first."""
         self._watched: Matcher | None = None
+        self._by_owner: dict[str, frozenset[bytes]] = {}
         self._clean: tuple[object, Matcher | None, set[str]] = (), None, set()
         """Texts in which these forms and this matcher have found nothing."""
         self._lock = threading.Lock()
@@ -38,25 +44,32 @@ class Redactor:
             known = self._watched.fingerprints if self._watched is not None else ()
             self._watched = Matcher({*known, fingerprint})
 
-    def also(self, *more: bytes) -> "Redactor":
+    def also(self, owner: str, *more: bytes) -> "Redactor":
         """A copy for one response, which takes those out too."""
         made = Redactor(self.stored)
         forms = sorted(
             (*self.forms, *((form, b"*") for form in more)), key=lambda pair: -len(pair[0])
         )
         made.forms, made._watched = tuple(forms), self._watched
+        made._by_owner = {**self._by_owner, owner: frozenset(more).union(self._of([owner]))}
         return made
 
     def matcher(self, *, same_length: bool) -> "Matcher | None":
         return self._watched if same_length else self.stored()
 
-    def learn(self, name: str, value: str) -> None:
+    def learn(self, name: str, value: str, owner: str | None = None) -> None:
+        """`owner` is what a `Stream` knows the value by, if not `name`."""
         from .forms import forms_of  # Slow to import, and most calls have no secret.
 
         with self._lock:
             if self.values.get(name) != value:
                 self.values[name] = value
-                known = dict(self.forms) | dict.fromkeys(forms_of(value), marker_of(name))
+                forms, owner = forms_of(value), name if owner is None else owner
+                self._by_owner = {
+                    **self._by_owner,
+                    owner: frozenset(forms).union(self._of([owner])),
+                }
+                known = dict(self.forms) | dict.fromkeys(forms, marker_of(name))
                 self.forms = tuple(sorted(known.items(), key=lambda pair: -len(pair[0])))
 
     def redact(self, data: bytes, *, same_length: bool = False) -> bytes:
@@ -115,18 +128,22 @@ class Redactor:
             return parts if isinstance(value, list) else tuple(parts)
         return value
 
-    def open_end(self, data: bytes, *, same_length: bool = False) -> int:
-        """The length of the longest end of `data` that may be the start of a value."""
+    def open_end(
+        self, data: bytes, *, same_length: bool = False, owners: Collection[str] | None = None
+    ) -> int:
+        """The length of the longest end of `data` that may be the start of a value of `owners`."""
         from . import wrapped
 
         matcher = self.matcher(same_length=same_length)
         longest = max(matcher.longest if matcher else 0, len(self.forms[0][0]) if self.forms else 0)
-        unbroken = partial(self._unbroken_end, matcher)
+        forms = [form for form, _ in self.forms] if owners is None else self._of(owners)
+        if matcher and owners is not None:
+            matcher = type(matcher)(each for each in matcher.fingerprints if each.name in owners)
+        unbroken = partial(_unbroken_end, forms, matcher)
         return max(unbroken(data), wrapped.open_end(data, longest, unbroken))
 
-    def _unbroken_end(self, matcher: "Matcher | None", data: bytes) -> int:
-        fetched = max((_overlap(data, form) for form, _ in self.forms), default=0)
-        return max(fetched, matcher.open_end(data) if matcher else 0)
+    def _of(self, owners: Iterable[str]) -> list[bytes]:
+        return [form for owner in owners for form in self._by_owner.get(owner, ())]
 
 
 class Stream:
@@ -134,9 +151,21 @@ class Stream:
 
     Where someone waits for each byte, as at a terminal, up to `eager` bytes of such a start are
     passed on at once. If the value then follows, its rest is still taken out.
+
+    What is held back confirms a guess at a value's start, and so gives it away character by
+    character. So where both ends may be hostile, `owners` names the values that the sender knows
+    anyway. The start of any other is passed on at once.
     """
 
-    def __init__(self, redactor: Redactor, *, same_length: bool = False, eager: int = 0) -> None:
+    def __init__(
+        self,
+        redactor: Redactor,
+        *,
+        same_length: bool = False,
+        eager: int = 0,
+        owners: Collection[str] | None = None,
+    ) -> None:
+        self._owners = owners
         self._redactor, self._same_length, self._eager = redactor, same_length, eager
         self._tail = b""  # What may be the start of a value, after a part of its line.
         self._held = 0  # The length of that start.
@@ -157,7 +186,10 @@ class Stream:
                 sent -= 1
         held = self._redactor.open_end(clean, same_length=self._same_length)
         start = len(clean) - held
-        end = max(len(clean) if held <= self._eager else start, sent)
+        if held and self._owners is not None:
+            own = redactor.open_end(clean, same_length=self._same_length, owners=self._owners)
+            held = min(held, own)
+        end = max(len(clean) - (0 if held <= self._eager else held), sent)
         start -= len(line_end(clean, start))
         self._tail, self._held, self._sent = bytes(clean[start:]), held, end - start
         return clean if (sent, end) == (0, len(clean)) else clean[sent:end]
@@ -176,6 +208,11 @@ class Stream:
     def flush(self) -> bytes:
         rest, self._tail, self._sent = self._tail[self._sent :], b"", 0
         return rest
+
+
+def _unbroken_end(forms: Iterable[bytes], matcher: "Matcher | None", data: bytes) -> int:
+    fetched = max((_overlap(data, form) for form in forms), default=0)
+    return max(fetched, matcher.open_end(data) if matcher else 0)
 
 
 def _overlap(data: bytes, form: bytes) -> int:

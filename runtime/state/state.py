@@ -123,9 +123,10 @@ class State(StateFolder):
     def learnt(
         self, secret: credentials.Secret, found: credentials.Credential
     ) -> credentials.Credential:
+        name = secret.binding.name
         if found.session_token:
-            self.redactor.learn(f"{secret.binding.name}_SESSION", found.session_token)
-        self.redactor.learn(secret.binding.name, found.value)
+            self.redactor.learn(f"{name}_SESSION", found.session_token, credentials.tokens_of(name))
+        self.redactor.learn(name, found.value)
         return found
 
     def redacted(self, lines: Iterable[Line], known: Collection[str]) -> Iterator[Line]:

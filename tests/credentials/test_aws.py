@@ -18,6 +18,7 @@ from fumehood.credentials.schemes.aws_chunks import MAX_CHUNK, ChunkSigner
 from fumehood.credentials.schemes.sigv4 import SignedRequest
 from support import snapshot, write
 from support.aws import KEY, ROLE, SESSION, Aws, signature
+from support.network import CANARY, Handler
 
 SIGN = '--aws-sigv4 aws:amz:eu-west-1:execute-api -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY"'
 BOTO = r"""
@@ -253,3 +254,25 @@ def test_nothing_is_signed_that_the_placeholder_did_not_sign(noise, at):
     headers.append((b"Authorization", field[:at] + noise + field[at:]))
     with pytest.raises(CredentialError):
         SignedRequest("GET", b"/" + noise, headers).signed("placeholder", Credential(*KEY[1::-1]))
+
+
+class Guessing(Handler):
+    """Each chunk ends with the start of a value. What the proxy holds back goes into the next."""
+
+    def do_GET(self):
+        values = (CANARY, SESSION[1], SESSION[2], "of-another-host")
+        self.chunks(piece for value in values for piece in (f"<{value[:9]}".encode(), b">"))
+
+
+def test_what_is_held_back_tells_a_host_nothing_of_a_value_that_it_was_not_sent(aws):
+    """Or the two could find that value out, one character at a time."""
+    server, other = aws.server(tls=True, handler=Guessing), aws.server()
+    aws.secret("AWS", ":".join(SESSION), aws=True, hosts=[server.place])
+    aws.secret("CLIENT", hosts=[other.place, server.place], form=["client_secret"])
+    aws.secret("OTHER", "of-another-host", hosts=[other.place])
+    script = f"""curl -s -o /dev/null -H "x-api-key: $OTHER" {other.url}
+    curl -s -o /dev/null -d client_secret=$CLIENT {other.url}
+    curl -s --raw --http1.1 {SIGN} {server.url}; curl -s --raw --http1.1 {server.url}"""
+    said = aws.ok(script, policy=aws.allowing(server.place, other.place))
+    passed = [CANARY[:9], SESSION[1][:9], "", "of-anothe"]
+    assert re.findall(r"<(.*)\r", said) == passed * 2

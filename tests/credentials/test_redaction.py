@@ -40,6 +40,18 @@ def test_an_eager_stream_lets_no_value_through_and_changes_nothing_else(parts, c
     assert len(passed) == len(data) or not same_length
 
 
+@settings(max_examples=examples(200))
+@given(pieces, st.lists(st.integers(0, 60), max_size=12))
+def test_only_the_owners_values_are_held_back_and_no_value_passes_whole(parts, cuts):
+    data = "".join(parts).encode()
+    own, other = (Stream(redactor(), same_length=True, owners=[name]) for name in "KL")
+    assert through(own, data, cuts) == redactor().redact(data, same_length=True)
+    edges = itertools.pairwise([0, *sorted(cuts), len(data)])
+    passed = [(other.feed(data[a:b]), data[a:b]) for a, b in edges]
+    assert all(len(out) == len(given) for out, given in passed)
+    assert VALUE.encode() not in b"".join(out for out, _ in passed)
+
+
 @given(
     st.binary(max_size=5),
     st.binary(max_size=5),

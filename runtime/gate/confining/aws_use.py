@@ -4,12 +4,12 @@ Guarantees: its real signature and session token are taken out of the response, 
 reply reaches the sandbox as a placeholder.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
 
-from fumehood.credentials import Credential, Placeholders, Secret, Stream
+from fumehood.credentials import Credential, Placeholders, Secret, Stream, tokens_of
 from fumehood.credentials.placeholders import KEY_ID, Headers
 from fumehood.credentials.schemes import aws_replies
 from fumehood.runtime.state.state import State
@@ -42,7 +42,10 @@ class AwsUse:
         values: SecretValues,
         out: Outbound,
         key_id: str,
+        owners: Collection[str],
     ) -> None:
+        """`owners` are those of the values that the host may be sent."""
+        self._owners = owners
         self._state, self._values, self._out = state, values, out
         issued = state.issued.with_key_id(key_id)
         if issued:
@@ -94,9 +97,10 @@ class AwsUse:
         S3's errors also have the canonical request as `47 45 54 ...`.
         """
         texts = {signature, key.session_token, quote(key.session_token, safe="")} - {""}
+        owner = tokens_of(self._secret.binding.name)
         in_hex = (text.encode().hex(" ").encode() for text in texts)
-        redactor = self._state.redactor.also(signature.encode(), *in_hex)
-        return Stream(redactor, same_length=True, eager=3 if urgent else 0)
+        redactor = self._state.redactor.also(owner, signature.encode(), *in_hex)
+        return Stream(redactor, same_length=True, eager=3 if urgent else 0, owners=self._owners)
 
     def _answered(
         self, service: str, key: Credential, status: int, headers: Headers

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from fumehood.approvals import Item, Scope, Shape, shortened
-from fumehood.credentials import Binding, Credential, Placeholders, Secret, Stream
+from fumehood.credentials import Binding, Credential, Placeholders, Secret, Stream, tokens_of
 from fumehood.policy import Action, Basis, Chain, Decision, NetAccess, Policy, PolicyError, Verdict
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.packages.logins import Login
@@ -76,6 +76,7 @@ class EgressAuthorizer:
         self.placeholders = Placeholders(offered, given.items())
         self._decide_secret = lru_cache(maxsize=256)(Policy.decide_secret)
         self._relevant_secrets = lru_cache(maxsize=256)(self._find_relevant_secrets)
+        self._owners = lru_cache(maxsize=256)(self._find_owners)
         self.ended = threading.Event()
         self._values = SecretValues(state, self.ended, self.failed)
         for binding, value in (
@@ -156,6 +157,12 @@ class EgressAuthorizer:
             s for s in self._secrets if s in offered or (s.sent and s.binding.covers(host, port))
         ]
 
+    def _find_owners(self, host: str, port: int) -> set[str]:
+        """Of the values that the host may be sent, as the redactor knows them."""
+        bindings = [secret.binding for secret in self._relevant_secrets(host, port)]
+        sent = {b.name for b in bindings if b.is_sent_to(host, port, b.token_path.encode())}
+        return sent | {tokens_of(binding.name) for binding in bindings}
+
     def inspects(self, host: str, port: int) -> bool:
         is_shown = any(access.asks_another(host, port) for access in self._net_accesses)
         return is_shown or not self.may_tunnel(host, port)
@@ -215,7 +222,7 @@ class EgressAuthorizer:
             return None
         self._run_connect_hook(out)
         has_password = self._proxy_has_password and not out.protected
-        scrubber = self._scrubber if relevant or has_password else None
+        scrubber = partial(self._scrubber, out) if relevant or has_password else None
         allowed = AllowedRequest(out.target, out.headers, tuple(used), scrubber, checked)
         if relevant and not has_password and all(secret.binding.aws for secret in relevant):
             allowed = replace(allowed, verbatim=True)  # The secret key is never sent.
@@ -235,7 +242,9 @@ class EgressAuthorizer:
         from .token_use import TokenUse
 
         parts = self._state, self.placeholders, self._values, out
-        return AwsUse(*parts, key_id) if (key_id := key_id_in(out)) else TokenUse(*parts)
+        if key_id := key_id_in(out):
+            return AwsUse(*parts, key_id, self._owners(out.host, out.port))
+        return TokenUse(*parts)
 
     def _values_for(
         self,
@@ -309,8 +318,9 @@ class EgressAuthorizer:
                 raise RefusedError(503, str(error)) from None
             self._before_connect = None
 
-    def _scrubber(self, urgent: bool) -> Stream:
-        return Stream(self._state.redactor, same_length=True, eager=3 if urgent else 0)
+    def _scrubber(self, out: Outbound, urgent: bool) -> Stream:
+        eager, owners = 3 if urgent else 0, self._owners(out.host, out.port)
+        return Stream(self._state.redactor, same_length=True, eager=eager, owners=owners)
 
     def _decide_net(self, out: Outbound) -> list[Decision]:
         each = (self._git.decide(a, out) or [self._decide(a, out)] for a in self._net_accesses)
