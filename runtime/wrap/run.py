@@ -108,7 +108,7 @@ class WrappedRun:
             launch.on_request(request)
             if self._misfit:
                 raise self._misfit
-            is_task = bool(request.get("tools"))
+            is_task = self._program.dialect.is_task(request)
             self._record.enter_session(sender.session, has_history=has_history, is_task=is_task)
 
         def typed(data: bytes, is_hidden: bool) -> bytes:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.tools.files.access import MAX_FILE, read_file, write_file
-from fumehood.sandbox import within
+from fumehood.sandbox import leads_through, within
 
 from ..program import Context
 from .threads import READ_ONLY
@@ -29,19 +29,8 @@ _VALUED = {"-c": "--config", "-p": "--profile", "-s": "--sandbox", "-C": "--cd",
 _VALUED |= {"-o": "--output-last-message", "-m": "--model", "-a": "--ask-for-approval"}
 _LONG = (*_VALUED.values(), "--output-schema", "--enable", "--disable", "--color")
 _INTERACTIVE = (None, "resume", "fork")
-_COMMANDS = (
-    "exec",
-    "e",
-    "review",
-    "login",
-    "logout",
-    "resume",
-    "fork",
-    "features",
-    "doctor",
-    "debug",
-)
-_COMMANDS += ("archive", "unarchive", "delete", "completion", "help", "agents", "queue")  # type: ignore[assignment]
+_COMMANDS = {"exec", "e", "review", "login", "logout", "resume", "fork", "features", "doctor"}
+_COMMANDS |= {"debug", "archive", "unarchive", "delete", "completion", "help", "agents", "queue"}
 _LAST_MESSAGE = "/tmp/fumehood-last-message"
 
 
@@ -83,10 +72,14 @@ class Arguments:
 
 
 def _split(given: Sequence[str]) -> Iterator[tuple[str, str | None]]:
-    words = iter(given)
+    words, takes_more = iter(given), False
     for word in words:
         name, has_value, value = word.partition("=")
-        if word == "--":
+        is_image = takes_more and os.path.isfile(word)  # As in `-i *.png`.
+        takes_more = is_image or word in ("-i", "--image")
+        if is_image:
+            yield "--image", word
+        elif word == "--":
             yield from ((rest, None) for rest in (word, *words))
         elif word[:2] in _VALUED:
             yield _VALUED[word[:2]], word[2:].removeprefix("=") or next(words, "")
@@ -112,7 +105,7 @@ def _prepared(context: Context, option: str, value: str) -> str | None:
         case "--image" | "--output-schema":
             return ",".join(_copied(context, name) for name in value.split(","))
         case "--output-last-message":
-            context.stack.callback(_save_last_message, context, os.path.abspath(value))
+            context.stack.callback(_save_last_message, context, _as_seen(value, context.gate.root))
             return _LAST_MESSAGE
     return value
 
@@ -121,10 +114,24 @@ _SERVED = ("mcp_servers", "model_providers", "hooks", "notify", "openai_base_url
 """fumehood has read these settings, which may hold a key."""
 
 
+def _as_seen(name: str, root: str) -> str:
+    """Its absolute path, which starts with `root` if the workspace has a say in where it leads."""
+    path = Path(os.path.abspath(name))
+    for step in (*reversed(path.parents), path):
+        if os.path.realpath(step) == root:
+            return str(root / path.relative_to(step))
+    if leads_through(str(path), root):
+        raise FumehoodError(f"{name} is a symlink into the workspace", fix="name that file itself")
+    return str(path)
+
+
 def _copied(context: Context, name: str) -> str:
     """A file of the workspace could be a symlink to anything, so it is read by a call."""
-    path, gate = os.path.abspath(name), context.gate
-    data = read_file(gate, path) if within(path, gate.root) else Path(path).read_bytes()
+    path, gate = _as_seen(name, context.gate.root), context.gate
+    try:
+        data = read_file(gate, path) if within(path, gate.root) else Path(path).read_bytes()
+    except FileNotFoundError:
+        raise FumehoodError(f"there is no file {name}") from None
     place = f"/tmp/given{path}"
     context.skeleton.write(place, gate.state.redactor.redact(data))
     return place
@@ -134,7 +141,7 @@ def _save_last_message(context: Context, path: str) -> None:
     if (data := context.skeleton.read(_LAST_MESSAGE, MAX_FILE)) is None:
         return
     with explained():
-        if within(path, context.gate.root) or within(os.path.realpath(path), context.gate.root):
+        if within(path := _as_seen(path, context.gate.root), context.gate.root):
             write_file(context.attribution.gate(None), path, data, "write")
         else:
             Path(path).write_bytes(data)

@@ -57,7 +57,7 @@ class Hooks:
         return events
 
     def serve(self, invocation: Invocation) -> int:
-        event = parsed_object(invocation.read(MAX_BODY))
+        event, self._threads.has_hooks = parsed_object(invocation.read(MAX_BODY)), True
         try:
             with explained(), self._attribution.given_up_if(lambda: bool(invocation.stop.cause)):
                 answer = self._answer(str(event.get("hook_event_name")), event, invocation)
@@ -95,6 +95,7 @@ class Hooks:
                 told = self._composer.take_results()
             case "Interrupt", _:
                 self._threads.interrupt(thread)
+                self._patches.interrupt(agent)
             case "SubagentStop", _:
                 self._attribution.stopped(agent)
         return _output(name, additionalContext=told) if told else {}

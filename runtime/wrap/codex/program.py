@@ -133,9 +133,8 @@ class Codex(Program):
         servers, serve_mcp = serve_servers(context, config, plugins, threads)
         config.write_managed(hooks.declared(), servers, [f"{SHIMS}/{NOTIFY}"] if notify else [])
         processes = partial(Processes, Shell(context, threads, patches, variables, serve_mcp))
-        server = ExecServer(
-            context.gate.root, Filesystem(context, instructions, patches), processes
-        )
+        files = Filesystem(context, instructions, patches, threads)
+        server = ExecServer(context.gate.root, files, processes)
 
         def on_request(request: Mapping[str, Any]) -> None:
             if request.get("input") and not server.has_served:

@@ -16,7 +16,8 @@ from .threads import origin_of
 
 # The program runs these itself, or they only search the request's own tools.
 _LOCAL_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch", "tool_search")
-_STORED = ("prompt", "conversation")  # What the provider keeps may have tools of its own.
+# What the provider keeps may have tools of its own. Some servers search for the last two.
+_LEFT_OUT = ("conversation", "previous_response_id", "plugins", "web_search_options")
 _SEARCH = "web_search"
 
 
@@ -37,6 +38,9 @@ class Responses(Dialect):
         agent = (origin.thread if origin.is_spawned else MAIN) if origin.thread else None
         return Sender(headers.get("session-id", ""), agent)
 
+    def is_task(self, request: Mapping[str, Any]) -> bool:
+        return any(holder.get("tools") for holder in (request, *_input_of(request)))
+
     def texts(self, request: Mapping[str, Any]) -> Iterator[Text]:
         items = [{"text": request.get("instructions")}, *_input_of(request)]
         last = max((n for n, item in enumerate(items) if _is_the_models(item)), default=0)
@@ -54,12 +58,14 @@ class Responses(Dialect):
 
     def restrict(self, request: dict[str, Any], may_use: MayUse) -> bool:
         items = _input_of(request)
-        if any(_is_fetched(part) for item in items for part in objects_in({**item, "tools": ()})):
+        read = [request.get("instructions"), *({**item, "tools": ()} for item in items)]
+        if any(map(_is_fetched, objects_in(read))):
             raise FumehoodError("the provider may fetch no URL for a request", Outcome.REFUSED)
-        is_stored = [name for name in _STORED if isinstance(request.get(name), dict)]
-        for name in is_stored:
+        left_out = [name for name in _LEFT_OUT if name in request]
+        left_out += ["prompt"] if isinstance(request.get("prompt"), dict) else []  # Not an image's.
+        for name in left_out:
             del request[name]
-        holders, is_changed = [request, *items], bool(is_stored)
+        holders, is_changed = [request, *items], bool(left_out)
         while holders:
             if isinstance(tools := (holder := holders.pop()).get("tools"), list):
                 kept = [t for t in tools if isinstance(t, dict) and _is_allowed(t, may_use)]

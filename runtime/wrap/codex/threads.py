@@ -38,6 +38,8 @@ class Threads:
     def __init__(self, attribution: Attribution) -> None:
         self._attribution, self._known = attribution, dict[str, Origin]()
         self._awaited: dict[str, list[Callable[[], None]]] = {}
+        self.has_hooks = False
+        """fumehood's hook has been called, as it is before each command and patch."""
 
     def saw(self, request: Mapping[str, Any]) -> None:
         if not (origin := origin_of(request)).thread:
@@ -52,6 +54,11 @@ class Threads:
             self._attribution.started(origin.thread)
             if (parent := self.agent(origin.parent)) is not None:
                 self._attribution.has_parent(origin.thread, parent)
+
+    def check_hooks(self, misfit: Callable[[str], Exception]) -> None:
+        """Without them a patch could land in part, and the user's guards would not run."""
+        if not self.has_hooks:
+            raise misfit("it does not call the hooks of its requirements.toml")
 
     def agent(self, thread: object) -> str | None:
         if origin := self._known.get(str(thread)):

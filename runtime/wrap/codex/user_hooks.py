@@ -98,7 +98,7 @@ class UsersHooks:
                 matches = Hook(hook.event, hook.matcher, "", True, 0).matches
                 if any(matches(name, {}) for name in ("apply_patch", "Edit", "Write")):
                     output = parse_output(self._result(number, event, stop), hook.event)
-                    if output.blocks or output.asks:
+                    if output.blocks or output.asks or output.changed_input is not None:
                         return False
         return True
 

@@ -66,6 +66,10 @@ class Dialect(ABC):
         """What a question about such a use shows."""
         return json.dumps(request)
 
+    def is_task(self, request: Mapping[str, Any]) -> bool:
+        """It offers tools, as a request for a title does not."""
+        return bool(request.get("tools"))
+
     @abstractmethod
     def credentials(self, key: str) -> Mapping[str, str]: ...
 

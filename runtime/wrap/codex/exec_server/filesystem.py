@@ -9,11 +9,16 @@ import contextlib
 import os
 import re
 import stat
+import threading
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import InternalRequest
 from fumehood.runtime.result import Outcome
+from fumehood.runtime.skills.manifest import SkillManifest
+from fumehood.runtime.skills.skill import Skill, load
 from fumehood.runtime.tools.files.access import (
     CallFailedError,
     read_file,
@@ -28,6 +33,7 @@ from fumehood.sandbox.view.reader import NeedsSandboxError, ViewReader
 from ...outer.channels import Invocation
 from ...program import Context
 from ..instructions import MAX_TEXT, Instructions
+from ..threads import Threads
 from .patches import Patches
 from .protocol import Json, encoded, path_of, uri_of
 
@@ -39,10 +45,13 @@ _MAX_DEPTH, _MAX_ENTRIES, _SECONDS = 8, 20_000, 60
 class Filesystem:
     """See `Methods`. No request names its thread, so each gets the strictest live chain."""
 
-    def __init__(self, context: Context, instructions: Instructions, patches: Patches) -> None:
-        self._context, self._root = context, context.gate.root
+    def __init__(
+        self, context: Context, instructions: Instructions, patches: Patches, threads: Threads
+    ) -> None:
+        self._context, self._root, self._threads = context, context.gate.root, threads
         self._instructions, self._patches = instructions, patches
         self._reader: ViewReader | None = None
+        self._lock = threading.Lock()
         self._walked: dict[str, bytes] = {}
         """The skills of the last walks, each until Codex has read it."""
 
@@ -52,6 +61,8 @@ class Filesystem:
         with attribution.given_up_if(lambda: bool(invocation.stop.cause)):
             if (copies := self._patches.holding(path)) is not None:
                 return _on_copy(method, params, path, copies)
+            if method in ("fs/writeFile", "fs/remove", "fs/createDirectory"):
+                self._threads.check_hooks(self._context.misfit)
             match method:
                 case "fs/getMetadata":
                     return self._metadata(path)
@@ -74,12 +85,13 @@ class Filesystem:
         return {}
 
     def _view(self) -> ViewReader:
-        with contextlib.suppress(NeedsSandboxError):
-            if reader := self._reader:
-                reader.view()
-                return reader
-        self._reader = with_reader(self._context.gate, "look for instructions", lambda r: r)
-        return self._reader
+        with self._lock:
+            with contextlib.suppress(NeedsSandboxError):
+                if reader := self._reader:
+                    reader.view()
+                    return reader
+            self._reader = with_reader(self._context.gate, "look for instructions", lambda r: r)
+            return self._reader
 
     def _resolved(self, path: str) -> str:
         with contextlib.suppress(NeedsSandboxError):
@@ -132,9 +144,20 @@ class Filesystem:
             if self._is_probe(path):
                 raise FileNotFoundError(path)
             data = read_file(context.attribution.gate(None), path)
-        if is_skill and not self._instructions.offer(path, data):
+        if is_skill and not self._offer(path, data):
             raise FileNotFoundError(path)
         return context.gate.state.redactor.redact(data)
+
+    def _offer(self, file: str, data: bytes) -> bool:
+        """A skill's folder is shown to its calls, so Codex may name none of the host's."""
+        folder = os.path.dirname(file)
+        is_inside = within(folder, self._root) and within(os.path.realpath(folder), self._root)
+        return is_inside and self._instructions.offer(file, data, partial(self._load, folder))
+
+    def _load(self, folder: str, text: SkillManifest) -> Skill:
+        if not within(str((skill := load(Path(folder), manifest=text)).folder), self._root):
+            raise FumehoodError(f"the skill at {folder} now leads out of the workspace")
+        return skill
 
     def _write(self, path: str, data: bytes) -> None:
         """Codex has made this from a redacted copy, so a secret in the file would be lost."""

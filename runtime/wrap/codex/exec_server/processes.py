@@ -186,6 +186,7 @@ class Processes:
 
     def _run(self, process: _Process, params: Json) -> int:
         shell, thread = self._shell, (params.get("metadata") or {}).get("threadId")
+        shell.threads.check_hooks(shell.context.misfit)
         is_read_only = params.get("sandbox") and shell.threads.mode(thread) == READ_ONLY
         shell.threads.awaits(thread, process.end)
         with process.streams() as streams:

@@ -3,12 +3,11 @@ import json
 import re
 
 from support import write
-from support.responses import ResponsesModel, call, code, patch, run_codex, shell
+from support.responses import PIXEL, ResponsesModel, call, code, patch, run_codex, shell
 from support.skills import manifest
 from support.wrapped import KEY
 
 CANARY = "canary-4f1c9e"
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
 BODY = (
     "Look over each changed line with care, and tell the author all that could go wrong there. " * 2
 )
@@ -78,6 +77,7 @@ def test_a_day_of_work_passes_the_gate_and_is_undone_exactly(codex):
     assert not (codex.ws / "half.txt").exists()
     assert (codex.base / "last").read_text() == "Done."
     assert ": 3 checkpoints, 3 denials, 0 hosts." in model.done.stderr
+    assert f"fumehood codex resume {model.headers[0]['session-id']}" in model.done.stderr
 
     (codex.ws / "src/.env").unlink()
     assert codex.cli("undo", "--conversation", conversation_of(model)).returncode == 0

@@ -103,7 +103,7 @@ def test_the_users_settings_hold_and_the_workspaces_open_nothing(codex, monkeypa
     assert not [path for path in private if CANARY.encode() in path.read_bytes()]
 
 
-def test_without_hooks_each_write_is_a_call_and_nothing_outlives_a_killed_fumehood(codex):
+def test_outside_the_hook_each_write_is_a_call_and_nothing_outlives_a_killed_fumehood(codex):
     codex.repository({"a.txt": "one\n", ".gitignore": ".env"})
     codex.write({".env": CANARY})
     policy = codex.policy({"who": "agent", "deny": {"write": ["locked.txt"]}})
@@ -134,6 +134,8 @@ def test_the_provider_contacts_nobody_for_a_request():
         "tools": [own, {"type": "web_search_preview"}, {"type": "image_generation"}],
         "input": [{"type": "additional_tools", "tools": [group, hosted]}],
         "prompt": {"id": "stored"},
+        "conversation": "stored",
+        "plugins": [{"id": "web"}],
     }
     assert Responses().restrict(request, lambda tool, _: tool == "image_generation")
     assert request == {
@@ -154,6 +156,22 @@ def test_an_argument_that_cannot_work_is_refused_with_the_reason():
     assert Arguments(["-pwork", "--profile=b", "fix it"]).values("--profile") == ["work", "b"]
 
 
+def with_company_file(codex, required):
+    """The prefix for a command that sees it in /etc."""
+    write(codex.base, {"etc/codex/requirements.toml": required})
+    overlay = f"mount -t overlay -o lowerdir={codex.base}/etc:/etc none /etc"
+    flags = "-m" if os.geteuid() == 0 else "-rm"
+    return ("unshare", flags, "sh", "-c", f'{overlay} && exec "$@"', "sh")
+
+
+def test_a_codex_that_calls_no_hook_changes_nothing_and_is_stopped(codex):
+    codex.repository({"a.txt": "one\n"})
+    before, prefix = codex.snapshot(), with_company_file(codex, "features.hooks = false")
+    model = run_codex(codex, patch("*** Add File: b", "+b") + shell("touch c"), prefix=prefix)
+    assert (model.done.returncode, len(model.requests), codex.snapshot()) == (125, 1, before)
+    assert "cannot be wrapped: it does not call the hooks" in model.done.stderr
+
+
 def test_a_companys_files_hold_on_either_backend(codex, backend):
     codex.repository({"a.txt": "one\n"})
     required = """
@@ -161,16 +179,7 @@ def test_a_companys_files_hold_on_either_backend(codex, backend):
         rules.prefix_rules = [{pattern = [{token = "wc"}], decision = "forbidden"}]
         hooks.SessionStart = [{hooks = [{type = "command", command = "cat a.txt; echo COMPANY"}]}]
     """
-    write(codex.base, {"etc/codex/requirements.toml": required})
-    overlay = f"mount -t overlay -o lowerdir={codex.base}/etc:/etc none /etc"
-    prefix = (
-        "unshare",
-        "-m" if os.geteuid() == 0 else "-rm",
-        "sh",
-        "-c",
-        f'{overlay} && exec "$@"',
-        "sh",
-    )
+    prefix = with_company_file(codex, required)
     steps = (
         shell("wc a.txt"),
         patch("*** Update File: a.txt", "@@", "-one", "+two"),

@@ -25,6 +25,7 @@ def test_the_tui_shows_a_question_over_its_screen_and_passes_a_typed_command(cod
         terminal.child.send("see! @note")
         shows(r"notes\.txt +docs/")
         terminal.child.send("\t")
+        shows("see! docs/notes")  # In a burst of keys, Codex takes a Tab for pasted text.
         terminal.send_line(" please")
         terminal.wait_for("[y]")
         assert any(row.endswith("+two") for row in terminal.rows)
