@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fumehood.frozen import frozen
-from fumehood.runtime.agent.tool_provider import FunctionTool, nothing_ran
 from fumehood.runtime.result import Result
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.fields import tool_rules as rules
 from fumehood.runtime.skills.index import normalize_name
 from fumehood.runtime.tools.hooks.tool_names import is_among
+
+if TYPE_CHECKING:
+    from fumehood.runtime.agent.tool_provider import FunctionTool
 
 
 @frozen
@@ -43,10 +45,11 @@ class Toolset:
         is_limited = _scopes("shell", self.blocked) or any(_limits("shell", x) for x in self.lists)
         return "shell" in self and not is_limited
 
-    def offered(self, tools: Iterable[FunctionTool]) -> list[FunctionTool]:
+    def offered(self, tools: "Iterable[FunctionTool]") -> "list[FunctionTool]":
         """Those of the tools that it has. Each refuses a call that is out of its scope."""
+        from fumehood.runtime.agent.tool_provider import nothing_ran  # It imports pydantic.
 
-        def checked(tool: FunctionTool) -> FunctionTool:
+        def checked(tool: "FunctionTool") -> "FunctionTool":
             def use(arguments: dict[str, Any]) -> Result:
                 if self._allows(tool.name, arguments):
                     return tool.use(arguments)

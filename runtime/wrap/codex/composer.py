@@ -2,6 +2,7 @@
 
 Codex runs `!command` beside itself or, having no such environment, ends. So that `!` is passed on
 as its full-width form, which makes a prompt of the line, and the prompt's hook runs it as a call.
+`/diff` needs that environment too, so it is replaced by such a line.
 `@` searches the skeleton, which is given an empty file for each of the workspace's names.
 """
 
@@ -31,6 +32,9 @@ _MAY_EMPTY = re.compile(
     rb"[\0-\x1f]|\x1b\x7f|\x1b(?:\[|O)(?:H|1~|[17](?:;1(?::1)?)?[H~])"
     rb"|\x1b\[(?:9|13|27)(?:;1(?::1)?)?u|\x1b\[[\d:]+;[3-8](?::[12])?u"
 )
+_ENTER = re.compile(rb"\r|\x1b\[13(?:;1(?::1)?)?u")
+_DIFF = b"/diff"
+_FOR_DIFF = b"\x7f" * len(_DIFF) + f"\x1b[200~{MARK}git status --short; git diff\x1b[201~".encode()
 _PASTE = {b"\x1b[200~": True, b"\x1b[201~": False}
 _UNLISTED = re.compile(
     r"(?:^|/)(?:\.git|\.codex|\.agents|node_modules|__pycache__|\.?venv|target)(?:/|$)"
@@ -44,12 +48,16 @@ class Composer:
     def __init__(self, context: Context, variables: Mapping[str, str]) -> None:
         self._context, self._variables = context, variables
         self._length, self._is_pasting, self._has_keys = 0, False, False
+        self._line = b""
+        """The start of what has been typed since Enter."""
         self._results: list[str] = []
+        self._is_closed = False
         self._listed: set[str] = set()
         self._listing: threading.Thread | None = None
         context.stack.callback(self._close)
 
     def _close(self) -> None:
+        self._is_closed = True
         if self._listing:
             self._listing.join()
 
@@ -57,7 +65,18 @@ class Composer:
         self._has_keys = True
         if b"@" in data and not (self._listing and self._listing.is_alive()):
             self.list_files()
-        return _KEY.sub(lambda found: self._passed(found[0]), data)
+        return _KEY.sub(lambda found: self._before(found[0]) + self._passed(found[0]), data)
+
+    def _before(self, key: bytes) -> bytes:
+        """The keys to pass on ahead of this one."""
+        if _ENTER.fullmatch(key) and not self._is_pasting:
+            line, self._line = self._line, b""
+            return _FOR_DIFF if line == _DIFF else b""
+        if _BACKSPACE.fullmatch(key):
+            self._line = self._line[:-1]
+        elif not key.startswith(b"\x1b"):
+            self._line = (self._line + key)[:_MOST_SHOWN]
+        return b""
 
     def _passed(self, key: bytes) -> bytes:
         """It keeps a lower bound on the length of the text before the cursor."""
@@ -114,5 +133,7 @@ class Composer:
             for path in self._listed - now.keys():
                 skeleton.remove(path)
             for path in (path for path in now if path not in self._listed):
+                if self._is_closed:
+                    return
                 skeleton.write(path, gate.state.redactor.redact(now[path]))
             self._listed = set(now)

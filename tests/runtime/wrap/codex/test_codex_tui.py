@@ -23,9 +23,10 @@ def test_the_tui_shows_a_question_over_its_screen_and_passes_a_typed_command(cod
         terminal.send_line("cat docs/notes.txt")
         shows("NOTES-TEXT")
         terminal.child.send("see! @note")
+        shows("see! @note")  # In a burst of keys, Codex takes a Tab for pasted text.
         shows(r"notes\.txt +docs/")
         terminal.child.send("\t")
-        shows("see! docs/notes")  # In a burst of keys, Codex takes a Tab for pasted text.
+        shows("see! docs/notes")
         terminal.send_line(" please")
         terminal.wait_for("[y]")
         assert any(row.endswith("+two") for row in terminal.rows)
@@ -36,6 +37,8 @@ def test_the_tui_shows_a_question_over_its_screen_and_passes_a_typed_command(cod
         terminal.until(lambda: not processes_with("sleep\x0098762"))
         terminal.send_line("that is all")
         terminal.until((codex.ws / "told").exists)
+        terminal.send_line("/diff")
+        shows(r"^\W*\+two")
         terminal.send_line("/quit")
         assert terminal.end() == 0
     assert "see! docs/notes.txt" in model.sent
