@@ -8,19 +8,20 @@ from .stream import ByteStream
 
 _WHY = "since a secret or a rule needs each of its requests seen"
 _HTTP_OR_TLS = re.compile(rb"\x16|\s*(?:[A-Za-z_-]+ |[A-Za-z_-]*\Z)")
-_SILENT_SECONDS = 5
 
 
 async def expect_http(client: ByteStream, host: str, port: int, timeout: float) -> None:
-    """Refuse another protocol. Off the web's ports, a silent client awaits a server's greeting."""
-    is_web = port in (80, 443)
+    """Refuse another protocol. Off the web's ports, a silent client awaits a server's greeting.
+
+    It gets all of `timeout`: curl, opening 200 connections, is silent on each for many seconds.
+    """
     try:
-        async with asyncio.timeout(timeout if is_web else min(timeout, _SILENT_SECONDS)):
+        async with asyncio.timeout(timeout):
             client.unread(first := await client.receive())
         if _HTTP_OR_TLS.match(first):
             return
     except TimeoutError:
-        if is_web:
+        if port in (80, 443):
             raise
     raise RefusedError(400, f"{host_and_port(host, port)} takes only HTTP, {_WHY}")
 

@@ -194,6 +194,13 @@ def test_a_host_with_a_path_rule_or_a_secret_is_not_reached_raw(net, greeter, re
         assert f"{place} takes only HTTP" in result.summary()
 
 
+def test_a_client_may_be_slow_to_speak_to_a_host_with_a_secret(net):
+    net.secret()
+    talk = f"exec 3<>/dev/tcp/127.0.0.1/{net.plain.port}; sleep 5.5; "
+    talk += r"printf 'GET / HTTP/1.0\r\n\r\n' >&3; head -c 12 <&3"
+    assert net.ok(talk) == "HTTP/1.1 200"
+
+
 def test_an_address_that_is_looked_up_as_a_name_is_that_address(net, hood, greeter):
     """Or a secret's host could be reached raw under another spelling."""
     queries = [query(name) for name in (b"0177.0.0.1", b"0x7f.1", b"2130706433")]
