@@ -326,6 +326,8 @@ class _Steps:
         self, request: Request, spec: Spec, report: Report, egress: EgressAuthorizer, git: GitGrant
     ) -> None:
         """Add to the result what the command was kept from, and what else there is to say."""
+        if report.exposed and report.exposed in request.guarded and request.on_guarded:
+            request.on_guarded(report.exposed)
         context, call, trace = self._context, self._call, self._trace
         output = trace.ran(report.exit.status)
         trace.denials += blocked(report, call, output, self._read_access, user_home())
@@ -368,8 +370,6 @@ class _Steps:
 
     def _judge_and_apply(self, request: Request, spec: Spec, report: Report) -> Result:
         state, call = self._state, self._as_known(report)
-        if report.exposed and report.exposed in request.guarded and request.on_guarded:
-            request.on_guarded(report.exposed)
         if stopped := notes.stopped(report, spec, self._policy, call.chain):
             return keep_for_recovery(state, call, report, self._read_access, stopped)
 

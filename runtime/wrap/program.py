@@ -64,6 +64,8 @@ class Launch:
     """Serves `PAGES_URL`."""
     on_keys: Callable[[bytes], bytes] = field(default=lambda data: data)
     """Gives what to pass on of the keys that are typed."""
+    preludes: Mapping[str, str] = field(default_factory=dict)
+    """For a channel, a shell line that its command runs first, in the program's sandbox."""
 
 
 class Program(ABC):

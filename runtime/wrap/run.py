@@ -127,7 +127,7 @@ class WrappedRun:
         dialect = self._program.dialect
         proxy = ModelProxy(gate, attribution, self.id, dialect, context.upstream, on_request)
         stack.callback(proxy.close)
-        write_shims(context.skeleton, launch.channels)
+        write_shims(context.skeleton, launch.channels, launch.preludes)
         egress = self._egress(context, launch, proxy)
         parts = (context.scratch, context.skeleton, context.executable)
         spec = outer_spec(gate, *parts, launch.argv, launch.variables, egress)

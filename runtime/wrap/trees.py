@@ -11,7 +11,7 @@ from fumehood.policy import ReadAccess
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.skills.manifest import MAX_BYTES
 from fumehood.runtime.tools.files.access import shown_names, shown_text
-from fumehood.sandbox import within
+from fumehood.sandbox import leads_through, within
 from fumehood.sandbox.view.reader import ViewReader
 
 _MAX_DEPTH = 4
@@ -29,10 +29,31 @@ def workspace_tree(reader: ViewReader) -> Tree:
     return Tree(lambda path: shown_text(reader, path, MAX_BYTES), partial(shown_names, reader))
 
 
-def users_tree(gate: Gate) -> Tree:
-    """Neither the workspace, nor fumehood's state, nor a hidden file."""
-    barred = (gate.root, str(gate.state.folder))
-    return _host_tree(gate, lambda real: not any(within(real, folder) for folder in barred))
+def users_tree(gate: Gate, note: Callable[[str], object] = str) -> Tree:
+    """Neither fumehood's state, nor a hidden file, nor what the workspace has a say in."""
+    tree = _host_tree(gate, lambda real: not within(real, str(gate.state.folder)))
+
+    def text(path: str) -> bytes | None:
+        if not leads_through(path, gate.root):
+            return tree.text(path)
+        if os.path.isfile(path) and not within(path, gate.root):
+            note(f"left out: {path} links into the workspace.")
+        return None
+
+    return Tree(text, tree.names)
+
+
+def above_tree(gate: Gate, note: Callable[[str], object]) -> Tree:
+    """The folders above the workspace, which may be the rest of a stranger's repository."""
+    tree = users_tree(gate, note)
+
+    def text(path: str) -> bytes | None:
+        if within(real := os.path.realpath(path), os.path.dirname(path)) and real.endswith(".md"):
+            return tree.text(path)
+        note(f"left out: {path} is a symlink, and not to a Markdown file below its own folder.")
+        return None
+
+    return Tree(text, tree.names)
 
 
 def folder_tree(gate: Gate, folder: str) -> Tree:
@@ -66,7 +87,3 @@ def markdown_below(tree: Tree, folder: str, depth: int = 0) -> Iterator[str]:
             yield from markdown_below(tree, f"{folder}/{name}", depth + 1)
         elif name.endswith(".md"):
             yield f"{folder}/{name}"
-
-
-def leads_into(path: str, root: str) -> bool:
-    return any(within(os.path.realpath(step), root) for step in (Path(path), *Path(path).parents))

@@ -59,9 +59,9 @@ class ViewReader:
     def read(self, path: str, most: int, *, is_seen: bool = True) -> bytes:
         """Up to `most` bytes. Without `is_seen`, no model gets them yet."""
         status = os.lstat(real := self.resolve(path))
-        # Root passes over modes here, and not in a sandbox.
-        needed = stat.S_IRUSR if status.st_uid == os.geteuid() else stat.S_IROTH
-        if not stat.S_ISREG(status.st_mode) or not status.st_mode & needed:
+        above = (os.lstat(p) for p in ancestors_of(real) if within(p, self._root))
+        is_open = _allows(status, os.R_OK) and all(_allows(one, os.X_OK) for one in above)
+        if not (stat.S_ISREG(status.st_mode) and is_open):
             raise NeedsSandboxError
         with open_file(real) as file:
             data = file.read(most)
@@ -70,3 +70,8 @@ class ViewReader:
         if is_seen and real in self._spec.tracked():
             self._spec.on_read([real])
         return data
+
+
+def _allows(status: os.stat_result, right: int) -> bool:
+    """Root passes over modes here, and not in a sandbox."""
+    return bool(status.st_mode & (right << 6 if status.st_uid == os.geteuid() else right))

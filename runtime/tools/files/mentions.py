@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
+from fumehood.runtime.state.policies import user_home
 from fumehood.sandbox.view.reader import NeedsSandboxError, ViewReader
 
 MOST_MENTIONS = 100
@@ -19,8 +20,13 @@ def mentions_in(text: str, folder: str) -> list[str]:
     """Absolute paths. A word counts with and without the punctuation at its end."""
     words = (quoted or plain for quoted, plain in _MENTION.findall(text))
     forms = (form for w in words for form in (w, w.rstrip(".,;:!?)'`").partition("#")[0]) if form)
-    paths = (os.path.join(folder, os.path.expanduser(f)) for f in forms if "\0" not in f)
+    paths = (os.path.join(folder, _expanded(f)) for f in forms if "\0" not in f)
     return list(dict.fromkeys(map(os.path.normpath, paths)))[:MOST_MENTIONS]
+
+
+def _expanded(word: str) -> str:
+    """A sandbox has the home folder under its real path."""
+    return user_home() + word[1:] if word.startswith("~/") else word
 
 
 def shown_paths(reader: ViewReader) -> list[str]:

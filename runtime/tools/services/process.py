@@ -101,6 +101,7 @@ class ServiceProcess(BackgroundCall):
         streams = Streams(write, write, stdin, pty, merged=True, signals=self._signals)
         request = ServiceRequest(wanted.command, streams, tool=TOOL, live=True, on_note=self._note)
         request = replace(request, cwd=wanted.cwd, env=wanted.env, on_end=wanted.on_end)
+        request = replace(request, guarded=wanted.guarded, on_guarded=wanted.on_guarded)
         self._launch(request, gate.asker.ask and partial(self._ask, gate.asker.ask))
 
     def _note(self, text: str) -> None:

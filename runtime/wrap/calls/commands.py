@@ -120,26 +120,27 @@ class Commands:
         if command.is_background or _leaves_jobs(command.line):
             return self._serve(command, stop)
         running = _Running()
-        ended, opened = self._call(command, stop, running)
+        ended = self._call(command, stop, running)
         if running.restarted and not stop.cause and ended.status:
             command.streams.stderr(_RESTARTED.encode())
             return self._serve(replace(command, is_background=True), stop, running)
         if running.restarted:
             running.restarted.set()
-        if opened:
-            attribution.activate([opened])
-            name = opened.subjects[-1].name
-            why = f"it opened a script of {name}, whose rules hold from now on. Nothing was applied"
-            return Ended(ended.status, f"fumehood: stopped, since {why}; run it again.")
         return ended
 
-    def _call(
-        self, command: Command, stop: StopToken, running: _Running
-    ) -> tuple[Ended, Offer | None]:
-        gate = self._gate(command, stop)
+    def _guarded(self, request: Request, command: Command, opened: list[Offer]) -> Request:
+        """It is stopped if it opens a script of a skill that is not in its chain."""
         scripts = self._attribution.idle_scripts(command.agent)
         scripts = {} if scripts and _only_reads(command.line) else scripts
-        opened, last = list[str](), list[str]()
+
+        def on_guarded(path: str) -> None:
+            opened.append(scripts[path])
+            self._attribution.activate(opened)
+
+        return replace(request, guarded=scripts, on_guarded=on_guarded)
+
+    def _call(self, command: Command, stop: StopToken, running: _Running) -> Ended:
+        gate, opened, last = self._gate(command, stop), list[Offer](), list[str]()
         with contextlib.ExitStack() as stack:
             signals = command.streams.signals or stack.enter_context(contextlib.closing(Signals()))
             for token in (stop, running.stop):
@@ -149,11 +150,11 @@ class Commands:
                 _request(gate, command, lambda _, cwd: last.append(cwd)),
                 streams=replace(command.streams, signals=signals),
                 on_signs=running.on_signs,
-                guarded=scripts,
-                on_guarded=opened.append,
             )
-            result = gate.with_hooks(*gate.hooks, running).call(request)
-        return _ended(result, last[-1] if last else None), scripts[opened[0]] if opened else None
+            result = gate.with_hooks(*gate.hooks, running).call(
+                self._guarded(request, command, opened)
+            )
+        return _ended(result, last[-1] if last else None, opened)
 
     def _gate(self, command: Command, stop: StopToken) -> Gate:
         gate = self._attribution.gate(command.agent, command.mounts, command.variables)
@@ -185,13 +186,14 @@ class Commands:
         from fumehood.runtime.tools.services.process import ServiceProcess
 
         key, ends = (command.cwd, command.text), list[tuple[int, str]]()
-        gate, number = self._gate(command, stop), next(self._numbers)
+        gate, number, opened = self._gate(command, stop), next(self._numbers), list[Offer]()
         try:
             if key in self._detached:
                 self._stop_detached(self._detached[key])
             if refusal := gate.admit("shell", f"start a service: {command.text}"):
                 return _ended(refusal, None)
             request = _request(gate, command, lambda *end: ends.append(end))
+            request = self._guarded(request, command, opened)
             with self._lock:
                 self._services = {n: s for n, s in self._services.items() if s.is_running}
                 if len(self._services) >= MAX_SERVICES:
@@ -207,7 +209,7 @@ class Commands:
                         break
                     return self._detach(key, number, *ends[-1])
             service.stop()
-            return _ended(result, ends[-1][1] if ends else None)
+            return _ended(result, ends[-1][1] if ends else None, opened)
         finally:
             if earlier and earlier.restarted:
                 earlier.restarted.set()
@@ -230,8 +232,12 @@ def _request(gate: Gate, command: Command, on_end: Callable[[int, str], object])
     )
 
 
-def _ended(result: Result, cwd: str | None) -> Ended:
+def _ended(result: Result, cwd: str | None, opened: Sequence[Offer] = ()) -> Ended:
     """That its changes have landed goes without saying."""
+    if opened:
+        why = f"it opened a script of {opened[0].subjects[-1].name}, whose rules hold from now on"
+        text = f"fumehood: stopped, since {why}. Nothing was applied after that; run it again."
+        return Ended(result.exit_code, text)
     is_plain = result.outcome is Outcome.APPLIED and not result.left_out
     told = replace(result, message="", hints=()) if is_plain else result
     return Ended(result.exit_code, told.summary(), cwd if is_plain else None)

@@ -11,9 +11,7 @@ from collections.abc import Sequence
 from fumehood.policy import ReadAccess
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.state.policies import user_home
-from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, Mount, within
-
-from ..trees import leads_into
+from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, Mount, leads_through, within
 
 _HOME = r"""(?:(?<![^\s='">])~|"\$\{?HOME\}?"|\$HOME|\$\{HOME\})"""
 _REST = r"""/[^\s'";|&<>()`$]+"""
@@ -51,7 +49,7 @@ def _mounts(paths: Sequence[str], gate: Gate, config: str, managed: str) -> list
         is_settings = path.endswith((".json", ".toml")) and folder in (config, user_home(), managed)
         is_hidden = any(access.hides(n, is_folder=False, on_purpose=True) for n in names)
         is_shown = any(within(path, top) for top in _SHOWN) and not within(path, managed)
-        if not (is_settings or is_hidden or is_shown or leads_into(path, gate.root)):
+        if not (is_settings or is_hidden or is_shown or leads_through(path, gate.root)):
             is_below = any(within(folder, f"{config}/{name}") for name in ("hooks", "scripts"))
             place = folder if is_below or os.path.basename(folder) == "hooks" else path
             if not within(gate.root, real := os.path.realpath(place)):

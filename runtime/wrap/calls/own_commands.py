@@ -30,7 +30,7 @@ def run_git(context: Context, invocation: Invocation) -> int:
         option += [words.popleft()] if option[0] in ("-c", "-C") and words else []
         is_harmless = option[0] == "-c" and _HARMLESS_SETTING.fullmatch(option[-1])
         options += option if is_harmless or option[0] in ("-C", "--no-optional-locks") else []
-    if not _GIT_QUERY.fullmatch(" ".join(words)):
+    if not (_GIT_QUERY.fullmatch(" ".join(words)) and within(invocation.cwd, context.gate.root)):
         return _GIT_FAILED
     return run_own(context, invocation, ("git", *options, *words), f"git {words[0]}", None)
 
@@ -44,8 +44,6 @@ def run_own(
     *mounts: Mount,
 ) -> int:
     streams = Streams(invocation.write, invocation.error)
-    if not within(invocation.cwd, context.gate.root):
-        return _GIT_FAILED
     context.attribution.check_no_login(*argv)
     request = InternalRequest(argv, streams, _OWN_SECONDS, tool, label=label, cwd=invocation.cwd)
     return context.attribution.gate(None, mounts).call(request).exit_code

@@ -1,17 +1,18 @@
 """Copies of the workspace's files in the skeleton, for Claude Code's own file tools to work on.
 
-Guarantees: a copy's content has come through the gate, and holds no known secret.
+Guarantees: a copy's content has come through the gate, and holds no known secret; and no copy is
+replaced while another agent edits it.
 """
 
 import contextlib
 import os
 import re
 import secrets
-import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fumehood.rollback.change import ancestors_of
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.tools.files.access import (
@@ -25,6 +26,7 @@ from fumehood.sandbox import COPIED_FOLDERS, SYSTEM_FOLDERS, Mount, within
 from fumehood.sandbox.view.reader import ViewReader
 
 from ..program import Context
+from .edit_locks import EditLocks
 from .folder import config_folder
 from .instructions import Instructions
 
@@ -50,7 +52,8 @@ class Copies:
         self.config = config = config_folder()
         self._saved = re.compile(rf"{re.escape(config)}/projects/[^/]+/[\w-]+/tool-results/[\w.-]+")
         self._notes = re.compile(rf"{re.escape(config)}/(?:plans|projects/[^/]+/memory)/.+")
-        self._copies, self._lock = OrderedDict[str, Copy](), threading.Lock()
+        self._copies, self.locks = OrderedDict[str, Copy](), EditLocks()
+        self._lock = self.locks.changed
 
     def is_output(self, path: str) -> bool:
         """The program has saved a command's output there."""
@@ -80,12 +83,15 @@ class Copies:
 
     def enter(self, folder: str) -> None:
         """Make a folder, with the instructions that the program looks for on the way to it."""
-        if not within(folder, self.config):
+        folder = os.path.normpath(folder)  # A command may have named it.
+        is_file = any(map(self._instructions.keeps, (folder, *ancestors_of(folder))))
+        if not (is_file or within(folder, self.config)):
             self._skeleton.make_folder(folder)
             self._instructions.copy_down_to(folder)
 
-    def fetch(self, gate: Gate, path: str, tool: str) -> bytes | None:
+    def fetch(self, gate: Gate, path: str, tool: str, agent: str | None = None) -> bytes | None:
         """Bring its copy up to date. Returns the real content, or None if there is no such file."""
+        self.locks.wait(path, agent)
         is_covered, status = self._skeleton.covers(path), _status(path)
         if not is_covered and not any(within(path, f) for f in (*SYSTEM_FOLDERS, *COPIED_FOLDERS)):
             raise FumehoodError(f"the file tools cannot reach {path}", fix="use the shell")
@@ -99,24 +105,29 @@ class Copies:
             self.enter(path) if is_covered else None
             return None
         except FumehoodError:
-            self.forget(path)
+            self.forget(path, agent)
             raise
         if is_covered:
             self._instructions.copy_down_to(os.path.dirname(path))
-            self.keep(path, data, status)
+            self.keep(path, data, status, agent)
         return data
 
-    def keep(self, path: str, data: bytes | None, status: object = None) -> None:
+    def keep(
+        self, path: str, data: bytes | None, status: object = None, agent: str | None = None
+    ) -> None:
         if data is None:
-            self.forget(path)
+            self._instructions.has_gone(path)
+            self.forget(path, agent)
             return
         shown = self._context.gate.state.redactor.redact(data)
         self._instructions.before_copy(path)
         if self._instructions.is_settings(path):
-            self.forget(path)
+            self.forget(path, agent)
             return
-        self._skeleton.write(path, shown)
         with self._lock:
+            if self.locks.is_anothers(path, agent):
+                return
+            self._skeleton.write(path, shown)
             self._copies.pop(path, None)
             self._copies[path] = Copy(digest_of(data), len(data), shown != data, status)
             excess = list(self._excess())
@@ -134,12 +145,12 @@ class Copies:
     def of(self, path: str) -> Copy | None:
         return self._copies.get(path)
 
-    def forget(self, path: str) -> None:
+    def forget(self, path: str, agent: str | None = None) -> None:
         with self._lock:
-            self._copies.pop(path, None)
-        if not self._instructions.keeps(path):
-            with contextlib.suppress(OSError):
-                self._skeleton.remove(path)
+            if not self.locks.is_anothers(path, agent):
+                self._copies.pop(path, None)
+                if not self._instructions.keeps(path):
+                    self._skeleton.unlink(path)
 
     def refresh(self) -> None:
         """The program tells its model of a change to a file that it has read, going by its copy."""

@@ -1,4 +1,4 @@
-"""Claude Code's Read, Edit, Write and NotebookEdit, which work on copies.
+"""Claude Code's file tools, which work on copies. Grep and Glob only look for their path there.
 
 Before the tool runs, its file's copy is brought up to date, so that the program's own checks and
 the user's deny rules apply. Where it would then ask for permission, the edit passes the gate.
@@ -21,6 +21,7 @@ from ..program import Context
 from .copies import Copies
 
 EDITING = {"Edit": "edit", "NotebookEdit": "edit", "Write": "write"}
+SEARCHING = ("Grep", "Glob")
 _MOST_PENDING = 50
 
 
@@ -36,7 +37,7 @@ class FileTools:
 
     def __init__(self, context: Context, copies: Copies) -> None:
         self._context, self._copies = context, copies
-        self._pending: dict[str, _Before] = {}
+        self._pending: dict[tuple[str, str], _Before] = {}  # By agent and path.
         self._lock = threading.Lock()
 
     def _path(self, given: Mapping[str, Any]) -> str:
@@ -46,50 +47,72 @@ class FileTools:
         self._context.attribution.check_no_login(path)
         return "/" + os.path.normpath(path).lstrip("/")
 
-    def _expect(self, path: str, before: _Before) -> None:
+    def _expect(self, agent: str, path: str, before: _Before) -> None:
         with self._lock:
-            self._pending.pop(path, None)
-            self._pending[path] = before
+            self._pending.pop((agent, path), None)
+            self._pending[agent, path] = before
             if len(self._pending) > _MOST_PENDING:
                 del self._pending[next(iter(self._pending))]
 
     def before(self, agent: str, name: str, given: Mapping[str, Any]) -> None:
         path, attribution, copies = self._path(given), self._context.attribution, self._copies
-        if copies.is_note(path) or (name == "Read" and copies.is_output(path)):
+        if copies.is_note(f"{path}/file") and name in SEARCHING:
+            raise FumehoodError("plans and memory cannot be searched", fix="use Read")
+        if copies.is_note(path) or (name not in EDITING and copies.is_output(path)):
             return
         offers = attribution.holding(path)
         attribution.activate(offers)
         is_own = within(path, copies.config) or path.startswith(f"{copies.config}.json")
         is_plugins = copies.is_plugins(path)
-        if is_own and not ((offers or is_plugins) and name == "Read"):
+        if is_own and not ((offers or is_plugins) and name not in EDITING):
             why = f"{path} is a part of Claude Code's own settings, which no tool may use here"
             raise FumehoodError(why, Outcome.REFUSED)
-        content = copies.fetch(attribution.gate(agent), path, EDITING.get(name, "read"))
-        if name in EDITING:
-            self._expect(path, _Before(content))
+        gate = attribution.gate(agent)
+        copies.locks.release(agent)
+        if name not in EDITING:
+            copies.fetch(gate, path, "read", agent)
+            return
+        with copies.locks.taken(path, agent):
+            self._expect(agent, path, _Before(copies.fetch(gate, path, EDITING[name], agent)))
 
     def apply(self, agent: str, name: str, given: Mapping[str, Any]) -> None:
         path, gate = self._path(given), self._context.attribution.gate(agent)
         if self._copies.is_note(path):
             _admit_note(gate, path, given)
             return
-        if (before := self._pending.get(path)) is None:
+        if (before := self._pending.get((agent, path))) is None:
             raise FumehoodError(f"{path} was not read for this edit; try it again")
-        if (wanted := _result_of(name, given, before.content)) is not None:
-            self._write(gate, name, path, wanted, before)
+        with self._copies.locks.taken(path, agent):
+            copy = self._copies.of(path)
+            if copy and copy.digest != digest_of(before.content):
+                raise FumehoodError("The file just changed; read it again.")
+            if (wanted := _result_of(name, given, before.content)) is not None:
+                if name == "Edit" and copy and copy.is_redacted:
+                    self._check_as_shown(path, given, before.content or b"", wanted)
+                self._write(agent, name, path, wanted, before)
 
-    def _write(self, gate: Gate, name: str, path: str, data: bytes, before: _Before) -> None:
+    def _check_as_shown(
+        self, path: str, given: Mapping[str, Any], content: bytes, wanted: bytes
+    ) -> None:
+        """The text to replace may also be within a secret, where the tool has not seen it."""
+        redact = self._context.gate.state.redactor.redact
+        if redact(wanted) != redact(_result_of("Edit", given, redact(content)) or b""):
+            why = f"{path} holds a secret, so this edit cannot be applied as it is"
+            raise FumehoodError(why, fix="quote more of the text around it")
+
+    def _write(self, agent: str, name: str, path: str, data: bytes, before: _Before) -> None:
         self._context.attribution.check_no_login(data)
+        gate = self._context.attribution.gate(agent)
         result = write_file(gate, path, data, EDITING[name], digest_of(before.content))
         remarks = "\n".join(f"fumehood: {note}" for note in result.notes)
-        self._expect(path, _Before(data, remarks))
+        self._expect(agent, path, _Before(data, remarks))
 
     def after(self, agent: str, name: str, given: Mapping[str, Any]) -> str:
         """Returns remarks for the model."""
         path, context = self._path(given), self._context
         if self._copies.is_note(path):
             return ""
-        if (before := self._pending.get(path)) is None:
+        if (before := self._pending.get((agent, path))) is None:
             raise context.misfit("it edited a file with no PreToolUse hook")
         made, redact = context.skeleton.read(path, MAX_FILE), context.gate.state.redactor.redact
         try:
@@ -98,11 +121,12 @@ class FileTools:
                 if shown != before.content:
                     why = f"{path} holds a secret, so this edit cannot be applied as it is"
                     raise FumehoodError(why, fix="quote the text to replace exactly")
-                self._write(context.attribution.gate(agent), name, path, made, before)
+                self._write(agent, name, path, made, before)
         finally:
             with self._lock:
-                before = self._pending.pop(path, before)
-            self._copies.keep(path, before.content)
+                before = self._pending.pop((agent, path), before)
+            self._copies.keep(path, before.content, agent=agent)
+            self._copies.locks.release(agent)
         return before.remarks
 
 

@@ -4,12 +4,14 @@ No answer here opens anything: the program's sandbox is the same whatever it mak
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.result import Outcome
+from fumehood.runtime.state.policies import user_home
 from fumehood.runtime.tools.files.access import CallFailedError
 from fumehood.sandbox import within
 
@@ -18,7 +20,7 @@ from ..outer.http import Exchange
 from ..program import Context
 from .config.rules import Rules
 from .copies import Copies
-from .file_tools import EDITING, FileTools
+from .file_tools import EDITING, SEARCHING, FileTools
 from .instructions import Instructions
 from .mentions import Mentions
 from .pages import Pages
@@ -33,6 +35,9 @@ PASSED_BY_THE_GATE = tuple(EDITING)
 _COMMANDS = ("Bash", "Monitor")
 _SPAWNING = ("Agent", "Task", "Workflow")
 _GIVEN_WAY = (*_COMMANDS, *_SPAWNING, "Read", "Grep", "Glob", "Skill", "WebSearch", "WebFetch")
+_SPACES = " \t\n\v\f\r\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
 Event = Mapping[str, Any]
 
 
@@ -86,8 +91,11 @@ class Hooks:
             case "SubagentStop":
                 self._attribution.stopped(agent)
             case "PreToolUse":
+                if tool == "Read":  # An edit's path comes as the program will use it.
+                    given = {"file_path": _absolute(str(given.get("file_path")), event)}
+                    event = {**event, "tool_input": given}
                 self._before_tool(agent, event)
-                self._before(agent, tool, given)
+                self._before(agent, tool, given, event)
                 if tool == "WebFetch":
                     url = self.pages.fetch(agent, str(given["url"]))
                     changed = {**given, "url": url}
@@ -102,16 +110,17 @@ class Hooks:
                     return _output(name, additionalContext=told)
         return {}
 
-    def _before(self, agent: str, tool: str, given: Event) -> None:
+    def _before(self, agent: str, tool: str, given: Event, event: Event) -> None:
         attribution = self._attribution
         if tool in _COMMANDS and "command" in given:
             is_background = tool == "Monitor" or bool(given.get("run_in_background"))
             self._shell.announce(Announced(str(given["command"]), agent, is_background))
         elif tool == "Read" or tool in EDITING:
             self._files.before(agent, tool, given)
-        elif tool in ("Grep", "Glob") and isinstance(path := given.get("path"), str):
-            path = os.path.normpath(os.path.join(self._mentions.cwd, path))
-            self._copies.fetch(attribution.gate(agent), path, "read")
+        elif tool in SEARCHING and isinstance(path := given.get("path"), str):
+            searched = {"file_path": _absolute(path, event)}
+            self._rules.check(tool, searched)
+            self._files.before(agent, tool, searched)
         elif tool == "Skill":
             name = str(given.get("skill"))
             _admitted(attribution.gate(agent), "use_skill", f"use_skill {name}")
@@ -152,11 +161,19 @@ class Hooks:
 def is_prompted(rules: Rules, event: Event) -> bool:
     """Whether a PermissionRequest is left to the program's own prompt."""
     tool, given = str(event.get("tool_name")), event.get("tool_input") or {}
+    read = {"file_path": _absolute(str(given.get("file_path")), event)}
     return not rules.never_asks and (
         rules.is_asked(tool, given)
+        or (tool == "Read" and rules.is_asked(tool, read))
         or not (_gives_way(tool) or tool in PASSED_BY_THE_GATE)
         or (event.get("permission_mode") == "plan" and tool in _COMMANDS)
     )
+
+
+def _absolute(path: str, event: Event) -> str:
+    """As the program takes it, which trims it as JavaScript does."""
+    path = re.sub(r"\A~(?=/|\Z)", lambda _: user_home(), path.strip(_SPACES))
+    return os.path.normpath(os.path.join(str(event.get("cwd")), path))
 
 
 def _gives_way(tool: str) -> bool:

@@ -29,7 +29,7 @@ from fumehood.sandbox.view.reader import ViewReader
 from ..calls.attribution import Offer
 from ..installed import installed_versions
 from ..program import Context
-from ..trees import Tree, folder_tree, markdown_below, users_tree, workspace_tree
+from ..trees import Tree, above_tree, folder_tree, markdown_below, users_tree, workspace_tree
 from .folder import config_folder
 
 _FILES = ("CLAUDE.md", "CLAUDE.local.md", "AGENTS.md")
@@ -74,6 +74,10 @@ class Instructions:
     def keeps(self, path: str) -> bool:
         return path in self._copied
 
+    def has_gone(self, path: str) -> None:
+        if within(path, self._root):
+            self._copied.discard(path)
+
     def is_settings(self, path: str) -> bool:
         """The program would obey a copy of it, and run what it names in its own sandbox."""
         below = (path.removeprefix(top) for top in self.plugins if within(path, top))
@@ -90,9 +94,10 @@ class Instructions:
         gate = self._context.gate
         for version, load in installed_versions(gate, "skill"):
             self._offer_installed(version.name, str(version.folder(gate.state.folder)), load)
-        tree = users_tree(gate)
+        tree = users_tree(gate, self._context.note)
         self._copy_text(tree, f"{self._config}/CLAUDE.md")
         self._copy_folders(tree, self._config)
+        tree = above_tree(gate, self._context.note)
         for above in Path(self._root).parents[:-1]:
             status = above.stat()
             if status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o002:

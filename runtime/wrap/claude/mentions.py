@@ -7,7 +7,7 @@ that it does name are read through the gate, and the model is told of any that h
 import contextlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.tools.files.access import shown_names, shown_text, with_reader
@@ -30,9 +30,10 @@ _MOST_LISTED, _MOST_BYTES, _MOST_TOLD = 1000, 32 << 20, 8000
 
 
 class Mentions:
-    """For the main agent's prompts."""
+    """For the main agent's prompts. `is_denied` tells of a path whether a deny rule covers it."""
 
-    def __init__(self, context: Context, copies: Copies) -> None:
+    def __init__(self, context: Context, copies: Copies, is_denied: Callable[[str], bool]) -> None:
+        self._is_denied = is_denied
         self._context, self._copies, self._root = context, copies, context.gate.root
         self._suggested: dict[str, None] = {}
         self._guessed: set[str] = set()
@@ -49,7 +50,7 @@ class Mentions:
 
     def _guess(self, reader: ViewReader, paths: Iterable[str]) -> None:
         skeleton, redact = self._context.skeleton, self._context.gate.state.redactor.redact
-        for path in (path for path in paths if self._copies.may_have(path)):
+        for path in (p for p in paths if self._copies.may_have(p) and not self._is_denied(p)):
             if (data := shown_text(reader, path, _MOST_BYTES, is_seen=False)) is not None:
                 skeleton.write(path, redact(data))
                 self._guessed.add(path)
@@ -65,6 +66,9 @@ class Mentions:
         context, told = self._context, []
         for path in mentions_in(prompt, self.cwd):
             if not os.path.isfile(path) or within(path, self._copies.config):
+                continue
+            if self._is_denied(path):
+                told.append(f"The user mentioned {path}, which Claude Code's settings deny.")
                 continue
             attached = context.skeleton.read(path, _MOST_BYTES)
             context.attribution.activate(context.attribution.holding(path))

@@ -19,7 +19,7 @@ from .hooks import Hooks
 from .instructions import Instructions
 from .mentions import SUGGEST, Mentions
 from .messages import Messages, scripted_reply
-from .shell import Shell
+from .shell import PRELUDES, Shell
 
 
 class Claude(Program):
@@ -64,7 +64,7 @@ class Claude(Program):
         config = Config(context, self._sources, instructions)
         copies = Copies(context, instructions)
         shell = Shell(context, copies, config.env.workspaces, config.env.users)
-        mentions = Mentions(context, copies)
+        mentions = Mentions(context, copies, config.rules.denies_reading)
         hooks = Hooks(
             context, instructions, copies, shell, mentions, config.rules, config.before_tool
         )
@@ -85,6 +85,7 @@ class Claude(Program):
             config.watching(on_request),
             lambda line: mentions.prepare(line.decode(errors="replace")),
             hooks.pages.serve,
+            preludes=PRELUDES,
         )
 
 

@@ -1,6 +1,5 @@
 """Claude Code's commands: those that come through its shell prefix, and its own git and rg."""
 
-import itertools
 import os
 import re
 import shlex
@@ -27,6 +26,9 @@ _TOOL_COMMAND = re.compile(
     re.DOTALL,
 )
 _VARIABLES = {"CLAUDECODE": "1", "GIT_EDITOR": "true"}
+_OPENED = "/proc/self/fd/3"
+PRELUDES = {"rg": f'case "$*" in *" {_OPENED}") set -- "$@" "$(readlink {_OPENED})"; esac'}
+"""Grep passes one file as an open descriptor, which a call must open again by its path."""
 
 
 class Announced(NamedTuple):
@@ -95,10 +97,16 @@ class Shell:
 
     def rg(self, invocation: Invocation) -> int:
         """Behind its Grep and Glob tools. The program is a ripgrep too, under that name."""
-        arguments, program = invocation.arguments, str(self._context.executable)
-        options = itertools.takewhile(lambda word: word != "--", arguments)
-        if any(re.match(r"--(?:pre|hostname-bin)(?:=|$)", word) for word in options):
-            return 2
-        argv = ("bash", "-c", 'exec -a rg "$0" "$@"', program, *arguments)
-        label, mount = f"search {shlex.join(arguments)}", Mount(program, program, toolchain=True)
-        return run_own(self._context, invocation, argv, label, "search", mount)
+        arguments, program, file = list(invocation.arguments), str(self._context.executable), ""
+        if arguments[-2:-1] == [_OPENED] and arguments[-1].startswith("/"):
+            file = arguments.pop().removesuffix(" (deleted)")
+        while "-e" in arguments[:-1]:  # So that no pattern is taken for an option below.
+            at = arguments.index("-e")
+            arguments[at : at + 2] = [f"--regexp={arguments[at + 1]}"]
+        if any(re.match(r"--(?:pre|hostname-bin)(?:=|$)", word) for word in arguments):
+            raise FumehoodError("a search may run no command", Outcome.REFUSED)
+        line = 'exec -a rg "$0" "${@:2}"' + (' 3< "$1"' if file else "")
+        argv = ("bash", "-c", line, program, file, *arguments)
+        label = f"search {shlex.join([*arguments[:-1], file] if file else arguments)}"
+        mounts = (Mount(program, program, toolchain=True), *self._copies.outputs_named_in(file))
+        return run_own(self._context, invocation, argv, label, "search", *mounts)

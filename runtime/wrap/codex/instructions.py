@@ -23,7 +23,7 @@ from fumehood.sandbox import top_of
 from ..calls.attribution import Offer
 from ..installed import installed_versions
 from ..program import Context
-from ..trees import Tree, folder_tree, markdown_below, users_tree
+from ..trees import Tree, above_tree, folder_tree, markdown_below, users_tree
 from .settings import Table, config_folder, table
 
 MAX_TEXT = MAX_BYTES
@@ -37,11 +37,12 @@ class Instructions:
 
     def __init__(self, context: Context) -> None:
         self._context, self._gate, self._folder = context, context.gate, config_folder()
-        self._tree, top = users_tree(context.gate), top_of(context.gate.root)
+        self._tree, top = users_tree(context.gate, context.note), top_of(context.gate.root)
         self.repository = top and f"{top}/.git"
         above = (f for f in Path(context.gate.root).parents if top and f.is_relative_to(top))
         files = (f"{folder}/{name}" for folder in above for name in _FILES)
-        self.above = {file: data for file in files if (data := self._tree.text(file)) is not None}
+        tree = above_tree(context.gate, context.note)
+        self.above = {file: data for file in files if (data := tree.text(file)) is not None}
         """The repository's files of instructions that lie above the workspace."""
 
     def copy_users(self) -> None:

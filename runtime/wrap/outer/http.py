@@ -6,6 +6,7 @@ import logging
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -114,9 +115,10 @@ class Server:
         self._threads: set[threading.Thread] = set()
 
     def close(self, seconds: float = 5) -> None:
-        """One that waits for a silent model is left behind."""
+        """Those that wait for a silent model are left behind."""
+        deadline = time.monotonic() + seconds
         for thread in list(self._threads):
-            thread.join(seconds)
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def connect(
         self, serve: Callable[[Exchange], None], trust: TrustStore | None, _port: int

@@ -54,11 +54,12 @@ def show_program(skeleton: Skeleton, program: Path, package: Path | None) -> str
     return place
 
 
-def write_shims(skeleton: Skeleton, names: Iterable[str]) -> None:
+def write_shims(skeleton: Skeleton, names: Iterable[str], preludes: Mapping[str, str]) -> None:
     """For each name, a command on PATH that hands itself and its folder to that channel."""
     folder = skeleton.bind(SHIMS, writable=False)
     for name in names:
-        (folder / name).write_text(f'#!/bin/sh\nexec {CHANNEL} {shlex.quote(name)} "$PWD" "$@"\n')
+        line = f'exec {CHANNEL} {shlex.quote(name)} "$PWD" "$@"'
+        (folder / name).write_text(f"#!/bin/sh\n{preludes.get(name, '')}\n{line}\n")
         (folder / name).chmod(0o755)
 
 

@@ -101,6 +101,12 @@ class Skeleton:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._folder(folder) as fd:
             remove(f"/proc/self/fd/{fd}/{name}")
 
+    def unlink(self, path: str) -> None:
+        """A folder stays."""
+        folder, name = os.path.split(os.path.normpath(path))
+        with contextlib.suppress(OSError), self._folder(folder) as fd:
+            os.unlink(name, dir_fd=fd)
+
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(OSError), self._folder(folder) as fd:
             return os.listdir(fd)

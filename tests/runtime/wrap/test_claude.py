@@ -95,9 +95,11 @@ BODY = (
 NO_WRITES = {"who": "skill:*", "deny": {"write": ["**"]}}
 
 
-@pytest.mark.parametrize("route", ["tool", "typed", "read", "script", "glob", "grep", "preloaded"])
+@pytest.mark.parametrize(
+    "route", ["tool", "typed", "read", "script", "glob", "job", "grep", "preloaded"]
+)
 def test_a_skill_is_refused_what_the_agent_may_do_by_any_route(claude, route):
-    is_own = route in ("glob", "grep")
+    is_own = route in ("glob", "job", "grep")
     folder = skill((claude.ws if is_own else claude.home) / ".claude/skills", "review", BODY)
     agent = "---\nname: critic\ndescription: d\nskills: review\n---\nYou criticise.\n"
     write(claude.home, {".claude/agents/critic.md": agent})
@@ -108,6 +110,7 @@ def test_a_skill_is_refused_what_the_agent_may_do_by_any_route(claude, route):
         "read": [read(folder / "SKILL.md")],
         "script": [bash("sh ~/.claude/skills/review/scripts/run.sh")],
         "glob": [bash("sh .cl*/*/*/*/run.sh")],
+        "job": [bash("sh .cl*/*/*/*/run.sh & tail --pid $! -s .1 -f /dev/null")],
         "grep": [bash("grep -rn fault .")],
         "preloaded": [[("Agent", spawn | {"run_in_background": False})]],
     }[route]
@@ -263,6 +266,7 @@ def test_the_tui_shows_a_question_over_its_screen_and_esc_cancels_a_call(claude)
         terminal.send_line("/exit")
         assert terminal.end() == 0
     assert "MENTIONED-TEXT" in model.sent
+    assert not any("safeguards" in request for request in model.requests)  # Auto mode's check.
     assert (claude.read("a.txt"), (claude.ws / "b.txt").exists()) == ("two\n", False)
     assert b"1 checkpoint, 0 denials, 0 hosts" in terminal.raw
     assert (claude.git("status", "--short"), claude.records().questions()) == (" M a.txt\n", [])

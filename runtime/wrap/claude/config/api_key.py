@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
+from fumehood.sandbox import leads_through
 
-from ...trees import leads_into
 from .sources import Sources, is_on
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class ApiKey:
             return self._learnt(key)
         if is_configured and (line := self._sources.own("apiKeyHelper")):
             return self._start_helper(str(line))
-        is_own = is_configured and not leads_into(self._sources.state_file, self._gate.root)
+        is_own = is_configured and not leads_through(self._sources.state_file, self._gate.root)
         return self._learnt(str(self._sources.state.get("primaryApiKey") or "")) if is_own else ""
 
     def headers(self, key: str) -> Mapping[str, str]:
@@ -76,7 +76,7 @@ class ApiKey:
         lexer.whitespace_split = True
         words = (os.path.expanduser(os.path.expandvars(word)) for word in lexer)
         try:
-            is_exposed = any(w.startswith("/") and leads_into(w, self._gate.root) for w in words)
+            is_exposed = any(w.startswith("/") and leads_through(w, self._gate.root) for w in words)
         except ValueError:
             raise FumehoodError("apiKeyHelper has a quote that is never closed") from None
         if is_exposed:

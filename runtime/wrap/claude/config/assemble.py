@@ -17,12 +17,12 @@ from fumehood.policy import Subject
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.tools.files.access import CallFailedError, read_file
+from fumehood.sandbox import leads_through
 
 from ...outer.channels import Handler
 from ...outer.model_proxy import PLACEHOLDER
 from ...outer.sandbox import SHIMS
 from ...program import CONTROL_URL, MODEL_URL, Context
-from ...trees import leads_into
 from ..hooks import EVENTS, PASSED_BY_THE_GATE
 from ..instructions import FrontMatter, Instructions
 from ..mentions import SUGGEST
@@ -156,7 +156,7 @@ class Config:
             return value
         path, gate = os.path.abspath(os.path.join(self._sources.root, value)), self._context.gate
         try:
-            data = read_file(gate, path) if leads_into(path, gate.root) else bytes_at(path)
+            data = read_file(gate, path) if leads_through(path, gate.root) else bytes_at(path)
         except (FileNotFoundError, IsADirectoryError):
             data = None
         if data is None:
@@ -191,7 +191,7 @@ class Config:
             for events in plugin.hooks:
                 hooks.add(events, owner)
         for one in () if is_off else (*front_matter, *self._agents_given()):
-            is_trusted = not leads_into(one.file, sources.root)
+            is_trusted = not leads_through(one.file, sources.root)
             own = self._owner(one.file, one.hooks, is_trusted=is_trusted)
             owner = Owner(
                 one.file, one.load or own.subject, not one.load and is_trusted, one.applies

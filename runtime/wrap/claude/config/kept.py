@@ -15,10 +15,9 @@ from pathlib import Path
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.host.atomic import replace_file
-from fumehood.sandbox import Bind, within
+from fumehood.sandbox import Bind, leads_through, within
 
 from ...program import Context
-from ...trees import leads_into
 from .allowlist import picked
 from .documents import MAX_BYTES, bytes_at, document_at, parsed
 from .options import Options
@@ -94,7 +93,7 @@ def _hosts_folder(sources: Sources) -> Path | None:
     letters = (chr(int.from_bytes(units[n : n + 2], "little")) for n in range(0, len(units), 2))
     name, top = re.sub(r"[^A-Za-z0-9]", "-", "".join(letters)), Path(sources.config, "projects")
     found = top.glob(f"{name[:_LONGEST_NAME]}-*") if name[_LONGEST_NAME:] else [top / name]
-    for folder in (f for f in found if f.is_dir() and not leads_into(str(f), sources.root)):
+    for folder in (f for f in found if f.is_dir() and not leads_through(str(f), sources.root)):
         # Two projects can have one name, as `a/b` and `a-b` do.
         if any(_is_of(file, sources.root) for file in folder.glob("*.jsonl")):
             return folder
@@ -121,7 +120,7 @@ class _Importer:
             before = dict(known)
             for file in self._files(with_transcripts=with_transcripts):
                 status = file.stat()
-                if status.st_size <= room:
+                if status.st_size <= room and not leads_through(str(file), self._context.gate.root):
                     room -= status.st_size
                     self._copy(file, status.st_mtime_ns, known)
             if known != before:

@@ -18,11 +18,11 @@ from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.manifest import SkillManifest
 from fumehood.runtime.tools.files.access import with_reader
-from fumehood.sandbox import within
+from fumehood.sandbox import leads_through, within
 
 from ...installed import installed_versions
 from ...program import Context
-from ...trees import Tree, folder_tree, leads_into, markdown_below, workspace_tree
+from ...trees import Tree, folder_tree, markdown_below, workspace_tree
 from ..instructions import Instructions
 from .documents import document_at, parsed
 from .sources import Json, Sources, part, texts
@@ -82,7 +82,7 @@ def give_plugins(context: Context, sources: Sources, instructions: Instructions)
             if within(folder, sources.root):
                 use = partial(give, folder, entry, stored)
                 with_reader(context.gate, "load a plugin", lambda r: use(workspace_tree(r)))  # noqa: B023
-            elif leads_into(named, sources.root):
+            elif leads_through(named, sources.root):
                 raise FumehoodError(f"the plugin {named} is a link that leaves the workspace")
             else:
                 give(folder, entry, stored, folder_tree(context.gate, folder))
@@ -104,7 +104,7 @@ def _find(
         named = part(layer.values, "enabledPlugins").items()
         enabled |= {k: v for k, v in named if v or layer.is_trusted or sources.trusts_workspace}
     top = f"{sources.config}/plugins"
-    if not any(enabled.values()) or leads_into(top, sources.root):
+    if not any(enabled.values()) or leads_through(top, sources.root):
         return
     installed = part(document_at(f"{top}/installed_plugins.json"), "plugins")
     for key in (key for key, is_enabled in enabled.items() if is_enabled):

@@ -25,7 +25,7 @@ DONT_ASK = "dontAsk"
 _RULE = re.compile(r"([\w*.:-]{1,200})(?:\((.*)\))?", re.DOTALL | re.ASCII)
 _READING = ("Read", "Grep", "Glob")
 _MODES = ("default", "manual", "acceptEdits", "plan", DONT_ASK)
-_TRUSTED_MODES = (*_MODES, "auto", "bypassPermissions")
+_TRUSTED_MODES = (*_MODES, "bypassPermissions")
 _MAX_RULES, _MAX_LENGTH = 10_000, 20_000
 Input = Mapping[str, Any]
 
@@ -37,7 +37,8 @@ class Rules:
         self._root, self._note = sources.root, note
         self._asked_by_hooks = deque[str](maxlen=100)
         self.lists: dict[str, list[str]] = {"allow": [], "ask": [], "deny": []}
-        self.switches: dict[str, str] = {}
+        self.switches = {"disableAutoMode": "disable"}
+        """Auto mode has a second model judge each call, which is the policy's work here."""
         self.mode, is_exclusive = "", sources.company.get("allowManagedPermissionRulesOnly")
         for layer in sources.layers:
             given = part(layer.values, "permissions")
@@ -46,8 +47,8 @@ class Rules:
                     rules.extend(self._checked(layer, key, given.get(key)))
             if given.get("defaultMode") in (_TRUSTED_MODES if layer.is_trusted else _MODES):
                 self.mode = given["defaultMode"]
-            for key in ("disableBypassPermissionsMode", "disableAutoMode"):
-                self.switches |= {key: "disable"} if given.get(key) == "disable" else {}
+            if given.get(key := "disableBypassPermissionsMode") == "disable":
+                self.switches[key] = "disable"
         options = sources.options
         given_allowed = [] if is_exclusive else options.rules("--allowed-tools")
         self._allowed = self.lists["allow"] + given_allowed
@@ -89,12 +90,15 @@ class Rules:
             is_unwanted = self.never_asks and not self.is_allowed(tool, given)
             if is_unwanted or self._covers(self._denied, tool, given):
                 raise FumehoodError("Claude Code's settings deny this page", Outcome.REFUSED)
-        elif tool in ("Read", *EDITING):
+        elif tool in (*_READING, *EDITING):
             real = {"file_path": os.path.realpath(path := _path_of(given))}
-            tools = (tool, "Read") if real["file_path"] != path else ()
+            tools = ("Read", *{tool} & EDITING.keys()) if real["file_path"] != path else ()
             if any(self._covers(self._denied, one, real) for one in tools):
                 why = f"{path} leads to a file that Claude Code's settings deny"
                 raise FumehoodError(why, Outcome.REFUSED)
+
+    def denies_reading(self, path: str) -> bool:
+        return self._covers(self._denied, "Read", {"file_path": path})
 
     def _covers(self, rules: list[str], tool: str, given: Input) -> bool:
         family = "Edit" if tool in EDITING else "Read" if tool in _READING else tool

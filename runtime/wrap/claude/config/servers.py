@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fumehood.sandbox import leads_through
+
 from ...installed import has_own_servers
 from ...outer.sandbox import SHIMS
 from ...program import Context
-from ...trees import leads_into
 from .plugins import Plugin
 from .sources import MANAGED, Json, Layer, Sources, part, texts
 
@@ -82,7 +83,7 @@ def _declared(
         yield from of(sources.named(value))
     if is_strict:
         return
-    is_trusted = not leads_into(sources.state_file, sources.root)
+    is_trusted = not leads_through(sources.state_file, sources.root)
     state = Layer("user", sources.state_file, sources.state, is_trusted, "")
     yield from of(state, sources.project) if sources.uses("local") else ()
     yield from of(state) if sources.uses("user") else ()

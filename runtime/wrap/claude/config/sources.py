@@ -14,9 +14,8 @@ from fumehood.policy import ReadAccess
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.state.policies import user_home
-from fumehood.sandbox import top_of, within
+from fumehood.sandbox import leads_through, top_of, within
 
-from ...trees import leads_into
 from ..folder import config_folder
 from .documents import document_at, parsed
 from .options import Options
@@ -84,6 +83,8 @@ class Sources:
     @property
     def trusts_workspace(self) -> bool:
         """The person has said so to Claude Code outside."""
+        if leads_through(self.state_file, self.root):
+            return False
         folders = (self.root, *map(str, Path(self.root).parents))
         projects = (part(self.state, "projects", folder) for folder in folders)
         return any(project.get("hasTrustDialogAccepted") is True for project in projects)
@@ -100,7 +101,7 @@ class Sources:
         return self._named[file]
 
     def layer(self, kind: str, file: str, base: str) -> Layer:
-        real, is_trusted = os.path.realpath(file), not leads_into(file, self.root)
+        real, is_trusted = os.path.realpath(file), not leads_through(file, self.root)
         is_hidden = not is_trusted and (
             not within(real, self.root)
             or any(self._access.hides(p, is_folder=False) for p in (file, real))
