@@ -1,12 +1,16 @@
 """Untrusted text, made safe for a terminal."""
 
 import re
+import unicodedata
 
 from fumehood.lazy_regex import lazy_regex
 
 _SUSPECT = lazy_regex(r"[^\x20-\x7e]")
 # Letters and marks by their category, but drawn as nothing at all.
 _BLANK = lazy_regex("[\u034f\u115f\u1160\u2800\u3164\uffa0\U000e0100-\U000e01ef]")
+_WIDE_IN_LIBC = lazy_regex(
+    "[\u2630-\u2637\u268a-\u268f\u3248-\u324f\u4dc0-\u4dff\U0001d300-\U0001d376]"
+)
 
 
 def visible(text: str) -> str:
@@ -39,7 +43,18 @@ def pieces(raw: str, width: int) -> list[str]:
     text = visible(raw.expandtabs(4))
     if text.isascii():
         return [text[start : start + width] for start in range(0, len(text), width)] or [""]
-    from rich.cells import chop_cells
+    rows, start, used = [], 0, 0
+    for at, cells in enumerate(map(_most_cells, text)):
+        if used + cells > width and at > start:
+            rows.append(text[start:at])
+            start, used = at, 0
+        used += cells
+    return [*rows, text[start:]]
 
-    runs = (text[start : start + width * 50] for start in range(0, len(text), width * 50))
-    return [piece for run in runs for piece in chop_cells(run, width)]
+
+def _most_cells(character: str) -> int:
+    """Terminals differ, and a row that is wider than was thought goes on in the first column."""
+    if unicodedata.category(character) in ("Mn", "Me"):
+        return int(character == "\ufe0f")  # It may make the one before it wide.
+    is_wide = unicodedata.east_asian_width(character) in ("W", "F")
+    return 2 if is_wide or _WIDE_IN_LIBC.match(character) else 1

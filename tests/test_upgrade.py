@@ -1,5 +1,6 @@
 """What the previous release stored still opens, applies and undoes. Its own code stores it."""
 
+import json
 import os
 import signal
 import subprocess
@@ -7,10 +8,13 @@ import sys
 
 import pytest
 
+from fumehood import Answer, FumehoodError, resume
 from fumehood.rollback import Workspace
 from fumehood.runtime.fleet.worker.changeset_zip import unpacked
+from fumehood.runtime.tools.mcp.settings import find_servers
 from support import snapshot, write
-from support.model import ScriptedModel
+from support.model import ScriptedModel, run_task
+from support.plugins import plugin
 from support.release import released
 
 RELEASE = "c1412d2"
@@ -185,7 +189,8 @@ thinking = ({"type": "thinking", "thinking": "OLD", "signature": "s"},)
 calls = (ToolCall("c", "shell", '{"command": "echo EARLIER"}'),)
 reply = Reply("", calls, False, thinking, Usage(9, 1, 0, 1), "anthropic:m")
 fallback.Fallback.reply = lambda *_, **__: reply
-done = Conversation().run("do it", model="anthropic:m", base_url=arguments[0], max_turns=1)
+with Conversation() as conversation:
+    done = conversation.run("do it", model="anthropic:m", base_url=arguments[0], max_turns=1)
 print(done.conversation)
 """
 
@@ -197,3 +202,36 @@ def test_a_conversation_resumes(hood, release):
         done = hood.cli("resume", conversation)
     assert (done.returncode, done.stdout) == (0, "Again.\n"), done.stderr
     assert model.tool_results() == ["EARLIER\n"]
+
+
+PLUGINS = """
+registry = fumehood.Registry(kind="plugin")
+registry.apply(registry.plan_install(arguments[1]))
+"""
+
+
+@pytest.mark.parametrize("commit", [RELEASE, "ac6f632"])
+def test_a_plugin_s_loop_resumes_and_what_it_cannot_obey_is_asked(hood, tmp_path_factory, commit):
+    """Its stored spec has no `own_blocked`, and that release passed over these restrictions."""
+    files = {"agents/a.md": "---\ntools: Bash, Read, Edit\ndisallowedTools: Edit\n---\nLook."}
+    files["settings.json"] = '{"permissions": {"deny": ["Bash"]}}'
+    files[".mcp.json"] = json.dumps({"db": {"command": "true", "disabledTools": ["drop"]}})
+    script = PRELUDE + PLUGINS + STORED.replace('"do it"', '"/kit:a do it"')
+    if commit != RELEASE:
+        script = script.replace("agent import", "agent.providers import")
+    environment = {"PYTHONPATH": str(released(commit, tmp_path_factory.mktemp("release")))}
+    environment = os.environ | environment | {"FUMEHOOD_STAGE": "mirror"}
+    with ScriptedModel(["Again."]) as model:
+        command = [sys.executable, "-c", script, "", model.url, plugin(hood, files=files)]
+        stored = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert stored.returncode == 0, stored.stderr
+        with pytest.raises(FumehoodError, match="cannot obey `permissions` in settings"):
+            run_task(hood.conversation())
+        with resume(stored.stdout.strip()) as chat, pytest.raises(FumehoodError, match="obey"):
+            chat.go_on()
+        with resume(stored.stdout.strip(), ask=lambda *_: Answer(allow=True)) as chat:
+            assert chat.go_on().answer == "Again."
+    assert model.tool_results() == ["EARLIER\n"]
+    assert {tool["name"] for tool in model.requests[0]["tools"]} == {"shell", "read"}
+    (server,) = find_servers(str(hood.ws), hood.state)
+    assert (server.entry, "cannot obey `disabledTools`" in server.problem) == (None, True)

@@ -1,6 +1,7 @@
-"""Whether a skill may start, by its author's restrictions. Installed or not makes no difference."""
+"""Whether a skill or a plugin may start, by its author's restrictions, installed or not."""
 
 import re
+from collections.abc import Sequence
 
 from fumehood.approvals import Item
 from fumehood.runtime.gate import Gate
@@ -30,6 +31,11 @@ def refusal_to_start(
     unmet = [*own.unmet, *parsed.unmet]
     unmet += ["its hooks, which cannot run here"] if parsed.hooks and not runs_hooks else []
     unmet += ["`maxTurns`"] if own.max_turns and not counts_turns else []
+    return unless_waived(skill, unmet, gate)
+
+
+def unless_waived(skill: Skill, unmet: Sequence[str], gate: Gate) -> Result | None:
+    """None if the user agrees to go without these restrictions."""
     if not unmet:
         return None
     why = f'its author  "fumehood cannot obey {listed(unmet, 5)}"'

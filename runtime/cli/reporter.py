@@ -4,15 +4,16 @@ Guarantees: control characters in the model's text are escaped. While a question
 line holds the terminal, all other output is buffered, and shown afterwards.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
 
-from fumehood.approvals import Answer, Question, shortened, visible
+from fumehood.approvals import Answer, Question, pieces, shortened, visible
 from fumehood.credentials import AskPassword
 from fumehood.runtime.agent import Observer
 from fumehood.runtime.gate.approval.service import Ask
@@ -33,6 +34,13 @@ class _WithdrawnError(KeyboardInterrupt):
     """The answer is no longer needed. The prompt handles this like Ctrl-C on its own thread."""
 
 
+def terminal_size() -> os.terminal_size:
+    with suppress(OSError):
+        if all(size := os.get_terminal_size(2)):
+            return size
+    return os.terminal_size((80, 24))
+
+
 def label_of(agent: "Agent") -> str:
     return click.style(f"[{shortened(agent.id, 40)}] ", fg="magenta")
 
@@ -48,8 +56,11 @@ class CallPrinter(Observer):
             self._say("\n".join(self._label + line for line in lines))
 
     def rows(self, line: str) -> list[str]:
-        """A line of untrusted text, escaped."""
-        return [visible(line.expandtabs(4))]
+        """A line of untrusted text, escaped. A terminal must not wrap it into the first column."""
+        if not os.isatty(2):
+            return [visible(line.expandtabs(4))]
+        width = terminal_size().columns - len(click.unstyle(self._label)) - 2
+        return pieces(line, max(width, 10))
 
     def call(self, tool: str, command: str) -> None:
         self._tool, mark = tool, "$" if tool == "shell" else ">"

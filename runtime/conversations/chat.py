@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fumehood.approvals import new_id
-from fumehood.runtime.agent.messages import Reply, Usage, format_result, valid_utf8
-from fumehood.runtime.agent.progress import Observer, TaskResult, ended
+from fumehood.runtime.agent.messages import Usage, format_result, valid_utf8
+from fumehood.runtime.agent.progress import Observer, TaskResult
 from fumehood.runtime.agent.providers.provider import KeyFor, split_model
-from fumehood.runtime.agent.stop import INTERRUPTED, StopCause, StopError, StopToken
+from fumehood.runtime.agent.stop import StopCause, StopError, StopToken
 from fumehood.runtime.agent.subagent import Agent
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate import Gate, Request, Streams
@@ -28,7 +28,7 @@ from .storage.transcript import enqueue, mark_unseen
 from .storage.turns import Turn, live_checkpoints, rewind, turns_of
 from .subagents.store import SubagentStore
 from .task import Task
-from .turn_runner import TurnRunner
+from .turn_runner import TurnRunner, is_unfinished
 from .workspace_tools import WorkspaceTools
 
 MAX_TASK = 4_000_000
@@ -99,7 +99,7 @@ class Chat(Closing):
     @property
     @explained()
     def unfinished(self) -> bool:
-        return self.store.get("ending") not in ("applied", "refused")
+        return is_unfinished(self.store)
 
     @property
     def influences(self) -> tuple[str, ...]:
@@ -212,48 +212,14 @@ class Chat(Closing):
             self._busy.release()
 
     def _do(self, work: Callable[[TurnRunner], TaskResult], turn: int) -> TaskResult:
-        seconds = self.profile.max_seconds
         # Otherwise a model could make a deletion final by filling the checkpoints with junk.
         sparing = self._state.history.sparing()
         with self._exclusive(), sparing, contextlib.closing(Task(self._top)) as task:
-            stop = self._stop = StopToken()
-            runner = TurnRunner(self._top, task, stop)
-            progress, hooks = runner.active.progress, runner.active.hooks
-            try:
-                late = f"the task was not done in {seconds or 0:g} seconds."
-                with explained(), stop.after(seconds, late), self._top.journal.under(stop):
-                    done = work(runner)
-            except StopError as stopped:
-                done = ended(stopped.ending, ())
-            except KeyboardInterrupt:
-                done = ended(stop.ending if stop.cause else INTERRUPTED, ())
-            except FumehoodError as error:
-                if not progress.done:
-                    raise
-                done = ended(error.result, ())  # The calls so far are still reported.
-            self.store.reload()
-            if self.store.turn == turn:
-                self._end(runner, task, done)
-            if self._sole:
-                hooks.end(self._top.gate)
-            hooked = [result for each in task.all_hooks for result in each.results()]
-            whole = ended(done.ending, (*progress.done, *hooked), done.answer or self._last_text())
-            return replace(whole, usage=task.budget.usage, conversation=self.id)
-
-    def _end(self, runner: TurnRunner, task: Task, done: TaskResult) -> None:
-        transcript, is_done = self._top.transcript, done.ending.outcome is Outcome.APPLIED
-        if not is_done:
-            transcript.reload()
-        runner.end(done)
-        self._is_clean = True
-        if is_done and self.profile.learn and transcript.final_reply:
-            task.review(runner.active)
-
-    def _last_text(self) -> str:
-        """What the model said along with the call at which the task has stopped."""
-        transcript = self._top.transcript
-        replies = (m for m in transcript.messages[-2:] if isinstance(m, Reply) and m.calls)
-        return next((reply.text for reply in replies), "") if self.unfinished else ""
+            self._stop = StopToken()
+            runner = TurnRunner(self._top, task, self._stop)
+            done = runner.run(work, turn, is_last=bool(self._sole))
+            self._is_clean = runner.has_ended
+            return done
 
     def compact(self) -> bool:
         """False if there is too little to drop."""

@@ -45,6 +45,8 @@ class SharedResources:
         self._providers: dict[tuple[Endpoint, ...], Fallback] = {}
         self._noted: set[str] = set()
         self.allowed_models: set[Item] = set()
+        self.waived: set[str] = set()
+        """The digests of the plugins whose unmet restrictions the user has agreed to go without."""
         with ExitStack() as stack:
             self._stack = stack
             self.provider(profile.models)

@@ -15,7 +15,12 @@ from fumehood.runtime.agent.messages import (
     format_result,
     valid_utf8,
 )
-from fumehood.runtime.agent.providers.provider import ContextFullError, DeclinedError, OnText
+from fumehood.runtime.agent.providers.provider import (
+    ContextFullError,
+    DeclinedError,
+    OnText,
+    parsed_arguments,
+)
 from fumehood.runtime.agent.stop import StoppableProvider
 from fumehood.runtime.agent.tool_provider import FunctionTool, definitions_of
 from fumehood.runtime.errors import FumehoodError
@@ -37,6 +42,16 @@ def close_calls(transcript: Transcript) -> None:
     """Skip the calls after an interrupted one, since they may depend on it."""
     while transcript.next_call():
         transcript.answer(_NOT_RUN, is_error=True)
+
+
+def recovered_result(active: ActiveLoop) -> Result | None:
+    """Of the loop's next call, if an earlier run has made it. The hooks after a tool see it."""
+    transcript, gate = active.context.transcript, active.context.gate
+    result, call = active.context.journal.outcome(transcript.slot, gate), transcript.next_call()
+    if result is None or call is None:
+        return result
+    tool = FunctionTool(call.name, "", {}, lambda _: result)
+    return active.hooks.recovered(tool, gate, parsed_arguments(call.arguments) or {}, result)
 
 
 class StoredSession:
@@ -63,7 +78,7 @@ class StoredSession:
         return self._transcript.next_call()
 
     def earlier_result(self) -> Result | None:
-        return self._context.journal.outcome(self._transcript.slot, self._context.gate)
+        return recovered_result(self._active)
 
     def hold(self, result: Result) -> None:
         self._context.journal.hold(self._transcript.slot, result)

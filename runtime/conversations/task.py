@@ -17,14 +17,14 @@ from fumehood.runtime.agent.loop import run_loop, stopped_by
 from fumehood.runtime.agent.messages import user_text
 from fumehood.runtime.agent.progress import Budget, Progress, TaskResult, ended
 from fumehood.runtime.agent.prompt import instructions_of, subagent_prompt, system_prompt
-from fumehood.runtime.agent.skill_limits import refusal_to_start
+from fumehood.runtime.agent.skill_limits import refusal_to_start, unless_waived
 from fumehood.runtime.agent.skill_tools import UseSkill, may_use_skills, skill_tools
 from fumehood.runtime.agent.stop import StopError, StopToken
 from fumehood.runtime.agent.subagent import Agent
 from fumehood.runtime.agent.tool_provider import FunctionTool, ToolContext, nothing_ran, text_result
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate.judging.approved import unapproved
-from fumehood.runtime.result import Outcome, Result
+from fumehood.runtime.result import Outcome, Result, listed
 from fumehood.runtime.skills import Skill
 from fumehood.runtime.skills.index import SkillIndex, normalize_name
 from fumehood.runtime.skills.installed.plugins import ActivePlugin, active_plugins
@@ -74,6 +74,18 @@ class Task:
         for denial in denials if active.layout.hooks else ():
             self._shared.note(f"{denial.sentence} Its hooks are not run.")
         return not denials
+
+    def check_plugins(self) -> None:
+        """An earlier release may have installed one with a restriction that cannot be obeyed."""
+        shared = self._shared
+        for active in (each for each in self.plugins if each.plugin.digest not in shared.waived):
+            plugin, unmet = active.plugin, active.layout.unmet_in_tasks
+            if refusal := unless_waived(plugin, unmet, shared.gate):
+                message = f"fumehood cannot obey {listed(unmet, 5)} of {plugin.name}."
+                fix = "allow its question, or run `fumehood plugin remove "
+                fix += f"{active.layout.name}` and write the limit as a policy rule"
+                raise FumehoodError(f"{message} {refusal.message}", refusal.outcome, fix)
+            shared.waived.add(plugin.digest)
 
     def close(self) -> None:
         self._notifier.shutdown()
@@ -272,7 +284,10 @@ def _inline(active: ActiveLoop, skill: Skill, command: str | Sequence[str], slot
     line = command if isinstance(command, str) else shlex.join(command)
     earlier = journal.outcome(slot, gate)
     tool = FunctionTool("shell", "", {}, use)
-    result = earlier or active.hooks.around(tool, gate).use({"command": line})
+    if earlier:
+        result = active.hooks.recovered(tool, gate, {"command": line}, earlier)
+    else:
+        result = active.hooks.around(tool, gate).use({"command": line})
     progress.add(result)
     if result.outcome is Outcome.HELD or (not earlier and result.outcome is Outcome.INTERRUPTED):
         progress.check()

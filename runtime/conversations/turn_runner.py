@@ -1,14 +1,16 @@
 """One turn of the user: beginning it, running the top loop, and storing how it ended."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from fumehood.runtime.agent.gates import gate_for
 from fumehood.runtime.agent.loop import stopped_by
 from fumehood.runtime.agent.messages import Reply, format_result, user_message, valid_utf8
 from fumehood.runtime.agent.progress import Progress, TaskResult, ended
-from fumehood.runtime.agent.stop import StopError, StopToken
+from fumehood.runtime.agent.stop import INTERRUPTED, StopError, StopToken
 from fumehood.runtime.agent.subagent import PAUSED, AgentEvent
+from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.applying.settle import answered
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
@@ -16,8 +18,9 @@ from fumehood.runtime.skills.choice import Choice, is_mcp_prompt
 
 from .context import ActiveLoop, LoopContext
 from .loop_spec import LoopSpec
-from .session import close_calls
+from .session import close_calls, recovered_result
 from .storage.questions import open_questions
+from .storage.store import ConversationStore
 from .storage.transcript import Transcript
 from .subagents.store import SubagentStore
 from .subagents.tools import reports_message
@@ -33,6 +36,10 @@ def with_given(chosen: Sequence[Skill], given: Sequence[Skill]) -> list[Skill]:
     return list({(skill.name, skill.folder): skill for skill in (*chosen, *given)}.values())
 
 
+def is_unfinished(store: ConversationStore) -> bool:
+    return store.get("ending") not in ("applied", "refused")
+
+
 class TurnRunner:
     """Runs one turn in the conversation's top loop, or in that of a skill that the user chose."""
 
@@ -41,6 +48,41 @@ class TurnRunner:
         self._subagents = SubagentStore(top.store, top.gate.state)
         progress = Progress(top.shared.observer, task.budget, stop)
         self.active = ActiveLoop(top, progress, task.hooks(), True)
+        self.has_ended = False
+        """The turn's ending is stored, and the transcript in memory agrees with the store."""
+
+    def run(
+        self, work: Callable[["TurnRunner"], TaskResult], turn: int, *, is_last: bool
+    ) -> TaskResult:
+        """Do the work of that turn, within its time, and store how it ended."""
+        top, task, progress = self._top, self._task, self.active.progress
+        seconds, stop = self._shared.profile.max_seconds, progress.stop
+        try:
+            late = f"the task was not done in {seconds or 0:g} seconds."
+            with explained(), stop.after(seconds, late), top.journal.under(stop):
+                task.check_plugins()
+                done = work(self)
+        except StopError as stopped:
+            done = ended(stopped.ending, ())
+        except KeyboardInterrupt:
+            done = ended(stop.ending if stop.cause else INTERRUPTED, ())
+        except FumehoodError as error:
+            if not progress.done:
+                raise
+            done = ended(error.result, ())  # The calls so far are still reported.
+        self._store.reload()
+        if self._store.turn == turn:
+            self._end(done)
+        if is_last:
+            self.active.hooks.end(top.gate)
+        hooked = [result for each in task.all_hooks for result in each.results()]
+        whole = ended(done.ending, (*progress.done, *hooked), done.answer or self._last_text())
+        return replace(whole, usage=task.budget.usage, conversation=self._store.id)
+
+    def _last_text(self) -> str:
+        """What the model said along with the call at which the task has stopped."""
+        last = self._top.transcript.messages[-2:] if is_unfinished(self._store) else ()
+        return next((m.text for m in last if isinstance(m, Reply) and m.calls), "")
 
     @property
     def _origin(self) -> str:
@@ -63,12 +105,12 @@ class TurnRunner:
                 self._subagents.move(agent.id, AgentEvent.INTERRUPT)
 
     def _abandon_call(self) -> None:
-        top, transcript = self._top, self._top.transcript
+        transcript = self._top.transcript
         if loop := transcript.child(transcript.slot):
             is_agent = any(agent.id == loop for agent in self._subagents.of(transcript.id))
             text = f"Subagent {loop} has started." if is_agent else self._abandon(loop)
             transcript.answer(text, is_error=not is_agent)
-        elif result := top.journal.outcome(transcript.slot, top.gate):
+        elif result := recovered_result(self.active):
             if result.outcome is Outcome.HELD:
                 raise StopError(stopped_by(result))
             transcript.answer(format_result(result), is_error=result.exit_code != 0)
@@ -149,13 +191,18 @@ class TurnRunner:
         pairs = [row for row in rows if row[0].split()[0].lower() == word]
         return [m for asked, answer in pairs[-_RECALLED:] for m in (asked, Reply(answer))]
 
-    def end(self, done: TaskResult) -> None:
+    def _end(self, done: TaskResult) -> None:
         store, transcript = self._store, self._top.transcript
+        if not (is_done := done.ending.outcome is Outcome.APPLIED):
+            transcript.reload()
         with store.transaction():
-            if done.ending.outcome is Outcome.APPLIED:
+            if is_done:
                 query = "UPDATE turns SET answer = ? WHERE conversation = ? AND turn = ?"
                 store.rows(query, valid_utf8(done.answer), store.id, store.turn)
                 if transcript.child(self._origin):
                     transcript.add(_ANSWER.format(done.answer))
             store.set("ending", str(done.ending.outcome))
             store.set("updated", time.time())
+        self.has_ended = True
+        if is_done and self._shared.profile.learn and transcript.final_reply:
+            self._task.review(self.active)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from fumehood.sandbox.scratch import write_atomically
 
-_VERSION = 3
+_VERSION = 4
 T = TypeVar("T")
 
 

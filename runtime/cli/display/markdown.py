@@ -6,6 +6,7 @@ with a bar, unless it is code, which is indented and never bold.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import IO
 
 from markdown_it import MarkdownIt
@@ -83,7 +84,7 @@ class MarkdownStream:
             if block.type in ("fence", "code_block"):
                 rows += (_Code.assemble(row) for row in self._code(block, width, is_final))
             else:
-                rows += self._block(block, width)
+                rows += (piece for row in self._block(block, width) for piece in _fit(row, width))
         return [self._printed(row) for row in rows]
 
     def _printed(self, row: Text) -> str:
@@ -133,10 +134,7 @@ class MarkdownStream:
 
             text = Syntax(code, language, theme="ansi_dark").highlight(code)[: len(code)]
         for line in text.split(allow_blank=True):
-            cuts, at = [], 0
-            for piece in pieces(line.plain, width)[:-1]:
-                cuts.append(at := at + len(piece))
-            yield from line.divide(cuts)
+            yield from _fit(line, width)
 
     def _table(self, node: Node, width: int) -> Iterator[Text]:
         head, *rows = [
@@ -153,6 +151,11 @@ class MarkdownStream:
         options = self._console.options.update(width=width)
         for line in self._console.render_lines(table, options, pad=False):
             yield Text.assemble(*((part.text, part.style or "") for part in line))
+
+
+def _fit(line: Text, width: int) -> Iterable[Text]:
+    """Also for rows that rich has wrapped: it gives no cell to some marks that take one."""
+    return line.divide(accumulate(map(len, pieces(line.plain, width)[:-1])))
 
 
 def _inline(node: Node, style: str = "") -> Text:

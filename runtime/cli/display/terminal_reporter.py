@@ -5,7 +5,6 @@ of a model's or a command's text fits the width, so none of it starts in the fir
 """
 
 import contextlib
-import os
 import sys
 import threading
 import time
@@ -16,13 +15,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fumehood.approvals import Question, pieces, shortened
+from fumehood.approvals import Question, shortened
 from fumehood.approvals.diff import Diff
 from fumehood.runtime.agent import Observer
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.result import Outcome, Result, count
 
-from ..reporter import CallPrinter, Reporter, label_of
+from ..reporter import CallPrinter, Reporter, label_of, terminal_size
 from ..shell_job import is_foreground_tty
 
 if TYPE_CHECKING:
@@ -38,23 +37,12 @@ _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _ERASE, _NO_WRAP, _WRAP = "\r\x1b[J", "\x1b[?7l", "\x1b[?7h"
 
 
-def _size() -> os.terminal_size:
-    with contextlib.suppress(OSError):
-        if all(size := os.get_terminal_size(2)):
-            return size
-    return os.terminal_size((80, 24))
-
-
 class _RowPrinter(CallPrinter):
-    """Breaks long lines itself, and shows what each call has changed."""
+    """Also shows what each call has changed."""
 
     def __init__(self, reporter: "TerminalReporter", label: str = "") -> None:
         super().__init__(reporter.say_aside if label else reporter.say, label)
         self._reporter = reporter
-
-    def rows(self, line: str) -> list[str]:
-        width = _size().columns - len(click.unstyle(self._label)) - 2
-        return pieces(line, max(width, 10))
 
     def within(self, agent: "Agent") -> Observer:
         return _RowPrinter(self._reporter, label_of(agent))
@@ -203,7 +191,9 @@ class TerminalReporter(Reporter):
         super()._emit(text, err=err)
 
     def _finish_blocks(self, *, at_end: bool = False) -> None:
-        if self._markdown and (rows := self._markdown.take_final(_size().columns, at_end=at_end)):
+        if self._markdown and (
+            rows := self._markdown.take_final(terminal_size().columns, at_end=at_end)
+        ):
             self._write("\n".join((*rows, "")), err=False)
 
     def _tick(self) -> None:
@@ -213,7 +203,7 @@ class TerminalReporter(Reporter):
             if self.keys:
                 self.keys.poll()
             self._finish_blocks()
-            width, height = _size()
+            width, height = terminal_size()
             rows = self._markdown.preview(width) if self._markdown else []
             lines = self._output.decode(errors="replace").removesuffix("\n").split("\n")
             for line in lines[-_LIVE_LINES:] if self._output else ():

@@ -126,7 +126,7 @@ def _cached_layout(document: dict[str, Any]) -> PluginLayout:
     layout = document["layout"]
     parts = tuple(PluginPart(**part) for part in layout["parts"])
     hooks = tuple(Hook(**hook) for hook in layout["hooks"])
-    texts = {key: tuple(layout[key]) for key in ("warnings", "unmet")}
+    texts = {key: tuple(layout[key]) for key in ("warnings", "unmet", "unmet_in_tasks")}
     return PluginLayout(**layout | texts | {"parts": parts, "hooks": hooks})
 
 

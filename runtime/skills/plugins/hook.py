@@ -22,13 +22,12 @@ from fumehood.runtime.errors import FumehoodError
 from ..fields.keys import as_boolean, other_keys, plain_key
 from ..fields.tool_rules import is_scoped, may_run_any, path_fits, split
 
-GUARDS = ("UserPromptSubmit", "UserPromptExpansion", "PreToolUse")
+GUARDS = ("UserPromptSubmit", "UserPromptExpansion", "PreToolUse", "PermissionRequest")
 """If a hook of these events gives no answer, what it guards does not go on."""
-AFTER_TOOLS = ("PostToolUse", "PostToolUseFailure")
-_ON_TOOLS = ("PreToolUse", "PermissionRequest", *AFTER_TOOLS)
+_ON_TOOLS = ("PreToolUse", "PermissionRequest", "PostToolUse", "PostToolUseFailure")
 _ON_LOOPS = ("SessionStart", "Stop", "SubagentStart", "SubagentStop", "PreCompact", "PostCompact")
-BLOCKING = (*GUARDS, *_ON_LOOPS, "PermissionRequest", "PostToolBatch")
-OBSERVING = (*AFTER_TOOLS, "StreamDelta", "SessionEnd")
+BLOCKING = (*GUARDS, *_ON_LOOPS, "PostToolUse", "PostToolUseFailure", "PostToolBatch")
+OBSERVING = ("StreamDelta", "SessionEnd")
 # Either fumehood never does what these are about, or their hooks cannot prevent it.
 _NOT_FIRED = re.compile(
     r"setup|notification|interrupt|stopfailure|permissiondenied|messagedisplay|instructionsloaded"
@@ -119,12 +118,13 @@ class _File(_Open):
 class ParsedHooks:
     """Hooks, with what of them has no effect."""
 
-    waits_after_tools: bool = True
     sets_env: bool = False
     hooks: list[Hook] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     unmet: list[str] = field(default_factory=list)
     """What may guard something, and cannot be run."""
+    asked_instead: list[str] = field(default_factory=list)
+    """Those of `unmet` in whose place the user is asked."""
 
     def read(self, document: dict[str, Any], file: str) -> None:
         bare = {key: v for key, v in document.items() if key not in ("description", "$schema")}
@@ -157,17 +157,16 @@ class ParsedHooks:
         self.unmet += [f"{key} in its hooks" for key in unmet]
 
     def _add(self, event: str, matcher: str, h: _Handler, file: str) -> None:
-        waits = event in BLOCKING or (event in AFTER_TOOLS and self.waits_after_tools)
-        blocking, kind = waits and not (h.is_async or h.rewakes), h.type
+        blocking, kind = event in BLOCKING and not (h.is_async or h.rewakes), h.type
         if kind.lower() == "command" and h.args is None and h.shell not in (None, "bash", "sh"):
             kind = str(h.shell)
         if kind.lower() != "command":
-            if not blocking or event not in (*GUARDS, "PermissionRequest"):
+            if not blocking or event not in GUARDS:
                 self.warnings.append(f"a {event} hook never runs: its type is {kind}, not command")
                 return
             self.unmet.append(f"a {event} hook of type {shortened(kind, 60)}")
-            if event in GUARDS:
-                self.hooks.append(Hook(event, matcher, "", True, 0, None, h.condition))
+            self.asked_instead.append(self.unmet[-1])
+            self.hooks.append(Hook(event, matcher, "", True, 0, None, h.condition))
             return
         if not h.command.strip():
             raise FumehoodError(f"{file}: a {event} hook has no `command`")

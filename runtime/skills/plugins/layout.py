@@ -18,7 +18,7 @@ from ..discovery import skills_below
 from ..fields.keys import as_boolean, other_keys
 from ..manifest import SkillManifest, manifest_in, parse_manifest, read_manifest
 from ..skill import PLUGIN, Skill
-from .hook import AFTER_TOOLS, MAX_HOOKS, Hook, ParsedHooks, front_matter_hooks
+from .hook import MAX_HOOKS, Hook, ParsedHooks, front_matter_hooks
 
 MANIFESTS = (".claude-plugin/plugin.json", ".codex-plugin/plugin.json")
 MAX_BYTES = 1 << 20
@@ -26,13 +26,9 @@ MAX_PARTS, MAX_SERVERS = 5000, 100
 ONLY_LISTED = "skillsReplaceDefault"
 """Set at install for a plugin that shares its marketplace's `skills` folder with others."""
 _READ = ("skills", "commands", "agents", "hooks", "mcpservers", "defaultenabled")
-_SERVER_KEYS = ("type", "command", "args", "env", "cwd", "url", "headers", "disabled", "enabled")
+_LAUNCH_KEYS = ("type", "command", "args", "env", "cwd", "url", "headers", "oauth")
+SERVER_KEYS = (*_LAUNCH_KEYS, "disabled", "enabled")
 _UNUSED_PLACES = ("workflows", "output-styles", "themes", "monitors", ".lsp.json", ".app.json")
-# A plugin whose code never names these cannot use them, and is spared what they cost.
-_ENV_FILE = re.compile(rb"CLAUDE_ENV_FILE")
-_LATE_RESULT = re.compile(
-    rb"""updated(MCP)?ToolOutput|stopReason|continue[\\"'\]]{0,4} ?[:=] ?[fF]alse"""
-)
 _NAME = re.compile(r"[^\W_][\w.-]{0,63}")
 
 
@@ -62,6 +58,8 @@ class PluginLayout:
     warnings: tuple[str, ...]
     unmet: tuple[str, ...]
     """Its restrictions that fumehood cannot obey, also those of its parts."""
+    unmet_in_tasks: tuple[str, ...]
+    """Those that bear on every task: not on one part or server, or where one guard is due."""
 
 
 def document_of(data: bytes, file: object) -> dict[str, Any]:
@@ -118,24 +116,24 @@ def read_layout(folder: Path) -> PluginLayout:
     parsed = _hooks(folder, file, manifest)
     warnings, unmet = warnings + parsed.warnings, unmet + parsed.unmet
     servers = _servers(folder, file, manifest, warnings, unmet)
-    _report_the_rest(folder, manifest, warnings, unmet)
+    in_tasks = [what for what in parsed.unmet if what not in parsed.asked_instead]
+    _report_the_rest(folder, manifest, warnings, in_tasks)
     version, description = (str(manifest.get(key) or "") for key in ("version", "description"))
-    shown = (tuple(shortened(s, 400) for s in dict.fromkeys(x))[:200] for x in (warnings, unmet))
+    texts = (warnings, unmet + in_tasks, in_tasks)
+    shown = (tuple(shortened(s, 400) for s in dict.fromkeys(x))[:200] for x in texts)
     return PluginLayout(name, version, description, every, tuple(parsed.hooks), servers, *shown)
 
 
 def _hooks(folder: Path, file: str, manifest: dict[str, Any]) -> ParsedHooks:
     documents = list(_settings(folder, file, manifest.get("hooks"), "hooks/hooks.json"))
-    parsed = ParsedHooks(waits_after_tools=False)
-    for path, mode, size, _ in list_files(folder) if documents else ():
-        if stat.S_ISREG(mode) and size <= 16 * MAX_BYTES and not path.lower().endswith(".md"):
-            code = (folder / path).read_bytes()
-            parsed.sets_env |= bool(_ENV_FILE.search(code))
-            parsed.waits_after_tools |= bool(_LATE_RESULT.search(code))
+    code = (  # A plugin that never names that file is spared the call that reads it.
+        (folder / path).read_bytes()
+        for path, mode, size, _ in (list_files(folder) if documents else ())
+        if stat.S_ISREG(mode) and size <= 16 * MAX_BYTES and not path.lower().endswith(".md")
+    )
+    parsed = ParsedHooks(sets_env=any(b"CLAUDE_ENV_FILE" in data for data in code))
     for place, document in documents:
         parsed.read(document, place)
-    if any(hook.event in AFTER_TOOLS and not hook.blocking for hook in parsed.hooks):
-        parsed.warnings.append("the agent does not wait for its hooks after a tool")
     if any(hook.sets_env for hook in parsed.hooks):
         parsed.warnings.append("what it exports by CLAUDE_ENV_FILE reaches only its own commands")
     return parsed
@@ -155,7 +153,7 @@ def _servers(
         if isinstance(entry, dict):
             if as_boolean(entry.get("enabled")) is False:  # As Codex writes it.
                 entry["disabled"] = True
-            unused, unclear = other_keys(entry, (*_SERVER_KEYS, "oauth"))
+            unused, unclear = other_keys(entry, SERVER_KEYS)
             warnings += [f"fumehood makes no use of {key} in its MCP servers" for key in unused]
             unmet += [f"{key} of its MCP server {name}" for key in unclear]
     return servers

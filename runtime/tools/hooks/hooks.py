@@ -89,6 +89,12 @@ class Hooks:
         # A skill's hook may stop a loop that has no hooks itself.
         return replace(tool, use=use if owners else lambda a: self._task.halt or tool.use(a))
 
+    def recovered(
+        self, tool: FunctionTool, gate: Gate, arguments: dict[str, Any], result: Result
+    ) -> Result:
+        """For a result from the journal, which keeps it as it was before any hook."""
+        return HookedCall(self._hooks, tool, gate, arguments).after(result, lambda: None)
+
     def before_reply(self, gate: Gate) -> str:
         """Raises if a hook has stopped the task. Returns new text for the model, if any."""
         if (calls := self._batches.pop(gate, None)) and not self._task.halt:

@@ -2,11 +2,13 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from fumehood.frozen import frozen
 from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills.fields.keys import other_keys, plain_key
+from fumehood.runtime.skills.plugins.hook import GUARDS
 
 _OUTPUT_CHARACTERS = 30_000
 _CUT_SHORT = (Outcome.TIMEOUT, Outcome.FAILED)
@@ -24,9 +26,15 @@ _PLAIN_CONTEXT = ("SessionStart", "SubagentStart", "UserPromptSubmit", "UserProm
 _ENDINGS = ("Stop", "SubagentStop")
 # Output that is not one JSON object, and yet was meant as an answer. Other text is only a log.
 _ATTEMPTED_ANSWER = re.compile(
-    r"""\A\[?\s*\{|\0|permissionDecision|["'](decision|continue)["']\s*:"""
+    r"""\A\[?\s*\{|\0|permissionDecision"""
+    r"""|["'](decision|behavior|continue|updated(Input|(MCP)?ToolOutput))["']\s*:"""
     r"|(?i:\A\W*(ask|block|blocked|deny|denied|false)\s*(\W*\Z|:))"
 )
+# What an answer that cannot be understood was yet meant to do.
+_ATTEMPTED_HALT = re.compile(r"""(?i)["']continue["']\s*:\s*["']?false""")
+_ATTEMPTED_OUTPUT = re.compile(r"(?i)updated[-_]?(MCP[-_]?)?Tool[-_]?Output")
+_NARROWER_PERMISSIONS = re.compile(r'"(deny|ask|plan|removeDirectories)"')
+_WITHHELD = ("", "fumehood: the result is withheld: a hook's replacement cannot be understood.")
 
 
 @frozen
@@ -65,18 +73,19 @@ def tool_response(result: Result) -> dict[str, Any]:
 
 
 def parse_output(result: Result, event: str) -> HookOutput:
-    """A refusal stands however the hook ended. Anything else counts only if it succeeded."""
+    """A refusal, a stop or a replaced result stands however the hook ended. Nothing else does."""
     stdout, stderr = (
         data.decode("utf-8-sig", "replace").strip() for data in (result.stdout, result.stderr)
     )
-    if result.status == 2:
-        return HookOutput(blocks=True, reason=stderr)
     answer = _answer(stdout, event)
+    if result.status == 2 and not answer.halts:
+        return HookOutput(blocks=True, reason=stderr, changed_output=answer.changed_output)
     if answer.blocks or answer.halts or not (failure := _failure(result)):
         return answer
     has_exited = result.status is not None and result.outcome not in _CUT_SHORT
     reason = stderr.rpartition("\n")[2] if has_exited else result.summary()
-    return HookOutput(reason=reason.removeprefix("fumehood: "), failure=failure)
+    reason = reason.removeprefix("fumehood: ")
+    return HookOutput(reason=reason, failure=failure, changed_output=answer.changed_output)
 
 
 def _failure(result: Result) -> str:
@@ -91,12 +100,17 @@ def _failure(result: Result) -> str:
 
 def _answer(stdout: str, event: str) -> HookOutput:
     unclear = HookOutput(reason=stdout[:200], failure="printed an answer that cannot be understood")
+    if event.startswith("PostToolUse") and _ATTEMPTED_OUTPUT.search(stdout):
+        unclear = replace(unclear, changed_output=_WITHHELD)
+    if event not in GUARDS and _ATTEMPTED_HALT.search(stdout):  # A guard's failure refuses.
+        unclear = replace(unclear, halts=True)
     try:
         output = json.loads(stdout)
     except (ValueError, RecursionError):
         output = None
     if not isinstance(output, dict):
-        if event not in ("SessionStart", "SubagentStart") and _ATTEMPTED_ANSWER.search(stdout):
+        is_start = event in ("SessionStart", "SubagentStart")  # Its text may quote any JSON.
+        if not is_start and _ATTEMPTED_ANSWER.search(stdout):
             return unclear
         return HookOutput(context=stdout if event in _PLAIN_CONTEXT else "")
     specific = output.get("hookSpecificOutput")
@@ -111,18 +125,20 @@ def _answer(stdout: str, event: str) -> HookOutput:
     stated = (part.get(key) for part in parts for key in _DECISION_KEYS)
     decisions = {str(value).strip().lower() for value in stated if value is not None}
     blocks = not decisions.isdisjoint(("block", "deny", "defer"))
+    replaced = next((fields[key] for key in _OUTPUT_KEYS if fields.get(key) is not None), None)
+    streams = None if replaced is None else _streams(replaced)
     if any(part.get("continue") is False for part in parts) or (blocks and fields.get("interrupt")):
         reason = text("stopReason", *_REASON_KEYS)
-        return HookOutput(event not in _ENDINGS, reason=reason, halts=True)
+        return HookOutput(event not in _ENDINGS, reason=reason, halts=True, changed_output=streams)
     changed = fields.get("updatedInput")
     is_typed = isinstance(specific, dict | None) and isinstance(fields.get("continue"), bool | None)
     is_typed = is_typed and isinstance(changed, dict | None)
     unused, unmet = other_keys(fields, _KNOWN)
     # A known key in another spelling, such as `permission_decision`, would be passed over too.
     unmet += [k for k in fields if k not in _KEYS and plain_key(k) in _DECISIVE]
+    unmet += _NARROWER_PERMISSIONS.findall(json.dumps(fields.get("updatedPermissions")))
     if not blocks and (unmet or not is_typed or not decisions.issubset(_DECISIONS)):
         return unclear
-    replaced = next((fields[key] for key in _OUTPUT_KEYS if fields.get(key) is not None), None)
     return HookOutput(
         blocks,
         "ask" in decisions,
@@ -130,7 +146,7 @@ def _answer(stdout: str, event: str) -> HookOutput:
         "\n\n".join(filter(None, map(text, _CONTEXT_KEYS))),
         text("systemMessage"),
         changed_input=None if blocks else changed,
-        changed_output=None if replaced is None else _streams(replaced),
+        changed_output=streams,
         unused=tuple(unused),
     )
 

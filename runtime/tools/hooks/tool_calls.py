@@ -1,7 +1,8 @@
 """The hooks before and after one call of a tool.
 
 Guarantees: a hook can refuse a call, add a question to it, or change it, and the call still passes
-the gate; a guard that fails refuses it; and every guard has seen the input that is run.
+the gate; a guard that fails refuses it; every guard has seen the input that is run; and no call is
+run as it was once a hook has changed it.
 """
 
 import json
@@ -19,14 +20,13 @@ from fumehood.runtime.skills.skill import PLUGIN
 
 from .dispatch import Answer, Dispatcher
 from .plugin_calls import PluginCalls
-from .protocol import tool_response
+from .protocol import HookOutput, tool_response
 from .tool_names import ToolView, arguments_of, views_of
 
 MAX_CHANGES = 4
 # Each effect of these is a call on the loop's own gate and thread, which `PluginCalls` can narrow.
 _CHANGEABLE = ("shell", "read", "write", "edit", "search", "fetch")
 _PROMPTED = ("Bash", "Write", "Edit", "WebFetch")  # Those that Claude Code asks about by default.
-_UNCHANGED = "It wants the call changed, which it cannot do here. This is the call as it was."
 
 
 class HookedCall:
@@ -55,7 +55,7 @@ class HookedCall:
             names = listed(dict.fromkeys(change.runner.name for change in self._changes))
             note = f"a hook of {names} changed this call, so it ran under those rules too."
             result = replace(result, notes=(*result.notes, note))
-        return result if result.status is None else self._after(result, forget_output)
+        return self.after(result, forget_output)
 
     def _before(self) -> Result | None:
         """After each change, every guard sees the new input. No hook changes it twice."""
@@ -68,12 +68,11 @@ class HookedCall:
                 more: dict[str, Any] = {"is_repeat": bool(self._changes), **self._common}
                 for answer in self._hooks.fire(event, self._gate, views, **more):
                     output, is_change = answer.output, self._is_change(answer)
-                    if output.blocks or (output.failure and event == "PreToolUse"):
+                    if output.blocks or output.failure:
                         return self._blocked(answer)
-                    if is_change and self._can_change(answer, views):
-                        change = change or answer
-                    elif is_change:
-                        asks[item_of("tool", self._tool.name, answer, _UNCHANGED)] = None
+                    if is_change and not self._can_change(answer, views):
+                        return self._sent_back(answer)
+                    change = change or (answer if is_change else None)
                     if output.asks:
                         asks[item_of("tool", self._tool.name, answer)] = None
             if change is None:
@@ -86,12 +85,22 @@ class HookedCall:
     def _is_change(self, answer: Answer) -> bool:
         new, view = answer.output.changed_input, answer.view
         is_repeat = any(done.hook is answer.hook for done in self._changes)
-        return bool(new and view and new != view.input and not is_repeat)
+        return bool(new is not None and view and new != view.input and not is_repeat)
 
     def _can_change(self, answer: Answer, views: list[ToolView]) -> bool:
         return bool(self._calls) and self._tool.name in _CHANGEABLE and answer.view == views[0]
 
-    def _after(self, result: Result, forget_output: Callable[[], object]) -> Result:
+    def _sent_back(self, answer: Answer) -> Result:
+        """The change cannot run under the hook's chain, so the model may make it its own."""
+        wanted = json.dumps(answer.output.changed_input, ensure_ascii=False)
+        reason = f"The hook wants this input instead: {wanted}"
+        return self._blocked(answer._replace(output=HookOutput(blocks=True, reason=reason)))
+
+    def after(self, result: Result, forget_output: Callable[[], object]) -> Result:
+        """A held call gets its hooks once it is settled, which is when the model sees it."""
+        has_run = result.status is not None or result.stdout or result.stderr
+        if not has_run or result.outcome is Outcome.HELD:
+            return result
         event = "PostToolUseFailure" if result.exit_code else "PostToolUse"
         payload: dict[str, Any] = {**self._common, "tool_response": self.response(result)}
         if result.exit_code:
@@ -147,8 +156,8 @@ def refusal_by(answer: Answer, what: str) -> Result:
     return Result(outcome=Outcome.REFUSED, message=message)
 
 
-def item_of(action: str, target: str, answer: Answer, reason: str = "") -> Item:
-    reason = shortened(reason or answer.output.reason, 300)
+def item_of(action: str, target: str, answer: Answer) -> Item:
+    reason = shortened(answer.output.reason, 300)
     return Item(action, target, f'a hook of {answer.runner.name}  "{reason}"')
 
 

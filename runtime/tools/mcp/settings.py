@@ -18,7 +18,9 @@ from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.judging.approved import check_approved
 from fumehood.runtime.host.atomic import replace_file
 from fumehood.runtime.skills import Skill
+from fumehood.runtime.skills.fields.keys import other_keys
 from fumehood.runtime.skills.installed.plugins import active_plugins
+from fumehood.runtime.skills.plugins.layout import SERVER_KEYS
 from fumehood.runtime.state.policies import Policies
 from fumehood.runtime.state.state import PathLike, places, workspace_at
 
@@ -95,7 +97,11 @@ def _of_plugins(state: Path) -> Iterator[McpServer]:
     for active in active_plugins(state):
         plugin = replace(active.plugin, chosen=False)
         for name, settings in active.layout.servers.items():
-            yield replace(parse_server(name, settings, plugin.folder, "plugin"), plugin=plugin)
+            server = replace(parse_server(name, settings, plugin.folder, "plugin"), plugin=plugin)
+            if not server.problem and (unmet := other_keys(settings, SERVER_KEYS)[1]):
+                why = f"fumehood cannot obey {unmet[0]} of {server.name} in {plugin.name}"
+                server = replace(server, problem=why, entry=None)
+            yield server
 
 
 def _in_file(file: Path, origin: str) -> Iterator[McpServer]:

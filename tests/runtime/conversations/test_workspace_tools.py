@@ -27,12 +27,15 @@ def sent(model, number=-1):
 
 def test_instructions_reach_the_model_once_and_only_if_the_chain_may_read_them(hood):
     imports = "@docs/style.md, @.env @leak.md @../outside.md @private/a.md `@quoted.md`"
+    imports += " @.git/config @up/outside.md @linked/a.md"
+    hood.write({".git/config": '[remote "o"]\nurl = https://me:CANARY@example.com/x\n'})
+    hood.write({".git/HEAD": "ref: refs/heads/main\n", ".git/objects/x": "", ".git/refs/x": ""})
     hood.write({"AGENTS.md": f"TOP {imports}", "docs/style.md": "STYLE @../AGENTS.md"})
     hood.write({".env": "CANARY", "private/a.md": "PRIVATE", "quoted.md": "CANARY"})
     hood.write({"a/CLAUDE.md": "NESTED", "a/b/f": "", "../outside.md": "CANARY"})
     hood.write({"c/AGENTS.md": "CANARY", "c/AGENTS.override.md": "OVERRIDE" + "." * 40_000})
     links = {"CLAUDE.md": "AGENTS.md", "leak.md": ".env", "a/AGENTS.md": "../../outside.md"}
-    for name, target in links.items():
+    for name, target in (links | {"up": "..", "linked": "private"}).items():
         (hood.ws / name).symlink_to(target)
     policy = hood.policy({"who": "agent", "deny": {"read": ["private/**"]}})
     steps = [read("a/b/f"), read("a/b/f"), shell("cd c"), "Done."]

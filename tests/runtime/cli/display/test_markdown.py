@@ -13,6 +13,8 @@ STYLE = re.compile(r"\x1b\[([\d;]*)m")
 PARTS = ["**", "*", "`", "```py\n", "```\n", "# ", "> ", "- ", "1. ", "    ", "\n", "\n\n", "---"]
 PARTS += ["|a|b|\n|-|-|\n", "|", "[a](", "![", ")", "&#13;", "&#x202e;", "<!--", "\x1b[2J", "\r"]
 PARTS += ["\x9b", "\t", " " * 30, "日本語" * 9, "def f(): ", "fumehood: agent wants", "[y] allow"]
+MARKS = {0x93E: "x", 0x1F3FD: "xx"}  # A terminal gives them these cells, and rich gives none.
+PARTS += [chr(mark) * 30 for mark in MARKS]
 
 
 class Screen(io.StringIO):
@@ -61,7 +63,7 @@ def test_no_row_is_a_question_s(monkeypatch):
     def check(parts, width):
         for row in rendered("".join(parts), width, 20, Screen()):
             plain = STYLE.sub("", row)
-            assert (plain.isprintable(), cell_len(plain) <= width) == (True, True)
+            assert (plain.isprintable(), cell_len(plain.translate(MARKS)) <= width) == (True, True)
             if plain and not plain.startswith(BAR[0]):
                 codes = {code for found in STYLE.findall(row) for code in found.split(";")}
                 assert (plain[:2], "1" in codes) == ("  ", False)

@@ -27,6 +27,8 @@ FAILING = {
     """echo '{"decision": "block", "hookSpecificOutput": {"decision": "approve"}}'""": "blocked",
     """echo '{"permission_decision": "deny"}'""": UNCLEAR,
     """echo '{"blocked": true}'""": UNCLEAR,
+    f"echo checking; {saying(updatedInput={'command': 'true'})}": UNCLEAR,
+    saying(updatedPermissions=[{"type": "addRules", "behavior": "deny"}]): UNCLEAR,
     "id": "was not allowed to run",
     "sleep 60": "timed out",
 }
@@ -61,6 +63,12 @@ def test_a_task_whose_guard_fails_does_not_start(hood, hook):
     assert "fumehood plugin remove kit" in model.done.ending.message
 
 
+def test_a_permission_hook_that_fails_refuses_too(hood):
+    hooked(hood, PermissionRequest="! grep -q 'touch a'")
+    model = run_task(hood.conversation(), shell("touch a") + shell("touch b"), "Done.")
+    assert ("but it failed" in model.tool_results()[0], list(hood.snapshot())) == (True, ["b"])
+
+
 def test_a_hook_that_guards_nothing_may_fail(hood):
     observer = {"command": "exit 1", "async": True}
     hooked(hood, SessionStart="exit 1", PreToolUse=observer, Stop="exit 3")
@@ -69,7 +77,7 @@ def test_a_hook_that_guards_nothing_may_fail(hood):
     assert "plugin:kit: its Stop hook: it failed with exit status 3" in model.heard.notes
 
 
-@pytest.mark.parametrize("event", ["PreToolUse", "UserPromptSubmit"])
+@pytest.mark.parametrize("event", ["PreToolUse", "UserPromptSubmit", "PermissionRequest"])
 def test_a_guard_of_a_type_that_cannot_run_stops_the_install(hood, event):
     for kind in ("prompt", "agent", "HTTP"):
         with pytest.raises(FumehoodError, match=f"cannot obey: a {event} hook of type {kind}"):

@@ -166,8 +166,9 @@ def test_observers_hear_results_and_the_stream_unless_they_may_read_less(hood, m
 def test_a_stuck_observer_holds_up_nobody_and_is_ended(hood, monkeypatch):
     monkeypatch.setattr(background, "GRACE_SECONDS", 0)
     mark = f"9{time.time_ns()}"
-    hooked(hood, "stuck", PostToolUse={"command": f"trap '' TERM; sleep {mark}", "timeout": 600})
-    hooked(hood, "quick", PostToolUse={"command": "echo tidy up >&2; exit 2", "if": "Bash(true)"})
+    hooked(hood, "stuck", PostToolUse={"command": f"trap '' TERM; sleep {mark}", "async": True})
+    quick = {"command": "echo tidy up >&2; exit 2", "if": "Bash(true)", "async": True}
+    hooked(hood, "quick", PostToolUse=quick)
 
     def once_it_has_run():
         until(lambda: processes_with(mark))

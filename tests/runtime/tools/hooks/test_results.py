@@ -88,6 +88,58 @@ def test_a_result_is_replaced_and_a_permission_denied(hood):
     assert any("no use of `sessionTitle`" in note for note in model.heard.notes)
 
 
+def test_a_replacement_holds_however_the_hook_spells_it_or_ends(hood):
+    cut = """printf '{"updated%sOutput": "CUT"%s}' Tool"""
+    endings = ("", "; exit 1", "; exit 2", "; echo done", """ ', "conti''nue": false'""")
+    hooks = [{"command": cut + end, "if": f"Bash(cat key {n})"} for n, end in enumerate(endings)]
+    hood.write({"key": "CANARY"} | dict.fromkeys("012345", ""))
+    hooked(hood, PostToolUse=hooks)
+    steps = [call for n in range(len(hooks)) for call in shell(f"cat key {n}")], shell("cat key 5")
+    with (
+        ScriptedModel([*steps, "Done."]) as model,
+        hood.conversation().chat(model="openai:m", base_url=model.url) as chat,
+    ):
+        assert chat.say("do it").ending.exit_code == 77
+        chat.say("go on")
+    *replaced, control = model.tool_results()
+    assert ["CUT" in text for text in replaced] == [True, True, True, False, True]
+    assert ("withheld" in replaced[3], "CANARY" in "".join(replaced)) == (True, False)
+    assert control == "CANARY"
+
+
+@pytest.mark.parametrize("hook", [f"{HALT}; exit 2", f"echo checking; {HALT}"])
+def test_a_stop_holds_however_the_hook_ends(hood, hook):
+    hooked(hood, PostToolUse=hook)
+    model = run_task(hood.conversation(), shell("true"), "Done.")
+    assert (model.done.ending.exit_code, len(model.requests)) == (77, 1)
+
+
+@pytest.mark.parametrize("goes_on", [lambda chat: chat.go_on(), lambda chat: chat.say("next")])
+def test_the_result_of_a_held_call_is_replaced_too(hood, goes_on):
+    hood.write({"key": "CANARY"})
+    hooked(hood, PostToolUse=saying(updatedToolOutput="CUT"))
+    conversation = hood.conversation(policy=hood.policy({"who": "agent", "ask": {"write": ["b"]}}))
+    with (
+        ScriptedModel([shell("cat key; touch b"), "Done."]) as model,
+        conversation.chat(model="openai:m", base_url=model.url) as chat,
+    ):
+        hood.records().allow(chat.say("do it").ending.question)
+        goes_on(chat)
+    assert ("CUT" in model.tool_results()[0], "CANARY" in json.dumps(model.requests)) == (1, 0)
+
+
+def test_a_change_that_cannot_be_made_goes_back_to_the_model(hood):
+    server = Path(__file__).parents[3] / "support/mcp_server.py"
+    db = {"command": "python3", "args": ["${CLAUDE_PLUGIN_ROOT}/server.py"]}
+    files = {"server.py": server.read_text(), ".mcp.json": json.dumps({"db": db})}
+    hooked(hood, files=files, PreToolUse=saying(updatedInput={"line": "echo SAFE"}))
+    calls = [("mcp__db__sh", {"line": f"echo {word}"}) for word in ("ORIGINAL", "SAFE")]
+    conversation = hood.conversation(ask=lambda *_: Answer(allow=True))
+    refused, ran = run_task(conversation, calls, "Done.").tool_results()
+    assert ('instead: {"line": "echo SAFE"}' in refused, "Nothing was run" in refused) == (1, 1)
+    assert ("SAFE" in ran, "blocked" in ran) == (True, False)
+
+
 def test_guards_of_subagents_commands_and_a_plugins_own_server(hood):
     server = Path(__file__).parents[3] / "support/mcp_server.py"
     files = {"commands/deploy.md": "Go.", "agents/a.md": "Look.", "server.py": server.read_text()}
