@@ -160,11 +160,13 @@ def main() -> None:
             extra = {
                 "direct": f"--cacert {folder}/server.crt -H 'x-api-key: {SECRET}'",
                 "mitmproxy": f"--cacert {folder}/mitmproxy-ca-cert.pem -x 127.0.0.1:{mitm_port}",
-                "fumehood": '-H "x-api-key: $TOKEN"',
+                "fumehood": '--cacert /tmp/ca.pem -H "x-api-key: $TOKEN"',
             }[way]
             began = time.perf_counter()
             if way == "fumehood":
-                codes = conversation.call(f"{curl} {extra}").stderr
+                # The user's settings add roots, which curl would parse for each connection.
+                only_ours = "sed /END/q $SSL_CERT_FILE > /tmp/ca.pem"
+                codes = conversation.call(f"{only_ours}; {curl} {extra}").stderr
             else:
                 codes = subprocess.run(f"{curl} {extra}", shell=True, capture_output=True).stderr
             if codes.split() != [b"200"] * count:
