@@ -107,6 +107,10 @@ class FileTools:
         remarks = "\n".join(f"fumehood: {note}" for note in result.notes)
         self._expect(agent, path, _Before(data, remarks))
 
+    def is_unsettled(self, agent: str, given: Mapping[str, Any]) -> bool:
+        """Whether `after` has yet to bring the real file up to date with this edit."""
+        return (agent, self._path(given)) in self._pending
+
     def after(self, agent: str, name: str, given: Mapping[str, Any]) -> str:
         """Returns remarks for the model."""
         path, context = self._path(given), self._context

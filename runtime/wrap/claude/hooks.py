@@ -60,6 +60,10 @@ class Hooks:
         self._files = FileTools(context, copies)
         self.pages, self.has_fired = Pages(context.attribution), False
 
+    def is_unsettled(self, event: Event) -> bool:
+        agent, given = str(event.get("agent_id", MAIN)), event.get("tool_input") or {}
+        return event.get("tool_name") in EDITING and self._files.is_unsettled(agent, given)
+
     def serve(self, exchange: Exchange) -> None:
         event, self.has_fired = exchange.json(), True
         name = event["hook_event_name"]

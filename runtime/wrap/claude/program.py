@@ -68,6 +68,7 @@ class Claude(Program):
         hooks = Hooks(
             context, instructions, copies, shell, mentions, config.rules, config.before_tool
         )
+        config.calls.is_unsettled = hooks.is_unsettled
         mentions.prepare("\n".join(arguments))
 
         def on_request(request: Mapping[str, Any]) -> None:

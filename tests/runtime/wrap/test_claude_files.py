@@ -9,6 +9,7 @@ import pytest
 from fumehood.runtime.tools.files.access import read_file
 from fumehood.sandbox import CHANNEL
 from support import write
+from support.claude_settings import hooks
 from support.wrapped import KEY, ClaudeModel, bash, edit, read, run_claude, write_tool
 
 CANARY = "canary-4f1c9e"
@@ -66,6 +67,14 @@ def test_grep_finds_what_it_would_bare_and_an_edit_spares_a_secret(claude):
     assert ("pip --pre" in model.told[0], "ELSEWHERE" in model.told[2]) == (True, True), model.told
     assert "holds a secret" in model.told[3]
     assert claude.read("key.txt") == secret.replace("up=1", "up=2")
+
+
+def test_a_formatter_hook_sees_an_edit_that_only_the_tool_could_make(claude):
+    claude.write({"a.txt": "\u201chi\u201d\n"})
+    settings = {"hooks": hooks(PostToolUse="sed -i s/ho/HO/ a.txt")}
+    write(claude.home, {".claude/settings.json": json.dumps(settings)})
+    run_claude(claude, edit(claude.ws / "a.txt", '"hi"', '"ho"'))
+    assert claude.read("a.txt") == "\u201cHO\u201d\n"
 
 
 def test_subagents_that_edit_one_file_at_once_take_turns(claude):

@@ -79,8 +79,8 @@ class Config:
         self._hooks = DeclaredHooks(context.note, self._influence)
         status_line = self._declare_hooks(plugins, instructions.take_hooks())
         self.servers = servers.find_servers(context, sources, plugins, self._agent_of)
-        self._calls = HookCalls(context, self._hooks.hooks, self.rules, self.env.users)
-        self.channels: dict[str, Handler] = {declared_hooks.CHANNEL: self._calls.serve}
+        self.calls = HookCalls(context, self._hooks.hooks, self.rules, self.env.users)
+        self.channels: dict[str, Handler] = {declared_hooks.CHANNEL: self.calls.serve}
         self.channels |= {servers.CHANNEL: self.servers.serve} if self.servers else {}
 
         # With this file, the program starts no other server: not a subagent's, nor a plugin's.
@@ -226,7 +226,7 @@ class Config:
         tool, given = str(event.get("tool_name")), part(event.get("tool_input"))
         self.rules.check(tool, given)
         if tool == "WebFetch":
-            self._calls.guard_fetch(dict(event))
+            self.calls.guard_fetch(dict(event))
             if self.rules.is_asked(tool, given):
                 self._confirm_fetch(agent, str(given.get("url")))
         elif tool.startswith("mcp__"):

@@ -11,6 +11,7 @@ import os
 import re
 import secrets
 import signal
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -41,6 +42,7 @@ _BLOCKS, _FAILED = 2, 1
 _MAX_INPUT, _MAX_TRANSCRIPT, _MAX_NOTES = 64 << 20, 256 << 20, 20
 _OUTPUTS = ("tool_response", "error", "last_assistant_message", "tool_calls", "compact_summary")
 _WITH_TRANSCRIPT = ("Stop", "SubagentStop", "PreCompact", "SessionEnd")
+_POLL_SECONDS = 0.01
 _FETCH = ("PreToolUse", "WebFetch")
 _SILENT = Result(outcome=Outcome.APPLIED, status=0)
 _REWRITES = ("updatedInput", "updatedPermissions", "initialUserMessage")
@@ -58,6 +60,8 @@ class HookCalls:
     ) -> None:
         self._context, self._hooks, self._rules = context, hooks, rules
         self._variables = {**variables, "CLAUDE_PROJECT_DIR": context.gate.root}
+        self.is_unsettled: Callable[[Json], bool] = lambda _: False
+        """Takes an event. Its edit is not yet in the real file, where a formatter would look."""
         self._notes: set[str] = set()
         self._offers: dict[Owner, Offer] = {}  # Each is like a command, which has no folder.
 
@@ -68,6 +72,10 @@ class HookCalls:
         )
         if hook.is_guard and (hook.event, event.get("tool_name")) == _FETCH:
             return 0
+        while (
+            hook.event == "PostToolUse" and self.is_unsettled(event) and not invocation.stop.cause
+        ):
+            time.sleep(_POLL_SECONDS)
         ended = self._run(hook, event, invocation.stop)
         invocation.write(ended.stdout)
         invocation.error(ended.stderr)
