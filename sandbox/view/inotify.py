@@ -37,7 +37,8 @@ class Inotify:
 
     def close(self) -> None:
         """On a thread, since the kernel waits for some milliseconds."""
-        threading.Thread(target=self._release, daemon=True).start()
+        if not sys.is_finalizing():  # No thread can start then, and `start` would wait for ever.
+            threading.Thread(target=self._release, daemon=True).start()
 
     def add(self, path: str, events: int) -> int:
         return _checked(self._libc.inotify_add_watch(self._fd, os.fsencode(path), events))
