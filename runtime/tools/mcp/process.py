@@ -6,14 +6,16 @@ influence changes, a grant is revoked, or a file that must be hidden becomes vis
 """
 
 import contextlib
+import os
 import queue
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fumehood.approvals import Answer, Question
@@ -33,6 +35,8 @@ T = TypeVar("T")
 MAX_OUTPUT = 16 << 20
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
+_MAX_ENTRIES = 5000
+_NOT_SEARCHED = (".", "node_modules", "__pycache__", "venv")
 _SNAPSHOT = "this server sees the workspace as it was when the server started."
 START_SECONDS = 120  # `npx` and `uvx` fetch the server first.
 
@@ -58,6 +62,8 @@ class ServerProcess(BackgroundCall):
 
     def __init__(self, gate: Gate, launch: Launch) -> None:
         super().__init__(gate)
+        self._folders = launch.principal.folders
+        self._entries = _entries(self._folders)
         limit = gate.policies.current().limits(self._chain).output
         self._output_left = self._limit = min(limit or MAX_OUTPUT, MAX_OUTPUT)
         self.socket, self._server_end = socket.socketpair()
@@ -122,6 +128,11 @@ class ServerProcess(BackgroundCall):
                 answer.set_result(put())
 
     @property
+    def has_stale_folder(self) -> bool:
+        """Its folder is behind an overlay, which keeps what it first found under each name."""
+        return self._entries != _entries(self._folders)
+
+    @property
     def is_stale(self) -> bool:
         """Whether it has ended, or its egress rules are out of date."""
         gate, questions = self._gate, self._egress.left_open if self._egress else ()
@@ -153,3 +164,17 @@ class ServerProcess(BackgroundCall):
         ending = super().stop(grace)
         self.socket.close()
         return ending
+
+
+def _entries(tops: Iterable[Path]) -> dict[str, int]:
+    """The inode of each path, breadth first."""
+    found, folders = dict[str, int](), list(map(str, tops))
+    for folder in folders:
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                found[entry.path] = entry.inode()
+                if len(found) >= _MAX_ENTRIES:
+                    return found
+                if entry.is_dir(follow_symlinks=False) and not entry.name.startswith(_NOT_SEARCHED):
+                    folders.append(entry.path)
+    return found

@@ -71,11 +71,13 @@ class McpToolProvider:
     def system_text(self, gate: Gate, has_tool: Callable[[str, tuple[str, ...]], bool]) -> str:
         """The instructions of the servers that the loop has a tool of."""
         used = {server for server, t in self._function_tools(gate) if has_tool(t.name, t.aliases)}
-        return "\n\n".join(
-            _INSTRUCTIONS.format(name=one.server, text=one.description)
-            for _, one in self._allowed(gate, "instructions")
-            if one.server in used
-        )
+        texts, room = list[str](), MAX_CHARACTERS
+        for one in (one for _, one in self._allowed(gate, "instructions") if one.server in used):
+            if (room := room - len(one.description)) < 0:
+                self._note_once(f"there is no room for {one.target}.")
+            else:
+                texts.append(_INSTRUCTIONS.format(name=one.server, text=one.description))
+        return "\n\n".join(texts)
 
     def prompt(self, gate: Gate, line: str) -> Result:
         """For `/mcp__SERVER__PROMPT ARGUMENT...`. The last argument takes the words left over."""
@@ -98,6 +100,9 @@ class McpToolProvider:
         if result.outcome is Outcome.APPLIED and result.status:
             why = shortened(result.stdout.decode(errors="replace"), 400)
             raise FumehoodError(f"{prompt.target} failed: {why}", Outcome.FAILED)
+        if len(result.stdout) > MAX_CHARACTERS:  # No compaction shortens the last message.
+            message = f"{prompt.target} is longer than {MAX_CHARACTERS:,} bytes"
+            raise FumehoodError(message, Outcome.FAILED)
         return result
 
     def _allowed(self, gate: Gate, *kinds: str) -> list[_ServerTool]:

@@ -66,6 +66,8 @@ class ServerSession:
         self._withheld: dict[str, Result] = {}
         self.listed: list[McpTool] | None = None
         """What it had at the last review."""
+        self._notes: tuple[str, ...] = ()
+        """For the result of its next use."""
         self._lock = threading.RLock()
         self._keys = InlineKeys(server, state.redactor)
 
@@ -100,7 +102,10 @@ class ServerSession:
         with self._lock:
             if self._process:
                 self._process.follow()  # A new hidden file makes it stale.
-                if self._process.is_stale:
+                if self._process.has_stale_folder:
+                    self._notes = (f"{self._name} was restarted, since its folder has changed.",)
+                    self.close()
+                elif self._process.is_stale:
                     self.close()
             if self._process is None and self.is_denied:
                 message = f"{self._name} is not started: the policy denies all its tools"
@@ -192,7 +197,8 @@ class ServerSession:
                 on_answer(answer)
                 write(answer.text.encode(errors="replace"))
                 status, images = int(answer.is_error), answer.images
-                result = Result(outcome=Outcome.APPLIED, status=status, images=images)
+                notes, self._notes = self._notes, ()
+                result = Result(outcome=Outcome.APPLIED, status=status, images=images, notes=notes)
                 return process.with_activity(result)
 
             label = shortened(self._gate.state.redactor.text(tool.label(arguments)), 1000)

@@ -418,3 +418,16 @@ def test_a_hidden_file_that_is_saved_beside_a_running_server_stays_hidden(folder
     if is_idle:
         until(lambda: not processes_with(f"{folder}/mcp_server.py"))
     assert sh(mine, f"cat {folder}/.env {folder}/notes") == "plain\n"
+
+
+def test_a_server_sees_files_that_are_made_or_replaced_in_its_folder(folder, client):
+    write(folder, {"data/old": "1"})
+    c, line = client(ALL_TOOLS), "cat data/old data/new; echo; echo $STARTED"
+    first = sh(c, line)
+    assert (first.split()[0], sh(c, line)) == ("1", first)
+    write(folder, {"data/new": "2"})
+    result = c.call("s/sh", {"line": line})
+    assert (result.stdout.split()[0], "was restarted" in result.summary()) == (b"12", True)
+    write(folder, {"data/draft": "3"})
+    (folder / "data/draft").replace(folder / "data/old")
+    assert sh(c, line).split()[0] == "32"

@@ -208,3 +208,10 @@ def test_many_served_skills_fit_a_description_and_search_finds_the_rest(hood):
     )
     assert text.endswith("Find them with `search_skills`.")
     assert b"- zebra" in served.call(served.offers(), "search_skills", {"query": "zebra"}).stdout
+
+
+def test_a_prompt_is_bounded(hood, rich, monkeypatch):
+    monkeypatch.setattr("fumehood.runtime.tools.mcp.provider.MAX_CHARACTERS", 10)
+    conversation = hood.conversation(policy=hood.policy(ALL_TOOLS), ask=yes)
+    model = run_task(conversation, task="/mcp__s__greet")
+    assert (model.requests, "is longer than 10 bytes" in model.done.ending.message) == ([], True)
