@@ -97,6 +97,11 @@ class Chat(Closing):
         return tokens_in(transcript, size_of(transcript.system or "") // BYTES_PER_TOKEN)
 
     @property
+    def window(self) -> int:
+        """The most tokens that it may be sent, as far as is known by now."""
+        return self._top.shared.window(self._top.models)
+
+    @property
     @explained()
     def unfinished(self) -> bool:
         return is_unfinished(self.store)
@@ -183,7 +188,7 @@ class Chat(Closing):
             settings = replace(Settings.parse(self.store.get("settings")), profile=profile)
             self.store.set("settings", settings.plain())
             self.profile = shared.profile = profile
-            shared.window, self._top = profile.context, replace(self._top, models=profile.models)
+            shared.refused_tokens, self._top = None, replace(self._top, models=profile.models)
             self.known_models = tuple(dict.fromkeys((*self.known_models, *profile.models)))
 
     def create_next(self) -> str:

@@ -30,6 +30,8 @@ from .storage.transcript import Transcript, undelivered, unseen_in
 from .tool_providers import providers_for
 from .toolset import Toolset
 
+DEFAULT_CONTEXT, _LEAST_CONTEXT = 128_000, 2000
+
 
 class SharedResources:
     """The providers, tools and skill menu that all loops share while the conversation is open."""
@@ -39,8 +41,8 @@ class SharedResources:
     ) -> None:
         self.gate = gate.asking(_one_at_a_time(gate.asker.ask))
         self.lanes, self.profile, self.observer = lanes, profile, observer
-        self.window = profile.context
-        """The context window: less than the profile's, once a model has refused that much."""
+        self.refused_tokens: int | None = None
+        """The size of the smallest history that a model has refused as too long."""
         self._key_for, self._lock = key_for, threading.Lock()
         self._providers: dict[tuple[Endpoint, ...], Fallback] = {}
         self._noted: set[str] = set()
@@ -68,6 +70,13 @@ class SharedResources:
                 self._providers[models] = made = connect_all(models, self._key_for, self.note)
                 self._stack.callback(made.close)
             return self._providers[models]
+
+    def window(self, models: tuple[Endpoint, ...]) -> int:
+        """The most tokens that a history may take with the one of these models that is in use."""
+        stated = self.provider(models).window
+        learnt = [max(limit, _LEAST_CONTEXT) for limit in (stated, self.refused_tokens) if limit]
+        own = self.profile.context or (None if stated else DEFAULT_CONTEXT)
+        return min(filter(None, (own, *learnt)))
 
     def warn(self, skill: Skill) -> None:
         for warning in (*skill.warnings, *skill.lacks):

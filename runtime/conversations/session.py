@@ -34,7 +34,7 @@ from .storage.compaction import BYTES_PER_TOKEN, FULL, NOTES_REQUEST, compact, s
 from .storage.transcript import Transcript
 
 MAX_CALLS = 256  # In one reply.
-_LEAST_RESULT, _LEAST_CONTEXT = 1000, 2000
+_LEAST_RESULT = 1000
 _NOT_RUN = "fumehood: nothing ran: the task was interrupted before this call."
 
 
@@ -86,7 +86,7 @@ class StoredSession:
     def answer(self, result: Result) -> None:
         """The results of one reply take a third of the context at the most."""
         transcript, gate = self._transcript, self._context.gate
-        share = self._shared.window // len(transcript.open_reply()[0])
+        share = self._window // len(transcript.open_reply()[0])
         room = min(max(share, _LEAST_RESULT), RESULT_BYTES)
         whole = self._context.journal.take_output()
         is_cut_short = result.outcome is Outcome.INTERRUPTED
@@ -124,7 +124,9 @@ class StoredSession:
         transcript, shared = self._transcript, self._shared
         if messages := self._messages():
             transcript.add(messages)
-        if self.tokens > shared.window * FULL:
+        # On a resume, the default must not cut a history that the server has room for.
+        is_known = shared.profile.context or not self._models.awaits_window
+        if is_known and self.tokens > self._window * FULL:
             self.compact()
         while True:
             try:
@@ -132,8 +134,8 @@ class StoredSession:
                 break
             except ContextFullError:
                 held = sum(map(size_of, transcript.messages)) // BYTES_PER_TOKEN
-                shared.window = max(min(shared.window, self._fixed + held), _LEAST_CONTEXT)
-                if not self._compact(min(held, shared.window) // 3, lambda: ""):
+                shared.refused_tokens = min(self._window, self._fixed + held)
+                if not self._compact(min(held, self._window) // 3, lambda: ""):
                     raise
         if len(reply.calls) > MAX_CALLS:
             message = f"the model made {len(reply.calls):,} calls at once; the limit is {MAX_CALLS}"
@@ -153,8 +155,6 @@ class StoredSession:
             self._transcript.count(error.usage)
             raise
         finally:
-            if window := self._models.window:
-                self._shared.window = min(self._shared.window, max(window, _LEAST_CONTEXT))
             if rest := stream.flush():
                 on_text(rest.decode())
         self._active.progress.budget.spend(reply.usage)
@@ -164,6 +164,10 @@ class StoredSession:
         if self._active.is_user_facing:
             self._active.progress.observer.text(piece)
         self._active.hooks.notify("StreamDelta", self._context.gate, delta=piece)
+
+    @property
+    def _window(self) -> int:
+        return self._shared.window(self._context.models)
 
     @cached_property
     def _fixed(self) -> int:
@@ -175,7 +179,7 @@ class StoredSession:
         return tokens_in(self._transcript, self._fixed)
 
     def compact(self) -> bool:
-        return self._compact(min(self.tokens, self._shared.window) // 3, self._notes)
+        return self._compact(min(self.tokens, self._window) // 3, self._notes)
 
     def _compact(self, tokens: int, notes: Callable[[], str]) -> bool:
         if done := compact(self._transcript, tokens, notes):
@@ -184,7 +188,7 @@ class StoredSession:
 
     def _notes(self) -> str:
         transcript = self._transcript
-        if self.tokens > self._shared.window * 0.95:
+        if self.tokens > self._window * 0.95:
             return ""
         try:
             reply = self._reply([*transcript.messages, NOTES_REQUEST], lambda _: None)

@@ -8,12 +8,12 @@ from urllib.parse import quote, urlsplit
 
 from ..messages import Message, Reply, Tool, ToolCall, Usage, user_text
 from .errors import AttemptError
-from .prices import cost_of
+from .prices import cost_of, preload_prices
 from .protocols.adapter import Decoded, ProtocolAdapter, tokens
 from .protocols.anthropic import AnthropicAdapter
 from .protocols.chat_completions import ChatCompletionsAdapter
 from .protocols.responses import ResponsesAdapter
-from .provider import Address, Admit
+from .provider import Address, Admit, parsed_arguments
 from .quirks import Quirks
 from .request import RequestEncoder
 from .transport import Transport
@@ -41,7 +41,9 @@ class ModelClient:
         self.window: int | None = None
         """The context window, once the server has stated it."""
         self._is_ollama = urlsplit(address.base_url).port == _OLLAMA_PORT
-        self._needs_limits, self._needs_window = address.api == "messages", True
+        self.needs_limits = address.api == "messages"
+        """Its server has yet to be asked for them, which the first attempt does."""
+        self._needs_window = self._needs_prices = True
         self._has_warned = False
 
     def close(self) -> None:
@@ -59,7 +61,7 @@ class ModelClient:
             encoder = self._encoder
             body, seal = encoder.encode(system, history, tools)
             admit(self._address.model, self._address.base_url, len(body))
-            if self._needs_limits:
+            if self.needs_limits:
                 self._look_up_limits()
             if self._encoder is not encoder:
                 continue
@@ -84,7 +86,7 @@ class ModelClient:
     def _exchange(self, body: bytes) -> Generator[str, None, tuple[Decoded, int]]:
         builder = self._adapter.builder()
         try:
-            with closing(self._transport.events(self._adapter.path, body)) as events:
+            with closing(self._transport.events(self._adapter.path, body, self._on_sent)) as events:
                 for count, event in enumerate(events):
                     self._is_ollama |= event.get("system_fingerprint") == "fp_ollama"
                     yield builder.add(event)
@@ -97,6 +99,11 @@ class ModelClient:
             raise AttemptError("its reply broke off", retry=True)
         return decoded, builder.size
 
+    def _on_sent(self) -> None:
+        if self._needs_prices:
+            self._needs_prices = False
+            preload_prices(self._address)
+
     def _completed(
         self, decoded: Decoded, history: Sequence[Message], sent: int, size: int
     ) -> Reply:
@@ -105,8 +112,9 @@ class ModelClient:
         if decoded.cut_off and not (calls or reply.text.strip()):
             fix = "raise `max_output` or lower `effort` in the profile"
             raise AttemptError(f"it reached its length limit before it wrote anything; {fix}")
-        if decoded.cut_off and calls and calls[-1].arguments.strip() in ("", "{}"):
-            calls[-1] = replace(calls[-1], arguments="{")  # Or it would run with no arguments.
+        if decoded.cut_off and calls and parsed_arguments(calls[-1].arguments.strip()) is not None:
+            # A server may have closed its JSON, and it would run with a part of its arguments.
+            calls[-1] = replace(calls[-1], arguments="{")
         usage = Usage(
             reply.usage.input_tokens or sent // _BYTES_PER_TOKEN,
             reply.usage.output_tokens or -(-size // _BYTES_PER_TOKEN),
@@ -127,13 +135,11 @@ class ModelClient:
 
     def _look_up_limits(self) -> None:
         """A Messages request must state an output limit, and each model has its own."""
-        self._needs_limits = False
-        if self._address.settings.max_output:
-            return
+        self.needs_limits = False
         found = self._transport.lookup(f"/v1/models/{quote(self._address.name, safe='')}")
         if isinstance(found, dict):
             self.window = tokens(found, "max_input_tokens") or self.window
-            if limit := tokens(found, "max_tokens"):
+            if (limit := tokens(found, "max_tokens")) and not self._address.settings.max_output:
                 quirks = replace(self._encoder.quirks, max_output=limit)
                 self._encoder = RequestEncoder(self._address, self._adapter, quirks)
 

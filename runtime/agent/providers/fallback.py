@@ -58,6 +58,12 @@ class Fallback:
         client = self._clients.get(self._current)
         return client.window if client else None
 
+    @property
+    def awaits_window(self) -> bool:
+        """Whether the next reply begins by asking the server for its window."""
+        client = self._clients.get(self._current)
+        return client.needs_limits if client else self._current.api == "messages"
+
     def close(self) -> None:
         for client in list(self._clients.values()):
             client.close()

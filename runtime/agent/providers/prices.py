@@ -1,5 +1,6 @@
 """What a reply cost in US dollars: by the profile, else the server, else the list price."""
 
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,11 @@ from urllib.parse import urlsplit
 from ..messages import Usage
 from .protocols.adapter import tokens
 from .provider import Address
+
+
+def preload_prices(address: Address) -> None:
+    """The list takes half a second to load, which can pass while the server is at work."""
+    threading.Thread(target=cost_of, args=(address, Usage(), {}), daemon=True).start()
 
 
 def cost_of(address: Address, usage: Usage, report: Mapping[str, Any]) -> float:

@@ -28,8 +28,8 @@ class Profile:
 
     name: str = ""
     models: tuple[Endpoint, ...] = ()
-    context: int = 128_000
-    """The most tokens that a history may take. A server that states less lowers it."""
+    context: int | None = None
+    """The most tokens that a history may take. None: the window that the server states."""
     max_turns: int = 100
     """This and the next two are for one task, with all its skills and subagents."""
     max_tokens: int | None = None

@@ -21,6 +21,8 @@ _BAD_REASONING = (
     r"|reasoning(_content|_details)?\b.{0,60}(support|permit|allow)"
     r"|(unknown|unrecognized|unsupported|extra).{0,60}(reasoning|extra_content)"
 )
+_UNKNOWN = r"(unknown|unrecognized|unsupported|unexpected|_forbidden|not (support|permit|allow))"
+_NO_STORE_FIELD = rf"{_UNKNOWN}[^.]{{0,40}}\bstore\b|\bstore\b[^.]{{0,40}}{_UNKNOWN}"
 _BAD_SCHEMA = r"schema|function_?declarations|\.parameters|grammar"
 _BAD_IMAGE = r"image|multimodal|\bvision|function_call_output|Output of tool call"
 
@@ -69,9 +71,10 @@ class Quirks:
             is_wanted = says(r"must be passed back to the API|missing .?reasoning_content")
             signed, reasoned = self.needs_signature or is_missing, self.needs_reasoning or is_wanted
             changes.append(replace(self, needs_signature=signed, needs_reasoning=reasoned))
-            if unknown := {
-                name for name in extras if not error.retry and says(rf"\b{name}\b(?! a)")
-            }:
+            unknown = {name for name in extras if not error.retry and says(rf"\b{name}\b(?! a)")}
+            if not says(_NO_STORE_FIELD):  # Without that field, a server keeps the conversation.
+                unknown.discard("store")
+            if unknown:
                 changes.append(replace(self, unknown_fields=self.unknown_fields | unknown))
             if says(_BAD_REASONING) and not (is_missing or is_wanted or says("effort")):
                 seals = {m.seal for m in history if isinstance(m, Reply) and m.reasoning}

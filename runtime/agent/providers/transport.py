@@ -8,7 +8,7 @@ import base64
 import json
 import os
 import ssl
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -50,9 +50,11 @@ class Transport:
             return json.loads(response.read(_MAX_EVENT)) if response.status == 200 else None
         return None
 
-    def events(self, path: str, body: bytes) -> Generator[dict[str, Any]]:
+    def events(
+        self, path: str, body: bytes, on_sent: Callable[[], object] = bool
+    ) -> Generator[dict[str, Any]]:
         """POST, and yield each event of the reply. A whole JSON reply is one event."""
-        with self._exchange("POST", self._base + path, body, _SILENCE_SECONDS) as response:
+        with self._exchange("POST", self._base + path, body, _SILENCE_SECONDS, on_sent) as response:
             headers = {name.lower(): value for name, value in response.getheaders()}
             if response.status != 200:
                 raise classified(response.status, _parsed(response.read(_MAX_ERROR)), headers)
@@ -72,7 +74,12 @@ class Transport:
 
     @contextmanager
     def _exchange(
-        self, method: str, path: str, body: bytes | None, seconds: float
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        seconds: float,
+        on_sent: Callable[[], object] = bool,
     ) -> Iterator[HTTPResponse]:
         target = f"{path}?{self._url.query}" if self._url.query else path
         headers = self._headers
@@ -89,6 +96,7 @@ class Transport:
                     connection.sock.settimeout(seconds)
                     with suppress(BrokenPipeError):  # It may have answered before the end.
                         connection.request(method, target, body, headers)
+                    on_sent()
                     response = connection.getresponse()
                 except (ConnectionError, ssl.SSLEOFError):
                     connection.close()

@@ -97,7 +97,7 @@ def _rewind(loop: ChatState, number: str = "") -> None:
 def _usage(loop: ChatState) -> None:
     click.echo(f"conversation {loop.chat.id}, {shortened(loop.chat.model, 100)}")
     click.echo(format_usage(loop.chat.usage))
-    click.echo(f"context: about {loop.chat.context:,} of {loop.chat.profile.context:,} tokens")
+    click.echo(f"context: about {loop.chat.context:,} of {loop.chat.window:,} tokens")
 
 
 def _influence(loop: ChatState, verb: str = "", name: str | None = None) -> None:

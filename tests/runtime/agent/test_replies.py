@@ -1,13 +1,14 @@
 """How replies end, and how real servers depart from the protocols."""
 
 import json
+import threading
 from dataclasses import replace
 
 import pytest
 
 from fumehood import FumehoodError
 from fumehood.runtime.agent.messages import Reply, Tool, ToolCall, ToolResult, Usage, UserMessage
-from fumehood.runtime.agent.providers import fallback
+from fumehood.runtime.agent.providers import fallback, prices
 from fumehood.runtime.agent.providers.prices import cost_of
 from fumehood.runtime.agent.providers.profile import Endpoint
 from fumehood.runtime.agent.providers.provider import ContextFullError, DeclinedError, address_of
@@ -69,10 +70,12 @@ def test_a_reply_that_is_not_complete_is_never_taken_for_one(line, protocol):
         protocol
     ]
     steps = [Ending(full, "Half"), Ending(full, [("shell", "")]), Ending(full), Ending("new", "A")]
+    steps.insert(2, Ending(full, [("shell", {"command": "rm -r build"})]))
     steps += [Ending("model_context_window_exceeded", "A")]
     steps += [*(Ending(r, "A") for r in ("pause_turn", "insufficient_system_resource")), "Whole."]
     line = line(**{protocol: steps})
     assert (line.reply().cut_off, line.reply().calls[0].arguments) == (True, "{")
+    assert line.reply().calls[0].arguments == "{"
     for error, told in ((FumehoodError, "before it wrote"), (FumehoodError, "ended with new")):
         with pytest.raises(error, match=told):
             line.reply()
@@ -193,8 +196,10 @@ def test_the_output_limit_is_the_profiles_or_the_servers(line):
     stated, told, given = line(anthropic=["A"]), line(anthropic=["A"]), {"max_output": 500}
     stated.model.pages["/v1/models/m"] = {"max_tokens": 100_000, "max_input_tokens": 50_000}
     told.model.output_limit = 8192
+    limited = line(given, anthropic=["A"])
+    limited.model.pages = stated.model.pages
     newer = (400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens'.")
-    lines = [stated, told, line(given, anthropic=["A"]), line(given, openai=[newer, "A"])]
+    lines = [stated, told, limited, line(given, openai=[newer, "A"])]
     lines.append(line(given, responses=["A"]))
     assert {each.reply().text for each in lines} == {"A"}
     limits = [{k: v for k, v in each.model.requests[-1].items() if "max_" in k} for each in lines]
@@ -203,7 +208,14 @@ def test_the_output_limit_is_the_profiles_or_the_servers(line):
         *({"max_completion_tokens": 500}, {"max_output_tokens": 500}),
     ]
     assert (stated.provider.window, len(told.model.rejected)) == (50_000, 1)
+    assert limited.provider.window == 50_000
     told.model.rejected.clear()
+
+
+def test_prices_load_while_the_server_is_at_work(line, monkeypatch):
+    asked = threading.Event()
+    monkeypatch.setattr(prices, "cost_of", lambda *_: asked.set())
+    assert line(openai=[lambda: "Yes." if asked.wait(20) else "No."]).reply().text == "Yes."
 
 
 def test_a_conversation_that_the_server_has_cut_is_noticed(line):
@@ -243,3 +255,12 @@ def test_a_price_is_the_profiles_the_servers_or_the_list_price():
     found = [cost(local), cost(local, cost=0.5), cost(priced, cost=0.5), listed]
     assert found == pytest.approx([0, 0.5, 0.0096, (200 + 250 + 60 + 500) / 1e6])
     assert cost(Endpoint("openai:m", "https://models.example.com/v1")) == 0
+
+
+def test_only_a_server_that_lacks_the_field_is_not_told_to_store_nothing(line):
+    lost = "Item 'rs_1' not found. Items are not persisted when `store` is set to false."
+    knows = line(responses=["A", (404, lost), "B"])
+    knows.reply("hello", knows.reply(), "again")
+    assert [request.get("store") for request in knows.model.requests] == [False] * 3
+    lacks = line(responses=[(400, "Unknown parameter: 'store'."), "A"])
+    assert (lacks.reply().text, "store" in lacks.model.requests[-1]) == ("A", False)

@@ -377,3 +377,18 @@ def test_a_message_that_was_interrupted_before_it_was_sent_outlasts_a_compaction
             "Three.",
         )
     assert talk_in(model.requests[-1])[-1].text == "LATE"
+
+
+def test_a_stated_window_replaces_the_default_also_on_a_resume(hood):
+    with ScriptedModel(["One.", "Two.", "Three.", "NOTES", "Four."]) as model:
+        model.pages["/v1/models/m"] = {"max_input_tokens": 1_000_000}
+        model.usage, options = (200_000, 0, 1), {"model": "anthropic:m", "base_url": model.url}
+        done = hood.conversation().run("word " * 60_000, **options)
+        with resume(done.conversation) as chat:
+            assert [chat.say(text).answer for text in "ab"] == ["Two.", "Three."]
+            assert chat.window == 1_000_000
+        profile(hood, context=150_000)
+        with resume(done.conversation, profile="default", **options) as chat:
+            model.steps.remove("NOTES")  # There is no room to ask for them.
+            assert (chat.say("c").answer, chat.window) == ("Four.", 150_000)
+    assert "dropped to make room" in talk_in(model.requests[-1])[0].text

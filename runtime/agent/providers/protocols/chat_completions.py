@@ -102,7 +102,8 @@ class _ReplyBuilder:
             self._finish = self._finish or ("stop" if has_content else None)
         self._usage = event.get("usage") or self._usage
         choice = (event.get("choices") or [{}])[0]
-        if (finish := choice.get("finish_reason")) and self._finish in (None, "stop", "tool_calls"):
+        finish = choice.get("finish_reason")
+        if finish and (self._finish in (None, "stop", "tool_calls") or finish == "content_filter"):
             self._finish = finish
         delta = choice.get("delta") or choice.get("message") or {}
         for part in delta.get("tool_calls") or ():
