@@ -54,8 +54,8 @@ pathlib.Path(arguments[1]).write_bytes(packed(history, history.log(arguments[0])
 
 
 @pytest.fixture(scope="session")
-def release_source(tmp_path_factory):
-    return released(RELEASE, tmp_path_factory.mktemp("release"))
+def release_source(request, tmp_path_factory):
+    return released(getattr(request, "param", RELEASE), tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
@@ -184,7 +184,10 @@ Conversation().call("echo c > own")
 
 STORED = """
 from fumehood.runtime.agent.messages import Reply, ToolCall, Usage
-from fumehood.runtime.agent import fallback
+try:
+    from fumehood.runtime.agent.providers import fallback
+except ImportError:
+    from fumehood.runtime.agent import fallback
 thinking = ({"type": "thinking", "thinking": "OLD", "signature": "s"},)
 calls = (ToolCall("c", "shell", '{"command": "echo EARLIER"}'),)
 reply = Reply("", calls, False, thinking, Usage(9, 1, 0, 1), "anthropic:m")
@@ -195,13 +198,32 @@ print(done.conversation)
 """
 
 
-def test_a_conversation_resumes(hood, release):
+BETWEEN_CALLS = """
+import dataclasses
+later = ToolCall("d", "shell", '{"command": "echo LATER"}')
+reply = dataclasses.replace(reply, calls=(*calls, later))
+class Killing(fumehood.Observer):
+    def call(self, tool, label):
+        if "LATER" in label:
+            os.kill(os.getpid(), signal.SIGKILL)
+Conversation().run("do it", model="anthropic:m", base_url=arguments[0], observer=Killing())
+"""
+
+
+@pytest.mark.parametrize(
+    "release_source",
+    [RELEASE, pytest.param("49fe6a0", marks=pytest.mark.long), "ac6f632"],
+    indirect=True,
+)
+def test_a_conversation_that_was_killed_between_two_calls_resumes(hood, release):
     """The release's client needs an SDK that is no longer installed, so its replies are given."""
     with ScriptedModel(["Again."]) as model:
-        (conversation,) = release(STORED, model.url)
-        done = hood.cli("resume", conversation)
+        script = STORED.partition("with Conversation")[0] + BETWEEN_CALLS
+        release(script, model.url, status=-signal.SIGKILL)
+        done = hood.cli("resume")
     assert (done.returncode, done.stdout) == (0, "Again.\n"), done.stderr
-    assert model.tool_results() == ["EARLIER\n"]
+    assert model.tool_results() == ["EARLIER\n", "LATER\n"]
+    assert "OLD" not in str(model.requests)  # Its signature covers tools that have since changed.
 
 
 PLUGINS = """
@@ -217,8 +239,6 @@ def test_a_plugin_s_loop_resumes_and_what_it_cannot_obey_is_asked(hood, tmp_path
     files["settings.json"] = '{"permissions": {"deny": ["Bash"]}}'
     files[".mcp.json"] = json.dumps({"db": {"command": "true", "disabledTools": ["drop"]}})
     script = PRELUDE + PLUGINS + STORED.replace('"do it"', '"/kit:a do it"')
-    if commit != RELEASE:
-        script = script.replace("agent import", "agent.providers import")
     environment = {"PYTHONPATH": str(released(commit, tmp_path_factory.mktemp("release")))}
     environment = os.environ | environment | {"FUMEHOOD_STAGE": "mirror"}
     with ScriptedModel(["Again."]) as model:
