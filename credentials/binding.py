@@ -46,6 +46,8 @@ class Binding:
     """The one path there that may be sent the value."""
     aws: bool = False
     """It is an AWS key, which is never sent, and signs requests."""
+    server: str = ""
+    """It belongs to the login of this MCP server, and only the connection to that may use it."""
 
     def checked(self) -> "Binding":
         """Validated and normalised: a host may be typed as a URL, and in any letter case."""

@@ -41,7 +41,7 @@ SCHEMA = (
         sent INTEGER NOT NULL    -- whether a host has ever been sent it
     );
     """,
-    # Version 2. A binding may also have `form`, `token_path` and `aws`.
+    # Version 2. A binding may also have `form`, `token_path`, `aws` and `server`.
     """
     ALTER TABLE secrets ADD COLUMN command TEXT NOT NULL DEFAULT '';  -- if the store is `command`
     """,

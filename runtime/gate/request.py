@@ -40,6 +40,8 @@ class Request:
     """No call follows in its conversation, so what it leaves in /tmp is reported."""
     is_hook: bool = False
     """A plugin's hook, whose notes nobody reads."""
+    mcp_login: str = ""
+    """The MCP server that it connects to with a stored login. No other call gets that login."""
     live: bool = False
     """It sees later edits, and what it has finished writing is applied while it runs."""
     publish: Sequence[int] = ()

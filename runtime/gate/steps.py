@@ -287,6 +287,7 @@ class _Steps:
             request.lent,
             self._connecting,
             packages.logins.values(),
+            request.mcp_login,
         )
         registry.enter(confinement.folders(self._policy, call.chain), call, egress)
         spec = confinement.spec(

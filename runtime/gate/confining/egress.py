@@ -56,6 +56,7 @@ class EgressAuthorizer:
         lent: Mapping[Binding, str],
         before_connect: Callable[[str], None],
         logins: Iterable[Login] = (),
+        mcp_login: str = "",
     ) -> None:
         self._state, self._asker, self._call = state, asker, call
         self.net_access = NetAccess(policy, call.chain)
@@ -64,9 +65,9 @@ class EgressAuthorizer:
         self._net_accesses, self._narrowing = [self.net_access], threading.Lock()
         self._secrets = [secret for secret in state.secrets() if secret.binding.hosts]
         self._secrets += [Secret(binding, "", "lent", "", sent=True) for binding in lent]
-        offered = [
-            s for s in self._secrets if not policy.withholds_secret(call.chain, s.binding.name)
-        ]
+        self._servers = ("", mcp_login)
+        own = (s for s in self._secrets if s.binding.server in self._servers)
+        offered = [s for s in own if not policy.withholds_secret(call.chain, s.binding.name)]
         self._logins = {login.name: login for login in logins}
         given = {
             x.placeholder: Secret(x.binding, "", "lent", "", sent=True)
@@ -200,6 +201,8 @@ class EgressAuthorizer:
         checked = self._copy_check(out)
         use = self._use_of(out) if out.protected and relevant else None
         carried, used = (use.carried, use.carried | use.sources) if use else ({}, {})
+        for name in (n for n, secret in used.items() if secret.binding.server not in self._servers):
+            raise RefusedError(403, f"a token from {name} serves only its MCP server")
         answers, nets = self._git.answers_for(out, self._answers), self._decide_net(out)
         place = host_and_port(out.host, out.port, (443,))
         uses = [self._decide_secret(*own, name, place) for name in used for own in self.terms]

@@ -60,7 +60,7 @@ class TimeBudget:
 class ServerProcess(BackgroundCall):
     """The background call that runs a local server, or the HTTP relay to a remote one."""
 
-    def __init__(self, gate: Gate, launch: Launch) -> None:
+    def __init__(self, gate: Gate, launch: Launch, login: str = "") -> None:
         super().__init__(gate)
         self._folders = launch.principal.folders
         self._entries = _entries(self._folders)
@@ -73,7 +73,7 @@ class ServerProcess(BackgroundCall):
         stdin, during = self._server_end.fileno(), self._while_running
         streams = Streams(self._relay, lambda _: None, stdin, signals=self._signals, during=during)
         label = launch.shown if launch.is_own else None
-        request = _Request(launch.line, streams, label=label, shown=launch.shown)
+        request = _Request(launch.line, streams, label=label, shown=launch.shown, mcp_login=login)
         self._launch(request, gate.asker.ask and partial(self._ask_on_waiter, gate.asker.ask))
 
     def _conditions(self) -> object:

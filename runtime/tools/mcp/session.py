@@ -116,12 +116,13 @@ class ServerSession:
                 if refusal := self._confirm(f"start {self._name}", entry, asks):
                     raise ResultError(refusal)
                 self._approved.update(items)
-            self._process = self._process or ServerProcess(self._gate, self._launch)
-            from .client import SyncClient
+            if self._process is None or self._client is None:
+                name, login = self.server.name, find_login(self._gate.state, self.server)
+                lent = name if login else ""
+                self._process = self._process or ServerProcess(self._gate, self._launch, lent)
+                from .client import SyncClient
 
-            if self._client is None:
-                login = find_login(self._gate.state, self.server)
-                self._client = SyncClient(self.server.name, self._entry, self._process, login)
+                self._client = SyncClient(name, self._entry, self._process, login)
             return self._process, self._client
 
     def close(self) -> Result | None:

@@ -29,7 +29,7 @@ from ..entry import OAuth
 from ..settings import McpServer
 from .callback import Callback
 from .discovery import JSON, Discovered, Issuer, Send, discover, failure, object_in
-from .stored import ClientAuth, Grant, remove_login, store_login
+from .stored import ClientAuth, Grant, check_names_are_free, remove_login, store_login
 
 _LIMITS = DownloadLimits(1 << 20, 30)
 _MAX_PAGE = 8000
@@ -67,6 +67,7 @@ def log_in(caller: Gate, server: McpServer, options: Options) -> Result:
     if parts.scheme != "https" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
         raise FumehoodError(f"{name} would be sent its token unencrypted", fix="use https://")
     check_approved(caller.policies.current(), server.subjects)
+    check_names_are_free(caller.state, server.name)
 
     def run(egress: Egress, _: Callable[[bytes], object]) -> Result:
         try:

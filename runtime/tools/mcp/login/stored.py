@@ -1,10 +1,11 @@
 """A stored login: its token is a secret, and a file says how to use that.
 
-Guarantees: the file holds no token; a login serves only the URL that it was made for; and a refresh
-token is bound to the one path of its token endpoint.
+Guarantees: the file holds no token; a login serves only the server and URL that it was made for;
+a refresh token is bound to the one path of its token endpoint; and no other secret is replaced.
 """
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
@@ -63,8 +64,17 @@ def find_login(state: State, server: McpServer) -> Login | None:
     except ValidationError:
         fix = f"fumehood mcp login {server.name}"
         raise FumehoodError(f"{file} is damaged, or too new", fix=fix) from None
-    is_usable = grant.url == server.target and state.vault.find(names[0])
+    secret = state.vault.find(names[0])
+    is_usable = grant.url == server.target and secret and secret.binding.server == server.name
     return Login(grant, *names, file.with_suffix(".lock")) if is_usable else None
+
+
+def check_names_are_free(state: State, server: str) -> None:
+    """`a-b` and `a.b` have the same, and the user may have a secret called MCP_CLIENT_ID."""
+    for binding in (secret.binding for secret in state.secrets()):
+        if binding.name in secret_names(server) and binding.server != server:
+            message = f"the login would replace the secret {binding.name}"
+            raise FumehoodError(message, fix="add the server under another name")
 
 
 def store_login(state: State, server: str, grant: Grant, token: str, client_secret: str) -> None:
@@ -78,7 +88,7 @@ def store_login(state: State, server: str, grant: Grant, token: str, client_secr
             places = ("authorization",), (), "", "{}", ("client_secret",), path
             bindings[Binding(client, hosts, *places)] = client_secret
     for binding, value in bindings.items():
-        store = state.vault.set(binding, value).store
+        store = state.vault.set(replace(binding, server=server), value).store
         state.audit.append("secret set", secret=binding.name, hosts=binding.hosts, store=store)
     (file := _file(state, server)).parent.mkdir(exist_ok=True)
     replace_file(file, grant.model_dump_json().encode())
@@ -86,11 +96,12 @@ def store_login(state: State, server: str, grant: Grant, token: str, client_secr
 
 def remove_login(state: State, server: str) -> bool:
     """Whether there was one."""
-    names = [s.binding.name for s in state.secrets() if s.binding.name in secret_names(server)]
+    names = [s.binding.name for s in state.secrets() if s.binding.server == server]
     for name in names:
         state.vault.remove(name)
         state.audit.append("secret removed", secret=name)
-    _file(state, server).unlink(missing_ok=True)
+    if not state.vault.find(secret_names(server)[0]):  # Otherwise it is another server's.
+        _file(state, server).unlink(missing_ok=True)
     return bool(names)
 
 

@@ -114,9 +114,15 @@ def test_the_command_line_logs_in_and_a_token_serves_one_url_and_the_policy(hood
                 return c.call("r/me")
 
         assert me().status == 0
+        probe = f'curl -s -o /dev/null -w "%{{http_code}}" -H "Authorization: Bearer $MCP_LOGIN_R" {url}/mcp'
+        shell = net.conversation(policy=allowing(hood, url)).call(f"env | grep ^MCP_; {probe}")
+        assert (shell.stdout, shell.secrets) == (b"401", ())
         assert "MCP_LOGIN_R, which the policy denies" in me(deny={"secret": ["*"]}).summary()
         remove_server("r"), add_server("r", url=f"{url}/mcp/")
         assert me().secrets == ()
+        remove_server("r")
+        add_server("r", url=f"{url}/mcp?x", headers={"Authorization": "Bearer ${MCP_LOGIN_R}"})
+        assert "MCP_LOGIN_R: is not set" in me().summary()
         assert (hood.cli("mcp", "remove", "r").returncode, stored()) == (0, [])
         assert "no login to r" in hood.cli("mcp", "logout", "r").stderr
 
@@ -205,3 +211,13 @@ def test_hostile_metadata_gets_no_code_and_reaches_no_private_address(hood, net)
     hood.policy(rule)
     refused("publishes no OAuth metadata", resource={"authorization_servers": [far]})
     assert (other.connections > 0, stored()) == (True, ["MCP_LOGIN_R"])
+
+
+def test_a_login_replaces_and_removes_no_other_secret(hood, net):
+    with Secrets() as secrets:
+        secrets.set("MCP_CLIENT_ID", "the user's own", hosts=["a.test"])
+    add_server("id", url="https://a.test/mcp")
+    with McpClient(hood.conversation()) as c:
+        with pytest.raises(FumehoodError, match="would replace the secret MCP_CLIENT_ID"):
+            c.login("id", print)
+        assert (c.logout("id"), stored()) == (False, ["MCP_CLIENT_ID"])
