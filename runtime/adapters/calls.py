@@ -35,7 +35,7 @@ class Done:
     def stderr(self) -> str:
         """With what fumehood has to say, since a model is shown nothing else."""
         result = self.result
-        if result.outcome is Outcome.APPLIED:  # That much goes without saying.
+        if result.outcome is Outcome.APPLIED and not result.left_out:  # That goes without saying.
             result = replace(result, message="", hints=())
         text, summary = result.stderr.decode(errors="replace"), result.summary()
         return f"{text.removesuffix(chr(10))}\n{summary}\n".lstrip("\n") if summary else text

@@ -10,6 +10,7 @@ import re
 import stat
 
 from fumehood.credentials.binding import MARKER
+from fumehood.runtime.gate.reporting.outside_writes import has_lost_writes
 from fumehood.runtime.result import Outcome
 
 from .calls import MAX_OUTPUT, Calls, Done
@@ -112,7 +113,11 @@ def check_applied(done: Done, path: str) -> None:
     result = done.result
     if result.outcome is Outcome.TIMEOUT:
         raise TimeoutError(errno.ETIMEDOUT, result.summary(), path)
-    if result.outcome in (Outcome.HELD, Outcome.REFUSED):
+    if (
+        result.outcome in (Outcome.HELD, Outcome.REFUSED)
+        or result.left_out
+        or has_lost_writes(result)
+    ):
         raise PermissionError(errno.EACCES, result.summary(), path)
     if result.outcome is not Outcome.APPLIED:
         code = errno.EINVAL if result.outcome is Outcome.INVALID else errno.EIO

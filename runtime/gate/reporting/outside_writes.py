@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fumehood.approvals import new_id, shortened
 from fumehood.progress import step
-from fumehood.runtime.result import listed
+from fumehood.runtime.result import Result, listed
 from fumehood.sandbox import HOME, Report, SandboxError, Spec
 from fumehood.sandbox.spec import Written
 from fumehood.sandbox.stage.kept_files import KEPT_DAYS, MAX_KEPT, MAX_KEPT_FILES, keep_files
@@ -17,6 +17,12 @@ from ..request import Request, ServiceRequest
 from .notes import size
 
 _MAX_SHOWN_PLACE = 330
+_NOT_APPLIED = "written outside the workspace, so not applied"
+
+
+def has_lost_writes(result: Result) -> bool:
+    """Whether a file tool's call has written what no later call sees."""
+    return any(note.startswith(_NOT_APPLIED) for note in result.notes)
 
 
 class OutsideWrites:
@@ -29,14 +35,18 @@ class OutsideWrites:
 
     def after_call(self, call: str, request: Request, spec: Spec, report: Report) -> list[str]:
         """Notes on one call, whose sandbox must still stand."""
-        if request.is_internal or isinstance(request, ServiceRequest) or request.is_hook:
+        is_edit = request.is_internal and request.tool in ("write", "edit")
+        is_own = request.is_internal and not is_edit
+        if is_own or isinstance(request, ServiceRequest) or request.is_hook:
             return []  # Nobody reads their notes, and the private home is where their data belongs.
         with_tmp = request.is_last or os.path.dirname(self._root) == "/tmp"  # There, `..` is /tmp.
         if not with_tmp:
             self._tmp_folders.add(spec.tmp)
             self._mount_points.update(mount.path for mount in report.visible)
         try:
-            return self._kept(call, report.outside_writes(with_tmp))
+            writes = report.outside_writes(with_tmp)
+            lost = [written for written in writes if written.folder.place not in (HOME, "/tmp")]
+            return self._kept(call, lost if is_edit else writes)
         except SandboxError as error:
             return [f"what it wrote outside the workspace is not known: {error.cause}."]
 
@@ -53,7 +63,7 @@ class OutsideWrites:
         with step("keeping what was written outside the workspace"):
             copies = keep_files(self._state, self._root, call, writes)
         names = listed(self._shown(written) for written in writes)
-        notes = [f"written outside the workspace, so not applied: {names}."]
+        notes = [f"{_NOT_APPLIED}: {names}."]
         if any(written.folder.place == HOME for written in writes):
             notes.append(
                 "~ in a sandbox is a private home, which later calls see. Yours is unchanged."

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate, InternalRequest
+from fumehood.runtime.gate.reporting.outside_writes import has_lost_writes
 from fumehood.runtime.result import Outcome, Result
 from fumehood.sandbox import Streams
 from fumehood.sandbox.view.reader import NeedsSandboxError, ViewReader
@@ -80,8 +81,13 @@ def digest_of(content: bytes | None) -> str:
 def write_file(gate: Gate, path: str, data: bytes, tool: str, replaces: str = "any") -> Result:
     """`replaces` is `digest_of` what it must hold before. Raises `CallFailedError`."""
     argv, label = ("sh", "-c", _WRITE, "fumehood", path, replaces), _label(gate, tool, path)
-    result = gate.call(InternalRequest(argv, Streams(stdin=data), _SECONDS, tool, label=label))
-    if result.outcome is not Outcome.APPLIED or result.status or result.left_out:
+    return whole(gate.call(InternalRequest(argv, Streams(stdin=data), _SECONDS, tool, label=label)))
+
+
+def whole(result: Result) -> Result:
+    """Raises `CallFailedError` unless all that the call wrote has landed."""
+    is_done = result.outcome is Outcome.APPLIED and not result.status
+    if not is_done or result.left_out or has_lost_writes(result):
         raise CallFailedError(result)
     return result
 

@@ -16,14 +16,13 @@ from pathlib import Path
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import InternalRequest
-from fumehood.runtime.result import Outcome
 from fumehood.runtime.skills.manifest import SkillManifest
 from fumehood.runtime.skills.skill import Skill, load
 from fumehood.runtime.tools.files.access import (
-    CallFailedError,
     read_file,
     shown_names,
     shown_text,
+    whole,
     with_reader,
     write_file,
 )
@@ -171,9 +170,7 @@ class Filesystem:
         output = bytearray()
         label = label.replace(f" {self._root}/", " ", 1)
         request = InternalRequest(argv, Streams(output.extend), _SECONDS, tool, label=label)
-        result = self._context.attribution.gate(None).call(request)
-        if result.outcome is not Outcome.APPLIED or result.status or result.left_out:
-            raise CallFailedError(result)
+        whole(self._context.attribution.gate(None).call(request))
         return bytes(output)
 
 

@@ -16,8 +16,9 @@ from pathlib import Path
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import CallHooks, Gate, InternalRequest
+from fumehood.runtime.gate.reporting.outside_writes import has_lost_writes
 from fumehood.runtime.result import Outcome, Result, listed
-from fumehood.runtime.tools.files.access import MAX_FILE, CallFailedError, read_file, with_reader
+from fumehood.runtime.tools.files.access import MAX_FILE, read_file, whole, with_reader
 from fumehood.sandbox import RUNTIME, Mount, Streams, within
 from fumehood.sandbox.view.reader import NeedsSandboxError, ViewReader
 
@@ -53,7 +54,7 @@ class _OnlyWhole(CallHooks):
         self._errors = errors
 
     def before_apply(self, call_id: str, so_far: Result) -> None:
-        if so_far.status:
+        if so_far.status or has_lost_writes(so_far):
             said = self._errors[-2000:].decode(errors="replace").strip()
             why = f"nothing of this patch was applied: {said}".removesuffix(": ")
             raise FumehoodError(why, Outcome.FAILED)
@@ -117,9 +118,7 @@ class Patches:
         streams = Streams(stderr=errors.extend, stdin=patch.encode(errors="replace"))
         place = None if cwd == root else cwd
         request = InternalRequest(_PROGRAMS[:1], streams, _SECONDS, "edit", label=label, cwd=place)
-        result = gate.with_hooks(_OnlyWhole(errors), *gate.hooks).call(request)
-        if result.outcome is not Outcome.APPLIED or result.status or result.left_out:
-            raise CallFailedError(result)
+        result = whole(gate.with_hooks(_OnlyWhole(errors), *gate.hooks).call(request))
         remarks = "\n".join(f"fumehood: {note}" for note in result.notes)
         with self._changed:
             now = time.monotonic()

@@ -24,6 +24,7 @@ def test_the_model_is_told_of_a_patch_just_what_has_happened(codex):
         patch("*** Update File: link", "@@", "-1", "+2", *second),
         shell(f"applypatch <<'E'\n{refused}E"),
         shell(f"cd . && apply_patch <<'END-1'\n{refused}END-1"),
+        patch("*** Add File: half", "+x", "*** Add File: /var/tmp/lost", "+x"),
         patch("*** Delete File: binary"),
         patch("\xa0*** Update File: twice", "@@", "-x", "+y", "*** Add File: b", "+b"),
         patch("*** Update File: note", "@@", " *** Add File: note", "-old", "+new"),
@@ -31,7 +32,8 @@ def test_the_model_is_told_of_a_patch_just_what_has_happened(codex):
     told = run_codex(codex, *steps, options=("--policy", policy)).told
     assert all("nothing of this patch was applied: it names" in text for text in told[:2]), told
     assert all("may not write locked. Nothing was applied" in text for text in told[2:4]), told
-    assert all("Success." in text for text in told[4:]), told
+    assert "not applied: /var/tmp/lost" in told[4]
+    assert all("Success." in text for text in told[5:]), told
     assert sorted(os.listdir(codex.ws)) == [".git", "a", "b", "link", "note", "twice"]
     assert (codex.read("a"), codex.read("twice")) == ("1\n", "y\nx\n")
     assert codex.read("note").endswith("new\n")
