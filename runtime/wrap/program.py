@@ -100,6 +100,10 @@ class Program(ABC):
     def credentials(self, key: str) -> Mapping[str, str]:
         return self.dialect.credentials(key)
 
+    def additions(self) -> tuple[Mapping[str, str], str]:
+        """The headers and the query that the person has set for that server."""
+        return {}, ""
+
     def stored_key(self) -> str:
         """An API key from the program's own files on the host."""
         return ""

@@ -92,7 +92,7 @@ class WrappedRun:
             raise FumehoodError(f"{program.key} holds characters that no key has")
         usual = program.api_url if key else program.login_url
         url = usual if is_own or not url else url
-        return Upstream(url, key, is_own and not key, program.credentials)
+        return Upstream(url, key, is_own and not key, program.credentials, *program.additions())
 
     def _has_misfit(self, how: str) -> FumehoodError:
         name = self._program.name

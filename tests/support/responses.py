@@ -64,6 +64,7 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(404, "{}")
 
     def do_POST(self):
+        self.server.path = self.path
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         step, number = self.server.step_for(request, self.headers), len(self.server.requests)
         content = [{"type": "output_text", "text": step}]

@@ -3,12 +3,13 @@
 Codex runs `!command` beside itself or, having no such environment, ends. So that `!` is passed on
 as its full-width form, which makes a prompt of the line, and the prompt's hook runs it as a call.
 `/diff` needs that environment too, so it is replaced by such a line.
-`@` searches the skeleton, which is given an empty file for each of the workspace's names.
+`@` searches the skeleton, which is first given an empty file for each of the workspace's names.
 """
 
 import contextlib
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 
 from fumehood.runtime.errors import FumehoodError, explained
@@ -40,6 +41,7 @@ _UNLISTED = re.compile(
     r"(?:^|/)(?:\.git|\.codex|\.agents|node_modules|__pycache__|\.?venv|target)(?:/|$)"
 )
 _MOST_LISTED, _MOST_SHOWN, _MOST_RESULTS = 20_000, 4000, 5
+_LISTING_SECONDS = 5
 
 
 class Composer:
@@ -51,20 +53,20 @@ class Composer:
         self._line = b""
         """The start of what has been typed since Enter."""
         self._results: list[str] = []
-        self._is_closed = False
         self._listed: set[str] = set()
         self._listing: threading.Thread | None = None
         context.stack.callback(self._close)
 
     def _close(self) -> None:
-        self._is_closed = True
         if self._listing:
             self._listing.join()
 
     def on_keys(self, data: bytes) -> bytes:
         self._has_keys = True
         if b"@" in data and not (self._listing and self._listing.is_alive()):
-            self.list_files()
+            self._listing = threading.Thread(target=self._list, daemon=True)
+            self._listing.start()
+            self._listing.join(_LISTING_SECONDS)  # Codex looks only once for each `@`.
         return _KEY.sub(lambda found: self._before(found[0]) + self._passed(found[0]), data)
 
     def _before(self, key: bytes) -> bytes:
@@ -108,10 +110,6 @@ class Composer:
         results, self._results = self._results, []
         return "\n\n".join(["The user has run these commands.", *results]) if results else ""
 
-    def list_files(self) -> None:
-        self._listing = threading.Thread(target=self._list, daemon=True)
-        self._listing.start()
-
     def _list(self) -> None:
         gate, skeleton = self._context.gate, self._context.skeleton
 
@@ -132,8 +130,12 @@ class Composer:
             now = with_reader(gate, "list files", names)
             for path in self._listed - now.keys():
                 skeleton.remove(path)
-            for path in (path for path in now if path not in self._listed):
-                if self._is_closed:
-                    return
-                skeleton.write(path, gate.state.redactor.redact(now[path]))
+            new = defaultdict[str, list[str]](list)
+            for path in now.keys() - self._listed:
+                folder, _, name = path.rpartition("/")
+                new[folder].append(name)
+                if now[path]:
+                    skeleton.write(path, gate.state.redactor.redact(now[path]))
+            for folder, added in new.items():
+                skeleton.touch(folder, added)
             self._listed = set(now)

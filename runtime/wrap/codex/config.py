@@ -200,7 +200,7 @@ class Config:
             "supports_websockets": False,
             "requires_openai_auth": self._context.upstream.takes_login,
             "stream_idle_timeout_ms": 1_800_000,
-            **{k: v for k, v in own.items() if k == "query_params" or k.endswith("_max_retries")},
+            **{k: v for k, v in own.items() if k.endswith("_max_retries")},
         }
         return {
             "model_provider": NAME,

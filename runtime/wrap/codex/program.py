@@ -3,11 +3,13 @@
 import json
 import os
 import platform
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
@@ -39,6 +41,7 @@ _VARIABLES = {"NO_COLOR": "1", "TERM": "dumb", "CODEX_CI": "1", **VARIABLES}
 _VARIABLES |= dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER"), "cat")
 _FOR_A_REVIEW = {"merge-base", "rev-list", "--verify", "--symbolic-full-name"}
 _FOR_A_REVIEW |= {"--is-inside-work-tree", "--show-toplevel"}
+_SECRET = re.compile("KEY|SECRET|TOKEN|PASSW", re.IGNORECASE)
 _MANAGED, _SHORTEST_KEY = f"{COMPANY}/managed_config.toml", 12
 
 
@@ -94,11 +97,16 @@ class Codex(Program):
             self._gate.state.redactor.learn(name or self.key, key)
         return key or usual
 
-    def credentials(self, key: str) -> Mapping[str, str]:
+    def additions(self) -> tuple[Mapping[str, str], str]:
         named = table(self._provider, "env_http_headers").items()
         headers = table(self._provider, "http_headers")
         headers = headers | {h: os.environ[v] for h, v in named if os.environ.get(v)}
-        return {**self.dialect.credentials(key), **{h.lower(): str(v) for h, v in headers.items()}}
+        query = table(self._provider, "query_params")
+        for name, value in (*headers.items(), *query.items()):
+            is_secret = _SECRET.search(name) or name.lower() == "authorization"
+            if is_secret and len(key := str(value).rpartition(" ")[2]) >= _SHORTEST_KEY:
+                self._gate.state.redactor.learn(re.sub(r"\W", "_", f"MODEL_{name.upper()}"), key)
+        return {h.lower(): str(v) for h, v in headers.items()}, urlencode(query)
 
     def stored_key(self) -> str:
         return "" if self._has_no_key else login.stored_key()
@@ -149,7 +157,6 @@ class Codex(Program):
         launch = Launch(argv, {"CODEX_HOME": config_folder()}, channels, on_request=on_request)
         if not self._arguments.is_interactive:
             return launch
-        composer.list_files()
         return replace(launch, on_keys=composer.on_keys)
 
     def _hooks(self, config: Config, plugins: Sequence[Skill]) -> Iterator[Declared]:
@@ -185,8 +192,7 @@ def _binary(executable: Path) -> Path:
 def _users_variables(settings: Table) -> dict[str, str]:
     """Those that may be secrets are left out, as Codex's own default leaves them."""
     given = table(settings, "shell_environment_policy", "set").items()
-    words = ("KEY", "SECRET", "TOKEN", "PASSW")
-    return {name: str(v) for name, v in given if not any(w in name.upper() for w in words)}
+    return {name: str(v) for name, v in given if not _SECRET.search(name)}
 
 
 def _mark_repository(context: Context, repository: str | None) -> None:

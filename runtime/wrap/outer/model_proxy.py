@@ -95,6 +95,9 @@ class Upstream:
     """It is the provider itself, and there is no key."""
     credentials: Callable[[str], Mapping[str, str]]
     """Takes the key, and gives the headers for one request."""
+    headers: Mapping[str, str]
+    query: str
+    """These two are the person's own for that server, and may hold a key too."""
 
 
 class ModelProxy:
@@ -157,7 +160,7 @@ class ModelProxy:
         body = self._redactor.redact(body)
         access = ModelAccess(gate, self._conversation, self._allowed)
         access.admit(str(request.get("model", ""))[:200], self._upstream.url, len(body))
-        self._forward(exchange, headers, body)
+        self._forward(exchange, {**headers, **self._upstream.headers}, body)
 
     def _headers(self, given: Message) -> dict[str, str]:
         headers = {n.lower(): v for n, v in given.items() if not _OF_THE_CONNECTION.fullmatch(n)}
@@ -173,6 +176,8 @@ class ModelProxy:
         import httpx2
 
         client, url = self.prepare(), self._upstream.url + exchange.path
+        if query := self._upstream.query:
+            url += f"{'&' if '?' in exchange.path else '?'}{query}"
         with contextlib.ExitStack() as stack:
             try:
                 sending = client.stream(exchange.command, url, headers=headers, content=body)

@@ -96,6 +96,13 @@ class Skeleton:
                 remove(f"/proc/self/fd/{fd}/{name}")
                 os.rename(draft, name, src_dir_fd=fd, dst_dir_fd=fd)
 
+    def touch(self, folder: str, names: Collection[str]) -> None:
+        """Make an empty file for each of the names that is free."""
+        with self._folder(folder, create=True) as fd:
+            for name in names:
+                with contextlib.suppress(FileExistsError):
+                    os.mknod(name, dir_fd=fd)
+
     def remove(self, path: str) -> None:
         folder, name = os.path.split(os.path.normpath(path))
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._folder(folder) as fd:

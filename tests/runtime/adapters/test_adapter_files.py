@@ -8,14 +8,16 @@ from fumehood.runtime.adapters import files
 from fumehood.runtime.adapters.calls import Calls
 from support import until
 
+ASKED = {"write": ["x", "y"], "delete": ["d/**"]}
+
 
 def test_what_has_not_landed_whole_is_an_error_or_is_told(hood):
     hood.write({"d/a": "a", "d/b": "b"})
-    policy, records = hood.policy({"who": "agent", "ask": {"write": ["**"]}}), hood.records()
+    policy, records = hood.policy({"who": "agent", "ask": ASKED}), hood.records()
 
     def allowing_only(path, work, *arguments):
         running = pool.submit(work, *arguments)
-        until(records.questions)
+        until(lambda: records.questions() or running.done())
         records.allow(records.questions()[0].id, only=[path])
         return running.result()
 

@@ -127,6 +127,26 @@ def test_outside_the_hook_each_write_is_a_call_and_nothing_outlives_a_killed_fum
     assert [(codex.ws / name).exists() for name in ("b", "locked.txt", "c")] == [True, False, False]
 
 
+def test_a_providers_headers_and_query_join_outside(codex, monkeypatch):
+    codex.repository({"a.txt": "one\n"})
+    monkeypatch.setenv("THEIR_KEY", f"{CANARY}-header")
+    with ResponsesModel([f"{CANARY}-header {CANARY}-query"]) as model:
+        config = f"""
+            model_provider = "theirs"
+            [model_providers.theirs]
+            base_url = "{model.url}"
+            env_http_headers.api-key = "THEIR_KEY"
+            query_params = {{version = "1", key = "{CANARY}-query"}}
+        """
+        write(codex.home, {".codex/config.toml": config})
+        done = codex.cli("codex", "exec", "go")
+    assert model.path == f"/v1/responses?version=1&key={CANARY}-query"
+    assert [(h["api-key"], h["Authorization"]) for h in model.headers] == [
+        (f"{CANARY}-header", None)
+    ]
+    assert (done.returncode, CANARY in done.stdout) == (0, False)
+
+
 def test_the_provider_contacts_nobody_for_a_request():
     own, hosted = {"type": "function", "name": "f"}, {"type": "mcp", "server_url": "https://a.test"}
     group = {"type": "namespace", "tools": [own, hosted]}
