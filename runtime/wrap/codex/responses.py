@@ -39,7 +39,8 @@ class Responses(Dialect):
         return Sender(headers.get("session-id", ""), agent)
 
     def is_task(self, request: Mapping[str, Any]) -> bool:
-        return any(holder.get("tools") for holder in (request, *_input_of(request)))
+        """Codex offers tools even for a title. A subagent has its parent's session."""
+        return origin_of(request).source in ("user", "subagent")
 
     def texts(self, request: Mapping[str, Any]) -> Iterator[Text]:
         items = [{"text": request.get("instructions")}, *_input_of(request)]

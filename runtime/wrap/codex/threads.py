@@ -21,14 +21,15 @@ class Origin(NamedTuple):
     is_spawned: bool = False
     mode: str = ""
     """Codex's own sandbox mode."""
+    source: str = ""
 
 
 def origin_of(request: Mapping[str, Any]) -> Origin:
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, RecursionError):
         turn = json.loads(request["client_metadata"]["x-codex-turn-metadata"])
-        names = ("thread_id", "parent_thread_id", "subagent_kind", "sandbox_mode")
-        thread, parent, kind, mode = (str(turn.get(name) or "")[:200] for name in names)
-        return Origin(thread, parent, kind == "thread_spawn", mode)
+        names = ("thread_id", "parent_thread_id", "subagent_kind", "sandbox_mode", "thread_source")
+        thread, parent, kind, mode, source = (str(turn.get(name) or "")[:200] for name in names)
+        return Origin(thread, parent, kind == "thread_spawn", mode, source)
     return Origin()
 
 

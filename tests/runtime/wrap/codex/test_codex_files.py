@@ -90,4 +90,5 @@ def test_npms_layout_a_role_and_the_files_that_arguments_name(codex):
     assert codex.read("sub/new") == "x\n"
     assert "may not spawn worker" in model.told[1]
     assert "ROLE-TEXT" in model.sent
+    assert f"fumehood codex resume {model.headers[0]['session-id']}" in model.done.stderr
     assert (codex.home / "kept").read_text() == "kept"

@@ -46,3 +46,5 @@ def test_the_tui_shows_a_question_over_its_screen_and_passes_a_typed_command(cod
     assert (codex.read("a.txt"), (codex.ws / "b").exists()) == ("two\n", False)
     assert "agent-turn-complete" in codex.read("told")
     assert b"apply_patch a.txt" in terminal.raw
+    own, ours = re.findall(rb"codex resume ([0-9a-f-]{36})", terminal.raw)
+    assert ours == own  # Not that of the thread which makes up a title.
