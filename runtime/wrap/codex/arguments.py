@@ -140,8 +140,11 @@ def _copied(context: Context, name: str) -> str:
 def _save_last_message(context: Context, path: str) -> None:
     if (data := context.skeleton.read(_LAST_MESSAGE, MAX_FILE)) is None:
         return
-    with explained():
-        if within(path := _as_seen(path, context.gate.root), context.gate.root):
-            write_file(context.attribution.gate(None), path, data, "write")
-        else:
-            Path(path).write_bytes(data)
+    try:
+        with explained():
+            if within(path := _as_seen(path, context.gate.root), context.gate.root):
+                write_file(context.attribution.gate(None), path, data, "write")
+            else:
+                Path(path).write_bytes(data)
+    except FumehoodError as error:  # As in Codex, it is no failure of the run.
+        context.note(f"the last message was not written to {path}: {error}")

@@ -92,3 +92,4 @@ def test_npms_layout_a_role_and_the_files_that_arguments_name(codex):
     assert "ROLE-TEXT" in model.sent
     assert f"fumehood codex resume {model.headers[0]['session-id']}" in model.done.stderr
     assert (codex.home / "kept").read_text() == "kept"
+    assert "the last message was not written" in model.done.stderr
