@@ -98,6 +98,10 @@ class Queue:
         """Those that a call has raised, oldest first. It reads through all of them."""
         return self._select("json_extract(body, '$.call') = ?", call_id)
 
+    def answered_in_part(self) -> list[Question]:
+        """Oldest first. It reads through all of them."""
+        return self._select("json_extract(body, '$.context.left_out') IS NOT NULL")
+
     def of_kind(self, kind: str) -> list[Question]:
         """Open or not, oldest first. It reads through all of them."""
         return self._select("json_extract(body, '$.kind') = ?", kind)

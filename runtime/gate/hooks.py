@@ -44,7 +44,7 @@ class CallHooks:
         return ()
 
     def after_part(self, request: AnyRequest, result: Result) -> None:
-        """Some of a live call's writes have been applied or held, under the id of this result."""
+        """Some of a live call's writes have been applied, held or kept, under this result's id."""
 
     def after_call(self, request: AnyRequest, result: Result) -> None:
         """The outcome has been recorded."""

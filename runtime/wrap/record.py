@@ -103,15 +103,15 @@ class Record(CallHooks):
                     self._denials[denial.sentence] += 1
             self._hosts |= dict.fromkeys(result.hosts if len(self._hosts) < _MOST_KEPT else ())
             self._questions |= dict.fromkeys([result.question] if result.question else ())
-        is_recoverable = result.outcome is not Outcome.APPLIED and result.status is not None
-        if isinstance(request, Request) and (result.changes or is_recoverable):
+        may_land_later = result.outcome is not Outcome.APPLIED
+        if isinstance(request, Request) and (result.changes or may_land_later):
             with contextlib.suppress(FumehoodError), explained():  # What has happened stands.
                 self._write(result.id, result.command, result)
 
     def _write(self, call: str, label: str, result: Result | None) -> None:
         facts = result and {
             "outcome": result.outcome,
-            "changed": bool(result.changes) and result.outcome is Outcome.APPLIED,
+            "changed": self._state.history.has(call),  # A live call's parts have their own ids.
             "question": result.question if result.outcome is Outcome.HELD else None,
         }
         query = "REPLACE INTO calls VALUES (?1, ?2, 1, ?2, ?2, 'call', ?3, ?4, ?5)"

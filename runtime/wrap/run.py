@@ -116,7 +116,7 @@ class WrappedRun:
             self._typed = (self._typed + data)[-_MOST_TYPED:]
             if not streams.pty or any(key in data for key in _ENTER):
                 line, self._typed = self._typed, b"" if streams.pty else self._typed[-4096:]
-                attribution.person_typed()
+                attribution.person_gave(line if streams.pty else data, is_typed=bool(streams.pty))
                 launch.on_line(line)
             return launch.on_keys(data) if streams.pty else data
 

@@ -22,6 +22,8 @@ class InputFeed:
     ) -> None:
         """`on_read` gives what to pass on of the bytes that were taken from a descriptor."""
         self._sandbox, self._on_read, self._pty = sandbox, on_read, pty
+        self.on_copied: Callable[[bytes], object] = lambda _: None
+        """Is told in its place of a shared pipe's bytes, which are passed on as they are."""
         self._source = stdin if isinstance(stdin, int) else None
         self._pending = memoryview(b"" if isinstance(stdin, int) else stdin)
         self._target: int | None = sandbox.pipes.input
@@ -66,6 +68,8 @@ class InputFeed:
         self._pause_ms = _SOONEST_MS if has_read else min(self._pause_ms * 2, _LATEST_MS)
         if self._source is not None and (has_arrivals or has_read or self._has_copied):
             self._add(data := shared.copy_more(), data or b"")
+            if data:
+                self.on_copied(data)
             self._has_copied = bool(data)  # Its end may have come with it.
             self._write()
 

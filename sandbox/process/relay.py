@@ -86,6 +86,8 @@ class StreamRelay:
         self._streams, self._room, self._sandbox = streams, output_limit, sandbox
         self._terminal = streams.stdin if streams.pty and isinstance(streams.stdin, int) else None
         self._feed = InputFeed(streams.stdin, sandbox, self._typed, pty=self._terminal is not None)
+        if typed := streams.typed:
+            self._feed.on_copied = lambda data: typed(data, False)
         self._job: JobControl | None = None
         self._typeahead: Typeahead | None = None
         self._reports: int | None = None

@@ -4,6 +4,7 @@ from fumehood.frozen import frozen
 from fumehood.rollback import Checkpoint
 from fumehood.runtime.errors import FumehoodError, explained
 from fumehood.runtime.gate.applying.undo import Reversal, reverse
+from fumehood.runtime.gate.approval.service import ApprovalService
 from fumehood.runtime.result import Outcome
 from fumehood.runtime.state.state import State
 
@@ -45,9 +46,17 @@ def turns_of(store: ConversationStore, state: State) -> list[Turn]:
     return [Turn(*row, tuple(applied.get(row[0], ()))) for row in store.rows(query, store.id)]  # type: ignore[call-arg]
 
 
+def _call_ids(store: ConversationStore, state: State, since: int) -> set[str]:
+    """What an answer has left out of a call's changes is recovered under an id of its own."""
+    ids = {call.id for call in entries(store, since=since)}
+    for question in state.queue.answered_in_part() if ids else ():
+        ids.update(question.context["left_out"] if question.call in ids else ())
+    return ids
+
+
 def live_checkpoints(store: ConversationStore, state: State, since: int = 0) -> list[Checkpoint]:
     """The checkpoints that are not undone, newest first."""
-    ours = {call.id for call in entries(store, since=since)}
+    ours = _call_ids(store, state, since)
     return [c for c in state.history.log(state.workspace) if c.id in ours and not c.undone]
 
 
@@ -76,11 +85,14 @@ def undo_since(store: ConversationStore, state: State, number: int, why: str) ->
             for checkpoint in live_checkpoints(store, state, number):
                 with explained():
                     done.append(reverse(state, root, "undo", checkpoint.id))
-        except FumehoodError:
+        except (FumehoodError, KeyboardInterrupt):
             for reversal in reversed(done):
                 reverse(state, root, "redo", reversal.checkpoint.id)
             raise
         withdraw_all(store, state, why, since=number)
+        rests = _call_ids(store, state, number) - {call.id for call in entries(store, since=number)}
+        for question in (one for one in state.queue.waiting() if one.call in rests):
+            ApprovalService(state).withdraw(question.id, why)
     return done
 
 

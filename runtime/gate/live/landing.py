@@ -111,7 +111,10 @@ class Landing:
             if batch is None:
                 return stopped
             call = replace(self._call(batch.report), id=call_id or new_id())
-            return keep_for_recovery(self._state, call, batch.report, self._read_access, stopped)
+            kept = keep_for_recovery(self._state, call, batch.report, self._read_access, stopped)
+            if not call_id:
+                self._after_part(replace(kept, id=call.id))
+            return kept
 
     def _call(self, report: Report) -> Call:
         own = self._call_for(report)
@@ -200,7 +203,7 @@ class Landing:
         part, stopped = replace(call, id=new_id()), Result(outcome=Outcome.REFUSED, message=why)
         report = report_on(batch, _with_folders(batch, changes))
         keep = partial(keep_for_recovery, self._state, part, report, self._read_access, stopped)
-        result = self._logged(part, call.id, keep)
+        self._after_part(result := self._logged(part, call.id, keep))
         self._tally.note(" ".join((result.message, *result.notes)), topic=why)
         batch.postponed.difference_update(paths)
 

@@ -10,7 +10,6 @@ import contextlib
 import os
 import re
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -25,6 +24,7 @@ from fumehood.runtime.result import Outcome, Result
 from fumehood.runtime.skills import Skill
 from fumehood.sandbox import Mount, within
 
+from .prompts import Prompts
 from .skill_text import TextIndex
 
 MAIN = ""
@@ -34,7 +34,7 @@ _SCRIPT = re.compile(
     r".*\.(?:py|sh|bash|zsh|[cm]?[jt]s|rb|pl|php|lua|r|ps1|jar|go|rs)", re.IGNORECASE
 )
 _MAX_FILES = 2000
-_PROMPT_SECONDS = 10
+_TOKEN = re.compile(r"[\w.~+/-]+=*", re.ASCII)  # As RFC 6750 has it.
 _GIVES_UP = ContextVar[Callable[[], bool]]("gives_up")
 
 
@@ -94,7 +94,7 @@ class Attribution:
         self._index, self._unindexed = TextIndex[Offer](), list[Offer]()
         self._agents = {MAIN: _Agent(0, {})}
         self._seen: set[int] = set()
-        self._admitted, self._input_until = 0, 0.0
+        self._admitted, self._prompts = 0, Prompts()
         self._logins: list[str] = []
 
     def offer(self, offers: Iterable[Offer]) -> None:
@@ -130,7 +130,7 @@ class Attribution:
         real = ((os.path.realpath(offer.path), offer) for offer in idle)
         return {p: offer for top, offer in real if within(top, root) for p in _scripts_below(top)}
 
-    def saw(self, texts: Iterable[Text]) -> bool:
+    def saw(self, texts: Iterable[Text], sender: object = None) -> bool:
         """For a model's request. Returns whether it has a history that was not seen before."""
         with self._lock:
             while self._unindexed:
@@ -139,7 +139,9 @@ class Attribution:
             keyed = {hash((text.place, text.text)): text for text in texts}
             answered = [key for key, text in keyed.items() if text.is_answered]
             is_resumed = bool(answered) and not self._seen.issuperset(answered)
-            for key, text in keyed.items():
+            # Two subagents of one kind start with the same text, and each needs its skills.
+            own = {hash((sender, key)): t for key, t in keyed.items() if not t.is_answered}
+            for key, text in ({key: keyed[key] for key in answered} | own).items():
                 if key not in self._seen:
                     found = self._index.find(text.text)
                     if text.is_answered:  # A resumed history. That turn has ended.
@@ -148,24 +150,28 @@ class Attribution:
                         self.activate(found)
             if len(self._seen) > _MAX_SEEN:
                 self._seen.clear()
-            self._seen.update(keyed)
+            self._seen.update(keyed, own)
             return is_resumed
 
-    def person_typed(self) -> None:
-        """fumehood has itself relayed a line to the program."""
-        self._input_until = time.monotonic() + _PROMPT_SECONDS
-
-    def next_prompt(self) -> None:
-        """The program also makes prompts of its own, as when a background task ends."""
+    def person_gave(self, data: bytes, *, is_typed: bool) -> None:
+        """fumehood itself relays this to the program: a typed line, or a part of its stdin."""
         with self._lock:
-            if time.monotonic() < self._input_until:
-                self._agents[MAIN].skills.clear()
-            self._input_until = 0
+            (self._prompts.typed if is_typed else self._prompts.piped)(data)
+
+    def next_prompt(self, prompt: str, *, comes_again: bool = False) -> None:
+        """If it is the person's, the skills that it does not name leave the chain."""
+        named = {offer for name in re.findall(r"(?<!\S)/\S+", prompt) for offer in self.named(name)}
+        with self._lock:
+            if self._prompts.is_persons(prompt, takes=not comes_again):
+                main = self._agents[MAIN]
+                main.skills = {offer: None for offer in main.skills if offer in named}
 
     def learn_login(self, token: str) -> None:
-        """Keep the program's own login out of the model's requests, and out of every call."""
+        """Keep the program's own login out of the model's requests, and out of every call.
+
+        The program chooses it, so it must not be a text that could hide code in a diff."""
         with self._lock:
-            if token not in self._logins:
+            if token not in self._logins and _TOKEN.fullmatch(token):
                 if len(self._logins) >= _MAX_LOGINS:
                     raise FumehoodError(f"the program has used over {_MAX_LOGINS} logins")
                 self._logins.append(token)

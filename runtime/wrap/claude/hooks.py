@@ -80,11 +80,11 @@ class Hooks:
         if agent == MAIN and within(cwd := str(event.get("cwd")), self._context.gate.root):
             self._mentions.cwd = cwd
         match name:
-            case "UserPromptExpansion":  # This comes before the prompt that it belongs to.
-                self._attribution.next_prompt()
+            case "UserPromptExpansion":  # This may come before the prompt that it belongs to.
+                self._attribution.next_prompt(str(event.get("prompt")), comes_again=True)
                 self._attribution.activate(self._attribution.named(str(event["command_name"])))
             case "UserPromptSubmit":
-                self._attribution.next_prompt()
+                self._attribution.next_prompt(str(event["prompt"]))
                 self._instructions.refresh()
                 told = self._mentions.read(str(event["prompt"]))
                 self._copies.refresh()

@@ -192,6 +192,7 @@ class Instructions:
         *,
         is_skill: bool,
         load: Callable[[SkillManifest], Skill] | None = None,
+        has_hooks: bool = True,
     ) -> bool:
         """One that cannot be given a subject, or that the team has not approved, is left out."""
         path, short = os.path.dirname(file) if is_skill else file, name.rpartition(":")[2]
@@ -214,7 +215,7 @@ class Instructions:
             if self._is_locked:
                 one, policy = loaded(), self._context.gate.policies.current()
                 check_approved(policy, one.subjects if isinstance(one, Skill) else [one])
-            if not (load and "/agents/" in file):  # Claude Code ignores a plugin's agent's.
+            if has_hooks:
                 self._declare(
                     FrontMatter(file, text.hooks, lambda _: used.is_set(), lambda: offer.loaded)
                 )

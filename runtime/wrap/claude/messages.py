@@ -19,13 +19,26 @@ _LOCAL_TOOL = re.compile(
     r"custom|(?:bash|text_editor|computer|memory|tool_search_tool_\w+?)(?:_\d+)?"
 )
 _DATED = re.compile(r"_\d{8}\Z")
-_ELSEWHERE = ("mcp_servers", "container")
+# Any other may name a server, as `mcp_servers` does, and a gateway's own fields.
+_FIELDS = re.compile(
+    r"""model | messages | system | tools | tool_choice | max_tokens | stop_sequences | stream
+    | temperature | top_[kp] | thinking | output_(?:config|format) | metadata | cache_control
+    | context_management | compaction | fallback_credit_token | service_tier | speed | diagnostics
+    | inference_geo | billing_policy | resumption | server_timeout_minutes""",
+    re.VERBOSE,
+)
+_BILLING = re.compile(r"x-anthropic-billing-header:(?: \w{1,30}=[\w.-]{1,40};){1,6}")
+_REFERENCES = ("tool_reference", "mcp_tool_reference", "mcp_toolset_reference")
 
 
 class Messages(Dialect):
     """See `Dialect`."""
 
     routes = ("POST /v1/messages", "POST /v1/messages/count_tokens", "GET /v1/models")
+    headers = re.compile(
+        r"accept|user-agent|x-app|x-client-request-id|(?:anthropic|x-(?:stainless|claude-code))-.+"
+    )
+    query = re.compile(r"(?:(?:beta=true|limit=\d{1,4})&?)*")
 
     def credentials(self, key: str) -> Mapping[str, str]:
         return {"x-api-key": key}
@@ -51,12 +64,17 @@ class Messages(Dialect):
         """WebSearch sends a request with that tool alone, so then there is something to ask."""
         tools = request.get("tools") or []
         later = [one for m in request.get("messages", ()) for one in _sent_with(m)]
-        if any(_is_fetched(one) or _is_provided(one.get("tool")) for one in later):
-            raise FumehoodError("the provider may fetch no URL for a request", Outcome.REFUSED)
-        last = [text.text for text in self.texts(request)][-1:] if len(tools) == 1 else ()
-        shown = last[0][-2000:] if last else None
+        if any(map(_is_fetched, later)) or (request.get("thread") or {}).get("previous_message_id"):
+            why = "the provider may fetch no URL, stored file or stored history for a request"
+            raise FumehoodError(why, Outcome.REFUSED)
+        for added in filter(_is_provided, map(_defined_by, later)):
+            if not may_use(name := _name_of(added), None):
+                raise FumehoodError(f"the provider's {name} is not allowed", Outcome.REFUSED)
+        is_search = len(tools) == 1 and len(request.get("messages", ())) == 1
+        said = [text.text for text in self.texts(request)] if is_search else []
+        shown = "\n\n".join(text for text in said[::-1] if not _BILLING.fullmatch(text)) or None
         kept = [t for t in tools if not _is_provided(t) or may_use(_name_of(t), shown)]
-        removed = [request.pop(name) for name in _ELSEWHERE if name in request]
+        removed = [request.pop(name) for name in list(request) if not _FIELDS.fullmatch(name)]
         if len(kept) < len(tools):
             request["tools"] = kept
         return bool(removed) or len(kept) < len(tools)
@@ -71,7 +89,14 @@ def _sent_with(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _is_fetched(part: Mapping[str, Any]) -> bool:
-    return part.get("type") == "url"
+    return part.get("type") == "url" or isinstance(part.get("file_id"), str)
+
+
+def _defined_by(part: Mapping[str, Any]) -> Any:
+    """The tool that a block adds in mid-conversation. A reference is to one that was judged."""
+    if not isinstance(tool := part.get("tool"), dict) or tool.get("type") in _REFERENCES:
+        return None
+    return tool.get("definition", tool)
 
 
 def _is_provided(tool: object) -> bool:

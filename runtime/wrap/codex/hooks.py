@@ -89,7 +89,7 @@ class Hooks:
             case "PostToolUse", _:
                 told = self._patches.finish(key)
             case "UserPromptSubmit", _ if "agent_id" not in event:
-                self._attribution.next_prompt()
+                self._attribution.next_prompt(str(event.get("prompt")))
                 if shown := self._composer.run_typed(str(event.get("prompt")), invocation):
                     return {"decision": "block", "reason": shown}
                 told = self._composer.take_results()

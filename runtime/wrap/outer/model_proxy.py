@@ -27,7 +27,7 @@ from fumehood.runtime.result import Outcome
 from fumehood.sandbox import TrustStore
 
 from ..calls.attribution import Attribution, Text
-from .http import Exchange
+from .http import Exchange, parsed_object
 
 if TYPE_CHECKING:
     import httpx2
@@ -59,6 +59,8 @@ class Dialect(ABC):
 
     routes: Collection[str]
     """As in `POST /v1/messages`."""
+    headers = query = re.compile(".*")
+    """The names of the headers that are passed on, and the queries. A gateway obeys others."""
     hosted: Mapping[str, str] = {}
     """The routes that are each a use of a provider's tool, with its name."""
 
@@ -140,31 +142,38 @@ class ModelProxy:
 
     def serve(self, exchange: Exchange) -> None:
         path, _, query = exchange.path.partition("?")
-        if f"{exchange.command} {path}" not in self._dialect.routes or "#" in query:
+        if f"{exchange.command} {path}" not in self._dialect.routes or not self._is_usual(query):
             exchange.answer({"error": {"message": "fumehood: only the model is served here."}}, 404)
             return
         headers = self._headers(exchange.headers)
         request = exchange.json() if exchange.command == "POST" else {}
-        body = exchange.body if request else b""
         sender, texts = (
             self._dialect.sender(exchange.headers, request),
             self._dialect.texts(request),
         )
-        self._on_request(sender, request, self._attribution.saw(texts))
+        self._on_request(sender, request, self._attribution.saw(texts, sender))
         with self._attribution.given_up_if(exchange.is_abandoned):
             gate = self._attribution.gate(sender.agent)
+        # What is judged is what is sent: so it is in one spelling, and redacted first.
+        plain = json.dumps(request).encode() if request else b""
+        if (body := self._redactor.redact(plain)) != plain:
+            request = parsed_object(body)
         if tool := self._dialect.hosted.get(f"{exchange.command} {path}"):
             _may_use(gate, tool, self._dialect.shown(request))
         if self._dialect.restrict(request, lambda tool, shown: _may_use(gate, tool, shown)):
             body = json.dumps(request).encode()
-        body = self._redactor.redact(body)
         access = ModelAccess(gate, self._conversation, self._allowed)
         access.admit(str(request.get("model", ""))[:200], self._upstream.url, len(body))
         self._forward(exchange, {**headers, **self._upstream.headers}, body)
 
+    def _is_usual(self, query: str) -> bool:
+        return "#" not in query and bool(self._dialect.query.fullmatch(query))
+
     def _headers(self, given: Message) -> dict[str, str]:
         headers = {n.lower(): v for n, v in given.items() if not _OF_THE_CONNECTION.fullmatch(n)}
         own = {name: headers.pop(name) for name in _CREDENTIALS if name in headers}
+        headers = {n: v for n, v in headers.items() if self._dialect.headers.fullmatch(n)}
+        headers["content-type"] = "application/json"
         if self._upstream.key:
             return headers | dict(self._upstream.credentials(self._upstream.key))
         for value in own.values():

@@ -85,17 +85,31 @@ def test_a_skill_stays_until_a_prompt_that_the_person_has_typed(attribution):
     attribution.saw([Text(0, BODY[:70], False)])
     assert chain_of(attribution) == (("agent",), 0)
     attribution.saw([first])
-    attribution.next_prompt()
+    attribution.next_prompt("go on")
     assert chain_of(attribution) == (("agent", "skill:review"), 0)
     attribution.started("background")
-    attribution.person_typed()
-    attribution.next_prompt()
+    attribution.person_gave(b"go onn\x7f\r", is_typed=True)
+    attribution.next_prompt("<task-notification>go on")  # This also ends the time after Enter.
+    attribution.person_gave(b'{"type": "control_response"}\n', is_typed=False)
+    attribution.next_prompt("a scheduled one")
+    assert chain_of(attribution) == (("agent", "skill:review"), 0)
+    attribution.next_prompt("go on")
     attribution.saw([first._replace(is_answered=True)])
     assert chain_of(attribution) == (("agent",), 0)
     assert chain_of(attribution, None) == (("agent", "skill:review"), 1)
     assert [s.name for s in attribution.gate(MAIN).influences] == ["skill:review"]
     attribution.saw([first._replace(place="call-2")])
     assert chain_of(attribution) == (("agent", "skill:review"), 0)
+
+
+def test_each_subagent_that_preloads_a_skill_acts_under_it(attribution):
+    for agent in ("first", "second"):
+        attribution.person_gave(b"\r", is_typed=True)
+        attribution.next_prompt("again")
+        attribution.started(agent)
+        attribution.saw([Text(1, BODY, False)], agent)
+        assert chain_of(attribution, agent) == (("agent", "skill:review"), 1)
+        attribution.stopped(agent)
 
 
 def test_subagents_nest_no_deeper_than_the_policy_allows(attribution):

@@ -42,6 +42,7 @@ _BLOCKS, _FAILED = 2, 1
 _MAX_INPUT, _MAX_TRANSCRIPT, _MAX_NOTES = 64 << 20, 256 << 20, 20
 _OUTPUTS = ("tool_response", "error", "last_assistant_message", "tool_calls", "compact_summary")
 _WITH_TRANSCRIPT = ("Stop", "SubagentStop", "PreCompact", "SessionEnd")
+_WITHOUT_TEXT = ("PreToolUse", "PermissionRequest")
 _POLL_SECONDS = 0.01
 _FETCH = ("PreToolUse", "WebFetch")
 _SILENT = Result(outcome=Outcome.APPLIED, status=0)
@@ -116,9 +117,10 @@ class HookCalls:
             raise FumehoodError("fumehood cannot run a hook of its type")
         subject = owner.subject and owner.subject()
         result = self._call(hook, subject, event, stop)
-        stdout, answer = result.stdout, {}
-        with contextlib.suppress(ValueError, RecursionError):
-            answer = part(json.loads(stdout))
+        stdout, answer = _answer_in(result.stdout, hook) if subject else (result.stdout, {})
+        if not subject:
+            with contextlib.suppress(ValueError, RecursionError):
+                answer = part(json.loads(stdout))
         specific = part(answer, "hookSpecificOutput")
         if specific.get("permissionDecision") == "ask":
             self._rules.hook_has_asked(tool, part(specific, "updatedInput") or given)
@@ -200,6 +202,20 @@ class HookCalls:
                 copy.write_bytes(context.gate.state.redactor.redact(data))
                 stack.callback(copy.unlink)
                 yield Mount(str(copy), path, toolchain=True)
+
+
+def _answer_in(stdout: bytes, hook: Declared) -> tuple[bytes, Json]:
+    """The program takes more for JSON than Python does. So it gets just what was judged."""
+    text = stdout.decode(errors="replace")
+    if hook.event == STATUS_LINE:
+        return stdout, {}
+    if not (found := re.match(r"[\s\ufeff]*(?=\{)", text)):
+        return b"" if hook.event in _WITHOUT_TEXT else stdout, {}
+    try:
+        answer = json.loads(text[found.end() :])
+        return json.dumps(answer).encode(), answer
+    except (ValueError, RecursionError):
+        raise FumehoodError("its answer starts with `{`, and is not one JSON object") from None
 
 
 def _from(known: Mapping[str, str]) -> Callable[[re.Match[str]], str]:

@@ -184,7 +184,10 @@ def _copy(
         for file, name in files.items():
             own = os.path.dirname(file) if key == "skills" else None
             load = partial(plugin.part, name := f"{plugin.name}:{name}".lower(), own)
-            if instructions.offer(tree, file, name, is_skill=bool(own), load=load):
+            has_hooks = key != "agents"  # Claude Code ignores a plugin's agent's.
+            if instructions.offer(
+                tree, file, name, is_skill=bool(own), load=load, has_hooks=has_hooks
+            ):
                 given.append(own or file)
         if elsewhere := [path for path in given if not within(path, f"{folder}/{default}")]:
             usual = [f"{folder}/{default}"] if key != "agents" else given
