@@ -60,8 +60,8 @@ class CompanyProxy(Handler):
 
 @pytest.fixture
 def provider(claude, monkeypatch):
-    monkeypatch.setattr(network, "NAMES", "DNS:api.anthropic.com,DNS:platform.claude.com")
-    authority, certificate = network.make_certificates(claude.base)
+    names = "DNS:api.anthropic.com,DNS:platform.claude.com"
+    authority, certificate = network.make_certificates(claude.base, names)
     with Server(Provider, certificate) as server, Server(CompanyProxy, None) as proxy:
         server.logins, proxy.provider, server.proxy = 0, server, proxy
         monkeypatch.delenv("ANTHROPIC_API_KEY")
