@@ -149,9 +149,10 @@ class WrappedRun:
 
     def _egress(self, context: Context, launch: Launch, proxy: ModelProxy) -> Egress:
         gate, stack = context.gate, context.stack
-        server = stack.enter_context(closing(Server()))
+        # A hook's call must end before the state is closed. A silent model need not be awaited.
+        server, of_model = (stack.enter_context(closing(Server(wait))) for wait in (60, 0.2))
         channels = stack.enter_context(closing(Channels()))
-        servers = {MODEL_PORT: partial(server.connect, proxy.serve, None)}
+        servers = {MODEL_PORT: partial(of_model.connect, proxy.serve, None)}
         if launch.control:
             servers[CONTROL_PORT] = partial(server.connect, launch.control, None)
         confinement = gate.confinement

@@ -16,6 +16,7 @@ from ..backend import Job, Termination
 from ..egress.addresses import CONNECT_SECONDS, DNS, LOCAL, MAX_LISTENERS, listening_ports
 from ..egress.listeners import Listeners
 from ..errors import SandboxError
+from ..plan import MountKind
 from ..process.pipes import Pipes, is_readable, receive_sockets
 from ..spec import HOME, OWN_FILES, Spec, Stop, Written
 from ..stage.area import StagingArea
@@ -119,6 +120,7 @@ class BubblewrapSandbox:
                     listener.listen(1024)
             folders = [*(s.folder for s in area.stages.values()), str(plan.home), str(plan.tmp)]
             folders += [cache.upper for cache in area.caches.values()]
+            folders += [area.source_of(s) for s in plan.steps if s.kind is MountKind.OWN]
             own = in_memory(plan)
             self._meter = Meter(plan.limits, self._cgroup.holds, process.pid, folders, own)
             stack.callback(self._meter.close)

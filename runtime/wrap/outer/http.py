@@ -111,12 +111,12 @@ def objects_in(value: object) -> Iterator[dict[str, Any]]:
 class Server:
     """Serves each connection on a thread. The egress proxy limits how many there are."""
 
-    def __init__(self) -> None:
-        self._threads: set[threading.Thread] = set()
+    def __init__(self, seconds: float) -> None:
+        """`close` waits so long for the threads, and then leaves them behind."""
+        self._seconds, self._threads = seconds, set[threading.Thread]()
 
-    def close(self, seconds: float = 5) -> None:
-        """Those that wait for a silent model are left behind."""
-        deadline = time.monotonic() + seconds
+    def close(self) -> None:
+        deadline = time.monotonic() + self._seconds
         for thread in list(self._threads):
             thread.join(max(deadline - time.monotonic(), 0))
 

@@ -5,6 +5,12 @@ import os
 import signal
 import subprocess
 
+import pytest
+
+from fumehood import FumehoodError
+from fumehood.runtime.wrap.claude.program import Claude
+from fumehood.runtime.wrap.run import WrappedRun
+from fumehood.sandbox import Streams
 from support import processes_with, until, write
 from support.model import ScriptedModel
 from support.wrapped import KEY, ClaudeModel, bash, edit, read, run_claude, write_tool
@@ -128,3 +134,12 @@ def test_doctor_tries_the_program_and_one_that_does_not_fit_is_refused(claude, m
     refused = claude.cli("claude")
     assert (refused.returncode, refused.stdout) == (125, "")
     assert "cannot be wrapped: an edit of its did not reach the gate" in refused.stderr
+
+
+def test_the_program_cannot_fill_the_disk_through_its_skeleton(backend, monkeypatch):
+    monkeypatch.setattr("fumehood.runtime.wrap.outer.sandbox.DEFAULT_DISK", 8 << 20)
+    fake_claude(backend, monkeypatch, "#!/bin/sh\nhead -c $1 /dev/urandom > big\n")
+    run = WrappedRun(backend.conversation(), Claude(), print)
+    assert run.run([str(1 << 20)], Streams()) == 0
+    with pytest.raises(FumehoodError, match="limit of 8 MiB of disk"):
+        run.run([str(32 << 20)], Streams())
