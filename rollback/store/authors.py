@@ -20,6 +20,10 @@ from ..files import open_file
 from ..syscalls import folder_identity
 
 _IS_REPLACED = "EXISTS (SELECT 1 FROM authors WHERE call = replaced_by AND is_applied)"
+_CALLS = """
+    SELECT call, workspace, git_dir, identity, authors, is_applied FROM authors
+    WHERE authors != '[]' AND (is_applied OR call NOT IN (SELECT id FROM checkpoints))
+"""
 _FILES = f"""
     SELECT rowid, path, size, mtime_ns, blob, old_size, old_blob, is_searched, {_IS_REPLACED}
     FROM authored WHERE call = ?
@@ -51,19 +55,28 @@ class AuthorLog:
 
     def files(self, root: str, known: Collection[str] = ()) -> list[AuthoredFile]:
         """Those of the workspaces at, above or below a folder with an author besides `known`."""
-        query = "SELECT call, workspace, git_dir, identity, authors FROM authors WHERE is_applied"
-        calls = self._db.execute(f"{query} AND authors != '[]'").fetchall()
+        calls = self._db.execute(_CALLS).fetchall()
         places = [root, *filter(None, ancestors_of(root))] if calls else []
         moved_to = {folder_identity(place): place for place in places} | {"": ""}
         found = []
-        for call, workspace, git_dir, identity, text in calls:
+        for call, workspace, git_dir, identity, text, is_applied in calls:
             top = moved_to.get(identity) or os.fsdecode(workspace)
             authors = tuple(json.loads(text))
             if (top in places or top.startswith(f"{root}/")) and not set(authors) <= set(known):
                 place = Workspace(top, os.fsdecode(git_dir) or None)
-                for path, mark, row in self._of(call, place):
+                for path, mark, row in (self._of if is_applied else self._landed)(call, place):
                     found.append(AuthoredFile(path, call, authors, mark, row))
         return found
+
+    def _landed(
+        self, call: str, workspace: Workspace
+    ) -> Iterator[tuple[str, tuple[int, int], int]]:
+        """A running call can read a file before the apply that brings it has been committed."""
+        for row, name, size, mtime_ns, *_ in self._db.execute(_FILES, (call,)).fetchall():
+            with contextlib.suppress(OSError):
+                status = os.lstat(path := workspace.locate(os.fsdecode(name)))
+                if (status.st_size, status.st_mtime_ns) == (size, mtime_ns):
+                    yield path, (size, mtime_ns), row
 
     def _of(self, call: str, workspace: Workspace) -> Iterator[tuple[str, tuple[int, int], int]]:
         missing: dict[tuple[int, int], int] = {}

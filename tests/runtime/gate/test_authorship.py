@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from fumehood import Answer
+from fumehood.rollback.store.checkpoints import CheckpointLog
 from support import in_thread, until, write
 from support.model import run_task, shell
 from support.skills import manifest
@@ -166,7 +167,10 @@ def test_a_person_lists_and_clears_it(hood, setting):
     assert [setting.is_influenced_by(f"cat {p}") for p in ("a/b/notes", "other")] == [False, True]
 
 
-def test_a_file_that_lands_during_the_reading_call(hood, setting):
+def test_a_file_that_lands_during_the_reading_call(hood, setting, monkeypatch):
+    """The reader is done before the apply has been committed."""
+    add = CheckpointLog.add
+    monkeypatch.setattr(CheckpointLog, "add", lambda *a, **k: (reading(), add(*a, **k))[1])
     conversation = hood.conversation()
     wait = "touch /tmp/runs; until ls | grep -q notes; do sleep 0.02; done; cat notes"
     reading = in_thread(lambda: conversation.call(f"{wait}; {setting.fetch}", timeout=60))
