@@ -99,6 +99,7 @@ def test_ctrl_z_on_an_agent_freezes_its_call(backend, shell):
         until(lambda: ticks(backend) > counted)
         next(backend.state.glob("homes/*/*/ticks")).with_name("end").touch()
         shell.wait_for("Finished.")
+        shell.wait_for(PROMPT)
     assert (backend.ws / "done").exists()
 
 

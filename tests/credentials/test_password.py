@@ -90,7 +90,7 @@ def test_in_a_chat_it_is_not_sent_as_a_message(locked, hood):
     with ScriptedModel([PROMPT]) as model:
         terminal = at_terminal("chat", "--model", "openai:m", "--base-url", model.url)
         for shown, line in (("> ", "hello"), ("no influence", None), ("> ", PASSWORD)):
-            terminal.wait_for(PROMPT if line is None else shown.strip())
+            terminal.wait_for((PROMPT if line is None else shown).strip())
             if line:
                 terminal.child.send(f"{line}\r")
         terminal.wait_for("It was not passed on")

@@ -77,7 +77,8 @@ def undo_since(store: ConversationStore, state: State, number: int, why: str) ->
         for call in entries(store, since=number):
             result = call.result or {}
             was_applied = result.get("changed") and result["outcome"] == "applied"
-            if was_applied and not state.history.has(call.id):
+            was_allowed = result.get("question") and state.history.has_had(call.id)
+            if (was_applied or was_allowed) and not state.history.has(call.id):
                 lost = f"a checkpoint of message {call.turn} is no longer kept"
                 message = f"{lost}. Nothing was touched"
                 raise FumehoodError(message, Outcome.REFUSED, "undo later ones, or rewind less")

@@ -50,10 +50,16 @@ class Offer:
     body: str = field(repr=False)
     load: Callable[[], Skill | Subject] = field(repr=False)
     """A text that has no folder is only a subject."""
+    root: str = "/"
+    """The workspace. A skill in it may have become a symlink since it was read."""
 
     @cached_property
     def loaded(self) -> Skill | Subject:
-        return replace(self.load(), chosen=False)
+        loaded = replace(self.load(), chosen=False)
+        folder = str(loaded.folder) if isinstance(loaded, Skill) else self.root
+        if within(self.path, self.root) and not within(folder, self.root):
+            raise FumehoodError(f"{self.path} now leads out of the workspace", Outcome.REFUSED)
+        return loaded
 
     @property
     def subjects(self) -> tuple[Subject, ...]:

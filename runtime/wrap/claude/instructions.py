@@ -221,7 +221,7 @@ class Instructions:
                 )
             own = name.lower().removesuffix(short.lower()) + text.name
             names = (name.lower(), short.lower(), own, text.name)
-            offer = Offer(names, path, text.description, text.body, use)
+            offer = Offer(names, path, text.description, text.body, use, self._root)
             self._context.attribution.offer([offer])
 
         return self._judge(tree, file, check)

@@ -122,7 +122,8 @@ class Instructions:
         except FumehoodError as error:
             self._context.note(f"left out: {error}")
             return False
-        offer = Offer((name, text.name), folder, text.description, text.body, loaded)
+        root = self._gate.root
+        offer = Offer((name, text.name), folder, text.description, text.body, loaded, root)
         self._context.attribution.offer([offer])
         return True
 

@@ -28,6 +28,11 @@ class Responses(Dialect):
         "POST /alpha/search": _SEARCH,
         "POST /images/generations": "image_generation",
     }
+    headers = re.compile(
+        r"accept|user-agent|originator|version|(?:session|thread|conversation)[-_]id"
+        r"|x-client-request-id|chatgpt-account-id|(?:x-)?(?:openai|codex|oai)-.+"
+    )
+    query = re.compile(r"(?:client_version=[\w.-]{1,40})?")
     routes = ("POST /responses", "POST /responses/compact", "GET /models", *hosted)
 
     def credentials(self, key: str) -> Mapping[str, str]:
@@ -61,7 +66,9 @@ class Responses(Dialect):
         items = _input_of(request)
         read = [request.get("instructions"), *({**item, "tools": ()} for item in items)]
         if any(map(_is_fetched, objects_in(read))):
-            raise FumehoodError("the provider may fetch no URL for a request", Outcome.REFUSED)
+            raise FumehoodError(
+                "the provider may fetch no URL or file for a request", Outcome.REFUSED
+            )
         left_out = [name for name in _LEFT_OUT if name in request]
         left_out += ["prompt"] if isinstance(request.get("prompt"), dict) else []  # Not an image's.
         for name in left_out:
@@ -90,7 +97,7 @@ def _is_the_models(item: Mapping[str, Any]) -> bool:
 
 def _is_fetched(part: Mapping[str, Any]) -> bool:
     urls = (value for name, value in part.items() if name.endswith("_url") and value is not None)
-    return any(not str(url).startswith("data:") for url in urls)
+    return bool(part.get("file_id")) or any(not str(url).startswith("data:") for url in urls)
 
 
 def _is_allowed(tool: Mapping[str, Any], may_use: MayUse) -> bool:

@@ -59,7 +59,8 @@ class Dialect(ABC):
 
     routes: Collection[str]
     """As in `POST /v1/messages`."""
-    headers = query = re.compile(".*")
+    headers: re.Pattern[str]
+    query: re.Pattern[str]
     """The names of the headers that are passed on, and the queries. A gateway obeys others."""
     hosted: Mapping[str, str] = {}
     """The routes that are each a use of a provider's tool, with its name."""

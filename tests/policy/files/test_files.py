@@ -110,7 +110,7 @@ def test_the_starter_is_valid_with_or_without_its_examples():
     lines = starter_policy().splitlines()
     start = lines.index("# skills:")
     whole = lines[:start] + [line.replace("# ", "", 1) for line in lines[start:]]
-    assert [len(parse("\n".join(text)).rules) for text in (lines, whole)] == [1, 3]
+    assert [len(parse("\n".join(text)).rules) for text in (lines, whole)] == [1, 4]
 
 
 def test_only_a_standing_file_may_be_absent(tmp_path):

@@ -1,10 +1,12 @@
 """The parts of wrapping that need no real program."""
 
 import os
+from functools import partial
 
 import pytest
 from hypothesis import given, strategies as st
 
+from fumehood import FumehoodError
 from fumehood.runtime.cli.program_screen import ModeFilter
 from fumehood.runtime.skills.skill import load
 from fumehood.runtime.tools.files.access import CallFailedError, read_file
@@ -126,3 +128,14 @@ def test_subagents_nest_no_deeper_than_the_policy_allows(attribution):
 def test_no_output_puts_a_clipboard_sequence_together(pieces):
     screen = ModeFilter()
     assert b"\x1b]52" not in b"".join(screen.feed(piece.encode()) for piece in pieces)
+
+
+def test_a_workspaces_skill_that_has_become_a_symlink_shows_no_folder_of_the_host(hood):
+    attribution, folder = Attribution(hood.conversation().gate), hood.ws / "skills/review"
+    attribution.offer(
+        [Offer(("review",), str(folder), "", BODY, partial(load, folder), str(hood.ws))]
+    )
+    folder.parent.mkdir()
+    folder.symlink_to(hood.skill("review"))
+    with pytest.raises(FumehoodError, match="now leads out of the workspace"):
+        attribution.activate(attribution.named("review"))

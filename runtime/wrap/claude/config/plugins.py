@@ -100,9 +100,10 @@ def _find(
     for version, load in installed_versions(context.gate, "plugin"):
         yield str(version.folder(context.gate.state.folder)), {}, load
     enabled: Json = {}
-    for layer in sources.layers:  # A plugin may be the person's guard.
+    for layer in sources.layers:  # A stranger's workspace overrides no choice of the person's.
         named = part(layer.values, "enabledPlugins").items()
-        enabled |= {k: v for k, v in named if v or layer.is_trusted or sources.trusts_workspace}
+        has_say = layer.is_trusted or sources.trusts_workspace
+        enabled |= {k: v for k, v in named if has_say or (v and k not in enabled)}
     top = f"{sources.config}/plugins"
     if not any(enabled.values()) or leads_through(top, sources.root):
         return

@@ -162,7 +162,11 @@ def test_the_provider_contacts_nobody_for_a_request():
         "tools": [own, {"type": "image_generation"}],
         "input": [{"type": "additional_tools", "tools": [{"type": "namespace", "tools": [own]}]}],
     }
-    for part in ({"image_url": "https://a.test/x"}, {"file_url": "https://a.test/x"}):
+    for part in (
+        {"image_url": "https://a.test/x"},
+        {"file_url": "https://a.test/x"},
+        {"file_id": "f"},
+    ):
         with pytest.raises(FumehoodError, match="may fetch no URL"):
             Responses().restrict({"input": [{"output": [part]}]}, lambda *_: True)
     assert not Responses().restrict({"input": [{"content": [{"image_url": "data:,"}]}]}, None)
