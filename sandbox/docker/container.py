@@ -119,8 +119,8 @@ class Container:
             kind = socket.SOCK_DGRAM if (address, port) == DNS else socket.SOCK_STREAM
             yield frame(Frame.LISTEN, kind, socket.inet_aton(address) + port.to_bytes(2))
         yield from _paths(Frame.PUT, {**plan.files, **_SCRIPTS, **shim_file()})
-        writable = plan.places(MountKind.STAGE, MountKind.CACHE, MountKind.OWN)
-        shared = dict.fromkeys([*writable, HOME, "/tmp"])
+        bound = plan.places(MountKind.STAGE, MountKind.CACHE, MountKind.OWN)
+        shared = dict.fromkeys([*bound, HOME, "/tmp"])
         yield from _texts(Frame.SHARED, shared)
         writable = (place for place, options in tmpfs.items() if "size=" in options)
         yield from _texts(Frame.OWN, (*_DOCKERS_OWN, *writable))
