@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shlex
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -11,6 +10,7 @@ from functools import partial
 from typing import Any
 from urllib.request import getproxies_environment
 
+from fumehood.runtime.agent.providers.errors import AttemptError
 from fumehood.runtime.agent.providers.provider import checked_url
 from fumehood.runtime.conversations.conversation import Conversation
 from fumehood.runtime.errors import FumehoodError, explained
@@ -120,12 +120,11 @@ class WrappedRun:
                 launch.on_line(line)
             return launch.on_keys(data) if streams.pty else data
 
-        def on_screen(screen: Screen) -> None:
-            self._on_screen(screen)
-            threading.Thread(target=proxy.prepare, daemon=True).start()
-
         dialect = self._program.dialect
-        proxy = ModelProxy(gate, attribution, self.id, dialect, context.upstream, on_request)
+        try:
+            proxy = ModelProxy(gate, attribution, self.id, dialect, context.upstream, on_request)
+        except AttemptError as error:
+            raise FumehoodError(str(error)) from None
         stack.callback(proxy.close)
         write_shims(context.skeleton, launch.channels, launch.preludes)
         egress = self._egress(context, launch, proxy)
@@ -133,9 +132,8 @@ class WrappedRun:
         spec = outer_spec(gate, *parts, launch.argv, launch.variables, egress)
         policy, chain = gate.policies.current(), gate.chain()
         runner = gate.backends.runner(policy, chain)
-        with runner.run(
-            replace(spec, on_screen=on_screen), replace(streams, typed=typed)
-        ) as report:
+        spec = replace(spec, on_screen=self._on_screen)
+        with runner.run(spec, replace(streams, typed=typed)) as report:
             runner.prewarms = False
         stopped = notes.stopped(report, spec, policy, chain)
         if stopped and report.exit.stop is not Stop.INTERRUPT:

@@ -35,6 +35,8 @@ PASSED_BY_THE_GATE = tuple(EDITING)
 _COMMANDS = ("Bash", "Monitor")
 _SPAWNING = ("Agent", "Task", "Workflow")
 _GIVEN_WAY = (*_COMMANDS, *_SPAWNING, "Read", "Grep", "Glob", "Skill", "WebSearch", "WebFetch")
+MATCHERS = {"PostToolUse": {"matcher": "|".join((*EDITING, *_SPAWNING, "Bash"))}}
+"""Each hook costs the program some milliseconds."""
 _SPACES = " \t\n\v\f\r\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(
     map(chr, range(0x2000, 0x200B))
 )

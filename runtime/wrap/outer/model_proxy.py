@@ -8,18 +8,18 @@ are in the chain before it is sent; and the provider's own tools stay only as th
 import contextlib
 import json
 import re
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from email.message import Message
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
 
 from fumehood.approvals import Item
 from fumehood.credentials import Stream
 from fumehood.frozen import frozen
 from fumehood.policy import Action, Basis, Verdict
+from fumehood.runtime.agent.providers.connections import Connections
+from fumehood.runtime.agent.providers.errors import AttemptError
 from fumehood.runtime.errors import FumehoodError
 from fumehood.runtime.gate import Gate
 from fumehood.runtime.gate.judging.model_access import ModelAccess
@@ -29,13 +29,10 @@ from fumehood.sandbox import TrustStore
 from ..calls.attribution import Attribution, Text
 from .http import Exchange, parsed_object
 
-if TYPE_CHECKING:
-    import httpx2
-
 PLACEHOLDER = "fumehood-keeps-the-real-key-outside"
 _ANY_HOST = "any-host.example.com"
 _SHORTEST_LOGIN = 12
-_CONNECT_SECONDS, _SILENCE_SECONDS = 30, 1800
+_SILENCE_SECONDS, _BLOCK = 1800, 1 << 16
 _OF_THE_CONNECTION = re.compile(
     r"(?i)host|connection|keep-alive|te|upgrade|expect|transfer-encoding|proxy-.*|(set-)?cookie"
     r"|content-(length|encoding)|accept-encoding|location"
@@ -118,28 +115,14 @@ class ModelProxy:
         self._gate, self._attribution, self._conversation = gate, attribution, conversation
         self._dialect, self._upstream, self._on_request = dialect, upstream, on_request
         self._redactor, self._allowed = gate.state.redactor, set[Item]()
-        self._lock = threading.Lock()
+        url = urlsplit(upstream.url)
+        self._base = quote(url.path.rstrip("/"), "/%:@")
+        url = url._replace(query="&".join(filter(None, (url.query, upstream.query))))
+        environ = gate.confinement.environ
+        self._connections = Connections(url, lambda: TrustStore(environ).client_context)
 
     def close(self) -> None:
-        if "_client" in self.__dict__:
-            self._client.close()
-
-    def prepare(self) -> "httpx2.Client":
-        """The imports take a while, which is best spent while the program starts."""
-        with self._lock:
-            return self._client
-
-    @cached_property
-    def _client(self) -> "httpx2.Client":
-        import httpx2
-
-        url = urlsplit(self._upstream.url)
-        trust = url.scheme == "https" and TrustStore(self._gate.confinement.environ).client_context
-        return httpx2.Client(
-            verify=trust,
-            trust_env=url.hostname not in ("localhost", "127.0.0.1", "::1"),
-            timeout=httpx2.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS),
-        )
+        self._connections.close()
 
     def serve(self, exchange: Exchange) -> None:
         path, _, query = exchange.path.partition("?")
@@ -183,25 +166,23 @@ class ModelProxy:
         return headers | (own if self._upstream.takes_login else {})
 
     def _forward(self, exchange: Exchange, headers: Mapping[str, str], body: bytes) -> None:
-        import httpx2
-
-        client, url = self.prepare(), self._upstream.url + exchange.path
-        if query := self._upstream.query:
-            url += f"{'&' if '?' in exchange.path else '?'}{query}"
+        request = (exchange.command, self._base + exchange.path, headers, body or None)
         with contextlib.ExitStack() as stack:
             try:
-                sending = client.stream(exchange.command, url, headers=headers, content=body)
-                reply = stack.enter_context(sending)
-            except httpx2.HTTPError as error:  # The program retries this status.
+                reply = stack.enter_context(self._connections.exchange(*request, _SILENCE_SECONDS))
+                if reply.getheader("Content-Encoding", "identity").lower() != "identity":
+                    raise AttemptError("its reply is compressed, so it cannot be redacted")
+            except AttemptError as error:  # The program retries this status.
                 why = self._redactor.text(f"fumehood: the model did not answer: {error}")
                 exchange.answer({"error": {"type": "api_error", "message": why}}, 502)
                 return
             passed = [
-                (name, self._redactor.text(value))
-                for name, value in reply.headers.multi_items()
+                (name, " ".join(self._redactor.text(value).split()))
+                for name, value in reply.getheaders()
                 if not _OF_THE_CONNECTION.fullmatch(name)
             ]
-            exchange.stream(reply.status_code, passed, self._redacted(reply.iter_bytes()))
+            pieces = iter(lambda: reply.read1(_BLOCK), b"")
+            exchange.stream(reply.status, passed, self._redacted(pieces))
 
     def _redacted(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         stream = Stream(self._redactor, same_length=True)

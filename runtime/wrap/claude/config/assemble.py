@@ -23,7 +23,7 @@ from ...outer.channels import Handler
 from ...outer.model_proxy import PLACEHOLDER
 from ...outer.sandbox import SHIMS
 from ...program import CONTROL_URL, MODEL_URL, Context
-from ..hooks import EVENTS, PASSED_BY_THE_GATE
+from ..hooks import EVENTS, MATCHERS, PASSED_BY_THE_GATE
 from ..instructions import FrontMatter, Instructions
 from ..mentions import SUGGEST
 from ..shell import PREFIX
@@ -130,10 +130,11 @@ class Config:
 
     def _managed_settings(self) -> Json:
         own = {"type": "http", "url": CONTROL_URL, "timeout": WEEK, "onFailure": "block"}
+        ours = {event: {"hooks": [own], **MATCHERS.get(event, {})} for event in EVENTS}
         hooks, rules = self._hooks.settings, self.rules.lists
         return picked(self._sources.company, allowlist.OF_A_COMPANY) | {
             "allowManagedHooksOnly": True,
-            "hooks": hooks | {event: [{"hooks": [own]}, *hooks.get(event, ())] for event in EVENTS},
+            "hooks": hooks | {event: [ours[event], *hooks.get(event, ())] for event in EVENTS},
             "env": {
                 **{k: v for k, v in self.variables.items() if k != "CLAUDE_CODE_OAUTH_TOKEN"},
                 "CLAUDE_CODE_SHELL_PREFIX": f"{SHIMS}/{PREFIX}",
