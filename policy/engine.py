@@ -164,6 +164,10 @@ class RuleEngine:
             return Basis.DENY
         return Basis.BUILT_IN if not self.rules_only and self._unreadable(query) else None
 
+    def is_only_listed(self, query: Query) -> bool:
+        """Whether the built-in list matches the target and no rule does, so that it decides."""
+        return [test for test in self._tests.values() if test(query)] == [self._unreadable]
+
     def _outcome(self, holding: tuple[str, ...]) -> tuple[str, Basis, Verdict]:
         if len(holding) > 1:
             return _enforce(self._subject.name, str(self._action), self._rows, holding)

@@ -129,7 +129,10 @@ class ReadAccess:
     def is_only_built_in(self, path: str) -> bool:
         """Whether the built-in list is all that hides a file."""
         query = Query(self._target(path, False, False), path)
-        bases = {_denial(engine, query) for engine, _ in self._engines}
+        bases = {  # The usual case, a plain `.env`, needs no priorities, and so no Casbin.
+            Basis.BUILT_IN if engine.is_only_listed(query) else _denial(engine, query)
+            for engine, _ in self._engines
+        }
         return bases - {None} == {Basis.BUILT_IN}
 
     def shows(self, name: str, real: str, *, is_folder: bool) -> bool:
