@@ -113,13 +113,11 @@ def _by_name(name: str, root: str, db: "RegistryDb", state: Path) -> Skill | Non
         named = own + named or by_folder
     if not named:
         return None
-    skill = load(Path(named[0][0].path), installed=named[0][1])
+    skill = load(Path(named[0][0].path), installed=named[0][1], state=state)
     return _with_clashes(skill, [Path(summary.path) for summary, _ in named[1:]])
 
 
 def _resolved(wanted: PathLike, workspace: PathLike, db: "RegistryDb", state: Path) -> Skill:
-    from .installed.store import installed_skill
-
     text = os.fspath(wanted)
     if isinstance(wanted, str) and "/" not in text and text not in (".", ".."):
         if skill := _by_name(text.lower(), workspace_at(workspace), db, state):
@@ -128,8 +126,11 @@ def _resolved(wanted: PathLike, workspace: PathLike, db: "RegistryDb", state: Pa
             raise FumehoodError(f"there is no skill called {text!r}", fix="fumehood skill list")
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if (version := db.current(path.name)) and version.folder(state) == path:
+        from .installed.store import installed_skill
+
         return installed_skill(version, db, state)
-    return load(Path(os.path.expanduser(text)), installed=path.is_relative_to(state / "skills"))
+    installed = path.is_relative_to(state / "skills")
+    return load(Path(os.path.expanduser(text)), installed=installed, state=state)
 
 
 def _has_manifest(folder: Path) -> bool:

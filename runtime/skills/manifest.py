@@ -1,5 +1,6 @@
 """A lenient parser for SKILL.md. Most violations of the Agent Skills format are only warnings."""
 
+import hashlib
 import io
 import json
 import os
@@ -13,6 +14,7 @@ from fumehood.frozen import frozen
 from fumehood.policy import PolicyError
 from fumehood.runtime.errors import FumehoodError
 
+from .cache import read_cache, write_cache
 from .fields.keys import plain_key
 from .fields.restrictions import Restrictions, restrictions_in, with_sidecar
 from .fields.tool_rules import entries_in
@@ -22,6 +24,8 @@ _MAX_NAME, _MAX_DESCRIPTION = 64, 1024
 _FENCE = re.compile(r"^---[ \t]*$", re.MULTILINE)
 _PLAIN_VALUE = re.compile(r"^([\w-]+):[ \t]+([^\s\"'|>{].*(?:\n[ \t]+\S.*)*)$", re.MULTILINE)
 _MAX_ARGUMENTS = 32
+_YAML_READER = Path(__file__).parents[2] / "policy/files/document.py"
+_Fields = tuple[dict[str, Any], list[str]]  # With the warnings about them.
 
 
 @frozen
@@ -56,16 +60,22 @@ def manifest_in(folder: Path) -> Path | None:
     return folder / names[0] if names else None
 
 
-def read_manifest(file: Path, folder_name: str) -> SkillManifest:
+def read_manifest(file: Path, folder_name: str, state: Path | None = None) -> SkillManifest:
     if not file.is_file():
         raise FumehoodError(f"{file}: this is not a file, or it is a link that leads nowhere")
     with file.open("rb") as opened:
-        manifest = parse_manifest(opened.read(MAX_BYTES + 1), file, folder_name)
+        manifest = parse_manifest(opened.read(MAX_BYTES + 1), file, folder_name, state=state)
     return replace(manifest, restrictions=with_sidecar(manifest.restrictions, file.parent))
 
 
 def parse_manifest(
-    data: bytes, file: PurePath, folder_name: str, *, bare: bool = False, is_agent: bool = False
+    data: bytes,
+    file: PurePath,
+    folder_name: str,
+    *,
+    bare: bool = False,
+    is_agent: bool = False,
+    state: Path | None = None,
 ) -> SkillManifest:
     """With `bare`, the front matter is optional, as it is for a plugin's command."""
     misnamed = f"the file should be called SKILL.md, not {file.name}"
@@ -81,7 +91,9 @@ def parse_manifest(
     first_line = text.count("\n", 0, fences[0].start()) + 1
     if len(fences) < 2:
         raise FumehoodError(f"{file}:{first_line}: this `---` is never closed by another")
-    fields = _fields(text[fences[0].end() : fences[1].start()], str(file), first_line, warnings)
+    head = text[fences[0].end() : fences[1].start()]
+    fields, flaws = _cached_fields(head, str(file), first_line, state)
+    warnings += flaws
 
     def words(key: str) -> str:
         value = fields.get(key)
@@ -125,9 +137,24 @@ def _text_of(data: bytes, file: PurePath) -> str:
         raise FumehoodError(f"{file}:{line}: this is not UTF-8 text; save it as UTF-8") from None
 
 
-def _fields(head: str, file: str, first_line: int, warnings: list[str]) -> dict[str, Any]:
+def _cached_fields(head: str, file: str, first_line: int, state: Path | None) -> _Fields:
+    """Kept for the very text and parser that they came from, since YAML is slow to import."""
+    if state is None or ("&" in head and "*" in head):  # Aliases, written out, may be huge.
+        return _fields(head, file, first_line)
+    parser = [source.read_bytes() for source in (Path(__file__), _YAML_READER)]
+    digest = hashlib.sha256(ascii((head, first_line, parser)).encode()).hexdigest()
+    name = f"front-matter-{hashlib.sha256(os.fsencode(file)).hexdigest()[:24]}"
+    if cached := read_cache(state, name, lambda d: (dict(d["fields"]), [*d["warnings"]]), digest):
+        return cached
+    fields, warnings = _fields(head, file, first_line)
+    write_cache(state, name, {"digest": digest, "fields": fields, "warnings": warnings})
+    return fields, warnings
+
+
+def _fields(head: str, file: str, first_line: int) -> _Fields:
     from fumehood.policy.files.document import read_yaml
 
+    warnings = []
     try:
         node = read_yaml(head, file, first_line)
     except PolicyError as error:
@@ -141,7 +168,7 @@ def _fields(head: str, file: str, first_line: int, warnings: list[str]) -> dict[
     fields = node.plain()
     if not isinstance(fields, dict):
         raise FumehoodError(f"{file}:{node.line}: expected lines such as `name: my-skill` here")
-    return fields
+    return fields, warnings
 
 
 def _quoted(found: re.Match[str]) -> str:

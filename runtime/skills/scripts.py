@@ -10,13 +10,14 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from fumehood.lazy_regex import lazy_regex
 from fumehood.policy import commands_of
 
 from .mounts import FOLDER_VARIABLES, plugin_variables
 from .skill import Skill
 
-_INTERPRETER = re.compile(r"python[\d.]*|node|(ba|da|z)?sh|perl|ruby|php|bun|tsx|source|\.")
-_VARIABLE = re.compile(r"^\"?\$\{?(\w+)\}?\"?/")
+_INTERPRETER = lazy_regex(r"python[\d.]*|node|(ba|da|z)?sh|perl|ruby|php|bun|tsx|source|\.")
+_VARIABLE = lazy_regex(r"^\"?\$\{?(\w+)\}?\"?/")
 _RUNNERS = (("uv", "run"), ("deno", "run"), ("bun", "run"), ("npx", "tsx"))
 # uv would fetch the script's packages again, and its environment has them already.
 _THROUGH_UV = ("uv run", "uv run --script", "uv run --quiet", "uv run python", "uv run python3")

@@ -92,8 +92,17 @@ class Skill:
         return Subject(name, *facts, alias, influences)
 
 
-def load(path: Path, *, installed: bool = False, manifest: SkillManifest | None = None) -> Skill:
-    """Load a skill from its folder or its SKILL.md. `manifest` is that file, already parsed."""
+def load(
+    path: Path,
+    *,
+    installed: bool = False,
+    manifest: SkillManifest | None = None,
+    state: Path | None = None,
+) -> Skill:
+    """Load a skill from its folder or its SKILL.md. `manifest` is that file, already parsed.
+
+    With `state`, its front matter is cached there.
+    """
     named = Path(os.path.abspath(path))
     named = named.parent if named.name.lower() == "skill.md" and not named.is_dir() else named
     if not os.path.isdir(named):
@@ -101,7 +110,7 @@ def load(path: Path, *, installed: bool = False, manifest: SkillManifest | None 
     folder = named.resolve()
     if (file := manifest_in(folder)) is None:
         raise FumehoodError(f"there is no skill at {path}: the folder has no SKILL.md")
-    manifest, listing = manifest or read_manifest(file, named.name), list_files(folder)
+    manifest, listing = manifest or read_manifest(file, named.name, state), list_files(folder)
     return Skill(
         name=manifest.name,
         description=manifest.description,

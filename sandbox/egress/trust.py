@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
+from fumehood.real_path import real_path
+
 from .truststore import certificates_in, default_stores, java_truststore, named_stores
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ class TrustStore:
     def _roots(self) -> dict[bytes, bytes]:
         """The PEM of each, by its DER."""
         named = filter(None, dict.fromkeys(self._paths))
-        files = dict.fromkeys(os.path.realpath(file) for path in named for file in _files(path))
+        files = dict.fromkeys(real_path(file) for path in named for file in _files(path))
         return dict(pair for file in files for pair in _certificates(_read(file)))
 
     @cached_property
@@ -102,8 +104,8 @@ def _files(path: str) -> list[str]:
 def _read(path: str) -> bytes:
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return file.read(_MAX_FILE)
+            with open(path, "rb") as file:  # `read` allocates all that it is asked for.
+                return file.read(min(os.fstat(file.fileno()).st_size or _MAX_FILE, _MAX_FILE))
     return b""
 
 

@@ -20,6 +20,7 @@ def main() -> None:
     gc.set_threshold(50_000)
     from fumehood.runtime import cli
 
+    gc.freeze()  # Or the first collection would go through all that was imported.
     try:
         cli.main()
     finally:

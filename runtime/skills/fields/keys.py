@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from fumehood.approvals import shortened
+from fumehood.lazy_regex import lazy_regex
 
-_DESCRIPTIVE = re.compile(
+_DESCRIPTIVE = lazy_regex(
     r"name|displayname|title|description|version|authors?|license|homepage|repository|keywords"
     r"|tags|category|color|metadata|interface|\$schema|\$?comment"
 )
-_RESTRICTIVE = re.compile(
+_RESTRICTIVE = lazy_regex(
     r"^(disallow|deny|denied|block(ed|list|$)|forbid|prohibit|restrict|disable|exclude|never|only"
     r"|readonly|sandbox|isolat|permission|max|allow|(require|need)s?(approval|confirm|permission))"
     r"|(enabled|included?)tools|(allow|deny|white|black)list"

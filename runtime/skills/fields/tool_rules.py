@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from fumehood.lazy_regex import lazy_regex
 from fumehood.policy import PolicyError, commands_of
 from fumehood.policy.builtin import TOOLS
 from fumehood.policy.patterns.commands import CommandPattern
 
 MAX_CHARACTERS = 20_000
-_ENTRY = re.compile(r"([^\s,()\[\]\"']+)(?:\(((?:[^()]|\([^()]*\))*)\))?")
+_ENTRY = lazy_regex(r"([^\s,()\[\]\"']+)(?:\(((?:[^()]|\([^()]*\))*)\))?")
 SHELLS, DELEGATES = ("bash", "shell"), ("agent", "task", "skill")
 _PRESENT = {*TOOLS, "grep", "glob", "ls", "multiedit", "webfetch", "todowrite", "apply_patch"}
 # Tools of Claude Code and Codex that fumehood lacks, so a rule about them restricts nothing.
-_ABSENT = re.compile(
+_ABSENT = lazy_regex(
     r"artifact|askuserquestion|bashoutput|cron(create|delete|list)|endconversation|killshell|lsp"
     r"|(enter|exit)(planmode|worktree)|listagents|(listmcpresources|readmcpresource)tool|monitor"
     r"|notebook(edit|read)|powershell|pushnotification|remotetrigger|reportfindings|schedulewakeup"

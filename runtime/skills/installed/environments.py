@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shlex
-import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -107,6 +106,10 @@ def programs_in(findings: Iterable["Finding"]) -> dict[str, str]:
 
 
 def missing_programs(programs: Mapping[str, str], environment: Path | None) -> list[str]:
+    if not programs:
+        return []
+    import shutil
+
     folders = [*os.environ.get("PATH", "").split(":"), *SYSTEM_PATH, "/usr/sbin", "/sbin"]
     provided = set(_INSTALLERS.split())
     if os.path.exists("/usr/bin/python3"):

@@ -144,6 +144,20 @@ def test_an_unchanged_policy_is_not_parsed_again(hood):
     assert found == ["['pydantic', 'yaml']\n", "[]\n"]
 
 
+def test_an_unchanged_skill_and_a_hidden_file_need_no_parser_and_no_casbin(hood):
+    hood.write({".env": "KEY=value", "s/SKILL.md": "---\nname: s\ndescription: a: b\n---\n"})
+    for step in ("init", "add s"):
+        subprocess.run(["git", *step.split()], check=True, capture_output=True)
+    script = (
+        "import sys, fumehood; c = fumehood.Conversation(skill='./s'); c.call(['true'])\n"
+        "print(c.skill.description, len(c.skill.warnings), *{'yaml', 'casbin'} & set(sys.modules))"
+    )
+    found = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    hood.write({"s/SKILL.md": "---\nname: s\ndescription: edit\n---\n"})
+    found.append(subprocess.check_output([sys.executable, "-c", script], text=True))
+    assert found[1:] == ["a: b 1\n", "edit 0 yaml\n"]
+
+
 @pytest.mark.parametrize("settled", [False, True])
 def test_an_edit_that_keeps_size_and_time_is_still_seen(tmp_path, monkeypatch, settled):
     path = tmp_path / "policy.yaml"
