@@ -93,6 +93,10 @@ class Vault:
         query = "SELECT binding, prefix, store, entry, sent, command FROM secrets ORDER BY name"
         return [Secret(_binding(text), *rest) for text, *rest in self._database().execute(query)]
 
+    def entries(self) -> set[str]:
+        """The `entry` of each secret. Quicker than `secrets`, for a check on every request."""
+        return {entry for (entry,) in self._database().execute("SELECT entry FROM secrets")}
+
     def find(self, name: str) -> Secret | None:
         return next((secret for secret in self.secrets() if secret.binding.name == name), None)
 

@@ -10,7 +10,8 @@ _DIGITS = f"{string.ascii_letters}{string.digits}+/_-*".encode()  # Stars are a 
 _WIDTH = 56  # The usual ones are 60, 64 and 76.
 _LINE = 200  # Enough for a line, also with a marker in it.
 _AS_ZEROS, _FULL = bytes.maketrans(_DIGITS, b"0" * len(_DIGITS)), b"0" * _WIDTH
-_STEP = 4  # Every fourth byte is enough to rule most data out.
+_STEP = 8  # Every eighth byte is enough to rule most data out.
+_PART = 4096  # How much is searched where it is not.
 _SAMPLE = _FULL[: _WIDTH // _STEP]
 _BREAK = rb"(?:\r?\n[ \t]*|\\n|\\r\\n)"
 _BREAK_OR_ITS_START = re.compile(_BREAK + rb"|(?:\r|\\r\\?|\\)\Z")
@@ -18,12 +19,22 @@ _BREAK_OR_ITS_START = re.compile(_BREAK + rb"|(?:\r|\\r\\?|\\)\Z")
 
 def joined(data: bytes) -> bytes:
     """Without line breaks and indentation. Empty if no line can be wrapped base64."""
-    has_line = _SAMPLE in data[::_STEP].translate(_AS_ZEROS) and _FULL in data.translate(_AS_ZEROS)
-    if not has_line and not MARKER.search(data, 0, _LINE):
+    if not _has_line(data) and not MARKER.search(data, 0, _LINE):
         return b""
     if b"\\" in data:  # As in a JSON string.
         data = data.replace(b"\\r\\n", b"").replace(b"\\n", b"")
     return data.translate(None, b"\r\n \t")
+
+
+def _has_line(data: bytes) -> bool:
+    """Whether it has `_WIDTH` digits in a row."""
+    sample, at = data[::_STEP].translate(_AS_ZEROS), 0
+    while (at := sample.find(_SAMPLE, at)) >= 0:
+        part = data[max(at - 1, 0) * _STEP : at * _STEP + _PART + _WIDTH]
+        if _FULL in part.translate(_AS_ZEROS):
+            return True
+        at += _PART // _STEP
+    return False
 
 
 def replace(data: bytes, form: bytes, marker: bytes | None) -> bytes:

@@ -101,6 +101,9 @@ class State(StateFolder):
     def secrets(self) -> list[credentials.Secret]:
         return self.vault.secrets() if (self.folder / "secrets.db").exists() else []
 
+    def secret_entries(self) -> set[str]:
+        return self.vault.entries() if os.access(f"{self.folder}/secrets.db", os.F_OK) else set()
+
     def credential(
         self,
         secret: credentials.Secret,

@@ -151,11 +151,11 @@ class ByteStream:
         self._socket.close()
 
     async def _from_socket(self) -> bytes:
+        # Others run first. Under load the data is there by then, which saves setting up a wait.
+        await asyncio.sleep(0)
         data = await self._loop.sock_recv(self._socket, _BLOCK)
         if data and not self._check():
             raise ConnectionAbortedError
-        if len(data) == _BLOCK:  # A stream that never has to wait must still let others run.
-            await asyncio.sleep(0)
         return data
 
     async def _fill(self) -> bool:

@@ -3,7 +3,7 @@ import itertools
 
 from hypothesis import given, settings, strategies as st
 
-from fumehood.credentials import Redactor, Stream
+from fumehood.credentials import Redactor, Stream, wrapped
 from support import examples
 
 VALUE = "abab+cab/é 12"
@@ -59,3 +59,11 @@ def test_only_the_owners_values_are_held_back_and_no_value_passes_whole(parts, c
 )
 def test_base64_at_any_offset(before, after, encode):
     assert b"[fumehood:redacted:K]" in redactor().redact(encode(before + VALUE.encode() + after))
+
+
+def test_a_line_of_base64_is_noticed_wherever_it_stands():
+    near_miss = b"a......." * 8  # Its every eighth byte is a digit.
+    for start, gap in itertools.product((b"", near_miss), (*range(20), *range(3960, 4120))):
+        for end in (b"", b"\n"):
+            assert wrapped.joined(start + b"." * gap + b"a" * 56 + end)
+            assert not wrapped.joined(start + b"." * gap + b"a" * 55 + end)

@@ -44,6 +44,10 @@ _UPLOADS_NOTHING = (b"/advisories/bulk", b"/audits/quick")  # Each `npm install`
 Terms = tuple[Policy, Chain]
 
 
+def _decide_host(access: NetAccess, host: str, port: int) -> Decision:
+    return replace(access.decide(host, port), target=host_and_port(host, port, USUAL_PORTS))
+
+
 class EgressAuthorizer:
     """Answers the egress proxy for one call. A person's answer holds for the rest of that call."""
 
@@ -76,6 +80,7 @@ class EgressAuthorizer:
         self._secrets += given.values()
         self.placeholders = Placeholders(offered, given.items())
         self._decide_secret = lru_cache(maxsize=256)(Policy.decide_secret)
+        self._decide_host = lru_cache(maxsize=256)(_decide_host)
         self._relevant_secrets = lru_cache(maxsize=256)(self._find_relevant_secrets)
         self._owners = lru_cache(maxsize=256)(self._find_owners)
         self.ended = threading.Event()
@@ -258,7 +263,7 @@ class EgressAuthorizer:
     ) -> dict[str, Credential] | None:
         """Those of `carried`. The redactor also gets to know what the host was ever sent."""
         # A server may outlast a secret whose value it has been sending. A lent one has no entry.
-        stored = {"", *(s.entry for s in (self._state.secrets() if used else ()))}
+        stored = {"", *(self._state.secret_entries() if used else ())}
         for name in (name for name, secret in used.items() if secret.entry not in stored):
             raise RefusedError(403, f"{name} has been removed or replaced since this started")
         values = {}
@@ -331,16 +336,16 @@ class EgressAuthorizer:
 
     def _decide(self, access: NetAccess, out: Outbound) -> Decision:
         """Its target is the whole request only where a rule about requests has decided."""
-        place = host_and_port(out.host, out.port, USUAL_PORTS)
         try:
             if out.method is None or not access.needs_detail(out.host, out.port):
-                return replace(access.decide(out.host, out.port), target=place)
+                return self._decide_host(access, out.host, out.port)
             path = out.target.partition(b"?")[0].decode("latin-1")
             decision = access.decide(out.host, out.port, out.method, path)
         except PolicyError as error:
             raise RefusedError(
                 400, f"a request cannot be judged: {shortened(error.cause, 200)}"
             ) from None
+        place = host_and_port(out.host, out.port, USUAL_PORTS)
         by_default = decision.basis is Basis.DEFAULT
         return replace(decision, target=place if by_default else f"{out.method} {place}{path}")
 

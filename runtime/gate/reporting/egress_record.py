@@ -1,6 +1,6 @@
 """What a call did on the network, for the audit log and for its result."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ class EgressRecord:
     def __init__(self, state: State, call: Call) -> None:
         self._state, self._call = state, call
         self._connections: Counter[tuple[str, int]] = Counter()
-        self._uses: dict[tuple[str, int], Counter[str]] = {}
+        self._uses = defaultdict[tuple[str, int], Counter[str]](Counter)
         self.denials: dict[Denial, None] = {}
         self.notes: dict[str, None] = {}
 
@@ -44,7 +44,8 @@ class EgressRecord:
         net = max(nets, key=lambda decision: decision.verdict)
         short, whole = (host_and_port(out.host, out.port, usual) for usual in (USUAL_PORTS, ()))
         method, space, rest = net.target.partition(" ") if net.target != short else ("", "", short)
-        target = method + space + whole + self._state.redactor.text(rest.removeprefix(short))
+        path = rest.removeprefix(short)
+        target = method + space + whole + (path and self._state.redactor.text(path))
         self._call.verdicts.add([replace(net, target=target), *secrets])
 
     def _with_port(self, out: Outbound, decision: Decision) -> Decision:
@@ -68,10 +69,8 @@ class EgressRecord:
 
     def sending(self, outbound: Outbound, leave: AllowedRequest) -> None:
         place = outbound.host, outbound.port
+        path = outbound.target.partition(b"?")[0].decode("latin-1")[:200]  # The log redacts it.
         for name in leave.secrets:
-            path = self._state.redactor.text(
-                outbound.target.partition(b"?")[0].decode("latin-1")[:200]
-            )
             self._log(
                 "secret",
                 secret=name,
@@ -80,7 +79,7 @@ class EgressRecord:
                 method=outbound.method,
                 path=path,
             )
-            self._uses.setdefault(place, Counter())[name] += 1
+            self._uses[place][name] += 1
 
     def signing(self, kind: str, signer: str, digest: str) -> None:
         self._log("sign", kind=kind, signer=signer, sha256=digest)
