@@ -81,7 +81,7 @@ class _Fitter:
     def current(self, look: Look) -> WorkspacePolicy:
         with self._lock:
             tree = look(self._policy.context.workspace, self._plain.read_access)
-            if tree is not self._tree:
+            if has_new_names := not (self._tree and tree.has_names_of(self._tree)):
                 folders = (f"{tree.root}/{f}" for f in tree.holding(".fumehood") if f)
                 self._readers = {
                     folder: PolicyReader(f"{folder}/{PROJECT_POLICY}", Layer.PROJECT)
@@ -92,7 +92,7 @@ class _Fitter:
             if is_edited := contents != self._contents:
                 below = (self._file(*found) for found in contents.items())
                 self._nested = Policy([*self._policy.files, *below], self._policy.context)
-            if is_edited or tree is not self._tree:
+            if is_edited or has_new_names:
                 misses = tuple(self._near_misses(tree))
                 if is_edited or misses != self._last.near_misses:
                     self._last = self._with(misses)

@@ -14,7 +14,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from fumehood.progress import step
@@ -30,7 +30,7 @@ IsDenied = Callable[[str], bool]
 """Takes a path in the repository."""
 
 UNSEARCHABLE = ""
-_VERSION = 1
+_VERSION = 2
 _SECONDS = 600
 _OBJECT_FILE = r"[0-9a-f]{2}/[0-9a-f]{38,62}|pack/[^/]*\.idx"
 
@@ -54,16 +54,17 @@ def denied_path(
     """One such path, or `UNSEARCHABLE`. Equal keys mean equal answers from `is_denied`."""
     name = hashlib.sha256(ascii((_VERSION, common, tops, key)).encode()).hexdigest()[:32]
     saved, last = cache / f"history-{name}.json", _Search()
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        last = _Search(**json.loads(saved.read_bytes()))
     stores = [f"{common}/objects", *alternates(f"{common}/objects")]
     if os.path.isfile(stores[-1]):
         return UNSEARCHABLE
-    folders = [f for store in stores for f in glob.glob(f"{glob.escape(store)}/*/")]
+    folders = [folder for store in stores for folder in _folders_in(store)]
     indexes = [f"{common}/index", *glob.glob(f"{glob.escape(common)}/worktrees/*/index")]
     stamp = _stamp([*folders, *indexes])
-    if stamp and stamp == last.stamp:
-        return last.found
+    with contextlib.suppress(OSError, ValueError, TypeError), saved.open("rb") as lines:
+        head = _Search(**json.loads(lines.readline()))
+        if stamp and stamp == head.stamp:
+            return head.found
+        last = replace(head, files=json.loads(lines.readline()))
     files = set(_object_files(folders))
     if last.found == UNSEARCHABLE or (last.found and not files.issuperset(last.files)):
         last = _Search()  # The path may have been purged.
@@ -78,9 +79,19 @@ def denied_path(
                 now.found = _search(reader, now, objects, indexes, tops, is_denied)
         except SandboxError:
             now.found = UNSEARCHABLE
+    # The files have a line of their own, which is read only when the stamp has changed.
+    rows = (asdict(replace(now, files=[])), now.files)
     with contextlib.suppress(OSError):  # It only saves time.
-        write_atomically(saved, json.dumps(asdict(now)).encode())
+        write_atomically(saved, "\n".join(map(json.dumps, rows)).encode())
     return now.found
+
+
+def _folders_in(store: str) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(store) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):  # A link that loops.
+                if entry.is_dir():
+                    yield f"{entry.path}/"
 
 
 def _stamp(paths: Collection[str]) -> str:

@@ -99,6 +99,14 @@ class TreeSnapshot:
         listing = self.folders.get(folder)
         return listing.kinds.get(name) if listing else None
 
+    def has_names_of(self, other: "TreeSnapshot") -> bool:
+        """Whether the two list the same names, each of the same kind."""
+        return self is other or (self._kinds, self.unlistable) == (other._kinds, other.unlistable)
+
+    @cached_property
+    def _kinds(self) -> dict[str, dict[str, str]]:
+        return {path: listing.kinds for path, listing in self.folders.items()}
+
     def holding(self, name: str) -> list[str]:
         """The folders that have one of the `MARKER_FILES`."""
         return sorted(path for path, listing in self._notable.items() if name in listing.kinds)
