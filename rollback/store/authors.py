@@ -22,7 +22,8 @@ from ..syscalls import folder_identity
 _IS_REPLACED = "EXISTS (SELECT 1 FROM authors WHERE call = replaced_by AND is_applied)"
 _CALLS = """
     SELECT call, workspace, git_dir, identity, authors, is_applied FROM authors
-    WHERE authors != '[]' AND (is_applied OR call NOT IN (SELECT id FROM checkpoints))
+    WHERE authors IN (SELECT value FROM json_each(?))
+    AND (is_applied OR call NOT IN (SELECT id FROM checkpoints))
 """
 _FILES = f"""
     SELECT rowid, path, size, mtime_ns, blob, old_size, old_blob, is_searched, {_IS_REPLACED}
@@ -55,14 +56,16 @@ class AuthorLog:
 
     def files(self, root: str, known: Collection[str] = ()) -> list[AuthoredFile]:
         """Those of the workspaces at, above or below a folder with an author besides `known`."""
-        calls = self._db.execute(_CALLS).fetchall()
+        lists = self._db.execute("SELECT DISTINCT authors FROM authors").fetchall()
+        others = [text for (text,) in lists if not set(json.loads(text)) <= set(known)]
+        calls = self._db.execute(_CALLS, (json.dumps(others),)).fetchall() if others else []
         places = [root, *filter(None, ancestors_of(root))] if calls else []
         moved_to = {folder_identity(place): place for place in places} | {"": ""}
         found = []
         for call, workspace, git_dir, identity, text, is_applied in calls:
             top = moved_to.get(identity) or os.fsdecode(workspace)
-            authors = tuple(json.loads(text))
-            if (top in places or top.startswith(f"{root}/")) and not set(authors) <= set(known):
+            if top in places or top.startswith(f"{root}/"):
+                authors = tuple(json.loads(text))
                 place = Workspace(top, os.fsdecode(git_dir) or None)
                 for path, mark, row in (self._of if is_applied else self._landed)(call, place):
                     found.append(AuthoredFile(path, call, authors, mark, row))
