@@ -101,10 +101,10 @@ class TreeSnapshot:
 
     def has_names_of(self, other: "TreeSnapshot") -> bool:
         """Whether the two list the same names, each of the same kind."""
-        return self is other or (self._kinds, self.unlistable) == (other._kinds, other.unlistable)
+        return self is other or (self.kinds, self.unlistable) == (other.kinds, other.unlistable)
 
     @cached_property
-    def _kinds(self) -> dict[str, dict[str, str]]:
+    def kinds(self) -> dict[str, dict[str, str]]:
         return {path: listing.kinds for path, listing in self.folders.items()}
 
     def holding(self, name: str) -> list[str]:
